@@ -1,0 +1,1 @@
+"""Where rows live (a device), and what executes a graph on them (a back end)."""

@@ -1,0 +1,60 @@
+"""Rows in the CPU's memory."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dfbnet.engines.backends.interfaces import Buffer
+from dfbnet.engines.decision import Scores
+from dfbnet.engines.images import Pixels
+from dfbnet.engines.manifest import TensorSpec
+
+
+class HostDevice:
+    name = "cpu"
+    gpu: int | None = None
+
+    def __init__(self, threads: int | None = None) -> None:
+        # The other half is left to decoding and HTTP.
+        self.threads = threads or max(1, usable_cores() // 2)
+        self.arrays: dict[Buffer, NDArray[Any]] = {}
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def buckets(self, max_batch: int) -> Sequence[int]:
+        # A CPU pays for every row, so nothing is padded.
+        return tuple(range(1, max_batch + 1))
+
+    def allocate(self, spec: TensorSpec, rows: int, host_visible: bool = False) -> Buffer:
+        array = np.empty((rows, *spec.shape), spec.dtype)
+        buffer = Buffer(spec, array.ctypes.data, spec.row_bytes)
+        self.arrays[buffer] = array
+        return buffer
+
+    def upload(self, buffer: Buffer, rows: Sequence[Pixels]) -> None:
+        array = self.arrays[buffer]
+        for position, row in enumerate(rows):
+            array[position] = row
+
+    def download(self, buffer: Buffer, count: int) -> Scores:
+        return self.arrays[buffer][:count]
+
+    def copy_rows(
+        self, target: Buffer, to_row: int, source: Buffer, from_row: int, count: int
+    ) -> None:
+        rows = self.arrays[source][from_row : from_row + count]
+        self.arrays[target][to_row : to_row + count] = rows
+
+    def close(self) -> None:
+        self.arrays.clear()
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,97 @@
+"""Choosing a back end and a device, and proving the pair before it serves."""
+
+import logging
+import pkgutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+from dfbnet.engines.backends.cuda import CudaDevice, open_driver
+from dfbnet.engines.backends.host import HostDevice
+from dfbnet.engines.bundle import Bundle
+from dfbnet.engines.chain import Chain
+from dfbnet.engines.errors import BackendError
+from dfbnet.engines.manifest import Graph
+from dfbnet.engines.probes import Probes
+from dfbnet.engines.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+# A GPU's number, "cpu", or None for GPU 0 where there is one.
+DeviceChoice: TypeAlias = int | Literal["cpu"] | None
+
+# Fastest first. Each is imported only when it is tried, which keeps torch out of a server.
+BACKENDS = {
+    "tensorrt": "dfbnet.engines.backends.trt:TensorRtBackend",
+    "onnxruntime": "dfbnet.engines.backends.ort:OnnxRuntimeBackend",
+    "torch": "dfbnet.models.torch_backend:TorchBackend",
+}
+
+
+def open_chain(
+    bundle: Bundle, graphs: Sequence[Graph], backend: str, device: DeviceChoice, threads: int | None
+) -> tuple[str, Chain]:
+    if threads is not None and threads < 1:
+        raise BackendError(f"threads must be at least 1, not {threads}")
+    failures = []
+    for name, gpu in candidates(backend, device):
+        try:
+            chain = _open(bundle, graphs, name, gpu, threads)
+        except Exception as error:  # Each library has its own types, and none is documented.
+            log.debug("%s failed", name, exc_info=True)
+            failures.append(f"{name} on {'the CPU' if gpu is None else f'GPU {gpu}'}: {error}")
+            continue
+        for failure in failures:
+            log.warning("Not using %s", failure)
+        manifest, where = bundle.manifest, chain.workspace.device.name
+        log.info("%s runs with %s on %s, in %s", manifest.name, name, where, manifest.precision)
+        return name, chain
+    raise BackendError(f"cannot run {bundle.folder} with " + "; nor with ".join(failures))
+
+
+def candidates(backend: str, device: DeviceChoice) -> list[tuple[str, int | None]]:
+    """Pairs of back end and GPU, best first. What was asked for by name has no fallback."""
+    if backend != "auto" and backend not in BACKENDS:
+        raise BackendError(f"there is no back end {backend!r}; use auto, {', '.join(BACKENDS)}")
+    if device not in (None, "cpu") and not (isinstance(device, int) and device >= 0):
+        raise BackendError(f"the device must be a GPU's number or 'cpu', not {device!r}")
+    names = list(BACKENDS) if backend == "auto" else [backend]
+    on_cpu: list[tuple[str, int | None]] = [(name, None) for name in names if name != "tensorrt"]
+
+    obstacle = "the device is 'cpu'" if device == "cpu" else gpu_obstacle()
+    if obstacle is None:
+        gpu = device if isinstance(device, int) else 0
+        on_gpu: list[tuple[str, int | None]] = [(name, gpu) for name in names]
+        return on_gpu + on_cpu if backend == "auto" and device is None else on_gpu
+    if isinstance(device, int) or not on_cpu:
+        wanted = f"GPU {device}" if isinstance(device, int) else "tensorrt, which needs a GPU"
+        raise BackendError(f"cannot use {wanted}: {obstacle}")
+    if device is None:
+        # A card that sits idle is worth more than a passing remark.
+        level = logging.WARNING if Path("/dev/nvidiactl").exists() else logging.INFO
+        log.log(level, "Not using TensorRT or a GPU: %s", obstacle)
+    return on_cpu
+
+
+def gpu_obstacle() -> str | None:
+    """Why no GPU can be used, or None if one can."""
+    try:
+        open_driver()
+    except BackendError as error:
+        return str(error)
+    return None
+
+
+def _open(
+    bundle: Bundle, graphs: Sequence[Graph], name: str, gpu: int | None, threads: int | None
+) -> Chain:
+    device = HostDevice(threads) if gpu is None else CudaDevice(gpu)
+    try:
+        with device:
+            backend = pkgutil.resolve_name(BACKENDS[name])(bundle, graphs, device)
+            chain = Chain(Workspace(graphs, backend, device, bundle.manifest.max_batch))
+        Probes.read(bundle).verify(chain, bundle.manifest.tolerance)
+    except BaseException:
+        device.close()
+        raise
+    return chain

@@ -1,0 +1,109 @@
+"""ONNX to a TensorRT plan, with `tensorrt` or `tensorrt_rtx`."""
+
+import functools
+import importlib
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from dfbnet.engines.errors import BackendError
+from dfbnet.engines.files import write_atomically
+from dfbnet.engines.manifest import Graph, TensorSpec
+
+log = logging.getLogger(__name__)
+
+# Part of every plan's cache key. Raise it with any change to how `build_plan` builds.
+BUILD_REVISION = 1
+
+
+def import_tensorrt() -> Any:
+    for name in ("tensorrt", "tensorrt_rtx"):
+        try:
+            return importlib.import_module(name)
+        except ModuleNotFoundError:
+            continue
+    raise BackendError("TensorRT is not installed; it comes with the `tensorrt` extra")
+
+
+@functools.cache
+def trt_logger(trt: Any) -> Any:
+    """TensorRT keeps the first logger that it is given, for the life of the process."""
+
+    # Its own logger prints to standard output, where it would land in a command's JSON.
+    class Logger(trt.ILogger):  # type: ignore[misc]
+        def log(self, severity: Any, message: str) -> None:
+            serious = int(severity) <= int(trt.ILogger.WARNING)
+            log.log(logging.WARNING if serious else logging.DEBUG, "TensorRT: %s", message)
+
+    return Logger()
+
+
+def tensor_format(trt: Any, spec: TensorSpec) -> Any:
+    """Both engines at a fork must agree on the layout, so neither is left to choose."""
+    # Tensor cores work channels-last. With whole groups of 8 there is no padding, so a row
+    # keeps its size, and the chain can move rows without knowing their layout.
+    if spec.dtype == "float16" and len(spec.shape) == 3 and spec.shape[0] % 8 == 0:
+        return trt.TensorFormat.HWC8
+    return trt.TensorFormat.LINEAR
+
+
+def build_plan(
+    trt: Any, onnx: Path, graph: Graph, buckets: Sequence[int], timing_cache: Path
+) -> bytes:
+    """Profile `n` of the plan is tuned for exactly `buckets[n]` rows."""
+    builder = trt.Builder(trt_logger(trt))
+    # Strongly typed: the precision is whatever the ONNX says.
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, trt_logger(trt))
+    if not parser.parse_from_file(str(onnx)):
+        errors = "; ".join(parser.get_error(n).desc() for n in range(parser.num_errors))
+        raise BackendError(f"TensorRT cannot read {onnx.name}: {errors}")
+
+    specs = {spec.name: spec for spec in (graph.input, graph.features, graph.scores) if spec}
+    for tensor in (network.get_input(0), *map(network.get_output, range(network.num_outputs))):
+        tensor.allowed_formats = 1 << int(tensor_format(trt, specs[tensor.name]))
+
+    config = _configure(trt, builder, graph.input, buckets)
+    # TensorRT-RTX times no kernels when it builds.
+    with nullcontext() if _is_rtx(trt) else _remembering_timings(config, timing_cache):
+        plan = builder.build_serialized_network(network, config)
+    if plan is None:
+        raise BackendError(f"TensorRT could not build {onnx.name}; its log above says why")
+    return bytes(plan)
+
+
+@contextmanager
+def _remembering_timings(config: Any, path: Path) -> Iterator[None]:
+    """Segments, the main stream and later exports share most layers, and so their timings."""
+    timings = config.create_timing_cache(path.read_bytes() if path.exists() else b"")
+    if timings is None or not config.set_timing_cache(timings, ignore_mismatch=False):
+        log.warning("%s does not fit this GPU, and is started afresh", path)
+        timings = config.create_timing_cache(b"")
+        config.set_timing_cache(timings, ignore_mismatch=False)
+    yield
+    try:
+        write_atomically(path, bytes(config.get_timing_cache().serialize()))
+    except OSError as error:
+        log.warning("The next build will be slower, as %s was not saved: %s", path, error)
+
+
+def _is_rtx(trt: Any) -> bool:
+    return bool(trt.__name__ == "tensorrt_rtx")
+
+
+def _configure(trt: Any, builder: Any, source: TensorSpec, buckets: Sequence[int]) -> Any:
+    config = builder.create_builder_config()
+    # TF32 keeps 10 bits of mantissa, too few for the fp32 tolerance.
+    config.clear_flag(trt.BuilderFlag.TF32)
+    config.max_aux_streams = 0
+    if _is_rtx(trt):
+        # Otherwise it allocates while it runs, which a CUDA graph cannot capture.
+        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
+    for bucket in buckets:
+        shape = (bucket, *source.shape)
+        profile = builder.create_optimization_profile()
+        profile.set_shape(source.name, shape, shape, shape)
+        config.add_optimization_profile(profile)
+    return config

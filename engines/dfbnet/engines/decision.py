@@ -1,0 +1,42 @@
+"""The decision rule.
+
+An image leaves at the first exit whose top probability is strictly above that exit's threshold.
+If it passes none, its answer is the mean of all the exits' probabilities: fusion.
+So a threshold of 0 always exits, 1 never does, and 0 at the last exit turns fusion off.
+"""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Scores: TypeAlias = NDArray[np.float32]
+
+_CERTAIN = np.ones((), np.float32)
+
+
+def confidence(scores: Scores) -> Scores:
+    """The top probability along the last axis; NaN where the scores are."""
+    # A GPU's fast division can round a probability to just above 1.
+    top: Scores = np.minimum(np.maximum.reduce(scores, axis=-1), _CERTAIN)
+    return top
+
+
+def passes(confidences: Scores, thresholds: ArrayLike) -> NDArray[np.bool_]:
+    # In float64, so that the threshold is the user's number and not its nearest float32.
+    return confidences > np.asarray(thresholds, np.float64)
+
+
+def fuse(scores_by_exit: Sequence[Scores] | Scores) -> Scores:
+    fused: Scores = np.mean(scores_by_exit, axis=0, dtype=np.float32)
+    return fused
+
+
+def outcomes(confidences: Scores, thresholds: Sequence[float]) -> NDArray[np.intp]:
+    """For stored (exits, images) confidences: each image's exit from 0, or `exits` for fusion."""
+    exits, images = confidences.shape
+    taken = np.full(images, exits, np.intp)
+    for index in reversed(range(exits)):
+        taken[passes(confidences[index], thresholds[index])] = index
+    return taken

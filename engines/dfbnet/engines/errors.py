@@ -1,0 +1,61 @@
+"""Failures that a user can act on. Each message names the cause and, if there is one, the fix."""
+
+from typing import Self
+
+from pydantic import ValidationError
+
+
+class DfbnetError(Exception):
+    """The base of every error that dfbnet raises on purpose."""
+
+    code = "error"
+
+    def bare(self) -> Self:
+        """A copy without the traceback, which holds whole images and grows with each raise."""
+        return type(self)(*self.args)
+
+    def to_dict(self) -> dict[str, str]:
+        return {"code": self.code, "message": str(self)}
+
+
+class ImageError(DfbnetError):
+    """An image cannot be read."""
+
+    code = "bad_image"
+
+
+class ImageTooLargeError(ImageError):
+    """An image has more pixels than the limit."""
+
+    code = "image_too_large"
+
+
+class ThresholdError(DfbnetError):
+    """Thresholds are malformed, or do not fit the model."""
+
+    code = "bad_thresholds"
+
+
+class BundleError(DfbnetError):
+    """A bundle or checkpoint is missing, damaged or from a newer release."""
+
+    code = "bad_bundle"
+
+
+class BackendError(DfbnetError):
+    """A back end cannot run here, or computes the wrong scores."""
+
+    code = "backend_failed"
+
+
+class ScoreError(DfbnetError):
+    """The network's scores for one image are not finite."""
+
+    code = "non_finite_scores"
+
+
+def first_problem(error: ValidationError) -> str:
+    """One line for a person, in place of pydantic's report."""
+    problem = error.errors()[0]
+    field = ".".join(map(str, problem["loc"]))
+    return f"{field}: {problem['msg']}" if field else problem["msg"]

@@ -1,0 +1,1 @@
+"""What thresholds cost and gain on a sample of images."""

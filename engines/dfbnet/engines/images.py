@@ -1,0 +1,82 @@
+"""Images to pixels. Serving, the commands and training all decode here, so they cannot drift."""
+
+import io
+import os
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from dfbnet.engines.errors import ImageError, ImageTooLargeError
+from dfbnet.engines.schema import Preprocessing
+
+Pixels: TypeAlias = NDArray[np.uint8]
+ImageSource: TypeAlias = bytes | str | os.PathLike[str] | Image.Image | Pixels
+
+MAX_PIXELS = 64_000_000
+# Pillow knows many more, and some of those (EPS) hand the bytes to another program.
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif"}
+)
+
+
+def to_pixels(source: ImageSource, preprocessing: Preprocessing) -> Pixels:
+    """The upright centre square of an image, as uint8 RGB at the model's size."""
+    if isinstance(source, np.ndarray):
+        if source.dtype == np.uint8 and source.shape == preprocessing.shape:
+            return source
+        source = _from_array(source)
+    elif isinstance(source, str | os.PathLike):
+        source = _read(Path(source))
+    image = _decode(source)
+    side = preprocessing.size
+    return np.asarray(ImageOps.fit(image, (side, side), Image.Resampling.BICUBIC))
+
+
+def _from_array(array: Pixels) -> Image.Image:
+    if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] != 3 or not array.size:
+        raise ImageError(
+            f"pixels must be uint8 of shape (height, width, 3), not {array.dtype} {array.shape}"
+        )
+    return Image.fromarray(array)
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise ImageError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _decode(source: bytes | Image.Image) -> Image.Image:
+    if isinstance(source, bytes) and not source:
+        raise ImageError("the image is empty")
+    try:
+        image = source
+        if not isinstance(image, Image.Image):
+            image = Image.open(io.BytesIO(image), formats=FORMATS)
+        # Only the header has been read so far.
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        return _to_rgb(ImageOps.exif_transpose(image))
+    except Image.DecompressionBombError as error:
+        raise ImageTooLargeError(
+            f"the image has more than {MAX_PIXELS:,} pixels; scale it down"
+        ) from error
+    except UnidentifiedImageError as error:
+        raise ImageError(f"not an image in a supported format ({', '.join(FORMATS)})") from error
+    except Exception as error:  # Pillow's decoders raise a dozen types on damaged files.
+        raise ImageError(f"the image is damaged or cut short: {error}") from error
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I;16"):
+        # Pillow's own conversion clips at 255, which turns 16-bit grey white.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")

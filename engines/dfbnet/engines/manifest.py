@@ -1,0 +1,73 @@
+"""`manifest.json`: what a bundle holds. docs/formats.md describes each field."""
+
+import math
+from itertools import pairwise
+from typing import Literal, Self, TypeAlias
+
+import numpy as np
+from pydantic import Field, PositiveInt, model_validator
+
+from dfbnet.engines.schema import Frozen, ModelCard
+
+FORMAT_VERSION = 1
+MAX_BATCH_LIMIT = 1024
+
+Precision: TypeAlias = Literal["fp32", "fp16"]
+
+# How far a back end's probabilities may lie from PyTorch's in fp32.
+TOLERANCES: dict[Precision, float] = {"fp32": 1e-3, "fp16": 2e-2}
+
+
+class TensorSpec(Frozen):
+    name: str
+    dtype: Literal["uint8", "float16", "float32"]
+    # Of one row; the batch comes first and is dynamic.
+    shape: tuple[PositiveInt, ...]
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+class StoredFile(Frozen):
+    # A bare name, so that a manifest cannot point outside its bundle.
+    name: str = Field(pattern=r"^\w[\w.-]*$")
+    sha256: str
+
+
+class Graph(Frozen):
+    file: StoredFile
+    input: TensorSpec
+    features: TensorSpec | None
+    scores: TensorSpec
+
+
+class Manifest(ModelCard):
+    format: Literal["dfbnet-bundle"] = "dfbnet-bundle"
+    format_version: int = FORMAT_VERSION
+    precision: Precision
+    tolerance: float = Field(gt=0, lt=1)
+    max_batch: int = Field(ge=1, le=MAX_BATCH_LIMIT)
+    checkpoint: StoredFile
+    probes: StoredFile
+    segments: tuple[Graph, ...]
+    main_stream: Graph
+
+    @property
+    def files(self) -> list[StoredFile]:
+        graphs = (*self.segments, self.main_stream)
+        return [self.checkpoint, self.probes, *(graph.file for graph in graphs)]
+
+    @model_validator(mode="after")
+    def _graphs_fit(self) -> Self:
+        if len(self.segments) != self.exits:
+            raise ValueError(f"{self.exits} thresholds do not fit {len(self.segments)} segments")
+        if any(before.features != after.input for before, after in pairwise(self.segments)):
+            raise ValueError("a segment's input is not the output of the one before it")
+        for graph in (*self.segments, self.main_stream):
+            if graph.scores.shape != (len(self.labels),):
+                raise ValueError(f"{len(self.labels)} labels do not fit {graph.file.name}")
+        for graph in (self.segments[0], self.main_stream):
+            if graph.input.shape != self.preprocessing.shape:
+                raise ValueError(f"the preprocessing size does not fit {graph.file.name}")
+        return self

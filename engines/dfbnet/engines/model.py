@@ -1,0 +1,108 @@
+"""A bundle running on a back end. `Classifier` and the server are both thin layers over this."""
+
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from dfbnet.engines.backends.host import HostDevice, usable_cores
+from dfbnet.engines.backends.selection import DeviceChoice, open_chain
+from dfbnet.engines.bundle import Bundle
+from dfbnet.engines.chain import Chain, Row
+from dfbnet.engines.errors import ImageError, ThresholdError
+from dfbnet.engines.images import Pixels, to_pixels
+from dfbnet.engines.prediction import Prediction
+from dfbnet.engines.thresholds import Thresholds, ThresholdsLike, resolve_thresholds
+
+# Images decoded ahead of the chain: enough to fill the deeper batches, in bounded memory.
+CHUNK = 256
+
+
+@dataclass(frozen=True)
+class Model:
+    bundle: Bundle
+    backend: str
+    chain: Chain
+    main_only: bool
+    # One per exit, also under `main_only`, where they say "never leave early, never fuse".
+    thresholds: Thresholds
+
+    @classmethod
+    def load(
+        cls,
+        folder: str | os.PathLike[str],
+        *,
+        backend: str = "auto",
+        device: DeviceChoice = None,
+        threads: int | None = None,
+        thresholds: ThresholdsLike = None,
+        main_only: bool = False,
+    ) -> Self:
+        bundle = Bundle.open(folder)
+        manifest = bundle.manifest
+        defaults = resolve_thresholds(thresholds, manifest.thresholds)
+        if main_only:
+            if thresholds is not None:
+                raise ThresholdError("the main stream alone takes no thresholds")
+            defaults = (1.0,) * (manifest.exits - 1) + (0.0,)
+        graphs = (manifest.main_stream,) if main_only else manifest.segments
+        name, chain = open_chain(bundle, graphs, backend, device, threads)
+        return cls(bundle, name, chain, main_only, defaults)
+
+    def load_main_stream(self) -> Self:
+        """The baseline: the main stream alone, on the same back end, device and threads."""
+        device = self.chain.workspace.device
+        return self.load(
+            self.bundle.folder,
+            backend=self.backend,
+            device="cpu" if device.gpu is None else device.gpu,
+            threads=device.threads if isinstance(device, HostDevice) else None,
+            main_only=True,
+        )
+
+    @property
+    def device(self) -> str:
+        return self.chain.workspace.device.name
+
+    def resolve(self, thresholds: ThresholdsLike) -> Thresholds:
+        """The thresholds for a row of this model's chain."""
+        resolved = resolve_thresholds(thresholds, self.thresholds)
+        # Checked and then set aside, so that one client can talk to both arms of an A/B test.
+        return (0.0,) if self.main_only else resolved
+
+    def run_files(self, paths: Sequence[Path], thresholds: Thresholds) -> Iterator[Row]:
+        """A finished row per file, in order. That of an unreadable file holds the error."""
+        preprocessing = self.bundle.manifest.preprocessing
+
+        def decode(path: Path) -> Pixels | ImageError:
+            try:
+                return to_pixels(path, preprocessing)
+            except ImageError as error:
+                return error.bare()
+
+        with ThreadPoolExecutor(usable_cores()) as decoders:
+            for start in range(0, len(paths), CHUNK):
+                decoded = list(decoders.map(decode, paths[start : start + CHUNK]))
+                pixels = [item for item in decoded if not isinstance(item, ImageError)]
+                rows = iter(self.chain.complete(pixels, [thresholds] * len(pixels)))
+                for item in decoded:
+                    yield Row.failed(item) if isinstance(item, ImageError) else next(rows)
+
+    def predict(self, row: Row) -> Prediction:
+        """The answer of a finished row."""
+        probabilities = row.answer()
+        class_id = int(probabilities.argmax())
+        manifest = self.bundle.manifest
+        return Prediction(
+            manifest.labels[class_id],
+            class_id,
+            probabilities.item(class_id),
+            manifest.exits if self.main_only else len(row.scores),
+            row.fused,
+            self.thresholds if self.main_only else row.thresholds,
+            manifest.name,
+            probabilities,
+            manifest.labels,
+        )

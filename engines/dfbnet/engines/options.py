@@ -1,0 +1,37 @@
+"""Command-line options that several commands share."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, TypeAlias
+
+from typer import Context, Option
+
+from dfbnet.engines.backends.selection import BACKENDS, DeviceChoice
+from dfbnet.engines.errors import BackendError
+
+BACKEND_HELP = f"auto takes the fastest that works of {', '.join(BACKENDS)}."
+DEVICE_HELP = "A GPU's number, or cpu. By default GPU 0, where there is one."
+THREADS_HELP = "CPU threads for inference. By default half the cores."
+THRESHOLDS_HELP = "One per exit, such as 0.99,0.99,0.75. By default the bundle's."
+
+BackendOption: TypeAlias = Annotated[str, Option(help=BACKEND_HELP)]
+DeviceOption: TypeAlias = Annotated[str | None, Option(help=DEVICE_HELP, metavar="N|cpu")]
+ThreadsOption: TypeAlias = Annotated[int | None, Option(min=1, help=THREADS_HELP)]
+ThresholdsOption: TypeAlias = Annotated[str | None, Option(help=THRESHOLDS_HELP)]
+JsonOption: TypeAlias = Annotated[bool, Option("--json", help="Print one JSON document.")]
+
+
+def parse_device(text: str | None) -> DeviceChoice:
+    if text is None:
+        return None
+    if text.isdecimal():
+        return int(text)
+    if text == "cpu":
+        return "cpu"
+    raise BackendError(f"--device takes a GPU's number or cpu, not {text!r}")
+
+
+def bundled_model(context: Context, device: DeviceChoice) -> Path:
+    """Making it takes the export part, which only `dfbnet.cli` may know, and so passes in."""
+    locate: Callable[[DeviceChoice], Path] = context.obj
+    return locate(device)

@@ -1,0 +1,45 @@
+"""One image's answer."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from dfbnet.engines.decision import Scores
+from dfbnet.engines.thresholds import Thresholds
+
+
+@dataclass(slots=True, eq=False)
+class Prediction:
+    label: str
+    class_id: int
+    confidence: float
+    # The last exit that ran, from 1.
+    exit: int
+    fused: bool
+    thresholds: Thresholds
+    model: str
+    probabilities: Scores = field(repr=False)
+    _labels: tuple[str, ...] = field(repr=False)
+
+    def to_dict(self, top_k: int = 5) -> dict[str, Any]:
+        """The answer as `POST /classify` gives it."""
+        # A stable sort breaks ties as argmax does, so the first entry is always the answer.
+        best = np.argsort(-self.probabilities, kind="stable")[:top_k].tolist()
+        return {
+            "label": self.label,
+            "class_id": self.class_id,
+            "confidence": self.confidence,
+            "exit": self.exit,
+            "fused": self.fused,
+            "top": [
+                {
+                    "label": self._labels[class_id],
+                    "class_id": class_id,
+                    "probability": self.probabilities.item(class_id),
+                }
+                for class_id in best
+            ],
+            "thresholds": list(self.thresholds),
+            "model": self.model,
+        }

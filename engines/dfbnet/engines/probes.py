@@ -1,0 +1,70 @@
+"""Inputs with known scores. A back end must reproduce them before it may serve."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import safetensors.numpy
+
+from dfbnet.engines.bundle import Bundle
+from dfbnet.engines.chain import Chain
+from dfbnet.engines.decision import Scores
+from dfbnet.engines.errors import BackendError, ScoreError
+from dfbnet.engines.images import Pixels
+
+
+@dataclass(frozen=True)
+class Probes:
+    pixels: Pixels
+    # (exits, probes, classes), from PyTorch in fp32.
+    scores: Scores
+
+    @classmethod
+    def read(cls, bundle: Bundle) -> Self:
+        return cls(**safetensors.numpy.load_file(bundle.path(bundle.manifest.probes)))
+
+    def to_bytes(self) -> bytes:
+        return safetensors.numpy.save({"pixels": self.pixels, "scores": self.scores})
+
+    def verify(self, chain: Chain, tolerance: float) -> float:
+        """Returns the largest difference from the stored scores, or raises if it is too large."""
+        exits, count = chain.workspace.segments, len(self.pixels)
+        batches = {f"probe {probe + 1} alone": [(probe, exits)] for probe in range(count)}
+        # Rows leave at different exits, so a fault in compaction puts the wrong scores on a row.
+        batches["a mixed batch"] = [(probe, 1 + probe % exits) for probe in range(count)]
+        if chain.workspace.device.gpu is not None:
+            # Each bucket has its own kernels and its own CUDA graph.
+            for size in chain.workspace.buckets[1:]:
+                batches[f"a batch of {size}"] = [(row % count, exits) for row in range(size)]
+
+        worst = 0.0
+        for name, batch in batches.items():
+            difference = self._difference(chain, batch)
+            if not difference <= tolerance:
+                raise BackendError(
+                    f"its scores for {name} are {difference:.2g} away from the bundle's stored "
+                    f"ones, and {tolerance:g} is allowed"
+                )
+            worst = max(worst, difference)
+        return worst
+
+    def _difference(self, chain: Chain, batch: Sequence[tuple[int, int]]) -> float:
+        """`batch` pairs a probe with the number of exits that it is to run."""
+        exits = chain.workspace.segments
+        # A chain of one graph is the main stream, which gives the last exit's scores.
+        expected = self.scores[-exits:]
+        rows = chain.complete(
+            [self.pixels[probe] for probe, _ in batch],
+            [(1.0,) * (depth - 1) + (0.0,) * (exits - depth + 1) for _, depth in batch],
+        )
+        gaps = []
+        for row, (probe, depth) in zip(rows, batch, strict=True):
+            try:
+                row.answer()
+            except ScoreError:
+                return float("inf")
+            if len(row.scores) != depth:
+                return float("inf")
+            gaps.append(np.abs(row.scores - expected[:depth, probe]).max())
+        return float(max(gaps))

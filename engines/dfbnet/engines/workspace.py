@@ -1,0 +1,78 @@
+"""The buffers of a chain, and the launches that are bound to them."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from time import perf_counter
+
+from dfbnet.engines.backends.interfaces import Backend, Binding, Device
+from dfbnet.engines.decision import Scores
+from dfbnet.engines.images import Pixels
+from dfbnet.engines.manifest import Graph
+
+
+class Workspace:
+    """A segment's output buffer is the next one's input buffer, so features stay where they are.
+
+    The device must be entered around every call.
+    """
+
+    def __init__(
+        self, graphs: Sequence[Graph], backend: Backend, device: Device, max_batch: int
+    ) -> None:
+        self.device = device
+        self.segments = len(graphs)
+        self.max_batch = max_batch
+        self.buckets = device.buckets(max_batch)
+        # From launch until the scores are on the host, in all, by segment.
+        self.busy_seconds = [0.0] * self.segments
+
+        self._inputs = [device.allocate(graphs[0].input, max_batch, host_visible=True)]
+        self._inputs += (device.allocate(graph.input, max_batch) for graph in graphs[1:])
+        self._pools = {
+            segment: device.allocate(graphs[segment].input, max_batch)
+            for segment in range(1, self.segments)
+        }
+        self._scores = device.allocate(graphs[0].scores, max_batch, host_visible=True)
+        outputs = [*self._inputs[1:], None]
+        self._launches = [
+            [
+                backend.prepare(Binding(graph, source, features, self._scores), bucket)
+                for bucket in self.buckets
+            ]
+            for graph, source, features in zip(graphs, self._inputs, outputs, strict=True)
+        ]
+
+    def upload(self, pixels: Sequence[Pixels]) -> None:
+        self.device.upload(self._inputs[0], pixels)
+
+    def run(self, segment: int, count: int) -> Scores:
+        """Scores for the first `count` rows. Any rows that pad the launch are never read."""
+        launch = self._launches[segment][bisect_left(self.buckets, count)]
+        started = perf_counter()
+        launch()
+        scores = self.device.download(self._scores, count)
+        self.busy_seconds[segment] += perf_counter() - started
+        return scores.copy()
+
+    def compact(self, segment: int, survivors: list[int]) -> list[int]:
+        """Brings these rows of a segment's input to the front, and returns their new order.
+
+        Holes are filled from the tail, so no copy overwrites a row that another has yet to read.
+        """
+        count = len(survivors)
+        if survivors[-1] < count:
+            return survivors
+        buffer, staying, tail = self._inputs[segment], set(survivors), reversed(survivors)
+        order = [row if row in staying else next(tail) for row in range(count)]
+        for hole, row in enumerate(order):
+            if row != hole:
+                self.device.copy_rows(buffer, hole, buffer, row, 1)
+        return order
+
+    def park(self, segment: int, slots: range) -> None:
+        pool, buffer = self._pools[segment], self._inputs[segment]
+        self.device.copy_rows(pool, slots.start, buffer, 0, len(slots))
+
+    def unpark(self, segment: int, slots: range, first_row: int) -> None:
+        pool, buffer = self._pools[segment], self._inputs[segment]
+        self.device.copy_rows(buffer, first_row, pool, slots.start, len(slots))
