@@ -1,0 +1,25 @@
+"""`dfbnet train`. torch is imported only once it runs."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option, echo
+
+from dfbnet.models.presets import PRESETS, find_preset
+
+
+def train(
+    preset: Annotated[str, Option(help=f"One of {', '.join(PRESETS)}.")],
+    data: Annotated[Path, Option(help="A folder per class, or a folder with train/ in it.")],
+    out: Annotated[Path, Option(help="The checkpoint to write.")],
+    epochs: Annotated[int | None, Option(min=1, help="In all, in place of the preset's.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Carry on from the last whole epoch.")] = False,
+) -> None:
+    """Train a branchy network, and choose its default thresholds on held-out images."""
+    recipe = find_preset(preset)
+    recipe = recipe.with_epochs(epochs or recipe.epochs)
+
+    from dfbnet.models import training
+
+    training.train(recipe, data, out, resume)
+    echo(f"Wrote {out}. Next: export-engines {out} --out bundle")

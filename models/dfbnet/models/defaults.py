@@ -1,0 +1,55 @@
+"""The last step of training: temperatures and default thresholds, from held-out images."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dfbnet.engines.evaluation.paired import accuracy_losses, mean_and_standard_error
+from dfbnet.engines.evaluation.record import Classes, Record
+from dfbnet.engines.thresholds import Thresholds
+from dfbnet.models.network import BranchyNetwork
+
+_STRICT_TO_LAX = (0.999, 0.998, 0.995, *(percent / 100 for percent in range(99, 49, -1)))
+_FUSION_CHOICES = (0.0, 0.5, 0.75)
+_ONE_SIDED_95 = 1.645
+
+
+@torch.no_grad()
+def fit_temperatures(network: BranchyNetwork, logits: Tensor, classes: Tensor) -> Tensor:
+    """Rescales each exit's last layer, so that its confidence means what it says.
+
+    Label smoothing and distillation both bend it. Returns the rescaled logits.
+    """
+    candidates = torch.logspace(-2, 2, 161, base=2)
+    rescaled = []
+    for last, raw in zip(network.last_layers(), logits, strict=True):
+        losses = torch.stack([functional.cross_entropy(raw * c, classes) for c in candidates])
+        scale = float(candidates[losses.argmin()])
+        last.weight.mul_(scale)
+        last.bias.mul_(scale)
+        rescaled.append(raw * scale)
+    return torch.stack(rescaled)
+
+
+def choose_thresholds(record: Record, truth: Classes, max_loss: float) -> Thresholds:
+    """The laxest early threshold whose loss of accuracy is below `max_loss` with room to spare.
+
+    All early exits share it: one number is hard to overfit, and after `fit_temperatures` it means
+    the same at each.
+    """
+
+    def loss(thresholds: Thresholds) -> tuple[float, float]:
+        _, answers = record.replay(thresholds)
+        return mean_and_standard_error(accuracy_losses(answers, record.main_answers, truth))
+
+    early = (1.0,) * (record.exits - 1)
+    # With fewer images than this, seeing no loss at all would show nothing (the rule of three).
+    if len(truth) * max_loss >= 3:
+        for threshold in _STRICT_TO_LAX:
+            mean, error = loss((threshold,) * len(early) + (0.0,))
+            if mean + _ONE_SIDED_95 * error > max_loss:
+                break
+            early = (threshold,) * len(early)
+    losses = [loss((*early, last))[0] for last in _FUSION_CHOICES]
+    return (*early, _FUSION_CHOICES[int(np.argmin(losses))])

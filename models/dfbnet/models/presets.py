@@ -1,0 +1,80 @@
+"""The recipes that `dfbnet train --preset` knows. docs/training.md explains the choices."""
+
+from typing import Literal
+
+from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.schema import Preprocessing
+from dfbnet.models.architecture import Architecture, Branch, Group
+from dfbnet.models.recipe import Augmentation, Phase, Preset
+
+
+def _groups(*widths: int, blocks: int) -> tuple[Group, ...]:
+    return tuple(Group(channels=width, blocks=blocks) for width in widths)
+
+
+def _cifar_pixels(size: int) -> Preprocessing:
+    return Preprocessing(size=size, mean=(0.491, 0.482, 0.447), std=(0.247, 0.243, 0.262))
+
+
+def _paper(name: str, downsampling: Literal["conv", "pool"], dropout: float) -> Preset:
+    """WRN-50-N6-k6, with side paths of 18 and 38 layers."""
+    return Preset(
+        name=name,
+        architecture=Architecture(
+            stem_channels=16,
+            groups=_groups(96, 192, 384, 768, blocks=6),
+            branches=(
+                Branch(after_groups=0, groups=_groups(32, 64, 128, 256, blocks=2)),
+                Branch(after_groups=1, groups=_groups(96, 192, 384, blocks=4)),
+            ),
+            preactivation=True,
+            downsampling=downsampling,
+            dropout=dropout,
+        ),
+        preprocessing=_cifar_pixels(56),
+        augmentation=Augmentation(shift=7, scale=1.25, aspect_ratio=4 / 3),
+        phases=(
+            Phase(trains="main stream", epochs=200, learning_rate=0.1),
+            Phase(trains="all exits", epochs=100, learning_rate=0.02),
+        ),
+        optimiser="sgd",
+        batch_size=128,
+        weight_decay=5e-4,
+    )
+
+
+_CIFAR10 = Preset(
+    name="cifar10",
+    architecture=Architecture(
+        stem_channels=32,
+        stem_pool=True,
+        groups=_groups(64, 128, 256, blocks=2),
+        branches=(
+            Branch(after_groups=0, groups=_groups(32, 64, 128, blocks=1)),
+            Branch(after_groups=1, groups=_groups(64, 128, blocks=1)),
+        ),
+        downsampling="pool",
+    ),
+    preprocessing=_cifar_pixels(32),
+    augmentation=Augmentation(shift=2, scale=1.15, aspect_ratio=1.15, stretched_share=0.4),
+    phases=(Phase(trains="all exits", epochs=14, learning_rate=0.06),),
+    optimiser="muon",
+    batch_size=200,
+    label_smoothing=0.02,
+    distillation=0.5,
+)
+
+PRESETS = {
+    preset.name: preset
+    for preset in (
+        _CIFAR10,
+        _paper("paper-cifar10", downsampling="conv", dropout=0),
+        _paper("paper-cifar100", downsampling="pool", dropout=0.3),
+    )
+}
+
+
+def find_preset(name: str) -> Preset:
+    if name not in PRESETS:
+        raise DfbnetError(f"there is no preset {name!r}; choose from {', '.join(PRESETS)}")
+    return PRESETS[name]

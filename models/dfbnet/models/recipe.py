@@ -1,0 +1,61 @@
+"""How a network is trained."""
+
+from typing import Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.schema import Fraction, Frozen, Preprocessing
+from dfbnet.models.architecture import Architecture
+
+
+class Augmentation(Frozen):
+    shift: NonNegativeInt
+    # Each factor is drawn log-uniformly between its inverse and itself.
+    scale: float = Field(ge=1)
+    aspect_ratio: float = Field(ge=1)
+    # Resampling blurs small images, so a short run does better with some left sharp.
+    stretched_share: Fraction = 1
+
+
+class Phase(Frozen):
+    """A run of epochs over which the learning rate falls to zero."""
+
+    trains: Literal["main stream", "all exits"]
+    epochs: PositiveInt
+    learning_rate: PositiveFloat
+
+
+class Preset(Frozen):
+    name: str
+    architecture: Architecture
+    preprocessing: Preprocessing
+    augmentation: Augmentation
+    phases: tuple[Phase, ...] = Field(min_length=1)
+    optimiser: Literal["sgd", "muon"]
+    batch_size: PositiveInt
+    weight_decay: NonNegativeFloat = 0
+    label_smoothing: Fraction = 0
+    # The share of a branch's loss that comes from the main stream's scores, not the label.
+    distillation: Fraction = 0
+    held_out_share: float = Field(default=0.1, gt=0, lt=1)
+    # What the default thresholds may cost against the main stream.
+    max_accuracy_loss: Fraction = 0.003
+    seed: int = 0
+
+    @property
+    def epochs(self) -> int:
+        return sum(phase.epochs for phase in self.phases)
+
+    def with_epochs(self, total: int) -> Self:
+        """The same recipe in `total` epochs, shared between the phases as before."""
+        if total < len(self.phases):
+            raise DfbnetError(f"{self.name} needs an epoch for each of {len(self.phases)} phases")
+        spare = total - len(self.phases)
+        extras = [spare * phase.epochs // self.epochs for phase in self.phases]
+        extras[0] += spare - sum(extras)
+        phases = tuple(
+            phase.model_copy(update={"epochs": 1 + extra})
+            for phase, extra in zip(self.phases, extras, strict=True)
+        )
+        return self if total == self.epochs else self.model_copy(update={"phases": phases})

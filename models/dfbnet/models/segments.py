@@ -1,0 +1,50 @@
+"""A network cut up for inference. Export and the `torch` back end run these same modules."""
+
+import copy
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_eval
+
+from dfbnet.engines.manifest import Precision
+from dfbnet.models.network import BranchyNetwork
+
+_DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "fp16": torch.float16}
+
+
+class Segment(nn.Module):
+    """Returns (features, scores), or (scores,) where no segment follows."""
+
+    def __init__(self, trunk: nn.Module, head: nn.Module, forks: bool) -> None:
+        super().__init__()
+        self.trunk = trunk
+        self.head = head
+        self.forks = forks
+
+    def forward(self, source: Tensor) -> tuple[Tensor, ...]:
+        features = self.trunk(source)
+        scores = self.head(features).float().softmax(dim=1)
+        return (features, scores) if self.forks else (scores,)
+
+
+def cut(network: BranchyNetwork, precision: Precision) -> tuple[list[Segment], Segment]:
+    """The segments and the main stream, which share one copy of the network."""
+    network = copy.deepcopy(network)
+    _fold_batch_norms(network.eval())
+    network.to(_DTYPES[precision]).requires_grad_(False)
+    first, *others = network.stages
+    trunks = [nn.Sequential(network.normalise, first), *others]
+    segments = [
+        Segment(trunk, head, forks=trunk is not trunks[-1]).eval()
+        for trunk, head in zip(trunks, network.heads, strict=True)
+    ]
+    return segments, Segment(nn.Sequential(*trunks), network.heads[-1], forks=False).eval()
+
+
+def _fold_batch_norms(network: nn.Module) -> None:
+    """In fp32, before any rounding: a variance can overflow fp16 where the product does not."""
+    for layers in [module for module in network.modules() if type(module) is nn.Sequential]:
+        for index, (conv, norm) in enumerate(list(pairwise(layers))):
+            if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
+                layers[index], layers[index + 1] = fuse_conv_bn_eval(conv, norm), nn.Identity()

@@ -1,0 +1,83 @@
+"""The `torch` back end: the checkpoint's own segments, on the chain's buffers."""
+
+from collections.abc import Sequence
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dfbnet.engines.backends.cuda import CudaDevice
+from dfbnet.engines.backends.cuda_graphs import capture
+from dfbnet.engines.backends.host import HostDevice
+from dfbnet.engines.backends.interfaces import Binding, Buffer, Launch
+from dfbnet.engines.bundle import Bundle
+from dfbnet.engines.errors import BackendError
+from dfbnet.engines.manifest import Graph
+from dfbnet.models.checkpoint import Checkpoint
+from dfbnet.models.segments import cut
+
+
+class TorchBackend:
+    def __init__(
+        self, bundle: Bundle, graphs: Sequence[Graph], device: HostDevice | CudaDevice
+    ) -> None:
+        manifest = bundle.manifest
+        self._device = device
+        self._place = (
+            torch.device("cpu") if device.gpu is None else torch.device("cuda", device.gpu)
+        )
+        if isinstance(device, HostDevice):
+            torch.set_num_threads(device.threads)
+        elif not torch.cuda.is_available():
+            raise BackendError(f"PyTorch {torch.__version__} cannot use CUDA here")
+
+        network = Checkpoint.load(bundle.path(manifest.checkpoint)).network
+        segments, main_stream = cut(network, manifest.precision)
+        every = dict(zip(manifest.segments, segments, strict=True))
+        every[manifest.main_stream] = main_stream
+        self._modules = {
+            graph: every[graph].to(self._place, memory_format=torch.channels_last)  # type: ignore[call-overload]
+            for graph in graphs
+        }
+        if isinstance(device, CudaDevice):
+            # The weights went up on PyTorch's stream, which ours does not wait for.
+            torch.cuda.synchronize(self._place)
+            self._stream = torch.cuda.ExternalStream(device.stream_handle, self._place)
+            with torch.cuda.device(self._place):
+                self._activations = torch.cuda.MemPool()
+            # The CUDA graphs point into the weights and the pool, so both live until the end.
+            device.resources.callback(vars(self).clear)
+
+    def prepare(self, binding: Binding, batch: int) -> Launch:
+        source = self._view(binding.input, batch)
+        targets = [self._view(buffer, batch) for buffer in binding.outputs]
+        launch = partial(_execute, self._modules[binding.graph], source, targets)
+        if isinstance(self._device, HostDevice):
+            return launch
+        # In a private pool, the activations' addresses are never handed to another tensor.
+        pool = torch.cuda.use_mem_pool(self._activations, self._place)
+        # TF32 is too coarse for the fp32 tolerance, and cuDNN's benchmark mode frees memory.
+        exact = torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False)
+        with torch.cuda.stream(self._stream), pool, exact:
+            return capture(self._device, launch)
+
+    def _view(self, buffer: Buffer, batch: int) -> Tensor:
+        if isinstance(self._device, HostDevice):
+            return torch.from_numpy(self._device.arrays[buffer][:batch])
+        interface = {
+            "version": 2,
+            "shape": (batch, *buffer.spec.shape),
+            "typestr": np.dtype(buffer.spec.dtype).str,
+            "data": (buffer.address, False),
+        }
+        return torch.as_tensor(
+            SimpleNamespace(__cuda_array_interface__=interface), device=self._place
+        )
+
+
+@torch.no_grad()
+def _execute(module: nn.Module, source: Tensor, targets: Sequence[Tensor]) -> None:
+    for target, result in zip(targets, module(source), strict=True):
+        target.copy_(result)
