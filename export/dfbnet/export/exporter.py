@@ -1,0 +1,135 @@
+"""A checkpoint to a bundle that has been run, and found to match PyTorch."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from dfbnet.engines.backends.selection import DeviceChoice, candidates, open_chain
+from dfbnet.engines.backends.trt_builder import import_tensorrt
+from dfbnet.engines.bundle import Bundle
+from dfbnet.engines.errors import BackendError
+from dfbnet.engines.manifest import TOLERANCES, Graph, Manifest, Precision, TensorSpec
+from dfbnet.engines.probes import Probes
+from dfbnet.export.graphs import check_graph, to_onnx
+from dfbnet.export.staging import publish, staging_folder, store
+from dfbnet.models.checkpoint import Checkpoint
+from dfbnet.models.network import BranchyNetwork
+from dfbnet.models.segments import Segment, cut
+from dfbnet.models.synthetic import synthetic_pixels
+
+log = logging.getLogger(__name__)
+
+PROBE_COUNT = 8
+
+
+@dataclass(frozen=True)
+class Exported:
+    bundle: Bundle
+    # The back end that ran the bundle before it was published.
+    backend: str
+
+
+def export_bundle(
+    source: Path,
+    out: Path,
+    precision: Precision,
+    *,
+    max_batch: int = 32,
+    name: str | None = None,
+    backend: str = "auto",
+    device: DeviceChoice = None,
+) -> Exported:
+    """If this fails, or is killed, a bundle that was at `out` is still whole."""
+    backend, device = _trial_run(backend, device)
+    checkpoint = Checkpoint.load(source)
+    card = checkpoint.description
+    with staging_folder(out) as folder, torch.no_grad():
+        pixels = synthetic_pixels(PROBE_COUNT, card.preprocessing.size)
+        writer = _GraphWriter(folder, checkpoint.network, pixels, precision, max_batch)
+        manifest = Manifest(
+            name=name or card.name,
+            labels=card.labels,
+            preprocessing=card.preprocessing,
+            thresholds=card.thresholds,
+            precision=precision,
+            tolerance=TOLERANCES[precision],
+            max_batch=max_batch,
+            checkpoint=store(folder, "checkpoint", ".safetensors", source.read_bytes()),
+            probes=store(folder, "probes", ".safetensors", writer.probes().to_bytes()),
+            segments=tuple(map(writer.segment, range(card.exits))),
+            main_stream=writer.main_stream(),
+        )
+        staged = Bundle(folder, manifest)
+        for graphs in (manifest.segments, (manifest.main_stream,)):
+            open_chain(staged, graphs, backend, device, threads=None)[1].close()
+        return Exported(publish(staged, out), backend)
+
+
+def _trial_run(backend: str, device: DeviceChoice) -> tuple[str, DeviceChoice]:
+    """Where to run the new bundle. Running it with TensorRT is what builds its engines."""
+    best, gpu = candidates(backend, device)[0]
+    if backend == "auto" and best == "tensorrt":
+        try:
+            import_tensorrt()
+        except BackendError:
+            return "onnxruntime", "cpu"
+    return best, "cpu" if gpu is None else gpu
+
+
+class _GraphWriter:
+    def __init__(
+        self,
+        folder: Path,
+        network: BranchyNetwork,
+        pixels: Tensor,
+        precision: Precision,
+        max_batch: int,
+    ) -> None:
+        self._folder = folder
+        self._precision = precision
+        self._batches = sorted({1, min(3, max_batch), max_batch})
+        self._segments, self._main_stream = cut(network, precision)
+        # The reference is the network as it was trained: uncut, unfolded, in fp32.
+        self._scores = torch.stack(network(pixels)).softmax(dim=2)
+        self._inputs = [pixels]
+        features = network.normalise(pixels)
+        for stage in list(network.stages)[:-1]:
+            features = stage(features)
+            self._inputs.append(features)
+
+    def probes(self) -> Probes:
+        return Probes(self._inputs[0].numpy(), self._scores.numpy())
+
+    def segment(self, index: int) -> Graph:
+        return self._write(f"segment-{index + 1}", self._segments[index], index, index)
+
+    def main_stream(self) -> Graph:
+        return self._write("main-stream", self._main_stream, 0, len(self._segments) - 1)
+
+    def _write(self, role: str, module: Segment, first_stage: int, last_stage: int) -> Graph:
+        log.info("Exporting %s", role)
+        source, reference = self._input_spec(first_stage), self._inputs[first_stage]
+        features = self._input_spec(last_stage + 1) if module.forks else None
+        scores = TensorSpec(name="scores", dtype="float32", shape=self._scores.shape[2:])
+        expected = [self._inputs[last_stage + 1]] if features else []
+        expected.append(self._scores[last_stage])
+
+        example = reference.to(getattr(torch, source.dtype)).contiguous()
+        outputs = [spec.name for spec in (features, scores) if spec]
+        file = store(self._folder, role, ".onnx", to_onnx(module, example, source.name, outputs))
+        graph = Graph(file=file, input=source, features=features, scores=scores)
+        tolerance = TOLERANCES[self._precision]
+        check_graph(self._folder / file.name, graph, reference, expected, self._batches, tolerance)
+        return graph
+
+    def _input_spec(self, stage: int) -> TensorSpec:
+        shape = self._inputs[stage].shape[1:]
+        if stage == 0:
+            return TensorSpec(name="pixels", dtype="uint8", shape=shape)
+        half = self._precision == "fp16"
+        return TensorSpec(
+            name=f"features_{stage}", dtype="float16" if half else "float32", shape=shape
+        )

@@ -1,0 +1,81 @@
+"""One segment to one ONNX graph, checked against PyTorch."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor
+
+from dfbnet.engines.backends.host import usable_cores
+from dfbnet.engines.backends.ort import cpu_session
+from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.manifest import Graph, TensorSpec
+from dfbnet.models.segments import Segment
+
+OPSET = 18
+
+
+def to_onnx(segment: Segment, example: Tensor, source: str, outputs: Sequence[str]) -> bytes:
+    with _quietly():
+        program = torch.onnx.export(
+            segment,
+            (example,),
+            input_names=[source],
+            output_names=list(outputs),
+            dynamic_shapes=({0: torch.export.Dim("batch")},),
+            opset_version=OPSET,
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    model = program.model_proto
+    # These hold stack traces, and so paths, which would make the hash differ by machine.
+    for item in (model.graph, *model.graph.node, *model.graph.value_info):
+        del item.metadata_props[:]
+    onnx.checker.check_model(model)
+    content: bytes = model.SerializeToString()
+    return content
+
+
+def check_graph(
+    path: Path,
+    graph: Graph,
+    source: Tensor,
+    expected: Sequence[Tensor],
+    batches: Sequence[int],
+    tolerance: float,
+) -> None:
+    """`expected` is PyTorch's fp32 output for `source`, whose rows are repeated as needed."""
+    session = cpu_session(path, usable_cores())
+    specs: list[TensorSpec] = [spec for spec in (graph.features, graph.scores) if spec]
+    for batch in batches:
+        rows = np.arange(batch) % len(source)
+        feed = {graph.input.name: source.numpy()[rows].astype(graph.input.dtype)}
+        results = session.run([spec.name for spec in specs], feed)
+        for spec, result, reference in zip(specs, results, expected, strict=True):
+            # Features have no natural scale, so they are judged against their largest.
+            allowed = tolerance * max(1.0, float(reference.abs().max()))
+            difference = np.abs(result - reference.numpy()[rows]).max()
+            if not difference <= allowed:
+                raise DfbnetError(
+                    f"at batch {batch}, {spec.name} of {path.name} is {difference:.2g} away from "
+                    f"PyTorch's, and {allowed:.2g} is allowed"
+                )
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter warns about its own internals. Our check of its result is what counts."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,74 @@
+"""Replacing a bundle so that, at every moment, its folder holds a whole one.
+
+Files are named for their content, so new ones never overwrite old ones. They are moved in first;
+replacing the manifest is the one step that switches over.
+"""
+
+import hashlib
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from dfbnet.engines.bundle import ENGINES, MANIFEST, Bundle
+from dfbnet.engines.errors import BundleError
+from dfbnet.engines.files import write_atomically
+from dfbnet.engines.manifest import StoredFile
+
+_STAGING = ".staging-"
+# The start of the name of a stored file, and of any plan that was built from it.
+_OUR_STEM = re.compile(r"(checkpoint|probes|main-stream|segment-\d+)\.[0-9a-f]{12}(?=\.)")
+
+
+@contextmanager
+def staging_folder(out: Path) -> Iterator[Path]:
+    """Inside `out`, so that it is on the same file system even if `out` is a mount."""
+    if out.exists() and not out.is_dir():
+        raise BundleError(f"{out} is a file, and a bundle is a folder")
+    if (out / MANIFEST).exists() and b"dfbnet-bundle" not in (out / MANIFEST).read_bytes():
+        raise BundleError(f"{out / MANIFEST} is not dfbnet's; choose another --out, or remove it")
+    created = not out.exists()
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(out / ".lock"):
+            for left_by_a_kill in out.glob(f"{_STAGING}*"):
+                shutil.rmtree(left_by_a_kill)
+            with tempfile.TemporaryDirectory(prefix=_STAGING, dir=out) as folder:
+                yield Path(folder)
+    except BaseException:
+        if created:
+            with suppress(OSError):
+                (out / ".lock").unlink(missing_ok=True)
+                out.rmdir()
+        raise
+
+
+def store(folder: Path, role: str, suffix: str, content: bytes) -> StoredFile:
+    digest = hashlib.sha256(content).hexdigest()
+    file = StoredFile(name=f"{role}.{digest[:12]}{suffix}", sha256=digest)
+    write_atomically(folder / file.name, content)
+    return file
+
+
+def publish(staged: Bundle, out: Path) -> Bundle:
+    for path in _our_files(staged.folder):
+        target = out / path.relative_to(staged.folder)
+        target.parent.mkdir(exist_ok=True)
+        path.replace(target)
+    published = Bundle(out, staged.manifest)
+    published.write_manifest()
+
+    current = tuple(Path(file.name).stem for file in staged.manifest.files)
+    for path in _our_files(out):
+        if not path.name.startswith(current):
+            path.unlink()
+    return published
+
+
+def _our_files(folder: Path) -> list[Path]:
+    paths = (*folder.glob("*"), *folder.glob(f"{ENGINES}/*"))
+    return [path for path in paths if _OUR_STEM.match(path.name)]
