@@ -1,0 +1,33 @@
+"""The two programs. This is the only module that knows every part.
+
+Each part's commands import their heavy libraries when they run, so mounting them costs nothing.
+"""
+
+from typer import Typer
+
+from dfbnet.engines.commands import classify
+from dfbnet.engines.terminal import run_program
+from dfbnet.export import default_bundle
+from dfbnet.export.commands import export_engines
+from dfbnet.models.commands import train
+from dfbnet.server.commands import serve
+
+
+def main() -> None:
+    """`dfbnet`"""
+    program = Typer(
+        help="Serve early-exit image classifiers: easy images leave at a cheap exit.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+    )
+    for command in (serve, classify, train):
+        program.command()(command)
+    run_program(lambda: program(obj=default_bundle))
+
+
+def export_main() -> None:
+    """`export-engines`"""
+    program = Typer(add_completion=False, pretty_exceptions_enable=False)
+    program.command()(export_engines)
+    run_program(program)

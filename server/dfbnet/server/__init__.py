@@ -1,0 +1,1 @@
+"""The HTTP service. Its public surface is its routes, and `dfbnet serve`."""
