@@ -1,0 +1,182 @@
+"""Times the cascade against the main stream alone, at batch 1, from decoded pixels to answer."""
+
+import json
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+from time import perf_counter
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from dfbnet.engines import Classifier, DfbnetError, ImageError, Prediction, options
+from dfbnet.engines.backends.host import HostDevice
+from dfbnet.engines.evaluation.paired import accuracy_losses, mean_and_standard_error
+from dfbnet.engines.evaluation.record import Classes
+from dfbnet.engines.folders import class_folders, find_images, match_labels
+from dfbnet.engines.images import Pixels, to_pixels
+from dfbnet.engines.manifest import Manifest
+from dfbnet.engines.model import Model
+from dfbnet.engines.terminal import run_program, track
+from dfbnet.engines.thresholds import format_thresholds
+from dfbnet.export import default_bundle
+
+log = logging.getLogger("dfbnet.latency")
+
+SAMPLES = Path(__file__).with_name("samples")
+WARM_UP_RUNS = 50
+# A few images are run again and again, up to this many timings.
+MIN_RUNS = 400
+# The two arms take turns. A turn is short against the machine's drift, and long enough that each
+# arm runs with its own weights in the caches, as it would in service.
+TURN = 20
+
+
+@dataclass
+class Arm:
+    model: Model
+    seconds: list[float] = field(default_factory=list)
+    answers: list[int] = field(default_factory=list)
+    # The exit from 0, or the number of exits for a fused answer.
+    outcomes: list[int] = field(default_factory=list)
+    segment_seconds: float = 0
+
+    def __post_init__(self) -> None:
+        self.classifier = Classifier(self.model)
+
+    def time(self, images: list[Pixels]) -> None:
+        busy = self.model.chain.workspace.busy_seconds
+        before = sum(busy)
+        for image in images:
+            started = perf_counter()
+            (prediction,) = self.classifier.classify([image])
+            self.seconds.append(perf_counter() - started)
+            self._note(prediction)
+        self.segment_seconds += sum(busy) - before
+
+    def milliseconds(self, prefix: str) -> dict[str, float]:
+        times = np.array(self.seconds) * 1000
+        p50, p99 = np.percentile(times, [50, 99])
+        return {f"{prefix}ms": times.mean(), f"{prefix}p50_ms": p50, f"{prefix}p99_ms": p99}
+
+    def _note(self, prediction: Prediction) -> None:
+        self.answers.append(prediction.class_id)
+        self.outcomes.append(prediction.exit - 1 + prediction.fused)
+
+
+def load_images(folder: Path, manifest: Manifest) -> tuple[list[Pixels], Classes | None]:
+    paths = find_images(folder)
+    names = class_folders(folder, paths)
+    truth = np.array(match_labels(names, manifest.labels)) if names else None
+    images, readable = [], []
+    for index, path in enumerate(track(paths, "Reading images")):
+        try:
+            images.append(to_pixels(path, manifest.preprocessing))
+            readable.append(index)
+        except ImageError as error:
+            log.warning("Skipped %s: %s", path, error)
+    if not images:
+        raise DfbnetError(f"no image in {folder} can be read")
+    return images, None if truth is None else truth[readable]
+
+
+def race(cascade: Arm, main: Arm, images: list[Pixels]) -> None:
+    closed = (1.0,) * len(cascade.model.thresholds)
+    for arm in (cascade, main):
+        for _ in range(WARM_UP_RUNS):
+            arm.classifier.classify(images[:1], closed)
+    runs = images * -(-MIN_RUNS // len(images))
+    for turn, start in enumerate(track(range(0, len(runs), TURN), "Timing")):
+        for arm in (cascade, main) if turn % 2 else (main, cascade):
+            arm.time(runs[start : start + TURN])
+
+
+def summarise(cascade: Arm, main: Arm, count: int, truth: Classes | None) -> dict[str, Any]:
+    model = cascade.model
+    device, manifest = model.chain.workspace.device, model.bundle.manifest
+    answers, main_answers = np.array(cascade.answers[:count]), np.array(main.answers[:count])
+    outcomes = np.bincount(cascade.outcomes[:count], minlength=manifest.exits + 1)
+    report = {
+        "model": manifest.name,
+        "backend": model.backend,
+        "device": model.device,
+        "precision": manifest.precision,
+        "threads": device.threads if isinstance(device, HostDevice) else 1,
+        "thresholds": model.thresholds,
+        "images": count,
+        **cascade.milliseconds(""),
+        **main.milliseconds("main_"),
+        "speedup": sum(main.seconds) / sum(cascade.seconds),
+        "chain_overhead": sum(cascade.seconds) / cascade.segment_seconds - 1,
+        "exit_ratios": (outcomes / count).tolist(),
+        "disagreement": np.mean(answers != main_answers),
+        "error": None,
+        "main_error": None,
+        "error_difference_interval": None,
+    }
+    if truth is not None:
+        mean, error = mean_and_standard_error(accuracy_losses(answers, main_answers, truth))
+        report["error"] = np.mean(answers != truth)
+        report["main_error"] = np.mean(main_answers != truth)
+        report["error_difference_interval"] = [mean - 1.96 * error, mean + 1.96 * error]
+    return report
+
+
+def show(report: dict[str, Any]) -> None:
+    print(
+        "{model}: {backend} on {device}, {precision}, {threads} thread(s), batch 1, "
+        "{images} images\n".format(**report)
+    )
+    print(f"{'':12}{'mean ms':>9}{'p50 ms':>9}{'p99 ms':>9}{'error':>9}")
+    for name, prefix in (("main stream", "main_"), ("cascade", "")):
+        times = "".join(f"{report[prefix + key]:9.3f}" for key in ("ms", "p50_ms", "p99_ms"))
+        error = report[f"{prefix}error"]
+        print(f"{name:12}{times}{'-' if error is None else f'{error:.2%}':>9}")
+    *exits, fused = report["exit_ratios"]
+    shares = ", ".join(f"exit {number} {share:.1%}" for number, share in enumerate(exits, start=1))
+    print(f"\nSpeed-up        {report['speedup']:.2f}x")
+    print(f"Thresholds      {format_thresholds(report['thresholds'])}")
+    print(f"Answered at     {shares}, fused {fused:.1%}")
+    print(f"Chain overhead  {report['chain_overhead']:.1%} of the time in the segments")
+    print(f"Answers changed {report['disagreement']:.2%}")
+    if report["error"] is not None:
+        low, high = (100 * end for end in report["error_difference_interval"])
+        middle = 100 * (report["error"] - report["main_error"])
+        print(f"Added error     {middle:+.2f} points (paired 95%: {low:+.2f} to {high:+.2f})")
+
+
+def latency(
+    bundle: Annotated[
+        Path | None, typer.Argument(help="By default, the bundled CIFAR-10 model.")
+    ] = None,
+    data: Annotated[Path | None, typer.Option(help="Images; in class folders for errors.")] = None,
+    thresholds: options.ThresholdsOption = None,
+    as_json: options.JsonOption = False,
+    backend: options.BackendOption = "auto",
+    device: options.DeviceOption = None,
+    threads: options.ThreadsOption = None,
+) -> None:
+    """Time the cascade against the main stream alone, interleaved in one run."""
+    place = options.parse_device(device)
+    folder = bundle or default_bundle(place)
+    model = Model.load(
+        folder, backend=backend, device=place, threads=threads, thresholds=thresholds
+    )
+    cascade, main = Arm(model), Arm(model.load_main_stream())
+    images, truth = load_images(data or SAMPLES, model.bundle.manifest)
+    race(cascade, main, images)
+    report = summarise(cascade, main, len(images), truth)
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        show(report)
+    if data is None:
+        log.warning(
+            "A few sample images show no accuracy, nor the mix of exits that your traffic would "
+            "have. Pass --data for both."
+        )
+
+
+if __name__ == "__main__":
+    run_program(lambda: typer.run(latency))

@@ -1,0 +1,82 @@
+import gc
+import os
+import shutil
+
+import pytest
+from hypothesis import settings
+
+import standin
+from dfbnet.export.exporter import export_bundle
+from dfbnet.models.synthetic import synthetic_pixels, untrained_checkpoint
+from helpers import MAX_BATCH, PREPROCESSING, TINY, reference_scores
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_environment(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("DFBNET_")]:
+            patch.delenv(name)
+        patch.setenv("DFBNET_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def checkpoint():
+    return untrained_checkpoint(TINY, PREPROCESSING, classes=6)
+
+
+@pytest.fixture(scope="session")
+def checkpoint_file(checkpoint, tmp_path_factory):
+    path = tmp_path_factory.mktemp("checkpoint") / "tiny.safetensors"
+    checkpoint.save(path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def bundle_in(checkpoint_file, tmp_path_factory, private_environment):
+    def export(precision):
+        out = tmp_path_factory.mktemp(precision)
+        name = f"tiny-{precision}"
+        export_bundle(checkpoint_file, out, precision, max_batch=MAX_BATCH, name=name, device="cpu")
+        return out
+
+    return {precision: export(precision) for precision in ("fp32", "fp16")}
+
+
+@pytest.fixture(scope="session")
+def bundle(bundle_in):
+    return bundle_in["fp32"]
+
+
+@pytest.fixture
+def own_bundle(bundle, tmp_path):
+    """A copy that a test may change, with no engines built."""
+    return shutil.copytree(bundle, tmp_path / "bundle", ignore=shutil.ignore_patterns("engines"))
+
+
+@pytest.fixture(scope="session")
+def pixels():
+    return list(synthetic_pixels(60, PREPROCESSING.size, seed=99).numpy())
+
+
+@pytest.fixture(scope="session")
+def scores(checkpoint, pixels):
+    return reference_scores(checkpoint.network, pixels)
+
+
+@pytest.fixture
+def unchecked_gpu(monkeypatch):
+    return standin.install(monkeypatch)
+
+
+@pytest.fixture
+def gpu(unchecked_gpu):
+    """The stand-in. The test fails if it broke a rule or left anything behind."""
+    yield unchecked_gpu
+    if unchecked_gpu.leaks():
+        gc.collect()
+    assert unchecked_gpu.violations == []
+    assert unchecked_gpu.leaks() == []

@@ -1,0 +1,72 @@
+"""Small networks, images and references that several test files use."""
+
+import io
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from dfbnet.engines.schema import Preprocessing
+from dfbnet.models.architecture import Architecture, Branch, Group
+
+ROOT = Path(__file__).parent.parent
+CAT = ROOT / "benchmarks" / "samples" / "cat.png"
+SCRIPTS = Path(sysconfig.get_path("scripts"))
+
+MAX_BATCH = 8
+PREPROCESSING = Preprocessing(size=12, mean=(0.5, 0.4, 0.3), std=(0.2, 0.25, 0.3))
+
+
+def groups(*widths):
+    return tuple(Group(channels=width, blocks=1) for width in widths)
+
+
+# In fp16 the first fork, of 8 channels, is channels-last; the second, of 12, is not.
+TINY = Architecture(
+    stem_channels=8,
+    groups=groups(12, 16),
+    branches=(
+        Branch(after_groups=0, groups=groups(8, 8)),
+        Branch(after_groups=1, groups=groups(8)),
+    ),
+    downsampling="pool",
+)
+
+
+def reference_scores(network, pixels):
+    """(exits, images, classes), from the uncut network."""
+    with torch.no_grad():
+        return torch.stack(network(torch.from_numpy(np.array(pixels)))).softmax(dim=2).numpy()
+
+
+def reference_answer(scores_by_exit, thresholds):
+    """The decision rule for one image, as plainly as it can be put: (exit, fused, scores)."""
+    for number, (scores, threshold) in enumerate(zip(scores_by_exit, thresholds, strict=True), 1):
+        if float(max(scores)) > threshold:
+            return number, False, scores
+    return len(thresholds), True, sum(scores_by_exit) / len(thresholds)
+
+
+def forcing(outcome, exits=3):
+    """Thresholds that send any image to this exit, from 0; `exits` itself means fusion."""
+    return tuple(1.0 if index < outcome else 0.0 for index in range(exits))
+
+
+def encode(image, kind="PNG", **options):
+    file = io.BytesIO()
+    (Image.fromarray(image) if isinstance(image, np.ndarray) else image).save(file, kind, **options)
+    return file.getvalue()
+
+
+def run(program, *arguments, status=0):
+    """Runs an installed command, or a script of this repository."""
+    start = [sys.executable, ROOT / program] if program.endswith(".py") else [SCRIPTS / program]
+    command = [*start, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, check=False)
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr
+    return done

@@ -1,0 +1,15 @@
+"""A strict stand-in for a GPU, under the product's real CUDA and TensorRT run-time code.
+
+It shows that the calls are right and in the right order. It says nothing about NVIDIA's kernels,
+or about speed.
+"""
+
+from standin import cuda_driver, onnxruntime_cuda, tensorrt_runtime, torch_cuda
+from standin.gpu import Gpu
+
+
+def install(monkeypatch):
+    gpu = Gpu()
+    for library in (cuda_driver, tensorrt_runtime, onnxruntime_cuda, torch_cuda):
+        library.install(gpu, monkeypatch)
+    return gpu

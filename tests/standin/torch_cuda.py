@@ -1,0 +1,55 @@
+"""The parts of `torch.cuda` that the torch back end uses. The modules compute on the CPU."""
+
+import weakref
+from contextlib import contextmanager, nullcontext
+
+import torch
+
+from dfbnet.models import segments, torch_backend
+
+
+class Pool:
+    pass
+
+
+def install(gpu, monkeypatch):
+    current = {"stream": None, "pool": None}
+    execute = torch_backend._execute
+
+    @contextmanager
+    def setting(name, value):
+        current[name] = value
+        yield
+        current[name] = None
+
+    def as_tensor(data, dtype=None, device=None):
+        gpu.require(device == torch.device("cuda", 0), "this would copy to another device")
+        view = data.__cuda_array_interface__
+        return torch.from_numpy(gpu.tensor_at(view["data"][0], view["shape"], view["typestr"]))
+
+    def enqueue(module, source, targets):
+        if current["stream"] is None:
+            return execute(module, source, targets)
+        gpu.require(current["pool"], "a graph's activations must be in a private pool")
+        pool, weights = current["pool"], weakref.ref(module)
+
+        def kernel():
+            gpu.require(pool() and weights(), "the pool or the weights were freed")
+            gpu.record_launch("", source.numpy())
+            execute(weights(), source, targets)
+
+        return gpu.stream(current["stream"]).enqueue(kernel)
+
+    for name, behaviour in {
+        "is_available": lambda: True,
+        "synchronize": lambda device: None,
+        "device": lambda device: nullcontext(),
+        "ExternalStream": lambda handle, device: handle,
+        "stream": lambda stream: setting("stream", stream),
+        "MemPool": Pool,
+        "use_mem_pool": lambda pool, device: setting("pool", weakref.ref(pool)),
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, behaviour)
+    monkeypatch.setattr(torch, "as_tensor", as_tensor)
+    monkeypatch.setattr(segments.Segment, "to", lambda self, *_, **__: self)
+    monkeypatch.setattr(torch_backend, "_execute", enqueue)

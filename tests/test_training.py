@@ -1,0 +1,139 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from dfbnet.engines import DfbnetError
+from dfbnet.engines.evaluation.record import Record
+from dfbnet.models import training
+from dfbnet.models.augment import augment
+from dfbnet.models.checkpoint import Checkpoint
+from dfbnet.models.dataset import load_dataset
+from dfbnet.models.defaults import choose_thresholds, fit_temperatures
+from dfbnet.models.presets import PRESETS
+from dfbnet.models.recipe import Augmentation, Phase
+from dfbnet.models.residual import build_network
+from dfbnet.models.resume import ResumeFile
+from helpers import PREPROCESSING, TINY, reference_scores, run
+
+TWO_PHASES = (
+    Phase(trains="main stream", epochs=2, learning_rate=0.05),
+    Phase(trains="all exits", epochs=4, learning_rate=0.05),
+)
+
+
+def preset(**changes):
+    small = {"architecture": TINY, "preprocessing": PREPROCESSING, "batch_size": 12}
+    return PRESETS["cifar10"].model_copy(update={**small, "phases": TWO_PHASES, **changes})
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    """Noisy red, green and blue images, in train/, with the usual litter."""
+    root, random = tmp_path_factory.mktemp("data"), np.random.default_rng(0)
+    for channel, name in enumerate(("red", "green", "blue")):
+        (root / "train" / name).mkdir(parents=True)
+        for number in range(30):
+            image = random.integers(0, 120, (12, 12, 3), np.uint8)
+            image[..., channel] += 130
+            Image.fromarray(image).save(root / "train" / name / f"{number}.png")
+    (root / "train" / "red" / "broken.png").write_bytes(b"oops")
+    return root
+
+
+@pytest.mark.parametrize("optimiser", ["sgd", "muon"])
+def test_every_exit_learns_and_a_killed_run_resumes_exactly(optimiser, data, tmp_path, monkeypatch):
+    recipe = preset(optimiser=optimiser)
+    whole, broken = tmp_path / "whole.safetensors", tmp_path / "broken.safetensors"
+    training.train(recipe, data, whole)
+    trained, images = Checkpoint.load(whole), load_dataset(data, PREPROCESSING)
+    assert trained.description.labels == ("blue", "green", "red")
+    answers = reference_scores(trained.network, images.pixels.numpy()).argmax(axis=2)
+    assert (answers == images.classes.numpy()).mean(axis=1).min() > 0.95
+
+    save = ResumeFile.save
+
+    def save_and_die(*arguments):
+        save(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ResumeFile, "save", save_and_die)
+        for _ in range(recipe.epochs):
+            with pytest.raises(KeyboardInterrupt):
+                training.train(recipe, data, broken, resume=True)
+    with pytest.raises(DfbnetError, match="pass --resume"):
+        training.train(recipe, data, broken)
+    with pytest.raises(DfbnetError, match="different settings"):
+        training.train(recipe.with_epochs(9), data, broken, resume=True)
+    training.train(recipe, data, broken, resume=True)
+    resumed = Checkpoint.load(broken).network
+    torch.testing.assert_close(resumed.state_dict(), trained.network.state_dict())
+    assert sorted(tmp_path.iterdir()) == [broken, whole]
+
+
+def test_the_first_phase_leaves_the_branches_alone(data, tmp_path):
+    training.train(preset(phases=TWO_PHASES[:1]), data, tmp_path / "main.safetensors")
+    after = Checkpoint.load(tmp_path / "main.safetensors").network.state_dict()
+    torch.manual_seed(0)
+    before = build_network(TINY, 3, PREPROCESSING).state_dict()
+    unchanged = {k for k, v in before.items() if v.ndim == 4 and torch.equal(v, after[k])}
+    assert unchanged == {k for k, v in before.items() if v.ndim == 4 and k.startswith("heads")}
+
+
+def test_the_held_out_images_are_apart_and_balanced(data):
+    kept, held_out = load_dataset(data, PREPROCESSING).split(0.1, seed=0)
+    assert (len(kept), held_out.classes.bincount().tolist()) == (81, [3, 3, 3])
+    assert len(torch.cat([kept.pixels, held_out.pixels]).unique(dim=0)) == 90
+
+
+def test_epochs_are_shared_between_phases():
+    paper = PRESETS["paper-cifar10"]
+    assert [[p.epochs for p in paper.with_epochs(n).phases] for n in (2, 30)] == [[1, 1], [20, 10]]
+    with pytest.raises(DfbnetError, match="each of 2 phases"):
+        paper.with_epochs(1)
+
+
+def test_augmentation_flips_exactly_and_stretches_within_its_limits():
+    torch.manual_seed(0)
+    square = torch.zeros(200, 64, 64, 3, dtype=torch.uint8)
+    square[:, 16:48, 12:44] = 255
+    flips = torch.ones(200, dtype=torch.bool)
+    still = augment(square, flips, Augmentation(shift=0, scale=1, aspect_ratio=1))
+    torch.testing.assert_close(still, square.flip(2).float(), atol=0.01, rtol=0)
+
+    lit = augment(square, flips, Augmentation(shift=2, scale=1.25, aspect_ratio=1.3))[..., 0] > 127
+    widths, heights = lit.any(dim=1).sum(dim=1), lit.any(dim=2).sum(dim=1)
+    for factors, limit in (((widths * heights).sqrt() / 32, 1.25), (widths / heights, 1.3)):
+        assert (1 / factors.min(), factors.max()) == pytest.approx((limit, limit), abs=0.08)
+
+
+def test_temperatures_undo_overconfidence():
+    torch.manual_seed(0)
+    network = build_network(TINY, 4, PREPROCESSING)
+    before = network.last_layers()[0].weight.clone()
+    honest = 2 * torch.randn(5000, 4)
+    classes = torch.distributions.Categorical(logits=honest).sample()
+    fitted = fit_temperatures(network, torch.stack([2 * honest, honest, honest / 2]), classes)
+    torch.testing.assert_close(fitted, honest.expand(3, -1, -1), rtol=0.05, atol=0)
+    torch.testing.assert_close(network.last_layers()[0].weight, before / 2, rtol=0.05, atol=0)
+
+
+def test_default_thresholds_stop_where_a_branch_starts_to_err():
+    branch = np.linspace(0.5, 1, 4000, dtype=np.float32)
+    truth = np.zeros(4000, np.intp)
+    record = Record(np.stack([branch, branch]), np.stack([branch < 0.9, truth, truth]))
+    assert choose_thresholds(record, truth, max_loss=0.003) == (0.9, 0.0)
+    few = Record(record.confidences[:, -50:], record.classes[:, -50:])
+    assert choose_thresholds(few, truth[-50:], max_loss=0.003) == (1.0, 0.0)
+
+
+def test_the_command(data, tmp_path):
+    out = tmp_path / "new" / "model.safetensors"
+    done = run(
+        "dfbnet", "train", "--preset", "cifar10", "--data", data, "--out", out, "--epochs", 1
+    )
+    assert "broken.png: not an image" in done.stderr
+    assert Checkpoint.load(out).description.name == "dfb-cifar10"
+    done = run("dfbnet", "train", "--preset", "nope", "--data", data, "--out", out, status=1)
+    assert "choose from cifar10, paper-cifar10" in done.stderr
