@@ -26,6 +26,7 @@ from dfbnet.engines.images import Pixels
 from dfbnet.engines.manifest import TOLERANCES
 from dfbnet.engines.model import Model
 from dfbnet.engines.terminal import run_program
+from dfbnet.engines.thresholds import leaving_at
 from dfbnet.export.exporter import export_bundle
 from dfbnet.models.presets import find_preset
 from dfbnet.models.synthetic import synthetic_pixels, untrained_checkpoint
@@ -61,7 +62,7 @@ def largest_difference(model: Model, pixels: Pixels, expected: Scores) -> float:
     differences = []
     for size in BATCHES:
         depths = random.integers(1, exits + 1, size)
-        thresholds = [tuple(float(n < depth) for n in range(1, exits + 1)) for depth in depths]
+        thresholds = [leaving_at(depth - 1, exits) for depth in depths]
         for index, row in enumerate(model.chain.complete(list(pixels[:size]), thresholds)):
             row.answer()
             if len(row.scores) != depths[index]:

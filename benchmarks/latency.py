@@ -14,7 +14,7 @@ from dfbnet.engines import Classifier, DfbnetError, ImageError, Prediction, opti
 from dfbnet.engines.backends.host import HostDevice
 from dfbnet.engines.evaluation.paired import accuracy_losses, mean_and_standard_error
 from dfbnet.engines.evaluation.record import Classes
-from dfbnet.engines.folders import class_folders, find_images, match_labels
+from dfbnet.engines.folders import labelled_images
 from dfbnet.engines.images import Pixels, to_pixels
 from dfbnet.engines.manifest import Manifest
 from dfbnet.engines.model import Model
@@ -65,10 +65,10 @@ class Arm:
         self.outcomes.append(prediction.exit - 1 + prediction.fused)
 
 
-def load_images(folder: Path, manifest: Manifest) -> tuple[list[Pixels], Classes | None]:
-    paths = find_images(folder)
-    names = class_folders(folder, paths)
-    truth = np.array(match_labels(names, manifest.labels)) if names else None
+def load_images(
+    folder: Path, manifest: Manifest, no_labels: bool
+) -> tuple[list[Pixels], Classes | None]:
+    paths, truth = labelled_images(folder, manifest.labels, no_labels)
     images, readable = [], []
     for index, path in enumerate(track(paths, "Reading images")):
         try:
@@ -152,6 +152,7 @@ def latency(
     ] = None,
     data: Annotated[Path | None, typer.Option(help="Images; in class folders for errors.")] = None,
     thresholds: options.ThresholdsOption = None,
+    no_labels: options.NoLabelsOption = False,
     as_json: options.JsonOption = False,
     backend: options.BackendOption = "auto",
     device: options.DeviceOption = None,
@@ -164,7 +165,7 @@ def latency(
         folder, backend=backend, device=place, threads=threads, thresholds=thresholds
     )
     cascade, main = Arm(model), Arm(model.load_main_stream())
-    images, truth = load_images(data or SAMPLES, model.bundle.manifest)
+    images, truth = load_images(data or SAMPLES, model.bundle.manifest, no_labels)
     race(cascade, main, images)
     report = summarise(cascade, main, len(images), truth)
     if as_json:

@@ -1,17 +1,21 @@
 """Small networks, images and references that several test files use."""
 
 import io
+import json
 import subprocess
 import sys
 import sysconfig
+from contextlib import contextmanager
 from pathlib import Path
 
+import httpx
 import numpy as np
 import torch
 from PIL import Image
 
 from dfbnet.engines.schema import Preprocessing
 from dfbnet.models.architecture import Architecture, Branch, Group
+from server_process import server_process
 
 ROOT = Path(__file__).parent.parent
 CAT = ROOT / "benchmarks" / "samples" / "cat.png"
@@ -70,3 +74,19 @@ def run(program, *arguments, status=0):
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr
     return done
+
+
+def edit_manifest(bundle, **changes):
+    path = bundle / "manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@contextmanager
+def serving(*arguments, **environment):
+    """A client for a real server, which is its attribute `server`."""
+    with server_process(*arguments, **environment) as server:
+        address = f"http://127.0.0.1:{server.port}"
+        with httpx.Client(base_url=address, timeout=60, trust_env=False) as client:
+            client.server = server
+            yield client
+        assert "Traceback" not in server.log.read_text()

@@ -1,5 +1,3 @@
-import json
-
 import numpy as np
 import onnx
 import pytest
@@ -15,18 +13,13 @@ from dfbnet.export.exporter import export_bundle
 from dfbnet.models.architecture import Architecture
 from dfbnet.models.checkpoint import Checkpoint
 from dfbnet.models.synthetic import untrained_checkpoint
-from helpers import PREPROCESSING, ROOT, groups, reference_scores, run
+from helpers import PREPROCESSING, ROOT, edit_manifest, groups, reference_scores, run
 
 ONE_EXIT = Architecture(stem_channels=4, groups=groups(4, 8), preactivation=True, dropout=0.3)
 
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-def edit_manifest(bundle, **changes):
-    path = bundle / "manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def test_an_fp16_graph_takes_bytes_and_gives_half_features_and_full_scores(bundle_in):

@@ -91,6 +91,16 @@ def test_folders_as_people_have_them(tmp_path):
     assert match_labels(class_folders(tmp_path, found), ["bird", "cat", "dog"]) == [2, 1]
 
 
+def test_accents_match_however_they_are_stored_and_case_decides_only_if_it_must():
+    assert match_labels(["cafe\u0301", "Crane", "crane"], ["crane", "Crane", "Caf\xe9"]) == [
+        2,
+        1,
+        0,
+    ]
+    with pytest.raises(DfbnetError, match="more than one label"):
+        match_labels(["CRANE"], ["crane", "Crane"])
+
+
 def test_a_folder_that_matches_no_label_gets_suggestions():
     with pytest.raises(DfbnetError, match=r"'cats' matches no label.*nearest are cat"):
         match_labels(["cats"], ["bird", "cat"])

@@ -9,8 +9,7 @@ import pytest
 from dfbnet.engines.model import Model
 from dfbnet.server.app import create_app
 from dfbnet.server.schemas import MAX_BATCH_IMAGES, MAX_BODY_BYTES, Answer
-from helpers import CAT, encode, forcing, reference_answer, run
-from serving import serving
+from helpers import CAT, encode, forcing, reference_answer, run, serving
 
 JSON = {"content-type": "application/json"}
 

@@ -6,6 +6,7 @@ Each part's commands import their heavy libraries when they run, so mounting the
 from typer import Typer
 
 from dfbnet.engines.commands import classify
+from dfbnet.engines.evaluation.commands import calibrate, evaluate
 from dfbnet.engines.terminal import run_program
 from dfbnet.export import default_bundle
 from dfbnet.export.commands import export_engines
@@ -21,7 +22,7 @@ def main() -> None:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    for command in (serve, classify, train):
+    for command in (serve, classify, evaluate, calibrate, train):
         program.command()(command)
     run_program(lambda: program(obj=default_bundle))
 

@@ -1,17 +1,26 @@
 """A bundle on disk."""
 
+import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from filelock import FileLock
+
+from dfbnet.engines.certificate import Certificate
 from dfbnet.engines.errors import BundleError
 from dfbnet.engines.files import sha256_of, write_atomically
 from dfbnet.engines.manifest import Manifest, StoredFile
 from dfbnet.engines.stored import parse_stored
+from dfbnet.engines.thresholds import Thresholds
+
+log = logging.getLogger(__name__)
 
 MANIFEST = "manifest.json"
 ENGINES = "engines"
+# Held by whoever writes to a bundle. Readers need none, as every change is atomic.
+LOCK = ".lock"
 
 
 @dataclass(frozen=True)
@@ -28,7 +37,7 @@ class Bundle:
                 f"{folder} is not a bundle, which is a folder with a {MANIFEST}; "
                 "`export-engines` makes one from a checkpoint"
             )
-        bundle = cls(Path(folder), parse_stored(path.read_bytes(), Manifest, path))
+        bundle = cls(Path(folder), read_manifest(path))
         for file in bundle.manifest.files:
             if not bundle.path(file).is_file():
                 raise BundleError(f"{bundle.path(file)} is missing; export the bundle again")
@@ -42,3 +51,23 @@ class Bundle:
     def write_manifest(self) -> None:
         text = self.manifest.model_dump_json(indent=2) + "\n"
         write_atomically(self.folder / MANIFEST, text.encode())
+
+    def set_defaults(self, thresholds: Thresholds, certificate: Certificate | None) -> None:
+        with FileLock(self.folder / LOCK):
+            current = read_manifest(self.folder / MANIFEST)
+            if current.segments != self.manifest.segments:
+                raise BundleError(f"{self.folder} was exported anew meanwhile; calibrate it again")
+            changes = {"thresholds": thresholds, "certificate": certificate}
+            Bundle(self.folder, current.model_copy(update=changes)).write_manifest()
+
+
+def read_manifest(path: Path) -> Manifest:
+    manifest = parse_stored(path.read_bytes(), Manifest, path)
+    if manifest.certificate and (changed := manifest.differences_from(manifest.certificate)):
+        log.warning(
+            "The certificate in %s is dropped: the %s changed. `dfbnet calibrate` makes a new one",
+            path,
+            " and ".join(changed),
+        )
+        return manifest.model_copy(update={"certificate": None})
+    return manifest

@@ -2,11 +2,27 @@
 
 import difflib
 import os
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images import SUFFIXES
+
+
+def labelled_images(
+    folder: Path, labels: Sequence[str], no_labels: bool = False
+) -> tuple[list[Path], NDArray[np.intp] | None]:
+    """The images under a folder and, unless they lie loose, their class ids."""
+    paths = find_images(folder)
+    try:
+        names = None if no_labels else class_folders(folder, paths)
+        return paths, np.array(match_labels(names, labels), np.intp) if names else None
+    except DfbnetError as error:
+        raise DfbnetError(f"{error}. If the folders are not classes, pass --no-labels") from error
 
 
 def find_images(folder: Path) -> list[Path]:
@@ -43,14 +59,28 @@ def class_folders(folder: Path, images: Sequence[Path]) -> list[str] | None:
 
 def match_labels(names: Sequence[str], labels: Sequence[str]) -> list[int]:
     """Class ids for folder names. The match is by name, in any letter case, never by position."""
-    ids = {label.casefold(): index for index, label in enumerate(labels)}
-    exact = {label: index for index, label in enumerate(labels)}
-    for name in dict.fromkeys(names):
-        if name not in exact and name.casefold() not in ids:
-            near = difflib.get_close_matches(name.casefold(), labels, n=3, cutoff=0.3)
-            hint = f"; the nearest are {', '.join(near)}" if near else ""
-            raise DfbnetError(f"the folder {name!r} matches no label of the model{hint}")
-    return [exact[name] if name in exact else ids[name.casefold()] for name in names]
+    ids = {name: _class_id(name, labels) for name in dict.fromkeys(names)}
+    return [ids[name] for name in names]
+
+
+def _class_id(name: str, labels: Sequence[str]) -> int:
+    if name in labels:
+        return labels.index(name)
+    folded = list(map(_fold, labels))
+    if folded.count(_fold(name)) == 1:
+        return folded.index(_fold(name))
+    near = difflib.get_close_matches(_fold(name), folded, n=3, cutoff=0.3)
+    hints = [label for match in dict.fromkeys(near) for label in labels if _fold(label) == match]
+    problem = "more than one label" if _fold(name) in folded else "no label"
+    raise DfbnetError(
+        f"the folder {name!r} matches {problem} of the model; "
+        f"the nearest are {', '.join(hints or labels[:3])}"
+    )
+
+
+def _fold(name: str) -> str:
+    # macOS stores accents as separate characters.
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def _is_visible(name: str) -> bool:

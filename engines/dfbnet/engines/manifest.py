@@ -7,6 +7,7 @@ from typing import Literal, Self, TypeAlias
 import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
+from dfbnet.engines.certificate import Certificate
 from dfbnet.engines.schema import Frozen, ModelCard
 
 FORMAT_VERSION = 1
@@ -52,6 +53,21 @@ class Manifest(ModelCard):
     probes: StoredFile
     segments: tuple[Graph, ...]
     main_stream: Graph
+    certificate: Certificate | None = None
+
+    @property
+    def segment_hashes(self) -> tuple[str, ...]:
+        return tuple(graph.file.sha256 for graph in self.segments)
+
+    def differences_from(self, certificate: Certificate) -> list[str]:
+        """What is no longer as it was when the certificate was made."""
+        same = {
+            "segments": certificate.segments == self.segment_hashes,
+            "precision": certificate.precision == self.precision,
+            "preprocessing": certificate.preprocessing == self.preprocessing,
+            "thresholds": certificate.thresholds == self.thresholds,
+        }
+        return [name for name, unchanged in same.items() if not unchanged]
 
     @property
     def files(self) -> list[StoredFile]:

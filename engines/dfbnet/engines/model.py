@@ -1,5 +1,6 @@
 """A bundle running on a back end. `Classifier` and the server are both thin layers over this."""
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,11 +11,14 @@ from typing import Self
 from dfbnet.engines.backends.host import HostDevice, usable_cores
 from dfbnet.engines.backends.selection import DeviceChoice, open_chain
 from dfbnet.engines.bundle import Bundle
+from dfbnet.engines.certificate import Certificate
 from dfbnet.engines.chain import Chain, Row
 from dfbnet.engines.errors import ImageError, ThresholdError
 from dfbnet.engines.images import Pixels, to_pixels
 from dfbnet.engines.prediction import Prediction
-from dfbnet.engines.thresholds import Thresholds, ThresholdsLike, resolve_thresholds
+from dfbnet.engines.thresholds import Thresholds, ThresholdsLike, leaving_at, resolve_thresholds
+
+log = logging.getLogger(__name__)
 
 # Images decoded ahead of the chain: enough to fill the deeper batches, in bounded memory.
 CHUNK = 256
@@ -46,7 +50,9 @@ class Model:
         if main_only:
             if thresholds is not None:
                 raise ThresholdError("the main stream alone takes no thresholds")
-            defaults = (1.0,) * (manifest.exits - 1) + (0.0,)
+            defaults = leaving_at(manifest.exits - 1, manifest.exits)
+        elif manifest.certificate and defaults != manifest.thresholds:
+            log.warning("The certificate of %s does not cover these thresholds", manifest.name)
         graphs = (manifest.main_stream,) if main_only else manifest.segments
         name, chain = open_chain(bundle, graphs, backend, device, threads)
         return cls(bundle, name, chain, main_only, defaults)
@@ -61,6 +67,11 @@ class Model:
             threads=device.threads if isinstance(device, HostDevice) else None,
             main_only=True,
         )
+
+    @property
+    def certificate(self) -> Certificate | None:
+        manifest = self.bundle.manifest
+        return manifest.certificate if self.thresholds == manifest.thresholds else None
 
     @property
     def device(self) -> str:

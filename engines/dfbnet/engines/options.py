@@ -18,6 +18,7 @@ BackendOption: TypeAlias = Annotated[str, Option(help=BACKEND_HELP)]
 DeviceOption: TypeAlias = Annotated[str | None, Option(help=DEVICE_HELP, metavar="N|cpu")]
 ThreadsOption: TypeAlias = Annotated[int | None, Option(min=1, help=THREADS_HELP)]
 ThresholdsOption: TypeAlias = Annotated[str | None, Option(help=THRESHOLDS_HELP)]
+NoLabelsOption: TypeAlias = Annotated[bool, Option("--no-labels", help="Folders are not classes.")]
 JsonOption: TypeAlias = Annotated[bool, Option("--json", help="Print one JSON document.")]
 
 

@@ -12,6 +12,7 @@ from dfbnet.engines.chain import Chain
 from dfbnet.engines.decision import Scores
 from dfbnet.engines.errors import BackendError, ScoreError
 from dfbnet.engines.images import Pixels
+from dfbnet.engines.thresholds import leaving_at
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Probes:
         expected = self.scores[-exits:]
         rows = chain.complete(
             [self.pixels[probe] for probe, _ in batch],
-            [(1.0,) * (depth - 1) + (0.0,) * (exits - depth + 1) for _, depth in batch],
+            [leaving_at(depth - 1, exits) for _, depth in batch],
         )
         gaps = []
         for row, (probe, depth) in zip(rows, batch, strict=True):

@@ -28,6 +28,11 @@ def resolve_thresholds(given: ThresholdsLike, defaults: Thresholds) -> Threshold
     )
 
 
+def leaving_at(index: int, exits: int) -> Thresholds:
+    """Thresholds that send every image to this exit, from 0."""
+    return (1.0,) * index + (0.0,) * (exits - index)
+
+
 def format_thresholds(thresholds: Sequence[float]) -> str:
     """As `--thresholds` takes them, with no digit lost."""
     return ",".join(str(float(threshold)).removesuffix(".0") for threshold in thresholds)

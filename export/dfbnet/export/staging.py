@@ -5,6 +5,7 @@ replacing the manifest is the one step that switches over.
 """
 
 import hashlib
+import logging
 import re
 import shutil
 import tempfile
@@ -14,10 +15,12 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from dfbnet.engines.bundle import ENGINES, MANIFEST, Bundle
+from dfbnet.engines.bundle import ENGINES, LOCK, MANIFEST, Bundle, read_manifest
 from dfbnet.engines.errors import BundleError
 from dfbnet.engines.files import write_atomically
-from dfbnet.engines.manifest import StoredFile
+from dfbnet.engines.manifest import Manifest, StoredFile
+
+log = logging.getLogger(__name__)
 
 _STAGING = ".staging-"
 # The start of the name of a stored file, and of any plan that was built from it.
@@ -34,7 +37,7 @@ def staging_folder(out: Path) -> Iterator[Path]:
     created = not out.exists()
     out.mkdir(parents=True, exist_ok=True)
     try:
-        with FileLock(out / ".lock"):
+        with FileLock(out / LOCK):
             for left_by_a_kill in out.glob(f"{_STAGING}*"):
                 shutil.rmtree(left_by_a_kill)
             with tempfile.TemporaryDirectory(prefix=_STAGING, dir=out) as folder:
@@ -42,7 +45,7 @@ def staging_folder(out: Path) -> Iterator[Path]:
     except BaseException:
         if created:
             with suppress(OSError):
-                (out / ".lock").unlink(missing_ok=True)
+                (out / LOCK).unlink(missing_ok=True)
                 out.rmdir()
         raise
 
@@ -59,7 +62,7 @@ def publish(staged: Bundle, out: Path) -> Bundle:
         target = out / path.relative_to(staged.folder)
         target.parent.mkdir(exist_ok=True)
         path.replace(target)
-    published = Bundle(out, staged.manifest)
+    published = Bundle(out, _keeping_calibration(staged.manifest, out))
     published.write_manifest()
 
     current = tuple(Path(file.name).stem for file in staged.manifest.files)
@@ -67,6 +70,27 @@ def publish(staged: Bundle, out: Path) -> Bundle:
         if not path.name.startswith(current):
             path.unlink()
     return published
+
+
+def _keeping_calibration(manifest: Manifest, out: Path) -> Manifest:
+    """Exporting the same model again, say with a larger batch, must not undo `calibrate`."""
+    try:
+        certificate = read_manifest(out / MANIFEST).certificate
+    except (FileNotFoundError, BundleError):
+        return manifest
+    if certificate is None:
+        return manifest
+    kept = manifest.model_copy(
+        update={"thresholds": certificate.thresholds, "certificate": certificate}
+    )
+    if changed := kept.differences_from(certificate):
+        log.warning(
+            "The calibrated thresholds and their certificate are dropped: the %s changed",
+            " and ".join(changed),
+        )
+        return manifest
+    log.info("The calibrated thresholds and their certificate still hold, and are kept")
+    return kept
 
 
 def _our_files(folder: Path) -> list[Path]:

@@ -1,16 +1,18 @@
 """The routes."""
 
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, PlainTextResponse
+from prometheus_client import generate_latest
+from starlette.background import BackgroundTask
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.model import Model
 from dfbnet.server.errors import handle_errors
+from dfbnet.server.metrics import ServiceMetrics
 from dfbnet.server.openapi import FAILURES, describe_upload
 from dfbnet.server.schemas import Answer, BatchAnswer, Health, ModelInfo
 from dfbnet.server.service import Outcome, Service
@@ -19,20 +21,14 @@ from dfbnet.server.uploads import read_upload
 router = APIRouter()
 
 
-def create_app(models: Sequence[Model]) -> FastAPI:
+def create_app(models: Sequence[Model], audit_rate: float = 0) -> FastAPI:
     """The application takes over the models, and closes them when it shuts down."""
-    service = Service(models)
-
-    @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        yield
-        service.close()
-
+    service = Service(models, audit_rate)
     app = FastAPI(
         title="dfbnet",
         summary="Answers each image from the earliest exit that is sure of it.",
         version=version("dfbnet"),
-        lifespan=lifespan,
+        lifespan=lambda _: service.running(),
     )
     app.state.service = service
     app.include_router(router)
@@ -53,7 +49,7 @@ async def classify(request: Request) -> JSONResponse:
     (result,) = outcome.results
     if isinstance(result, DfbnetError):
         raise result.bare()
-    return _timed(result.to_dict(upload.options.top_k), outcome)
+    return _reply(request, result.to_dict(upload.options.top_k), outcome)
 
 
 @router.post(
@@ -72,7 +68,7 @@ async def classify_batch(request: Request) -> JSONResponse:
         else result.to_dict(upload.options.top_k)
         for result in outcome.results
     ]
-    return _timed({"results": results}, outcome)
+    return _reply(request, {"results": results}, outcome)
 
 
 @router.get("/model", responses={404: FAILURES[404], 422: FAILURES[400]})
@@ -80,12 +76,14 @@ async def describe_model(request: Request, model: str | None = None) -> ModelInf
     """What is being served, and with which default thresholds."""
     served = _service(request).worker(model).model
     manifest = served.bundle.manifest
+    auditor = _service(request).auditors.get(manifest.name)
     return ModelInfo(
         name=manifest.name,
         labels=list(manifest.labels),
         exits=manifest.exits,
         thresholds=list(served.thresholds),
-        certificate=None,
+        certificate=served.certificate,
+        audit=auditor.info() if auditor else None,
         backend=served.backend,
         device=served.device,
         precision=manifest.precision,
@@ -103,11 +101,20 @@ async def health(request: Request) -> Health:
     return Health(status="ok")
 
 
+@router.get("/metrics", response_class=PlainTextResponse)
+async def metrics(request: Request) -> PlainTextResponse:
+    """For Prometheus."""
+    return PlainTextResponse(
+        generate_latest(ServiceMetrics(_service(request))), media_type="text/plain; version=0.0.4"
+    )
+
+
 def _service(request: Request) -> Service:
     service: Service = request.app.state.service
     return service
 
 
-def _timed(body: dict[str, Any], outcome: Outcome) -> JSONResponse:
+def _reply(request: Request, body: dict[str, Any], outcome: Outcome) -> JSONResponse:
     timing = ", ".join(f"{name};dur={time * 1000:.3f}" for name, time in outcome.seconds.items())
-    return JSONResponse(body, headers={"Server-Timing": timing})
+    afterwards = BackgroundTask(_service(request).after_reply, outcome)
+    return JSONResponse(body, headers={"Server-Timing": timing}, background=afterwards)

@@ -25,6 +25,9 @@ def serve(
     port: Annotated[int, _flag("port", "0 takes any free port.", min=0, max=65535)] = 8000,
     thresholds: Annotated[str | None, _flag("thresholds", options.THRESHOLDS_HELP)] = None,
     main_only: Annotated[bool, _flag("main-only", "Serve the main stream alone.")] = False,
+    audit_rate: Annotated[
+        float, _flag("audit-rate", "The share of early answers to check, when idle.", min=0, max=1)
+    ] = 0,
     backend: Annotated[str, _flag("backend", options.BACKEND_HELP)] = "auto",
     device: Annotated[str | None, _flag("device", options.DEVICE_HELP)] = None,
     threads: Annotated[int | None, _flag("threads", options.THREADS_HELP, min=1)] = None,
@@ -47,4 +50,4 @@ def serve(
         for folder in bundles or [options.bundled_model(context, place)]
     ]
     # A log line per request would cost a good part of what an early exit saves.
-    uvicorn.run(create_app(models), host=host, port=port, access_log=False)
+    uvicorn.run(create_app(models, audit_rate), host=host, port=port, access_log=False)

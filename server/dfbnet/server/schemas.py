@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, WithJsonSchema
 
+from dfbnet.engines.certificate import Certificate
 from dfbnet.engines.schema import Frozen
 
 MAX_BODY_BYTES = 32 * 2**20
@@ -66,12 +67,26 @@ class BatchAnswer(BaseModel):
     results: list[Answer | Failure]
 
 
+class AuditInfo(BaseModel):
+    rate: float
+    sampled: int = Field(description="Answers that were compared with the main stream's.")
+    audited: int = Field(description="The early ones among them, which were run again.")
+    pending: int
+    dropped: int
+    disagreements: int
+    disagreement: float | None = Field(description="Over all answers, since the start.")
+    interval: tuple[float, float] = Field(description="At 95%.")
+    bound: float | None
+    alarm: bool
+
+
 class ModelInfo(BaseModel):
     name: str
     labels: list[str]
     exits: int
     thresholds: list[float]
-    certificate: None
+    certificate: Certificate | None
+    audit: AuditInfo | None
     backend: str
     device: str
     precision: str

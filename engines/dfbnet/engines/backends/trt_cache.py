@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from dfbnet.engines.backends.cuda import CudaDevice
 from dfbnet.engines.backends.trt_builder import BUILD_REVISION, build_plan
-from dfbnet.engines.bundle import ENGINES, Bundle
+from dfbnet.engines.bundle import ENGINES, LOCK, Bundle
 from dfbnet.engines.files import cache_folder, write_atomically
 from dfbnet.engines.manifest import Graph
 
@@ -33,7 +33,7 @@ def load_plan(
     path = (inside if writable else outside) / name
     path.parent.mkdir(parents=True, exist_ok=True)
     # Replicas that start together build once. It also keeps them from skewing each other's timings.
-    with FileLock(path.parent / ".lock"):
+    with FileLock(path.parent / LOCK):
         if plan := _read(path):
             return plan
         log.info("Building %s for %s; this can take minutes, once", graph.file.name, device.card)

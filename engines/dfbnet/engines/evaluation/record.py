@@ -25,6 +25,12 @@ class Record:
         classes = np.vstack([scores.argmax(axis=2), fuse(scores).argmax(axis=1)])
         return cls(confidence(scores), classes)
 
+    def __len__(self) -> int:
+        return len(self.classes[0])
+
+    def select(self, images: Classes) -> Self:
+        return type(self)(self.confidences.take(images, axis=1), self.classes.take(images, axis=1))
+
     @property
     def exits(self) -> int:
         return len(self.confidences)

@@ -1,0 +1,93 @@
+"""Counts how often `calibrate` breaks its bound, and times its search.
+
+The scores of a labelled folder stand for all traffic, so the true risk of any thresholds is known.
+Each draw takes a sample from them, with replacement, and calibrates on that alone.
+"""
+
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from time import perf_counter
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from dfbnet.engines import DfbnetError
+from dfbnet.engines.evaluation.calibration import Goal, certify, losses
+from dfbnet.engines.evaluation.costs import Costs, measure_costs
+from dfbnet.engines.evaluation.record import Classes, Record
+from dfbnet.engines.evaluation.sample import score_images
+from dfbnet.engines.folders import labelled_images
+from dfbnet.engines.model import Model
+from dfbnet.engines.terminal import run_program, track
+from dfbnet.export import default_bundle
+
+GOALS = (Goal("disagreement", 0.02, 0.95), Goal("accuracy_loss", 0.01, 0.95))
+SEARCH_IMAGES = 50_000
+
+
+@dataclass
+class Trials:
+    broken: int
+    # One entry for each draw that gave a certificate.
+    speedups: list[float]
+
+
+def run_trials(
+    record: Record, truth: Classes, costs: Costs, goal: Goal, draws: int, size: int
+) -> Trials:
+    trials = Trials(0, [])
+    for seed in track(range(draws), str(goal)):
+        drawn = np.random.default_rng(seed).integers(len(record), size=size)
+        if proof := certify(record.select(drawn), truth[drawn], costs, goal):
+            taken, answers = record.replay(proof.thresholds)
+            risk = losses(record, answers, truth if goal.risk == "accuracy_loss" else None).mean()
+            trials.broken += bool(risk > goal.bound)
+            trials.speedups.append(costs.speedup(taken))
+    return trials
+
+
+def simulated_model(exits: int, images: int) -> tuple[Record, Classes, Costs]:
+    """Ten classes, and exits that see the same evidence ever more clearly, at a rising cost."""
+    random = np.random.default_rng(0)
+    truth = random.integers(10, size=images)
+    evidence = np.eye(10)[truth] * random.gamma(4, 1.2, (images, 1))
+    evidence += random.normal(size=evidence.shape)
+    haze = np.linspace(1, 0.2, exits)[:, None, None] * random.normal(size=(exits, images, 10))
+    weights = np.exp(1.5 * (evidence + haze))
+    scores = (weights / weights.sum(axis=2, keepdims=True)).astype(np.float32)
+    times = np.geomspace(0.15, 1.2, exits)
+    return Record.from_scores(scores), truth, Costs(np.append(times, times[-1]), main_ms=1)
+
+
+def guarantee(
+    data: Annotated[Path, typer.Option(help="Images, in one folder per class.")],
+    bundle: Annotated[Path | None, typer.Argument(help="By default, the bundled model.")] = None,
+    draws: Annotated[int, typer.Option(min=1)] = 1000,
+    size: Annotated[int, typer.Option(help="Images in each draw.")] = 2000,
+) -> None:
+    """Test the guarantee on real scores, and time the search on simulated ones."""
+    model = Model.load(bundle or default_bundle())
+    with closing(model.chain):
+        sample = score_images(model, *labelled_images(data, model.bundle.manifest.labels))
+        costs = measure_costs(model, batch_size=1)
+    if sample.truth is None:
+        raise DfbnetError(f"{data} needs one folder per class")
+    for goal in GOALS:
+        trials = run_trials(sample.record, sample.truth, costs, goal, draws, size)
+        print(
+            f"{goal}: broken in {trials.broken} of {draws} draws of {size} images; "
+            f"{len(trials.speedups)} certified, at a median {np.median(trials.speedups or 1):.2f}x"
+        )
+    for exits in (3, 6):
+        simulated = simulated_model(exits, SEARCH_IMAGES)
+        for goal in GOALS:
+            started = perf_counter()
+            certify(*simulated, goal)
+            seconds = perf_counter() - started
+            print(f"Search, {goal.risk}, {SEARCH_IMAGES} images, {exits} exits: {seconds:.2f} s")
+
+
+if __name__ == "__main__":
+    run_program(lambda: typer.run(guarantee))

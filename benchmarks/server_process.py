@@ -1,0 +1,62 @@
+"""A real `dfbnet serve` process on a free loopback port, for benchmarks and tests."""
+
+import json
+import os
+import re
+import subprocess
+import sysconfig
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from http.client import HTTPConnection
+from pathlib import Path
+from typing import Any
+
+from dfbnet.engines import DfbnetError
+
+_START_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Server:
+    port: int
+    pid: int
+    log: Path
+
+    def ask(self, path: str, body: bytes | None = None) -> Any:
+        with closing(HTTPConnection("127.0.0.1", self.port, timeout=60)) as connection:
+            connection.request("GET" if body is None else "POST", path, body)
+            response = connection.getresponse()
+            if response.status != 200:
+                raise DfbnetError(f"{path} answered {response.status}: {response.read()!r}")
+            return json.load(response)
+
+    def finished_audit(self) -> Any:
+        """The audit figures of `/model`, once no audit is pending."""
+        deadline = time.monotonic() + 120
+        while (audit := self.ask("/model")["audit"])["pending"]:
+            if time.monotonic() > deadline:
+                raise DfbnetError("the audits did not finish")
+            time.sleep(0.05)
+        return audit
+
+
+@contextmanager
+def server_process(*arguments: object, **environment: str) -> Iterator[Server]:
+    program = Path(sysconfig.get_path("scripts"), "dfbnet")
+    command = [str(program), "serve", "--host", "127.0.0.1", "--port", "0", *map(str, arguments)]
+    with tempfile.NamedTemporaryFile() as output:
+        log = Path(output.name)
+        process = subprocess.Popen(command, stderr=output, env=os.environ | environment)
+        try:
+            deadline = time.monotonic() + _START_SECONDS
+            while not (address := re.search(r"http://127\.0\.0\.1:(\d+)\s", log.read_text())):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise DfbnetError(f"the server did not start: {log.read_text()}")
+                time.sleep(0.02)
+            yield Server(int(address[1]), process.pid, log)
+        finally:
+            process.terminate()
+            process.wait(60)

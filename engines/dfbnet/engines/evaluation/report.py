@@ -1,0 +1,127 @@
+"""An evaluation as one HTML page that needs no other file."""
+
+import base64
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jinja2 import Environment, StrictUndefined
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+from PIL import Image
+
+from dfbnet.engines.errors import ImageError
+from dfbnet.engines.evaluation.table import Result, Table, default_sweep
+from dfbnet.engines.images import to_pixels
+from dfbnet.engines.schema import ModelCard
+from dfbnet.engines.terminal import printable
+from dfbnet.engines.thresholds import format_thresholds
+
+_TEMPLATE = Path(__file__).with_name("report.html")
+_MAX_CLASSES = 10
+_MAX_THUMBNAILS = 60
+_THUMBNAIL_SIZE = 96
+
+
+def render_report(table: Table, card: ModelCard, setting: str) -> str:
+    """The first row of the table is the chosen point."""
+    chosen = table.results[0]
+    environment = Environment(autoescape=True, undefined=StrictUndefined)
+    environment.filters.update(percent="{:.2%}".format, printable=lambda x: printable(str(x)))
+    return environment.from_string(_TEMPLATE.read_text("utf-8")).render(
+        name=card.name,
+        setting=setting,
+        table=table,
+        chosen=chosen,
+        thresholds=format_thresholds(chosen.thresholds),
+        plot=_plot(table),
+        shares=zip(table.outcome_names, chosen.exit_ratios, strict=True),
+        classes=_classes_that_lose(table, card.labels),
+        changed=_changed_answers(table, card),
+    )
+
+
+def _plot(table: Table) -> str:
+    chosen = table.results[0]
+    sweep = [
+        Result.of(item, table.sample, table.costs) for item in default_sweep(chosen.thresholds)
+    ]
+    figure = Figure(figsize=(7.5, 3.8), layout="constrained")
+    axes = figure.subplots()
+    for fusion, label, style in ((False, "without fusion", "o-"), (True, "with fusion", "s--")):
+        results = (r for r in (*sweep, *table.results) if bool(r.thresholds[-1]) == fusion)
+        points = np.array(sorted({(result.speedup, result.wrong) for result in results}))
+        axes.plot(*points.T, style, label=label, markersize=4, linewidth=1)
+    axes.plot(1, table.main_wrong, "kD", label="main stream alone")
+    axes.plot(chosen.speedup, chosen.wrong, "r*", markersize=15, label="chosen")
+    axes.set(xlabel="speed-up over the main stream alone", ylabel=table.measure)
+    axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))
+    axes.grid(alpha=0.3)
+    axes.legend()
+    file = io.BytesIO()
+    figure.savefig(file, format="svg", metadata={"Date": None})
+    return _data_url("image/svg+xml", file)
+
+
+def _classes_that_lose(table: Table, labels: Sequence[str]) -> list[dict[str, Any]]:
+    record, reference = table.sample.record, table.sample.reference
+    _, answers = record.replay(table.results[0].thresholds)
+    images, main, cascade = (
+        np.bincount(classes, minlength=len(labels))
+        for classes in (
+            reference,
+            reference[record.main_answers != reference],
+            reference[answers != reference],
+        )
+    )
+    lost = (cascade - main) / np.maximum(images, 1)
+    return [
+        {
+            "label": labels[index],
+            "images": images[index],
+            "main": main[index] / images[index],
+            "cascade": cascade[index] / images[index],
+        }
+        for index in np.argsort(-lost, kind="stable")[:_MAX_CLASSES]
+        if lost[index] > 0
+    ]
+
+
+def _changed_answers(table: Table, card: ModelCard) -> dict[str, Any]:
+    sample = table.sample
+    taken, answers = sample.record.replay(table.results[0].thresholds)
+    changed = np.flatnonzero(answers != sample.record.main_answers)
+    # Spread over the folder, which is sorted by class.
+    shown = changed[
+        np.linspace(0, len(changed), min(len(changed), _MAX_THUMBNAILS), False, dtype=int)
+    ]
+    items = [
+        {
+            "path": sample.paths[index],
+            "thumbnail": _thumbnail(sample.paths[index], card),
+            "outcome": table.outcome_names[taken[index]],
+            "answer": card.labels[answers[index]],
+            "main": card.labels[sample.record.main_answers[index]],
+            "truth": None if sample.truth is None else card.labels[sample.truth[index]],
+        }
+        for index in shown
+    ]
+    return {"count": len(changed), "shown": items}
+
+
+def _thumbnail(path: Path, card: ModelCard) -> str:
+    """What the model saw."""
+    try:
+        image = Image.fromarray(to_pixels(path, card.preprocessing))
+    except ImageError:
+        return ""  # Gone since it was scored; its caption still tells the story.
+    image.thumbnail((_THUMBNAIL_SIZE, _THUMBNAIL_SIZE))
+    file = io.BytesIO()
+    image.save(file, "PNG")
+    return _data_url("image/png", file)
+
+
+def _data_url(media_type: str, file: io.BytesIO) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(file.getvalue()).decode()}"

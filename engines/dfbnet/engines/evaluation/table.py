@@ -1,0 +1,130 @@
+"""The paper's table, for a sample: a row per set of thresholds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from dfbnet.engines.evaluation.costs import Costs
+from dfbnet.engines.evaluation.sample import Sample
+from dfbnet.engines.thresholds import Thresholds, format_thresholds
+
+_SWEEP = (0.5, 0.7, 0.8, 0.9, 0.95, 0.975, 0.99, 0.999)
+_PAPERS_FUSION = 0.75
+
+
+def default_sweep(own: Thresholds) -> list[Thresholds]:
+    """The bundle's own thresholds, then lax to strict, each without and with fusion."""
+    early = [own[:-1], *((value,) * (len(own) - 1) for value in _SWEEP)]
+    fusion = (0.0, own[-1] or _PAPERS_FUSION)
+    return list(dict.fromkeys([own, *((*item, last) for item in early for last in fusion)]))
+
+
+@dataclass(frozen=True)
+class Result:
+    thresholds: Thresholds
+    ms: float
+    speedup: float
+    disagreement: float
+    exit_ratios: list[float]
+    # These two are by the sample's reference: the labels or, without them, the main stream.
+    wrong: float
+    exit_wrong: list[float | None]
+
+    @classmethod
+    def of(cls, thresholds: Thresholds, sample: Sample, costs: Costs) -> Self:
+        record = sample.record
+        taken, answers = record.replay(thresholds)
+        wrong = answers != sample.reference
+        counts = np.bincount(taken, minlength=record.exits + 1)
+        mistakes = np.bincount(taken[wrong], minlength=record.exits + 1)
+        return cls(
+            thresholds,
+            costs.ms(taken),
+            costs.speedup(taken),
+            float(np.mean(answers != record.main_answers)),
+            (counts / len(record)).tolist(),
+            float(wrong.mean()),
+            [
+                float(m / count) if count else None
+                for m, count in zip(mistakes, counts, strict=True)
+            ],
+        )
+
+    def to_dict(self, labelled: bool) -> dict[str, Any]:
+        return {
+            "thresholds": self.thresholds,
+            "error": self.wrong if labelled else None,
+            "disagreement": self.disagreement,
+            "ms": self.ms,
+            "speedup": self.speedup,
+            "exit_ratios": self.exit_ratios,
+            "exit_errors": [share if labelled else None for share in self.exit_wrong],
+        }
+
+
+@dataclass(frozen=True)
+class Table:
+    sample: Sample
+    costs: Costs
+    results: list[Result]
+
+    @classmethod
+    def of(cls, sets: Sequence[Thresholds], sample: Sample, costs: Costs) -> Self:
+        return cls(sample, costs, [Result.of(thresholds, sample, costs) for thresholds in sets])
+
+    @property
+    def labelled(self) -> bool:
+        return self.sample.truth is not None
+
+    @property
+    def measure(self) -> str:
+        return "error" if self.labelled else "disagreement"
+
+    @property
+    def main_wrong(self) -> float:
+        return float(np.mean(self.sample.record.main_answers != self.sample.reference))
+
+    @property
+    def outcome_names(self) -> list[str]:
+        return [*(f"exit {index + 1}" for index in range(self.sample.record.exits)), "fused"]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "images": len(self.sample.paths),
+            "skipped": list(map(str, self.sample.skipped)),
+            "main_error": self.main_wrong if self.labelled else None,
+            "main_ms": self.costs.main_ms,
+            "rows": [result.to_dict(self.labelled) for result in self.results],
+        }
+
+    def header(self) -> list[tuple[str, str]]:
+        """Two lines for each column."""
+        return [
+            *(("", "thresholds"), (self.measure, "%"), ("", "ms"), ("speed", "-up")),
+            *(("share %", name) for name in self.outcome_names),
+            *(("error %" if self.labelled else "differ %", name) for name in self.outcome_names),
+        ]
+
+    def cells(self) -> list[list[str]]:
+        """The main stream's row, then the results."""
+        main = ["main stream", _percent(self.main_wrong), f"{self.costs.main_ms:.3f}", "1.00"]
+        rows = [main + [""] * (2 * len(self.outcome_names))]
+        for result in self.results:
+            row = [format_thresholds(result.thresholds), _percent(result.wrong)]
+            row += [f"{result.ms:.3f}", f"{result.speedup:.2f}"]
+            rows.append([*row, *map(_percent, [*result.exit_ratios, *result.exit_wrong])])
+        return rows
+
+    def __str__(self) -> str:
+        lines = [*zip(*self.header(), strict=True), *self.cells()]
+        first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+        return "\n".join(
+            "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
+            for name, *cells in lines
+        )
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{100 * share:.2f}"

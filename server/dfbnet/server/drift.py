@@ -1,0 +1,51 @@
+"""A running estimate of disagreement, and an alarm that may be checked after every answer."""
+
+import math
+
+import numpy as np
+
+FALSE_ALARM_RATE = 0.01
+# The alternatives that the alarm bets on, as multiples of the bound's odds.
+_ODDS_RATIOS = np.array([1.25, 1.5, 2, 4, 8, 32])
+
+
+class DriftMonitor:
+    """While the true rate is within the bound, the chance of ever alarming is `FALSE_ALARM_RATE`.
+
+    The evidence is a mixture of likelihood ratios, over how far the rate rose and over when, so
+    a long clean past does not hide a recent change. Under the bound it is a non-negative
+    supermartingale that starts at 1, and Ville's inequality limits how high it ever gets.
+    """
+
+    def __init__(self, bound: float | None) -> None:
+        self.bound = bound
+        self.samples = 0
+        self.disagreements = 0
+        self.alarm = False
+        self._evidence = np.zeros(len(_ODDS_RATIOS))
+
+    @property
+    def rate(self) -> float | None:
+        return self.disagreements / self.samples if self.samples else None
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Wilson's, at 95%."""
+        if not self.samples:
+            return (0.0, 1.0)
+        changed, count, z = self.disagreements, self.samples, 1.96
+        middle = changed + z**2 / 2
+        reach = z * math.sqrt(changed * (count - changed) / count + z**2 / 4)
+        return max(0, (middle - reach) / (count + z**2)), min(1, (middle + reach) / (count + z**2))
+
+    def observe(self, disagrees: bool) -> bool:
+        """Returns True once: when the alarm is raised."""
+        self.samples += 1
+        self.disagreements += disagrees
+        if self.bound is None or self.alarm:
+            return False
+        # The weight of "the rate rose just now". Over all time these add up to 1.
+        self._evidence += 1 / (self.samples * (self.samples + 1))
+        self._evidence *= _ODDS_RATIOS**disagrees / (1 + self.bound * (_ODDS_RATIOS - 1))
+        self.alarm = bool(self._evidence.mean() >= 1 / FALSE_ALARM_RATE)
+        return self.alarm
