@@ -99,3 +99,20 @@ def test_a_named_back_end_does_not_fall_back_to_the_cpu(gpu, bundle):
 def test_a_gpu_that_is_not_there_is_refused(gpu, bundle):
     with pytest.raises(BackendError, match="there is no GPU 1"):
         Classifier.load(bundle, device=1)
+
+
+@pytest.mark.parametrize(("precision", "allowed"), [("fp32", "0"), ("fp16", "1")])
+def test_onnxruntime_keeps_fp32_exact_and_fp16_on_tensor_cores(gpu, bundle_in, precision, allowed):
+    Classifier.load(bundle_in[precision], backend="onnxruntime").close()
+    assert gpu.onnxruntime_tf32 == allowed
+
+
+def test_the_torch_back_end_restores_the_hosts_settings(gpu, bundle):
+    conv, matmul = torch.backends.cudnn.conv, torch.backends.cuda.matmul
+    before = conv.fp32_precision, matmul.fp32_precision
+    conv.fp32_precision, matmul.fp32_precision = "ieee", "tf32"
+    try:
+        Classifier.load(bundle, backend="torch").close()
+        assert matmul.fp32_precision == "tf32"
+    finally:
+        conv.fp32_precision, matmul.fp32_precision = before

@@ -29,7 +29,7 @@ def test_an_fp16_graph_takes_bytes_and_gives_half_features_and_full_scores(bundl
     tensors = [item.type.tensor_type for item in (*graph.input, *graph.output)]
     assert [item.elem_type for item in tensors] == [kinds.UINT8, kinds.FLOAT16, kinds.FLOAT]
     assert all(item.shape.dim[0].dim_param for item in tensors)
-    assert {node.op_type for node in graph.node if "pixels" in node.input} <= {"Cast", "Shape"}
+    assert {node.op_type for node in graph.node if "pixels" in node.input} == {"Cast"}
     assert str(ROOT).encode() not in path.read_bytes()
 
 

@@ -17,7 +17,8 @@ def install(gpu, monkeypatch):
         if providers == ["CPUExecutionProvider"] or not gpu.onnxruntime_loads_cuda:
             return CpuSession(path, options, providers=["CPUExecutionProvider"], **others)
         ((name, settings),) = providers
-        gpu.require(name == CUDA and settings["use_tf32"] == "0", "not exact fp32 on CUDA")
+        gpu.require(name == CUDA, "an unknown provider")
+        gpu.onnxruntime_tf32 = settings["use_tf32"]
         return CudaSession(gpu, Path(path).read_bytes(), int(settings["user_compute_stream"]))
 
     monkeypatch.setattr(onnxruntime, "InferenceSession", open_session)
@@ -30,6 +31,11 @@ def install(gpu, monkeypatch):
 class CudaSession:
     def __init__(self, gpu, model, stream):
         self._gpu, self._session, self._stream = gpu, session_for(model), stream
+        self._batch = None
+
+    def __del__(self):
+        if self._stream not in self._gpu.streams:
+            self._gpu.violations.append("a session outlived its stream")
 
     def get_providers(self):
         return [CUDA, "CPUExecutionProvider"]
@@ -40,6 +46,8 @@ class CudaSession:
     def run_with_iobinding(self, iobinding, run_options=None):
         (batch,), addresses = iobinding._batches, dict(iobinding._addresses)
         gpu = self._gpu
+        gpu.require(self._batch in (None, batch), "a new shape makes cuDNN plan again")
+        self._batch = batch
         gpu.stream(self._stream).enqueue(lambda: run_graph(gpu, self._session, batch, addresses))
 
 

@@ -23,7 +23,9 @@ class Block(nn.Module):
         ]
         shortcut: list[nn.Module] = []
         if stride > 1 and design.downsampling == "pool":
-            shortcut = [nn.AvgPool2d(stride, ceil_mode=True), _conv(inputs, outputs, 1)]
+            # On an odd map, runtimes agree about the last window only if padding is not counted.
+            pool = nn.AvgPool2d(stride, ceil_mode=True, count_include_pad=False)
+            shortcut = [pool, _conv(inputs, outputs, 1)]
         elif stride > 1 or inputs != outputs:
             shortcut = [_conv(inputs, outputs, 1, stride)]
 
@@ -40,6 +42,13 @@ class Block(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         output: Tensor = self.finish(self.residual(features) + self.shortcut(features))
         return output
+
+
+class GlobalAverage(nn.Module):
+    """`AdaptiveAvgPool2d` would export shape arithmetic on the uint8 input, a risk in TensorRT."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features.mean(dim=(2, 3))
 
 
 def build_network(
@@ -83,7 +92,7 @@ def _groups(
 
 
 def _classifier(design: Architecture, inputs: int, classes: int) -> list[nn.Module]:
-    pooled = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, classes)]
+    pooled = [GlobalAverage(), nn.Flatten(), nn.Linear(inputs, classes)]
     return [*_activate(inputs), *pooled] if design.preactivation else pooled
 
 

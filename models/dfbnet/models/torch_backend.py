@@ -1,6 +1,8 @@
 """The `torch` back end: the checkpoint's own segments, on the chain's buffers."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import SimpleNamespace
 
@@ -17,6 +19,9 @@ from dfbnet.engines.errors import BackendError
 from dfbnet.engines.manifest import Graph
 from dfbnet.models.checkpoint import Checkpoint
 from dfbnet.models.segments import cut
+
+# Some PyTorch releases abort if one memory pool is destroyed while another is in use.
+_POOLS = threading.RLock()
 
 
 class TorchBackend:
@@ -48,7 +53,7 @@ class TorchBackend:
             with torch.cuda.device(self._place):
                 self._activations = torch.cuda.MemPool()
             # The CUDA graphs point into the weights and the pool, so both live until the end.
-            device.resources.callback(vars(self).clear)
+            device.resources.callback(self._release)
 
     def prepare(self, binding: Binding, batch: int) -> Launch:
         source = self._view(binding.input, batch)
@@ -58,10 +63,13 @@ class TorchBackend:
             return launch
         # In a private pool, the activations' addresses are never handed to another tensor.
         pool = torch.cuda.use_mem_pool(self._activations, self._place)
-        # TF32 is too coarse for the fp32 tolerance, and cuDNN's benchmark mode frees memory.
-        exact = torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False)
-        with torch.cuda.stream(self._stream), pool, exact:
+        with _POOLS, torch.cuda.stream(self._stream), pool, _exact_and_steady():
             return capture(self._device, launch)
+
+    def _release(self) -> None:
+        with _POOLS:
+            self._modules.clear()
+            del self._activations
 
     def _view(self, buffer: Buffer, batch: int) -> Tensor:
         if isinstance(self._device, HostDevice):
@@ -81,3 +89,20 @@ class TorchBackend:
 def _execute(module: nn.Module, source: Tensor, targets: Sequence[Tensor]) -> None:
     for target, result in zip(targets, module(source), strict=True):
         target.copy_(result)
+
+
+@contextmanager
+def _exact_and_steady() -> Iterator[None]:
+    """TF32 is too coarse for the fp32 tolerance, and cuDNN's benchmark mode frees memory.
+
+    `cudnn.flags` will not do: it raises if the host program has set `fp32_precision`.
+    """
+    with ExitStack() as restore:
+        for owner, name, value in (
+            (torch.backends.cudnn.conv, "fp32_precision", "ieee"),  # type: ignore[attr-defined]
+            (torch.backends.cuda.matmul, "fp32_precision", "ieee"),
+            (torch.backends.cudnn, "benchmark", False),
+        ):
+            restore.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield

@@ -14,34 +14,65 @@ from dfbnet.engines.bundle import Bundle
 from dfbnet.engines.errors import BackendError
 from dfbnet.engines.manifest import Graph
 
+_CUDA = "CUDAExecutionProvider"
 _ERRORS_ONLY = 3
 
 
-class OnnxRuntimeBackend:
-    def __init__(
-        self, bundle: Bundle, graphs: Sequence[Graph], device: HostDevice | CudaDevice
-    ) -> None:
-        self._device = device
-        self._run_options = onnxruntime.RunOptions()
-        paths = {graph: bundle.path(graph.file) for graph in graphs}
-        if isinstance(device, CudaDevice):
-            # The chain waits for the stream itself, once, after it has queued the download.
-            self._run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
-            self._sessions = {graph: _cuda_session(path, device) for graph, path in paths.items()}
-        else:
-            self._sessions = {
-                graph: cpu_session(path, device.threads) for graph, path in paths.items()
-            }
+def open_backend(
+    bundle: Bundle, graphs: Sequence[Graph], device: HostDevice | CudaDevice
+) -> "_OnCpu | _OnCuda":
+    if isinstance(device, CudaDevice):
+        return _OnCuda(bundle, device)
+    return _OnCpu(bundle, graphs, device)
+
+
+class _OnCpu:
+    def __init__(self, bundle: Bundle, graphs: Sequence[Graph], device: HostDevice) -> None:
+        self._sessions = {
+            graph: cpu_session(bundle.path(graph.file), device.threads) for graph in graphs
+        }
 
     def prepare(self, binding: Binding, batch: int) -> Launch:
         session = self._sessions[binding.graph]
-        bound = session.io_binding()
-        place = ("cpu", 0) if self._device.gpu is None else ("cuda", self._device.gpu)
-        for buffer in (binding.input, *binding.outputs):
-            bind = bound.bind_input if buffer is binding.input else bound.bind_output
-            spec = buffer.spec
-            bind(spec.name, *place, np.dtype(spec.dtype), (batch, *spec.shape), buffer.address)
-        return partial(session.run_with_iobinding, bound, self._run_options)
+        return partial(session.run_with_iobinding, _bind(session, binding, batch, "cpu", 0))
+
+
+class _OnCuda:
+    def __init__(self, bundle: Bundle, device: CudaDevice) -> None:
+        if _CUDA not in onnxruntime.get_available_providers():
+            raise BackendError("this build of ONNX Runtime has no CUDA; install onnxruntime-gpu")
+        # Finds the CUDA and cuDNN libraries that pip installed for PyTorch, without importing it.
+        onnxruntime.preload_dlls()
+        self._bundle = bundle
+        self._gpu = device.gpu or 0
+        self._settings = {
+            "device_id": str(self._gpu),
+            "user_compute_stream": str(device.stream_handle),
+            # TF32 is too coarse for the fp32 tolerance. In fp16, 0 would rule out tensor cores.
+            "use_tf32": "0" if bundle.manifest.precision == "fp32" else "1",
+        }
+        self._run_options = onnxruntime.RunOptions()
+        # The chain waits for the stream itself, once, after it has queued the download.
+        self._run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        # The only references to the sessions, which must go before the stream that they use.
+        self._runs: list[Launch] = []
+        device.resources.callback(self._runs.clear)
+
+    def prepare(self, binding: Binding, batch: int) -> Launch:
+        # A session per bucket: one that sees a new shape plans all its convolutions again.
+        session = onnxruntime.InferenceSession(
+            self._bundle.path(binding.graph.file),
+            _options(threads=1),
+            providers=[(_CUDA, self._settings)],
+            enable_fallback=False,
+        )
+        # A provider whose libraries are missing is dropped with no more than a log line.
+        if _CUDA not in session.get_providers():
+            raise BackendError("ONNX Runtime's CUDA provider did not load; it needs CUDA and cuDNN")
+        bound = _bind(session, binding, batch, "cuda", self._gpu)
+        runs, index = self._runs, len(self._runs)
+        runs.append(partial(session.run_with_iobinding, bound, self._run_options))
+        return lambda: runs[index]()
 
 
 def cpu_session(path: Path, threads: int) -> onnxruntime.InferenceSession:
@@ -51,25 +82,15 @@ def cpu_session(path: Path, threads: int) -> onnxruntime.InferenceSession:
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
-def _cuda_session(path: Path, device: CudaDevice) -> onnxruntime.InferenceSession:
-    provider = "CUDAExecutionProvider"
-    if provider not in onnxruntime.get_available_providers():
-        raise BackendError("this build of ONNX Runtime has no CUDA; install onnxruntime-gpu")
-    # Finds the CUDA and cuDNN libraries that pip installed for PyTorch, without importing it.
-    onnxruntime.preload_dlls()
-    settings = {
-        "device_id": str(device.gpu),
-        "user_compute_stream": str(device.stream_handle),
-        # TF32 keeps 10 bits of mantissa, too few for the fp32 tolerance.
-        "use_tf32": "0",
-    }
-    session = onnxruntime.InferenceSession(
-        path, _options(threads=1), providers=[(provider, settings)], enable_fallback=False
-    )
-    # A provider whose libraries are missing is dropped with no more than a log line.
-    if provider not in session.get_providers():
-        raise BackendError("ONNX Runtime's CUDA provider did not load; it needs CUDA 13 and cuDNN")
-    return session
+def _bind(
+    session: onnxruntime.InferenceSession, binding: Binding, batch: int, kind: str, number: int
+) -> onnxruntime.IOBinding:
+    bound = session.io_binding()
+    for buffer in (binding.input, *binding.outputs):
+        bind = bound.bind_input if buffer is binding.input else bound.bind_output
+        spec = buffer.spec
+        bind(spec.name, kind, number, np.dtype(spec.dtype), (batch, *spec.shape), buffer.address)
+    return bound
 
 
 def _options(threads: int) -> onnxruntime.SessionOptions:

@@ -23,7 +23,7 @@ DeviceChoice: TypeAlias = int | Literal["cpu"] | None
 # Fastest first. Each is imported only when it is tried, which keeps torch out of a server.
 BACKENDS = {
     "tensorrt": "dfbnet.engines.backends.trt:TensorRtBackend",
-    "onnxruntime": "dfbnet.engines.backends.ort:OnnxRuntimeBackend",
+    "onnxruntime": "dfbnet.engines.backends.ort:open_backend",
     "torch": "dfbnet.models.torch_backend:TorchBackend",
 }
 
