@@ -15,7 +15,6 @@ from helpers import CAT, ROOT, serving
 
 
 def test_the_bundled_model_knows_a_cat_and_serves_without_torch():
-    default_bundle()
     with serving() as client:
         answer = client.post("/classify", content=CAT.read_bytes()).json()
         assert (answer["label"], answer["model"]) == ("cat", "dfb-cifar10")

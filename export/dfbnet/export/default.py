@@ -1,12 +1,14 @@
 """The bundled CIFAR-10 model, exported once into the user's cache folder."""
 
 import logging
+import subprocess
+import sys
 from pathlib import Path
 
 from filelock import FileLock
 
 from dfbnet.engines.backends.selection import DeviceChoice, gpu_obstacle
-from dfbnet.engines.bundle import Bundle
+from dfbnet.engines.bundle import MANIFEST, Bundle
 from dfbnet.engines.errors import BundleError
 from dfbnet.engines.files import cache_folder, sha256_of
 from dfbnet.engines.manifest import FORMAT_VERSION, Precision
@@ -42,9 +44,13 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _export(folder: Path, precision: Precision) -> None:
-    from dfbnet.export.exporter import export_bundle
-
     # Whatever is there is a damaged copy of our own, so it need not be recognisable.
-    (folder / "manifest.json").unlink(missing_ok=True)
+    (folder / MANIFEST).unlink(missing_ok=True)
+    # In a process of its own, or a server would carry PyTorch for the rest of its life.
+    command = [sys.executable, "-P", "-c", "from dfbnet.cli import export_main; export_main()"]
     # Engines are left to the back end that the caller is about to choose.
-    export_bundle(BUNDLED_CHECKPOINT, folder, precision, device="cpu")
+    command += ["--out", str(folder), "--precision", precision, "--device", "cpu"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        last_words = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
+        raise BundleError(f"the bundled model could not be exported: {last_words}")
