@@ -81,7 +81,7 @@ def test_a_threshold_of_one_never_passes():
 
 def test_a_threshold_is_not_rounded_to_float32():
     assert float(np.float32(0.99)) > 0.99
-    assert passes(np.float32([0.99]), 0.99).all()
+    assert passes(confidence(np.float32([[0.99, 0.01]])), 0.99).all()
 
 
 def test_scores_that_are_not_finite_fail_their_own_row_only():

@@ -115,12 +115,12 @@ class Chain:
 
     def _settle(self, segment: int, rows: list[Row], scores: Scores) -> list[int]:
         """Answers the rows that leave here, and returns the positions of the others."""
-        top = confidence(scores)
-        leaving = passes(top, [row.thresholds[segment] for row in rows]).tolist()
+        # As Python floats: for a few rows, one more NumPy call would cost more than this loop.
+        top = confidence(scores).tolist()
         survivors = []
         for position, row in enumerate(rows):
             row.scores.append(scores[position])
-            if leaving[position]:
+            if passes(top[position], row.thresholds[segment]):
                 row.finish(row.scores[-1])
             elif not isfinite(top[position]):
                 row.finish(

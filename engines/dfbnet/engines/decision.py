@@ -9,23 +9,22 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 Scores: TypeAlias = NDArray[np.float32]
+# Widened from float32, so that a threshold is the user's number and not its nearest float32.
+Confidences: TypeAlias = NDArray[np.float64]
 
-_CERTAIN = np.ones((), np.float32)
 
-
-def confidence(scores: Scores) -> Scores:
+def confidence(scores: Scores) -> Confidences:
     """The top probability along the last axis; NaN where the scores are."""
-    # A GPU's fast division can round a probability to just above 1.
-    top: Scores = np.minimum(np.maximum.reduce(scores, axis=-1), _CERTAIN)
+    top: Confidences = np.maximum.reduce(scores, axis=-1).astype(np.float64)
     return top
 
 
-def passes(confidences: Scores, thresholds: ArrayLike) -> NDArray[np.bool_]:
-    # In float64, so that the threshold is the user's number and not its nearest float32.
-    return confidences > np.asarray(thresholds, np.float64)
+def passes(confidences: Confidences | float, threshold: float) -> NDArray[np.bool_] | bool:
+    # The second test is for a GPU's fast division, which can round a probability to just above 1.
+    return (confidences > threshold) & (threshold < 1)
 
 
 def fuse(scores_by_exit: Sequence[Scores] | Scores) -> Scores:
@@ -33,7 +32,7 @@ def fuse(scores_by_exit: Sequence[Scores] | Scores) -> Scores:
     return fused
 
 
-def outcomes(confidences: Scores, thresholds: Sequence[float]) -> NDArray[np.intp]:
+def outcomes(confidences: Confidences, thresholds: Sequence[float]) -> NDArray[np.intp]:
     """For stored (exits, images) confidences: each image's exit from 0, or `exits` for fusion."""
     exits, images = confidences.shape
     taken = np.full(images, exits, np.intp)

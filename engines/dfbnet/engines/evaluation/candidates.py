@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from scipy.special import expit, logit
 from scipy.stats import rankdata
 
-from dfbnet.engines.decision import Scores, outcomes, passes
+from dfbnet.engines.decision import Confidences, outcomes, passes
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.record import Classes, Record
 from dfbnet.engines.thresholds import Thresholds, leaving_at
@@ -62,9 +62,9 @@ def with_best_fusion(record: Record, thresholds: Thresholds, truth: Classes) -> 
     return (*thresholds[:last], _FUSION_CHOICES[int(np.argmax(correct))])
 
 
-def _levels(confidences: Scores) -> NDArray[np.float64]:
+def _levels(confidences: Confidences) -> NDArray[np.float64]:
     """Quantiles, rounded to numbers that a person can read and retype. 0 and 1 are among them."""
-    quantiles = np.quantile(confidences.astype(np.float64), np.linspace(0, 1, _LEVELS))
+    quantiles = np.quantile(confidences, np.linspace(0, 1, _LEVELS))
     digits = 2 - np.floor(np.log10(np.clip(np.minimum(quantiles, 1 - quantiles), 1e-7, 1)))
     return np.unique([0, 1, *map(round, quantiles.tolist(), digits.astype(int).tolist())])
 
@@ -75,7 +75,7 @@ def _risk(record: Record, index: int) -> NDArray[np.float64]:
     Raw counts would lead the search to gaps between a few mistakes, which new images do not share.
     """
     differs = record.classes[index] != record.main_answers
-    evidence = logit(np.clip(record.confidences.T.astype(np.float64), 1e-6, 1 - 1e-6))
+    evidence = logit(np.clip(record.confidences.T, 1e-6, 1 - 1e-6))
     features = np.column_stack([np.ones(len(record)), evidence - evidence.mean(axis=0)])
     weights, ridge = np.zeros(features.shape[1]), np.eye(features.shape[1])
     for _ in range(12):

@@ -7,7 +7,7 @@ from typing import Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from dfbnet.engines.decision import Scores, confidence, fuse, outcomes
+from dfbnet.engines.decision import Confidences, Scores, confidence, fuse, outcomes
 
 Classes: TypeAlias = NDArray[np.intp]
 
@@ -15,7 +15,7 @@ Classes: TypeAlias = NDArray[np.intp]
 @dataclass(frozen=True)
 class Record:
     # (exits, images)
-    confidences: Scores
+    confidences: Confidences
     # (exits + 1, images), with the fused class last.
     classes: Classes
 

@@ -31,9 +31,7 @@ class Sample:
 def score_images(model: Model, paths: Sequence[Path], truth: Classes | None) -> Sample:
     exits = model.bundle.manifest.exits
     # Filled image by image, so that memory does not grow with the number of classes.
-    record = Record(
-        np.zeros((exits, len(paths)), np.float32), np.zeros((exits + 1, len(paths)), np.intp)
-    )
+    record = Record(np.zeros((exits, len(paths))), np.zeros((exits + 1, len(paths)), np.intp))
     scored = np.ones(len(paths), bool)
     rows = model.run_files(paths, thresholds=(1.0,) * exits)
     for index, row in zip(track(range(len(paths)), "Scoring images"), rows, strict=True):
