@@ -1,6 +1,5 @@
 """The last step of training: temperatures and default thresholds, from held-out images."""
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -12,7 +11,7 @@ from dfbnet.models.network import BranchyNetwork
 
 _STRICT_TO_LAX = (0.999, 0.998, 0.995, *(percent / 100 for percent in range(99, 49, -1)))
 _FUSION_CHOICES = (0.0, 0.5, 0.75)
-_ONE_SIDED_95 = 1.645
+_ONE_SIDED_99 = 2.33
 
 
 @torch.no_grad()
@@ -39,17 +38,18 @@ def choose_thresholds(record: Record, truth: Classes, max_loss: float) -> Thresh
     the same at each.
     """
 
-    def loss(thresholds: Thresholds) -> tuple[float, float]:
+    def worst_loss(thresholds: Thresholds, baseline: Classes) -> float:
         _, answers = record.replay(thresholds)
-        return mean_and_standard_error(accuracy_losses(answers, record.main_answers, truth))
+        mean, error = mean_and_standard_error(accuracy_losses(answers, baseline, truth))
+        return mean + _ONE_SIDED_99 * error
 
     early = (1.0,) * (record.exits - 1)
     # With fewer images than this, seeing no loss at all would show nothing (the rule of three).
     if len(truth) * max_loss >= 3:
         for threshold in _STRICT_TO_LAX:
-            mean, error = loss((threshold,) * len(early) + (0.0,))
-            if mean + _ONE_SIDED_95 * error > max_loss:
+            if worst_loss((threshold,) * len(early) + (0.0,), record.main_answers) > max_loss:
                 break
             early = (threshold,) * len(early)
-    losses = [loss((*early, last))[0] for last in _FUSION_CHOICES]
-    return (*early, _FUSION_CHOICES[int(np.argmin(losses))])
+    # Fusion changes many answers either way, so it must gain by more than chance.
+    _, unfused = record.replay((*early, 0.0))
+    return min(((*early, last) for last in _FUSION_CHOICES), key=lambda t: worst_loss(t, unfused))
