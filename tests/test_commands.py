@@ -1,6 +1,8 @@
 """The Python interface, `dfbnet classify` and the benchmarks."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 from PIL import Image
@@ -87,3 +89,10 @@ def test_gpu_check_runs_each_back_end_that_it_can():
 @pytest.mark.skipif(not gpu_obstacle(), reason="needs a machine with no GPU")
 def test_gpu_check_does_not_pass_without_a_gpu():
     assert "cannot use GPU 0" in run("benchmarks/gpu_check.py", status=1).stderr
+
+
+def test_onnx_runtime_is_told_not_to_send_telemetry(monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
+    code = "import dfbnet.engines, os, sys\nassert 'onnxruntime' not in sys.modules\n"
+    code += "print(os.environ['ORT_DISABLE_TELEMETRY'])"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "1\n"

@@ -4,6 +4,9 @@ It shows that the calls are right and in the right order. It says nothing about 
 or about speed.
 """
 
+import dfbnet.engines  # noqa: F401  (Before ONNX Runtime loads, to turn its telemetry off.)
+
+# isort: split
 from standin import cuda_driver, onnxruntime_cuda, tensorrt_runtime, torch_cuda
 from standin.gpu import Gpu
 

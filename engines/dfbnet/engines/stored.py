@@ -18,7 +18,7 @@ def parse_stored(text: str | bytes, kind: type[Document], source: Path) -> Docum
         raise BundleError(f"{source} is damaged: {error}") from error
     version = fields.get("format_version") if isinstance(fields, dict) else None
     if not isinstance(version, int):
-        raise BundleError(f"{source} was not written by dfbnet: it has no format version")
+        raise BundleError(f"{source} was not written by dfbnet: it has no integer format_version")
     newest = kind.model_fields["format_version"].default
     if version > newest:
         raise BundleError(
