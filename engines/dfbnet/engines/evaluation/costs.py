@@ -16,8 +16,7 @@ from dfbnet.engines.thresholds import Thresholds, leaving_at
 
 _SECONDS = 3.0
 _MIN_ROUNDS = 5
-_MAX_ROUNDS = 100
-_LAUNCHES_PER_TURN = 4
+_MAX_ROUNDS = 200
 
 
 @dataclass(frozen=True)
@@ -47,20 +46,23 @@ def measure_costs(model: Model, batch_size: int) -> Costs:
     main = model.load_main_stream()
     arms = [(model, leaving_at(index, exits)) for index in range(exits)]
     arms.append((main, main.resolve(None)))
-    rounds: list[list[float]] = []
+    # As in service: the deeper segments run now and then, on cold caches, and the main stream
+    # runs again and again.
+    turns = [arm for deeper in range(exits) for arm in (0, 0, deeper)] + [exits] * 4
+    rounds: list[NDArray[np.float64]] = []
     with closing(main.chain):
         deadline = perf_counter() + _SECONDS
         while len(rounds) < (_MAX_ROUNDS if perf_counter() < deadline else _MIN_ROUNDS):
-            rounds.append([_turn(*arm, batch) for arm in arms])
+            times = [_ms_per_image(*arms[arm], batch) for arm in turns]
+            rounds.append(np.bincount(turns, times) / np.bincount(turns))
     # The median leaves out the first, cold round, and any that another process disturbed.
     *by_exit, main_ms = np.median(rounds, axis=0)
     # A deeper exit cannot cost less, whatever the noise says.
     return Costs(np.maximum.accumulate([*by_exit, by_exit[-1]]), float(main_ms))
 
 
-def _turn(model: Model, thresholds: Thresholds, batch: list[Pixels]) -> float:
+def _ms_per_image(model: Model, thresholds: Thresholds, batch: list[Pixels]) -> float:
     started = perf_counter()
-    for _ in range(_LAUNCHES_PER_TURN):
-        for row in model.chain.complete(batch, [thresholds] * len(batch)):
-            model.predict(row)
-    return 1000 * (perf_counter() - started) / (_LAUNCHES_PER_TURN * len(batch))
+    for row in model.chain.complete(batch, [thresholds] * len(batch)):
+        model.predict(row)
+    return 1000 * (perf_counter() - started) / len(batch)
