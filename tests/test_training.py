@@ -81,6 +81,17 @@ def test_the_first_phase_leaves_the_branches_alone(data, tmp_path):
     assert unchanged == {k for k, v in before.items() if v.ndim == 4 and k.startswith("heads")}
 
 
+def test_a_phase_for_the_branches_leaves_the_main_stream_alone(data, tmp_path):
+    refining = Phase(trains="branches", epochs=1, learning_rate=0.05)
+    states = []
+    for phases in (TWO_PHASES[1:], (*TWO_PHASES[1:], refining)):
+        training.train(preset(phases=phases), data, tmp_path / "model.safetensors")
+        states.append(Checkpoint.load(tmp_path / "model.safetensors").network.state_dict())
+    before, after = states
+    changed = {name[:7] for name in before if not torch.equal(before[name], after[name])}
+    assert changed == {"heads.0", "heads.1"}
+
+
 def test_the_held_out_images_are_apart_and_balanced(data):
     kept, held_out = load_dataset(data, PREPROCESSING).split(0.1, seed=0)
     assert (len(kept), held_out.classes.bincount().tolist()) == (81, [3, 3, 3])
@@ -92,6 +103,7 @@ def test_epochs_are_shared_between_phases():
     assert [[p.epochs for p in paper.with_epochs(n).phases] for n in (2, 30)] == [[1, 1], [20, 10]]
     with pytest.raises(DfbnetError, match="each of 2 phases"):
         paper.with_epochs(1)
+    assert [phase.trains for phase in PRESETS["cifar10"].with_epochs(1).phases] == ["all exits"]
 
 
 def test_augmentation_flips_exactly_and_stretches_within_its_limits():

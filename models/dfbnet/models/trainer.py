@@ -7,7 +7,7 @@ import platform
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
 
@@ -47,7 +47,8 @@ class Trainer:
         done = progress.restore_network(self.network) if progress.path.exists() else 0
         first = 0
         for phase in self._preset.phases:
-            trained = self.network if phase.trains == "all exits" else self.network.path(-1)
+            self.network.requires_grad_(False)
+            trained = self._trained_in(phase).requires_grad_(True)
             optimisers = make_optimisers(trained, self._preset, phase.learning_rate)
             if first < done < first + phase.epochs:
                 progress.restore_optimisers(optimisers)
@@ -65,6 +66,11 @@ class Trainer:
         logits = [torch.stack(self.network(batch.to(self._device))).cpu() for batch in batches]
         return torch.cat(logits, dim=1)
 
+    def _trained_in(self, phase: Phase) -> nn.Module:
+        if phase.trains == "branches":
+            return nn.ModuleList(list(self.network.heads)[:-1])
+        return self.network.path(-1) if phase.trains == "main stream" else self.network
+
     def _run_epoch(
         self, phase: Phase, optimisers: Sequence[Optimizer], epoch: int, epoch_of_phase: int
     ) -> None:
@@ -74,15 +80,17 @@ class Trainer:
         batches = torch.randperm(len(self._training)).tensor_split(steps)
         # Alternating flips show both views of an image in any two epochs; random ones may not.
         flipped = self._flipped_first ^ bool(epoch % 2)
-        self.network.train()
+        # What is frozen keeps its batch-norm statistics too.
+        self.network.eval()
+        self._trained_in(phase).train()
         for step, rows in enumerate(track(batches, f"Epoch {epoch + 1}/{self._preset.epochs}")):
             remaining = 1 - (epoch_of_phase + step / steps) / phase.epochs
             pixels = self._training.pixels[rows].to(self._device)
             pixels = augment(pixels, flipped[rows], self._preset.augmentation)
             logits = (
-                self.network(pixels)
-                if phase.trains == "all exits"
-                else [self.network.path(-1)(pixels)]
+                [self.network.path(-1)(pixels)]
+                if phase.trains == "main stream"
+                else self.network(pixels)
             )
             loss = joint_loss(logits, self._training.classes[rows].to(self._device), self._preset)
             loss.backward()
@@ -96,9 +104,9 @@ class Trainer:
 
     def _report(self, phase: Phase, epoch: int) -> None:
         correct = self.held_out_logits().argmax(dim=2) == self._held_out.classes
-        accuracies = correct.float().mean(dim=1)[0 if phase.trains == "all exits" else -1 :]
+        accuracies = correct.float().mean(dim=1)[-1 if phase.trains == "main stream" else 0 :]
         shown = ", ".join(f"{accuracy:.2%}" for accuracy in accuracies.tolist())
-        log.info("Epoch %d: held-out accuracy of %s: %s", epoch + 1, phase.trains, shown)
+        log.info("Epoch %d, %s: held-out accuracy %s", epoch + 1, phase.trains, shown)
 
 
 def joint_loss(logits: Sequence[Tensor], classes: Tensor, preset: Preset) -> Tensor:
