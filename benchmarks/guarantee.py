@@ -70,7 +70,7 @@ def guarantee(
     """Test the guarantee on real scores, and time the search on simulated ones."""
     model = Model.load(bundle or default_bundle())
     with closing(model.chain):
-        sample = score_images(model, *labelled_images(data, model.bundle.manifest.labels))
+        sample = score_images(model, *labelled_images(data, model.bundle.manifest))
         costs = measure_costs(model, batch_size=1)
     if sample.truth is None:
         raise DfbnetError(f"{data} needs one folder per class")

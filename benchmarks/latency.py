@@ -68,7 +68,7 @@ class Arm:
 def load_images(
     folder: Path, manifest: Manifest, no_labels: bool
 ) -> tuple[list[Pixels], Classes | None]:
-    paths, truth = labelled_images(folder, manifest.labels, no_labels)
+    paths, truth = labelled_images(folder, manifest, no_labels)
     images, readable = [], []
     for index, path in enumerate(track(paths, "Reading images")):
         try:

@@ -10,9 +10,11 @@ from pathlib import Path
 
 import httpx
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
+from dfbnet.engines.backends.trt_builder import build_plan
 from dfbnet.engines.schema import Preprocessing
 from dfbnet.models.architecture import Architecture, Branch, Group
 from server_process import server_process
@@ -90,3 +92,22 @@ def serving(*arguments, **environment):
             client.server = server
             yield client
         assert "Traceback" not in server.log.read_text()
+
+
+def with_real_statistics(network, images):
+    """In eval mode, with batch norms that do something, as a trained network's do."""
+    for layer in network.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 1
+            torch.nn.init.uniform_(layer.weight, 0.5, 1)
+            torch.nn.init.uniform_(layer.bias, -0.2, 0.2)
+    with torch.no_grad():
+        network.train()(images)
+    return network.eval()
+
+
+def build_plans(bundle, folder):
+    """Real TensorRT plans for every graph. Where TensorRT-RTX is missing, the test ends here."""
+    trt = pytest.importorskip("tensorrt_rtx")
+    for graph in (*bundle.manifest.segments, bundle.manifest.main_stream):
+        assert build_plan(trt, bundle.path(graph.file), graph, (1, 4), folder / "timings")

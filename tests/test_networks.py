@@ -5,8 +5,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from dfbnet.models.architecture import Architecture, Branch
+from dfbnet.models.builder import build_network
 from dfbnet.models.presets import PRESETS
-from dfbnet.models.residual import build_network
 from helpers import PREPROCESSING, groups
 
 

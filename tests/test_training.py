@@ -7,13 +7,14 @@ from dfbnet.engines import DfbnetError
 from dfbnet.engines.evaluation.record import Record
 from dfbnet.models import training
 from dfbnet.models.augment import augment
+from dfbnet.models.builder import build_network
 from dfbnet.models.checkpoint import Checkpoint
 from dfbnet.models.dataset import load_dataset
 from dfbnet.models.defaults import choose_thresholds, fit_temperatures
 from dfbnet.models.presets import PRESETS
 from dfbnet.models.recipe import Augmentation, Phase
-from dfbnet.models.residual import build_network
 from dfbnet.models.resume import ResumeFile
+from dfbnet.models.trainer import Hardware
 from helpers import PREPROCESSING, TINY, reference_scores, run
 
 TWO_PHASES = (
@@ -46,10 +47,9 @@ def test_every_exit_learns_and_a_killed_run_resumes_exactly(optimiser, data, tmp
     recipe = preset(optimiser=optimiser)
     whole, broken = tmp_path / "whole.safetensors", tmp_path / "broken.safetensors"
     training.train(recipe, data, whole)
-    trained, images = Checkpoint.load(whole), load_dataset(data, PREPROCESSING)
+    trained = Checkpoint.load(whole)
     assert trained.description.labels == ("blue", "green", "red")
-    answers = reference_scores(trained.network, images.pixels.numpy()).argmax(axis=2)
-    assert (answers == images.classes.numpy()).mean(axis=1).min() > 0.95
+    assert accuracies(whole, data).min() > 0.95
 
     save = ResumeFile.save
 
@@ -70,6 +70,64 @@ def test_every_exit_learns_and_a_killed_run_resumes_exactly(optimiser, data, tmp
     resumed = Checkpoint.load(broken).network
     torch.testing.assert_close(resumed.state_dict(), trained.network.state_dict())
     assert sorted(tmp_path.iterdir()) == [broken, whole]
+
+
+def accuracies(path, data):
+    images = load_dataset(data, PREPROCESSING)
+    scores = reference_scores(
+        Checkpoint.load(path).network, images.images[range(len(images))].numpy()
+    )
+    return (scores.argmax(axis=2) == images.classes.numpy()).mean(axis=1)
+
+
+def test_workers_change_nothing_and_mixed_precision_learns(data, tmp_path):
+    states = []
+    for hardware in (Hardware(), Hardware(workers=2), Hardware(mixed_precision=True)):
+        training.train(preset(), data, tmp_path / "model.safetensors", hardware=hardware)
+        states.append(Checkpoint.load(tmp_path / "model.safetensors").network.state_dict())
+    torch.testing.assert_close(states[0], states[1])
+    assert not torch.equal(states[0]["stages.0.0.0.weight"], states[2]["stages.0.0.0.weight"])
+    assert accuracies(tmp_path / "model.safetensors", data).min() > 0.95
+
+
+TWO_PROCESSES = """
+import os, sys, torch
+from dfbnet.cli import main
+from dfbnet.models.trainer import Trainer
+
+fit = Trainer.fit
+def fit_and_tell(self, progress):
+    fit(self, progress)
+    torch.save(list(self.network.parameters()), f"{sys.argv[0]}.{os.environ['RANK']}")
+Trainer.fit = fit_and_tell
+main()
+"""
+OWN_PRESET = """
+base = "cifar10"
+batch_size = 12
+phases = [
+    {trains = "main stream", epochs = 2, learning_rate = 0.05},
+    {trains = "all exits", epochs = 4, learning_rate = 0.05},
+    {trains = "branches", epochs = 1, learning_rate = 0.01},
+]
+preprocessing.size = 12
+architecture.groups = [{channels = 8, blocks = 1}]
+architecture.branches = [{after_groups = 0, groups = [{channels = 8, blocks = 1}]}]
+"""
+
+
+def test_two_processes_train_one_network(data, tmp_path):
+    (tmp_path / "own.toml").write_text(OWN_PRESET)
+    (tmp_path / "train.py").write_text(TWO_PROCESSES)
+    done = run(
+        *("torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2),
+        *(tmp_path / "train.py", "train", "--preset", tmp_path / "own.toml"),
+        *("--data", data, "--out", tmp_path / "model.safetensors"),
+    )
+    assert done.stderr.count("Training on 2 x") == done.stdout.count("Wrote") == 1
+    first, second = (torch.load(tmp_path / f"train.py.{rank}") for rank in (0, 1))
+    torch.testing.assert_close(first, second, atol=0, rtol=0, check_device=False)
+    assert accuracies(tmp_path / "model.safetensors", data).min() > 0.95
 
 
 def test_the_first_phase_leaves_the_branches_alone(data, tmp_path):
@@ -95,7 +153,7 @@ def test_a_phase_for_the_branches_leaves_the_main_stream_alone(data, tmp_path):
 def test_the_held_out_images_are_apart_and_balanced(data):
     kept, held_out = load_dataset(data, PREPROCESSING).split(0.1, seed=0)
     assert (len(kept), held_out.classes.bincount().tolist()) == (81, [3, 3, 3])
-    assert len(torch.cat([kept.pixels, held_out.pixels]).unique(dim=0)) == 90
+    assert len({*kept.images.paths, *held_out.images.paths}) == 90
 
 
 def test_epochs_are_shared_between_phases():

@@ -11,16 +11,19 @@ from numpy.typing import NDArray
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images import SUFFIXES
+from dfbnet.engines.schema import ModelCard
 
 
 def labelled_images(
-    folder: Path, labels: Sequence[str], no_labels: bool = False
+    folder: Path, card: ModelCard, no_labels: bool = False
 ) -> tuple[list[Path], NDArray[np.intp] | None]:
     """The images under a folder and, unless they lie loose, their class ids."""
     paths = find_images(folder)
     try:
         names = None if no_labels else class_folders(folder, paths)
-        return paths, np.array(match_labels(names, labels), np.intp) if names else None
+        if not names:
+            return paths, None
+        return paths, np.array(match_labels(names, card.labels, card.aliases), np.intp)
     except DfbnetError as error:
         raise DfbnetError(f"{error}. If the folders are not classes, pass --no-labels") from error
 
@@ -57,14 +60,20 @@ def class_folders(folder: Path, images: Sequence[Path]) -> list[str] | None:
     return [path[0] for path in parts]
 
 
-def match_labels(names: Sequence[str], labels: Sequence[str]) -> list[int]:
+def match_labels(
+    names: Sequence[str], labels: Sequence[str], aliases: Sequence[str] = ()
+) -> list[int]:
     """Class ids for folder names. The match is by name, in any letter case, never by position."""
-    ids = {name: _class_id(name, labels) for name in dict.fromkeys(names)}
+    by_alias = {_fold(alias): index for index, alias in enumerate(aliases)}
+    ids = {
+        name: by_alias[_fold(name)] if _fold(name) in by_alias else _class_id(name, labels)
+        for name in dict.fromkeys(names)
+    }
     return [ids[name] for name in names]
 
 
 def _class_id(name: str, labels: Sequence[str]) -> int:
-    if name in labels:
+    if labels.count(name) == 1:
         return labels.index(name)
     folded = list(map(_fold, labels))
     if folded.count(_fold(name)) == 1:

@@ -16,6 +16,7 @@ Pixels: TypeAlias = NDArray[np.uint8]
 ImageSource: TypeAlias = bytes | str | os.PathLike[str] | Image.Image | Pixels
 
 MAX_PIXELS = 64_000_000
+_LONGEST_ASPECT = 8
 # Pillow knows many more, and some of those (EPS) hand the bytes to another program.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 SUFFIXES = frozenset(
@@ -31,9 +32,25 @@ def to_pixels(source: ImageSource, preprocessing: Preprocessing) -> Pixels:
         source = _from_array(source)
     elif isinstance(source, str | os.PathLike):
         source = _read(Path(source))
-    image = _decode(source)
-    side = preprocessing.size
-    return np.asarray(ImageOps.fit(image, (side, side), Image.Resampling.BICUBIC))
+    return np.asarray(_cut(_decode(source), preprocessing))
+
+
+def _cut(image: Image.Image, recipe: Preprocessing) -> Image.Image:
+    size, method = recipe.size, Image.Resampling[recipe.interpolation.upper()]
+    if recipe.resize is None and not recipe.squash:
+        return ImageOps.fit(image, (size, size), method)
+
+    # As torchvision's Resize and CenterCrop, to the last bit.
+    resize, shorter = recipe.resize or size, min(image.size)
+    width, height = (resize if recipe.squash else int(resize * n / shorter) for n in image.size)
+    left, top = round((width - size) / 2), round((height - size) / 2)
+    kept = (left, top, left + size, top + size)
+    if max(width, height) <= _LONGEST_ASPECT * resize:
+        return image.resize((width, height), method).crop(kept)
+    # A strip would be scaled up to gigabytes. Scaling only the kept part differs by rounding.
+    x, y = image.width / width, image.height / height
+    right, bottom = min(kept[2] * x, image.width), min(kept[3] * y, image.height)
+    return image.resize((size, size), method, box=(left * x, top * y, right, bottom))
 
 
 def _from_array(array: Pixels) -> Image.Image:

@@ -52,6 +52,7 @@ def export_bundle(
         manifest = Manifest(
             name=name or card.name,
             labels=card.labels,
+            aliases=card.aliases,
             preprocessing=card.preprocessing,
             thresholds=card.thresholds,
             precision=precision,

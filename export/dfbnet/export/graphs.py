@@ -1,7 +1,5 @@
 """One segment to one ONNX graph, checked against PyTorch."""
 
-import logging
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,13 +13,14 @@ from dfbnet.engines.backends.host import usable_cores
 from dfbnet.engines.backends.ort import cpu_session
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.manifest import Graph, TensorSpec
+from dfbnet.models.quiet import first_line, quietly
 from dfbnet.models.segments import Segment
 
 OPSET = 18
 
 
 def to_onnx(segment: Segment, example: Tensor, source: str, outputs: Sequence[str]) -> bytes:
-    with _quietly():
+    with quietly(), _explained():
         program = torch.onnx.export(
             segment,
             (example,),
@@ -69,13 +68,12 @@ def check_graph(
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """The exporter warns about its own internals. Our check of its result is what counts."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+def _explained() -> Iterator[None]:
     try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logger.setLevel(level)
+        yield
+    except torch.onnx.OnnxExporterError as error:
+        # Only the innermost error names the operator.
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise DfbnetError(f"the network has no ONNX form: {first_line(cause)}") from error

@@ -1,20 +1,27 @@
 """One safetensors file, whose metadata says how to rebuild and use the network."""
 
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 import safetensors.torch
-from pydantic import model_validator
+import torch
+from pydantic import Field, model_validator
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from dfbnet.engines.errors import BundleError
 from dfbnet.engines.files import write_atomically
+from dfbnet.engines.identity import SEEN
 from dfbnet.engines.schema import ModelCard
 from dfbnet.engines.stored import parse_stored
 from dfbnet.models.architecture import Architecture
+from dfbnet.models.builder import build_network
+from dfbnet.models.interpreter import Interpreter
 from dfbnet.models.network import BranchyNetwork
-from dfbnet.models.residual import build_network
+from dfbnet.models.program import CapturedArchitecture, Program
 
 FORMAT_VERSION = 1
 _METADATA_KEY = "dfbnet"
@@ -22,11 +29,11 @@ _METADATA_KEY = "dfbnet"
 
 class Description(ModelCard):
     format_version: int = FORMAT_VERSION
-    architecture: Architecture
+    architecture: Architecture | CapturedArchitecture = Field(discriminator="family")
 
     @model_validator(mode="after")
     def _one_threshold_per_exit(self) -> Self:
-        if self.exits != len(self.architecture.branches) + 1:
+        if self.exits != self.architecture.exits:
             raise ValueError("there must be one threshold per exit")
         return self
 
@@ -35,6 +42,8 @@ class Description(ModelCard):
 class Checkpoint:
     description: Description
     network: BranchyNetwork
+    # Digests of the images that shaped the branches, which `calibrate` must not use.
+    seen: tuple[int, ...] = ()
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -48,18 +57,60 @@ class Checkpoint:
             weights = safetensors.torch.load_file(path)
         except SafetensorError as error:
             raise BundleError(f"{path} is damaged, or not a safetensors file: {error}") from error
-        network = build_network(
-            description.architecture, len(description.labels), description.preprocessing
-        )
+        seen = tuple(weights.pop(SEEN).tolist()) if SEEN in weights else ()
         try:
+            network = _rebuild(description, weights)
             network.load_state_dict(weights)
-        except RuntimeError as error:
+        except (RuntimeError, KeyError) as error:
             raise BundleError(f"the weights in {path} do not fit its architecture") from error
-        return cls(description, network.eval())
+        return cls(description, network.eval(), seen)
+
+    @classmethod
+    def of_captured(
+        cls,
+        card: ModelCard,
+        stages: Sequence[Interpreter],
+        heads: Sequence[Interpreter],
+        seen: tuple[int, ...] = (),
+    ) -> Self:
+        design = CapturedArchitecture(
+            stages=tuple(stage.program for stage in stages),
+            heads=tuple(head.program for head in heads),
+        )
+        network = BranchyNetwork(stages, heads, card.preprocessing)
+        return cls(Description(**dict(card), architecture=design), network, seen)
 
     def save(self, path: Path) -> None:
-        weights = {
-            name: value.cpu().contiguous() for name, value in self.network.state_dict().items()
+        # Copies, since safetensors refuses weights that two parts of a network share.
+        tensors = {
+            name: value.cpu().clone(memory_format=torch.contiguous_format)
+            for name, value in self.network.state_dict().items()
         }
+        if self.seen:
+            tensors[SEEN] = torch.tensor(self.seen, dtype=torch.int64)
         metadata = {_METADATA_KEY: self.description.model_dump_json()}
-        write_atomically(path, safetensors.torch.save(weights, metadata))
+        write_atomically(path, safetensors.torch.save(tensors, metadata))
+
+
+def prepare_to_write(path: Path) -> None:
+    """Fails now, not after the hours of work that the checkpoint is to hold."""
+    if path.is_dir():
+        raise BundleError(f"{path} is a folder; --out takes a file, such as model.safetensors")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(path.parent, os.W_OK):
+        raise BundleError(f"{path.parent} is read-only; choose another --out")
+
+
+def _rebuild(description: Description, weights: dict[str, Tensor]) -> BranchyNetwork:
+    design = description.architecture
+    if isinstance(design, Architecture):
+        return build_network(design, len(description.labels), description.preprocessing)
+
+    def modules(kind: str, programs: Sequence[Program]) -> list[Interpreter]:
+        return [
+            Interpreter(item, {name: weights[f"{kind}.{index}.{name}"] for name in item.weights})
+            for index, item in enumerate(programs)
+        ]
+
+    stages, heads = modules("stages", design.stages), modules("heads", design.heads)
+    return BranchyNetwork(stages, heads, description.preprocessing)

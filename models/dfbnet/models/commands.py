@@ -3,23 +3,26 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option, echo
+from typer import Option
 
 from dfbnet.models.presets import PRESETS, find_preset
 
 
 def train(
-    preset: Annotated[str, Option(help=f"One of {', '.join(PRESETS)}.")],
+    preset: Annotated[str, Option(help=f"A .toml file, or one of {', '.join(PRESETS)}.")],
     data: Annotated[Path, Option(help="A folder per class, or a folder with train/ in it.")],
     out: Annotated[Path, Option(help="The checkpoint to write.")],
     epochs: Annotated[int | None, Option(min=1, help="In all, in place of the preset's.")] = None,
     resume: Annotated[bool, Option("--resume", help="Carry on from the last whole epoch.")] = False,
+    workers: Annotated[
+        int | None, Option(min=0, help="Processes that decode. By default up to 8 per GPU.")
+    ] = None,
+    mixed_precision: Annotated[bool | None, Option(help="By default, on with a GPU.")] = None,
 ) -> None:
     """Train a branchy network, and choose its default thresholds on held-out images."""
     recipe = find_preset(preset)
     recipe = recipe.with_epochs(epochs or recipe.epochs)
 
-    from dfbnet.models import training
+    from dfbnet.models import trainer, training
 
-    training.train(recipe, data, out, resume)
-    echo(f"Wrote {out}. Next: export-engines {out} --out bundle")
+    training.train(recipe, data, out, resume, trainer.Hardware(workers, mixed_precision))

@@ -1,50 +1,89 @@
-"""A folder of class folders, decoded into memory and split for training."""
+"""Image files as batches. Only their paths stay in memory, so a data set may be of any size."""
 
 import hashlib
 import logging
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils import data
 
+from dfbnet.engines.backends.host import usable_cores
 from dfbnet.engines.errors import DfbnetError, ImageError
 from dfbnet.engines.folders import class_folders, find_images
+from dfbnet.engines.identity import digest
 from dfbnet.engines.images import to_pixels
+from dfbnet.engines.model import CHUNK
 from dfbnet.engines.schema import Preprocessing
 from dfbnet.engines.terminal import track
 
 log = logging.getLogger(__name__)
 
+# More would tell no more about thresholds, and their scores are all held in memory.
+MAX_HELD_OUT = 20_000
+
+
+@dataclass(frozen=True)
+class Images(data.Dataset[Tensor]):
+    paths: Sequence[Path]
+    preprocessing: Preprocessing
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, rows: Sequence[int]) -> Tensor:
+        """uint8 NHWC."""
+        pixels = [to_pixels(self.paths[row], self.preprocessing) for row in rows]
+        return torch.from_numpy(np.stack(pixels))
+
+    def batches(self, batches: Sequence[Tensor], workers: int = 0) -> Iterator[Tensor]:
+        loader = data.DataLoader(
+            self,
+            batch_size=None,
+            sampler=[rows.tolist() for rows in batches],
+            num_workers=workers,
+            pin_memory=torch.cuda.is_available(),
+            # With its own, the loader leaves the random numbers of training alone.
+            generator=torch.Generator(),
+        )
+        return iter(loader)
+
+    def select(self, rows: Tensor) -> Self:
+        return replace(self, paths=[self.paths[row] for row in rows.tolist()])
+
 
 @dataclass(frozen=True)
 class Dataset:
     labels: tuple[str, ...]
-    pixels: Tensor
+    images: Images
     classes: Tensor
+    # Of all the pixels and classes that were read, for telling one run's data from another's.
+    fingerprint: str
 
     def __len__(self) -> int:
         return len(self.classes)
 
-    def split(self, held_out_share: float, seed: int) -> tuple["Dataset", "Dataset"]:
+    def split(self, held_out_share: float, seed: int) -> tuple[Self, Self]:
         """The training part and the held-out part, each with the same mix of classes."""
+        share = min(held_out_share, MAX_HELD_OUT / len(self))
         order = torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))
+        shuffled = self.classes[order]
         held_out = torch.zeros(len(self), dtype=torch.bool)
         for class_id, label in enumerate(self.labels):
-            members = order[self.classes[order] == class_id]
+            members = order[shuffled == class_id]
             if len(members) < 2:
                 raise DfbnetError(f"the class {label!r} needs at least 2 readable images")
-            held_out[members[: max(1, int(len(members) * held_out_share))]] = True
+            held_out[members[: max(1, int(len(members) * share))]] = True
         return self._select(~held_out), self._select(held_out)
 
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256(self.pixels.numpy().data)
-        digest.update(self.classes.numpy().data)
-        return digest.hexdigest()
-
-    def _select(self, rows: Tensor) -> "Dataset":
-        return Dataset(self.labels, self.pixels[rows], self.classes[rows])
+    def _select(self, chosen: Tensor) -> Self:
+        images = self.images.select(chosen.nonzero()[:, 0])
+        return replace(self, images=images, classes=self.classes[chosen])
 
 
 def load_dataset(folder: Path, preprocessing: Preprocessing) -> Dataset:
@@ -55,17 +94,35 @@ def load_dataset(folder: Path, preprocessing: Preprocessing) -> Dataset:
     ids = {label: index for index, label in enumerate(sorted(set(names)))}
     if len(ids) < 2:
         raise DfbnetError(f"{folder} needs one folder of images per class, and at least two")
+    name_of = dict(zip(paths, names, strict=True))
+    readable = dict(readable_images(paths, preprocessing))
+    if not readable:
+        raise DfbnetError(f"no image in {folder} can be read")
+    classes = torch.tensor([ids[name_of[path]] for path in readable])
+    fingerprint = hashlib.sha256(np.array([list(readable.values()), classes.tolist()]).data)
+    images = Images(list(readable), preprocessing)
+    return Dataset(tuple(ids), images, classes, fingerprint.hexdigest())
 
-    pixels = np.empty((len(paths), *preprocessing.shape), np.uint8)
-    classes: list[int] = []
-    for path, name in track(list(zip(paths, names, strict=True)), "Reading images"):
+
+def readable_images(
+    paths: Sequence[Path], preprocessing: Preprocessing
+) -> Iterator[tuple[Path, int]]:
+    """Each with the digest of its pixels. A bad file is named now, not hours into a run."""
+
+    def read(path: Path) -> int | ImageError:
         try:
-            pixels[len(classes)] = to_pixels(path, preprocessing)
+            return digest(to_pixels(path, preprocessing).tobytes())
         except ImageError as error:
-            log.warning("Skipped %s: %s", path, error)
-        else:
-            classes.append(ids[name])
-    return Dataset(tuple(ids), torch.from_numpy(pixels[: len(classes)]), torch.tensor(classes))
+            return error.bare()
+
+    with ThreadPoolExecutor(usable_cores()) as decoders:
+        for start in track(range(0, len(paths), CHUNK), "Reading images"):
+            chunk = paths[start : start + CHUNK]
+            for path, result in zip(chunk, decoders.map(read, chunk), strict=True):
+                if isinstance(result, ImageError):
+                    log.warning("Skipped %s: %s", path, result)
+                else:
+                    yield path, result
 
 
 def _is_class_folder(folder: Path) -> bool:

@@ -44,9 +44,14 @@ def _orthogonalise(matrix: Tensor) -> Tensor:
 
 
 def make_optimisers(module: nn.Module, preset: Preset, rate: float) -> list[Optimizer]:
-    weights = list(module.parameters())
+    decay = preset.weight_decay
     if preset.optimiser == "sgd":
-        return [SGD(weights, rate, momentum=0.9, nesterov=True, weight_decay=preset.weight_decay)]
+        return [SGD(module.parameters(), rate, momentum=0.9, nesterov=True, weight_decay=decay)]
+    return muon_and_adam(module, rate, decay)
+
+
+def muon_and_adam(module: nn.Module, rate: float, weight_decay: float = 0) -> list[Optimizer]:
+    weights = list(module.parameters())
     filters = [weight for weight in weights if weight.ndim == 4]
     others = [weight for weight in weights if weight.ndim != 4]
-    return [FilterMuon(filters, rate), AdamW(others, rate / 8, weight_decay=preset.weight_decay)]
+    return [FilterMuon(filters, rate), AdamW(others, rate / 8, weight_decay=weight_decay)]

@@ -1,19 +1,19 @@
 """The recipes that `dfbnet train --preset` knows. docs/training.md explains the choices."""
 
+import tomllib
+from pathlib import Path
 from typing import Literal
 
-from dfbnet.engines.errors import DfbnetError
-from dfbnet.engines.schema import Preprocessing
+from pydantic import ValidationError
+
+from dfbnet.engines.errors import DfbnetError, first_problem
 from dfbnet.models.architecture import Architecture, Branch, Group
+from dfbnet.models.published import CIFAR_PIXELS, PUBLISHED
 from dfbnet.models.recipe import Augmentation, Phase, Preset
 
 
 def _groups(*widths: int, blocks: int) -> tuple[Group, ...]:
     return tuple(Group(channels=width, blocks=blocks) for width in widths)
-
-
-def _cifar_pixels(size: int) -> Preprocessing:
-    return Preprocessing(size=size, mean=(0.491, 0.482, 0.447), std=(0.247, 0.243, 0.262))
 
 
 def _paper(name: str, downsampling: Literal["conv", "pool"], dropout: float) -> Preset:
@@ -31,7 +31,7 @@ def _paper(name: str, downsampling: Literal["conv", "pool"], dropout: float) -> 
             downsampling=downsampling,
             dropout=dropout,
         ),
-        preprocessing=_cifar_pixels(56),
+        preprocessing=CIFAR_PIXELS.model_copy(update={"size": 56}),
         augmentation=Augmentation(shift=7, scale=1.25, aspect_ratio=4 / 3),
         phases=(
             Phase(trains="main stream", epochs=200, learning_rate=0.1),
@@ -55,7 +55,7 @@ _CIFAR10 = Preset(
         ),
         downsampling="pool",
     ),
-    preprocessing=_cifar_pixels(32),
+    preprocessing=CIFAR_PIXELS,
     augmentation=Augmentation(shift=2, scale=1.15, aspect_ratio=1.15, stretched_share=0.4),
     phases=(
         Phase(trains="all exits", epochs=14, learning_rate=0.06),
@@ -74,11 +74,37 @@ PRESETS = {
         _CIFAR10,
         _paper("paper-cifar10", downsampling="conv", dropout=0),
         _paper("paper-cifar100", downsampling="pool", dropout=0.3),
+        *PUBLISHED,
     )
 }
 
 
 def find_preset(name: str) -> Preset:
-    if name not in PRESETS:
-        raise DfbnetError(f"there is no preset {name!r}; choose from {', '.join(PRESETS)}")
+    """One of ours by name, or a user's by the path of its TOML file."""
+    return _read_preset(Path(name)) if name.lower().endswith(".toml") else _built_in(name)
+
+
+def _built_in(name: object) -> Preset:
+    if not isinstance(name, str) or name not in PRESETS:
+        raise DfbnetError(
+            f"there is no preset {name!r}; choose from {', '.join(PRESETS)}, or give a .toml file"
+        )
     return PRESETS[name]
+
+
+def _read_preset(path: Path) -> Preset:
+    try:
+        given = tomllib.loads(path.read_text("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise DfbnetError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+    except tomllib.TOMLDecodeError as error:
+        raise DfbnetError(f"{path} is not valid TOML: {error}") from error
+    fields = _built_in(given.pop("base")).model_dump() if "base" in given else {}
+    fields["name"] = path.stem
+    for key, value in given.items():
+        both_tables = isinstance(value, dict) and isinstance(fields.get(key), dict)
+        fields[key] = fields[key] | value if both_tables else value
+    try:
+        return Preset.model_validate(fields)
+    except ValidationError as error:
+        raise DfbnetError(f"{path} is not a valid preset: {first_problem(error)}") from error

@@ -2,7 +2,14 @@
 
 from typing import Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.schema import Fraction, Frozen, Preprocessing
@@ -19,15 +26,26 @@ class Augmentation(Frozen):
 
 
 class Phase(Frozen):
-    """A run of epochs over which the learning rate falls to zero."""
+    """A run of epochs with one schedule of the learning rate."""
 
     trains: Literal["main stream", "all exits", "branches"]
     epochs: PositiveInt
     learning_rate: PositiveFloat
+    # In a line to zero, or by a factor of ten after a half and after three quarters.
+    decay: Literal["linear", "steps"] = "linear"
+    # The epochs over which the rate first rises from nothing.
+    warm_up: NonNegativeFloat = 0
+
+    def rate_share(self, epochs_done: float) -> float:
+        done = epochs_done / self.epochs
+        share = 1 - done if self.decay == "linear" else 0.1 ** ((done >= 0.5) + (done >= 0.75))
+        # A run that `--epochs` has shortened must not spend all its time warming up.
+        warm_up = min(self.warm_up, self.epochs / 10)
+        return share * epochs_done / warm_up if epochs_done < warm_up else share
 
 
 class Preset(Frozen):
-    name: str
+    name: str = Field(min_length=1)
     architecture: Architecture
     preprocessing: Preprocessing
     augmentation: Augmentation
@@ -42,6 +60,12 @@ class Preset(Frozen):
     # What the default thresholds may cost against the main stream.
     max_accuracy_loss: Fraction = 0.003
     seed: int = 0
+
+    @model_validator(mode="after")
+    def _phases_can_run(self) -> Self:
+        if self.architecture.exits == 1 and any(p.trains == "branches" for p in self.phases):
+            raise ValueError("a phase trains the branches, but the architecture has none")
+        return self
 
     @property
     def epochs(self) -> int:

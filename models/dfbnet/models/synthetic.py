@@ -6,8 +6,8 @@ from torch.nn import functional
 
 from dfbnet.engines.schema import Preprocessing
 from dfbnet.models.architecture import Architecture
+from dfbnet.models.builder import build_network
 from dfbnet.models.checkpoint import Checkpoint, Description
-from dfbnet.models.residual import build_network
 
 
 def synthetic_pixels(count: int, size: int, seed: int = 0) -> Tensor:

@@ -1,6 +1,7 @@
 """From a folder of images to a checkpoint."""
 
 import logging
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -8,34 +9,30 @@ import numpy as np
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation.record import Record
 from dfbnet.engines.thresholds import Thresholds, format_thresholds
-from dfbnet.models.checkpoint import Checkpoint, Description
+from dfbnet.models.checkpoint import Checkpoint, Description, prepare_to_write
 from dfbnet.models.dataset import Dataset, load_dataset
 from dfbnet.models.defaults import choose_thresholds, fit_temperatures
 from dfbnet.models.recipe import Preset
 from dfbnet.models.resume import ResumeFile
-from dfbnet.models.trainer import Trainer
+from dfbnet.models.team import join_team
+from dfbnet.models.trainer import Hardware, Trainer
 
 log = logging.getLogger(__name__)
 
 
-def train(preset: Preset, data: Path, out: Path, resume: bool = False) -> None:
-    if out.is_dir():
-        raise DfbnetError(f"{out} is a folder; --out takes a file, such as model.safetensors")
-    state = out.with_name(f"{out.name}.resume")
-    if state.exists() and not resume:
-        raise DfbnetError(f"{state} holds an unfinished run; pass --resume, or delete it")
-    if resume and not state.exists():
-        if out.exists():
-            raise DfbnetError(f"the run that wrote {out} has finished; there is nothing to resume")
-        log.info("No epoch was saved in %s, so training starts from the beginning", state)
-    out.parent.mkdir(parents=True, exist_ok=True)
-
-    dataset = load_dataset(data, preset.preprocessing)
-    identity = {"settings": preset.model_dump_json(), "images": dataset.fingerprint()}
-    training, held_out = dataset.split(preset.held_out_share, preset.seed)
-    del dataset
-    trainer = Trainer(preset, training, held_out)
-    trainer.fit(ResumeFile(state, identity))
+def train(
+    preset: Preset, data: Path, out: Path, resume: bool = False, hardware: Hardware | None = None
+) -> None:
+    state = Path(f"{out}.resume")
+    with join_team() as team:
+        team.from_leader(lambda: _check_start(out, state, resume))
+        dataset = team.from_leader(lambda: load_dataset(data, preset.preprocessing))
+        identity = {"settings": preset.model_dump_json(), "images": dataset.fingerprint}
+        training, held_out = dataset.split(preset.held_out_share, preset.seed)
+        trainer = Trainer(preset, training, held_out, team, hardware or Hardware())
+        trainer.fit(ResumeFile(state, identity))
+    if not team.leads:
+        return
 
     description = Description(
         name=f"dfb-{preset.name}",
@@ -46,6 +43,17 @@ def train(preset: Preset, data: Path, out: Path, resume: bool = False) -> None:
     )
     Checkpoint(description, trainer.network).save(out)
     state.unlink()
+    print(f"Wrote {out}. Next: export-engines {shlex.quote(str(out))} --out bundle")
+
+
+def _check_start(out: Path, state: Path, resume: bool) -> None:
+    prepare_to_write(out)
+    if state.exists() and not resume:
+        raise DfbnetError(f"{state} holds an unfinished run; pass --resume, or delete it")
+    if resume and not state.exists():
+        if out.exists():
+            raise DfbnetError(f"the run that wrote {out} has finished; there is nothing to resume")
+        log.info("No epoch was saved in %s, so training starts from the beginning", state)
 
 
 def _default_thresholds(trainer: Trainer, held_out: Dataset, max_loss: float) -> Thresholds:

@@ -51,8 +51,7 @@ def evaluate(
     with closing(model.chain):
         sets = list(map(model.resolve, thresholds or [])) or default_sweep(model.thresholds)
         check_batch_size(model, batch_size)
-        labels = model.bundle.manifest.labels
-        paths, truth = labelled_images(data, labels, no_labels)
+        paths, truth = labelled_images(data, model.bundle.manifest, no_labels)
         table = Table.of(sets, score_images(model, paths, truth), measure_costs(model, batch_size))
 
     setting = _setting(model, table.sample, batch_size)
@@ -146,7 +145,7 @@ def _goal(
 
 def _sample_for(goal: "Goal | None", model: Model, data: Path, no_labels: bool) -> Sample:
     no_labels |= goal is not None and goal.risk == "disagreement"
-    paths, truth = labelled_images(data, model.bundle.manifest.labels, no_labels)
+    paths, truth = labelled_images(data, model.bundle.manifest, no_labels)
     if goal:
         if goal.risk == "accuracy_loss" and truth is None:
             raise DfbnetError(
@@ -155,7 +154,7 @@ def _sample_for(goal: "Goal | None", model: Model, data: Path, no_labels: bool) 
             )
         # Before the work of scoring them.
         goal.require_images(len(paths))
-    return score_images(model, paths, truth)
+    return score_images(model, paths, truth, fresh_only=True)
 
 
 def _certificate(goal: "Goal", model: Model, sample: Sample, costs: Costs) -> Certificate:

@@ -94,6 +94,7 @@ class Table:
         return {
             "images": len(self.sample.paths),
             "skipped": list(map(str, self.sample.skipped)),
+            **self.sample.left_out,
             "main_error": self.main_wrong if self.labelled else None,
             "main_ms": self.costs.main_ms,
             "rows": [result.to_dict(self.labelled) for result in self.results],

@@ -1,0 +1,1 @@
+"""Adding exits to a pretrained network, by distillation from it. Start at `pipeline.py`."""
