@@ -33,6 +33,11 @@ class Server:
                 raise DfbnetError(f"{path} answered {response.status}: {response.read()!r}")
             return json.load(response)
 
+    def megabytes(self) -> float:
+        """Resident memory. For Linux."""
+        pages = Path(f"/proc/{self.pid}/statm").read_text().split()[1]
+        return int(pages) * os.sysconf("SC_PAGE_SIZE") / 1e6
+
     def finished_audit(self) -> Any:
         """The audit figures of `/model`, once no audit is pending."""
         deadline = time.monotonic() + 120

@@ -1,5 +1,6 @@
 """Small networks, images and references that several test files use."""
 
+import asyncio
 import io
 import json
 import subprocess
@@ -17,6 +18,8 @@ from PIL import Image
 from dfbnet.engines.backends.trt_builder import build_plan
 from dfbnet.engines.schema import Preprocessing
 from dfbnet.models.architecture import Architecture, Branch, Group
+from dfbnet.server.app import create_app
+from dfbnet.server.settings import Settings
 from server_process import server_process
 
 ROOT = Path(__file__).parent.parent
@@ -111,3 +114,16 @@ def build_plans(bundle, folder):
     trt = pytest.importorskip("tensorrt_rtx")
     for graph in (*bundle.manifest.segments, bundle.manifest.main_stream):
         assert build_plan(trt, bundle.path(graph.file), graph, (1, 4), folder / "timings")
+
+
+def in_process(model, scenario, **settings):
+    """Runs `scenario(client)` against the application, where a test can reach into the model."""
+
+    async def main():
+        app = create_app([model], Settings(bundles=[model.bundle.folder], **settings))
+        client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test")
+        client.app, client.service = app, app.state.service
+        async with app.router.lifespan_context(app), client:
+            return await asyncio.wait_for(scenario(client), 60)
+
+    return asyncio.run(main())

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dfbnet.engines import DfbnetError, ImageError, ThresholdError, images
+from dfbnet.engines import DfbnetError, ImageError, ThresholdError
 from dfbnet.engines.folders import class_folders, find_images, match_labels
 from dfbnet.engines.images import to_pixels
 from dfbnet.engines.thresholds import resolve_thresholds
@@ -65,7 +65,7 @@ def test_16_bit_grey_keeps_its_shade():
     assert (to_pixels(encode(np.full((5, 5), 100 * 257, np.uint16)), PREPROCESSING) == 100).all()
 
 
-def test_bad_images_name_the_cause(pixels, monkeypatch, tmp_path):
+def test_bad_images_name_the_cause(pixels, tmp_path):
     for source, cause in (
         (b"", "empty"),
         (b"hello", "not an image"),
@@ -75,9 +75,8 @@ def test_bad_images_name_the_cause(pixels, monkeypatch, tmp_path):
     ):
         with pytest.raises(ImageError, match=cause):
             to_pixels(source, PREPROCESSING)
-    monkeypatch.setattr(images, "MAX_PIXELS", 100)
     with pytest.raises(ImageError, match="more than 100 pixels"):
-        to_pixels(encode(pixels[0]), PREPROCESSING)
+        to_pixels(encode(pixels[0]), PREPROCESSING, max_pixels=100)
 
 
 def test_folders_as_people_have_them(tmp_path):

@@ -3,14 +3,13 @@ import base64
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import pytest
 
 from dfbnet.engines.model import Model
-from dfbnet.server.app import create_app
-from dfbnet.server.schemas import MAX_BATCH_IMAGES, MAX_BODY_BYTES, Answer
-from helpers import CAT, encode, forcing, reference_answer, run, serving
+from dfbnet.server.schemas import Answer
+from helpers import CAT, encode, forcing, in_process, reference_answer, run, serving
 
+MAX_BATCH_IMAGES, MAX_BODY_BYTES = 256, 32 * 2**20
 JSON = {"content-type": "application/json"}
 
 
@@ -168,16 +167,6 @@ def test_main_only_answers_from_the_main_stream_whatever_is_asked(bundle, png, s
 
 def test_two_bundles_of_one_name_are_refused(bundle):
     assert "two bundles are named" in run("dfbnet", "serve", bundle, bundle, status=1).stderr
-
-
-def in_process(model, scenario):
-    async def main():
-        app = create_app([model])
-        client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test")
-        async with app.router.lifespan_context(app), client:
-            return await asyncio.wait_for(scenario(client), 60)
-
-    return asyncio.run(main())
 
 
 def test_requests_that_arrive_during_a_launch_share_the_next(gpu, bundle, png, monkeypatch):

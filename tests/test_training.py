@@ -161,7 +161,6 @@ def test_epochs_are_shared_between_phases():
     assert [[p.epochs for p in paper.with_epochs(n).phases] for n in (2, 30)] == [[1, 1], [20, 10]]
     with pytest.raises(DfbnetError, match="each of 2 phases"):
         paper.with_epochs(1)
-    assert [phase.trains for phase in PRESETS["cifar10"].with_epochs(1).phases] == ["all exits"]
 
 
 def test_augmentation_flips_exactly_and_stretches_within_its_limits():

@@ -31,6 +31,8 @@ class Row:
     scores: list[Scores] = field(default_factory=list)
     result: Scores | DfbnetError | None = None
     fused: bool = False
+    # Set from any thread, when no one waits for the answer any more.
+    unwanted: bool = False
 
     @classmethod
     def failed(cls, error: DfbnetError) -> Self:
@@ -40,6 +42,13 @@ class Row:
     def finish(self, result: Scores | DfbnetError) -> None:
         self.result = result
         self.reply(self)
+
+    def dropped(self) -> bool:
+        """Finishes the row if it is unwanted."""
+        if self.unwanted:
+            self.finish(DfbnetError("the request was given up"))
+            return True
+        return False
 
     def answer(self) -> Scores:
         """The probabilities of a finished row, or the error that it met."""
@@ -102,12 +111,15 @@ class Chain:
 
     def _take(self, step: Step[Row]) -> None:
         workspace, segment, rows = self.workspace, step.segment, step.rows
+        if step.park:
+            workspace.park(segment + 1, step.park)
         if segment == 0:
+            rows = [row for row in rows if not row.dropped()]
+            if not rows:
+                return
             workspace.upload([row.pixels for row in rows])
         if step.unpark:
             workspace.unpark(segment, step.unpark, len(rows) - len(step.unpark))
-        if step.park:
-            workspace.park(segment + 1, step.park)
         survivors = self._settle(segment, rows, workspace.run(segment, len(rows)))
         if survivors:
             order = workspace.compact(segment + 1, survivors)
@@ -132,7 +144,7 @@ class Chain:
             elif segment + 1 == self.workspace.segments:
                 row.fused = True
                 row.finish(fuse(row.scores))
-            else:
+            elif not row.dropped():
                 survivors.append(position)
         return survivors
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
+import pi_heif
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
@@ -18,13 +19,18 @@ ImageSource: TypeAlias = bytes | str | os.PathLike[str] | Image.Image | Pixels
 MAX_PIXELS = 64_000_000
 _LONGEST_ASPECT = 8
 # Pillow knows many more, and some of those (EPS) hand the bytes to another program.
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 SUFFIXES = frozenset(
-    {".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif"}
+    {".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff"}
+    | {".avif", ".heic", ".heif"}
 )
 
+pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
-def to_pixels(source: ImageSource, preprocessing: Preprocessing) -> Pixels:
+
+def to_pixels(
+    source: ImageSource, preprocessing: Preprocessing, max_pixels: int = MAX_PIXELS
+) -> Pixels:
     """The upright centre square of an image, as uint8 RGB at the model's size."""
     if isinstance(source, np.ndarray):
         if source.dtype == np.uint8 and source.shape == preprocessing.shape:
@@ -32,7 +38,7 @@ def to_pixels(source: ImageSource, preprocessing: Preprocessing) -> Pixels:
         source = _from_array(source)
     elif isinstance(source, str | os.PathLike):
         source = _read(Path(source))
-    return np.asarray(_cut(_decode(source), preprocessing))
+    return np.asarray(_cut(_decode(source, max_pixels), preprocessing))
 
 
 def _cut(image: Image.Image, recipe: Preprocessing) -> Image.Image:
@@ -68,7 +74,7 @@ def _read(path: Path) -> bytes:
         raise ImageError(f"cannot read {path}: {error.strerror}") from error
 
 
-def _decode(source: bytes | Image.Image) -> Image.Image:
+def _decode(source: bytes | Image.Image, max_pixels: int) -> Image.Image:
     if isinstance(source, bytes) and not source:
         raise ImageError("the image is empty")
     try:
@@ -76,12 +82,13 @@ def _decode(source: bytes | Image.Image) -> Image.Image:
         if not isinstance(image, Image.Image):
             image = Image.open(io.BytesIO(image), formats=FORMATS)
         # Only the header has been read so far.
-        if image.width * image.height > MAX_PIXELS:
+        if image.width * image.height > max_pixels:
             raise Image.DecompressionBombError
-        return _to_rgb(ImageOps.exif_transpose(image))
+        # A copy of a large photo is dear, and needed only if the image is the caller's.
+        return _to_rgb(ImageOps.exif_transpose(image, in_place=image is not source) or image)
     except Image.DecompressionBombError as error:
         raise ImageTooLargeError(
-            f"the image has more than {MAX_PIXELS:,} pixels; scale it down"
+            f"the image has more than {max_pixels:,} pixels; scale it down"
         ) from error
     except UnidentifiedImageError as error:
         raise ImageError(f"not an image in a supported format ({', '.join(FORMATS)})") from error
@@ -92,8 +99,13 @@ def _decode(source: bytes | Image.Image) -> Image.Image:
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I;16"):
         # Pillow's own conversion clips at 255, which turns 16-bit grey white.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        levels = np.asarray(image)
+        grey = (levels >> 8).astype(np.uint8)
+        if (clear := image.info.get("transparency")) is not None:
+            grey[levels == clear] = 255
+        image = Image.fromarray(grey)
     if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
+        layer = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.new("RGB", image.size, "white")
+        image.paste(layer, mask=layer)
     return image if image.mode == "RGB" else image.convert("RGB")

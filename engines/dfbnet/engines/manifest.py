@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Literal, Self, TypeAlias
 
 import numpy as np
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from dfbnet.engines.certificate import Certificate
 from dfbnet.engines.schema import Frozen, ModelCard
@@ -41,6 +41,8 @@ class Graph(Frozen):
     input: TensorSpec
     features: TensorSpec | None
     scores: TensorSpec
+    # For one image, in convolutions and matrix products.
+    multiply_adds: NonNegativeInt = 0
 
 
 class Manifest(ModelCard):

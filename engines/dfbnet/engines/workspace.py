@@ -25,6 +25,7 @@ class Workspace:
         self.buckets = device.buckets(max_batch)
         # From launch until the scores are on the host, in all, by segment.
         self.busy_seconds = [0.0] * self.segments
+        self.launches_by_size = [[0] * (max_batch + 1) for _ in graphs]
 
         self._inputs = [device.allocate(graphs[0].input, max_batch, host_visible=True)]
         self._inputs += (device.allocate(graph.input, max_batch) for graph in graphs[1:])
@@ -52,6 +53,7 @@ class Workspace:
         launch()
         scores = self.device.download(self._scores, count)
         self.busy_seconds[segment] += perf_counter() - started
+        self.launches_by_size[segment][count] += 1
         return scores.copy()
 
     def compact(self, segment: int, survivors: list[int]) -> list[int]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
 
 from dfbnet.engines.backends.selection import DeviceChoice, candidates, open_chain
 from dfbnet.engines.backends.trt_builder import import_tensorrt
@@ -121,7 +122,10 @@ class _GraphWriter:
         example = reference.to(getattr(torch, source.dtype)).contiguous()
         outputs = [spec.name for spec in (features, scores) if spec]
         file = store(self._folder, role, ".onnx", to_onnx(module, example, source.name, outputs))
-        graph = Graph(file=file, input=source, features=features, scores=scores)
+        with FlopCounterMode(display=False) as counter:
+            module(example[:1])
+        work = counter.get_total_flops() // 2
+        graph = Graph(file=file, input=source, features=features, scores=scores, multiply_adds=work)
         tolerance = TOLERANCES[self._precision]
         check_graph(self._folder / file.name, graph, reference, expected, self._batches, tolerance)
         return graph

@@ -57,11 +57,7 @@ _CIFAR10 = Preset(
     ),
     preprocessing=CIFAR_PIXELS,
     augmentation=Augmentation(shift=2, scale=1.15, aspect_ratio=1.15, stretched_share=0.4),
-    phases=(
-        Phase(trains="all exits", epochs=14, learning_rate=0.06),
-        # The first exit sets the speed, and its epochs are cheap once the main stream is frozen.
-        Phase(trains="branches", epochs=14, learning_rate=0.035),
-    ),
+    phases=(Phase(trains="all exits", epochs=14, learning_rate=0.06),),
     optimiser="muon",
     batch_size=200,
     label_smoothing=0.02,

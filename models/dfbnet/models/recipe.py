@@ -74,9 +74,6 @@ class Preset(Frozen):
     def with_epochs(self, total: int) -> Self:
         """The same recipe in `total` epochs, shared between the phases as before."""
         if total < len(self.phases):
-            # Phases at the end that only refine can go.
-            if any(phase.trains == "all exits" for phase in self.phases[:-1]):
-                return self.model_copy(update={"phases": self.phases[:-1]}).with_epochs(total)
             raise DfbnetError(f"{self.name} needs an epoch for each of {len(self.phases)} phases")
         spare = total - len(self.phases)
         extras = [spare * phase.epochs // self.epochs for phase in self.phases]

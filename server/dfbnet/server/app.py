@@ -1,37 +1,63 @@
-"""The routes."""
+"""The application, and its own routes."""
 
-from collections.abc import Sequence
+import asyncio
+import signal
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request
-from fastapi.responses import JSONResponse, PlainTextResponse
+from fastapi.responses import FileResponse, JSONResponse, PlainTextResponse
+from fastapi.staticfiles import StaticFiles
 from prometheus_client import generate_latest
-from starlette.background import BackgroundTask
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.model import Model
+from dfbnet.server import kserve
 from dfbnet.server.errors import handle_errors
+from dfbnet.server.gate import Gate
 from dfbnet.server.metrics import ServiceMetrics
 from dfbnet.server.openapi import FAILURES, describe_upload
 from dfbnet.server.schemas import Answer, BatchAnswer, Health, ModelInfo
-from dfbnet.server.service import Outcome, Service
+from dfbnet.server.service import Outcome, Service, service_of
+from dfbnet.server.settings import Settings
 from dfbnet.server.uploads import read_upload
+
+_PAGE = Path(__file__).with_name("page")
 
 router = APIRouter()
 
 
-def create_app(models: Sequence[Model], audit_rate: float = 0) -> FastAPI:
+def create_app(
+    models: Sequence[Model], settings: Settings, reload_on_sighup: bool = False
+) -> FastAPI:
     """The application takes over the models, and closes them when it shuts down."""
-    service = Service(models, audit_rate)
+    service = Service(models, settings)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        async with service.running(), asyncio.TaskGroup() as reloads:
+            if not (reload_on_sighup and hasattr(signal, "SIGHUP")):
+                yield
+                return
+            loop = asyncio.get_running_loop()
+            loop.add_signal_handler(signal.SIGHUP, lambda: reloads.create_task(service.reload()))
+            yield
+            loop.add_signal_handler(signal.SIGHUP, lambda: None)
+
     app = FastAPI(
         title="dfbnet",
         summary="Answers each image from the earliest exit that is sure of it.",
         version=version("dfbnet"),
-        lifespan=lambda _: service.running(),
+        lifespan=lifespan,
     )
     app.state.service = service
     app.include_router(router)
+    app.include_router(kserve.router)
+    app.mount("/page", StaticFiles(directory=_PAGE))
+    app.add_middleware(Gate, service=service)
     handle_errors(app)
     return app
 
@@ -44,12 +70,13 @@ def create_app(models: Sequence[Model], audit_rate: float = 0) -> FastAPI:
 )
 async def classify(request: Request) -> JSONResponse:
     """Classify one image: the raw body, the multipart field `file`, or base64 in JSON."""
-    upload = await read_upload(request, batch=False)
-    outcome = await _service(request).classify(upload)
+    service = service_of(request)
+    upload = await read_upload(request, service.settings, batch=False)
+    outcome = await service.classify(request, upload)
     (result,) = outcome.results
     if isinstance(result, DfbnetError):
         raise result.bare()
-    return _reply(request, result.to_dict(upload.options.top_k), outcome)
+    return _reply(result.to_dict(upload.top_k), outcome)
 
 
 @router.post(
@@ -60,23 +87,25 @@ async def classify(request: Request) -> JSONResponse:
 )
 async def classify_batch(request: Request) -> JSONResponse:
     """Classify several images. An error object takes the place of a bad one."""
-    upload = await read_upload(request, batch=True)
-    outcome = await _service(request).classify(upload)
+    service = service_of(request)
+    upload = await read_upload(request, service.settings, batch=True)
+    outcome = await service.classify(request, upload)
     results = [
         {"error": result.to_dict()}
         if isinstance(result, DfbnetError)
-        else result.to_dict(upload.options.top_k)
+        else result.to_dict(upload.top_k)
         for result in outcome.results
     ]
-    return _reply(request, {"results": results}, outcome)
+    return _reply({"results": results}, outcome)
 
 
-@router.get("/model", responses={404: FAILURES[404], 422: FAILURES[400]})
+@router.get("/model", responses={status: FAILURES[status] for status in (401, 404, 422)})
 async def describe_model(request: Request, model: str | None = None) -> ModelInfo:
     """What is being served, and with which default thresholds."""
-    served = _service(request).worker(model).model
+    fleet = service_of(request).fleet
+    served = fleet.worker(model).model
     manifest = served.bundle.manifest
-    auditor = _service(request).auditors.get(manifest.name)
+    auditor = fleet.auditors.get(manifest.name)
     return ModelInfo(
         name=manifest.name,
         labels=list(manifest.labels),
@@ -90,6 +119,7 @@ async def describe_model(request: Request, model: str | None = None) -> ModelInf
         main_only=served.main_only,
         max_batch=manifest.max_batch,
         image_size=manifest.preprocessing.size,
+        models=list(fleet.workers),
     )
 
 
@@ -97,7 +127,7 @@ async def describe_model(request: Request, model: str | None = None) -> ModelInf
 @router.get("/health/ready", responses={503: FAILURES[503]})
 async def health(request: Request) -> Health:
     """The port opens once the probes have passed. After a device error, this fails for good."""
-    _service(request).check_health()
+    service_of(request).fleet.check_health()
     return Health(status="ok")
 
 
@@ -105,16 +135,14 @@ async def health(request: Request) -> Health:
 async def metrics(request: Request) -> PlainTextResponse:
     """For Prometheus."""
     return PlainTextResponse(
-        generate_latest(ServiceMetrics(_service(request))), media_type="text/plain; version=0.0.4"
+        generate_latest(ServiceMetrics(service_of(request))), media_type="text/plain; version=0.0.4"
     )
 
 
-def _service(request: Request) -> Service:
-    service: Service = request.app.state.service
-    return service
+@router.get("/", include_in_schema=False)
+async def page() -> FileResponse:
+    return FileResponse(_PAGE / "index.html")
 
 
-def _reply(request: Request, body: dict[str, Any], outcome: Outcome) -> JSONResponse:
-    timing = ", ".join(f"{name};dur={time * 1000:.3f}" for name, time in outcome.seconds.items())
-    afterwards = BackgroundTask(_service(request).after_reply, outcome)
-    return JSONResponse(body, headers={"Server-Timing": timing}, background=afterwards)
+def _reply(body: dict[str, Any], outcome: Outcome) -> JSONResponse:
+    return JSONResponse(body, headers=outcome.headers, background=outcome.after_reply)

@@ -1,18 +1,32 @@
 """`dfbnet serve`."""
 
+import logging
+import signal
 from pathlib import Path
 from typing import Annotated, Any
 
+from pydantic import ValidationError
 from typer import Argument, Context, Option
 
 from dfbnet.engines import options
-from dfbnet.engines.model import Model
+from dfbnet.engines.errors import DfbnetError, first_problem
+from dfbnet.server.logs import log_as_json
+from dfbnet.server.settings import Limits, Settings
+
+log = logging.getLogger(__name__)
+
+_LOOPBACK = ("127.0.0.1", "::1", "localhost")
+_DEFAULT = Limits()
 
 
-def _flag(name: str, description: str, **limits: Any) -> Any:
+def _flag(name: str, description: str, **details: Any) -> Any:
     """An option and its twin in the environment."""
     twin = f"DFBNET_{name.upper().replace('-', '_')}"
-    return Option(f"--{name}", envvar=twin, help=description, **limits)
+    return Option(f"--{name}", envvar=twin, help=description, **details)
+
+
+def _limit(name: str, description: str) -> Any:
+    return _flag(name, description, rich_help_panel="Limits")
 
 
 def serve(
@@ -31,23 +45,53 @@ def serve(
     backend: Annotated[str, _flag("backend", options.BACKEND_HELP)] = "auto",
     device: Annotated[str | None, _flag("device", options.DEVICE_HELP)] = None,
     threads: Annotated[int | None, _flag("threads", options.THREADS_HELP, min=1)] = None,
+    decoders: Annotated[
+        int | None, _flag("decoders", "Threads that decode images. By default one per core.", min=1)
+    ] = None,
+    api_key: Annotated[str | None, _flag("api-key", "What clients must send.")] = None,
+    log_json: Annotated[bool, _flag("log-json", "Log in JSON, with a line per request.")] = False,
+    max_body_mib: Annotated[float, _limit("max-body-mib", "Per request.")] = _DEFAULT.max_body_mib,
+    max_pixels: Annotated[int, _limit("max-pixels", "Per image.")] = _DEFAULT.max_pixels,
+    max_images: Annotated[int, _limit("max-images", "Per request.")] = _DEFAULT.max_images,
+    max_json_depth: Annotated[int, _limit("max-json-depth", "Nesting.")] = _DEFAULT.max_json_depth,
+    max_queue: Annotated[
+        int, _limit("max-queue", "Images accepted and not yet answered.")
+    ] = _DEFAULT.max_queue,
+    max_queue_mib: Annotated[
+        float, _limit("max-queue-mib", "The size of their requests.")
+    ] = _DEFAULT.max_queue_mib,
+    deadline: Annotated[
+        float, _limit("deadline", "Seconds from the end of an upload to its answer.")
+    ] = _DEFAULT.deadline,
+    upload_timeout: Annotated[
+        float, _limit("upload-timeout", "Seconds for a body to arrive.")
+    ] = _DEFAULT.upload_timeout,
 ) -> None:
-    """Serve bundles over HTTP."""
+    """Serve bundles over HTTP. SIGHUP reloads them, and SIGTERM finishes what was accepted."""
+    if log_json:
+        log_as_json()
+    if hasattr(signal, "SIGHUP"):
+        # Until there is something to reload, it must not end the process.
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    place = options.parse_device(device)
+    given = {name: value for name, value in context.params.items() if name in Settings.model_fields}
+    given |= {"bundles": bundles or [options.bundled_model(context, place)], "device": place}
+    try:
+        settings = Settings.model_validate(given)
+    except ValidationError as error:
+        raise DfbnetError(f"--{first_problem(error).replace('_', '-')}") from None
+    if host not in _LOOPBACK and not api_key:
+        log.warning("Anyone who can reach %s may use this server; --api-key sets a key", host)
+    _run(settings, host, port)
+
+
+def _run(settings: Settings, host: str, port: int) -> None:
     import uvicorn
 
     from dfbnet.server.app import create_app
+    from dfbnet.server.fleet import load_models
 
-    place = options.parse_device(device)
-    models = [
-        Model.load(
-            folder,
-            backend=backend,
-            device=place,
-            threads=threads,
-            thresholds=thresholds,
-            main_only=main_only,
-        )
-        for folder in bundles or [options.bundled_model(context, place)]
-    ]
+    app = create_app(load_models(settings), settings, reload_on_sighup=True)
+    logs: dict[str, Any] = {"log_config": None} if settings.log_json else {}
     # A log line per request would cost a good part of what an early exit saves.
-    uvicorn.run(create_app(models, audit_rate), host=host, port=port, access_log=False)
+    uvicorn.run(app, host=host, port=port, access_log=False, ws="none", **logs)

@@ -1,11 +1,10 @@
-"""Every failure, as a status and `{"error": {"code", "message"}}`."""
+"""Every failure, as a status and a JSON body."""
 
 from http import HTTPStatus
 
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 from dfbnet.engines.errors import (
     BackendError,
@@ -21,44 +20,77 @@ class BadRequestError(DfbnetError):
     code = "bad_request"
 
 
+class UnauthorisedError(DfbnetError):
+    code = "unauthorised"
+
+
 class UnknownModelError(DfbnetError):
     code = "unknown_model"
+
+
+class UploadTimeoutError(DfbnetError):
+    code = "upload_timeout"
 
 
 class TooLargeError(DfbnetError):
     code = "too_large"
 
 
-_STATUSES: dict[type[Exception], HTTPStatus] = {
-    BadRequestError: HTTPStatus.BAD_REQUEST,
-    ImageError: HTTPStatus.BAD_REQUEST,
-    ThresholdError: HTTPStatus.BAD_REQUEST,
-    UnknownModelError: HTTPStatus.NOT_FOUND,
-    TooLargeError: HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
-    ImageTooLargeError: HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
-    ScoreError: HTTPStatus.UNPROCESSABLE_ENTITY,
-    BackendError: HTTPStatus.SERVICE_UNAVAILABLE,
+class ClientGoneError(DfbnetError):
+    code = "client_gone"
+
+
+class OverloadedError(DfbnetError):
+    code = "overloaded"
+
+
+class DeadlineError(DfbnetError):
+    code = "deadline_exceeded"
+
+
+_RETRY = {"Retry-After": "1"}
+_ANSWERS: dict[type[Exception], tuple[int, dict[str, str]]] = {
+    BadRequestError: (400, {}),
+    ImageError: (400, {}),
+    ThresholdError: (400, {}),
+    UnauthorisedError: (401, {"WWW-Authenticate": "Bearer"}),
+    UnknownModelError: (404, {}),
+    UploadTimeoutError: (408, {"Connection": "close"}),
+    TooLargeError: (413, {}),
+    ImageTooLargeError: (413, {}),
+    ScoreError: (422, {}),
+    # nginx's number. Only the logs and the metrics ever see it.
+    ClientGoneError: (499, {}),
+    BackendError: (503, {}),
+    OverloadedError: (503, _RETRY),
+    DeadlineError: (503, _RETRY),
 }
+
+
+def error_response(path: str, error: DfbnetError) -> JSONResponse:
+    status, headers = _ANSWERS.get(type(error), (500, {}))
+    return JSONResponse(_body(path, error.to_dict()), status, headers)
 
 
 def handle_errors(app: FastAPI) -> None:
     app.exception_handler(DfbnetError)(_ours)
     app.exception_handler(HTTPException)(_routing)
-    app.exception_handler(ClientDisconnect)(_disconnected)
 
 
-async def _ours(_: Request, error: DfbnetError) -> JSONResponse:
-    status = _STATUSES.get(type(error), HTTPStatus.INTERNAL_SERVER_ERROR)
-    return JSONResponse({"error": error.to_dict()}, status)
+def _body(path: str, problem: dict[str, str]) -> dict[str, object]:
+    # A message may quote the request, whose text need not be valid Unicode.
+    problem["message"] = problem["message"].encode(errors="backslashreplace").decode()
+    # In the Open Inference Protocol, an error is one string.
+    return {"error": problem["message"] if path.startswith("/v2/") else problem}
 
 
-async def _routing(_: Request, error: HTTPException) -> JSONResponse:
-    body = {
+async def _ours(request: Request, error: DfbnetError) -> JSONResponse:
+    return error_response(request.scope["path"], error)
+
+
+async def _routing(request: Request, error: HTTPException) -> JSONResponse:
+    problem = {
         "code": HTTPStatus(error.status_code).name.lower(),
         "message": f"{error.detail}; /docs lists the routes",
     }
-    return JSONResponse({"error": body}, error.status_code, error.headers)
-
-
-async def _disconnected(request: Request, _: ClientDisconnect) -> JSONResponse:
-    return await _ours(request, BadRequestError("the upload was cut short"))
+    return JSONResponse(_body(request.scope["path"], problem), error.status_code, error.headers)

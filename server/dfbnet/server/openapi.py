@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from pydantic import BaseModel
+
 from dfbnet.server.schemas import BatchBody, Failure, ImageBody, Options
 
 _BINARY = {"type": "string", "format": "binary"}
@@ -10,10 +12,12 @@ FAILURES: dict[int | str, dict[str, Any]] = {
     status: {"model": Failure, "description": description}
     for status, description in {
         400: "A bad image, threshold or body.",
+        401: "The API key is missing or wrong.",
         404: "No model has that name.",
+        408: "The upload stalled.",
         413: "The body, the batch or the image is past its limit.",
         422: "The image's scores are not finite.",
-        503: "The back end has failed.",
+        503: "Overload or a missed deadline, with Retry-After; or the back end has failed.",
     }.items()
 }
 
@@ -44,3 +48,20 @@ def describe_upload(batch: bool) -> dict[str, Any]:
             "content": {media_type: {"schema": schema} for media_type, schema in schemas.items()},
         },
     }
+
+
+def inlined_schema(model: type[BaseModel]) -> Any:
+    """Without `$defs`, which would be looked for at the root of the OpenAPI document."""
+    schema = model.model_json_schema()
+    definitions = schema.pop("$defs", {})
+
+    def inline(part: Any) -> Any:
+        if isinstance(part, list):
+            return list(map(inline, part))
+        if not isinstance(part, dict):
+            return part
+        if "$ref" in part:
+            return inline(definitions[part["$ref"].rpartition("/")[2]])
+        return {key: inline(value) for key, value in part.items()}
+
+    return inline(schema)

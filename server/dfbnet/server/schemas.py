@@ -7,9 +7,6 @@ from pydantic import BaseModel, Field, WithJsonSchema
 from dfbnet.engines.certificate import Certificate
 from dfbnet.engines.schema import Frozen
 
-MAX_BODY_BYTES = 32 * 2**20
-MAX_BATCH_IMAGES = 256
-
 _THRESHOLDS_SCHEMA = {
     "anyOf": [
         {"type": "array", "items": {"type": ["number", "null"], "minimum": 0, "maximum": 1}},
@@ -93,6 +90,7 @@ class ModelInfo(BaseModel):
     main_only: bool
     max_batch: int
     image_size: int
+    models: list[str] = Field(description="The names of all that this server has.")
 
 
 class Health(BaseModel):

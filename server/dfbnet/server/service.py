@@ -1,12 +1,16 @@
-"""The models behind the routes, and the way of an upload through one."""
+"""The way of an upload through a model, and the life of the models behind the routes."""
 
 import asyncio
-from collections import Counter
+import gc
+import logging
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from time import perf_counter
+
+from fastapi import Request
+from starlette.background import BackgroundTask
 
 from dfbnet.engines.backends.host import usable_cores
 from dfbnet.engines.chain import Row
@@ -15,103 +19,132 @@ from dfbnet.engines.images import Pixels, to_pixels
 from dfbnet.engines.model import Model
 from dfbnet.engines.prediction import Prediction
 from dfbnet.engines.schema import Preprocessing
+from dfbnet.server.admission import Admission
 from dfbnet.server.auditor import Auditor
-from dfbnet.server.errors import UnknownModelError
-from dfbnet.server.idle import Idleness
-from dfbnet.server.uploads import Upload, decode_base64
-from dfbnet.server.worker import Worker
+from dfbnet.server.fleet import Fleet, load_models
+from dfbnet.server.patience import while_wanted
+from dfbnet.server.settings import Settings
+from dfbnet.server.tally import Tally
+from dfbnet.server.uploads import Image, Upload, decode_base64
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Outcome:
-    model: str
+    model: Model
     results: list[Prediction | DfbnetError]
-    answered: list[Row]
     seconds: dict[str, float]
+    after_reply: BackgroundTask | None
+
+    @property
+    def headers(self) -> dict[str, str]:
+        timings = (f"{stage};dur={time * 1000:.3f}" for stage, time in self.seconds.items())
+        return {"Server-Timing": ", ".join(timings)}
 
 
 class Service:
-    def __init__(self, models: Sequence[Model], audit_rate: float = 0) -> None:
-        names = [model.bundle.manifest.name for model in models]
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise DfbnetError(
-                f"two bundles are named {twice[0]!r}; give one another with `export-engines --name`"
-            )
-        self._workers = {name: Worker(model) for name, model in zip(names, models, strict=True)}
+    def __init__(self, models: Sequence[Model], settings: Settings) -> None:
+        self.settings = settings
+        self.fleet = Fleet(models, settings.audit_rate)
+        self.admission = Admission(settings)
+        self.tally = Tally()
         # Pillow releases the GIL while it decodes and resizes.
-        self._decoders = ThreadPoolExecutor(usable_cores(), "dfbnet-decode")
-        self._idleness = Idleness()
-        self.auditors = {
-            name: Auditor(worker, audit_rate, self._idleness)
-            for name, worker in self._workers.items()
-            if audit_rate and not worker.model.main_only
-        }
-        # By model and exit.
-        self.answers = Counter[tuple[str, str]]()
+        self._decoders = ThreadPoolExecutor(settings.decoders or usable_cores(), "dfbnet-decode")
+        self._reloading = asyncio.Lock()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        audits = [asyncio.create_task(auditor.run()) for auditor in self.auditors.values()]
+        self.fleet.start()
         try:
             yield
         finally:
-            for audit in audits:
-                audit.cancel()
+            async with self._reloading:
+                await self.fleet.retire()
             self._decoders.shutdown()
-            for worker in self._workers.values():
-                worker.stop()
+            log.info("Stopped, after accepting %d requests", self.admission.accepted)
 
-    def worker(self, name: str | None) -> Worker:
-        if name is None:
-            return next(iter(self._workers.values()))
-        if name not in self._workers:
-            raise UnknownModelError(
-                f"there is no model {name[:80]!r}; this server has {', '.join(self._workers)}"
-            )
-        return self._workers[name]
-
-    def check_health(self) -> None:
-        for worker in self._workers.values():
-            if failure := worker.model.chain.failure:
-                raise failure.bare()
-
-    async def classify(self, upload: Upload) -> Outcome:
-        """A fault of one image takes that image's place. A fault of the request is raised."""
-        worker = self.worker(upload.options.model)
-        model = worker.model
-        thresholds = model.resolve(upload.options.thresholds)
-        preprocessing = model.bundle.manifest.preprocessing
-
-        with self._idleness:
-            started = perf_counter()
-            jobs = [self._decoders.submit(_decode, item, preprocessing) for item in upload.images]
-            decoded = await asyncio.gather(*map(asyncio.wrap_future, jobs))
-            submitted = perf_counter()
-            pixels = [item for item in decoded if not isinstance(item, ImageError)]
-            rows = iter(await worker.run(pixels, thresholds))
-        seconds = {"decode": submitted - started, "inference": perf_counter() - submitted}
-
-        outcome = Outcome(model.bundle.manifest.name, [], [], seconds)
-        for item in decoded:
-            row = Row.failed(item) if isinstance(item, ImageError) else next(rows)
+    async def reload(self) -> None:
+        """The old fleet serves until the whole new one has passed its probes."""
+        async with self._reloading:
             try:
-                prediction = model.predict(row)
-            except (ImageError, ScoreError) as error:
-                outcome.results.append(error.bare())
-                continue
-            outcome.results.append(prediction)
-            outcome.answered.append(row)
-            self.answers[outcome.model, "fused" if prediction.fused else str(prediction.exit)] += 1
-        return outcome
+                self.fleet.check_health()
+                models = await asyncio.to_thread(load_models, self.settings)
+            except Exception as error:  # Whatever it is, it must not stop the serving.
+                log.error("The reload failed, so the old bundles stay: %s", str(error))
+                result = "failed"
+            else:
+                old, self.fleet = self.fleet, Fleet(models, self.settings.audit_rate)
+                self.fleet.start()
+                await old.retire()
+                del old
+                log.info("Reloaded %s", ", ".join(self.fleet.workers))
+                result = "ok"
+            # A back end's weights are freed with its last reference, which may be in a cycle.
+            gc.collect()
+            self.tally.reloads[result,] += 1
 
-    async def after_reply(self, outcome: Outcome) -> None:
-        if auditor := self.auditors.get(outcome.model):
-            auditor.offer(outcome.answered)
+    async def classify(self, request: Request, upload: Upload) -> Outcome:
+        """A fault of one image takes that image's place. A fault of the request is raised."""
+        request.scope["dfbnet.place"].grow(images=len(upload.images))
+        with self.fleet as fleet:
+            worker = fleet.worker(upload.model)
+            model = worker.model
+            thresholds = model.resolve(upload.thresholds)
+            if failure := model.chain.failure:
+                raise failure.bare()
+            with self.admission.working_on(len(upload.images)):
+                async with while_wanted(request, self.settings.deadline):
+                    started = perf_counter()
+                    decoded = await self._decode(upload.images, model.bundle.manifest.preprocessing)
+                    submitted = perf_counter()
+                    pixels = [item for item in decoded if not isinstance(item, ImageError)]
+                    finished = await worker.run(pixels, thresholds)
+        seconds = {
+            "upload": started - upload.started,
+            "decode": submitted - started,
+            "inference": perf_counter() - submitted,
+        }
+
+        rows = iter(finished)
+        results = [
+            item if isinstance(item, ImageError) else _result(model, next(rows)) for item in decoded
+        ]
+        self.tally.note(model, [item for item in results if isinstance(item, Prediction)], seconds)
+        auditor = fleet.auditors.get(model.bundle.manifest.name)
+        return Outcome(
+            model, results, seconds, auditor and BackgroundTask(_offer, auditor, finished)
+        )
+
+    async def _decode(
+        self, images: Sequence[Image], preprocessing: Preprocessing
+    ) -> list[Pixels | ImageError]:
+        loop, limit = asyncio.get_running_loop(), self.settings.max_pixels
+        jobs = [
+            loop.run_in_executor(self._decoders, _decode, image, preprocessing, limit)
+            for image in images
+        ]
+        # Cancelling either takes the images that still wait off the decoders' queue.
+        return [await jobs[0]] if len(jobs) == 1 else await asyncio.gather(*jobs)
 
 
-def _decode(image: bytes | str, preprocessing: Preprocessing) -> Pixels | ImageError:
+def service_of(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+def _decode(image: Image, preprocessing: Preprocessing, max_pixels: int) -> Pixels | ImageError:
     try:
         # Text must never reach `to_pixels`, which would take it for a path.
-        return to_pixels(decode_base64(image) if isinstance(image, str) else image, preprocessing)
+        source = decode_base64(image) if isinstance(image, str) else image
+        return to_pixels(source, preprocessing, max_pixels)
     except ImageError as error:
         return error.bare()
+
+
+def _result(model: Model, row: Row) -> Prediction | ScoreError:
+    return row.result.bare() if isinstance(row.result, ScoreError) else model.predict(row)
+
+
+async def _offer(auditor: Auditor, rows: list[Row]) -> None:
+    auditor.offer(row for row in rows if not isinstance(row.result, DfbnetError))

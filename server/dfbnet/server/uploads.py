@@ -1,58 +1,68 @@
 """A request in any of its three forms, to images and options."""
 
 import binascii
-from collections.abc import AsyncGenerator
 from dataclasses import dataclass
-from typing import Any
+from time import perf_counter
+from typing import Any, TypeAlias
 
 from fastapi import Request
 from pydantic import ValidationError
-from starlette.concurrency import run_in_threadpool
 from starlette.formparsers import MultiPartException, MultiPartParser
 
 from dfbnet.engines.errors import ImageError, first_problem
-from dfbnet.server.errors import BadRequestError, TooLargeError
-from dfbnet.server.schemas import MAX_BATCH_IMAGES, MAX_BODY_BYTES, BatchBody, ImageBody, Options
+from dfbnet.engines.images import Pixels
+from dfbnet.engines.thresholds import ThresholdsLike
+from dfbnet.server.body import body_chunks, check_image_count, parse_json, read_body
+from dfbnet.server.errors import BadRequestError
+from dfbnet.server.schemas import BatchBody, ImageBody, Options
+from dfbnet.server.settings import Limits
 
-# Up to this size, parsing JSON takes less time than handing it to a thread.
-_SMALL_BODY_BYTES = 2**16
+# Text is base64. It is decoded with the image, so that a fault stays that image's own.
+Image: TypeAlias = bytes | str | Pixels
+
+# Besides the images, a body holds only a few options.
+_MAX_OTHER_VALUES = 256
 
 
 @dataclass(frozen=True)
 class Upload:
-    # Text is base64. It is decoded with the image, so that a fault stays that image's own.
-    images: list[bytes | str]
-    options: Options
+    images: list[Image]
+    model: str | None
+    thresholds: ThresholdsLike
+    started: float
+    top_k: int = 1
 
 
-async def read_upload(request: Request, batch: bool) -> Upload:
+async def read_upload(request: Request, limits: Limits, batch: bool) -> Upload:
+    started = perf_counter()
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-    images: list[bytes | str]
+    images: list[Image]
     fields: dict[str, Any] = {}
     try:
         if media_type == "multipart/form-data":
-            images, fields = await _read_form(request)
+            images, fields = await _read_form(request, limits)
         elif media_type == "application/json":
-            images, fields = await _read_json(request, BatchBody if batch else ImageBody)
+            images, fields = await _read_json(request, limits, BatchBody if batch else ImageBody)
         elif batch:
             raise BadRequestError(
                 'send repeated multipart `file` fields, or JSON {"images": [...]}'
             )
         else:
-            images = [await _read_body(request)]
+            images = [await read_body(request, limits)]
         options = Options.model_validate({**request.query_params, **fields})
     except ValidationError as error:
         raise BadRequestError(_explain(error)) from error
 
     if len(images) > 1 and not batch:
         raise BadRequestError("/classify takes one image; send several to /classify/batch")
-    if len(images) > MAX_BATCH_IMAGES:
-        raise _too_many_images()
-    return Upload(images, options)
+    check_image_count(len(images), limits)
+    return Upload(images, options.model, options.thresholds, started, options.top_k)
 
 
 def decode_base64(text: str) -> bytes:
     """Takes line breaks and a `data:` prefix, as tools and browsers write them."""
+    if text.startswith(("http://", "https://")):
+        raise ImageError("the server never fetches a URL; send the image itself, in base64")
     if text.startswith("data:"):
         text = text.partition(",")[2]
     try:
@@ -62,19 +72,22 @@ def decode_base64(text: str) -> bytes:
         raise ImageError(f"the image is not valid base64: {error}") from error
 
 
-async def _read_form(request: Request) -> tuple[list[bytes | str], dict[str, Any]]:
+async def _read_form(request: Request, limits: Limits) -> tuple[list[Image], dict[str, Any]]:
     parser = MultiPartParser(
-        request.headers, _chunks(request), max_files=MAX_BATCH_IMAGES, max_fields=MAX_BATCH_IMAGES
+        request.headers,
+        body_chunks(request, limits),
+        max_files=limits.max_images,
+        max_fields=_MAX_OTHER_VALUES,
     )
     try:
         form = await parser.parse()
-    except (MultiPartException, ValueError) as error:
+    except (MultiPartException, ValueError, LookupError) as error:
         if "Too many files" in str(error):
-            raise _too_many_images() from error
+            check_image_count(limits.max_images + 1, limits)
         raise BadRequestError(f"the multipart body is malformed: {error}") from error
     try:
         files = form.getlist("file")
-        images: list[bytes | str] = [await f.read() for f in files if not isinstance(f, str)]
+        images: list[Image] = [await f.read() for f in files if not isinstance(f, str)]
         if not images or len(images) < len(files):
             raise BadRequestError(
                 "attach each image as a file in the field `file`, as in curl -F file=@cat.png"
@@ -86,40 +99,15 @@ async def _read_form(request: Request) -> tuple[list[bytes | str], dict[str, Any
 
 
 async def _read_json(
-    request: Request, schema: type[ImageBody | BatchBody]
-) -> tuple[list[bytes | str], dict[str, Any]]:
-    # Windows PowerShell writes a byte-order mark.
-    text = (await _read_body(request)).removeprefix(b"\xef\xbb\xbf")
-    if len(text) <= _SMALL_BODY_BYTES:
-        body = schema.model_validate_json(text)
-    else:
-        body = await run_in_threadpool(schema.model_validate_json, text)
+    request: Request, limits: Limits, schema: type[ImageBody | BatchBody]
+) -> tuple[list[Image], dict[str, Any]]:
+    # An image counts as a string, a comma, and the comma of a `data:` prefix.
+    max_values = 3 * limits.max_images + _MAX_OTHER_VALUES
+    advice = f"a request takes at most {limits.max_images} images"
+    body = await parse_json(await read_body(request, limits), schema, limits, max_values, advice)
     given = body.model_fields_set.intersection(Options.model_fields)
     fields = {name: value for name in given if (value := getattr(body, name)) is not None}
     return [body.image] if isinstance(body, ImageBody) else [*body.images], fields
-
-
-async def _read_body(request: Request) -> bytes:
-    return b"".join([chunk async for chunk in _chunks(request)])
-
-
-async def _chunks(request: Request) -> AsyncGenerator[bytes, None]:
-    """The body, refused as soon as it is known to be too large."""
-    declared = int(request.headers.get("content-length", 0))
-    received = 0
-    if declared <= MAX_BODY_BYTES:
-        async for chunk in request.stream():
-            received += len(chunk)
-            if received > MAX_BODY_BYTES:
-                break
-            yield chunk
-        else:
-            return
-    raise TooLargeError(f"the body is over {MAX_BODY_BYTES // 2**20} MiB; send smaller images")
-
-
-def _too_many_images() -> TooLargeError:
-    return TooLargeError(f"a request takes at most {MAX_BATCH_IMAGES} images; split it up")
 
 
 def _explain(error: ValidationError) -> str:

@@ -14,13 +14,16 @@ class Worker:
 
     def __init__(self, model: Model) -> None:
         self.model = model
+        # The probes' launches are not traffic.
+        for counts in model.chain.workspace.launches_by_size:
+            counts[:] = [0] * len(counts)
         self._wake = threading.Event()
         self._stopping = False
         self._thread = threading.Thread(target=self._work, name="dfbnet-chain", daemon=True)
         self._thread.start()
 
     async def run(self, images: list[Pixels], thresholds: Thresholds) -> list[Row]:
-        """The finished rows, in order."""
+        """The finished rows, in order. If this is cancelled, they run no further segment."""
         if not images:
             return []
         loop = asyncio.get_running_loop()
@@ -36,7 +39,12 @@ class Worker:
         rows = [Row(pixels, thresholds, reply) for pixels in images]
         self.model.chain.submit(rows)
         self._wake.set()
-        await done.wait()
+        try:
+            await done.wait()
+        except asyncio.CancelledError:
+            for row in rows:
+                row.unwanted = True
+            raise
         return rows
 
     def stop(self) -> None:

@@ -1,0 +1,199 @@
+"""Tries a real server with mixed traffic, overload, reloads and a shutdown. For Linux."""
+
+import asyncio
+import os
+import re
+import signal
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import closing, suppress
+from itertools import cycle, islice, takewhile
+from pathlib import Path
+from time import perf_counter
+from typing import Annotated
+
+import numpy as np
+import typer
+import uvloop
+
+from dfbnet.engines.folders import find_images
+from dfbnet.engines.terminal import run_program
+from dfbnet.export import default_bundle
+from mixed_traffic import Case, MixedTraffic
+from raw_http import Connection, Reply, post
+from server_process import Server, server_process
+
+CONNECTIONS = 64
+MAX_CONNECTIONS = 900
+DEADLINE = 0.5
+OVERLOAD = 3
+
+
+async def send_all(port: int, cases: Iterator[Case], seen: Counter[str]) -> None:
+    """Over many connections at once. Counts in `seen` what becomes of the requests."""
+
+    async def client() -> None:
+        connection = None
+        for case in cases:
+            try:
+                connection = connection or await Connection.open(port)
+                if case.abandoned:
+                    connection.writer.write(case.request)
+                    connection.close()
+                    connection = None
+                    seen["abandoned"] += 1
+                    continue
+                reply = await connection.ask(case.request)
+            except (EOFError, OSError):
+                seen["unanswered"] += 1
+                break
+            seen[
+                "right" if case.is_met_by(reply) else "5xx" if reply.status >= 500 else "wrong"
+            ] += 1
+        if connection:
+            connection.close()
+
+    await asyncio.gather(*(client() for _ in range(CONNECTIONS)))
+
+
+async def soak(server: Server, traffic: MixedTraffic, count: int) -> tuple[Counter[str], float]:
+    """Also returns the growth of the server's memory after a warm-up, in MB."""
+    cases = iter(traffic.draw, None)
+    await send_all(server.port, islice(cases, count // 20), Counter())
+    before, seen = server.megabytes(), Counter[str]()
+    await send_all(server.port, islice(cases, count), seen)
+    return seen, server.megabytes() - before
+
+
+async def upheaval(server: Server, traffic: MixedTraffic, reloads: int) -> dict[str, float]:
+    """Reloads and then stops the server, under a load that never lets up."""
+    ends = perf_counter() + 60 + 30 * reloads
+    cases = takewhile(lambda _: perf_counter() < ends, iter(traffic.good, None))
+    seen = Counter[str]()
+    load = asyncio.create_task(send_all(server.port, cases, seen))
+    sizes = []
+    for done in range(reloads):
+        await asyncio.sleep(0.2)
+        os.kill(server.pid, signal.SIGHUP)
+        await _logged(server, lambda text: text.count("Reloaded ") > done)  # noqa: B023
+        sizes.append(server.megabytes())
+    dropped = seen["unanswered"]
+    os.kill(server.pid, signal.SIGTERM)
+    await load
+    await _logged(server, lambda text: "after accepting" in text)
+    (accepted,) = re.findall(r"after accepting (\d+) requests", server.log.read_text())
+    return {
+        "accepted": int(accepted),
+        "lost": int(accepted) - seen["right"],
+        "dropped": dropped,
+        "growth": sizes[-1] - sizes[len(sizes) // 4],
+    }
+
+
+async def _logged(server: Server, condition: Callable[[str], bool]) -> None:
+    async with asyncio.timeout(120):
+        while not condition(server.log.read_text()):
+            await asyncio.sleep(0.05)
+
+
+async def peak_rate(port: int, requests: Iterator[bytes], seconds: float) -> float:
+    """Answers per second, for clients that each wait for their last."""
+    started, answered = perf_counter(), 0
+
+    async def client() -> None:
+        nonlocal answered
+        with closing(await Connection.open(port)) as connection:
+            while perf_counter() < started + seconds:
+                reply = await connection.ask(next(requests))
+                answered += reply.status == 200
+
+    await asyncio.gather(*(client() for _ in range(CONNECTIONS)))
+    return answered / (perf_counter() - started)
+
+
+async def at_fixed_rate(
+    port: int, requests: Iterator[bytes], rate: float, seconds: float
+) -> list[tuple[Reply, float]]:
+    """Sends on time, whatever the answers do. Each reply comes with its wait since it was due."""
+    idle: asyncio.LifoQueue[Connection] = asyncio.LifoQueue()
+    for _ in range(MAX_CONNECTIONS):
+        idle.put_nowait(await Connection.open(port))
+
+    async def one(due: float) -> tuple[Reply, float]:
+        request = next(requests)
+        while True:
+            connection = await idle.get()
+            # The server closes connections that have been idle for long.
+            with suppress(EOFError, OSError):
+                reply = await connection.ask(request)
+                idle.put_nowait(connection)
+                return reply, perf_counter() - due
+            connection.close()
+            idle.put_nowait(await Connection.open(port))
+
+    started = perf_counter()
+    sent: list[Awaitable[tuple[Reply, float]]] = []
+    for number in range(int(rate * seconds)):
+        if (early := started + number / rate - perf_counter()) > 0:
+            await asyncio.sleep(max(early, 0.002))
+        sent.append(asyncio.create_task(one(started + number / rate)))
+    replies = await asyncio.gather(*sent)
+    while not idle.empty():
+        idle.get_nowait().close()
+    return replies
+
+
+async def overload(server: Server, images: list[bytes], seconds: float) -> None:
+    requests = cycle([post("/classify", image) for image in images])
+    peak = await peak_rate(server.port, requests, seconds)
+    started = perf_counter()
+    replies = await at_fixed_rate(server.port, requests, OVERLOAD * peak, seconds)
+    waits = [wait for reply, wait in replies if reply.status == 200]
+    rate = len(waits) / (perf_counter() - started)
+    refused = sum(b'"overloaded"' in reply.body for reply, _ in replies)
+    print(f"\nAt {OVERLOAD} times the peak rate of {peak:.0f}/s, for {seconds:g} s")
+    print(f"  answered       {rate:.0f}/s, {rate / peak:.0%} of the peak")
+    print(f"  refused        {refused} at once; {len(replies) - refused - len(waits)} expired")
+    print(
+        f"  answers took   {np.median(waits) * 1000:.0f} ms (median), {max(waits) * 1000:.0f} ms "
+        f"(slowest), against a deadline of {DEADLINE * 1000:.0f} ms"
+    )
+
+
+def endurance(
+    bundle: Annotated[Path | None, typer.Argument(help="By default, the bundled model.")] = None,
+    data: Annotated[Path | None, typer.Option(help="Real images, for the overload.")] = None,
+    requests: Annotated[int, typer.Option(min=100, max=1_000_000)] = 100_000,
+    seconds: Annotated[float, typer.Option(min=1, max=120, help="Of overload.")] = 15,
+    reloads: Annotated[int, typer.Option(min=1, max=100)] = 20,
+) -> None:
+    """Print how a server on loopback holds up."""
+    bundle = bundle or default_bundle()
+    traffic = MixedTraffic(bundle)
+    with server_process(bundle) as server:
+        seen, growth = uvloop.run(soak(server, traffic, requests))
+    print(f"{requests} mixed requests, a tenth of them bad or abandoned")
+    for name in ("right", "abandoned", "wrong", "5xx", "unanswered"):
+        print(f"  {name:15}{seen[name]}")
+    print(f"  memory         {growth:+.1f} MB after warm-up")
+
+    images = traffic.images
+    if data:
+        paths = find_images(data)
+        images = [
+            paths[row].read_bytes()
+            for row in np.random.default_rng(0).permutation(len(paths))[:2000]
+        ]
+    with server_process(bundle, "--deadline", DEADLINE) as server:
+        uvloop.run(overload(server, images, seconds))
+
+    with server_process(bundle) as server:
+        result = uvloop.run(upheaval(server, traffic, reloads))
+    print(f"\n{reloads} reloads and a shutdown, under load")
+    print("  accepted       {accepted}\n  lost           {lost}".format(**result))
+    print(f"  dropped        {result['dropped']} connections before the shutdown")
+    print(f"  memory         {result['growth']:+.1f} MB over the last three quarters")
+
+
+if __name__ == "__main__":
+    run_program(lambda: typer.run(endurance))

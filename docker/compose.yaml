@@ -1,0 +1,27 @@
+name: dfbnet
+
+x-server: &server
+  ports: ["127.0.0.1:8000:8000"]
+  environment: [DFBNET_API_KEY]
+  restart: unless-stopped
+  # The default upload timeout and deadline, after which no accepted request is left.
+  stop_grace_period: 65s
+
+services:
+  cpu:
+    <<: *server
+    profiles: [cpu]
+    build: { context: .., dockerfile: docker/cpu.Dockerfile }
+
+  gpu:
+    <<: *server
+    profiles: [gpu]
+    build: { context: .., dockerfile: docker/gpu.Dockerfile }
+    volumes: ["engines:/var/cache/dfbnet"]
+    deploy:
+      resources:
+        reservations:
+          devices: [{ driver: nvidia, count: 1, capabilities: [gpu] }]
+
+volumes:
+  engines:

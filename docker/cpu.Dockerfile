@@ -1,0 +1,22 @@
+# Only the export needs PyTorch, so it stays behind in this stage.
+FROM python:3.12-slim AS build
+WORKDIR /src
+COPY . .
+RUN pip wheel --no-cache-dir --no-deps --wheel-dir /opt/wheel . \
+    && pip install --no-cache-dir /opt/wheel/dfbnet-*.whl \
+    && export-engines --out /opt/bundle --precision fp32 --device cpu
+
+FROM python:3.12-slim
+COPY docker/requirements.txt docker/healthcheck.py /opt/dfbnet/
+RUN --mount=from=build,source=/opt/wheel,target=/opt/wheel \
+    pip install --no-cache-dir -r /opt/dfbnet/requirements.txt 'onnxruntime>=1.27' \
+    && pip install --no-cache-dir --no-deps /opt/wheel/dfbnet-*.whl \
+    && useradd --uid 10001 --create-home dfbnet
+COPY --from=build /opt/bundle /opt/bundle
+
+USER 10001
+ENV DFBNET_BUNDLES=/opt/bundle DFBNET_HOST=0.0.0.0 DFBNET_DEVICE=cpu
+EXPOSE 8000
+HEALTHCHECK --interval=10s --timeout=5s --start-period=30s \
+    CMD ["python", "/opt/dfbnet/healthcheck.py"]
+CMD ["dfbnet", "serve"]

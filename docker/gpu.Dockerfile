@@ -1,0 +1,29 @@
+# A release with TensorRT 11 or later.
+ARG TENSORRT_RELEASE=26.06
+
+# Only the export needs PyTorch, so it stays behind in this stage.
+FROM python:3.12-slim AS build
+WORKDIR /src
+COPY . .
+RUN pip wheel --no-cache-dir --no-deps --wheel-dir /opt/wheel . \
+    && pip install --no-cache-dir /opt/wheel/dfbnet-*.whl \
+    && export-engines --out /opt/bundle --precision fp16 --device cpu
+
+# It brings TensorRT's Python package, and the compiler and CUDA toolkit that pycuda is built with.
+FROM nvcr.io/nvidia/tensorrt:${TENSORRT_RELEASE}-py3
+COPY docker/requirements.txt docker/healthcheck.py /opt/dfbnet/
+RUN --mount=from=build,source=/opt/wheel,target=/opt/wheel \
+    pip install --no-cache-dir -r /opt/dfbnet/requirements.txt 'cuda-bindings>=13' 'pycuda>=2026.1' \
+    && pip install --no-cache-dir --no-deps /opt/wheel/dfbnet-*.whl \
+    && useradd --uid 10001 --create-home dfbnet \
+    && install --directory --owner dfbnet /var/cache/dfbnet
+COPY --from=build /opt/bundle /opt/bundle
+
+USER 10001
+ENV DFBNET_BUNDLES=/opt/bundle DFBNET_HOST=0.0.0.0 DFBNET_BACKEND=tensorrt \
+    DFBNET_CACHE=/var/cache/dfbnet
+EXPOSE 8000
+# The first start builds the engines.
+HEALTHCHECK --interval=10s --timeout=5s --start-period=15m \
+    CMD ["python3", "/opt/dfbnet/healthcheck.py"]
+CMD ["dfbnet", "serve"]

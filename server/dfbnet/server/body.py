@@ -1,0 +1,83 @@
+"""Reading a request's body within the limits on its size, its time and its JSON."""
+
+import asyncio
+import re
+from collections.abc import AsyncGenerator
+from typing import TypeVar
+
+import numpy as np
+from fastapi import Request
+from pydantic import BaseModel
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect
+
+from dfbnet.server.errors import BadRequestError, ClientGoneError, TooLargeError, UploadTimeoutError
+from dfbnet.server.settings import MIB, Limits
+
+Document = TypeVar("Document", bound=BaseModel)
+
+# Up to this size, parsing takes less time than handing the body to a thread.
+_SMALL_BODY_BYTES = 2**16
+# The closing quote is optional, so that a string that never ends is still passed only once.
+_JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_BRACKET_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
+
+
+def too_large(limits: Limits) -> TooLargeError:
+    return TooLargeError(f"the body is over {limits.max_body_mib:g} MiB; send smaller images")
+
+
+def check_image_count(count: int, limits: Limits) -> None:
+    if count > limits.max_images:
+        raise TooLargeError(f"a request takes at most {limits.max_images} images; split it up")
+
+
+async def read_body(request: Request, limits: Limits) -> bytes:
+    return b"".join([chunk async for chunk in body_chunks(request, limits)])
+
+
+async def body_chunks(request: Request, limits: Limits) -> AsyncGenerator[bytes, None]:
+    """A chunked body declares no length, so it is counted as it comes."""
+    ends = asyncio.get_running_loop().time() + limits.upload_timeout
+    received, stream = 0, request.stream()
+    while True:
+        try:
+            async with asyncio.timeout_at(ends):
+                chunk = await anext(stream, None)
+        except TimeoutError:
+            raise UploadTimeoutError(
+                f"the body did not arrive within {limits.upload_timeout:g} s"
+            ) from None
+        except ClientDisconnect:
+            raise ClientGoneError("the upload was cut short") from None
+        if chunk is None:
+            return
+        received += len(chunk)
+        if received > limits.max_body_mib * MIB:
+            raise too_large(limits)
+        request.scope["dfbnet.place"].grow(bytes_=received)
+        yield chunk
+
+
+async def parse_json(
+    text: bytes, schema: type[Document], limits: Limits, max_values: int, too_many: str
+) -> Document:
+    """Parsed, a small value takes many times its text, so they are counted first."""
+
+    def parse() -> Document:
+        openings = text.count(b"[") + text.count(b"{")
+        if openings + text.count(b",") + text.count(b'"') // 2 > max_values:
+            if _depth(text[:_SMALL_BODY_BYTES]) <= limits.max_json_depth:
+                raise TooLargeError(f"the JSON holds too many values; {too_many}")
+        elif openings <= limits.max_json_depth or _depth(text) <= limits.max_json_depth:
+            # Windows PowerShell writes a byte-order mark.
+            return schema.model_validate_json(text.removeprefix(b"\xef\xbb\xbf"))
+        raise BadRequestError(f"Invalid JSON: it is nested more than {limits.max_json_depth} deep")
+
+    return parse() if len(text) <= _SMALL_BODY_BYTES else await run_in_threadpool(parse)
+
+
+def _depth(text: bytes) -> int:
+    steps = _JSON_STRING.sub(b"", text).translate(_BRACKET_STEPS, _NOT_BRACKETS)
+    return int(np.frombuffer(steps, np.int8).cumsum(dtype=np.int32).max(initial=0))

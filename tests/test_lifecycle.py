@@ -1,0 +1,78 @@
+"""Reloading and stopping."""
+
+import os
+import shutil
+import signal
+import socket
+import sys
+import threading
+import time
+
+import pytest
+
+from dfbnet.engines.model import Model
+from helpers import edit_manifest, encode, in_process, run, serving
+from raw_http import post
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="signals and /proc")
+
+
+def wait_for_log(client, text):
+    ends = time.monotonic() + 60
+    while text not in client.server.log.read_text():
+        assert time.monotonic() < ends
+        time.sleep(0.02)
+
+
+def test_sighup_takes_up_a_new_bundle_and_keeps_the_old_if_that_is_damaged(own_bundle, pixels):
+    with serving(own_bundle) as client:
+        edit_manifest(own_bundle, thresholds=[0, 0, 0])
+        os.kill(client.server.pid, signal.SIGHUP)
+        wait_for_log(client, "Reloaded tiny-fp32")
+        segment = next(own_bundle.glob("segment-2.*"))
+        segment.write_bytes(b"half")
+        os.kill(client.server.pid, signal.SIGHUP)
+        wait_for_log(client, f"the old bundles stay: {segment} is damaged")
+        assert client.post("/classify", content=encode(pixels[0])).json()["thresholds"] == [0, 0, 0]
+
+
+def test_reloads_leak_nothing_on_the_device_whether_they_work_or_fail(gpu, own_bundle, tmp_path):
+    other = shutil.copytree(own_bundle, tmp_path / "other")
+    edit_manifest(other, name="other")
+
+    async def scenario(client):
+        service = client.service
+        service.settings = service.settings.model_copy(update={"bundles": (own_bundle, other)})
+        await service.reload()
+        held = len(gpu.leaks())
+        await service.reload()
+        edit_manifest(other, format_version=99)
+        await service.reload()
+        assert len(gpu.leaks()) == held
+        assert sum(thread.name == "dfbnet-chain" for thread in threading.enumerate()) == 2
+        return dict(service.tally.reloads), (await client.get("/model")).json()["models"]
+
+    reloads, models = in_process(Model.load(own_bundle), scenario, audit_rate=0.5)
+    assert (reloads, models) == ({("ok",): 2, ("failed",): 1}, ["tiny-fp32", "other"])
+
+
+def test_sigterm_answers_a_request_that_is_still_uploading(bundle, pixels):
+    request = post("/classify", encode(pixels[0]))
+    with serving(bundle) as client:
+        with socket.create_connection(("127.0.0.1", client.server.port), timeout=60) as connection:
+            connection.sendall(request[:-10])
+            while "dfbnet_queue_images 1.0" not in client.get("/metrics").text:
+                time.sleep(0.01)
+            os.kill(client.server.pid, signal.SIGTERM)
+            wait_for_log(client, "Waiting for connections to close")
+            connection.sendall(request[-10:])
+            assert connection.recv(12) == b"HTTP/1.1 200"
+        wait_for_log(client, "after accepting 1 requests")
+
+
+def test_mixed_traffic_reloads_and_a_shutdown_lose_and_confuse_nothing(bundle):
+    flags = ("--requests", 1000, "--seconds", 1, "--reloads", 2)
+    lines = run("benchmarks/endurance.py", bundle, *flags).stdout.splitlines()
+    counts = dict(line.split()[:2] for line in lines if line.startswith("  "))
+    assert int(counts["right"]) + int(counts["abandoned"]) == 1000
+    assert (int(counts["accepted"]) > 0, counts["lost"], counts["dropped"]) == (True, "0", "0")
