@@ -85,7 +85,10 @@ def _decode(source: bytes | Image.Image, max_pixels: int) -> Image.Image:
         if image.width * image.height > max_pixels:
             raise Image.DecompressionBombError
         # A copy of a large photo is dear, and needed only if the image is the caller's.
-        return _to_rgb(ImageOps.exif_transpose(image, in_place=image is not source) or image)
+        if image is source:
+            return _to_rgb(ImageOps.exif_transpose(image))
+        ImageOps.exif_transpose(image, in_place=True)
+        return _to_rgb(image)
     except Image.DecompressionBombError as error:
         raise ImageTooLargeError(
             f"the image has more than {max_pixels:,} pixels; scale it down"

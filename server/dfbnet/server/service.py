@@ -107,14 +107,13 @@ class Service:
         }
 
         rows = iter(finished)
-        results = [
+        results: list[Prediction | DfbnetError] = [
             item if isinstance(item, ImageError) else _result(model, next(rows)) for item in decoded
         ]
         self.tally.note(model, [item for item in results if isinstance(item, Prediction)], seconds)
         auditor = fleet.auditors.get(model.bundle.manifest.name)
-        return Outcome(
-            model, results, seconds, auditor and BackgroundTask(_offer, auditor, finished)
-        )
+        audit = BackgroundTask(_offer, auditor, finished) if auditor else None
+        return Outcome(model, results, seconds, audit)
 
     async def _decode(
         self, images: Sequence[Image], preprocessing: Preprocessing
