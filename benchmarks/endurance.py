@@ -5,8 +5,8 @@ import os
 import re
 import signal
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing
 from itertools import cycle, islice, takewhile
 from pathlib import Path
 from time import perf_counter
@@ -20,7 +20,7 @@ from dfbnet.engines.folders import find_images
 from dfbnet.engines.terminal import run_program
 from dfbnet.export import default_bundle
 from mixed_traffic import Case, MixedTraffic
-from raw_http import Connection, Reply, post
+from raw_http import Connection, at_fixed_rate, post
 from server_process import Server, server_process
 
 CONNECTIONS = 64
@@ -111,43 +111,11 @@ async def peak_rate(port: int, requests: Iterator[bytes], seconds: float) -> flo
     return answered / (perf_counter() - started)
 
 
-async def at_fixed_rate(
-    port: int, requests: Iterator[bytes], rate: float, seconds: float
-) -> list[tuple[Reply, float]]:
-    """Sends on time, whatever the answers do. Each reply comes with its wait since it was due."""
-    idle: asyncio.LifoQueue[Connection] = asyncio.LifoQueue()
-    for _ in range(MAX_CONNECTIONS):
-        idle.put_nowait(await Connection.open(port))
-
-    async def one(due: float) -> tuple[Reply, float]:
-        request = next(requests)
-        while True:
-            connection = await idle.get()
-            # The server closes connections that have been idle for long.
-            with suppress(EOFError, OSError):
-                reply = await connection.ask(request)
-                idle.put_nowait(connection)
-                return reply, perf_counter() - due
-            connection.close()
-            idle.put_nowait(await Connection.open(port))
-
-    started = perf_counter()
-    sent: list[Awaitable[tuple[Reply, float]]] = []
-    for number in range(int(rate * seconds)):
-        if (early := started + number / rate - perf_counter()) > 0:
-            await asyncio.sleep(max(early, 0.002))
-        sent.append(asyncio.create_task(one(started + number / rate)))
-    replies = await asyncio.gather(*sent)
-    while not idle.empty():
-        idle.get_nowait().close()
-    return replies
-
-
 async def overload(server: Server, images: list[bytes], seconds: float) -> None:
     requests = cycle([post("/classify", image) for image in images])
     peak = await peak_rate(server.port, requests, seconds)
     started = perf_counter()
-    replies = await at_fixed_rate(server.port, requests, OVERLOAD * peak, seconds)
+    replies = await at_fixed_rate(server.port, requests, OVERLOAD * peak, seconds, MAX_CONNECTIONS)
     waits = [wait for reply, wait in replies if reply.status == 200]
     rate = len(waits) / (perf_counter() - started)
     refused = sum(b'"overloaded"' in reply.body for reply, _ in replies)

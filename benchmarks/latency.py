@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from breakdown import breakdown, show_breakdown
 from dfbnet.engines import Classifier, DfbnetError, ImageError, Prediction, options
 from dfbnet.engines.backends.host import HostDevice
 from dfbnet.engines.evaluation.paired import accuracy_losses, mean_and_standard_error
@@ -21,6 +22,7 @@ from dfbnet.engines.model import Model
 from dfbnet.engines.terminal import run_program, track
 from dfbnet.engines.thresholds import format_thresholds
 from dfbnet.export import default_bundle
+from paper_topology import LABEL, imposed_jobs, paper_bundle
 
 log = logging.getLogger("dfbnet.latency")
 
@@ -152,6 +154,9 @@ def latency(
     ] = None,
     data: Annotated[Path | None, typer.Option(help="Images; in class folders for errors.")] = None,
     thresholds: options.ThresholdsOption = None,
+    paper: Annotated[
+        bool, typer.Option("--paper", help="Time the paper's network, with its exit ratios.")
+    ] = False,
     no_labels: options.NoLabelsOption = False,
     as_json: options.JsonOption = False,
     backend: options.BackendOption = "auto",
@@ -160,18 +165,31 @@ def latency(
 ) -> None:
     """Time the cascade against the main stream alone, interleaved in one run."""
     place = options.parse_device(device)
-    folder = bundle or default_bundle(place)
+    if paper and (bundle or data or thresholds):
+        raise DfbnetError("--paper takes no bundle, --data or --thresholds")
+    folder = paper_bundle(place) if paper else bundle or default_bundle(place)
     model = Model.load(
         folder, backend=backend, device=place, threads=threads, thresholds=thresholds
     )
     cascade, main = Arm(model), Arm(model.load_main_stream())
     images, truth = load_images(data or SAMPLES, model.bundle.manifest, no_labels)
+    if paper:
+        rows = breakdown(model, main.model, imposed_jobs(images[0]))
+        about = f"{LABEL}; {model.backend} on {model.device}, {model.bundle.manifest.precision}"
+        print(json.dumps({"about": about, "batches": rows}, indent=2) if as_json else about)
+        if not as_json:
+            show_breakdown(rows)
+        return
     race(cascade, main, images)
     report = summarise(cascade, main, len(images), truth)
+    mixed = np.random.default_rng(0).permutation(len(images))
+    jobs = [(images[row], model.thresholds) for row in mixed]
+    report["batches"] = breakdown(model, main.model, jobs)
     if as_json:
         print(json.dumps(report, indent=2))
     else:
         show(report)
+        show_breakdown(report["batches"])
     if data is None:
         log.warning(
             "A few sample images show no accuracy, nor the mix of exits that your traffic would "

@@ -2,7 +2,10 @@
 
 import asyncio
 import re
+from collections.abc import Awaitable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Self
 
 _LENGTH = re.compile(rb"content-length: (\d+)", re.IGNORECASE)
@@ -43,3 +46,35 @@ class Connection:
 
     def close(self) -> None:
         self.writer.close()
+
+
+async def at_fixed_rate(
+    port: int, requests: Iterator[bytes], rate: float, seconds: float, connections: int
+) -> list[tuple[Reply, float]]:
+    """Sends on time, whatever the answers do. Each reply comes with its wait since it was due."""
+    idle: asyncio.LifoQueue[Connection] = asyncio.LifoQueue()
+    for _ in range(connections):
+        idle.put_nowait(await Connection.open(port))
+
+    async def one(due: float) -> tuple[Reply, float]:
+        request = next(requests)
+        while True:
+            connection = await idle.get()
+            # The server closes connections that have been idle for long.
+            with suppress(EOFError, OSError):
+                reply = await connection.ask(request)
+                idle.put_nowait(connection)
+                return reply, perf_counter() - due
+            connection.close()
+            idle.put_nowait(await Connection.open(port))
+
+    started = perf_counter()
+    sent: list[Awaitable[tuple[Reply, float]]] = []
+    for number in range(int(rate * seconds)):
+        if (early := started + number / rate - perf_counter()) > 0:
+            await asyncio.sleep(max(early, 0.002))
+        sent.append(asyncio.create_task(one(started + number / rate)))
+    replies = await asyncio.gather(*sent)
+    while not idle.empty():
+        idle.get_nowait().close()
+    return replies

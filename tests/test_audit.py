@@ -44,7 +44,10 @@ def test_a_server_stays_quiet_and_then_warns(own_bundle, pixels, scores):
     certificate = Certificate(
         **{"risk": "disagreement", "bound": 0.05, "confidence": 0.95, "observed": 0},
         **{"sample_size": 100, "tested": 80, "thresholds": thresholds, "precision": "fp32"},
-        **{"segments": manifest.segment_hashes, "preprocessing": manifest.preprocessing},
+        **{
+            "segments": manifest.segment_hashes(on_cpu=True),
+            "preprocessing": manifest.preprocessing,
+        },
     )
     opened.set_defaults(thresholds, certificate)
     early = scores[0].max(axis=1) > 0.4

@@ -14,7 +14,8 @@ from dfbnet.engines.evaluation.bounds import (
     is_proved,
 )
 from dfbnet.engines.evaluation.calibration import Goal, certify, reach_speedup
-from dfbnet.engines.evaluation.candidates import with_best_fusion
+from dfbnet.engines.evaluation.candidates import candidates, with_best_fusion
+from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.record import Record
 from guarantee import run_trials, simulated_model
 
@@ -125,3 +126,14 @@ def test_a_speedup_is_reached_at_the_least_cost(world):
     assert 4 <= costs.speedup(taken) < 4.1
     with pytest.raises(DfbnetError, match=r"the most that this model gives here is 6\.67"):
         reach_speedup(record, None, costs, 7)
+
+
+def test_candidates_leave_no_wide_gap_for_a_bound_to_fall_into():
+    # Among the less confident half, errors are as likely anywhere, so the optimum leaps over it.
+    random = np.random.default_rng(0)
+    confidences = random.uniform(0.5, 1, (2, 1000))
+    wrong = (confidences[0] < 0.75) & (random.random(1000) < 0.2)
+    record = Record(confidences, np.stack([wrong, *np.zeros((2, 1000), np.intp)]))
+    found = candidates(record, Costs(np.array([0.2, 1.2, 1.2]), main_ms=1))
+    shares = [0, *(np.mean(record.replay(thresholds)[0] == 0) for thresholds in found)]
+    assert (shares[-1], np.diff(shares).max() < 0.02) == (1, True)

@@ -1,13 +1,14 @@
 """Each way of saving an image gives the pixels of its clean twin."""
 
 import io
+import struct
 
 import numpy as np
 import pillow_heif
 import pytest
 from PIL import Image
 
-from dfbnet.engines import ImageError
+from dfbnet.engines import ImageError, images
 from dfbnet.engines.images import to_pixels
 from helpers import CAT, PREPROCESSING, encode
 
@@ -90,3 +91,22 @@ def test_half_a_file_is_an_error_and_never_half_an_image(kind):
     content = save(PHOTO, kind)
     with pytest.raises(ImageError):
         to_pixels(content[: len(content) // 2], PREPROCESSING)
+
+
+def test_a_large_jpeg_is_decoded_smaller_and_gives_nearly_the_same(monkeypatch):
+    content, sizes, cut = save(PHOTO.resize((960, 640)), "JPEG"), [], images._cut
+    monkeypatch.setattr(
+        images, "_cut", lambda image, how: sizes.append(image.size) or cut(image, how)
+    )
+    assert distance(content, Image.open(io.BytesIO(content))) < 0.5
+    assert sizes == [(120, 80), (960, 640)]
+
+
+def test_odd_exif_does_not_spoil_a_sound_photo():
+    # The orientation is 3, and the resolution, which should be a fraction, is text.
+    tags = struct.pack("<HHHII", 2, 0x0112, 3, 1, 3) + struct.pack(
+        "<HHI4sI", 0x011A, 2, 4, b"abc", 0
+    )
+    odd = save(PHOTO.rotate(180), "JPEG", exif=b"Exif\0\0II*\0\x08\0\0\0" + tags)
+    assert distance(odd, PHOTO) < 2
+    assert distance(save(PHOTO, "PNG", exif=b"Exif\0\0nonsense"), PHOTO) < 2

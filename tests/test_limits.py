@@ -11,7 +11,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from dfbnet.engines.bundle import Bundle
-from dfbnet.engines.chain import Row
+from dfbnet.engines.chain import Chain, Row
 from dfbnet.engines.model import Model
 from dfbnet.server.admission import Admission
 from dfbnet.server.errors import OverloadedError
@@ -111,23 +111,27 @@ def test_a_senseless_limit_is_refused_by_name(bundle):
 
 def test_work_is_refused_once_it_could_not_meet_the_deadline():
     now = 0.0
-    admission = Admission(Limits(deadline=1), clock=lambda: now)
+    admission = Admission(Limits(deadline=100), clock=lambda: now)
     for _ in range(500):
-        with admission.working_on(1):
-            now += 0.1
+        # A batch and a single image, which finish together.
+        with admission.working_on(255), admission.working_on(1):
+            now += 25.6
         now += 60
-    with admission.working_on(4), admission.admit(0):
+    with admission.working_on(400), admission.admit(0):
         pass
-    with admission.working_on(7), pytest.raises(OverloadedError, match="deadline"):
+    with admission.working_on(600), pytest.raises(OverloadedError, match="deadline"):
         admission.admit(0)
 
 
 def test_the_queue_is_bounded_in_bytes_but_a_lone_request_fits():
     admission = Admission(Limits(max_queue=2, max_queue_mib=1))
     with admission.admit(2**21) as alone:
-        alone.grow(images=9)
-    with admission.admit(2**19), admission.admit(0) as chunked:
+        alone.grow(images=9, bytes_=2**21)
+    with admission.admit(2**20) as first:
+        first.grow(bytes_=2**19)
         with pytest.raises(OverloadedError):
+            admission.admit(2**19 + 1)
+        with admission.admit(0) as chunked, pytest.raises(OverloadedError):
             chunked.grow(bytes_=2**19 + 1)
         assert admission.bytes == 2**19
     assert (admission.images, admission.bytes) == (0, 0)
@@ -189,8 +193,7 @@ def test_a_request_whose_client_has_gone_is_never_computed(bundle, png, monkeypa
 
 
 def test_survivors_are_safe_when_a_whole_new_batch_is_unwanted(bundle, pixels, scores):
-    chain = Model.load(bundle).chain
-    chain._scheduler._max_wait = 60
+    chain = Chain(Model.load(bundle).chain.workspace, max_wait=60)
     rows = [Row(image, forcing(2), lambda _: None) for image in pixels[:2]]
     unwanted = Row(pixels[5], forcing(0), lambda _: None, unwanted=True)
     for row in (rows[0], unwanted, rows[1]):

@@ -3,6 +3,7 @@ import base64
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 
 from dfbnet.engines.model import Model
@@ -212,3 +213,17 @@ def test_a_device_error_fails_the_health_routes(gpu, bundle, png):
         return [failed, await client.get("/health/live"), await client.get("/health/ready")]
 
     assert [response.status_code for response in in_process(model, scenario)] == [503] * 3
+
+
+def test_a_client_that_offers_http2_is_answered_in_http1(server, png):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
+    with httpx.Client(base_url=server.base_url, headers=offer, trust_env=False) as client:
+        answers = [client.post("/classify", content=png).json() for _ in range(2)]
+    assert answers == [server.post("/classify", content=png).json()] * 2
+
+
+def test_a_form_that_is_cut_short_does_not_lose_its_last_image(server, png):
+    whole = server.build_request("POST", "/classify/batch", files=[("file", png)] * 2)
+    headers = {"content-type": whole.headers["content-type"]}
+    response = server.post("/classify/batch", content=whole.read()[:-80], headers=headers)
+    assert (response.status_code, "closing boundary" in response.text) == (400, True)

@@ -116,7 +116,9 @@ architecture.branches = [{after_groups = 0, groups = [{channels = 8, blocks = 1}
 """
 
 
-def test_two_processes_train_one_network(data, tmp_path):
+def test_two_processes_train_one_network(data, tmp_path, monkeypatch):
+    if torch.cuda.device_count() < 2:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     (tmp_path / "own.toml").write_text(OWN_PRESET)
     (tmp_path / "train.py").write_text(TWO_PROCESSES)
     done = run(

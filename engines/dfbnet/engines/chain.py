@@ -12,7 +12,7 @@ import numpy as np
 from dfbnet.engines.decision import Scores, confidence, fuse, passes
 from dfbnet.engines.errors import BackendError, DfbnetError, ScoreError
 from dfbnet.engines.images import Pixels
-from dfbnet.engines.scheduler import Scheduler, Step
+from dfbnet.engines.scheduler import MAX_WAIT, Scheduler, Step
 from dfbnet.engines.thresholds import Thresholds
 from dfbnet.engines.workspace import Workspace
 
@@ -65,11 +65,11 @@ class Chain:
     along whatever others have submitted meanwhile.
     """
 
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace, max_wait: float = MAX_WAIT) -> None:
         self.workspace = workspace
         # Once set, every row gets it: after a device error no later result can be trusted.
         self.failure: BackendError | None = None
-        self._scheduler = Scheduler[Row](workspace.segments, workspace.max_batch)
+        self._scheduler = Scheduler[Row](workspace.segments, workspace.max_batch, max_wait)
         self._lock = threading.Lock()
 
     def submit(self, rows: Sequence[Row]) -> None:

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 import pi_heif
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from dfbnet.engines.errors import ImageError, ImageTooLargeError
 from dfbnet.engines.schema import Preprocessing
@@ -18,6 +18,10 @@ ImageSource: TypeAlias = bytes | str | os.PathLike[str] | Image.Image | Pixels
 
 MAX_PIXELS = 64_000_000
 _LONGEST_ASPECT = 8
+# With this many decoded pixels left for each one that is kept, the result hardly differs.
+_DRAFT_MARGIN = 3
+_TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE"}
+_TURNS |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
 # Pillow knows many more, and some of those (EPS) hand the bytes to another program.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 SUFFIXES = frozenset(
@@ -38,7 +42,7 @@ def to_pixels(
         source = _from_array(source)
     elif isinstance(source, str | os.PathLike):
         source = _read(Path(source))
-    return np.asarray(_cut(_decode(source, max_pixels), preprocessing))
+    return np.asarray(_cut(_decode(source, preprocessing, max_pixels), preprocessing))
 
 
 def _cut(image: Image.Image, recipe: Preprocessing) -> Image.Image:
@@ -74,7 +78,7 @@ def _read(path: Path) -> bytes:
         raise ImageError(f"cannot read {path}: {error.strerror}") from error
 
 
-def _decode(source: bytes | Image.Image, max_pixels: int) -> Image.Image:
+def _decode(source: bytes | Image.Image, recipe: Preprocessing, max_pixels: int) -> Image.Image:
     if isinstance(source, bytes) and not source:
         raise ImageError("the image is empty")
     try:
@@ -84,11 +88,11 @@ def _decode(source: bytes | Image.Image, max_pixels: int) -> Image.Image:
         # Only the header has been read so far.
         if image.width * image.height > max_pixels:
             raise Image.DecompressionBombError
-        # A copy of a large photo is dear, and needed only if the image is the caller's.
-        if image is source:
-            return _to_rgb(ImageOps.exif_transpose(image))
-        ImageOps.exif_transpose(image, in_place=True)
-        return _to_rgb(image)
+        if image is not source:
+            # A large JPEG can be decoded at a half, a quarter or an eighth of its size.
+            least = _DRAFT_MARGIN * (recipe.resize or recipe.size)
+            image.draft(None, (least, least))
+        return _to_rgb(_upright(image))
     except Image.DecompressionBombError as error:
         raise ImageTooLargeError(
             f"the image has more than {max_pixels:,} pixels; scale it down"
@@ -97,6 +101,16 @@ def _decode(source: bytes | Image.Image, max_pixels: int) -> Image.Image:
         raise ImageError(f"not an image in a supported format ({', '.join(FORMATS)})") from error
     except Exception as error:  # Pillow's decoders raise a dozen types on damaged files.
         raise ImageError(f"the image is damaged or cut short: {error}") from error
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """`exif_transpose` also rewrites the other tags, and fails on a sound photo with an odd one."""
+    image.load()
+    try:
+        turn = _TURNS[image.getexif()[ExifTags.Base.Orientation]]
+    except Exception:  # None, or unreadable, which viewers take as upright too.
+        return image
+    return image.transpose(Image.Transpose[turn])
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

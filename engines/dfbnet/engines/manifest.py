@@ -13,9 +13,9 @@ from dfbnet.engines.schema import Frozen, ModelCard
 FORMAT_VERSION = 1
 MAX_BATCH_LIMIT = 1024
 
-Precision: TypeAlias = Literal["fp32", "fp16"]
+Precision: TypeAlias = Literal["fp32", "fp16", "int8"]
 
-# How far a back end's probabilities may lie from PyTorch's in fp32.
+# How far a back end's probabilities may lie from PyTorch's in fp32. For int8 it is measured.
 TOLERANCES: dict[Precision, float] = {"fp32": 1e-3, "fp16": 2e-2}
 
 
@@ -43,6 +43,11 @@ class Graph(Frozen):
     scores: TensorSpec
     # For one image, in convolutions and matrix products.
     multiply_adds: NonNegativeInt = 0
+    # In int8, TensorRT and a CPU need their Q/DQ nodes in different places.
+    cpu_file: StoredFile | None = None
+
+    def file_for(self, on_cpu: bool) -> StoredFile:
+        return (on_cpu and self.cpu_file) or self.file
 
 
 class Manifest(ModelCard):
@@ -57,14 +62,13 @@ class Manifest(ModelCard):
     main_stream: Graph
     certificate: Certificate | None = None
 
-    @property
-    def segment_hashes(self) -> tuple[str, ...]:
-        return tuple(graph.file.sha256 for graph in self.segments)
+    def segment_hashes(self, on_cpu: bool) -> tuple[str, ...]:
+        return tuple(graph.file_for(on_cpu).sha256 for graph in self.segments)
 
     def differences_from(self, certificate: Certificate) -> list[str]:
         """What is no longer as it was when the certificate was made."""
         same = {
-            "segments": certificate.segments == self.segment_hashes,
+            "segments": certificate.segments in map(self.segment_hashes, (False, True)),
             "precision": certificate.precision == self.precision,
             "preprocessing": certificate.preprocessing == self.preprocessing,
             "thresholds": certificate.thresholds == self.thresholds,
@@ -74,7 +78,8 @@ class Manifest(ModelCard):
     @property
     def files(self) -> list[StoredFile]:
         graphs = (*self.segments, self.main_stream)
-        return [self.checkpoint, self.probes, *(graph.file for graph in graphs)]
+        onnx = (file for graph in graphs for file in (graph.file, graph.cpu_file) if file)
+        return [self.checkpoint, self.probes, *onnx]
 
     @model_validator(mode="after")
     def _graphs_fit(self) -> Self:

@@ -55,7 +55,10 @@ class Model:
             log.warning("The certificate of %s does not cover these thresholds", manifest.name)
         graphs = (manifest.main_stream,) if main_only else manifest.segments
         name, chain = open_chain(bundle, graphs, backend, device, threads)
-        return cls(bundle, name, chain, main_only, defaults)
+        model = cls(bundle, name, chain, main_only, defaults)
+        if manifest.certificate and manifest.certificate.segments != model.segment_hashes:
+            log.warning("The certificate of %s is for another device's int8 graphs", manifest.name)
+        return model
 
     def load_main_stream(self) -> Self:
         """The baseline: the main stream alone, on the same back end, device and threads."""
@@ -69,9 +72,17 @@ class Model:
         )
 
     @property
+    def segment_hashes(self) -> tuple[str, ...]:
+        return self.bundle.manifest.segment_hashes(self.chain.workspace.device.gpu is None)
+
+    @property
     def certificate(self) -> Certificate | None:
-        manifest = self.bundle.manifest
-        return manifest.certificate if self.thresholds == manifest.thresholds else None
+        found = self.bundle.manifest.certificate
+        holds = found and (found.thresholds, found.segments) == (
+            self.thresholds,
+            self.segment_hashes,
+        )
+        return found if holds else None
 
     @property
     def device(self) -> str:

@@ -1,11 +1,11 @@
 """`export-engines`. torch is imported only once it runs."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from typer import Argument, Option, echo
 
-from dfbnet.engines.manifest import MAX_BATCH_LIMIT
+from dfbnet.engines.manifest import MAX_BATCH_LIMIT, Precision
 from dfbnet.engines.options import BackendOption, DeviceOption, parse_device
 from dfbnet.export.default import default_precision
 from dfbnet.models import BUNDLED_CHECKPOINT
@@ -17,8 +17,9 @@ def export_engines(
         Path | None, Argument(help="By default, the bundled CIFAR-10 model.")
     ] = None,
     precision: Annotated[
-        Literal["fp32", "fp16"] | None, Option(help="By default fp16 with a GPU, fp32 without.")
+        Precision | None, Option(help="By default fp16 with a GPU, fp32 without.")
     ] = None,
+    data: Annotated[Path | None, Option(help="For int8: images like those to be served.")] = None,
     max_batch: Annotated[
         int, Option(min=1, max=MAX_BATCH_LIMIT, help="The most images in one launch.")
     ] = 32,
@@ -34,6 +35,7 @@ def export_engines(
         checkpoint or BUNDLED_CHECKPOINT,
         out,
         precision or default_precision(place),
+        data=data,
         max_batch=max_batch,
         name=name,
         backend=backend,
@@ -44,6 +46,12 @@ def export_engines(
         f"Wrote {out}: {manifest.exits} segments and the main stream in {manifest.precision}, "
         f"all within {manifest.tolerance:g} of PyTorch."
     )
+    if quantised := exported.quantised:
+        echo(f"Answers that are as in fp32, of {quantised.judged_on} images:")
+        for number, (on_gpu, on_cpu) in enumerate(quantised.agreements, start=1):
+            echo(
+                f"  exit {number}: {on_gpu:.1%} with the GPU's graphs, {on_cpu:.1%} with the CPU's"
+            )
     if exported.backend == "tensorrt":
         echo("TensorRT engines for this GPU are built and checked.")
     else:

@@ -11,10 +11,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from dfbnet.engines.backends.selection import DeviceChoice, candidates, open_chain
 from dfbnet.engines.backends.trt_builder import import_tensorrt
 from dfbnet.engines.bundle import Bundle
-from dfbnet.engines.errors import BackendError
+from dfbnet.engines.errors import BackendError, DfbnetError
 from dfbnet.engines.manifest import TOLERANCES, Graph, Manifest, Precision, TensorSpec
 from dfbnet.engines.probes import Probes
 from dfbnet.export.graphs import check_graph, to_onnx
+from dfbnet.export.int8 import Quantised, quantise, sample_images
 from dfbnet.export.staging import publish, staging_folder, store
 from dfbnet.models.checkpoint import Checkpoint
 from dfbnet.models.network import BranchyNetwork
@@ -31,6 +32,7 @@ class Exported:
     bundle: Bundle
     # The back end that ran the bundle before it was published.
     backend: str
+    quantised: Quantised | None
 
 
 def export_bundle(
@@ -38,15 +40,21 @@ def export_bundle(
     out: Path,
     precision: Precision,
     *,
+    data: Path | None = None,
     max_batch: int = 32,
     name: str | None = None,
     backend: str = "auto",
     device: DeviceChoice = None,
 ) -> Exported:
     """If this fails, or is killed, a bundle that was at `out` is still whole."""
+    if (precision == "int8") != (data is not None):
+        raise DfbnetError("--precision int8 needs --data, images to set its ranges; no other does")
     backend, device = _trial_run(backend, device)
     checkpoint = Checkpoint.load(source)
     card = checkpoint.description
+    sample = None if data is None else sample_images(data, card.preprocessing)
+    # int8 graphs are made from checked fp32 ones.
+    precision = "fp32" if precision == "int8" else precision
     with staging_folder(out) as folder, torch.no_grad():
         pixels = synthetic_pixels(PROBE_COUNT, card.preprocessing.size)
         writer = _GraphWriter(folder, checkpoint.network, pixels, precision, max_batch)
@@ -64,10 +72,12 @@ def export_bundle(
             segments=tuple(map(writer.segment, range(card.exits))),
             main_stream=writer.main_stream(),
         )
+        quantised = None if sample is None else quantise(Bundle(folder, manifest), sample)
+        manifest = quantised.manifest if quantised else manifest
         staged = Bundle(folder, manifest)
         for graphs in (manifest.segments, (manifest.main_stream,)):
             open_chain(staged, graphs, backend, device, threads=None)[1].close()
-        return Exported(publish(staged, out), backend)
+        return Exported(publish(staged, out), backend, quantised)
 
 
 def _trial_run(backend: str, device: DeviceChoice) -> tuple[str, DeviceChoice]:

@@ -4,12 +4,11 @@ import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import ValidationError
 
 from dfbnet.engines.errors import DfbnetError, first_problem
-from dfbnet.engines.manifest import Precision
 from dfbnet.engines.schema import Interpolation, ModelCard
 from dfbnet.engines.thresholds import ThresholdsLike, leaving_at, resolve_thresholds
 from dfbnet.export.default import default_precision
@@ -33,7 +32,7 @@ def export_network(
     interpolation: Interpolation = "bicubic",
     name: str = "model",
     thresholds: ThresholdsLike = None,
-    precision: Precision | None = None,
+    precision: Literal["fp32", "fp16"] | None = None,
     max_batch: int = 32,
 ) -> Path:
     """Writes a bundle at `out`, and returns its path. The modules are left as they are.

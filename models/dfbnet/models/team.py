@@ -54,6 +54,8 @@ def join_team() -> Iterator[Team]:
     device = torch.device("cpu")
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        if device.index >= (count := torch.cuda.device_count()):
+            raise DfbnetError(f"this machine has {count} GPU(s); start one process for each")
         torch.cuda.set_device(device)
     if not distributed.is_torchelastic_launched():
         yield Team(device)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dfbnet.engines.backends.cuda import CudaDevice
-from dfbnet.engines.backends.cuda_graphs import capture
+from dfbnet.engines.backends.cuda_graphs import capture, graphs_wanted
 from dfbnet.engines.backends.host import HostDevice
 from dfbnet.engines.backends.interfaces import Binding, Buffer, Launch
 from dfbnet.engines.bundle import Bundle
@@ -29,6 +29,8 @@ class TorchBackend:
         self, bundle: Bundle, graphs: Sequence[Graph], device: HostDevice | CudaDevice
     ) -> None:
         manifest = bundle.manifest
+        if manifest.precision == "int8":
+            raise BackendError("the torch back end has no int8; use tensorrt or onnxruntime")
         self._device = device
         self._place = (
             torch.device("cpu") if device.gpu is None else torch.device("cuda", device.gpu)
@@ -61,10 +63,18 @@ class TorchBackend:
         launch = partial(_execute, self._modules[binding.graph], source, targets)
         if isinstance(self._device, HostDevice):
             return launch
+        if not graphs_wanted():
+            # As a decorator, it is entered anew for each launch.
+            return self._on_our_stream()(launch)
+        with self._on_our_stream():
+            return capture(self._device, launch)
+
+    @contextmanager
+    def _on_our_stream(self) -> Iterator[None]:
         # In a private pool, the activations' addresses are never handed to another tensor.
         pool = torch.cuda.use_mem_pool(self._activations, self._place)
         with _POOLS, torch.cuda.stream(self._stream), pool, _exact_and_steady():
-            return capture(self._device, launch)
+            yield
 
     def _release(self) -> None:
         with _POOLS:

@@ -1,6 +1,5 @@
 """Decides whether there is room for a request, before the memory or the time is spent on it."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import monotonic
@@ -9,7 +8,7 @@ from typing import Self
 from dfbnet.server.errors import OverloadedError
 from dfbnet.server.settings import MIB, Limits
 
-# The pace is an average over about this many images.
+# The pace is an average over about this many requests.
 _MEMORY = 64
 # The share of the deadline that the expected wait may take. The rest absorbs a wrong guess.
 _PLANNED = 0.5
@@ -27,12 +26,17 @@ class Admission:
         self.accepted = 0
         self._working = 0
         self._last_progress = 0.0
-        self._seconds_per_image = 0.0
+        # Fading sums. They start as if quick requests had come before, so that one slow photo
+        # at the start does not shut the door.
+        self._seconds_spent = 0.0
+        self._images_done = float(_MEMORY)
 
     def admit(self, declared_bytes: int) -> "Place":
         self._check_pace()
         place = Place(self)
-        place.grow(images=1, bytes_=declared_bytes)
+        # Bytes are held only as they come, or a few stalled uploads would fill the queue.
+        self.check_room(place, 1, declared_bytes)
+        place.grow(images=1)
         self.accepted += 1
         return place
 
@@ -57,14 +61,14 @@ class Admission:
             self._working -= images
         # Not reached by work that was given up. Its time falls to the next that is finished.
         now = self._clock()
-        weight = -math.expm1(-images / _MEMORY)
-        seconds = (now - self._last_progress) / max(1, images)
-        self._seconds_per_image += weight * (seconds - self._seconds_per_image)
+        self._seconds_spent += now - self._last_progress - self._seconds_spent / _MEMORY
+        self._images_done += max(1, images) - self._images_done / _MEMORY
         self._last_progress = now
 
     def _check_pace(self) -> None:
         """Else a long queue would fill with requests that all expire half done."""
-        if self._working * self._seconds_per_image > _PLANNED * self._limits.deadline:
+        wait = self._working * self._seconds_spent / self._images_done
+        if wait > _PLANNED * self._limits.deadline:
             raise OverloadedError("too much work waits to meet the deadline; try again shortly")
 
 

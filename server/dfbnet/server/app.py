@@ -1,17 +1,18 @@
 """The application, and its own routes."""
 
 import asyncio
+import json
 import signal
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request
-from fastapi.responses import FileResponse, JSONResponse, PlainTextResponse
+from fastapi.responses import FileResponse, PlainTextResponse, Response
 from fastapi.staticfiles import StaticFiles
 from prometheus_client import generate_latest
+from starlette.concurrency import run_in_threadpool
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.model import Model
@@ -26,6 +27,9 @@ from dfbnet.server.settings import Settings
 from dfbnet.server.uploads import read_upload
 
 _PAGE = Path(__file__).with_name("page")
+# In ranked classes. A larger reply is built off the event loop.
+_LARGE_REPLY = 500
+_compact = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 router = APIRouter()
 
@@ -68,7 +72,7 @@ def create_app(
     responses=FAILURES,
     openapi_extra=describe_upload(batch=False),
 )
-async def classify(request: Request) -> JSONResponse:
+async def classify(request: Request) -> Response:
     """Classify one image: the raw body, the multipart field `file`, or base64 in JSON."""
     service = service_of(request)
     upload = await read_upload(request, service.settings, batch=False)
@@ -76,7 +80,7 @@ async def classify(request: Request) -> JSONResponse:
     (result,) = outcome.results
     if isinstance(result, DfbnetError):
         raise result.bare()
-    return _reply(result.to_dict(upload.top_k), outcome)
+    return _reply(_compact(result.to_dict(upload.top_k)), outcome)
 
 
 @router.post(
@@ -85,18 +89,24 @@ async def classify(request: Request) -> JSONResponse:
     responses=FAILURES,
     openapi_extra=describe_upload(batch=True),
 )
-async def classify_batch(request: Request) -> JSONResponse:
+async def classify_batch(request: Request) -> Response:
     """Classify several images. An error object takes the place of a bad one."""
     service = service_of(request)
     upload = await read_upload(request, service.settings, batch=True)
     outcome = await service.classify(request, upload)
-    results = [
-        {"error": result.to_dict()}
-        if isinstance(result, DfbnetError)
-        else result.to_dict(upload.top_k)
-        for result in outcome.results
-    ]
-    return _reply({"results": results}, outcome)
+
+    def render() -> str:
+        # Image by image, which lets the event loop run in between.
+        results = (
+            {"error": item.to_dict()}
+            if isinstance(item, DfbnetError)
+            else item.to_dict(upload.top_k)
+            for item in outcome.results
+        )
+        return f'{{"results":[{",".join(map(_compact, results))}]}}'
+
+    large = len(upload.images) * upload.top_k > _LARGE_REPLY
+    return _reply(await run_in_threadpool(render) if large else render(), outcome)
 
 
 @router.get("/model", responses={status: FAILURES[status] for status in (401, 404, 422)})
@@ -144,5 +154,5 @@ async def page() -> FileResponse:
     return FileResponse(_PAGE / "index.html")
 
 
-def _reply(body: dict[str, Any], outcome: Outcome) -> JSONResponse:
-    return JSONResponse(body, headers=outcome.headers, background=outcome.after_reply)
+def _reply(text: str, outcome: Outcome) -> Response:
+    return Response(text, 200, outcome.headers, "application/json", outcome.after_reply)

@@ -18,6 +18,7 @@ Document = TypeVar("Document", bound=BaseModel)
 
 # Up to this size, parsing takes less time than handing the body to a thread.
 _SMALL_BODY_BYTES = 2**16
+_MAX_KEYS = 256
 # The closing quote is optional, so that a string that never ends is still passed only once.
 _JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _BRACKET_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
@@ -67,7 +68,9 @@ async def parse_json(
 
     def parse() -> Document:
         openings = text.count(b"[") + text.count(b"{")
-        if openings + text.count(b",") + text.count(b'"') // 2 > max_values:
+        values = openings + text.count(b",") + text.count(b'"') // 2
+        # Each unknown key would become an error of its own. A `data:` prefix has a colon too.
+        if values > max_values or text.count(b":") > _MAX_KEYS + limits.max_images:
             if _depth(text[:_SMALL_BODY_BYTES]) <= limits.max_json_depth:
                 raise TooLargeError(f"the JSON holds too many values; {too_many}")
         elif openings <= limits.max_json_depth or _depth(text) <= limits.max_json_depth:

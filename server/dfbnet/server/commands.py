@@ -46,7 +46,7 @@ def serve(
     device: Annotated[str | None, _flag("device", options.DEVICE_HELP)] = None,
     threads: Annotated[int | None, _flag("threads", options.THREADS_HELP, min=1)] = None,
     decoders: Annotated[
-        int | None, _flag("decoders", "Threads that decode images. By default one per core.", min=1)
+        int | None, _flag("decoders", "Threads that decode images. One per core, up to 8.", min=1)
     ] = None,
     api_key: Annotated[str | None, _flag("api-key", "What clients must send.")] = None,
     log_json: Annotated[bool, _flag("log-json", "Log in JSON, with a line per request.")] = False,
@@ -90,8 +90,9 @@ def _run(settings: Settings, host: str, port: int) -> None:
 
     from dfbnet.server.app import create_app
     from dfbnet.server.fleet import load_models
+    from dfbnet.server.protocol import Protocol
 
     app = create_app(load_models(settings), settings, reload_on_sighup=True)
     logs: dict[str, Any] = {"log_config": None} if settings.log_json else {}
     # A log line per request would cost a good part of what an early exit saves.
-    uvicorn.run(app, host=host, port=port, access_log=False, ws="none", **logs)
+    uvicorn.run(app, host=host, port=port, http=Protocol, ws="none", access_log=False, **logs)

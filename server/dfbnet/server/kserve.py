@@ -98,7 +98,10 @@ async def infer(request: Request, name: str) -> Response:
     else:
         images = read_images(tensor, binary, shape)
     upload = Upload(images, name, message.parameters.thresholds, started)
-    return _reply(message, await service.classify(request, upload))
+    outcome = await service.classify(request, upload)
+    if len(images) > 1:
+        return await run_in_threadpool(_reply, message, outcome)
+    return _reply(message, outcome)
 
 
 def _manifest(request: Request, name: str) -> Manifest:

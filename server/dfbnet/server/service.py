@@ -29,6 +29,9 @@ from dfbnet.server.uploads import Image, Upload, decode_base64
 
 log = logging.getLogger(__name__)
 
+# By default. Each can hold a whole photo, and a container sees all the cores of its host.
+_MOST_DECODERS = 8
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -50,7 +53,9 @@ class Service:
         self.admission = Admission(settings)
         self.tally = Tally()
         # Pillow releases the GIL while it decodes and resizes.
-        self._decoders = ThreadPoolExecutor(settings.decoders or usable_cores(), "dfbnet-decode")
+        self._decoders = ThreadPoolExecutor(
+            settings.decoders or min(usable_cores(), _MOST_DECODERS), "dfbnet-decode"
+        )
         self._reloading = asyncio.Lock()
 
     @asynccontextmanager

@@ -72,8 +72,17 @@ def decode_base64(text: str) -> bytes:
         raise ImageError(f"the image is not valid base64: {error}") from error
 
 
+class _WholeFormParser(MultiPartParser):
+    """Starlette's own drops a last part that was cut short, and says nothing."""
+
+    ended = False
+
+    def on_end(self) -> None:
+        self.ended = True
+
+
 async def _read_form(request: Request, limits: Limits) -> tuple[list[Image], dict[str, Any]]:
-    parser = MultiPartParser(
+    parser = _WholeFormParser(
         request.headers,
         body_chunks(request, limits),
         max_files=limits.max_images,
@@ -86,6 +95,8 @@ async def _read_form(request: Request, limits: Limits) -> tuple[list[Image], dic
             check_image_count(limits.max_images + 1, limits)
         raise BadRequestError(f"the multipart body is malformed: {error}") from error
     try:
+        if not parser.ended:
+            raise BadRequestError("the multipart body is malformed: it has no closing boundary")
         files = form.getlist("file")
         images: list[Image] = [await f.read() for f in files if not isinstance(f, str)]
         if not images or len(images) < len(files):

@@ -1,11 +1,17 @@
 """CUDA graphs, which turn the many kernel launches of a segment into one."""
 
 import importlib
+import os
 from typing import Any
 
 from dfbnet.engines.backends.cuda import CudaDevice
 from dfbnet.engines.backends.interfaces import Launch
 from dfbnet.engines.errors import BackendError
+
+
+def graphs_wanted() -> bool:
+    """They can be turned off, to measure what they gain or to rule them out as a fault."""
+    return os.environ.get("DFBNET_CUDA_GRAPHS") != "0"
 
 
 def capture(device: CudaDevice, enqueue: Launch) -> Launch:

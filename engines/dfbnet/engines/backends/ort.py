@@ -29,7 +29,8 @@ def open_backend(
 class _OnCpu:
     def __init__(self, bundle: Bundle, graphs: Sequence[Graph], device: HostDevice) -> None:
         self._sessions = {
-            graph: cpu_session(bundle.path(graph.file), device.threads) for graph in graphs
+            graph: cpu_session(bundle.path(graph.file_for(on_cpu=True)), device.threads)
+            for graph in graphs
         }
 
     def prepare(self, binding: Binding, batch: int) -> Launch:
@@ -49,7 +50,7 @@ class _OnCuda:
             "device_id": str(self._gpu),
             "user_compute_stream": str(device.stream_handle),
             # TF32 is too coarse for the fp32 tolerance. In fp16, 0 would rule out tensor cores.
-            "use_tf32": "0" if bundle.manifest.precision == "fp32" else "1",
+            "use_tf32": "1" if bundle.manifest.precision == "fp16" else "0",
         }
         self._run_options = onnxruntime.RunOptions()
         # The chain waits for the stream itself, once, after it has queued the download.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dfbnet.engines.backends.cuda import CudaDevice
-from dfbnet.engines.backends.cuda_graphs import capture
+from dfbnet.engines.backends.cuda_graphs import capture, graphs_wanted
 from dfbnet.engines.backends.interfaces import Binding, Launch
 from dfbnet.engines.backends.trt_builder import import_tensorrt, tensor_format, trt_logger
 from dfbnet.engines.backends.trt_cache import load_plan
@@ -53,7 +53,13 @@ class TensorRtBackend:
             _require(laid_out == tensor_format(trt, buffer.spec), f"keep the layout of {name}")
             _require(context.set_tensor_address(name, buffer.address), f"bind {name}")
 
-        return capture(self._device, lambda: _require(context.execute_async_v3(stream), "launch"))
+        # Found by its number, so that no launch keeps a context alive past its engine.
+        number = len(self._contexts) - 1
+
+        def launch() -> None:
+            _require(self._contexts[number].execute_async_v3(stream), "launch")
+
+        return capture(self._device, launch) if graphs_wanted() else launch
 
     def _release(self) -> None:
         # Each must go before the thing that made it.

@@ -6,6 +6,10 @@ exponential in the exits. Nothing here bears on whether a certificate is valid, 
 the certified thresholds are.
 """
 
+import math
+from collections.abc import Iterator
+from itertools import pairwise
+
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit, logit
@@ -20,6 +24,8 @@ from dfbnet.engines.thresholds import Thresholds, leaving_at
 _PRICES = np.geomspace(1e-5, 100, 320)
 _FUSION_CHOICES = (0.0, 0.5, 0.75, 0.9)
 _LEVELS = 400
+# In levels, of which each lets a quarter of a percent of the images through.
+_LONGEST_STEP = 2
 
 
 def candidates(record: Record, costs: Costs, truth: Classes | None = None) -> list[Thresholds]:
@@ -33,7 +39,9 @@ def candidates(record: Record, costs: Costs, truth: Classes | None = None) -> li
     images = np.arange(len(record))
 
     thresholds = list(leaving_at(record.exits - 1, record.exits))
-    found: dict[Thresholds, None] = {}
+    # Each optimum, as its places among the levels. The first has every exit closed.
+    places = [len(item) - 1 for item in levels]
+    optima = [tuple(places)]
     for price in _PRICES:
         objective = risks + price * times
         # Prices are close, so one sweep from the last optimum is enough to follow it.
@@ -44,12 +52,22 @@ def candidates(record: Record, costs: Costs, truth: Classes | None = None) -> li
             by_count = np.bincount(passed[index], gain, minlength=len(levels[index]) + 1)
             by_level = by_count[::-1].cumsum()[::-1][1:]
             # The strictest of equals: a level that no image here needed is a level untested.
-            thresholds[index] = float(levels[index][-1 - by_level[::-1].argmax()])
-        if any(threshold < 1 for threshold in thresholds[:-1]):
-            found[tuple(thresholds)] = None
-    if early:
-        found[(0.0,) * record.exits] = None
+            places[index] = len(by_level) - 1 - int(by_level[::-1].argmax())
+            thresholds[index] = float(levels[index][places[index]])
+        optima.append(tuple(places))
+    found = dict.fromkeys(
+        (*(float(levels[index][place]) for index, place in enumerate(step)), 0.0)
+        for step in _in_small_steps([*optima, (0,) * len(early)])
+        if step != optima[0]
+    )
     return [item if truth is None else with_best_fusion(record, item, truth) for item in found]
+
+
+def _in_small_steps(optima: list[tuple[int, ...]]) -> Iterator[tuple[int, ...]]:
+    """The optimum can leap as the price rises, and the bound may lie halfway across the gap."""
+    for start, end in pairwise(optima):
+        steps = math.ceil(np.abs(np.subtract(end, start)).max(initial=0) / _LONGEST_STEP)
+        yield from map(tuple, np.linspace(start, end, steps + 1)[1:].round().astype(int).tolist())
 
 
 def with_best_fusion(record: Record, thresholds: Thresholds, truth: Classes) -> Thresholds:

@@ -171,7 +171,7 @@ def _certificate(goal: "Goal", model: Model, sample: Sample, costs: Costs) -> Ce
         **vars(goal),
         **vars(proof),
         sample_size=len(sample.paths),
-        segments=manifest.segment_hashes,
+        segments=model.segment_hashes,
         precision=manifest.precision,
         preprocessing=manifest.preprocessing,
     )

@@ -105,6 +105,11 @@ def _from_timm(source: str, name: str, construct: Construct, published: bool) ->
 
 def _from_torchvision(name: str, construct: Construct, published: bool) -> Pretrained:
     architecture, _, tag = name.partition(".")
+    if architecture in ("inception_v3", "googlenet") and not published:
+        raise DfbnetError(
+            f"torchvision's {architecture} rescales its input or not, by how it was first made, "
+            "and its weights do not say which"
+        )
     versions = torchvision.models.get_model_weights(architecture)
     if (tag := tag.upper() or "DEFAULT") not in versions.__members__:
         raise DfbnetError(f"{architecture} has the versions {', '.join(versions.__members__)}")

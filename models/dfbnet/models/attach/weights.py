@@ -3,6 +3,7 @@
 import argparse
 import logging
 import pickle
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from dfbnet.models.quiet import first_line
 log = logging.getLogger(__name__)
 
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "net")
+# torchvision's published files have `norm.1` for `norm1`.
+_OLD_DENSENET = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12])")
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
@@ -49,6 +52,7 @@ def build_with(build: Callable[..., nn.Module], weights: dict[str, Tensor]) -> n
     """The network, with as many classes as the weights have. Every weight must find its place."""
     network = build()
     expected = network.state_dict()
+    weights = {_OLD_DENSENET.sub(r"\1\2", name): value for name, value in weights.items()}
     weights = _without_prefixes(weights, expected)
     layers = [n for n, m in network.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)]
     last = f"{layers[-1]}.weight"

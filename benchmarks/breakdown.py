@@ -1,0 +1,95 @@
+"""For latency.py: whole batches, and where in the chain their time goes."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from itertools import cycle, islice
+from time import perf_counter
+from typing import Any
+from unittest.mock import patch
+
+from dfbnet.engines.backends.cuda import CudaDevice
+from dfbnet.engines.images import Pixels
+from dfbnet.engines.model import Model
+from dfbnet.engines.thresholds import Thresholds
+
+BATCHES = (1, 8, 32)
+_SECONDS = 2.0
+# The mix of exits repeats after about this many images.
+_MIN_IMAGES = 96
+
+Job = tuple[Pixels, Thresholds]
+
+
+def breakdown(model: Model, main: Model, jobs: Sequence[Job]) -> list[dict[str, Any]]:
+    """A row for each batch size and, on a GPU, the same again without CUDA graphs."""
+    gpu = model.chain.workspace.device.gpu
+    has_graphs = gpu is not None and model.backend != "onnxruntime"
+    rows = list(_rows(model, main, jobs, has_graphs))
+    if has_graphs:
+        with patch.dict(os.environ, DFBNET_CUDA_GRAPHS="0"):
+            plain = Model.load(model.bundle.folder, backend=model.backend, device=gpu)
+            plain_main = plain.load_main_stream()
+        with closing(plain.chain), closing(plain_main.chain):
+            rows += _rows(plain, plain_main, jobs, has_graphs=False)
+    return rows
+
+
+def show_breakdown(rows: list[dict[str, Any]]) -> None:
+    segments = [f"segment {number + 1}" for number in range(len(rows[0]["segment_ms"]))]
+    names = ["batch", "graphs", "upload", *segments, "host", "cascade", "main", "speed-up"]
+    print("\nMilliseconds per image, with each batch run to its end:")
+    print("".join(f"{name:>10}" for name in names))
+    for row in rows:
+        times = [row["upload_ms"], *row["segment_ms"], row["host_ms"], row["ms"], row["main_ms"]]
+        cells = "".join(f"{time:10.3f}" for time in times)
+        graphs = "yes" if row["cuda_graphs"] else "no"
+        print(f"{row['batch']:10}{graphs:>10}{cells}{row['main_ms'] / row['ms']:9.2f}x")
+
+
+def _rows(
+    model: Model, main: Model, jobs: Sequence[Job], has_graphs: bool
+) -> Iterator[dict[str, Any]]:
+    workspace = model.chain.workspace
+    upload, spent = workspace.upload, dict[str, float]()
+
+    def timed_upload(pixels: Sequence[Pixels]) -> None:
+        started = perf_counter()
+        upload(pixels)
+        # In service the copy is only queued, and its time would fall to the first segment.
+        if isinstance(workspace.device, CudaDevice):
+            workspace.device.synchronize()
+        spent["upload_ms"] += perf_counter() - started
+
+    for size in (size for size in BATCHES if size <= workspace.max_batch):
+        spent = dict.fromkeys(("upload_ms", "ms", "main_ms"), 0.0)
+        with patch.object(workspace, "upload", timed_upload):
+            _seconds(model, [(pixels, (1.0,) * len(p)) for pixels, p in jobs[:1]] * size, size)
+            spent["upload_ms"], busy = 0, list(workspace.busy_seconds)
+            count, endless = 0, cycle(jobs)
+            while count < _MIN_IMAGES or spent["ms"] + spent["main_ms"] < _SECONDS:
+                turn = list(islice(endless, max(BATCHES)))
+                spent["ms"] += _seconds(model, turn, size)
+                spent["main_ms"] += _seconds(main, [(pixels, (0.0,)) for pixels, _ in turn], size)
+                count += len(turn)
+        row = {name: 1000 * seconds / count for name, seconds in spent.items()}
+        segments = [
+            1000 * (a - b) / count for a, b in zip(workspace.busy_seconds, busy, strict=True)
+        ]
+        host = row["ms"] - row["upload_ms"] - sum(segments)
+        yield {
+            "batch": size,
+            "cuda_graphs": has_graphs,
+            **row,
+            "segment_ms": segments,
+            "host_ms": host,
+        }
+
+
+def _seconds(model: Model, jobs: list[Job], size: int) -> float:
+    started = perf_counter()
+    for start in range(0, len(jobs), size):
+        pixels, thresholds = zip(*jobs[start : start + size], strict=True)
+        for row in model.chain.complete(pixels, thresholds):
+            model.predict(row)
+    return perf_counter() - started

@@ -1,0 +1,140 @@
+"""dfbnet against FastAPI, LitServe and Mosec on a CPU. Needs wrk and the `peers` extra."""
+
+import base64
+import json
+import os
+import random
+import shutil
+from collections import defaultdict
+from contextlib import ExitStack
+from itertools import cycle
+from pathlib import Path
+from statistics import median
+from typing import Annotated
+
+import numpy as np
+import typer
+import uvloop
+from matplotlib.figure import Figure
+
+from dfbnet.engines import DfbnetError
+from dfbnet.engines.folders import find_images
+from dfbnet.engines.terminal import run_program, track
+from dfbnet.export import default_bundle
+from raw_http import at_fixed_rate, post
+from rivals.contender import Contender, start
+
+CONNECTIONS = (1, 8, 64)
+PEERS = ("FastAPI", "LitServe", "Mosec")
+# By name: how to start it, and the batch sizes to try. The best counts at each load.
+SERVERS = {
+    "FastAPI": ("on_fastapi", (1,)),
+    "LitServe": ("on_litserve", (1, 8)),
+    "Mosec": ("on_mosec", (1, 8)),
+    "dfbnet --main-only": ("--main-only --device cpu", (1,)),
+    "dfbnet": ("--device cpu", (1,)),
+    "dfbnet, free back end": ("free_backend", (1,)),
+}
+# Of the best peer's throughput.
+_ARRIVAL_SHARE = 0.7
+
+Results = dict[str, dict[int, dict[str, float]]]
+
+
+def requests_for(name: str, images: list[bytes]) -> list[bytes]:
+    if name == "LitServe":
+        bodies = (json.dumps({"image": base64.b64encode(image).decode()}) for image in images)
+        return [
+            post("/classify", body.encode(), "Content-Type: application/json") for body in bodies
+        ]
+    return [post("/classify", image, "Content-Type: application/octet-stream") for image in images]
+
+
+def closed_loop(field: dict[str, list[Contender]], seconds: int, rounds: int) -> Results:
+    runs = defaultdict(list)
+    turns = [
+        (name, number, connections)
+        for _ in range(rounds)
+        for connections in CONNECTIONS
+        for name in field
+        for number in range(len(field[name]))
+    ]
+    for name, number, connections in track(turns, "Loading"):
+        runs[name, number, connections].append(field[name][number].wrk(connections, seconds))
+    results: Results = {name: {} for name in field}
+    for (name, _, connections), found in runs.items():
+        typical = {key: median(run[key] for run in found) for key in found[0]}
+        best = results[name].setdefault(connections, typical)
+        results[name][connections] = max(best, typical, key=lambda run: run["per_second"])
+    return results
+
+
+def open_loop(contenders: list[Contender], rate: float, seconds: int) -> tuple[float, float]:
+    """p50 and p99 in milliseconds, of the batch size with the lower p99."""
+    found = []
+    for contender in contenders:
+        with contender.awake():
+            load = at_fixed_rate(contender.port, cycle(contender.requests), rate, seconds, 64)
+            replies = uvloop.run(load)
+        waits = [wait if reply.status == 200 else np.inf for reply, wait in replies]
+        p50, p99 = 1000 * np.percentile(waits, [50, 99])
+        found.append((float(p50), float(p99)))
+    return min(found, key=lambda pair: pair[1])
+
+
+def draw(results: Results, path: Path) -> None:
+    figure = Figure((7, 4), layout="constrained")
+    axes = figure.subplots()
+    for name, by_load in results.items():
+        if "free" not in name:
+            rates, tails = (
+                [run[key] for run in by_load.values()] for key in ("per_second", "p99_ms")
+            )
+            axes.plot(rates, tails, "o--" if name in PEERS else "o-", label=name)
+    axes.set(xlabel="Images per second", ylabel="p99, ms", yscale="log", xlim=(0, None))
+    axes.set_title("At 1, 8 and 64 connections. Lower and further right is better")
+    axes.legend()
+    figure.savefig(path)
+
+
+def peers(
+    data: Annotated[Path, typer.Option(help="Real images.")],
+    bundle: Annotated[Path | None, typer.Argument(help="By default, the bundled model.")] = None,
+    seconds: Annotated[int, typer.Option(min=1, max=120, help="Of each run.")] = 3,
+    rounds: Annotated[int, typer.Option(min=1, max=20)] = 3,
+    plot: Annotated[Path | None, typer.Option(help="Write a PNG or SVG here.")] = None,
+) -> None:
+    """The load gets the last core, and each server in turn gets all the others."""
+    *cores, last = sorted(os.sched_getaffinity(0))
+    if not cores or not shutil.which("wrk"):
+        raise DfbnetError("this needs two cores, and the program wrk")
+    bundle, paths = (bundle or default_bundle("cpu")).resolve(), find_images(data)
+    images = [path.read_bytes() for path in random.Random(0).sample(paths, min(len(paths), 5000))]
+    with ExitStack() as running:
+        field = {
+            name: [
+                running.enter_context(start(kind, bundle, batch, cores, requests_for(name, images)))
+                for batch in batches
+            ]
+            for name, (kind, batches) in SERVERS.items()
+        }
+        os.sched_setaffinity(0, [last])
+        results = closed_loop(field, seconds, rounds)
+        peak = {name: max(run["per_second"] for run in results[name].values()) for name in field}
+        best = max(peak[name] for name in PEERS)
+        rate = _ARRIVAL_SHARE * best
+        steady = {name: open_loop(field[name], rate, seconds * rounds) for name in field}
+
+    loads = "".join(f"{f'{count} connection(s)':>24}" for count in CONNECTIONS)
+    print(f"{'':22}{loads}{f'at {rate:.0f}/s':>16}{'peak over':>12}")
+    print(f"{'':22}{'      /s  p50 ms  p99 ms' * 3}  p50 ms  p99 ms{'best peer':>12}")
+    for name, by_load in results.items():
+        cells = [run[key] for run in by_load.values() for key in ("per_second", "p50_ms", "p99_ms")]
+        row = "".join(f"{cell:8.1f}" for cell in (*cells, *steady[name]))
+        print(f"{name:22}{row}{peak[name] / best:11.2f}x")
+    if plot:
+        draw(results, plot)
+
+
+if __name__ == "__main__":
+    run_program(lambda: typer.run(peers))

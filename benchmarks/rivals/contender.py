@@ -1,0 +1,87 @@
+"""A server under comparison. It is kept stopped, except while it is measured."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from dfbnet.engines import DfbnetError
+
+_FOLDER = Path(__file__).parent
+_START_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Contender:
+    port: int
+    process_group: int
+    requests: Sequence[bytes]
+
+    @contextmanager
+    def awake(self) -> Iterator[None]:
+        """Idle servers poll, which would take time from the one that is measured."""
+        os.killpg(self.process_group, signal.SIGCONT)
+        self._await_an_answer()
+        yield
+        # Behind whatever the load left in its queue.
+        self._await_an_answer()
+        os.killpg(self.process_group, signal.SIGSTOP)
+
+    def wrk(self, connections: int, seconds: int) -> dict[str, float]:
+        with tempfile.NamedTemporaryFile() as file, self.awake():
+            file.writelines(b"%d\n%b" % (len(request), request) for request in self.requests)
+            file.flush()
+            command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}", "--timeout=60"]
+            command += ["-s", str(_FOLDER / "requests.lua"), f"http://127.0.0.1:{self.port}"]
+            done = subprocess.run([*command, "--", file.name], capture_output=True, check=True)
+        result: dict[str, float] = json.loads(done.stdout.splitlines()[-1])
+        if result["errors"]:
+            raise DfbnetError(f"{result['errors']} requests to port {self.port} failed")
+        return result
+
+    def _await_an_answer(self) -> None:
+        ends = time.monotonic() + _START_SECONDS
+        while time.monotonic() < ends:
+            with suppress(OSError), socket.create_connection(("127.0.0.1", self.port), 60) as link:
+                link.sendall(self.requests[0])
+                if link.recv(12) == b"HTTP/1.1 200":
+                    return
+            time.sleep(0.2)
+        raise DfbnetError(f"the server on port {self.port} does not answer")
+
+
+@contextmanager
+def start(
+    kind: str, bundle: Path, batch: int, cores: Sequence[int], requests: Sequence[bytes]
+) -> Iterator[Contender]:
+    """`kind` is a module of this folder, or flags for `dfbnet serve`."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [sys.executable, "-m", f"rivals.{kind}", bundle, port, len(cores), batch]
+    if kind.startswith("--"):
+        command = [Path(sysconfig.get_path("scripts"), "dfbnet"), "serve", bundle, *kind.split()]
+        command += ["--host", "127.0.0.1", "--port", port, "--threads", len(cores)]
+    process = subprocess.Popen(
+        ["taskset", "-c", ",".join(map(str, cores)), *map(str, command)],
+        cwd=_FOLDER.parent,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    try:
+        contender = Contender(port, process.pid, requests)
+        with contender.awake():
+            pass
+        yield contender
+    finally:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()

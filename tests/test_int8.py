@@ -1,0 +1,89 @@
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+from dfbnet.engines import BackendError, Classifier, DfbnetError
+from dfbnet.engines.bundle import Bundle
+from dfbnet.engines.certificate import Certificate
+from dfbnet.engines.model import Model
+from dfbnet.export import int8
+from dfbnet.export.exporter import export_bundle
+from helpers import build_plans, forcing
+
+
+@pytest.fixture(scope="module")
+def folder(pixels, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("images")
+    for number, image in enumerate(pixels):
+        Image.fromarray(image).save(folder / f"{number}.png")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def exported(checkpoint_file, folder, tmp_path_factory):
+    out = tmp_path_factory.mktemp("int8")
+    with pytest.MonkeyPatch.context() as patch:
+        # An untrained network is often torn between two classes.
+        patch.setattr(int8, "MIN_AGREEMENT", 0.5)
+        return export_bundle(checkpoint_file, out, "int8", data=folder, max_batch=4, device="cpu")
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "tensorrt"])
+def test_each_runtimes_graphs_give_nearly_the_scores_of_fp32(
+    exported, backend, gpu, pixels, scores
+):
+    device = 0 if backend == "tensorrt" else "cpu"
+    with Classifier.load(exported.bundle.folder, backend=backend, device=device) as classifier:
+        for index in range(3):
+            found = [answer.probabilities for answer in classifier.classify(pixels, forcing(index))]
+            assert 1e-4 < np.abs(found - scores[index]).mean() < 0.02
+
+
+def test_the_gpus_graphs_are_as_tensorrt_wants_them(exported, tmp_path):
+    bundle = exported.bundle
+    graph = onnx.load(bundle.path(bundle.manifest.main_stream.file)).graph
+    made_by = {name: node for node in graph.node for name in node.output}
+    constants = {item.name: onnx.numpy_helper.to_array(item) for item in graph.initializer}
+    convolutions = [node for node in graph.node if node.op_type == "Conv"]
+    assert len(convolutions) == 7
+    for source in (made_by[name] for node in convolutions for name in node.input[:2]):
+        zero_point = constants[source.input[2]]
+        assert (source.op_type, zero_point.dtype, zero_point.any()) == (
+            "DequantizeLinear",
+            "int8",
+            0,
+        )
+    assert len(list(bundle.folder.glob("*.onnx"))) == 8
+    build_plans(bundle, tmp_path)
+
+
+def test_a_certificate_covers_only_the_graphs_that_were_calibrated(exported, gpu):
+    bundle, manifest = exported.bundle, exported.bundle.manifest
+    claim = {"risk": "disagreement", "bound": 0.1, "confidence": 0.9, "observed": 0}
+    subject = {
+        name: getattr(manifest, name) for name in ("precision", "preprocessing", "thresholds")
+    }
+    hashes = manifest.segment_hashes(on_cpu=True)
+    certificate = Certificate(**claim, **subject, sample_size=9, tested=9, segments=hashes)
+    bundle.set_defaults(manifest.thresholds, certificate)
+    for device, expected in (("cpu", certificate), (0, None)):
+        model = Model.load(bundle.folder, device=device)
+        model.chain.close()
+        assert model.certificate == expected
+
+
+def test_a_bad_result_is_refused_and_the_old_bundle_stays(
+    checkpoint_file, folder, own_bundle, monkeypatch
+):
+    monkeypatch.setattr(int8, "MIN_AGREEMENT", 1.01)
+    with pytest.raises(DfbnetError, match="exit 1 gives fp32's answer for"):
+        export_bundle(checkpoint_file, own_bundle, "int8", data=folder, device="cpu")
+    assert Bundle.open(own_bundle).manifest.precision == "fp32"
+
+
+def test_what_int8_needs_is_named(checkpoint_file, exported, tmp_path):
+    with pytest.raises(DfbnetError, match="--data"):
+        export_bundle(checkpoint_file, tmp_path, "int8", device="cpu")
+    with pytest.raises(BackendError, match="no int8"):
+        Classifier.load(exported.bundle.folder, backend="torch", device="cpu")
