@@ -1,6 +1,7 @@
 """An HTTP client for loopback that is light enough to share a machine with the server."""
 
 import asyncio
+import gc
 import re
 from collections.abc import Awaitable, Iterator
 from contextlib import suppress
@@ -68,6 +69,8 @@ async def at_fixed_rate(
             connection.close()
             idle.put_nowait(await Connection.open(port))
 
+    # A collection over all the replies so far would be counted as the server's delay.
+    gc.disable()
     started = perf_counter()
     sent: list[Awaitable[tuple[Reply, float]]] = []
     for number in range(int(rate * seconds)):
@@ -75,6 +78,7 @@ async def at_fixed_rate(
             await asyncio.sleep(max(early, 0.002))
         sent.append(asyncio.create_task(one(started + number / rate)))
     replies = await asyncio.gather(*sent)
+    gc.enable()
     while not idle.empty():
         idle.get_nowait().close()
     return replies

@@ -122,8 +122,8 @@ def in_process(model, scenario, **settings):
     async def main():
         app = create_app([model], Settings(bundles=[model.bundle.folder], **settings))
         client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test")
-        client.app, client.service = app, app.state.service
-        async with app.router.lifespan_context(app), client:
+        client.app, client.service = app, app.service
+        async with app.service.running(), client:
             return await asyncio.wait_for(scenario(client), 60)
 
     return asyncio.run(main())

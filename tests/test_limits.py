@@ -117,9 +117,9 @@ def test_work_is_refused_once_it_could_not_meet_the_deadline():
         with admission.working_on(255), admission.working_on(1):
             now += 25.6
         now += 60
-    with admission.working_on(400), admission.admit(0):
+    with admission.working_on(300), admission.admit(0):
         pass
-    with admission.working_on(600), pytest.raises(OverloadedError, match="deadline"):
+    with admission.working_on(370), pytest.raises(OverloadedError, match="deadline"):
         admission.admit(0)
 
 
@@ -249,3 +249,18 @@ def test_metrics_count_what_happened(bundle, png):
     assert {key: found[key] for key in expected} == expected
     # The last segment: a 3x3 to 16 maps of 6x6, another on those, the shortcut and the classifier.
     assert others[-1] == 36 * 16 * (9 * 12 + 9 * 16 + 12) + 16 * 6
+
+
+def test_a_fault_of_ours_is_a_json_500_that_names_its_log_line(bundle, png, monkeypatch, caplog):
+    model = Model.load(bundle)
+    monkeypatch.setattr(Model, "predict", lambda *_: 1 / 0)
+
+    async def scenario(client):
+        return [
+            await client.post(url, files={"file": png}) for url in ("/classify", "/classify/batch")
+        ]
+
+    for response in in_process(model, scenario):
+        assert response.status_code == 500
+        assert response.headers["x-request-id"] in response.json()["error"]["message"]
+    assert "ZeroDivisionError" in caplog.text

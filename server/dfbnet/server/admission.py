@@ -11,7 +11,7 @@ from dfbnet.server.settings import MIB, Limits
 # The pace is an average over about this many requests.
 _MEMORY = 64
 # The share of the deadline that the expected wait may take. The rest absorbs a wrong guess.
-_PLANNED = 0.5
+_PLANNED = 1 / 3
 
 
 class Admission:

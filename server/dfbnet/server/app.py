@@ -34,9 +34,7 @@ _compact = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 router = APIRouter()
 
 
-def create_app(
-    models: Sequence[Model], settings: Settings, reload_on_sighup: bool = False
-) -> FastAPI:
+def create_app(models: Sequence[Model], settings: Settings, reload_on_sighup: bool = False) -> Gate:
     """The application takes over the models, and closes them when it shuts down."""
     service = Service(models, settings)
 
@@ -61,9 +59,8 @@ def create_app(
     app.include_router(router)
     app.include_router(kserve.router)
     app.mount("/page", StaticFiles(directory=_PAGE))
-    app.add_middleware(Gate, service=service)
     handle_errors(app)
-    return app
+    return Gate(app, service, classify)
 
 
 @router.post(

@@ -9,7 +9,6 @@ import numpy as np
 from fastapi import Request
 from pydantic import BaseModel
 from starlette.concurrency import run_in_threadpool
-from starlette.requests import ClientDisconnect
 
 from dfbnet.server.errors import BadRequestError, ClientGoneError, TooLargeError, UploadTimeoutError
 from dfbnet.server.settings import MIB, Limits
@@ -41,19 +40,18 @@ async def read_body(request: Request, limits: Limits) -> bytes:
 async def body_chunks(request: Request, limits: Limits) -> AsyncGenerator[bytes, None]:
     """A chunked body declares no length, so it is counted as it comes."""
     ends = asyncio.get_running_loop().time() + limits.upload_timeout
-    received, stream = 0, request.stream()
-    while True:
+    received, more = 0, True
+    while more:
         try:
             async with asyncio.timeout_at(ends):
-                chunk = await anext(stream, None)
+                message = await request.receive()
         except TimeoutError:
             raise UploadTimeoutError(
                 f"the body did not arrive within {limits.upload_timeout:g} s"
             ) from None
-        except ClientDisconnect:
-            raise ClientGoneError("the upload was cut short") from None
-        if chunk is None:
-            return
+        if message["type"] == "http.disconnect":
+            raise ClientGoneError("the upload was cut short")
+        chunk, more = message.get("body", b""), message.get("more_body", False)
         received += len(chunk)
         if received > limits.max_body_mib * MIB:
             raise too_large(limits)

@@ -1,7 +1,9 @@
 """`dfbnet serve`."""
 
+import gc
 import logging
 import signal
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,6 +18,7 @@ from dfbnet.server.settings import Limits, Settings
 log = logging.getLogger(__name__)
 
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
+_SWITCH_SECONDS = 0.0002
 _DEFAULT = Limits()
 
 
@@ -92,7 +95,20 @@ def _run(settings: Settings, host: str, port: int) -> None:
     from dfbnet.server.fleet import load_models
     from dfbnet.server.protocol import Protocol
 
+    # Else each full collection walks every imported module, and stalls all requests meanwhile.
+    gc.freeze()
     app = create_app(load_models(settings), settings, reload_on_sighup=True)
+    # The chain needs the GIL for a moment after each launch, and must not wait 5 ms for it.
+    sys.setswitchinterval(_SWITCH_SECONDS)
     logs: dict[str, Any] = {"log_config": None} if settings.log_json else {}
     # A log line per request would cost a good part of what an early exit saves.
-    uvicorn.run(app, host=host, port=port, http=Protocol, ws="none", access_log=False, **logs)
+    uvicorn.run(
+        app,
+        host=host,
+        port=port,
+        http=Protocol,
+        ws="none",
+        proxy_headers=False,
+        access_log=False,
+        **logs,
+    )

@@ -75,6 +75,7 @@ def error_response(path: str, error: DfbnetError) -> JSONResponse:
 def handle_errors(app: FastAPI) -> None:
     app.exception_handler(DfbnetError)(_ours)
     app.exception_handler(HTTPException)(_routing)
+    app.exception_handler(Exception)(_unexpected)
 
 
 def _body(path: str, problem: dict[str, str]) -> dict[str, object]:
@@ -86,6 +87,11 @@ def _body(path: str, problem: dict[str, str]) -> dict[str, object]:
 
 async def _ours(request: Request, error: DfbnetError) -> JSONResponse:
     return error_response(request.scope["path"], error)
+
+
+async def _unexpected(_: Request, error: Exception) -> JSONResponse:
+    """The gate logs it and answers, with the request's id."""
+    raise error
 
 
 async def _routing(request: Request, error: HTTPException) -> JSONResponse:

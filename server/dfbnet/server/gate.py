@@ -1,16 +1,18 @@
 """What every request passes first: its id, the API key and admission. And last, its record.
 
-It is plain ASGI, ahead of the router, so that refusing a request costs far less than serving it.
+It is plain ASGI around FastAPI, so that refusing a request costs far less than serving it.
 """
 
 import hmac
 import logging
 import random
 import re
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from time import perf_counter
 
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from fastapi import FastAPI, Request, Response
+from starlette.types import Message, Receive, Scope, Send
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.server.body import too_large
@@ -27,9 +29,14 @@ _COUNTED_ROUTES = {"/classify", "/classify/batch", "/model", "/metrics"}
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, service: Service) -> None:
+    """`classify` is called directly: for a small image, FastAPI's layers are a cost that shows."""
+
+    def __init__(
+        self, app: FastAPI, service: Service, classify: Callable[[Request], Awaitable[Response]]
+    ) -> None:
         self._app = app
-        self._service = service
+        self._classify = classify
+        self.service = service
         self._settings = service.settings
         key = service.settings.api_key
         self._key = key.get_secret_value().encode() if key else None
@@ -56,9 +63,14 @@ class Gate:
             with ExitStack() as held:
                 self._check_key(path.removeprefix(scope.get("root_path", "")), headers)
                 if scope["method"] == "POST":
-                    place = self._service.admission.admit(self._declared_bytes(headers))
+                    place = self.service.admission.admit(self._declared_bytes(headers))
                     scope["dfbnet.place"] = held.enter_context(place)
-                await self._app(scope, receive, send_with_id)
+                if (scope["method"], path) == ("POST", "/classify"):
+                    scope["app"] = self._app
+                    response = await self._classify(Request(scope, receive))
+                    await response(scope, receive, send_with_id)
+                else:
+                    await self._app(scope, receive, send_with_id)
         except Exception as error:
             if not isinstance(error, DfbnetError):
                 log.exception("Request failed", extra={"request_id": request_id.decode()})
@@ -84,7 +96,7 @@ class Gate:
         path = scope["path"]
         # Paths are the client's to choose, and a metric's labels must be few.
         route = path if path in _COUNTED_ROUTES else "/v2" if path.startswith("/v2") else "other"
-        self._service.tally.requests[route, str(status)] += 1
+        self.service.tally.requests[route, str(status)] += 1
         if self._settings.log_json:
             fields = {"request_id": request_id.decode(), "method": scope["method"], "path": path}
             log.info("Request", extra={**fields, "status": status, "ms": round(seconds * 1000, 3)})

@@ -6,12 +6,12 @@ serve run dfbnet.server.ray_serve:application bundles=/models/bundle replicas=4
 import os
 from typing import Any
 
-from fastapi import FastAPI
 from pydantic import Field, PositiveInt, field_validator
 from ray import serve
 
 from dfbnet.server.app import create_app
 from dfbnet.server.fleet import load_models
+from dfbnet.server.gate import Gate
 from dfbnet.server.settings import Settings
 
 __all__ = ["application"]
@@ -31,12 +31,12 @@ class Replica:
     def __init__(self, settings: Settings) -> None:
         self._app = create_app(load_models(settings), settings)
 
-    def __serve_build_asgi_app__(self) -> FastAPI:
+    def __serve_build_asgi_app__(self) -> Gate:
         return self._app
 
     async def check_health(self) -> None:
         """Ray replaces a replica for which this raises."""
-        self._app.state.service.fleet.check_health()
+        self._app.service.fleet.check_health()
 
 
 def application(arguments: dict[str, Any]) -> Any:
