@@ -84,8 +84,8 @@ def load_images(
 
 
 def race(cascade: Arm, main: Arm, images: list[Pixels]) -> None:
-    closed = (1.0,) * len(cascade.model.thresholds)
     for arm in (cascade, main):
+        closed = (1.0,) * len(arm.model.thresholds)
         for _ in range(WARM_UP_RUNS):
             arm.classifier.classify(images[:1], closed)
     runs = images * -(-MIN_RUNS // len(images))
@@ -107,6 +107,7 @@ def summarise(cascade: Arm, main: Arm, count: int, truth: Classes | None) -> dic
         "threads": device.threads if isinstance(device, HostDevice) else 1,
         "thresholds": model.thresholds,
         "images": count,
+        "baseline": "main stream" if main.model.main_only else "other bundle",
         **cascade.milliseconds(""),
         **main.milliseconds("main_"),
         "speedup": sum(main.seconds) / sum(cascade.seconds),
@@ -131,7 +132,7 @@ def show(report: dict[str, Any]) -> None:
         "{images} images\n".format(**report)
     )
     print(f"{'':12}{'mean ms':>9}{'p50 ms':>9}{'p99 ms':>9}{'error':>9}")
-    for name, prefix in (("main stream", "main_"), ("cascade", "")):
+    for name, prefix in ((report["baseline"], "main_"), ("cascade", "")):
         times = "".join(f"{report[prefix + key]:9.3f}" for key in ("ms", "p50_ms", "p99_ms"))
         error = report[f"{prefix}error"]
         print(f"{name:12}{times}{'-' if error is None else f'{error:.2%}':>9}")
@@ -146,6 +147,8 @@ def show(report: dict[str, Any]) -> None:
         low, high = (100 * end for end in report["error_difference_interval"])
         middle = 100 * (report["error"] - report["main_error"])
         print(f"Added error     {middle:+.2f} points (paired 95%: {low:+.2f} to {high:+.2f})")
+    if report["batches"]:
+        show_breakdown(report["batches"])
 
 
 def latency(
@@ -154,6 +157,9 @@ def latency(
     ] = None,
     data: Annotated[Path | None, typer.Option(help="Images; in class folders for errors.")] = None,
     thresholds: options.ThresholdsOption = None,
+    against: Annotated[
+        Path | None, typer.Option(help="Another bundle's cascade, in the main stream's place.")
+    ] = None,
     paper: Annotated[
         bool, typer.Option("--paper", help="Time the paper's network, with its exit ratios.")
     ] = False,
@@ -165,13 +171,20 @@ def latency(
 ) -> None:
     """Time the cascade against the main stream alone, interleaved in one run."""
     place = options.parse_device(device)
-    if paper and (bundle or data or thresholds):
-        raise DfbnetError("--paper takes no bundle, --data or --thresholds")
+    if paper and (bundle or data or thresholds or against):
+        raise DfbnetError("--paper takes no bundle, --data, --thresholds or --against")
     folder = paper_bundle(place) if paper else bundle or default_bundle(place)
     model = Model.load(
         folder, backend=backend, device=place, threads=threads, thresholds=thresholds
     )
-    cascade, main = Arm(model), Arm(model.load_main_stream())
+    if against:
+        baseline = Model.load(against, backend=backend, device=place, threads=threads)
+        mine, theirs = model.bundle.manifest, baseline.bundle.manifest
+        if (mine.labels, mine.preprocessing) != (theirs.labels, theirs.preprocessing):
+            raise DfbnetError("--against needs a bundle with the same labels and preprocessing")
+    else:
+        baseline = model.load_main_stream()
+    cascade, main = Arm(model), Arm(baseline)
     images, truth = load_images(data or SAMPLES, model.bundle.manifest, no_labels)
     if paper:
         rows = breakdown(model, main.model, imposed_jobs(images[0]))
@@ -184,12 +197,11 @@ def latency(
     report = summarise(cascade, main, len(images), truth)
     mixed = np.random.default_rng(0).permutation(len(images))
     jobs = [(images[row], model.thresholds) for row in mixed]
-    report["batches"] = breakdown(model, main.model, jobs)
+    report["batches"] = [] if against else breakdown(model, main.model, jobs)
     if as_json:
         print(json.dumps(report, indent=2))
     else:
         show(report)
-        show_breakdown(report["batches"])
     if data is None:
         log.warning(
             "A few sample images show no accuracy, nor the mix of exits that your traffic would "

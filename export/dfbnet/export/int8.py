@@ -128,12 +128,12 @@ def _quantise_graph(exact: Bundle, graph: Graph, before: Sequence[Graph], pixels
         reader: Any = SimpleNamespace(get_next=lambda batches=batches: next(batches, None))
         with tempfile.TemporaryDirectory() as scratch:
             path = Path(scratch, "graph.onnx")
-            # It advises on the root logger about steps that our graphs do not need.
-            logging.disable(logging.WARNING)
+            # It advises on the root logger, and gives that a handler if it has none.
+            logging.root.addHandler(silence := logging.NullHandler())
             try:
                 quantize_static(exact.path(graph.file), path, reader, per_channel=True, **options)
             finally:
-                logging.disable(logging.NOTSET)
+                logging.root.removeHandler(silence)
             files.append(store(exact.folder, name, ".onnx", path.read_bytes()))
     return graph.model_copy(update={"file": files[0], "cpu_file": files[1]})
 

@@ -2,7 +2,7 @@
 
 Its layers stay frozen, and only the classifier is fitted to the main stream's logits, by ridge
 regression. That needs few images. It also keeps what the network knows of classes that are not
-among them, so that it does not take such a photo for one of those that are.
+among them, so that it seldom takes such a photo for one of those that are.
 """
 
 import logging
