@@ -108,7 +108,8 @@ def test_imagenet_has_readable_labels_and_wordnet_folders():
 
 
 @pytest.mark.parametrize(
-    "content", [b"cat\ncaf\xc3\xa9 au lait", b"\xef\xbb\xbfcat \r\ncaf\xc3\xa9 au lait\r\n\r\n"]
+    "content",
+    [b"cat\ncaf\xc3\xa9\xc2\xa0au lait", b"\xef\xbb\xbfcat \r\ncaf\xc3\xa9 au lait\r\n\r\n"],
 )
 def test_labels_as_people_save_them(content, tmp_path):
     (tmp_path / "labels.txt").write_bytes(content)

@@ -35,7 +35,8 @@ def read_labels(path: Path, classes: int) -> tuple[str, ...]:
         raise DfbnetError(f"{path} is not UTF-8 text; save it as UTF-8") from error
     if "\0" in text:
         raise DfbnetError(f"{path} is not UTF-8 text; save it as UTF-8")
-    labels = tuple(filter(None, map(str.strip, text.split("\n"))))
+    # Text pasted from a page has no-break spaces, which no folder's name would match.
+    labels = tuple(" ".join(words) for words in map(str.split, text.split("\n")) if words)
     if len(labels) != classes:
         raise DfbnetError(
             f"{path} has {len(labels)} labels, and the model has {classes} classes; "
