@@ -23,6 +23,7 @@ def train(
     recipe = find_preset(preset)
     recipe = recipe.with_epochs(epochs or recipe.epochs)
 
-    from dfbnet.models import trainer, training
+    from dfbnet.models import trainer, training, tuning
 
+    tuning.tune_process()
     training.train(recipe, data, out, resume, trainer.Hardware(workers, mixed_precision))

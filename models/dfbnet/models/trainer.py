@@ -21,7 +21,6 @@ from dfbnet.models.optimisers import make_optimisers
 from dfbnet.models.recipe import Phase, Preset
 from dfbnet.models.resume import ResumeFile
 from dfbnet.models.team import Team
-from dfbnet.models.tuning import tune_process
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +62,6 @@ class Trainer:
                 f"batch norm needs 2 images in each of {team.size} process(es), and a batch has "
                 f"{len(training) // self._steps}; use more images, or a larger batch_size"
             )
-        tune_process()
         torch.manual_seed(preset.seed)
         self.network = build_network(
             preset.architecture, len(training.labels), preset.preprocessing

@@ -1,4 +1,4 @@
-"""Process-wide settings that make long PyTorch jobs faster."""
+"""Process-wide settings that make long PyTorch jobs faster. Only a command may set them."""
 
 import ctypes
 import platform

@@ -53,19 +53,21 @@ class TensorRtBackend:
             _require(laid_out == tensor_format(trt, buffer.spec), f"keep the layout of {name}")
             _require(context.set_tensor_address(name, buffer.address), f"bind {name}")
 
+        if graphs_wanted():
+            return capture(self._device, lambda: _enqueue(context, stream))
         # Found by its number, so that no launch keeps a context alive past its engine.
         number = len(self._contexts) - 1
-
-        def launch() -> None:
-            _require(self._contexts[number].execute_async_v3(stream), "launch")
-
-        return capture(self._device, launch) if graphs_wanted() else launch
+        return lambda: _enqueue(self._contexts[number], stream)
 
     def _release(self) -> None:
         # Each must go before the thing that made it.
         self._contexts.clear()
         self._engines.clear()
         self._runtime = None
+
+
+def _enqueue(context: Any, stream: int) -> None:
+    _require(context.execute_async_v3(stream), "launch")
 
 
 def _require(succeeded: bool, action: str) -> None:

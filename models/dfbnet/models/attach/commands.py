@@ -39,7 +39,9 @@ def attach(
     from dfbnet.models.attach.pretrained import load_pretrained
     from dfbnet.models.attach.summary import summarise
     from dfbnet.models.checkpoint import prepare_to_write
+    from dfbnet.models.tuning import tune_process
 
+    tune_process()
     prepare_to_write(out)
     if weights and out.resolve() == weights.resolve():
         raise DfbnetError("--out is the --weights file, which would be lost; choose another")

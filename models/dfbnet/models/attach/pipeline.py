@@ -22,7 +22,6 @@ from dfbnet.models.attach.traffic import read_traffic
 from dfbnet.models.capture import capture
 from dfbnet.models.checkpoint import Checkpoint
 from dfbnet.models.interpreter import Interpreter
-from dfbnet.models.tuning import tune_process
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +45,6 @@ def attach_exits(
     branch_from: Pretrained | None = None,
     epochs: int = 12,
 ) -> Attached:
-    tune_process()
     teacher = Teacher(model)
     labels, aliases = choose_labels(teacher.classes, labels_file, model.labels)
     forks = [] if branch_from else choose_forks(teacher)
