@@ -53,21 +53,20 @@ class TensorRtBackend:
             _require(laid_out == tensor_format(trt, buffer.spec), f"keep the layout of {name}")
             _require(context.set_tensor_address(name, buffer.address), f"bind {name}")
 
+        def enqueue(prepared: Any) -> None:
+            _require(prepared.execute_async_v3(stream), "launch")
+
         if graphs_wanted():
-            return capture(self._device, lambda: _enqueue(context, stream))
+            return capture(self._device, lambda: enqueue(context))
         # Found by its number, so that no launch keeps a context alive past its engine.
         number = len(self._contexts) - 1
-        return lambda: _enqueue(self._contexts[number], stream)
+        return lambda: enqueue(self._contexts[number])
 
     def _release(self) -> None:
         # Each must go before the thing that made it.
         self._contexts.clear()
         self._engines.clear()
         self._runtime = None
-
-
-def _enqueue(context: Any, stream: int) -> None:
-    _require(context.execute_async_v3(stream), "launch")
 
 
 def _require(succeeded: bool, action: str) -> None:
