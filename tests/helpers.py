@@ -127,3 +127,9 @@ def in_process(model, scenario, **settings):
             return await asyncio.wait_for(scenario(client), 60)
 
     return asyncio.run(main())
+
+
+def save_images(images, folder):
+    for number, image in enumerate(images):
+        (folder / f"{number}.png").write_bytes(encode(image))
+    return folder

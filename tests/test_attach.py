@@ -23,7 +23,7 @@ from dfbnet.models.attach.summary import summarise
 from dfbnet.models.attach.teacher import Teacher
 from dfbnet.models.checkpoint import Checkpoint
 from dfbnet.models.network import Normalise
-from helpers import build_plans, reference_scores, run, with_real_statistics
+from helpers import build_plans, reference_scores, run, save_images, with_real_statistics
 
 RECIPE = Preprocessing(size=32, mean=(0.5, 0.5, 0.5), std=(0.25, 0.25, 0.25))
 
@@ -41,10 +41,7 @@ def photos():
 
 @pytest.fixture(scope="module")
 def folder(photos, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("traffic")
-    for number, pixels in enumerate(photos):
-        Image.fromarray(pixels).save(folder / f"{number}.png")
-    return folder
+    return save_images(photos, tmp_path_factory.mktemp("traffic"))
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,6 @@
 import numpy as np
 import onnx
 import pytest
-from PIL import Image
 
 from dfbnet.engines import BackendError, Classifier, DfbnetError
 from dfbnet.engines.bundle import Bundle
@@ -9,15 +8,12 @@ from dfbnet.engines.certificate import Certificate
 from dfbnet.engines.model import Model
 from dfbnet.export import int8
 from dfbnet.export.exporter import export_bundle
-from helpers import build_plans, forcing
+from helpers import build_plans, forcing, save_images
 
 
 @pytest.fixture(scope="module")
 def folder(pixels, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("images")
-    for number, image in enumerate(pixels):
-        Image.fromarray(image).save(folder / f"{number}.png")
-    return folder
+    return save_images(pixels, tmp_path_factory.mktemp("images"))
 
 
 @pytest.fixture(scope="module")

@@ -9,9 +9,10 @@ from typing import Self
 from PIL import Image
 
 from dfbnet.engines.backends.selection import DeviceChoice
+from dfbnet.engines.decoding import CHUNK
 from dfbnet.engines.errors import ImageError
 from dfbnet.engines.images import ImageSource, to_pixels
-from dfbnet.engines.model import CHUNK, Model
+from dfbnet.engines.model import Model
 from dfbnet.engines.prediction import Prediction
 from dfbnet.engines.thresholds import Thresholds, ThresholdsLike
 

@@ -3,25 +3,21 @@
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from dfbnet.engines.backends.host import HostDevice, usable_cores
+from dfbnet.engines.backends.host import HostDevice
 from dfbnet.engines.backends.selection import DeviceChoice, open_chain
 from dfbnet.engines.bundle import Bundle
 from dfbnet.engines.certificate import Certificate
 from dfbnet.engines.chain import Chain, Row
+from dfbnet.engines.decoding import decode_files
 from dfbnet.engines.errors import ImageError, ThresholdError
-from dfbnet.engines.images import Pixels, to_pixels
 from dfbnet.engines.prediction import Prediction
 from dfbnet.engines.thresholds import Thresholds, ThresholdsLike, leaving_at, resolve_thresholds
 
 log = logging.getLogger(__name__)
-
-# Images decoded ahead of the chain: enough to fill the deeper batches, in bounded memory.
-CHUNK = 256
 
 
 @dataclass(frozen=True)
@@ -78,11 +74,9 @@ class Model:
     @property
     def certificate(self) -> Certificate | None:
         found = self.bundle.manifest.certificate
-        holds = found and (found.thresholds, found.segments) == (
-            self.thresholds,
-            self.segment_hashes,
-        )
-        return found if holds else None
+        if found is None or found.segments != self.segment_hashes:
+            return None
+        return found if found.thresholds == self.thresholds else None
 
     @property
     def device(self) -> str:
@@ -96,21 +90,11 @@ class Model:
 
     def run_files(self, paths: Sequence[Path], thresholds: Thresholds) -> Iterator[Row]:
         """A finished row per file, in order. That of an unreadable file holds the error."""
-        preprocessing = self.bundle.manifest.preprocessing
-
-        def decode(path: Path) -> Pixels | ImageError:
-            try:
-                return to_pixels(path, preprocessing)
-            except ImageError as error:
-                return error.bare()
-
-        with ThreadPoolExecutor(usable_cores()) as decoders:
-            for start in range(0, len(paths), CHUNK):
-                decoded = list(decoders.map(decode, paths[start : start + CHUNK]))
-                pixels = [item for item in decoded if not isinstance(item, ImageError)]
-                rows = iter(self.chain.complete(pixels, [thresholds] * len(pixels)))
-                for item in decoded:
-                    yield Row.failed(item) if isinstance(item, ImageError) else next(rows)
+        for decoded in decode_files(paths, self.bundle.manifest.preprocessing):
+            pixels = [item for item in decoded if not isinstance(item, ImageError)]
+            rows = iter(self.chain.complete(pixels, [thresholds] * len(pixels)))
+            for item in decoded:
+                yield Row.failed(item) if isinstance(item, ImageError) else next(rows)
 
     def predict(self, row: Row) -> Prediction:
         """The answer of a finished row."""

@@ -20,7 +20,7 @@ from dfbnet.engines.bundle import Bundle
 from dfbnet.engines.decision import Scores
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.folders import find_images
-from dfbnet.engines.images import Pixels, to_pixels
+from dfbnet.engines.images import Pixels
 from dfbnet.engines.manifest import Graph, Manifest, StoredFile
 from dfbnet.engines.probes import Probes
 from dfbnet.engines.schema import Preprocessing
@@ -47,12 +47,12 @@ class Quantised:
 def sample_images(folder: Path, preprocessing: Preprocessing) -> Pixels:
     paths = find_images(folder)
     shuffled = [paths[index] for index in np.random.default_rng(0).permutation(len(paths))]
-    chosen = [path for path, _ in islice(readable_images(shuffled, preprocessing), MAX_IMAGES)]
+    chosen = [pixels for _, pixels in islice(readable_images(shuffled, preprocessing), MAX_IMAGES)]
     if len(chosen) < MIN_IMAGES:
         raise DfbnetError(
             f"int8 needs {MIN_IMAGES} readable images, and {folder} has {len(chosen)}"
         )
-    return np.stack([to_pixels(path, preprocessing) for path in chosen])
+    return np.stack(chosen)
 
 
 def quantise(exact: Bundle, pixels: Pixels) -> Quantised:

@@ -3,8 +3,8 @@
 import hashlib
 import logging
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Self
 
@@ -13,12 +13,11 @@ import torch
 from torch import Tensor
 from torch.utils import data
 
-from dfbnet.engines.backends.host import usable_cores
+from dfbnet.engines.decoding import decode_files
 from dfbnet.engines.errors import DfbnetError, ImageError
 from dfbnet.engines.folders import class_folders, find_images
 from dfbnet.engines.identity import digest
-from dfbnet.engines.images import to_pixels
-from dfbnet.engines.model import CHUNK
+from dfbnet.engines.images import Pixels, to_pixels
 from dfbnet.engines.schema import Preprocessing
 from dfbnet.engines.terminal import track
 
@@ -95,7 +94,9 @@ def load_dataset(folder: Path, preprocessing: Preprocessing) -> Dataset:
     if len(ids) < 2:
         raise DfbnetError(f"{folder} needs one folder of images per class, and at least two")
     name_of = dict(zip(paths, names, strict=True))
-    readable = dict(readable_images(paths, preprocessing))
+    readable = {
+        path: digest(pixels.tobytes()) for path, pixels in readable_images(paths, preprocessing)
+    }
     if not readable:
         raise DfbnetError(f"no image in {folder} can be read")
     classes = torch.tensor([ids[name_of[path]] for path in readable])
@@ -106,23 +107,14 @@ def load_dataset(folder: Path, preprocessing: Preprocessing) -> Dataset:
 
 def readable_images(
     paths: Sequence[Path], preprocessing: Preprocessing
-) -> Iterator[tuple[Path, int]]:
-    """Each with the digest of its pixels. A bad file is named now, not hours into a run."""
-
-    def read(path: Path) -> int | ImageError:
-        try:
-            return digest(to_pixels(path, preprocessing).tobytes())
-        except ImageError as error:
-            return error.bare()
-
-    with ThreadPoolExecutor(usable_cores()) as decoders:
-        for start in track(range(0, len(paths), CHUNK), "Reading images"):
-            chunk = paths[start : start + CHUNK]
-            for path, result in zip(chunk, decoders.map(read, chunk), strict=True):
-                if isinstance(result, ImageError):
-                    log.warning("Skipped %s: %s", path, result)
-                else:
-                    yield path, result
+) -> Iterator[tuple[Path, Pixels]]:
+    """A bad file is named now, not hours into a run."""
+    decoded = chain.from_iterable(decode_files(paths, preprocessing))
+    for path, result in zip(track(paths, "Reading images"), decoded, strict=True):
+        if isinstance(result, ImageError):
+            log.warning("Skipped %s: %s", path, result)
+        else:
+            yield path, result
 
 
 def _is_class_folder(folder: Path) -> bool:

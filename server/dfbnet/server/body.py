@@ -24,8 +24,9 @@ _BRACKET_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 
 
-def too_large(limits: Limits) -> TooLargeError:
-    return TooLargeError(f"the body is over {limits.max_body_mib:g} MiB; send smaller images")
+def check_body_size(size: int, limits: Limits) -> None:
+    if size > limits.max_body_mib * MIB:
+        raise TooLargeError(f"the body is over {limits.max_body_mib:g} MiB; send smaller images")
 
 
 def check_image_count(count: int, limits: Limits) -> None:
@@ -53,8 +54,7 @@ async def body_chunks(request: Request, limits: Limits) -> AsyncGenerator[bytes,
             raise ClientGoneError("the upload was cut short")
         chunk, more = message.get("body", b""), message.get("more_body", False)
         received += len(chunk)
-        if received > limits.max_body_mib * MIB:
-            raise too_large(limits)
+        check_body_size(received, limits)
         request.scope["dfbnet.place"].grow(bytes_=received)
         yield chunk
 

@@ -15,10 +15,9 @@ from fastapi import FastAPI, Request, Response
 from starlette.types import Message, Receive, Scope, Send
 
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.server.body import too_large
+from dfbnet.server.body import check_body_size
 from dfbnet.server.errors import UnauthorisedError, error_response
 from dfbnet.server.service import Service
-from dfbnet.server.settings import MIB
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +62,9 @@ class Gate:
             with ExitStack() as held:
                 self._check_key(path.removeprefix(scope.get("root_path", "")), headers)
                 if scope["method"] == "POST":
-                    place = self.service.admission.admit(self._declared_bytes(headers))
+                    declared = int(headers.get(b"content-length", 0))
+                    check_body_size(declared, self._settings)
+                    place = self.service.admission.admit(declared)
                     scope["dfbnet.place"] = held.enter_context(place)
                 if (scope["method"], path) == ("POST", "/classify"):
                     scope["app"] = self._app
@@ -85,12 +86,6 @@ class Gate:
         offered = (headers.get(b"x-api-key", b""), token if scheme.lower() == b"bearer" else b"")
         if not any(hmac.compare_digest(item.strip(), self._key) for item in offered):
             raise UnauthorisedError("send the API key as `Authorization: Bearer KEY`")
-
-    def _declared_bytes(self, headers: dict[bytes, bytes]) -> int:
-        declared = int(headers.get(b"content-length", 0))
-        if declared > self._settings.max_body_mib * MIB:
-            raise too_large(self._settings)
-        return declared
 
     def _record(self, scope: Scope, status: int, request_id: bytes, seconds: float) -> None:
         path = scope["path"]

@@ -15,7 +15,7 @@ from starlette.concurrency import run_in_threadpool
 from dfbnet.engines.errors import DfbnetError, first_problem
 from dfbnet.engines.manifest import Manifest
 from dfbnet.engines.prediction import Prediction
-from dfbnet.server.body import check_image_count, parse_json, read_body, too_large
+from dfbnet.server.body import check_body_size, check_image_count, parse_json, read_body
 from dfbnet.server.errors import BadRequestError, UnknownModelError
 from dfbnet.server.openapi import inlined_schema
 from dfbnet.server.service import Outcome, service_of
@@ -150,8 +150,7 @@ def _inflate(body: bytes, limits: Limits) -> bytes:
         inflated = zlib.decompressobj(32 + zlib.MAX_WBITS).decompress(body, limit + 1)
     except zlib.error as error:
         raise BadRequestError(f"the body cannot be decompressed: {error}") from error
-    if len(inflated) > limit:
-        raise too_large(limits)
+    check_body_size(len(inflated), limits)
     return inflated
 
 

@@ -1,6 +1,5 @@
 """From a pretrained model and a folder of images to a checkpoint with exits."""
 
-import logging
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -22,8 +21,6 @@ from dfbnet.models.attach.traffic import read_traffic
 from dfbnet.models.capture import capture
 from dfbnet.models.checkpoint import Checkpoint
 from dfbnet.models.interpreter import Interpreter
-
-log = logging.getLogger(__name__)
 
 # Below this, the gain is within the error of the estimate.
 _WORTHWHILE = 1.1

@@ -34,7 +34,7 @@ def read_traffic(folder: Path, preprocessing: Preprocessing) -> Traffic:
     distinct: dict[int, Path] = {}
     unread = 0
     for path, pixels in readable_images(shuffled, preprocessing):
-        distinct.setdefault(pixels, path)
+        distinct.setdefault(digest(pixels.tobytes()), path)
         if len(distinct) == 2 * MAX_USED:
             unread = len(paths) - 1 - shuffled.index(path)
             break
