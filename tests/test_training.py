@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -105,6 +107,7 @@ main()
 OWN_PRESET = """
 base = "cifar10"
 batch_size = 12
+hard_share = 0.5
 phases = [
     {trains = "main stream", epochs = 2, learning_rate = 0.05},
     {trains = "all exits", epochs = 4, learning_rate = 0.05},
@@ -152,6 +155,25 @@ def test_a_phase_for_the_branches_leaves_the_main_stream_alone(data, tmp_path):
     assert changed == {"heads.0", "heads.1"}
 
 
+def test_training_can_start_from_a_checkpoint_of_the_same_network(data, tmp_path):
+    first, second = tmp_path / "first.safetensors", tmp_path / "second.safetensors"
+    training.train(preset(), data, first)
+    idle = preset(name="idle", phases=(Phase(trains="branches", epochs=1, learning_rate=1e-9),))
+    training.train(idle, data, second, start_from=first)
+    before, after = Checkpoint.load(first), Checkpoint.load(second)
+    torch.testing.assert_close(
+        before.network.stages.state_dict(), after.network.stages.state_dict()
+    )
+    assert after.description.name == "dfb-cifar10"
+
+    with pytest.raises(DfbnetError, match="differ in their architecture"):
+        training.train(PRESETS["cifar10"], data, second, start_from=first)
+    shutil.copytree(data / "train", tmp_path / "other")
+    (tmp_path / "other" / "red").rename(tmp_path / "other" / "pink")
+    with pytest.raises(DfbnetError, match="only one has 'pink'"):
+        training.train(idle, tmp_path / "other", second, start_from=first)
+
+
 def test_the_held_out_images_are_apart_and_balanced(data):
     kept, held_out = load_dataset(data, PREPROCESSING).split(0.1, seed=0)
     assert (len(kept), held_out.classes.bincount().tolist()) == (81, [3, 3, 3])
@@ -177,6 +199,17 @@ def test_augmentation_flips_exactly_and_stretches_within_its_limits():
     widths, heights = lit.any(dim=1).sum(dim=1), lit.any(dim=2).sum(dim=1)
     for factors, limit in (((widths * heights).sqrt() / 32, 1.25), (widths / heights, 1.3)):
         assert (1 / factors.min(), factors.max()) == pytest.approx((limit, limit), abs=0.08)
+
+
+def test_cutout_hides_one_square_and_every_pixel_as_often():
+    torch.manual_seed(0)
+    black = torch.zeros(4000, 8, 8, 3, dtype=torch.uint8)
+    recipe = Augmentation(shift=0, scale=1, aspect_ratio=1, cutout=3)
+    hidden = augment(black, torch.zeros(4000, dtype=torch.bool), recipe)[..., 0] > 0
+    widths, heights = hidden.any(dim=1).sum(dim=1), hidden.any(dim=2).sum(dim=1)
+    assert torch.equal(hidden.sum(dim=(1, 2)), widths * heights)
+    assert set(widths.tolist()) == set(heights.tolist()) == {1, 2, 3}
+    assert hidden.float().mean(dim=0).flatten().tolist() == pytest.approx([0.09] * 64, abs=0.02)
 
 
 def test_temperatures_undo_overconfidence():
@@ -207,4 +240,4 @@ def test_the_command(data, tmp_path):
     assert "broken.png: not an image" in done.stderr
     assert Checkpoint.load(out).description.name == "dfb-cifar10"
     done = run("dfbnet", "train", "--preset", "nope", "--data", data, "--out", out, status=1)
-    assert "choose from cifar10, paper-cifar10" in done.stderr
+    assert "choose from cifar10, cifar10-refine, paper-cifar10" in done.stderr

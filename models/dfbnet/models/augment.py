@@ -1,10 +1,12 @@
-"""Flips, shifts, scale and aspect ratio, as one resampling of a whole batch on its device."""
+"""Flips, shifts, scale and aspect ratio as one resampling of a whole batch, and then cutout."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from dfbnet.models.recipe import Augmentation
+
+_GREY = 127.5
 
 
 def augment(pixels: Tensor, flipped: Tensor, recipe: Augmentation) -> Tensor:
@@ -27,4 +29,13 @@ def augment(pixels: Tensor, flipped: Tensor, recipe: Augmentation) -> Tensor:
     moved = functional.grid_sample(
         images, grid, mode="bicubic", padding_mode="reflection", align_corners=False
     )
-    return moved.clamp_(0, 255).permute(0, 2, 3, 1).contiguous()
+    moved = moved.clamp_(0, 255).permute(0, 2, 3, 1).contiguous()
+    return _cut_out(moved, recipe.cutout) if recipe.cutout else moved
+
+
+def _cut_out(images: Tensor, side: int) -> Tensor:
+    """A square may hang over the edge, so every pixel is as likely to be hidden."""
+    count, size = images.shape[:2]
+    offsets = torch.arange(size) - torch.randint(1 - side, size, (2, count, 1))
+    rows, columns = ((offsets >= 0) & (offsets < side)).to(images.device)
+    return images.masked_fill_(rows[:, :, None, None] & columns[:, None, :, None], _GREY)

@@ -14,6 +14,9 @@ def train(
     out: Annotated[Path, Option(help="The checkpoint to write.")],
     epochs: Annotated[int | None, Option(min=1, help="In all, in place of the preset's.")] = None,
     resume: Annotated[bool, Option("--resume", help="Carry on from the last whole epoch.")] = False,
+    start_from: Annotated[
+        Path | None, Option(help="A checkpoint of the same network and classes to train further.")
+    ] = None,
     workers: Annotated[
         int | None, Option(min=0, help="Processes that decode. By default up to 8 per GPU.")
     ] = None,
@@ -26,4 +29,5 @@ def train(
     from dfbnet.models import trainer, training, tuning
 
     tuning.tune_process()
-    training.train(recipe, data, out, resume, trainer.Hardware(workers, mixed_precision))
+    hardware = trainer.Hardware(workers, mixed_precision)
+    training.train(recipe, data, out, resume, hardware, start_from)

@@ -64,10 +64,22 @@ _CIFAR10 = Preset(
     distillation=0.5,
 )
 
+# For `--start-from` a `cifar10` checkpoint, whose exit 1 already knows which images are hard.
+_CIFAR10_REFINE = _CIFAR10.model_copy(
+    update={
+        "name": "cifar10-refine",
+        "augmentation": _CIFAR10.augmentation.model_copy(update={"shift": 3, "cutout": 10}),
+        "phases": (Phase(trains="all exits", epochs=40, learning_rate=0.03, warm_up=0.5),),
+        "batch_size": 384,
+        "hard_share": 1 / 3,
+    }
+)
+
 PRESETS = {
     preset.name: preset
     for preset in (
         _CIFAR10,
+        _CIFAR10_REFINE,
         _paper("paper-cifar10", downsampling="conv", dropout=0),
         _paper("paper-cifar100", downsampling="pool", dropout=0.3),
         *PUBLISHED,

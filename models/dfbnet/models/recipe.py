@@ -23,6 +23,8 @@ class Augmentation(Frozen):
     aspect_ratio: float = Field(ge=1)
     # Resampling blurs small images, so a short run does better with some left sharp.
     stretched_share: Fraction = 1
+    # The side of a square, placed at random, that is painted grey (DeVries and Taylor, 2017).
+    cutout: NonNegativeInt = 0
 
 
 class Phase(Frozen):
@@ -56,6 +58,8 @@ class Preset(Frozen):
     label_smoothing: Fraction = 0
     # The share of a branch's loss that comes from the main stream's scores, not the label.
     distillation: Fraction = 0
+    # The share of each batch, the hardest for exit 1, that the deeper exits also train on.
+    hard_share: float = Field(default=1, gt=0, le=1)
     held_out_share: float = Field(default=0.1, gt=0, lt=1)
     # What the default thresholds may cost against the main stream.
     max_accuracy_loss: Fraction = 0.003

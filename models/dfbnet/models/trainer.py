@@ -8,7 +8,6 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.optim import Optimizer
 
 from dfbnet.engines.backends.host import usable_cores
@@ -17,14 +16,13 @@ from dfbnet.engines.terminal import track
 from dfbnet.models.augment import augment
 from dfbnet.models.builder import build_network
 from dfbnet.models.dataset import Dataset
+from dfbnet.models.objective import Objective
 from dfbnet.models.optimisers import make_optimisers
 from dfbnet.models.recipe import Phase, Preset
 from dfbnet.models.resume import ResumeFile
 from dfbnet.models.team import Team
 
 log = logging.getLogger(__name__)
-
-DISTILLATION_TEMPERATURE = 2.0
 
 
 @dataclass(frozen=True)
@@ -84,16 +82,14 @@ class Trainer:
             optimisers = make_optimisers(trained, self._preset, phase.learning_rate)
             if first < done < first + phase.epochs:
                 progress.restore_optimisers(optimisers)
-            forward = self._team.sharing_gradients(
-                trained if phase.trains == "main stream" else self.network
-            )
+            objective = self._team.sharing_gradients(Objective(self.network, phase, self._preset))
             for epoch in range(max(first, done), first + phase.epochs):
-                self._run_epoch(phase, forward, optimisers, epoch, epoch - first)
+                self._run_epoch(phase, objective, optimisers, epoch, epoch - first)
                 if self._team.leads:
                     progress.save(epoch + 1, self.network, optimisers)
                     self._report(phase, epoch)
             # Its hooks on the weights must be gone before the next phase sets its own.
-            del forward
+            del objective
             first += phase.epochs
 
     @torch.no_grad()
@@ -117,7 +113,7 @@ class Trainer:
     def _run_epoch(
         self,
         phase: Phase,
-        forward: nn.Module,
+        objective: nn.Module,
         optimisers: Sequence[Optimizer],
         epoch: int,
         epoch_of_phase: int,
@@ -140,9 +136,7 @@ class Trainer:
             pixels = next(loaded).to(self._device, non_blocking=True)
             pixels = augment(pixels, flipped[rows], self._preset.augmentation)
             with self._autocast():
-                output = forward(pixels)
-            logits = [item.float() for item in (output if isinstance(output, list) else [output])]
-            loss = joint_loss(logits, self._training.classes[rows].to(self._device), self._preset)
+                loss = objective(pixels, self._training.classes[rows].to(self._device))
             self._descend(loss, optimisers, phase.rate_share(epoch_of_phase + step / self._steps))
         if not loss.isfinite():
             raise DfbnetError(f"training diverged in epoch {epoch + 1}: the loss is not finite")
@@ -161,19 +155,3 @@ class Trainer:
         accuracies = correct.float().mean(dim=1)[-1 if phase.trains == "main stream" else 0 :]
         shown = ", ".join(f"{accuracy:.2%}" for accuracy in accuracies.tolist())
         log.info("Epoch %d, %s: held-out accuracy %s", epoch + 1, phase.trains, shown)
-
-
-def joint_loss(logits: Sequence[Tensor], classes: Tensor, preset: Preset) -> Tensor:
-    """The sum over exits. Branches also learn from the main stream, but not the reverse."""
-    *branches, main = logits
-    loss = functional.cross_entropy(main, classes, label_smoothing=preset.label_smoothing)
-    for branch in branches:
-        hard = functional.cross_entropy(branch, classes, label_smoothing=preset.label_smoothing)
-        loss = loss + torch.lerp(hard, distillation_loss(branch, main), preset.distillation)
-    return loss
-
-
-def distillation_loss(logits: Tensor, teacher_logits: Tensor) -> Tensor:
-    softening = DISTILLATION_TEMPERATURE
-    taught = (teacher_logits.detach() / softening).softmax(dim=1)
-    return functional.cross_entropy(logits / softening, taught) * softening**2

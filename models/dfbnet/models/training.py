@@ -21,21 +21,30 @@ log = logging.getLogger(__name__)
 
 
 def train(
-    preset: Preset, data: Path, out: Path, resume: bool = False, hardware: Hardware | None = None
+    preset: Preset,
+    data: Path,
+    out: Path,
+    resume: bool = False,
+    hardware: Hardware | None = None,
+    start_from: Path | None = None,
 ) -> None:
     state = Path(f"{out}.resume")
     with join_team() as team:
         team.from_leader(lambda: _check_start(out, state, resume))
+        start = _starting_point(start_from, preset) if start_from else None
         dataset = team.from_leader(lambda: load_dataset(data, preset.preprocessing))
         identity = {"settings": preset.model_dump_json(), "images": dataset.fingerprint}
         training, held_out = dataset.split(preset.held_out_share, preset.seed)
         trainer = Trainer(preset, training, held_out, team, hardware or Hardware())
+        if start:
+            _check_labels(start, dataset)
+            trainer.network.load_state_dict(start.network.state_dict())
         trainer.fit(ResumeFile(state, identity))
     if not team.leads:
         return
 
     description = Description(
-        name=f"dfb-{preset.name}",
+        name=start.description.name if start else f"dfb-{preset.name}",
         labels=training.labels,
         preprocessing=preset.preprocessing,
         thresholds=_default_thresholds(trainer, held_out, preset.max_accuracy_loss),
@@ -54,6 +63,24 @@ def _check_start(out: Path, state: Path, resume: bool) -> None:
         if out.exists():
             raise DfbnetError(f"the run that wrote {out} has finished; there is nothing to resume")
         log.info("No epoch was saved in %s, so training starts from the beginning", state)
+
+
+def _starting_point(path: Path, preset: Preset) -> Checkpoint:
+    start = Checkpoint.load(path)
+    for part in ("architecture", "preprocessing"):
+        if getattr(start.description, part) != getattr(preset, part):
+            raise DfbnetError(
+                f"{path} and the preset {preset.name} differ in their {part}; "
+                "--start-from needs a checkpoint of the same network"
+            )
+    return start
+
+
+def _check_labels(start: Checkpoint, dataset: Dataset) -> None:
+    if unshared := sorted(set(start.description.labels) ^ set(dataset.labels)):
+        raise DfbnetError(
+            f"--start-from and --data need the same classes, and only one has {unshared[0]!r}"
+        )
 
 
 def _default_thresholds(trainer: Trainer, held_out: Dataset, max_loss: float) -> Thresholds:

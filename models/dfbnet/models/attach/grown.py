@@ -14,8 +14,8 @@ from dfbnet.models.attach.teacher import BATCH_SIZE, Teacher
 from dfbnet.models.builder import build_head
 from dfbnet.models.dataset import Images
 from dfbnet.models.layers import activation, convolution, halving
+from dfbnet.models.objective import distillation_loss
 from dfbnet.models.optimisers import muon_and_adam
-from dfbnet.models.trainer import distillation_loss
 
 _WIDEST_FIRST = (64, 32, 16)
 # As a share of the main stream's time.
