@@ -243,6 +243,7 @@ def test_metrics_count_what_happened(bundle, png):
         ("dfbnet_batch_size_count", "tiny-fp32", "1"): 2,
         ("dfbnet_batch_size_sum", "tiny-fp32", "1"): 4,
         ("dfbnet_stage_seconds_count", "tiny-fp32", "decode"): 3,
+        ("dfbnet_stage_seconds_bucket", "30.0", "tiny-fp32", "decode"): 3,
         ("dfbnet_queue_images",): 0,
         ("dfbnet_compute_saved_ratio", "tiny-fp32"): pytest.approx(saved),
     }

@@ -47,6 +47,8 @@ def to_pixels(
 
 def _cut(image: Image.Image, recipe: Preprocessing) -> Image.Image:
     size, method = recipe.size, Image.Resampling[recipe.interpolation.upper()]
+    if image.size == (size, size) and recipe.resize in (None, size):
+        return image
     if recipe.resize is None and not recipe.squash:
         return ImageOps.fit(image, (size, size), method)
 

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from dfbnet.engines.decision import Scores
 from dfbnet.engines.thresholds import Thresholds
 
@@ -25,7 +23,7 @@ class Prediction:
     def to_dict(self, top_k: int = 5) -> dict[str, Any]:
         """The answer as `POST /classify` gives it."""
         # A stable sort breaks ties as argmax does, so the first entry is always the answer.
-        best = np.argsort(-self.probabilities, kind="stable")[:top_k].tolist()
+        best = (-self.probabilities).argsort(kind="stable")[:top_k].tolist()
         return {
             "label": self.label,
             "class_id": self.class_id,

@@ -1,7 +1,6 @@
 """The application, and its own routes."""
 
 import asyncio
-import json
 import signal
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -12,6 +11,7 @@ from fastapi import APIRouter, FastAPI, Request
 from fastapi.responses import FileResponse, PlainTextResponse, Response
 from fastapi.staticfiles import StaticFiles
 from prometheus_client import generate_latest
+from pydantic_core import to_json
 from starlette.concurrency import run_in_threadpool
 
 from dfbnet.engines.errors import DfbnetError
@@ -29,7 +29,6 @@ from dfbnet.server.uploads import read_upload
 _PAGE = Path(__file__).with_name("page")
 # In ranked classes. A larger reply is built off the event loop.
 _LARGE_REPLY = 500
-_compact = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 router = APIRouter()
 
@@ -77,7 +76,7 @@ async def classify(request: Request) -> Response:
     (result,) = outcome.results
     if isinstance(result, DfbnetError):
         raise result.bare()
-    return _reply(_compact(result.to_dict(upload.top_k)), outcome)
+    return _reply(to_json(result.to_dict(upload.top_k)), outcome)
 
 
 @router.post(
@@ -92,7 +91,7 @@ async def classify_batch(request: Request) -> Response:
     upload = await read_upload(request, service.settings, batch=True)
     outcome = await service.classify(request, upload)
 
-    def render() -> str:
+    def render() -> bytes:
         # Image by image, which lets the event loop run in between.
         results = (
             {"error": item.to_dict()}
@@ -100,7 +99,7 @@ async def classify_batch(request: Request) -> Response:
             else item.to_dict(upload.top_k)
             for item in outcome.results
         )
-        return f'{{"results":[{",".join(map(_compact, results))}]}}'
+        return b'{"results":[%b]}' % b",".join(map(to_json, results))
 
     large = len(upload.images) * upload.top_k > _LARGE_REPLY
     return _reply(await run_in_threadpool(render) if large else render(), outcome)
@@ -151,5 +150,5 @@ async def page() -> FileResponse:
     return FileResponse(_PAGE / "index.html")
 
 
-def _reply(text: str, outcome: Outcome) -> Response:
-    return Response(text, 200, outcome.headers, "application/json", outcome.after_reply)
+def _reply(content: bytes, outcome: Outcome) -> Response:
+    return Response(content, 200, outcome.headers, "application/json", outcome.after_reply)

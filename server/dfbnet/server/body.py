@@ -34,29 +34,43 @@ def check_image_count(count: int, limits: Limits) -> None:
         raise TooLargeError(f"a request takes at most {limits.max_images} images; split it up")
 
 
-async def read_body(request: Request, limits: Limits) -> bytes:
-    return b"".join([chunk async for chunk in body_chunks(request, limits)])
-
-
-async def body_chunks(request: Request, limits: Limits) -> AsyncGenerator[bytes, None]:
+class Body:
     """A chunked body declares no length, so it is counted as it comes."""
-    ends = asyncio.get_running_loop().time() + limits.upload_timeout
-    received, more = 0, True
-    while more:
+
+    def __init__(self, request: Request, limits: Limits) -> None:
+        self._request = request
+        self._limits = limits
+        self._expiry = asyncio.get_running_loop().time() + limits.upload_timeout
+        self._received = 0
+        self._more = True
+
+    async def read(self) -> bytes:
+        # Not through `chunks`: the loop keeps track of every generator, at a cost that shows.
+        parts = []
+        while self._more:
+            parts.append(await self._next_chunk())
+        return b"".join(parts)
+
+    async def chunks(self) -> AsyncGenerator[bytes, None]:
+        while self._more:
+            yield await self._next_chunk()
+
+    async def _next_chunk(self) -> bytes:
         try:
-            async with asyncio.timeout_at(ends):
-                message = await request.receive()
+            async with asyncio.timeout_at(self._expiry):
+                message = await self._request.receive()
         except TimeoutError:
             raise UploadTimeoutError(
-                f"the body did not arrive within {limits.upload_timeout:g} s"
+                f"the body did not arrive within {self._limits.upload_timeout:g} s"
             ) from None
         if message["type"] == "http.disconnect":
             raise ClientGoneError("the upload was cut short")
-        chunk, more = message.get("body", b""), message.get("more_body", False)
-        received += len(chunk)
-        check_body_size(received, limits)
-        request.scope["dfbnet.place"].grow(bytes_=received)
-        yield chunk
+        chunk: bytes = message.get("body", b"")
+        self._more = message.get("more_body", False)
+        self._received += len(chunk)
+        check_body_size(self._received, self._limits)
+        self._request.scope["dfbnet.place"].grow(bytes_=self._received)
+        return chunk
 
 
 async def parse_json(

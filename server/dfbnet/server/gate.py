@@ -8,7 +8,6 @@ import logging
 import random
 import re
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
 from time import perf_counter
 
 from fastapi import FastAPI, Request, Response
@@ -59,14 +58,14 @@ class Gate:
             await send(message)
 
         try:
-            with ExitStack() as held:
-                self._check_key(path.removeprefix(scope.get("root_path", "")), headers)
-                if scope["method"] == "POST":
-                    declared = int(headers.get(b"content-length", 0))
-                    check_body_size(declared, self._settings)
-                    place = self.service.admission.admit(declared)
-                    scope["dfbnet.place"] = held.enter_context(place)
-                if (scope["method"], path) == ("POST", "/classify"):
+            self._check_key(path.removeprefix(scope.get("root_path", "")), headers)
+            if scope["method"] != "POST":
+                await self._app(scope, receive, send_with_id)
+                return
+            declared = int(headers.get(b"content-length", 0))
+            check_body_size(declared, self._settings)
+            with self.service.admission.admit(declared) as scope["dfbnet.place"]:
+                if path == "/classify":
                     scope["app"] = self._app
                     response = await self._classify(Request(scope, receive))
                     await response(scope, receive, send_with_id)

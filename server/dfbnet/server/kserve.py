@@ -15,7 +15,7 @@ from starlette.concurrency import run_in_threadpool
 from dfbnet.engines.errors import DfbnetError, first_problem
 from dfbnet.engines.manifest import Manifest
 from dfbnet.engines.prediction import Prediction
-from dfbnet.server.body import check_body_size, check_image_count, parse_json, read_body
+from dfbnet.server.body import Body, check_body_size, check_image_count, parse_json
 from dfbnet.server.errors import BadRequestError, UnknownModelError
 from dfbnet.server.openapi import inlined_schema
 from dfbnet.server.service import Outcome, service_of
@@ -126,7 +126,7 @@ def _tensors(manifest: Manifest) -> dict[str, list[tuple[str, str, list[int]]]]:
 
 
 async def _read_message(request: Request, limits: Limits) -> tuple[InferRequest, bytes]:
-    body = await read_body(request, limits)
+    body = await Body(request, limits).read()
     if request.headers.get("content-encoding") in ("gzip", "deflate"):
         body = await run_in_threadpool(_inflate, body, limits)
         request.scope["dfbnet.place"].grow(bytes_=len(body))

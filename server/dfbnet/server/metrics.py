@@ -1,6 +1,7 @@
 """Prometheus metrics, read from the service when they are scraped."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 from prometheus_client import PROCESS_COLLECTOR
@@ -13,6 +14,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from dfbnet.server.service import Service
+from dfbnet.server.tally import SECONDS
 
 _BATCH_BOUNDS = [2**power for power in range(11)]
 _AUDIT_COUNTERS = {
@@ -51,10 +53,22 @@ class ServiceMetrics(Collector):
         yield _gauge("compute_saved_ratio", "The share of that which was saved.", ["model"], saved)
         yield _gauge("queue_images", "Images accepted, not yet answered.", [], {(): queue.images})
         yield _gauge("queue_bytes", "The size of their requests.", [], {(): queue.bytes})
-        yield from tally.stage_seconds.collect()
+        yield self._stage_seconds()
         yield self._batch_sizes()
         yield from self._audits()
         yield from PROCESS_COLLECTOR.collect()
+
+    def _stage_seconds(self) -> Metric:
+        family = HistogramMetricFamily(
+            "dfbnet_stage_seconds",
+            "A request's time in each stage, waiting included.",
+            labels=["model", "stage"],
+        )
+        bounds = [*(str(float(bound)) for bound in SECONDS), "+Inf"]
+        for labels, durations in self._service.tally.stages.items():
+            buckets = zip(bounds, accumulate(durations.counts), strict=True)
+            family.add_metric(labels, list(buckets), durations.total)
+        return family
 
     def _batch_sizes(self) -> Metric:
         family = HistogramMetricFamily(

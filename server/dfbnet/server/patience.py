@@ -1,33 +1,37 @@
 """Gives up on a request that has expired, or whose client has gone."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 
 from fastapi import Request
 
+from dfbnet.engines.errors import DfbnetError
 from dfbnet.server.errors import ClientGoneError, DeadlineError
+from dfbnet.server.job import Done, settle
+
+# In seconds. Most answers come sooner, and are spared the cost of a task that watches the client.
+_UNWATCHED = 0.05
 
 
-@asynccontextmanager
-async def while_wanted(request: Request, deadline: float) -> AsyncIterator[None]:
-    """Cancels what it surrounds. The whole body must have been read."""
-    gone = False
+async def while_wanted(done: Done, request: Request, deadline: float) -> None:
+    """Waits for `done`. The whole body must have been read."""
+    loop = done.get_loop()
+    expiry = loop.time() + deadline
 
-    async def watch(timeout: asyncio.Timeout) -> None:
-        nonlocal gone
-        gone = (await request.receive())["type"] == "http.disconnect"
-        if gone and not timeout.expired():
-            timeout.reschedule(0)
+    async def watch_client() -> None:
+        if (await request.receive())["type"] == "http.disconnect":
+            settle(done, ClientGoneError("the client left before its answer"))
 
+    def expire() -> None:
+        settle(done, DeadlineError(f"no answer within the deadline of {deadline:g} s"))
+
+    def start_watching() -> None:
+        pending.extend((loop.create_task(watch_client()), loop.call_at(expiry, expire)))
+
+    pending: list[asyncio.Handle | asyncio.Task[None]] = []
+    pending.append(loop.call_later(min(_UNWATCHED, deadline), start_watching))
     try:
-        async with asyncio.timeout(deadline) as timeout:
-            watcher = asyncio.create_task(watch(timeout))
-            try:
-                yield
-            finally:
-                watcher.cancel()
-    except TimeoutError:
-        if gone:
-            raise ClientGoneError("the client left before its answer") from None
-        raise DeadlineError(f"no answer within the deadline of {deadline:g} s") from None
+        if error := await done:
+            raise error.bare() if isinstance(error, DfbnetError) else error
+    finally:
+        while pending:
+            pending.pop().cancel()

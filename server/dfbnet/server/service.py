@@ -4,9 +4,9 @@ import asyncio
 import gc
 import logging
 from collections.abc import AsyncIterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 
 from fastapi import Request
@@ -21,7 +21,9 @@ from dfbnet.engines.prediction import Prediction
 from dfbnet.engines.schema import Preprocessing
 from dfbnet.server.admission import Admission
 from dfbnet.server.auditor import Auditor
+from dfbnet.server.decoders import Decoders
 from dfbnet.server.fleet import Fleet, load_models
+from dfbnet.server.job import Job
 from dfbnet.server.patience import while_wanted
 from dfbnet.server.settings import Settings
 from dfbnet.server.tally import Tally
@@ -36,13 +38,13 @@ _MOST_DECODERS = 8
 @dataclass(frozen=True)
 class Outcome:
     model: Model
-    results: list[Prediction | DfbnetError]
+    results: Sequence[Prediction | DfbnetError]
     seconds: dict[str, float]
     after_reply: BackgroundTask | None
 
     @property
     def headers(self) -> dict[str, str]:
-        timings = (f"{stage};dur={time * 1000:.3f}" for stage, time in self.seconds.items())
+        timings = [f"{stage};dur={time * 1000:.3f}" for stage, time in self.seconds.items()]
         return {"Server-Timing": ", ".join(timings)}
 
 
@@ -52,10 +54,7 @@ class Service:
         self.fleet = Fleet(models, settings.audit_rate)
         self.admission = Admission(settings)
         self.tally = Tally()
-        # Pillow releases the GIL while it decodes and resizes.
-        self._decoders = ThreadPoolExecutor(
-            settings.decoders or min(usable_cores(), _MOST_DECODERS), "dfbnet-decode"
-        )
+        self._decoders = Decoders(settings.decoders or min(usable_cores(), _MOST_DECODERS))
         self._reloading = asyncio.Lock()
 
     @asynccontextmanager
@@ -66,7 +65,7 @@ class Service:
         finally:
             async with self._reloading:
                 await self.fleet.retire()
-            self._decoders.shutdown()
+            self._decoders.stop()
             log.info("Stopped, after accepting %d requests", self.admission.accepted)
 
     async def reload(self) -> None:
@@ -91,45 +90,30 @@ class Service:
 
     async def classify(self, request: Request, upload: Upload) -> Outcome:
         """A fault of one image takes that image's place. A fault of the request is raised."""
-        request.scope["dfbnet.place"].grow(images=len(upload.images))
+        count = len(upload.images)
+        request.scope["dfbnet.place"].grow(images=count)
         with self.fleet as fleet:
             worker = fleet.worker(upload.model)
             model = worker.model
             thresholds = model.resolve(upload.thresholds)
             if failure := model.chain.failure:
                 raise failure.bare()
-            with self.admission.working_on(len(upload.images)):
-                async with while_wanted(request, self.settings.deadline):
-                    started = perf_counter()
-                    decoded = await self._decode(upload.images, model.bundle.manifest.preprocessing)
-                    submitted = perf_counter()
-                    pixels = [item for item in decoded if not isinstance(item, ImageError)]
-                    finished = await worker.run(pixels, thresholds)
+            preprocessing = model.bundle.manifest.preprocessing
+            decode = partial(_decode, preprocessing, self.settings.max_pixels)
+            with self.admission.working_on(count), Job(count, thresholds) as job:
+                job.decode(upload.images, decode, self._decoders, then=worker.submit)
+                await while_wanted(job.done, request, self.settings.deadline)
         seconds = {
-            "upload": started - upload.started,
-            "decode": submitted - started,
-            "inference": perf_counter() - submitted,
+            "upload": job.started - upload.started,
+            "decode": job.decoded - job.started,
+            "inference": perf_counter() - job.decoded,
         }
 
-        rows = iter(finished)
-        results: list[Prediction | DfbnetError] = [
-            item if isinstance(item, ImageError) else _result(model, next(rows)) for item in decoded
-        ]
-        self.tally.note(model, [item for item in results if isinstance(item, Prediction)], seconds)
+        results = [_result(model, row) for row in job.rows]
+        self.tally.note(model, results, seconds)
         auditor = fleet.auditors.get(model.bundle.manifest.name)
-        audit = BackgroundTask(_offer, auditor, finished) if auditor else None
+        audit = BackgroundTask(_offer, auditor, job.rows) if auditor else None
         return Outcome(model, results, seconds, audit)
-
-    async def _decode(
-        self, images: Sequence[Image], preprocessing: Preprocessing
-    ) -> list[Pixels | ImageError]:
-        loop, limit = asyncio.get_running_loop(), self.settings.max_pixels
-        jobs = [
-            loop.run_in_executor(self._decoders, _decode, image, preprocessing, limit)
-            for image in images
-        ]
-        # Cancelling either takes the images that still wait off the decoders' queue.
-        return [await jobs[0]] if len(jobs) == 1 else await asyncio.gather(*jobs)
 
 
 def service_of(request: Request) -> Service:
@@ -137,17 +121,16 @@ def service_of(request: Request) -> Service:
     return service
 
 
-def _decode(image: Image, preprocessing: Preprocessing, max_pixels: int) -> Pixels | ImageError:
-    try:
-        # Text must never reach `to_pixels`, which would take it for a path.
-        source = decode_base64(image) if isinstance(image, str) else image
-        return to_pixels(source, preprocessing, max_pixels)
-    except ImageError as error:
-        return error.bare()
+def _decode(preprocessing: Preprocessing, max_pixels: int, image: Image) -> Pixels:
+    # Text must never reach `to_pixels`, which would take it for a path.
+    source = decode_base64(image) if isinstance(image, str) else image
+    return to_pixels(source, preprocessing, max_pixels)
 
 
-def _result(model: Model, row: Row) -> Prediction | ScoreError:
-    return row.result.bare() if isinstance(row.result, ScoreError) else model.predict(row)
+def _result(model: Model, row: Row) -> Prediction | ImageError | ScoreError:
+    if isinstance(row.result, ImageError | ScoreError):
+        return row.result.bare()
+    return model.predict(row)
 
 
 async def _offer(auditor: Auditor, rows: list[Row]) -> None:

@@ -1,14 +1,27 @@
 """What the server has done since it started, through every reload. For the event loop only."""
 
-from collections import Counter
-from itertools import accumulate
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 
-from prometheus_client import Histogram
-
+from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.model import Model
 from dfbnet.engines.prediction import Prediction
 
-_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+
+
+class Durations:
+    """A histogram without the locks of prometheus-client's, which one thread does not need."""
+
+    def __init__(self) -> None:
+        # For each of `SECONDS`, and then for all that is longer.
+        self.counts = [0] * (len(SECONDS) + 1)
+        self.total = 0.0
+
+    def add(self, seconds: float) -> None:
+        self.counts[bisect_left(SECONDS, seconds)] += 1
+        self.total += seconds
 
 
 class Tally:
@@ -19,21 +32,19 @@ class Tally:
         # By model: what its answers took, and what the main stream alone would have.
         self.work = Counter[tuple[str]]()
         self.main_work = Counter[tuple[str]]()
-        self.stage_seconds = Histogram(
-            "dfbnet_stage_seconds",
-            "A request's time in each stage, waiting included.",
-            ["model", "stage"],
-            buckets=_SECONDS,
-            registry=None,
-        )
+        # By model and stage.
+        self.stages = defaultdict[tuple[str, str], Durations](Durations)
 
-    def note(self, model: Model, answers: list[Prediction], seconds: dict[str, float]) -> None:
+    def note(
+        self, model: Model, results: Iterable[Prediction | DfbnetError], seconds: dict[str, float]
+    ) -> None:
         manifest = model.bundle.manifest
-        name, main = manifest.name, manifest.main_stream.multiply_adds
-        up_to_exit = [0, *accumulate(graph.multiply_adds for graph in manifest.segments)]
-        for answer in answers:
-            self.answers[name, "fused" if answer.fused else str(answer.exit)] += 1
-            self.work[name,] += main if model.main_only else up_to_exit[answer.exit]
-        self.main_work[name,] += main * len(answers)
+        name, main = manifest.name, manifest.main_stream
+        for answer in results:
+            if isinstance(answer, Prediction):
+                self.answers[name, "fused" if answer.fused else str(answer.exit)] += 1
+                self.main_work[name,] += main.multiply_adds
+                for graph in (main,) if model.main_only else manifest.segments[: answer.exit]:
+                    self.work[name,] += graph.multiply_adds
         for stage, time in seconds.items():
-            self.stage_seconds.labels(name, stage).observe(time)
+            self.stages[name, stage].add(time)

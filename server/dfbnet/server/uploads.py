@@ -12,7 +12,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from dfbnet.engines.errors import ImageError, first_problem
 from dfbnet.engines.images import Pixels
 from dfbnet.engines.thresholds import ThresholdsLike
-from dfbnet.server.body import body_chunks, check_image_count, parse_json, read_body
+from dfbnet.server.body import Body, check_image_count, parse_json
 from dfbnet.server.errors import BadRequestError
 from dfbnet.server.schemas import BatchBody, ImageBody, Options
 from dfbnet.server.settings import Limits
@@ -22,6 +22,7 @@ Image: TypeAlias = bytes | str | Pixels
 
 # Besides the images, a body holds only a few options.
 _MAX_OTHER_VALUES = 256
+_DEFAULT_OPTIONS = Options()
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,10 @@ async def read_upload(request: Request, limits: Limits, batch: bool) -> Upload:
                 'send repeated multipart `file` fields, or JSON {"images": [...]}'
             )
         else:
-            images = [await read_body(request, limits)]
-        options = Options.model_validate({**request.query_params, **fields})
+            images = [await Body(request, limits).read()]
+        if request.scope["query_string"]:
+            fields = {**request.query_params, **fields}
+        options = Options.model_validate(fields) if fields else _DEFAULT_OPTIONS
     except ValidationError as error:
         raise BadRequestError(_explain(error)) from error
 
@@ -84,7 +87,7 @@ class _WholeFormParser(MultiPartParser):
 async def _read_form(request: Request, limits: Limits) -> tuple[list[Image], dict[str, Any]]:
     parser = _WholeFormParser(
         request.headers,
-        body_chunks(request, limits),
+        Body(request, limits).chunks(),
         max_files=limits.max_images,
         max_fields=_MAX_OTHER_VALUES,
     )
@@ -115,7 +118,7 @@ async def _read_json(
     # An image counts as a string, a comma, and the comma of a `data:` prefix.
     max_values = 3 * limits.max_images + _MAX_OTHER_VALUES
     advice = f"a request takes at most {limits.max_images} images"
-    body = await parse_json(await read_body(request, limits), schema, limits, max_values, advice)
+    body = await parse_json(await Body(request, limits).read(), schema, limits, max_values, advice)
     given = body.model_fields_set.intersection(Options.model_fields)
     fields = {name: value for name in given if (value := getattr(body, name)) is not None}
     return [body.image] if isinstance(body, ImageBody) else [*body.images], fields

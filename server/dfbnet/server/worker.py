@@ -1,12 +1,14 @@
-"""Runs a model's chain on a thread of its own, for requests on the event loop."""
+"""Runs a model's chain on a thread of its own."""
 
-import asyncio
 import threading
+from collections.abc import Sequence
+from queue import SimpleQueue
 
 from dfbnet.engines.chain import Row
 from dfbnet.engines.images import Pixels
 from dfbnet.engines.model import Model
 from dfbnet.engines.thresholds import Thresholds
+from dfbnet.server.job import Job
 
 
 class Worker:
@@ -17,48 +19,41 @@ class Worker:
         # The probes' launches are not traffic.
         for counts in model.chain.workspace.launches_by_size:
             counts[:] = [0] * len(counts)
-        self._wake = threading.Event()
+        # An `Event` would do, but is written in Python and costs ten times as much.
+        self._wake = SimpleQueue[None]()
         self._stopping = False
         self._thread = threading.Thread(target=self._work, name="dfbnet-chain", daemon=True)
         self._thread.start()
 
-    async def run(self, images: list[Pixels], thresholds: Thresholds) -> list[Row]:
-        """The finished rows, in order. If this is cancelled, they run no further segment."""
-        if not images:
-            return []
-        loop = asyncio.get_running_loop()
-        done = asyncio.Event()
-        unfinished = len(images)
-
-        def reply(_: Row) -> None:
-            nonlocal unfinished
-            unfinished -= 1
-            if not unfinished and not loop.is_closed():
-                loop.call_soon_threadsafe(done.set)
-
-        rows = [Row(pixels, thresholds, reply) for pixels in images]
+    def submit(self, rows: Sequence[Row]) -> None:
+        """From any thread."""
         self.model.chain.submit(rows)
-        self._wake.set()
-        try:
-            await done.wait()
-        except asyncio.CancelledError:
-            for row in rows:
-                row.unwanted = True
-            raise
-        return rows
+        self._rouse()
+
+    async def run(self, images: Sequence[Pixels], thresholds: Thresholds) -> list[Row]:
+        """The finished rows, in order. If this is cancelled, they run no further segment."""
+        with Job(len(images), thresholds) as job:
+            for row, pixels in zip(job.rows, images, strict=True):
+                row.pixels = pixels
+            self.submit(job.rows)
+            await job.done
+        return job.rows
 
     def stop(self) -> None:
         """Finishes the rows that were submitted, and frees the device."""
         self._stopping = True
-        self._wake.set()
+        self._rouse()
         self._thread.join()
         self.model.chain.close()
+
+    def _rouse(self) -> None:
+        # A call that is not yet taken will start a run that sees whatever has come by now.
+        if self._wake.empty():
+            self._wake.put(None)
 
     def _work(self) -> None:
         stopping = False
         while not stopping:
-            self._wake.wait()
-            # Cleared before the run, so a row that comes too late for this one starts another.
-            self._wake.clear()
+            self._wake.get()
             stopping = self._stopping
             self.model.chain.run()
