@@ -232,6 +232,15 @@ def test_default_thresholds_stop_where_a_branch_starts_to_err():
     assert choose_thresholds(few, truth[-50:], max_loss=0.003) == (1.0, 0.0)
 
 
+def test_early_exits_may_spend_what_fusion_gains():
+    branch = np.linspace(0.5, 1, 4000, dtype=np.float32)
+    truth, unsure = np.zeros(4000, np.intp), branch < 0.6
+    confidences = np.stack([branch, np.where(unsure, 0.7, 0.99)])
+    # Only fusion mends the main stream's errors: a fifth of the images, or 0.1 of the range.
+    helped = Record(confidences, np.stack([branch < 0.9, unsure, truth]))
+    assert choose_thresholds(helped, truth, max_loss=0.003) == (0.81, 0.75)
+
+
 def test_the_command(data, tmp_path):
     out = tmp_path / "new" / "model.safetensors"
     done = run(

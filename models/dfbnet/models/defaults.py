@@ -38,18 +38,20 @@ def choose_thresholds(record: Record, truth: Classes, max_loss: float) -> Thresh
     the same at each.
     """
 
-    def worst_loss(thresholds: Thresholds, baseline: Classes) -> float:
+    def worst_loss(thresholds: Thresholds) -> float:
         _, answers = record.replay(thresholds)
-        mean, error = mean_and_standard_error(accuracy_losses(answers, baseline, truth))
+        mean, error = mean_and_standard_error(accuracy_losses(answers, record.main_answers, truth))
         return mean + _ONE_SIDED_99 * error
 
-    early = (1.0,) * (record.exits - 1)
+    early_exits = record.exits - 1
+    # Fusion changes many answers either way, so it must gain by more than chance. It is settled
+    # first, so that the early exits can spend what it gains.
+    chosen = min(((1.0,) * early_exits + (last,) for last in _FUSION_CHOICES), key=worst_loss)
     # With fewer images than this, seeing no loss at all would show nothing (the rule of three).
     if len(truth) * max_loss >= 3:
         for threshold in _STRICT_TO_LAX:
-            if worst_loss((threshold,) * len(early) + (0.0,), record.main_answers) > max_loss:
+            laxer = (threshold,) * early_exits + chosen[-1:]
+            if worst_loss(laxer) > max_loss:
                 break
-            early = (threshold,) * len(early)
-    # Fusion changes many answers either way, so it must gain by more than chance.
-    _, unfused = record.replay((*early, 0.0))
-    return min(((*early, last) for last in _FUSION_CHOICES), key=lambda t: worst_loss(t, unfused))
+            chosen = laxer
+    return chosen

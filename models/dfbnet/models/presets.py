@@ -72,6 +72,7 @@ _CIFAR10_REFINE = _CIFAR10.model_copy(
         "phases": (Phase(trains="all exits", epochs=40, learning_rate=0.03, warm_up=0.5),),
         "batch_size": 384,
         "hard_share": 1 / 3,
+        "max_accuracy_loss": 0.001,
     }
 )
 
