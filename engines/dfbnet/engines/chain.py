@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from dfbnet.engines.decision import Scores, confidence, fuse, passes
+from dfbnet.engines.decision import Scores, fuse, passes
 from dfbnet.engines.errors import BackendError, DfbnetError, ScoreError
 from dfbnet.engines.images import Pixels
 from dfbnet.engines.scheduler import MAX_WAIT, Scheduler, Step
@@ -127,14 +127,15 @@ class Chain:
 
     def _settle(self, segment: int, rows: list[Row], scores: Scores) -> list[int]:
         """Answers the rows that leave here, and returns the positions of the others."""
-        # As Python floats: for a few rows, one more NumPy call would cost more than this loop.
-        top = confidence(scores).tolist()
+        # Not `max`, whose longer code is slow in the caches that the segment has just flushed.
+        best = scores.argmax(1).tolist()
         survivors = []
         for position, row in enumerate(rows):
             row.scores.append(scores[position])
-            if passes(top[position], row.thresholds[segment]):
+            top = scores.item(position, best[position])
+            if passes(top, row.thresholds[segment]):
                 row.finish(row.scores[-1])
-            elif not isfinite(top[position]):
+            elif not isfinite(top):
                 row.finish(
                     ScoreError(
                         f"the scores at exit {segment + 1} are not finite; "

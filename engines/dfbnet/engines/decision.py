@@ -6,6 +6,7 @@ So a threshold of 0 always exits, 1 never does, and 0 at the last exit turns fus
 """
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import TypeAlias
 
 import numpy as np
@@ -28,7 +29,7 @@ def passes(confidences: Confidences | float, threshold: float) -> NDArray[np.boo
 
 
 def fuse(scores_by_exit: Sequence[Scores] | Scores) -> Scores:
-    fused: Scores = np.mean(scores_by_exit, axis=0, dtype=np.float32)
+    fused: Scores = reduce(np.add, scores_by_exit) / len(scores_by_exit)
     return fused
 
 
