@@ -29,8 +29,8 @@ def passes(confidences: Confidences | float, threshold: float) -> NDArray[np.boo
 
 
 def fuse(scores_by_exit: Sequence[Scores] | Scores) -> Scores:
-    fused: Scores = reduce(np.add, scores_by_exit) / len(scores_by_exit)
-    return fused
+    total: Scores = reduce(np.add, scores_by_exit)
+    return total / np.float32(len(scores_by_exit))
 
 
 def outcomes(confidences: Confidences, thresholds: Sequence[float]) -> NDArray[np.intp]:
