@@ -1,5 +1,7 @@
 import asyncio
 import base64
+import re
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -220,6 +222,21 @@ def test_a_client_that_offers_http2_is_answered_in_http1(server, png):
     with httpx.Client(base_url=server.base_url, headers=offer, trust_env=False) as client:
         answers = [client.post("/classify", content=png).json() for _ in range(2)]
     assert answers == [server.post("/classify", content=png).json()] * 2
+
+
+def test_pipelined_requests_are_answered_whole_and_in_order(server, png):
+    def post(body, headers=b""):
+        head = b"POST /classify HTTP/1.1\r\nHost: x\r\n%bContent-Length: %d\r\n\r\n"
+        return head % (headers, len(body)) + body
+
+    bodiless = b"HEAD /page/page.css HTTP/1.1\r\nHost: x\r\n\r\n"
+    with socket.create_connection((server.base_url.host, server.base_url.port), 10) as link:
+        link.sendall(post(png) + bodiless + post(b"junk") + post(png, b"Connection: close\r\n"))
+        replies = link.makefile("rb").read()
+    assert re.findall(rb"HTTP/1.1 (\d+)", replies) == [b"200", b"200", b"400", b"200"]
+    answer = server.post("/classify", content=png).content
+    assert replies.count(answer) == 2
+    assert replies.endswith(answer)
 
 
 def test_a_form_that_is_cut_short_does_not_lose_its_last_image(server, png):

@@ -9,11 +9,15 @@ import numpy as np
 from fastapi import Request
 from pydantic import BaseModel
 from starlette.concurrency import run_in_threadpool
+from starlette.types import Message
 
 from dfbnet.server.errors import BadRequestError, ClientGoneError, TooLargeError, UploadTimeoutError
 from dfbnet.server.settings import MIB, Limits
 
 Document = TypeVar("Document", bound=BaseModel)
+
+# In the scope of a request whose whole body is in. Reading that needs no timer.
+ARRIVED = "dfbnet.arrived"
 
 # Up to this size, parsing takes less time than handing the body to a thread.
 _SMALL_BODY_BYTES = 2**16
@@ -56,13 +60,8 @@ class Body:
             yield await self._next_chunk()
 
     async def _next_chunk(self) -> bytes:
-        try:
-            async with asyncio.timeout_at(self._expiry):
-                message = await self._request.receive()
-        except TimeoutError:
-            raise UploadTimeoutError(
-                f"the body did not arrive within {self._limits.upload_timeout:g} s"
-            ) from None
+        arrived = ARRIVED in self._request.scope
+        message = await (self._request.receive() if arrived else self._receive_in_time())
         if message["type"] == "http.disconnect":
             raise ClientGoneError("the upload was cut short")
         chunk: bytes = message.get("body", b"")
@@ -71,6 +70,15 @@ class Body:
         check_body_size(self._received, self._limits)
         self._request.scope["dfbnet.place"].grow(bytes_=self._received)
         return chunk
+
+    async def _receive_in_time(self) -> Message:
+        try:
+            async with asyncio.timeout_at(self._expiry):
+                return await self._request.receive()
+        except TimeoutError:
+            raise UploadTimeoutError(
+                f"the body did not arrive within {self._limits.upload_timeout:g} s"
+            ) from None
 
 
 async def parse_json(

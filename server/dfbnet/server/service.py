@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 _MOST_DECODERS = 8
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Outcome:
     model: Model
     results: Sequence[Prediction | DfbnetError]

@@ -25,7 +25,7 @@ _MAX_OTHER_VALUES = 256
 _DEFAULT_OPTIONS = Options()
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Upload:
     images: list[Image]
     model: str | None
