@@ -29,8 +29,8 @@ PEERS = ("FastAPI", "LitServe", "Mosec")
 # By name: how to start it, and the batch sizes to try. The best counts at each load.
 SERVERS = {
     "FastAPI": ("on_fastapi", (1,)),
-    "LitServe": ("on_litserve", (1, 8)),
-    "Mosec": ("on_mosec", (1, 8)),
+    "LitServe": ("on_litserve", (1, 8, 32)),
+    "Mosec": ("on_mosec", (1, 8, 32)),
     "dfbnet --main-only": ("--main-only --device cpu", (1,)),
     "dfbnet": ("--device cpu", (1,)),
     "dfbnet, free back end": ("free_backend", (1,)),
