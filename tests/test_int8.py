@@ -16,13 +16,24 @@ def folder(pixels, tmp_path_factory):
     return save_images(pixels, tmp_path_factory.mktemp("images"))
 
 
-@pytest.fixture(scope="module")
-def exported(checkpoint_file, folder, tmp_path_factory):
-    out = tmp_path_factory.mktemp("int8")
+def export(checkpoint_file, out, precision, folder):
     with pytest.MonkeyPatch.context() as patch:
         # An untrained network is often torn between two classes.
         patch.setattr(int8, "MIN_AGREEMENT", 0.5)
-        return export_bundle(checkpoint_file, out, "int8", data=folder, max_batch=4, device="cpu")
+        return export_bundle(
+            checkpoint_file, out, precision, data=folder, max_batch=4, device="cpu"
+        )
+
+
+@pytest.fixture(scope="module")
+def exported(checkpoint_file, folder, tmp_path_factory):
+    return export(checkpoint_file, tmp_path_factory.mktemp("int8"), "int8", folder)
+
+
+@pytest.fixture(scope="module")
+def int8_branches(checkpoint_file, folder, tmp_path_factory):
+    out = tmp_path_factory.mktemp("int8-branches")
+    return export(checkpoint_file, out, "int8-branches", folder).bundle
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "tensorrt"])
@@ -34,6 +45,24 @@ def test_each_runtimes_graphs_give_nearly_the_scores_of_fp32(
         for index in range(3):
             found = [answer.probabilities for answer in classifier.classify(pixels, forcing(index))]
             assert 1e-4 < np.abs(found - scores[index]).mean() < 0.02
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "tensorrt"])
+def test_int8_branches_leave_the_main_stream_exact(int8_branches, backend, gpu, pixels, scores):
+    device = 0 if backend == "tensorrt" else "cpu"
+    with Classifier.load(int8_branches.folder, backend=backend, device=device) as classifier:
+        found = [
+            [answer.probabilities for answer in classifier.classify(pixels, forcing(index))]
+            for index in range(3)
+        ]
+    gaps = np.abs(np.subtract(found, scores))
+    assert all(1e-4 < gap.mean() < 0.02 for gap in gaps[:2])
+    assert gaps[2].max() < 1e-5
+
+
+def test_int8_branches_build_in_tensorrt(int8_branches, tmp_path):
+    assert len(list(int8_branches.folder.glob("*.onnx"))) == 6
+    build_plans(int8_branches, tmp_path)
 
 
 def test_the_gpus_graphs_are_as_tensorrt_wants_them(exported, tmp_path):

@@ -13,7 +13,8 @@ from dfbnet.engines.schema import Frozen, ModelCard
 FORMAT_VERSION = 1
 MAX_BATCH_LIMIT = 1024
 
-Precision: TypeAlias = Literal["fp32", "fp16", "int8"]
+Precision: TypeAlias = Literal["fp32", "fp16", "int8", "int8-branches"]
+QUANTISED: tuple[Precision, ...] = ("int8", "int8-branches")
 
 # How far a back end's probabilities may lie from PyTorch's in fp32. For int8 it is measured.
 TOLERANCES: dict[Precision, float] = {"fp32": 1e-3, "fp16": 2e-2}

@@ -12,7 +12,7 @@ from dfbnet.engines.backends.selection import DeviceChoice, candidates, open_cha
 from dfbnet.engines.backends.trt_builder import import_tensorrt
 from dfbnet.engines.bundle import Bundle
 from dfbnet.engines.errors import BackendError, DfbnetError
-from dfbnet.engines.manifest import TOLERANCES, Graph, Manifest, Precision, TensorSpec
+from dfbnet.engines.manifest import QUANTISED, TOLERANCES, Graph, Manifest, Precision, TensorSpec
 from dfbnet.engines.probes import Probes
 from dfbnet.export.graphs import check_graph, to_onnx
 from dfbnet.export.int8 import Quantised, quantise, sample_images
@@ -47,35 +47,36 @@ def export_bundle(
     device: DeviceChoice = None,
 ) -> Exported:
     """If this fails, or is killed, a bundle that was at `out` is still whole."""
-    if (precision == "int8") != (data is not None):
-        raise DfbnetError("--precision int8 needs --data, images to set its ranges; no other does")
+    if (precision in QUANTISED) != (data is not None):
+        raise DfbnetError("int8 needs --data, images to set its ranges; fp32 and fp16 take none")
     backend, device = _trial_run(backend, device)
     checkpoint = Checkpoint.load(source)
     card = checkpoint.description
     sample = None if data is None else sample_images(data, card.preprocessing)
     # int8 graphs are made from checked fp32 ones.
-    precision = "fp32" if precision == "int8" else precision
+    floats = "fp32" if precision in QUANTISED else precision
     with staging_folder(out) as folder, torch.no_grad():
         pixels = synthetic_pixels(PROBE_COUNT, card.preprocessing.size)
-        writer = _GraphWriter(folder, checkpoint.network, pixels, precision, max_batch)
+        writer = _GraphWriter(folder, checkpoint.network, pixels, floats, max_batch)
         manifest = Manifest(
             name=name or card.name,
             labels=card.labels,
             aliases=card.aliases,
             preprocessing=card.preprocessing,
             thresholds=card.thresholds,
-            precision=precision,
-            tolerance=TOLERANCES[precision],
+            precision=floats,
+            tolerance=TOLERANCES[floats],
             max_batch=max_batch,
             checkpoint=store(folder, "checkpoint", ".safetensors", source.read_bytes()),
             probes=store(folder, "probes", ".safetensors", writer.probes().to_bytes()),
             segments=tuple(map(writer.segment, range(card.exits))),
             main_stream=writer.main_stream(),
         )
-        quantised = None if sample is None else quantise(Bundle(folder, manifest), sample)
-        manifest = quantised.manifest if quantised else manifest
-        staged = Bundle(folder, manifest)
-        for graphs in (manifest.segments, (manifest.main_stream,)):
+        staged, quantised = Bundle(folder, manifest), None
+        if sample is not None:
+            quantised = quantise(staged, sample, precision)
+            staged = Bundle(folder, quantised.manifest)
+        for graphs in (staged.manifest.segments, (staged.manifest.main_stream,)):
             open_chain(staged, graphs, backend, device, threads=None)[1].close()
         return Exported(publish(staged, out), backend, quantised)
 

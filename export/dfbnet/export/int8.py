@@ -21,10 +21,11 @@ from dfbnet.engines.decision import Scores
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.folders import find_images
 from dfbnet.engines.images import Pixels
-from dfbnet.engines.manifest import Graph, Manifest, StoredFile
+from dfbnet.engines.manifest import Graph, Manifest, Precision, StoredFile
 from dfbnet.engines.probes import Probes
 from dfbnet.engines.schema import Preprocessing
 from dfbnet.export.staging import store
+from dfbnet.export.trunk import insulate_trunk
 from dfbnet.models.dataset import readable_images
 
 log = logging.getLogger(__name__)
@@ -55,15 +56,16 @@ def sample_images(folder: Path, preprocessing: Preprocessing) -> Pixels:
     return np.stack(chosen)
 
 
-def quantise(exact: Bundle, pixels: Pixels) -> Quantised:
+def quantise(exact: Bundle, pixels: Pixels, precision: Precision) -> Quantised:
     """Replaces the graphs of a staged fp32 bundle, or raises if too many answers would change."""
     manifest = exact.manifest
     ranging, judging = np.split(pixels, [min(_MAX_FOR_RANGES, len(pixels) // 2)])
+    whole = precision == "int8"
     segments = [
-        _quantise_graph(exact, graph, manifest.segments[:index], ranging)
+        _quantise_graph(exact, graph, manifest.segments[:index], ranging, whole)
         for index, graph in enumerate(manifest.segments)
     ]
-    main_stream = _quantise_graph(exact, manifest.main_stream, (), ranging)
+    main_stream = _quantise_graph(exact, manifest.main_stream, (), ranging, whole)
 
     log.info("Comparing with fp32 on %d other images", len(judging))
     expected = _scores(exact, manifest.segments, judging).argmax(axis=2)
@@ -77,32 +79,41 @@ def quantise(exact: Bundle, pixels: Pixels) -> Quantised:
     agreements = list(zip(*shares, strict=True))
     for number, pair in enumerate(agreements, start=1):
         if min(pair) < MIN_AGREEMENT:
+            advice = "int8-branches or fp16" if whole and number == manifest.exits else "fp16"
             raise DfbnetError(
                 f"in int8, exit {number} gives fp32's answer for {min(pair):.1%} of the images, "
-                f"and {MIN_AGREEMENT:.0%} is the least that is accepted; use fp16"
+                f"and {MIN_AGREEMENT:.0%} is the least that is accepted; use {advice}"
             )
-    for graph in (*manifest.segments, manifest.main_stream):
-        exact.path(graph.file).unlink()
     changes = {
-        "precision": "int8",
+        "precision": precision,
         "segments": tuple(segments),
         "main_stream": main_stream,
         # Another runtime rounds otherwise, and so strays about as far, but not to the same place.
         "tolerance": round(float(np.clip(2 * noise, 0.05, (1 + noise) / 2)), 3),
     }
-    return Quantised(manifest.model_copy(update=changes), agreements, len(judging))
+    changed = manifest.model_copy(update=changes)
+    for file in set(manifest.files) - set(changed.files):
+        exact.path(file).unlink()
+    return Quantised(changed, agreements, len(judging))
 
 
-def _quantise_graph(exact: Bundle, graph: Graph, before: Sequence[Graph], pixels: Pixels) -> Graph:
+def _quantise_graph(
+    exact: Bundle, graph: Graph, before: Sequence[Graph], pixels: Pixels, whole: bool
+) -> Graph:
+    """Unless `whole`, only the side branch, which the last segment and the main stream lack."""
+    if not whole and graph.features is None:
+        return graph
     role = graph.file.name.partition(".")[0]
     log.info("Quantising %s", role)
     model = onnx.load(exact.path(graph.file))
+    trunk = insulate_trunk(model.graph, graph.features.name) if graph.features and not whole else []
     weights = {item.name for item in model.graph.initializer}
     settings: dict[str, dict[str, Any]] = {
         # TensorRT wants zero points of 0 and float biases, and fuses what follows a convolution
         # only if no Q/DQ stands between.
         role: {
             "op_types_to_quantize": ["Conv"],
+            "nodes_to_exclude": trunk,
             "extra_options": {
                 "ActivationSymmetric": True,
                 "QuantizeBias": False,
@@ -113,7 +124,8 @@ def _quantise_graph(exact: Bundle, graph: Graph, before: Sequence[Graph], pixels
         # keep to 7 bits, since the sums overflow on a CPU without VNNI.
         f"{role}-cpu": {
             "op_types_to_quantize": ["Conv", "Add", "Relu", "MaxPool", "AveragePool", "Concat"],
-            "nodes_to_exclude": [
+            "nodes_to_exclude": trunk
+            + [
                 node.name
                 for node in model.graph.node
                 if node.op_type == "Add" and weights.intersection(node.input)
@@ -127,11 +139,12 @@ def _quantise_graph(exact: Bundle, graph: Graph, before: Sequence[Graph], pixels
         batches = ({graph.input.name: item} for item in _inputs_after(exact, before, pixels))
         reader: Any = SimpleNamespace(get_next=lambda batches=batches: next(batches, None))
         with tempfile.TemporaryDirectory() as scratch:
-            path = Path(scratch, "graph.onnx")
+            source, path = Path(scratch, "fp32.onnx"), Path(scratch, "int8.onnx")
+            onnx.save(model, source)
             # It advises on the root logger, and gives that a handler if it has none.
             logging.root.addHandler(silence := logging.NullHandler())
             try:
-                quantize_static(exact.path(graph.file), path, reader, per_channel=True, **options)
+                quantize_static(source, path, reader, per_channel=True, **options)
             finally:
                 logging.root.removeHandler(silence)
             files.append(store(exact.folder, name, ".onnx", path.read_bytes()))

@@ -16,7 +16,7 @@ from dfbnet.engines.backends.host import HostDevice
 from dfbnet.engines.backends.interfaces import Binding, Buffer, Launch
 from dfbnet.engines.bundle import Bundle
 from dfbnet.engines.errors import BackendError
-from dfbnet.engines.manifest import Graph
+from dfbnet.engines.manifest import QUANTISED, Graph
 from dfbnet.models.checkpoint import Checkpoint
 from dfbnet.models.segments import cut
 
@@ -29,7 +29,7 @@ class TorchBackend:
         self, bundle: Bundle, graphs: Sequence[Graph], device: HostDevice | CudaDevice
     ) -> None:
         manifest = bundle.manifest
-        if manifest.precision == "int8":
+        if manifest.precision in QUANTISED:
             raise BackendError("the torch back end has no int8; use tensorrt or onnxruntime")
         self._device = device
         self._place = (
