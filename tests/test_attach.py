@@ -148,6 +148,8 @@ def test_the_plan_that_saves_most_time_wins():
         return [item.cost for item in plan.options], plan.speedup
 
     assert best(option(0.1, 0.3), option(0.2, 0.8))[0] == [0.2]
+    # The first is faster, but by under 4%.
+    assert best(option(0.1, 0.5), option(0.21, 0.6))[0] == [0.21]
     kept, speedup = best(option(0.3, 0.95), option(0.05, 0.6))
     assert kept == [0.05, 0.3]
     assert speedup == pytest.approx(1 / (0.05 + 0.4 * 0.3 + 0.03), rel=0.1)

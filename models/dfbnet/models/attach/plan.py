@@ -19,8 +19,8 @@ from dfbnet.models.attach.option import Option
 DISAGREEMENTS = (0.01, 0.015, 0.02, 0.025, 0.03)
 # Sharper scores make confidence a matter of the margin over the runner-up, and not of a long tail.
 _SHARPNESS = (1, 1.5, 2)
-# What a second branch must gain. Less would be chance.
-_WORTH_ANOTHER = 1.04
+# A plan that is faster by less than this may be so by chance.
+_CLEAR_GAIN = 1.04
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,11 @@ class Plan:
     def speedup(self) -> float:
         return float(np.mean([speedup for _, speedup in self.fastest.values()]))
 
+    @property
+    def agreement(self) -> float:
+        """Of the first exit with the main stream."""
+        return float(np.mean(self.record.classes[0] == self.record.main_answers))
+
 
 def rank_plans(options: Sequence[Option], main_logits: Tensor) -> list[Plan]:
     """Each branch alone and, if it is worth it, the best pair. The best comes first."""
@@ -67,7 +72,10 @@ def rank_plans(options: Sequence[Option], main_logits: Tensor) -> list[Plan]:
     ]
     pairs = [Plan.of(a.options + b.options, main_logits) for a, b in combinations(alone, 2)]
     alone.sort(key=_speedup, reverse=True)
-    worthy = [plan for plan in pairs if plan.speedup > _WORTH_ANOTHER * alone[0].speedup]
+    fastest = alone[0].speedup
+    # Batches and int8 make a branch cheaper than it was timed, but nothing makes it agree more.
+    alone.sort(key=lambda plan: -plan.agreement if plan.speedup * _CLEAR_GAIN > fastest else 0)
+    worthy = [plan for plan in pairs if plan.speedup > _CLEAR_GAIN * fastest]
     return [max(worthy, key=_speedup), *alone] if worthy else alone
 
 
