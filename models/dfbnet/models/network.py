@@ -16,14 +16,15 @@ class Normalise(nn.Module):
 
     def __init__(self, preprocessing: Preprocessing) -> None:
         super().__init__()
-        mean = torch.tensor(preprocessing.mean).view(1, 3, 1, 1)
-        std = torch.tensor(preprocessing.std).view(1, 3, 1, 1)
+        # For a whole row of pixels: ONNX Runtime is ten times slower on three numbers at a time.
+        mean = torch.tensor([preprocessing.mean] * preprocessing.size)
+        std = torch.tensor([preprocessing.std] * preprocessing.size)
         self.register_buffer("scale", 1 / (255 * std), persistent=False)
         self.register_buffer("shift", -mean / std, persistent=False)
 
     def forward(self, pixels: Tensor) -> Tensor:
         # The cast comes first: TensorRT lets a uint8 input feed nothing else.
-        return pixels.to(self.scale.dtype).permute(0, 3, 1, 2) * self.scale + self.shift
+        return (pixels.to(self.scale.dtype) * self.scale + self.shift).permute(0, 3, 1, 2)
 
 
 class BranchyNetwork(nn.Module):
