@@ -1,3 +1,5 @@
+from contextlib import closing
+
 import numpy as np
 import onnx
 import pytest
@@ -6,6 +8,7 @@ from dfbnet.engines import BackendError, Classifier, DfbnetError
 from dfbnet.engines.bundle import Bundle
 from dfbnet.engines.certificate import Certificate
 from dfbnet.engines.model import Model
+from dfbnet.engines.probes import Probes
 from dfbnet.export import int8
 from dfbnet.export.exporter import export_bundle
 from helpers import build_plans, forcing, save_images
@@ -58,6 +61,19 @@ def test_int8_branches_leave_the_main_stream_exact(int8_branches, backend, gpu, 
     gaps = np.abs(np.subtract(found, scores))
     assert all(1e-4 < gap.mean() < 0.02 for gap in gaps[:2])
     assert gaps[2].max() < 1e-5
+
+
+def test_the_probes_hold_an_exact_main_stream_to_fp32(int8_branches):
+    def verify(exit_that_is_off):
+        probes = Probes.read(int8_branches)
+        scores = probes.scores.copy()
+        scores[exit_that_is_off] += 0.01
+        Probes(probes.pixels, scores).verify(chain, int8_branches.manifest.tolerances)
+
+    with closing(Model.load(int8_branches.folder, device="cpu").chain) as chain:
+        verify(0)
+        with pytest.raises(BackendError, match=r"0\.01 away .* 0\.001 is allowed"):
+            verify(2)
 
 
 def test_int8_branches_build_in_tensorrt(int8_branches, tmp_path):

@@ -77,6 +77,12 @@ class Manifest(ModelCard):
         return [name for name, unchanged in same.items() if not unchanged]
 
     @property
+    def tolerances(self) -> tuple[float, ...]:
+        """By exit. A main stream that was left in fp32 is held to that."""
+        last = TOLERANCES["fp32"] if self.precision == "int8-branches" else self.tolerance
+        return (self.tolerance,) * (self.exits - 1) + (last,)
+
+    @property
     def files(self) -> list[StoredFile]:
         graphs = (*self.segments, self.main_stream)
         onnx = (file for graph in graphs for file in (graph.file, graph.cpu_file) if file)

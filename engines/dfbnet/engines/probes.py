@@ -28,8 +28,8 @@ class Probes:
     def to_bytes(self) -> bytes:
         return safetensors.numpy.save({"pixels": self.pixels, "scores": self.scores})
 
-    def verify(self, chain: Chain, tolerance: float) -> float:
-        """Returns the largest difference from the stored scores, or raises if it is too large."""
+    def verify(self, chain: Chain, tolerances: Sequence[float]) -> None:
+        """Raises if an exit's scores lie further from the stored ones than its tolerance."""
         exits, count = chain.workspace.segments, len(self.pixels)
         batches = {f"probe {probe + 1} alone": [(probe, exits)] for probe in range(count)}
         # Rows leave at different exits, so a fault in compaction puts the wrong scores on a row.
@@ -39,19 +39,16 @@ class Probes:
             for size in chain.workspace.buckets[1:]:
                 batches[f"a batch of {size}"] = [(row % count, exits) for row in range(size)]
 
-        worst = 0.0
         for name, batch in batches.items():
-            difference = self._difference(chain, batch)
-            if not difference <= tolerance:
-                raise BackendError(
-                    f"its scores for {name} are {difference:.2g} away from the bundle's stored "
-                    f"ones, and {tolerance:g} is allowed"
-                )
-            worst = max(worst, difference)
-        return worst
+            for gap, tolerance in zip(self._gaps(chain, batch), tolerances[-exits:], strict=True):
+                if not gap <= tolerance:
+                    raise BackendError(
+                        f"its scores for {name} are {gap:.2g} away from the bundle's stored "
+                        f"ones, and {tolerance:g} is allowed"
+                    )
 
-    def _difference(self, chain: Chain, batch: Sequence[tuple[int, int]]) -> float:
-        """`batch` pairs a probe with the number of exits that it is to run."""
+    def _gaps(self, chain: Chain, batch: Sequence[tuple[int, int]]) -> Scores:
+        """The largest at each exit. `batch` pairs a probe with the number of exits to run."""
         exits = chain.workspace.segments
         # A chain of one graph is the main stream, which gives the last exit's scores.
         expected = self.scores[-exits:]
@@ -59,13 +56,14 @@ class Probes:
             [self.pixels[probe] for probe, _ in batch],
             [leaving_at(depth - 1, exits) for _, depth in batch],
         )
-        gaps = []
-        for row, (probe, depth) in zip(rows, batch, strict=True):
+        gaps = np.zeros((len(batch), exits), np.float32)
+        for own, row, (probe, depth) in zip(gaps, rows, batch, strict=True):
             try:
                 row.answer()
             except ScoreError:
-                return float("inf")
+                return np.full(exits, np.inf, np.float32)
             if len(row.scores) != depth:
-                return float("inf")
-            gaps.append(np.abs(row.scores - expected[:depth, probe]).max())
-        return float(max(gaps))
+                return np.full(exits, np.inf, np.float32)
+            own[:depth] = np.abs(row.scores - expected[:depth, probe]).max(axis=1)
+        largest: Scores = gaps.max(axis=0)
+        return largest

@@ -42,11 +42,11 @@ def export_engines(
         device=place,
     )
     manifest = exported.bundle.manifest
-    echo(
-        f"Wrote {out}: {manifest.exits} segments and the main stream in {manifest.precision}, "
-        f"all within {manifest.tolerance:g} of PyTorch."
-    )
-    if quantised := exported.quantised:
+    wrote = f"Wrote {out}: {manifest.exits} segments and the main stream in {manifest.precision}"
+    if not (quantised := exported.quantised):
+        echo(f"{wrote}, all within {manifest.tolerance:g} of PyTorch.")
+    else:
+        echo(f"{wrote}.")
         echo(f"Answers that are as in fp32, of {quantised.judged_on} images:")
         for number, (on_gpu, on_cpu) in enumerate(quantised.agreements, start=1):
             echo(

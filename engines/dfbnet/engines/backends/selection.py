@@ -90,7 +90,7 @@ def _open(
         with device:
             backend = pkgutil.resolve_name(BACKENDS[name])(bundle, graphs, device)
             chain = Chain(Workspace(graphs, backend, device, bundle.manifest.max_batch))
-        Probes.read(bundle).verify(chain, bundle.manifest.tolerance)
+        Probes.read(bundle).verify(chain, bundle.manifest.tolerances)
     except BaseException:
         device.close()
         raise
