@@ -9,7 +9,7 @@ from collections import defaultdict
 from contextlib import ExitStack
 from itertools import cycle
 from pathlib import Path
-from statistics import median
+from statistics import fmean
 from typing import Annotated
 
 import numpy as np
@@ -63,23 +63,32 @@ def closed_loop(field: dict[str, list[Contender]], seconds: int, rounds: int) ->
         runs[name, number, connections].append(field[name][number].wrk(connections, seconds))
     results: Results = {name: {} for name in field}
     for (name, _, connections), found in runs.items():
-        typical = {key: median(run[key] for run in found) for key in found[0]}
+        # Not the median, which leaps where a shared machine flips between two speeds.
+        typical = {key: fmean(run[key] for run in found) for key in found[0]}
         best = results[name].setdefault(connections, typical)
         results[name][connections] = max(best, typical, key=lambda run: run["per_second"])
     return results
 
 
-def open_loop(contenders: list[Contender], rate: float, seconds: int) -> tuple[float, float]:
+def open_loop(
+    field: dict[str, list[Contender]], rate: float, seconds: int, rounds: int
+) -> dict[str, list[float]]:
     """p50 and p99 in milliseconds, of the batch size with the lower p99."""
-    found = []
-    for contender in contenders:
+    everyone = [contender for contenders in field.values() for contender in contenders]
+    requests = {contender.port: cycle(contender.requests) for contender in everyone}
+    waits: dict[int, list[float]] = defaultdict(list)
+    for contender in track(everyone * rounds, "At a fixed rate"):
+        port = contender.port
         with contender.awake():
-            load = at_fixed_rate(contender.port, cycle(contender.requests), rate, seconds, 64)
-            replies = uvloop.run(load)
-        waits = [wait if reply.status == 200 else np.inf for reply, wait in replies]
-        p50, p99 = 1000 * np.percentile(waits, [50, 99])
-        found.append((float(p50), float(p99)))
-    return min(found, key=lambda pair: pair[1])
+            replies = uvloop.run(at_fixed_rate(port, requests[port], rate, seconds, 64))
+        waits[port] += (1000 * wait if reply.status == 200 else np.inf for reply, wait in replies)
+    return {
+        name: min(
+            (np.percentile(waits[contender.port], [50, 99]).tolist() for contender in contenders),
+            key=lambda pair: pair[1],
+        )
+        for name, contenders in field.items()
+    }
 
 
 def draw(results: Results, path: Path) -> None:
@@ -123,7 +132,7 @@ def peers(
         peak = {name: max(run["per_second"] for run in results[name].values()) for name in field}
         best = max(peak[name] for name in PEERS)
         rate = _ARRIVAL_SHARE * best
-        steady = {name: open_loop(field[name], rate, seconds * rounds) for name in field}
+        steady = open_loop(field, rate, seconds, rounds)
 
     loads = "".join(f"{f'{count} connection(s)':>24}" for count in CONNECTIONS)
     print(f"{'':22}{loads}{f'at {rate:.0f}/s':>16}{'peak over':>12}")

@@ -34,6 +34,7 @@ def unseen(
     model: str = "timm/resnet50.a1_in1k",
     branch_from: str = "timm/resnet18.a1_in1k",
     max_disagreement: float = 0.03,
+    int8_branches: bool = True,
 ) -> None:
     """Attach and calibrate without some classes, then count the changed answers on them."""
 
@@ -61,7 +62,8 @@ def unseen(
             "--out",
             checkpoint,
         )
-        run("export-engines", checkpoint, "--out", bundle)
+        precision = ("--precision", "int8-branches", "--data", train) if int8_branches else ()
+        run("export-engines", checkpoint, "--out", bundle, *precision)
         goal = ("--max-disagreement", max_disagreement)
         found = json.loads(
             run("dfbnet", "calibrate", bundle, "--data", calibration, *goal, "--json")
