@@ -1,8 +1,10 @@
 import asyncio
 import base64
+import gc
 import re
 import socket
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -244,3 +246,38 @@ def test_a_form_that_is_cut_short_does_not_lose_its_last_image(server, png):
     headers = {"content-type": whole.headers["content-type"]}
     response = server.post("/classify/batch", content=whole.read()[:-80], headers=headers)
     assert (response.status_code, "closing boundary" in response.text) == (400, True)
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "headers"),
+    [
+        ("/classify", b"%b", {}),
+        ("/classify", b'{"image": "%b!"}', JSON),
+        ("/classify", b'{"imag": "%b"}', JSON),
+        ("/classify/batch", b'{"images": ["%b"', JSON),
+        ("/v2/models/tiny-fp32/infer", b'{"inputs": "%b"}', JSON),
+        ("/v2/models/tiny-fp32/infer", b"%b", {"content-encoding": "gzip"}),
+    ],
+)
+def test_a_refused_body_is_freed_without_a_collection(bundle_in, path, body, headers):
+    size, repeats = 2**20, 10
+
+    async def content():
+        # A new one each time, which the client does not keep.
+        yield body % (b"A" * size)
+
+    async def scenario(client):
+        before, _ = tracemalloc.get_traced_memory()
+        for _ in range(repeats):
+            response = await client.post(path, content=content(), headers=headers)
+            assert response.status_code == 400
+        return tracemalloc.get_traced_memory()[0] - before
+
+    model = Model.load(bundle_in["fp32"], device="cpu")
+    gc.disable()
+    tracemalloc.start()
+    try:
+        assert in_process(model, scenario) < size * repeats / 2
+    finally:
+        tracemalloc.stop()
+        gc.enable()

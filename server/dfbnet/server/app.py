@@ -12,7 +12,6 @@ from fastapi.responses import FileResponse, PlainTextResponse, Response
 from fastapi.staticfiles import StaticFiles
 from prometheus_client import generate_latest
 from pydantic_core import to_json
-from starlette.concurrency import run_in_threadpool
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.model import Model
@@ -102,7 +101,7 @@ async def classify_batch(request: Request) -> Response:
         return b'{"results":[%b]}' % b",".join(map(to_json, results))
 
     large = len(upload.images) * upload.top_k > _LARGE_REPLY
-    return _reply(await run_in_threadpool(render) if large else render(), outcome)
+    return _reply(await asyncio.to_thread(render) if large else render(), outcome)
 
 
 @router.get("/model", responses={status: FAILURES[status] for status in (401, 404, 422)})

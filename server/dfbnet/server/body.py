@@ -8,7 +8,6 @@ from typing import TypeVar
 import numpy as np
 from fastapi import Request
 from pydantic import BaseModel
-from starlette.concurrency import run_in_threadpool
 from starlette.types import Message
 
 from dfbnet.server.errors import BadRequestError, ClientGoneError, TooLargeError, UploadTimeoutError
@@ -98,7 +97,8 @@ async def parse_json(
             return schema.model_validate_json(text.removeprefix(b"\xef\xbb\xbf"))
         raise BadRequestError(f"Invalid JSON: it is nested more than {limits.max_json_depth} deep")
 
-    return parse() if len(text) <= _SMALL_BODY_BYTES else await run_in_threadpool(parse)
+    # Not Starlette's pool, which ties an error, and with it the body, into a reference cycle.
+    return parse() if len(text) <= _SMALL_BODY_BYTES else await asyncio.to_thread(parse)
 
 
 def _depth(text: bytes) -> int:

@@ -1,5 +1,6 @@
 """The Open Inference Protocol (KServe v2), with Triton's extensions that its clients use."""
 
+import asyncio
 import json
 import zlib
 from importlib.metadata import version
@@ -10,7 +11,6 @@ import numpy as np
 from fastapi import APIRouter, Request, Response
 from numpy.typing import NDArray
 from pydantic import ValidationError
-from starlette.concurrency import run_in_threadpool
 
 from dfbnet.engines.errors import DfbnetError, first_problem
 from dfbnet.engines.manifest import Manifest
@@ -94,13 +94,13 @@ async def infer(request: Request, name: str) -> Response:
     (tensor,) = message.inputs
     check_image_count(tensor.shape[0], service.settings)
     if tensor.data:
-        images = await run_in_threadpool(read_images, tensor, binary, shape)
+        images = await asyncio.to_thread(read_images, tensor, binary, shape)
     else:
         images = read_images(tensor, binary, shape)
     upload = Upload(images, name, message.parameters.thresholds, started)
     outcome = await service.classify(request, upload)
     if len(images) > 1:
-        return await run_in_threadpool(_reply, message, outcome)
+        return await asyncio.to_thread(_reply, message, outcome)
     return _reply(message, outcome)
 
 
@@ -128,7 +128,7 @@ def _tensors(manifest: Manifest) -> dict[str, list[tuple[str, str, list[int]]]]:
 async def _read_message(request: Request, limits: Limits) -> tuple[InferRequest, bytes]:
     body = await Body(request, limits).read()
     if request.headers.get("content-encoding") in ("gzip", "deflate"):
-        body = await run_in_threadpool(_inflate, body, limits)
+        body = await asyncio.to_thread(_inflate, body, limits)
         request.scope["dfbnet.place"].grow(bytes_=len(body))
     length = request.headers.get(_JSON_LENGTH, str(len(body)))
     if not (
