@@ -118,6 +118,8 @@ async def overload(server: Server, images: list[bytes], seconds: float) -> None:
     replies = await at_fixed_rate(server.port, requests, OVERLOAD * peak, seconds, MAX_CONNECTIONS)
     waits = [wait for reply, wait in replies if reply.status == 200]
     rate = len(waits) / (perf_counter() - started)
+    timings = (re.findall(rb"dur=([\d.]+)", reply.head) for reply, _ in replies)
+    inside = max(sum(map(float, stages)) for stages in timings)
     refused = sum(b'"overloaded"' in reply.body for reply, _ in replies)
     print(f"\nAt {OVERLOAD} times the peak rate of {peak:.0f}/s, for {seconds:g} s")
     print(f"  answered       {rate:.0f}/s, {rate / peak:.0%} of the peak")
@@ -126,6 +128,7 @@ async def overload(server: Server, images: list[bytes], seconds: float) -> None:
         f"  answers took   {np.median(waits) * 1000:.0f} ms (median), {max(waits) * 1000:.0f} ms "
         f"(slowest), against a deadline of {DEADLINE * 1000:.0f} ms"
     )
+    print(f"  in the server  {inside:.0f} ms (slowest), which leaves out any wait to be accepted")
 
 
 def endurance(

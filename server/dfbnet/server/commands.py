@@ -18,7 +18,8 @@ from dfbnet.server.settings import Limits, Settings
 log = logging.getLogger(__name__)
 
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
-_SWITCH_SECONDS = 0.0002
+_SWITCH_SECONDS = 0.001
+_YOUNG_OBJECTS = 20_000
 _DEFAULT = Limits()
 
 
@@ -97,8 +98,11 @@ def _run(settings: Settings, host: str, port: int) -> None:
 
     # Else each full collection walks every imported module, and stalls all requests meanwhile.
     gc.freeze()
+    # Requests leave no cycles, and those in flight would trigger the collector all the time.
+    gc.set_threshold(_YOUNG_OBJECTS)
     app = create_app(load_models(settings), settings, reload_on_sighup=True)
     # The chain needs the GIL for a moment after each launch, and must not wait 5 ms for it.
+    # Much shorter turns starve the event loop under overload.
     sys.setswitchinterval(_SWITCH_SECONDS)
     logs: dict[str, Any] = {"log_config": None} if settings.log_json else {}
     # A log line per request would cost a good part of what an early exit saves.
