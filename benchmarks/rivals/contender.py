@@ -18,10 +18,12 @@ from dfbnet.engines import DfbnetError
 
 _FOLDER = Path(__file__).parent
 _START_SECONDS = 120
+_SETTLE_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
 class Contender:
+    kind: str
     port: int
     process_group: int
     requests: Sequence[bytes]
@@ -34,6 +36,8 @@ class Contender:
         yield
         # Behind whatever the load left in its queue.
         self._await_an_answer()
+        # An early exit can overtake some of it. Stopped at work, dfbnet would think itself slow.
+        time.sleep(_SETTLE_SECONDS)
         os.killpg(self.process_group, signal.SIGSTOP)
 
     def wrk(self, connections: int, seconds: int) -> dict[str, float]:
@@ -45,7 +49,7 @@ class Contender:
             done = subprocess.run([*command, "--", file.name], capture_output=True, check=True)
         result: dict[str, float] = json.loads(done.stdout.splitlines()[-1])
         if result["errors"]:
-            raise DfbnetError(f"{result['errors']} requests to port {self.port} failed")
+            raise DfbnetError(f"{result['errors']} requests to {self.kind} failed")
         return result
 
     def _await_an_answer(self) -> None:
@@ -56,7 +60,7 @@ class Contender:
                 if link.recv(12) == b"HTTP/1.1 200":
                     return
             time.sleep(0.2)
-        raise DfbnetError(f"the server on port {self.port} does not answer")
+        raise DfbnetError(f"{self.kind} does not answer")
 
 
 @contextmanager
@@ -78,7 +82,7 @@ def start(
         start_new_session=True,
     )
     try:
-        contender = Contender(port, process.pid, requests)
+        contender = Contender(kind, port, process.pid, requests)
         with contender.awake():
             pass
         yield contender
