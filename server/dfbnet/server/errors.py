@@ -1,6 +1,5 @@
 """Every failure, as a status and a JSON body."""
 
-from functools import cache
 from http import HTTPStatus
 
 from fastapi import FastAPI, Request
@@ -69,24 +68,8 @@ _ANSWERS: dict[type[Exception], tuple[int, dict[str, str]]] = {
 
 
 def error_response(path: str, error: DfbnetError) -> JSONResponse:
-    if isinstance(error, OverloadedError):
-        return _refusal(_is_v2(path), str(error))
-    return _response(_is_v2(path), error)
-
-
-@cache
-def _refusal(v2: bool, reason: str) -> JSONResponse:
-    """There are few reasons, and under overload most answers are one of them."""
-    return _response(v2, OverloadedError(reason))
-
-
-def _response(v2: bool, error: DfbnetError) -> JSONResponse:
     status, headers = _ANSWERS.get(type(error), (500, {}))
-    return JSONResponse(_body(v2, error.to_dict()), status, headers)
-
-
-def _is_v2(path: str) -> bool:
-    return path.startswith("/v2/")
+    return JSONResponse(_body(path, error.to_dict()), status, headers)
 
 
 def handle_errors(app: FastAPI) -> None:
@@ -95,11 +78,11 @@ def handle_errors(app: FastAPI) -> None:
     app.exception_handler(Exception)(_unexpected)
 
 
-def _body(v2: bool, problem: dict[str, str]) -> dict[str, object]:
+def _body(path: str, problem: dict[str, str]) -> dict[str, object]:
     # A message may quote the request, whose text need not be valid Unicode.
     problem["message"] = problem["message"].encode(errors="backslashreplace").decode()
     # In the Open Inference Protocol, an error is one string.
-    return {"error": problem["message"] if v2 else problem}
+    return {"error": problem["message"] if path.startswith("/v2/") else problem}
 
 
 async def _ours(request: Request, error: DfbnetError) -> JSONResponse:
@@ -116,5 +99,4 @@ async def _routing(request: Request, error: HTTPException) -> JSONResponse:
         "code": HTTPStatus(error.status_code).name.lower(),
         "message": f"{error.detail}; /docs lists the routes",
     }
-    body = _body(_is_v2(request.scope["path"]), problem)
-    return JSONResponse(body, error.status_code, error.headers)
+    return JSONResponse(_body(request.scope["path"], problem), error.status_code, error.headers)
