@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import Any
 from unittest.mock import patch
 
-from dfbnet.engines.backends.cuda import CudaDevice
+from dfbnet.engines.backends.devices.cuda import CudaDevice
 from dfbnet.engines.images import Pixels
 from dfbnet.engines.model import Model
 from dfbnet.engines.thresholds import Thresholds

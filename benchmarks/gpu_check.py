@@ -19,8 +19,9 @@ import torch
 import typer
 
 from dfbnet.engines import BackendError, options
+from dfbnet.engines.backends.devices.discovery import find_card, open_driver
 from dfbnet.engines.backends.selection import BACKENDS, DeviceChoice, candidates
-from dfbnet.engines.backends.trt_builder import import_tensorrt
+from dfbnet.engines.backends.tensorrt.library import import_tensorrt
 from dfbnet.engines.decision import Scores
 from dfbnet.engines.images import Pixels
 from dfbnet.engines.manifest import TOLERANCES
@@ -78,7 +79,7 @@ def check(
     if backend == "tensorrt":
         try:
             candidates(backend, device)
-            import_tensorrt()
+            import_tensorrt(find_card(open_driver(), 0))
         except BackendError as error:
             return "skipped", str(error)
     try:

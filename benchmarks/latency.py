@@ -12,7 +12,7 @@ import typer
 
 from breakdown import breakdown, show_breakdown
 from dfbnet.engines import Classifier, DfbnetError, ImageError, Prediction, options
-from dfbnet.engines.backends.host import HostDevice
+from dfbnet.engines.backends.devices.host import HostDevice
 from dfbnet.engines.evaluation.paired import accuracy_losses, mean_and_standard_error
 from dfbnet.engines.evaluation.record import Classes
 from dfbnet.engines.folders import labelled_images

@@ -67,16 +67,33 @@ def scores(checkpoint, pixels):
     return reference_scores(checkpoint.network, pixels)
 
 
-@pytest.fixture
-def unchecked_gpu(monkeypatch):
-    return standin.install(monkeypatch)
+@pytest.fixture(params=standin.DRIVER_LIBRARIES)
+def driver_library(request):
+    return request.param
 
 
 @pytest.fixture
-def gpu(unchecked_gpu):
-    """The stand-in. The test fails if it broke a rule or left anything behind."""
-    yield unchecked_gpu
-    if unchecked_gpu.leaks():
-        gc.collect()
-    assert unchecked_gpu.violations == []
-    assert unchecked_gpu.leaks() == []
+def unchecked_gpu(monkeypatch, driver_library):
+    return standin.install(monkeypatch, driver_library)
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    """Installs the stand-in. The test fails if it broke a rule or left anything behind."""
+    installed = []
+
+    def install(driver_library):
+        installed.append(standin.install(monkeypatch, driver_library))
+        return installed[-1]
+
+    yield install
+    for gpu in installed:
+        if gpu.leaks():
+            gc.collect()
+        assert gpu.violations == []
+        assert gpu.leaks() == []
+
+
+@pytest.fixture
+def gpu(stand_in, driver_library):
+    return stand_in(driver_library)

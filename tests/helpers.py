@@ -15,7 +15,7 @@ import pytest
 import torch
 from PIL import Image
 
-from dfbnet.engines.backends.trt_builder import build_plan
+from dfbnet.engines.backends.tensorrt.builder import BuildTarget, build_plan
 from dfbnet.engines.schema import Preprocessing
 from dfbnet.models.architecture import Architecture, Branch, Group
 from dfbnet.server.app import create_app
@@ -109,11 +109,15 @@ def with_real_statistics(network, images):
     return network.eval()
 
 
+def build_target(folder, buckets=(1,)):
+    return BuildTarget(buckets, (8, 9), 8 << 30, folder / "timings")
+
+
 def build_plans(bundle, folder):
     """Real TensorRT plans for every graph. Where TensorRT-RTX is missing, the test ends here."""
     trt = pytest.importorskip("tensorrt_rtx")
     for graph in (*bundle.manifest.segments, bundle.manifest.main_stream):
-        assert build_plan(trt, bundle.path(graph.file), graph, (1, 4), folder / "timings")
+        assert build_plan(trt, bundle.path(graph.file), graph, build_target(folder, (1, 4)))
 
 
 def in_process(model, scenario, **settings):

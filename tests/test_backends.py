@@ -7,13 +7,15 @@ import numpy as np
 import pytest
 
 from dfbnet.engines import BackendError, Classifier
-from dfbnet.engines.backends.selection import BACKENDS, gpu_obstacle
+from dfbnet.engines.backends.devices.discovery import find_card, open_driver
+from dfbnet.engines.backends.selection import BACKENDS, gpu_obstacle, library_obstacle
 from dfbnet.engines.model import Model
 from helpers import MAX_BATCH, forcing, reference_answer
+from standin import DRIVER_LIBRARIES
 
 TARGETS = [
     (backend, place, precision)
-    for place in ("cpu", "stand-in", "gpu")
+    for place in ("cpu", *DRIVER_LIBRARIES, "gpu")
     for backend in BACKENDS
     for precision in ("fp32", "fp16")
     if (backend, place) != ("tensorrt", "cpu")
@@ -25,8 +27,10 @@ def model(request, bundle_in):
     backend, place, precision = request.param
     if place == "gpu" and gpu_obstacle():
         pytest.skip("needs a GPU")
-    if place == "stand-in":
-        request.getfixturevalue("gpu")
+    if place == "gpu" and (reason := library_obstacle(backend, find_card(open_driver(), 0))):
+        pytest.skip(reason)
+    if place in DRIVER_LIBRARIES:
+        request.getfixturevalue("stand_in")(place)
     model = Model.load(bundle_in[precision], backend=backend, device="cpu" if place == "cpu" else 0)
     with closing(model.chain):
         assert model.backend == backend

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from dfbnet.engines import BackendError, Classifier
-from dfbnet.engines.backends.cuda import gpu_buckets
+from dfbnet.engines.backends.devices.cuda import gpu_buckets
 from dfbnet.engines.backends.selection import BACKENDS
 from dfbnet.engines.model import Model
 from helpers import MAX_BATCH, forcing
@@ -57,11 +57,11 @@ def test_a_device_error_fails_every_waiting_row_and_all_later_ones(gpu, chain, p
     rows = chain.complete(pixels, [forcing(3)] * len(pixels))
     gpu.has_failed = False
     for row in (*rows, *chain.complete(pixels[:1], [forcing(0)])):
-        with pytest.raises(BackendError, match="illegal memory access"):
+        with pytest.raises(BackendError, match="ILLEGAL_ADDRESS"):
             row.answer()
 
 
-@pytest.mark.parametrize("backend", ["tensorrt", "torch"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_a_segment_is_one_graph_launch(gpu, bundle, pixels, backend):
     with Classifier.load(bundle, backend=backend) as classifier:
         assert len(gpu.graphs) == 3 * len(gpu_buckets(MAX_BATCH))

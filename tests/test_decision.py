@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dfbnet.engines import BackendError, ScoreError
-from dfbnet.engines.backends.host import HostDevice
+from dfbnet.engines.backends.devices.host import HostDevice
 from dfbnet.engines.chain import Chain
 from dfbnet.engines.decision import confidence, passes
 from dfbnet.engines.evaluation.record import Record

@@ -7,12 +7,18 @@ or about speed.
 import dfbnet.engines  # noqa: F401  (Before ONNX Runtime loads, to turn its telemetry off.)
 
 # isort: split
-from standin import cuda_driver, onnxruntime_cuda, tensorrt_runtime, torch_cuda
+from standin import cuda_bindings, onnxruntime_cuda, pycuda_driver, tensorrt_runtime, torch_cuda
 from standin.gpu import Gpu
 
+DRIVER_LIBRARIES = ("cuda-bindings", "pycuda")
 
-def install(monkeypatch):
+
+def install(monkeypatch, driver_library):
     gpu = Gpu()
-    for library in (cuda_driver, tensorrt_runtime, onnxruntime_cuda, torch_cuda):
+    for library in (cuda_bindings, tensorrt_runtime, onnxruntime_cuda, torch_cuda):
         library.install(gpu, monkeypatch)
+    if driver_library == "pycuda":
+        pycuda_driver.install(gpu, monkeypatch)
+    else:
+        pycuda_driver.uninstall(monkeypatch)
     return gpu

@@ -30,7 +30,10 @@ class Gpu:
         self.pinned = weakref.WeakValueDictionary()
         self.streams = weakref.WeakValueDictionary()
         self.graphs = {}
-        self.has_failed = False
+        # A test may change these, to make another card or a fault.
+        self.count, self.compute_capability, self.driver_version = 1, (8, 9), 13000
+        self.free_memory = 8 << 30
+        self.has_failed = self.is_taken = self.spoils_captures = False
         self._next_address = 1 << 40
         self._thread = threading.local()
         self.forget()
@@ -78,6 +81,30 @@ class Gpu:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         return self.bytes_at(address, size).view(dtype).reshape(shape)
 
+    def allocate_pinned(self, shape, dtype):
+        self.require_context()
+        array = np.empty(shape, dtype)
+        array.view(np.uint8).fill(POISON)
+        self.pinned[id(array)] = array
+        return array
+
+    def copy_to_device(self, target, source, stream):
+        self.require_pinned(source)
+        self.uploaded.append(size := source.nbytes)
+        self.stream(stream).enqueue(lambda: np.copyto(self.bytes_at(target, size), flat(source)))
+
+    def copy_to_host(self, target, source, stream):
+        self.require_pinned(target)
+        self.downloaded.append(size := target.nbytes)
+        self.stream(stream).enqueue(lambda: np.copyto(flat(target), self.bytes_at(source, size)))
+
+    def copy_on_device(self, target, source, size, stream):
+        self.require(abs(target - source) >= size, "overlapping copy")
+        self.copied.append(size)
+        self.stream(stream).enqueue(
+            lambda: np.copyto(self.bytes_at(target, size), self.bytes_at(source, size))
+        )
+
     def require_pinned(self, array):
         pinned = any(np.shares_memory(array, block) for block in self.pinned.values())
         self.require(pinned and array.flags.c_contiguous, "an async copy of pageable memory")
@@ -91,6 +118,10 @@ class Gpu:
 
     def leaks(self):
         return [*self.allocations, *self.pinned, *self.streams, *self.graphs, *self.context_stack]
+
+
+def flat(array):
+    return array.reshape(-1).view(np.uint8)
 
 
 class Queue:
@@ -113,6 +144,6 @@ class Queue:
         self.gpu.waits += 1
         pending, self.pending = self.pending, []
         if self.gpu.has_failed:
-            raise DriverError("cuStreamSynchronize failed: an illegal memory access")
+            raise DriverError("cuStreamSynchronize failed: ILLEGAL_ADDRESS")
         for work in pending:
             work()

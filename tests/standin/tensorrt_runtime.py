@@ -1,5 +1,6 @@
 """TensorRT with its real builder and parser. Only the run time, which needs a driver, stands in."""
 
+import json
 import sys
 import weakref
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ class Plan:
     profiles: list
     formats: dict
     capturable: bool
+    workspace: int
+    compute_capabilities: list
 
 
 # By the plan's bytes. Plans outlive a test, in their bundle's cache.
@@ -40,7 +43,7 @@ def install(gpu, monkeypatch):
 
 def recording_builder(gpu, real):
     parsed = []
-    gpu.builds = 0
+    gpu.builds = gpu.compilations = 0
 
     class OnnxParser(real.OnnxParser):
         def parse_from_file(self, model):
@@ -67,6 +70,10 @@ def recording_builder(gpu, real):
                     for tensor in tensors
                 },
                 capturable=config.get_flag(real.BuilderFlag.REQUIRE_USER_ALLOCATION),
+                workspace=config.get_memory_pool_limit(real.MemoryPoolType.WORKSPACE),
+                compute_capabilities=[
+                    config.get_compute_capability(n) for n in range(config.num_compute_capabilities)
+                ],
             )
             return plan
 
@@ -99,19 +106,66 @@ def runtime_classes(gpu, real):
         def get_tensor_format(self, name, profile_index):
             return self._plan.formats[name]
 
-        def create_execution_context(self, strategy):
+        def create_runtime_config(self):
+            return IRuntimeConfig()
+
+        def create_execution_context(self, setup):
             gpu.require_context()
+            config = setup if isinstance(setup, IRuntimeConfig) else None
             managed = real.ExecutionContextAllocationStrategy.USER_MANAGED
+            strategy = config._strategy if config else setup
             gpu.require(strategy == managed, "activation memory is not shared")
-            return IExecutionContext(self)
+            return IExecutionContext(self, config)
+
+    class IRuntimeCache:
+        __slots__ = ("__weakref__", "_batches")
+
+        def __init__(self):
+            self._batches = set()
+
+        def serialize(self):
+            return json.dumps([gpu.driver_version, *self._batches]).encode()
+
+        def deserialize(self, blob):
+            driver_version, *batches = json.loads(blob)
+            if fits := driver_version == gpu.driver_version:
+                self._batches.update(batches)
+            return fits
+
+    class IRuntimeConfig:
+        __slots__ = ("_cache", "_strategy", "dynamic_shapes_kernel_specialization_strategy")
+
+        def __init__(self):
+            self._cache = self._strategy = None
+            lazy = real.DynamicShapesKernelSpecializationStrategy.LAZY
+            self.dynamic_shapes_kernel_specialization_strategy = lazy
+
+        def set_execution_context_allocation_strategy(self, strategy):
+            self._strategy = strategy
+
+        def create_runtime_cache(self):
+            return IRuntimeCache()
+
+        def set_runtime_cache(self, cache):
+            self._cache = weakref.ref(cache)
+            return True
+
+        def _compile(self, batch):
+            eager = real.DynamicShapesKernelSpecializationStrategy.EAGER
+            strategy = self.dynamic_shapes_kernel_specialization_strategy
+            gpu.require(strategy == eager, "a capture would keep the fallback kernels")
+            gpu.require(self._cache and self._cache(), "no runtime cache, or a destroyed one")
+            gpu.compilations += batch not in self._cache()._batches
+            self._cache()._batches.add(batch)
 
     class IExecutionContext:
         __slots__ = (
-            *("__weakref__", "_addresses", "_engine", "_plan", "_profile"),
+            *("__weakref__", "_addresses", "_config", "_engine", "_plan", "_profile"),
             *("_scratch", "_shape", "_warm"),
         )
 
-        def __init__(self, engine):
+        def __init__(self, engine, config):
+            self._config = config
             self._engine, self._plan = weakref.ref(engine), engine._plan
             self._profile, self._addresses = 0, {}
             self._shape = self._scratch = None
@@ -143,6 +197,8 @@ def runtime_classes(gpu, real):
             if queue.captured is not None:
                 gpu.require(self._warm and self._plan.capturable, "this launch cannot be captured")
             self._warm = True
+            if self._config:
+                self._config._compile(self._shape[0])
             # Copied now: a CUDA graph keeps them, whatever is set afterwards.
             addresses, batch, scratch = dict(self._addresses), self._shape[0], self._scratch
             plan, context, engine = self._plan, weakref.ref(self), self._engine
@@ -156,4 +212,4 @@ def runtime_classes(gpu, real):
             queue.enqueue(kernel)
             return True
 
-    return Runtime, ICudaEngine, IExecutionContext
+    return Runtime, ICudaEngine, IRuntimeCache, IRuntimeConfig, IExecutionContext

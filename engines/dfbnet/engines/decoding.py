@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from dfbnet.engines.backends.host import usable_cores
+from dfbnet.engines.backends.devices.host import usable_cores
 from dfbnet.engines.errors import ImageError
 from dfbnet.engines.images import Pixels, to_pixels
 from dfbnet.engines.schema import Preprocessing

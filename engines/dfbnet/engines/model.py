@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from dfbnet.engines.backends.host import HostDevice
+from dfbnet.engines.backends.devices.host import HostDevice
 from dfbnet.engines.backends.selection import DeviceChoice, open_chain
 from dfbnet.engines.bundle import Bundle
 from dfbnet.engines.certificate import Certificate

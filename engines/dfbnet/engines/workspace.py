@@ -37,7 +37,10 @@ class Workspace:
         outputs = [*self._inputs[1:], None]
         self._launches = [
             [
-                backend.prepare(Binding(graph, source, features, self._scores), bucket)
+                device.record(
+                    backend.prepare(Binding(graph, source, features, self._scores), bucket),
+                    graph.file.name,
+                )
                 for bucket in self.buckets
             ]
             for graph, source, features in zip(graphs, self._inputs, outputs, strict=True)

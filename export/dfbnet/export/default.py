@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def default_precision(device: DeviceChoice = None) -> Precision:
-    return "fp32" if device == "cpu" or gpu_obstacle() else "fp16"
+    return "fp32" if device == "cpu" or gpu_obstacle(device or 0) else "fp16"
 
 
 def default_bundle(device: DeviceChoice = None) -> Path:

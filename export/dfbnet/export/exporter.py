@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
+from dfbnet.engines.backends.devices.discovery import find_card, open_driver
 from dfbnet.engines.backends.selection import DeviceChoice, candidates, open_chain
-from dfbnet.engines.backends.trt_builder import import_tensorrt
+from dfbnet.engines.backends.tensorrt.library import NotInstalledError, import_tensorrt
 from dfbnet.engines.bundle import Bundle
 from dfbnet.engines.errors import BackendError, DfbnetError
 from dfbnet.engines.manifest import QUANTISED, TOLERANCES, Graph, Manifest, Precision, TensorSpec
@@ -84,10 +85,12 @@ def export_bundle(
 def _trial_run(backend: str, device: DeviceChoice) -> tuple[str, DeviceChoice]:
     """Where to run the new bundle. Running it with TensorRT is what builds its engines."""
     best, gpu = candidates(backend, device)[0]
-    if backend == "auto" and best == "tensorrt":
+    if backend == "auto" and gpu is not None:
         try:
-            import_tensorrt()
-        except BackendError:
+            import_tensorrt(find_card(open_driver(), gpu))
+        except BackendError as error:
+            if not isinstance(error, NotInstalledError):
+                log.warning("No engines are built: %s", error)
             return "onnxruntime", "cpu"
     return best, "cpu" if gpu is None else gpu
 

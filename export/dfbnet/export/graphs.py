@@ -9,7 +9,7 @@ import onnx
 import torch
 from torch import Tensor
 
-from dfbnet.engines.backends.host import usable_cores
+from dfbnet.engines.backends.devices.host import usable_cores
 from dfbnet.engines.backends.ort import cpu_session
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.manifest import Graph, TensorSpec

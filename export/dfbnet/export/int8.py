@@ -14,7 +14,7 @@ import onnx
 from numpy.typing import NDArray
 from onnxruntime.quantization import QuantType, quantize_static
 
-from dfbnet.engines.backends.host import usable_cores
+from dfbnet.engines.backends.devices.host import usable_cores
 from dfbnet.engines.backends.ort import cpu_session
 from dfbnet.engines.bundle import Bundle
 from dfbnet.engines.decision import Scores

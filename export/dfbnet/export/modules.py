@@ -60,12 +60,12 @@ def export_network(
         raise DfbnetError(first_problem(error)) from error
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "checkpoint.safetensors")
-        _capture_network(card, stages, heads).save(path)
+        capture_network(card, stages, heads).save(path)
         export_bundle(path, Path(out), precision or default_precision(), max_batch=max_batch)
     return Path(out)
 
 
-def _capture_network(
+def capture_network(
     card: ModelCard, stages: "Sequence[nn.Module]", heads: "Sequence[nn.Module]"
 ) -> "Checkpoint":
     from dfbnet.models.capture import capture

@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dfbnet.engines.backends.cuda import CudaDevice
-from dfbnet.engines.backends.cuda_graphs import capture, graphs_wanted
-from dfbnet.engines.backends.host import HostDevice
+from dfbnet.engines.backends.devices.cuda import CudaDevice
+from dfbnet.engines.backends.devices.host import HostDevice
 from dfbnet.engines.backends.interfaces import Binding, Buffer, Launch
 from dfbnet.engines.bundle import Bundle
 from dfbnet.engines.errors import BackendError
@@ -51,7 +50,7 @@ class TorchBackend:
         if isinstance(device, CudaDevice):
             # The weights went up on PyTorch's stream, which ours does not wait for.
             torch.cuda.synchronize(self._place)
-            self._stream = torch.cuda.ExternalStream(device.stream_handle, self._place)
+            self._stream = torch.cuda.ExternalStream(device.stream, self._place)
             with torch.cuda.device(self._place):
                 self._activations = torch.cuda.MemPool()
             # The CUDA graphs point into the weights and the pool, so both live until the end.
@@ -63,11 +62,8 @@ class TorchBackend:
         launch = partial(_execute, self._modules[binding.graph], source, targets)
         if isinstance(self._device, HostDevice):
             return launch
-        if not graphs_wanted():
-            # As a decorator, it is entered anew for each launch.
-            return self._on_our_stream()(launch)
-        with self._on_our_stream():
-            return capture(self._device, launch)
+        # As a decorator, it is entered anew for each launch.
+        return self._on_our_stream()(launch)
 
     @contextmanager
     def _on_our_stream(self) -> Iterator[None]:

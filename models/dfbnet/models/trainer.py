@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dfbnet.engines.backends.host import usable_cores
+from dfbnet.engines.backends.devices.host import usable_cores
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.terminal import track
 from dfbnet.models.augment import augment

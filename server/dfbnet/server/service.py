@@ -12,7 +12,7 @@ from time import perf_counter
 from fastapi import Request
 from starlette.background import BackgroundTask
 
-from dfbnet.engines.backends.host import usable_cores
+from dfbnet.engines.backends.devices.host import usable_cores
 from dfbnet.engines.chain import Row
 from dfbnet.engines.errors import DfbnetError, ImageError, ScoreError
 from dfbnet.engines.images import Pixels, to_pixels

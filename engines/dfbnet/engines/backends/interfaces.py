@@ -53,6 +53,9 @@ class Device(Protocol):
     def allocate(self, spec: TensorSpec, rows: int, host_visible: bool = False) -> Buffer:
         """Only a `host_visible` buffer can be uploaded to, or downloaded."""
 
+    def record(self, launch: Launch, name: str) -> Launch:
+        """The same work, in the form that is quickest to start again and again."""
+
     def upload(self, buffer: Buffer, rows: Sequence[Pixels]) -> None: ...
 
     def download(self, buffer: Buffer, count: int) -> Scores:

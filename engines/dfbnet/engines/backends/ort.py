@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from dfbnet.engines.backends.cuda import CudaDevice
-from dfbnet.engines.backends.host import HostDevice
+from dfbnet.engines.backends.devices.cuda import CudaDevice
+from dfbnet.engines.backends.devices.host import HostDevice
 from dfbnet.engines.backends.interfaces import Binding, Launch
 from dfbnet.engines.bundle import Bundle
 from dfbnet.engines.errors import BackendError
@@ -40,30 +40,31 @@ class _OnCpu:
 
 class _OnCuda:
     def __init__(self, bundle: Bundle, device: CudaDevice) -> None:
-        if _CUDA not in onnxruntime.get_available_providers():
-            raise BackendError("this build of ONNX Runtime has no CUDA; install onnxruntime-gpu")
         # Finds the CUDA and cuDNN libraries that pip installed for PyTorch, without importing it.
         onnxruntime.preload_dlls()
         self._bundle = bundle
         self._gpu = device.gpu or 0
         self._settings = {
             "device_id": str(self._gpu),
-            "user_compute_stream": str(device.stream_handle),
+            "user_compute_stream": str(device.stream),
             # TF32 is too coarse for the fp32 tolerance. In fp16, 0 would rule out tensor cores.
             "use_tf32": "1" if bundle.manifest.precision == "fp16" else "0",
         }
         self._run_options = onnxruntime.RunOptions()
         # The chain waits for the stream itself, once, after it has queued the download.
         self._run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
-        # The only references to the sessions, which must go before the stream that they use.
+        # The only references to the sessions, whose memory the CUDA graphs point into.
         self._runs: list[Launch] = []
         device.resources.callback(self._runs.clear)
 
     def prepare(self, binding: Binding, batch: int) -> Launch:
         # A session per bucket: one that sees a new shape plans all its convolutions again.
+        options = _options(threads=1)
+        # With every shape known, none is worked out on the host, which a CUDA graph would miss.
+        options.add_free_dimension_override_by_name("batch", batch)
         session = onnxruntime.InferenceSession(
             self._bundle.path(binding.graph.file),
-            _options(threads=1),
+            options,
             providers=[(_CUDA, self._settings)],
             enable_fallback=False,
         )

@@ -2,12 +2,15 @@
 
 import logging
 import pkgutil
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias
 
-from dfbnet.engines.backends.cuda import CudaDevice, open_driver
-from dfbnet.engines.backends.host import HostDevice
+from dfbnet.engines.backends.devices.cuda import CudaDevice
+from dfbnet.engines.backends.devices.discovery import find_card, has_a_driver, open_driver
+from dfbnet.engines.backends.devices.driver import Card
+from dfbnet.engines.backends.devices.host import HostDevice
+from dfbnet.engines.backends.libraries import check_onnxruntime, check_torch
+from dfbnet.engines.backends.tensorrt.library import import_tensorrt
 from dfbnet.engines.bundle import Bundle
 from dfbnet.engines.chain import Chain
 from dfbnet.engines.errors import BackendError
@@ -22,9 +25,14 @@ DeviceChoice: TypeAlias = int | Literal["cpu"] | None
 
 # Fastest first. Each is imported only when it is tried, which keeps torch out of a server.
 BACKENDS = {
-    "tensorrt": "dfbnet.engines.backends.trt:TensorRtBackend",
+    "tensorrt": "dfbnet.engines.backends.tensorrt.backend:TensorRtBackend",
     "onnxruntime": "dfbnet.engines.backends.ort:open_backend",
     "torch": "dfbnet.models.torch_backend:TorchBackend",
+}
+_LIBRARY_CHECKS: dict[str, Callable[[Card], object]] = {
+    "tensorrt": import_tensorrt,
+    "onnxruntime": check_onnxruntime,
+    "torch": check_torch,
 }
 
 
@@ -58,9 +66,9 @@ def candidates(backend: str, device: DeviceChoice) -> list[tuple[str, int | None
     names = list(BACKENDS) if backend == "auto" else [backend]
     on_cpu: list[tuple[str, int | None]] = [(name, None) for name in names if name != "tensorrt"]
 
-    obstacle = "the device is 'cpu'" if device == "cpu" else gpu_obstacle()
+    gpu = device if isinstance(device, int) else 0
+    obstacle = "the device is 'cpu'" if device == "cpu" else gpu_obstacle(gpu)
     if obstacle is None:
-        gpu = device if isinstance(device, int) else 0
         on_gpu: list[tuple[str, int | None]] = [(name, gpu) for name in names]
         return on_gpu + on_cpu if backend == "auto" and device is None else on_gpu
     if isinstance(device, int) or not on_cpu:
@@ -68,15 +76,30 @@ def candidates(backend: str, device: DeviceChoice) -> list[tuple[str, int | None
         raise BackendError(f"cannot use {wanted}: {obstacle}")
     if device is None:
         # A card that sits idle is worth more than a passing remark.
-        level = logging.WARNING if Path("/dev/nvidiactl").exists() else logging.INFO
-        log.log(level, "Not using TensorRT or a GPU: %s", obstacle)
+        log.log(
+            logging.WARNING if has_a_driver() else logging.INFO, "Not using a GPU: %s", obstacle
+        )
     return on_cpu
 
 
-def gpu_obstacle() -> str | None:
-    """Why no GPU can be used, or None if one can."""
+def gpu_obstacle(gpu: int = 0) -> str | None:
+    """Why no back end can use this GPU, or None if one can."""
     try:
-        open_driver()
+        card = find_card(open_driver(), gpu)
+    except BackendError as error:
+        return str(error)
+    reasons = []
+    for name in BACKENDS:
+        if (reason := library_obstacle(name, card)) is None:
+            return None
+        reasons.append(reason)
+    return ". ".join(reversed(reasons))
+
+
+def library_obstacle(backend: str, card: Card) -> str | None:
+    """Why this back end cannot use the card, as far as can be told without running it."""
+    try:
+        _LIBRARY_CHECKS[backend](card)
     except BackendError as error:
         return str(error)
     return None
@@ -87,6 +110,8 @@ def _open(
 ) -> Chain:
     device = HostDevice(threads) if gpu is None else CudaDevice(gpu)
     try:
+        if isinstance(device, CudaDevice):
+            _LIBRARY_CHECKS[name](device.card)
         with device:
             backend = pkgutil.resolve_name(BACKENDS[name])(bundle, graphs, device)
             chain = Chain(Workspace(graphs, backend, device, bundle.manifest.max_batch))

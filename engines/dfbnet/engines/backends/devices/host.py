@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dfbnet.engines.backends.interfaces import Buffer
+from dfbnet.engines.backends.interfaces import Buffer, Launch
 from dfbnet.engines.decision import Scores
 from dfbnet.engines.images import Pixels
 from dfbnet.engines.manifest import TensorSpec
@@ -37,6 +37,9 @@ class HostDevice:
         buffer = Buffer(spec, array.ctypes.data, spec.row_bytes)
         self.arrays[buffer] = array
         return buffer
+
+    def record(self, launch: Launch, name: str) -> Launch:
+        return launch
 
     def upload(self, buffer: Buffer, rows: Sequence[Pixels]) -> None:
         array = self.arrays[buffer]

@@ -1,13 +1,14 @@
-"""ONNX to a TensorRT plan, with `tensorrt` or `tensorrt_rtx`."""
+"""ONNX to a TensorRT plan."""
 
-import functools
-import importlib
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dfbnet.engines.backends.tensorrt.library import is_rtx, trt_logger
+from dfbnet.engines.backends.tensorrt.progress import progress_monitor
 from dfbnet.engines.errors import BackendError
 from dfbnet.engines.files import write_atomically
 from dfbnet.engines.manifest import Graph, TensorSpec
@@ -15,29 +16,18 @@ from dfbnet.engines.manifest import Graph, TensorSpec
 log = logging.getLogger(__name__)
 
 # Part of every plan's cache key. Raise it with any change to how `build_plan` builds.
-BUILD_REVISION = 1
+BUILD_REVISION = 2
+TURING = (7, 5)
+_MOST_WORKSPACE = 4 << 30
 
 
-def import_tensorrt() -> Any:
-    for name in ("tensorrt", "tensorrt_rtx"):
-        try:
-            return importlib.import_module(name)
-        except ModuleNotFoundError:
-            continue
-    raise BackendError("TensorRT is not installed; it comes with the `tensorrt` extra")
-
-
-@functools.cache
-def trt_logger(trt: Any) -> Any:
-    """TensorRT keeps the first logger that it is given, for the life of the process."""
-
-    # Its own logger prints to standard output, where it would land in a command's JSON.
-    class Logger(trt.ILogger):  # type: ignore[misc]
-        def log(self, severity: Any, message: str) -> None:
-            serious = int(severity) <= int(trt.ILogger.WARNING)
-            log.log(logging.WARNING if serious else logging.DEBUG, "TensorRT: %s", message)
-
-    return Logger()
+@dataclass(frozen=True)
+class BuildTarget:
+    # Profile `n` of the plan is tuned for exactly `buckets[n]` rows.
+    buckets: Sequence[int]
+    compute_capability: tuple[int, int]
+    free_memory: int
+    timing_cache: Path
 
 
 def tensor_format(trt: Any, spec: TensorSpec) -> Any:
@@ -49,10 +39,7 @@ def tensor_format(trt: Any, spec: TensorSpec) -> Any:
     return trt.TensorFormat.LINEAR
 
 
-def build_plan(
-    trt: Any, onnx: Path, graph: Graph, buckets: Sequence[int], timing_cache: Path
-) -> bytes:
-    """Profile `n` of the plan is tuned for exactly `buckets[n]` rows."""
+def build_plan(trt: Any, onnx: Path, graph: Graph, target: BuildTarget) -> bytes:
     builder = trt.Builder(trt_logger(trt))
     # Strongly typed: the precision is whatever the ONNX says.
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
@@ -65,9 +52,10 @@ def build_plan(
     for tensor in (network.get_input(0), *map(network.get_output, range(network.num_outputs))):
         tensor.allowed_formats = 1 << int(tensor_format(trt, specs[tensor.name]))
 
-    config = _configure(trt, builder, graph.input, buckets)
+    config = _configure(trt, builder, graph.input, target)
+    config.progress_monitor = progress_monitor(trt, onnx.name)
     # TensorRT-RTX times no kernels when it builds.
-    with nullcontext() if _is_rtx(trt) else _remembering_timings(config, timing_cache):
+    with nullcontext() if is_rtx(trt) else _remembering_timings(config, target.timing_cache):
         plan = builder.build_serialized_network(network, config)
     if plan is None:
         raise BackendError(f"TensorRT could not build {onnx.name}; its log above says why")
@@ -89,19 +77,22 @@ def _remembering_timings(config: Any, path: Path) -> Iterator[None]:
         log.warning("The next build will be slower, as %s was not saved: %s", path, error)
 
 
-def _is_rtx(trt: Any) -> bool:
-    return bool(trt.__name__ == "tensorrt_rtx")
-
-
-def _configure(trt: Any, builder: Any, source: TensorSpec, buckets: Sequence[int]) -> Any:
+def _configure(trt: Any, builder: Any, source: TensorSpec, target: BuildTarget) -> Any:
     config = builder.create_builder_config()
     # TF32 keeps 10 bits of mantissa, too few for the fp32 tolerance.
     config.clear_flag(trt.BuilderFlag.TF32)
     config.max_aux_streams = 0
-    if _is_rtx(trt):
+    # Left alone it takes the whole card, which a server may be using.
+    workspace = min(target.free_memory // 4, _MOST_WORKSPACE)
+    config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace)
+    if is_rtx(trt):
         # Otherwise it allocates while it runs, which a CUDA graph cannot capture.
         config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
-    for bucket in buckets:
+        if target.compute_capability == TURING:
+            # Its default plan covers only the later cards.
+            config.num_compute_capabilities = 1
+            config.set_compute_capability(trt.ComputeCapability.SM75, 0)
+    for bucket in target.buckets:
         shape = (bucket, *source.shape)
         profile = builder.create_optimization_profile()
         profile.set_shape(source.name, shape, shape, shape)

@@ -1,0 +1,1 @@
+"""Where rows live: in the host's memory, or in a GPU's."""

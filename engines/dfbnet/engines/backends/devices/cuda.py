@@ -1,0 +1,95 @@
+"""Rows in a GPU's memory, and the one stream on which all of a chain's work is queued."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from numpy.typing import NDArray
+
+from dfbnet.engines.backends.devices.cuda_graphs import GraphRecorder
+from dfbnet.engines.backends.devices.discovery import find_card, open_driver
+from dfbnet.engines.backends.interfaces import Buffer, Launch
+from dfbnet.engines.decision import Scores
+from dfbnet.engines.images import Pixels
+from dfbnet.engines.manifest import TensorSpec
+
+
+class CudaDevice:
+    gpu: int | None
+
+    def __init__(self, index: int) -> None:
+        self.driver = open_driver()
+        self.card = find_card(self.driver, index)
+        self.gpu = index
+        self.name = f"cuda:{index} ({self.card.name})"
+        self.arrays: dict[Buffer, NDArray[Any]] = {}
+        # Whatever must be released while the context is current, last in first out.
+        self.resources = ExitStack()
+        self._closed = False
+        with self:
+            self.stream = self.driver.create_stream()
+        self.recorder = GraphRecorder(self.stream, self.resources)
+
+    def __enter__(self) -> None:
+        self.driver.push_context(self.card.index)
+
+    def __exit__(self, *_: object) -> None:
+        self.driver.pop_context()
+
+    def buckets(self, max_batch: int) -> Sequence[int]:
+        return gpu_buckets(max_batch)
+
+    def allocate(self, spec: TensorSpec, rows: int, host_visible: bool = False) -> Buffer:
+        size = rows * spec.row_bytes
+        buffer = Buffer(spec, self.driver.allocate(size), spec.row_bytes)
+        if host_visible:
+            # Pinned, so that copies are queued on the stream and do not block the host.
+            pinned = self.driver.allocate_pinned(size)
+            self.arrays[buffer] = pinned.view(spec.dtype).reshape(rows, *spec.shape)
+        return buffer
+
+    def record(self, launch: Launch, name: str) -> Launch:
+        return self.recorder.record(launch, name)
+
+    def upload(self, buffer: Buffer, rows: Sequence[Pixels]) -> None:
+        # The last upload is over: every step ends in `download`, which waits for the stream.
+        pinned = self.arrays[buffer][: len(rows)]
+        for position, row in enumerate(rows):
+            pinned[position] = row
+        self.driver.copy_to_device(buffer.address, pinned, self.stream)
+
+    def download(self, buffer: Buffer, count: int) -> Scores:
+        pinned = self.arrays[buffer][:count]
+        self.driver.copy_to_host(pinned, buffer.address, self.stream)
+        self.synchronize()
+        return pinned
+
+    def copy_rows(
+        self, target: Buffer, to_row: int, source: Buffer, from_row: int, count: int
+    ) -> None:
+        self.driver.copy_on_device(
+            target.address + to_row * target.row_bytes,
+            source.address + from_row * source.row_bytes,
+            count * source.row_bytes,
+            self.stream,
+        )
+
+    def synchronize(self) -> None:
+        self.driver.synchronize(self.stream)
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        with self:
+            # A device that has failed has no work in flight.
+            with suppress(self.driver.error):
+                self.synchronize()
+            self.resources.close()
+            self.arrays.clear()
+            self.driver.release()
+
+
+def gpu_buckets(max_batch: int) -> tuple[int, ...]:
+    """Powers of two, then `max_batch`."""
+    return (*(1 << power for power in range((max_batch - 1).bit_length())), max_batch)

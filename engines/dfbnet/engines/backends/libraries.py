@@ -1,0 +1,49 @@
+"""Whether a GPU library, as it is installed, can run on a card. PyTorch is not imported to ask."""
+
+import re
+from importlib import metadata
+
+from dfbnet.engines.backends.devices.discovery import UPDATE_DRIVER
+from dfbnet.engines.backends.devices.driver import Card
+from dfbnet.engines.errors import BackendError
+
+# CUDA 13 dropped every card before Turing.
+_OLDEST_FOR_CUDA_13 = (7, 5)
+
+
+def check_onnxruntime(card: Card) -> None:
+    # Here, so that a command which runs no model starts quickly.
+    import onnxruntime
+
+    if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+        raise BackendError(
+            "this ONNX Runtime has no CUDA; uninstall onnxruntime, and install onnxruntime-gpu"
+        )
+    major = onnxruntime.cuda_version.partition(".")[0]
+    check_build("ONNX Runtime", int(major) if major else None, card)
+
+
+def check_torch(card: Card) -> None:
+    try:
+        source = metadata.distribution("torch").read_text("../torch/version.py") or ""
+    except metadata.PackageNotFoundError:
+        raise BackendError("PyTorch is not installed; `pip install torch`") from None
+    if re.search(r"^cuda\b.*= None", source, re.MULTILINE):
+        raise BackendError("this PyTorch has no CUDA; install a CUDA build of it")
+    major = re.search(r"^cuda\b.*= '(\d+)", source, re.MULTILINE)
+    check_build("PyTorch", int(major[1]) if major else None, card)
+
+
+def check_build(library: str, cuda: int | None, card: Card, cuda_12_build: str = "") -> None:
+    """`cuda` is the major version that the library was built for, where that is known."""
+    if cuda is None:
+        return
+    built = f"{library} is built for CUDA {cuda}"
+    older_build = f"install {cuda_12_build or 'its CUDA 12 build'}"
+    if cuda >= 13 and card.compute_capability < _OLDEST_FOR_CUDA_13:
+        raise BackendError(f"{built}, which has dropped the {card.name}; {older_build}")
+    if cuda > card.cuda[0]:
+        newest = "{}.{}".format(*card.cuda)
+        raise BackendError(
+            f"{built}, and the driver runs up to {newest}; {UPDATE_DRIVER}, or {older_build}"
+        )

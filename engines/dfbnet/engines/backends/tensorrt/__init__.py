@@ -1,0 +1,1 @@
+"""The `tensorrt` back end, for TensorRT and TensorRT-RTX alike."""

@@ -1,0 +1,76 @@
+"""Finding a TensorRT that works with the card: `tensorrt`, or else `tensorrt_rtx`."""
+
+import functools
+import importlib
+import logging
+import re
+from importlib import metadata
+from typing import Any
+
+from dfbnet.engines.backends.devices.driver import Card
+from dfbnet.engines.backends.libraries import check_build
+from dfbnet.engines.errors import BackendError
+
+log = logging.getLogger(__name__)
+
+# 10.0 cannot say how much activation memory an engine needs.
+_OLDEST = (10, 1)
+
+
+class NotInstalledError(BackendError):
+    """No fault, unlike a TensorRT that is installed and does not work."""
+
+
+def import_tensorrt(card: Card) -> Any:
+    faults = []
+    for name in ("tensorrt", "tensorrt_rtx"):
+        try:
+            return _import(name, card)
+        except NotInstalledError:
+            continue
+        except BackendError as error:
+            faults.append(str(error))
+    if faults:
+        raise BackendError(". ".join(faults))
+    raise NotInstalledError("TensorRT is not installed; `pip install tensorrt`, or tensorrt-rtx")
+
+
+def is_rtx(trt: Any) -> bool:
+    return bool(trt.__name__ == "tensorrt_rtx")
+
+
+@functools.cache
+def trt_logger(trt: Any) -> Any:
+    """TensorRT keeps the first logger that it is given, for the life of the process."""
+
+    # Its own logger prints to standard output, where it would land in a command's JSON.
+    class Logger(trt.ILogger):  # type: ignore[misc]
+        def log(self, severity: Any, message: str) -> None:
+            serious = int(severity) <= int(trt.ILogger.WARNING)
+            log.log(logging.WARNING if serious else logging.DEBUG, "TensorRT: %s", message)
+
+    return Logger()
+
+
+def _import(name: str, card: Card) -> Any:
+    package = name.replace("_", "-")
+    try:
+        trt = importlib.import_module(name)
+    except (ImportError, OSError) as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == name:
+            raise NotInstalledError from None
+        raise BackendError(f"{package} does not load ({error}); install it again") from error
+    version = tuple(map(int, re.findall(r"\d+", getattr(trt, "__version__", ""))))
+    if not version:
+        # A folder of that name, as an interrupted install leaves one.
+        raise BackendError(f"{package} is not whole; install it again")
+    if not is_rtx(trt) and version < _OLDEST:
+        raise BackendError(f"tensorrt {trt.__version__} is too old; install 10.1 or later")
+    check_build(package, _cuda_of(trt.__name__), card, cuda_12_build=f"{package}-cu12")
+    return trt
+
+
+def _cuda_of(package: str) -> int | None:
+    """From the name of its wheel of libraries. One that pip did not install has none."""
+    found = [n for n in (12, 13) if any(metadata.distributions(name=f"{package}-cu{n}-libs"))]
+    return min(found, default=None)

@@ -1,0 +1,170 @@
+"""The driver calls of cuda-bindings. Its types, and each call's signature, are the real ones."""
+
+import ctypes
+import inspect
+
+import numpy as np
+import pytest
+
+from standin.gpu import DriverError, Queue
+
+
+def install(gpu, monkeypatch):
+    cuda = pytest.importorskip("cuda.bindings.driver")
+    for calls in (card_calls, memory_calls, graph_calls):
+        for call in calls(gpu, cuda):
+            real = inspect.signature(getattr(cuda, call.__name__))
+            assert list(real.parameters) == list(inspect.signature(call).parameters)
+            monkeypatch.setattr(cuda, call.__name__, call)
+
+
+def card_calls(gpu, cuda):
+    success = cuda.CUresult.CUDA_SUCCESS
+
+    def cuDriverGetVersion():
+        return success, gpu.driver_version
+
+    def cuInit(Flags):
+        return (success if gpu.count else cuda.CUresult.CUDA_ERROR_NO_DEVICE,)
+
+    def cuDeviceGetCount():
+        return success, gpu.count
+
+    def cuDeviceGet(ordinal):
+        gpu.require(0 <= ordinal < gpu.count, "invalid device ordinal")
+        return success, cuda.CUdevice(ordinal)
+
+    def cuDeviceGetName(length, dev):
+        return success, b"Stand-in\0".ljust(length, b" ")
+
+    def cuDeviceGetAttribute(attrib, dev):
+        part = attrib.name.removeprefix("CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_")
+        return success, gpu.compute_capability[("MAJOR", "MINOR").index(part)]
+
+    def cuDevicePrimaryCtxRetain(dev):
+        if gpu.is_taken:
+            return cuda.CUresult.CUDA_ERROR_DEVICE_UNAVAILABLE, None
+        return success, cuda.CUcontext(1)
+
+    def cuCtxPushCurrent(ctx):
+        gpu.require(type(ctx) is cuda.CUcontext, "not a context")
+        gpu.context_stack.append(ctx)
+        return (success,)
+
+    def cuCtxPopCurrent():
+        gpu.require_context()
+        return success, gpu.context_stack.pop()
+
+    return [call for name, call in locals().items() if name.startswith("cu") and call is not cuda]
+
+
+def memory_calls(gpu, cuda):
+    success = cuda.CUresult.CUDA_SUCCESS
+    # Unlike pycuda's, nothing here goes with its last reference.
+    streams, pinned = {}, {}
+
+    def host_bytes(array, size):
+        return np.frombuffer((ctypes.c_uint8 * size).from_address(array.ctypes.data), np.uint8)
+
+    def cuMemGetInfo():
+        gpu.require_context()
+        return success, gpu.free_memory, 2 * gpu.free_memory
+
+    def cuStreamCreate(Flags):
+        queue = Queue(gpu)
+        streams[id(queue)] = queue
+        return success, cuda.CUstream(id(queue))
+
+    def cuStreamDestroy(hStream):
+        gpu.require_context()
+        gpu.require(streams.pop(int(hStream), None), "not a stream")
+        return (success,)
+
+    def cuStreamSynchronize(hStream):
+        try:
+            gpu.stream(int(hStream)).wait()
+        except DriverError:
+            if gpu.has_failed:
+                return (cuda.CUresult.CUDA_ERROR_ILLEGAL_ADDRESS,)
+            raise
+        return (success,)
+
+    def cuMemAlloc(bytesize):
+        return success, cuda.CUdeviceptr(gpu.allocate(bytesize))
+
+    def cuMemFree(dptr):
+        gpu.free(int(dptr))
+        return (success,)
+
+    def cuMemHostAlloc(bytesize, Flags):
+        array = gpu.allocate_pinned(bytesize, np.uint8)
+        pinned[array.ctypes.data] = array
+        return success, array.ctypes.data
+
+    def cuMemFreeHost(p):
+        gpu.require_context()
+        gpu.require(pinned.pop(p, None) is not None, "not pinned memory")
+        return (success,)
+
+    def cuMemcpyHtoDAsync(dstDevice, srcHost, ByteCount, hStream):
+        gpu.copy_to_device(dstDevice, host_bytes(srcHost, ByteCount), int(hStream))
+        return (success,)
+
+    def cuMemcpyDtoHAsync(dstHost, srcDevice, ByteCount, hStream):
+        gpu.copy_to_host(host_bytes(dstHost, ByteCount), srcDevice, int(hStream))
+        return (success,)
+
+    def cuMemcpyDtoDAsync(dstDevice, srcDevice, ByteCount, hStream):
+        gpu.copy_on_device(dstDevice, srcDevice, ByteCount, int(hStream))
+        return (success,)
+
+    return [call for name, call in locals().items() if name.startswith("cu") and call is not cuda]
+
+
+def graph_calls(gpu, cuda):
+    success = cuda.CUresult.CUDA_SUCCESS
+
+    def keep(kind, work):
+        handle = max(gpu.graphs, default=0) + 1
+        gpu.graphs[handle] = work
+        return success, kind(handle)
+
+    def find(handle, kind):
+        gpu.require_context()
+        gpu.require(type(handle) is kind and int(handle) in gpu.graphs, f"not a {kind.__name__}")
+        return gpu.graphs[int(handle)]
+
+    def cuStreamBeginCapture(hStream, mode):
+        gpu.require_context()
+        gpu.require(isinstance(mode, cuda.CUstreamCaptureMode), "not a capture mode")
+        gpu.stream(int(hStream)).captured = []
+        return (success,)
+
+    def cuStreamEndCapture(hStream):
+        queue = gpu.stream(int(hStream))
+        work, queue.captured = queue.captured, None
+        gpu.require(work is not None, "the stream is not capturing")
+        if gpu.spoils_captures:
+            return cuda.CUresult.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, None
+        return keep(cuda.CUgraph, work)
+
+    def cuGraphInstantiate(hGraph, flags):
+        return keep(cuda.CUgraphExec, list(find(hGraph, cuda.CUgraph)))
+
+    def cuGraphLaunch(hGraphExec, hStream):
+        gpu.graph_launches += 1
+        for work in find(hGraphExec, cuda.CUgraphExec):
+            gpu.stream(int(hStream)).enqueue(work)
+        return (success,)
+
+    def cuGraphDestroy(hGraph):
+        find(hGraph, cuda.CUgraph)
+        del gpu.graphs[int(hGraph)]
+        return (success,)
+
+    def cuGraphExecDestroy(hGraphExec):
+        find(hGraphExec, cuda.CUgraphExec)
+        del gpu.graphs[int(hGraphExec)]
+        return (success,)
+
+    return [call for name, call in locals().items() if name.startswith("cu") and call is not cuda]
