@@ -9,6 +9,7 @@ from typing import Any
 from unittest.mock import patch
 
 from dfbnet.engines.backends.devices.cuda import CudaDevice
+from dfbnet.engines.chain import Row
 from dfbnet.engines.images import Pixels
 from dfbnet.engines.model import Model
 from dfbnet.engines.thresholds import Thresholds
@@ -23,12 +24,12 @@ Job = tuple[Pixels, Thresholds]
 
 def breakdown(model: Model, main: Model, jobs: Sequence[Job]) -> list[dict[str, Any]]:
     """A row for each batch size and, on a GPU, the same again without CUDA graphs."""
-    gpu = model.chain.workspace.device.gpu
-    has_graphs = gpu is not None and model.backend != "onnxruntime"
+    device = model.chain.workspace.device
+    has_graphs = isinstance(device, CudaDevice) and device.recorder.recorded_all
     rows = list(_rows(model, main, jobs, has_graphs))
     if has_graphs:
         with patch.dict(os.environ, DFBNET_CUDA_GRAPHS="0"):
-            plain = Model.load(model.bundle.folder, backend=model.backend, device=gpu)
+            plain = Model.load(model.bundle.folder, backend=model.backend, device=device.gpu)
             plain_main = plain.load_main_stream()
         with closing(plain.chain), closing(plain_main.chain):
             rows += _rows(plain, plain_main, jobs, has_graphs=False)
@@ -53,9 +54,9 @@ def _rows(
     workspace = model.chain.workspace
     upload, spent = workspace.upload, dict[str, float]()
 
-    def timed_upload(pixels: Sequence[Pixels]) -> None:
+    def timed_upload(rows: Sequence[Row]) -> None:
         started = perf_counter()
-        upload(pixels)
+        upload(rows)
         # In service the copy is only queued, and its time would fall to the first segment.
         if isinstance(workspace.device, CudaDevice):
             workspace.device.synchronize()

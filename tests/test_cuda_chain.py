@@ -49,7 +49,7 @@ def test_nothing_runs_after_the_last_row_has_left(gpu, chain, pixels):
 
 def test_rows_that_all_go_on_are_not_copied(gpu, chain, pixels):
     chain.complete(pixels[:MAX_BATCH], [forcing(3)] * MAX_BATCH)
-    assert (gpu.copied, gpu.waits, len(gpu.streams)) == ([], 3, 1)
+    assert (gpu.copied, gpu.waits) == ([], 3)
 
 
 def test_a_device_error_fails_every_waiting_row_and_all_later_ones(gpu, chain, pixels):

@@ -141,10 +141,10 @@ def held_up(model, monkeypatch):
     """Makes the device wait until the event is set. Also returns the size of each launch."""
     run_segment, release, launches = model.chain.workspace.run, threading.Event(), []
 
-    def slow_run(segment, count):
+    def slow_run(segment, count, upcoming):
         launches.append(count)
         assert release.wait(60)
-        return run_segment(segment, count)
+        return run_segment(segment, count, upcoming)
 
     monkeypatch.setattr(model.chain.workspace, "run", slow_run)
     return release, launches
@@ -208,8 +208,8 @@ def test_scores_that_overflow_fail_only_their_own_image(bundle, png, monkeypatch
     model = Model.load(bundle)
     run_segment = model.chain.workspace.run
 
-    def overflowing(segment, count):
-        scores = run_segment(segment, count)
+    def overflowing(*arguments):
+        scores = run_segment(*arguments)
         scores[0] = np.nan
         return scores
 

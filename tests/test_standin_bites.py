@@ -13,6 +13,7 @@ from dfbnet.engines.backends.devices.pycuda_driver import PycudaDriver
 from dfbnet.engines.backends.tensorrt import builder
 from dfbnet.engines.backends.tensorrt.backend import TensorRtBackend, _RtxCompiler
 from dfbnet.engines.chain import Chain
+from dfbnet.engines.prefetch import Prefetcher
 from dfbnet.engines.workspace import Workspace
 
 WRONG_SCORES = "away from the bundle's stored"
@@ -46,6 +47,9 @@ BREAKS = {
     ),
     "scratch for the smallest engine": (
         *(TensorRtBackend.__init__, "max(1, ", "min(", "too little scratch"),
+    ),
+    "no wait for pixels that were fetched ahead": (
+        *(Prefetcher.take, "self._device.await_uploads_aside()", "pass", WRONG_SCORES),
     ),
     "no compaction": (Workspace.compact, "if row != hole", "if False", WRONG_SCORES),
     "a launch too small": (

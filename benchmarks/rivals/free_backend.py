@@ -17,7 +17,7 @@ if __name__ == "__main__":
     manifest = Bundle.open(bundle).manifest
     certain = np.eye(1, len(manifest.labels), dtype=np.float32).repeat(manifest.max_batch, axis=0)
 
-    def run(_: Workspace, segment: int, count: int) -> Scores:
+    def run(_: Workspace, segment: int, count: int, upcoming: object) -> Scores:
         return certain[:count]
 
     sys.argv[1:] = ["serve", bundle, "--host", "127.0.0.1", "--port", str(port), "--main-only"]

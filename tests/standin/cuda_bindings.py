@@ -89,6 +89,10 @@ def memory_calls(gpu, cuda):
             raise
         return (success,)
 
+    def cuStreamQuery(hStream):
+        idle = gpu.stream(int(hStream)).is_idle()
+        return (success if idle else cuda.CUresult.CUDA_ERROR_NOT_READY,)
+
     def cuMemAlloc(bytesize):
         return success, cuda.CUdeviceptr(gpu.allocate(bytesize))
 

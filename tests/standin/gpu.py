@@ -32,7 +32,7 @@ class Gpu:
         self.graphs = {}
         # A test may change these, to make another card or a fault.
         self.count, self.compute_capability, self.driver_version = 1, (8, 9), 13000
-        self.free_memory = 8 << 30
+        self.free_memory, self.polls_per_step = 8 << 30, 2
         self.has_failed = self.is_taken = self.spoils_captures = False
         self._next_address = 1 << 40
         self._thread = threading.local()
@@ -91,6 +91,9 @@ class Gpu:
     def copy_to_device(self, target, source, stream):
         self.require_pinned(source)
         self.uploaded.append(size := source.nbytes)
+        # It may land at any time from now, so what lay there is lost at once.
+        if any(queue.pending for handle, queue in self.streams.items() if handle != stream):
+            self.bytes_at(target, size).fill(POISON)
         self.stream(stream).enqueue(lambda: np.copyto(self.bytes_at(target, size), flat(source)))
 
     def copy_to_host(self, target, source, stream):
@@ -132,17 +135,26 @@ class Queue:
         self.gpu = gpu
         self.pending = []
         self.captured = None
+        self.polls = 0
         gpu.streams[id(self)] = self
 
     def enqueue(self, work):
         self.gpu.require_context()
         (self.pending if self.captured is None else self.captured).append(work)
 
+    def is_idle(self):
+        """Busy until it has been asked `gpu.polls_per_step` times."""
+        self.gpu.require_context()
+        self.polls += 1
+        if self.polls > self.gpu.polls_per_step:
+            self.wait()
+        return not self.pending
+
     def wait(self):
         self.gpu.require_context()
         self.gpu.require(self.captured is None, "a wait during capture")
         self.gpu.waits += 1
-        pending, self.pending = self.pending, []
+        pending, self.pending, self.polls = self.pending, [], 0
         if self.gpu.has_failed:
             raise DriverError("cuStreamSynchronize failed: ILLEGAL_ADDRESS")
         for work in pending:

@@ -64,6 +64,9 @@ def pycuda_driver(gpu):
         def synchronize(self):
             self._queue.wait()
 
+        def is_done(self):
+            return self._queue.is_idle()
+
     class DeviceAllocation:
         def __init__(self, address):
             self._address = address

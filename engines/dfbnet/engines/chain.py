@@ -115,12 +115,13 @@ class Chain:
             workspace.park(segment + 1, step.park)
         if segment == 0:
             rows = [row for row in rows if not row.dropped()]
+            workspace.upload(rows)
             if not rows:
                 return
-            workspace.upload([row.pixels for row in rows])
         if step.unpark:
             workspace.unpark(segment, step.unpark, len(rows) - len(step.unpark))
-        survivors = self._settle(segment, rows, workspace.run(segment, len(rows)))
+        scores = workspace.run(segment, len(rows), self._scheduler.upcoming)
+        survivors = self._settle(segment, rows, scores)
         if survivors:
             order = workspace.compact(segment + 1, survivors)
             self._scheduler.advance(segment, [rows[position] for position in order])

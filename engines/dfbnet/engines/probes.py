@@ -28,8 +28,8 @@ class Probes:
     def to_bytes(self) -> bytes:
         return safetensors.numpy.save({"pixels": self.pixels, "scores": self.scores})
 
-    def verify(self, chain: Chain, tolerances: Sequence[float]) -> None:
-        """Raises if an exit's scores lie further from the stored ones than its tolerance."""
+    def verify(self, chain: Chain, tolerances: Sequence[float]) -> Scores:
+        """Each exit's largest distance from its stored scores. Raises if one is past tolerance."""
         exits, count = chain.workspace.segments, len(self.pixels)
         batches = {f"probe {probe + 1} alone": [(probe, exits)] for probe in range(count)}
         # Rows leave at different exits, so a fault in compaction puts the wrong scores on a row.
@@ -38,14 +38,21 @@ class Probes:
             # Each bucket has its own kernels and its own CUDA graph.
             for size in chain.workspace.buckets[1:]:
                 batches[f"a batch of {size}"] = [(row % count, exits) for row in range(size)]
+            # Pixels are fetched ahead, and survivors parked and merged.
+            queue = range(2 * chain.workspace.max_batch + 1)
+            batches["a long queue"] = [(row // exits % count, 1 + row % exits) for row in queue]
 
+        largest = np.zeros(exits, np.float32)
         for name, batch in batches.items():
-            for gap, tolerance in zip(self._gaps(chain, batch), tolerances[-exits:], strict=True):
+            gaps = self._gaps(chain, batch)
+            largest = np.maximum(largest, gaps)
+            for gap, tolerance in zip(gaps, tolerances[-exits:], strict=True):
                 if not gap <= tolerance:
                     raise BackendError(
                         f"its scores for {name} are {gap:.2g} away from the bundle's stored "
                         f"ones, and {tolerance:g} is allowed"
                     )
+        return largest
 
     def _gaps(self, chain: Chain, batch: Sequence[tuple[int, int]]) -> Scores:
         """The largest at each exit. `batch` pairs a probe with the number of exits to run."""

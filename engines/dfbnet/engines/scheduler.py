@@ -73,6 +73,11 @@ class Scheduler(Generic[Row]):
             in_the_way.clear()
         return Step(segment, rows, unpark, park)
 
+    def upcoming(self, skip: int, count: int) -> list[Row]:
+        """Rows that wait for the first segment, in the order in which they will be taken."""
+        # By index, since an iterator would not survive an `add`.
+        return [self._new[index] for index in range(skip, min(skip + count, len(self._new)))]
+
     def advance(self, segment: int, survivors: list[Row]) -> None:
         """Queues the rows that `segment` left at the front of its output buffer."""
         if not self._parked[segment + 1]:

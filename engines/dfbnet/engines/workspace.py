@@ -4,10 +4,11 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from time import perf_counter
 
+from dfbnet.engines.backends.devices.cuda import CudaDevice
 from dfbnet.engines.backends.interfaces import Backend, Binding, Device
 from dfbnet.engines.decision import Scores
-from dfbnet.engines.images import Pixels
 from dfbnet.engines.manifest import Graph
+from dfbnet.engines.prefetch import HasPixels, Prefetcher, Upcoming
 
 
 class Workspace:
@@ -34,6 +35,11 @@ class Workspace:
             for segment in range(1, self.segments)
         }
         self._scores = device.allocate(graphs[0].scores, max_batch, host_visible=True)
+        self._prefetcher = (
+            Prefetcher(device, self._inputs[0], max_batch)
+            if isinstance(device, CudaDevice)
+            else None
+        )
         outputs = [*self._inputs[1:], None]
         self._launches = [
             [
@@ -46,18 +52,31 @@ class Workspace:
             for graph, source, features in zip(graphs, self._inputs, outputs, strict=True)
         ]
 
-    def upload(self, pixels: Sequence[Pixels]) -> None:
-        self.device.upload(self._inputs[0], pixels)
+    def upload(self, rows: Sequence[HasPixels]) -> None:
+        fetched = self._prefetcher.take(rows) if self._prefetcher else 0
+        if fetched < len(rows):
+            self.device.upload(self._inputs[0], [row.pixels for row in rows[fetched:]], fetched)
 
-    def run(self, segment: int, count: int) -> Scores:
+    def run(self, segment: int, count: int, upcoming: Upcoming) -> Scores:
         """Scores for the first `count` rows. Any rows that pad the launch are never read."""
         launch = self._launches[segment][bisect_left(self.buckets, count)]
         started = perf_counter()
         launch()
+        if self._prefetcher:
+            self._prefetcher.fill(upcoming)
         scores = self.device.download(self._scores, count)
         self.busy_seconds[segment] += perf_counter() - started
         self.launches_by_size[segment][count] += 1
         return scores.copy()
+
+    def time_launch(self, segment: int, count: int, repeats: int) -> float:
+        """The seconds that a launch takes when the device runs nothing else, and never waits."""
+        launch = self._launches[segment][bisect_left(self.buckets, count)]
+        started = perf_counter()
+        for _ in range(repeats):
+            launch()
+        self.device.download(self._scores, 1)
+        return (perf_counter() - started) / repeats
 
     def compact(self, segment: int, survivors: list[int]) -> list[int]:
         """Brings these rows of a segment's input to the front, and returns their new order.

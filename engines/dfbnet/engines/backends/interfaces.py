@@ -56,7 +56,7 @@ class Device(Protocol):
     def record(self, launch: Launch, name: str) -> Launch:
         """The same work, in the form that is quickest to start again and again."""
 
-    def upload(self, buffer: Buffer, rows: Sequence[Pixels]) -> None: ...
+    def upload(self, buffer: Buffer, rows: Sequence[Pixels], first_row: int) -> None: ...
 
     def download(self, buffer: Buffer, count: int) -> Scores:
         """Waits for all queued work. The result is valid until the next launch."""

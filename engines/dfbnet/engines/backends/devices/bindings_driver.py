@@ -76,6 +76,13 @@ class BindingsDriver:
     def synchronize(self, stream: int) -> None:
         checked(self._cuda.cuStreamSynchronize(stream))
 
+    def is_idle(self, stream: int) -> bool:
+        result = self._cuda.cuStreamQuery(stream)
+        if result[0] == self._cuda.CUresult.CUDA_ERROR_NOT_READY:
+            return False
+        checked(result)
+        return True
+
     def allocate(self, size: int) -> int:
         address = checked(self._cuda.cuMemAlloc(size))
         self._owned.callback(self._cuda.cuMemFree, address)

@@ -1,4 +1,4 @@
-"""Rows in a GPU's memory, and the one stream on which all of a chain's work is queued."""
+"""Rows in a GPU's memory, and the stream on which a chain's work is queued."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -28,6 +28,7 @@ class CudaDevice:
         self._closed = False
         with self:
             self.stream = self.driver.create_stream()
+            self._side_stream = self.driver.create_stream()
         self.recorder = GraphRecorder(self.stream, self.resources)
 
     def __enter__(self) -> None:
@@ -51,12 +52,16 @@ class CudaDevice:
     def record(self, launch: Launch, name: str) -> Launch:
         return self.recorder.record(launch, name)
 
-    def upload(self, buffer: Buffer, rows: Sequence[Pixels]) -> None:
+    def upload(self, buffer: Buffer, rows: Sequence[Pixels], first_row: int) -> None:
         # The last upload is over: every step ends in `download`, which waits for the stream.
-        pinned = self.arrays[buffer][: len(rows)]
-        for position, row in enumerate(rows):
-            pinned[position] = row
-        self.driver.copy_to_device(buffer.address, pinned, self.stream)
+        self._upload(buffer, rows, first_row, self.stream)
+
+    def upload_aside(self, buffer: Buffer, rows: Sequence[Pixels], first_row: int) -> None:
+        """It does not wait for the work that is queued, nor does later work wait for it."""
+        self._upload(buffer, rows, first_row, self._side_stream)
+
+    def await_uploads_aside(self) -> None:
+        self.driver.synchronize(self._side_stream)
 
     def download(self, buffer: Buffer, count: int) -> Scores:
         pinned = self.arrays[buffer][:count]
@@ -77,6 +82,9 @@ class CudaDevice:
     def synchronize(self) -> None:
         self.driver.synchronize(self.stream)
 
+    def is_idle(self) -> bool:
+        return self.driver.is_idle(self.stream)
+
     def close(self) -> None:
         if self._closed:
             return
@@ -85,9 +93,19 @@ class CudaDevice:
             # A device that has failed has no work in flight.
             with suppress(self.driver.error):
                 self.synchronize()
+                self.await_uploads_aside()
             self.resources.close()
             self.arrays.clear()
             self.driver.release()
+
+    def _upload(self, buffer: Buffer, rows: Sequence[Pixels], first_row: int, stream: int) -> None:
+        size = buffer.row_bytes
+        pinned = self.arrays[buffer][first_row : first_row + len(rows)]
+        # Not NumPy's own copy, which gives up the GIL for each row, and must wait to get it back.
+        staging = pinned.reshape(-1).data
+        for position, row in enumerate(rows):
+            staging[position * size : (position + 1) * size] = row.ravel().data
+        self.driver.copy_to_device(buffer.address + first_row * size, pinned, stream)
 
 
 def gpu_buckets(max_batch: int) -> tuple[int, ...]:

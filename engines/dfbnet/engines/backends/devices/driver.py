@@ -51,6 +51,8 @@ class Driver(Protocol):
 
     def synchronize(self, stream: int) -> None: ...
 
+    def is_idle(self, stream: int) -> bool: ...
+
     def allocate(self, size: int) -> int:
         """Aligned to the 256 bytes that TensorRT asks for."""
 

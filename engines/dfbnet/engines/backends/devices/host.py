@@ -41,9 +41,9 @@ class HostDevice:
     def record(self, launch: Launch, name: str) -> Launch:
         return launch
 
-    def upload(self, buffer: Buffer, rows: Sequence[Pixels]) -> None:
+    def upload(self, buffer: Buffer, rows: Sequence[Pixels], first_row: int) -> None:
         array = self.arrays[buffer]
-        for position, row in enumerate(rows):
+        for position, row in enumerate(rows, first_row):
             array[position] = row
 
     def download(self, buffer: Buffer, count: int) -> Scores:

@@ -53,6 +53,9 @@ class PycudaDriver:
     def synchronize(self, stream: int) -> None:
         self._streams[stream].synchronize()
 
+    def is_idle(self, stream: int) -> bool:
+        return bool(self._streams[stream].is_done())
+
     def allocate(self, size: int) -> int:
         self._allocations.append(allocation := self._cuda.mem_alloc(size))
         return int(allocation)
