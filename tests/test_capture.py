@@ -4,6 +4,7 @@ import json
 import re
 
 import numpy as np
+import onnx
 import pytest
 import safetensors.torch
 import timm
@@ -107,6 +108,48 @@ def test_a_head_that_works_in_place_does_not_spoil_the_trunk(tmp_path):
 def test_a_checkpoint_can_only_compute(name):
     with pytest.raises(DfbnetError, match="cannot hold"):
         find_operator(name)
+
+
+class RmsNorm(nn.Module):
+    """As language models write it. In fp16 its squares would overflow."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.rand(8))
+
+    def forward(self, features):
+        wide = features.float() * 1000
+        wide = wide * wide.pow(2).mean(dim=-1, keepdim=True).rsqrt()
+        return self.gain * wide.to(features.dtype)
+
+
+class Attention(nn.Module):
+    def forward(self, features):
+        weights = (features @ features.mT).softmax(dim=-1, dtype=torch.float32)
+        return weights.to(features.dtype) @ features + torch.zeros(8, dtype=features.dtype)
+
+
+def test_fp16_keeps_the_float32_that_a_model_asks_for(tmp_path):
+    torch.manual_seed(0)
+    stage = nn.Sequential(nn.Conv2d(3, 4, 1), RmsNorm(), nn.Conv2d(4, 4, 1), Attention())
+    head = nn.Sequential(nn.LayerNorm(8), nn.Flatten(), nn.Linear(256, 3))
+    bundle = Bundle.open(
+        export_network([stage], [head], tmp_path / "b", precision="fp16", **RECIPE)
+    )
+
+    pixels = np.random.default_rng(0).integers(0, 256, (4, 8, 8, 3), np.uint8)
+    images = (torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255 - 0.5) / 0.25
+    for backend in ("onnxruntime", "torch"):
+        with Classifier.load(bundle.folder, backend=backend) as classifier:
+            found = [answer.probabilities for answer in classifier.classify(pixels)]
+        np.testing.assert_allclose(found, head(stage(images)).softmax(dim=1).detach(), atol=3e-3)
+
+    graph = onnx.load(bundle.path(bundle.manifest.main_stream.file)).graph
+    types = {value.name: value.type.tensor_type.elem_type for value in graph.value_info}
+    found = {(node.op_type, types.get(node.output[0])) for node in graph.node}
+    assert {("Pow", onnx.TensorProto.FLOAT), ("Conv", onnx.TensorProto.FLOAT16)} <= found
+    assert ("Conv", onnx.TensorProto.FLOAT) not in found
+    build_plans(bundle, tmp_path)
 
 
 class Moody(nn.Module):

@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.models.folding import fold_batch_norms
 from dfbnet.models.interpreter import Interpreter
+from dfbnet.models.mixed_precision import keep_upcasts
 from dfbnet.models.program import BATCH, Program, Step
 from dfbnet.models.quiet import first_line, quietly
 
@@ -32,8 +33,9 @@ def capture(module: nn.Module, example: Tensor, name: str) -> Interpreter:
         with quietly():
             exported = torch.export.export(
                 _OnCopy(module), (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
-            ).run_decompositions({})
-        captured = _translate(exported)
+            )
+            keep_upcasts(exported.graph_module)
+            captured = _translate(exported.run_decompositions({}))
         result = captured(example[:1])
     except Exception as error:  # Tracing runs the user's code, which may raise anything.
         raise DfbnetError(f"{name} cannot be traced: {first_line(error)}") from error

@@ -9,6 +9,7 @@ from pydantic import JsonValue
 from torch import Tensor, nn
 
 from dfbnet.engines.errors import DfbnetError
+from dfbnet.models.mixed_precision import in_one_precision
 from dfbnet.models.program import BATCH, Program
 
 # For picking among an operator's results, and for arithmetic on the batch size.
@@ -38,11 +39,14 @@ class Interpreter(nn.Module):
         values |= {program.input: source, BATCH: source.shape[0]}
         for step, function, spent in zip(program.steps, self._operators, self._spent, strict=True):
             kwargs = {key: _decode(item, values, source) for key, item in step.kwargs.items()}
-            values[step.name] = function(*_decode(step.args, values, source), **kwargs)
+            args = _decode(step.args, values, source)
+            if source.dtype == torch.float16:
+                args, kwargs = in_one_precision(step.operator, args, kwargs)
+            values[step.name] = function(*args, **kwargs)
             for name in spent:
                 del values[name]
         output: Tensor = values[program.output]
-        return output
+        return output.to(source.dtype)
 
 
 def find_operator(name: str) -> Callable[..., Any]:
@@ -69,11 +73,8 @@ def _decode(argument: JsonValue, values: dict[str, Any], source: Tensor) -> Any:
             return values[name]
         case {"float": str(text)}:
             return float(text)
-        # These two follow the network to its device and precision.
         case {"torch": "device"}:
             return source.device
-        case {"torch": "float32"}:
-            return source.dtype
         case {"torch": str(name)}:
             constant = getattr(torch, name, None)
             if not isinstance(constant, torch.dtype | torch.layout | torch.memory_format):
