@@ -9,7 +9,6 @@ from dfbnet.engines.bundle import Bundle
 from dfbnet.engines.certificate import Certificate
 from dfbnet.engines.model import Model
 from dfbnet.engines.probes import Probes
-from dfbnet.export import int8
 from dfbnet.export.exporter import export_bundle
 from helpers import build_plans, forcing, save_images
 
@@ -20,12 +19,10 @@ def folder(pixels, tmp_path_factory):
 
 
 def export(checkpoint_file, out, precision, folder):
-    with pytest.MonkeyPatch.context() as patch:
-        # An untrained network is often torn between two classes.
-        patch.setattr(int8, "MIN_AGREEMENT", 0.5)
-        return export_bundle(
-            checkpoint_file, out, precision, data=folder, max_batch=4, device="cpu"
-        )
+    # An untrained network is often torn between two classes.
+    return export_bundle(
+        checkpoint_file, out, precision, data=folder, max_batch=4, device="cpu", min_agreement=0.5
+    )
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +58,30 @@ def test_int8_branches_leave_the_main_stream_exact(int8_branches, backend, gpu, 
     gaps = np.abs(np.subtract(found, scores))
     assert all(1e-4 < gap.mean() < 0.02 for gap in gaps[:2])
     assert gaps[2].max() < 1e-5
+
+
+def test_int8_branches_can_sit_on_an_fp16_trunk(
+    checkpoint_file, folder, bundle_in, stand_in, pixels, scores, tmp_path
+):
+    bundle = export(checkpoint_file, tmp_path, "int8-branches-fp16", folder).bundle
+    manifest = bundle.manifest
+    assert manifest.main_stream == Bundle.open(bundle_in["fp16"]).manifest.main_stream
+    assert [graph.input.dtype for graph in manifest.segments] == ["uint8", "float16", "float16"]
+    assert manifest.tolerances[-1] == 0.02
+    for graph in manifest.segments[:2]:
+        nodes = onnx.load(bundle.path(graph.file)).graph.node
+        assert "QuantizeLinear" in {node.op_type for node in nodes}
+
+    stand_in("cuda-bindings")
+    for device in ("cpu", 0):
+        with Classifier.load(bundle.folder, device=device) as classifier:
+            found = [
+                [answer.probabilities for answer in classifier.classify(pixels, forcing(index))]
+                for index in range(3)
+            ]
+        gaps = np.abs(np.subtract(found, scores))
+        assert gaps[:2].mean() < 0.02
+        assert gaps[2].max() < 0.02
 
 
 def test_the_probes_hold_an_exact_main_stream_to_fp32(int8_branches):
@@ -114,12 +135,11 @@ def test_a_certificate_covers_only_the_graphs_that_were_calibrated(exported, gpu
         assert model.certificate == expected
 
 
-def test_a_bad_result_is_refused_and_the_old_bundle_stays(
-    checkpoint_file, folder, own_bundle, monkeypatch
-):
-    monkeypatch.setattr(int8, "MIN_AGREEMENT", 1.01)
+def test_a_bad_result_is_refused_and_the_old_bundle_stays(checkpoint_file, folder, own_bundle):
     with pytest.raises(DfbnetError, match="exit 1 gives fp32's answer for"):
-        export_bundle(checkpoint_file, own_bundle, "int8", data=folder, device="cpu")
+        export_bundle(
+            checkpoint_file, own_bundle, "int8", data=folder, device="cpu", min_agreement=1.01
+        )
     assert Bundle.open(own_bundle).manifest.precision == "fp32"
 
 

@@ -13,8 +13,13 @@ from dfbnet.engines.schema import Frozen, ModelCard
 FORMAT_VERSION = 1
 MAX_BATCH_LIMIT = 1024
 
-Precision: TypeAlias = Literal["fp32", "fp16", "int8", "int8-branches"]
-QUANTISED: tuple[Precision, ...] = ("int8", "int8-branches")
+Precision: TypeAlias = Literal["fp32", "fp16", "int8", "int8-branches", "int8-branches-fp16"]
+QUANTISED: tuple[Precision, ...] = ("int8", "int8-branches", "int8-branches-fp16")
+# Where only the branches are quantised, the precision that the main stream keeps.
+MAIN_STREAM_PRECISION: dict[Precision, Precision] = {
+    "int8-branches": "fp32",
+    "int8-branches-fp16": "fp16",
+}
 
 # How far a back end's probabilities may lie from PyTorch's in fp32. For int8 it is measured.
 TOLERANCES: dict[Precision, float] = {"fp32": 1e-3, "fp16": 2e-2}
@@ -78,8 +83,9 @@ class Manifest(ModelCard):
 
     @property
     def tolerances(self) -> tuple[float, ...]:
-        """By exit. A main stream that was left in fp32 is held to that."""
-        last = TOLERANCES["fp32"] if self.precision == "int8-branches" else self.tolerance
+        """By exit. A main stream that was not quantised is held to its own precision's."""
+        kept = MAIN_STREAM_PRECISION.get(self.precision)
+        last = TOLERANCES[kept] if kept else self.tolerance
         return (self.tolerance,) * (self.exits - 1) + (last,)
 
     @property

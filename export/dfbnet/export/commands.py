@@ -52,6 +52,8 @@ def export_engines(
             echo(
                 f"  exit {number}: {on_gpu:.1%} with the GPU's graphs, {on_cpu:.1%} with the CPU's"
             )
+    if manifest.precision == "int8-branches" and default_precision(place) == "fp16":
+        echo("Its main stream is fp32, without tensor cores. On a GPU, --precision fp16 is faster.")
     if exported.backend == "tensorrt":
         echo("TensorRT engines for this GPU are built and checked.")
     else:

@@ -13,10 +13,18 @@ from dfbnet.engines.backends.selection import DeviceChoice, candidates, open_cha
 from dfbnet.engines.backends.tensorrt.library import NotInstalledError, import_tensorrt
 from dfbnet.engines.bundle import Bundle
 from dfbnet.engines.errors import BackendError, DfbnetError
-from dfbnet.engines.manifest import QUANTISED, TOLERANCES, Graph, Manifest, Precision, TensorSpec
+from dfbnet.engines.manifest import (
+    MAIN_STREAM_PRECISION,
+    QUANTISED,
+    TOLERANCES,
+    Graph,
+    Manifest,
+    Precision,
+    TensorSpec,
+)
 from dfbnet.engines.probes import Probes
 from dfbnet.export.graphs import check_graph, to_onnx
-from dfbnet.export.int8 import Quantised, quantise, sample_images
+from dfbnet.export.int8 import MIN_AGREEMENT, Quantised, quantise, sample_images
 from dfbnet.export.staging import publish, staging_folder, store
 from dfbnet.models.checkpoint import Checkpoint
 from dfbnet.models.network import BranchyNetwork
@@ -46,6 +54,7 @@ def export_bundle(
     name: str | None = None,
     backend: str = "auto",
     device: DeviceChoice = None,
+    min_agreement: float = MIN_AGREEMENT,
 ) -> Exported:
     """If this fails, or is killed, a bundle that was at `out` is still whole."""
     if (precision in QUANTISED) != (data is not None):
@@ -54,11 +63,12 @@ def export_bundle(
     checkpoint = Checkpoint.load(source)
     card = checkpoint.description
     sample = None if data is None else sample_images(data, card.preprocessing)
-    # int8 graphs are made from checked fp32 ones.
-    floats = "fp32" if precision in QUANTISED else precision
+    # int8 graphs are made from checked ones, in which what is to be quantised is fp32.
+    floats = MAIN_STREAM_PRECISION.get(precision, "fp32" if precision == "int8" else precision)
+    branches: Precision = "fp32" if precision in QUANTISED else precision
     with staging_folder(out) as folder, torch.no_grad():
         pixels = synthetic_pixels(PROBE_COUNT, card.preprocessing.size)
-        writer = _GraphWriter(folder, checkpoint.network, pixels, floats, max_batch)
+        writer = _GraphWriter(folder, checkpoint.network, pixels, floats, branches, max_batch)
         manifest = Manifest(
             name=name or card.name,
             labels=card.labels,
@@ -75,7 +85,7 @@ def export_bundle(
         )
         staged, quantised = Bundle(folder, manifest), None
         if sample is not None:
-            quantised = quantise(staged, sample, precision)
+            quantised = quantise(staged, sample, precision, min_agreement)
             staged = Bundle(folder, quantised.manifest)
         for graphs in (staged.manifest.segments, (staged.manifest.main_stream,)):
             open_chain(staged, graphs, backend, device, threads=None)[1].close()
@@ -102,12 +112,13 @@ class _GraphWriter:
         network: BranchyNetwork,
         pixels: Tensor,
         precision: Precision,
+        branch_precision: Precision,
         max_batch: int,
     ) -> None:
         self._folder = folder
         self._precision = precision
         self._batches = sorted({1, min(3, max_batch), max_batch})
-        self._segments, self._main_stream = cut(network, precision)
+        self._segments, self._main_stream = cut(network, precision, branch_precision)
         # The reference is the network as it was trained: uncut, unfolded, in fp32.
         self._scores = torch.stack(network(pixels)).softmax(dim=2)
         self._inputs = [pixels]

@@ -56,8 +56,10 @@ def sample_images(folder: Path, preprocessing: Preprocessing) -> Pixels:
     return np.stack(chosen)
 
 
-def quantise(exact: Bundle, pixels: Pixels, precision: Precision) -> Quantised:
-    """Replaces the graphs of a staged fp32 bundle, or raises if too many answers would change."""
+def quantise(
+    exact: Bundle, pixels: Pixels, precision: Precision, min_agreement: float
+) -> Quantised:
+    """Replaces the graphs of a staged float bundle, or raises if too many answers would change."""
     manifest = exact.manifest
     ranging, judging = np.split(pixels, [min(_MAX_FOR_RANGES, len(pixels) // 2)])
     whole = precision == "int8"
@@ -78,11 +80,11 @@ def quantise(exact: Bundle, pixels: Pixels, precision: Precision) -> Quantised:
             noise = max(noise, float(np.abs(probed - probes.scores[-len(graphs) :]).max()))
     agreements = list(zip(*shares, strict=True))
     for number, pair in enumerate(agreements, start=1):
-        if min(pair) < MIN_AGREEMENT:
+        if min(pair) < min_agreement:
             advice = "int8-branches or fp16" if whole and number == manifest.exits else "fp16"
             raise DfbnetError(
                 f"in int8, exit {number} gives fp32's answer for {min(pair):.1%} of the images, "
-                f"and {MIN_AGREEMENT:.0%} is the least that is accepted; use {advice}"
+                f"and {min_agreement:.0%} is the least that is accepted; use {advice}"
             )
     changes = {
         "precision": precision,

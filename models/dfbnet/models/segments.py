@@ -28,18 +28,35 @@ class Segment(nn.Module):
         return (features, scores) if self.forks else (scores,)
 
 
-def cut(network: BranchyNetwork, precision: Precision) -> tuple[list[Segment], Segment]:
+class _InFloat32(nn.Module):
+    def __init__(self, branch: nn.Module) -> None:
+        super().__init__()
+        self.branch = branch
+
+    def forward(self, features: Tensor) -> Tensor:
+        logits: Tensor = self.branch(features.float())
+        return logits
+
+
+def cut(
+    network: BranchyNetwork, precision: Precision, branch_precision: Precision | None = None
+) -> tuple[list[Segment], Segment]:
     """The segments and the main stream, which share one copy of the network."""
     network = copy.deepcopy(network)
     _fold_batch_norms(network.eval())
-    network.to(_DTYPES[precision]).requires_grad_(False)
+    network.requires_grad_(False)
+    *branches, last = network.heads
+    if (precision, branch_precision) == ("fp16", "fp32"):
+        # Copies, since a branch may share weights with the trunk.
+        branches = [_InFloat32(copy.deepcopy(branch)) for branch in branches]
+    network.to(_DTYPES[precision])
     first, *others = network.stages
     trunks = [nn.Sequential(network.normalise, first), *others]
     segments = [
         Segment(trunk, head, forks=trunk is not trunks[-1]).eval()
-        for trunk, head in zip(trunks, network.heads, strict=True)
+        for trunk, head in zip(trunks, (*branches, last), strict=True)
     ]
-    return segments, Segment(nn.Sequential(*trunks), network.heads[-1], forks=False).eval()
+    return segments, Segment(nn.Sequential(*trunks), last, forks=False).eval()
 
 
 def _fold_batch_norms(network: nn.Module) -> None:
