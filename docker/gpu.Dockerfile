@@ -1,4 +1,4 @@
-# A release with TensorRT 11 or later.
+# This one holds TensorRT 11.0. Any with 10.1 or later, and Python 3.11 or later, will do.
 ARG TENSORRT_RELEASE=26.06
 
 # Only the export needs PyTorch, so it stays behind in this stage.
@@ -9,11 +9,11 @@ RUN pip wheel --no-cache-dir --no-deps --wheel-dir /opt/wheel . \
     && pip install --no-cache-dir /opt/wheel/dfbnet-*.whl \
     && export-engines --out /opt/bundle --precision fp16 --device cpu
 
-# It brings TensorRT's Python package, and the compiler and CUDA toolkit that pycuda is built with.
+# It brings TensorRT's Python package.
 FROM nvcr.io/nvidia/tensorrt:${TENSORRT_RELEASE}-py3
 COPY docker/requirements.txt docker/healthcheck.py /opt/dfbnet/
 RUN --mount=from=build,source=/opt/wheel,target=/opt/wheel \
-    pip install --no-cache-dir -r /opt/dfbnet/requirements.txt 'cuda-bindings>=13' 'pycuda>=2026.1' \
+    pip install --no-cache-dir -r /opt/dfbnet/requirements.txt 'cuda-bindings>=12.9' \
     && pip install --no-cache-dir --no-deps /opt/wheel/dfbnet-*.whl \
     && useradd --uid 10001 --create-home dfbnet \
     && install --directory --owner dfbnet /var/cache/dfbnet

@@ -11,8 +11,10 @@ import torch
 
 from dfbnet.engines import BackendError, Classifier
 from dfbnet.engines.backends import libraries
+from dfbnet.engines.backends.devices.cuda import CudaDevice
 from dfbnet.engines.backends.devices.discovery import open_driver
 from dfbnet.engines.backends.selection import BACKENDS, gpu_obstacle
+from dfbnet.engines.options import load_model
 from dfbnet.export.default import default_precision
 from dfbnet.export.exporter import export_bundle
 from helpers import forcing
@@ -26,7 +28,11 @@ FAULTS = {
 
 
 def warnings_in(caplog):
-    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+    """Ours. TensorRT's builder has its own to say of a machine with no driver."""
+    warnings = (
+        record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING
+    )
+    return [warning for warning in warnings if not warning.startswith("TensorRT: ")]
 
 
 @pytest.fixture
@@ -67,6 +73,18 @@ def test_an_old_driver_does_not_stop_an_export(gpu, checkpoint_file, monkeypatch
     exported = export_bundle(checkpoint_file, tmp_path, default_precision(), max_batch=1)
     assert (exported.backend, exported.bundle.manifest.precision) == ("onnxruntime", "fp32")
     assert len(warnings_in(caplog)) == 1
+
+
+def test_the_bundled_model_is_fp32_if_it_ends_up_on_the_cpu(gpu, bundle_in, monkeypatch, caplog):
+    def out_of_memory(*_, **__):
+        raise BackendError("out of memory")
+
+    monkeypatch.setattr(CudaDevice, "allocate", out_of_memory)
+    context = SimpleNamespace(obj=lambda device: bundle_in[default_precision(device)])
+    model = load_model(context, None, None)
+    assert (model.device, model.bundle.manifest.precision) == ("cpu", "fp32")
+    (warning,) = warnings_in(caplog)
+    assert warning.count("out of memory") == len(BACKENDS)
 
 
 def test_an_old_driver_runs_the_cuda_12_build_of_tensorrt(gpu, bundle, monkeypatch):

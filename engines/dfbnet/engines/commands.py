@@ -17,7 +17,7 @@ from dfbnet.engines.options import (
     JsonOption,
     ThreadsOption,
     ThresholdsOption,
-    bundled_model,
+    load_model,
     parse_device,
 )
 from dfbnet.engines.terminal import printable
@@ -36,10 +36,13 @@ def classify(
 ) -> None:
     """Classify images. One that cannot be read is reported, and the exit status is then 1."""
     paths = [path for item in images for path in (find_images(item) if item.is_dir() else [item])]
-    place = parse_device(device)
-    folder = bundle or bundled_model(context, place)
-    model = Model.load(
-        folder, backend=backend, device=place, threads=threads, thresholds=thresholds
+    model = load_model(
+        context,
+        bundle,
+        parse_device(device),
+        backend=backend,
+        threads=threads,
+        thresholds=thresholds,
     )
     results = []
     with closing(model.chain):

@@ -68,8 +68,12 @@ class Model:
         )
 
     @property
+    def gpu(self) -> int | None:
+        return self.chain.workspace.device.gpu
+
+    @property
     def segment_hashes(self) -> tuple[str, ...]:
-        return self.bundle.manifest.segment_hashes(self.chain.workspace.device.gpu is None)
+        return self.bundle.manifest.segment_hashes(self.gpu is None)
 
     @property
     def certificate(self) -> Certificate | None:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 from typer import Context, Option
 
 from dfbnet.engines.backends.selection import BACKENDS, DeviceChoice
 from dfbnet.engines.errors import BackendError
+from dfbnet.engines.model import Model
 
 BACKEND_HELP = f"auto takes the fastest that works of {', '.join(BACKENDS)}."
 DEVICE_HELP = "A GPU's number, or cpu. By default GPU 0, where there is one."
@@ -36,3 +37,13 @@ def bundled_model(context: Context, device: DeviceChoice) -> Path:
     """Making it takes the export part, which only `dfbnet.cli` may know, and so passes in."""
     locate: Callable[[DeviceChoice], Path] = context.obj
     return locate(device)
+
+
+def load_model(context: Context, bundle: Path | None, device: DeviceChoice, **others: Any) -> Model:
+    """With no bundle, the bundled model, in the precision that suits where it runs."""
+    model = Model.load(bundle or bundled_model(context, device), device=device, **others)
+    if bundle or model.gpu is not None or model.bundle.manifest.precision == "fp32":
+        return model
+    # The GPU looked fit, and then every back end failed on it.
+    model.chain.close()
+    return load_model(context, None, "cpu", **others)

@@ -86,10 +86,10 @@ def serve(
         raise DfbnetError(f"--{first_problem(error).replace('_', '-')}") from None
     if host not in _LOOPBACK and not api_key:
         log.warning("Anyone who can reach %s may use this server; --api-key sets a key", host)
-    _run(settings, host, port)
+    _run(context, settings, host, port, is_bundled=not bundles)
 
 
-def _run(settings: Settings, host: str, port: int) -> None:
+def _run(context: Context, settings: Settings, host: str, port: int, is_bundled: bool) -> None:
     import uvicorn
 
     from dfbnet.server.app import create_app
@@ -100,7 +100,19 @@ def _run(settings: Settings, host: str, port: int) -> None:
     gc.freeze()
     # Requests leave no cycles, and those in flight would trigger the collector all the time.
     gc.set_threshold(_YOUNG_OBJECTS)
-    app = create_app(load_models(settings), settings, reload_on_sighup=True)
+    if is_bundled:
+        model = options.load_model(context, None, **settings.model_options)
+        changes = {
+            "bundles": (model.bundle.folder,),
+            "device": "cpu" if model.gpu is None else model.gpu,
+        }
+        models, settings = [model], settings.model_copy(update=changes)
+        del model
+    else:
+        models = load_models(settings)
+    app = create_app(models, settings, reload_on_sighup=True)
+    # A reload must be able to free them.
+    del models
     # The chain needs the GIL for a moment after each launch, and must not wait 5 ms for it.
     # Much shorter turns starve the event loop under overload.
     sys.setswitchinterval(_SWITCH_SECONDS)

@@ -19,14 +19,7 @@ def load_models(settings: Settings) -> list[Model]:
     models: dict[str, Model] = {}
     with ExitStack() as on_failure:
         for folder in settings.bundles:
-            model = Model.load(
-                folder,
-                backend=settings.backend,
-                device=settings.device,
-                threads=settings.threads,
-                thresholds=settings.thresholds,
-                main_only=settings.main_only,
-            )
+            model = Model.load(folder, **settings.model_options)
             on_failure.callback(model.chain.close)
             name = model.bundle.manifest.name
             if models.setdefault(name, model) is not model:

@@ -1,6 +1,7 @@
 """How a server is set up. docs/serving.md explains each setting."""
 
 from pathlib import Path
+from typing import Any
 
 from pydantic import Field, PositiveInt, SecretStr
 
@@ -35,3 +36,8 @@ class Settings(Limits):
     decoders: PositiveInt | None = None
     api_key: SecretStr | None = Field(default=None, min_length=1)
     log_json: bool = False
+
+    @property
+    def model_options(self) -> dict[str, Any]:
+        """For `Model.load`."""
+        return self.model_dump(include={"backend", "device", "threads", "thresholds", "main_only"})

@@ -49,8 +49,8 @@ def open_chain(
             log.debug("%s failed", name, exc_info=True)
             failures.append(f"{name} on {'the CPU' if gpu is None else f'GPU {gpu}'}: {error}")
             continue
-        for failure in failures:
-            log.warning("Not using %s", failure)
+        if failures:
+            log.warning("Not using %s", "; nor ".join(failures))
         manifest, where = bundle.manifest, chain.workspace.device.name
         log.info("%s runs with %s on %s, in %s", manifest.name, name, where, manifest.precision)
         return name, chain

@@ -46,8 +46,7 @@ def evaluate(
 ) -> None:
     """Show error, speed-up and the share of each exit, by thresholds, on your images."""
     place = options.parse_device(device)
-    folder = bundle or options.bundled_model(context, place)
-    model = Model.load(folder, backend=backend, device=place, threads=threads)
+    model = options.load_model(context, bundle, place, backend=backend, threads=threads)
     with closing(model.chain):
         sets = list(map(model.resolve, thresholds or [])) or default_sweep(model.thresholds)
         check_batch_size(model, batch_size)

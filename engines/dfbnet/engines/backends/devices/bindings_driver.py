@@ -91,7 +91,7 @@ class BindingsDriver:
     def allocate_pinned(self, size: int) -> NDArray[np.uint8]:
         address = checked(self._cuda.cuMemHostAlloc(size, 0))
         self._owned.callback(self._cuda.cuMemFreeHost, address)
-        return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+        return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
 
     def copy_to_device(self, target: int, source: NDArray[np.generic], stream: int) -> None:
         checked(self._cuda.cuMemcpyHtoDAsync(target, source, source.nbytes, stream))
