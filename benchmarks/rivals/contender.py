@@ -17,6 +17,7 @@ from pathlib import Path
 from dfbnet.engines import DfbnetError
 
 _FOLDER = Path(__file__).parent
+_PARTS = ("engines", "models", "export", "server")
 _START_SECONDS = 120
 _SETTLE_SECONDS = 0.2
 
@@ -65,9 +66,15 @@ class Contender:
 
 @contextmanager
 def start(
-    kind: str, bundle: Path, batch: int, cores: Sequence[int], requests: Sequence[bytes]
+    kind: str,
+    bundle: Path,
+    batch: int,
+    cores: Sequence[int],
+    requests: Sequence[bytes],
+    checkout: Path | None = None,
 ) -> Iterator[Contender]:
-    """`kind` is a module of this folder, or flags for `dfbnet serve`."""
+    """`kind` is a module of this folder, or flags for `dfbnet serve`, from `checkout` if given."""
+    parts = (str(checkout / part) for part in _PARTS) if checkout else ()
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [sys.executable, "-m", f"rivals.{kind}", bundle, port, len(cores), batch]
@@ -77,6 +84,7 @@ def start(
     process = subprocess.Popen(
         ["taskset", "-c", ",".join(map(str, cores)), *map(str, command)],
         cwd=_FOLDER.parent,
+        env=os.environ | ({"PYTHONPATH": os.pathsep.join(parts)} if checkout else {}),
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         start_new_session=True,
