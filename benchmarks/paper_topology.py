@@ -3,8 +3,6 @@
 import tempfile
 from pathlib import Path
 
-import numpy as np
-
 from breakdown import Job
 from dfbnet.engines.backends.selection import DeviceChoice
 from dfbnet.engines.bundle import MANIFEST
@@ -12,6 +10,7 @@ from dfbnet.engines.files import cache_folder
 from dfbnet.engines.images import Pixels
 from dfbnet.engines.thresholds import leaving_at
 from dfbnet.export.default import default_precision
+from dfbnet.export.doctor.timing import imposed_exits
 
 # Of its CIFAR-10 row with thresholds 0.99, 0.975 and 0.75. Fusion costs what exit 3 does.
 EXIT_RATIOS = (0.8003, 0.1153, 0.0844)
@@ -38,6 +37,5 @@ def paper_bundle(device: DeviceChoice) -> Path:
 
 
 def imposed_jobs(pixels: Pixels) -> list[Job]:
-    exits = np.searchsorted(np.cumsum(EXIT_RATIOS), (np.arange(_JOBS) + 0.5) / _JOBS)
-    shuffled = np.random.default_rng(0).permutation(exits).tolist()
-    return [(pixels, leaving_at(index, len(EXIT_RATIOS))) for index in shuffled]
+    exits = imposed_exits(EXIT_RATIOS, _JOBS)
+    return [(pixels, leaving_at(index, len(EXIT_RATIOS))) for index in exits]

@@ -10,6 +10,7 @@ from dfbnet.engines.evaluation.commands import calibrate, evaluate
 from dfbnet.engines.terminal import run_program
 from dfbnet.export import default_bundle
 from dfbnet.export.commands import export_engines
+from dfbnet.export.doctor.commands import doctor
 from dfbnet.models.attach.commands import attach
 from dfbnet.models.commands import train
 from dfbnet.server.commands import serve
@@ -23,7 +24,7 @@ def main() -> None:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    for command in (serve, classify, evaluate, calibrate, attach, train):
+    for command in (serve, classify, evaluate, calibrate, attach, train, doctor):
         program.command()(command)
     run_program(lambda: program(obj=default_bundle))
 

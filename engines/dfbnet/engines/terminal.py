@@ -38,15 +38,19 @@ class _StandardError(logging.Handler):
         print(self.format(record), file=sys.stderr, flush=True)
 
 
-def run_program(main: Callable[[], object]) -> None:
-    """Runs a command with its logs shown, and a failure as one line and a non-zero status."""
+def show_logs(level: int) -> None:
     handler = _StandardError()
     handler.setFormatter(_Formatter())
     logger = logging.getLogger("dfbnet")
     logger.handlers = [handler]
-    logger.setLevel(logging.INFO)
+    logger.setLevel(level)
+
+
+def run_program(main: Callable[[], object]) -> None:
+    """Runs a command with its logs shown, and a failure as one line and a non-zero status."""
+    show_logs(logging.INFO)
     try:
         main()
     except (DfbnetError, OSError) as error:
-        logger.error("%s", error)
+        logging.getLogger("dfbnet").error("%s", error)
         sys.exit(1)

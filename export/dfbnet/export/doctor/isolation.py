@@ -1,0 +1,61 @@
+"""Each check runs in a process of its own, since a GPU library can crash or hang."""
+
+import logging
+import multiprocessing
+import os
+import signal
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import TypeVar
+
+from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.terminal import show_logs
+from dfbnet.models.quiet import first_line
+
+Result = TypeVar("Result")
+
+# Long enough for TensorRT to build a ViT's engines.
+_TIMEOUT_SECONDS = 1800.0
+_EXIT_SECONDS = 10
+
+
+class TaskError(DfbnetError):
+    """The task raised, crashed or hung."""
+
+
+def isolated(task: Callable[[], Result], timeout: float = _TIMEOUT_SECONDS) -> Result:
+    # Not a fork, which would inherit this process's threads and any CUDA state.
+    context = multiprocessing.get_context("spawn")
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=_work, args=(task, sender), daemon=True)
+    process.start()
+    sender.close()
+    try:
+        if not receiver.poll(timeout):
+            raise TaskError(f"it was stopped after {timeout:g} s without a result")
+        result: Result | TaskError = receiver.recv()
+        process.join(_EXIT_SECONDS)
+    except EOFError:
+        process.join()
+        code = process.exitcode or 0
+        cause = signal.Signals(-code).name if code < 0 else f"status {code}"
+        raise TaskError(f"its process crashed with {cause}") from None
+    finally:
+        process.kill()
+        process.join()
+        receiver.close()
+    if isinstance(result, TaskError):
+        raise result
+    return result
+
+
+def _work(task: Callable[[], object], sender: Connection) -> None:
+    # What a library prints must not land in the report.
+    os.dup2(2, 1)
+    show_logs(logging.WARNING)
+    try:
+        sender.send(task())
+    except DfbnetError as error:
+        sender.send(TaskError(str(error)))
+    except Exception as error:
+        sender.send(TaskError(f"{type(error).__name__}: {first_line(error)}"))

@@ -1,0 +1,81 @@
+"""What the doctor found. These fields are the keys of `--json`."""
+
+from typing import Literal, TypeAlias
+
+from pydantic import computed_field
+
+from dfbnet.engines.manifest import Precision
+from dfbnet.engines.schema import Frozen
+
+Verdict: TypeAlias = Literal["ok", "skipped", "failed"]
+
+
+class GpuInfo(Frozen):
+    index: int
+    name: str
+    compute_capability: str
+    free_memory_mib: int
+    # The newest CUDA that the driver runs, and the library that calls it.
+    cuda: str
+    driver_library: str
+
+
+class Agreement(Frozen):
+    backend: str
+    precision: Precision
+    verdict: Verdict
+    # Why it was skipped, or failed.
+    reason: str | None = None
+    # From PyTorch's probabilities in fp32, at the exit that comes nearest to its tolerance.
+    difference: float | None = None
+    tolerance: float | None = None
+
+
+class Timing(Frozen):
+    batch: int
+    # With a full queue, batches follow each other at once, and their survivors merge.
+    full_queue: bool
+    # For one image.
+    ms: float
+    main_ms: float
+    segments_ms: float
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def speedup(self) -> float:
+        return self.main_ms / self.ms
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def device_busy(self) -> float:
+        return self.segments_ms / self.ms
+
+
+class Benchmark(Frozen):
+    network: str
+    weights: Literal["trained", "random"]
+    imposed_exit_ratios: tuple[float, ...]
+    backend: str
+    precision: Precision
+    verdict: Verdict
+    reason: str | None = None
+    cuda_graphs: bool = False
+    timings: tuple[Timing, ...] = ()
+
+
+class Report(Frozen):
+    python: str
+    platform: str
+    # None for a package that is not installed.
+    versions: dict[str, str | None]
+    nvidia_driver: str | None
+    gpu: GpuInfo | None
+    gpu_obstacle: str | None
+    # Where the checks ran: a GPU's number, or "cpu".
+    device: int | Literal["cpu"]
+    # For each back end: why it cannot use the GPU, or None if it can.
+    backend_obstacles: dict[str, str | None]
+    agreement: tuple[Agreement, ...]
+    benchmarks: tuple[Benchmark, ...]
+    # Empty if all is well.
+    problems: tuple[str, ...]
