@@ -9,10 +9,10 @@ from typing import Any
 from unittest.mock import patch
 
 from dfbnet.engines.backends.devices.cuda import CudaDevice
-from dfbnet.engines.chain import Row
-from dfbnet.engines.images import Pixels
+from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.model import Model
-from dfbnet.engines.thresholds import Thresholds
+from dfbnet.engines.runtime.chain import ImageRow
+from dfbnet.engines.runtime.thresholds import Thresholds
 
 BATCHES = (1, 8, 32)
 _SECONDS = 2.0
@@ -54,7 +54,7 @@ def _rows(
     workspace = model.chain.workspace
     upload, spent = workspace.upload, dict[str, float]()
 
-    def timed_upload(rows: Sequence[Row]) -> None:
+    def timed_upload(rows: Sequence[ImageRow]) -> None:
         started = perf_counter()
         upload(rows)
         # In service the copy is only queued, and its time would fall to the first segment.

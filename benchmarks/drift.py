@@ -10,7 +10,7 @@ import numpy as np
 import typer
 from PIL import Image, ImageFilter
 
-from dfbnet.engines.folders import find_images
+from dfbnet.engines.images.folders import find_images
 from dfbnet.engines.terminal import run_program
 from server_process import Server, server_process
 

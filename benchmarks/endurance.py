@@ -16,7 +16,7 @@ import numpy as np
 import typer
 import uvloop
 
-from dfbnet.engines.folders import find_images
+from dfbnet.engines.images.folders import find_images
 from dfbnet.engines.terminal import run_program
 from dfbnet.export import default_bundle
 from mixed_traffic import Case, MixedTraffic

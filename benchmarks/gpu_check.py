@@ -6,11 +6,12 @@ from typing import Annotated
 
 import typer
 
-from dfbnet.engines import DfbnetError, options
+from dfbnet.engines import DfbnetError
+from dfbnet.engines.cli import options
 from dfbnet.engines.terminal import run_program
 from dfbnet.export.doctor.examination import examine
 from dfbnet.export.doctor.text import agreement_line, machine_lines
-from dfbnet.models.presets import find_preset
+from dfbnet.models.training.presets.catalogue import find_preset
 
 
 def gpu_check(

@@ -14,11 +14,11 @@ import numpy as np
 import typer
 
 from dfbnet.engines import DfbnetError
-from dfbnet.engines.evaluation.calibration import Goal, certify, losses
+from dfbnet.engines.calibration.certify import Goal, certify, losses
 from dfbnet.engines.evaluation.costs import Costs, measure_costs
-from dfbnet.engines.evaluation.record import Classes, Record
-from dfbnet.engines.evaluation.sample import score_images
-from dfbnet.engines.folders import labelled_images
+from dfbnet.engines.evaluation.exit_answers import Classes, ExitAnswers
+from dfbnet.engines.evaluation.scored_images import score_images
+from dfbnet.engines.images.folders import labelled_images
 from dfbnet.engines.model import Model
 from dfbnet.engines.terminal import run_program, track
 from dfbnet.export import default_bundle
@@ -35,7 +35,7 @@ class Trials:
 
 
 def run_trials(
-    record: Record, truth: Classes, costs: Costs, goal: Goal, draws: int, size: int
+    record: ExitAnswers, truth: Classes, costs: Costs, goal: Goal, draws: int, size: int
 ) -> Trials:
     trials = Trials(0, [])
     for seed in track(range(draws), str(goal)):
@@ -48,7 +48,7 @@ def run_trials(
     return trials
 
 
-def simulated_model(exits: int, images: int) -> tuple[Record, Classes, Costs]:
+def simulated_model(exits: int, images: int) -> tuple[ExitAnswers, Classes, Costs]:
     """Ten classes, and exits that see the same evidence ever more clearly, at a rising cost."""
     random = np.random.default_rng(0)
     truth = random.integers(10, size=images)
@@ -58,7 +58,7 @@ def simulated_model(exits: int, images: int) -> tuple[Record, Classes, Costs]:
     weights = np.exp(1.5 * (evidence + haze))
     scores = (weights / weights.sum(axis=2, keepdims=True)).astype(np.float32)
     times = np.geomspace(0.15, 1.2, exits)
-    return Record.from_scores(scores), truth, Costs(np.append(times, times[-1]), main_ms=1)
+    return ExitAnswers.from_scores(scores), truth, Costs(np.append(times, times[-1]), main_ms=1)
 
 
 def guarantee(

@@ -11,16 +11,17 @@ import numpy as np
 import typer
 
 from breakdown import breakdown, show_breakdown
-from dfbnet.engines import Classifier, DfbnetError, ImageError, Prediction, options
+from dfbnet.engines import Classifier, DfbnetError, ImageError, Prediction
 from dfbnet.engines.backends.devices.host import HostDevice
+from dfbnet.engines.bundle.manifest import Manifest
+from dfbnet.engines.cli import options
+from dfbnet.engines.evaluation.exit_answers import Classes
 from dfbnet.engines.evaluation.paired import accuracy_losses, mean_and_standard_error
-from dfbnet.engines.evaluation.record import Classes
-from dfbnet.engines.folders import labelled_images
-from dfbnet.engines.images import Pixels, to_pixels
-from dfbnet.engines.manifest import Manifest
+from dfbnet.engines.images.folders import labelled_images
+from dfbnet.engines.images.pixels import Pixels, to_pixels
 from dfbnet.engines.model import Model
+from dfbnet.engines.runtime.thresholds import format_thresholds
 from dfbnet.engines.terminal import run_program, track
-from dfbnet.engines.thresholds import format_thresholds
 from dfbnet.export import default_bundle
 from paper_topology import LABEL, imposed_jobs, paper_bundle
 

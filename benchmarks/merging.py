@@ -11,10 +11,10 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from dfbnet.engines import options
-from dfbnet.engines.chain import Chain
+from dfbnet.engines.cli import options
 from dfbnet.engines.model import Model
-from dfbnet.engines.scheduler import MAX_WAIT, Scheduler
+from dfbnet.engines.runtime.chain import Chain
+from dfbnet.engines.runtime.scheduler import MAX_WAIT, Scheduler
 from dfbnet.engines.terminal import run_program
 from dfbnet.export import default_bundle
 from latency import load_images

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from dfbnet.engines import Classifier, Prediction
-from dfbnet.engines.thresholds import format_thresholds, leaving_at
+from dfbnet.engines.runtime.thresholds import format_thresholds, leaving_at
 from raw_http import Reply, post
 
 _IMAGES = 100

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from breakdown import Job
 from dfbnet.engines.backends.selection import DeviceChoice
-from dfbnet.engines.bundle import MANIFEST
-from dfbnet.engines.files import cache_folder
-from dfbnet.engines.images import Pixels
-from dfbnet.engines.thresholds import leaving_at
-from dfbnet.export.default import default_precision
+from dfbnet.engines.bundle.bundle import MANIFEST
+from dfbnet.engines.bundle.files import cache_folder
+from dfbnet.engines.images.pixels import Pixels
+from dfbnet.engines.runtime.thresholds import leaving_at
+from dfbnet.export.bundled_model import default_precision
 from dfbnet.export.doctor.timing import imposed_exits
 
 # Of its CIFAR-10 row with thresholds 0.99, 0.975 and 0.75. Fusion costs what exit 3 does.
@@ -23,8 +23,8 @@ _JOBS = 96
 
 def paper_bundle(device: DeviceChoice) -> Path:
     from dfbnet.export.exporter import export_bundle
-    from dfbnet.models.presets import PRESETS
     from dfbnet.models.synthetic import untrained_checkpoint
+    from dfbnet.models.training.presets.catalogue import PRESETS
 
     precision, preset = default_precision(device), PRESETS["paper-cifar10"]
     folder = cache_folder() / "bundles" / f"paper-topology-{precision}"

@@ -18,7 +18,7 @@ import uvloop
 from matplotlib.figure import Figure
 
 from dfbnet.engines import DfbnetError
-from dfbnet.engines.folders import find_images
+from dfbnet.engines.images.folders import find_images
 from dfbnet.engines.terminal import run_program, track
 from dfbnet.export import default_bundle
 from raw_http import at_fixed_rate, post

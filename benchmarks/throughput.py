@@ -9,8 +9,9 @@ from typing import Annotated
 
 import typer
 
-from dfbnet.engines import DfbnetError, options
-from dfbnet.engines.folders import find_images
+from dfbnet.engines import DfbnetError
+from dfbnet.engines.cli import options
+from dfbnet.engines.images.folders import find_images
 from dfbnet.engines.terminal import run_program
 from dfbnet.export import default_bundle
 from peers import CONNECTIONS, closed_loop, requests_for

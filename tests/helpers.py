@@ -16,8 +16,8 @@ import torch
 from PIL import Image
 
 from dfbnet.engines.backends.tensorrt.builder import BuildTarget, build_plan
-from dfbnet.engines.schema import Preprocessing
-from dfbnet.models.architecture import Architecture, Branch, Group
+from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.models.networks.architecture import Architecture, Branch, Group
 from dfbnet.server.app import create_app
 from dfbnet.server.settings import Settings
 from server_process import server_process

@@ -6,10 +6,10 @@ from unittest.mock import patch
 import numpy as np
 
 from dfbnet.cli import main
-from dfbnet.engines.bundle import Bundle
-from dfbnet.engines.decision import Scores
-from dfbnet.engines.probes import Probes
-from dfbnet.engines.workspace import Workspace
+from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.runtime.decision import Scores
+from dfbnet.engines.runtime.probes import Probes
+from dfbnet.engines.runtime.workspace import Workspace
 from rivals.main_stream import arguments
 
 if __name__ == "__main__":

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from dfbnet.engines.backends.ort import cpu_session
-from dfbnet.engines.bundle import Bundle
-from dfbnet.engines.images import Pixels, to_pixels
+from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.images.pixels import Pixels, to_pixels
 
 BATCH_WAIT_MS = 2
 

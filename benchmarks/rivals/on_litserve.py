@@ -5,7 +5,7 @@ from typing import Any
 
 import litserve
 
-from dfbnet.engines.images import Pixels
+from dfbnet.engines.images.pixels import Pixels
 from rivals.main_stream import BATCH_WAIT_MS, MainStream, arguments
 
 

@@ -5,14 +5,15 @@ Each part's commands import their heavy libraries when they run, so mounting the
 
 from typer import Typer
 
-from dfbnet.engines.commands import classify
-from dfbnet.engines.evaluation.commands import calibrate, evaluate
+from dfbnet.engines.cli.calibrate import calibrate
+from dfbnet.engines.cli.classify import classify
+from dfbnet.engines.cli.evaluate import evaluate
 from dfbnet.engines.terminal import run_program
 from dfbnet.export import default_bundle
 from dfbnet.export.commands import export_engines
 from dfbnet.export.doctor.commands import doctor
 from dfbnet.models.attach.commands import attach
-from dfbnet.models.commands import train
+from dfbnet.models.training.commands import train
 from dfbnet.server.commands import serve
 
 

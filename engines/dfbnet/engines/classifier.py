@@ -9,12 +9,12 @@ from typing import Self
 from PIL import Image
 
 from dfbnet.engines.backends.selection import DeviceChoice
-from dfbnet.engines.decoding import CHUNK
 from dfbnet.engines.errors import ImageError
-from dfbnet.engines.images import ImageSource, to_pixels
+from dfbnet.engines.images.decoder_pool import CHUNK
+from dfbnet.engines.images.pixels import ImageSource, to_pixels
 from dfbnet.engines.model import Model
 from dfbnet.engines.prediction import Prediction
-from dfbnet.engines.thresholds import Thresholds, ThresholdsLike
+from dfbnet.engines.runtime.thresholds import Thresholds, ThresholdsLike
 
 _ONE_IMAGE = (bytes, str, Image.Image)
 

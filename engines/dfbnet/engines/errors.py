@@ -2,8 +2,6 @@
 
 from typing import Self
 
-from pydantic import ValidationError
-
 
 class DfbnetError(Exception):
     """The base of every error that dfbnet raises on purpose."""
@@ -54,8 +52,5 @@ class ScoreError(DfbnetError):
     code = "non_finite_scores"
 
 
-def first_problem(error: ValidationError) -> str:
-    """One line for a person, in place of pydantic's report."""
-    problem = error.errors()[0]
-    field = ".".join(map(str, problem["loc"]))
-    return f"{field}: {problem['msg']}" if field else problem["msg"]
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -9,13 +9,18 @@ from typing import Self
 
 from dfbnet.engines.backends.devices.host import HostDevice
 from dfbnet.engines.backends.selection import DeviceChoice, open_chain
-from dfbnet.engines.bundle import Bundle
-from dfbnet.engines.certificate import Certificate
-from dfbnet.engines.chain import Chain, Row
-from dfbnet.engines.decoding import decode_files
+from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.bundle.certificate import Certificate
 from dfbnet.engines.errors import ImageError, ThresholdError
+from dfbnet.engines.images.decoder_pool import decode_files
 from dfbnet.engines.prediction import Prediction
-from dfbnet.engines.thresholds import Thresholds, ThresholdsLike, leaving_at, resolve_thresholds
+from dfbnet.engines.runtime.chain import Chain, ImageRow
+from dfbnet.engines.runtime.thresholds import (
+    Thresholds,
+    ThresholdsLike,
+    leaving_at,
+    resolve_thresholds,
+)
 
 log = logging.getLogger(__name__)
 
@@ -92,15 +97,15 @@ class Model:
         # Checked and then set aside, so that one client can talk to both arms of an A/B test.
         return (0.0,) if self.main_only else resolved
 
-    def run_files(self, paths: Sequence[Path], thresholds: Thresholds) -> Iterator[Row]:
+    def run_files(self, paths: Sequence[Path], thresholds: Thresholds) -> Iterator[ImageRow]:
         """A finished row per file, in order. That of an unreadable file holds the error."""
         for decoded in decode_files(paths, self.bundle.manifest.preprocessing):
             pixels = [item for item in decoded if not isinstance(item, ImageError)]
             rows = iter(self.chain.complete(pixels, [thresholds] * len(pixels)))
             for item in decoded:
-                yield Row.failed(item) if isinstance(item, ImageError) else next(rows)
+                yield ImageRow.failed(item) if isinstance(item, ImageError) else next(rows)
 
-    def predict(self, row: Row) -> Prediction:
+    def predict(self, row: ImageRow) -> Prediction:
         """The answer of a finished row."""
         probabilities = row.answer()
         class_id = int(probabilities.argmax())

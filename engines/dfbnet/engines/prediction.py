@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from dfbnet.engines.decision import Scores
-from dfbnet.engines.thresholds import Thresholds
+from dfbnet.engines.runtime.decision import Scores
+from dfbnet.engines.runtime.thresholds import Thresholds
 
 
 @dataclass(slots=True, eq=False)

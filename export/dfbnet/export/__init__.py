@@ -1,6 +1,6 @@
 """Checkpoints to verified bundles. Importing this package alone does not import torch."""
 
-from dfbnet.export.default import default_bundle
-from dfbnet.export.modules import export_network
+from dfbnet.export.bundled_model import default_bundle
+from dfbnet.export.user_network import export_network
 
 __all__ = ["default_bundle", "export_network"]

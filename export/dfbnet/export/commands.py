@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option, echo
 
-from dfbnet.engines.manifest import MAX_BATCH_LIMIT, Precision
-from dfbnet.engines.options import BackendOption, DeviceOption, parse_device
-from dfbnet.export.default import default_precision
+from dfbnet.engines.bundle.manifest import MAX_BATCH_LIMIT, Precision
+from dfbnet.engines.cli.options import BackendOption, DeviceOption, parse_device
+from dfbnet.export.bundled_model import default_precision
 from dfbnet.models import BUNDLED_CHECKPOINT
 
 

@@ -11,9 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from dfbnet.engines.backends.devices.discovery import find_card, open_driver
 from dfbnet.engines.backends.selection import DeviceChoice, candidates, open_chain
 from dfbnet.engines.backends.tensorrt.library import NotInstalledError, import_tensorrt
-from dfbnet.engines.bundle import Bundle
-from dfbnet.engines.errors import BackendError, DfbnetError
-from dfbnet.engines.manifest import (
+from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.bundle.manifest import (
     MAIN_STREAM_PRECISION,
     QUANTISED,
     TOLERANCES,
@@ -22,12 +21,13 @@ from dfbnet.engines.manifest import (
     Precision,
     TensorSpec,
 )
-from dfbnet.engines.probes import Probes
+from dfbnet.engines.errors import BackendError, DfbnetError
+from dfbnet.engines.runtime.probes import Probes
 from dfbnet.export.graphs import check_graph, to_onnx
-from dfbnet.export.int8 import MIN_AGREEMENT, Quantised, quantise, sample_images
+from dfbnet.export.int8.quantise import MIN_AGREEMENT, Quantised, quantise, sample_images
 from dfbnet.export.staging import publish, staging_folder, store
 from dfbnet.models.checkpoint import Checkpoint
-from dfbnet.models.network import BranchyNetwork
+from dfbnet.models.networks.network import BranchyNetwork
 from dfbnet.models.segments import Segment, cut
 from dfbnet.models.synthetic import synthetic_pixels
 

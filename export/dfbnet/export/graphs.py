@@ -9,12 +9,12 @@ import onnx
 import torch
 from torch import Tensor
 
-from dfbnet.engines.backends.devices.host import usable_cores
 from dfbnet.engines.backends.ort import cpu_session
-from dfbnet.engines.errors import DfbnetError
-from dfbnet.engines.manifest import Graph, TensorSpec
-from dfbnet.models.quiet import first_line, quietly
+from dfbnet.engines.bundle.manifest import Graph, TensorSpec
+from dfbnet.engines.cores import usable_cores
+from dfbnet.engines.errors import DfbnetError, first_line
 from dfbnet.models.segments import Segment
+from dfbnet.models.tracing.tracer_warnings import quietly
 
 OPSET = 18
 

@@ -15,10 +15,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from dfbnet.engines.bundle import ENGINES, LOCK, MANIFEST, Bundle, read_manifest
+from dfbnet.engines.bundle.bundle import ENGINES, LOCK, MANIFEST, Bundle, read_manifest
+from dfbnet.engines.bundle.files import write_atomically
+from dfbnet.engines.bundle.manifest import Manifest, StoredFile
 from dfbnet.engines.errors import BundleError
-from dfbnet.engines.files import write_atomically
-from dfbnet.engines.manifest import Manifest, StoredFile
 
 log = logging.getLogger(__name__)
 

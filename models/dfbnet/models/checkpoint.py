@@ -12,16 +12,16 @@ from pydantic import Field, model_validator
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from dfbnet.engines.bundle.card import ModelCard
+from dfbnet.engines.bundle.files import write_atomically
+from dfbnet.engines.bundle.versioning import parse_stored
 from dfbnet.engines.errors import BundleError
-from dfbnet.engines.files import write_atomically
-from dfbnet.engines.identity import SEEN
-from dfbnet.engines.schema import ModelCard
-from dfbnet.engines.stored import parse_stored
-from dfbnet.models.architecture import Architecture
-from dfbnet.models.builder import build_network
-from dfbnet.models.interpreter import Interpreter
-from dfbnet.models.network import BranchyNetwork
-from dfbnet.models.program import CapturedArchitecture, Program
+from dfbnet.engines.images.digests import SEEN
+from dfbnet.models.networks.architecture import Architecture
+from dfbnet.models.networks.builder import build_network
+from dfbnet.models.networks.network import BranchyNetwork
+from dfbnet.models.tracing.interpreter import Interpreter
+from dfbnet.models.tracing.program import CapturedArchitecture, Program
 
 FORMAT_VERSION = 1
 _METADATA_KEY = "dfbnet"

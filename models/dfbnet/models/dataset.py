@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 from torch.utils import data
 
-from dfbnet.engines.decoding import decode_files
+from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.errors import DfbnetError, ImageError
-from dfbnet.engines.folders import class_folders, find_images
-from dfbnet.engines.identity import digest
-from dfbnet.engines.images import Pixels, to_pixels
-from dfbnet.engines.schema import Preprocessing
+from dfbnet.engines.images.decoder_pool import decode_files
+from dfbnet.engines.images.digests import digest
+from dfbnet.engines.images.folders import class_folders, find_images
+from dfbnet.engines.images.pixels import Pixels, to_pixels
 from dfbnet.engines.terminal import track
 
 log = logging.getLogger(__name__)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
-from dfbnet.engines.manifest import Precision
-from dfbnet.models.network import BranchyNetwork
+from dfbnet.engines.bundle.manifest import Precision
+from dfbnet.models.networks.network import BranchyNetwork
 
 _DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "fp16": torch.float16}
 

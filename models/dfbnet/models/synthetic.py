@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dfbnet.engines.schema import Preprocessing
-from dfbnet.models.architecture import Architecture
-from dfbnet.models.builder import build_network
+from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.models.checkpoint import Checkpoint, Description
+from dfbnet.models.networks.architecture import Architecture
+from dfbnet.models.networks.builder import build_network
 
 
 def synthetic_pixels(count: int, size: int, seed: int = 0) -> Tensor:

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from dfbnet.engines.backends.devices.cuda import CudaDevice
 from dfbnet.engines.backends.devices.host import HostDevice
-from dfbnet.engines.backends.interfaces import Binding, Buffer, Launch
-from dfbnet.engines.bundle import Bundle
+from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.bundle.manifest import QUANTISED, Graph
 from dfbnet.engines.errors import BackendError
-from dfbnet.engines.manifest import QUANTISED, Graph
+from dfbnet.engines.runtime.interfaces import Binding, Buffer, Launch
 from dfbnet.models.checkpoint import Checkpoint
 from dfbnet.models.segments import cut
 

@@ -15,15 +15,15 @@ from pydantic_core import to_json
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.model import Model
-from dfbnet.server import kserve
-from dfbnet.server.errors import handle_errors
-from dfbnet.server.gate import Gate
-from dfbnet.server.metrics import ServiceMetrics
-from dfbnet.server.openapi import FAILURES, describe_upload
-from dfbnet.server.schemas import Answer, BatchAnswer, Health, ModelInfo
-from dfbnet.server.service import Outcome, Service, service_of
+from dfbnet.server.core.engine import Answers, Engine, service_of
+from dfbnet.server.http.errors import handle_errors
+from dfbnet.server.http.middleware import Middleware
+from dfbnet.server.http.openapi import FAILURES, describe_upload
+from dfbnet.server.http.schemas import Answer, BatchAnswer, Health, ModelInfo
+from dfbnet.server.http.uploads import read_upload
+from dfbnet.server.kserve import routes as kserve
+from dfbnet.server.monitoring.metrics import EngineMetrics
 from dfbnet.server.settings import Settings
-from dfbnet.server.uploads import read_upload
 
 _PAGE = Path(__file__).with_name("page")
 # In ranked classes. A larger reply is built off the event loop.
@@ -32,9 +32,11 @@ _LARGE_REPLY = 500
 router = APIRouter()
 
 
-def create_app(models: Sequence[Model], settings: Settings, reload_on_sighup: bool = False) -> Gate:
+def create_app(
+    models: Sequence[Model], settings: Settings, reload_on_sighup: bool = False
+) -> Middleware:
     """The application takes over the models, and closes them when it shuts down."""
-    service = Service(models, settings)
+    service = Engine(models, settings)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -58,7 +60,7 @@ def create_app(models: Sequence[Model], settings: Settings, reload_on_sighup: bo
     app.include_router(kserve.router)
     app.mount("/page", StaticFiles(directory=_PAGE))
     handle_errors(app)
-    return Gate(app, service, classify)
+    return Middleware(app, service, classify)
 
 
 @router.post(
@@ -140,7 +142,7 @@ async def health(request: Request) -> Health:
 async def metrics(request: Request) -> PlainTextResponse:
     """For Prometheus."""
     return PlainTextResponse(
-        generate_latest(ServiceMetrics(service_of(request))), media_type="text/plain; version=0.0.4"
+        generate_latest(EngineMetrics(service_of(request))), media_type="text/plain; version=0.0.4"
     )
 
 
@@ -149,5 +151,5 @@ async def page() -> FileResponse:
     return FileResponse(_PAGE / "index.html")
 
 
-def _reply(content: bytes, outcome: Outcome) -> Response:
+def _reply(content: bytes, outcome: Answers) -> Response:
     return Response(content, 200, outcome.headers, "application/json", outcome.after_reply)

@@ -10,9 +10,10 @@ from typing import Annotated, Any
 from pydantic import ValidationError
 from typer import Argument, Context, Option
 
-from dfbnet.engines import options
-from dfbnet.engines.errors import DfbnetError, first_problem
-from dfbnet.server.logs import log_as_json
+from dfbnet.engines.cli import options
+from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.validation import first_problem
+from dfbnet.server.monitoring.logs import log_as_json
 from dfbnet.server.settings import Limits, Settings
 
 log = logging.getLogger(__name__)
@@ -93,8 +94,8 @@ def _run(context: Context, settings: Settings, host: str, port: int, is_bundled:
     import uvicorn
 
     from dfbnet.server.app import create_app
-    from dfbnet.server.fleet import load_models
-    from dfbnet.server.protocol import Protocol
+    from dfbnet.server.core.registry import load_models
+    from dfbnet.server.http.protocol import Protocol
 
     # Else each full collection walks every imported module, and stalls all requests meanwhile.
     gc.freeze()

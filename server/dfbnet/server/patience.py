@@ -5,8 +5,8 @@ import asyncio
 from fastapi import Request
 
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.server.errors import ClientGoneError, DeadlineError
-from dfbnet.server.job import Done, settle
+from dfbnet.server.core.job import Done, settle
+from dfbnet.server.http.errors import ClientGoneError, DeadlineError
 
 # In seconds. Most answers come sooner, and are spared the cost of a task that watches the client.
 _UNWATCHED = 0.05

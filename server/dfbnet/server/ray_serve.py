@@ -10,8 +10,8 @@ from pydantic import Field, PositiveInt, field_validator
 from ray import serve
 
 from dfbnet.server.app import create_app
-from dfbnet.server.fleet import load_models
-from dfbnet.server.gate import Gate
+from dfbnet.server.core.registry import load_models
+from dfbnet.server.http.middleware import Middleware
 from dfbnet.server.settings import Settings
 
 __all__ = ["application"]
@@ -31,7 +31,7 @@ class Replica:
     def __init__(self, settings: Settings) -> None:
         self._app = create_app(load_models(settings), settings)
 
-    def __serve_build_asgi_app__(self) -> Gate:
+    def __serve_build_asgi_app__(self) -> Middleware:
         return self._app
 
     async def check_health(self) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 from pydantic import Field, PositiveInt, SecretStr
 
 from dfbnet.engines.backends.selection import DeviceChoice
-from dfbnet.engines.images import MAX_PIXELS
-from dfbnet.engines.schema import Fraction, Frozen
+from dfbnet.engines.images.pixels import MAX_PIXELS
+from dfbnet.engines.validation import Fraction, Frozen
 
 MIB = 2**20
 

@@ -9,10 +9,10 @@ import onnxruntime
 
 from dfbnet.engines.backends.devices.cuda import CudaDevice
 from dfbnet.engines.backends.devices.host import HostDevice
-from dfbnet.engines.backends.interfaces import Binding, Launch
-from dfbnet.engines.bundle import Bundle
+from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.bundle.manifest import Graph
 from dfbnet.engines.errors import BackendError
-from dfbnet.engines.manifest import Graph
+from dfbnet.engines.runtime.interfaces import Binding, Launch
 
 _CUDA = "CUDAExecutionProvider"
 _ERRORS_ONLY = 3

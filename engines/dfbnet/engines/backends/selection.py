@@ -11,12 +11,12 @@ from dfbnet.engines.backends.devices.driver import Card
 from dfbnet.engines.backends.devices.host import HostDevice
 from dfbnet.engines.backends.libraries import check_onnxruntime, check_torch
 from dfbnet.engines.backends.tensorrt.library import import_tensorrt
-from dfbnet.engines.bundle import Bundle
-from dfbnet.engines.chain import Chain
+from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.bundle.manifest import Graph
 from dfbnet.engines.errors import BackendError
-from dfbnet.engines.manifest import Graph
-from dfbnet.engines.probes import Probes
-from dfbnet.engines.workspace import Workspace
+from dfbnet.engines.runtime.chain import Chain
+from dfbnet.engines.runtime.probes import Probes
+from dfbnet.engines.runtime.workspace import Workspace
 
 log = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.engines.evaluation.record import Classes
-from dfbnet.engines.images import Pixels
+from dfbnet.engines.evaluation.exit_answers import Classes
+from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.model import Model
-from dfbnet.engines.probes import Probes
-from dfbnet.engines.thresholds import Thresholds, leaving_at
+from dfbnet.engines.runtime.probes import Probes
+from dfbnet.engines.runtime.thresholds import Thresholds, leaving_at
 
 _SECONDS = 3.0
 _MIN_ROUNDS = 5

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from dfbnet.engines.evaluation.record import Classes
+from dfbnet.engines.evaluation.exit_answers import Classes
 
 
 def accuracy_losses(answers: Classes, baseline: Classes, truth: Classes) -> NDArray[np.int8]:

@@ -12,12 +12,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from PIL import Image
 
+from dfbnet.engines.bundle.card import ModelCard
 from dfbnet.engines.errors import ImageError
 from dfbnet.engines.evaluation.table import Result, Table, default_sweep
-from dfbnet.engines.images import to_pixels
-from dfbnet.engines.schema import ModelCard
+from dfbnet.engines.images.pixels import to_pixels
+from dfbnet.engines.runtime.thresholds import format_thresholds
 from dfbnet.engines.terminal import printable
-from dfbnet.engines.thresholds import format_thresholds
 
 _TEMPLATE = Path(__file__).with_name("report.html")
 _MAX_CLASSES = 10

@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from dfbnet.engines.evaluation.costs import Costs
-from dfbnet.engines.evaluation.sample import Sample
-from dfbnet.engines.thresholds import Thresholds, format_thresholds
+from dfbnet.engines.evaluation.scored_images import ScoredImages
+from dfbnet.engines.runtime.thresholds import Thresholds, format_thresholds
 
 _SWEEP = (0.5, 0.7, 0.8, 0.9, 0.95, 0.975, 0.99, 0.999)
 _PAPERS_FUSION = 0.75
@@ -33,7 +33,7 @@ class Result:
     exit_wrong: list[float | None]
 
     @classmethod
-    def of(cls, thresholds: Thresholds, sample: Sample, costs: Costs) -> Self:
+    def of(cls, thresholds: Thresholds, sample: ScoredImages, costs: Costs) -> Self:
         record = sample.record
         taken, answers = record.replay(thresholds)
         wrong = answers != sample.reference
@@ -66,12 +66,12 @@ class Result:
 
 @dataclass(frozen=True)
 class Table:
-    sample: Sample
+    sample: ScoredImages
     costs: Costs
     results: list[Result]
 
     @classmethod
-    def of(cls, sets: Sequence[Thresholds], sample: Sample, costs: Costs) -> Self:
+    def of(cls, sets: Sequence[Thresholds], sample: ScoredImages, costs: Costs) -> Self:
         return cls(sample, costs, [Result.of(thresholds, sample, costs) for thresholds in sets])
 
     @property

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from dfbnet.engines.backends.selection import DeviceChoice
 from dfbnet.engines.model import Model
-from dfbnet.engines.probes import Probes
+from dfbnet.engines.runtime.probes import Probes
 
 
 def measure_agreement(bundle: Path, backend: str, device: DeviceChoice) -> tuple[float, float]:

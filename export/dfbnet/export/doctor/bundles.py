@@ -5,7 +5,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from dfbnet.engines.manifest import QUANTISED, Precision
+from dfbnet.engines.bundle.manifest import QUANTISED, Precision
 
 _INT8_IMAGES = 40
 

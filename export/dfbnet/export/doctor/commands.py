@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Exit, Option, echo
 
-from dfbnet.engines.options import DeviceOption, JsonOption, parse_device
+from dfbnet.engines.cli.options import DeviceOption, JsonOption, parse_device
 
 
 def doctor(

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from dfbnet.engines.backends.devices.discovery import has_a_driver
-from dfbnet.engines.backends.devices.host import usable_cores
 from dfbnet.engines.backends.selection import BACKENDS, DeviceChoice
-from dfbnet.engines.manifest import QUANTISED, Precision
+from dfbnet.engines.bundle.manifest import QUANTISED, Precision
+from dfbnet.engines.cores import usable_cores
 from dfbnet.export.doctor import machine
 from dfbnet.export.doctor.agreement import measure_agreement
 from dfbnet.export.doctor.bundles import export_for_checks

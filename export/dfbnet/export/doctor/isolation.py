@@ -8,9 +8,8 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import TypeVar
 
-from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.errors import DfbnetError, first_line
 from dfbnet.engines.terminal import show_logs
-from dfbnet.models.quiet import first_line
 
 Result = TypeVar("Result")
 

@@ -8,14 +8,14 @@ import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import nn
 
-from dfbnet.engines.schema import ModelCard, Preprocessing
-from dfbnet.export.modules import capture_network
+from dfbnet.engines.bundle.card import ModelCard, Preprocessing
+from dfbnet.export.user_network import capture_network
 from dfbnet.models import BUNDLED_CHECKPOINT
-from dfbnet.models.attach.borrowed import View
+from dfbnet.models.attach.borrowed_branch import View
 from dfbnet.models.checkpoint import Checkpoint
-from dfbnet.models.network import Normalise
-from dfbnet.models.presets import find_preset
+from dfbnet.models.networks.network import Normalise
 from dfbnet.models.synthetic import synthetic_pixels, untrained_checkpoint
+from dfbnet.models.training.presets.catalogue import find_preset
 
 _PHOTO = Preprocessing(size=224, mean=IMAGENET_DEFAULT_MEAN, std=IMAGENET_DEFAULT_STD)
 _CLASSES = 1000

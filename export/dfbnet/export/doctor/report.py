@@ -4,8 +4,8 @@ from typing import Literal, TypeAlias
 
 from pydantic import computed_field
 
-from dfbnet.engines.manifest import Precision
-from dfbnet.engines.schema import Frozen
+from dfbnet.engines.bundle.manifest import Precision
+from dfbnet.engines.validation import Frozen
 
 Verdict: TypeAlias = Literal["ok", "skipped", "failed"]
 

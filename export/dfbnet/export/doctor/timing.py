@@ -12,11 +12,11 @@ import numpy as np
 
 from dfbnet.engines.backends.devices.cuda import CudaDevice
 from dfbnet.engines.backends.selection import DeviceChoice
-from dfbnet.engines.images import Pixels
+from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.model import Model
-from dfbnet.engines.probes import Probes
-from dfbnet.engines.thresholds import Thresholds, leaving_at
-from dfbnet.engines.workspace import Workspace
+from dfbnet.engines.runtime.probes import Probes
+from dfbnet.engines.runtime.thresholds import Thresholds, leaving_at
+from dfbnet.engines.runtime.workspace import Workspace
 from dfbnet.export.doctor.report import Timing
 
 BATCHES = (1, 8, 32)

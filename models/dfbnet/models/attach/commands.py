@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option, echo
 
+from dfbnet.engines.bundle.card import Interpolation
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.engines.schema import Interpolation
 
 log = logging.getLogger(__name__)
 
@@ -36,10 +36,10 @@ def attach(
 ) -> None:
     """Add early exits to a pretrained classifier, which stays as it is and is the last exit."""
     from dfbnet.models.attach.pipeline import attach_exits
-    from dfbnet.models.attach.pretrained import load_pretrained
     from dfbnet.models.attach.summary import summarise
     from dfbnet.models.checkpoint import prepare_to_write
-    from dfbnet.models.tuning import tune_process
+    from dfbnet.models.sources.pretrained import load_pretrained
+    from dfbnet.models.training.process_settings import tune_process
 
     tune_process()
     prepare_to_write(out)

@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 import torch
 
 from dfbnet.models.attach.teacher import Teacher
-from dfbnet.models.program import Program
+from dfbnet.models.tracing.program import Program
 
 # As shares of the main stream's time.
 _AIMS = (0.12, 0.4)

@@ -7,20 +7,20 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from dfbnet.engines.bundle.card import ModelCard
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.engines.schema import ModelCard
-from dfbnet.engines.thresholds import leaving_at
-from dfbnet.models.attach.borrowed import backbones, borrowed_options
+from dfbnet.engines.runtime.thresholds import leaving_at
+from dfbnet.models.attach.borrowed_branch import backbones, borrowed_options
 from dfbnet.models.attach.forks import choose_forks
-from dfbnet.models.attach.grown import grown_options
-from dfbnet.models.attach.labels import choose_labels
 from dfbnet.models.attach.plan import DISAGREEMENTS, Plan, rank_plans
-from dfbnet.models.attach.pretrained import Pretrained
+from dfbnet.models.attach.residual_branch import grown_options
 from dfbnet.models.attach.teacher import Teacher
 from dfbnet.models.attach.traffic import read_traffic
-from dfbnet.models.capture import capture
 from dfbnet.models.checkpoint import Checkpoint
-from dfbnet.models.interpreter import Interpreter
+from dfbnet.models.sources.labels import choose_labels
+from dfbnet.models.sources.pretrained import Pretrained
+from dfbnet.models.tracing.capture import capture
+from dfbnet.models.tracing.interpreter import Interpreter
 
 # Below this, the gain is within the error of the estimate.
 _WORTHWHILE = 1.1

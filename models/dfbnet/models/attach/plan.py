@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dfbnet.engines.evaluation.candidates import candidates
+from dfbnet.engines.calibration.search import candidates
 from dfbnet.engines.evaluation.costs import Costs
-from dfbnet.engines.evaluation.record import Record
-from dfbnet.engines.thresholds import Thresholds, leaving_at
-from dfbnet.models.attach.option import Option
+from dfbnet.engines.evaluation.exit_answers import ExitAnswers
+from dfbnet.engines.runtime.thresholds import Thresholds, leaving_at
+from dfbnet.models.attach.candidate import BranchCandidate
 
 # Plans are compared over several, since any one rests on a handful of changed answers.
 DISAGREEMENTS = (0.01, 0.015, 0.02, 0.025, 0.03)
@@ -25,17 +25,17 @@ _CLEAR_GAIN = 1.04
 
 @dataclass(frozen=True)
 class Plan:
-    options: tuple[Option, ...]
-    record: Record
+    options: tuple[BranchCandidate, ...]
+    record: ExitAnswers
     # With the main stream alone as 1.
     costs: Costs
     # By the share of answers that may change: the fastest thresholds, and their speed-up.
     fastest: dict[float, tuple[Thresholds, float]]
 
     @classmethod
-    def of(cls, options: Sequence[Option], main_logits: Tensor) -> Self:
+    def of(cls, options: Sequence[BranchCandidate], main_logits: Tensor) -> Self:
         logits = [item.held_out_logits[-len(main_logits) :] for item in options]
-        record = Record.from_scores(torch.stack([*logits, main_logits]).softmax(dim=2).numpy())
+        record = ExitAnswers.from_scores(torch.stack([*logits, main_logits]).softmax(dim=2).numpy())
         branches = np.cumsum([item.cost for item in options])
         to_the_end = 1 + branches[-1]
         early = branches + [item.trunk_cost for item in options]
@@ -63,7 +63,7 @@ class Plan:
         return float(np.mean(self.record.classes[0] == self.record.main_answers))
 
 
-def rank_plans(options: Sequence[Option], main_logits: Tensor) -> list[Plan]:
+def rank_plans(options: Sequence[BranchCandidate], main_logits: Tensor) -> list[Plan]:
     """Each branch alone and, if it is worth it, the best pair. The best comes first."""
     main_logits = main_logits[-min(len(item.held_out_logits) for item in options) :]
     alone = [
@@ -84,7 +84,7 @@ def _speedup(plan: Plan) -> float:
 
 
 @torch.no_grad()
-def _sharper(option: Option, factor: float) -> Option:
+def _sharper(option: BranchCandidate, factor: float) -> BranchCandidate:
     classifier = torch.nn.Linear(option.classifier.in_features, option.classifier.out_features)
     classifier.weight.copy_(option.classifier.weight * factor)
     classifier.bias.copy_(option.classifier.bias * factor)

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from dfbnet.engines.evaluation.bounds import fewest_tested
+from dfbnet.engines.calibration.bounds import fewest_tested
+from dfbnet.engines.runtime.thresholds import format_thresholds
 from dfbnet.engines.terminal import printable
-from dfbnet.engines.thresholds import format_thresholds
 from dfbnet.models.attach.pipeline import Attached
 from dfbnet.models.attach.plan import Plan
 

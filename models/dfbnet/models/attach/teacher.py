@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.terminal import track
-from dfbnet.models.attach.pretrained import Pretrained
-from dfbnet.models.capture import capture
 from dfbnet.models.dataset import Images
-from dfbnet.models.network import Normalise
+from dfbnet.models.networks.network import Normalise
+from dfbnet.models.sources.pretrained import Pretrained
 from dfbnet.models.synthetic import synthetic_pixels
+from dfbnet.models.tracing.capture import capture
 
 BATCH_SIZE = 16
 _TIMING_ROUNDS = 9

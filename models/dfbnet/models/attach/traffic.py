@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.engines.folders import find_images
-from dfbnet.engines.identity import digest
-from dfbnet.engines.schema import Preprocessing
+from dfbnet.engines.images.digests import digest
+from dfbnet.engines.images.folders import find_images
 from dfbnet.models.dataset import Images, readable_images
 
 log = logging.getLogger(__name__)

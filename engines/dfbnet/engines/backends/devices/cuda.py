@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from dfbnet.engines.backends.devices.cuda_graphs import GraphRecorder
 from dfbnet.engines.backends.devices.discovery import find_card, open_driver
-from dfbnet.engines.backends.interfaces import Buffer, Launch
-from dfbnet.engines.decision import Scores
-from dfbnet.engines.images import Pixels
-from dfbnet.engines.manifest import TensorSpec
+from dfbnet.engines.bundle.manifest import TensorSpec
+from dfbnet.engines.images.pixels import Pixels
+from dfbnet.engines.runtime.decision import Scores
+from dfbnet.engines.runtime.interfaces import Buffer, Launch
 
 
 class CudaDevice:
@@ -57,7 +57,6 @@ class CudaDevice:
         self._upload(buffer, rows, first_row, self.stream)
 
     def upload_aside(self, buffer: Buffer, rows: Sequence[Pixels], first_row: int) -> None:
-        """It does not wait for the work that is queued, nor does later work wait for it."""
         self._upload(buffer, rows, first_row, self._side_stream)
 
     def await_uploads_aside(self) -> None:

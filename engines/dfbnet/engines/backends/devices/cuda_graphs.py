@@ -6,7 +6,8 @@ from contextlib import ExitStack
 from typing import Any
 
 from dfbnet.engines.backends.devices.bindings_driver import checked, import_bindings
-from dfbnet.engines.backends.interfaces import Launch
+from dfbnet.engines.errors import first_line
+from dfbnet.engines.runtime.interfaces import Launch
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ class GraphRecorder:
             executable = _capture(cuda, stream, launch)
         except Exception as error:  # The launch has just run, so it is the capture that failed.
             self._refused.add(name)
-            reason = str(error).strip().partition("\n")[0]
+            reason = first_line(error)
             log.warning("%s runs without a CUDA graph, and so more slowly: %s", name, reason)
             return launch
         self._resources.callback(cuda.cuGraphExecDestroy, executable)

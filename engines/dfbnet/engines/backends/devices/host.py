@@ -1,16 +1,16 @@
 """Rows in the CPU's memory."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dfbnet.engines.backends.interfaces import Buffer, Launch
-from dfbnet.engines.decision import Scores
-from dfbnet.engines.images import Pixels
-from dfbnet.engines.manifest import TensorSpec
+from dfbnet.engines.bundle.manifest import TensorSpec
+from dfbnet.engines.cores import usable_cores
+from dfbnet.engines.images.pixels import Pixels
+from dfbnet.engines.runtime.decision import Scores
+from dfbnet.engines.runtime.interfaces import Buffer, Launch
 
 
 class HostDevice:
@@ -57,7 +57,3 @@ class HostDevice:
 
     def close(self) -> None:
         self.arrays.clear()
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from dfbnet.engines.backends.devices.cuda import CudaDevice
-from dfbnet.engines.backends.interfaces import Binding, Launch
 from dfbnet.engines.backends.tensorrt.builder import TURING, tensor_format
 from dfbnet.engines.backends.tensorrt.cache import EngineCache
 from dfbnet.engines.backends.tensorrt.library import import_tensorrt, is_rtx, trt_logger
-from dfbnet.engines.bundle import Bundle
+from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.bundle.manifest import Graph
 from dfbnet.engines.errors import BackendError
-from dfbnet.engines.manifest import Graph
+from dfbnet.engines.runtime.interfaces import Binding, Launch
 
 
 class TensorRtBackend:

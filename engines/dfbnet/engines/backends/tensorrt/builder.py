@@ -9,9 +9,9 @@ from typing import Any
 
 from dfbnet.engines.backends.tensorrt.library import is_rtx, trt_logger
 from dfbnet.engines.backends.tensorrt.progress import progress_monitor
+from dfbnet.engines.bundle.files import write_atomically
+from dfbnet.engines.bundle.manifest import Graph, TensorSpec
 from dfbnet.engines.errors import BackendError
-from dfbnet.engines.files import write_atomically
-from dfbnet.engines.manifest import Graph, TensorSpec
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from filelock import FileLock
 
 from dfbnet.engines.backends.devices.cuda import CudaDevice
 from dfbnet.engines.backends.tensorrt.builder import BUILD_REVISION, BuildTarget, build_plan
-from dfbnet.engines.bundle import ENGINES, LOCK, Bundle
-from dfbnet.engines.files import cache_folder, write_atomically
-from dfbnet.engines.manifest import Graph
+from dfbnet.engines.bundle.bundle import ENGINES, LOCK, Bundle
+from dfbnet.engines.bundle.files import cache_folder, write_atomically
+from dfbnet.engines.bundle.manifest import Graph
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,110 @@
+"""`manifest.json`: what a bundle holds. docs/formats.md describes each field."""
+
+import math
+from itertools import pairwise
+from typing import Literal, Self, TypeAlias
+
+import numpy as np
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+
+from dfbnet.engines.bundle.card import ModelCard
+from dfbnet.engines.bundle.certificate import Certificate
+from dfbnet.engines.validation import Frozen
+
+FORMAT_VERSION = 1
+MAX_BATCH_LIMIT = 1024
+
+Precision: TypeAlias = Literal["fp32", "fp16", "int8", "int8-branches", "int8-branches-fp16"]
+QUANTISED: tuple[Precision, ...] = ("int8", "int8-branches", "int8-branches-fp16")
+# Where only the branches are quantised, the precision that the main stream keeps.
+MAIN_STREAM_PRECISION: dict[Precision, Precision] = {
+    "int8-branches": "fp32",
+    "int8-branches-fp16": "fp16",
+}
+
+# How far a back end's probabilities may lie from PyTorch's in fp32. For int8 it is measured.
+TOLERANCES: dict[Precision, float] = {"fp32": 1e-3, "fp16": 2e-2}
+
+
+class TensorSpec(Frozen):
+    name: str
+    dtype: Literal["uint8", "float16", "float32"]
+    # Of one row; the batch comes first and is dynamic.
+    shape: tuple[PositiveInt, ...]
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+class StoredFile(Frozen):
+    # A bare name, so that a manifest cannot point outside its bundle.
+    name: str = Field(pattern=r"^\w[\w.-]*$")
+    sha256: str
+
+
+class Graph(Frozen):
+    file: StoredFile
+    input: TensorSpec
+    features: TensorSpec | None
+    scores: TensorSpec
+    # For one image, in convolutions and matrix products.
+    multiply_adds: NonNegativeInt = 0
+    # In int8, TensorRT and a CPU need their Q/DQ nodes in different places.
+    cpu_file: StoredFile | None = None
+
+    def file_for(self, on_cpu: bool) -> StoredFile:
+        return (on_cpu and self.cpu_file) or self.file
+
+
+class Manifest(ModelCard):
+    format: Literal["dfbnet-bundle"] = "dfbnet-bundle"
+    format_version: int = FORMAT_VERSION
+    precision: Precision
+    tolerance: float = Field(gt=0, lt=1)
+    max_batch: int = Field(ge=1, le=MAX_BATCH_LIMIT)
+    checkpoint: StoredFile
+    probes: StoredFile
+    segments: tuple[Graph, ...]
+    main_stream: Graph
+    certificate: Certificate | None = None
+
+    def segment_hashes(self, on_cpu: bool) -> tuple[str, ...]:
+        return tuple(graph.file_for(on_cpu).sha256 for graph in self.segments)
+
+    def differences_from(self, certificate: Certificate) -> list[str]:
+        """What is no longer as it was when the certificate was made."""
+        same = {
+            "segments": certificate.segments in map(self.segment_hashes, (False, True)),
+            "precision": certificate.precision == self.precision,
+            "preprocessing": certificate.preprocessing == self.preprocessing,
+            "thresholds": certificate.thresholds == self.thresholds,
+        }
+        return [name for name, unchanged in same.items() if not unchanged]
+
+    @property
+    def tolerances(self) -> tuple[float, ...]:
+        """By exit. A main stream that was not quantised is held to its own precision's."""
+        kept = MAIN_STREAM_PRECISION.get(self.precision)
+        last = TOLERANCES[kept] if kept else self.tolerance
+        return (self.tolerance,) * (self.exits - 1) + (last,)
+
+    @property
+    def files(self) -> list[StoredFile]:
+        graphs = (*self.segments, self.main_stream)
+        onnx = (file for graph in graphs for file in (graph.file, graph.cpu_file) if file)
+        return [self.checkpoint, self.probes, *onnx]
+
+    @model_validator(mode="after")
+    def _graphs_fit(self) -> Self:
+        if len(self.segments) != self.exits:
+            raise ValueError(f"{self.exits} thresholds do not fit {len(self.segments)} segments")
+        if any(before.features != after.input for before, after in pairwise(self.segments)):
+            raise ValueError("a segment's input is not the output of the one before it")
+        for graph in (*self.segments, self.main_stream):
+            if graph.scores.shape != (len(self.labels),):
+                raise ValueError(f"{len(self.labels)} labels do not fit {graph.file.name}")
+        for graph in (self.segments[0], self.main_stream):
+            if graph.input.shape != self.preprocessing.shape:
+                raise ValueError(f"the preprocessing size does not fit {graph.file.name}")
+        return self

@@ -1,0 +1,1 @@
+"""Choosing thresholds, with a proof or without."""

@@ -1,0 +1,58 @@
+"""p-values for "the risk is above the bound". Both are exact at any sample size."""
+
+import math
+from bisect import bisect_left
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import bdtr
+
+from dfbnet.engines.bundle.certificate import Risk
+
+# The most of its capital that the bettor stakes on one image.
+_MAX_STAKE = 0.9
+
+
+def is_proved(risk: Risk, losses: NDArray[np.int8], bound: float, confidence: float) -> bool:
+    level = 1 - confidence
+    if risk == "disagreement":
+        return binomial_p_value(losses, bound) <= level
+    return betting_p_value(losses, bound, level) <= level
+
+
+def binomial_p_value(losses: NDArray[np.int8], bound: float) -> float:
+    """For losses of 0 or 1."""
+    return float(bdtr(np.count_nonzero(losses), len(losses), bound))
+
+
+def betting_p_value(losses: NDArray[np.int8], bound: float, level: float) -> float:
+    """For losses of -1, 0 or 1, in random order (after Waudby-Smith and Ramdas).
+
+    Image by image, bet that the loss is below the bound. If it is not, on average, then by Ville's
+    inequality the capital ever reaches 1/p with probability at most p. The bets follow the
+    variance, which is small because two good classifiers mostly agree.
+    """
+    # Each bet may depend on earlier images only.
+    earlier = np.cumsum(losses != 0) - (losses != 0)
+    variance = (1 + earlier) / np.arange(1, len(losses) + 1)
+    bets = np.sqrt(2 * math.log(1 / level) / (len(losses) * variance))
+    bets = np.minimum(bets, _MAX_STAKE / (1 - bound))
+    log_capital = np.cumsum(np.log1p(bets * (bound - losses)))
+    return math.exp(-log_capital.max(initial=0))
+
+
+def fewest_tested(risk: Risk, bound: float, confidence: float) -> int:
+    """How many images the proof needs even if no answer changes."""
+    exact = math.ceil(math.log1p(-confidence) / math.log1p(-bound))
+    if risk == "disagreement":
+        return exact
+    # The bettor holds a little back, and so needs somewhat more. Past this size, replaying its
+    # bets would take long, and they are all at the limit anyway.
+    if exact > 10**5:
+        return math.ceil(exact / _MAX_STAKE * 1.001)
+    return bisect_left(
+        range(4 * exact + 100),
+        True,
+        lo=1,
+        key=lambda count: is_proved(risk, np.zeros(count, np.int8), bound, confidence),
+    )

@@ -1,0 +1,107 @@
+"""Thresholds that are worth trying, from the most cautious to the fastest.
+
+Each minimises `changed answers + price * time` for some price of time. As the price rises, they
+trace the best trade between the two. That takes work linear in the images, where a grid would be
+exponential in the exits. Nothing here bears on whether a certificate is valid, only on how fast
+the certified thresholds are.
+"""
+
+import math
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import expit, logit
+from scipy.stats import rankdata
+
+from dfbnet.engines.evaluation.costs import Costs
+from dfbnet.engines.evaluation.exit_answers import Classes, ExitAnswers
+from dfbnet.engines.runtime.decision import Confidences, outcomes, passes
+from dfbnet.engines.runtime.thresholds import Thresholds, leaving_at
+
+# In changed answers per full pass of the chain.
+_PRICES = np.geomspace(1e-5, 100, 320)
+_FUSION_CHOICES = (0.0, 0.5, 0.75, 0.9)
+_LEVELS = 400
+# In levels, of which each lets a quarter of a percent of the images through.
+_LONGEST_STEP = 2
+
+
+def candidates(record: ExitAnswers, costs: Costs, truth: Classes | None = None) -> list[Thresholds]:
+    """Fusion is off without `truth`. With it, it is on wherever it makes more answers right."""
+    early = range(record.exits - 1)
+    risks = np.stack([*(_risk(record, index) for index in early), np.zeros(len(record))])
+    times = costs.outcome_ms[:-1, None] / costs.outcome_ms[-1]
+    levels = [_levels(record.confidences[index]) for index in early]
+    # How many of an exit's levels each image passes.
+    passed = [np.searchsorted(levels[index], record.confidences[index]) for index in early]
+    images = np.arange(len(record))
+
+    thresholds = list(leaving_at(record.exits - 1, record.exits))
+    # Each optimum, as its places among the levels. The first has every exit closed.
+    places = [len(item) - 1 for item in levels]
+    optima = [tuple(places)]
+    for price in _PRICES:
+        objective = risks + price * times
+        # Prices are close, so one sweep from the last optimum is enough to follow it.
+        for index in reversed(early):
+            thresholds[index] = 1.0
+            otherwise = outcomes(record.confidences, thresholds)
+            gain = (objective[otherwise, images] - objective[index]) * (otherwise > index)
+            by_count = np.bincount(passed[index], gain, minlength=len(levels[index]) + 1)
+            by_level = by_count[::-1].cumsum()[::-1][1:]
+            # The strictest of equals: a level that no image here needed is a level untested.
+            places[index] = len(by_level) - 1 - int(by_level[::-1].argmax())
+            thresholds[index] = float(levels[index][places[index]])
+        optima.append(tuple(places))
+    found = dict.fromkeys(
+        (*(float(levels[index][place]) for index, place in enumerate(step)), 0.0)
+        for step in _in_small_steps([*optima, (0,) * len(early)])
+        if step != optima[0]
+    )
+    return [item if truth is None else with_best_fusion(record, item, truth) for item in found]
+
+
+def _in_small_steps(optima: list[tuple[int, ...]]) -> Iterator[tuple[int, ...]]:
+    """The optimum can leap as the price rises, and the bound may lie halfway across the gap."""
+    for start, end in pairwise(optima):
+        steps = math.ceil(np.abs(np.subtract(end, start)).max(initial=0) / _LONGEST_STEP)
+        yield from map(tuple, np.linspace(start, end, steps + 1)[1:].round().astype(int).tolist())
+
+
+def with_best_fusion(record: ExitAnswers, thresholds: Thresholds, truth: Classes) -> Thresholds:
+    """Fusion costs no time, so accuracy alone decides. It stays off unless it gains."""
+    last = record.exits - 1
+    reaching = outcomes(record.confidences, thresholds) >= last
+    right = record.classes[last:, reaching] == truth[reaching]
+    confidences = record.confidences[last, reaching]
+    correct = [np.where(passes(confidences, choice), *right).sum() for choice in _FUSION_CHOICES]
+    return (*thresholds[:last], _FUSION_CHOICES[int(np.argmax(correct))])
+
+
+def _levels(confidences: Confidences) -> NDArray[np.float64]:
+    """Quantiles, rounded to numbers that a person can read and retype. 0 and 1 are among them."""
+    quantiles = np.quantile(confidences, np.linspace(0, 1, _LEVELS))
+    digits = 2 - np.floor(np.log10(np.clip(np.minimum(quantiles, 1 - quantiles), 1e-7, 1)))
+    return np.unique([0, 1, *map(round, quantiles.tolist(), digits.astype(int).tolist())])
+
+
+def _risk(record: ExitAnswers, index: int) -> NDArray[np.float64]:
+    """Each image's chance that this exit differs from the main stream, by logistic regression.
+
+    Raw counts would lead the search to gaps between a few mistakes, which new images do not share.
+    """
+    differs = record.classes[index] != record.main_answers
+    evidence = logit(np.clip(record.confidences.T, 1e-6, 1 - 1e-6))
+    features = np.column_stack([np.ones(len(record)), evidence - evidence.mean(axis=0)])
+    weights, ridge = np.zeros(features.shape[1]), np.eye(features.shape[1])
+    for _ in range(12):
+        chance = expit(features @ weights)
+        curvature = (features.T * chance * (1 - chance)) @ features + ridge
+        weights += np.linalg.solve(curvature, features.T @ (differs - chance) - weights)
+    # One mistake more than was seen, weighted to low confidence. An exit that made none here
+    # then still opens gradually.
+    doubt = 2 * rankdata(-record.confidences[index]) / len(record) ** 2
+    risk: NDArray[np.float64] = expit(features @ weights) + doubt
+    return risk

@@ -1,0 +1,73 @@
+"""`dfbnet classify`."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Context, Exit, Option, echo
+
+from dfbnet.engines.cli.options import (
+    BackendOption,
+    DeviceOption,
+    JsonOption,
+    ThreadsOption,
+    ThresholdsOption,
+    load_model,
+    parse_device,
+)
+from dfbnet.engines.errors import ImageError, ScoreError
+from dfbnet.engines.images.folders import find_images
+from dfbnet.engines.model import Model
+from dfbnet.engines.terminal import printable
+
+
+def classify(
+    context: Context,
+    images: Annotated[list[Path], Argument(help="Images, or folders of them.", exists=True)],
+    bundle: Annotated[Path | None, Option(help="By default, the bundled CIFAR-10 model.")] = None,
+    thresholds: ThresholdsOption = None,
+    top_k: Annotated[int, Option(min=1, help="How many classes the JSON lists.")] = 5,
+    as_json: JsonOption = False,
+    backend: BackendOption = "auto",
+    device: DeviceOption = None,
+    threads: ThreadsOption = None,
+) -> None:
+    """Classify images. One that cannot be read is reported, and the exit status is then 1."""
+    paths = [path for item in images for path in (find_images(item) if item.is_dir() else [item])]
+    model = load_model(
+        context,
+        bundle,
+        parse_device(device),
+        backend=backend,
+        threads=threads,
+        thresholds=thresholds,
+    )
+    results = []
+    with closing(model.chain):
+        for result in _results(model, paths, top_k):
+            results.append(result)
+            if "error" in result:
+                echo(printable(f"{result['file']}: {result['error']['message']}"), err=True)
+            elif not as_json:
+                echo(_line(result))
+    if as_json:
+        echo(json.dumps({"results": results}, indent=2))
+    if any("error" in result for result in results):
+        raise Exit(1)
+
+
+def _results(model: Model, paths: Sequence[Path], top_k: int) -> Iterator[dict[str, Any]]:
+    for path, row in zip(paths, model.run_files(paths, model.thresholds), strict=True):
+        try:
+            yield {"file": str(path), **model.predict(row).to_dict(top_k)}
+        except (ImageError, ScoreError) as error:
+            yield {"file": str(path), "error": error.to_dict()}
+
+
+def _line(result: dict[str, Any]) -> str:
+    way = "fused" if result["fused"] else f"exit {result['exit']}"
+    return "\t".join(
+        map(printable, (result["file"], result["label"], f"{result['confidence']:.3f}", way))
+    )

@@ -1,0 +1,1 @@
+"""Finding images, and turning them into the pixels that a model takes."""

@@ -1,0 +1,96 @@
+"""Finding images in folders, and the classes that the folders name."""
+
+import difflib
+import os
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dfbnet.engines.bundle.card import ModelCard
+from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.images.pixels import SUFFIXES
+
+
+def labelled_images(
+    folder: Path, card: ModelCard, no_labels: bool = False
+) -> tuple[list[Path], NDArray[np.intp] | None]:
+    """The images under a folder and, unless they lie loose, their class ids."""
+    paths = find_images(folder)
+    try:
+        names = None if no_labels else class_folders(folder, paths)
+        if not names:
+            return paths, None
+        return paths, np.array(match_labels(names, card.labels, card.aliases), np.intp)
+    except DfbnetError as error:
+        raise DfbnetError(f"{error}. If the folders are not classes, pass --no-labels") from error
+
+
+def find_images(folder: Path) -> list[Path]:
+    """Every image under a folder, in a fixed order, without hidden and stray files."""
+    if not folder.is_dir():
+        raise DfbnetError(f"{folder} is not a folder")
+    found: list[Path] = []
+    visited = set()
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        # Data sets are often assembled from links, and a link can lead back up.
+        real = os.path.realpath(parent)
+        if real in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(filter(_is_visible, folders))
+        paths = (Path(parent, name) for name in sorted(filter(_is_visible, files)))
+        found += (path for path in paths if path.suffix.lower() in SUFFIXES)
+    if not found:
+        raise DfbnetError(f"{folder} holds no images")
+    return found
+
+
+def class_folders(folder: Path, images: Sequence[Path]) -> list[str] | None:
+    """The top-level folder of each image, or None if the images lie loose."""
+    parts = [image.relative_to(folder).parts for image in images]
+    loose = [image for image, path in zip(images, parts, strict=True) if len(path) == 1]
+    if len(loose) == len(images):
+        return None
+    if loose:
+        raise DfbnetError(f"{loose[0]} lies beside the class folders; move it into one")
+    return [path[0] for path in parts]
+
+
+def match_labels(
+    names: Sequence[str], labels: Sequence[str], aliases: Sequence[str] = ()
+) -> list[int]:
+    """Class ids for folder names. The match is by name, in any letter case, never by position."""
+    by_alias = {_fold(alias): index for index, alias in enumerate(aliases)}
+    ids = {
+        name: by_alias[_fold(name)] if _fold(name) in by_alias else _class_id(name, labels)
+        for name in dict.fromkeys(names)
+    }
+    return [ids[name] for name in names]
+
+
+def _class_id(name: str, labels: Sequence[str]) -> int:
+    if labels.count(name) == 1:
+        return labels.index(name)
+    folded = list(map(_fold, labels))
+    if folded.count(_fold(name)) == 1:
+        return folded.index(_fold(name))
+    near = difflib.get_close_matches(_fold(name), folded, n=3, cutoff=0.3)
+    hints = [label for match in dict.fromkeys(near) for label in labels if _fold(label) == match]
+    problem = "more than one label" if _fold(name) in folded else "no label"
+    raise DfbnetError(
+        f"the folder {name!r} matches {problem} of the model; "
+        f"the nearest are {', '.join(hints or labels[:3])}"
+    )
+
+
+def _fold(name: str) -> str:
+    # macOS stores accents as separate characters.
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith(".") and name != "__MACOSX"

@@ -1,0 +1,1 @@
+"""The decision rule, and the loop that applies it. Start at `decision.py`, then `chain.py`."""

@@ -1,0 +1,101 @@
+"""The buffers of a chain, and the launches that are bound to them."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from time import perf_counter
+
+from dfbnet.engines.bundle.manifest import Graph
+from dfbnet.engines.runtime.decision import Scores
+from dfbnet.engines.runtime.interfaces import AsyncDevice, Backend, Binding, Device
+from dfbnet.engines.runtime.prefetch import HasPixels, Prefetcher, Upcoming
+
+
+class Workspace:
+    """A segment's output buffer is the next one's input buffer, so features stay where they are.
+
+    The device must be entered around every call.
+    """
+
+    def __init__(
+        self, graphs: Sequence[Graph], backend: Backend, device: Device, max_batch: int
+    ) -> None:
+        self.device = device
+        self.segments = len(graphs)
+        self.max_batch = max_batch
+        self.buckets = device.buckets(max_batch)
+        # From launch until the scores are on the host, in all, by segment.
+        self.busy_seconds = [0.0] * self.segments
+        self.launches_by_size = [[0] * (max_batch + 1) for _ in graphs]
+
+        self._inputs = [device.allocate(graphs[0].input, max_batch, host_visible=True)]
+        self._inputs += (device.allocate(graph.input, max_batch) for graph in graphs[1:])
+        self._pools = {
+            segment: device.allocate(graphs[segment].input, max_batch)
+            for segment in range(1, self.segments)
+        }
+        self._scores = device.allocate(graphs[0].scores, max_batch, host_visible=True)
+        self._prefetcher = (
+            Prefetcher(device, self._inputs[0], max_batch)
+            if isinstance(device, AsyncDevice)
+            else None
+        )
+        outputs = [*self._inputs[1:], None]
+        self._launches = [
+            [
+                device.record(
+                    backend.prepare(Binding(graph, source, features, self._scores), bucket),
+                    graph.file.name,
+                )
+                for bucket in self.buckets
+            ]
+            for graph, source, features in zip(graphs, self._inputs, outputs, strict=True)
+        ]
+
+    def upload(self, rows: Sequence[HasPixels]) -> None:
+        fetched = self._prefetcher.take(rows) if self._prefetcher else 0
+        if fetched < len(rows):
+            self.device.upload(self._inputs[0], [row.pixels for row in rows[fetched:]], fetched)
+
+    def run(self, segment: int, count: int, upcoming: Upcoming) -> Scores:
+        """Scores for the first `count` rows. Any rows that pad the launch are never read."""
+        launch = self._launches[segment][bisect_left(self.buckets, count)]
+        started = perf_counter()
+        launch()
+        if self._prefetcher:
+            self._prefetcher.fill(upcoming)
+        scores = self.device.download(self._scores, count)
+        self.busy_seconds[segment] += perf_counter() - started
+        self.launches_by_size[segment][count] += 1
+        return scores.copy()
+
+    def time_launch(self, segment: int, count: int, repeats: int) -> float:
+        """The seconds that a launch takes when the device runs nothing else, and never waits."""
+        launch = self._launches[segment][bisect_left(self.buckets, count)]
+        started = perf_counter()
+        for _ in range(repeats):
+            launch()
+        self.device.download(self._scores, 1)
+        return (perf_counter() - started) / repeats
+
+    def compact(self, segment: int, survivors: list[int]) -> list[int]:
+        """Brings these rows of a segment's input to the front, and returns their new order.
+
+        Holes are filled from the tail, so no copy overwrites a row that another has yet to read.
+        """
+        count = len(survivors)
+        if survivors[-1] < count:
+            return survivors
+        buffer, staying, tail = self._inputs[segment], set(survivors), reversed(survivors)
+        order = [row if row in staying else next(tail) for row in range(count)]
+        for hole, row in enumerate(order):
+            if row != hole:
+                self.device.copy_rows(buffer, hole, buffer, row, 1)
+        return order
+
+    def park(self, segment: int, slots: range) -> None:
+        pool, buffer = self._pools[segment], self._inputs[segment]
+        self.device.copy_rows(pool, slots.start, buffer, 0, len(slots))
+
+    def unpark(self, segment: int, slots: range, first_row: int) -> None:
+        pool, buffer = self._pools[segment], self._inputs[segment]
+        self.device.copy_rows(buffer, first_row, pool, slots.start, len(slots))

@@ -1,0 +1,56 @@
+"""The bundled CIFAR-10 model, exported once into the user's cache folder."""
+
+import logging
+import subprocess
+import sys
+from pathlib import Path
+
+from filelock import FileLock
+
+from dfbnet.engines.backends.selection import DeviceChoice, gpu_obstacle
+from dfbnet.engines.bundle.bundle import MANIFEST, Bundle
+from dfbnet.engines.bundle.files import cache_folder, sha256_of
+from dfbnet.engines.bundle.manifest import FORMAT_VERSION, Precision
+from dfbnet.engines.errors import BundleError
+from dfbnet.models import BUNDLED_CHECKPOINT
+
+log = logging.getLogger(__name__)
+
+
+def default_precision(device: DeviceChoice = None) -> Precision:
+    return "fp32" if device == "cpu" or gpu_obstacle(device or 0) else "fp16"
+
+
+def default_bundle(device: DeviceChoice = None) -> Path:
+    """The folder of the bundled model, in the precision that suits the device."""
+    precision = default_precision(device)
+    key = f"{sha256_of(BUNDLED_CHECKPOINT)[:16]}-{precision}-v{FORMAT_VERSION}"
+    folder = cache_folder() / "bundles" / key
+    if not _is_whole(folder):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if not _is_whole(folder):
+                log.info("Exporting the bundled model to %s; later starts skip this", folder)
+                _export(folder, precision)
+    return folder
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        Bundle.open(folder)
+    except BundleError:
+        return False
+    return True
+
+
+def _export(folder: Path, precision: Precision) -> None:
+    # Whatever is there is a damaged copy of our own, so it need not be recognisable.
+    (folder / MANIFEST).unlink(missing_ok=True)
+    # In a process of its own, or a server would carry PyTorch for the rest of its life.
+    command = [sys.executable, "-P", "-c", "from dfbnet.cli import export_main; export_main()"]
+    # Engines are left to the back end that the caller is about to choose.
+    command += ["--out", str(folder), "--precision", precision, "--device", "cpu"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        last_words = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
+        raise BundleError(f"the bundled model could not be exported: {last_words}")

@@ -1,0 +1,1 @@
+"""The branchy ResNets and DenseNets that `train` builds."""

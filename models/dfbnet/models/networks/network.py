@@ -1,0 +1,60 @@
+"""A trunk cut into stages, with an exit at the end of each."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from dfbnet.engines.bundle.card import Preprocessing
+
+
+class Normalise(nn.Module):
+    """NHWC pixels in 0..255 to normalised NCHW."""
+
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, preprocessing: Preprocessing) -> None:
+        super().__init__()
+        # For a whole row of pixels: ONNX Runtime is ten times slower on three numbers at a time.
+        mean = torch.tensor([preprocessing.mean] * preprocessing.size)
+        std = torch.tensor([preprocessing.std] * preprocessing.size)
+        self.register_buffer("scale", 1 / (255 * std), persistent=False)
+        self.register_buffer("shift", -mean / std, persistent=False)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        # The cast comes first: TensorRT lets a uint8 input feed nothing else.
+        return (pixels.to(self.scale.dtype) * self.scale + self.shift).permute(0, 3, 1, 2)
+
+
+class BranchyNetwork(nn.Module):
+    """`heads[s]` turns the output of `stages[s]` into logits. The last head is the main one."""
+
+    def __init__(
+        self, stages: Sequence[nn.Module], heads: Sequence[nn.Module], preprocessing: Preprocessing
+    ) -> None:
+        super().__init__()
+        self.normalise = Normalise(preprocessing)
+        self.stages = nn.ModuleList(stages)
+        self.heads = nn.ModuleList(heads)
+
+    def forward(self, pixels: Tensor) -> list[Tensor]:
+        """The logits of every exit."""
+        features = self.normalise(pixels)
+        logits = []
+        for stage, head in zip(self.stages, self.heads, strict=True):
+            features = stage(features)
+            logits.append(head(features))
+        return logits
+
+    def path(self, exit_index: int) -> nn.Sequential:
+        """Pixels to the logits of one exit, past no other. `path(-1)` is the main stream."""
+        last = range(len(self.heads))[exit_index]
+        return nn.Sequential(self.normalise, *list(self.stages)[: last + 1], self.heads[last])
+
+    def last_layers(self) -> list[nn.Linear]:
+        """The layer that gives the logits, for each exit."""
+        return [
+            [layer for layer in head.modules() if isinstance(layer, nn.Linear)][-1]
+            for head in self.heads
+        ]

@@ -1,0 +1,1 @@
+"""Loading a user's model, its weights and its labels."""

@@ -1,0 +1,15 @@
+"""PyTorch's tracers say a great deal about their own internals. Our check of the result counts."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    with warnings.catch_warnings(action="ignore"), ExitStack() as restore:
+        for logger in map(logging.getLogger, ("torch.onnx", "torch.export", "torch.fx")):
+            restore.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield

@@ -1,0 +1,1 @@
+"""`dfbnet train`. Start at `run.py`."""

@@ -1,0 +1,1 @@
+"""Checking served answers against the main stream."""

@@ -1,0 +1,1 @@
+"""Images, options and a deadline in; answers out. It knows no transport. Start at `engine.py`."""

@@ -1,0 +1,99 @@
+"""Decides whether there is room for a request, before the memory or the time is spent on it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from time import monotonic
+from typing import Self
+
+from dfbnet.server.http.errors import OverloadedError
+from dfbnet.server.settings import MIB, Limits
+
+# The pace is an average over about this many requests.
+_MEMORY = 64
+# The share of the deadline that the expected wait may take. The rest absorbs a wrong guess.
+_PLANNED = 1 / 3
+
+
+class Admission:
+    """For the event loop only. A request that is alone always fits, whatever its size."""
+
+    def __init__(self, limits: Limits, clock: Callable[[], float] = monotonic) -> None:
+        self._limits = limits
+        self._clock = clock
+        # Held by all accepted requests. One that is still uploading counts as one image.
+        self.images = 0
+        self.bytes = 0
+        self.accepted = 0
+        self._working = 0
+        self._last_progress = 0.0
+        # Fading sums. They start as if quick requests had come before, so that one slow photo
+        # at the start does not shut the door.
+        self._seconds_spent = 0.0
+        self._images_done = float(_MEMORY)
+
+    def admit(self, declared_bytes: int) -> "Reservation":
+        self._check_pace()
+        place = Reservation(self)
+        # Bytes are held only as they come, or a few stalled uploads would fill the queue.
+        self.check_room(place, 1, declared_bytes)
+        place.grow(images=1)
+        self.accepted += 1
+        return place
+
+    def check_room(self, place: "Reservation", images: int, bytes_: int) -> None:
+        limits = self._limits
+        if self.images > place.images and (
+            self.images + images > limits.max_queue
+            or self.bytes + bytes_ > limits.max_queue_mib * MIB
+        ):
+            raise OverloadedError("the queue is full; try again shortly")
+
+    @contextmanager
+    def working_on(self, images: int) -> Iterator[None]:
+        """Around decoding and inference, from which it learns the server's pace."""
+        self._check_pace()
+        if not self._working:
+            self._last_progress = self._clock()
+        self._working += images
+        try:
+            yield
+        finally:
+            self._working -= images
+        # Not reached by work that was given up. Its time falls to the next that is finished.
+        now = self._clock()
+        self._seconds_spent += now - self._last_progress - self._seconds_spent / _MEMORY
+        self._images_done += max(1, images) - self._images_done / _MEMORY
+        self._last_progress = now
+
+    def _check_pace(self) -> None:
+        """Else a long queue would fill with requests that all expire half done."""
+        wait = self._working * self._seconds_spent / self._images_done
+        if wait > _PLANNED * self._limits.deadline:
+            raise OverloadedError("too much work waits to meet the deadline; try again shortly")
+
+
+class Reservation:
+    """What one request holds of the queue."""
+
+    def __init__(self, admission: Admission) -> None:
+        self._admission = admission
+        self.images = 0
+        self.bytes = 0
+
+    def grow(self, images: int = 0, bytes_: int = 0) -> None:
+        """To at least these totals."""
+        more_images, more_bytes = max(0, images - self.images), max(0, bytes_ - self.bytes)
+        if more_images or more_bytes:
+            self._admission.check_room(self, more_images, more_bytes)
+            self._add(more_images, more_bytes)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._add(-self.images, -self.bytes)
+
+    def _add(self, images: int, bytes_: int) -> None:
+        for holder in (self, self._admission):
+            holder.images += images
+            holder.bytes += bytes_

@@ -1,0 +1,84 @@
+"""One request's images, on their way from the decoders through the chain and back."""
+
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from time import perf_counter
+from typing import Self, TypeAlias, TypeVar
+
+import numpy as np
+
+from dfbnet.engines.errors import ImageError
+from dfbnet.engines.images.pixels import Pixels
+from dfbnet.engines.runtime.chain import ImageRow
+from dfbnet.engines.runtime.thresholds import Thresholds
+from dfbnet.server.core.decoders import Decoders
+
+Source = TypeVar("Source")
+# Holds what cut the job short, if anything did.
+Done: TypeAlias = asyncio.Future[Exception | None]
+
+_NOT_YET_DECODED = np.empty(0, np.uint8)
+
+
+class Job:
+    """Rows that are awaited together. Once its `with` block is left, they get no more work."""
+
+    def __init__(self, images: int, thresholds: Thresholds) -> None:
+        self.done: Done = asyncio.get_running_loop().create_future()
+        # Not a method: in a cycle with its rows, a job would hold their pixels for too long.
+        reply = partial(_row_finished, _countdown(images), self.done)
+        self.rows = [ImageRow(_NOT_YET_DECODED, thresholds, reply) for _ in range(images)]
+        self.started = self.decoded = perf_counter()
+        if not images:
+            settle(self.done)
+
+    def decode(
+        self,
+        sources: Sequence[Source],
+        to_pixels: Callable[[Source], Pixels],
+        decoders: Decoders,
+        then: Callable[[Sequence[ImageRow]], None],
+    ) -> None:
+        """The decoder that ends last passes the rows on, so the event loop wakes only once."""
+        undecoded = _countdown(len(sources))
+
+        def fill(row: ImageRow, source: Source) -> None:
+            try:
+                if not row.dropped():
+                    row.pixels = to_pixels(source)
+                self.decoded = perf_counter()
+            except ImageError as error:
+                self.decoded = perf_counter()
+                row.finish(error.bare())
+            except Exception as error:
+                self.done.get_loop().call_soon_threadsafe(settle, self.done, error)
+                return
+            if not next(undecoded):
+                then([row for row in self.rows if row.result is None])
+
+        for row, source in zip(self.rows, sources, strict=True):
+            decoders.submit(partial(fill, row, source))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for row in self.rows:
+            row.unwanted = True
+
+
+def settle(done: Done, error: Exception | None = None) -> None:
+    """The first outcome stands."""
+    if not done.done():
+        done.set_result(error)
+
+
+def _countdown(count: int) -> Iterator[int]:
+    """Ends at 0. Several threads may share it, as `next` is atomic where `-=` is not."""
+    return reversed(range(count))
+
+
+def _row_finished(unfinished: Iterator[int], done: Done, _: ImageRow) -> None:
+    if not next(unfinished) and not done.get_loop().is_closed():
+        done.get_loop().call_soon_threadsafe(settle, done)

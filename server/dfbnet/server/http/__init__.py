@@ -1,0 +1,1 @@
+"""dfbnet's own routes, and what every HTTP route shares."""

@@ -1,0 +1,96 @@
+"""What every request passes first: its id, the API key and admission. And last, its record.
+
+It is plain ASGI around FastAPI, so that refusing a request costs far less than serving it.
+"""
+
+import hmac
+import logging
+import random
+import re
+from collections.abc import Awaitable, Callable
+from time import perf_counter
+
+from fastapi import FastAPI, Request, Response
+from starlette.types import Message, Receive, Scope, Send
+
+from dfbnet.engines.errors import DfbnetError
+from dfbnet.server.core.engine import Engine
+from dfbnet.server.http.body import check_body_size
+from dfbnet.server.http.errors import UnauthorisedError, error_response
+
+log = logging.getLogger(__name__)
+
+# For orchestrators, and pages that hold nothing of the models.
+_OPEN = re.compile(r"/|/page/.*|(/v2)?/health/(live|ready)|/docs|/redoc|/openapi\.json")
+_USABLE_ID = re.compile(rb"[\w.:-]{1,128}")
+_COUNTED_ROUTES = {"/classify", "/classify/batch", "/model", "/metrics"}
+
+
+class Middleware:
+    """`classify` is called directly: for a small image, FastAPI's layers are a cost that shows."""
+
+    def __init__(
+        self, app: FastAPI, service: Engine, classify: Callable[[Request], Awaitable[Response]]
+    ) -> None:
+        self._app = app
+        self._classify = classify
+        self.service = service
+        self._settings = service.settings
+        key = service.settings.api_key
+        self._key = key.get_secret_value().encode() if key else None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        started, status = perf_counter(), 0
+        headers, path = dict(scope["headers"]), scope["path"]
+        request_id = headers.get(b"x-request-id", b"")
+        if not _USABLE_ID.fullmatch(request_id):
+            request_id = b"%032x" % random.getrandbits(128)
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
+                self._record(scope, status, request_id, perf_counter() - started)
+            await send(message)
+
+        try:
+            self._check_key(path.removeprefix(scope.get("root_path", "")), headers)
+            if scope["method"] != "POST":
+                await self._app(scope, receive, send_with_id)
+                return
+            declared = int(headers.get(b"content-length", 0))
+            check_body_size(declared, self._settings)
+            with self.service.admission.admit(declared) as scope["dfbnet.place"]:
+                if path == "/classify":
+                    scope["app"] = self._app
+                    response = await self._classify(Request(scope, receive))
+                    await response(scope, receive, send_with_id)
+                else:
+                    await self._app(scope, receive, send_with_id)
+        except Exception as error:
+            if not isinstance(error, DfbnetError):
+                log.exception("Request failed", extra={"request_id": request_id.decode()})
+                error = DfbnetError(f"an internal error; the log has it as {request_id.decode()}")
+            if not status:
+                await error_response(path, error)(scope, receive, send_with_id)
+
+    def _check_key(self, path: str, headers: dict[bytes, bytes]) -> None:
+        if self._key is None or _OPEN.fullmatch(path):
+            return
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        offered = (headers.get(b"x-api-key", b""), token if scheme.lower() == b"bearer" else b"")
+        if not any(hmac.compare_digest(item.strip(), self._key) for item in offered):
+            raise UnauthorisedError("send the API key as `Authorization: Bearer KEY`")
+
+    def _record(self, scope: Scope, status: int, request_id: bytes, seconds: float) -> None:
+        path = scope["path"]
+        # Paths are the client's to choose, and a metric's labels must be few.
+        route = path if path in _COUNTED_ROUTES else "/v2" if path.startswith("/v2") else "other"
+        self.service.tally.requests[route, str(status)] += 1
+        if self._settings.log_json:
+            fields = {"request_id": request_id.decode(), "method": scope["method"], "path": path}
+            log.info("Request", extra={**fields, "status": status, "ms": round(seconds * 1000, 3)})

@@ -1,0 +1,67 @@
+"""The OpenAPI description of the request bodies, which FastAPI cannot infer: there are three."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from dfbnet.server.http.schemas import BatchBody, Failure, ImageBody, Options
+
+_BINARY = {"type": "string", "format": "binary"}
+
+FAILURES: dict[int | str, dict[str, Any]] = {
+    status: {"model": Failure, "description": description}
+    for status, description in {
+        400: "A bad image, threshold or body.",
+        401: "The API key is missing or wrong.",
+        404: "No model has that name.",
+        408: "The upload stalled.",
+        413: "The body, the batch or the image is past its limit.",
+        422: "The image's scores are not finite.",
+        503: "Overload or a missed deadline, with Retry-After; or the back end has failed.",
+    }.items()
+}
+
+
+def describe_upload(batch: bool) -> dict[str, Any]:
+    as_text: dict[str, dict[str, Any]] = {
+        "thresholds": {"type": "string", "description": "One per exit, such as 0.99,0.99,0.75."},
+        "top_k": Options.model_json_schema()["properties"]["top_k"],
+        "model": {"type": "string", "description": Options.model_fields["model"].description},
+    }
+    file = {"type": "array", "items": _BINARY} if batch else _BINARY
+    schemas = {
+        "multipart/form-data": {
+            "type": "object",
+            "properties": {"file": file, **as_text},
+            "required": ["file"],
+        },
+        "application/json": (BatchBody if batch else ImageBody).model_json_schema(),
+    }
+    if not batch:
+        schemas["application/octet-stream"] = _BINARY
+    return {
+        "parameters": [
+            {"name": name, "in": "query", "schema": schema} for name, schema in as_text.items()
+        ],
+        "requestBody": {
+            "required": True,
+            "content": {media_type: {"schema": schema} for media_type, schema in schemas.items()},
+        },
+    }
+
+
+def inlined_schema(model: type[BaseModel]) -> Any:
+    """Without `$defs`, which would be looked for at the root of the OpenAPI document."""
+    schema = model.model_json_schema()
+    definitions = schema.pop("$defs", {})
+
+    def inline(part: Any) -> Any:
+        if isinstance(part, list):
+            return list(map(inline, part))
+        if not isinstance(part, dict):
+            return part
+        if "$ref" in part:
+            return inline(definitions[part["$ref"].rpartition("/")[2]])
+        return {key: inline(value) for key, value in part.items()}
+
+    return inline(schema)

@@ -1,0 +1,97 @@
+"""What goes over the wire."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field, WithJsonSchema
+
+from dfbnet.engines.bundle.certificate import Certificate
+from dfbnet.engines.validation import Frozen
+
+_THRESHOLDS_SCHEMA = {
+    "anyOf": [
+        {"type": "array", "items": {"type": ["number", "null"], "minimum": 0, "maximum": 1}},
+        {"type": "string", "examples": ["0.99,0.99,0.75"]},
+    ]
+}
+
+
+class Options(Frozen):
+    """In the query, in form fields or in the JSON. The body wins over the query."""
+
+    # The items are left to the model, which knows its exits and words its own errors.
+    thresholds: Annotated[str | list[Any] | None, WithJsonSchema(_THRESHOLDS_SCHEMA)] = Field(
+        default=None, description="One per exit, from 0 to 1. null keeps that exit's default."
+    )
+    top_k: int = Field(default=5, ge=1, description="How many classes to list.")
+    model: str | None = Field(default=None, description="By default, the first bundle.")
+
+
+class ImageBody(Options):
+    image: str = Field(description="The image file, in base64.")
+
+
+class BatchBody(Options):
+    images: list[str] = Field(description="The image files, in base64.", fail_fast=True)
+
+
+class RankedClass(BaseModel):
+    label: str
+    class_id: int
+    probability: float
+
+
+class Answer(BaseModel):
+    label: str
+    class_id: int
+    confidence: float
+    exit: int = Field(description="The last exit that ran, from 1.")
+    fused: bool = Field(description="No exit was sure, so this is the mean of them all.")
+    top: list[RankedClass]
+    thresholds: list[float]
+    model: str
+
+
+class Problem(BaseModel):
+    code: str
+    message: str
+
+
+class Failure(BaseModel):
+    error: Problem
+
+
+class BatchAnswer(BaseModel):
+    results: list[Answer | Failure]
+
+
+class AuditInfo(BaseModel):
+    rate: float
+    sampled: int = Field(description="Answers that were compared with the main stream's.")
+    audited: int = Field(description="The early ones among them, which were run again.")
+    pending: int
+    dropped: int
+    disagreements: int
+    disagreement: float | None = Field(description="Over all answers, since the start.")
+    interval: tuple[float, float] = Field(description="At 95%.")
+    bound: float | None
+    alarm: bool
+
+
+class ModelInfo(BaseModel):
+    name: str
+    labels: list[str]
+    exits: int
+    thresholds: list[float]
+    certificate: Certificate | None
+    audit: AuditInfo | None
+    backend: str
+    device: str
+    precision: str
+    main_only: bool
+    max_batch: int
+    image_size: int
+    models: list[str] = Field(description="The names of all that this server has.")
+
+
+class Health(BaseModel):
+    status: str

@@ -1,0 +1,119 @@
+"""The Open Inference Protocol's messages, and its tensors in JSON and in binary."""
+
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
+
+from dfbnet.engines.validation import Frozen
+from dfbnet.server.http.errors import BadRequestError
+from dfbnet.server.http.uploads import Image
+
+DATATYPES = {"float32": "FP32", "int32": "INT32", "bool": "BOOL", "object": "BYTES"}
+_LENGTH = struct.Struct("<I")
+
+
+class InputParameters(Frozen):
+    binary_data_size: NonNegativeInt | None = None
+
+
+class Input(Frozen):
+    name: Literal["image", "pixels"]
+    datatype: Literal["BYTES", "UINT8"]
+    shape: list[NonNegativeInt] = Field(min_length=1, max_length=4, fail_fast=True)
+    parameters: InputParameters = InputParameters()
+    data: list[Any] | None = None
+
+
+class OutputParameters(Frozen):
+    binary_data: bool | None = None
+    classification: PositiveInt | None = None
+
+
+class Output(Frozen):
+    name: Literal["scores", "label", "exit", "fused"]
+    parameters: OutputParameters = OutputParameters()
+
+
+class RequestParameters(Frozen):
+    thresholds: str | list[Any] | None = None
+    binary_data_output: bool = False
+    # Triton's clients send these on request. They have no effect here.
+    priority: int | None = None
+    timeout: int | None = None
+
+
+class InferRequest(Frozen):
+    id: str | None = None
+    parameters: RequestParameters = RequestParameters()
+    inputs: list[Input] = Field(min_length=1, max_length=1, fail_fast=True)
+    outputs: list[Output] = Field(default=[], max_length=4, fail_fast=True)
+
+
+class ProtocolFailure(BaseModel):
+    error: str
+
+
+def read_images(tensor: Input, binary: bytes, pixel_shape: tuple[int, int, int]) -> list[Image]:
+    """`binary` is what follows the JSON in the body."""
+    count, *row = tensor.shape
+    datatype, rows = ("BYTES", [[], [1]]) if tensor.name == "image" else ("UINT8", [[*pixel_shape]])
+    if tensor.datatype != datatype or row not in rows:
+        raise BadRequestError(
+            f"the input {tensor.name!r} is {datatype} of shape {[-1, *rows[0]]}, "
+            f"not {tensor.datatype} of shape {tensor.shape}"
+        )
+    size = tensor.parameters.binary_data_size
+    if (size is None) == (tensor.data is None) or (size or 0) != len(binary):
+        raise BadRequestError(
+            "an input needs either `data`, or a `binary_data_size` that is the length of what "
+            "follows the JSON"
+        )
+    values: Any
+    if tensor.data is not None:
+        values = _from_json(tensor.data, datatype)
+    else:
+        values = _split(binary, count) if datatype == "BYTES" else np.frombuffer(binary, np.uint8)
+    if len(values) != math.prod(tensor.shape):
+        raise BadRequestError(f"the data of {tensor.name!r} does not fill the shape {tensor.shape}")
+    return list(values if datatype == "BYTES" else values.reshape(tensor.shape))
+
+
+def write_tensor(name: str, values: NDArray[Any], binary: bool) -> tuple[dict[str, Any], bytes]:
+    """Its JSON, and its part of what follows the JSON."""
+    head = {"name": name, "datatype": DATATYPES[values.dtype.name], "shape": list(values.shape)}
+    if not binary:
+        return {**head, "data": values.ravel().tolist()}, b""
+    if values.dtype == object:
+        texts = (text.encode() for text in values.ravel())
+        content = b"".join(_LENGTH.pack(len(text)) + text for text in texts)
+    else:
+        content = values.astype(values.dtype.newbyteorder("<")).tobytes()
+    return {**head, "parameters": {"binary_data_size": len(content)}}, content
+
+
+def _from_json(data: list[Any], datatype: str) -> Sequence[str] | NDArray[np.uint8]:
+    """The protocol allows flat and nested lists."""
+    while data and all(type(item) is list for item in data):
+        data = [item for row in data for item in row]
+    if datatype == "BYTES" and all(type(item) is str for item in data):
+        return data
+    if datatype == "UINT8" and all(type(item) is int and 0 <= item <= 255 for item in data):
+        return np.array(data, np.uint8)
+    raise BadRequestError("in JSON, BYTES are base64 strings, and UINT8 are integers up to 255")
+
+
+def _split(binary: bytes, count: int) -> list[bytes]:
+    """Each element is its length, then its bytes."""
+    elements, start = [], 0
+    for _ in range(count):
+        length = int.from_bytes(binary[start : start + _LENGTH.size], "little")
+        start += _LENGTH.size + length
+        elements.append(binary[start - length : start])
+    if start != len(binary):
+        raise BadRequestError(f"the binary data is not {count} elements, each after its length")
+    return elements

@@ -1,0 +1,199 @@
+"""The Open Inference Protocol (KServe v2), with Triton's extensions that its clients use."""
+
+import asyncio
+import json
+import zlib
+from importlib.metadata import version
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from fastapi import APIRouter, Request, Response
+from numpy.typing import NDArray
+from pydantic import ValidationError
+
+from dfbnet.engines.bundle.manifest import Manifest
+from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.prediction import Prediction
+from dfbnet.engines.validation import first_problem
+from dfbnet.server.core.engine import Answers, service_of
+from dfbnet.server.http.body import Body, check_body_size, check_image_count, parse_json
+from dfbnet.server.http.errors import BadRequestError, UnknownModelError
+from dfbnet.server.http.openapi import inlined_schema
+from dfbnet.server.http.uploads import Upload
+from dfbnet.server.kserve.messages import (
+    InferRequest,
+    Output,
+    ProtocolFailure,
+    read_images,
+    write_tensor,
+)
+from dfbnet.server.settings import MIB, Limits
+
+_JSON_LENGTH = "Inference-Header-Content-Length"
+_MAX_JSON_VALUES = 2**21
+_OUTPUTS = [Output(name=name) for name in ("scores", "label", "exit", "fused")]
+_INFER_BODY = {"content": {"application/json": {"schema": inlined_schema(InferRequest)}}}
+
+router = APIRouter(
+    prefix="/v2",
+    tags=["Open Inference Protocol"],
+    responses={status: {"model": ProtocolFailure} for status in ("4XX", "5XX")},
+)
+
+
+@router.get("")
+async def server_metadata() -> dict[str, Any]:
+    extensions = ["binary_tensor_data", "classification", "model_configuration", "parameters"]
+    return {"name": "dfbnet", "version": version("dfbnet"), "extensions": extensions}
+
+
+@router.get("/health/live")
+@router.get("/health/ready")
+async def server_health(request: Request) -> dict[str, bool]:
+    service_of(request).fleet.check_health()
+    return {"live": True, "ready": True}
+
+
+@router.get("/models/{name}/ready")
+@router.get("/models/{name}/versions/{version}/ready", include_in_schema=False)
+async def model_ready(request: Request, name: str) -> dict[str, Any]:
+    manifest = _manifest(request, name)
+    service_of(request).fleet.check_health()
+    return {"name": manifest.name, "ready": True}
+
+
+@router.get("/models/{name}")
+@router.get("/models/{name}/versions/{version}", include_in_schema=False)
+async def model_metadata(request: Request, name: str) -> dict[str, Any]:
+    tensors = {
+        side: [{"name": name, "datatype": kind, "shape": shape} for name, kind, shape in rows]
+        for side, rows in _tensors(_manifest(request, name)).items()
+    }
+    return {"name": name, "versions": ["1"], "platform": "dfbnet", **tensors}
+
+
+@router.get("/models/{name}/config")
+@router.get("/models/{name}/versions/{version}/config", include_in_schema=False)
+async def model_config(request: Request, name: str) -> dict[str, Any]:
+    def described(name: str, kind: str, shape: list[int]) -> dict[str, Any]:
+        return {"name": name, "data_type": f"TYPE_{kind.replace('BYTES', 'STRING')}", "dims": shape}
+
+    tensors = _tensors(_manifest(request, name))
+    return {
+        "name": name,
+        "platform": "dfbnet",
+        "backend": "dfbnet",
+        # Which is Triton's way to say that `dims` includes the batch.
+        "max_batch_size": 0,
+        "input": [{**described(*row), "optional": True} for row in tensors["inputs"]],
+        "output": [described(*row) for row in tensors["outputs"]],
+    }
+
+
+@router.post("/models/{name}/infer", openapi_extra={"requestBody": _INFER_BODY})
+@router.post("/models/{name}/versions/{version}/infer", include_in_schema=False)
+async def infer(request: Request, name: str) -> Response:
+    """One input: `image`, of encoded files, or `pixels`, already at the model's size."""
+    started, service = perf_counter(), service_of(request)
+    shape = _manifest(request, name).preprocessing.shape
+    message, binary = await _read_message(request, service.settings)
+    (tensor,) = message.inputs
+    check_image_count(tensor.shape[0], service.settings)
+    if tensor.data:
+        images = await asyncio.to_thread(read_images, tensor, binary, shape)
+    else:
+        images = read_images(tensor, binary, shape)
+    upload = Upload(images, name, message.parameters.thresholds, started)
+    outcome = await service.classify(request, upload)
+    if len(images) > 1:
+        return await asyncio.to_thread(_reply, message, outcome)
+    return _reply(message, outcome)
+
+
+def _manifest(request: Request, name: str) -> Manifest:
+    if request.path_params.get("version", "1") != "1":
+        raise UnknownModelError("every model has only the version 1")
+    return service_of(request).fleet.worker(name).model.bundle.manifest
+
+
+def _tensors(manifest: Manifest) -> dict[str, list[tuple[str, str, list[int]]]]:
+    return {
+        "inputs": [
+            ("image", "BYTES", [-1]),
+            ("pixels", "UINT8", [-1, *manifest.preprocessing.shape]),
+        ],
+        "outputs": [
+            ("scores", "FP32", [-1, len(manifest.labels)]),
+            ("label", "BYTES", [-1]),
+            ("exit", "INT32", [-1]),
+            ("fused", "BOOL", [-1]),
+        ],
+    }
+
+
+async def _read_message(request: Request, limits: Limits) -> tuple[InferRequest, bytes]:
+    body = await Body(request, limits).read()
+    if request.headers.get("content-encoding") in ("gzip", "deflate"):
+        body = await asyncio.to_thread(_inflate, body, limits)
+        request.scope["dfbnet.place"].grow(bytes_=len(body))
+    length = request.headers.get(_JSON_LENGTH, str(len(body)))
+    if not (
+        length.isascii() and length.isdigit() and len(length) < 16 and int(length) <= len(body)
+    ):
+        raise BadRequestError(f"{_JSON_LENGTH} must be the length of the JSON that begins the body")
+    text, binary = body[: int(length)], body[int(length) :]
+    try:
+        advice = "send the tensor as binary data"
+        return await parse_json(text, InferRequest, limits, _MAX_JSON_VALUES, advice), binary
+    except ValidationError as error:
+        raise BadRequestError(first_problem(error)) from error
+
+
+def _inflate(body: bytes, limits: Limits) -> bytes:
+    limit = int(limits.max_body_mib * MIB)
+    try:
+        # These window bits take either header.
+        inflated = zlib.decompressobj(32 + zlib.MAX_WBITS).decompress(body, limit + 1)
+    except zlib.error as error:
+        raise BadRequestError(f"the body cannot be decompressed: {error}") from error
+    check_body_size(len(inflated), limits)
+    return inflated
+
+
+def _reply(message: InferRequest, outcome: Answers) -> Response:
+    answers = []
+    for index, result in enumerate(outcome.results):
+        # A tensor has no place for one row's error.
+        if isinstance(result, DfbnetError):
+            raise type(result)(f"image {index}: {result}")
+        answers.append(result)
+    manifest = outcome.model.bundle.manifest
+    heads, contents = [], []
+    for output in message.outputs or _OUTPUTS:
+        binary = output.parameters.binary_data
+        binary = message.parameters.binary_data_output if binary is None else binary
+        head, content = write_tensor(output.name, _values(output, answers, manifest), binary)
+        heads.append(head)
+        contents.append(content)
+    reply = {"model_name": manifest.name, "model_version": "1", "outputs": heads}
+    text = json.dumps(reply if message.id is None else {**reply, "id": message.id}).encode()
+    headers, media_type = outcome.headers, "application/json"
+    if any("parameters" in head for head in heads):
+        headers[_JSON_LENGTH], media_type = str(len(text)), "application/octet-stream"
+    return Response(b"".join([text, *contents]), 200, headers, media_type, outcome.after_reply)
+
+
+def _values(output: Output, answers: list[Prediction], manifest: Manifest) -> NDArray[Any]:
+    count = output.parameters.classification
+    if output.name != "scores":
+        if count:
+            raise BadRequestError("only the output 'scores' takes a class count")
+        dtype = {"label": object, "exit": np.int32, "fused": np.bool_}[output.name]
+        return np.array([getattr(answer, output.name) for answer in answers], dtype)
+    classes = len(manifest.labels)
+    if not count:
+        return np.array([item.probabilities for item in answers], np.float32).reshape(-1, classes)
+    ranked = (entry for answer in answers for entry in answer.to_dict(count)["top"])
+    texts = ["{probability:f}:{class_id}:{label}".format(**entry) for entry in ranked]
+    return np.array(texts, object).reshape(-1, min(count, classes))

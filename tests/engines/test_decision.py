@@ -1,0 +1,111 @@
+"""The rule, alone and inside the real chain, against a plain reference for one image."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dfbnet.engines import BackendError, ScoreError
+from dfbnet.engines.backends.devices.host import HostDevice
+from dfbnet.engines.bundle.manifest import Graph, StoredFile, TensorSpec
+from dfbnet.engines.evaluation.exit_answers import ExitAnswers
+from dfbnet.engines.runtime.chain import Chain
+from dfbnet.engines.runtime.decision import confidence, passes
+from dfbnet.engines.runtime.workspace import Workspace
+from helpers import forcing, reference_answer
+
+
+class TableBackend:
+    """Looks scores up. An image is its own index, and so are its features."""
+
+    def __init__(self, table, max_batch):
+        self.table, self.device, self.runs = table, HostDevice(), []
+        file = StoredFile(name="none", sha256="")
+        scores = TensorSpec(name="scores", dtype="float32", shape=table.shape[2:])
+        inputs = [TensorSpec(name=str(n), dtype="uint8", shape=(1,)) for n in range(len(table))]
+        graphs = [Graph(file=file, input=spec, features=None, scores=scores) for spec in inputs]
+        self.chain = Chain(Workspace(graphs, self, self.device, max_batch))
+
+    def prepare(self, binding, batch):
+        segment, arrays = int(binding.input.spec.name), self.device.arrays
+
+        def launch():
+            images = arrays[binding.input][:batch, 0]
+            self.runs += [(image, segment) for image in images.tolist()]
+            arrays[binding.scores][:batch] = self.table[segment, images]
+            if binding.features:
+                arrays[binding.features][:batch, 0] = images
+
+        return launch
+
+    def complete(self, thresholds):
+        return self.chain.complete([np.uint8([n]) for n in range(len(thresholds))], thresholds)
+
+
+@st.composite
+def cases(draw):
+    exits, images = draw(st.integers(1, 5)), draw(st.integers(1, 30))
+    random = np.random.default_rng(draw(st.integers(0, 2**32)))
+    # Eighths are exact in float32, so confidences often equal their thresholds.
+    table = (random.multinomial(8, [0.6, 0.3, 0.1], (exits, images)) / 8).astype(np.float32)
+    threshold = st.sampled_from([0.0, 0.5, 0.625, 0.75, 1.0]) | st.floats(0, 1)
+    return table, [draw(st.tuples(*[threshold] * exits)) for _ in range(images)]
+
+
+@given(cases(), st.integers(1, 9))
+def test_the_chain_follows_the_rule(case, max_batch):
+    table, thresholds = case
+    backend = TableBackend(table, max_batch)
+    needed = []
+    for image, row in enumerate(backend.complete(thresholds)):
+        exit_number, fused, scores = reference_answer(table[:, image], thresholds[image])
+        assert (len(row.scores), row.fused) == (exit_number, fused)
+        np.testing.assert_allclose(row.answer(), scores, rtol=1e-6)
+        needed += [(image, segment) for segment in range(exit_number)]
+    assert sorted(backend.runs) == needed
+
+
+@given(cases())
+def test_stored_scores_follow_the_rule(case):
+    table, (thresholds, *_) = case
+    for image, replayed in enumerate(
+        zip(*ExitAnswers.from_scores(table).replay(thresholds), strict=True)
+    ):
+        exit_number, fused, scores = reference_answer(table[:, image], thresholds)
+        assert replayed == (exit_number - 1 + fused, scores.argmax())
+
+
+def test_a_threshold_of_one_never_passes():
+    assert not passes(confidence(np.float32([[1, 0], [1.0000001, 0]])), 1.0).any()
+
+
+def test_a_threshold_is_not_rounded_to_float32():
+    assert float(np.float32(0.99)) > 0.99
+    assert passes(confidence(np.float32([[0.99, 0.01]])), 0.99).all()
+
+
+def test_scores_that_are_not_finite_fail_their_own_row_only():
+    table = np.full((3, 3, 2), 0.5, np.float32)
+    table[1, 1] = np.nan
+    first, bad, last = TableBackend(table, 4).complete([forcing(3), forcing(1), forcing(2)])
+    with pytest.raises(ScoreError, match="exit 2"):
+        bad.answer()
+    assert first.answer().tolist() == last.answer().tolist() == [0.5, 0.5]
+
+
+def test_the_chain_works_again_after_ctrl_c(monkeypatch):
+    backend = TableBackend(np.full((3, 9, 2), 0.5, np.float32), 4)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(backend.chain.workspace, "compact", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            backend.complete([forcing(3)] * 9)
+    backend.runs.clear()
+    backend.complete([forcing(1)])
+    assert backend.runs == [(0, 0), (0, 1)]
+    backend.chain.close()
+    with pytest.raises(BackendError, match="closed"):
+        backend.complete([forcing(1)])[0].answer()

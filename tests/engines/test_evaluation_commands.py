@@ -1,0 +1,155 @@
+"""`dfbnet evaluate` and `dfbnet calibrate`, and the life of a certificate."""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+
+from dfbnet.engines import Classifier
+from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.model import Model
+from dfbnet.export.exporter import export_bundle
+from helpers import edit_manifest, encode, reference_answer, run
+
+# An untrained branch agrees with its main stream only by chance, so the bounds here are loose.
+LOOSE = 0.99
+
+
+@pytest.fixture(scope="module")
+def truth(pixels):
+    # Only some of the classes, so that matching folders by position would go wrong.
+    return np.array([1, 3, 4] * (len(pixels) // 3))
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory, pixels, truth):
+    root = tmp_path_factory.mktemp("data")
+    for index, image in enumerate(pixels):
+        path = root / f"CLASS {truth[index]}" / "nested" / f"<b>{index}.PNG"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(encode(image))
+    (root / ".DS_Store").touch()
+    (root / "CLASS 1" / "broken.jpg").write_bytes(b"junk")
+    return root
+
+
+def as_json(*arguments):
+    return json.loads(run("dfbnet", *arguments, "--json").stdout)
+
+
+def test_rows_are_what_the_rule_gives(bundle, data, scores, truth):
+    sets = [(1, 1, 0), (0.45, 0.4, 0.5)]
+    flags = [part for item in sets for part in ("--thresholds", ",".join(map(str, item)))]
+    result = as_json("evaluate", bundle, "--data", data, *flags)
+    assert result["skipped"] == [str(data / "CLASS 1" / "broken.jpg")]
+    assert result["main_error"] == np.mean(scores[2].argmax(axis=1) != truth)
+    for row, thresholds in zip(result["rows"], sets, strict=True):
+        expected = [reference_answer(scores[:, index], thresholds) for index in range(len(truth))]
+        taken = np.array([number - 1 + fused for number, fused, _ in expected])
+        answers = np.array([vector.argmax() for *_, vector in expected])
+        wrong = answers != truth
+        assert (row["thresholds"], row["error"]) == ([*thresholds], wrong.mean())
+        assert row["disagreement"] == np.mean(answers != scores[2].argmax(axis=1))
+        assert row["exit_ratios"] == [np.mean(taken == n) for n in range(4)]
+        assert row["exit_errors"] == [
+            wrong[taken == n].mean() if n in taken else None for n in range(4)
+        ]
+
+
+def test_without_labels_there_is_disagreement_and_no_error(bundle, data):
+    result = as_json("evaluate", bundle, "--data", data / "CLASS 3" / "nested", "--batch-size", 4)
+    first, *sweep = result["rows"]
+    assert (result["main_error"], first["error"], first["exit_errors"]) == (None, None, [None] * 4)
+    assert first["thresholds"] == [0.5, 0.5, 0.5]
+    assert {row["thresholds"][-1] for row in sweep} == {0, 0.5}
+
+
+def test_the_report_stands_alone_and_keeps_text_as_text(own_bundle, data, tmp_path):
+    edit_manifest(own_bundle, name="<script>")
+    report = tmp_path / "out" / "report.html"
+    done = run("dfbnet", "evaluate", own_bundle, "--data", data, "--report", report)
+    page = report.read_text()
+    assert "main stream" in done.stdout
+    assert "&lt;script&gt;" in page
+    assert not re.search(r"<script>|<b>\d+\.PNG", page)
+    sources = re.findall(r'(?:src|href)="([^,"]*)', page)
+    assert set(sources) == {"data:image/svg+xml;base64", "data:image/png;base64"}
+
+
+@pytest.fixture(scope="module")
+def calibrated(bundle, data, tmp_path_factory):
+    folder = shutil.copytree(bundle, tmp_path_factory.mktemp("calibrated") / "bundle")
+    done = run("dfbnet", "calibrate", folder, "--data", data, "--max-disagreement", LOOSE, "--json")
+    return folder, done
+
+
+@pytest.fixture
+def certified(calibrated, tmp_path):
+    return shutil.copytree(calibrated[0], tmp_path / "certified")
+
+
+def test_calibrate_stores_what_it_reports(calibrated):
+    folder, done = calibrated
+    result, manifest = json.loads(done.stdout), Bundle.open(folder).manifest
+    certificate = result["certificate"]
+    assert certificate == manifest.certificate.model_dump(mode="json")
+    assert [certificate[key] for key in ("bound", "sample_size", "tested")] == [LOOSE, 60, 48]
+    assert (
+        [*Classifier.load(folder).thresholds] == result["thresholds"] == certificate["thresholds"]
+    )
+    assert result["thresholds"][-1] == 0
+    assert "Fusion is off" in done.stderr
+
+
+def test_labels_give_a_bound_on_accuracy(own_bundle, data):
+    result = as_json("calibrate", own_bundle, "--data", data, "--max-accuracy-loss", 0.5)
+    assert result["certificate"]["risk"] == "accuracy_loss"
+
+
+def test_a_speedup_carries_no_certificate(certified, data):
+    assert as_json("calibrate", certified, "--data", data, "--speedup", 0.01)["certificate"] is None
+    assert Bundle.open(certified).manifest.certificate is None
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ([], "give one of"),
+        (["--speedup", 2, "--max-disagreement", 0.1], "give one of"),
+        (["--max-disagreement", 5], "0.01 is 1%"),
+        (["--max-disagreement", 0.01], "at least 373 images"),
+        (["--max-disagreement", 0.061], "no early exit can be certified"),
+        (["--max-accuracy-loss", 0.5, "--no-labels"], "needs labels"),
+        (["--speedup", 1000], "cannot be reached"),
+        (["--speedup", 2, "--batch-size", 9], "--max-batch 8"),
+    ],
+)
+def test_a_refusal_changes_nothing(certified, data, flags, cause):
+    before = (certified / "manifest.json").read_bytes()
+    assert cause in run("dfbnet", "calibrate", certified, "--data", data, *flags, status=1).stderr
+    assert (certified / "manifest.json").read_bytes() == before
+
+
+@pytest.mark.parametrize("change", [{"thresholds": [0.1, 0.2, 0]}, {"precision": "fp16"}])
+def test_a_certificate_that_no_longer_matches_is_dropped(certified, change, caplog):
+    edit_manifest(certified, **change)
+    assert Bundle.open(certified).manifest.certificate is None
+    assert f"the {next(iter(change))} changed" in caplog.text
+
+
+def test_a_certificate_covers_its_own_thresholds_only(certified, caplog):
+    assert Model.load(certified).certificate
+    assert Model.load(certified, main_only=True).certificate is None
+    assert Model.load(certified, thresholds="0.1,0.2,0").certificate is None
+    assert "does not cover" in caplog.text
+
+
+def test_exporting_again_keeps_a_certificate_while_it_holds(certified, checkpoint_file, caplog):
+    before = Bundle.open(certified).manifest.certificate
+    export_bundle(checkpoint_file, certified, "fp32", max_batch=4, device="cpu")
+    assert Bundle.open(certified).manifest.certificate == before
+    after = export_bundle(checkpoint_file, certified, "fp16", device="cpu").bundle.manifest
+    assert (after.certificate, after.thresholds) == (None, (0.5, 0.5, 0.5))
+    assert "the segments and precision changed" in caplog.text

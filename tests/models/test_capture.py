@@ -1,0 +1,178 @@
+"""Other people's networks: traced, cut, stored and exported."""
+
+import json
+import re
+
+import numpy as np
+import onnx
+import pytest
+import safetensors.torch
+import timm
+import torch
+import torchvision
+from torch import nn
+
+from dfbnet.engines import Classifier, DfbnetError
+from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.export import export_network
+from dfbnet.models.attach.forks import cut_points
+from dfbnet.models.checkpoint import Checkpoint
+from dfbnet.models.tracing.capture import capture
+from dfbnet.models.tracing.interpreter import find_operator
+from helpers import ROOT, build_plans, with_real_statistics
+
+SMALL_RESNET = {"layers": (1, 1, 1, 1), "channels": (16, 16, 32, 32)}
+FAMILIES = {
+    "resnet": lambda: timm.create_model("resnet18", **SMALL_RESNET),
+    "wide": lambda: timm.create_model("wide_resnet50_2", **SMALL_RESNET),
+    "resnext": lambda: timm.create_model("resnext50_32x4d", **SMALL_RESNET),
+    "pre-activation": lambda: timm.create_model("resnetv2_50", layers=[1, 1, 1, 1]),
+    "densenet": lambda: timm.create_model("densenet121", block_config=(2, 2, 2), growth_rate=8),
+    "torchvision densenet": lambda: torchvision.models.DenseNet(8, (2, 2, 2), 16),
+    "convnext": lambda: timm.create_model("test_convnext"),
+    "mobilenet": lambda: torchvision.models.mobilenet_v3_small(width_mult=0.5),
+}
+RECIPE = {"labels": ["a", "b", "c"], "size": 8, "mean": (0.5,) * 3, "std": (0.25,) * 3}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_a_network_cut_anywhere_gives_its_own_scores(family):
+    torch.manual_seed(0)
+    images = torch.randn(5, 3, 64, 64)
+    network = with_real_statistics(FAMILIES[family](), images)
+    captured = capture(network, images[:2], family).to(memory_format=torch.channels_last)
+    cuts = cut_points(captured.program)
+    assert len(cuts) >= 4
+    for cut in cuts:
+        features = captured.part(0, cut)(images.contiguous(memory_format=torch.channels_last))
+        assert features.shape[2] == features.shape[3]
+        torch.testing.assert_close(
+            captured.part(cut)(features), network(images), atol=1e-4, rtol=1e-3
+        )
+
+
+def test_the_example_in_the_docs(tmp_path, monkeypatch):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/attach.md").read_text(), re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(code, names)
+    (first, second), (early, last) = names["stages"], names["heads"]
+    assert first.training
+
+    pixels = np.random.default_rng(0).integers(0, 256, (4, 32, 32, 3), np.uint8)
+    normalise = torchvision.transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    images = normalise(torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255)
+    paths = {(0, 0): nn.Sequential(first, early), None: nn.Sequential(first, second, last)}
+    for backend in ("onnxruntime", "torch"):
+        with Classifier.load("bundle", backend=backend) as classifier:
+            for thresholds, path in paths.items():
+                scores = [a.probabilities for a in classifier.classify(pixels, thresholds)]
+                expected = path.eval()(images).softmax(dim=1).detach()
+                np.testing.assert_allclose(
+                    scores, expected, atol=1e-4 if backend == "torch" else 2e-2
+                )
+    build_plans(Bundle.open("bundle"), tmp_path)
+
+
+def test_a_head_that_works_in_place_does_not_spoil_the_trunk(tmp_path):
+    torch.manual_seed(0)
+    stages = [nn.Conv2d(3, 4, 3), nn.Conv2d(4, 4, 3)]
+    heads = [
+        nn.Sequential(nn.ReLU(inplace=True), nn.Flatten(), nn.Linear(4 * side**2, 3))
+        for side in (6, 4)
+    ]
+    bundle = export_network(stages, heads, tmp_path / "b", precision="fp32", **RECIPE)
+    pixels = np.random.default_rng(0).integers(0, 256, (1, 8, 8, 3), np.uint8)
+    images = (torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255 - 0.5) / 0.25
+    expected = nn.Sequential(*stages, heads[1])(images).softmax(dim=1).detach()
+    with Classifier.load(bundle, backend="torch") as classifier:
+        np.testing.assert_allclose(
+            classifier.classify(pixels)[0].probabilities, expected[0], atol=1e-5
+        )
+
+    path = next(bundle.glob("checkpoint.*"))
+    with safetensors.safe_open(path, "pt") as file:
+        description = json.loads(file.metadata()["dfbnet"])
+    description["architecture"]["stages"][0]["steps"][0]["operator"] = "aten.from_file.default"
+    metadata = {"dfbnet": json.dumps(description)}
+    safetensors.torch.save_file(safetensors.torch.load_file(path), tmp_path / "bad", metadata)
+    with pytest.raises(DfbnetError, match=r"cannot hold the operator aten\.from_file"):
+        Checkpoint.load(tmp_path / "bad")
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["aten.save.default", "aten._print.default", "aten.add_.Tensor", "attrgetter", "aten.x.y"],
+)
+def test_a_checkpoint_can_only_compute(name):
+    with pytest.raises(DfbnetError, match="cannot hold"):
+        find_operator(name)
+
+
+class RmsNorm(nn.Module):
+    """As language models write it. In fp16 its squares would overflow."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.rand(8))
+
+    def forward(self, features):
+        wide = features.float() * 1000
+        wide = wide * wide.pow(2).mean(dim=-1, keepdim=True).rsqrt()
+        return self.gain * wide.to(features.dtype)
+
+
+class Attention(nn.Module):
+    def forward(self, features):
+        weights = (features @ features.mT).softmax(dim=-1, dtype=torch.float32)
+        return weights.to(features.dtype) @ features + torch.zeros(8, dtype=features.dtype)
+
+
+def test_fp16_keeps_the_float32_that_a_model_asks_for(tmp_path):
+    torch.manual_seed(0)
+    stage = nn.Sequential(nn.Conv2d(3, 4, 1), RmsNorm(), nn.Conv2d(4, 4, 1), Attention())
+    head = nn.Sequential(nn.LayerNorm(8), nn.Flatten(), nn.Linear(256, 3))
+    bundle = Bundle.open(
+        export_network([stage], [head], tmp_path / "b", precision="fp16", **RECIPE)
+    )
+
+    pixels = np.random.default_rng(0).integers(0, 256, (4, 8, 8, 3), np.uint8)
+    images = (torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255 - 0.5) / 0.25
+    for backend in ("onnxruntime", "torch"):
+        with Classifier.load(bundle.folder, backend=backend) as classifier:
+            found = [answer.probabilities for answer in classifier.classify(pixels)]
+        np.testing.assert_allclose(found, head(stage(images)).softmax(dim=1).detach(), atol=3e-3)
+
+    graph = onnx.load(bundle.path(bundle.manifest.main_stream.file)).graph
+    types = {value.name: value.type.tensor_type.elem_type for value in graph.value_info}
+    found = {(node.op_type, types.get(node.output[0])) for node in graph.node}
+    assert {("Pow", onnx.TensorProto.FLOAT), ("Conv", onnx.TensorProto.FLOAT16)} <= found
+    assert ("Conv", onnx.TensorProto.FLOAT) not in found
+    build_plans(bundle, tmp_path)
+
+
+class Moody(nn.Module):
+    def forward(self, images):
+        return images.relu() if images.sum() > 0 else images
+
+
+class ByTheBatch(nn.Module):
+    def forward(self, images):
+        return images - images.mean(dim=0)
+
+
+@pytest.mark.parametrize(
+    ("stages", "heads", "message"),
+    [
+        ([nn.Identity()], [], "needs one head"),
+        ([nn.Identity()], [nn.Flatten()], r"heads\[0\] gives the shape \(192,\).* 3 labels"),
+        ([nn.Conv2d(5, 5, 1)], [nn.Flatten()], r"stages\[0\] cannot be traced: .*channels"),
+        ([Moody()], [nn.Flatten()], r"stages\[0\] cannot be traced"),
+        ([ByTheBatch()], [nn.Flatten()], "whatever else is in the batch"),
+    ],
+)
+def test_what_cannot_be_exported_is_named(stages, heads, message, tmp_path):
+    with pytest.raises(DfbnetError, match=message):
+        export_network(stages, heads, tmp_path / "bundle", **RECIPE)
+    assert not (tmp_path / "bundle").exists()
