@@ -126,8 +126,8 @@ def in_process(model, scenario, **settings):
     async def main():
         app = create_app([model], Settings(bundles=[model.bundle.folder], **settings))
         client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test")
-        client.app, client.service = app, app.service
-        async with app.service.running(), client:
+        client.app, client.engine = app, app.engine
+        async with app.engine.running(), client:
             return await asyncio.wait_for(scenario(client), 60)
 
     return asyncio.run(main())

@@ -19,7 +19,12 @@ def test_ray_serves_on_while_it_replaces_a_killed_replica(bundle, pixels, scores
         local = {"HOME": str(tmp_path), "RAY_TMPDIR": scratch, "RAY_USAGE_STATS_ENABLED": "0"}
         # Despite its name, this keeps Ray on loopback on every system.
         local["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-        command = [sys.executable, ROOT / "tests/server/ray_cluster.py", bundle, tmp_path / "image.png"]
+        command = [
+            sys.executable,
+            ROOT / "tests/server/ray_cluster.py",
+            bundle,
+            tmp_path / "image.png",
+        ]
         command.append(report := tmp_path / "report.json")
         done = subprocess.run(
             command,

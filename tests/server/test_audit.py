@@ -10,8 +10,7 @@ from dfbnet.engines.bundle.certificate import Certificate
 from dfbnet.engines.model import Model
 from dfbnet.server.audit import auditor
 from dfbnet.server.audit.drift import FALSE_ALARM_RATE, DriftMonitor
-from dfbnet.server.core.idleness import Idleness
-from dfbnet.server.core.worker import Worker
+from dfbnet.server.core.registry import ModelRegistry
 from helpers import encode, forcing, serving
 
 
@@ -83,22 +82,20 @@ def test_a_server_stays_quiet_and_then_warns(own_bundle, pixels, scores):
 def test_audits_are_sampled_wait_for_idle_time_and_count_their_drops(bundle, pixels, monkeypatch):
     monkeypatch.setattr(auditor, "_BACKLOG_ROWS", 10)
     monkeypatch.setattr(auditor, "random", np.random.default_rng(0))
-    worker = Worker(Model.load(bundle, thresholds=forcing(0)))
+    registry = ModelRegistry([Model.load(bundle, thresholds=forcing(0))], audit_rate=0.25)
+    worker, (checker,) = registry.worker(None), registry.auditors.values()
 
     async def scenario():
-        idleness = Idleness()
-        checker = auditor.Auditor(worker, 0.25, idleness)
-        task = asyncio.create_task(checker.run())
-        with idleness:
+        registry.start()
+        with registry:
             checker.offer(await worker.run(pixels * 10, forcing(0)))
             await asyncio.sleep(0.05)
             busy = checker.info()
         while checker.info().pending:
             await asyncio.sleep(0.01)
-        task.cancel()
+        await registry.retire()
         return busy, checker.info()
 
     busy, idle = asyncio.run(asyncio.wait_for(scenario(), 60))
-    worker.stop()
     assert (busy.audited, busy.pending, idle.audited) == (0, 10, 10)
     assert 120 < idle.dropped + 10 < 180

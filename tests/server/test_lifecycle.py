@@ -41,16 +41,16 @@ def test_reloads_leak_nothing_on_the_device_whether_they_work_or_fail(gpu, own_b
     edit_manifest(other, name="other")
 
     async def scenario(client):
-        service = client.service
-        service.settings = service.settings.model_copy(update={"bundles": (own_bundle, other)})
-        await service.reload()
+        engine = client.engine
+        engine.settings = engine.settings.model_copy(update={"bundles": (own_bundle, other)})
+        await engine.reload()
         held = len(gpu.leaks())
-        await service.reload()
+        await engine.reload()
         edit_manifest(other, format_version=99)
-        await service.reload()
+        await engine.reload()
         assert len(gpu.leaks()) == held
         assert sum(thread.name == "dfbnet-chain" for thread in threading.enumerate()) == 2
-        return dict(service.tally.reloads), (await client.get("/model")).json()["models"]
+        return dict(engine.counters.reloads), (await client.get("/model")).json()["models"]
 
     reloads, models = in_process(Model.load(own_bundle), scenario, audit_rate=0.5)
     assert (reloads, models) == ({("ok",): 2, ("failed",): 1}, ["tiny-fp32", "other"])

@@ -36,7 +36,7 @@ class Replica:
 
     async def check_health(self) -> None:
         """Ray replaces a replica for which this raises."""
-        self._app.service.fleet.check_health()
+        self._app.engine.registry.check_health()
 
 
 def application(arguments: dict[str, Any]) -> Any:

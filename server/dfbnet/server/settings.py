@@ -1,41 +1,55 @@
-"""How a server is set up. docs/serving.md explains each setting."""
+"""How a server is set up. Each field is a flag of `dfbnet serve`, and an environment variable."""
 
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, PositiveInt, SecretStr
+from pydantic import Field, SecretStr
 
 from dfbnet.engines.backends.selection import DeviceChoice
+from dfbnet.engines.cli.options import BACKEND_HELP, DEVICE_HELP, THREADS_HELP, THRESHOLDS_HELP
 from dfbnet.engines.images.pixels import MAX_PIXELS
-from dfbnet.engines.validation import Fraction, Frozen
+from dfbnet.engines.validation import Frozen
 
 MIB = 2**20
 
 
+def _positive(default: Any, description: str) -> Any:
+    return Field(default, gt=0, allow_inf_nan=False, description=description)
+
+
+class Address(Frozen):
+    host: str = Field(default="127.0.0.1", description="The address to listen on.")
+    port: int = Field(default=8000, ge=0, le=65535, description="0 takes any free port.")
+
+
 class Limits(Frozen):
-    max_body_mib: float = Field(default=32, gt=0, allow_inf_nan=False)
+    max_body_mib: float = _positive(32, "Per request.")
     # Past the upper end, Pillow itself takes an image for a decompression bomb.
-    max_pixels: int = Field(default=MAX_PIXELS, gt=0, le=178_000_000)
-    max_images: PositiveInt = 256
+    max_pixels: int = Field(default=MAX_PIXELS, gt=0, le=178_000_000, description="Per image.")
+    max_images: int = _positive(256, "Per request.")
     # Past the upper end, the JSON parser itself refuses.
-    max_json_depth: int = Field(default=16, ge=2, le=200)
-    max_queue: PositiveInt = 1024
-    max_queue_mib: float = Field(default=512, gt=0, allow_inf_nan=False)
-    deadline: float = Field(default=30, gt=0, allow_inf_nan=False)
-    upload_timeout: float = Field(default=30, gt=0, allow_inf_nan=False)
+    max_json_depth: int = Field(default=16, ge=2, le=200, description="Nesting.")
+    max_queue: int = _positive(1024, "Images accepted and not yet answered.")
+    max_queue_mib: float = _positive(512, "The size of their requests.")
+    deadline: float = _positive(30, "Seconds from the end of an upload to its answer.")
+    upload_timeout: float = _positive(30, "Seconds for a body to arrive.")
 
 
 class Settings(Limits):
     bundles: tuple[Path, ...] = Field(min_length=1)
-    thresholds: str | None = None
-    main_only: bool = False
-    audit_rate: Fraction = 0
-    backend: str = "auto"
-    device: DeviceChoice = None
-    threads: PositiveInt | None = None
-    decoders: PositiveInt | None = None
-    api_key: SecretStr | None = Field(default=None, min_length=1)
-    log_json: bool = False
+    thresholds: str | None = Field(default=None, description=THRESHOLDS_HELP)
+    main_only: bool = Field(default=False, description="Serve the main stream alone.")
+    audit_rate: float = Field(
+        default=0, ge=0, le=1, description="The share of early answers to check, when idle."
+    )
+    backend: str = Field(default="auto", description=BACKEND_HELP)
+    device: DeviceChoice = Field(default=None, description=DEVICE_HELP)
+    threads: int | None = _positive(None, THREADS_HELP)
+    decoders: int | None = _positive(None, "Threads that decode images. One per core, up to 8.")
+    api_key: SecretStr | None = Field(
+        default=None, min_length=1, description="What clients must send."
+    )
+    log_json: bool = Field(default=False, description="Log in JSON, with a line per request.")
 
     @property
     def model_options(self) -> dict[str, Any]:

@@ -4,21 +4,39 @@ import asyncio
 import logging
 import math
 import random
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TypeAlias
+
+from pydantic import BaseModel, Field
 
 from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.images.pixels import Pixels
+from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.chain import ImageRow
 from dfbnet.engines.runtime.decision import Scores
-from dfbnet.engines.runtime.thresholds import leaving_at
+from dfbnet.engines.runtime.thresholds import Thresholds, leaving_at
 from dfbnet.server.audit.drift import DriftMonitor
-from dfbnet.server.core.idleness import Idleness
-from dfbnet.server.core.worker import Worker
-from dfbnet.server.http.schemas import AuditInfo
 
 log = logging.getLogger(__name__)
 
+# Runs one image through the chain, once the server is idle.
+Rerun: TypeAlias = Callable[[Pixels, Thresholds], Awaitable[Scores]]
+
 _BACKLOG_BYTES = 32 * 2**20
 _BACKLOG_ROWS = 4096
+
+
+class AuditInfo(BaseModel):
+    rate: float
+    sampled: int = Field(description="Answers that were compared with the main stream's.")
+    audited: int = Field(description="The early ones among them, which were run again.")
+    pending: int
+    dropped: int
+    disagreements: int
+    disagreement: float | None = Field(description="Over all answers, since the start.")
+    interval: tuple[float, float] = Field(description="At 95%.")
+    bound: float | None
+    alarm: bool
 
 
 class Auditor:
@@ -28,18 +46,18 @@ class Auditor:
     the same queue all the same, or load would drop only early ones and flatter the rate.
     """
 
-    def __init__(self, worker: Worker, rate: float, idleness: Idleness) -> None:
-        self._worker = worker
+    def __init__(self, model: Model, rate: float, rerun: Rerun) -> None:
+        self._model = model
         self._rate = rate
-        self._idleness = idleness
-        self._manifest = worker.model.bundle.manifest
+        self._rerun = rerun
+        self._manifest = model.bundle.manifest
         fitting = _BACKLOG_BYTES // math.prod(self._manifest.preprocessing.shape)
         self._backlog = asyncio.Queue[ImageRow](max(1, min(_BACKLOG_ROWS, fitting)))
         self._in_hand = 0
         self._audited = 0
         self._dropped = 0
 
-        certificate = worker.model.certificate
+        certificate = model.certificate
         if certificate and certificate.risk == "disagreement":
             self._monitor = DriftMonitor(certificate.bound)
         else:
@@ -52,7 +70,7 @@ class Auditor:
 
     def offer(self, rows: Iterable[ImageRow]) -> None:
         for row in rows:
-            if row.thresholds == self._worker.model.thresholds and random.random() < self._rate:
+            if row.thresholds == self._model.thresholds and random.random() < self._rate:
                 try:
                     self._backlog.put_nowait(row)
                 except asyncio.QueueFull:
@@ -92,10 +110,9 @@ class Auditor:
         if len(row.scores) == exits:
             return row.scores[-1]
         # One at a time, so that a request that arrives meanwhile waits for one image at most.
-        await self._idleness.wait()
-        (again,) = await self._worker.run([row.pixels], leaving_at(exits - 1, exits))
+        scores = await self._rerun(row.pixels, leaving_at(exits - 1, exits))
         self._audited += 1
-        return again.answer()
+        return scores
 
     def _warn(self) -> None:
         monitor = self._monitor

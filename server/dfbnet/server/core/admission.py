@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from time import monotonic
+from time import monotonic, perf_counter
 from typing import Self
 
-from dfbnet.server.http.errors import OverloadedError
+from dfbnet.server.core.errors import OverloadedError
 from dfbnet.server.settings import MIB, Limits
 
 # The pace is an average over about this many requests.
@@ -33,16 +33,16 @@ class Admission:
 
     def admit(self, declared_bytes: int) -> "Reservation":
         self._check_pace()
-        place = Reservation(self)
+        reservation = Reservation(self)
         # Bytes are held only as they come, or a few stalled uploads would fill the queue.
-        self.check_room(place, 1, declared_bytes)
-        place.grow(images=1)
+        self.check_room(reservation, 1, declared_bytes)
+        reservation.grow(images=1)
         self.accepted += 1
-        return place
+        return reservation
 
-    def check_room(self, place: "Reservation", images: int, bytes_: int) -> None:
+    def check_room(self, reservation: "Reservation", images: int, bytes_: int) -> None:
         limits = self._limits
-        if self.images > place.images and (
+        if self.images > reservation.images and (
             self.images + images > limits.max_queue
             or self.bytes + bytes_ > limits.max_queue_mib * MIB
         ):
@@ -77,6 +77,7 @@ class Reservation:
 
     def __init__(self, admission: Admission) -> None:
         self._admission = admission
+        self.since = perf_counter()
         self.images = 0
         self.bytes = 0
 
@@ -87,11 +88,14 @@ class Reservation:
             self._admission.check_room(self, more_images, more_bytes)
             self._add(more_images, more_bytes)
 
+    def release(self) -> None:
+        self._add(-self.images, -self.bytes)
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._add(-self.images, -self.bytes)
+        self.release()
 
     def _add(self, images: int, bytes_: int) -> None:
         for holder in (self, self._admission):

@@ -1,23 +1,28 @@
 """One request's images, on their way from the decoders through the chain and back."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
 from time import perf_counter
 from typing import Self, TypeAlias, TypeVar
 
 import numpy as np
 
-from dfbnet.engines.errors import ImageError
+from dfbnet.engines.errors import DfbnetError, ImageError
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.runtime.chain import ImageRow
 from dfbnet.engines.runtime.thresholds import Thresholds
 from dfbnet.server.core.decoders import Decoders
+from dfbnet.server.core.errors import ClientGoneError, DeadlineError
 
 Source = TypeVar("Source")
 # Holds what cut the job short, if anything did.
 Done: TypeAlias = asyncio.Future[Exception | None]
+# Returns true once the caller no longer waits.
+CallerLeft: TypeAlias = Callable[[], Awaitable[bool]]
 
+# In seconds. Most answers come sooner, and are spared the cost of a task that watches the caller.
+_UNWATCHED = 0.05
 _NOT_YET_DECODED = np.empty(0, np.uint8)
 
 
@@ -31,7 +36,7 @@ class Job:
         self.rows = [ImageRow(_NOT_YET_DECODED, thresholds, reply) for _ in range(images)]
         self.started = self.decoded = perf_counter()
         if not images:
-            settle(self.done)
+            _settle(self.done)
 
     def decode(
         self,
@@ -52,13 +57,38 @@ class Job:
                 self.decoded = perf_counter()
                 row.finish(error.bare())
             except Exception as error:
-                self.done.get_loop().call_soon_threadsafe(settle, self.done, error)
+                self.done.get_loop().call_soon_threadsafe(_settle, self.done, error)
                 return
             if not next(undecoded):
                 then([row for row in self.rows if row.result is None])
 
         for row, source in zip(self.rows, sources, strict=True):
             decoders.submit(partial(fill, row, source))
+
+    async def wait(self, deadline: float, caller_left: CallerLeft | None) -> None:
+        """Until every row has finished. Raises if the deadline passes, or the caller leaves."""
+        done = self.done
+        loop = done.get_loop()
+        expiry = loop.time() + deadline
+
+        async def watch_caller() -> None:
+            if caller_left and await caller_left():
+                _settle(done, ClientGoneError("the client left before its answer"))
+
+        def expire() -> None:
+            _settle(done, DeadlineError(f"no answer within the deadline of {deadline:g} s"))
+
+        def start_watching() -> None:
+            pending.extend((loop.create_task(watch_caller()), loop.call_at(expiry, expire)))
+
+        pending: list[asyncio.Handle | asyncio.Task[None]] = []
+        pending.append(loop.call_later(min(_UNWATCHED, deadline), start_watching))
+        try:
+            if error := await done:
+                raise error.bare() if isinstance(error, DfbnetError) else error
+        finally:
+            while pending:
+                pending.pop().cancel()
 
     def __enter__(self) -> Self:
         return self
@@ -68,7 +98,7 @@ class Job:
             row.unwanted = True
 
 
-def settle(done: Done, error: Exception | None = None) -> None:
+def _settle(done: Done, error: Exception | None = None) -> None:
     """The first outcome stands."""
     if not done.done():
         done.set_result(error)
@@ -81,4 +111,4 @@ def _countdown(count: int) -> Iterator[int]:
 
 def _row_finished(unfinished: Iterator[int], done: Done, _: ImageRow) -> None:
     if not next(unfinished) and not done.get_loop().is_closed():
-        done.get_loop().call_soon_threadsafe(settle, done)
+        done.get_loop().call_soon_threadsafe(_settle, done)

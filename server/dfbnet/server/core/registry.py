@@ -1,16 +1,20 @@
-"""The bundles as they were loaded at one time. A reload makes a new fleet, and retires the old."""
+"""The bundles as they were loaded at one time. A reload makes a new set, and retires the old."""
 
 import asyncio
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Self
 
 from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.model import Model
+from dfbnet.engines.runtime.decision import Scores
+from dfbnet.engines.runtime.thresholds import Thresholds
 from dfbnet.server.audit.auditor import Auditor
+from dfbnet.server.core.errors import UnknownModelError
 from dfbnet.server.core.idleness import Idleness
 from dfbnet.server.core.worker import Worker
-from dfbnet.server.http.errors import UnknownModelError
 from dfbnet.server.settings import Settings
 
 
@@ -37,7 +41,7 @@ class ModelRegistry:
         self.workers = {model.bundle.manifest.name: Worker(model) for model in models}
         self._idleness = Idleness()
         self.auditors = {
-            name: Auditor(worker, audit_rate, self._idleness)
+            name: Auditor(worker.model, audit_rate, partial(_when_idle, worker, self._idleness))
             for name, worker in self.workers.items()
             if audit_rate and not worker.model.main_only
         }
@@ -74,3 +78,11 @@ class ModelRegistry:
 
     def __exit__(self, *_: object) -> None:
         self._idleness.__exit__()
+
+
+async def _when_idle(
+    worker: Worker, idleness: Idleness, pixels: Pixels, thresholds: Thresholds
+) -> Scores:
+    await idleness.wait()
+    (row,) = await worker.run([pixels], thresholds)
+    return row.answer()

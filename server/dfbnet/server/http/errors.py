@@ -14,38 +14,22 @@ from dfbnet.engines.errors import (
     ScoreError,
     ThresholdError,
 )
-
-
-class BadRequestError(DfbnetError):
-    code = "bad_request"
+from dfbnet.server.core.errors import (
+    BadRequestError,
+    ClientGoneError,
+    DeadlineError,
+    OverloadedError,
+    TooLargeError,
+    UnknownModelError,
+)
 
 
 class UnauthorisedError(DfbnetError):
     code = "unauthorised"
 
 
-class UnknownModelError(DfbnetError):
-    code = "unknown_model"
-
-
 class UploadTimeoutError(DfbnetError):
     code = "upload_timeout"
-
-
-class TooLargeError(DfbnetError):
-    code = "too_large"
-
-
-class ClientGoneError(DfbnetError):
-    code = "client_gone"
-
-
-class OverloadedError(DfbnetError):
-    code = "overloaded"
-
-
-class DeadlineError(DfbnetError):
-    code = "deadline_exceeded"
 
 
 _RETRY = {"Retry-After": "1"}
@@ -90,7 +74,7 @@ async def _ours(request: Request, error: DfbnetError) -> JSONResponse:
 
 
 async def _unexpected(_: Request, error: Exception) -> JSONResponse:
-    """The gate logs it and answers, with the request's id."""
+    """The middleware logs it and answers, with the request's id."""
     raise error
 
 

@@ -1,4 +1,4 @@
-"""What every request passes first: its id, the API key and admission. And last, its record.
+"""What every request passes first: its id and the API key. And last, its count and log line.
 
 It is plain ASGI around FastAPI, so that refusing a request costs far less than serving it.
 """
@@ -7,18 +7,20 @@ import hmac
 import logging
 import random
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from time import perf_counter
+from typing import TypeAlias
 
 from fastapi import FastAPI, Request, Response
 from starlette.types import Message, Receive, Scope, Send
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.server.core.engine import Engine
-from dfbnet.server.http.body import check_body_size
 from dfbnet.server.http.errors import UnauthorisedError, error_response
 
 log = logging.getLogger(__name__)
+
+Handler: TypeAlias = Callable[[Request], Awaitable[Response]]
 
 # For orchestrators, and pages that hold nothing of the models.
 _OPEN = re.compile(r"/|/page/.*|(/v2)?/health/(live|ready)|/docs|/redoc|/openapi\.json")
@@ -27,16 +29,14 @@ _COUNTED_ROUTES = {"/classify", "/classify/batch", "/model", "/metrics"}
 
 
 class Middleware:
-    """`classify` is called directly: for a small image, FastAPI's layers are a cost that shows."""
+    """It calls the handlers in `direct_posts` itself: FastAPI's layers are a cost that shows."""
 
-    def __init__(
-        self, app: FastAPI, service: Engine, classify: Callable[[Request], Awaitable[Response]]
-    ) -> None:
+    def __init__(self, app: FastAPI, engine: Engine, direct_posts: Mapping[str, Handler]) -> None:
         self._app = app
-        self._classify = classify
-        self.service = service
-        self._settings = service.settings
-        key = service.settings.api_key
+        self._direct_posts = direct_posts
+        self.engine = engine
+        self._settings = engine.settings
+        key = engine.settings.api_key
         self._key = key.get_secret_value().encode() if key else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -59,18 +59,12 @@ class Middleware:
 
         try:
             self._check_key(path.removeprefix(scope.get("root_path", "")), headers)
-            if scope["method"] != "POST":
+            if scope["method"] == "POST" and (handler := self._direct_posts.get(path)):
+                scope["app"] = self._app
+                response = await handler(Request(scope, receive))
+                await response(scope, receive, send_with_id)
+            else:
                 await self._app(scope, receive, send_with_id)
-                return
-            declared = int(headers.get(b"content-length", 0))
-            check_body_size(declared, self._settings)
-            with self.service.admission.admit(declared) as scope["dfbnet.place"]:
-                if path == "/classify":
-                    scope["app"] = self._app
-                    response = await self._classify(Request(scope, receive))
-                    await response(scope, receive, send_with_id)
-                else:
-                    await self._app(scope, receive, send_with_id)
         except Exception as error:
             if not isinstance(error, DfbnetError):
                 log.exception("Request failed", extra={"request_id": request_id.decode()})
@@ -90,7 +84,7 @@ class Middleware:
         path = scope["path"]
         # Paths are the client's to choose, and a metric's labels must be few.
         route = path if path in _COUNTED_ROUTES else "/v2" if path.startswith("/v2") else "other"
-        self.service.tally.requests[route, str(status)] += 1
+        self.engine.counters.requests[route, str(status)] += 1
         if self._settings.log_json:
             fields = {"request_id": request_id.decode(), "method": scope["method"], "path": path}
             log.info("Request", extra={**fields, "status": status, "ms": round(seconds * 1000, 3)})

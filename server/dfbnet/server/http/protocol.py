@@ -7,7 +7,7 @@ from typing import Any, cast
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from dfbnet.server.http.body import ARRIVED
+from dfbnet.server.http.exchange import ARRIVED
 
 _UPGRADE = re.compile(rb"\r\nupgrade:", re.IGNORECASE)
 

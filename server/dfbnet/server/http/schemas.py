@@ -6,6 +6,7 @@ from pydantic import BaseModel, Field, WithJsonSchema
 
 from dfbnet.engines.bundle.certificate import Certificate
 from dfbnet.engines.validation import Frozen
+from dfbnet.server.audit.auditor import AuditInfo
 
 _THRESHOLDS_SCHEMA = {
     "anyOf": [
@@ -62,19 +63,6 @@ class Failure(BaseModel):
 
 class BatchAnswer(BaseModel):
     results: list[Answer | Failure]
-
-
-class AuditInfo(BaseModel):
-    rate: float
-    sampled: int = Field(description="Answers that were compared with the main stream's.")
-    audited: int = Field(description="The early ones among them, which were run again.")
-    pending: int
-    dropped: int
-    disagreements: int
-    disagreement: float | None = Field(description="Over all answers, since the start.")
-    interval: tuple[float, float] = Field(description="At 95%.")
-    bound: float | None
-    alarm: bool
 
 
 class ModelInfo(BaseModel):

@@ -1,56 +1,38 @@
 """A request in any of its three forms, to images and options."""
 
-import binascii
-from dataclasses import dataclass
-from time import perf_counter
-from typing import Any, TypeAlias
+from typing import Any
 
-from fastapi import Request
 from pydantic import ValidationError
 from starlette.formparsers import MultiPartException, MultiPartParser
 
-from dfbnet.engines.errors import ImageError
-from dfbnet.engines.images.pixels import Pixels
-from dfbnet.engines.runtime.thresholds import ThresholdsLike
 from dfbnet.engines.validation import first_problem
-from dfbnet.server.http.body import Body, check_image_count, parse_json
-from dfbnet.server.http.errors import BadRequestError
+from dfbnet.server.core.errors import BadRequestError
+from dfbnet.server.core.inputs import Image, check_image_count
+from dfbnet.server.http.exchange import Exchange
+from dfbnet.server.http.json_body import parse_json
 from dfbnet.server.http.schemas import BatchBody, ImageBody, Options
-from dfbnet.server.settings import Limits
-
-# Text is base64. It is decoded with the image, so that a fault stays that image's own.
-Image: TypeAlias = bytes | str | Pixels
 
 # Besides the images, a body holds only a few options.
 _MAX_OTHER_VALUES = 256
 _DEFAULT_OPTIONS = Options()
 
 
-@dataclass(slots=True)
-class Upload:
-    images: list[Image]
-    model: str | None
-    thresholds: ThresholdsLike
-    started: float
-    top_k: int = 1
-
-
-async def read_upload(request: Request, limits: Limits, batch: bool) -> Upload:
-    started = perf_counter()
+async def read_upload(exchange: Exchange, batch: bool) -> tuple[list[Image], Options]:
+    request = exchange.request
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     images: list[Image]
     fields: dict[str, Any] = {}
     try:
         if media_type == "multipart/form-data":
-            images, fields = await _read_form(request, limits)
+            images, fields = await _read_form(exchange)
         elif media_type == "application/json":
-            images, fields = await _read_json(request, limits, BatchBody if batch else ImageBody)
+            images, fields = await _read_json(exchange, BatchBody if batch else ImageBody)
         elif batch:
             raise BadRequestError(
                 'send repeated multipart `file` fields, or JSON {"images": [...]}'
             )
         else:
-            images = [await Body(request, limits).read()]
+            images = [await exchange.body()]
         if request.scope["query_string"]:
             fields = {**request.query_params, **fields}
         options = Options.model_validate(fields) if fields else _DEFAULT_OPTIONS
@@ -59,21 +41,7 @@ async def read_upload(request: Request, limits: Limits, batch: bool) -> Upload:
 
     if len(images) > 1 and not batch:
         raise BadRequestError("/classify takes one image; send several to /classify/batch")
-    check_image_count(len(images), limits)
-    return Upload(images, options.model, options.thresholds, started, options.top_k)
-
-
-def decode_base64(text: str) -> bytes:
-    """Takes line breaks and a `data:` prefix, as tools and browsers write them."""
-    if text.startswith(("http://", "https://")):
-        raise ImageError("the server never fetches a URL; send the image itself, in base64")
-    if text.startswith("data:"):
-        text = text.partition(",")[2]
-    try:
-        encoded = text.encode("ascii").translate(None, delete=b" \t\r\n")
-        return binascii.a2b_base64(encoded, strict_mode=True)
-    except ValueError as error:
-        raise ImageError(f"the image is not valid base64: {error}") from error
+    return images, options
 
 
 class _WholeFormParser(MultiPartParser):
@@ -85,10 +53,11 @@ class _WholeFormParser(MultiPartParser):
         self.ended = True
 
 
-async def _read_form(request: Request, limits: Limits) -> tuple[list[Image], dict[str, Any]]:
+async def _read_form(exchange: Exchange) -> tuple[list[Image], dict[str, Any]]:
+    limits = exchange.limits
     parser = _WholeFormParser(
-        request.headers,
-        Body(request, limits).chunks(),
+        exchange.request.headers,
+        exchange.chunks(),
         max_files=limits.max_images,
         max_fields=_MAX_OTHER_VALUES,
     )
@@ -114,12 +83,13 @@ async def _read_form(request: Request, limits: Limits) -> tuple[list[Image], dic
 
 
 async def _read_json(
-    request: Request, limits: Limits, schema: type[ImageBody | BatchBody]
+    exchange: Exchange, schema: type[ImageBody | BatchBody]
 ) -> tuple[list[Image], dict[str, Any]]:
+    limits = exchange.limits
     # An image counts as a string, a comma, and the comma of a `data:` prefix.
     max_values = 3 * limits.max_images + _MAX_OTHER_VALUES
     advice = f"a request takes at most {limits.max_images} images"
-    body = await parse_json(await Body(request, limits).read(), schema, limits, max_values, advice)
+    body = await parse_json(await exchange.body(), schema, limits, max_values, advice)
     given = body.model_fields_set.intersection(Options.model_fields)
     fields = {name: value for name in given if (value := getattr(body, name)) is not None}
     return [body.image] if isinstance(body, ImageBody) else [*body.images], fields

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 
 from dfbnet.engines.validation import Frozen
-from dfbnet.server.http.errors import BadRequestError
-from dfbnet.server.http.uploads import Image
+from dfbnet.server.core.errors import BadRequestError
+from dfbnet.server.core.inputs import Image
 
 DATATYPES = {"float32": "FP32", "int32": "INT32", "bool": "BOOL", "object": "BYTES"}
 _LENGTH = struct.Struct("<I")

@@ -1,4 +1,4 @@
-"""Prometheus metrics, read from the service when they are scraped."""
+"""Prometheus metrics, read from the engine when they are scraped."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
@@ -34,21 +34,23 @@ _AUDIT_GAUGES = {
 
 
 class EngineMetrics(Collector):
-    def __init__(self, service: Engine) -> None:
-        self._service = service
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
 
     def collect(self) -> Iterator[Metric]:
-        tally, queue = self._service.tally, self._service.admission
-        saved = {key: 1 - tally.work[key] / main for key, main in tally.main_work.items() if main}
-        yield _counter("requests", "Requests answered.", ["route", "status"], tally.requests)
-        yield _counter("answers", "Images answered.", ["model", "exit"], tally.answers)
-        yield _counter("reloads", "Reloads of the bundles.", ["result"], tally.reloads)
-        yield _counter("multiply_adds", "The work of the answers.", ["model"], tally.work)
+        counters, queue = self._engine.counters, self._engine.admission
+        saved = {
+            key: 1 - counters.work[key] / main for key, main in counters.main_work.items() if main
+        }
+        yield _counter("requests", "Requests answered.", ["route", "status"], counters.requests)
+        yield _counter("answers", "Images answered.", ["model", "exit"], counters.answers)
+        yield _counter("reloads", "Reloads of the bundles.", ["result"], counters.reloads)
+        yield _counter("multiply_adds", "The work of the answers.", ["model"], counters.work)
         yield _counter(
             "main_stream_multiply_adds",
             "What the main stream would take.",
             ["model"],
-            tally.main_work,
+            counters.main_work,
         )
         yield _gauge("compute_saved_ratio", "The share of that which was saved.", ["model"], saved)
         yield _gauge("queue_images", "Images accepted, not yet answered.", [], {(): queue.images})
@@ -65,7 +67,7 @@ class EngineMetrics(Collector):
             labels=["model", "stage"],
         )
         bounds = [*(str(float(bound)) for bound in SECONDS), "+Inf"]
-        for labels, durations in self._service.tally.stages.items():
+        for labels, durations in self._engine.counters.stages.items():
             buckets = zip(bounds, accumulate(durations.counts), strict=True)
             family.add_metric(labels, list(buckets), durations.total)
         return family
@@ -74,7 +76,7 @@ class EngineMetrics(Collector):
         family = HistogramMetricFamily(
             "dfbnet_batch_size", "Images in one launch.", labels=["model", "segment"]
         )
-        for model, worker in self._service.fleet.workers.items():
+        for model, worker in self._engine.registry.workers.items():
             for segment, live in enumerate(worker.model.chain.workspace.launches_by_size, start=1):
                 counts = list(live)
                 bounds = [bound for bound in _BATCH_BOUNDS if bound < len(counts)]
@@ -85,7 +87,7 @@ class EngineMetrics(Collector):
 
     def _audits(self) -> Iterator[Metric]:
         audits = {}
-        for model, auditor in self._service.fleet.auditors.items():
+        for model, auditor in self._engine.registry.auditors.items():
             info = auditor.info()
             low, high = info.interval
             audits[model,] = dict(info, disagreement_low=low, disagreement_high=high)

@@ -1,26 +1,22 @@
-"""The Open Inference Protocol (KServe v2), with Triton's extensions that its clients use."""
+"""The protocol over HTTP, with Triton's extensions that its clients use."""
 
 import asyncio
 import json
 import zlib
 from importlib.metadata import version
-from time import perf_counter
 from typing import Any
 
-import numpy as np
 from fastapi import APIRouter, Request, Response
-from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from dfbnet.engines.bundle.manifest import Manifest
-from dfbnet.engines.errors import DfbnetError
-from dfbnet.engines.prediction import Prediction
 from dfbnet.engines.validation import first_problem
-from dfbnet.server.core.engine import Answers, service_of
-from dfbnet.server.http.body import Body, check_body_size, check_image_count, parse_json
-from dfbnet.server.http.errors import BadRequestError, UnknownModelError
+from dfbnet.server.core.engine import Answers
+from dfbnet.server.core.errors import BadRequestError, UnknownModelError
+from dfbnet.server.core.inputs import check_image_count
+from dfbnet.server.http.exchange import Exchange, engine_of, timing_headers
+from dfbnet.server.http.json_body import parse_json
 from dfbnet.server.http.openapi import inlined_schema
-from dfbnet.server.http.uploads import Upload
 from dfbnet.server.kserve.messages import (
     InferRequest,
     Output,
@@ -28,6 +24,7 @@ from dfbnet.server.kserve.messages import (
     read_images,
     write_tensor,
 )
+from dfbnet.server.kserve.signature import all_or_first_error, output_values, signature
 from dfbnet.server.settings import MIB, Limits
 
 _JSON_LENGTH = "Inference-Header-Content-Length"
@@ -51,7 +48,7 @@ async def server_metadata() -> dict[str, Any]:
 @router.get("/health/live")
 @router.get("/health/ready")
 async def server_health(request: Request) -> dict[str, bool]:
-    service_of(request).fleet.check_health()
+    engine_of(request).registry.check_health()
     return {"live": True, "ready": True}
 
 
@@ -59,7 +56,7 @@ async def server_health(request: Request) -> dict[str, bool]:
 @router.get("/models/{name}/versions/{version}/ready", include_in_schema=False)
 async def model_ready(request: Request, name: str) -> dict[str, Any]:
     manifest = _manifest(request, name)
-    service_of(request).fleet.check_health()
+    engine_of(request).registry.check_health()
     return {"name": manifest.name, "ready": True}
 
 
@@ -68,7 +65,7 @@ async def model_ready(request: Request, name: str) -> dict[str, Any]:
 async def model_metadata(request: Request, name: str) -> dict[str, Any]:
     tensors = {
         side: [{"name": name, "datatype": kind, "shape": shape} for name, kind, shape in rows]
-        for side, rows in _tensors(_manifest(request, name)).items()
+        for side, rows in signature(_manifest(request, name)).items()
     }
     return {"name": name, "versions": ["1"], "platform": "dfbnet", **tensors}
 
@@ -79,7 +76,7 @@ async def model_config(request: Request, name: str) -> dict[str, Any]:
     def described(name: str, kind: str, shape: list[int]) -> dict[str, Any]:
         return {"name": name, "data_type": f"TYPE_{kind.replace('BYTES', 'STRING')}", "dims": shape}
 
-    tensors = _tensors(_manifest(request, name))
+    tensors = signature(_manifest(request, name))
     return {
         "name": name,
         "platform": "dfbnet",
@@ -95,48 +92,34 @@ async def model_config(request: Request, name: str) -> dict[str, Any]:
 @router.post("/models/{name}/versions/{version}/infer", include_in_schema=False)
 async def infer(request: Request, name: str) -> Response:
     """One input: `image`, of encoded files, or `pixels`, already at the model's size."""
-    started, service = perf_counter(), service_of(request)
-    shape = _manifest(request, name).preprocessing.shape
-    message, binary = await _read_message(request, service.settings)
-    (tensor,) = message.inputs
-    check_image_count(tensor.shape[0], service.settings)
-    if tensor.data:
-        images = await asyncio.to_thread(read_images, tensor, binary, shape)
-    else:
-        images = read_images(tensor, binary, shape)
-    upload = Upload(images, name, message.parameters.thresholds, started)
-    outcome = await service.classify(request, upload)
-    if len(images) > 1:
-        return await asyncio.to_thread(_reply, message, outcome)
-    return _reply(message, outcome)
+    with Exchange(request) as exchange:
+        shape = _manifest(request, name).preprocessing.shape
+        message, binary = await _read_message(exchange)
+        (tensor,) = message.inputs
+        # Before the work of unpacking them.
+        check_image_count(tensor.shape[0], exchange.limits)
+        if tensor.data:
+            images = await asyncio.to_thread(read_images, tensor, binary, shape)
+        else:
+            images = read_images(tensor, binary, shape)
+        answers = await exchange.classify(images, name, message.parameters.thresholds)
+        if len(images) > 1:
+            return await asyncio.to_thread(_reply, message, answers)
+        return _reply(message, answers)
 
 
 def _manifest(request: Request, name: str) -> Manifest:
     if request.path_params.get("version", "1") != "1":
         raise UnknownModelError("every model has only the version 1")
-    return service_of(request).fleet.worker(name).model.bundle.manifest
+    return engine_of(request).registry.worker(name).model.bundle.manifest
 
 
-def _tensors(manifest: Manifest) -> dict[str, list[tuple[str, str, list[int]]]]:
-    return {
-        "inputs": [
-            ("image", "BYTES", [-1]),
-            ("pixels", "UINT8", [-1, *manifest.preprocessing.shape]),
-        ],
-        "outputs": [
-            ("scores", "FP32", [-1, len(manifest.labels)]),
-            ("label", "BYTES", [-1]),
-            ("exit", "INT32", [-1]),
-            ("fused", "BOOL", [-1]),
-        ],
-    }
-
-
-async def _read_message(request: Request, limits: Limits) -> tuple[InferRequest, bytes]:
-    body = await Body(request, limits).read()
+async def _read_message(exchange: Exchange) -> tuple[InferRequest, bytes]:
+    request, limits = exchange.request, exchange.limits
+    body = await exchange.body()
     if request.headers.get("content-encoding") in ("gzip", "deflate"):
         body = await asyncio.to_thread(_inflate, body, limits)
-        request.scope["dfbnet.place"].grow(bytes_=len(body))
+        exchange.hold(len(body))
     length = request.headers.get(_JSON_LENGTH, str(len(body)))
     if not (
         length.isascii() and length.isdigit() and len(length) < 16 and int(length) <= len(body)
@@ -151,49 +134,29 @@ async def _read_message(request: Request, limits: Limits) -> tuple[InferRequest,
 
 
 def _inflate(body: bytes, limits: Limits) -> bytes:
+    """It stops one byte past the limit."""
     limit = int(limits.max_body_mib * MIB)
     try:
         # These window bits take either header.
-        inflated = zlib.decompressobj(32 + zlib.MAX_WBITS).decompress(body, limit + 1)
+        return zlib.decompressobj(32 + zlib.MAX_WBITS).decompress(body, limit + 1)
     except zlib.error as error:
         raise BadRequestError(f"the body cannot be decompressed: {error}") from error
-    check_body_size(len(inflated), limits)
-    return inflated
 
 
-def _reply(message: InferRequest, outcome: Answers) -> Response:
-    answers = []
-    for index, result in enumerate(outcome.results):
-        # A tensor has no place for one row's error.
-        if isinstance(result, DfbnetError):
-            raise type(result)(f"image {index}: {result}")
-        answers.append(result)
-    manifest = outcome.model.bundle.manifest
+def _reply(message: InferRequest, answers: Answers) -> Response:
+    predictions, manifest = all_or_first_error(answers.results), answers.model.bundle.manifest
     heads, contents = [], []
     for output in message.outputs or _OUTPUTS:
         binary = output.parameters.binary_data
         binary = message.parameters.binary_data_output if binary is None else binary
-        head, content = write_tensor(output.name, _values(output, answers, manifest), binary)
+        head, content = write_tensor(
+            output.name, output_values(output, predictions, manifest), binary
+        )
         heads.append(head)
         contents.append(content)
     reply = {"model_name": manifest.name, "model_version": "1", "outputs": heads}
     text = json.dumps(reply if message.id is None else {**reply, "id": message.id}).encode()
-    headers, media_type = outcome.headers, "application/json"
+    headers, media_type = timing_headers(answers), "application/json"
     if any("parameters" in head for head in heads):
         headers[_JSON_LENGTH], media_type = str(len(text)), "application/octet-stream"
-    return Response(b"".join([text, *contents]), 200, headers, media_type, outcome.after_reply)
-
-
-def _values(output: Output, answers: list[Prediction], manifest: Manifest) -> NDArray[Any]:
-    count = output.parameters.classification
-    if output.name != "scores":
-        if count:
-            raise BadRequestError("only the output 'scores' takes a class count")
-        dtype = {"label": object, "exit": np.int32, "fused": np.bool_}[output.name]
-        return np.array([getattr(answer, output.name) for answer in answers], dtype)
-    classes = len(manifest.labels)
-    if not count:
-        return np.array([item.probabilities for item in answers], np.float32).reshape(-1, classes)
-    ranked = (entry for answer in answers for entry in answer.to_dict(count)["top"])
-    texts = ["{probability:f}:{class_id}:{label}".format(**entry) for entry in ranked]
-    return np.array(texts, object).reshape(-1, min(count, classes))
+    return Response(b"".join([text, *contents]), 200, headers, media_type)
