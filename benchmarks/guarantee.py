@@ -14,7 +14,8 @@ import numpy as np
 import typer
 
 from dfbnet.engines import DfbnetError
-from dfbnet.engines.calibration.certify import Goal, certify, losses
+from dfbnet.engines.calibration.certify import Goal, certify
+from dfbnet.engines.calibration.trials import ThresholdTrial
 from dfbnet.engines.evaluation.costs import Costs, measure_costs
 from dfbnet.engines.evaluation.exit_answers import Classes, ExitAnswers
 from dfbnet.engines.evaluation.scored_images import score_images
@@ -41,10 +42,10 @@ def run_trials(
     for seed in track(range(draws), str(goal)):
         drawn = np.random.default_rng(seed).integers(len(record), size=size)
         if proof := certify(record.select(drawn), truth[drawn], costs, goal):
-            taken, answers = record.replay(proof.thresholds)
-            risk = losses(record, answers, truth if goal.risk == "accuracy_loss" else None).mean()
-            trials.broken += bool(risk > goal.bound)
-            trials.speedups.append(costs.speedup(taken))
+            labels = truth if goal.risk == "accuracy_loss" else None
+            on_all = ThresholdTrial.run(proof.thresholds, record, labels)
+            trials.broken += bool(on_all.losses.mean() > goal.bound)
+            trials.speedups.append(costs.speedup(on_all.outcomes))
     return trials
 
 

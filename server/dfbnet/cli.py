@@ -9,8 +9,8 @@ from dfbnet.engines.cli.calibrate import calibrate
 from dfbnet.engines.cli.classify import classify
 from dfbnet.engines.cli.evaluate import evaluate
 from dfbnet.engines.terminal import run_program
+from dfbnet.export import commands as export_commands
 from dfbnet.export import default_bundle
-from dfbnet.export.commands import export_engines
 from dfbnet.export.doctor.commands import doctor
 from dfbnet.models.attach.commands import attach
 from dfbnet.models.training.commands import train
@@ -32,6 +32,4 @@ def main() -> None:
 
 def export_main() -> None:
     """`export-engines`"""
-    program = Typer(add_completion=False, pretty_exceptions_enable=False)
-    program.command()(export_engines)
-    run_program(program)
+    export_commands.main()

@@ -28,7 +28,7 @@ def model(request, bundle_in):
     if place == "gpu" and gpu_obstacle():
         pytest.skip("needs a GPU")
     if place == "gpu" and (reason := library_obstacle(backend, find_card(open_driver(), 0))):
-        pytest.skip(reason)
+        pytest.skip(f"cannot use the GPU: {reason}")
     if place in DRIVER_LIBRARIES:
         request.getfixturevalue("stand_in")(place)
     model = Model.load(bundle_in[precision], backend=backend, device="cpu" if place == "cpu" else 0)

@@ -13,8 +13,9 @@ from dfbnet.engines.calibration.bounds import (
     fewest_tested,
     is_proved,
 )
-from dfbnet.engines.calibration.certify import Goal, certify, reach_speedup
+from dfbnet.engines.calibration.certify import Goal, certify
 from dfbnet.engines.calibration.search import candidates, with_best_fusion
+from dfbnet.engines.calibration.uncertified import reach_speedup
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from guarantee import run_trials, simulated_model

@@ -17,8 +17,9 @@ from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.export import export_network
 from dfbnet.models.attach.forks import cut_points
 from dfbnet.models.checkpoint import Checkpoint
+from dfbnet.models.tracing import operators
 from dfbnet.models.tracing.capture import capture
-from dfbnet.models.tracing.interpreter import find_operator
+from dfbnet.models.tracing.operators import find_operator
 from helpers import ROOT, build_plans, with_real_statistics
 
 SMALL_RESNET = {"layers": (1, 1, 1, 1), "channels": (16, 16, 32, 32)}
@@ -64,14 +65,14 @@ def test_the_example_in_the_docs(tmp_path, monkeypatch):
     normalise = torchvision.transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     images = normalise(torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255)
     paths = {(0, 0): nn.Sequential(first, early), None: nn.Sequential(first, second, last)}
+    # The example leaves the precision to the machine.
+    allowed = {"fp32": 1e-5, "fp16": 2e-3}[Bundle.open("bundle").manifest.precision]
     for backend in ("onnxruntime", "torch"):
         with Classifier.load("bundle", backend=backend) as classifier:
             for thresholds, path in paths.items():
                 scores = [a.probabilities for a in classifier.classify(pixels, thresholds)]
                 expected = path.eval()(images).softmax(dim=1).detach()
-                np.testing.assert_allclose(
-                    scores, expected, atol=1e-4 if backend == "torch" else 2e-2
-                )
+                np.testing.assert_allclose(scores, expected, atol=allowed)
     build_plans(Bundle.open("bundle"), tmp_path)
 
 
@@ -103,11 +104,34 @@ def test_a_head_that_works_in_place_does_not_spoil_the_trunk(tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    ["aten.save.default", "aten._print.default", "aten.add_.Tensor", "attrgetter", "aten.x.y"],
+    [
+        "aten.save.default",
+        "aten._print.default",
+        "aten.add_.Tensor",
+        "attrgetter",
+        "aten.x.y",
+        "aten._reshape_alias.default",
+        "aten._unsafe_index.Tensor",
+        "aten.add.out",
+        "aten.add.str",
+        "aten.set.source_Storage_storage_offset",
+    ],
 )
 def test_a_checkpoint_can_only_compute(name):
     with pytest.raises(DfbnetError, match="cannot hold"):
         find_operator(name)
+
+
+def test_every_listed_operator_exists():
+    assert [name for name in operators._ATEN if not hasattr(torch.ops.aten, name)] == []
+
+
+def test_a_checkpoint_cannot_read_what_is_not_its_own():
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        find_operator("aten.as_strided.default")(torch.zeros(4), [4096], [1])
+    for _ in range(10):
+        torch.ones(4096)
+        assert not find_operator("aten.empty.memory_format")([4096]).any()
 
 
 class RmsNorm(nn.Module):

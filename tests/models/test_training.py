@@ -6,6 +6,7 @@ import torch
 from PIL import Image
 
 from dfbnet.engines import DfbnetError
+from dfbnet.engines.calibration.uncertified import laxest_shared
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.models.checkpoint import Checkpoint
 from dfbnet.models.dataset import load_dataset
@@ -15,7 +16,7 @@ from dfbnet.models.training.augment import augment
 from dfbnet.models.training.presets.catalogue import PRESETS
 from dfbnet.models.training.presets.recipe import Augmentation, Phase
 from dfbnet.models.training.resume import ResumeFile
-from dfbnet.models.training.temperatures import choose_thresholds, fit_temperatures
+from dfbnet.models.training.temperatures import fit_temperatures
 from dfbnet.models.training.trainer import Hardware
 from helpers import PREPROCESSING, TINY, reference_scores, run
 
@@ -227,9 +228,9 @@ def test_default_thresholds_stop_where_a_branch_starts_to_err():
     branch = np.linspace(0.5, 1, 4000, dtype=np.float32)
     truth = np.zeros(4000, np.intp)
     record = ExitAnswers(np.stack([branch, branch]), np.stack([branch < 0.9, truth, truth]))
-    assert choose_thresholds(record, truth, max_loss=0.003) == (0.9, 0.0)
+    assert laxest_shared(record, truth, max_loss=0.003) == (0.9, 0.0)
     few = ExitAnswers(record.confidences[:, -50:], record.classes[:, -50:])
-    assert choose_thresholds(few, truth[-50:], max_loss=0.003) == (1.0, 0.0)
+    assert laxest_shared(few, truth[-50:], max_loss=0.003) == (1.0, 0.0)
 
 
 def test_early_exits_may_spend_what_fusion_gains():
@@ -238,7 +239,7 @@ def test_early_exits_may_spend_what_fusion_gains():
     confidences = np.stack([branch, np.where(unsure, 0.7, 0.99)])
     # Only fusion mends the main stream's errors: a fifth of the images, or 0.1 of the range.
     helped = ExitAnswers(confidences, np.stack([branch < 0.9, unsure, truth]))
-    assert choose_thresholds(helped, truth, max_loss=0.003) == (0.81, 0.75)
+    assert laxest_shared(helped, truth, max_loss=0.003) == (0.81, 0.75)
 
 
 def test_the_command(data, tmp_path):

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import logging
 from unittest.mock import patch
 
 import typer
@@ -17,7 +18,8 @@ def flags():
     programs = []
     with (
         patch.object(typer.Typer, "__call__", lambda program, **_: programs.append(program)),
-        patch.object(cli, "run_program", lambda start: start()),
+        # A program gives this logger a handler and a level of its own.
+        patch.multiple(logging.getLogger("dfbnet"), handlers=[], level=logging.NOTSET),
     ):
         cli.main()
         cli.export_main()

@@ -47,7 +47,7 @@ def _export(folder: Path, precision: Precision) -> None:
     # Whatever is there is a damaged copy of our own, so it need not be recognisable.
     (folder / MANIFEST).unlink(missing_ok=True)
     # In a process of its own, or a server would carry PyTorch for the rest of its life.
-    command = [sys.executable, "-P", "-c", "from dfbnet.cli import export_main; export_main()"]
+    command = [sys.executable, "-P", "-m", "dfbnet.export"]
     # Engines are left to the back end that the caller is about to choose.
     command += ["--out", str(folder), "--precision", precision, "--device", "cpu"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)

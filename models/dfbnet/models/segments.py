@@ -1,13 +1,12 @@
 """A network cut up for inference. Export and the `torch` back end run these same modules."""
 
 import copy
-from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import fuse_conv_bn_eval
 
 from dfbnet.engines.bundle.manifest import Precision
+from dfbnet.models.folding import fold_in_modules
 from dfbnet.models.networks.network import BranchyNetwork
 
 _DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "fp16": torch.float16}
@@ -43,7 +42,7 @@ def cut(
 ) -> tuple[list[Segment], Segment]:
     """The segments and the main stream, which share one copy of the network."""
     network = copy.deepcopy(network)
-    _fold_batch_norms(network.eval())
+    fold_in_modules(network.eval())
     network.requires_grad_(False)
     *branches, last = network.heads
     if (precision, branch_precision) == ("fp16", "fp32"):
@@ -57,11 +56,3 @@ def cut(
         for trunk, head in zip(trunks, (*branches, last), strict=True)
     ]
     return segments, Segment(nn.Sequential(*trunks), last, forks=False).eval()
-
-
-def _fold_batch_norms(network: nn.Module) -> None:
-    """In fp32, before any rounding: a variance can overflow fp16 where the product does not."""
-    for layers in [module for module in network.modules() if type(module) is nn.Sequential]:
-        for index, (conv, norm) in enumerate(list(pairwise(layers))):
-            if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
-                layers[index], layers[index + 1] = fuse_conv_bn_eval(conv, norm), nn.Identity()

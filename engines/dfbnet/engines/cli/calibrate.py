@@ -47,7 +47,7 @@ def calibrate(
     threads: options.ThreadsOption = None,
 ) -> None:
     """Find the fastest thresholds that provably keep a bound, and store them in the bundle."""
-    from dfbnet.engines.calibration.certify import reach_speedup
+    from dfbnet.engines.calibration.uncertified import reach_speedup
 
     goal = _goal(max_disagreement, max_accuracy_loss, speedup, confidence)
     model = Model.load(

@@ -11,7 +11,7 @@ import numpy as np
 
 from dfbnet.engines.errors import BackendError, DfbnetError, ScoreError
 from dfbnet.engines.images.pixels import Pixels
-from dfbnet.engines.runtime.decision import Scores, fuse, passes
+from dfbnet.engines.runtime.decision import Scores, decide
 from dfbnet.engines.runtime.scheduler import MAX_WAIT, Scheduler, SegmentBatch
 from dfbnet.engines.runtime.thresholds import Thresholds
 from dfbnet.engines.runtime.workspace import Workspace
@@ -136,18 +136,16 @@ class Chain:
         for position, row in enumerate(rows):
             row.scores.append(scores[position])
             top = scores.item(position, best[position])
-            if passes(top, row.thresholds[segment]):
-                row.finish(row.scores[-1])
-            elif not isfinite(top):
+            if not isfinite(top):
                 row.finish(
                     ScoreError(
                         f"the scores at exit {segment + 1} are not finite; "
                         "if the bundle is fp16, export it with --precision fp32"
                     )
                 )
-            elif segment + 1 == self.workspace.segments:
-                row.fused = True
-                row.finish(fuse(row.scores))
+            elif decision := decide(row.scores, top, row.thresholds):
+                answer, row.fused = decision
+                row.finish(answer)
             elif not row.dropped():
                 survivors.append(position)
         return survivors

@@ -33,8 +33,19 @@ def fuse(scores_by_exit: Sequence[Scores] | Scores) -> Scores:
     return total / np.float32(len(scores_by_exit))
 
 
+def decide(
+    scores_so_far: Sequence[Scores], top: float, thresholds: Sequence[float]
+) -> tuple[Scores, bool] | None:
+    """For one image, after an exit: its answer and whether that is fused, or None if it goes on."""
+    if passes(top, thresholds[len(scores_so_far) - 1]):
+        return scores_so_far[-1], False
+    if len(scores_so_far) == len(thresholds):
+        return fuse(scores_so_far), True
+    return None
+
+
 def outcomes(confidences: Confidences, thresholds: Sequence[float]) -> NDArray[np.intp]:
-    """For stored (exits, images) confidences: each image's exit from 0, or `exits` for fusion."""
+    """`decide` for stored (exits, images) confidences: each exit from 0, or `exits` for fusion."""
     exits, images = confidences.shape
     taken = np.full(images, exits, np.intp)
     for index in reversed(range(exits)):

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dfbnet.engines.calibration.search import candidates
+from dfbnet.engines.calibration.uncertified import fastest_within
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
-from dfbnet.engines.runtime.thresholds import Thresholds, leaving_at
+from dfbnet.engines.runtime.thresholds import Thresholds
 from dfbnet.models.attach.candidate import BranchCandidate
 
 # Plans are compared over several, since any one rests on a handful of changed answers.
@@ -40,18 +40,7 @@ class Plan:
         to_the_end = 1 + branches[-1]
         early = branches + [item.trunk_cost for item in options]
         costs = Costs(np.array([*early, to_the_end, to_the_end]), main_ms=1)
-
-        tried = []
-        for thresholds in (leaving_at(len(options), record.exits), *candidates(record, costs)):
-            taken, answers = record.replay(thresholds)
-            tried.append(
-                (thresholds, costs.speedup(taken), np.mean(answers != record.main_answers))
-            )
-        fastest = {
-            limit: max((row for row in tried if row[2] <= limit), key=lambda row: row[1])[:2]
-            for limit in DISAGREEMENTS
-        }
-        return cls(tuple(options), record, costs, fastest)
+        return cls(tuple(options), record, costs, fastest_within(record, costs, DISAGREEMENTS))
 
     @property
     def speedup(self) -> float:

@@ -14,8 +14,10 @@ from dfbnet.models.dataset import Images
 from dfbnet.models.networks.architecture import Architecture, Group
 from dfbnet.models.networks.builder import build_head
 from dfbnet.models.networks.layers import activation, convolution, halving
+from dfbnet.models.training.descent import descend
 from dfbnet.models.training.objective import distillation_loss
 from dfbnet.models.training.optimisers import muon_and_adam
+from dfbnet.models.training.presets.recipe import Phase
 
 _WIDEST_FIRST = (64, 32, 16)
 # As a share of the main stream's time.
@@ -40,21 +42,19 @@ def grown_options(
             logits.append(branch(features))
         return logits
 
+    def loss_on(batch: Tensor, rows: Tensor) -> Tensor:
+        wanted = targets[rows].to(teacher.device)
+        losses = [distillation_loss(logits, wanted) for logits in forward(_moved(batch))]
+        return torch.stack(losses).sum()
+
     trained = nn.ModuleList(branches).train()
-    optimisers = muon_and_adam(trained, _LEARNING_RATE)
+    phase = Phase(trains="branches", epochs=epochs, learning_rate=_LEARNING_RATE)
+    optimisers = muon_and_adam(trained, phase.learning_rate)
     learnt = len(images) - len(images) // _HELD_OUT
     for epoch in range(epochs):
         batches = torch.randperm(learnt).tensor_split(math.ceil(learnt / (2 * BATCH_SIZE)))
         inputs = teacher.inputs(images, batches, f"Epoch {epoch + 1}/{epochs}")
-        for step, (batch, rows) in enumerate(zip(inputs, batches, strict=True)):
-            wanted = targets[rows].to(teacher.device)
-            losses = [distillation_loss(logits, wanted) for logits in forward(_moved(batch))]
-            torch.stack(losses).sum().backward()
-            for optimiser in optimisers:
-                remaining = 1 - (epoch + step / len(batches)) / epochs
-                optimiser.param_groups[0]["lr"] = optimiser.defaults["lr"] * remaining
-                optimiser.step()
-                optimiser.zero_grad()
+        descend(map(loss_on, inputs, batches), len(batches), optimisers, phase, epoch)
 
     trained.eval()
     held_out = images.select(torch.arange(learnt, len(images)))

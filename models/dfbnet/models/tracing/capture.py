@@ -9,7 +9,7 @@ from pydantic import JsonValue
 from torch import Tensor, fx, nn
 
 from dfbnet.engines.errors import DfbnetError, first_line
-from dfbnet.models.tracing.folding import fold_batch_norms
+from dfbnet.models.folding import fold_in_graph
 from dfbnet.models.tracing.interpreter import Interpreter
 from dfbnet.models.tracing.mixed_precision import keep_upcasts
 from dfbnet.models.tracing.program import BATCH, OperatorCall, Program
@@ -69,7 +69,7 @@ def _translate(exported: torch.export.ExportedProgram) -> Interpreter:
     }
     nodes = {node.name: node for node in graph.nodes}
     source, output = nodes[signature.user_inputs[0]], nodes[signature.user_outputs[0]]
-    fold_batch_norms(graph, weights)
+    fold_in_graph(graph, weights)
 
     needed, steps = {output}, []
     for node in reversed(graph.nodes):

@@ -1,7 +1,6 @@
 """Runs a stored `Program`."""
 
-import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
@@ -10,10 +9,8 @@ from torch import Tensor, nn
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.models.tracing.mixed_precision import in_one_precision
+from dfbnet.models.tracing.operators import find_operator
 from dfbnet.models.tracing.program import BATCH, Program
-
-# For picking among an operator's results, and for arithmetic on the batch size.
-_PYTHON_OPERATORS = ("getitem", "add", "sub", "mul", "floordiv")
 
 
 class Interpreter(nn.Module):
@@ -47,22 +44,6 @@ class Interpreter(nn.Module):
                 del values[name]
         output: Tensor = values[program.output]
         return output.to(source.dtype)
-
-
-def find_operator(name: str) -> Callable[..., Any]:
-    """Only those that compute. A checkpoint must not be able to read or write a file."""
-    if name in _PYTHON_OPERATORS:
-        return getattr(operator, name)  # type: ignore[no-any-return]
-    packet, _, overload = name.removeprefix("aten.").partition(".")
-    found: Any = getattr(getattr(torch.ops.aten, packet, None), overload, None)
-    if torch.Tag.pt2_compliant_tag in getattr(found, "tags", ()):
-        schema = found._schema
-        takes_text_only = all(str(item.type) != "Tensor" for item in schema.arguments) and any(
-            str(item.type) == "str" for item in schema.arguments
-        )
-        if not schema.is_mutable and (packet == "einsum" or not takes_text_only):
-            return found  # type: ignore[no-any-return]
-    raise DfbnetError(f"a checkpoint cannot hold the operator {name}")
 
 
 def _decode(argument: JsonValue, values: dict[str, Any], source: Tensor) -> Any:

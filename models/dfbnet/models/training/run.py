@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from dfbnet.engines.calibration.uncertified import laxest_shared
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.runtime.thresholds import Thresholds, format_thresholds
@@ -14,7 +15,7 @@ from dfbnet.models.dataset import Dataset, load_dataset
 from dfbnet.models.training.distributed import join_team
 from dfbnet.models.training.presets.recipe import Preset
 from dfbnet.models.training.resume import ResumeFile
-from dfbnet.models.training.temperatures import choose_thresholds, fit_temperatures
+from dfbnet.models.training.temperatures import fit_temperatures
 from dfbnet.models.training.trainer import Hardware, Trainer
 
 log = logging.getLogger(__name__)
@@ -86,7 +87,7 @@ def _check_labels(start: Checkpoint, dataset: Dataset) -> None:
 def _default_thresholds(trainer: Trainer, held_out: Dataset, max_loss: float) -> Thresholds:
     logits = fit_temperatures(trainer.network, trainer.held_out_logits(), held_out.classes)
     record, truth = ExitAnswers.from_scores(logits.softmax(dim=2).numpy()), held_out.classes.numpy()
-    thresholds = choose_thresholds(record, truth, max_loss)
+    thresholds = laxest_shared(record, truth, max_loss)
     taken, answers = record.replay(thresholds)
     early = np.mean(taken < record.exits - 1)
     log.info(

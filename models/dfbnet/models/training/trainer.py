@@ -1,4 +1,4 @@
-"""The training loop."""
+"""Takes a network through the phases and epochs of its recipe."""
 
 import logging
 import math
@@ -16,6 +16,7 @@ from dfbnet.engines.terminal import track
 from dfbnet.models.dataset import Dataset
 from dfbnet.models.networks.builder import build_network
 from dfbnet.models.training.augment import augment
+from dfbnet.models.training.descent import descend
 from dfbnet.models.training.distributed import TrainingProcesses
 from dfbnet.models.training.objective import Objective
 from dfbnet.models.training.optimisers import make_optimisers
@@ -137,23 +138,16 @@ class Trainer:
         self._trained_in(phase).train()
         loaded = self._training.images.batches(batches, self._workers)
         title = f"Epoch {epoch + 1}/{self._preset.epochs}"
-        for step, rows in enumerate(track(batches, title) if team.leads else batches):
+
+        def loss_on(rows: Tensor) -> Tensor:
             pixels = next(loaded).to(self._device, non_blocking=True)
             pixels = augment(pixels, flipped[rows], self._preset.augmentation)
             with self._autocast():
-                loss = objective(pixels, self._training.classes[rows].to(self._device))
-            self._descend(loss, optimisers, phase.rate_share(epoch_of_phase + step / self._steps))
-        if not loss.isfinite():
-            raise DfbnetError(f"training diverged in epoch {epoch + 1}: the loss is not finite")
+                loss: Tensor = objective(pixels, self._training.classes[rows].to(self._device))
+            return loss
 
-    def _descend(self, loss: Tensor, optimisers: Sequence[Optimizer], rate_share: float) -> None:
-        self._scaler.scale(loss).backward()
-        for optimiser in optimisers:
-            for group in optimiser.param_groups:
-                group["lr"] = optimiser.defaults["lr"] * rate_share
-            self._scaler.step(optimiser)
-            optimiser.zero_grad()
-        self._scaler.update()
+        losses = map(loss_on, track(batches, title) if team.leads else batches)
+        descend(losses, self._steps, optimisers, phase, epoch_of_phase, self._scaler)
 
     def _report(self, phase: Phase, epoch: int) -> None:
         correct = self.held_out_logits().argmax(dim=2) == self._held_out.classes

@@ -1,0 +1,79 @@
+"""Thresholds that come with no proof: for a speed-up, and the defaults of `attach` and `train`."""
+
+from collections.abc import Iterator, Sequence
+
+from dfbnet.engines.calibration.search import candidates
+from dfbnet.engines.calibration.trials import ThresholdTrial, until_one_fails
+from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.evaluation.costs import Costs
+from dfbnet.engines.evaluation.exit_answers import Classes, ExitAnswers
+from dfbnet.engines.evaluation.paired import mean_and_standard_error
+from dfbnet.engines.runtime.thresholds import Thresholds, leaving_at
+
+_STRICT_TO_LAX = (0.999, 0.998, 0.995, *(percent / 100 for percent in range(99, 49, -1)))
+_FUSION_CHOICES = (0.0, 0.5, 0.75)
+_ONE_SIDED_99 = 2.33
+
+
+def reach_speedup(
+    record: ExitAnswers, truth: Classes | None, costs: Costs, target: float
+) -> Thresholds:
+    """The most accurate thresholds that are this fast on the sample."""
+    tried = list(_loss_and_speedup(record, truth, costs))
+    fast = [(loss, -speedup, item) for item, loss, speedup in tried if speedup >= target]
+    if not fast:
+        raise DfbnetError(
+            f"a speed-up of {target:g} cannot be reached: the most that this model gives here is "
+            f"{max(speedup for *_, speedup in tried):.2f}; the bundle is unchanged"
+        )
+    return min(fast)[-1]
+
+
+def fastest_within(
+    record: ExitAnswers, costs: Costs, disagreements: Sequence[float]
+) -> dict[float, tuple[Thresholds, float]]:
+    """For each share of answers that may change: the fastest thresholds, and their speed-up."""
+    tried = list(_loss_and_speedup(record, None, costs))
+    return {
+        limit: max(
+            ((item, speedup) for item, loss, speedup in tried if loss <= limit),
+            key=lambda pair: pair[1],
+        )
+        for limit in disagreements
+    }
+
+
+def laxest_shared(record: ExitAnswers, truth: Classes, max_loss: float) -> Thresholds:
+    """The laxest early threshold whose loss of accuracy is below `max_loss` with room to spare.
+
+    It needs no timings, so it suits training, which does not know where the model will run. All
+    early exits share it: one number is hard to overfit, and fitted temperatures make it mean the
+    same at each.
+    """
+
+    def worst_loss(trial: ThresholdTrial) -> float:
+        mean, error = mean_and_standard_error(trial.losses)
+        return mean + _ONE_SIDED_99 * error
+
+    early = record.exits - 1
+    # Fusion changes many answers either way, so it must gain by more than chance. It is settled
+    # first, so that the early exits can spend what it gains.
+    closed = (
+        ThresholdTrial.run((1.0,) * early + (last,), record, truth) for last in _FUSION_CHOICES
+    )
+    chosen = min(closed, key=worst_loss).thresholds
+    # With fewer images than this, seeing no loss at all would show nothing (the rule of three).
+    if len(truth) * max_loss >= 3:
+        laxer = [(threshold,) * early + chosen[-1:] for threshold in _STRICT_TO_LAX]
+        for trial in until_one_fails(laxer, record, truth, lambda t: worst_loss(t) <= max_loss):
+            chosen = trial.thresholds
+    return chosen
+
+
+def _loss_and_speedup(
+    record: ExitAnswers, truth: Classes | None, costs: Costs
+) -> Iterator[tuple[Thresholds, float, float]]:
+    closed = leaving_at(record.exits - 1, record.exits)
+    for thresholds in (closed, *candidates(record, costs, truth)):
+        trial = ThresholdTrial.run(thresholds, record, truth)
+        yield thresholds, float(trial.losses.mean()), costs.speedup(trial.outcomes)

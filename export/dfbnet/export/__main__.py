@@ -1,0 +1,5 @@
+"""`python -m dfbnet.export` is `export-engines`."""
+
+from dfbnet.export.commands import main
+
+main()
