@@ -14,6 +14,23 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def forbid_skip_in_ci(report):
+    """CI has all but a GPU, so any other skip would hide tests, such as the stand-in's."""
+    if os.environ.get("CI") and report.skipped and "GPU" not in report.longrepr[-1]:
+        report.outcome, report.longrepr = "failed", f"CI allows no skip: {report.longrepr[-1]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return forbid_skip_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return forbid_skip_in_ci((yield))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

@@ -6,8 +6,12 @@ import subprocess
 import sys
 import tempfile
 import tomllib
+from importlib import metadata
 
-from helpers import ROOT, encode
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from helpers import ROOT, encode, serving
 
 
 def test_ray_serves_on_while_it_replaces_a_killed_replica(bundle, pixels, scores, tmp_path):
@@ -42,7 +46,42 @@ def test_ray_serves_on_while_it_replaces_a_killed_replica(bundle, pixels, scores
     assert list(seen["after"]) == [label]
 
 
-def test_the_images_install_the_versions_that_the_project_asks_for():
+def requirements():
     lines = (ROOT / "docker/requirements.txt").read_text().splitlines()
+    return {line for line in lines if not line.startswith("#")}
+
+
+def test_the_images_install_the_versions_that_the_project_asks_for():
     wanted = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    assert {line for line in lines if not line.startswith("#")} < set(wanted)
+    assert requirements() <= set(wanted)
+
+
+def distributions_needed_by(lines):
+    """With everything that those need in turn, as pip would install them here."""
+    found, pending = set(), list(map(Requirement, lines))
+    while pending:
+        wanted = pending.pop()
+        if (key := (canonicalize_name(wanted.name), *wanted.extras)) not in found:
+            found.add(key)
+            for need in map(Requirement, metadata.requires(wanted.name) or ()):
+                extras = ("", *wanted.extras)
+                if not need.marker or any(need.marker.evaluate({"extra": e}) for e in extras):
+                    pending.append(need)
+    return {name for name, *_ in found}
+
+
+def test_what_the_images_install_is_enough_to_serve(bundle, pixels, tmp_path):
+    owners = metadata.packages_distributions()
+    present = distributions_needed_by([*requirements(), *owners["onnxruntime"]]) | {"dfbnet"}
+    absent = [
+        module
+        for module, names in owners.items()
+        if not present.intersection(map(canonicalize_name, names))
+    ]
+    assert {"torch", "scipy", "onnx"} <= set(absent)
+    # Python finds None here, and so fails to import them.
+    hide = f"import sys; sys.modules.update(dict.fromkeys({absent}))"
+    (tmp_path / "sitecustomize.py").write_text(hide)
+    with serving(bundle, "--device", "cpu", PYTHONPATH=str(tmp_path)) as client:
+        assert client.post("/classify", files={"file": encode(pixels[0])}).status_code == 200
+        assert client.get("/metrics").status_code == 200
