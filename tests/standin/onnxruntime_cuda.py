@@ -8,6 +8,7 @@ import onnxruntime
 from standin.kernels import DTYPES, CpuSession, run_graph, session_for, tensors_of
 
 CUDA = "CUDAExecutionProvider"
+NO_WAIT = "disable_synchronize_execution_providers"
 
 
 def install(gpu, monkeypatch):
@@ -48,7 +49,12 @@ class CudaSession:
         gpu = self._gpu
         gpu.require(self._batch in (None, batch), "a new shape makes cuDNN plan again")
         self._batch = batch
-        gpu.stream(self._stream).enqueue(lambda: run_graph(gpu, self._session, batch, addresses))
+        queue = gpu.stream(self._stream)
+        queue.enqueue(lambda: run_graph(gpu, self._session, batch, addresses))
+        if run_options and run_options.get_run_config_entry(NO_WAIT) == "1":
+            gpu.require(queue.captured is not None, "a run that never waits leaks pinned memory")
+        else:
+            queue.wait()
 
 
 class CudaBinding:

@@ -2,6 +2,7 @@
 
 import weakref
 from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 
 import torch
 
@@ -21,6 +22,13 @@ def install(gpu, monkeypatch):
         current[name] = value
         yield
         current[name] = None
+
+    @contextmanager
+    def use_mem_pool(pool, device):
+        capturing = current["stream"] and gpu.stream(current["stream"]).captured is not None
+        gpu.require(not capturing, "a pool was entered in a capture that PyTorch did not begin")
+        with setting("pool", weakref.ref(pool)):
+            yield
 
     def as_tensor(data, dtype=None, device=None):
         gpu.require(device == torch.device("cuda", 0), "this would copy to another device")
@@ -42,12 +50,12 @@ def install(gpu, monkeypatch):
 
     for name, behaviour in {
         "is_available": lambda: True,
-        "synchronize": lambda device: None,
+        "current_stream": lambda device: SimpleNamespace(synchronize=lambda: None),
         "device": lambda device: nullcontext(),
         "ExternalStream": lambda handle, device: handle,
         "stream": lambda stream: setting("stream", stream),
         "MemPool": Pool,
-        "use_mem_pool": lambda pool, device: setting("pool", weakref.ref(pool)),
+        "use_mem_pool": use_mem_pool,
     }.items():
         monkeypatch.setattr(torch.cuda, name, behaviour)
     monkeypatch.setattr(torch, "as_tensor", as_tensor)

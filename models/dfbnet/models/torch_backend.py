@@ -49,7 +49,7 @@ class TorchBackend:
         }
         if isinstance(device, CudaDevice):
             # The weights went up on PyTorch's stream, which ours does not wait for.
-            torch.cuda.synchronize(self._place)
+            torch.cuda.current_stream(self._place).synchronize()
             self._stream = torch.cuda.ExternalStream(device.stream, self._place)
             with torch.cuda.device(self._place):
                 self._activations = torch.cuda.MemPool()
@@ -69,7 +69,8 @@ class TorchBackend:
     def _on_our_stream(self) -> Iterator[None]:
         # In a private pool, the activations' addresses are never handed to another tensor.
         pool = torch.cuda.use_mem_pool(self._activations, self._place)
-        with _POOLS, torch.cuda.stream(self._stream), pool, _exact_and_steady():
+        # The pool first: PyTorch will not enter one on a stream that someone else is capturing.
+        with _POOLS, pool, torch.cuda.stream(self._stream), _exact_and_steady():
             yield
 
     def _release(self) -> None:

@@ -1,6 +1,6 @@
 """ONNX Runtime, reading and writing the chain's own buffers on either device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -50,11 +50,13 @@ class _OnCuda:
             # TF32 is too coarse for the fp32 tolerance. In fp16, 0 would rule out tensor cores.
             "use_tf32": "1" if bundle.manifest.precision == "fp16" else "0",
         }
-        self._run_options = onnxruntime.RunOptions()
-        # The chain waits for the stream itself, once, after it has queued the download.
-        self._run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        self._recorder = device.recorder
+        # A capture must not wait for the stream. Any other run must: only then does ONNX Runtime
+        # free the pinned memory that the run staged its arguments in.
+        self._no_wait = onnxruntime.RunOptions()
+        self._no_wait.add_run_config_entry("disable_synchronize_execution_providers", "1")
         # The only references to the sessions, whose memory the CUDA graphs point into.
-        self._runs: list[Launch] = []
+        self._runs: list[Callable[[object], None]] = []
         device.resources.callback(self._runs.clear)
 
     def prepare(self, binding: Binding, batch: int) -> Launch:
@@ -73,8 +75,8 @@ class _OnCuda:
             raise BackendError("ONNX Runtime's CUDA provider did not load; it needs CUDA and cuDNN")
         bound = _bind(session, binding, batch, "cuda", self._gpu)
         runs, index = self._runs, len(self._runs)
-        runs.append(partial(session.run_with_iobinding, bound, self._run_options))
-        return lambda: runs[index]()
+        runs.append(partial(session.run_with_iobinding, bound))
+        return lambda: runs[index](self._no_wait if self._recorder.is_capturing else None)
 
 
 def cpu_session(path: Path, threads: int) -> onnxruntime.InferenceSession:

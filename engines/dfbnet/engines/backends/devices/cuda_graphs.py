@@ -2,7 +2,7 @@
 
 import logging
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from dfbnet.engines.backends.devices.bindings_driver import checked, import_bindings
@@ -22,6 +22,7 @@ class GraphRecorder:
         # They can be turned off, to measure what they gain or to rule them out as a fault.
         self._wanted = os.environ.get("DFBNET_CUDA_GRAPHS") != "0"
         self._refused: set[str] = set()
+        self.is_capturing = False
 
     @property
     def recorded_all(self) -> bool:
@@ -37,11 +38,14 @@ class GraphRecorder:
             launch()
         checked(cuda.cuStreamSynchronize(stream))
         try:
-            executable = _capture(cuda, stream, launch)
+            executable = self._capture(cuda, stream, launch)
         except Exception as error:  # The launch has just run, so it is the capture that failed.
             self._refused.add(name)
             reason = first_line(error)
             log.warning("%s runs without a CUDA graph, and so more slowly: %s", name, reason)
+            # The capture's error may still be pending in the library, and fail one more launch.
+            with suppress(Exception):
+                launch()
             return launch
         self._resources.callback(cuda.cuGraphExecDestroy, executable)
 
@@ -50,17 +54,18 @@ class GraphRecorder:
 
         return replay
 
-
-def _capture(cuda: Any, stream: Any, launch: Launch) -> Any:
-    # Relaxed, so that other threads, which may be serving another model, are not disturbed.
-    mode = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    checked(cuda.cuStreamBeginCapture(stream, mode))
-    with ExitStack() as cleanup:
-        try:
-            launch()
-        finally:
-            # A stream left capturing would refuse all later work.
-            status, graph = cuda.cuStreamEndCapture(stream)
-            if not status:
-                cleanup.callback(cuda.cuGraphDestroy, graph)
-        return checked(cuda.cuGraphInstantiate(checked((status, graph)), 0))
+    def _capture(self, cuda: Any, stream: Any, launch: Launch) -> Any:
+        # Relaxed, so that other threads, which may be serving another model, are not disturbed.
+        mode = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        checked(cuda.cuStreamBeginCapture(stream, mode))
+        self.is_capturing = True
+        with ExitStack() as cleanup:
+            try:
+                launch()
+            finally:
+                self.is_capturing = False
+                # A stream left capturing would refuse all later work.
+                status, graph = cuda.cuStreamEndCapture(stream)
+                if not status:
+                    cleanup.callback(cuda.cuGraphDestroy, graph)
+            return checked(cuda.cuGraphInstantiate(checked((status, graph)), 0))

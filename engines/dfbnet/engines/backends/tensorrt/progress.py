@@ -24,7 +24,9 @@ def progress_monitor(trt: Any, name: str) -> Any:
             self._phases.pop(phase, None)
 
         def step_complete(self, phase: str, step: int) -> bool:
-            self._phases[phase] = (step + 1, self._phases[phase][1])
+            # Phases on other threads may share a name, and an exception would cancel the build.
+            if under_way := self._phases.get(phase):
+                self._phases[phase] = (step + 1, under_way[1])
             if (now := monotonic()) - self._reported >= REPORT_SECONDS:
                 self._reported = now
                 phases = list(self._phases.items())
