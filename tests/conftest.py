@@ -76,7 +76,7 @@ def own_bundle(bundle, tmp_path):
 
 @pytest.fixture(scope="session")
 def pixels():
-    return list(synthetic_pixels(60, PREPROCESSING.size, seed=99).numpy())
+    return list(synthetic_pixels(60, PREPROCESSING, seed=99).numpy())
 
 
 @pytest.fixture(scope="session")

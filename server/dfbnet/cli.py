@@ -12,7 +12,7 @@ from dfbnet.engines.terminal import run_program
 from dfbnet.export import commands as export_commands
 from dfbnet.export import default_bundle
 from dfbnet.export.doctor.commands import doctor
-from dfbnet.models.attach.commands import attach
+from dfbnet.export.optimizer.commands import attach, optimize
 from dfbnet.models.training.commands import train
 from dfbnet.server.commands import serve
 
@@ -25,7 +25,7 @@ def main() -> None:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    for command in (serve, classify, evaluate, calibrate, attach, train, doctor):
+    for command in (optimize, serve, classify, evaluate, calibrate, attach, train, doctor):
         program.command()(command)
     run_program(lambda: program(obj=default_bundle))
 

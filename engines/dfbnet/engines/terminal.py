@@ -2,12 +2,15 @@
 
 import logging
 import sys
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from dfbnet.engines.errors import DfbnetError
 
 Item = TypeVar("Item")
+
+_SECONDS_BETWEEN_LINES = 20
 
 
 def track(items: Sequence[Item], description: str) -> Iterable[Item]:
@@ -16,9 +19,19 @@ def track(items: Sequence[Item], description: str) -> Iterable[Item]:
     from rich.console import Console
 
     console = Console(stderr=True)
-    return rich.progress.track(
-        items, description, console=console, transient=True, disable=not console.is_terminal
-    )
+    if not console.is_terminal:
+        return _logged(items, description)
+    return rich.progress.track(items, description, console=console, transient=True)
+
+
+def _logged(items: Sequence[Item], description: str) -> Iterator[Item]:
+    """A line now and then, for a log file."""
+    last = time.monotonic()
+    for done, item in enumerate(items):
+        if time.monotonic() - last >= _SECONDS_BETWEEN_LINES:
+            logging.getLogger("dfbnet").info("%s: %.0f%%", description, 100 * done / len(items))
+            last = time.monotonic()
+        yield item
 
 
 def printable(text: str) -> str:

@@ -1,6 +1,7 @@
 """A checkpoint to a bundle that has been run, and found to match PyTorch."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,7 +25,8 @@ from dfbnet.engines.bundle.manifest import (
 from dfbnet.engines.errors import BackendError, DfbnetError
 from dfbnet.engines.runtime.probes import Probes
 from dfbnet.export.graphs import check_graph, to_onnx
-from dfbnet.export.int8.quantise import MIN_AGREEMENT, Quantised, quantise, sample_images
+from dfbnet.export.int8.quantise import MIN_AGREEMENT, Quantised, quantise
+from dfbnet.export.int8.sample import Int8Sample
 from dfbnet.export.staging import publish, staging_folder, store
 from dfbnet.models.checkpoint import Checkpoint
 from dfbnet.models.networks.network import BranchyNetwork
@@ -49,7 +51,7 @@ def export_bundle(
     out: Path,
     precision: Precision,
     *,
-    data: Path | None = None,
+    data: Path | Sequence[Path] | None = None,
     max_batch: int = 32,
     name: str | None = None,
     backend: str = "auto",
@@ -62,12 +64,16 @@ def export_bundle(
     backend, device = _trial_run(backend, device)
     checkpoint = Checkpoint.load(source)
     card = checkpoint.description
-    sample = None if data is None else sample_images(data, card.preprocessing)
+    sample = (
+        None if data is None else Int8Sample.of(data, card.preprocessing, bool(card.int8_exits))
+    )
+    if card.int8_exits and sample is None:
+        log.warning("Its exits were chosen for int8 branches, and save less in %s", precision)
     # int8 graphs are made from checked ones, in which what is to be quantised is fp32.
     floats = MAIN_STREAM_PRECISION.get(precision, "fp32" if precision == "int8" else precision)
     branches: Precision = "fp32" if precision in QUANTISED else precision
     with staging_folder(out) as folder, torch.no_grad():
-        pixels = synthetic_pixels(PROBE_COUNT, card.preprocessing.size)
+        pixels = synthetic_pixels(PROBE_COUNT, card.preprocessing)
         writer = _GraphWriter(folder, checkpoint.network, pixels, floats, branches, max_batch)
         manifest = Manifest(
             name=name or card.name,
@@ -83,9 +89,12 @@ def export_bundle(
             segments=tuple(map(writer.segment, range(card.exits))),
             main_stream=writer.main_stream(),
         )
+        del writer
         staged, quantised = Bundle(folder, manifest), None
         if sample is not None:
-            quantised = quantise(staged, sample, precision, min_agreement)
+            # Exits that were chosen in int8 have been judged on far more images than these.
+            chosen = () if precision == "int8" else card.int8_exits
+            quantised = quantise(staged, sample, precision, 0 if chosen else min_agreement, chosen)
             staged = Bundle(folder, quantised.manifest)
         for graphs in (staged.manifest.segments, (staged.manifest.main_stream,)):
             open_chain(staged, graphs, backend, device, threads=None)[1].close()

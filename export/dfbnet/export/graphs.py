@@ -7,19 +7,21 @@ from pathlib import Path
 import numpy as np
 import onnx
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dfbnet.engines.backends.ort import cpu_session
 from dfbnet.engines.bundle.manifest import Graph, TensorSpec
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError, first_line
-from dfbnet.models.segments import Segment
+from dfbnet.export.imported import imported_opsets, splice_imported
 from dfbnet.models.tracing.tracer_warnings import quietly
 
 OPSET = 18
 
 
-def to_onnx(segment: Segment, example: Tensor, source: str, outputs: Sequence[str]) -> bytes:
+def to_onnx(segment: nn.Module, example: Tensor, source: str, outputs: Sequence[str]) -> bytes:
+    # ONNX can raise the opset of a graph, but seldom lower it.
+    opset = max([OPSET, *imported_opsets(segment)])
     with quietly(), _explained():
         program = torch.onnx.export(
             segment,
@@ -27,12 +29,13 @@ def to_onnx(segment: Segment, example: Tensor, source: str, outputs: Sequence[st
             input_names=[source],
             output_names=list(outputs),
             dynamic_shapes=({0: torch.export.Dim("batch")},),
-            opset_version=OPSET,
+            opset_version=opset,
             dynamo=True,
             verbose=False,
         )
     assert program is not None
     model = program.model_proto
+    splice_imported(model, opset)
     # These hold stack traces, and so paths, which would make the hash differ by machine.
     for item in (model.graph, *model.graph.node, *model.graph.value_info):
         del item.metadata_props[:]

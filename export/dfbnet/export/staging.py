@@ -74,6 +74,8 @@ def publish(staged: Bundle, out: Path) -> Bundle:
 
 def _keeping_calibration(manifest: Manifest, out: Path) -> Manifest:
     """Exporting the same model again, say with a larger batch, must not undo `calibrate`."""
+    if manifest.certificate:
+        return manifest
     try:
         certificate = read_manifest(out / MANIFEST).certificate
     except (FileNotFoundError, BundleError):

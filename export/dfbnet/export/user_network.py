@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import ValidationError
 
-from dfbnet.engines.bundle.card import Interpolation, ModelCard
+from dfbnet.engines.bundle.card import Channels, Interpolation, ModelCard
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.runtime.thresholds import ThresholdsLike, leaving_at, resolve_thresholds
 from dfbnet.engines.validation import first_problem
@@ -35,6 +35,9 @@ def export_network(
     thresholds: ThresholdsLike = None,
     precision: Literal["fp32", "fp16"] | None = None,
     max_batch: int = 32,
+    squash: bool = False,
+    width: int | None = None,
+    channels: Channels = "rgb",
 ) -> Path:
     """Writes a bundle at `out`, and returns its path. The modules are left as they are.
 
@@ -48,7 +51,8 @@ def export_network(
         raise DfbnetError(
             f"each stage needs one head, but there are {len(stages)} and {len(heads)}"
         )
-    recipe = {"size": size, "resize": resize, "interpolation": interpolation}
+    recipe: dict[str, object] = {"size": size, "resize": resize, "interpolation": interpolation}
+    recipe |= {"squash": squash, "width": width, "channels": channels}
     fields = {
         "name": name,
         "labels": labels,
@@ -74,7 +78,7 @@ def capture_network(
     from dfbnet.models.synthetic import synthetic_pixels
     from dfbnet.models.tracing.capture import capture
 
-    features = Normalise(card.preprocessing)(synthetic_pixels(2, card.preprocessing.size))
+    features = Normalise(card.preprocessing)(synthetic_pixels(2, card.preprocessing))
     trunk, exits = [], []
     for index, (stage, head) in enumerate(zip(stages, heads, strict=True)):
         trunk.append(capture(stage, features.contiguous(), f"stages[{index}]"))

@@ -8,11 +8,11 @@ from typing import Self
 
 import safetensors.torch
 import torch
-from pydantic import Field, model_validator
+from pydantic import Field, PositiveInt, model_validator
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from dfbnet.engines.bundle.card import ModelCard
+from dfbnet.engines.bundle.card import ModelCard, written_unless
 from dfbnet.engines.bundle.files import write_atomically
 from dfbnet.engines.bundle.versioning import parse_stored
 from dfbnet.engines.errors import BundleError
@@ -23,13 +23,17 @@ from dfbnet.models.networks.network import BranchyNetwork
 from dfbnet.models.tracing.interpreter import Interpreter
 from dfbnet.models.tracing.program import CapturedArchitecture, Program
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _METADATA_KEY = "dfbnet"
 
 
 class Description(ModelCard):
     format_version: int = FORMAT_VERSION
     architecture: Architecture | CapturedArchitecture = Field(discriminator="family")
+    # The exits, from 1, that were chosen for how they run in int8.
+    int8_exits: tuple[PositiveInt, ...] = written_unless(())
+    # A tensor that is stored once has its other names here, each with the one that it is under.
+    shared_weights: dict[str, str] = written_unless({})
 
     @model_validator(mode="after")
     def _one_threshold_per_exit(self) -> Self:
@@ -59,6 +63,7 @@ class Checkpoint:
             raise BundleError(f"{path} is damaged, or not a safetensors file: {error}") from error
         seen = tuple(weights.pop(SEEN).tolist()) if SEEN in weights else ()
         try:
+            weights |= {name: weights[same] for name, same in description.shared_weights.items()}
             network = _rebuild(description, weights)
             network.load_state_dict(weights)
         except (RuntimeError, KeyError) as error:
@@ -72,23 +77,27 @@ class Checkpoint:
         stages: Sequence[Interpreter],
         heads: Sequence[Interpreter],
         seen: tuple[int, ...] = (),
+        int8_exits: tuple[int, ...] = (),
     ) -> Self:
         design = CapturedArchitecture(
             stages=tuple(stage.program for stage in stages),
             heads=tuple(head.program for head in heads),
         )
         network = BranchyNetwork(stages, heads, card.preprocessing)
-        return cls(Description(**dict(card), architecture=design), network, seen)
+        description = Description(**dict(card), architecture=design, int8_exits=int8_exits)
+        return cls(description, network, seen)
 
     def save(self, path: Path) -> None:
-        # Copies, since safetensors refuses weights that two parts of a network share.
-        tensors = {
-            name: value.cpu().clone(memory_format=torch.contiguous_format)
-            for name, value in self.network.state_dict().items()
-        }
+        tensors, shared, first_name = {}, {}, dict[object, str]()
+        for name, value in self.network.state_dict().items():
+            if (same := first_name.setdefault((value.data_ptr(), value.shape), name)) == name:
+                tensors[name] = value.cpu().contiguous()
+            else:
+                shared[name] = same
         if self.seen:
             tensors[SEEN] = torch.tensor(self.seen, dtype=torch.int64)
-        metadata = {_METADATA_KEY: self.description.model_dump_json()}
+        changes = {"format_version": FORMAT_VERSION, "shared_weights": shared}
+        metadata = {_METADATA_KEY: self.description.model_copy(update=changes).model_dump_json()}
         write_atomically(path, safetensors.torch.save(tensors, metadata))
 
 

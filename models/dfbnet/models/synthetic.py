@@ -10,14 +10,14 @@ from dfbnet.models.networks.architecture import Architecture
 from dfbnet.models.networks.builder import build_network
 
 
-def synthetic_pixels(count: int, size: int, seed: int = 0) -> Tensor:
+def synthetic_pixels(count: int, preprocessing: Preprocessing, seed: int = 0) -> Tensor:
     """Blotches, from coarse to fine. White noise would get much the same scores every time."""
     generator = torch.Generator().manual_seed(seed)
     images = []
     for index in range(count):
         detail = 2 + index % 8
-        blotches = torch.rand(1, 3, detail, detail, generator=generator)
-        images.append(functional.interpolate(blotches, size, mode="bicubic"))
+        blotches = torch.rand(1, preprocessing.shape[2], detail, detail, generator=generator)
+        images.append(functional.interpolate(blotches, preprocessing.cut, mode="bicubic"))
     return (torch.cat(images).clamp(0, 1) * 255).to(torch.uint8).permute(0, 2, 3, 1).contiguous()
 
 
@@ -32,7 +32,7 @@ def untrained_checkpoint(
     for layer in network.modules():
         if isinstance(layer, nn.BatchNorm2d):
             layer.momentum = 1
-    pixels = synthetic_pixels(32, preprocessing.size, seed + 1)
+    pixels = synthetic_pixels(32, preprocessing, seed + 1)
     network(pixels)
     for last, logits in zip(network.last_layers(), network.eval()(pixels), strict=True):
         scale = 1.5 / logits.std(dim=0)

@@ -18,6 +18,7 @@ from dfbnet.engines.errors import BackendError
 from dfbnet.engines.runtime.interfaces import Binding, Buffer, Launch
 from dfbnet.models.checkpoint import Checkpoint
 from dfbnet.models.segments import cut
+from dfbnet.models.tracing.interpreter import uses_onnx
 
 # Some PyTorch releases abort if one memory pool is destroyed while another is in use.
 _POOLS = threading.RLock()
@@ -40,6 +41,8 @@ class TorchBackend:
             raise BackendError(f"PyTorch {torch.__version__} cannot use CUDA here")
 
         network = Checkpoint.load(bundle.path(manifest.checkpoint)).network
+        if uses_onnx(network):
+            raise BackendError("this model came as ONNX; use the tensorrt or onnxruntime back end")
         segments, main_stream = cut(network, manifest.precision)
         every = dict(zip(manifest.segments, segments, strict=True))
         every[manifest.main_stream] = main_stream

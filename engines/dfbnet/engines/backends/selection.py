@@ -3,6 +3,7 @@
 import logging
 import pkgutil
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Literal, TypeAlias
 
 from dfbnet.engines.backends.devices.cuda import CudaDevice
@@ -105,16 +106,27 @@ def library_obstacle(backend: str, card: Card) -> str | None:
     return None
 
 
-def _open(
-    bundle: Bundle, graphs: Sequence[Graph], name: str, gpu: int | None, threads: int | None
-) -> Chain:
-    device = HostDevice(threads) if gpu is None else CudaDevice(gpu)
-    try:
+def open_workspace(
+    bundle: Bundle, graphs: Sequence[Graph], name: str, device: HostDevice | CudaDevice
+) -> Workspace:
+    """Not yet checked against the probes. If it fails, the device is closed."""
+    with ExitStack() as on_failure:
+        on_failure.callback(device.close)
         if isinstance(device, CudaDevice):
             _LIBRARY_CHECKS[name](device.card)
         with device:
             backend = pkgutil.resolve_name(BACKENDS[name])(bundle, graphs, device)
-            chain = Chain(Workspace(graphs, backend, device, bundle.manifest.max_batch))
+            workspace = Workspace(graphs, backend, device, bundle.manifest.max_batch)
+        on_failure.pop_all()
+    return workspace
+
+
+def _open(
+    bundle: Bundle, graphs: Sequence[Graph], name: str, gpu: int | None, threads: int | None
+) -> Chain:
+    device = HostDevice(threads) if gpu is None else CudaDevice(gpu)
+    chain = Chain(open_workspace(bundle, graphs, name, device))
+    try:
         Probes.read(bundle).verify(chain, bundle.manifest.tolerances)
     except BaseException:
         device.close()

@@ -1,35 +1,63 @@
 """What checkpoints and bundles both say about a model."""
 
-from typing import Literal, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from dfbnet.engines.validation import Fraction, Frozen
 
 Interpolation: TypeAlias = Literal["nearest", "bilinear", "bicubic", "lanczos"]
+Channels: TypeAlias = Literal["rgb", "bgr", "grey"]
+CropRounding: TypeAlias = Literal["nearest", "down"]
+
+
+def written_unless(default: object) -> Any:
+    """For a field that format 1 lacks, so that a file of that format is rewritten as it was."""
+    return Field(default, exclude_if=lambda value: value == default)
 
 
 class Preprocessing(Frozen):
-    """The host cuts a `size`-pixel square; the network applies `(pixel / 255 - mean) / std`."""
+    """The host scales and cuts the image; the network applies `(pixel / 255 - mean) / std`."""
 
+    # The height of the cut, and its width too unless that is given.
     size: PositiveInt
+    width: PositiveInt | None = written_unless(None)
+    # Of red, green and blue, in whatever order the network takes them. Grey has the first.
     mean: tuple[float, float, float]
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
-    # The shorter side is scaled to this before the cut. Without it, the cut is the largest square.
+    channels: Channels = written_unless("rgb")
+    # The image is scaled to cover this height and width. Without them, the cut is the largest.
     resize: PositiveInt | None = None
+    resize_width: PositiveInt | None = written_unless(None)
     # Scale both sides, whatever that does to the aspect ratio.
     squash: bool = False
     interpolation: Interpolation = "bicubic"
+    # Where the margins cannot be equal, torchvision rounds to the nearest and transformers down.
+    crop_rounding: CropRounding = written_unless("nearest")
 
     @model_validator(mode="after")
     def _cut_fits(self) -> Self:
-        if self.resize is not None and self.resize < self.size:
-            raise ValueError(f"resize ({self.resize}) must be at least size ({self.size})")
+        for scaled, cut in zip(self.scaled, self.cut, strict=True):
+            if scaled < cut:
+                raise ValueError(f"resize ({scaled}) must be at least size ({cut})")
+        if self.channels == "grey" and len({*zip(self.mean, self.std, strict=True)}) > 1:
+            raise ValueError("grey has one mean and one std, so give each of them three times")
         return self
 
     @property
+    def cut(self) -> tuple[int, int]:
+        """Height and width."""
+        return self.size, self.width or self.size
+
+    @property
+    def scaled(self) -> tuple[int, int]:
+        """The height and width that the image covers before the cut."""
+        height = self.resize or self.size
+        return height, self.resize_width or height * self.cut[1] // self.size
+
+    @property
     def shape(self) -> tuple[int, int, int]:
-        return (self.size, self.size, 3)
+        return (*self.cut, 1 if self.channels == "grey" else 3)
 
 
 class ModelCard(Frozen):

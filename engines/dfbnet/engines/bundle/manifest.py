@@ -11,7 +11,7 @@ from dfbnet.engines.bundle.card import ModelCard
 from dfbnet.engines.bundle.certificate import Certificate
 from dfbnet.engines.validation import Frozen
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_BATCH_LIMIT = 1024
 
 Precision: TypeAlias = Literal["fp32", "fp16", "int8", "int8-branches", "int8-branches-fp16"]

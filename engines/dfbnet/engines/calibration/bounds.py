@@ -41,6 +41,12 @@ def betting_p_value(losses: NDArray[np.int8], bound: float, level: float) -> flo
     return math.exp(-log_capital.max(initial=0))
 
 
+def provable_share(tested: int, bound: float, confidence: float) -> float:
+    """The largest share of changed answers with which this many images still prove the bound."""
+    passing = np.count_nonzero(bdtr(np.arange(tested), tested, bound) <= 1 - confidence)
+    return max(0, int(passing) - 1) / tested
+
+
 def fewest_tested(risk: Risk, bound: float, confidence: float) -> int:
     """How many images the proof needs even if no answer changes."""
     exact = math.ceil(math.log1p(-confidence) / math.log1p(-bound))

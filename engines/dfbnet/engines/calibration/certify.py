@@ -5,17 +5,19 @@ that order and stops at the first failure, so that however many pass, the chance
 does is that of a single test.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from dfbnet.engines.bundle.certificate import Risk
+from dfbnet.engines.bundle.certificate import Certificate, Risk
 from dfbnet.engines.calibration.bounds import fewest_tested, is_proved
 from dfbnet.engines.calibration.search import candidates
 from dfbnet.engines.calibration.trials import ThresholdTrial, until_one_fails
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import Classes, ExitAnswers
+from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.thresholds import Thresholds
 
 _SEED = 0
@@ -51,6 +53,17 @@ class Proof:
     tested: int
     observed: float
 
+    def certificate(self, goal: Goal, model: Model, sample_size: int) -> Certificate:
+        manifest = model.bundle.manifest
+        return Certificate(
+            **vars(goal),
+            **vars(self),
+            sample_size=sample_size,
+            segments=model.segment_hashes,
+            precision=manifest.precision,
+            preprocessing=manifest.preprocessing,
+        )
+
 
 def certify(record: ExitAnswers, truth: Classes | None, costs: Costs, goal: Goal) -> Proof | None:
     """None if nothing that lets an image leave early can be proved."""
@@ -62,15 +75,25 @@ def certify(record: ExitAnswers, truth: Classes | None, costs: Costs, goal: Goal
     if goal.risk == "accuracy_loss":
         assert truth is not None
         ordering_truth, testing_truth = (truth[part] for part in parts)
+    return prove(candidates(ordering, costs, ordering_truth), testing, testing_truth, costs, goal)
+
+
+def prove(
+    in_order: Sequence[Thresholds],
+    testing: ExitAnswers,
+    truth: Classes | None,
+    costs: Costs,
+    goal: Goal,
+) -> Proof | None:
+    """Neither the model nor the order may have been shaped by the `testing` images."""
 
     def is_within_bound(trial: ThresholdTrial) -> bool:
         return is_proved(goal.risk, trial.losses, goal.bound, goal.confidence)
 
-    in_order = candidates(ordering, costs, ordering_truth)
-    proved = until_one_fails(in_order, testing, testing_truth, is_within_bound)
+    proved = until_one_fails(in_order, testing, truth, is_within_bound)
     # All that passed are proved together, so choosing among them is free.
     best = min(
-        (trial for trial in proved if (trial.outcomes < record.exits - 1).any()),
+        (trial for trial in proved if (trial.outcomes < testing.exits - 1).any()),
         key=lambda trial: (costs.ms(trial.outcomes), trial.losses.mean()),
         default=None,
     )

@@ -31,7 +31,7 @@ _LONGEST_STEP = 2
 def candidates(record: ExitAnswers, costs: Costs, truth: Classes | None = None) -> list[Thresholds]:
     """Fusion is off without `truth`. With it, it is on wherever it makes more answers right."""
     early = range(record.exits - 1)
-    risks = np.stack([*(_risk(record, index) for index in early), np.zeros(len(record))])
+    risks = risks_by_exit(record)
     times = costs.outcome_ms[:-1, None] / costs.outcome_ms[-1]
     levels = [_levels(record.confidences[index]) for index in early]
     # How many of an exit's levels each image passes.
@@ -61,6 +61,11 @@ def candidates(record: ExitAnswers, costs: Costs, truth: Classes | None = None) 
         if step != optima[0]
     )
     return [item if truth is None else with_best_fusion(record, item, truth) for item in found]
+
+
+def risks_by_exit(record: ExitAnswers) -> NDArray[np.float64]:
+    early = (_risk(record, index) for index in range(record.exits - 1))
+    return np.stack([*early, np.zeros(len(record))])
 
 
 def _in_small_steps(optima: list[tuple[int, ...]]) -> Iterator[tuple[int, ...]]:

@@ -1,8 +1,11 @@
 """Thresholds that come with no proof: for a speed-up, and the defaults of `attach` and `train`."""
 
 from collections.abc import Iterator, Sequence
+from statistics import fmean
 
-from dfbnet.engines.calibration.search import candidates
+import numpy as np
+
+from dfbnet.engines.calibration.search import candidates, risks_by_exit
 from dfbnet.engines.calibration.trials import ThresholdTrial, until_one_fails
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation.costs import Costs
@@ -13,6 +16,7 @@ from dfbnet.engines.runtime.thresholds import Thresholds, leaving_at
 _STRICT_TO_LAX = (0.999, 0.998, 0.995, *(percent / 100 for percent in range(99, 49, -1)))
 _FUSION_CHOICES = (0.0, 0.5, 0.75)
 _ONE_SIDED_99 = 2.33
+_AROUND = (0.5, 0.75, 1, 1.25, 1.5)
 
 
 def reach_speedup(
@@ -41,6 +45,24 @@ def fastest_within(
         )
         for limit in disagreements
     }
+
+
+def expected_speedup(record: ExitAnswers, costs: Costs, changed: float) -> float:
+    """About what these exits give when this share of answers may change. For comparing models.
+
+    Counted mistakes are few, and so noisy. They are averaged with modelled ones, and the result
+    over a range of shares.
+    """
+    risks, images = risks_by_exit(record), np.arange(len(record))
+    closed = leaving_at(record.exits - 1, record.exits)
+    tried = []
+    for thresholds in (closed, *candidates(record, costs)):
+        trial = ThresholdTrial.run(thresholds, record, None)
+        loss = (trial.losses.mean() + risks[trial.outcomes, images].mean()) / 2
+        if loss > changed * max(_AROUND):
+            break
+        tried.append((loss, costs.speedup(trial.outcomes)))
+    return fmean(max(speed for loss, speed in tried if loss <= changed * by) for by in _AROUND)
 
 
 def laxest_shared(record: ExitAnswers, truth: Classes, max_loss: float) -> Thresholds:

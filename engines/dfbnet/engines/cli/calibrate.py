@@ -129,12 +129,4 @@ def _certificate(goal: "Goal", model: Model, sample: ScoredImages, costs: Costs)
             f"no early exit can be certified for {goal} on these {len(sample.paths)} images, so "
             "the bundle is unchanged; more images or a looser bound may do it"
         )
-    manifest = model.bundle.manifest
-    return Certificate(
-        **vars(goal),
-        **vars(proof),
-        sample_size=len(sample.paths),
-        segments=model.segment_hashes,
-        precision=manifest.precision,
-        preprocessing=manifest.preprocessing,
-    )
+    return proof.certificate(goal, model, len(sample.paths))

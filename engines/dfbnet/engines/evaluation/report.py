@@ -10,12 +10,11 @@ import numpy as np
 from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
-from PIL import Image
 
 from dfbnet.engines.bundle.card import ModelCard
 from dfbnet.engines.errors import ImageError
 from dfbnet.engines.evaluation.table import Result, Table, default_sweep
-from dfbnet.engines.images.pixels import to_pixels
+from dfbnet.engines.images.pixels import to_image, to_pixels
 from dfbnet.engines.runtime.thresholds import format_thresholds
 from dfbnet.engines.terminal import printable
 
@@ -114,7 +113,7 @@ def _changed_answers(table: Table, card: ModelCard) -> dict[str, Any]:
 def _thumbnail(path: Path, card: ModelCard) -> str:
     """What the model saw."""
     try:
-        image = Image.fromarray(to_pixels(path, card.preprocessing))
+        image = to_image(to_pixels(path, card.preprocessing))
     except ImageError:
         return ""  # Gone since it was scored; its caption still tells the story.
     image.thumbnail((_THUMBNAIL_SIZE, _THUMBNAIL_SIZE))

@@ -49,6 +49,12 @@ def find_images(folder: Path) -> list[Path]:
     return found
 
 
+def shuffled_images(folder: Path) -> list[Path]:
+    """In a random order that is the same for every command."""
+    paths = find_images(folder)
+    return [paths[index] for index in np.random.default_rng(0).permutation(len(paths))]
+
+
 def class_folders(folder: Path, images: Sequence[Path]) -> list[str] | None:
     """The top-level folder of each image, or None if the images lie loose."""
     parts = [image.relative_to(folder).parts for image in images]
@@ -64,9 +70,9 @@ def match_labels(
     names: Sequence[str], labels: Sequence[str], aliases: Sequence[str] = ()
 ) -> list[int]:
     """Class ids for folder names. The match is by name, in any letter case, never by position."""
-    by_alias = {_fold(alias): index for index, alias in enumerate(aliases)}
+    by_alias = {fold_name(alias): index for index, alias in enumerate(aliases)}
     ids = {
-        name: by_alias[_fold(name)] if _fold(name) in by_alias else _class_id(name, labels)
+        name: by_alias[fold_name(name)] if fold_name(name) in by_alias else _class_id(name, labels)
         for name in dict.fromkeys(names)
     }
     return [ids[name] for name in names]
@@ -75,19 +81,21 @@ def match_labels(
 def _class_id(name: str, labels: Sequence[str]) -> int:
     if labels.count(name) == 1:
         return labels.index(name)
-    folded = list(map(_fold, labels))
-    if folded.count(_fold(name)) == 1:
-        return folded.index(_fold(name))
-    near = difflib.get_close_matches(_fold(name), folded, n=3, cutoff=0.3)
-    hints = [label for match in dict.fromkeys(near) for label in labels if _fold(label) == match]
-    problem = "more than one label" if _fold(name) in folded else "no label"
+    folded = list(map(fold_name, labels))
+    if folded.count(fold_name(name)) == 1:
+        return folded.index(fold_name(name))
+    near = difflib.get_close_matches(fold_name(name), folded, n=3, cutoff=0.3)
+    hints = [
+        label for match in dict.fromkeys(near) for label in labels if fold_name(label) == match
+    ]
+    problem = "more than one label" if fold_name(name) in folded else "no label"
     raise DfbnetError(
         f"the folder {name!r} matches {problem} of the model; "
         f"the nearest are {', '.join(hints or labels[:3])}"
     )
 
 
-def _fold(name: str) -> str:
+def fold_name(name: str) -> str:
     # macOS stores accents as separate characters.
     return unicodedata.normalize("NFC", name).casefold()
 

@@ -1,6 +1,7 @@
 """Images to pixels. Serving, the commands and training all decode here, so they cannot drift."""
 
 import io
+import math
 import os
 from pathlib import Path
 from typing import TypeAlias
@@ -35,42 +36,61 @@ pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=Fa
 def to_pixels(
     source: ImageSource, preprocessing: Preprocessing, max_pixels: int = MAX_PIXELS
 ) -> Pixels:
-    """The upright centre square of an image, as uint8 RGB at the model's size."""
+    """The upright centre of an image, at the model's size: uint8 RGB, or one channel of grey."""
     if isinstance(source, np.ndarray):
         if source.dtype == np.uint8 and source.shape == preprocessing.shape:
             return source
         source = _from_array(source)
     elif isinstance(source, str | os.PathLike):
         source = _read(Path(source))
-    return np.asarray(_cut(_decode(source, preprocessing, max_pixels), preprocessing))
+    image = _decode(source, preprocessing, max_pixels)
+    if preprocessing.channels == "grey":
+        return np.asarray(_cut(image.convert("L"), preprocessing))[:, :, None]
+    return np.asarray(_cut(image, preprocessing))
+
+
+def to_image(pixels: Pixels) -> Image.Image:
+    return Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
 
 
 def _cut(image: Image.Image, recipe: Preprocessing) -> Image.Image:
-    size, method = recipe.size, Image.Resampling[recipe.interpolation.upper()]
-    if image.size == (size, size) and recipe.resize in (None, size):
+    size, method = recipe.cut[::-1], Image.Resampling[recipe.interpolation.upper()]
+    if image.size == size and recipe.scaled == recipe.cut:
         return image
     if recipe.resize is None and not recipe.squash:
-        return ImageOps.fit(image, (size, size), method)
+        return ImageOps.fit(image, size, method)
 
     # As torchvision's Resize and CenterCrop, to the last bit.
-    resize, shorter = recipe.resize or size, min(image.size)
-    width, height = (resize if recipe.squash else int(resize * n / shorter) for n in image.size)
-    left, top = round((width - size) / 2), round((height - size) / 2)
-    kept = (left, top, left + size, top + size)
-    if max(width, height) <= _LONGEST_ASPECT * resize:
+    width, height = _scaled_size(image, recipe)
+    whole = round if recipe.crop_rounding == "nearest" else int
+    left, top = whole((width - size[0]) / 2), whole((height - size[1]) / 2)
+    kept = (left, top, left + size[0], top + size[1])
+    if width * height <= _LONGEST_ASPECT * math.prod(recipe.scaled):
         return image.resize((width, height), method).crop(kept)
     # A strip would be scaled up to gigabytes. Scaling only the kept part differs by rounding.
     x, y = image.width / width, image.height / height
     right, bottom = min(kept[2] * x, image.width), min(kept[3] * y, image.height)
-    return image.resize((size, size), method, box=(left * x, top * y, right, bottom))
+    return image.resize(size, method, box=(left * x, top * y, right, bottom))
+
+
+def _scaled_size(image: Image.Image, recipe: Preprocessing) -> tuple[int, int]:
+    height, width = recipe.scaled
+    if recipe.squash:
+        return width, height
+    if height == width:
+        shorter = min(image.size)
+        return int(width * image.width / shorter), int(height * image.height / shorter)
+    # torchvision has no rule for an oblong. This is timm's.
+    shrink = min(image.height / height, image.width / width)
+    return round(image.width / shrink), round(image.height / shrink)
 
 
 def _from_array(array: Pixels) -> Image.Image:
-    if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] != 3 or not array.size:
+    if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] not in (1, 3) or not array.size:
         raise ImageError(
             f"pixels must be uint8 of shape (height, width, 3), not {array.dtype} {array.shape}"
         )
-    return Image.fromarray(array)
+    return to_image(array)
 
 
 def _read(path: Path) -> bytes:
@@ -92,7 +112,7 @@ def _decode(source: bytes | Image.Image, recipe: Preprocessing, max_pixels: int)
             raise Image.DecompressionBombError
         if image is not source:
             # A large JPEG can be decoded at a half, a quarter or an eighth of its size.
-            least = _DRAFT_MARGIN * (recipe.resize or recipe.size)
+            least = _DRAFT_MARGIN * max(recipe.scaled)
             image.draft(None, (least, least))
         return _to_rgb(_upright(image))
     except Image.DecompressionBombError as error:

@@ -20,7 +20,7 @@ def export_for_checks(network: str, precision: Precision, max_batch: int, out: P
         checkpoint.save(source := Path(scratch, "checkpoint.safetensors"))
         data = Path(scratch) if precision in QUANTISED else None
         if data:
-            images = synthetic_pixels(_INT8_IMAGES, checkpoint.description.preprocessing.size)
+            images = synthetic_pixels(_INT8_IMAGES, checkpoint.description.preprocessing)
             for number, pixels in enumerate(images.numpy()):
                 Image.fromarray(pixels).save(data / f"{number}.png")
         # An untrained network is often torn between two classes, so int8 may change its answers.

@@ -11,7 +11,7 @@ from torch import nn
 from dfbnet.engines.bundle.card import ModelCard, Preprocessing
 from dfbnet.export.user_network import capture_network
 from dfbnet.models import BUNDLED_CHECKPOINT
-from dfbnet.models.attach.borrowed_branch import View
+from dfbnet.models.attach.borrowed import View
 from dfbnet.models.checkpoint import Checkpoint
 from dfbnet.models.networks.network import Normalise
 from dfbnet.models.synthetic import synthetic_pixels, untrained_checkpoint
@@ -19,7 +19,7 @@ from dfbnet.models.training.presets.catalogue import find_preset
 
 _PHOTO = Preprocessing(size=224, mean=IMAGENET_DEFAULT_MEAN, std=IMAGENET_DEFAULT_STD)
 _CLASSES = 1000
-_BRANCH_PIXELS = 128
+_BRANCH_PIXELS = (128, 128)
 
 
 def build_checkpoint(network: str) -> Checkpoint:
@@ -39,7 +39,7 @@ def _behind_a_branch(name: str) -> Checkpoint:
         torch.manual_seed(0)
         main = timm.create_model(name)
         branch = nn.Sequential(View(_PHOTO, _PHOTO, _BRANCH_PIXELS), timm.create_model("resnet18"))
-    images = Normalise(_PHOTO)(synthetic_pixels(4, _PHOTO.size))
+    images = Normalise(_PHOTO)(synthetic_pixels(4, _PHOTO))
     for network in (main, branch):
         norms = [layer for layer in network.modules() if isinstance(layer, nn.BatchNorm2d)]
         for norm in norms:

@@ -1,1 +1,5 @@
-"""Adding exits to a pretrained network, by distillation from it. Start at `pipeline.py`."""
+"""Finding early exits for a model that stays as it is. Start at `pipeline.py`.
+
+A *body* is a frozen network that gives features, a *head* turns those into logits, and the two
+make a *candidate*. A *plan* is a few candidates in a row, before the main stream.
+"""

@@ -1,49 +1,99 @@
-"""Where a network can be cut: the places at which one feature map carries everything."""
+"""Where a network can be cut: the places at which one tensor of features carries everything."""
 
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import Literal, TypeAlias
 
 import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
 
+from dfbnet.models.attach.candidate import Body
 from dfbnet.models.attach.teacher import Teacher
+from dfbnet.models.attach.token_merging import token_grid
 from dfbnet.models.tracing.program import Program
 
-# As shares of the main stream's time.
-_AIMS = (0.12, 0.4)
-_LATEST = 0.7
-# What these read is an NCHW map with its activation applied, so no fused kernel is split.
-_MAP_READERS = ("conv2d", "batch_norm", "pool2d")
+Layout: TypeAlias = Literal["maps", "tokens"]
+
+# As shares of the main stream's work.
+_AIMS = (1 / 3, 2 / 3)
+_LATEST = 0.75
+# What these read has its activation applied, or is between blocks, so no fused kernel is split.
+_READERS: dict[str, Layout] = {
+    "conv2d": "maps",
+    "batch_norm": "maps",
+    "pool2d": "maps",
+    "layer_norm": "tokens",
+    "rms_norm": "tokens",
+}
 
 
 @dataclass(frozen=True)
 class Fork:
     steps: int
-    cost: float
-    channels: int
-    size: int
+    layout: Layout
+    # The share of the main stream's work that is done by then.
+    work: float
 
 
-def cut_points(program: Program) -> list[int]:
-    def is_map(name: str) -> bool:
-        return any(
-            step.args[:1] == [{"value": name}] and any(k in step.operator for k in _MAP_READERS)
-            for step in program.steps
-        )
+class AsMaps(nn.Module):
+    """A fork's features as NCHW maps, less a transformer's class token."""
 
-    return [index for index in program.narrows() if is_map(program.steps[index - 1].name)]
+    def __init__(self, layout: Layout) -> None:
+        super().__init__()
+        self._layout = layout
+
+    def forward(self, features: Tensor) -> Tensor:
+        if self._layout == "maps":
+            return features
+        return features.permute(0, 3, 1, 2) if features.ndim == 4 else token_grid(features)[1]
+
+
+class _Pooled(AsMaps):
+    def forward(self, features: Tensor) -> Tensor:
+        mean = super().forward(features).mean(dim=(2, 3))
+        return torch.cat([features[:, 0], mean], dim=1) if features.ndim == 3 else mean
+
+
+def cut_points(program: Program) -> dict[int, Layout]:
+    return {
+        index: layout
+        for index in program.narrows()
+        for step in program.steps[index:]
+        if step.args[:1] == [{"value": program.steps[index - 1].name}]
+        for kind, layout in _READERS.items()
+        if kind in step.operator
+    }
 
 
 @torch.no_grad()
 def choose_forks(teacher: Teacher) -> list[Fork]:
-    """Those whose measured cost is nearest to each aim."""
-    cuts = cut_points(teacher.network.program)
-    pieces = [teacher.network.part(start, end) for start, end in pairwise([0, *cuts, None])]  # type: ignore[arg-type]
-    costs = list(accumulate(teacher.shares_of_time(pieces)))
-    forks, features = [], teacher.example.to(teacher.device)
-    for cut, piece, cost in zip(cuts, pieces, costs, strict=False):
-        features = piece(features)
-        if cost / costs[-1] <= _LATEST and features.ndim == 4 and features.shape[2] > 1:
-            forks.append(Fork(cut, cost / costs[-1], features.shape[1], features.shape[2]))
-    if not forks:
+    """Those nearest to each aim."""
+    if not (cuts := cut_points(teacher.network.program)):
         return []
-    return list(dict.fromkeys(min(forks, key=lambda f: abs(f.cost - aim)) for aim in _AIMS))
+    features, works, usable = teacher.example, [], []
+    for start, end in pairwise([0, *cuts, len(teacher.network.program.steps)]):
+        piece = teacher.network.part(start, end)
+        works.append(multiply_adds(piece, features))
+        features = piece(features)
+        # Some transformers put the tokens first, and the chain moves rows by the first axis.
+        usable.append(features.ndim in (3, 4) and len(features) == len(teacher.example))
+    forks = [
+        Fork(steps, cuts[steps], done / sum(works))
+        for steps, done, is_usable in zip(cuts, accumulate(works), usable, strict=False)
+        if is_usable and 0 < done <= _LATEST * sum(works)
+    ]
+    nearest = (min(forks, key=lambda fork: abs(fork.work - aim)) for aim in _AIMS if forks)
+    return list(dict.fromkeys(nearest))
+
+
+def multiply_adds(network: nn.Module, source: Tensor) -> float:
+    with FlopCounterMode(display=False) as counter, torch.no_grad():
+        network(source)
+    return float(counter.get_total_flops() / 2)
+
+
+def pooled_body(fork: Fork) -> Body:
+    """It costs next to nothing, since the trunk must run anyway for an image that goes on."""
+    description = f"the model's own features, {fork.work:.0%} of the way"
+    return Body(description, _Pooled(fork.layout), fork=fork.steps)

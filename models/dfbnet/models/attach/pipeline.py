@@ -1,86 +1,149 @@
-"""From a pretrained model and a folder of images to a checkpoint with exits."""
+"""From a model and its traffic to a checkpoint with exits."""
 
-from dataclasses import dataclass
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
-from pathlib import Path
 
 import torch
 from torch import nn
 
 from dfbnet.engines.bundle.card import ModelCard
+from dfbnet.engines.calibration.certify import Goal
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.engines.runtime.thresholds import leaving_at
-from dfbnet.models.attach.borrowed_branch import backbones, borrowed_options
-from dfbnet.models.attach.forks import choose_forks
-from dfbnet.models.attach.plan import DISAGREEMENTS, Plan, rank_plans
-from dfbnet.models.attach.residual_branch import grown_options
+from dfbnet.models.attach.borrowed import borrowed_bodies
+from dfbnet.models.attach.candidate import Bench, Body, BranchCandidate, TimedBody
+from dfbnet.models.attach.copies import copied_bodies
+from dfbnet.models.attach.forks import Fork, choose_forks, multiply_adds, pooled_body
+from dfbnet.models.attach.plan import Plan, rank_plans
+from dfbnet.models.attach.search import SearchResult, search
 from dfbnet.models.attach.teacher import Teacher
-from dfbnet.models.attach.traffic import read_traffic
+from dfbnet.models.attach.traffic import Traffic
+from dfbnet.models.attach.trained import BranchTrainer
 from dfbnet.models.checkpoint import Checkpoint
-from dfbnet.models.sources.labels import choose_labels
 from dfbnet.models.sources.pretrained import Pretrained
 from dfbnet.models.tracing.capture import capture
-from dfbnet.models.tracing.interpreter import Interpreter
+from dfbnet.models.tracing.interpreter import uses_onnx
 
-# Below this, the gain is within the error of the estimate.
-_WORTHWHILE = 1.1
+log = logging.getLogger(__name__)
+
+# As shares of the main stream's time. Under the first, a body is not worth making cheaper. Over
+# the second, it could not pay even if it answered nearly every image.
+_CHEAP_ENOUGH, _TOO_DEAR = 0.1, 0.8
+# With fewer images, a branch that starts from nothing is no match for a pretrained one.
+_IMAGES_FOR_NEW_BRANCHES = 10_000
+# A trained branch is judged on few images, so it must win by this much.
+_CLEAR_GAIN = 1.1
 
 
 @dataclass(frozen=True)
 class Attached:
-    checkpoint: Checkpoint
-    # The first was kept.
-    plans: list[Plan]
-    pays: bool
-    unused_images: int
+    # None if nothing is cheap enough to try.
+    plan: Plan | None
+    # Each candidate alone.
+    tried: list[Plan]
+    used_images: int
 
 
-def attach_exits(
-    model: Pretrained,
-    data: Path,
-    labels_file: Path | None = None,
-    branch_from: Pretrained | None = None,
-    epochs: int = 12,
+def find_exits(
+    teacher: Teacher,
+    traffic: Traffic,
+    small_networks: Sequence[Pretrained],
+    bench: Bench,
+    goal: Goal,
+    epochs: int,
 ) -> Attached:
-    teacher = Teacher(model)
-    labels, aliases = choose_labels(teacher.classes, labels_file, model.labels)
-    forks = [] if branch_from else choose_forks(teacher)
-    if not forks and not branch_from:
-        raise DfbnetError(
-            f"{model.name} cannot be cut: nowhere in its earlier part does one convolutional "
-            "feature map carry everything. With --branch-from, a branch forks at the pixels"
-        )
-    borrowed = backbones(teacher, branch_from or model)
-    traffic = read_traffic(data, model.preprocessing)
-    targets = teacher.logits(traffic.images)
-
-    options = borrowed_options(teacher, borrowed, traffic.images, targets)
-    if forks:
-        options += grown_options(teacher, forks, traffic.images, targets, epochs)
-    plans = rank_plans(options, targets)
-    best, exits = plans[0], plans[0].record.exits
-    pays = best.speedup >= _WORTHWHILE
-    card = ModelCard(
-        name=model.name,
-        labels=labels,
-        aliases=aliases,
-        preprocessing=model.preprocessing,
-        thresholds=best.fastest[min(DISAGREEMENTS)][0] if pays else leaving_at(exits - 1, exits),
-    )
-    checkpoint = Checkpoint.of_captured(card, *_assemble(teacher, best), traffic.digests)
-    return Attached(checkpoint, plans, pays, traffic.unused)
+    main, forks = bench.main_outputs(teacher.network), choose_forks(teacher)
+    time = partial(_time, teacher, bench)
+    bodies = [
+        *(timed for small in small_networks for timed in _borrowed(teacher, bench, small)),
+        *_tried(teacher, bench, copied_bodies(teacher, bench.offers_int8, not small_networks)),
+        *(time(pooled_body(fork)) for fork in forks),
+    ]
+    if not (bodies := [timed for timed in bodies if timed.cost < _TOO_DEAR]):
+        return Attached(None, [], 0)
+    grows = bool(forks) and (not small_networks or len(traffic.images) >= _IMAGES_FOR_NEW_BRANCHES)
+    found = search(bodies, main, len(traffic.images), goal, use_half=grows)
+    trainer = BranchTrainer(teacher, traffic.first(len(found.targets)), found.targets, time)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        trained = list(_trained(trainer, found.plans[0], forks if grows else [], epochs))
+    singles = [Plan.of([item], found.targets.classes, found.changed) for item in trained]
+    return Attached(_defend(found, trained), found.singles + singles, len(found.targets))
 
 
 @torch.no_grad()
-def _assemble(teacher: Teacher, plan: Plan) -> tuple[list[Interpreter], list[Interpreter]]:
-    """The stages and heads. The last stage is the rest of the model, with its own classifier."""
-    main = teacher.network.cpu()
+def assemble(
+    teacher: Teacher, branches: Sequence[BranchCandidate], card: ModelCard, seen: tuple[int, ...]
+) -> Checkpoint:
+    """The last stage is the rest of the model, with its own classifier."""
+    main = teacher.network
     end = len(main.program.steps)
-    cuts = [0, *(option.fork for option in plan.options), end]
+    cuts = [0, *(item.timed.body.fork for item in branches), end]
     stages = [main.part(start, stop) for start, stop in pairwise(cuts)]
     heads, features = [], teacher.example
-    for stage, option in zip(stages, plan.options, strict=False):
+    for stage, item in zip(stages, branches, strict=False):
         features = stage(features)
-        branch = nn.Sequential(option.body, option.classifier)
-        heads.append(capture(branch, features, option.description))
-    return stages, [*heads, main.part(end)]
+        branch = nn.Sequential(item.timed.body.network, item.head())
+        heads.append(capture(branch, features, item.description))
+        heads[-1].share_weights_with(main)
+    int8_exits = tuple(n for n, item in enumerate(branches, start=1) if item.timed.body.int8)
+    return Checkpoint.of_captured(card, stages, [*heads, main.part(end)], seen, int8_exits)
+
+
+def _time(teacher: Teacher, bench: Bench, body: Body) -> TimedBody:
+    trunk = teacher.network.part(0, body.fork)
+    cost, outputs = bench.measure(nn.Sequential(trunk, body.network), body.description, body.int8)
+    log.info("Timed %s: %.0f%% of the model's time", body.description, 100 * cost)
+    if not body.fork:
+        return TimedBody(body, outputs, cost)
+    # The trunk is not the branch's cost: an image that goes on needs it anyway.
+    own = multiply_adds(body.network, trunk(teacher.example))
+    own /= own + multiply_adds(trunk, teacher.example)
+    return TimedBody(body, outputs, cost * own, cost * (1 - own))
+
+
+def _borrowed(teacher: Teacher, bench: Bench, small: Pretrained) -> Iterator[TimedBody]:
+    """At ever lower resolutions, each also in int8, until it is cheap enough."""
+    for body in borrowed_bodies(teacher, small):
+        yield (timed := _time(teacher, bench, body))
+        if timed.cost < _CHEAP_ENOUGH:
+            return
+        if bench.offers_int8 and timed.cost < 2 * _TOO_DEAR:
+            in_int8 = replace(body, description=f"{body.description} in int8", int8=True)
+            yield from (quantised := list(_tried(teacher, bench, [in_int8])))
+            if any(item.cost < _CHEAP_ENOUGH for item in quantised):
+                return
+
+
+def _tried(teacher: Teacher, bench: Bench, bodies: Iterable[Body]) -> Iterator[TimedBody]:
+    """For bodies of our own devising, whose failure is no reason to give up the others."""
+    for body in bodies:
+        try:
+            yield _time(teacher, bench, body)
+        except DfbnetError as error:
+            log.warning("Not trying %s: %s", body.description, error)
+
+
+def _trained(
+    trainer: BranchTrainer, best: Plan, forks: Sequence[Fork], epochs: int
+) -> Iterator[BranchCandidate]:
+    # Where even a fitted head did not help, there is too little to learn from.
+    fitted = (item.timed for item in best.branches if item.learns)
+    tunable = (t for t in fitted if t.body.is_borrowed and not uses_onnx(t.body.network))
+    if frozen := next(tunable, None):
+        yield trainer.fine_tune(frozen)
+    for fork in forks:
+        yield trainer.grow(fork, epochs)
+
+
+def _defend(found: SearchResult, trained: Sequence[BranchCandidate]) -> Plan:
+    """The best plan so far, unless a trained branch beats it on the images that all held out."""
+    best = found.plans[0]
+    if not trained:
+        return best
+    wanted = found.targets.classes[-len(trained[0].answers) :]
+    to_beat = rank_plans(best.branches, wanted, found.changed)[0].speedup
+    rival = rank_plans([*best.branches, *trained], wanted, found.changed)[0]
+    return rival if rival.speedup > _CLEAR_GAIN * to_beat else best

@@ -1,80 +1,64 @@
-"""Which of the trained branches to keep: those that save the most time on held-out images."""
+"""Which candidates to keep, and in what order: those that save the most time on held-out images."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import combinations
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from dfbnet.engines.calibration.uncertified import fastest_within
+from dfbnet.engines.calibration.uncertified import expected_speedup
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
-from dfbnet.engines.runtime.thresholds import Thresholds
 from dfbnet.models.attach.candidate import BranchCandidate
 
-# Plans are compared over several, since any one rests on a handful of changed answers.
-DISAGREEMENTS = (0.01, 0.015, 0.02, 0.025, 0.03)
-# Sharper scores make confidence a matter of the margin over the runner-up, and not of a long tail.
-_SHARPNESS = (1, 1.5, 2)
-# A plan that is faster by less than this may be so by chance.
+_MOST_BRANCHES = 3
+# The best pair need not hold the best single branch, so several plans are extended.
+_BEAM = 4
+# A longer plan that is faster by less than this may be so by chance.
 _CLEAR_GAIN = 1.04
 
 
 @dataclass(frozen=True)
 class Plan:
-    options: tuple[BranchCandidate, ...]
+    branches: tuple[BranchCandidate, ...]
     record: ExitAnswers
     # With the main stream alone as 1.
     costs: Costs
-    # By the share of answers that may change: the fastest thresholds, and their speed-up.
-    fastest: dict[float, tuple[Thresholds, float]]
+    speedup: float
 
     @classmethod
-    def of(cls, options: Sequence[BranchCandidate], main_logits: Tensor) -> Self:
-        logits = [item.held_out_logits[-len(main_logits) :] for item in options]
-        record = ExitAnswers.from_scores(torch.stack([*logits, main_logits]).softmax(dim=2).numpy())
-        branches = np.cumsum([item.cost for item in options])
-        to_the_end = 1 + branches[-1]
-        early = branches + [item.trunk_cost for item in options]
-        costs = Costs(np.array([*early, to_the_end, to_the_end]), main_ms=1)
-        return cls(tuple(options), record, costs, fastest_within(record, costs, DISAGREEMENTS))
+    def of(cls, candidates: Sequence[BranchCandidate], wanted: Tensor, changed: float) -> Self:
+        """`changed` is the share of answers that may differ from `wanted`, the main stream's."""
+        branches = sorted(candidates, key=lambda item: (item.timed.body.fork, item.timed.cost))
+        count = min(len(wanted), *(len(item.answers) for item in branches))
+        answers, main = [item.answers.last(count) for item in branches], wanted[-count:].numpy()
+        # The main stream always answers, so its confidence and the fused class are never read.
+        record = ExitAnswers(
+            np.array([*(item.confidences.numpy() for item in answers), np.ones(count)]),
+            np.array([*(item.classes.numpy() for item in answers), main, main]),
+        )
+        spent = np.cumsum([item.timed.cost for item in branches])
+        early = spent + [item.timed.trunk_cost for item in branches]
+        costs = Costs(np.array([*early, 1 + spent[-1], 1 + spent[-1]]), main_ms=1)
+        return cls(tuple(branches), record, costs, expected_speedup(record, costs, changed))
 
     @property
-    def speedup(self) -> float:
-        return float(np.mean([speedup for _, speedup in self.fastest.values()]))
-
-    @property
-    def agreement(self) -> float:
-        """Of the first exit with the main stream."""
-        return float(np.mean(self.record.classes[0] == self.record.main_answers))
+    def learns(self) -> bool:
+        return any(item.learns for item in self.branches)
 
 
-def rank_plans(options: Sequence[BranchCandidate], main_logits: Tensor) -> list[Plan]:
-    """Each branch alone and, if it is worth it, the best pair. The best comes first."""
-    main_logits = main_logits[-min(len(item.held_out_logits) for item in options) :]
-    alone = [
-        max((Plan.of([_sharper(item, by)], main_logits) for by in _SHARPNESS), key=_speedup)
-        for item in sorted(options, key=lambda item: (item.fork, item.cost))
-    ]
-    pairs = [Plan.of(a.options + b.options, main_logits) for a, b in combinations(alone, 2)]
-    alone.sort(key=_speedup, reverse=True)
-    fastest = alone[0].speedup
-    # Batches and int8 make a branch cheaper than it was timed, but nothing makes it agree more.
-    alone.sort(key=lambda plan: -plan.agreement if plan.speedup * _CLEAR_GAIN > fastest else 0)
-    worthy = [plan for plan in pairs if plan.speedup > _CLEAR_GAIN * fastest]
-    return [max(worthy, key=_speedup), *alone] if worthy else alone
-
-
-def _speedup(plan: Plan) -> float:
-    return plan.speedup
-
-
-@torch.no_grad()
-def _sharper(option: BranchCandidate, factor: float) -> BranchCandidate:
-    classifier = torch.nn.Linear(option.classifier.in_features, option.classifier.out_features)
-    classifier.weight.copy_(option.classifier.weight * factor)
-    classifier.bias.copy_(option.classifier.bias * factor)
-    return replace(option, classifier=classifier, held_out_logits=option.held_out_logits * factor)
+def rank_plans(candidates: Sequence[BranchCandidate], wanted: Tensor, changed: float) -> list[Plan]:
+    """Every plan that was tried. The one to keep comes first."""
+    plans: dict[frozenset[BranchCandidate], Plan] = {}
+    beam: list[frozenset[BranchCandidate]] = [frozenset()]
+    for _ in range(_MOST_BRANCHES):
+        longer = dict.fromkeys(
+            chosen | {item} for chosen in beam for item in candidates if item not in chosen
+        )
+        for chosen in longer:
+            plans[chosen] = Plan.of([c for c in candidates if c in chosen], wanted, changed)
+        beam = sorted(longer, key=lambda chosen: -plans[chosen].speedup)[:_BEAM]
+    return sorted(
+        plans.values(), key=lambda plan: -plan.speedup / _CLEAR_GAIN ** len(plan.branches)
+    )

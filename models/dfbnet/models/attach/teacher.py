@@ -1,86 +1,84 @@
-"""The frozen main stream, the images that it has scored, and the clock that all is timed by."""
+"""The user's model, frozen: the main stream, from which the branches learn."""
 
 from collections.abc import Iterator, Sequence
-from time import perf_counter
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.terminal import track
 from dfbnet.models.dataset import Images
 from dfbnet.models.networks.network import Normalise
-from dfbnet.models.sources.pretrained import Pretrained
+from dfbnet.models.sources.pretrained import Pretrained, multi_label_error
 from dfbnet.models.synthetic import synthetic_pixels
 from dfbnet.models.tracing.capture import capture
+from dfbnet.models.tracing.interpreter import Interpreter
 
 BATCH_SIZE = 16
-_TIMING_ROUNDS = 9
+_KEEP_VALUES = ("reshape", "squeeze", "unsqueeze", "flatten", "select", "alias")
 
 
 class Teacher:
     @torch.no_grad()
     def __init__(self, model: Pretrained) -> None:
-        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.model = model
         self.preprocessing = model.preprocessing
-        self._normalise = Normalise(model.preprocessing)
-        # Normalised, and on the CPU, which is where networks are traced.
-        self.example = self._normalise(synthetic_pixels(2, model.preprocessing.size)).contiguous()
-        self.network = capture(model.network, self.example, model.name)
-        shape = self.network(self.example).shape
-        if len(shape) != 2 or shape[1] < 2:
-            raise DfbnetError(
-                f"{model.name} is not a classifier of two or more classes: its output for one "
-                f"image has the shape {tuple(shape[1:])}"
-            )
-        self.classes = shape[1]
-        self.place(self.network)
-        self.place(self._normalise)
+        # Where branches are trained. Networks are traced and kept on the CPU.
+        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.example = Normalise(self.preprocessing)(synthetic_pixels(2, self.preprocessing))
+        self.example = self.example.contiguous()
+        traced = capture(model.network, self.example, model.name)
+        self._to_logits = _to_logits(model.name, traced, traced(self.example))
+        self.network = self.with_logits(traced)
+        self.classes: int = self.network(self.example).shape[1]
 
-    def place(self, module: nn.Module) -> None:
-        module.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    def with_logits(self, traced: Interpreter) -> Interpreter:
+        """The model, or a copy of it, with a logit for each class as its output."""
+        if self._to_logits is None:
+            return traced
+        return capture(nn.Sequential(traced, self._to_logits), self.example, self.model.name)
 
     def inputs(self, images: Images, batches: Sequence[Tensor], title: str) -> Iterator[Tensor]:
         """Normalised batches, on the device."""
+        normalise = Normalise(images.preprocessing).to(self.device)
         loaded = images.batches(batches, workers=4 if self.device.type == "cuda" else 0)
         for _ in track(batches, title):
-            yield self._normalise(next(loaded).to(self.device))
+            yield normalise(next(loaded).to(self.device))
 
     def every_input(self, images: Images, title: str) -> Iterator[Tensor]:
         return self.inputs(images, torch.arange(len(images)).split(BATCH_SIZE), title)
 
-    @torch.no_grad()
-    def logits(self, images: Images) -> Tensor:
-        batches = self.every_input(images, "Running the main stream")
-        logits = torch.cat([self.network(batch).cpu() for batch in batches])
-        if not logits.isfinite().all():
-            raise DfbnetError("the model's scores are not finite; check its weights")
-        return logits
 
-    @torch.no_grad()
-    def shares_of_time(self, modules: Sequence[nn.Module], fork: int = 0) -> list[float]:
-        """The time of each of a row of modules that starts at `fork`, over the main stream's."""
-        # One image would leave a GPU idle between launches, which serving does not.
-        rows = 32 if self.device.type == "cuda" else 1
-        image = self.example[:1].expand(rows, -1, -1, -1).to(self.device)
-        image = image.contiguous(memory_format=torch.channels_last)
-        features = self.network.part(0, fork)(image)
-        rounds = [
-            [*self._seconds([self.network], image), *self._seconds(modules, features)]
-            for _ in range(_TIMING_ROUNDS)
-        ]
-        main, *others = np.median(rounds, axis=0)
-        return [float(seconds / main) for seconds in others]
+class _ToLogits(nn.Module):
+    def __init__(self, from_probabilities: bool) -> None:
+        super().__init__()
+        self._from_probabilities = from_probabilities
 
-    def _seconds(self, modules: Sequence[nn.Module], features: Tensor) -> list[float]:
-        clock = [self._now()]
-        for module in modules:
-            features = module(features)
-            clock.append(self._now())
-        return list(np.diff(clock))
+    def forward(self, output: Tensor) -> Tensor:
+        scores = output.reshape(output.shape[0], -1).float()
+        if self._from_probabilities:
+            both = torch.cat([1 - scores, scores], dim=1) if scores.shape[1] == 1 else scores
+            return both.clamp(min=1e-30).log()
+        # The softmax of (0, z) is the sigmoid of z.
+        return functional.pad(scores, (1, 0)) if scores.shape[1] == 1 else scores
 
-    def _now(self) -> float:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize()
-        return perf_counter()
+
+def _to_logits(name: str, traced: Interpreter, output: Tensor) -> nn.Module | None:
+    """None if it gives them already."""
+    row = output.shape[1:]
+    if sum(side > 1 for side in row) > 1 or not output.is_floating_point():
+        raise DfbnetError(
+            f"{name} is not a classifier: for one image it gives {output.dtype} of the shape "
+            f"{tuple(row)}, and dfbnet needs a score for each class"
+        )
+    operators = [step.operator.removeprefix("aten.").split(".")[0] for step in traced.program.steps]
+    last = next((item for item in reversed(operators) if item not in _KEEP_VALUES), None)
+    if last == "sigmoid" and row.numel() > 1:
+        raise multi_label_error(name, "it ends in a sigmoid")
+    scores = output.reshape(len(output), -1)
+    sums_to_one = torch.allclose(scores.sum(dim=1), torch.ones(()), atol=5e-3)
+    are_probabilities = last == "sigmoid" or (sums_to_one and bool((scores >= 0).all()))
+    if len(row) == 1 and row[0] > 1 and not are_probabilities:
+        return None
+    return _ToLogits(are_probabilities)

@@ -1,52 +1,45 @@
-"""A folder of unlabelled images: some to learn from, and the rest left for `calibrate`."""
+"""A folder of unlabelled images, without its unreadable files and its duplicates."""
 
-import logging
 from dataclasses import dataclass
 from pathlib import Path
-
-import numpy as np
 
 from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.digests import digest
-from dfbnet.engines.images.folders import find_images
+from dfbnet.engines.images.folders import shuffled_images
 from dfbnet.models.dataset import Images, readable_images
 
-log = logging.getLogger(__name__)
-
 MIN_IMAGES = 20
-MAX_USED = 10_000
-# Enough to prove a bound of 1%.
-_ENOUGH_TO_CALIBRATE = 400
+# Half of these may be learnt from. More would add hours, and hardly any speed.
+MAX_IMAGES = 20_000
 
 
 @dataclass(frozen=True)
 class Traffic:
-    # In random order.
+    """In random order. The search takes images from the front; the proof gets all the others."""
+
     images: Images
+    # Of each image's pixels.
     digests: tuple[int, ...]
-    unused: int
+
+    def first(self, count: int) -> Images:
+        return Images(self.images.paths[:count], self.images.preprocessing)
+
+    def seen(self, count: int) -> tuple[int, ...]:
+        """What a checkpoint stores of the images that shaped it."""
+        files = (digest(path.read_bytes()) for path in self.images.paths[:count])
+        return (*self.digests[:count], *files)
 
 
 def read_traffic(folder: Path, preprocessing: Preprocessing) -> Traffic:
-    paths = find_images(folder)
-    shuffled = [paths[index] for index in np.random.default_rng(0).permutation(len(paths))]
     distinct: dict[int, Path] = {}
-    unread = 0
-    for path, pixels in readable_images(shuffled, preprocessing):
+    for path, pixels in readable_images(shuffled_images(folder), preprocessing):
         distinct.setdefault(digest(pixels.tobytes()), path)
-        if len(distinct) == 2 * MAX_USED:
-            unread = len(paths) - 1 - shuffled.index(path)
+        if len(distinct) == MAX_IMAGES:
             break
-    count = len(distinct)
-    if count < MIN_IMAGES:
+    if len(distinct) < MIN_IMAGES:
         raise DfbnetError(
-            f"{folder} holds {count} different readable images; it takes at least {MIN_IMAGES}, "
-            "and about a thousand to do well"
+            f"{folder} holds {len(distinct)} different readable images; it takes at least "
+            f"{MIN_IMAGES}, and about two thousand to do well"
         )
-    left = min(count // 2, max(_ENOUGH_TO_CALIBRATE, count // 3))
-    used = dict(list(distinct.items())[: min(MAX_USED, count - left)])
-    files = (digest(path.read_bytes()) for path in used.values())
-    unused = count - len(used) + unread
-    log.info("Learning from %d images, and leaving %d unused for `calibrate`", len(used), unused)
-    return Traffic(Images(list(used.values()), preprocessing), (*used, *files), unused)
+    return Traffic(Images(list(distinct.values()), preprocessing), tuple(distinct))

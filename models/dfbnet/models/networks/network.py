@@ -17,14 +17,17 @@ class Normalise(nn.Module):
     def __init__(self, preprocessing: Preprocessing) -> None:
         super().__init__()
         # For a whole row of pixels: ONNX Runtime is ten times slower on three numbers at a time.
-        mean = torch.tensor([preprocessing.mean] * preprocessing.size)
-        std = torch.tensor([preprocessing.std] * preprocessing.size)
+        _, width, channels = preprocessing.shape
+        mean = torch.tensor([preprocessing.mean[:channels]] * width)
+        std = torch.tensor([preprocessing.std[:channels]] * width)
         self.register_buffer("scale", 1 / (255 * std), persistent=False)
         self.register_buffer("shift", -mean / std, persistent=False)
+        self._is_bgr = preprocessing.channels == "bgr"
 
     def forward(self, pixels: Tensor) -> Tensor:
         # The cast comes first: TensorRT lets a uint8 input feed nothing else.
-        return (pixels.to(self.scale.dtype) * self.scale + self.shift).permute(0, 3, 1, 2)
+        images = (pixels.to(self.scale.dtype) * self.scale + self.shift).permute(0, 3, 1, 2)
+        return images.flip(1) if self._is_bgr else images
 
 
 class BranchyNetwork(nn.Module):

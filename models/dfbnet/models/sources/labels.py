@@ -2,11 +2,13 @@
 
 import logging
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from timm.data.imagenet_info import ImageNetInfo
 
 from dfbnet.engines.errors import DfbnetError
+from dfbnet.models.sources.label_files import read_labels
 
 log = logging.getLogger(__name__)
 
@@ -14,13 +16,20 @@ _IMAGENET_CLASSES = 1000
 
 
 def choose_labels(
-    classes: int, file: Path | None, published: tuple[str, ...]
+    classes: int, given: Path | Sequence[str] | None, published: tuple[str, ...]
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The labels, and their aliases."""
-    if file:
-        return read_labels(file, classes), ()
+    if isinstance(given, Path):
+        published = read_labels(given, classes)
+    elif given is not None:
+        if len(published := tuple(given)) != classes:
+            raise DfbnetError(f"there are {len(given)} labels, and the model has {classes} classes")
+    elif len(published) == 1 and classes == 2:
+        published = (f"not {published[0]}", published[0])
     if len(published) == classes:
-        return published, ()
+        is_imagenet = classes == _IMAGENET_CLASSES and published[0].startswith("tench")
+        _warn_of_duplicates(published)
+        return published, imagenet_labels()[1] if is_imagenet else ()
     if classes == _IMAGENET_CLASSES:
         log.info("The 1,000 classes are taken to be ImageNet's; if they are not, pass --labels")
         return imagenet_labels()
@@ -28,21 +37,15 @@ def choose_labels(
     return tuple(map(str, range(classes))), ()
 
 
-def read_labels(path: Path, classes: int) -> tuple[str, ...]:
-    try:
-        text = path.read_text("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise DfbnetError(f"{path} is not UTF-8 text; save it as UTF-8") from error
-    if "\0" in text:
-        raise DfbnetError(f"{path} is not UTF-8 text; save it as UTF-8")
-    # Text pasted from a page has no-break spaces, which no folder's name would match.
-    labels = tuple(" ".join(words) for words in map(str.split, text.split("\n")) if words)
-    if len(labels) != classes:
-        raise DfbnetError(
-            f"{path} has {len(labels)} labels, and the model has {classes} classes; "
-            "write one label per line, in the order of the model's outputs"
+def _warn_of_duplicates(labels: tuple[str, ...]) -> None:
+    if repeated := [label for label, uses in Counter(labels).items() if uses > 1]:
+        log.warning(
+            "%d labels name more than one class, such as %r for the classes %s. Only class_id "
+            "tells those answers apart; to change that, give each its own name in --labels",
+            len(repeated),
+            repeated[0],
+            " and ".join(str(index) for index, name in enumerate(labels) if name == repeated[0]),
         )
-    return labels
 
 
 def imagenet_labels() -> tuple[tuple[str, ...], tuple[str, ...]]:

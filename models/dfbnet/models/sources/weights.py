@@ -1,89 +1,95 @@
-"""A user's weights, as training scripts save them."""
+"""Reading a user's weights, as training scripts save them."""
 
-import argparse
 import logging
 import pickle
 import re
-from collections.abc import Callable, Mapping
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dfbnet.engines.errors import DfbnetError, first_line
 
 log = logging.getLogger(__name__)
 
-_WRAPPERS = ("state_dict", "model_state_dict", "model", "net")
-# torchvision's published files have `norm.1` for `norm1`.
-_OLD_DENSENET = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12])")
+_WRAPPERS = ("state_dict", "model_state_dict", "model", "net", "model_state", "weights")
+EMA = re.compile(r"(?<![a-z])ema(?![a-z])", re.IGNORECASE)
+_NOT_PLAIN = (
+    "{} is not a plain state dict, and other objects could run code as they load; "
+    "save the weights with torch.save(model.state_dict(), path)"
+)
 
 
-def read_weights(path: Path) -> dict[str, Tensor]:
+class MisfitError(DfbnetError):
+    """The weights were read, but are not this network's."""
+
+
+@dataclass(frozen=True)
+class Weights:
+    tensors: dict[str, Tensor]
+    # They may still hold both kinds, under two prefixes.
+    prefer_ema: bool
+
+
+def read_weights(path: Path, prefer_ema: bool = True) -> Weights:
     if not path.is_file():
         raise DfbnetError(f"there is no weights file at {path}")
     try:
-        if path.suffix.lower() == ".safetensors":
-            return safetensors.torch.load_file(path)
-        # The training scripts of timm and torchvision both save their arguments.
-        with torch.serialization.safe_globals([argparse.Namespace]):
-            saved = torch.load(path, map_location="cpu", weights_only=True)
+        is_safetensors = path.suffix.lower() == ".safetensors"
+        saved = safetensors.torch.load_file(path) if is_safetensors else _unpickle(path)
     except pickle.UnpicklingError as error:
-        raise DfbnetError(
-            f"{path} is not a plain state dict, and other objects could run code as they load; "
-            "save the weights with torch.save(model.state_dict(), path)"
-        ) from error
+        raise DfbnetError(_NOT_PLAIN.format(path)) from error
+    except DfbnetError:
+        raise
     except Exception as error:  # A damaged archive fails in many ways.
         raise DfbnetError(f"{path} is damaged, or holds no weights: {first_line(error)}") from error
+    if isinstance(saved, _Inert):
+        raise DfbnetError(_NOT_PLAIN.format(path))
 
     saved = saved if isinstance(saved, Mapping) else {}
-    if wrapper := next((key for key in _WRAPPERS if isinstance(saved.get(key), Mapping)), None):
-        log.info("Using the weights under %r in %s", wrapper, path)
-        saved = saved[wrapper]
-    weights = {str(name): value for name, value in saved.items() if isinstance(value, Tensor)}
-    if not weights:
-        raise DfbnetError(f"{path} has no state dict, at the top or under {', '.join(_WRAPPERS)}")
-    return weights
+    averaged = [key for key in saved if prefer_ema and EMA.search(str(key))]
+    for key in (*averaged, *_WRAPPERS):
+        if tensors := _tensors_in(saved.get(key)):
+            kind = "EMA weights (--no-ema takes the others)" if key in averaged else "weights"
+            log.info("Using the %s under %r in %s", kind, key, path)
+            return Weights(tensors, prefer_ema)
+    if tensors := _tensors_in(saved):
+        return Weights(tensors, prefer_ema)
+    if any(isinstance(saved.get(key), _Inert) for key in _WRAPPERS):
+        raise DfbnetError(_NOT_PLAIN.format(path))
+    raise DfbnetError(f"{path} has no state dict, at the top or under {', '.join(_WRAPPERS)}")
 
 
-def build_with(build: Callable[..., nn.Module], weights: dict[str, Tensor]) -> nn.Module:
-    """The network, with as many classes as the weights have. Every weight must find its place."""
-    network = build()
-    expected = network.state_dict()
-    weights = {_OLD_DENSENET.sub(r"\1\2", name): value for name, value in weights.items()}
-    weights = _without_prefixes(weights, expected)
-    layers = [n for n, m in network.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)]
-    last = f"{layers[-1]}.weight"
-    if last in weights and weights[last].shape[:1] != expected[last].shape[:1]:
-        network = build(num_classes=len(weights[last]))
-        expected = network.state_dict()
+class _Inert:
+    """Stands in for each class and function that a pickle names, so that none of them runs."""
 
-    wanted = [name for name in expected if not name.endswith("num_batches_tracked")]
-    problems = {
-        "missing": [name for name in wanted if name not in weights],
-        "left over": [name for name in weights if name not in expected],
-        "of another shape": [
-            name
-            for name in wanted
-            if weights.get(name, expected[name]).shape != expected[name].shape
-        ],
-    }
-    if any(problems.values()):
-        raise DfbnetError(
-            "; ".join(f"{len(v)} {kind}, such as {v[0]}" for kind, v in problems.items() if v)
-        )
-    network.load_state_dict({**expected, **weights})
-    return network
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
 
 
-def _without_prefixes(
-    weights: dict[str, Tensor], expected: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
-    """DDP, `torch.compile` and Lightning each put a word of their own before every name."""
-    first = next(iter(expected))
-    prefixes = {name.removesuffix(first) for name in weights if name.endswith(f".{first}")}
-    if first in weights or not prefixes:
-        return weights
-    prefix = min(prefixes, key=len)
-    return {name.removeprefix(prefix): value for name, value in weights.items()}
+def _unpickle(path: Path) -> Any:
+    """Extras, such as a NumPy metric, a `Path` or the script's arguments, are passed over."""
+    # The format before PyTorch 1.6 cannot be asked what it names.
+    names = ["argparse.Namespace"]
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            members = {Path(member).name for member in archive.namelist()}
+        if members & {"constants.pkl", "archive_format"}:
+            raise DfbnetError(f"{path} is a whole model; name it as MODEL, without --weights")
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    with torch.serialization.safe_globals([(_Inert, name) for name in names]):
+        return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def _tensors_in(saved: object) -> dict[str, Tensor]:
+    if not isinstance(saved, Mapping):
+        return {}
+    return {str(name): value for name, value in saved.items() if isinstance(value, Tensor)}

@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 
 from dfbnet.engines.errors import DfbnetError, first_line
 from dfbnet.models.folding import fold_in_graph
+from dfbnet.models.tracing.attention_masks import without_idle_masks
 from dfbnet.models.tracing.interpreter import Interpreter
 from dfbnet.models.tracing.mixed_precision import keep_upcasts
 from dfbnet.models.tracing.program import BATCH, OperatorCall, Program
@@ -36,6 +37,7 @@ def capture(module: nn.Module, example: Tensor, name: str) -> Interpreter:
             )
             keep_upcasts(exported.graph_module)
             captured = _translate(exported.run_decompositions({}))
+        captured = without_idle_masks(captured, example)
         result = captured(example[:1])
     except Exception as error:  # Tracing runs the user's code, which may raise anything.
         raise DfbnetError(f"{name} cannot be traced: {first_line(error)}") from error

@@ -8,6 +8,7 @@ from pydantic import JsonValue
 from torch import Tensor, nn
 
 from dfbnet.engines.errors import DfbnetError
+from dfbnet.models.tracing import onnx_operator
 from dfbnet.models.tracing.mixed_precision import in_one_precision
 from dfbnet.models.tracing.operators import find_operator
 from dfbnet.models.tracing.program import BATCH, Program
@@ -30,6 +31,12 @@ class Interpreter(nn.Module):
         """Shares its weights with the whole."""
         return type(self)(self.program.part(start, end), self.state_dict())
 
+    def share_weights_with(self, other: "Interpreter") -> None:
+        """So that a copy of a model takes no memory of its own, here or in a checkpoint."""
+        for name, weight in self.named_buffers():
+            alike = (item for item in other.buffers() if item.dtype == weight.dtype)
+            setattr(self, name, next((item for item in alike if item.equal(weight)), weight))
+
     def forward(self, source: Tensor) -> Tensor:
         program = self.program
         values: dict[str, Any] = {name: getattr(self, name) for name in program.weights}
@@ -44,6 +51,11 @@ class Interpreter(nn.Module):
                 del values[name]
         output: Tensor = values[program.output]
         return output.to(source.dtype)
+
+
+def uses_onnx(network: nn.Module) -> bool:
+    programs = (item.program for item in network.modules() if isinstance(item, Interpreter))
+    return any(step.operator == onnx_operator.NAME for item in programs for step in item.steps)
 
 
 def _decode(argument: JsonValue, values: dict[str, Any], source: Tensor) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from dfbnet.engines.errors import DfbnetError
+from dfbnet.models.tracing import onnx_operator
 
 # For picking among an operator's results, and for arithmetic on the batch size.
 _PYTHON = ("getitem", "add", "sub", "mul", "floordiv")
@@ -85,6 +86,8 @@ _UNINITIALISED = ("empty", "empty_like", "new_empty")
 
 
 def find_operator(name: str) -> Callable[..., Any]:
+    if name == onnx_operator.NAME:
+        return onnx_operator.call
     if name in _PYTHON:
         return getattr(operator, name)  # type: ignore[no-any-return]
     packet, _, overload = name.removeprefix("aten.").partition(".")

@@ -1,0 +1,72 @@
+"""One fp32 graph to INT8, for a CPU or for TensorRT."""
+
+import logging
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import onnx
+from numpy.typing import NDArray
+from onnxruntime.quantization import QuantType, quantize_static
+
+from dfbnet.export.int8.products import quantise_products, weighted_products
+from dfbnet.export.int8.trunk import insulate_trunk
+
+# A convolutional network has fewer products than this, all in its head.
+_PRODUCTS_OF_A_TRANSFORMER = 5
+
+
+def quantise_graph(
+    path: Path, inputs: Callable[[], Iterable[NDArray[Any]]], features: str | None, on_cpu: bool
+) -> bytes:
+    """`inputs` set the ranges. Whatever the output `features` depends on stays as it is."""
+    model = onnx.load(path)
+    trunk = insulate_trunk(model.graph, features) if features else []
+    products = [node for node in weighted_products(model.graph) if node.name not in trunk]
+    if on_cpu and len(products) >= _PRODUCTS_OF_A_TRANSFORMER:
+        quantise_products(model.graph, products)
+        return bytes(model.SerializeToString())
+
+    options = _for_a_cpu(model.graph, trunk) if on_cpu else _for_tensorrt(trunk)
+    name = model.graph.input[0].name
+    batches = ({name: item} for item in inputs())
+    reader: Any = SimpleNamespace(get_next=lambda: next(batches, None))
+    with tempfile.TemporaryDirectory() as scratch:
+        source, target = Path(scratch, "fp32.onnx"), Path(scratch, "int8.onnx")
+        onnx.save(model, source)
+        del model, products
+        # It advises on the root logger, and gives that a handler if it has none.
+        logging.root.addHandler(silence := logging.NullHandler())
+        try:
+            quantize_static(source, target, reader, per_channel=True, **options)
+        finally:
+            logging.root.removeHandler(silence)
+        return target.read_bytes()
+
+
+def _for_tensorrt(trunk: list[str]) -> dict[str, Any]:
+    """It wants zero points of 0 and float biases, and no Q/DQ between what it fuses."""
+    return {
+        "op_types_to_quantize": ["Conv"],
+        "nodes_to_exclude": trunk,
+        "extra_options": {
+            "ActivationSymmetric": True,
+            "QuantizeBias": False,
+            "OpTypesToExcludeOutputQuantization": ["Conv"],
+        },
+    }
+
+
+def _for_a_cpu(graph: onnx.GraphProto, trunk: list[str]) -> dict[str, Any]:
+    """ONNX Runtime runs an operator in integers only if its output is quantised too."""
+    weights = {item.name for item in graph.initializer}
+    biases = [n.name for n in graph.node if n.op_type == "Add" and weights.intersection(n.input)]
+    return {
+        "op_types_to_quantize": ["Conv", "Add", "Relu", "MaxPool", "AveragePool", "Concat"],
+        "nodes_to_exclude": trunk + biases,
+        "activation_type": QuantType.QUInt8,
+        # Weights keep to 7 bits, since the sums overflow on a CPU without VNNI.
+        "reduce_range": True,
+    }

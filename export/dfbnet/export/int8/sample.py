@@ -1,0 +1,40 @@
+"""The images that set the ranges of int8, and the others that judge the result."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.images.folders import shuffled_images
+from dfbnet.engines.images.pixels import Pixels
+from dfbnet.models.dataset import readable_images
+
+BATCH = 4
+_MIN_IMAGES = 20
+# For ranges, and in all. Ranges settle on few images; the others are better spent on judging.
+_USUAL = (200, 1000)
+# For exits that a search has judged. These are the first of the images that it learnt from.
+FEW = (64, 72)
+
+
+@dataclass(frozen=True)
+class Int8Sample:
+    for_ranges: Pixels
+    for_judging: Pixels
+
+    @classmethod
+    def of(cls, data: Path | Sequence[Path], preprocessing: Preprocessing, few: bool) -> Self:
+        paths = shuffled_images(data) if isinstance(data, Path) else data
+        ranging, most = FEW if few else _USUAL
+        chosen = [pixels for _, pixels in islice(readable_images(paths, preprocessing), most)]
+        if len(chosen) < _MIN_IMAGES:
+            raise DfbnetError(
+                f"int8 needs {_MIN_IMAGES} readable images, and {data} has {len(chosen)}"
+            )
+        ranging = ranging if len(chosen) == most else min(ranging, len(chosen) // 2)
+        return cls(np.stack(chosen[:ranging]), np.stack(chosen[ranging:]))

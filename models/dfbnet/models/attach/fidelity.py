@@ -1,0 +1,134 @@
+"""Whether the main stream gives the user's own answers and, if not, which preprocessing would."""
+
+import copy
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from itertools import product
+from typing import Any, get_args
+
+import torch
+from torch import Tensor
+
+from dfbnet.engines.bundle.card import CropRounding, Interpolation, Preprocessing
+from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.terminal import track
+from dfbnet.models.attach.expectations import ExpectedAnswer
+from dfbnet.models.attach.teacher import BATCH_SIZE, Teacher
+from dfbnet.models.dataset import Images, readable_images
+from dfbnet.models.networks.network import Normalise
+from dfbnet.models.sources.recipes import FROM_0_TO_1, FROM_0_TO_255, IMAGENET, as_flags
+
+log = logging.getLogger(__name__)
+
+MAX_ROWS = 1000
+# Near a tie, another decoder or another card is enough to change an answer.
+_ONE_STRAY_IN = 200
+# Recipes are tried on the images that tell them apart best, and only the winner on all.
+_TELLING = 16
+_ROUNDS = 3
+_CROP_SHARES = (1, 0.95, 0.9, 0.875)
+_LEVELS = (
+    IMAGENET,
+    {"mean": (0.5,) * 3, "std": (0.5,) * 3},
+    FROM_0_TO_1,
+    FROM_0_TO_255,
+    # CLIP's, and Caffe's.
+    {"mean": (0.481455, 0.457828, 0.408211), "std": (0.26863, 0.261303, 0.275777)},
+    {"mean": (0.48502, 0.457957, 0.407604), "std": FROM_0_TO_255["std"]},
+)
+
+
+def check_answers(teacher: Teacher, expected: Sequence[ExpectedAnswer]) -> tuple[int, int]:
+    """How many differ, of how many. Raises if they are more than strays."""
+    expected = expected[:: math.ceil(len(expected) / MAX_ROWS)]
+    paths = [item.image for item in expected]
+    readable = {path for path, _ in readable_images(paths, teacher.preprocessing)}
+    if not (expected := [item for item in expected if item.image in readable]):
+        raise DfbnetError("none of the images of --expect can be read")
+    judge, allowed = _Judge(teacher), max(len(expected) // _ONE_STRAY_IN, len(expected) >= 50)
+    recipe = closest = teacher.preprocessing
+    leads = judge.leads(recipe, expected, "Checking against --expect")
+    fewest = differing = int((leads < 0).sum())
+    if differing <= allowed:
+        return differing, len(expected)
+
+    log.warning(
+        "%d of %d answers differ from yours; trying other recipes", differing, len(expected)
+    )
+    telling: dict[ExpectedAnswer, None] = {}
+    for _ in range(_ROUNDS):
+        telling |= dict.fromkeys(expected[row] for row in leads.argsort()[:_TELLING].tolist())
+        if (better := judge.improve(recipe, list(telling))) == recipe:
+            break
+        recipe, leads = better, judge.leads(better, expected, "Checking the best recipe")
+        if (count := int((leads < 0).sum())) < fewest:
+            closest, fewest = recipe, count
+        if not fewest:
+            break
+    problem = f"{differing} of {len(expected)} answers differ from those of --expect"
+    if fewest <= allowed:
+        raise DfbnetError(f"{problem}. With these flags {fewest} do: {as_flags(closest)}")
+    raise DfbnetError(
+        f"{problem}, and no usual preprocessing mends that; check the weights, --size, and the "
+        f"order of --labels. The closest leaves {fewest}: {as_flags(closest)}"
+    )
+
+
+class _Judge:
+    def __init__(self, teacher: Teacher) -> None:
+        self._device = teacher.device
+        self._network = teacher.network
+        if teacher.device.type != "cpu":
+            self._network = copy.deepcopy(teacher.network).to(teacher.device)
+
+    @torch.no_grad()
+    def leads(
+        self, recipe: Preprocessing, expected: Sequence[ExpectedAnswer], title: str = ""
+    ) -> Tensor:
+        """By how much each expected class's logit leads the others. Below 0, the answer differs."""
+        images, normalise = Images([item.image for item in expected], recipe), Normalise(recipe)
+        batches, leads = torch.arange(len(images)).split(BATCH_SIZE), []
+        for rows in map(Tensor.tolist, track(batches, title) if title else batches):
+            logits = self._network(normalise(images[rows]).to(self._device)).cpu()
+            for row, scores in zip(rows, logits, strict=True):
+                classes = torch.tensor(expected[row].classes)
+                leads.append(scores[classes].max() - scores.index_fill(0, classes, -math.inf).max())
+        return torch.stack(leads).nan_to_num(-1e9)
+
+    def improve(self, recipe: Preprocessing, expected: Sequence[ExpectedAnswer]) -> Preprocessing:
+        """One aspect at a time, since all their combinations would take hours."""
+        losses: dict[Preprocessing, tuple[int, float]] = {}
+
+        def loss(tried: Preprocessing) -> tuple[int, float]:
+            if tried not in losses:
+                leads = self.leads(tried, expected)
+                losses[tried] = int((leads < 0).sum()), float(leads.clamp(max=0).abs().sum())
+            return losses[tried]
+
+        for aspect in track((_cuts, _colours, _cuts), "Trying recipes"):
+            for changes in aspect(recipe):
+                if not loss(recipe)[0]:
+                    return recipe
+                recipe = min(recipe, recipe.model_copy(update=changes), key=loss)
+        return recipe
+
+
+def _cuts(recipe: Preprocessing) -> Iterator[dict[str, Any]]:
+    resizes = dict.fromkeys(
+        [*(int(recipe.size / share) for share in _CROP_SHARES), recipe.size + 8]
+    )
+    for interpolation, resize, squash in product(("bilinear", "bicubic"), resizes, (True, False)):
+        yield {"resize": resize, "resize_width": None, "squash": squash} | {
+            "interpolation": interpolation
+        }
+    yield from ({"interpolation": item} for item in get_args(Interpolation))
+    yield from ({"crop_rounding": item} for item in get_args(CropRounding))
+
+
+def _colours(recipe: Preprocessing) -> Iterator[dict[str, Any]]:
+    for levels in ({"mean": recipe.mean, "std": recipe.std}, *_LEVELS):
+        if recipe.channels == "grey":
+            yield {name: (sum(values) / 3,) * 3 for name, values in levels.items()}
+        else:
+            yield from (levels | {"channels": order} for order in ("rgb", "bgr"))
