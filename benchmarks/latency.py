@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import perf_counter
@@ -31,7 +32,7 @@ SAMPLES = Path(__file__).with_name("samples")
 WARM_UP_RUNS = 50
 # A few images are run again and again, up to this many timings.
 MIN_RUNS = 400
-# The two arms take turns. A turn is short against the machine's drift, and long enough that each
+# The arms take turns. A turn is short against the machine's drift, and long enough that each
 # arm runs with its own weights in the caches, as it would in service.
 TURN = 20
 
@@ -84,14 +85,14 @@ def load_images(
     return images, None if truth is None else truth[readable]
 
 
-def race(cascade: Arm, main: Arm, images: list[Pixels]) -> None:
-    for arm in (cascade, main):
+def race(arms: Sequence[Arm], images: list[Pixels], warm_up_runs: int = WARM_UP_RUNS) -> None:
+    for arm in arms:
         closed = (1.0,) * len(arm.model.thresholds)
-        for _ in range(WARM_UP_RUNS):
+        for _ in range(warm_up_runs):
             arm.classifier.classify(images[:1], closed)
     runs = images * -(-MIN_RUNS // len(images))
     for turn, start in enumerate(track(range(0, len(runs), TURN), "Timing")):
-        for arm in (cascade, main) if turn % 2 else (main, cascade):
+        for arm in arms if turn % 2 else reversed(arms):
             arm.time(runs[start : start + TURN])
 
 
@@ -194,7 +195,7 @@ def latency(
         if not as_json:
             show_breakdown(rows)
         return
-    race(cascade, main, images)
+    race((cascade, main), images)
     report = summarise(cascade, main, len(images), truth)
     mixed = np.random.default_rng(0).permutation(len(images))
     jobs = [(images[row], model.thresholds) for row in mixed]

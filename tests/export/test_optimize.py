@@ -228,6 +228,8 @@ def test_on_a_gpu_the_search_runs_in_fp16_at_a_full_batch(
     stand_in, network, folder, small, only_borrowed, tmp_path, monkeypatch
 ):
     stand_in("cuda-bindings")
+    # The stand-in cannot trace or train.
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     timed = set()
 
     def seconds(workspace, rows):

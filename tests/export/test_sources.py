@@ -18,7 +18,8 @@ from torchvision import transforms
 from dfbnet.engines import Classifier, DfbnetError
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.export import export_network, optimize
-from dfbnet.models.attach.forks import choose_forks
+from dfbnet.models.attach.copies import copied_bodies
+from dfbnet.models.attach.forks import choose_forks, multiply_adds
 from dfbnet.models.attach.teacher import Teacher
 from dfbnet.models.checkpoint import Checkpoint
 from dfbnet.models.sources.loading import load_model
@@ -118,6 +119,15 @@ def test_a_transformer_is_cut_between_its_blocks(tmp_path):
     forks = choose_forks(Teacher(load_model(ModelRequest(str(tmp_path)))))
     assert [fork.layout for fork in forks] == ["tokens", "tokens"]
     assert 0.2 < forks[0].work < forks[1].work <= 0.75
+
+
+def test_a_transformer_gives_a_copy_with_fewer_tokens(tmp_path):
+    save_transformers("vit", tmp_path)
+    teacher = Teacher(load_model(ModelRequest(str(tmp_path))))
+    copies = {body.description: body for body in copied_bodies(teacher, False, False)}
+    merged = copies["the model with merged tokens"].network
+    whole = multiply_adds(teacher.network, teacher.example)
+    assert multiply_adds(merged, teacher.example) < 0.75 * whole
 
 
 def test_a_timm_name_with_weights_that_were_trained_squashed(folder, tmp_path):

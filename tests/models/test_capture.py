@@ -54,7 +54,7 @@ def test_a_network_cut_anywhere_gives_its_own_scores(family):
 
 
 def test_the_example_in_the_docs(tmp_path, monkeypatch):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/attach.md").read_text(), re.DOTALL)
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/models.md").read_text(), re.DOTALL)
     monkeypatch.chdir(tmp_path)
     names = {}
     exec(code, names)

@@ -67,7 +67,7 @@ def test_a_confidence_is_the_chance_that_the_main_stream_agrees(sharpness):
     main, said = noisy_copy(50)
     answers = Answers.tempered([sharpness * said], main.argmax(dim=1))
     agreement = (answers.classes == main.argmax(dim=1)).float().mean()
-    assert answers.confidences.mean() == pytest.approx(agreement, abs=0.03)
+    assert answers.confidences.mean().item() == pytest.approx(agreement.item(), abs=0.03)
 
 
 def test_targets_do_not_grow_with_classes_that_the_traffic_lacks():
@@ -90,7 +90,7 @@ def test_the_plan_that_saves_most_time_wins():
 
     assert best(option(0.1, 0.3), option(0.2, 0.8))[0] == [0.2]
     # The two together are faster, but by under 4%.
-    assert best(option(0.1, 0.5), option(0.21, 0.6))[0] == [0.21]
+    assert best(option(0.1, 0.5), option(0.21, 0.65))[0] == [0.21]
     kept, speedup = best(option(0.3, 0.95), option(0.05, 0.6))
     assert kept == [0.05, 0.3]
     assert speedup == pytest.approx(1 / (0.05 + 0.4 * 0.3 + 0.04), rel=0.1)

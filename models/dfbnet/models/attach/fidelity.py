@@ -106,7 +106,11 @@ class _Judge:
                 losses[tried] = int((leads < 0).sum()), float(leads.clamp(max=0).abs().sum())
             return losses[tried]
 
-        for aspect in track((_cuts, _colours, _cuts), "Trying recipes"):
+        # A single change that mends all is likelier to be right than several that happen to.
+        for changes in track([{}, *_colours(recipe), *_cuts(recipe)], "Trying one change"):
+            if not loss(tried := recipe.model_copy(update=changes))[0]:
+                return tried
+        for aspect in track((_cuts, _colours, _cuts), "Trying several changes"):
             for changes in aspect(recipe):
                 if not loss(recipe)[0]:
                     return recipe
@@ -119,9 +123,8 @@ def _cuts(recipe: Preprocessing) -> Iterator[dict[str, Any]]:
         [*(int(recipe.size / share) for share in _CROP_SHARES), recipe.size + 8]
     )
     for interpolation, resize, squash in product(("bilinear", "bicubic"), resizes, (True, False)):
-        yield {"resize": resize, "resize_width": None, "squash": squash} | {
-            "interpolation": interpolation
-        }
+        cut = {"resize": resize, "resize_width": None, "squash": squash}
+        yield cut | {"interpolation": interpolation}
     yield from ({"interpolation": item} for item in get_args(Interpolation))
     yield from ({"crop_rounding": item} for item in get_args(CropRounding))
 

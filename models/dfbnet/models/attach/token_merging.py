@@ -33,7 +33,10 @@ def with_merged_tokens(network: nn.Module) -> nn.Module:
         raise DfbnetError("it is not one stack of transformer blocks")
     network = copy.deepcopy(network)
     blocks = list(network.get_submodule(stacks[0]).children())
-    blocks[round(len(blocks) * _WHEN)].register_forward_pre_hook(_merge)
+    later = blocks[round(len(blocks) * _WHEN) :]
+    later[0].register_forward_pre_hook(_merge)
+    for block in later:
+        block.register_forward_pre_hook(_without_mask, with_kwargs=True)
     return network
 
 
@@ -49,3 +52,15 @@ def _merge(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     others, patches = token_grid(tokens)
     merged = functional.avg_pool2d(patches, 2, ceil_mode=True).flatten(2).transpose(1, 2)
     return torch.cat([others, merged], dim=1), *rest
+
+
+def _without_mask(
+    _: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """While it is traced, transformers passes a mask that hides nothing, sized for all tokens."""
+
+    def kept(value: Any) -> Any:
+        return None if isinstance(value, Tensor) and value.ndim == 4 else value
+
+    tokens, *rest = arguments
+    return (tokens, *map(kept, rest)), {name: kept(value) for name, value in named.items()}

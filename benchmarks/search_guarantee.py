@@ -1,0 +1,85 @@
+"""Counts how often the whole of `optimize` breaks its bound: heads, plan, order and proof.
+
+A bundle's scores on a folder stand for all traffic, and each early exit for a branch's features.
+Each draw takes a sample from them, with replacement, and runs the real search and proof on that.
+"""
+
+import logging
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import torch
+import typer
+from torch import Tensor, nn
+
+from dfbnet.engines.calibration.certify import Goal, prove
+from dfbnet.engines.calibration.search import candidates
+from dfbnet.engines.calibration.trials import ThresholdTrial
+from dfbnet.engines.evaluation.costs import measure_costs
+from dfbnet.engines.evaluation.exit_answers import ExitAnswers
+from dfbnet.engines.images.folders import shuffled_images
+from dfbnet.engines.model import Model
+from dfbnet.engines.terminal import run_program, track
+from dfbnet.export import default_bundle
+from dfbnet.models.attach.candidate import Body, TimedBody
+from dfbnet.models.attach.search import search
+
+GOAL = Goal("disagreement", 0.02, 0.95)
+
+
+def first_rows(rows: Tensor, count: int) -> Iterator[Tensor]:
+    yield rows[:count]
+
+
+@torch.no_grad()
+def run_draw(logits: Tensor, costs: list[float], size: int, seed: int) -> tuple[float, float] | None:
+    """The true disagreement and speed-up of what was certified, if anything was."""
+    drawn = np.random.default_rng(seed).integers(logits.shape[1], size=size)
+    *early, main = logits
+    # With no head of their own, the branches must learn, which is where images could leak.
+    bodies = {
+        TimedBody(Body("", nn.Identity()), partial(first_rows, rows[drawn]), cost): rows
+        for rows, cost in zip(early, costs, strict=True)
+    }
+    found = search(list(bodies), partial(first_rows, main[drawn]), size, GOAL)
+    plan = found.plans[0]
+    exits = [*(branch.head()(bodies[branch.timed]) for branch in plan.branches), main]
+    everything = ExitAnswers.from_scores(torch.stack(exits).softmax(dim=2).numpy())
+    unused = everything.select(drawn[len(found.targets) :])
+    proof = prove(candidates(plan.record, plan.costs), unused, None, plan.costs, GOAL)
+    if proof is None:
+        return None
+    trial = ThresholdTrial.run(proof.thresholds, everything, None)
+    return float(trial.losses.mean()), plan.costs.speedup(trial.outcomes)
+
+
+def search_guarantee(
+    data: Annotated[Path, typer.Option(help="Images.")],
+    bundle: Annotated[Path | None, typer.Argument(help="By default, the bundled model.")] = None,
+    draws: Annotated[int, typer.Option(min=1)] = 1000,
+    size: Annotated[int, typer.Option(help="Images in each draw.")] = 2400,
+) -> None:
+    """Test the guarantee of `optimize` on real scores."""
+    model = Model.load(bundle or default_bundle())
+    with closing(model.chain):
+        rows = model.run_files(shuffled_images(data), (1.0,) * len(model.thresholds))
+        scores = torch.from_numpy(np.stack([row.scores for row in rows if row.scores], axis=1))
+        timed = measure_costs(model, batch_size=1)
+    costs = np.diff(timed.outcome_ms[:-2], prepend=0) / timed.main_ms
+    # The fits are too small to share between threads.
+    torch.set_num_threads(1)
+    logging.getLogger("dfbnet.models").setLevel(logging.WARNING)
+    draw = partial(run_draw, scores.clamp(min=1e-30).log(), costs.tolist(), size)
+    changed, speedups = np.array(list(filter(None, map(draw, track(range(draws), "Drawing"))))).T
+    print(
+        f"{GOAL}: broken in {(changed > GOAL.bound).sum()} of {draws} draws of {size} images; "
+        f"{len(speedups)} certified, at a median {np.median(speedups):.2f}x"
+    )
+
+
+if __name__ == "__main__":
+    run_program(lambda: typer.run(search_guarantee))
