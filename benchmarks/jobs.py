@@ -92,14 +92,11 @@ def export_in_int8(bundle: Path, traffic: Path, out: Path) -> dict[str, Any]:
     return {}
 
 
-def run_race(work: Path, folder: Path, has_int8: bool) -> dict[str, Any]:
-    cascade = Model.load(work / "bundle")
-    models = {"main": cascade.load_main_stream(), "cascade": cascade}
-    if has_int8:
-        models["floats"] = Model.load(work / "floats")
-        models["int8"] = Model.load(work / "int8", main_only=True)
+def run_race(folder: Path, bundles: dict[str, tuple[Path, bool]]) -> dict[str, Any]:
+    """Each bundle comes with whether its main stream is to run alone."""
+    models = {name: Model.load(path, main_only=alone) for name, (path, alone) in bundles.items()}
     arms = {name: Arm(model) for name, model in models.items()}
-    images, truth = load_images(folder / "test", cascade.bundle.manifest, no_labels=False)
+    images, truth = load_images(folder / "test", models["main"].bundle.manifest, no_labels=False)
     race(list(arms.values()), images, WARM_UP_RUNS)
     main = arms["main"]
     return {
@@ -123,17 +120,22 @@ def time_own_pass(bundle: Path, traffic: Path) -> dict[str, Any]:
     return {"seconds": (perf_counter() - started) * len(paths) / scored}
 
 
-def measure(workload: Workload, folder: Path, work: Path) -> tuple[str, str]:
+def measure(workload: Workload, folder: Path, work: Path, rivals: bool) -> tuple[str, str]:
     """The job's row in each of the two tables."""
     work.mkdir(parents=True, exist_ok=True)
     bundle, traffic = work / "bundle", folder / "traffic"
     made = kept(work / "optimize.json", partial(run_optimize, workload, folder, bundle))
     own_pass = kept(work / "pass.json", partial(time_own_pass, bundle, traffic))
-    if has_int8 := made["precision"] in QUANTISED:
-        in_floats = partial(run_optimize, workload, folder, work / "floats", "--precision", "fp32")
+    main_stream = {"main": (bundle, True)}
+    race_cascade = partial(run_race, folder, main_stream | {"cascade": (bundle, False)})
+    raced = kept(work / "race.json", race_cascade)
+    if rivals and made["precision"] in QUANTISED:
+        floats, int8 = work / "floats", work / "int8"
+        in_floats = partial(run_optimize, workload, folder, floats, "--precision", "fp32")
         kept(work / "floats.json", in_floats)
-        kept(work / "int8.json", partial(export_in_int8, work / "floats", traffic, work / "int8"))
-    raced = kept(work / "race.json", partial(run_race, work, folder, has_int8))
+        kept(work / "int8.json", partial(export_in_int8, floats, traffic, int8))
+        others = main_stream | {"floats": (floats, False), "int8": (int8, True)}
+        raced = kept(work / "rivals.json", partial(run_race, folder, others)) | raced
 
     def cell(arm: str) -> str:
         return "{speedup:.2f}x, {changed:.1%}".format(**raced[arm]) if arm in raced else "-"
@@ -145,7 +147,8 @@ def measure(workload: Workload, folder: Path, work: Path) -> tuple[str, str]:
     )
     return (
         f"{name} | {cascade['speedup']:.2f}x | {made['speedup']:.2f}x | {cascade['changed']:.1%} "
-        f"| {main['accuracy']:.1%} to {cascade['accuracy']:.1%} | {cell('floats')} | {cell('int8')} |",
+        f"| {main['accuracy']:.1%} to {cascade['accuracy']:.1%} "
+        f"| {cell('floats')} | {cell('int8')} |",
         f"{name} | {main['ms']:.0f} | {'; then '.join(made['exits']) or made['obstacle']} "
         f"| {(made['seconds'] - own_pass['seconds']) / 60:.0f} | {made['peak_gb']:.1f} |",
     )
@@ -160,12 +163,13 @@ def jobs(
     data: Annotated[Path, typer.Option(help="A folder for each job, with traffic/ and test/.")],
     work: Annotated[Path, typer.Option(help="Where bundles and results are kept.")],
     only: Annotated[list[str] | None, typer.Option(help=f"Of {', '.join(WORKLOADS)}.")] = None,
+    rivals: Annotated[bool, typer.Option(help="Also without int8 exits, and all in int8.")] = True,
 ) -> None:
     """Optimize each job's model on its traffic, and measure the bundle on its test photos."""
     if unknown := set(only or ()) - set(WORKLOADS):
         raise DfbnetError(f"there is no job {unknown.pop()}; choose from {', '.join(WORKLOADS)}")
     rows = [
-        measure(WORKLOADS[name], data / WORKLOADS[name].folder, work / name)
+        measure(WORKLOADS[name], data / WORKLOADS[name].folder, work / name, rivals)
         for name in only or WORKLOADS
     ]
     results = ("Speed-up", "Forecast", "Changed", "Accuracy", "No int8 exit", "The model in int8")

@@ -36,7 +36,9 @@ def first_rows(rows: Tensor, count: int) -> Iterator[Tensor]:
 
 
 @torch.no_grad()
-def run_draw(logits: Tensor, costs: list[float], size: int, seed: int) -> tuple[float, float] | None:
+def run_draw(
+    logits: Tensor, costs: list[float], size: int, seed: int
+) -> tuple[float, float] | None:
     """The true disagreement and speed-up of what was certified, if anything was."""
     drawn = np.random.default_rng(seed).integers(logits.shape[1], size=size)
     *early, main = logits
@@ -49,8 +51,8 @@ def run_draw(logits: Tensor, costs: list[float], size: int, seed: int) -> tuple[
     plan = found.plans[0]
     exits = [*(branch.head()(bodies[branch.timed]) for branch in plan.branches), main]
     everything = ExitAnswers.from_scores(torch.stack(exits).softmax(dim=2).numpy())
-    unused = everything.select(drawn[len(found.targets) :])
-    proof = prove(candidates(plan.record, plan.costs), unused, None, plan.costs, GOAL)
+    unused = drawn[len(found.targets) :]
+    proof = prove(candidates(plan.record, plan.costs), everything, None, [unused], plan.costs, GOAL)
     if proof is None:
         return None
     trial = ThresholdTrial.run(proof.thresholds, everything, None)

@@ -16,7 +16,9 @@ import torch
 from PIL import Image
 
 from dfbnet.engines.backends.tensorrt.builder import BuildTarget, build_plan
+from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.bundle.certificate import Certificate
 from dfbnet.models.networks.architecture import Architecture, Branch, Group
 from dfbnet.server.app import create_app
 from dfbnet.server.settings import Settings
@@ -84,6 +86,17 @@ def run(program, *arguments, status=0):
 def edit_manifest(bundle, **changes):
     path = bundle / "manifest.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def certify_by_hand(bundle, thresholds):
+    opened = Bundle.open(bundle)
+    certificate = Certificate(
+        **{"risk": "disagreement", "bound": 0.05, "confidence": 0.95, "observed": 0},
+        **{"sample_size": 100, "tested": 80, "thresholds": thresholds, "precision": "fp32"},
+        segments=opened.manifest.segment_hashes(on_cpu=True),
+        preprocessing=opened.manifest.preprocessing,
+    )
+    opened.set_defaults(thresholds, certificate)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from typer import Typer
 from dfbnet.engines.cli.calibrate import calibrate
 from dfbnet.engines.cli.classify import classify
 from dfbnet.engines.cli.evaluate import evaluate
+from dfbnet.engines.cli.rollback import rollback
 from dfbnet.engines.terminal import run_program
 from dfbnet.export import commands as export_commands
 from dfbnet.export import default_bundle
@@ -25,7 +26,17 @@ def main() -> None:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    for command in (optimize, serve, classify, evaluate, calibrate, attach, train, doctor):
+    for command in (
+        optimize,
+        serve,
+        classify,
+        evaluate,
+        calibrate,
+        rollback,
+        attach,
+        train,
+        doctor,
+    ):
         program.command()(command)
     run_program(lambda: program(obj=default_bundle))
 

@@ -14,6 +14,7 @@ from dfbnet.engines.calibration.bounds import (
     is_proved,
 )
 from dfbnet.engines.calibration.certify import Goal, certify
+from dfbnet.engines.calibration.parts import Parts
 from dfbnet.engines.calibration.search import candidates, with_best_fusion
 from dfbnet.engines.calibration.uncertified import reach_speedup
 from dfbnet.engines.evaluation.costs import Costs
@@ -138,3 +139,34 @@ def test_candidates_leave_no_wide_gap_for_a_bound_to_fall_into():
     found = candidates(record, Costs(np.array([0.2, 1.2, 1.2]), main_ms=1))
     shares = [0, *(np.mean(record.replay(thresholds)[0] == 0) for thresholds in found)]
     assert (shares[-1], np.diff(shares).max() < 0.02) == (1, True)
+
+
+def with_one_popular_mistake(seed):
+    """2,000 files, of which 5% are one image that exit 1 is sure of and gets wrong."""
+    record, _, costs = simulated_model(2, 2000)
+    wrong = record.classes[0] != record.main_answers
+    popular = (record.confidences[0] * wrong).argmax()
+    files = np.where(np.random.default_rng(seed).random(2000) < 0.05, popular, np.arange(2000))
+    _, firsts, inverse = np.unique(files, return_index=True, return_inverse=True)
+    return record.select(files), firsts[inverse], costs
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_repeated_image_counts_as_often_as_it_comes(seed):
+    traffic, originals, costs = with_one_popular_mistake(seed)
+    # Whichever part the image first falls in, and even if the branches were trained on it.
+    trained_on = (np.bincount(originals)[originals] > 1) & bool(seed % 2)
+    goal = Goal("disagreement", 0.02, 0.95)
+    proof = certify(traffic, None, costs, goal, Parts.at_random(originals, trained_on))
+    assert (traffic.replay(proof.thresholds)[1] != traffic.main_answers).mean() <= 0.02
+
+
+def test_a_folder_that_was_copied_proves_no_more_than_one_copy():
+    record, _, costs = simulated_model(2, 500)
+    files = np.tile(np.arange(500), 8)
+    parts = Parts.at_random(files)
+    assert sorted([*parts.ordering, *parts.distinct]) == list(range(500))
+    proof = certify(record.select(files), None, costs, Goal("disagreement", 0.02, 0.95), parts)
+    changed = record.replay(proof.thresholds)[1] != record.main_answers
+    # The most that 400 different images allow.
+    assert (proof.tested, changed[parts.distinct].sum() <= 3) == (400, True)

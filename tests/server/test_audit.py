@@ -1,27 +1,28 @@
 import asyncio
+from contextlib import closing
 
 import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from scipy.stats import binomtest
 
-from dfbnet.engines.bundle.bundle import Bundle
-from dfbnet.engines.bundle.certificate import Certificate
 from dfbnet.engines.model import Model
 from dfbnet.server.audit import auditor
 from dfbnet.server.audit.drift import FALSE_ALARM_RATE, DriftMonitor
-from dfbnet.server.core.registry import ModelRegistry
-from helpers import encode, forcing, serving
+from dfbnet.server.audit.savings import SavingsWatch
+from helpers import MAX_BATCH, certify_by_hand, encode, forcing, in_process, serving
 
 
-def first_alarm(rates, seed):
+def first_alarm(rates, seed, repeats=1):
     monitor = DriftMonitor(bound=0.05)
     changes = np.random.default_rng(seed).random(len(rates)) < rates
-    return next((n for n, change in enumerate(changes.tolist()) if monitor.observe(change)), None)
+    images = np.arange(len(rates)).repeat(repeats).tolist()
+    return next((n for n in images if monitor.observe(bool(changes[n]), n)), None)
 
 
-def test_looking_after_every_answer_keeps_false_alarms_rare():
-    alarms = [first_alarm(np.full(1000, 0.05), seed) is not None for seed in range(300)]
+@pytest.mark.parametrize("repeats", [1, 5])
+def test_looking_after_every_answer_keeps_false_alarms_rare(repeats):
+    alarms = [first_alarm(np.full(1000, 0.05), seed, repeats) is not None for seed in range(300)]
     assert np.mean(alarms) <= FALSE_ALARM_RATE
 
 
@@ -32,23 +33,13 @@ def test_a_long_clean_past_does_not_hide_drift():
 def test_the_interval_is_wilsons():
     monitor = DriftMonitor(bound=None)
     for index in range(200):
-        monitor.observe(index < 7)
+        monitor.observe(index < 7, index)
     expected = binomtest(7, 200).proportion_ci(method="wilson")
     assert monitor.interval == pytest.approx(tuple(expected), abs=1e-5)
 
 
 def test_a_server_stays_quiet_and_then_warns(own_bundle, pixels, scores):
-    opened, thresholds = Bundle.open(own_bundle), (0.4, 1.0, 0.0)
-    manifest = opened.manifest
-    certificate = Certificate(
-        **{"risk": "disagreement", "bound": 0.05, "confidence": 0.95, "observed": 0},
-        **{"sample_size": 100, "tested": 80, "thresholds": thresholds, "precision": "fp32"},
-        **{
-            "segments": manifest.segment_hashes(on_cpu=True),
-            "preprocessing": manifest.preprocessing,
-        },
-    )
-    opened.set_defaults(thresholds, certificate)
+    certify_by_hand(own_bundle, (0.4, 1.0, 0.0))
     early = scores[0].max(axis=1) > 0.4
     changed = early & (scores[0].argmax(axis=1) != scores[2].argmax(axis=1))
 
@@ -79,23 +70,78 @@ def test_a_server_stays_quiet_and_then_warns(own_bundle, pixels, scores):
         assert (metrics["dfbnet_audit_alarm"], metrics["dfbnet_audit_dropped_total"]) == (1, 0)
 
 
-def test_audits_are_sampled_wait_for_idle_time_and_count_their_drops(bundle, pixels, monkeypatch):
-    monkeypatch.setattr(auditor, "_BACKLOG_ROWS", 10)
-    monkeypatch.setattr(auditor, "random", np.random.default_rng(0))
-    registry = ModelRegistry([Model.load(bundle, thresholds=forcing(0))], audit_rate=0.25)
-    worker, (checker,) = registry.worker(None), registry.auditors.values()
+def test_an_audit_goes_on_down_the_chain_in_the_usual_batches(bundle, pixels, scores):
+    model = Model.load(bundle, thresholds=forcing(0))
 
-    async def scenario():
-        registry.start()
-        with registry:
-            checker.offer(await worker.run(pixels * 10, forcing(0)))
-            await asyncio.sleep(0.05)
-            busy = checker.info()
-        while checker.info().pending:
+    async def scenario(client):
+        files = [("file", encode(image)) for image in pixels]
+        results = (await client.post("/classify/batch", files=files)).json()["results"]
+        while (described := (await client.get("/model")).json())["audit"]["pending"]:
             await asyncio.sleep(0.01)
-        await registry.retire()
-        return busy, checker.info()
+        return results, described["audit"], client.engine.counters
 
-    busy, idle = asyncio.run(asyncio.wait_for(scenario(), 60))
-    assert (busy.audited, busy.pending, idle.audited) == (0, 10, 10)
-    assert 120 < idle.dropped + 10 < 180
+    results, audit, counters = in_process(model, scenario, audit_rate=1)
+    assert [(item["exit"], item["class_id"]) for item in results] == [
+        (1, class_id) for class_id in scores[0].argmax(axis=1)
+    ]
+    assert audit["disagreements"] == (scores[0].argmax(axis=1) != scores[2].argmax(axis=1)).sum()
+    workspace = model.chain.workspace
+    assert [workspace.rows_run(segment) for segment in range(3)] == [len(pixels)] * 3
+    assert workspace.launches_by_size[2][MAX_BATCH] == len(pixels) // MAX_BATCH
+    whole = sum(graph.multiply_adds for graph in model.bundle.manifest.segments)
+    assert counters.work["tiny-fp32",] == len(pixels) * whole
+
+
+def test_a_server_that_is_never_idle_audits_at_its_rate(bundle, pixels, monkeypatch):
+    monkeypatch.setattr(auditor, "random", np.random.default_rng(0))
+
+    async def scenario(client):
+        async def send():
+            for image in pixels * 2:
+                await client.post("/classify", content=encode(image))
+
+        with client.engine.registry:
+            await asyncio.gather(*(send() for _ in range(4)))
+            return (await client.get("/model")).json()["audit"]
+
+    audit = in_process(Model.load(bundle, thresholds=forcing(0)), scenario, audit_rate=0.25)
+    assert 100 < audit["audited"] < 140
+
+
+def test_exits_that_cost_more_than_they_save_are_warned_of_once(bundle, caplog):
+    model = Model.load(bundle)
+    with closing(model.chain):
+        watch, workspace = SavingsWatch(model), model.chain.workspace
+        workspace.reset_counts()
+        manifest = model.bundle.manifest
+        last = manifest.segments[-1].multiply_adds / manifest.main_stream.multiply_adds
+
+        def serve(going_on):
+            """1,000 images. The main stream would take a second each, and the branches add 0.15."""
+            for segment, rows, seconds in ((0, 1000, 1.15 - last), (2, going_on, last)):
+                workspace.launches_by_size[segment][1] += rows
+                workspace.busy_seconds[segment] += rows * seconds
+            watch.note(1000)
+            return caplog.text.count("more than the main stream")
+
+        assert [serve(1), serve(1000), serve(1000)] == [0, 1, 1]
+        assert "cost about 15% more" in caplog.text
+
+
+def test_the_sample_folder_stays_bounded_and_spares_other_files(bundle, pixels, tmp_path):
+    (folder := tmp_path / "for-tiny-fp32").mkdir()
+    (folder / "mine.png").touch()
+    files = [encode(image) for image in pixels[:20]]
+
+    async def scenario(client):
+        for file in (*files, b"not an image"):
+            await client.post("/classify", content=file)
+            await asyncio.sleep(0.01)
+
+    limits = {"sample_rate": 1, "sample_mib": 5 * 4096 / 2**20}
+    for _ in range(2):
+        in_process(Model.load(bundle), scenario, sample_folder=tmp_path, **limits)
+    kept = [path.read_bytes() for path in folder.glob("sample-*.png")]
+    assert len(kept) == 5
+    assert set(kept) <= set(files[10:])
+    assert (folder / "mine.png").exists()

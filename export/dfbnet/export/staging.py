@@ -15,7 +15,14 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from dfbnet.engines.bundle.bundle import ENGINES, LOCK, MANIFEST, Bundle, read_manifest
+from dfbnet.engines.bundle.bundle import (
+    ENGINES,
+    LOCK,
+    MANIFEST,
+    PREVIOUS,
+    Bundle,
+    readable_manifest,
+)
 from dfbnet.engines.bundle.files import write_atomically
 from dfbnet.engines.bundle.manifest import Manifest, StoredFile
 from dfbnet.engines.errors import BundleError
@@ -65,9 +72,10 @@ def publish(staged: Bundle, out: Path) -> Bundle:
     published = Bundle(out, _keeping_calibration(staged.manifest, out))
     published.write_manifest()
 
-    current = tuple(Path(file.name).stem for file in staged.manifest.files)
+    versions = filter(None, (published.manifest, readable_manifest(out / PREVIOUS)))
+    in_use = tuple(Path(file.name).stem for manifest in versions for file in manifest.files)
     for path in _our_files(out):
-        if not path.name.startswith(current):
+        if not path.name.startswith(in_use):
             path.unlink()
     return published
 
@@ -76,18 +84,16 @@ def _keeping_calibration(manifest: Manifest, out: Path) -> Manifest:
     """Exporting the same model again, say with a larger batch, must not undo `calibrate`."""
     if manifest.certificate:
         return manifest
-    try:
-        certificate = read_manifest(out / MANIFEST).certificate
-    except (FileNotFoundError, BundleError):
-        return manifest
-    if certificate is None:
+    current = readable_manifest(out / MANIFEST)
+    if not (current and (certificate := current.certificate)):
         return manifest
     kept = manifest.model_copy(
         update={"thresholds": certificate.thresholds, "certificate": certificate}
     )
     if changed := kept.differences_from(certificate):
         log.warning(
-            "The calibrated thresholds and their certificate are dropped: the %s changed",
+            "The calibrated thresholds and their certificate are dropped: the %s changed. "
+            "`dfbnet calibrate` makes a new one, and `dfbnet rollback` brings the old version back",
             " and ".join(changed),
         )
         return manifest

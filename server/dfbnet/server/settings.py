@@ -1,12 +1,13 @@
 """How a server is set up. Each field is a flag of `dfbnet serve`, and an environment variable."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from pydantic import Field, SecretStr
+from pydantic import Field, SecretStr, model_validator
 
 from dfbnet.engines.backends.selection import DeviceChoice
 from dfbnet.engines.cli.options import BACKEND_HELP, DEVICE_HELP, THREADS_HELP, THRESHOLDS_HELP
+from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.pixels import MAX_PIXELS
 from dfbnet.engines.validation import Frozen
 
@@ -39,9 +40,20 @@ class Settings(Limits):
     bundles: tuple[Path, ...] = Field(min_length=1)
     thresholds: str | None = Field(default=None, description=THRESHOLDS_HELP)
     main_only: bool = Field(default=False, description="Serve the main stream alone.")
-    audit_rate: float = Field(
-        default=0, ge=0, le=1, description="The share of early answers to check, when idle."
+    max_disagreement: float | None = Field(
+        default=None, gt=0, lt=1, description="Steer the thresholds to change at most this share."
     )
+    audit_rate: float = Field(
+        default=0, ge=0, le=1, description="The share of answers to check against the main stream."
+    )
+    allow_uncertified: bool = Field(
+        default=False, description="Let a reload put a new export's exits live uncertified."
+    )
+    sample_folder: Path | None = Field(
+        default=None, description="Keep a sample of the images here, for the next optimize."
+    )
+    sample_rate: float = Field(default=0.01, gt=0, le=1, description="The share to keep there.")
+    sample_mib: float = _positive(1024, "The size of that folder.")
     backend: str = Field(default="auto", description=BACKEND_HELP)
     device: DeviceChoice = Field(default=None, description=DEVICE_HELP)
     threads: int | None = _positive(None, THREADS_HELP)
@@ -50,6 +62,15 @@ class Settings(Limits):
         default=None, min_length=1, description="What clients must send."
     )
     log_json: bool = Field(default=False, description="Log in JSON, with a line per request.")
+
+    @model_validator(mode="after")
+    def _one_source_of_thresholds(self) -> Self:
+        if self.max_disagreement and (self.thresholds or self.main_only):
+            raise DfbnetError(
+                "--max-disagreement sets the thresholds itself, so it takes no --thresholds or "
+                "--main-only"
+            )
+        return self
 
     @property
     def model_options(self) -> dict[str, Any]:

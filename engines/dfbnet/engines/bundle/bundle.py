@@ -1,12 +1,15 @@
 """A bundle on disk."""
 
+import json
 import logging
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from filelock import FileLock
+from safetensors import safe_open
 
 from dfbnet.engines.bundle.certificate import Certificate
 from dfbnet.engines.bundle.files import sha256_of, write_atomically
@@ -17,6 +20,8 @@ from dfbnet.engines.errors import BundleError
 log = logging.getLogger(__name__)
 
 MANIFEST = "manifest.json"
+# The manifest of the version before, whose files stay in the folder.
+PREVIOUS = "previous.json"
 ENGINES = "engines"
 # Held by whoever writes to a bundle. Readers need none, as every change is atomic.
 LOCK = ".lock"
@@ -37,17 +42,33 @@ class Bundle:
                 "`export-engines` makes one from a checkpoint"
             )
         bundle = cls(Path(folder), read_manifest(path))
-        for file in bundle.manifest.files:
-            if not bundle.path(file).is_file():
-                raise BundleError(f"{bundle.path(file)} is missing; export the bundle again")
-            if sha256_of(bundle.path(file)) != file.sha256:
-                raise BundleError(f"{bundle.path(file)} is damaged; export the bundle again")
+        bundle.check_files()
         return bundle
+
+    def check_files(self) -> None:
+        for file in self.manifest.files:
+            if not self.path(file).is_file():
+                raise BundleError(f"{self.path(file)} is missing; export the bundle again")
+            if sha256_of(self.path(file)) != file.sha256:
+                raise BundleError(f"{self.path(file)} is damaged; export the bundle again")
 
     def path(self, file: StoredFile) -> Path:
         return self.folder / file.name
 
+    def has_exported_thresholds(self) -> bool:
+        """Whether they are still the checkpoint's, which no one chose for this bundle."""
+        with safe_open(self.path(self.manifest.checkpoint), "np") as file:
+            described = json.loads(file.metadata()["dfbnet"])
+        return tuple(described["thresholds"]) == self.manifest.thresholds
+
     def write_manifest(self) -> None:
+        """Makes this the current version, and keeps the one that it replaces if that is of use."""
+        outgoing, previous = (readable_manifest(self.folder / n) for n in (MANIFEST, PREVIOUS))
+        if outgoing and outgoing.version != self.manifest.version:
+            # An export that is then calibrated is one rollout, and no version to return to.
+            is_halfway = outgoing.segments == self.manifest.segments
+            if outgoing.certificate or not (previous and (previous.certificate or is_halfway)):
+                write_atomically(self.folder / PREVIOUS, (self.folder / MANIFEST).read_bytes())
         text = self.manifest.model_dump_json(indent=2) + "\n"
         write_atomically(self.folder / MANIFEST, text.encode())
 
@@ -58,6 +79,25 @@ class Bundle:
                 raise BundleError(f"{self.folder} was exported anew meanwhile; calibrate it again")
             changes = {"thresholds": thresholds, "certificate": certificate}
             Bundle(self.folder, current.model_copy(update=changes)).write_manifest()
+
+
+def roll_back(folder: Path) -> Manifest:
+    """Swaps the current version and the previous one, and returns the one that is current now."""
+    if not (folder / PREVIOUS).is_file():
+        raise BundleError(f"{folder} is not a bundle with a previous version: it has no {PREVIOUS}")
+    with FileLock(folder / LOCK):
+        previous = Bundle(folder, read_manifest(folder / PREVIOUS))
+        previous.check_files()
+        outgoing = (folder / MANIFEST).read_bytes()
+        write_atomically(folder / MANIFEST, (folder / PREVIOUS).read_bytes())
+        write_atomically(folder / PREVIOUS, outgoing)
+    return previous.manifest
+
+
+def readable_manifest(path: Path) -> Manifest | None:
+    with suppress(FileNotFoundError, BundleError):
+        return read_manifest(path)
+    return None
 
 
 def read_manifest(path: Path) -> Manifest:

@@ -1,5 +1,6 @@
 """`manifest.json`: what a bundle holds. docs/formats.md describes each field."""
 
+import hashlib
 import math
 from itertools import pairwise
 from typing import Literal, Self, TypeAlias
@@ -68,6 +69,13 @@ class Manifest(ModelCard):
     segments: tuple[Graph, ...]
     main_stream: Graph
     certificate: Certificate | None = None
+
+    @property
+    def version(self) -> str:
+        """It changes with anything that can change an answer, the thresholds included."""
+        described = self.model_dump_json(include={"labels", "preprocessing", "thresholds"})
+        graphs = "".join(self.segment_hashes(on_cpu=False))
+        return hashlib.sha256((described + graphs).encode()).hexdigest()[:12]
 
     def segment_hashes(self, on_cpu: bool) -> tuple[str, ...]:
         return tuple(graph.file_for(on_cpu).sha256 for graph in self.segments)

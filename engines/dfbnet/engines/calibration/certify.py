@@ -12,6 +12,7 @@ import numpy as np
 
 from dfbnet.engines.bundle.certificate import Certificate, Risk
 from dfbnet.engines.calibration.bounds import fewest_tested, is_proved
+from dfbnet.engines.calibration.parts import ORDERING, Parts
 from dfbnet.engines.calibration.search import candidates
 from dfbnet.engines.calibration.trials import ThresholdTrial, until_one_fails
 from dfbnet.engines.errors import DfbnetError
@@ -19,10 +20,6 @@ from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import Classes, ExitAnswers
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.thresholds import Thresholds
-
-_SEED = 0
-# One image in this many orders the candidates.
-_ORDERING = 5
 
 
 @dataclass(frozen=True)
@@ -39,7 +36,7 @@ class Goal:
 
     def require_images(self, count: int) -> None:
         tested = fewest_tested(self.risk, self.bound, self.confidence)
-        needed = max(_ORDERING, tested + (tested - 1) // (_ORDERING - 1))
+        needed = max(ORDERING, tested + (tested - 1) // (ORDERING - 1))
         if count < needed:
             raise DfbnetError(
                 f"proving {self} needs at least {needed} images in all ({tested} to test on, the "
@@ -65,36 +62,43 @@ class Proof:
         )
 
 
-def certify(record: ExitAnswers, truth: Classes | None, costs: Costs, goal: Goal) -> Proof | None:
+def certify(
+    record: ExitAnswers, truth: Classes | None, costs: Costs, goal: Goal, parts: Parts | None = None
+) -> Proof | None:
     """None if nothing that lets an image leave early can be proved."""
-    goal.require_images(len(record))
-    shuffled = np.random.default_rng(_SEED).permutation(len(record))
-    parts = np.split(shuffled, [len(record) // _ORDERING])
-    ordering, testing = map(record.select, parts)
-    ordering_truth = testing_truth = None
-    if goal.risk == "accuracy_loss":
-        assert truth is not None
-        ordering_truth, testing_truth = (truth[part] for part in parts)
-    return prove(candidates(ordering, costs, ordering_truth), testing, testing_truth, costs, goal)
+    parts = parts or Parts.at_random(np.arange(len(record)))
+    goal.require_images(len(parts.ordering) + len(parts.distinct))
+    assert truth is not None or goal.risk == "disagreement"
+    truth = truth if goal.risk == "accuracy_loss" else None
+    labels = None if truth is None else truth[parts.ordering]
+    in_order = candidates(record.select(parts.ordering), costs, labels)
+    return prove(in_order, record, truth, parts.tests, costs, goal)
 
 
 def prove(
     in_order: Sequence[Thresholds],
-    testing: ExitAnswers,
+    record: ExitAnswers,
     truth: Classes | None,
+    tests: Sequence[Classes],
     costs: Costs,
     goal: Goal,
 ) -> Proof | None:
-    """Neither the model nor the order may have been shaped by the `testing` images."""
+    """A candidate must pass on each of `tests`, of which the first has shaped nothing."""
 
     def is_within_bound(trial: ThresholdTrial) -> bool:
-        return is_proved(goal.risk, trial.losses, goal.bound, goal.confidence)
+        return all(
+            is_proved(goal.risk, trial.losses[images], goal.bound, goal.confidence)
+            for images in tests
+        )
 
-    proved = until_one_fails(in_order, testing, truth, is_within_bound)
+    fresh = tests[0]
+    proved = until_one_fails(in_order, record, truth, is_within_bound)
     # All that passed are proved together, so choosing among them is free.
     best = min(
-        (trial for trial in proved if (trial.outcomes < testing.exits - 1).any()),
-        key=lambda trial: (costs.ms(trial.outcomes), trial.losses.mean()),
+        (trial for trial in proved if (trial.outcomes[fresh] < record.exits - 1).any()),
+        key=lambda trial: (costs.ms(trial.outcomes[fresh]), trial.losses[fresh].mean()),
         default=None,
     )
-    return Proof(best.thresholds, len(testing), float(best.losses.mean())) if best else None
+    if best is None:
+        return None
+    return Proof(best.thresholds, len(fresh), max(float(best.losses[i].mean()) for i in tests))

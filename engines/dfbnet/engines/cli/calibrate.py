@@ -14,7 +14,7 @@ from dfbnet.engines.cli import options
 from dfbnet.engines.cli.evaluate import BatchOption, DataOption, describe_run
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation.costs import Costs, check_batch_size, measure_costs
-from dfbnet.engines.evaluation.scored_images import ScoredImages, score_images
+from dfbnet.engines.evaluation.scored_images import ScoredFolder, score_folder
 from dfbnet.engines.evaluation.table import Table
 from dfbnet.engines.images.folders import labelled_images
 from dfbnet.engines.model import Model
@@ -57,11 +57,12 @@ def calibrate(
         if not os.access(bundle, os.W_OK):
             raise DfbnetError(f"{bundle} is read-only; calibrate a copy of it")
         check_batch_size(model, batch_size)
-        sample = _sample_for(goal, model, data, no_labels)
+        folder = _folder_for(goal, model, data, no_labels)
+        sample = folder.fresh()
         costs = measure_costs(model, batch_size)
 
     if goal:
-        certificate = _certificate(goal, model, sample, costs)
+        certificate = _certificate(goal, model, folder, costs)
         thresholds: Thresholds = certificate.thresholds
     else:
         assert speedup is not None
@@ -106,7 +107,7 @@ def _goal(
     return next((Goal(risk, bound, confidence) for risk, bound in bounds.items() if bound), None)
 
 
-def _sample_for(goal: "Goal | None", model: Model, data: Path, no_labels: bool) -> ScoredImages:
+def _folder_for(goal: "Goal | None", model: Model, data: Path, no_labels: bool) -> ScoredFolder:
     no_labels |= goal is not None and goal.risk == "disagreement"
     paths, truth = labelled_images(data, model.bundle.manifest, no_labels)
     if goal:
@@ -117,16 +118,19 @@ def _sample_for(goal: "Goal | None", model: Model, data: Path, no_labels: bool) 
             )
         # Before the work of scoring them.
         goal.require_images(len(paths))
-    return score_images(model, paths, truth, fresh_only=True)
+    return score_folder(model, paths, truth)
 
 
-def _certificate(goal: "Goal", model: Model, sample: ScoredImages, costs: Costs) -> Certificate:
+def _certificate(goal: "Goal", model: Model, folder: ScoredFolder, costs: Costs) -> Certificate:
     from dfbnet.engines.calibration.certify import certify
+    from dfbnet.engines.calibration.parts import Parts
 
-    proof = certify(sample.record, sample.truth, costs, goal)
+    parts = Parts.at_random(folder.originals, folder.trained_on)
+    images = len(parts.ordering) + len(parts.distinct)
+    proof = certify(folder.everything.record, folder.everything.truth, costs, goal, parts)
     if proof is None:
         raise DfbnetError(
-            f"no early exit can be certified for {goal} on these {len(sample.paths)} images, so "
+            f"no early exit can be certified for {goal} on these {images} images, so "
             "the bundle is unchanged; more images or a looser bound may do it"
         )
-    return proof.certificate(goal, model, len(sample.paths))
+    return proof.certificate(goal, model, images)

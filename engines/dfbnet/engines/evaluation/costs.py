@@ -39,22 +39,23 @@ def check_batch_size(model: Model, batch_size: int) -> None:
         )
 
 
-def measure_costs(model: Model, batch_size: int) -> Costs:
+def measure_costs(model: Model, batch_size: int, main: Model | None = None) -> Costs:
     """Times the real chain, its own overhead included, and the main stream alone, in turns."""
+    if main is None:
+        with closing((main := model.load_main_stream()).chain):
+            return measure_costs(model, batch_size, main)
     exits, probes = model.bundle.manifest.exits, Probes.read(model.bundle).pixels
     batch = [probes[row % len(probes)] for row in range(batch_size)]
-    main = model.load_main_stream()
     arms = [(model, leaving_at(index, exits)) for index in range(exits)]
     arms.append((main, main.resolve(None)))
     # As in service: the deeper segments run now and then, on cold caches, and the main stream
     # runs again and again.
     turns = [arm for deeper in range(exits) for arm in (0, 0, deeper)] + [exits] * 4
     rounds: list[NDArray[np.float64]] = []
-    with closing(main.chain):
-        deadline = perf_counter() + _SECONDS
-        while len(rounds) < (_MAX_ROUNDS if perf_counter() < deadline else _MIN_ROUNDS):
-            times = [_ms_per_image(*arms[arm], batch) for arm in turns]
-            rounds.append(np.bincount(turns, times) / np.bincount(turns))
+    deadline = perf_counter() + _SECONDS
+    while len(rounds) < (_MAX_ROUNDS if perf_counter() < deadline else _MIN_ROUNDS):
+        times = [_ms_per_image(*arms[arm], batch) for arm in turns]
+        rounds.append(np.bincount(turns, times) / np.bincount(turns))
     # The median leaves out the first, cold round, and any that another process disturbed.
     *by_exit, main_ms = np.median(rounds, axis=0)
     # A deeper exit cannot cost less, whatever the noise says.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dfbnet.engines.errors import DfbnetError, ImageError, ScoreError
 from dfbnet.engines.evaluation.exit_answers import Classes, ExitAnswers
@@ -31,17 +32,52 @@ class ScoredImages:
         return self.record.main_answers if self.truth is None else self.truth
 
 
-def score_images(
-    model: Model, paths: Sequence[Path], truth: Classes | None, fresh_only: bool = False
-) -> ScoredImages:
-    """`fresh_only` leaves out what would void a certificate: training images and duplicates."""
+@dataclass(frozen=True)
+class ScoredFolder:
+    """Every readable file, with what would void a certificate: repeats, and training images."""
+
+    everything: ScoredImages
+    # For each image, the number of the first one with the same pixels.
+    originals: Classes
+    trained_on: NDArray[np.bool_]
+
+    def fresh(self) -> ScoredImages:
+        whole, is_first = self.everything, self.originals == np.arange(len(self.originals))
+        left_out = {
+            "trained_on": int(self.trained_on.sum()),
+            "duplicates": int((~is_first & ~self.trained_on).sum()),
+        }
+        if any(left_out.values()):
+            log.info(
+                "The branches were trained on %d of the images, and %d others are duplicates",
+                *left_out.values(),
+            )
+        if not len(kept := np.flatnonzero(is_first & ~self.trained_on)):
+            raise DfbnetError("the branches were trained on all these images; use others")
+        return ScoredImages(
+            [whole.paths[index] for index in kept.tolist()],
+            whole.record.select(kept),
+            None if whole.truth is None else whole.truth[kept],
+            whole.skipped,
+            left_out,
+        )
+
+
+def score_images(model: Model, paths: Sequence[Path], truth: Classes | None) -> ScoredImages:
+    folder = score_folder(model, paths, truth)
+    if count := folder.trained_on.sum():
+        log.warning("The branches were trained on %d of these images, which flatters them", count)
+    return folder.everything
+
+
+def score_folder(model: Model, paths: Sequence[Path], truth: Classes | None) -> ScoredFolder:
     exits = model.bundle.manifest.exits
     seen = seen_images(model.bundle.path(model.bundle.manifest.checkpoint))
-    trained_on, repeated = np.zeros((2, len(paths)), bool)
-    met: set[int] = set()
+    first_with: dict[int, int] = {}
+    originals: list[int] = []
     # Filled image by image, so that memory does not grow with the number of classes.
     record = ExitAnswers(np.zeros((exits, len(paths))), np.zeros((exits + 1, len(paths)), np.intp))
-    scored = np.ones(len(paths), bool)
+    scored, trained_on = np.ones(len(paths), bool), np.zeros(len(paths), bool)
     rows = model.run_files(paths, thresholds=(1.0,) * exits)
     for index, row in zip(track(range(len(paths)), "Scoring images"), rows, strict=True):
         try:
@@ -51,11 +87,9 @@ def score_images(
             scored[index] = False
             continue
         pixels = digest(row.pixels.tobytes())
-        trained_on[index] = bool(seen) and (
-            pixels in seen or digest(paths[index].read_bytes()) in seen
-        )
-        repeated[index] = pixels in met and not trained_on[index]
-        met.add(pixels)
+        originals.append(first_with.setdefault(pixels, len(originals)))
+        if seen and (pixels in seen or digest(paths[index].read_bytes()) in seen):
+            trained_on[originals[-1]] = True
         one = ExitAnswers.from_scores(np.array(row.scores)[:, None])
         record.confidences[:, index] = one.confidences[:, 0]
         record.classes[:, index] = one.classes[:, 0]
@@ -65,25 +99,10 @@ def score_images(
         raise DfbnetError(f"none of the {len(paths)} images could be scored")
     if len(skipped):
         log.warning("Skipped %d of %d images", len(skipped), len(paths))
-    left_out = {}
-    if fresh_only:
-        left_out = {"trained_on": int(trained_on.sum()), "duplicates": int(repeated.sum())}
-        kept = np.flatnonzero(scored & ~trained_on & ~repeated)
-        if any(left_out.values()):
-            log.info(
-                "Skipped %d images that the branches were trained on, and %d duplicates",
-                *left_out.values(),
-            )
-        if not len(kept):
-            raise DfbnetError("the branches were trained on all these images; use others")
-    elif trained_on.any():
-        log.warning(
-            "The branches were trained on %d of these images, which flatters them", trained_on.sum()
-        )
-    return ScoredImages(
+    everything = ScoredImages(
         [paths[index] for index in kept.tolist()],
         record.select(kept),
         None if truth is None else truth[kept],
         [paths[index] for index in skipped.tolist()],
-        left_out,
     )
+    return ScoredFolder(everything, np.array(originals), trained_on[originals])

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from math import isfinite
-from typing import Self
+from typing import Self, TypeAlias
 
 import numpy as np
 
@@ -13,10 +13,14 @@ from dfbnet.engines.errors import BackendError, DfbnetError, ScoreError
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.runtime.decision import Scores, decide
 from dfbnet.engines.runtime.scheduler import MAX_WAIT, Scheduler, SegmentBatch
-from dfbnet.engines.runtime.thresholds import Thresholds
+from dfbnet.engines.runtime.thresholds import Thresholds, leaving_at
 from dfbnet.engines.runtime.workspace import Workspace
 
 log = logging.getLogger(__name__)
+
+# Sees a row's answer before its reply. It may return a row to go on in that one's place.
+AnswerHook: TypeAlias = Callable[["ImageRow"], "ImageRow | None"]
+NO_PIXELS = np.empty(0, np.uint8)
 
 
 @dataclass(slots=True, eq=False)
@@ -27,17 +31,20 @@ class ImageRow:
     thresholds: Thresholds
     # Called once, on whichever thread is running the chain. It must not block or raise.
     reply: Callable[["ImageRow"], None]
+    on_answer: AnswerHook | None = None
     # One entry for each exit that has run.
     scores: list[Scores] = field(default_factory=list)
     result: Scores | DfbnetError | None = None
     fused: bool = False
+    # Another row went on from here, to the last exit.
+    followed: bool = False
     # Set from any thread, when no one waits for the answer any more.
     unwanted: bool = False
 
     @classmethod
     def failed(cls, error: DfbnetError) -> Self:
         """Holds the place of an image that never reached the chain."""
-        return cls(np.empty(0, np.uint8), (), lambda _: None, result=error)
+        return cls(NO_PIXELS, (), lambda _: None, result=error)
 
     def finish(self, result: Scores | DfbnetError) -> None:
         self.result = result
@@ -56,6 +63,19 @@ class ImageRow:
             raise self.result.bare()
         assert self.result is not None
         return self.result
+
+    def compared_with_main_stream(self, report: Callable[[bool | None], None]) -> "ImageRow":
+        """A row that goes on from this one's features, and reports whether the answer differs.
+
+        It reports None if it fails. It holds no pixels, and no one can give it up.
+        """
+        answered, exits = self.answer().argmax(), len(self.thresholds)
+
+        def compare(row: ImageRow) -> None:
+            failed = isinstance(row.result, DfbnetError)
+            report(None if failed else bool(row.answer().argmax() != answered))
+
+        return ImageRow(NO_PIXELS, leaving_at(exits - 1, exits), compare, scores=[*self.scores])
 
 
 class Chain:
@@ -116,7 +136,7 @@ class Chain:
         if step.park:
             workspace.park(segment + 1, step.park)
         if segment == 0:
-            rows = [row for row in rows if not row.dropped()]
+            rows[:] = [row for row in rows if not row.dropped()]
             workspace.upload(rows)
             if not rows:
                 return
@@ -144,8 +164,11 @@ class Chain:
                     )
                 )
             elif decision := decide(row.scores, top, row.thresholds):
-                answer, row.fused = decision
-                row.finish(answer)
+                row.result, row.fused = decision
+                if row.on_answer and (follower := row.on_answer(row)):
+                    rows[position], row.followed = follower, True
+                    survivors.append(position)
+                row.reply(row)
             elif not row.dropped():
                 survivors.append(position)
         return survivors

@@ -23,9 +23,7 @@ class Workspace:
         self.segments = len(graphs)
         self.max_batch = max_batch
         self.buckets = device.buckets(max_batch)
-        # From launch until the scores are on the host, in all, by segment.
-        self.busy_seconds = [0.0] * self.segments
-        self.launches_by_size = [[0] * (max_batch + 1) for _ in graphs]
+        self.reset_counts()
 
         self._inputs = [device.allocate(graphs[0].input, max_batch, host_visible=True)]
         self._inputs += (device.allocate(graph.input, max_batch) for graph in graphs[1:])
@@ -50,6 +48,14 @@ class Workspace:
             ]
             for graph, source, features in zip(graphs, self._inputs, outputs, strict=True)
         ]
+
+    def reset_counts(self) -> None:
+        # From launch until the scores are on the host, in all, by segment.
+        self.busy_seconds = [0.0] * self.segments
+        self.launches_by_size = [[0] * (self.max_batch + 1) for _ in range(self.segments)]
+
+    def rows_run(self, segment: int) -> int:
+        return sum(size * count for size, count in enumerate(self.launches_by_size[segment]))
 
     def upload(self, rows: Sequence[HasPixels]) -> None:
         fetched = self._prefetcher.take(rows) if self._prefetcher else 0

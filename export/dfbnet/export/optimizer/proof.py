@@ -9,6 +9,7 @@ import numpy as np
 
 from dfbnet.engines.bundle.certificate import Certificate
 from dfbnet.engines.calibration.certify import Goal, prove
+from dfbnet.engines.calibration.parts import Parts
 from dfbnet.engines.calibration.search import candidates
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.evaluation.costs import Costs, measure_costs
@@ -44,16 +45,20 @@ def certify_bundle(
 ) -> Trial:
     """`held_out` has the search's cross-validated answers, which put the thresholds in order."""
     load = partial(Model.load, bundle, backend=target.backend, device=target.device)
+    parts = Parts.after(np.array(traffic.drawn), used_images)
+    needed = np.unique(parts.with_repeats)
     with closing((model := load(threads=usable_cores())).chain):
-        sample = _score(model, traffic, used_images, scores)
+        record = _score(model, traffic, needed.tolist(), scores)
     del model
     with closing((model := load(threads=target.threads)).chain):
         measure = partial(_measure, model, target.batch_size)
         timed = scores.get(("costs", model.segment_hashes, target), measure)
     costs = Costs(timed["outcomes"], timed["main"].item())
-    proof = prove(candidates(held_out, costs), sample.record, None, costs, goal)
+    tests = [needed.searchsorted(images) for images in parts.tests]
+    proof = prove(candidates(held_out, costs), record, None, tests, costs, goal)
     thresholds = proof.thresholds if proof else leaving_at(held_out.exits - 1, held_out.exits)
     certificate = proof.certificate(goal, model, len(traffic.images)) if proof else None
+    sample = ScoredImages([*traffic.images.paths[used_images:]], record.select(tests[0]), None, [])
     return Trial(Table.of([thresholds], sample, costs), certificate, model.device)
 
 
@@ -62,19 +67,19 @@ def _measure(model: Model, batch_size: int) -> Arrays:
     return {"outcomes": costs.outcome_ms, "main": np.array([costs.main_ms])}
 
 
-def _score(model: Model, traffic: Traffic, first: int, scores: ScoreCache) -> ScoredImages:
-    paths, exits = list(traffic.images.paths), model.bundle.manifest.exits
+def _score(model: Model, traffic: Traffic, images: list[int], scores: ScoreCache) -> ExitAnswers:
+    exits = model.bundle.manifest.exits
 
-    def score(part: slice) -> Arrays:
-        rows = list(model.run_files(paths[part], (1.0,) * exits))
+    def score(part: list[int]) -> Arrays:
+        rows = list(model.run_files([traffic.images.paths[n] for n in part], (1.0,) * exits))
         for row in rows:
             row.answer()
         return dict(vars(ExitAnswers.from_scores(np.stack([row.scores for row in rows], axis=1))))
 
     chunks = []
-    for start in track(range(first, len(paths), CHUNK), "Scoring the images for the proof"):
-        part = slice(start, start + CHUNK)
-        key = (model.segment_hashes, model.backend, model.device, traffic.digests[part])
+    for start in track(range(0, len(images), CHUNK), "Scoring the images for the proof"):
+        part = images[start : start + CHUNK]
+        digests = tuple(traffic.digests[n] for n in part)
+        key = (model.segment_hashes, model.backend, model.device, digests)
         chunks.append(scores.get(key, partial(score, part)))
-    record = ExitAnswers(**{name: np.hstack([item[name] for item in chunks]) for name in chunks[0]})
-    return ScoredImages(paths[first:], record, None, [])
+    return ExitAnswers(**{name: np.hstack([item[name] for item in chunks]) for name in chunks[0]})

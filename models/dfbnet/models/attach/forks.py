@@ -1,5 +1,6 @@
 """Where a network can be cut: the places at which one tensor of features carries everything."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Literal, TypeAlias
@@ -53,6 +54,28 @@ class _Pooled(AsMaps):
     def forward(self, features: Tensor) -> Tensor:
         mean = super().forward(features).mean(dim=(2, 3))
         return torch.cat([features[:, 0], mean], dim=1) if features.ndim == 3 else mean
+
+
+class Tapped(nn.Module):
+    """The main stream's logits and, beside them, the features of each fork's pooled body.
+
+    One pass then gives both, where each fork would otherwise run the trunk again.
+    """
+
+    def __init__(self, teacher: Teacher, forks: Sequence[Fork]) -> None:
+        super().__init__()
+        cuts = [0, *(fork.steps for fork in forks), None]
+        self.stages = nn.ModuleList(teacher.network.part(a or 0, b) for a, b in pairwise(cuts))
+        self.pools = nn.ModuleList(_Pooled(fork.layout) for fork in forks)
+
+    def parts(self, features: Tensor) -> list[Tensor]:
+        pooled = []
+        for stage, pool in zip(self.stages, self.pools, strict=False):
+            pooled.append(pool(features := stage(features)))
+        return [self.stages[-1](features), *pooled]
+
+    def forward(self, image: Tensor) -> Tensor:
+        return torch.cat([part.float() for part in self.parts(image)], dim=1)
 
 
 def cut_points(program: Program) -> dict[int, Layout]:

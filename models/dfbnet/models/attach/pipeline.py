@@ -7,15 +7,15 @@ from functools import partial
 from itertools import pairwise
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dfbnet.engines.bundle.card import ModelCard
 from dfbnet.engines.calibration.certify import Goal
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.models.attach.borrowed import borrowed_bodies
-from dfbnet.models.attach.candidate import Bench, Body, BranchCandidate, TimedBody
+from dfbnet.models.attach.candidate import Bench, Body, BranchCandidate, Outputs, TimedBody
 from dfbnet.models.attach.copies import copied_bodies
-from dfbnet.models.attach.forks import Fork, choose_forks, multiply_adds, pooled_body
+from dfbnet.models.attach.forks import Fork, Tapped, choose_forks, multiply_adds, pooled_body
 from dfbnet.models.attach.plan import Plan, rank_plans
 from dfbnet.models.attach.search import SearchResult, search
 from dfbnet.models.attach.teacher import Teacher
@@ -54,12 +54,12 @@ def find_exits(
     goal: Goal,
     epochs: int,
 ) -> Attached:
-    main, forks = bench.main_outputs(teacher.network), choose_forks(teacher)
+    main, *pooled = _main_outputs(teacher, bench, forks := choose_forks(teacher))
     time = partial(_time, teacher, bench)
     bodies = [
         *(timed for small in small_networks for timed in _borrowed(teacher, bench, small)),
         *_tried(teacher, bench, copied_bodies(teacher, bench.offers_int8, not small_networks)),
-        *(time(pooled_body(fork)) for fork in forks),
+        *(replace(time(pooled_body(f)), outputs=own) for f, own in zip(forks, pooled, strict=True)),
     ]
     if not (bodies := [timed for timed in bodies if timed.cost < _TOO_DEAR]):
         return Attached(None, [], 0)
@@ -90,6 +90,20 @@ def assemble(
         heads[-1].share_weights_with(main)
     int8_exits = tuple(n for n, item in enumerate(branches, start=1) if item.timed.body.int8)
     return Checkpoint.of_captured(card, stages, [*heads, main.part(end)], seen, int8_exits)
+
+
+@torch.no_grad()
+def _main_outputs(teacher: Teacher, bench: Bench, forks: Sequence[Fork]) -> list[Outputs]:
+    """The logits, and then each fork's pooled features."""
+    tapped = Tapped(teacher, forks)
+    together = bench.main_outputs(tapped)
+    widths = [part.shape[1] for part in tapped.parts(teacher.example)]
+
+    def part(index: int, count: int) -> Iterator[Tensor]:
+        # A copy, so that no one holds on to the other columns.
+        return (rows.split(widths, dim=1)[index].clone() for rows in together(count))
+
+    return [partial(part, index) for index in range(len(widths))]
 
 
 def _time(teacher: Teacher, bench: Bench, body: Body) -> TimedBody:

@@ -1,4 +1,4 @@
-"""A folder of unlabelled images, without its unreadable files and its duplicates."""
+"""A folder of unlabelled images, each once, without its unreadable files."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +21,8 @@ class Traffic:
     images: Images
     # Of each image's pixels.
     digests: tuple[int, ...]
+    # For each file that was read, the number of its image.
+    drawn: tuple[int, ...]
 
     def first(self, count: int) -> Images:
         return Images(self.images.paths[:count], self.images.preprocessing)
@@ -33,8 +35,10 @@ class Traffic:
 
 def read_traffic(folder: Path, preprocessing: Preprocessing) -> Traffic:
     distinct: dict[int, Path] = {}
+    met = []
     for path, pixels in readable_images(shuffled_images(folder), preprocessing):
-        distinct.setdefault(digest(pixels.tobytes()), path)
+        met.append(digest(pixels.tobytes()))
+        distinct.setdefault(met[-1], path)
         if len(distinct) == MAX_IMAGES:
             break
     if len(distinct) < MIN_IMAGES:
@@ -42,4 +46,6 @@ def read_traffic(folder: Path, preprocessing: Preprocessing) -> Traffic:
             f"{folder} holds {len(distinct)} different readable images; it takes at least "
             f"{MIN_IMAGES}, and about two thousand to do well"
         )
-    return Traffic(Images(list(distinct.values()), preprocessing), tuple(distinct))
+    numbers = {key: number for number, key in enumerate(distinct)}
+    images = Images(list(distinct.values()), preprocessing)
+    return Traffic(images, tuple(distinct), tuple(numbers[key] for key in met))

@@ -1,1 +1,1 @@
-"""Checking served answers against the main stream."""
+"""Checking served answers against the main stream, and steering by what is found."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.model import Model
-from dfbnet.engines.prediction import Prediction
+from dfbnet.engines.runtime.chain import ImageRow
 
 SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 
@@ -28,23 +28,27 @@ class TrafficCounters:
     def __init__(self) -> None:
         self.requests = Counter[tuple[str, str]]()
         self.answers = Counter[tuple[str, str]]()
+        self.answers_by_version = Counter[tuple[str, str]]()
         self.reloads = Counter[tuple[str]]({("ok",): 0, ("failed",): 0})
-        # By model: what its answers took, and what the main stream alone would have.
+        # By model: what its answers and audits took, and what the main stream would have.
         self.work = Counter[tuple[str]]()
         self.main_work = Counter[tuple[str]]()
         # By model and stage.
         self.stages = defaultdict[tuple[str, str], Durations](Durations)
 
     def note(
-        self, model: Model, results: Iterable[Prediction | DfbnetError], seconds: dict[str, float]
+        self, model: Model, version: str, rows: Iterable[ImageRow], seconds: dict[str, float]
     ) -> None:
         manifest = model.bundle.manifest
         name, main = manifest.name, manifest.main_stream
-        for answer in results:
-            if isinstance(answer, Prediction):
-                self.answers[name, "fused" if answer.fused else str(answer.exit)] += 1
+        for row in rows:
+            if not isinstance(row.result, DfbnetError):
+                number = manifest.exits if model.main_only else len(row.scores)
+                self.answers[name, "fused" if row.fused else str(number)] += 1
+                self.answers_by_version[name, version] += 1
                 self.main_work[name,] += main.multiply_adds
-                for graph in (main,) if model.main_only else manifest.segments[: answer.exit]:
+                ran = manifest.segments if row.followed else manifest.segments[:number]
+                for graph in (main,) if model.main_only else ran:
                     self.work[name,] += graph.multiply_adds
         for stage, time in seconds.items():
             self.stages[name, stage].add(time)

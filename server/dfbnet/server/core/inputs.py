@@ -24,6 +24,10 @@ def decode_image(preprocessing: Preprocessing, max_pixels: int, image: Image) ->
     return to_pixels(source, preprocessing, max_pixels)
 
 
+def as_file(image: bytes | str) -> bytes:
+    return _decode_base64(image) if isinstance(image, str) else image
+
+
 def _decode_base64(text: str) -> bytes:
     """Takes line breaks and a `data:` prefix, as tools and browsers write them."""
     if text.startswith(("http://", "https://")):

@@ -6,11 +6,9 @@ from functools import partial
 from time import perf_counter
 from typing import Self, TypeAlias, TypeVar
 
-import numpy as np
-
 from dfbnet.engines.errors import DfbnetError, ImageError
 from dfbnet.engines.images.pixels import Pixels
-from dfbnet.engines.runtime.chain import ImageRow
+from dfbnet.engines.runtime.chain import NO_PIXELS, AnswerHook, ImageRow
 from dfbnet.engines.runtime.thresholds import Thresholds
 from dfbnet.server.core.decoders import Decoders
 from dfbnet.server.core.errors import ClientGoneError, DeadlineError
@@ -23,17 +21,18 @@ CallerLeft: TypeAlias = Callable[[], Awaitable[bool]]
 
 # In seconds. Most answers come sooner, and are spared the cost of a task that watches the caller.
 _UNWATCHED = 0.05
-_NOT_YET_DECODED = np.empty(0, np.uint8)
 
 
 class Job:
     """Rows that are awaited together. Once its `with` block is left, they get no more work."""
 
-    def __init__(self, images: int, thresholds: Thresholds) -> None:
+    def __init__(
+        self, images: int, thresholds: Thresholds, on_answer: AnswerHook | None = None
+    ) -> None:
         self.done: Done = asyncio.get_running_loop().create_future()
         # Not a method: in a cycle with its rows, a job would hold their pixels for too long.
         reply = partial(_row_finished, _countdown(images), self.done)
-        self.rows = [ImageRow(_NOT_YET_DECODED, thresholds, reply) for _ in range(images)]
+        self.rows = [ImageRow(NO_PIXELS, thresholds, reply, on_answer) for _ in range(images)]
         self.started = self.decoded = perf_counter()
         if not images:
             _settle(self.done)

@@ -4,11 +4,8 @@ import threading
 from collections.abc import Sequence
 from queue import SimpleQueue
 
-from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.chain import ImageRow
-from dfbnet.engines.runtime.thresholds import Thresholds
-from dfbnet.server.core.job import Job
 
 
 class Worker:
@@ -17,8 +14,7 @@ class Worker:
     def __init__(self, model: Model) -> None:
         self.model = model
         # The probes' launches are not traffic.
-        for counts in model.chain.workspace.launches_by_size:
-            counts[:] = [0] * len(counts)
+        model.chain.workspace.reset_counts()
         # An `Event` would do, but is written in Python and costs ten times as much.
         self._wake = SimpleQueue[None]()
         self._stopping = False
@@ -29,15 +25,6 @@ class Worker:
         """From any thread."""
         self.model.chain.submit(rows)
         self._rouse()
-
-    async def run(self, images: Sequence[Pixels], thresholds: Thresholds) -> list[ImageRow]:
-        """The finished rows, in order. If this is cancelled, they run no further segment."""
-        with Job(len(images), thresholds) as job:
-            for row, pixels in zip(job.rows, images, strict=True):
-                row.pixels = pixels
-            self.submit(job.rows)
-            await job.done
-        return job.rows
 
     def stop(self) -> None:
         """Finishes the rows that were submitted, and frees the device."""

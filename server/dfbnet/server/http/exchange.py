@@ -23,9 +23,9 @@ def engine_of(request: Request) -> Engine:
     return engine
 
 
-def timing_headers(answers: Answers) -> dict[str, str]:
+def answer_headers(answers: Answers) -> dict[str, str]:
     timings = [f"{stage};dur={time * 1000:.3f}" for stage, time in answers.seconds.items()]
-    return {"Server-Timing": ", ".join(timings)}
+    return {"Server-Timing": ", ".join(timings), "X-Model-Version": answers.version}
 
 
 class Exchange:

@@ -9,7 +9,7 @@ from pydantic_core import to_json
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.server.core.engine import Answers
-from dfbnet.server.http.exchange import Exchange, engine_of, timing_headers
+from dfbnet.server.http.exchange import Exchange, answer_headers, engine_of
 from dfbnet.server.http.openapi import FAILURES, describe_upload
 from dfbnet.server.http.schemas import Answer, BatchAnswer, Health, ModelInfo
 from dfbnet.server.http.uploads import read_upload
@@ -61,23 +61,28 @@ DIRECT_POSTS = {"/classify": classify, "/classify/batch": classify_batch}
 async def describe_model(request: Request, model: str | None = None) -> ModelInfo:
     """What is being served, and with which default thresholds."""
     registry = engine_of(request).registry
-    served = registry.worker(model).model
-    manifest = served.bundle.manifest
-    auditor = registry.auditors.get(manifest.name)
+    deployment = registry.find(model)
+    served, manifest = deployment.model, deployment.model.bundle.manifest
+    answers = engine_of(request).counters.answers
     return ModelInfo(
         name=manifest.name,
+        version=deployment.version,
         labels=list(manifest.labels),
         exits=manifest.exits,
-        thresholds=list(served.thresholds),
+        thresholds=list(deployment.thresholds),
         certificate=served.certificate,
-        audit=auditor.info() if auditor else None,
+        exits_held=deployment.exits_held,
+        audit=deployment.auditor.info() if deployment.auditor else None,
+        steering=deployment.steering.info() if deployment.steering else None,
+        answers=[answers[manifest.name, str(n)] for n in (*range(1, manifest.exits + 1), "fused")],
+        compute_saved=deployment.compute_saved(),
         backend=served.backend,
         device=served.device,
         precision=manifest.precision,
         main_only=served.main_only,
         max_batch=manifest.max_batch,
         image_size=manifest.preprocessing.size,
-        models=list(registry.workers),
+        models=list(registry.deployments),
     )
 
 
@@ -107,4 +112,4 @@ def _batch_reply(answers: Answers, top_k: int) -> Response:
 
 
 def _reply(content: bytes, answers: Answers) -> Response:
-    return Response(content, 200, timing_headers(answers), "application/json")
+    return Response(content, 200, answer_headers(answers), "application/json")

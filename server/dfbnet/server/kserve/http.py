@@ -14,7 +14,7 @@ from dfbnet.engines.validation import first_problem
 from dfbnet.server.core.engine import Answers
 from dfbnet.server.core.errors import BadRequestError, UnknownModelError
 from dfbnet.server.core.inputs import check_image_count
-from dfbnet.server.http.exchange import Exchange, engine_of, timing_headers
+from dfbnet.server.http.exchange import Exchange, answer_headers, engine_of
 from dfbnet.server.http.json_body import parse_json
 from dfbnet.server.http.openapi import inlined_schema
 from dfbnet.server.kserve.messages import (
@@ -111,7 +111,7 @@ async def infer(request: Request, name: str) -> Response:
 def _manifest(request: Request, name: str) -> Manifest:
     if request.path_params.get("version", "1") != "1":
         raise UnknownModelError("every model has only the version 1")
-    return engine_of(request).registry.worker(name).model.bundle.manifest
+    return engine_of(request).registry.find(name).model.bundle.manifest
 
 
 async def _read_message(exchange: Exchange) -> tuple[InferRequest, bytes]:
@@ -156,7 +156,7 @@ def _reply(message: InferRequest, answers: Answers) -> Response:
         contents.append(content)
     reply = {"model_name": manifest.name, "model_version": "1", "outputs": heads}
     text = json.dumps(reply if message.id is None else {**reply, "id": message.id}).encode()
-    headers, media_type = timing_headers(answers), "application/json"
+    headers, media_type = answer_headers(answers), "application/json"
     if any("parameters" in head for head in heads):
         headers[_JSON_LENGTH], media_type = str(len(text)), "application/octet-stream"
     return Response(b"".join([text, *contents]), 200, headers, media_type)

@@ -13,7 +13,10 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
+from dfbnet.server.audit.auditor import AuditInfo
+from dfbnet.server.audit.steering import SteeringInfo
 from dfbnet.server.core.counters import SECONDS
+from dfbnet.server.core.deployment import Deployment
 from dfbnet.server.core.engine import Engine
 
 _BATCH_BOUNDS = [2**power for power in range(11)]
@@ -21,15 +24,28 @@ _AUDIT_COUNTERS = {
     "sampled": "Answers that were compared with the main stream's.",
     "audited": "Early answers that were sent through the main stream.",
     "disagreements": "Sampled answers that differ from the main stream's.",
-    "dropped": "Audits that were given up, for want of idle time.",
+    "dropped": "Audits that were given up, as the main stream failed.",
 }
 _AUDIT_GAUGES = {
-    "pending": "Sampled answers that wait for idle time.",
+    "pending": "Sampled answers that are on their way to the last exit.",
     "disagreement": "The share of all answers that differ from the main stream's.",
     "disagreement_low": "The lower end of its 95% interval.",
     "disagreement_high": "The upper end of its 95% interval.",
     "bound": "The certified bound on disagreement.",
     "alarm": "1 once disagreement has passed the certified bound.",
+}
+_STEERING_COUNTERS = {
+    "answers": "Answers that the bound covers.",
+    "bypassed": "Those that went straight to the main stream.",
+    "audits": "Early ones that went on to the last exit.",
+    "changed": "Those that differ from the main stream's, as the audits estimate it.",
+}
+_STEERING_GAUGES = {
+    "bound": "The share of answers that may change.",
+    "credit": "Changed answers in hand. At 0 the exits close.",
+    "disagreement": "The estimated share of answers that changed.",
+    "disagreement_low": "The lower end of its 95% interval, which holds at all times.",
+    "disagreement_high": "The upper end of that interval.",
 }
 
 
@@ -45,7 +61,7 @@ class EngineMetrics(Collector):
         yield _counter("requests", "Requests answered.", ["route", "status"], counters.requests)
         yield _counter("answers", "Images answered.", ["model", "exit"], counters.answers)
         yield _counter("reloads", "Reloads of the bundles.", ["result"], counters.reloads)
-        yield _counter("multiply_adds", "The work of the answers.", ["model"], counters.work)
+        yield _counter("multiply_adds", "The work of answers and audits.", ["model"], counters.work)
         yield _counter(
             "main_stream_multiply_adds",
             "What the main stream would take.",
@@ -57,7 +73,12 @@ class EngineMetrics(Collector):
         yield _gauge("queue_bytes", "The size of their requests.", [], {(): queue.bytes})
         yield self._stage_seconds()
         yield self._batch_sizes()
-        yield from self._audits()
+        deployments = self._engine.registry.deployments
+        yield from _versions(deployments, counters.answers_by_version)
+        audits = {name: item.auditor.info() for name, item in deployments.items() if item.auditor}
+        yield from _estimates("audit", audits, _AUDIT_COUNTERS, _AUDIT_GAUGES)
+        steered = {name: one.steering.info() for name, one in deployments.items() if one.steering}
+        yield from _estimates("steering", steered, _STEERING_COUNTERS, _STEERING_GAUGES)
         yield from PROCESS_COLLECTOR.collect()
 
     def _stage_seconds(self) -> Metric:
@@ -76,8 +97,8 @@ class EngineMetrics(Collector):
         family = HistogramMetricFamily(
             "dfbnet_batch_size", "Images in one launch.", labels=["model", "segment"]
         )
-        for model, worker in self._engine.registry.workers.items():
-            for segment, live in enumerate(worker.model.chain.workspace.launches_by_size, start=1):
+        for model, deployment in self._engine.registry.deployments.items():
+            for segment, live in enumerate(deployment.model.chain.workspace.launches_by_size, 1):
                 counts = list(live)
                 bounds = [bound for bound in _BATCH_BOUNDS if bound < len(counts)]
                 buckets = [(str(bound), sum(counts[: bound + 1])) for bound in bounds]
@@ -85,16 +106,38 @@ class EngineMetrics(Collector):
                 family.add_metric([model, str(segment)], [*buckets, ("+Inf", sum(counts))], images)
         return family
 
-    def _audits(self) -> Iterator[Metric]:
-        audits = {}
-        for model, auditor in self._engine.registry.auditors.items():
-            info = auditor.info()
-            low, high = info.interval
-            audits[model,] = dict(info, disagreement_low=low, disagreement_high=high)
-        for make, fields in ((_counter, _AUDIT_COUNTERS), (_gauge, _AUDIT_GAUGES)):
-            for field, meaning in fields.items():
-                known = {key: row[field] for key, row in audits.items() if row[field] is not None}
-                yield make(f"audit_{field}", meaning, ["model"], known)
+
+def _versions(
+    deployments: Mapping[str, Deployment], answers: Mapping[tuple[str, str], int]
+) -> Iterator[Metric]:
+    live, held, saved, thresholds = {}, {}, {}, {}
+    for name, deployment in deployments.items():
+        live[name, deployment.version, str(bool(deployment.model.certificate)).lower()] = 1
+        held[name,] = deployment.exits_held
+        if (share := deployment.compute_saved()) is not None:
+            saved[name,] = share
+        thresholds |= {(name, str(n)): item for n, item in enumerate(deployment.thresholds, 1)}
+    yield _counter("version_answers", "Images answered.", ["model", "version"], answers)
+    yield _gauge("model_info", "The live version.", ["model", "version", "certified"], live)
+    yield _gauge("exits_held", "1 if a reload lost the certificate.", ["model"], held)
+    yield _gauge("time_saved_ratio", "Of the main stream's time, net of audits.", ["model"], saved)
+    yield _gauge("threshold", "The live thresholds.", ["model", "exit"], thresholds)
+
+
+def _estimates(
+    prefix: str,
+    infos: Mapping[str, AuditInfo | SteeringInfo],
+    counters: Mapping[str, str],
+    gauges: Mapping[str, str],
+) -> Iterator[Metric]:
+    rows = {
+        (model,): dict(info, disagreement_low=info.interval[0], disagreement_high=info.interval[1])
+        for model, info in infos.items()
+    }
+    for make, fields in ((_counter, counters), (_gauge, gauges)):
+        for field, meaning in fields.items():
+            known = {key: row[field] for key, row in rows.items() if row[field] is not None}
+            yield make(f"{prefix}_{field}", meaning, ["model"], known)
 
 
 def _counter(name: str, meaning: str, labels: Sequence[str], values: Mapping[Any, float]) -> Metric:

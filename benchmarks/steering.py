@@ -1,0 +1,171 @@
+"""Replays real scores through the controller of `serve --max-disagreement`.
+
+A stream is clean images, then harder ones, then clean ones again, drawn with replacement. The
+harder ones are the clean ones with noise, or those of `--foreign`. Requests come in groups that
+share their thresholds, and an audit's result arrives one group late, as in a busy server.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Self
+
+import numpy as np
+import typer
+from PIL import Image
+
+from dfbnet.engines.calibration.search import candidates
+from dfbnet.engines.calibration.trials import ThresholdTrial
+from dfbnet.engines.evaluation.costs import Costs, measure_costs
+from dfbnet.engines.evaluation.exit_answers import Classes, ExitAnswers
+from dfbnet.engines.images.folders import find_images
+from dfbnet.engines.images.pixels import Pixels, to_pixels
+from dfbnet.engines.model import Model
+from dfbnet.engines.runtime.decision import outcomes
+from dfbnet.engines.runtime.thresholds import Thresholds
+from dfbnet.engines.terminal import run_program, track
+from dfbnet.export import default_bundle
+from dfbnet.server.audit.controller import Controller
+from drift import noisy
+
+BOUND = 0.02
+GROUP = 32
+# With repeats, each image comes this often in a row; and this share of all is one image, the
+# clean one that exit 1 gets wrong most confidently.
+RETRIES, POPULAR = 5, 0.05
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The clean images come first."""
+
+    record: ExitAnswers
+    clean: int
+
+    @classmethod
+    def of(cls, model: Model, clean: Sequence[Pixels], harder: Sequence[Pixels]) -> Self:
+        images, closed = [*clean, *harder], (1.0,) * len(model.thresholds)
+        rows = (model.chain.complete([item], [closed])[0] for item in track(images, "Scoring"))
+        scores = np.stack([row.scores for row in rows], axis=1)
+        return cls(ExitAnswers.from_scores(scores), len(clean))
+
+    def stream(self, length: int, repeats: bool, seed: int) -> Iterator[Classes]:
+        """The three phases."""
+        random, record = np.random.default_rng(seed), self.record
+        wrong = record.classes[0] != record.main_answers
+        popular = (record.confidences[0] * wrong)[: self.clean].argmax()
+        for low, high in ((0, self.clean), (self.clean, len(record)), (0, self.clean)):
+            images = random.integers(low, high, length)
+            if repeats:
+                images = images.repeat(RETRIES)[:length]
+                # Only among the harder images, so that clean traffic keeps its best thresholds.
+                images[(random.random(length) < POPULAR) & bool(low)] = popular
+            yield images
+
+
+@dataclass(frozen=True)
+class Run:
+    # By phase: the share of answers that changed, and the time with the main stream's as 1.
+    changed: list[float]
+    cost: list[float]
+    # Whether the promise, and the interval, held after every group.
+    kept_promise: bool
+    covered: bool
+
+
+def replay(controller: Controller, record: ExitAnswers, phases: Iterator[Classes]) -> Run:
+    differs = record.classes != record.main_answers
+    shares, costs, late = [], [], list[tuple[float, bool]]()
+    changed, kept_promise, covered = 0, True, True
+    for images in phases:
+        changed_before, spent_before = changed, controller.spent
+        for start in range(0, len(images), GROUP):
+            group, audits = images[start : start + GROUP], []
+            if thresholds := controller.thresholds():
+                exits = outcomes(record.confidences[:, group], thresholds)
+                confidences, wrong = (
+                    record.confidences[exits, group],
+                    differs[exits, group].tolist(),
+                )
+                weights = map(controller.note_answer, exits.tolist(), confidences.tolist())
+                audits = [audit for audit in zip(weights, wrong, strict=True) if audit[0]]
+                changed += sum(wrong)
+            else:
+                for _ in group:
+                    controller.note_bypassed()
+            for audit in late:
+                controller.note_audit(*audit)
+            late = audits
+            kept_promise &= changed <= controller.bound * controller.answers + controller.slack
+            if start % (16 * GROUP) == 0:
+                low, high = controller.changed_interval()
+                covered &= low <= changed / controller.answers <= high
+        shares.append((changed - changed_before) / len(images))
+        costs.append((controller.spent - spent_before) / len(images))
+    return Run(shares, costs, kept_promise, covered)
+
+
+def best_in_hindsight(record: ExitAnswers, costs: Costs) -> ThresholdTrial:
+    trials = (ThresholdTrial.run(item, record, None) for item in candidates(record, costs))
+    within = (trial for trial in trials if trial.losses.mean() <= BOUND)
+    return min(within, key=lambda trial: costs.ms(trial.outcomes))
+
+
+def report(pool: Pool, costs: Costs, start: Thresholds | None, seeds: int, length: int) -> None:
+    clean, harder = map(pool.record.select, np.split(np.arange(len(pool.record)), [pool.clean]))
+    best = best_in_hindsight(clean, costs)
+    fixed, fastest = ThresholdTrial.run(best.thresholds, harder, None), costs.speedup(best.outcomes)
+    print(
+        f"The best fixed thresholds give {fastest:.2f}x on the clean images. On the harder ones "
+        f"they give {costs.speedup(fixed.outcomes):.2f}x, and change {fixed.losses.mean():.1%}."
+    )
+    shares = (costs.outcome_ms[:-1] / costs.main_ms).tolist()
+    for repeats in (False, True):
+        runs = [
+            replay(
+                Controller(BOUND, shares, start, seed=seed),
+                pool.record,
+                pool.stream(length, repeats, seed),
+            )
+            for seed in track(range(seeds), "Replaying")
+        ]
+        changed, cost = np.array([(run.changed, run.cost) for run in runs]).transpose(1, 0, 2)
+        overall, on_clean = changed.mean(axis=1), 1 / cost[:, ::2].mean()
+        print(
+            f"{'With' if repeats else 'Without'} repeats, in {seeds} runs:\n"
+            f"  changed: mean {overall.mean():.2%}, at most 2.2% in {(overall <= 0.022).sum()}; "
+            f"harder phase {changed[:, 1].mean():.2%}\n"
+            f"  clean phases: {on_clean:.2f}x, which is {on_clean / fastest:.0%} of the best\n"
+            f"  harder phase: {1 / cost[:, 1].mean():.2f}x; slowest phase {1 / cost.max():.2f}x\n"
+            f"  the promise held in {sum(run.kept_promise for run in runs)}, "
+            f"and the interval in {sum(run.covered for run in runs)}"
+        )
+
+
+def read_images(model: Model, data: Path, foreign: Path | None) -> list[list[Pixels]]:
+    """The clean ones, and the harder ones."""
+    recipe = model.bundle.manifest.preprocessing
+    clean = [to_pixels(path, recipe) for path in find_images(data)]
+    if foreign:
+        return [clean, [to_pixels(path, recipe) for path in find_images(foreign)]]
+    return [clean, [np.asarray(noisy(Image.fromarray(pixels))) for pixels in clean]]
+
+
+def steering(
+    data: Annotated[Path, typer.Option(help="Clean images.")],
+    bundle: Annotated[Path | None, typer.Argument(help="By default, the bundled model.")] = None,
+    foreign: Annotated[Path | None, typer.Option(help="Images of something else.")] = None,
+    seeds: Annotated[int, typer.Option(min=1)] = 100,
+    length: Annotated[int, typer.Option(min=1, help="Images in each phase.")] = 50_000,
+) -> None:
+    """Count the changed answers and the time under the controller, as traffic changes."""
+    model = Model.load(bundle or default_bundle())
+    with closing(model.chain):
+        pool = Pool.of(model, *read_images(model, data, foreign))
+        costs = measure_costs(model, batch_size=1)
+    report(pool, costs, model.certificate.thresholds if model.certificate else None, seeds, length)
+
+
+if __name__ == "__main__":
+    run_program(lambda: typer.run(steering))

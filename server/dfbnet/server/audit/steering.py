@@ -1,0 +1,82 @@
+"""Joins the controller to a running chain: `serve --max-disagreement`."""
+
+import threading
+
+from pydantic import BaseModel, Field
+
+from dfbnet.engines.evaluation.costs import Costs
+from dfbnet.engines.model import Model
+from dfbnet.engines.runtime.chain import ImageRow
+from dfbnet.engines.runtime.thresholds import Thresholds
+from dfbnet.server.audit.controller import LEAST_CHANCE, Controller
+from dfbnet.server.audit.sampling_bounds import RISK
+
+
+class SteeringInfo(BaseModel):
+    bound: float
+    slack: float = Field(
+        description="Changed answers stay under `bound` times `answers` plus this."
+    )
+    confidence: float = Field(description="Of that promise, and of `interval`.")
+    credit: float = Field(description="Changed answers in hand. At 0 the exits close.")
+    bypassing: bool = Field(description="Requests now go straight to the main stream.")
+    answers: int
+    bypassed: int
+    audits: int
+    pending: int
+    changed: float = Field(description="How many answers changed, as the audits estimate it.")
+    disagreement: float | None = Field(description="That, as a share of `answers`.")
+    interval: tuple[float, float] = Field(description="It holds however often it is read.")
+    compute_saved: float | None = Field(description="In time, net of branches and audits.")
+
+
+class Steering:
+    """The cascade's thread, the main stream's and the event loop all call it."""
+
+    def __init__(self, model: Model, costs: Costs, bound: float, audit_rate: float) -> None:
+        self._controller = Controller(
+            bound,
+            (costs.outcome_ms[:-1] / costs.main_ms).tolist(),
+            model.certificate.thresholds if model.certificate else None,
+            audit_rate or LEAST_CHANCE,
+        )
+        self._lock = threading.Lock()
+
+    def thresholds(self) -> Thresholds | None:
+        return self._controller.thresholds()
+
+    def note_bypassed(self, _: ImageRow) -> None:
+        with self._lock:
+            self._controller.note_bypassed()
+
+    def note_answer(self, row: ImageRow) -> ImageRow | None:
+        with self._lock:
+            weight = self._controller.note_answer(len(row.scores) - 1, float(row.answer().max()))
+        if not weight:
+            return None
+
+        def compare(differs: bool | None) -> None:
+            with self._lock:
+                # To keep the promise, an audit that failed counts against the answer.
+                self._controller.note_audit(weight, differs is not False)
+
+        return row.compared_with_main_stream(compare)
+
+    def info(self) -> SteeringInfo:
+        with self._lock:
+            now = self._controller
+            return SteeringInfo(
+                bound=now.bound,
+                slack=now.slack,
+                confidence=1 - RISK,
+                credit=now.credit,
+                bypassing=now.thresholds() is None,
+                answers=now.answers,
+                bypassed=now.bypassed,
+                audits=now.audits,
+                pending=now.pending,
+                changed=now.changed,
+                disagreement=now.changed / now.answers if now.answers else None,
+                interval=now.changed_interval(),
+                compute_saved=1 - now.spent / now.answers if now.answers else None,
+            )

@@ -1,0 +1,125 @@
+"""`serve --max-disagreement`: the controller on made-up scores, and then in a server."""
+
+import asyncio
+
+import numpy as np
+import pytest
+
+from dfbnet.engines import DfbnetError
+from dfbnet.engines.evaluation.costs import Costs
+from dfbnet.engines.evaluation.exit_answers import ExitAnswers
+from dfbnet.engines.model import Model
+from dfbnet.server.audit import steering
+from dfbnet.server.audit.controller import Controller
+from dfbnet.server.audit.sampling_bounds import RISK, interval, linear_slack
+from dfbnet.server.core import deployment
+from dfbnet.server.settings import Settings
+from helpers import certify_by_hand, encode, in_process
+from steering import replay
+
+COSTS = (0.15, 1.15)
+EASY, HARD, TREACHEROUS, HOPELESS = np.arange(4000).reshape(4, -1)
+
+
+@pytest.fixture(scope="module")
+def record():
+    """Exit 1 is mostly sure; often unsure; sure and wrong; and never sure."""
+    random = np.random.default_rng(0)
+    doubts = [random.beta(0.3, 6, 1000), random.beta(1, 3, 1000), [1e-4] * 1000, [0.999] * 1000]
+    wrong = random.random(4000) < np.concatenate([*doubts[:2], [0.5] * 1000, doubts[3]])
+    confidences = np.array([1 - np.concatenate(doubts), np.ones(4000)])
+    return ExitAnswers(confidences, np.array([wrong, 0 * wrong, 0 * wrong]))
+
+
+def run(record, *kinds, certified=None, length=30_000, seed=0):
+    controller, random = Controller(0.02, COSTS, certified, seed=seed), np.random.default_rng(seed)
+    return replay(controller, record, (random.choice(kind, length) for kind in kinds))
+
+
+def test_the_exits_open_tighten_and_open_again(record):
+    result = run(record, EASY, HARD, EASY)
+    assert np.mean(result.changed) < 0.022
+    assert max(result.cost[::2]) < 0.45 < result.cost[1] < 1.03
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_promise_holds_when_confidence_means_nothing(record, seed):
+    result = run(record, EASY, TREACHEROUS, certified=(0.8, 0), seed=seed)
+    assert (result.kept_promise, result.covered) == (True, True)
+    assert np.mean(result.changed) < 0.03
+
+
+def test_exits_that_do_not_pay_are_bypassed_and_probed(record):
+    result = run(record, HOPELESS, EASY)
+    assert result.cost[0] < 1.03
+    assert result.cost[1] < 0.6
+
+
+def test_it_starts_from_the_certificate_or_closed():
+    assert Controller(0.02, (0.1, 0.3, 1.2), (0.9, 1, 0.75)).thresholds() == (0.9, 1, 0)
+    assert Controller(0.02, COSTS, None).thresholds() is None
+
+
+def test_the_bounds_hold_at_all_times_and_are_not_idle():
+    changes, chance = np.arange(1, 5001), 0.05
+    estimates = (np.random.default_rng(0).random((400, 5000)) < chance).cumsum(axis=1) / chance
+    slack = linear_slack(chance, 0.9)
+    assert 0 < (changes > estimates / 0.9 + slack).any(axis=1).mean() <= RISK * 1.3
+    ends = np.array([interval(n / chance, n / chance, chance) for n in range(400)])
+    low, high = ends[(estimates * chance).round().astype(int)].transpose(2, 0, 1)
+    assert ((changes < low) | (changes > high)).any(axis=1).mean() <= RISK
+    assert (high - low)[:, -1].mean() < 0.5 * 5000
+
+
+@pytest.fixture
+def known_costs(monkeypatch):
+    costs = Costs(np.array([0.2, 0.4, 1.1, 1.1]), 1)
+    monkeypatch.setattr(deployment, "measure_costs", lambda *_: costs)
+
+
+def test_a_server_counts_what_it_changed_and_closes_its_exits(
+    own_bundle, pixels, scores, known_costs, monkeypatch
+):
+    monkeypatch.setattr(steering, "Controller", lambda *given: Controller(*given, seed=0))
+    certify_by_hand(own_bundle, (0.02, 0.02, 0.0))
+    main = scores[2].argmax(axis=1)
+    hard = np.flatnonzero(scores[0].argmax(axis=1) != main)
+    files = [("file", encode(pixels[index])) for index in hard]
+
+    async def scenario(client):
+        async def send(query=""):
+            results = (await client.post(f"/classify/batch{query}", files=files)).json()["results"]
+            while (described := (await client.get("/model")).json())["steering"]["pending"]:
+                await asyncio.sleep(0.005)
+            return np.not_equal([item["class_id"] for item in results], main[hard]).sum(), described
+
+        own, described = await send("?thresholds=0,0,0")
+        assert (own, described["steering"]["answers"]) == (len(hard), 0)
+        assert described["thresholds"] == [0.02, 0.02, 0]
+        rounds = [await send() for _ in range(600 // len(hard))]
+        return rounds, (await client.get("/metrics")).text
+
+    options = {"max_disagreement": 0.02, "audit_rate": 1}
+    rounds, metrics = in_process(Model.load(own_bundle), scenario, **options)
+    changed, last = sum(count for count, _ in rounds), rounds[-1][1]
+    state = last["steering"]
+    assert state["changed"] == changed <= 0.02 * state["answers"] + state["slack"] + len(hard)
+    assert state["bypassed"] > 0
+    assert rounds[-1][0] == 0
+    assert state["interval"][0] < changed / state["answers"] < state["interval"][1]
+    assert f'dfbnet_steering_changed_total{{model="tiny-fp32"}} {changed:.1f}' in metrics
+    assert f'dfbnet_threshold{{exit="1",model="tiny-fp32"}} {last["thresholds"][0]}' in metrics
+
+
+def test_without_a_certificate_the_first_answer_is_the_main_streams(bundle, pixels, known_costs):
+    async def scenario(client):
+        return [(await client.post("/classify", content=encode(pixels[0]))).json() for _ in "12"]
+
+    first, second = in_process(Model.load(bundle), scenario, max_disagreement=0.02)
+    assert (first["exit"], first["fused"], first["thresholds"]) == (3, False, [1, 1, 0])
+    assert 0.99 < second["thresholds"][0] < 1
+
+
+def test_it_takes_no_other_thresholds(bundle):
+    with pytest.raises(DfbnetError, match="sets the thresholds itself"):
+        Settings(bundles=[bundle], max_disagreement=0.02, main_only=True)
