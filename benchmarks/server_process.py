@@ -25,9 +25,11 @@ class Server:
     pid: int
     log: Path
 
-    def ask(self, path: str, body: bytes | None = None) -> Any:
+    def ask(
+        self, path: str, body: bytes | None = None, headers: dict[str, str] | None = None
+    ) -> Any:
         with closing(HTTPConnection("127.0.0.1", self.port, timeout=60)) as connection:
-            connection.request("GET" if body is None else "POST", path, body)
+            connection.request("GET" if body is None else "POST", path, body, headers or {})
             response = connection.getresponse()
             if response.status != 200:
                 raise DfbnetError(f"{path} answered {response.status}: {response.read()!r}")

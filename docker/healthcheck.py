@@ -4,6 +4,7 @@ import os
 import sys
 from http.client import HTTPConnection
 
-connection = HTTPConnection("127.0.0.1", int(os.environ.get("DFBNET_PORT", 8000)), timeout=4)
+port = os.environ.get("DFBNET_PORT", "")
+connection = HTTPConnection("127.0.0.1", int(port) if port.isdecimal() else 8000, timeout=4)
 connection.request("GET", "/health/ready")
 sys.exit(connection.getresponse().status != 200)

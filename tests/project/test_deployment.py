@@ -8,10 +8,12 @@ import tempfile
 import tomllib
 from importlib import metadata
 
+import kubernetes_validate
+import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from helpers import ROOT, encode, serving
+from helpers import ROOT, encode, run, save_images, serving
 
 
 def test_ray_serves_on_while_it_replaces_a_killed_replica(bundle, pixels, scores, tmp_path):
@@ -70,7 +72,9 @@ def distributions_needed_by(lines):
     return {name for name, *_ in found}
 
 
-def test_what_the_images_install_is_enough_to_serve(bundle, pixels, tmp_path):
+def test_what_the_images_install_is_enough_to_serve_and_calibrate(
+    own_bundle, pixels, tmp_path, monkeypatch
+):
     owners = metadata.packages_distributions()
     present = distributions_needed_by([*requirements(), *owners["onnxruntime"]]) | {"dfbnet"}
     absent = [
@@ -78,10 +82,22 @@ def test_what_the_images_install_is_enough_to_serve(bundle, pixels, tmp_path):
         for module, names in owners.items()
         if not present.intersection(map(canonicalize_name, names))
     ]
-    assert {"torch", "scipy", "onnx"} <= set(absent)
+    assert {"torch", "matplotlib", "onnx"} <= set(absent)
     # Python finds None here, and so fails to import them.
     hide = f"import sys; sys.modules.update(dict.fromkeys({absent}))"
     (tmp_path / "sitecustomize.py").write_text(hide)
-    with serving(bundle, "--device", "cpu", PYTHONPATH=str(tmp_path)) as client:
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with serving(own_bundle, "--device", "cpu") as client:
         assert client.post("/classify", files={"file": encode(pixels[0])}).status_code == 200
         assert client.get("/metrics").status_code == 200
+    (images := tmp_path / "images").mkdir()
+    flags = (own_bundle, "--data", save_images(pixels, images), "--device", "cpu")
+    assert "Certified" in run("dfbnet", "calibrate", *flags, "--max-disagreement", 0.95).stdout
+    assert "use the full install" in run("export-engines", "--out", tmp_path / "b", status=1).stderr
+
+
+def test_the_kubernetes_manifest_fits_its_schema():
+    documents = list(yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text()))
+    assert [item["kind"] for item in documents] == ["Deployment", "Service"]
+    for document in documents:
+        kubernetes_validate.validate(document, "1.35", strict=True)

@@ -56,7 +56,7 @@ def test_a_fault_of_ours_ends_the_job_but_no_decoder(decoders):
 
 def test_a_job_that_was_given_up_is_not_decoded():
     pool, release, decoded = Decoders(1), threading.Event(), []
-    pool.submit(release.wait)
+    pool.submit([release.wait])
 
     async def scenario():
         with Job(2, ()) as job:
@@ -66,6 +66,17 @@ def test_a_job_that_was_given_up_is_not_decoded():
     release.set()
     pool.stop()
     assert decoded == []
+
+
+def test_a_large_batch_does_not_hold_up_another_request():
+    pool, release, order, done = Decoders(1), threading.Event(), [], threading.Event()
+    pool.submit([release.wait])
+    pool.submit([*[lambda: order.append("batch")] * 100, done.set])
+    pool.submit([lambda: order.append("single")])
+    release.set()
+    assert done.wait(60)
+    pool.stop()
+    assert order.index("single") == 1
 
 
 def test_pixels_are_freed_without_a_collection():

@@ -61,7 +61,7 @@ def test_sigterm_answers_a_request_that_is_still_uploading(bundle, pixels):
     with serving(bundle) as client:
         with socket.create_connection(("127.0.0.1", client.server.port), timeout=60) as connection:
             connection.sendall(request[:-10])
-            while "dfbnet_queue_images 1.0" not in client.get("/metrics").text:
+            while "dfbnet_queue_bytes 0.0" in client.get("/metrics").text:
                 time.sleep(0.01)
             os.kill(client.server.pid, signal.SIGTERM)
             wait_for_log(client, "Waiting for connections to close")

@@ -73,14 +73,13 @@ def test_a_declared_size_is_refused_before_any_body_comes(strict):
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 
-def test_stalled_uploads_fill_the_queue_until_they_time_out(strict, png):
-    half = post("/classify", png, "X-API-Key: open sesame")[:-10]
+def test_stalled_uploads_time_out_and_keep_no_one_waiting(strict, png):
+    whole = post("/classify", png, "X-API-Key: open sesame")
     with ExitStack() as stack:
-        stalled = [stack.enter_context(begin(strict, half)) for _ in range(4)]
-        replies = sorted(connection.recv(4096).lower() for connection in stalled)
-    assert [reply[9:12] for reply in replies] == [b"408"] * 3 + [b"503"]
-    assert b"retry-after: 1" in replies[-1]
-    assert strict.post("/classify", content=png).status_code == 200
+        cuts = (-10, -len(png), 30) * 4
+        stalled = [stack.enter_context(begin(strict, whole[:cut])) for cut in cuts]
+        assert strict.post("/classify", content=png).status_code == 200
+        assert {connection.recv(4096)[9:12] for connection in stalled} == {b"408"}
 
 
 def test_the_key_guards_all_but_health_and_the_page(strict, png):
@@ -121,6 +120,21 @@ def test_work_is_refused_once_it_could_not_meet_the_deadline():
         pass
     with admission.working_on(370), pytest.raises(OverloadedError, match="deadline"):
         admission.admit(0)
+
+
+def test_a_batch_of_huge_images_causes_no_false_overload():
+    now = 0.0
+    admission = Admission(Limits(), clock=lambda: now)
+    with admission.working_on(256):
+        for _ in range(100):
+            with admission.working_on(1):
+                now += 0.25
+                admission.note_decoded(64_000_000 * (_ % 2))
+    for _ in range(100):
+        with admission.working_on(1):
+            now += 0.001
+    with admission.working_on(200), admission.admit(0):
+        assert admission.accepted == 1
 
 
 def test_the_queue_is_bounded_in_bytes_but_a_lone_request_fits():

@@ -1,11 +1,13 @@
 """The page, in Chromium."""
 
+import os
 import shutil
+import signal
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from helpers import edit_manifest, encode, serving
+from helpers import CAT, edit_manifest, encode, serving
 
 CHROMIUM = next(
     filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
@@ -13,13 +15,22 @@ CHROMIUM = next(
 OFFLINE = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 
 
-@pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
-def test_a_dropped_image_follows_the_sliders(own_bundle, pixels, scores):
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        expect.set_options(timeout=30_000)
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE)
+
+
+def test_a_dropped_image_follows_the_sliders(browser, own_bundle, pixels, scores):
     labels = [f"<b id=injected>{index}</b>" for index in range(6)]
     edit_manifest(own_bundle, labels=labels, thresholds=[0, 0, 0])
     name = "<img src=x id=injected>.png"
-    with serving(own_bundle, "--api-key", "sesame") as client, sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE).new_page()
+    with serving(own_bundle, "--api-key", "sesame") as client:
+        page = browser.new_page()
         faults, addresses = [], []
         page.on("pageerror", lambda error: faults.append(error))
         page.on("request", lambda request: addresses.append(request.url.removeprefix("blob:")))
@@ -45,10 +56,64 @@ def test_a_dropped_image_follows_the_sliders(own_bundle, pixels, scores):
         expect(card.locator(".time")).to_contain_text("ms through every exit")
         expect(bad).to_contain_text("not an image")
 
-        for number, answered in [(1, "exit 2"), (2, "exit 3"), (3, "fused")]:
+        for number, answered in [(1, "exit 2"), (2, "exit 3"), (3, "fusion")]:
             page.get_by_label(f"Threshold of exit {number}").fill("1")
-            expect(card.locator(".answered span")).to_have_text(answered)
+            expect(card.locator(".answered span")).to_have_text(f"✓ {answered} answered")
         expect(card.locator(".label")).to_have_text(labels[scores[:, 0].mean(axis=0).argmax()])
         expect(page.locator("#injected")).to_have_count(0)
         assert faults == []
         assert all(address.startswith(str(client.base_url)) for address in addresses)
+
+
+def test_the_page_follows_the_server_through_trouble(browser, own_bundle):
+    edit_manifest(own_bundle, thresholds=[0, 0, 0])
+    with serving(own_bundle, "--api-key", "sesame", "--path-prefix", "/vision") as client:
+        page = browser.new_page()
+        page.goto(f"{client.base_url}/vision")
+        page.get_by_label("API key").fill("sesame")
+        page.get_by_role("button", name="Use it").click()
+        page.locator("#drop input").wait_for()
+        page.locator("#drop input").set_input_files(CAT)
+        card, typed = page.locator("article"), page.get_by_label("Type the value for exit 1")
+        expect(card.locator(".answered")).to_contain_text("exit 1")
+        expect(page.locator("#facts")).to_contain_text("Compute saved")
+        expect(page.locator("#shares li").first).to_contain_text("37.5%")
+
+        edit_manifest(own_bundle, thresholds=[1, 0, 0])
+        os.kill(client.server.pid, signal.SIGHUP)
+        expect(typed).to_have_value("1")
+        expect(card.locator(".answered")).to_contain_text("exit 2")
+
+        page.route("**/vision/{model,classify}*", lambda route: route.abort())
+        typed.fill("0.0125")
+        expect(page.locator("#problem")).to_contain_text("does not answer")
+        expect(card).to_have_attribute("aria-busy", "true")
+        expect(card.locator(".answered")).to_contain_text("exit 2")
+        page.unroute_all()
+        expect(card.locator(".answered")).to_contain_text("exit 1")
+        expect(card).to_have_attribute("aria-busy", "false")
+
+        curl = page.locator("#curl").inner_text()
+        assert f"'{client.base_url}/vision/classify?thresholds=0.0125,0,0'" in curl
+        assert "sesame" not in curl
+        card.get_by_label("Remove").click()
+        expect(card).to_have_count(0)
+
+
+@pytest.mark.parametrize("key", [(), ("--api-key", "sesame")])
+def test_the_api_page_works_offline_as_it_is_prefilled(browser, bundle, key):
+    with serving(bundle, *key) as client:
+        page = browser.new_page()
+        page.goto(f"{client.base_url}/docs")
+        if key:
+            page.get_by_role("button", name="Authorize").click()
+            page.locator(".auth-container input").fill("sesame")
+            page.locator(".auth-container .authorize").click()
+            page.locator(".auth-container .btn-done").click()
+        route = page.locator(".opblock-post").first
+        route.locator(".opblock-summary-control").click()
+        route.get_by_role("button", name="Try it out").click()
+        expect(route.locator(".parameter__name", has_text="top_k")).to_have_count(1)
+        route.locator("input[type=file]").set_input_files(CAT)
+        route.get_by_role("button", name="Execute").click()
+        expect(route.locator(".live-responses-table")).to_contain_text('"class_id"')

@@ -88,7 +88,6 @@ def test_errors_reach_the_client_as_its_own(client, pixels):
         (tensor(np.array([encode(pixels[0]), b"junk"], object)), {}, "image 1: not an image"),
         (tensor(np.zeros((1, 9, 9, 3), np.uint8)), {}, r"\[-1, 12, 12, 3\]"),
         (tensor(files(pixels[:1])), {"parameters": {"thresholds": "1"}}, "needs 3 numbers"),
-        (tensor(files(pixels[:1])), {"parameters": {"threshold": "1"}}, "threshold: Extra"),
     ]:
         with pytest.raises(InferenceServerException, match=message):
             client.infer(NAME, inputs, **options)

@@ -1,6 +1,14 @@
 """Failures that a user can act on. Each message names the cause and, if there is one, the fix."""
 
+import errno
 from typing import Self
+
+_LACKING = {
+    errno.ENOMEM: "memory",
+    errno.EMFILE: "file descriptors",
+    errno.ENFILE: "file descriptors",
+    errno.ENOSPC: "disk space",
+}
 
 
 class DfbnetError(Exception):
@@ -50,6 +58,24 @@ class ScoreError(DfbnetError):
     """The network's scores for one image are not finite."""
 
     code = "non_finite_scores"
+
+
+class ShortageError(DfbnetError):
+    """The machine lacks something, through no fault of the input."""
+
+    code = "out_of_resources"
+
+
+def shortage(error: BaseException) -> ShortageError | None:
+    """What `error` means, if it is a lack of memory, descriptors, threads or disk space."""
+    lacking = _LACKING.get(getattr(error, "errno", None) or 0)
+    # Image decoders and Python's threads tell it only in words.
+    words = str(error).lower() if isinstance(error, OSError | RuntimeError) else ""
+    if isinstance(error, MemoryError) or "out of memory" in words or words == "decoder error -9":
+        lacking = "memory"
+    if words == "can't start new thread":
+        lacking = "threads"
+    return ShortageError(f"this machine is out of {lacking}; try again") if lacking else None
 
 
 def first_line(error: BaseException) -> str:

@@ -67,3 +67,8 @@ def run_program(main: Callable[[], object]) -> None:
     except (DfbnetError, OSError) as error:
         logging.getLogger("dfbnet").error("%s", error)
         sys.exit(1)
+    except ModuleNotFoundError as error:
+        logging.getLogger("dfbnet").error(
+            "this needs %s, which a serving-only install lacks; use the full install", error.name
+        )
+        sys.exit(1)

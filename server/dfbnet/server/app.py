@@ -10,6 +10,7 @@ from pathlib import Path
 from fastapi import FastAPI
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
+from fastapi_offline import FastAPIOffline
 
 import dfbnet.server.kserve.http as kserve
 from dfbnet.engines.model import Model
@@ -17,6 +18,7 @@ from dfbnet.server.core.engine import Engine
 from dfbnet.server.http import routes
 from dfbnet.server.http.errors import handle_errors
 from dfbnet.server.http.middleware import Middleware
+from dfbnet.server.http.openapi import describe_key
 from dfbnet.server.settings import Settings
 
 _PAGE = Path(__file__).with_name("page")
@@ -38,11 +40,14 @@ def create_app(
             yield
             loop.add_signal_handler(signal.SIGHUP, lambda: None)
 
-    app = FastAPI(
+    app = FastAPIOffline(
         title="dfbnet",
         summary="Answers each image from the earliest exit that is sure of it.",
         version=version("dfbnet"),
         lifespan=lifespan,
+        static_url="/assets",
+        # Else Swagger UI sends the address of the schema to its makers' validator.
+        swagger_ui_parameters={"validatorUrl": None},
     )
     app.state.engine = engine
     app.include_router(routes.router)
@@ -50,6 +55,8 @@ def create_app(
     app.get("/", include_in_schema=False)(_page)
     app.mount("/page", StaticFiles(directory=_PAGE))
     handle_errors(app)
+    if settings.api_key:
+        describe_key(app)
     return Middleware(app, engine, routes.DIRECT_POSTS)
 
 

@@ -2,8 +2,11 @@
 
 import gc
 import logging
+import math
+import os
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -42,6 +45,11 @@ def serve(
     if hasattr(signal, "SIGHUP"):
         # Until there is something to reload, it must not end the process.
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    # Typer takes an empty variable for none, and a secret that failed to load would open the door.
+    if not (flags["api_key"] or "").strip() and os.environ.get("DFBNET_API_KEY") is not None:
+        raise DfbnetError(
+            "DFBNET_API_KEY is empty; set it to a key, or unset it for an open server"
+        )
     flags["device"] = options.parse_device(flags["device"])
     try:
         address = Address(**{name: flags.pop(name) for name in Address.model_fields})
@@ -53,7 +61,7 @@ def serve(
         log.warning(
             "Anyone who can reach %s may use this server; --api-key sets a key", address.host
         )
-    _listen(_load(context, settings, is_bundled=not bundles), address, settings.log_json)
+    _listen(_load(context, settings, is_bundled=not bundles), address, settings)
 
 
 def _load(context: Context, settings: Settings, is_bundled: bool) -> "Middleware":
@@ -70,7 +78,7 @@ def _load(context: Context, settings: Settings, is_bundled: bool) -> "Middleware
     return create_app([model], settings.model_copy(update=found), reload_on_sighup=True)
 
 
-def _listen(app: "Middleware", address: Address, log_json: bool) -> None:
+def _listen(app: "Middleware", address: Address, settings: Settings) -> None:
     import uvicorn
 
     from dfbnet.server.http.protocol import Protocol
@@ -80,13 +88,16 @@ def _listen(app: "Middleware", address: Address, log_json: bool) -> None:
     # The chain needs the GIL for a moment after each launch, and must not wait 5 ms for it.
     # Much shorter turns starve the event loop under overload.
     sys.setswitchinterval(_SWITCH_SECONDS)
-    logs: dict[str, Any] = {"log_config": None} if log_json else {}
+    logs: dict[str, Any] = {"log_config": None} if settings.log_json else {}
     # A log line per request would cost a good part of what an early exit saves.
     uvicorn.run(
         app,
         host=address.host,
         port=address.port,
-        http=Protocol,
+        http=partial(Protocol, patience=settings.upload_timeout),  # type: ignore[arg-type]
+        timeout_keep_alive=address.keep_alive,
+        # By then every accepted request has been answered. The rest are not reading.
+        timeout_graceful_shutdown=math.ceil(settings.upload_timeout + settings.deadline) + 1,
         ws="none",
         proxy_headers=False,
         access_log=False,

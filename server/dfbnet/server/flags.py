@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from inspect import Parameter, signature
-from typing import Annotated, Any, TypeAlias, get_args
+from typing import Annotated, TypeAlias, get_args
 
-from pydantic import BaseModel
+from pydantic import BaseModel, BeforeValidator
 from pydantic.fields import FieldInfo
 from typer import Option
 
@@ -44,11 +44,13 @@ def _flag(name: str, field: FieldInfo, panel: str | None) -> Parameter:
         help=field.description,
         rich_help_panel=panel,
     )
-    annotation = Annotated[_parsed_as(field.annotation), option]  # type: ignore[valid-type]
+    annotation = Annotated[_parsed_as(field), option]  # type: ignore[valid-type]
     return Parameter(name, Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)
 
 
-def _parsed_as(annotation: Any) -> type:
-    """Text, unless every value but None is of one plain type."""
-    kinds = set(get_args(annotation) or [annotation]) - {type(None)}
+def _parsed_as(field: FieldInfo) -> type:
+    """Text, unless every value but None is of one plain type, and the field wants no first look."""
+    if any(isinstance(item, BeforeValidator) for item in field.metadata):
+        return str
+    kinds = set(get_args(field.annotation) or [field.annotation]) - {type(None)}
     return next((plain for plain in (bool, int, float) if kinds == {plain}), str)

@@ -1,26 +1,35 @@
 """How a server is set up. Each field is a flag of `dfbnet serve`, and an environment variable."""
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, SecretStr, model_validator
+from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
 
 from dfbnet.engines.backends.selection import DeviceChoice
 from dfbnet.engines.cli.options import BACKEND_HELP, DEVICE_HELP, THREADS_HELP, THRESHOLDS_HELP
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.engines.images.pixels import MAX_PIXELS
+from dfbnet.engines.images.decoding import MAX_PIXELS
 from dfbnet.engines.validation import Frozen
 
 MIB = 2**20
+_PORT = 8000
 
 
 def _positive(default: Any, description: str) -> Any:
     return Field(default, gt=0, allow_inf_nan=False, description=description)
 
 
+def _unless_a_service(value: object) -> object:
+    """Kubernetes sets DFBNET_PORT=tcp://... in every pod, if a Service is named dfbnet."""
+    return _PORT if str(value).startswith("tcp://") else value
+
+
 class Address(Frozen):
     host: str = Field(default="127.0.0.1", description="The address to listen on.")
-    port: int = Field(default=8000, ge=0, le=65535, description="0 takes any free port.")
+    port: Annotated[int, BeforeValidator(_unless_a_service)] = Field(
+        default=_PORT, ge=0, le=65535, description="0 takes any free port."
+    )
+    keep_alive: int = _positive(75, "Seconds that an idle connection stays open.")
 
 
 class Limits(Frozen):
@@ -33,7 +42,7 @@ class Limits(Frozen):
     max_queue: int = _positive(1024, "Images accepted and not yet answered.")
     max_queue_mib: float = _positive(512, "The size of their requests.")
     deadline: float = _positive(30, "Seconds from the end of an upload to its answer.")
-    upload_timeout: float = _positive(30, "Seconds for a body to arrive.")
+    upload_timeout: float = _positive(30, "Seconds to send headers, or a body, or to read a reply.")
 
 
 class Settings(Limits):
@@ -61,7 +70,26 @@ class Settings(Limits):
     api_key: SecretStr | None = Field(
         default=None, min_length=1, description="What clients must send."
     )
+    path_prefix: str = Field(
+        default="",
+        pattern=r"^[\w/.~-]*$",
+        description="Serve under this path too, such as /vision.",
+    )
+    cors_origins: str | None = Field(
+        default=None, description="Sites whose pages may call it, with commas between, or *."
+    )
     log_json: bool = Field(default=False, description="Log in JSON, with a line per request.")
+
+    @field_validator("api_key", mode="before")
+    @classmethod
+    def _as_a_header_carries_it(cls, key: object) -> object:
+        """A key that was read from a file often ends in a newline."""
+        return key.strip() if isinstance(key, str) else key
+
+    @field_validator("path_prefix")
+    @classmethod
+    def _with_one_slash(cls, prefix: str) -> str:
+        return f"/{prefix.strip('/')}".rstrip("/")
 
     @model_validator(mode="after")
     def _one_source_of_thresholds(self) -> Self:

@@ -1,6 +1,8 @@
 """`dfbnet classify`."""
 
+import csv
 import json
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -17,10 +19,12 @@ from dfbnet.engines.cli.options import (
     load_model,
     parse_device,
 )
-from dfbnet.engines.errors import ImageError, ScoreError
+from dfbnet.engines.errors import DfbnetError, ImageError, ScoreError
 from dfbnet.engines.images.folders import find_images
 from dfbnet.engines.model import Model
 from dfbnet.engines.terminal import printable
+
+_COLUMNS = ("file", "label", "class_id", "confidence", "exit", "fused", "error")
 
 
 def classify(
@@ -30,11 +34,14 @@ def classify(
     thresholds: ThresholdsOption = None,
     top_k: Annotated[int, Option(min=1, help="How many classes the JSON lists.")] = 5,
     as_json: JsonOption = False,
+    as_csv: Annotated[bool, Option("--csv", help="Print a row for each file.")] = False,
     backend: BackendOption = "auto",
     device: DeviceOption = None,
     threads: ThreadsOption = None,
 ) -> None:
     """Classify images. One that cannot be read is reported, and the exit status is then 1."""
+    if as_json and as_csv:
+        raise DfbnetError("give one of --json and --csv")
     paths = [path for item in images for path in (find_images(item) if item.is_dir() else [item])]
     model = load_model(
         context,
@@ -44,17 +51,24 @@ def classify(
         threads=threads,
         thresholds=thresholds,
     )
-    results = []
+    results, failed = [], False
+    table = csv.DictWriter(sys.stdout, _COLUMNS, extrasaction="ignore", lineterminator="\n")
+    if as_csv:
+        table.writeheader()
     with closing(model.chain):
         for result in _results(model, paths, top_k):
-            results.append(result)
             if "error" in result:
+                failed = True
                 echo(printable(f"{result['file']}: {result['error']['message']}"), err=True)
-            elif not as_json:
+            if as_json:
+                results.append(result)
+            elif as_csv:
+                table.writerow(_cells(result))
+            elif "error" not in result:
                 echo(_line(result))
     if as_json:
         echo(json.dumps({"results": results}, indent=2))
-    if any("error" in result for result in results):
+    if failed:
         raise Exit(1)
 
 
@@ -64,6 +78,16 @@ def _results(model: Model, paths: Sequence[Path], top_k: int) -> Iterator[dict[s
             yield {"file": str(path), **model.predict(row).to_dict(top_k)}
         except (ImageError, ScoreError) as error:
             yield {"file": str(path), "error": error.to_dict()}
+
+
+def _cells(result: dict[str, Any]) -> dict[str, Any]:
+    result = result | {"error": result.get("error", {}).get("message", "")}
+    texts = {name: printable(value) for name, value in result.items() if isinstance(value, str)}
+    # A spreadsheet would run these as formulas.
+    return result | {
+        name: f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+        for name, text in texts.items()
+    }
 
 
 def _line(result: dict[str, Any]) -> str:

@@ -51,7 +51,8 @@ def evaluate(
     if report:
         from dfbnet.engines.evaluation.report import render_report
 
-        write_atomically(report, render_report(table, model.bundle.manifest, setting).encode())
+        page = render_report(table, model.bundle.manifest, setting, bundle)
+        write_atomically(report, page.encode())
         log.info("Wrote %s", report)
 
 

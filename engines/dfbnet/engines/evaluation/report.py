@@ -2,6 +2,7 @@
 
 import base64
 import io
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -24,8 +25,8 @@ _MAX_THUMBNAILS = 60
 _THUMBNAIL_SIZE = 96
 
 
-def render_report(table: Table, card: ModelCard, setting: str) -> str:
-    """The first row of the table is the chosen point."""
+def render_report(table: Table, card: ModelCard, setting: str, bundle: Path | None) -> str:
+    """It is about the first row of the table."""
     chosen = table.results[0]
     environment = Environment(autoescape=True, undefined=StrictUndefined)
     environment.filters.update(percent="{:.2%}".format, printable=lambda x: printable(str(x)))
@@ -34,6 +35,9 @@ def render_report(table: Table, card: ModelCard, setting: str) -> str:
         setting=setting,
         table=table,
         chosen=chosen,
+        role="the bundle's defaults" if chosen.thresholds == card.thresholds else "as given",
+        better=[result.beats(chosen) for result in table.results],
+        bundle=shlex.quote(str(bundle)) if bundle else "",
         thresholds=format_thresholds(chosen.thresholds),
         plot=_plot(table),
         shares=zip(table.outcome_names, chosen.exit_ratios, strict=True),
@@ -54,7 +58,13 @@ def _plot(table: Table) -> str:
         points = np.array(sorted({(result.speedup, result.wrong) for result in results}))
         axes.plot(*points.T, style, label=label, markersize=4, linewidth=1)
     axes.plot(1, table.main_wrong, "kD", label="main stream alone")
-    axes.plot(chosen.speedup, chosen.wrong, "r*", markersize=15, label="chosen")
+    axes.plot(
+        chosen.speedup,
+        chosen.wrong,
+        "r*",
+        markersize=15,
+        label=format_thresholds(chosen.thresholds),
+    )
     axes.set(xlabel="speed-up over the main stream alone", ylabel=table.measure)
     axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))
     axes.grid(alpha=0.3)
@@ -104,10 +114,15 @@ def _changed_answers(table: Table, card: ModelCard) -> dict[str, Any]:
             "answer": card.labels[answers[index]],
             "main": card.labels[sample.record.main_answers[index]],
             "truth": None if sample.truth is None else card.labels[sample.truth[index]],
+            "better": answers[index] == sample.reference[index],
+            "worse": sample.record.main_answers[index] == sample.reference[index],
         }
         for index in shown
     ]
-    return {"count": len(changed), "shown": items}
+    counts = {"count": len(changed)}
+    for name, given in (("better", answers), ("worse", sample.record.main_answers)):
+        counts[name] = np.count_nonzero(given[changed] == sample.reference[changed])
+    return {**counts, "shown": items}
 
 
 def _thumbnail(path: Path, card: ModelCard) -> str:

@@ -1,5 +1,6 @@
 """The paper's table, for a sample: a row per set of thresholds."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -63,6 +64,10 @@ class Result:
             "exit_errors": [share if labelled else None for share in self.exit_wrong],
         }
 
+    def beats(self, other: Self) -> bool:
+        mine, theirs = ((item.ms, item.wrong, item.disagreement) for item in (self, other))
+        return mine != theirs and all(map(operator.le, mine, theirs))
+
 
 @dataclass(frozen=True)
 class Table:
@@ -103,17 +108,21 @@ class Table:
     def header(self) -> list[tuple[str, str]]:
         """Two lines for each column."""
         return [
-            *(("", "thresholds"), (self.measure, "%"), ("", "ms"), ("speed", "-up")),
+            *(("", "thresholds"), (self.measure, "%")),
+            *([("changed", "%")] if self.labelled else []),
+            *(("", "ms"), ("speed", "-up")),
             *(("share %", name) for name in self.outcome_names),
             *(("error %" if self.labelled else "differ %", name) for name in self.outcome_names),
         ]
 
     def cells(self) -> list[list[str]]:
         """The main stream's row, then the results."""
-        main = ["main stream", _percent(self.main_wrong), f"{self.costs.main_ms:.3f}", "1.00"]
+        main = ["main stream", _percent(self.main_wrong), *[_percent(0)] * self.labelled]
+        main += [f"{self.costs.main_ms:.3f}", "1.00"]
         rows = [main + [""] * (2 * len(self.outcome_names))]
         for result in self.results:
             row = [format_thresholds(result.thresholds), _percent(result.wrong)]
+            row += [_percent(result.disagreement)] * self.labelled
             row += [f"{result.ms:.3f}", f"{result.speedup:.2f}"]
             rows.append([*row, *map(_percent, [*result.exit_ratios, *result.exit_wrong])])
         return rows

@@ -1,7 +1,10 @@
 """Finding images in folders, and the classes that the folders name."""
 
 import difflib
+import heapq
+import logging
 import os
+import stat
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +14,9 @@ from numpy.typing import NDArray
 
 from dfbnet.engines.bundle.card import ModelCard
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.engines.images.pixels import SUFFIXES
+from dfbnet.engines.images.decoding import SUFFIXES
+
+log = logging.getLogger(__name__)
 
 
 def labelled_images(
@@ -29,24 +34,35 @@ def labelled_images(
 
 
 def find_images(folder: Path) -> list[Path]:
-    """Every image under a folder, in a fixed order, without hidden and stray files."""
+    """Every image under a folder, in a fixed order, without hidden and stray files.
+
+    Data sets are often assembled from links. A folder that can be reached in several ways belongs
+    where it takes the fewest links, so a link from one class into another relabels nothing.
+    """
     if not folder.is_dir():
         raise DfbnetError(f"{folder} is not a folder")
     found: list[Path] = []
-    visited = set()
-    for parent, folders, files in os.walk(folder, followlinks=True):
-        # Data sets are often assembled from links, and a link can lead back up.
-        real = os.path.realpath(parent)
-        if real in visited:
-            folders.clear()
+    visited: dict[Path, Path] = {}
+    pending = [(0, 0, folder)]
+    while pending:
+        links, depth, parent = heapq.heappop(pending)
+        if (first := visited.setdefault(parent.resolve(), parent)) != parent:
+            log.warning("Skipped %s, which is %s again", parent, first)
             continue
-        visited.add(real)
-        folders[:] = sorted(filter(_is_visible, folders))
-        paths = (Path(parent, name) for name in sorted(filter(_is_visible, files)))
-        found += (path for path in paths if path.suffix.lower() in SUFFIXES)
+        try:
+            entries = [entry for entry in os.scandir(parent) if _is_visible(entry.name)]
+        except OSError as error:
+            log.warning("Skipped the folder %s: %s", parent, error.strerror)
+            continue
+        for entry in entries:
+            path = parent / entry.name
+            if os.path.isdir(entry):  # noqa: PTH112, as `Path` raises where this says no.
+                heapq.heappush(pending, (links + entry.is_symlink(), depth + 1, path))
+            elif path.suffix.lower() in SUFFIXES and not _would_block(path):
+                found.append(path)
     if not found:
         raise DfbnetError(f"{folder} holds no images")
-    return found
+    return sorted(found, key=lambda path: (path.parent.parts, path.name))
 
 
 def shuffled_images(folder: Path) -> list[Path]:
@@ -63,7 +79,11 @@ def class_folders(folder: Path, images: Sequence[Path]) -> list[str] | None:
         return None
     if loose:
         raise DfbnetError(f"{loose[0]} lies beside the class folders; move it into one")
-    return [path[0] for path in parts]
+    names = [path[0] for path in parts]
+    for name in dict.fromkeys(names):
+        if name.encode(errors="replace").decode() != name:
+            raise DfbnetError(f"the name of the folder {folder / name} is not UTF-8; rename it")
+    return names
 
 
 def match_labels(
@@ -98,6 +118,17 @@ def _class_id(name: str, labels: Sequence[str]) -> int:
 def fold_name(name: str) -> str:
     # macOS stores accents as separate characters.
     return unicodedata.normalize("NFC", name).casefold()
+
+
+def _would_block(path: Path) -> bool:
+    """A pipe or a device. A broken link is kept, to be counted among the unreadable images."""
+    try:
+        is_special = not stat.S_ISREG(path.stat().st_mode)
+    except OSError:
+        return False
+    if is_special:
+        log.warning("Skipped %s, which is not a regular file", path)
+    return is_special
 
 
 def _is_visible(name: str) -> bool:

@@ -119,8 +119,10 @@ class Chain:
         self, pixels: Sequence[Pixels], thresholds: Sequence[Thresholds]
     ) -> list[ImageRow]:
         """Runs images to their end, each with its own thresholds."""
-        finished: list[ImageRow] = []
-        rows = [ImageRow(*job, finished.append) for job in zip(pixels, thresholds, strict=True)]
+        # Not the rows themselves: in a cycle, their scores would wait for the collector.
+        finished: list[None] = []
+        jobs = zip(pixels, thresholds, strict=True)
+        rows = [ImageRow(*job, lambda _: finished.append(None)) for job in jobs]
         self.submit(rows)
         self.run(until=lambda: len(finished) == len(rows))
         return rows

@@ -78,7 +78,9 @@ def run_optimize(
     )
     if report and trial:
         setting = f"{manifest.name} on the {images - used} images of the proof; {result.setting}"
-        write_atomically(report, render_report(trial.table, manifest, setting).encode())
+        write_atomically(
+            report, render_report(trial.table, manifest, setting, bundle.folder).encode()
+        )
         log.info("Wrote %s", report)
     elif report:
         log.warning("%s is not written, as no exits were exported to report on", report)

@@ -12,6 +12,8 @@ from dfbnet.server.settings import MIB, Limits
 _MEMORY = 64
 # The share of the deadline that the expected wait may take. The rest absorbs a wrong guess.
 _PLANNED = 1 / 3
+# Decoding this many pixels counts as much work as an image does.
+_PIXELS = 250_000
 
 
 class Admission:
@@ -20,7 +22,7 @@ class Admission:
     def __init__(self, limits: Limits, clock: Callable[[], float] = monotonic) -> None:
         self._limits = limits
         self._clock = clock
-        # Held by all accepted requests. One that is still uploading counts as one image.
+        # Held by all accepted requests. One that is still uploading holds only its bytes so far.
         self.images = 0
         self.bytes = 0
         self.accepted = 0
@@ -29,31 +31,38 @@ class Admission:
         # Fading sums. They start as if quick requests had come before, so that one slow photo
         # at the start does not shut the door.
         self._seconds_spent = 0.0
-        self._images_done = float(_MEMORY)
+        self._work_done = float(_MEMORY)
+        self._pixels_decoded = 0
+        # The work in one image of a typical request, which a single odd one hardly moves.
+        self._work_per_image = 1.0
 
     def admit(self, declared_bytes: int) -> "Reservation":
         self._check_pace()
         reservation = Reservation(self)
-        # Bytes are held only as they come, or a few stalled uploads would fill the queue.
+        # Nothing is held before it comes, or a few stalled uploads would fill the queue.
         self.check_room(reservation, 1, declared_bytes)
-        reservation.grow(images=1)
         self.accepted += 1
         return reservation
 
     def check_room(self, reservation: "Reservation", images: int, bytes_: int) -> None:
         limits = self._limits
-        if self.images > reservation.images and (
+        is_alone = (self.images, self.bytes) == (reservation.images, reservation.bytes)
+        if not is_alone and (
             self.images + images > limits.max_queue
             or self.bytes + bytes_ > limits.max_queue_mib * MIB
         ):
             raise OverloadedError("the queue is full; try again shortly")
+
+    def note_decoded(self, pixels: int) -> None:
+        """From any thread. A count that is lost in a race only blurs the pace."""
+        self._pixels_decoded += pixels
 
     @contextmanager
     def working_on(self, images: int) -> Iterator[None]:
         """Around decoding and inference, from which it learns the server's pace."""
         self._check_pace()
         if not self._working:
-            self._last_progress = self._clock()
+            self._last_progress, self._pixels_decoded = self._clock(), 0
         self._working += images
         try:
             yield
@@ -62,12 +71,15 @@ class Admission:
         # Not reached by work that was given up. Its time falls to the next that is finished.
         now = self._clock()
         self._seconds_spent += now - self._last_progress - self._seconds_spent / _MEMORY
-        self._images_done += max(1, images) - self._images_done / _MEMORY
-        self._last_progress = now
+        work = max(1, images) + self._pixels_decoded / _PIXELS
+        self._work_done += work - self._work_done / _MEMORY
+        # By ratios, since the pixels may be those of another request's huge images.
+        self._work_per_image *= (work / max(1, images) / self._work_per_image) ** (1 / _MEMORY)
+        self._last_progress, self._pixels_decoded = now, 0
 
     def _check_pace(self) -> None:
         """Else a long queue would fill with requests that all expire half done."""
-        wait = self._working * self._seconds_spent / self._images_done
+        wait = self._working * self._work_per_image * self._seconds_spent / self._work_done
         if wait > _PLANNED * self._limits.deadline:
             raise OverloadedError("too much work waits to meet the deadline; try again shortly")
 

@@ -1,15 +1,19 @@
 """The threads that decode images. Pillow releases the GIL while it decodes and resizes."""
 
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from queue import SimpleQueue
 
 
 class Decoders:
-    """Not a `ThreadPoolExecutor`, whose futures are a cost that shows for a small image."""
+    """Requests take turns, an image at a time, so a large batch does not hold up the others.
+
+    Not a `ThreadPoolExecutor`, whose futures are a cost that shows for a small image.
+    """
 
     def __init__(self, threads: int) -> None:
-        self._tasks = SimpleQueue[Callable[[], None] | None]()
+        self._turns = SimpleQueue[deque[Callable[[], None]] | None]()
         self._threads = [
             threading.Thread(target=self._work, name="dfbnet-decode", daemon=True)
             for _ in range(threads)
@@ -17,18 +21,22 @@ class Decoders:
         for thread in self._threads:
             thread.start()
 
-    def submit(self, task: Callable[[], None]) -> None:
-        """The task must not raise."""
-        self._tasks.put(task)
+    def submit(self, tasks: Iterable[Callable[[], None]]) -> None:
+        """One request's tasks. They must not raise."""
+        if waiting := deque(tasks):
+            self._turns.put(waiting)
 
     def stop(self) -> None:
         for _ in self._threads:
-            self._tasks.put(None)
+            self._turns.put(None)
         for thread in self._threads:
             thread.join()
 
     def _work(self) -> None:
-        while task := self._tasks.get():
+        while waiting := self._turns.get():
+            task = waiting.popleft()
+            if waiting:
+                self._turns.put(waiting)
             task()
             # Else an idle thread would keep its last request in memory.
-            del task
+            del task, waiting

@@ -77,7 +77,12 @@ class Engine:
             served, manifest = worker.model, worker.model.bundle.manifest
             if failure := served.chain.failure:
                 raise failure.bare()
-            decode = partial(decode_image, manifest.preprocessing, self.settings.max_pixels)
+            decode = partial(
+                decode_image,
+                manifest.preprocessing,
+                self.settings.max_pixels,
+                self.admission.note_decoded,
+            )
             with self.admission.working_on(count), Job(count, resolved, on_answer) as job:
                 job.decode(images, decode, self._decoders, then=worker.submit)
                 await job.wait(

@@ -6,7 +6,7 @@ from functools import partial
 from time import perf_counter
 from typing import Self, TypeAlias, TypeVar
 
-from dfbnet.engines.errors import DfbnetError, ImageError
+from dfbnet.engines.errors import DfbnetError, ImageError, shortage
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.runtime.chain import NO_PIXELS, AnswerHook, ImageRow
 from dfbnet.engines.runtime.thresholds import Thresholds
@@ -56,13 +56,13 @@ class Job:
                 self.decoded = perf_counter()
                 row.finish(error.bare())
             except Exception as error:
-                self.done.get_loop().call_soon_threadsafe(_settle, self.done, error)
+                failure = shortage(error) or error
+                self.done.get_loop().call_soon_threadsafe(_settle, self.done, failure)
                 return
             if not next(undecoded):
                 then([row for row in self.rows if row.result is None])
 
-        for row, source in zip(self.rows, sources, strict=True):
-            decoders.submit(partial(fill, row, source))
+        decoders.submit(partial(fill, *pair) for pair in zip(self.rows, sources, strict=True))
 
     async def wait(self, deadline: float, caller_left: CallerLeft | None) -> None:
         """Until every row has finished. Raises if the deadline passes, or the caller leaves."""

@@ -43,8 +43,10 @@ class ModelRegistry:
         with ExitStack() as on_failure:
             for model in models:
                 on_failure.callback(model.chain.close)
-            before = list(replaced.deployments.values()) if replaced else [None] * len(models)
-            for model, old in zip(models, before, strict=True):
+            before = replaced.deployments.values() if replaced else ()
+            by_folder = {item.model.bundle.folder: item for item in before}
+            for model in models:
+                old = by_folder.get(model.bundle.folder)
                 deployment = deployments[model.bundle.manifest.name] = _deploy(model, settings, old)
                 on_failure.callback(deployment.stop)
             on_failure.pop_all()

@@ -5,6 +5,7 @@ from http import HTTPStatus
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
 from dfbnet.engines.errors import (
     BackendError,
@@ -12,6 +13,7 @@ from dfbnet.engines.errors import (
     ImageError,
     ImageTooLargeError,
     ScoreError,
+    ShortageError,
     ThresholdError,
 )
 from dfbnet.server.core.errors import (
@@ -32,6 +34,10 @@ class UploadTimeoutError(DfbnetError):
     code = "upload_timeout"
 
 
+class HeadersTooLargeError(DfbnetError):
+    code = "headers_too_large"
+
+
 _RETRY = {"Retry-After": "1"}
 _ANSWERS: dict[type[Exception], tuple[int, dict[str, str]]] = {
     BadRequestError: (400, {}),
@@ -43,12 +49,19 @@ _ANSWERS: dict[type[Exception], tuple[int, dict[str, str]]] = {
     TooLargeError: (413, {}),
     ImageTooLargeError: (413, {}),
     ScoreError: (422, {}),
+    HeadersTooLargeError: (431, {}),
     # nginx's number. Only the logs and the metrics ever see it.
     ClientGoneError: (499, {}),
     BackendError: (503, {}),
     OverloadedError: (503, _RETRY),
     DeadlineError: (503, _RETRY),
+    ShortageError: (503, _RETRY),
 }
+
+
+def route_path(scope: Scope) -> str:
+    path: str = scope["path"]
+    return path.removeprefix(scope.get("root_path", ""))
 
 
 def error_response(path: str, error: DfbnetError) -> JSONResponse:
@@ -70,7 +83,7 @@ def _body(path: str, problem: dict[str, str]) -> dict[str, object]:
 
 
 async def _ours(request: Request, error: DfbnetError) -> JSONResponse:
-    return error_response(request.scope["path"], error)
+    return error_response(route_path(request.scope), error)
 
 
 async def _unexpected(_: Request, error: Exception) -> JSONResponse:
@@ -83,4 +96,4 @@ async def _routing(request: Request, error: HTTPException) -> JSONResponse:
         "code": HTTPStatus(error.status_code).name.lower(),
         "message": f"{error.detail}; /docs lists the routes",
     }
-    return JSONResponse(_body(request.scope["path"], problem), error.status_code, error.headers)
+    return JSONResponse(_body(route_path(request.scope), problem), error.status_code, error.headers)

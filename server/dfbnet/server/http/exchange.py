@@ -16,6 +16,8 @@ from dfbnet.server.settings import MIB
 
 # In the scope of a request whose whole body is in. Reading that needs no timer.
 ARRIVED = "dfbnet.arrived"
+# About what a number or a ranked class takes while it is made into JSON, or parsed from it.
+JSON_VALUE_BYTES = 64
 
 
 def engine_of(request: Request) -> Engine:
@@ -63,6 +65,10 @@ class Exchange:
         """Counts the body at this size. One that is chunked or compressed did not declare it."""
         self._check_size(size)
         self._reservation.grow(bytes_=size)
+
+    def hold_more(self, size: int) -> None:
+        """Counts memory that the request is about to take besides its body."""
+        self._reservation.grow(bytes_=self._reservation.bytes + size)
 
     async def classify(
         self, images: Sequence[Image], model: str | None, thresholds: ThresholdsLike

@@ -12,20 +12,22 @@ from time import perf_counter
 from typing import TypeAlias
 
 from fastapi import FastAPI, Request, Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.errors import DfbnetError, shortage
 from dfbnet.server.core.engine import Engine
-from dfbnet.server.http.errors import UnauthorisedError, error_response
+from dfbnet.server.http.errors import UnauthorisedError, error_response, route_path
 
 log = logging.getLogger(__name__)
 
 Handler: TypeAlias = Callable[[Request], Awaitable[Response]]
 
 # For orchestrators, and pages that hold nothing of the models.
-_OPEN = re.compile(r"/|/page/.*|(/v2)?/health/(live|ready)|/docs|/redoc|/openapi\.json")
+_OPEN = re.compile(r"/?|/(page|assets)/.*|(/v2)?/health/(live|ready)|/docs|/redoc|/openapi\.json")
 _USABLE_ID = re.compile(rb"[\w.:-]{1,128}")
 _COUNTED_ROUTES = {"/classify", "/classify/batch", "/model", "/metrics"}
+_OUR_HEADERS = ["Server-Timing", "X-Request-ID", "X-Model-Version", "Retry-After"]
 
 
 class Middleware:
@@ -38,13 +40,35 @@ class Middleware:
         self._settings = engine.settings
         key = engine.settings.api_key
         self._key = key.get_secret_value().encode() if key else None
+        self._prefix = engine.settings.path_prefix
+        self._serve: ASGIApp = self._answer
+        if origins := engine.settings.cors_origins:
+            # Around the check of the key, which a browser's preflight does not carry.
+            self._serve = CORSMiddleware(
+                self._answer,
+                allow_origins=[item.strip().rstrip("/") for item in origins.split(",")],
+                allow_methods=["GET", "HEAD", "POST"],
+                allow_headers=["*"],
+                expose_headers=_OUR_HEADERS,
+            )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
+        if scope["method"] == "HEAD":
+            # A copy, since the server leaves the body out by its own.
+            scope = {**scope, "method": "GET"}
+        if prefix := self._prefix:
+            # A proxy may have taken the prefix off, and probes need not know it.
+            has_prefix = f"{scope['path']}/".startswith(f"{prefix}/")
+            path = scope["path"] if has_prefix else prefix + scope["path"]
+            scope = {**scope, "path": path, "root_path": prefix}
+        await self._serve(scope, receive, send)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, status = perf_counter(), 0
-        headers, path = dict(scope["headers"]), scope["path"]
+        headers, path = dict(scope["headers"]), route_path(scope)
         request_id = headers.get(b"x-request-id", b"")
         if not _USABLE_ID.fullmatch(request_id):
             request_id = b"%032x" % random.getrandbits(128)
@@ -58,7 +82,7 @@ class Middleware:
             await send(message)
 
         try:
-            self._check_key(path.removeprefix(scope.get("root_path", "")), headers)
+            self._check_key(path, headers)
             if scope["method"] == "POST" and (handler := self._direct_posts.get(path)):
                 scope["app"] = self._app
                 response = await handler(Request(scope, receive))
@@ -66,7 +90,7 @@ class Middleware:
             else:
                 await self._app(scope, receive, send_with_id)
         except Exception as error:
-            if not isinstance(error, DfbnetError):
+            if not isinstance(error := shortage(error) or error, DfbnetError):
                 log.exception("Request failed", extra={"request_id": request_id.decode()})
                 error = DfbnetError(f"an internal error; the log has it as {request_id.decode()}")
             if not status:
@@ -81,7 +105,7 @@ class Middleware:
             raise UnauthorisedError("send the API key as `Authorization: Bearer KEY`")
 
     def _record(self, scope: Scope, status: int, request_id: bytes, seconds: float) -> None:
-        path = scope["path"]
+        path = route_path(scope)
         # Paths are the client's to choose, and a metric's labels must be few.
         route = path if path in _COUNTED_ROUTES else "/v2" if path.startswith("/v2") else "other"
         self.engine.counters.requests[route, str(status)] += 1

@@ -1,12 +1,16 @@
 """The OpenAPI description of the request bodies, which FastAPI cannot infer: there are three."""
 
+import base64
 from typing import Any
 
+from fastapi import FastAPI
 from pydantic import BaseModel
 
 from dfbnet.server.http.schemas import BatchBody, Failure, ImageBody, Options
 
 _BINARY = {"type": "string", "format": "binary"}
+# A grey pixel, so that the example can be sent as it stands.
+_DOT = base64.b64encode(b"P5 1 1 255 \x80").decode()
 
 FAILURES: dict[int | str, dict[str, Any]] = {
     status: {"model": Failure, "description": description}
@@ -32,22 +36,28 @@ def describe_upload(batch: bool) -> dict[str, Any]:
     schemas = {
         "multipart/form-data": {
             "type": "object",
-            "properties": {"file": file, **as_text},
+            "properties": {"file": file},
             "required": ["file"],
         },
         "application/json": (BatchBody if batch else ImageBody).model_json_schema(),
     }
+    content: dict[str, Any] = {kind: {"schema": schema} for kind, schema in schemas.items()}
+    content["application/json"]["example"] = {"images": [_DOT]} if batch else {"image": _DOT}
     if not batch:
-        schemas["application/octet-stream"] = _BINARY
+        content["application/octet-stream"] = {"schema": _BINARY}
     return {
         "parameters": [
             {"name": name, "in": "query", "schema": schema} for name, schema in as_text.items()
         ],
-        "requestBody": {
-            "required": True,
-            "content": {media_type: {"schema": schema} for media_type, schema in schemas.items()},
-        },
+        "requestBody": {"required": True, "content": content},
     }
+
+
+def describe_key(app: FastAPI) -> None:
+    """Gives /docs a box for the key. The middleware is what checks it."""
+    document = app.openapi()
+    document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    document["security"] = [{"key": []}]
 
 
 def inlined_schema(model: type[BaseModel]) -> Any:

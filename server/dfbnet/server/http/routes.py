@@ -9,7 +9,7 @@ from pydantic_core import to_json
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.server.core.engine import Answers
-from dfbnet.server.http.exchange import Exchange, answer_headers, engine_of
+from dfbnet.server.http.exchange import JSON_VALUE_BYTES, Exchange, answer_headers, engine_of
 from dfbnet.server.http.openapi import FAILURES, describe_upload
 from dfbnet.server.http.schemas import Answer, BatchAnswer, Health, ModelInfo
 from dfbnet.server.http.uploads import read_upload
@@ -49,7 +49,9 @@ async def classify_batch(request: Request) -> Response:
     with Exchange(request) as exchange:
         images, options = await read_upload(exchange, batch=True)
         answers = await exchange.classify(images, options.model, options.thresholds)
-        if len(images) * options.top_k > _LARGE_REPLY:
+        ranked = len(images) * min(options.top_k, len(answers.model.bundle.manifest.labels))
+        if ranked > _LARGE_REPLY:
+            exchange.hold_more(ranked * JSON_VALUE_BYTES)
             return await asyncio.to_thread(_batch_reply, answers, options.top_k)
         return _batch_reply(answers, options.top_k)
 

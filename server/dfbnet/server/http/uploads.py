@@ -1,20 +1,22 @@
 """A request in any of its three forms, to images and options."""
 
+import re
 from typing import Any
 
 from pydantic import ValidationError
-from starlette.formparsers import MultiPartException, MultiPartParser
 
 from dfbnet.engines.validation import first_problem
 from dfbnet.server.core.errors import BadRequestError
-from dfbnet.server.core.inputs import Image, check_image_count
+from dfbnet.server.core.inputs import Image
 from dfbnet.server.http.exchange import Exchange
+from dfbnet.server.http.forms import read_form
 from dfbnet.server.http.json_body import parse_json
 from dfbnet.server.http.schemas import BatchBody, ImageBody, Options
 
 # Besides the images, a body holds only a few options.
 _MAX_OTHER_VALUES = 256
 _DEFAULT_OPTIONS = Options()
+_JSON_OBJECT = re.compile(rb'(\xef\xbb\xbf)?\s{0,99}\{\s{0,99}"')
 
 
 async def read_upload(exchange: Exchange, batch: bool) -> tuple[list[Image], Options]:
@@ -24,15 +26,11 @@ async def read_upload(exchange: Exchange, batch: bool) -> tuple[list[Image], Opt
     fields: dict[str, Any] = {}
     try:
         if media_type == "multipart/form-data":
-            images, fields = await _read_form(exchange)
+            images, fields = await read_form(exchange)
         elif media_type == "application/json":
             images, fields = await _read_json(exchange, BatchBody if batch else ImageBody)
-        elif batch:
-            raise BadRequestError(
-                'send repeated multipart `file` fields, or JSON {"images": [...]}'
-            )
         else:
-            images = [await exchange.body()]
+            images = [_raw_image(await exchange.body(), batch)]
         if request.scope["query_string"]:
             fields = {**request.query_params, **fields}
         options = Options.model_validate(fields) if fields else _DEFAULT_OPTIONS
@@ -44,42 +42,12 @@ async def read_upload(exchange: Exchange, batch: bool) -> tuple[list[Image], Opt
     return images, options
 
 
-class _WholeFormParser(MultiPartParser):
-    """Starlette's own drops a last part that was cut short, and says nothing."""
-
-    ended = False
-
-    def on_end(self) -> None:
-        self.ended = True
-
-
-async def _read_form(exchange: Exchange) -> tuple[list[Image], dict[str, Any]]:
-    limits = exchange.limits
-    parser = _WholeFormParser(
-        exchange.request.headers,
-        exchange.chunks(),
-        max_files=limits.max_images,
-        max_fields=_MAX_OTHER_VALUES,
-    )
-    try:
-        form = await parser.parse()
-    except (MultiPartException, ValueError, LookupError) as error:
-        if "Too many files" in str(error):
-            check_image_count(limits.max_images + 1, limits)
-        raise BadRequestError(f"the multipart body is malformed: {error}") from error
-    try:
-        if not parser.ended:
-            raise BadRequestError("the multipart body is malformed: it has no closing boundary")
-        files = form.getlist("file")
-        images: list[Image] = [await f.read() for f in files if not isinstance(f, str)]
-        if not images or len(images) < len(files):
-            raise BadRequestError(
-                "attach each image as a file in the field `file`, as in curl -F file=@cat.png"
-            )
-        # A form sends the boxes that were left blank, too.
-        return images, {name: value for name, value in form.items() if name != "file" and value}
-    finally:
-        await form.close()
+def _raw_image(body: bytes, batch: bool) -> bytes:
+    if _JSON_OBJECT.match(body):
+        raise BadRequestError("the body is JSON, so send `Content-Type: application/json` with it")
+    if batch:
+        raise BadRequestError('send repeated multipart `file` fields, or JSON {"images": [...]}')
+    return body
 
 
 async def _read_json(

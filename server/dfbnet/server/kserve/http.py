@@ -14,7 +14,7 @@ from dfbnet.engines.validation import first_problem
 from dfbnet.server.core.engine import Answers
 from dfbnet.server.core.errors import BadRequestError, UnknownModelError
 from dfbnet.server.core.inputs import check_image_count
-from dfbnet.server.http.exchange import Exchange, answer_headers, engine_of
+from dfbnet.server.http.exchange import JSON_VALUE_BYTES, Exchange, answer_headers, engine_of
 from dfbnet.server.http.json_body import parse_json
 from dfbnet.server.http.openapi import inlined_schema
 from dfbnet.server.kserve.messages import (
@@ -25,7 +25,7 @@ from dfbnet.server.kserve.messages import (
     write_tensor,
 )
 from dfbnet.server.kserve.signature import all_or_first_error, output_values, signature
-from dfbnet.server.settings import MIB, Limits
+from dfbnet.server.settings import MIB
 
 _JSON_LENGTH = "Inference-Header-Content-Length"
 _MAX_JSON_VALUES = 2**21
@@ -52,26 +52,16 @@ async def server_health(request: Request) -> dict[str, bool]:
     return {"live": True, "ready": True}
 
 
-@router.get("/models/{name}/ready")
-@router.get("/models/{name}/versions/{version}/ready", include_in_schema=False)
+@router.get("/models/{name:path}/ready")
+@router.get("/models/{name:path}/versions/{version}/ready", include_in_schema=False)
 async def model_ready(request: Request, name: str) -> dict[str, Any]:
     manifest = _manifest(request, name)
     engine_of(request).registry.check_health()
     return {"name": manifest.name, "ready": True}
 
 
-@router.get("/models/{name}")
-@router.get("/models/{name}/versions/{version}", include_in_schema=False)
-async def model_metadata(request: Request, name: str) -> dict[str, Any]:
-    tensors = {
-        side: [{"name": name, "datatype": kind, "shape": shape} for name, kind, shape in rows]
-        for side, rows in signature(_manifest(request, name)).items()
-    }
-    return {"name": name, "versions": ["1"], "platform": "dfbnet", **tensors}
-
-
-@router.get("/models/{name}/config")
-@router.get("/models/{name}/versions/{version}/config", include_in_schema=False)
+@router.get("/models/{name:path}/config")
+@router.get("/models/{name:path}/versions/{version}/config", include_in_schema=False)
 async def model_config(request: Request, name: str) -> dict[str, Any]:
     def described(name: str, kind: str, shape: list[int]) -> dict[str, Any]:
         return {"name": name, "data_type": f"TYPE_{kind.replace('BYTES', 'STRING')}", "dims": shape}
@@ -88,8 +78,19 @@ async def model_config(request: Request, name: str) -> dict[str, Any]:
     }
 
 
-@router.post("/models/{name}/infer", openapi_extra={"requestBody": _INFER_BODY})
-@router.post("/models/{name}/versions/{version}/infer", include_in_schema=False)
+# A name may hold slashes, so this would match the routes above too, and must follow them.
+@router.get("/models/{name:path}")
+@router.get("/models/{name:path}/versions/{version}", include_in_schema=False)
+async def model_metadata(request: Request, name: str) -> dict[str, Any]:
+    tensors = {
+        side: [{"name": name, "datatype": kind, "shape": shape} for name, kind, shape in rows]
+        for side, rows in signature(_manifest(request, name)).items()
+    }
+    return {"name": name, "versions": ["1"], "platform": "dfbnet", **tensors}
+
+
+@router.post("/models/{name:path}/infer", openapi_extra={"requestBody": _INFER_BODY})
+@router.post("/models/{name:path}/versions/{version}/infer", include_in_schema=False)
 async def infer(request: Request, name: str) -> Response:
     """One input: `image`, of encoded files, or `pixels`, already at the model's size."""
     with Exchange(request) as exchange:
@@ -104,6 +105,8 @@ async def infer(request: Request, name: str) -> Response:
             images = read_images(tensor, binary, shape)
         answers = await exchange.classify(images, name, message.parameters.thresholds)
         if len(images) > 1:
+            classes = len(answers.model.bundle.manifest.labels)
+            exchange.hold_more(len(images) * classes * JSON_VALUE_BYTES)
             return await asyncio.to_thread(_reply, message, answers)
         return _reply(message, answers)
 
@@ -118,14 +121,17 @@ async def _read_message(exchange: Exchange) -> tuple[InferRequest, bytes]:
     request, limits = exchange.request, exchange.limits
     body = await exchange.body()
     if request.headers.get("content-encoding") in ("gzip", "deflate"):
-        body = await asyncio.to_thread(_inflate, body, limits)
-        exchange.hold(len(body))
+        body = await _inflate(body, exchange)
     length = request.headers.get(_JSON_LENGTH, str(len(body)))
     if not (
         length.isascii() and length.isdigit() and len(length) < 16 and int(length) <= len(body)
     ):
         raise BadRequestError(f"{_JSON_LENGTH} must be the length of the JSON that begins the body")
     text, binary = body[: int(length)], body[int(length) :]
+    del body
+    exchange.hold_more(
+        min(text.count(b",") + text.count(b"["), _MAX_JSON_VALUES) * JSON_VALUE_BYTES
+    )
     try:
         advice = "send the tensor as binary data"
         return await parse_json(text, InferRequest, limits, _MAX_JSON_VALUES, advice), binary
@@ -133,30 +139,40 @@ async def _read_message(exchange: Exchange) -> tuple[InferRequest, bytes]:
         raise BadRequestError(first_problem(error)) from error
 
 
-def _inflate(body: bytes, limits: Limits) -> bytes:
-    """It stops one byte past the limit."""
-    limit = int(limits.max_body_mib * MIB)
+async def _inflate(body: bytes, exchange: Exchange) -> bytes:
+    """Step by step, each counted against the limits before the next is taken."""
+    # These window bits take either header.
+    inflater, parts = zlib.decompressobj(32 + zlib.MAX_WBITS), list[bytes]()
     try:
-        # These window bits take either header.
-        return zlib.decompressobj(32 + zlib.MAX_WBITS).decompress(body, limit + 1)
+        for start in range(0, len(body), MIB):
+            waiting = body[start : start + MIB]
+            while not inflater.eof and (
+                part := await asyncio.to_thread(inflater.decompress, waiting, MIB)
+            ):
+                parts.append(part)
+                exchange.hold(sum(map(len, parts)))
+                waiting = inflater.unconsumed_tail
     except zlib.error as error:
         raise BadRequestError(f"the body cannot be decompressed: {error}") from error
+    return b"".join(parts)
 
 
 def _reply(message: InferRequest, answers: Answers) -> Response:
     predictions, manifest = all_or_first_error(answers.results), answers.model.bundle.manifest
-    heads, contents = [], []
+    heads, contents, has_binary = [], [], False
     for output in message.outputs or _OUTPUTS:
         binary = output.parameters.binary_data
         binary = message.parameters.binary_data_output if binary is None else binary
         head, content = write_tensor(
             output.name, output_values(output, predictions, manifest), binary
         )
+        has_binary |= binary
         heads.append(head)
         contents.append(content)
-    reply = {"model_name": manifest.name, "model_version": "1", "outputs": heads}
-    text = json.dumps(reply if message.id is None else {**reply, "id": message.id}).encode()
+    reply = {"model_name": manifest.name, "model_version": "1"}
+    start = json.dumps(reply if message.id is None else {**reply, "id": message.id}).encode()
+    text = b'%b,"outputs":[%b]}' % (start[:-1], b",".join(heads))
     headers, media_type = answer_headers(answers), "application/json"
-    if any("parameters" in head for head in heads):
+    if has_binary:
         headers[_JSON_LENGTH], media_type = str(len(text)), "application/octet-stream"
     return Response(b"".join([text, *contents]), 200, headers, media_type)

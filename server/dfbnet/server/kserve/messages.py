@@ -7,21 +7,33 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic_core import to_json
 
-from dfbnet.engines.validation import Frozen
 from dfbnet.server.core.errors import BadRequestError
 from dfbnet.server.core.inputs import Image
 
 DATATYPES = {"float32": "FP32", "int32": "INT32", "bool": "BOOL", "object": "BYTES"}
 _LENGTH = struct.Struct("<I")
+_VALUES_AT_ONCE = 20_000
 
 
-class InputParameters(Frozen):
+class _Message(BaseModel):
+    """The protocol lets a client add fields, and send null for any that it has no value for."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        return {name: value for name, value in fields.items() if value is not None}
+
+
+class InputParameters(_Message):
     binary_data_size: NonNegativeInt | None = None
 
 
-class Input(Frozen):
+class Input(_Message):
     name: Literal["image", "pixels"]
     datatype: Literal["BYTES", "UINT8"]
     shape: list[NonNegativeInt] = Field(min_length=1, max_length=4, fail_fast=True)
@@ -29,25 +41,22 @@ class Input(Frozen):
     data: list[Any] | None = None
 
 
-class OutputParameters(Frozen):
+class OutputParameters(_Message):
     binary_data: bool | None = None
     classification: PositiveInt | None = None
 
 
-class Output(Frozen):
+class Output(_Message):
     name: Literal["scores", "label", "exit", "fused"]
     parameters: OutputParameters = OutputParameters()
 
 
-class RequestParameters(Frozen):
+class RequestParameters(_Message):
     thresholds: str | list[Any] | None = None
     binary_data_output: bool = False
-    # Triton's clients send these on request. They have no effect here.
-    priority: int | None = None
-    timeout: int | None = None
 
 
-class InferRequest(Frozen):
+class InferRequest(_Message):
     id: str | None = None
     parameters: RequestParameters = RequestParameters()
     inputs: list[Input] = Field(min_length=1, max_length=1, fail_fast=True)
@@ -83,17 +92,20 @@ def read_images(tensor: Input, binary: bytes, pixel_shape: tuple[int, int, int])
     return list(values if datatype == "BYTES" else values.reshape(tensor.shape))
 
 
-def write_tensor(name: str, values: NDArray[Any], binary: bool) -> tuple[dict[str, Any], bytes]:
+def write_tensor(name: str, values: NDArray[Any], binary: bool) -> tuple[bytes, bytes]:
     """Its JSON, and its part of what follows the JSON."""
     head = {"name": name, "datatype": DATATYPES[values.dtype.name], "shape": list(values.shape)}
     if not binary:
-        return {**head, "data": values.ravel().tolist()}, b""
+        # In parts, which lets the event loop run in between.
+        parts = np.array_split(values.ravel(), values.size // _VALUES_AT_ONCE + 1)
+        data = b",".join(to_json(part.tolist())[1:-1] for part in parts)
+        return b'%b,"data":[%b]}' % (to_json(head)[:-1], data), b""
     if values.dtype == object:
         texts = (text.encode() for text in values.ravel())
         content = b"".join(_LENGTH.pack(len(text)) + text for text in texts)
     else:
         content = values.astype(values.dtype.newbyteorder("<")).tobytes()
-    return {**head, "parameters": {"binary_data_size": len(content)}}, content
+    return to_json({**head, "parameters": {"binary_data_size": len(content)}}), content
 
 
 def _from_json(data: list[Any], datatype: str) -> Sequence[str] | NDArray[np.uint8]:

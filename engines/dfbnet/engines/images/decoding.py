@@ -1,0 +1,123 @@
+"""An image file to an upright RGB image, within a limit on its pixels."""
+
+import io
+import math
+from contextlib import suppress
+from functools import partial
+
+import pi_heif
+from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
+
+from dfbnet.engines.errors import DfbnetError, ImageError, ImageTooLargeError, shortage
+from dfbnet.engines.images.av1 import largest_frame
+from dfbnet.engines.images.levels import to_rgb
+from dfbnet.engines.images.repairs import jpeg_with_its_end, png_without_metadata
+
+MAX_PIXELS = 64_000_000
+# Pillow knows many more, and some of those (EPS) hand the bytes to another program.
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM")
+SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff"}
+    | {".avif", ".heic", ".heif", ".ppm", ".pgm", ".pbm", ".pnm"}
+)
+_TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE"}
+_TURNS |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
+# Each row and column has costs of its own, so a very long strip counts as at least this wide.
+_LONG, _NARROWEST = 2**16, 32
+# Tiles and frames may overhang an image, by this many pixels and a quarter of the limit.
+_OVERHANG = 2**20
+# Pillow reads a PPM in text, or with an unusual maximum, pixel by pixel in Python.
+_MOST_SLOW_PIXELS = 2**19
+
+pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+# Now, since Pillow would take a plugin that it cannot import later for an unknown format.
+Image.init()
+
+
+def decode(source: bytes | Image.Image, least: int, max_pixels: int) -> Image.Image:
+    """A large JPEG is decoded at a half, a quarter or an eighth, but no smaller than `least`."""
+    if isinstance(source, bytes) and not source:
+        raise ImageError("the image is empty")
+    try:
+        if isinstance(source, bytes):
+            image = _load(source, least, max_pixels)
+        else:
+            _check_size(image := source, max_pixels)
+            image.load()
+        turn, image = _turn(image), to_rgb(image)
+        return image if turn is None else image.transpose(turn)
+    except Image.DecompressionBombError as error:
+        raise ImageTooLargeError(
+            f"the image, as it is stored, has more than {max_pixels:,} pixels; scale it down"
+        ) from error
+    except UnidentifiedImageError as error:
+        raise ImageError(_why_unknown(source)) from error
+    except DfbnetError:
+        raise
+    except Exception as error:  # Pillow's decoders raise a dozen types on damaged files.
+        blame = shortage(error) or ImageError(f"the image is damaged or cut short: {error}")
+        raise blame from error
+
+
+def _load(content: bytes, least: int, max_pixels: int, repair: bool = True) -> Image.Image:
+    again, image = partial(_load, least=least, max_pixels=max_pixels, repair=False), None
+    try:
+        image = Image.open(io.BytesIO(content), formats=FORMATS)
+        # Only the header has been read so far.
+        _check_size(image, max_pixels)
+        if _stored_pixels(image, content) > 1.25 * max_pixels + _OVERHANG:
+            raise Image.DecompressionBombError
+        image.draft(None, (least, least))
+        image.load()
+    except (OSError, ValueError) as error:
+        if repair and "MAX_TEXT" in str(error):
+            return again(png_without_metadata(content))
+        if not (repair and image and image.format == "JPEG" and "truncated" in str(error)):
+            raise
+    else:
+        return image
+    is_progressive, image = "progressive" in image.info, None
+    return jpeg_with_its_end(content, is_progressive, again)
+
+
+def _check_size(image: Image.Image, max_pixels: int) -> None:
+    shorter, longer = sorted(image.size)
+    if longer * (max(shorter, _NARROWEST) if longer > _LONG else shorter) > max_pixels:
+        raise Image.DecompressionBombError
+    is_slow = any(tile[0].startswith("ppm") for tile in getattr(image, "tile", ()))
+    if is_slow and shorter * longer > _MOST_SLOW_PIXELS:
+        raise ImageTooLargeError("a PPM of this size must be binary, with a maximum of 255")
+
+
+def _stored_pixels(image: Image.Image, content: bytes) -> int:
+    """What the decoder will work on, where that can be more than the header's size."""
+    if image.format == "AVIF":
+        return largest_frame(content)
+    tags = getattr(image, "tag_v2", {})
+    tile = [tags.get(tag) or 1 for tag in (TiffImagePlugin.TILEWIDTH, TiffImagePlugin.TILELENGTH)]
+    return math.prod(
+        -(-side // step) * int(step) for side, step in zip(image.size, tile, strict=True)
+    )
+
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    """`exif_transpose` also rewrites the other tags, and fails on a sound photo with an odd one."""
+    # With none, or an unreadable one, viewers take it as upright too.
+    with suppress(Exception):
+        return Image.Transpose[_TURNS[image.getexif()[ExifTags.Base.Orientation]]]
+    return None
+
+
+def _why_unknown(source: bytes | Image.Image) -> str:
+    if isinstance(source, bytes) and source[:4] in TiffImagePlugin.PREFIXES:
+        with suppress(Exception):
+            tags, file = TiffImagePlugin.ImageFileDirectory_v2(source[:8]), io.BytesIO(source)
+            file.seek(tags.next)
+            tags.load(file)
+            bits = tags[TiffImagePlugin.BITSPERSAMPLE][0]
+            channels = tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1)
+            return (
+                f"a TIFF with {channels} channels of these {bits}-bit samples is not supported; "
+                "save it as 8-bit RGB, or as a PNG"
+            )
+    return f"not an image in a supported format ({', '.join(FORMATS)})"
