@@ -53,7 +53,7 @@ def steering_live(
             answers = np.concatenate(list(clients.map(partial(classify, server, files), requests)))
             changed.append(np.mean(answers != pool.record.main_answers[images]))
         said = server.ask("/model")["steering"]
-    print("Changed: {:.2%}; by phase {:.2%}, {:.2%}, {:.2%}".format(np.mean(changed), *changed))
+    print(f"Changed: {np.mean(changed):.2%}; by phase", *(f"{share:.2%}" for share in changed))
     print(
         "The server says {disagreement:.2%} ({interval[0]:.2%} to {interval[1]:.2%}), from "
         "{audits} audits; {bypassed} of {answers} bypassed; {compute_saved:.0%} of the time "

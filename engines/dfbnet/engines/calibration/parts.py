@@ -42,7 +42,7 @@ class Parts:
         usable = np.ones(len(originals), bool) if trained_on is None else ~trained_on
         # Training took one copy of an image. Any others are still traffic.
         drawn = np.random.default_rng(_SEED).permutation(originals[usable | ~is_first])
-        return cls.after(drawn, np.count_nonzero(usable & is_first) // ORDERING, usable)
+        return cls.after(drawn, int((usable & is_first).sum()) // ORDERING, usable)
 
     @property
     def tests(self) -> tuple[Classes, ...]:

@@ -121,7 +121,7 @@ def _changed_answers(table: Table, card: ModelCard) -> dict[str, Any]:
     ]
     counts = {"count": len(changed)}
     for name, given in (("better", answers), ("worse", sample.record.main_answers)):
-        counts[name] = np.count_nonzero(given[changed] == sample.reference[changed])
+        counts[name] = int((given[changed] == sample.reference[changed]).sum())
     return {**counts, "shown": items}
 
 

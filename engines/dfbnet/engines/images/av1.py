@@ -69,7 +69,7 @@ def _items(file: memoryview) -> Iterator[memoryview]:
     for listing in _boxes(meta, b"iinf"):
         for entry in map(_Bits, _boxes(listing[8 if listing[0] else 6 :], b"infe")):
             item = entry.take(32 if entry.take(32) >> 24 > 2 else 16)
-            if entry.take_bytes(6)[2:] == b"av01":
+            if bytes(entry.take_bytes(6)[2:]) == b"av01":
                 pictures.add(item)
     budget = _MOST
     for table in map(_Bits, islice(_boxes(meta, b"iloc"), 1)):
@@ -96,7 +96,7 @@ def _items(file: memoryview) -> Iterator[memoryview]:
 def _first_samples(file: memoryview) -> Iterator[memoryview]:
     """Of an animation's tracks."""
     for table in _boxes(file, b"moov", b"trak", b"mdia", b"minf", b"stbl"):
-        if not any(entries[12:16] == b"av01" for entries in _boxes(table, b"stsd")):
+        if not any(bytes(entries[12:16]) == b"av01" for entries in _boxes(table, b"stsd")):
             continue
         for sizes in _boxes(table, b"stsz"):
             size = int.from_bytes(sizes[4:8]) or int.from_bytes(sizes[12:16])

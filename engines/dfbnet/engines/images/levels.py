@@ -40,7 +40,7 @@ def _grey(image: Image.Image, tags: Any) -> Image.Image:
     return Image.fromarray(~grey if is_negative else grey)
 
 
-def _to_8_bits(samples: NDArray[Any], white: int) -> NDArray[Any]:
+def _to_8_bits(samples: NDArray[Any], white: int) -> Any:
     if white > 255:
         return samples >> (white.bit_length() - 8)
     if not np.isfinite(samples).all():

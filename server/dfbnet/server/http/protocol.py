@@ -136,7 +136,7 @@ class Protocol(HttpToolsProtocol):
             reply = error_response("", error)
             headers = (dict(reply.raw_headers) | {b"connection": b"close"}).items()
             head = STATUS_LINE[reply.status_code] + b"".join(b"%b: %b\r\n" % h for h in headers)
-            self.transport.write(b"%b\r\n%b" % (head, reply.body))
+            self.transport.write(b"%b\r\n%b" % (head, bytes(reply.body)))
             self.transport.close()
 
 

@@ -110,7 +110,7 @@ class EngineMetrics(Collector):
 def _versions(
     deployments: Mapping[str, Deployment], answers: Mapping[tuple[str, str], int]
 ) -> Iterator[Metric]:
-    live, held, saved, thresholds = {}, {}, {}, {}
+    live, held, saved, thresholds = {}, {}, {}, dict[tuple[str, str], float]()
     for name, deployment in deployments.items():
         live[name, deployment.version, str(bool(deployment.model.certificate)).lower()] = 1
         held[name,] = deployment.exits_held
