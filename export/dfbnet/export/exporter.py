@@ -89,7 +89,7 @@ def export_bundle(
             segments=tuple(map(writer.segment, range(card.exits))),
             main_stream=writer.main_stream(),
         )
-        del writer
+        del writer, checkpoint
         staged, quantised = Bundle(folder, manifest), None
         if sample is not None:
             # Exits that were chosen in int8 have been judged on far more images than these.
