@@ -50,6 +50,7 @@ def test_the_command_replaces_a_bundle_and_keeps_other_files(own_bundle, tmp_pat
     single = untrained_checkpoint(ONE_EXIT, PREPROCESSING)
     single.save(tmp_path / "single.safetensors")
     (own_bundle / "notes.onnx").write_text("mine")
+    previous = {file.name for file in Bundle.open(own_bundle).manifest.files}
     done = run(
         *("export-engines", tmp_path / "single.safetensors", "--out", own_bundle),
         *("--max-batch", 1, "--device", "cpu"),
@@ -58,7 +59,9 @@ def test_the_command_replaces_a_bundle_and_keeps_other_files(own_bundle, tmp_pat
     listed = {file.name for file in Bundle.open(own_bundle).manifest.files}
     assert {path.name for path in own_bundle.glob("[!.]*")} == {
         *listed,
+        *previous,
         "manifest.json",
+        "previous.json",
         "notes.onnx",
     }
     got = [item.probabilities for item in Classifier.load(own_bundle).classify(pixels[:3])]
@@ -81,8 +84,8 @@ def test_a_wrong_graph_fails_the_export_and_harms_no_bundle(
 ):
     cut = exporter.cut
 
-    def cut_badly(network, precision):
-        segments, main_stream = cut(network, precision)
+    def cut_badly(*arguments):
+        segments, main_stream = cut(*arguments)
         segments[0].head[-1].bias[0] += 0.1
         return segments, main_stream
 
