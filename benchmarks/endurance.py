@@ -7,6 +7,7 @@ import signal
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from functools import partial
 from itertools import cycle, islice, takewhile
 from pathlib import Path
 from time import perf_counter
@@ -46,7 +47,11 @@ async def send_all(port: int, cases: Iterator[Case], seen: Counter[str]) -> None
                 reply = await connection.ask(case.request)
             except (EOFError, OSError):
                 seen["unanswered"] += 1
-                break
+                if connection is None:
+                    break
+                connection.close()
+                connection = None
+                continue
             seen[
                 "right" if case.is_met_by(reply) else "5xx" if reply.status >= 500 else "wrong"
             ] += 1
@@ -57,11 +62,21 @@ async def send_all(port: int, cases: Iterator[Case], seen: Counter[str]) -> None
 
 
 async def soak(server: Server, traffic: MixedTraffic, count: int) -> tuple[Counter[str], float]:
-    """Also returns the growth of the server's memory after a warm-up, in MB."""
+    """Also returns the growth of the server's memory after a warm-up, in MB.
+
+    If the server has workers, one is killed halfway.
+    """
+
+    def killing_one(cases: Iterator[Case]) -> Iterator[Case]:
+        yield from islice(cases, count // 2)
+        for pid in server.workers()[:1]:
+            os.kill(pid, signal.SIGKILL)
+        yield from cases
+
     cases = iter(traffic.draw, None)
     await send_all(server.port, islice(cases, count // 20), Counter())
     before, seen = server.megabytes(), Counter[str]()
-    await send_all(server.port, islice(cases, count), seen)
+    await send_all(server.port, killing_one(islice(cases, count)), seen)
     return seen, server.megabytes() - before
 
 
@@ -137,11 +152,13 @@ def endurance(
     requests: Annotated[int, typer.Option(min=100, max=1_000_000)] = 100_000,
     seconds: Annotated[float, typer.Option(min=1, max=120, help="Of overload.")] = 15,
     reloads: Annotated[int, typer.Option(min=1, max=100)] = 20,
+    workers: Annotated[int, typer.Option(min=1, max=16, help="Above 1, one is killed.")] = 1,
 ) -> None:
     """Print how a server on loopback holds up."""
     bundle = bundle or default_bundle()
     traffic = MixedTraffic(bundle)
-    with server_process(bundle) as server:
+    serving = partial(server_process, bundle, "--workers", workers)
+    with serving() as server:
         seen, growth = uvloop.run(soak(server, traffic, requests))
     print(f"{requests} mixed requests, a tenth of them bad or abandoned")
     for name in ("right", "abandoned", "wrong", "5xx", "unanswered"):
@@ -155,10 +172,10 @@ def endurance(
             paths[row].read_bytes()
             for row in np.random.default_rng(0).permutation(len(paths))[:2000]
         ]
-    with server_process(bundle, "--deadline", DEADLINE) as server:
+    with serving("--deadline", DEADLINE) as server:
         uvloop.run(overload(server, images, seconds))
 
-    with server_process(bundle) as server:
+    with serving() as server:
         result = uvloop.run(upheaval(server, traffic, reloads))
     print(f"\n{reloads} reloads and a shutdown, under load")
     print("  accepted       {accepted}\n  lost           {lost}".format(**result))

@@ -35,10 +35,15 @@ class Server:
                 raise DfbnetError(f"{path} answered {response.status}: {response.read()!r}")
             return json.load(response)
 
+    def workers(self) -> list[int]:
+        """Their process ids. This and `megabytes` are for Linux."""
+        files = Path(f"/proc/{self.pid}/task").glob("*/children")
+        return [int(pid) for file in files for pid in file.read_text().split()]
+
     def megabytes(self) -> float:
-        """Resident memory. For Linux."""
-        pages = Path(f"/proc/{self.pid}/statm").read_text().split()[1]
-        return int(pages) * os.sysconf("SC_PAGE_SIZE") / 1e6
+        """Resident memory, of all its processes."""
+        sizes = (Path(f"/proc/{pid}/statm").read_text() for pid in (self.pid, *self.workers()))
+        return sum(int(text.split()[1]) for text in sizes) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
     def finished_audit(self) -> Any:
         """The audit figures of `/model`, once no audit is pending."""

@@ -78,7 +78,7 @@ def test_an_audit_goes_on_down_the_chain_in_the_usual_batches(bundle, pixels, sc
         results = (await client.post("/classify/batch", files=files)).json()["results"]
         while (described := (await client.get("/model")).json())["audit"]["pending"]:
             await asyncio.sleep(0.01)
-        return results, described["audit"], client.engine.counters
+        return results, described["audit"], client.engine.host.answers
 
     results, audit, counters = in_process(model, scenario, audit_rate=1)
     assert [(item["exit"], item["class_id"]) for item in results] == [
@@ -100,7 +100,7 @@ def test_a_server_that_is_never_idle_audits_at_its_rate(bundle, pixels, monkeypa
             for image in pixels * 2:
                 await client.post("/classify", content=encode(image))
 
-        with client.engine.registry:
+        with client.engine.catalogue:
             await asyncio.gather(*(send() for _ in range(4)))
             return (await client.get("/model")).json()["audit"]
 
@@ -111,7 +111,8 @@ def test_a_server_that_is_never_idle_audits_at_its_rate(bundle, pixels, monkeypa
 def test_exits_that_cost_more_than_they_save_are_warned_of_once(bundle, caplog):
     model = Model.load(bundle)
     with closing(model.chain):
-        watch, workspace = SavingsWatch(model), model.chain.workspace
+        workspace = model.chain.workspace
+        watch = SavingsWatch(model, [workspace])
         workspace.reset_counts()
         manifest = model.bundle.manifest
         last = manifest.segments[-1].multiply_adds / manifest.main_stream.multiply_adds

@@ -9,14 +9,15 @@ import pytest
 
 from dfbnet.engines import ImageError
 from dfbnet.engines.model import Model
-from dfbnet.server.core.engine import Engine
+from dfbnet.server.core.engine import LocalEngine
 from dfbnet.server.core.errors import ClientGoneError, DeadlineError, TooLargeError
+from dfbnet.server.core.host import ModelHost
 from dfbnet.server.settings import Settings
 from helpers import encode, forcing
 
 
 def ask(model, images, before_stop=lambda: None, **options):
-    engine = Engine([model], Settings(bundles=[model.bundle.folder], max_images=3))
+    engine = LocalEngine(ModelHost([model], Settings(bundles=[model.bundle.folder], max_images=3)))
 
     async def scenario():
         async with engine.running():
@@ -25,7 +26,7 @@ def ask(model, images, before_stop=lambda: None, **options):
                     return await engine.classify(images, reservation, **options)
             finally:
                 before_stop()
-                assert engine.admission.images == 0
+                assert engine.admission.ledger.images == 0
 
     return asyncio.run(scenario())
 

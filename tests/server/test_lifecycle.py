@@ -41,19 +41,19 @@ def test_reloads_leak_nothing_on_the_device_whether_they_work_or_fail(gpu, own_b
     edit_manifest(other, name="other")
 
     async def scenario(client):
-        engine = client.engine
-        engine.settings = engine.settings.model_copy(update={"bundles": (own_bundle, other)})
-        await engine.reload()
+        host = client.engine.host
+        host.settings = host.settings.model_copy(update={"bundles": (own_bundle, other)})
+        await host.reload()
         held = len(gpu.leaks())
-        await engine.reload()
+        await host.reload()
         edit_manifest(other, format_version=99)
-        await engine.reload()
+        await host.reload()
         assert len(gpu.leaks()) == held
         assert sum(thread.name == "dfbnet-chain" for thread in threading.enumerate()) == 2
-        return dict(engine.counters.reloads), (await client.get("/model")).json()["models"]
+        return host.reloads, (await client.get("/model")).json()["models"]
 
     reloads, models = in_process(Model.load(own_bundle), scenario, audit_rate=0.5)
-    assert (reloads, models) == ({("ok",): 2, ("failed",): 1}, ["tiny-fp32", "other"])
+    assert (reloads, models) == ({"ok": 2, "failed": 1}, ["tiny-fp32", "other"])
 
 
 def test_sigterm_answers_a_request_that_is_still_uploading(bundle, pixels):

@@ -134,7 +134,7 @@ def test_a_batch_of_huge_images_causes_no_false_overload():
         with admission.working_on(1):
             now += 0.001
     with admission.working_on(200), admission.admit(0):
-        assert admission.accepted == 1
+        assert admission.ledger.accepted == 1
 
 
 def test_the_queue_is_bounded_in_bytes_but_a_lone_request_fits():
@@ -147,8 +147,8 @@ def test_the_queue_is_bounded_in_bytes_but_a_lone_request_fits():
             admission.admit(2**19 + 1)
         with admission.admit(0) as chunked, pytest.raises(OverloadedError):
             chunked.grow(bytes_=2**19 + 1)
-        assert admission.bytes == 2**19
-    assert (admission.images, admission.bytes) == (0, 0)
+        assert admission.ledger.bytes == 2**19
+    assert (admission.images, admission.ledger.bytes) == (0, 0)
 
 
 def held_up(model, monkeypatch):

@@ -47,7 +47,7 @@ def test_a_rollback_that_cannot_work_changes_nothing(own_bundle, bundle):
 def test_a_reload_that_loses_the_certificate_closes_the_exits(own_bundle, export, pixels, caplog):
     async def scenario(client):
         async def reloaded():
-            await client.engine.reload()
+            await client.engine.host.reload()
             reply = await client.post("/classify", content=encode(pixels[0]))
             described = (await client.get("/model")).json()
             assert reply.headers["x-model-version"] == described["version"]
@@ -71,7 +71,7 @@ def test_a_reload_that_loses_the_certificate_closes_the_exits(own_bundle, export
 def test_a_flag_lets_an_uncertified_export_go_live(own_bundle, export, checkpoint):
     async def scenario(client):
         export()
-        await client.engine.reload()
+        await client.engine.host.reload()
         return (await client.get("/model")).json()["thresholds"]
 
     live = in_process(Model.load(own_bundle), scenario, allow_uncertified=True)

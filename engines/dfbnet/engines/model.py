@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -11,9 +11,10 @@ from dfbnet.engines.backends.devices.host import HostDevice
 from dfbnet.engines.backends.selection import DeviceChoice, open_chain
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.certificate import Certificate
+from dfbnet.engines.bundle.manifest import Graph
 from dfbnet.engines.errors import ImageError, ThresholdError
 from dfbnet.engines.images.decoder_pool import decode_files
-from dfbnet.engines.prediction import Prediction
+from dfbnet.engines.prediction import Prediction, prediction_from
 from dfbnet.engines.runtime.chain import Chain, ImageRow
 from dfbnet.engines.runtime.thresholds import (
     Thresholds,
@@ -54,8 +55,7 @@ class Model:
             defaults = leaving_at(manifest.exits - 1, manifest.exits)
         elif manifest.certificate and defaults != manifest.thresholds:
             log.warning("The certificate of %s does not cover these thresholds", manifest.name)
-        graphs = (manifest.main_stream,) if main_only else manifest.segments
-        name, chain = open_chain(bundle, graphs, backend, device, threads)
+        name, chain = open_chain(bundle, _graphs(bundle, main_only), backend, device, threads)
         model = cls(bundle, name, chain, main_only, defaults)
         if manifest.certificate and manifest.certificate.segments != model.segment_hashes:
             log.warning("The certificate of %s is for another device's int8 graphs", manifest.name)
@@ -63,14 +63,17 @@ class Model:
 
     def load_main_stream(self) -> Self:
         """The baseline: the main stream alone, on the same back end, device and threads."""
-        device = self.chain.workspace.device
-        return self.load(
-            self.bundle.folder,
-            backend=self.backend,
-            device="cpu" if device.gpu is None else device.gpu,
-            threads=device.threads if isinstance(device, HostDevice) else None,
-            main_only=True,
-        )
+        exits = self.bundle.manifest.exits
+        alone = replace(self, main_only=True, thresholds=leaving_at(exits - 1, exits))
+        return alone.copy_on("cpu" if self.gpu is None else self.gpu)
+
+    def copy_on(self, device: DeviceChoice) -> Self:
+        """The same model with a chain of its own, on the same back end."""
+        own = self.chain.workspace.device
+        threads = own.threads if isinstance(own, HostDevice) else None
+        graphs = _graphs(self.bundle, self.main_only)
+        _, chain = open_chain(self.bundle, graphs, self.backend, device, threads)
+        return replace(self, chain=chain)
 
     @property
     def gpu(self) -> int | None:
@@ -107,17 +110,17 @@ class Model:
 
     def predict(self, row: ImageRow) -> Prediction:
         """The answer of a finished row."""
-        probabilities = row.answer()
-        class_id = int(probabilities.argmax())
+        thresholds = self.as_reported(row.thresholds)
         manifest = self.bundle.manifest
-        return Prediction(
-            manifest.labels[class_id],
-            class_id,
-            probabilities.item(class_id),
-            manifest.exits if self.main_only else len(row.scores),
-            row.fused,
-            self.thresholds if self.main_only else row.thresholds,
-            manifest.name,
-            probabilities,
-            manifest.labels,
-        )
+        return prediction_from(manifest, row.answer(), self.exit_of(row), row.fused, thresholds)
+
+    def exit_of(self, row: ImageRow) -> int:
+        return len(self.thresholds if self.main_only else row.scores)
+
+    def as_reported(self, resolved: Thresholds) -> Thresholds:
+        """One per exit, also where the chain has only the main stream."""
+        return self.thresholds if self.main_only else resolved
+
+
+def _graphs(bundle: Bundle, main_only: bool) -> Sequence[Graph]:
+    return (bundle.manifest.main_stream,) if main_only else bundle.manifest.segments

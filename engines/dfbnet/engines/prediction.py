@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from dfbnet.engines.bundle.card import ModelCard
 from dfbnet.engines.runtime.decision import Scores
 from dfbnet.engines.runtime.thresholds import Thresholds
 
@@ -41,3 +42,20 @@ class Prediction:
             "thresholds": list(self.thresholds),
             "model": self.model,
         }
+
+
+def prediction_from(
+    card: ModelCard, probabilities: Scores, exit_number: int, fused: bool, thresholds: Thresholds
+) -> Prediction:
+    class_id = int(probabilities.argmax())
+    return Prediction(
+        card.labels[class_id],
+        class_id,
+        probabilities.item(class_id),
+        exit_number,
+        fused,
+        thresholds,
+        card.name,
+        probabilities,
+        card.labels,
+    )

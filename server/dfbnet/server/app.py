@@ -1,9 +1,7 @@
-"""Puts the application together: one engine, behind both sets of routes."""
+"""Puts the application together: one engine, behind every transport."""
 
-import asyncio
-import signal
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from importlib.metadata import version
 from pathlib import Path
 
@@ -14,31 +12,38 @@ from fastapi_offline import FastAPIOffline
 
 import dfbnet.server.kserve.http as kserve
 from dfbnet.engines.model import Model
-from dfbnet.server.core.engine import Engine
+from dfbnet.server.core.engine import Engine, LocalEngine
+from dfbnet.server.core.host import ModelHost
 from dfbnet.server.http import routes
 from dfbnet.server.http.errors import handle_errors
 from dfbnet.server.http.middleware import Middleware
 from dfbnet.server.http.openapi import describe_key
-from dfbnet.server.settings import Settings
+from dfbnet.server.kserve.repository import Repository
+from dfbnet.server.listening import host_and_port
+from dfbnet.server.settings import Address, Settings
 
 _PAGE = Path(__file__).with_name("page")
 
 
-def create_app(
-    models: Sequence[Model], settings: Settings, reload_on_sighup: bool = False
+def create_app(models: Sequence[Model], settings: Settings) -> Middleware:
+    return app_around(LocalEngine(ModelHost(models, settings)), Address())
+
+
+def app_around(
+    engine: Engine, address: Address, on_ready: Callable[[], None] = lambda: None
 ) -> Middleware:
-    engine = Engine(models, settings)
+    repository = Repository(engine)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        async with engine.running(), asyncio.TaskGroup() as reloads:
-            if not (reload_on_sighup and hasattr(signal, "SIGHUP")):
-                yield
-                return
-            loop = asyncio.get_running_loop()
-            loop.add_signal_handler(signal.SIGHUP, lambda: reloads.create_task(engine.reload()))
+        async with engine.running(), AsyncExitStack() as stack:
+            if address.grpc_port:
+                from dfbnet.server.kserve.grpc import serving_grpc
+
+                place = host_and_port(address.host, address.grpc_port)
+                await stack.enter_async_context(serving_grpc(engine, repository, place))
+            on_ready()
             yield
-            loop.add_signal_handler(signal.SIGHUP, lambda: None)
 
     app = FastAPIOffline(
         title="dfbnet",
@@ -49,13 +54,13 @@ def create_app(
         # Else Swagger UI sends the address of the schema to its makers' validator.
         swagger_ui_parameters={"validatorUrl": None},
     )
-    app.state.engine = engine
+    app.state.engine, app.state.repository = engine, repository
     app.include_router(routes.router)
     app.include_router(kserve.router)
     app.get("/", include_in_schema=False)(_page)
     app.mount("/page", StaticFiles(directory=_PAGE))
     handle_errors(app)
-    if settings.api_key:
+    if engine.settings.api_key:
         describe_key(app)
     return Middleware(app, engine, routes.DIRECT_POSTS)
 

@@ -2,32 +2,35 @@
 
 import gc
 import logging
-import math
 import os
 import signal
 import sys
-from functools import partial
+from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from pydantic import ValidationError
 from typer import Argument, Context
 
 from dfbnet.engines.cli import options
+from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.model import Model
 from dfbnet.engines.validation import first_problem
+from dfbnet.server.core.engine import LocalEngine
+from dfbnet.server.core.host import ModelHost
+from dfbnet.server.core.registry import load_models
 from dfbnet.server.flags import flags_from
+from dfbnet.server.kserve.repository import checked_configs
+from dfbnet.server.kserve.triton_config import require_grpc_extra
+from dfbnet.server.listening import free_port, tune_interpreter, uvicorn_options
 from dfbnet.server.monitoring.logs import log_as_json
 from dfbnet.server.settings import Address, Limits, Settings
-
-if TYPE_CHECKING:
-    from dfbnet.server.http.middleware import Middleware
 
 log = logging.getLogger(__name__)
 
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
-_SWITCH_SECONDS = 0.001
-_YOUNG_OBJECTS = 20_000
+_MOST_WORKERS = 8
 
 
 @flags_from(Address, Settings, panels={"Limits": Limits})
@@ -39,7 +42,7 @@ def serve(
     ] = None,
     **flags: Any,
 ) -> None:
-    """Serve bundles over HTTP. SIGHUP reloads them, and SIGTERM finishes what was accepted."""
+    """Serve bundles. SIGHUP reloads them, and SIGTERM finishes what was accepted."""
     if flags["log_json"]:
         log_as_json()
     if hasattr(signal, "SIGHUP"):
@@ -50,10 +53,11 @@ def serve(
         raise DfbnetError(
             "DFBNET_API_KEY is empty; set it to a key, or unset it for an open server"
         )
-    flags["device"] = options.parse_device(flags["device"])
+    named = flags["device"].split(",") if flags["device"] else [None]
+    flags["device"] = devices = tuple(options.parse_device(item and item.strip()) for item in named)
     try:
         address = Address(**{name: flags.pop(name) for name in Address.model_fields})
-        flags["bundles"] = bundles or [options.bundled_model(context, flags["device"])]
+        flags["bundles"] = bundles or [options.bundled_model(context, devices[0])]
         settings = Settings(**flags)
     except ValidationError as error:
         raise DfbnetError(f"--{first_problem(error).replace('_', '-')}") from None
@@ -61,45 +65,57 @@ def serve(
         log.warning(
             "Anyone who can reach %s may use this server; --api-key sets a key", address.host
         )
-    _listen(_load(context, settings, is_bundled=not bundles), address, settings)
+    if address.grpc_port:
+        require_grpc_extra("--grpc-port")
+        if free_port(address.host, address.grpc_port) == address.port:
+            raise DfbnetError("--grpc-port must differ from --port")
+    models, settings = _load(context, settings, is_bundled=not bundles)
+    workers = _workers(address.workers, has_gpu=models[0].gpu is not None)
+    tune_interpreter()
+    run = _serve_alone if workers == 1 else _serve_as_owner
+    run(models, settings, address.model_copy(update={"workers": workers}))
 
 
-def _load(context: Context, settings: Settings, is_bundled: bool) -> "Middleware":
-    from dfbnet.server.app import create_app
-    from dfbnet.server.core.registry import load_models
-
+def _load(context: Context, settings: Settings, is_bundled: bool) -> tuple[list[Model], Settings]:
     # Else each full collection walks every imported module, and stalls all requests meanwhile.
     # It comes before the models, which a reload must be able to free.
+    import_module("dfbnet.server.app")
     gc.freeze()
     if not is_bundled:
-        return create_app(load_models(settings), settings, reload_on_sighup=True)
+        return load_models(settings), settings
     model = options.load_model(context, None, **settings.model_options)
-    found = {"bundles": (model.bundle.folder,), "device": "cpu" if model.gpu is None else model.gpu}
-    return create_app([model], settings.model_copy(update=found), reload_on_sighup=True)
+    devices = ("cpu" if model.gpu is None else model.gpu, *settings.devices[1:])
+    found = {"bundles": (model.bundle.folder,), "device": devices}
+    return [model], settings.model_copy(update=found)
 
 
-def _listen(app: "Middleware", address: Address, settings: Settings) -> None:
+def _workers(asked: int | None, has_gpu: bool) -> int:
+    if sys.platform == "linux":
+        # One core is left to the owner. On a CPU, the network needs the cores more.
+        return asked or (min(max(1, usable_cores() - 1), _MOST_WORKERS) if has_gpu else 1)
+    if asked and asked > 1:
+        raise DfbnetError("--workers above 1 needs Linux")
+    return 1
+
+
+def _serve_alone(models: list[Model], settings: Settings, address: Address) -> None:
     import uvicorn
 
-    from dfbnet.server.http.protocol import Protocol
+    from dfbnet.server.app import app_around
 
-    # Requests leave no cycles, and those in flight would trigger the collector all the time.
-    gc.set_threshold(_YOUNG_OBJECTS)
-    # The chain needs the GIL for a moment after each launch, and must not wait 5 ms for it.
-    # Much shorter turns starve the event loop under overload.
-    sys.setswitchinterval(_SWITCH_SECONDS)
-    logs: dict[str, Any] = {"log_config": None} if settings.log_json else {}
-    # A log line per request would cost a good part of what an early exit saves.
-    uvicorn.run(
-        app,
-        host=address.host,
-        port=address.port,
-        http=partial(Protocol, patience=settings.upload_timeout),  # type: ignore[arg-type]
-        timeout_keep_alive=address.keep_alive,
-        # By then every accepted request has been answered. The rest are not reading.
-        timeout_graceful_shutdown=math.ceil(settings.upload_timeout + settings.deadline) + 1,
-        ws="none",
-        proxy_headers=False,
-        access_log=False,
-        **logs,
-    )
+    app = app_around(LocalEngine(ModelHost(models, settings), reload_on_sighup=True), address)
+    # A reload must be able to free them.
+    models.clear()
+    uvicorn.run(app, **uvicorn_options(address, settings))
+
+
+def _serve_as_owner(models: list[Model], settings: Settings, address: Address) -> None:
+    import uvloop
+
+    from dfbnet.server.processes.owner import Owner
+
+    # Here, so that a fault is told once and not by every worker.
+    checked_configs(settings, [model.bundle.manifest for model in models])
+    owner = Owner(models, settings, address)
+    models.clear()
+    uvloop.run(owner.serve())

@@ -1,7 +1,7 @@
 """How a server is set up. Each field is a flag of `dfbnet serve`, and an environment variable."""
 
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
 
@@ -25,9 +25,20 @@ def _unless_a_service(value: object) -> object:
 
 
 class Address(Frozen):
+    """Where the server listens, and with how many processes."""
+
     host: str = Field(default="127.0.0.1", description="The address to listen on.")
     port: Annotated[int, BeforeValidator(_unless_a_service)] = Field(
         default=_PORT, ge=0, le=65535, description="0 takes any free port."
+    )
+    grpc_port: int | None = Field(
+        default=None, ge=1, le=65535, description="Serve the Open Inference Protocol on gRPC too."
+    )
+    workers: int | None = Field(
+        default=None,
+        ge=1,
+        le=256,
+        description="Processes that read requests. By default 1, or with a GPU a core each, to 8.",
     )
     keep_alive: int = _positive(75, "Seconds that an idle connection stays open.")
 
@@ -64,9 +75,21 @@ class Settings(Limits):
     sample_rate: float = Field(default=0.01, gt=0, le=1, description="The share to keep there.")
     sample_mib: float = _positive(1024, "The size of that folder.")
     backend: str = Field(default="auto", description=BACKEND_HELP)
-    device: DeviceChoice = Field(default=None, description=DEVICE_HELP)
+    device: DeviceChoice | tuple[DeviceChoice, ...] = Field(
+        default=None, description=f"{DEVICE_HELP} 0,1 takes two, and 0,0 runs two chains on one."
+    )
+    step_timeout: float = _positive(120, "Seconds that one batch may run before health fails.")
     threads: int | None = _positive(None, THREADS_HELP)
-    decoders: int | None = _positive(None, "Threads that decode images. One per core, up to 8.")
+    decoders: int | None = _positive(None, "Each worker's threads for images. One per core, to 8.")
+    exact_resize: bool = Field(
+        default=False, description="Resize with Pillow, to the last bit, which is slower."
+    )
+    triton_config: str | None = Field(
+        default=None, description="Also serve as this config.pbtxt says. One per bundle, by commas."
+    )
+    triton_output: Literal["logits", "probabilities"] = Field(
+        default="logits", description="What the output of that file holds: logits or probabilities."
+    )
     api_key: SecretStr | None = Field(
         default=None, min_length=1, description="What clients must send."
     )
@@ -100,7 +123,22 @@ class Settings(Limits):
             )
         return self
 
+    @model_validator(mode="after")
+    def _one_kind_of_device(self) -> Self:
+        if len({type(device) for device in self.devices}) != 1:
+            raise DfbnetError("--device takes GPUs or the CPU, but not both")
+        return self
+
+    @property
+    def devices(self) -> tuple[DeviceChoice, ...]:
+        return self.device if isinstance(self.device, tuple) else (self.device,)
+
+    @property
+    def triton_configs(self) -> list[Path]:
+        return [Path(item) for item in (self.triton_config or "").split(",") if item]
+
     @property
     def model_options(self) -> dict[str, Any]:
         """For `Model.load`."""
-        return self.model_dump(include={"backend", "device", "threads", "thresholds", "main_only"})
+        options = self.model_dump(include={"backend", "threads", "thresholds", "main_only"})
+        return options | {"device": self.devices[0]}

@@ -13,6 +13,7 @@ from PIL import Image, ImageOps
 from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.errors import ImageError, shortage
 from dfbnet.engines.images.decoding import MAX_PIXELS, decode
+from dfbnet.engines.images.resizing import Resize, resize_exactly
 
 Pixels: TypeAlias = NDArray[np.uint8]
 ImageSource: TypeAlias = bytes | str | os.PathLike[str] | Image.Image | Pixels
@@ -27,6 +28,7 @@ def to_pixels(
     preprocessing: Preprocessing,
     max_pixels: int = MAX_PIXELS,
     note_decoded: Callable[[int], None] | None = None,
+    resize: Resize = resize_exactly,
 ) -> Pixels:
     """The upright centre of an image, at the model's size: uint8 RGB, or one channel of grey."""
     if isinstance(source, np.ndarray):
@@ -39,15 +41,15 @@ def to_pixels(
     if note_decoded:
         note_decoded(image.width * image.height)
     if preprocessing.channels == "grey":
-        return np.asarray(_cut(image.convert("L"), preprocessing))[:, :, None]
-    return np.asarray(_cut(image, preprocessing))
+        return np.asarray(_cut(image.convert("L"), preprocessing, resize))[:, :, None]
+    return np.asarray(_cut(image, preprocessing, resize))
 
 
 def to_image(pixels: Pixels) -> Image.Image:
     return Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
 
 
-def _cut(image: Image.Image, recipe: Preprocessing) -> Image.Image:
+def _cut(image: Image.Image, recipe: Preprocessing, resize: Resize) -> Image.Image:
     size, method = recipe.cut[::-1], Image.Resampling[recipe.interpolation.upper()]
     if image.size == size and recipe.scaled == recipe.cut:
         return image
@@ -60,7 +62,7 @@ def _cut(image: Image.Image, recipe: Preprocessing) -> Image.Image:
     left, top = whole((width - size[0]) / 2), whole((height - size[1]) / 2)
     kept = (left, top, left + size[0], top + size[1])
     if width * height <= _LONGEST_ASPECT * math.prod(recipe.scaled):
-        return image.resize((width, height), method).crop(kept)
+        return resize(image, (width, height), method).crop(kept)
     # A strip would be scaled up to gigabytes. Scaling only the kept part differs by rounding.
     x, y = image.width / width, image.height / height
     right, bottom = min(kept[2] * x, image.width), min(kept[3] * y, image.height)

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from math import isfinite
+from time import monotonic
 from typing import Self, TypeAlias
 
 import numpy as np
@@ -89,11 +90,17 @@ class Chain:
         self.workspace = workspace
         # Once set, every row gets it: after a device error no later result can be trusted.
         self.failure: BackendError | None = None
+        # When the step that is running began, by `monotonic`.
+        self.step_started: float | None = None
         self._scheduler = Scheduler[ImageRow](workspace.segments, workspace.max_batch, max_wait)
         self._lock = threading.Lock()
 
     def submit(self, rows: Sequence[ImageRow]) -> None:
         self._scheduler.add(rows)
+
+    def backlog(self) -> int:
+        """The rows that wait for the first segment, and one more while a step runs."""
+        return self._scheduler.unstarted() + (self.step_started is not None)
 
     def run(self, until: Callable[[], bool] = lambda: False) -> None:
         """Takes steps until no row waits, or `until` holds."""
@@ -103,6 +110,7 @@ class Chain:
                 if self.failure is None:
                     with self.workspace.device:
                         while not until() and (step := self._scheduler.next_step()):
+                            self.step_started = monotonic()
                             self._take(step)
             except Exception as error:
                 log.debug("The back end failed", exc_info=True)
@@ -112,6 +120,8 @@ class Chain:
                 # Ctrl-C can land between two copies. The buffers are suspect; the device is not.
                 self._abandon(step, BackendError("the chain was interrupted"))
                 raise
+            finally:
+                self.step_started = None
             if self.failure is not None:
                 self._abandon(None, self.failure)
 

@@ -30,7 +30,7 @@ class Scheduler(Generic[Item]):
 
     Full or overdue batches run first, deepest first. So fewer than `max_batch` rows wait for a
     segment whenever the one before it runs, which is what bounds the pools.
-    Only `add` may be called from other threads.
+    Only `add` and `unstarted` may be called from other threads.
     """
 
     def __init__(
@@ -52,6 +52,9 @@ class Scheduler(Generic[Item]):
 
     def add(self, rows: Iterable[Item]) -> None:
         self._new.extend(rows)
+
+    def unstarted(self) -> int:
+        return len(self._new)
 
     def next_step(self) -> SegmentBatch[Item] | None:
         segment = self._choose()

@@ -2,6 +2,7 @@
 
 import logging
 import random
+import threading
 from functools import partial
 
 from pydantic import BaseModel, Field
@@ -30,13 +31,14 @@ class Auditor:
     """Samples all answers alike, so its rate is over all answers, as the certificate's is.
 
     Only early ones cost anything: for the others, the main stream has already run. All but `info`
-    is for the chain's thread.
+    is for the chains' threads.
     """
 
     def __init__(self, model: Model, rate: float) -> None:
         self._rate = rate
         self._manifest = model.bundle.manifest
         self._pending = self._audited = self._dropped = 0
+        self._lock = threading.Lock()
 
         certificate = model.certificate
         if certificate and certificate.risk == "disagreement":
@@ -53,10 +55,11 @@ class Auditor:
         if random.random() >= self._rate:
             return None
         image = hash(row.pixels.tobytes())
-        if len(row.scores) == self._manifest.exits:
-            self._observe(image, bool(row.answer().argmax() != row.scores[-1].argmax()))
-            return None
-        self._pending += 1
+        with self._lock:
+            if len(row.scores) == self._manifest.exits:
+                self._observe(image, bool(row.answer().argmax() != row.scores[-1].argmax()))
+                return None
+            self._pending += 1
         return row.compared_with_main_stream(partial(self._finish, image))
 
     def info(self) -> AuditInfo:
@@ -76,12 +79,13 @@ class Auditor:
         )
 
     def _finish(self, image: int, differs: bool | None) -> None:
-        if differs is None:
-            self._dropped += 1
-        else:
-            self._audited += 1
-            self._observe(image, differs)
-        self._pending -= 1
+        with self._lock:
+            if differs is None:
+                self._dropped += 1
+            else:
+                self._audited += 1
+                self._observe(image, differs)
+            self._pending -= 1
 
     def _observe(self, image: int, differs: bool) -> None:
         monitor = self._monitor

@@ -2,7 +2,6 @@
 
 import io
 import logging
-import random
 import re
 import time
 from collections import deque
@@ -29,10 +28,9 @@ _BLOCK_BYTES = 4096
 class SampleFolder:
     """When it is full, its own oldest files make room. It never touches any other."""
 
-    def __init__(self, folder: Path, rate: float, most_bytes: float) -> None:
+    def __init__(self, folder: Path, most_bytes: float) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._folder = folder
-        self._rate = rate
         self._most_bytes = most_bytes
         ours = sorted(path for path in folder.iterdir() if _OUR_NAME.fullmatch(path.name))
         self._kept = deque((path, max(_BLOCK_BYTES, path.stat().st_size)) for path in ours)
@@ -42,8 +40,7 @@ class SampleFolder:
         self._has_warned = False
 
     def offer(self, read: Callable[[], bytes]) -> None:
-        """Every image has the same chance: audits favour doubtful ones, and would skew a proof."""
-        if random.random() < self._rate and self._room.acquire(blocking=False):
+        if self._room.acquire(blocking=False):
             self._writer.submit(self._keep, read)
 
     def close(self) -> None:

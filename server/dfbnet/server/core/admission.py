@@ -6,6 +6,7 @@ from time import monotonic, perf_counter
 from typing import Self
 
 from dfbnet.server.core.errors import OverloadedError
+from dfbnet.server.core.ledger import Ledger
 from dfbnet.server.settings import MIB, Limits
 
 # The pace is an average over about this many requests.
@@ -19,13 +20,12 @@ _PIXELS = 250_000
 class Admission:
     """For the event loop only. A request that is alone always fits, whatever its size."""
 
-    def __init__(self, limits: Limits, clock: Callable[[], float] = monotonic) -> None:
+    def __init__(
+        self, limits: Limits, ledger: Ledger | None = None, clock: Callable[[], float] = monotonic
+    ) -> None:
         self._limits = limits
+        self.ledger = ledger or Ledger()
         self._clock = clock
-        # Held by all accepted requests. One that is still uploading holds only its bytes so far.
-        self.images = 0
-        self.bytes = 0
-        self.accepted = 0
         self._working = 0
         self._last_progress = 0.0
         # Fading sums. They start as if quick requests had come before, so that one slow photo
@@ -41,15 +41,15 @@ class Admission:
         reservation = Reservation(self)
         # Nothing is held before it comes, or a few stalled uploads would fill the queue.
         self.check_room(reservation, 1, declared_bytes)
-        self.accepted += 1
+        self.ledger.note_accepted()
         return reservation
 
     def check_room(self, reservation: "Reservation", images: int, bytes_: int) -> None:
-        limits = self._limits
-        is_alone = (self.images, self.bytes) == (reservation.images, reservation.bytes)
+        limits, held_images, held_bytes = self._limits, self.ledger.images, self.ledger.bytes
+        is_alone = (held_images, held_bytes) == (reservation.images, reservation.bytes)
         if not is_alone and (
-            self.images + images > limits.max_queue
-            or self.bytes + bytes_ > limits.max_queue_mib * MIB
+            held_images + images > limits.max_queue
+            or held_bytes + bytes_ > limits.max_queue_mib * MIB
         ):
             raise OverloadedError("the queue is full; try again shortly")
 
@@ -110,6 +110,6 @@ class Reservation:
         self.release()
 
     def _add(self, images: int, bytes_: int) -> None:
-        for holder in (self, self._admission):
-            holder.images += images
-            holder.bytes += bytes_
+        self.images += images
+        self.bytes += bytes_
+        self._admission.ledger.add(images, bytes_)

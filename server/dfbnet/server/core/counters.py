@@ -3,6 +3,8 @@
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from operator import add
+from typing import Self
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.model import Model
@@ -23,32 +25,53 @@ class Durations:
         self.counts[bisect_left(SECONDS, seconds)] += 1
         self.total += seconds
 
+    def absorb(self, other: Self) -> None:
+        self.counts = list(map(add, self.counts, other.counts))
+        self.total += other.total
 
-class TrafficCounters:
+
+class RequestCounters:
+    """Kept where requests are read."""
+
     def __init__(self) -> None:
-        self.requests = Counter[tuple[str, str]]()
-        self.answers = Counter[tuple[str, str]]()
-        self.answers_by_version = Counter[tuple[str, str]]()
-        self.reloads = Counter[tuple[str]]({("ok",): 0, ("failed",): 0})
-        # By model: what its answers and audits took, and what the main stream would have.
-        self.work = Counter[tuple[str]]()
-        self.main_work = Counter[tuple[str]]()
+        # By route and status.
+        self.statuses = Counter[tuple[str, str]]()
         # By model and stage.
         self.stages = defaultdict[tuple[str, str], Durations](Durations)
 
-    def note(
-        self, model: Model, version: str, rows: Iterable[ImageRow], seconds: dict[str, float]
-    ) -> None:
+    def note_stages(self, model: str, seconds: dict[str, float]) -> None:
+        for stage, time in seconds.items():
+            self.stages[model, stage].add(time)
+
+    def absorb(self, other: Self) -> None:
+        self.statuses.update(other.statuses)
+        for key, durations in other.stages.items():
+            self.stages[key].absorb(durations)
+
+
+class AnswerCounters:
+    """Kept where the models run. Each key begins with the model's name."""
+
+    def __init__(self) -> None:
+        self.by_exit = Counter[tuple[str, str]]()
+        self.by_version = Counter[tuple[str, str]]()
+        # What its answers and audits took, and what the main stream would have.
+        self.work = Counter[tuple[str]]()
+        self.main_work = Counter[tuple[str]]()
+
+    def note(self, model: Model, version: str, rows: Iterable[ImageRow]) -> None:
         manifest = model.bundle.manifest
         name, main = manifest.name, manifest.main_stream
+        answered = work = 0
         for row in rows:
             if not isinstance(row.result, DfbnetError):
-                number = manifest.exits if model.main_only else len(row.scores)
-                self.answers[name, "fused" if row.fused else str(number)] += 1
-                self.answers_by_version[name, version] += 1
-                self.main_work[name,] += main.multiply_adds
+                number = model.exit_of(row)
+                self.by_exit[name, "fused" if row.fused else str(number)] += 1
+                answered += 1
                 ran = manifest.segments if row.followed else manifest.segments[:number]
                 for graph in (main,) if model.main_only else ran:
-                    self.work[name,] += graph.multiply_adds
-        for stage, time in seconds.items():
-            self.stages[name, stage].add(time)
+                    work += graph.multiply_adds
+        if answered:
+            self.by_version[name, version] += answered
+            self.main_work[name,] += answered * main.multiply_adds
+            self.work[name,] += work

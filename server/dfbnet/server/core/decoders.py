@@ -5,6 +5,15 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from queue import SimpleQueue
 
+from dfbnet.engines.cores import usable_cores
+
+# By default. Each can hold a whole photo, and more would only wait for the GIL.
+_MOST_THREADS = 8
+
+
+def default_decoders(processes: int = 1) -> int:
+    return min(-(-usable_cores() // processes), _MOST_THREADS)
+
 
 class Decoders:
     """Requests take turns, an image at a time, so a large batch does not hold up the others.
@@ -12,11 +21,11 @@ class Decoders:
     Not a `ThreadPoolExecutor`, whose futures are a cost that shows for a small image.
     """
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int | None) -> None:
         self._turns = SimpleQueue[deque[Callable[[], None]] | None]()
         self._threads = [
             threading.Thread(target=self._work, name="dfbnet-decode", daemon=True)
-            for _ in range(threads)
+            for _ in range(threads or default_decoders())
         ]
         for thread in self._threads:
             thread.start()

@@ -1,39 +1,35 @@
 """The way of a request: room in the queue, the decoders, the chain, and its answers."""
 
-import asyncio
-import gc
-import logging
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+import random
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
-from urllib.parse import quote
+from typing import Any, TypeVar
 
-from dfbnet.engines.cores import usable_cores
+from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.errors import DfbnetError, ImageError, ScoreError
-from dfbnet.engines.model import Model
 from dfbnet.engines.prediction import Prediction
 from dfbnet.engines.runtime.chain import ImageRow
 from dfbnet.engines.runtime.thresholds import ThresholdsLike
-from dfbnet.server.audit.sample_folder import SampleFolder
 from dfbnet.server.core.admission import Admission, Reservation
-from dfbnet.server.core.counters import TrafficCounters
+from dfbnet.server.core.catalogue import Catalogue, Route, ServedModel
+from dfbnet.server.core.counters import RequestCounters
 from dfbnet.server.core.decoders import Decoders
-from dfbnet.server.core.inputs import Image, as_file, check_image_count, decode_image
+from dfbnet.server.core.host import ModelHost
+from dfbnet.server.core.inputs import Image, check_image_count, decode_image
 from dfbnet.server.core.job import CallerLeft, Job
-from dfbnet.server.core.registry import ModelRegistry, load_models
-from dfbnet.server.settings import MIB, Settings
+from dfbnet.server.core.ledger import Ledger
+from dfbnet.server.settings import Settings
 
-log = logging.getLogger(__name__)
-
-# By default. Each can hold a whole photo, and a container sees all the cores of its host.
-_MOST_DECODERS = 8
+Reply = TypeVar("Reply")
 
 
 @dataclass(slots=True)
 class Answers:
-    model: Model
+    manifest: Manifest
     version: str
     # One for each image, in order.
     results: Sequence[Prediction | DfbnetError]
@@ -41,17 +37,32 @@ class Answers:
     seconds: dict[str, float]
 
 
-class Engine:
-    """It takes over the models, and closes them when it stops. For the event loop only."""
+class Engine(ABC):
+    """All that a transport sees of the server. For the event loop only."""
 
-    def __init__(self, models: Sequence[Model], settings: Settings) -> None:
+    def __init__(self, settings: Settings, ledger: Ledger, counters: RequestCounters) -> None:
         self.settings = settings
-        self.registry = ModelRegistry(models, settings)
-        self.admission = Admission(settings)
-        self.counters = TrafficCounters()
-        self._decoders = Decoders(settings.decoders or min(usable_cores(), _MOST_DECODERS))
-        self._reloading = asyncio.Lock()
-        self._samples = _sample_folders(self.registry, settings)
+        self.admission = Admission(settings, ledger)
+        self.counters = counters
+        self._decoders = Decoders(settings.decoders)
+
+    @property
+    @abstractmethod
+    def catalogue(self) -> Catalogue[ServedModel]: ...
+
+    @abstractmethod
+    async def ask_host(self, question: Callable[..., Reply], *arguments: Any) -> Reply:
+        """`question(host, *arguments)`, in the process that has the models."""
+
+    @abstractmethod
+    def keep_sample(self, model: str, image: bytes | str) -> None: ...
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        try:
+            yield
+        finally:
+            self._decoders.stop()
 
     async def classify(
         self,
@@ -68,89 +79,68 @@ class Engine:
         The `reservation` comes from `admission.admit`, which a transport calls before it reads a
         body. `deadline` is in seconds from now, and by default the server's.
         """
-        count = len(images)
-        check_image_count(count, self.settings)
+        count, settings = len(images), self.settings
+        check_image_count(count, settings)
         reservation.grow(images=count)
-        with self.registry as registry:
-            deployment = registry.find(model)
-            worker, resolved, on_answer = deployment.route(thresholds)
-            served, manifest = worker.model, worker.model.bundle.manifest
-            if failure := served.chain.failure:
-                raise failure.bare()
+        with self.catalogue as catalogue:
+            served = catalogue.find(model)
+            manifest, route = served.manifest, served.route(thresholds)
             decode = partial(
-                decode_image,
-                manifest.preprocessing,
-                self.settings.max_pixels,
-                self.admission.note_decoded,
+                decode_image, manifest.preprocessing, settings, self.admission.note_decoded
             )
-            with self.admission.working_on(count), Job(count, resolved, on_answer) as job:
-                job.decode(images, decode, self._decoders, then=worker.submit)
-                await job.wait(
-                    self.settings.deadline if deadline is None else deadline, caller_left
-                )
+            with (
+                self.admission.working_on(count),
+                closing(route),
+                Job(count, route.thresholds, route.on_answer) as job,
+            ):
+                job.decode(images, decode, self._decoders, then=route.submit)
+                await job.wait(settings.deadline if deadline is None else deadline, caller_left)
         seconds = {
             "upload": job.started - reservation.since,
             "decode": job.decoded - job.started,
             "inference": perf_counter() - job.decoded,
         }
 
-        results = [_result(served, row) for row in job.rows]
-        self.counters.note(served, deployment.version, job.rows, seconds)
-        if not (deployment.steering or served.main_only):
-            deployment.savings.note(count)
-        if samples := self._samples.get(manifest.name):
-            for image, result in zip(images, results, strict=True):
-                if isinstance(image, bytes | str) and isinstance(result, Prediction):
-                    samples.offer(partial(as_file, image))
-        return Answers(served, deployment.version, results, seconds)
+        results = [_result(route, row) for row in job.rows]
+        route.note_answered(job.rows)
+        self.counters.note_stages(manifest.name, seconds)
+        if settings.sample_folder:
+            self._sample(manifest.name, images, results)
+        return Answers(manifest, served.version, results, seconds)
+
+    def _sample(self, model: str, images: Sequence[Image], results: Sequence[object]) -> None:
+        """Every image has the same chance: audits favour doubtful ones, and would skew a proof."""
+        for image, result in zip(images, results, strict=True):
+            is_drawn = random.random() < self.settings.sample_rate
+            if is_drawn and isinstance(image, bytes | str) and isinstance(result, Prediction):
+                self.keep_sample(model, image)
+
+
+class LocalEngine(Engine):
+    """In the same process as the models."""
+
+    def __init__(self, host: ModelHost, reload_on_sighup: bool = False) -> None:
+        super().__init__(host.settings, host.ledger, host.requests)
+        self.host = host
+        self._reload_on_sighup = reload_on_sighup
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        try:
+        async with super().running(), self.host.running(self._reload_on_sighup):
             yield
-        finally:
-            async with self._reloading:
-                await self.registry.retire()
-            self._decoders.stop()
-            for samples in self._samples.values():
-                samples.close()
-            log.info("Stopped, after accepting %d requests", self.admission.accepted)
 
-    async def reload(self) -> None:
-        """The old models serve until all the new ones have passed their probes."""
-        async with self._reloading:
-            try:
-                self.registry.check_health()
-                loaded = await asyncio.to_thread(self._load)
-            except Exception as error:  # Whatever it is, it must not stop the serving.
-                log.error("The reload failed, so the old bundles stay: %s", str(error))
-                result = "failed"
-            else:
-                old, self.registry = self.registry, loaded
-                await old.retire()
-                del old
-                for name, deployment in loaded.deployments.items():
-                    log.info("Reloaded %s, at version %s", name, deployment.version)
-                result = "ok"
-            # A back end's weights are freed with its last reference, which may be in a cycle.
-            gc.collect()
-            self.counters.reloads[result,] += 1
+    @property
+    def catalogue(self) -> Catalogue[ServedModel]:
+        return self.host.registry
 
-    def _load(self) -> ModelRegistry:
-        return ModelRegistry(load_models(self.settings), self.settings, replaced=self.registry)
+    async def ask_host(self, question: Callable[..., Reply], *arguments: Any) -> Reply:
+        return question(self.host, *arguments)
+
+    def keep_sample(self, model: str, image: bytes | str) -> None:
+        self.host.keep_sample(model, image)
 
 
-def _sample_folders(registry: ModelRegistry, settings: Settings) -> dict[str, SampleFolder]:
-    if (folder := settings.sample_folder) is None:
-        return {}
-    each = settings.sample_mib * MIB / len(registry.deployments)
-    return {
-        name: SampleFolder(folder / f"for-{quote(name, safe='')}", settings.sample_rate, each)
-        for name in registry.deployments
-    }
-
-
-def _result(model: Model, row: ImageRow) -> Prediction | ImageError | ScoreError:
+def _result(route: Route, row: ImageRow) -> Prediction | ImageError | ScoreError:
     if isinstance(row.result, ImageError | ScoreError):
         return row.result.bare()
-    return model.predict(row)
+    return route.predict(row)

@@ -7,6 +7,10 @@ class BadRequestError(DfbnetError):
     code = "bad_request"
 
 
+class UnauthorisedError(DfbnetError):
+    code = "unauthorised"
+
+
 class UnknownModelError(DfbnetError):
     code = "unknown_model"
 

@@ -7,8 +7,9 @@ from typing import TypeAlias
 from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.errors import ImageError
 from dfbnet.engines.images.pixels import Pixels, to_pixels
+from dfbnet.engines.images.resizing import resize_exactly, resize_quickly
 from dfbnet.server.core.errors import TooLargeError
-from dfbnet.server.settings import Limits
+from dfbnet.server.settings import Limits, Settings
 
 # Text is base64. It is decoded with the image, so that a fault stays that image's own.
 Image: TypeAlias = bytes | str | Pixels
@@ -22,11 +23,15 @@ def check_image_count(count: int, limits: Limits) -> None:
 
 
 def decode_image(
-    preprocessing: Preprocessing, max_pixels: int, note_decoded: Callable[[int], None], image: Image
+    preprocessing: Preprocessing,
+    settings: Settings,
+    note_decoded: Callable[[int], None],
+    image: Image,
 ) -> Pixels:
     # Text must never reach `to_pixels`, which would take it for a path.
     source = _decode_base64(image) if isinstance(image, str) else image
-    return to_pixels(source, preprocessing, max_pixels, note_decoded)
+    resize = resize_exactly if settings.exact_resize else resize_quickly
+    return to_pixels(source, preprocessing, settings.max_pixels, note_decoded, resize)
 
 
 def as_file(image: bytes | str) -> bytes:

@@ -31,7 +31,7 @@ class Job:
     ) -> None:
         self.done: Done = asyncio.get_running_loop().create_future()
         # Not a method: in a cycle with its rows, a job would hold their pixels for too long.
-        reply = partial(_row_finished, _countdown(images), self.done)
+        reply = partial(_row_finished, countdown(images), self.done)
         self.rows = [ImageRow(NO_PIXELS, thresholds, reply, on_answer) for _ in range(images)]
         self.started = self.decoded = perf_counter()
         if not images:
@@ -45,7 +45,7 @@ class Job:
         then: Callable[[Sequence[ImageRow]], None],
     ) -> None:
         """The decoder that ends last passes the rows on, so the event loop wakes only once."""
-        undecoded = _countdown(len(sources))
+        undecoded = countdown(len(sources))
 
         def fill(row: ImageRow, source: Source) -> None:
             try:
@@ -103,7 +103,7 @@ def _settle(done: Done, error: Exception | None = None) -> None:
         done.set_result(error)
 
 
-def _countdown(count: int) -> Iterator[int]:
+def countdown(count: int) -> Iterator[int]:
     """Ends at 0. Several threads may share it, as `next` is atomic where `-=` is not."""
     return reversed(range(count))
 

@@ -22,12 +22,9 @@ from dfbnet.server.core.errors import (
     DeadlineError,
     OverloadedError,
     TooLargeError,
+    UnauthorisedError,
     UnknownModelError,
 )
-
-
-class UnauthorisedError(DfbnetError):
-    code = "unauthorised"
 
 
 class UploadTimeoutError(DfbnetError):
@@ -62,6 +59,10 @@ _ANSWERS: dict[type[Exception], tuple[int, dict[str, str]]] = {
 def route_path(scope: Scope) -> str:
     path: str = scope["path"]
     return path.removeprefix(scope.get("root_path", ""))
+
+
+def status_of(error: DfbnetError) -> int:
+    return _ANSWERS.get(type(error), (500, {}))[0]
 
 
 def error_response(path: str, error: DfbnetError) -> JSONResponse:

@@ -3,7 +3,6 @@
 It is plain ASGI around FastAPI, so that refusing a request costs far less than serving it.
 """
 
-import hmac
 import logging
 import random
 import re
@@ -16,8 +15,9 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dfbnet.engines.errors import DfbnetError, shortage
+from dfbnet.server.core.access import check_key
 from dfbnet.server.core.engine import Engine
-from dfbnet.server.http.errors import UnauthorisedError, error_response, route_path
+from dfbnet.server.http.errors import error_response, route_path
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +82,8 @@ class Middleware:
             await send(message)
 
         try:
-            self._check_key(path, headers)
+            if self._key and not _OPEN.fullmatch(path):
+                check_key(self._key, headers)
             if scope["method"] == "POST" and (handler := self._direct_posts.get(path)):
                 scope["app"] = self._app
                 response = await handler(Request(scope, receive))
@@ -96,19 +97,11 @@ class Middleware:
             if not status:
                 await error_response(path, error)(scope, receive, send_with_id)
 
-    def _check_key(self, path: str, headers: dict[bytes, bytes]) -> None:
-        if self._key is None or _OPEN.fullmatch(path):
-            return
-        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        offered = (headers.get(b"x-api-key", b""), token if scheme.lower() == b"bearer" else b"")
-        if not any(hmac.compare_digest(item.strip(), self._key) for item in offered):
-            raise UnauthorisedError("send the API key as `Authorization: Bearer KEY`")
-
     def _record(self, scope: Scope, status: int, request_id: bytes, seconds: float) -> None:
         path = route_path(scope)
         # Paths are the client's to choose, and a metric's labels must be few.
         route = path if path in _COUNTED_ROUTES else "/v2" if path.startswith("/v2") else "other"
-        self.engine.counters.requests[route, str(status)] += 1
+        self.engine.counters.statuses[route, str(status)] += 1
         if self._settings.log_json:
             fields = {"request_id": request_id.decode(), "method": scope["method"], "path": path}
             log.info("Request", extra={**fields, "status": status, "ms": round(seconds * 1000, 3)})

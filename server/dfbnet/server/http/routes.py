@@ -4,16 +4,17 @@ import asyncio
 
 from fastapi import APIRouter, Request
 from fastapi.responses import PlainTextResponse, Response
-from prometheus_client import generate_latest
 from pydantic_core import to_json
 
 from dfbnet.engines.errors import DfbnetError
+from dfbnet.server.core.description import ModelInfo, describe
 from dfbnet.server.core.engine import Answers
+from dfbnet.server.core.host import ModelHost
 from dfbnet.server.http.exchange import JSON_VALUE_BYTES, Exchange, answer_headers, engine_of
 from dfbnet.server.http.openapi import FAILURES, describe_upload
-from dfbnet.server.http.schemas import Answer, BatchAnswer, Health, ModelInfo
+from dfbnet.server.http.schemas import Answer, BatchAnswer, Health
 from dfbnet.server.http.uploads import read_upload
-from dfbnet.server.monitoring.metrics import EngineMetrics
+from dfbnet.server.monitoring.metrics import render_metrics
 
 # In ranked classes. A larger reply is built off the event loop.
 _LARGE_REPLY = 500
@@ -49,7 +50,7 @@ async def classify_batch(request: Request) -> Response:
     with Exchange(request) as exchange:
         images, options = await read_upload(exchange, batch=True)
         answers = await exchange.classify(images, options.model, options.thresholds)
-        ranked = len(images) * min(options.top_k, len(answers.model.bundle.manifest.labels))
+        ranked = len(images) * min(options.top_k, len(answers.manifest.labels))
         if ranked > _LARGE_REPLY:
             exchange.hold_more(ranked * JSON_VALUE_BYTES)
             return await asyncio.to_thread(_batch_reply, answers, options.top_k)
@@ -62,46 +63,22 @@ DIRECT_POSTS = {"/classify": classify, "/classify/batch": classify_batch}
 @router.get("/model", responses={status: FAILURES[status] for status in (401, 404, 422)})
 async def describe_model(request: Request, model: str | None = None) -> ModelInfo:
     """What is being served, and with which default thresholds."""
-    registry = engine_of(request).registry
-    deployment = registry.find(model)
-    served, manifest = deployment.model, deployment.model.bundle.manifest
-    answers = engine_of(request).counters.answers
-    return ModelInfo(
-        name=manifest.name,
-        version=deployment.version,
-        labels=list(manifest.labels),
-        exits=manifest.exits,
-        thresholds=list(deployment.thresholds),
-        certificate=served.certificate,
-        exits_held=deployment.exits_held,
-        audit=deployment.auditor.info() if deployment.auditor else None,
-        steering=deployment.steering.info() if deployment.steering else None,
-        answers=[answers[manifest.name, str(n)] for n in (*range(1, manifest.exits + 1), "fused")],
-        compute_saved=deployment.compute_saved(),
-        backend=served.backend,
-        device=served.device,
-        precision=manifest.precision,
-        main_only=served.main_only,
-        max_batch=manifest.max_batch,
-        image_size=manifest.preprocessing.size,
-        models=list(registry.deployments),
-    )
+    return await engine_of(request).ask_host(describe, model)
 
 
 @router.get("/health/live", responses={503: FAILURES[503]})
 @router.get("/health/ready", responses={503: FAILURES[503]})
 async def health(request: Request) -> Health:
     """The port opens once the probes have passed. After a device error, this fails for good."""
-    engine_of(request).registry.check_health()
+    await engine_of(request).ask_host(ModelHost.check_health)
     return Health(status="ok")
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(request: Request) -> PlainTextResponse:
     """For Prometheus."""
-    return PlainTextResponse(
-        generate_latest(EngineMetrics(engine_of(request))), media_type="text/plain; version=0.0.4"
-    )
+    text = await engine_of(request).ask_host(render_metrics)
+    return PlainTextResponse(text, media_type="text/plain; version=0.0.4")
 
 
 def _batch_reply(answers: Answers, top_k: int) -> Response:

@@ -3,33 +3,28 @@
 import asyncio
 import json
 import zlib
-from importlib.metadata import version
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from pydantic import ValidationError
 
-from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.validation import first_problem
 from dfbnet.server.core.engine import Answers
-from dfbnet.server.core.errors import BadRequestError, UnknownModelError
+from dfbnet.server.core.errors import BadRequestError
+from dfbnet.server.core.host import ModelHost
 from dfbnet.server.core.inputs import check_image_count
 from dfbnet.server.http.exchange import JSON_VALUE_BYTES, Exchange, answer_headers, engine_of
 from dfbnet.server.http.json_body import parse_json
 from dfbnet.server.http.openapi import inlined_schema
-from dfbnet.server.kserve.messages import (
-    InferRequest,
-    Output,
-    ProtocolFailure,
-    read_images,
-    write_tensor,
-)
-from dfbnet.server.kserve.signature import all_or_first_error, output_values, signature
+from dfbnet.server.kserve.messages import InferRequest, Output, ProtocolFailure, write_tensor
+from dfbnet.server.kserve.repository import Repository, server_metadata
+from dfbnet.server.kserve.signature import Signature, all_or_first_error
 from dfbnet.server.settings import MIB
 
 _JSON_LENGTH = "Inference-Header-Content-Length"
 _MAX_JSON_VALUES = 2**21
-_OUTPUTS = [Output(name=name) for name in ("scores", "label", "exit", "fused")]
 _INFER_BODY = {"content": {"application/json": {"schema": inlined_schema(InferRequest)}}}
 
 router = APIRouter(
@@ -40,53 +35,52 @@ router = APIRouter(
 
 
 @router.get("")
-async def server_metadata() -> dict[str, Any]:
-    extensions = ["binary_tensor_data", "classification", "model_configuration", "parameters"]
-    return {"name": "dfbnet", "version": version("dfbnet"), "extensions": extensions}
+async def describe_server() -> dict[str, Any]:
+    return server_metadata()
 
 
 @router.get("/health/live")
 @router.get("/health/ready")
 async def server_health(request: Request) -> dict[str, bool]:
-    engine_of(request).registry.check_health()
+    await engine_of(request).ask_host(ModelHost.check_health)
     return {"live": True, "ready": True}
+
+
+@router.post("/repository/index")
+async def repository_index(request: Request) -> list[dict[str, str]]:
+    return _repository(request).index()
+
+
+@router.get("/models/stats")
+async def all_statistics(request: Request) -> dict[str, Any]:
+    return await _repository(request).statistics()
+
+
+@router.get("/models/{name:path}/stats")
+@router.get("/models/{name:path}/versions/{version}/stats", include_in_schema=False)
+async def model_statistics(request: Request, name: str) -> dict[str, Any]:
+    return await _repository(request).statistics(_signature(request, name).name)
 
 
 @router.get("/models/{name:path}/ready")
 @router.get("/models/{name:path}/versions/{version}/ready", include_in_schema=False)
 async def model_ready(request: Request, name: str) -> dict[str, Any]:
-    manifest = _manifest(request, name)
-    engine_of(request).registry.check_health()
-    return {"name": manifest.name, "ready": True}
+    signature = _signature(request, name)
+    await engine_of(request).ask_host(ModelHost.check_health)
+    return {"name": signature.name, "ready": True}
 
 
 @router.get("/models/{name:path}/config")
 @router.get("/models/{name:path}/versions/{version}/config", include_in_schema=False)
 async def model_config(request: Request, name: str) -> dict[str, Any]:
-    def described(name: str, kind: str, shape: list[int]) -> dict[str, Any]:
-        return {"name": name, "data_type": f"TYPE_{kind.replace('BYTES', 'STRING')}", "dims": shape}
-
-    tensors = signature(_manifest(request, name))
-    return {
-        "name": name,
-        "platform": "dfbnet",
-        "backend": "dfbnet",
-        # Which is Triton's way to say that `dims` includes the batch.
-        "max_batch_size": 0,
-        "input": [{**described(*row), "optional": True} for row in tensors["inputs"]],
-        "output": [described(*row) for row in tensors["outputs"]],
-    }
+    return _signature(request, name).config()
 
 
 # A name may hold slashes, so this would match the routes above too, and must follow them.
 @router.get("/models/{name:path}")
 @router.get("/models/{name:path}/versions/{version}", include_in_schema=False)
 async def model_metadata(request: Request, name: str) -> dict[str, Any]:
-    tensors = {
-        side: [{"name": name, "datatype": kind, "shape": shape} for name, kind, shape in rows]
-        for side, rows in signature(_manifest(request, name)).items()
-    }
-    return {"name": name, "versions": ["1"], "platform": "dfbnet", **tensors}
+    return _signature(request, name).metadata()
 
 
 @router.post("/models/{name:path}/infer", openapi_extra={"requestBody": _INFER_BODY})
@@ -94,27 +88,29 @@ async def model_metadata(request: Request, name: str) -> dict[str, Any]:
 async def infer(request: Request, name: str) -> Response:
     """One input: `image`, of encoded files, or `pixels`, already at the model's size."""
     with Exchange(request) as exchange:
-        shape = _manifest(request, name).preprocessing.shape
+        signature = _signature(request, name)
         message, binary = await _read_message(exchange)
-        (tensor,) = message.inputs
+        (tensor,), outputs = message.inputs, signature.requested(message.outputs)
         # Before the work of unpacking them.
-        check_image_count(tensor.shape[0], exchange.limits)
-        if tensor.data:
-            images = await asyncio.to_thread(read_images, tensor, binary, shape)
-        else:
-            images = read_images(tensor, binary, shape)
-        answers = await exchange.classify(images, name, message.parameters.thresholds)
+        check_image_count(signature.count_images(tensor), exchange.limits)
+        read = partial(signature.read_images, tensor, binary)
+        images = await asyncio.to_thread(read) if signature.is_slow_to_read(tensor) else read()
+        thresholds = message.parameters.thresholds
+        answers = await exchange.classify(images, signature.manifest.name, thresholds)
+        reply = partial(_reply, signature.after(answers), message, outputs, answers)
         if len(images) > 1:
-            classes = len(answers.model.bundle.manifest.labels)
-            exchange.hold_more(len(images) * classes * JSON_VALUE_BYTES)
-            return await asyncio.to_thread(_reply, message, answers)
-        return _reply(message, answers)
+            exchange.hold_more(len(images) * len(answers.manifest.labels) * JSON_VALUE_BYTES)
+            return await asyncio.to_thread(reply)
+        return reply()
 
 
-def _manifest(request: Request, name: str) -> Manifest:
-    if request.path_params.get("version", "1") != "1":
-        raise UnknownModelError("every model has only the version 1")
-    return engine_of(request).registry.find(name).model.bundle.manifest
+def _repository(request: Request) -> Repository:
+    repository: Repository = request.app.state.repository
+    return repository
+
+
+def _signature(request: Request, name: str) -> Signature:
+    return _repository(request).find(name, request.path_params.get("version", ""))
 
 
 async def _read_message(exchange: Exchange) -> tuple[InferRequest, bytes]:
@@ -157,19 +153,21 @@ async def _inflate(body: bytes, exchange: Exchange) -> bytes:
     return b"".join(parts)
 
 
-def _reply(message: InferRequest, answers: Answers) -> Response:
-    predictions, manifest = all_or_first_error(answers.results), answers.model.bundle.manifest
+def _reply(
+    signature: Signature, message: InferRequest, outputs: Sequence[Output], answers: Answers
+) -> Response:
+    predictions = all_or_first_error(answers.results)
     heads, contents, has_binary = [], [], False
-    for output in message.outputs or _OUTPUTS:
+    for output in outputs:
         binary = output.parameters.binary_data
         binary = message.parameters.binary_data_output if binary is None else binary
         head, content = write_tensor(
-            output.name, output_values(output, predictions, manifest), binary
+            output.name, signature.output_values(output, predictions), binary
         )
         has_binary |= binary
         heads.append(head)
         contents.append(content)
-    reply = {"model_name": manifest.name, "model_version": "1"}
+    reply = {"model_name": signature.name, "model_version": "1"}
     start = json.dumps(reply if message.id is None else {**reply, "id": message.id}).encode()
     text = b'%b,"outputs":[%b]}' % (start[:-1], b",".join(heads))
     headers, media_type = answer_headers(answers), "application/json"

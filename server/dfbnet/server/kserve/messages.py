@@ -11,11 +11,17 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_valida
 from pydantic_core import to_json
 
 from dfbnet.server.core.errors import BadRequestError
-from dfbnet.server.core.inputs import Image
 
-DATATYPES = {"float32": "FP32", "int32": "INT32", "bool": "BOOL", "object": "BYTES"}
+DATATYPES = {"float32": "FP32", "float16": "FP16", "int32": "INT32", "bool": "BOOL"}
+DATATYPES |= {"object": "BYTES"}
+_NUMBERS: dict[str, np.dtype[Any]] = {
+    "UINT8": np.dtype(np.uint8),
+    "FP32": np.dtype("<f4"),
+    "FP16": np.dtype("<f2"),
+}
 _LENGTH = struct.Struct("<I")
 _VALUES_AT_ONCE = 20_000
+_LARGEST_FLOAT = 3.4e38
 
 
 class _Message(BaseModel):
@@ -34,8 +40,8 @@ class InputParameters(_Message):
 
 
 class Input(_Message):
-    name: Literal["image", "pixels"]
-    datatype: Literal["BYTES", "UINT8"]
+    name: str = Field(examples=["image"])
+    datatype: Literal["BYTES", "UINT8", "FP32", "FP16"]
     shape: list[NonNegativeInt] = Field(min_length=1, max_length=4, fail_fast=True)
     parameters: InputParameters = InputParameters()
     data: list[Any] | None = None
@@ -47,7 +53,7 @@ class OutputParameters(_Message):
 
 
 class Output(_Message):
-    name: Literal["scores", "label", "exit", "fused"]
+    name: str = Field(examples=["scores"])
     parameters: OutputParameters = OutputParameters()
 
 
@@ -60,22 +66,15 @@ class InferRequest(_Message):
     id: str | None = None
     parameters: RequestParameters = RequestParameters()
     inputs: list[Input] = Field(min_length=1, max_length=1, fail_fast=True)
-    outputs: list[Output] = Field(default=[], max_length=4, fail_fast=True)
+    outputs: list[Output] = Field(default=[], max_length=5, fail_fast=True)
 
 
 class ProtocolFailure(BaseModel):
     error: str
 
 
-def read_images(tensor: Input, binary: bytes, pixel_shape: tuple[int, int, int]) -> list[Image]:
-    """`binary` is what follows the JSON in the body."""
-    count, *row = tensor.shape
-    datatype, rows = ("BYTES", [[], [1]]) if tensor.name == "image" else ("UINT8", [[*pixel_shape]])
-    if tensor.datatype != datatype or row not in rows:
-        raise BadRequestError(
-            f"the input {tensor.name!r} is {datatype} of shape {[-1, *rows[0]]}, "
-            f"not {tensor.datatype} of shape {tensor.shape}"
-        )
+def read_values(tensor: Input, binary: bytes) -> Sequence[str | bytes] | NDArray[Any]:
+    """`binary` is what follows the JSON in the body. Numbers come in the tensor's shape."""
     size = tensor.parameters.binary_data_size
     if (size is None) == (tensor.data is None) or (size or 0) != len(binary):
         raise BadRequestError(
@@ -83,13 +82,16 @@ def read_images(tensor: Input, binary: bytes, pixel_shape: tuple[int, int, int])
             "follows the JSON"
         )
     values: Any
+    count, numbers = math.prod(tensor.shape), _NUMBERS.get(tensor.datatype)
     if tensor.data is not None:
-        values = _from_json(tensor.data, datatype)
+        values = _from_json(tensor.data, tensor.datatype)
+    elif numbers is None:
+        values = _split(binary, count)
     else:
-        values = _split(binary, count) if datatype == "BYTES" else np.frombuffer(binary, np.uint8)
-    if len(values) != math.prod(tensor.shape):
+        values = np.frombuffer(binary, numbers) if len(binary) == count * numbers.itemsize else None
+    if values is None or len(values) != count:
         raise BadRequestError(f"the data of {tensor.name!r} does not fill the shape {tensor.shape}")
-    return list(values if datatype == "BYTES" else values.reshape(tensor.shape))
+    return values if numbers is None else values.reshape(tensor.shape)  # type: ignore[no-any-return]
 
 
 def write_tensor(name: str, values: NDArray[Any], binary: bool) -> tuple[bytes, bytes]:
@@ -100,15 +102,18 @@ def write_tensor(name: str, values: NDArray[Any], binary: bool) -> tuple[bytes, 
         parts = np.array_split(values.ravel(), values.size // _VALUES_AT_ONCE + 1)
         data = b",".join(to_json(part.tolist())[1:-1] for part in parts)
         return b'%b,"data":[%b]}' % (to_json(head)[:-1], data), b""
-    if values.dtype == object:
-        texts = (text.encode() for text in values.ravel())
-        content = b"".join(_LENGTH.pack(len(text)) + text for text in texts)
-    else:
-        content = values.astype(values.dtype.newbyteorder("<")).tobytes()
+    content = as_binary(values)
     return to_json({**head, "parameters": {"binary_data_size": len(content)}}), content
 
 
-def _from_json(data: list[Any], datatype: str) -> Sequence[str] | NDArray[np.uint8]:
+def as_binary(values: NDArray[Any]) -> bytes:
+    if values.dtype != object:
+        return values.astype(values.dtype.newbyteorder("<")).tobytes()
+    elements = (item.encode() if isinstance(item, str) else item for item in values.ravel())
+    return b"".join(_LENGTH.pack(len(element)) + element for element in elements)
+
+
+def _from_json(data: list[Any], datatype: str) -> Sequence[str] | NDArray[Any]:
     """The protocol allows flat and nested lists."""
     while data and all(type(item) is list for item in data):
         data = [item for row in data for item in row]
@@ -116,7 +121,13 @@ def _from_json(data: list[Any], datatype: str) -> Sequence[str] | NDArray[np.uin
         return data
     if datatype == "UINT8" and all(type(item) is int and 0 <= item <= 255 for item in data):
         return np.array(data, np.uint8)
-    raise BadRequestError("in JSON, BYTES are base64 strings, and UINT8 are integers up to 255")
+    if datatype.startswith("FP") and all(
+        type(item) in (int, float) and abs(item) < _LARGEST_FLOAT for item in data
+    ):
+        return np.array(data, np.float32)
+    raise BadRequestError(
+        "in JSON, BYTES are base64 strings, UINT8 are integers up to 255, and FP32 finite numbers"
+    )
 
 
 def _split(binary: bytes, count: int) -> list[bytes]:

@@ -1,7 +1,8 @@
-"""A model's input and output tensors, and the outputs' values for a request's answers."""
+"""A model's own input and output tensors, and the outputs' values for a request's answers."""
 
 from collections.abc import Sequence
-from typing import Any
+from copy import copy
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,23 +10,123 @@ from numpy.typing import NDArray
 from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.prediction import Prediction
+from dfbnet.server.core.engine import Answers
 from dfbnet.server.core.errors import BadRequestError
-from dfbnet.server.kserve.messages import Output
+from dfbnet.server.core.inputs import Image
+from dfbnet.server.kserve.messages import Input, Output, read_values
 
 
-def signature(manifest: Manifest) -> dict[str, list[tuple[str, str, list[int]]]]:
-    return {
-        "inputs": [
-            ("image", "BYTES", [-1]),
-            ("pixels", "UINT8", [-1, *manifest.preprocessing.shape]),
-        ],
-        "outputs": [
-            ("scores", "FP32", [-1, len(manifest.labels)]),
-            ("label", "BYTES", [-1]),
-            ("exit", "INT32", [-1]),
-            ("fused", "BOOL", [-1]),
-        ],
-    }
+class TensorInfo(NamedTuple):
+    name: str
+    datatype: str
+    # -1 is any size.
+    shape: tuple[int, ...]
+
+    def check(self, tensor: Input) -> None:
+        fits = len(tensor.shape) == len(self.shape) and all(
+            ours in (-1, theirs) for ours, theirs in zip(self.shape, tensor.shape, strict=True)
+        )
+        if tensor.datatype != self.datatype or not fits:
+            raise BadRequestError(
+                f"the input {self.name!r} is {self.datatype} of shape {[*self.shape]}, "
+                f"not {tensor.datatype} of shape {tensor.shape}"
+            )
+
+
+class Signature:
+    # Which is Triton's way to say that a tensor's `dims` include the batch.
+    max_batch_size = 0
+
+    def __init__(self, manifest: Manifest) -> None:
+        self.manifest = manifest
+        self.name = manifest.name
+        self._files = TensorInfo("image", "BYTES", (-1,))
+        self._pixels = TensorInfo("pixels", "UINT8", (-1, *manifest.preprocessing.shape))
+        self.inputs = [self._files, self._pixels]
+        self.outputs = [
+            TensorInfo("scores", "FP32", (-1, len(manifest.labels))),
+            TensorInfo("label", "BYTES", (-1,)),
+            TensorInfo("exit", "INT32", (-1,)),
+            TensorInfo("fused", "BOOL", (-1,)),
+        ]
+        self._output_names = {item.name for item in self.outputs}
+
+    def after(self, answers: Answers) -> Self:
+        """For the model that answered, which a reload may have changed since the request began."""
+        renewed = copy(self)
+        renewed.manifest = answers.manifest
+        return renewed
+
+    def metadata(self) -> dict[str, Any]:
+        tensors = {
+            side: [item._asdict() | {"shape": [*item.shape]} for item in items]
+            for side, items in (("inputs", self.inputs), ("outputs", self.outputs))
+        }
+        return {"name": self.name, "versions": ["1"], "platform": "dfbnet", **tensors}
+
+    def config(self) -> dict[str, Any]:
+        def described(tensor: TensorInfo) -> dict[str, Any]:
+            kind = f"TYPE_{tensor.datatype.replace('BYTES', 'STRING')}"
+            dims = tensor.shape[1:] if self.max_batch_size else tensor.shape
+            return {"name": tensor.name, "data_type": kind, "dims": [*dims]}
+
+        return {
+            "name": self.name,
+            "platform": "dfbnet",
+            "backend": "dfbnet",
+            "max_batch_size": self.max_batch_size,
+            "input": [described(item) | {"optional": len(self.inputs) > 1} for item in self.inputs],
+            "output": [described(item) for item in self.outputs],
+        }
+
+    def requested(self, outputs: Sequence[Output]) -> Sequence[Output]:
+        """To name none is to ask for all."""
+        for output in outputs:
+            if output.name not in self._output_names:
+                raise _unknown("output", output.name, self.outputs)
+        return outputs or [Output(name=item.name) for item in self.outputs]
+
+    def count_images(self, tensor: Input) -> int:
+        """It also checks the tensor's name, type and shape."""
+        if tensor.name == self._files.name:
+            is_a_column = tensor.shape[1:] == [1]
+            (self._files._replace(shape=(-1, 1)) if is_a_column else self._files).check(tensor)
+        elif tensor.name == self._pixels.name:
+            self._pixels.check(tensor)
+        else:
+            raise _unknown("input", tensor.name, self.inputs)
+        return tensor.shape[0]
+
+    def is_slow_to_read(self, tensor: Input) -> bool:
+        return bool(tensor.data)
+
+    def read_images(self, tensor: Input, binary: bytes) -> list[Image]:
+        return list(read_values(tensor, binary))
+
+    def output_values(self, output: Output, answers: Sequence[Prediction]) -> NDArray[Any]:
+        count = output.parameters.classification
+        if output.name == "scores":
+            return self._ranked(self._probabilities(answers), count)
+        if count:
+            raise BadRequestError(f"the output {output.name!r} takes no class count")
+        dtype = {"label": object, "exit": np.int32, "fused": np.bool_}[output.name]
+        return np.array([getattr(answer, output.name) for answer in answers], dtype)
+
+    def _probabilities(self, answers: Sequence[Prediction]) -> NDArray[np.float32]:
+        rows = np.array([answer.probabilities for answer in answers], np.float32)
+        return rows.reshape(-1, len(self.manifest.labels))
+
+    def _ranked(self, scores: NDArray[np.float32], count: int | None) -> NDArray[Any]:
+        """With a count, the best classes as Triton's classification extension words them."""
+        if not count:
+            return scores
+        labels, best = self.manifest.labels, (-scores).argsort(kind="stable")[:, :count]
+        texts = [
+            f"{row[index]:f}:{index}:{labels[index]}"
+            for row, indices in zip(scores, best.tolist(), strict=True)
+            for index in indices
+        ]
+        return np.array(texts, object).reshape(best.shape)
 
 
 def all_or_first_error(results: Sequence[Prediction | DfbnetError]) -> list[Prediction]:
@@ -38,16 +139,6 @@ def all_or_first_error(results: Sequence[Prediction | DfbnetError]) -> list[Pred
     return predictions
 
 
-def output_values(output: Output, answers: list[Prediction], manifest: Manifest) -> NDArray[Any]:
-    count = output.parameters.classification
-    if output.name != "scores":
-        if count:
-            raise BadRequestError("only the output 'scores' takes a class count")
-        dtype = {"label": object, "exit": np.int32, "fused": np.bool_}[output.name]
-        return np.array([getattr(answer, output.name) for answer in answers], dtype)
-    classes = len(manifest.labels)
-    if not count:
-        return np.array([item.probabilities for item in answers], np.float32).reshape(-1, classes)
-    ranked = (entry for answer in answers for entry in answer.to_dict(count)["top"])
-    texts = ["{probability:f}:{class_id}:{label}".format(**entry) for entry in ranked]
-    return np.array(texts, object).reshape(-1, min(count, classes))
+def _unknown(side: str, name: str, known: Sequence[TensorInfo]) -> BadRequestError:
+    names = ", ".join(item.name for item in known)
+    return BadRequestError(f"there is no {side} {name[:80]!r}; this model has {names}")

@@ -1,10 +1,11 @@
-"""Prometheus metrics, read from the engine when they are scraped."""
+"""Prometheus metrics, read from the host when they are scraped."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
-from prometheus_client import PROCESS_COLLECTOR
+import numpy as np
+from prometheus_client import PROCESS_COLLECTOR, generate_latest
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
@@ -17,7 +18,7 @@ from dfbnet.server.audit.auditor import AuditInfo
 from dfbnet.server.audit.steering import SteeringInfo
 from dfbnet.server.core.counters import SECONDS
 from dfbnet.server.core.deployment import Deployment
-from dfbnet.server.core.engine import Engine
+from dfbnet.server.core.host import ModelHost
 
 _BATCH_BOUNDS = [2**power for power in range(11)]
 _AUDIT_COUNTERS = {
@@ -49,18 +50,26 @@ _STEERING_GAUGES = {
 }
 
 
-class EngineMetrics(Collector):
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+def render_metrics(host: ModelHost) -> bytes:
+    return generate_latest(_HostMetrics(host))
+
+
+class _HostMetrics(Collector):
+    def __init__(self, host: ModelHost) -> None:
+        self._host = host
 
     def collect(self) -> Iterator[Metric]:
-        counters, queue = self._engine.counters, self._engine.admission
+        host = self._host
+        counters, queue = host.answers, host.ledger
+        reloads = {(result,): count for result, count in host.reloads.items()}
         saved = {
             key: 1 - counters.work[key] / main for key, main in counters.main_work.items() if main
         }
-        yield _counter("requests", "Requests answered.", ["route", "status"], counters.requests)
-        yield _counter("answers", "Images answered.", ["model", "exit"], counters.answers)
-        yield _counter("reloads", "Reloads of the bundles.", ["result"], counters.reloads)
+        yield _counter(
+            "requests", "Requests answered.", ["route", "status"], host.requests.statuses
+        )
+        yield _counter("answers", "Images answered.", ["model", "exit"], counters.by_exit)
+        yield _counter("reloads", "Reloads of the bundles.", ["result"], reloads)
         yield _counter("multiply_adds", "The work of answers and audits.", ["model"], counters.work)
         yield _counter(
             "main_stream_multiply_adds",
@@ -73,8 +82,8 @@ class EngineMetrics(Collector):
         yield _gauge("queue_bytes", "The size of their requests.", [], {(): queue.bytes})
         yield self._stage_seconds()
         yield self._batch_sizes()
-        deployments = self._engine.registry.deployments
-        yield from _versions(deployments, counters.answers_by_version)
+        deployments = self._host.registry.deployments
+        yield from _versions(deployments, counters.by_version)
         audits = {name: item.auditor.info() for name, item in deployments.items() if item.auditor}
         yield from _estimates("audit", audits, _AUDIT_COUNTERS, _AUDIT_GAUGES)
         steered = {name: one.steering.info() for name, one in deployments.items() if one.steering}
@@ -88,7 +97,7 @@ class EngineMetrics(Collector):
             labels=["model", "stage"],
         )
         bounds = [*(str(float(bound)) for bound in SECONDS), "+Inf"]
-        for labels, durations in self._engine.counters.stages.items():
+        for labels, durations in self._host.requests.stages.items():
             buckets = zip(bounds, accumulate(durations.counts), strict=True)
             family.add_metric(labels, list(buckets), durations.total)
         return family
@@ -97,9 +106,9 @@ class EngineMetrics(Collector):
         family = HistogramMetricFamily(
             "dfbnet_batch_size", "Images in one launch.", labels=["model", "segment"]
         )
-        for model, deployment in self._engine.registry.deployments.items():
-            for segment, live in enumerate(deployment.model.chain.workspace.launches_by_size, 1):
-                counts = list(live)
+        for model, deployment in self._host.registry.deployments.items():
+            launches = np.sum([item.launches_by_size for item in deployment.workspaces], axis=0)
+            for segment, counts in enumerate(launches.tolist(), 1):
                 bounds = [bound for bound in _BATCH_BOUNDS if bound < len(counts)]
                 buckets = [(str(bound), sum(counts[: bound + 1])) for bound in bounds]
                 images = sum(size * count for size, count in enumerate(counts))

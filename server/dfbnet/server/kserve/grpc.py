@@ -1,0 +1,192 @@
+"""The protocol over gRPC. It needs the `grpc` extra, whose messages are Triton's own."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+from time import perf_counter
+from typing import Any, TypeAlias
+
+import grpc
+from google.protobuf.json_format import ParseDict
+from tritonclient.grpc import service_pb2
+
+from dfbnet.engines.errors import DfbnetError, shortage
+from dfbnet.server.core.access import check_key
+from dfbnet.server.core.engine import Engine
+from dfbnet.server.core.errors import ClientGoneError, DeadlineError, UnknownModelError
+from dfbnet.server.core.host import ModelHost
+from dfbnet.server.core.inputs import check_image_count
+from dfbnet.server.http.errors import UploadTimeoutError, status_of
+from dfbnet.server.kserve.grpc_messages import binary_input, parse, read_request, write_reply
+from dfbnet.server.kserve.messages import InputParameters
+from dfbnet.server.kserve.repository import Repository, server_metadata
+from dfbnet.server.settings import MIB
+
+log = logging.getLogger(__name__)
+
+Method: TypeAlias = Callable[[Any], Awaitable[bytes]]
+Question: TypeAlias = Callable[[Any], Awaitable[dict[str, Any]]]
+
+_SERVICE = "inference.GRPCInferenceService"
+_OPEN = {"ServerLive", "ServerReady"}
+# By the status that HTTP would give, under which the metrics count it too.
+_CODES = {
+    400: grpc.StatusCode.INVALID_ARGUMENT,
+    401: grpc.StatusCode.UNAUTHENTICATED,
+    404: grpc.StatusCode.NOT_FOUND,
+    408: grpc.StatusCode.DEADLINE_EXCEEDED,
+    413: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    499: grpc.StatusCode.CANCELLED,
+    503: grpc.StatusCode.UNAVAILABLE,
+}
+
+
+@asynccontextmanager
+async def serving_grpc(engine: Engine, repository: Repository, place: str) -> AsyncIterator[None]:
+    limits = engine.settings
+    largest = min(int(limits.max_body_mib * MIB), 2**31 - 1)
+    server = grpc.aio.server(
+        handlers=[_Service(engine, repository).handler()],
+        options=[("grpc.max_receive_message_length", largest)],
+    )
+    server.add_insecure_port(place)
+    await server.start()
+    try:
+        yield
+    finally:
+        await server.stop(limits.upload_timeout + limits.deadline)
+
+
+class _Service:
+    def __init__(self, engine: Engine, repository: Repository) -> None:
+        self._engine = engine
+        self._repository = repository
+        key = engine.settings.api_key
+        self._key = key.get_secret_value().encode() if key else None
+
+    def handler(self) -> Any:
+        questions: dict[str, Question] = {
+            "ServerLive": self._live,
+            "ServerReady": self._ready,
+            "ModelReady": self._model_ready,
+            "ServerMetadata": self._server_metadata,
+            "ModelMetadata": self._model_metadata,
+            "ModelConfig": self._model_config,
+            "ModelStatistics": self._statistics,
+            "RepositoryIndex": self._index,
+        }
+        methods: dict[str, Method] = {"ModelInfer": self._infer}
+        methods |= {name: partial(self._answer, name, ask) for name, ask in questions.items()}
+        # On the wire a single message is a stream of one. Declared so, a call starts before its
+        # message is read, and one without the key or without room costs no memory.
+        handlers = {
+            name: grpc.stream_unary_rpc_method_handler(partial(self._call, name, method))
+            for name, method in methods.items()
+        }
+        return grpc.method_handlers_generic_handler(_SERVICE, handlers)
+
+    async def _call(self, name: str, method: Method, _: object, context: Any) -> bytes:
+        started, status = perf_counter(), 499
+        try:
+            if self._key and name not in _OPEN:
+                texts = (item for item in context.invocation_metadata() if isinstance(item[1], str))
+                check_key(self._key, {key.encode(): value.encode() for key, value in texts})
+            reply, status = await method(context), 200
+        except Exception as error:
+            if not isinstance(problem := shortage(error) or error, DfbnetError):
+                log.exception("Request failed")
+                problem = DfbnetError("an internal error; the log has it")
+            status, message = status_of(problem), str(problem)
+            code = _CODES.get(408 if type(problem) is DeadlineError else status)
+        else:
+            return reply
+        finally:
+            self._record(name, status, perf_counter() - started)
+        await context.abort(code or grpc.StatusCode.INTERNAL, message)
+        return b""
+
+    def _record(self, name: str, status: int, seconds: float) -> None:
+        self._engine.counters.statuses["grpc", str(status)] += 1
+        if self._engine.settings.log_json:
+            fields = {"method": "gRPC", "path": name, "status": status}
+            log.info("Request", extra={**fields, "ms": round(seconds * 1000, 3)})
+
+    async def _read(self, context: Any) -> bytes:
+        patience = self._engine.settings.upload_timeout
+        try:
+            async with asyncio.timeout(patience):
+                content = await context.read()
+        except TimeoutError:
+            raise UploadTimeoutError(f"the message did not arrive within {patience:g} s") from None
+        if content is grpc.aio.EOF:
+            raise ClientGoneError("the message was cut short")
+        return bytes(content)
+
+    async def _infer(self, context: Any) -> bytes:
+        engine = self._engine
+        with engine.admission.admit(0) as reservation:
+            content = await self._read(context)
+            reservation.grow(bytes_=len(content))
+            request = parse(service_pb2.ModelInferRequest, content)
+            del content
+            signature = self._repository.find(request.model_name, request.model_version)
+            message = read_request(request)
+            (tensor,), outputs = message.inputs, signature.requested(message.outputs)
+            check_image_count(signature.count_images(tensor), engine.settings)
+
+            def read_images() -> list[Any]:
+                binary = binary_input(request)
+                tensor.parameters = InputParameters(binary_data_size=len(binary))
+                return signature.read_images(tensor, binary)
+
+            is_slow = signature.is_slow_to_read(tensor) or not request.raw_input_contents
+            images = await asyncio.to_thread(read_images) if is_slow else read_images()
+            thresholds = message.parameters.thresholds
+            answers = await engine.classify(
+                images, reservation, model=signature.manifest.name, thresholds=thresholds
+            )
+            context.set_trailing_metadata([("x-model-version", answers.version)])
+            write = partial(write_reply, signature.after(answers), message, outputs, answers)
+            return await asyncio.to_thread(write) if len(images) > 1 else write()
+
+    async def _answer(self, name: str, question: Question, context: Any) -> bytes:
+        request = parse(getattr(service_pb2, f"{name}Request"), await self._read(context))
+        reply = ParseDict(await question(request), getattr(service_pb2, f"{name}Response")())
+        return bytes(reply.SerializeToString())
+
+    async def _is_healthy(self) -> bool:
+        try:
+            await self._engine.ask_host(ModelHost.check_health)
+        except DfbnetError:
+            return False
+        return True
+
+    async def _live(self, _: Any) -> dict[str, Any]:
+        return {"live": await self._is_healthy()}
+
+    async def _ready(self, _: Any) -> dict[str, Any]:
+        return {"ready": await self._is_healthy()}
+
+    async def _model_ready(self, request: Any) -> dict[str, Any]:
+        try:
+            self._repository.find(request.name, request.version)
+        except UnknownModelError:
+            return {"ready": False}
+        return await self._ready(request)
+
+    async def _server_metadata(self, _: Any) -> dict[str, Any]:
+        return server_metadata()
+
+    async def _model_metadata(self, request: Any) -> dict[str, Any]:
+        return self._repository.find(request.name, request.version).metadata()
+
+    async def _model_config(self, request: Any) -> dict[str, Any]:
+        return {"config": self._repository.find(request.name, request.version).config()}
+
+    async def _statistics(self, request: Any) -> dict[str, Any]:
+        return await self._repository.statistics(request.name, request.version)
+
+    async def _index(self, _: Any) -> dict[str, Any]:
+        return {"models": self._repository.index()}

@@ -1,0 +1,84 @@
+"""Between the protocol's protobuf messages and those that the HTTP side reads and writes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from pydantic import ValidationError
+from tritonclient.grpc import service_pb2
+
+from dfbnet.engines.validation import first_problem
+from dfbnet.server.core.engine import Answers
+from dfbnet.server.core.errors import BadRequestError
+from dfbnet.server.kserve.messages import DATATYPES, InferRequest, Output, as_binary
+from dfbnet.server.kserve.signature import Signature, all_or_first_error
+
+# More than a request may have, so that the check of their number still fails.
+_MOST_TENSORS = 8
+
+
+def parse(kind: Any, content: bytes) -> Any:
+    try:
+        return kind.FromString(content)
+    except DecodeError as error:
+        raise BadRequestError(f"the message is not a {kind.__name__}") from error
+
+
+def read_request(request: Any) -> InferRequest:
+    """Without its tensor's values."""
+    fields = {
+        "id": request.id,
+        "parameters": _plain(request.parameters, "thresholds"),
+        "inputs": [
+            {"name": item.name, "datatype": item.datatype, "shape": item.shape[:_MOST_TENSORS]}
+            for item in request.inputs[:_MOST_TENSORS]
+        ],
+        "outputs": [
+            {"name": item.name, "parameters": _plain(item.parameters, "classification")}
+            for item in request.outputs[:_MOST_TENSORS]
+        ],
+    }
+    try:
+        return InferRequest.model_validate(fields)
+    except ValidationError as error:
+        raise BadRequestError(first_problem(error)) from error
+
+
+def binary_input(request: Any) -> bytes:
+    """Triton's clients send the values raw. The protocol also has a list for each type."""
+    if request.raw_input_contents:
+        return bytes(request.raw_input_contents[0])
+    (tensor,) = request.inputs
+    contents = tensor.contents
+    if tensor.datatype == "BYTES":
+        if len(contents.bytes_contents) != tensor.shape[0]:
+            raise BadRequestError(f"the data of {tensor.name!r} does not fill its shape")
+        return as_binary(np.array(list(contents.bytes_contents), object))
+    if tensor.datatype == "FP32":
+        return as_binary(np.fromiter(contents.fp32_contents, np.float32))
+    levels = np.fromiter(contents.uint_contents, np.uint32)
+    if levels.max(initial=0) > 255:
+        raise BadRequestError("UINT8 are integers up to 255")
+    return levels.astype(np.uint8).tobytes()
+
+
+def write_reply(
+    signature: Signature, message: InferRequest, outputs: Sequence[Output], answers: Answers
+) -> bytes:
+    predictions = all_or_first_error(answers.results)
+    reply = service_pb2.ModelInferResponse(
+        model_name=signature.name, model_version="1", id=message.id
+    )
+    for output in outputs:
+        values = signature.output_values(output, predictions)
+        datatype = DATATYPES[values.dtype.name]
+        reply.outputs.add(name=output.name, datatype=datatype, shape=values.shape)
+        reply.raw_output_contents.append(as_binary(values))
+    return bytes(reply.SerializeToString())
+
+
+def _plain(parameters: Mapping[str, Any], name: str) -> dict[str, Any]:
+    if name in parameters and (kind := parameters[name].WhichOneof("parameter_choice")):
+        return {name: getattr(parameters[name], kind)}
+    return {}

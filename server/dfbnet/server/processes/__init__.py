@@ -1,0 +1,1 @@
+"""`--workers`: front ends that read requests, around the one process that owns the models."""

@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from dfbnet.engines.images.pixels import to_pixels
+from dfbnet.engines.images.resizing import resize_quickly
+from dfbnet.engines.model import Model
+from helpers import PREPROCESSING, encode, in_process
+
+
+def noise(height, width):
+    return np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)
+
+
+@pytest.mark.parametrize("interpolation", ["nearest", "bilinear", "bicubic", "lanczos"])
+@pytest.mark.parametrize("shape", [(375, 500), (90, 61), (224, 300), (1, 400), (2500, 2400)])
+@pytest.mark.parametrize("more", [{"resize": 256}, {"squash": True}, {"channels": "grey"}])
+def test_the_quick_way_is_within_rounding_of_pillows(interpolation, shape, more):
+    changes = {"size": 224, "resize": 224, "interpolation": interpolation} | more
+    recipe, image = PREPROCESSING.model_copy(update=changes), Image.fromarray(noise(*shape))
+    quick = to_pixels(image, recipe, resize=resize_quickly).astype(int)
+    difference = abs(quick - to_pixels(image, recipe))
+    assert (difference.max() <= 2, difference.mean() < 0.05) == (True, True)
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_the_server_resizes_quickly_unless_told_otherwise(bundle, monkeypatch, exact):
+    used = []
+
+    def spy(*arguments):
+        used.append(True)
+        return resize_quickly(*arguments)
+
+    monkeypatch.setattr("dfbnet.server.core.inputs.resize_quickly", spy)
+    model = Model.load(bundle)
+    squashing = {"preprocessing": PREPROCESSING.model_copy(update={"squash": True})}
+    object.__setattr__(model.bundle, "manifest", model.bundle.manifest.model_copy(update=squashing))
+
+    async def scenario(client):
+        return await client.post("/classify", content=encode(noise(120, 160)))
+
+    assert in_process(model, scenario, exact_resize=exact).is_success
+    assert bool(used) != exact

@@ -1,0 +1,114 @@
+"""A client of the model that a bundle replaces changes only its address."""
+
+import numpy as np
+import pytest
+from tritonclient import grpc, http
+from tritonclient.utils import InferenceServerException
+
+from dfbnet.engines import DfbnetError
+from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.prediction import prediction_from
+from dfbnet.server.kserve.messages import Input, Output
+from dfbnet.server.kserve.original import OriginalSignature
+from dfbnet.server.kserve.triton_config import read_triton_config
+from dfbnet.server.listening import free_port
+from helpers import PREPROCESSING, serving
+
+CONFIG = """
+# As it was.
+platform: "onnxruntime_onnx"
+max_batch_size: 8
+input [{ name: "input__0" data_type: TYPE_FP32 format: FORMAT_NCHW dims: [3, 12, 12] }]
+output [{ name: "output__0" data_type: TYPE_FP32 dims: [6] label_filename: "labels.txt" }]
+dynamic_batching { }
+"""
+
+
+def normalised(pixels):
+    values = (np.array(pixels) / 255 - PREPROCESSING.mean) / PREPROCESSING.std
+    return values.transpose(0, 3, 1, 2).astype(np.float32)
+
+
+@pytest.fixture(scope="module")
+def ports(bundle, tmp_path_factory):
+    config = tmp_path_factory.mktemp("models") / "shoes" / "config.pbtxt"
+    config.parent.mkdir()
+    config.write_text(CONFIG)
+    port = free_port("127.0.0.1", 0)
+    flags = ("--triton-config", config, "--grpc-port", port, "--thresholds", "0,0,0")
+    with serving(bundle, *flags) as client:
+        yield {http: client.server.port, grpc: port}
+
+
+@pytest.fixture(params=[http, grpc], ids=["http", "grpc"])
+def infer(request, ports):
+    triton = request.param
+
+    def ask(values, *outputs):
+        given = triton.InferInput("input__0", values.shape, "FP32").set_data_from_numpy(values)
+        asked = [triton.InferRequestedOutput(name) for name in outputs]
+        return client.infer("shoes", [given], outputs=asked or None)
+
+    with triton.InferenceServerClient(f"127.0.0.1:{ports[triton]}") as client:
+        yield ask
+
+
+def test_normalised_tensors_give_logits_whose_softmax_is_the_answer(infer, pixels, scores):
+    logits = infer(normalised(pixels[:3])).as_numpy("output__0")
+    np.testing.assert_allclose(np.exp(logits), scores[0, :3], atol=1e-4)
+    assert infer(normalised(pixels[:1]), "output__0", "exit").as_numpy("exit").tolist() == [1]
+
+
+@pytest.mark.parametrize("value", [255, -3, np.nan, np.inf])
+def test_a_tensor_that_the_recipe_cannot_have_made_is_refused_by_name(infer, pixels, value):
+    values = normalised(pixels[:2])
+    values[1, 2, 3, 4] = value
+    with pytest.raises(InferenceServerException, match=r"image 1 of 'input__0'.*recipe"):
+        infer(values)
+
+
+def test_the_metadata_is_the_originals(ports):
+    with http.InferenceServerClient(f"127.0.0.1:{ports[http]}") as client:
+        config, metadata = client.get_model_config("shoes"), client.get_model_metadata("shoes")
+        names = [item["name"] for item in client.get_model_repository_index()]
+        assert [item["name"] for item in client.get_inference_statistics()["model_stats"]] == names
+    assert names == ["shoes", "tiny-fp32"]
+    (given,) = config["input"]
+    assert (config["max_batch_size"], given["dims"]) == (8, [3, 12, 12])
+    assert given["format"] == "FORMAT_NCHW"
+    assert metadata["outputs"] == [{"name": "output__0", "datatype": "FP32", "shape": [-1, 6]}]
+
+
+def signature_for(text, manifest, folder, gives_logits=True):
+    (folder / "config.pbtxt").write_bytes(text.encode())
+    return OriginalSignature(manifest, read_triton_config(folder / "config.pbtxt"), gives_logits)
+
+
+def test_unbatched_channels_last_half_bgr_and_probabilities(bundle, pixels, scores, tmp_path):
+    text = CONFIG.replace("size: 8", "size: 0").replace("[3, 12, 12]", "[-1, 12, 3]")
+    text = "\ufeff" + text.replace("FP32", "FP16").replace("[6]", "[1, 6, 1, 1]")
+    bgr = {"preprocessing": PREPROCESSING.model_copy(update={"channels": "bgr"})}
+    manifest = Bundle.open(bundle).manifest.model_copy(update=bgr)
+    signature = signature_for(text.replace("\n", "\r\n"), manifest, tmp_path, gives_logits=False)
+    content = normalised(pixels[:1])[0, ::-1].transpose(1, 2, 0).astype(np.float16).tobytes()
+    size = {"binary_data_size": len(content)}
+    given = Input(name="input__0", datatype="FP16", shape=[12, 12, 3], parameters=size)
+    assert signature.count_images(given) == 1
+    np.testing.assert_array_equal(signature.read_images(given, content), pixels[:1])
+    answer = prediction_from(manifest, scores[0, 0], 1, False, (0, 0, 0))
+    got = signature.output_values(Output(name="output__0"), [answer])
+    np.testing.assert_array_equal(got, scores[0, 0].astype(np.float16).reshape(1, 6, 1, 1))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("12, 12", "224, 224", r"has the input FP32 \[-1, 3, 224, 224\].*\[3, 12, 12\]"),
+        ("[6]", "[1000]", "gives 6 scores"),
+        ("output [", "# output [", "one input and one output.*has 1 and 0"),
+        ("size: 8", "size: eight", "is not a config.pbtxt"),
+    ],
+)
+def test_a_config_that_does_not_fit_says_how(bundle, tmp_path, old, new, message):
+    with pytest.raises(DfbnetError, match=message):
+        signature_for(CONFIG.replace(old, new), Bundle.open(bundle).manifest, tmp_path)

@@ -1,0 +1,163 @@
+"""Several front ends around one owner, as real processes."""
+
+import os
+import re
+import signal
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import httpx
+import numpy as np
+import pytest
+
+from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.export.exporter import export_bundle
+from dfbnet.models.synthetic import untrained_checkpoint
+from helpers import TINY, encode, forcing, reference_answer, run, serving
+from raw_http import post
+
+# The kernel deals out connections, so a client must not keep one if it is to meet each worker.
+CLOSE = {"Connection": "close"}
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def metric(client, name):
+    text = client.get("/metrics", headers=CLOSE).text
+    return sum(map(float, re.findall(rf"^dfbnet_{re.escape(name)}\S* (\S+)$", text, re.MULTILINE)))
+
+
+def classify(client, image, **options):
+    return client.post("/classify", content=encode(image), params=options, headers=CLOSE)
+
+
+def is_running(pid):
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return Path(f"/proc/{pid}/stat").read_text().split()[2] != "Z"
+    return False
+
+
+@pytest.fixture(scope="module")
+def client(bundle):
+    with serving(bundle, "--workers", 2, "--device", "cpu,cpu", "--max-queue-mib", 1) as client:
+        yield client
+
+
+def test_each_request_gets_its_own_answer_and_all_are_counted_once(client, pixels, scores):
+    def ask(number):
+        thresholds = forcing(number % 4)
+        answer = classify(client, pixels[number], thresholds=str([*thresholds]), top_k=6).json()
+        exit_number, fused, expected = reference_answer(scores[:, number], thresholds)
+        assert (answer["exit"], answer["fused"]) == (exit_number, fused)
+        assert answer["thresholds"] == [*thresholds]
+        by_class = sorted(answer["top"], key=lambda entry: entry["class_id"])
+        np.testing.assert_allclose([e["probability"] for e in by_class], expected, atol=1e-4)
+
+    names = ("answers_total", 'requests_total{route="/classify"', "batch_size_count")
+    before = [metric(client, name) for name in names]
+    with ThreadPoolExecutor(12) as pool:
+        list(pool.map(ask, range(len(pixels))))
+    eventually(lambda: metric(client, names[1]) - before[1] == len(pixels))
+    assert metric(client, names[0]) - before[0] == len(pixels)
+    assert client.get("/model").json()["device"] == "cpu, cpu"
+
+
+def test_errors_come_through_as_in_one_process(client, pixels):
+    files = [("files", encode(pixels[0])), ("files", b"junk")]
+    good, bad = client.post("/classify/batch", files=files).json()["results"]
+    assert ("label" in good, bad["error"]["code"]) == (True, "bad_image")
+    assert client.post("/classify", content=b"junk").status_code == 400
+    assert classify(client, pixels[0], thresholds="1").status_code == 400
+    assert client.get("/model", params={"model": "other"}).status_code == 404
+
+
+def test_the_queue_is_the_whole_servers_and_a_killed_worker_gives_its_room_back(client, pixels):
+    server, head = client.server, post("/classify", bytes(2**20 + 1))
+    with socket.create_connection(("127.0.0.1", server.port)) as stalled:
+        stalled.sendall(head[:-1])
+        eventually(lambda: metric(client, "queue_bytes") == 2**20)
+        assert {classify(client, pixels[0]).status_code for _ in range(12)} == {503}
+        killed = server.workers()
+        for pid in killed:
+            os.kill(pid, signal.SIGKILL)
+        eventually(lambda: server.log.read_text().count("is being replaced") == 2)
+        assert {classify(client, pixels[0]).status_code for _ in range(12)} == {200}
+    assert len(set(server.workers()) - set(killed)) == 2
+    descriptors = Path(f"/proc/{server.pid}/fd").iterdir()
+    memory = {path.stat().st_ino for path in descriptors if "memfd" in str(path.resolve())}
+    # The ledger, and each worker's slots.
+    assert len(memory) == 3
+
+
+def test_a_second_server_cannot_join_the_port(client, bundle):
+    flags = ("--workers", 2, "--port", client.server.port)
+    assert "already in use" in run("dfbnet", "serve", bundle, *flags, status=1).stderr
+
+
+def test_a_reload_to_larger_images_loses_no_request(own_bundle, pixels, tmp_path):
+    larger = Preprocessing(size=48, mean=(0.5,) * 3, std=(0.5,) * 3)
+    untrained_checkpoint(TINY, larger, classes=4).save(tmp_path / "larger.safetensors")
+    flags = ("--workers", 2, "--audit-rate", 1, "--sample-folder", tmp_path, "--sample-rate", 1)
+    with serving(own_bundle, *flags) as client, ThreadPoolExecutor(4) as pool:
+        for image in pixels[:10]:
+            classify(client, image)
+        assert client.server.finished_audit()["sampled"] == 10
+        assert list(tmp_path.glob("for-*/*.png"))
+        export_bundle(tmp_path / "larger.safetensors", own_bundle, "fp32", name="tiny-fp32")
+
+        def until_it_has_switched(image):
+            deadline = time.monotonic() + 60
+            while len(classify(client, image, top_k=9).json()["top"]) != 4:
+                assert time.monotonic() < deadline
+
+        asking = pool.map(until_it_has_switched, pixels[:4])
+        os.kill(client.server.pid, signal.SIGHUP)
+        list(asking)
+        eventually(lambda: "Reloaded" in client.server.log.read_text())
+        assert {len(classify(client, image).json()["top"]) for image in pixels[:12]} == {4}
+
+
+def test_with_the_owner_go_the_workers_and_all_shared_memory(bundle, pixels):
+    before = set(Path("/dev/shm").iterdir())
+    with serving(bundle, "--workers", 2) as client:
+        assert classify(client, pixels[0]).status_code == 200
+        workers = client.server.workers()
+        os.kill(client.server.pid, signal.SIGKILL)
+        eventually(lambda: not is_running(client.server.pid))
+        with suppress(httpx.TransportError):
+            assert client.get("/health/live").status_code == 503
+        eventually(lambda: not any(map(is_running, workers)))
+    assert set(Path("/dev/shm").iterdir()) == before
+
+
+def test_work_that_expires_in_a_stopped_owner_is_dropped_and_its_slots_come_back(bundle, pixels):
+    flags = ("--workers", 2, "--deadline", 1, "--max-queue", 2, "--max-images", 1)
+    with serving(bundle, *flags) as client:
+        with ExitStack() as stack:
+            os.kill(client.server.pid, signal.SIGSTOP)
+            stack.callback(os.kill, client.server.pid, signal.SIGCONT)
+            codes = [
+                client.post("/classify", content=encode(image)).json()["error"]["code"]
+                for image in pixels[:3]
+            ]
+        assert codes == ["deadline_exceeded", "deadline_exceeded", "overloaded"]
+        eventually(lambda: client.post("/classify", content=encode(pixels[0])).is_success)
+        assert metric(client, "answers_total") == 1
+
+
+def test_mixed_traffic_a_kill_reloads_and_a_shutdown_confuse_nothing(bundle):
+    flags = ("--requests", 1000, "--seconds", 1, "--reloads", 2, "--workers", 2)
+    lines = run("benchmarks/endurance.py", bundle, *flags).stdout.splitlines()
+    counts = dict(line.split()[:2] for line in lines if line.startswith("  "))
+    assert int(counts["right"]) + int(counts["abandoned"]) + int(counts["unanswered"]) == 1000
+    # One for each connection that the killed worker had.
+    assert 0 < int(counts["unanswered"]) <= 64
+    assert (int(counts["accepted"]) > 0, counts["lost"], counts["dropped"]) == (True, "0", "0")
