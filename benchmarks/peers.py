@@ -3,7 +3,6 @@
 import base64
 import json
 import os
-import random
 import shutil
 from collections import defaultdict
 from contextlib import ExitStack
@@ -18,9 +17,9 @@ import uvloop
 from matplotlib.figure import Figure
 
 from dfbnet.engines import DfbnetError
-from dfbnet.engines.images.folders import find_images
 from dfbnet.engines.terminal import run_program, track
 from dfbnet.export import default_bundle
+from photos import EnlargeOption, read_photos
 from raw_http import at_fixed_rate, post
 from rivals.contender import Contender, start
 
@@ -31,17 +30,22 @@ SERVERS = {
     "FastAPI": ("on_fastapi", (1,)),
     "LitServe": ("on_litserve", (1, 8, 32)),
     "Mosec": ("on_mosec", (1, 8, 32)),
+    "Mosec, the cascade": ("on_mosec cascade", (1, 8, 32)),
     "dfbnet --main-only": ("--main-only --device cpu", (1,)),
     "dfbnet": ("--device cpu", (1,)),
     "dfbnet, free back end": ("free_backend", (1,)),
+    "Granian, free back end": ("on_granian", (1,)),
 }
 # Of the best peer's throughput.
 _ARRIVAL_SHARE = 0.7
+# Of its own.
+_MOST_LOAD = 0.9
 
 Results = dict[str, dict[int, dict[str, float]]]
 
 
 def requests_for(name: str, images: list[bytes]) -> list[bytes]:
+    """The raw file, but for LitServe, which takes only JSON or a form."""
     if name == "LitServe":
         bodies = (json.dumps({"image": base64.b64encode(image).decode()}) for image in images)
         return [
@@ -99,7 +103,7 @@ def draw(results: Results, path: Path) -> None:
             rates, tails = (
                 [run[key] for run in by_load.values()] for key in ("per_second", "p99_ms")
             )
-            axes.plot(rates, tails, "o--" if name in PEERS else "o-", label=name)
+            axes.plot(rates, tails, "o-" if "dfbnet" in name else "o--", label=name)
     axes.set(xlabel="Images per second", ylabel="p99, ms", yscale="log", xlim=(0, None))
     axes.set_title("At 1, 8 and 64 connections. Lower and further right is better")
     axes.legend()
@@ -111,14 +115,14 @@ def peers(
     bundle: Annotated[Path | None, typer.Argument(help="By default, the bundled model.")] = None,
     seconds: Annotated[int, typer.Option(min=1, max=120, help="Of each run.")] = 3,
     rounds: Annotated[int, typer.Option(min=1, max=20)] = 3,
+    enlarge: EnlargeOption = False,
     plot: Annotated[Path | None, typer.Option(help="Write a PNG or SVG here.")] = None,
 ) -> None:
     """The load gets the last core, and each server in turn gets all the others."""
     *cores, last = sorted(os.sched_getaffinity(0))
     if not cores or not shutil.which("wrk"):
         raise DfbnetError("this needs two cores, and the program wrk")
-    bundle, paths = (bundle or default_bundle("cpu")).resolve(), find_images(data)
-    images = [path.read_bytes() for path in random.Random(0).sample(paths, min(len(paths), 5000))]
+    bundle, images = (bundle or default_bundle("cpu")).resolve(), read_photos(data, 5000, enlarge)
     with ExitStack() as running:
         field = {
             name: [
@@ -132,15 +136,17 @@ def peers(
         peak = {name: max(run["per_second"] for run in results[name].values()) for name in field}
         best = max(peak[name] for name in PEERS)
         rate = _ARRIVAL_SHARE * best
-        steady = open_loop(field, rate, seconds, rounds)
+        # Past what a server can hold, latency measures only the length of the run.
+        able = {name: field[name] for name in field if _MOST_LOAD * peak[name] >= rate}
+        steady = open_loop(able, rate, seconds, rounds)
 
     loads = "".join(f"{f'{count} connection(s)':>24}" for count in CONNECTIONS)
     print(f"{'':22}{loads}{f'at {rate:.0f}/s':>16}{'peak over':>12}")
     print(f"{'':22}{'      /s  p50 ms  p99 ms' * 3}  p50 ms  p99 ms{'best peer':>12}")
     for name, by_load in results.items():
         cells = [run[key] for run in by_load.values() for key in ("per_second", "p50_ms", "p99_ms")]
-        row = "".join(f"{cell:8.1f}" for cell in (*cells, *steady[name]))
-        print(f"{name:22}{row}{peak[name] / best:11.2f}x")
+        row = "".join(f"{cell:8.1f}" for cell in (*cells, *steady.get(name, ())))
+        print(f"{name:22}{row:88}{peak[name] / best:11.2f}x")
     if plot:
         draw(results, plot)
 

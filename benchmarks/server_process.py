@@ -19,6 +19,12 @@ from dfbnet.engines import DfbnetError
 _START_SECONDS = 600
 
 
+def children_of(pid: int) -> list[int]:
+    """For Linux."""
+    files = Path(f"/proc/{pid}/task").glob("*/children")
+    return [int(child) for file in files for child in file.read_text().split()]
+
+
 @dataclass(frozen=True)
 class Server:
     port: int
@@ -36,12 +42,10 @@ class Server:
             return json.load(response)
 
     def workers(self) -> list[int]:
-        """Their process ids. This and `megabytes` are for Linux."""
-        files = Path(f"/proc/{self.pid}/task").glob("*/children")
-        return [int(pid) for file in files for pid in file.read_text().split()]
+        return children_of(self.pid)
 
     def megabytes(self) -> float:
-        """Resident memory, of all its processes."""
+        """Resident memory, of all its processes. For Linux."""
         sizes = (Path(f"/proc/{pid}/statm").read_text() for pid in (self.pid, *self.workers()))
         return sum(int(text.split()[1]) for text in sizes) * os.sysconf("SC_PAGE_SIZE") / 1e6
 

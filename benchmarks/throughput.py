@@ -1,7 +1,6 @@
 """The server under load, against `--main-only` or another checkout, on any device. Needs wrk."""
 
 import os
-import random
 import shutil
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,10 +10,10 @@ import typer
 
 from dfbnet.engines import DfbnetError
 from dfbnet.engines.cli import options
-from dfbnet.engines.images.folders import find_images
 from dfbnet.engines.terminal import run_program
 from dfbnet.export import default_bundle
 from peers import CONNECTIONS, closed_loop, requests_for
+from photos import read_photos
 from rivals.contender import start
 
 _MOST_IMAGES = 5000
@@ -38,9 +37,7 @@ def throughput(
     if against and not (against / "server" / "dfbnet").is_dir():
         raise DfbnetError(f"{against} is not a checkout of dfbnet")
     folder = (bundle or default_bundle(options.parse_device(device))).resolve()
-    paths = find_images(data)
-    chosen = random.Random(0).sample(paths, min(len(paths), _MOST_IMAGES))
-    requests = requests_for("dfbnet", [path.read_bytes() for path in chosen])
+    requests = requests_for("dfbnet", read_photos(data, _MOST_IMAGES))
 
     flags = f"--backend {backend}" + (f" --device {device}" if device else "")
     baseline = against.name if against else "--main-only"

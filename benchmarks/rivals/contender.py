@@ -11,8 +11,9 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 from dfbnet.engines import DfbnetError
 
@@ -40,6 +41,9 @@ class Contender:
         # An early exit can overtake some of it. Stopped at work, dfbnet would think itself slow.
         time.sleep(_SETTLE_SECONDS)
         os.killpg(self.process_group, signal.SIGSTOP)
+
+    def sending(self, requests: Sequence[bytes]) -> Self:
+        return replace(self, requests=requests)
 
     def wrk(self, connections: int, seconds: int) -> dict[str, float]:
         with tempfile.NamedTemporaryFile() as file, self.awake():
@@ -73,11 +77,15 @@ def start(
     requests: Sequence[bytes],
     checkout: Path | None = None,
 ) -> Iterator[Contender]:
-    """`kind` is a module of this folder, or flags for `dfbnet serve`, from `checkout` if given."""
+    """`kind` is a module of this folder and its own arguments, or flags for `dfbnet serve`.
+
+    With a `checkout`, the server's code comes from there.
+    """
     parts = (str(checkout / part) for part in _PARTS) if checkout else ()
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [sys.executable, "-m", f"rivals.{kind}", bundle, port, len(cores), batch]
+    module, *own = kind.split()
+    command = [sys.executable, "-m", f"rivals.{module}", bundle, port, len(cores), batch, *own]
     if kind.startswith("--"):
         command = [Path(sysconfig.get_path("scripts"), "dfbnet"), "serve", bundle, *kind.split()]
         command += ["--host", "127.0.0.1", "--port", port, "--threads", len(cores)]

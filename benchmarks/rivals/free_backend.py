@@ -1,6 +1,7 @@
 """dfbnet with a back end that costs nothing: the most that HTTP and decoding could feed a GPU."""
 
 import sys
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -12,14 +13,21 @@ from dfbnet.engines.runtime.probes import Probes
 from dfbnet.engines.runtime.workspace import Workspace
 from rivals.main_stream import arguments
 
-if __name__ == "__main__":
-    bundle, port, _, _ = arguments()
+
+def make_the_back_end_free(bundle: Path) -> None:
+    """Pixels are still copied into the chain's buffer, as they would be for a GPU."""
     manifest = Bundle.open(bundle).manifest
     certain = np.eye(1, len(manifest.labels), dtype=np.float32).repeat(manifest.max_batch, axis=0)
 
     def run(_: Workspace, segment: int, count: int, upcoming: object) -> Scores:
         return certain[:count]
 
-    sys.argv[1:] = ["serve", bundle, "--host", "127.0.0.1", "--port", str(port), "--main-only"]
-    with patch.object(Workspace, "run", run), patch.object(Probes, "verify"):
-        main()
+    patch.object(Workspace, "run", run).start()
+    patch.object(Probes, "verify").start()
+
+
+if __name__ == "__main__":
+    folder, port, _, _ = arguments()
+    make_the_back_end_free(Path(folder))
+    sys.argv[1:5] = ["serve", folder, "--host", "127.0.0.1", "--port", str(port), "--main-only"]
+    main()

@@ -4,13 +4,16 @@ A peer's arguments are the bundle, the port, its number of worker processes and 
 """
 
 import sys
+from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
 
 from dfbnet.engines.backends.ort import cpu_session
 from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.images.pixels import Pixels, to_pixels
+from dfbnet.engines.images.resizing import resize_quickly
 
 BATCH_WAIT_MS = 2
 
@@ -20,17 +23,27 @@ def arguments() -> tuple[str, int, int, int]:
     return bundle, int(port), int(workers), int(batch)
 
 
-class MainStream:
-    def __init__(self) -> None:
-        bundle = Bundle.open(arguments()[0])
-        self._manifest = bundle.manifest
-        file = self._manifest.main_stream.file_for(on_cpu=True)
-        self._session = cpu_session(bundle.path(file), threads=1)
+class Network(ABC):
+    def __init__(self, manifest: Manifest) -> None:
+        self.manifest = manifest
+
+    @abstractmethod
+    def scores(self, images: list[Pixels]) -> Any: ...
 
     def decode(self, content: bytes) -> Pixels:
-        return to_pixels(content, self._manifest.preprocessing)
+        return to_pixels(content, self.manifest.preprocessing, resize=resize_quickly)
 
     def answer(self, images: list[Pixels]) -> list[dict[str, Any]]:
-        (scores,) = self._session.run(None, {"pixels": np.stack(images)})
-        labels = self._manifest.labels
+        labels, scores = self.manifest.labels, self.scores(images)
         return [{"label": labels[row.argmax()], "confidence": float(row.max())} for row in scores]
+
+
+class MainStream(Network):
+    def __init__(self) -> None:
+        bundle = Bundle.open(arguments()[0])
+        super().__init__(bundle.manifest)
+        file = self.manifest.main_stream.file_for(on_cpu=True)
+        self._session = cpu_session(bundle.path(file), threads=1)
+
+    def scores(self, images: list[Pixels]) -> Any:
+        return self._session.run(None, {"pixels": np.stack(images)})[0]

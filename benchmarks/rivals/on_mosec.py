@@ -1,17 +1,19 @@
 """Mosec, with a worker per core. A stage of its own for decoding would only add copies on a CPU."""
 
 import os
+import sys
 from typing import Any
 
 import mosec
 
+from rivals.cascade import Cascade
 from rivals.main_stream import BATCH_WAIT_MS, MainStream, arguments
 
 
 class Worker(mosec.Worker):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
-        self._model = MainStream()
+        self._model = Cascade() if "cascade" in sys.argv[5:] else MainStream()
 
     def deserialize(self, data: bytes) -> Any:
         return self._model.decode(data)

@@ -1,6 +1,10 @@
 """The Open Inference Protocol over gRPC, through Triton's own client."""
 
+import os
+import signal
+import socket
 import threading
+import time
 
 import grpc
 import numpy as np
@@ -11,6 +15,7 @@ from tritonclient.utils import InferenceServerException
 
 from dfbnet.server.listening import free_port
 from helpers import encode, run, serving
+from raw_http import post
 
 NAME = "tiny-fp32"
 KEY = {"authorization": "Bearer sesame"}
@@ -115,3 +120,22 @@ def test_a_message_that_is_junk_or_never_comes_is_refused(server):
 def test_a_second_server_cannot_join_the_port(server, bundle):
     flags = ("--port", 0, "--grpc-port", server.grpc.partition(":")[2])
     assert "already in use" in run("dfbnet", "serve", bundle, *flags, status=1).stderr
+
+
+def test_it_stops_accepting_while_an_http_upload_still_holds_the_stop_up(bundle):
+    port = free_port("127.0.0.1", 0)
+    with (
+        serving(bundle, "--grpc-port", port) as web,
+        socket.create_connection(("127.0.0.1", web.server.port)) as slow,
+    ):
+        slow.sendall(post("/classify", bytes(9))[:-1])
+        while "dfbnet_queue_bytes 0.0" in web.get("/metrics").text:
+            time.sleep(0.01)
+        os.kill(web.server.pid, signal.SIGTERM)
+        while "Waiting for connections" not in web.server.log.read_text():
+            time.sleep(0.01)
+        with (
+            triton.InferenceServerClient(f"127.0.0.1:{port}") as client,
+            pytest.raises(InferenceServerException, match="UNAVAILABLE"),
+        ):
+            client.is_server_ready()

@@ -148,7 +148,7 @@ def test_the_queue_is_bounded_in_bytes_but_a_lone_request_fits():
         with admission.admit(0) as chunked, pytest.raises(OverloadedError):
             chunked.grow(bytes_=2**19 + 1)
         assert admission.ledger.bytes == 2**19
-    assert (admission.images, admission.ledger.bytes) == (0, 0)
+    assert (admission.ledger.images, admission.ledger.bytes) == (0, 0)
 
 
 def held_up(model, monkeypatch):

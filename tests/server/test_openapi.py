@@ -28,7 +28,7 @@ def operations(bundle):
 def test_no_request_gets_a_500_or_an_undocumented_answer(operations, mode):
     tried = set()
     for operation in operations:
-        takes_body = operation.method == "post"
+        takes_body = bool(operation.body)
         if not takes_body and mode == schemathesis.GenerationMode.NEGATIVE:
             continue
 

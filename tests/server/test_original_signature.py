@@ -7,12 +7,15 @@ from tritonclient.utils import InferenceServerException
 
 from dfbnet.engines import DfbnetError
 from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.model import Model
 from dfbnet.engines.prediction import prediction_from
+from dfbnet.export.exporter import export_bundle
+from dfbnet.models.synthetic import untrained_checkpoint
 from dfbnet.server.kserve.messages import Input, Output
 from dfbnet.server.kserve.original import OriginalSignature
 from dfbnet.server.kserve.triton_config import read_triton_config
 from dfbnet.server.listening import free_port
-from helpers import PREPROCESSING, serving
+from helpers import PREPROCESSING, TINY, in_process, serving
 
 CONFIG = """
 # As it was.
@@ -67,6 +70,28 @@ def test_a_tensor_that_the_recipe_cannot_have_made_is_refused_by_name(infer, pix
         infer(values)
 
 
+def test_pixels_that_were_only_scaled_are_refused_but_a_blank_warm_up_is_not(infer, pixels):
+    scaled = np.float32(np.array(pixels[:1]).transpose(0, 3, 1, 2) / 255)
+    with pytest.raises(InferenceServerException, match="recipe"):
+        infer(scaled)
+    for allowed in (np.zeros_like(scaled), normalised(np.array(pixels[:1]) // 8 + 128)):
+        assert infer(allowed).as_numpy("output__0").shape == (1, 6)
+
+
+def test_a_reload_that_no_longer_fits_fails(own_bundle, tmp_path):
+    (tmp_path / "config.pbtxt").write_text(f'name: "shoes" {CONFIG}')
+    untrained_checkpoint(TINY, PREPROCESSING, classes=4).save(tmp_path / "fewer.safetensors")
+
+    async def scenario(client):
+        export_bundle(tmp_path / "fewer.safetensors", own_bundle, "fp32")
+        await client.engine.host.reload()
+        return client.engine.host.reloads["failed"], await client.get("/v2/models/shoes")
+
+    config = str(tmp_path / "config.pbtxt")
+    failed, reply = in_process(Model.load(own_bundle), scenario, triton_config=config)
+    assert (failed, reply.json()["outputs"][0]["shape"]) == (1, [-1, 6])
+
+
 def test_the_metadata_is_the_originals(ports):
     with http.InferenceServerClient(f"127.0.0.1:{ports[http]}") as client:
         config, metadata = client.get_model_config("shoes"), client.get_model_metadata("shoes")
@@ -85,7 +110,9 @@ def signature_for(text, manifest, folder, gives_logits=True):
 
 
 def test_unbatched_channels_last_half_bgr_and_probabilities(bundle, pixels, scores, tmp_path):
-    text = CONFIG.replace("size: 8", "size: 0").replace("[3, 12, 12]", "[-1, 12, 3]")
+    text = CONFIG.replace("size: 8", "size: 0").replace(
+        "CHW dims: [3, 12, 12", "HWC dims: [-1, -1, -1"
+    )
     text = "\ufeff" + text.replace("FP32", "FP16").replace("[6]", "[1, 6, 1, 1]")
     bgr = {"preprocessing": PREPROCESSING.model_copy(update={"channels": "bgr"})}
     manifest = Bundle.open(bundle).manifest.model_copy(update=bgr)
@@ -98,6 +125,9 @@ def test_unbatched_channels_last_half_bgr_and_probabilities(bundle, pixels, scor
     answer = prediction_from(manifest, scores[0, 0], 1, False, (0, 0, 0))
     got = signature.output_values(Output(name="output__0"), [answer])
     np.testing.assert_array_equal(got, scores[0, 0].astype(np.float16).reshape(1, 6, 1, 1))
+    for count in (0, 2):
+        got = signature.output_values(Output(name="output__0"), [answer] * count)
+        assert got.shape == (count, 1, 6, 1, 1)
 
 
 @pytest.mark.parametrize(

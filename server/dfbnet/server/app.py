@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -18,7 +19,8 @@ from dfbnet.server.http import routes
 from dfbnet.server.http.errors import handle_errors
 from dfbnet.server.http.middleware import Middleware
 from dfbnet.server.http.openapi import describe_key
-from dfbnet.server.kserve.repository import Repository
+from dfbnet.server.kserve.repository import Repository, check_fit, read_configs
+from dfbnet.server.kserve.triton_config import TritonConfig
 from dfbnet.server.listening import host_and_port
 from dfbnet.server.settings import Address, Settings
 
@@ -26,13 +28,18 @@ _PAGE = Path(__file__).with_name("page")
 
 
 def create_app(models: Sequence[Model], settings: Settings) -> Middleware:
-    return app_around(LocalEngine(ModelHost(models, settings)), Address())
+    configs = read_configs(settings)
+    host = ModelHost(models, settings, check=partial(check_fit, configs))
+    return app_around(LocalEngine(host), Address(), configs)
 
 
 def app_around(
-    engine: Engine, address: Address, on_ready: Callable[[], None] = lambda: None
+    engine: Engine,
+    address: Address,
+    configs: Sequence[TritonConfig],
+    on_ready: Callable[[], None] = lambda: None,
 ) -> Middleware:
-    repository = Repository(engine)
+    repository = Repository(engine, configs)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:

@@ -5,6 +5,8 @@ import logging
 import os
 import signal
 import sys
+from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
@@ -21,9 +23,9 @@ from dfbnet.server.core.engine import LocalEngine
 from dfbnet.server.core.host import ModelHost
 from dfbnet.server.core.registry import load_models
 from dfbnet.server.flags import flags_from
-from dfbnet.server.kserve.repository import checked_configs
+from dfbnet.server.kserve.repository import check_fit, read_configs
 from dfbnet.server.kserve.triton_config import require_grpc_extra
-from dfbnet.server.listening import free_port, tune_interpreter, uvicorn_options
+from dfbnet.server.listening import free_port, tune_interpreter
 from dfbnet.server.monitoring.logs import log_as_json
 from dfbnet.server.settings import Address, Limits, Settings
 
@@ -99,14 +101,19 @@ def _workers(asked: int | None, has_gpu: bool) -> int:
 
 
 def _serve_alone(models: list[Model], settings: Settings, address: Address) -> None:
-    import uvicorn
-
     from dfbnet.server.app import app_around
+    from dfbnet.server.http.server import HttpServer
 
-    app = app_around(LocalEngine(ModelHost(models, settings), reload_on_sighup=True), address)
+    configs = read_configs(settings)
+    host = ModelHost(models, settings, check=partial(check_fit, configs))
     # A reload must be able to free them.
     models.clear()
-    uvicorn.run(app, **uvicorn_options(address, settings))
+    app = app_around(LocalEngine(host, reload_on_sighup=True), address, configs)
+    server = HttpServer(app, address)
+    with suppress(KeyboardInterrupt):
+        server.run()
+    if not server.started:
+        raise DfbnetError("the server did not start")
 
 
 def _serve_as_owner(models: list[Model], settings: Settings, address: Address) -> None:
@@ -114,8 +121,6 @@ def _serve_as_owner(models: list[Model], settings: Settings, address: Address) -
 
     from dfbnet.server.processes.owner import Owner
 
-    # Here, so that a fault is told once and not by every worker.
-    checked_configs(settings, [model.bundle.manifest for model in models])
     owner = Owner(models, settings, address)
     models.clear()
     uvloop.run(owner.serve())

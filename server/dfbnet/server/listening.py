@@ -1,15 +1,13 @@
-"""The sockets of a server, and how uvicorn and the interpreter are set up to serve them."""
+"""The sockets of a server, and how the interpreter is set up to serve them."""
 
 import gc
-import math
 import socket
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
-from dfbnet.server.settings import Address, Settings
+from dfbnet.server.settings import Address
 
 _SWITCH_SECONDS = 0.001
 _YOUNG_OBJECTS = 20_000
@@ -22,24 +20,6 @@ def tune_interpreter() -> None:
     # The chain needs the GIL for a moment after each launch, and must not wait 5 ms for it.
     # Much shorter turns starve the event loop under overload.
     sys.setswitchinterval(_SWITCH_SECONDS)
-
-
-def uvicorn_options(address: Address, settings: Settings) -> dict[str, Any]:
-    from dfbnet.server.http.protocol import Protocol
-
-    return {
-        "host": address.host,
-        "port": address.port,
-        "http": partial(Protocol, patience=settings.upload_timeout),
-        "timeout_keep_alive": address.keep_alive,
-        # By then every accepted request has been answered. The rest are not reading.
-        "timeout_graceful_shutdown": math.ceil(settings.upload_timeout + settings.deadline) + 1,
-        "ws": "none",
-        "proxy_headers": False,
-        # A log line per request would cost a good part of what an early exit saves.
-        "access_log": False,
-        **({"log_config": None} if settings.log_json else {}),
-    }
 
 
 def free_port(host: str, port: int) -> int:

@@ -1,5 +1,6 @@
 """The way of a request: room in the queue, the decoders, the chain, and its answers."""
 
+import asyncio
 import random
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -44,6 +45,8 @@ class Engine(ABC):
         self.settings = settings
         self.admission = Admission(settings, ledger)
         self.counters = counters
+        # Set when the server begins to stop, for every transport to stop accepting.
+        self.closing = asyncio.Event()
         self._decoders = Decoders(settings.decoders)
 
     @property

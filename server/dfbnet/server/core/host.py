@@ -5,10 +5,11 @@ import gc
 import logging
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from urllib.parse import quote
 
+from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.model import Model
 from dfbnet.server.audit.sample_folder import SampleFolder
 from dfbnet.server.core.counters import AnswerCounters, RequestCounters
@@ -24,26 +25,31 @@ class ModelHost:
     """It takes over the models, and closes them when it stops. For the event loop only."""
 
     def __init__(
-        self, models: Sequence[Model], settings: Settings, ledger: Ledger | None = None
+        self,
+        models: Sequence[Model],
+        settings: Settings,
+        ledger: Ledger | None = None,
+        check: Callable[[Sequence[Manifest]], None] = lambda _: None,
     ) -> None:
+        """`check` raises for models that must not go live, at the start and at each reload."""
         self.settings = settings
+        self._check = check
         self.ledger = ledger or Ledger()
         self.requests = RequestCounters()
         self.answers = AnswerCounters()
         self.reloads = {"ok": 0, "failed": 0}
-        self.registry = ModelRegistry(models, settings, self.answers)
+        self._samples: dict[str, SampleFolder] = {}
+        self.registry = self._registry_of(models)
         # Awaited when the registry is new, before the old one is retired.
         self.on_reload: list[Callable[[], Awaitable[None]]] = []
         self._reloading = asyncio.Lock()
-        self._samples = _sample_folders(self.registry, settings)
 
     def check_health(self) -> None:
         for deployment in self.registry.deployments.values():
             deployment.check_health()
 
     def keep_sample(self, model: str, image: bytes | str) -> None:
-        if samples := self._samples.get(model):
-            samples.offer(partial(as_file, image))
+        self._samples[model].offer(partial(as_file, image))
 
     @asynccontextmanager
     async def running(self, reload_on_sighup: bool = False) -> AsyncIterator[None]:
@@ -90,14 +96,23 @@ class ModelHost:
             self.reloads[result] += 1
 
     def _load(self) -> ModelRegistry:
-        return ModelRegistry(load_models(self.settings), self.settings, self.answers, self.registry)
+        return self._registry_of(load_models(self.settings), self.registry)
 
+    def _registry_of(
+        self, models: Sequence[Model], replaced: ModelRegistry | None = None
+    ) -> ModelRegistry:
+        with ExitStack() as on_failure:
+            for model in models:
+                on_failure.callback(model.chain.close)
+            manifests = [model.bundle.manifest for model in models]
+            self._check(manifests)
+            self._open_sample_folders(manifests)
+            registry = ModelRegistry(models, self.settings, self.answers, replaced)
+            on_failure.pop_all()
+        return registry
 
-def _sample_folders(registry: ModelRegistry, settings: Settings) -> dict[str, SampleFolder]:
-    if (folder := settings.sample_folder) is None:
-        return {}
-    each = settings.sample_mib * MIB / len(registry.deployments)
-    return {
-        name: SampleFolder(folder / f"for-{quote(name, safe='')}", each)
-        for name in registry.deployments
-    }
+    def _open_sample_folders(self, manifests: Sequence[Manifest]) -> None:
+        if folder := self.settings.sample_folder:
+            each = self.settings.sample_mib * MIB / len(manifests)
+            for name in {manifest.name for manifest in manifests} - set(self._samples):
+                self._samples[name] = SampleFolder(folder / f"for-{quote(name, safe='')}", each)

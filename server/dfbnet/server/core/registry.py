@@ -44,8 +44,6 @@ class ModelRegistry(Catalogue[Deployment]):
     ) -> None:
         deployments = {}
         with ExitStack() as on_failure:
-            for model in models:
-                on_failure.callback(model.chain.close)
             before = replaced.deployments.values() if replaced else ()
             by_folder = {item.model.bundle.folder: item for item in before}
             for model in models:

@@ -38,6 +38,7 @@ _CODES = {
     404: grpc.StatusCode.NOT_FOUND,
     408: grpc.StatusCode.DEADLINE_EXCEEDED,
     413: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    422: grpc.StatusCode.OUT_OF_RANGE,
     499: grpc.StatusCode.CANCELLED,
     503: grpc.StatusCode.UNAVAILABLE,
 }
@@ -53,10 +54,17 @@ async def serving_grpc(engine: Engine, repository: Repository, place: str) -> As
     )
     server.add_insecure_port(place)
     await server.start()
+
+    async def stop() -> None:
+        await engine.closing.wait()
+        await server.stop(limits.upload_timeout + limits.deadline)
+
+    stopped = asyncio.create_task(stop())
     try:
         yield
     finally:
-        await server.stop(limits.upload_timeout + limits.deadline)
+        engine.closing.set()
+        await stopped
 
 
 class _Service:
@@ -95,11 +103,12 @@ class _Service:
                 check_key(self._key, {key.encode(): value.encode() for key, value in texts})
             reply, status = await method(context), 200
         except Exception as error:
-            if not isinstance(problem := shortage(error) or error, DfbnetError):
+            # No other name may hold it: in a cycle with this frame, it would keep the message.
+            if not isinstance(error := shortage(error) or error, DfbnetError):
                 log.exception("Request failed")
-                problem = DfbnetError("an internal error; the log has it")
-            status, message = status_of(problem), str(problem)
-            code = _CODES.get(408 if type(problem) is DeadlineError else status)
+                error = DfbnetError("an internal error; the log has it")
+            status, message = status_of(error), str(error)
+            code = _CODES.get(408 if type(error) is DeadlineError else status)
         else:
             return reply
         finally:

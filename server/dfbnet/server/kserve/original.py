@@ -19,6 +19,9 @@ from dfbnet.server.kserve.triton_config import TritonConfig
 _FLOATS = {"FP32": np.float32, "FP16": np.float16}
 # In levels of 255. It covers a mean or a deviation that a client has rounded.
 _OVERSHOOT = 2
+# The mean distance of whole levels from a whole number, at most, even in fp16. Others have 0.25.
+_ROUNDING = 0.1
+_CHANNELS_FIRST = {"FORMAT_NCHW": (True,), "FORMAT_NHWC": (False,)}
 
 
 class OriginalSignature(Signature):
@@ -30,7 +33,7 @@ class OriginalSignature(Signature):
         self._config = config
         self._gives_logits = gives_logits
         self._channels_first, self._input = self._fit_input()
-        self._check_output()
+        self._output_row = self._fit_output()
         self.inputs, self.outputs = [self._input], [config.output]
         self._output_names.add(config.output.name)
 
@@ -66,7 +69,8 @@ class OriginalSignature(Signature):
         if count:
             ranked = self._ranked(scores, count)
             return ranked[0] if len(answers) == 1 and not self.max_batch_size else ranked
-        shape = declared.shape if is_unbatched else (len(answers), *declared.shape[1:])
+        row = [scores.shape[1] if size == -1 else size for size in self._output_row]
+        shape = row if is_unbatched else [len(answers), *row]
         return scores.astype(_FLOATS[declared.datatype]).reshape(shape)
 
     def _to_pixels(self, index: int, planes: NDArray[Any]) -> Pixels:
@@ -79,11 +83,15 @@ class OriginalSignature(Signature):
         )
         with np.errstate(over="ignore"):
             levels = planes * std + mean
-        # Not-a-number fails both comparisons.
-        if not (levels.min() >= -_OVERSHOOT and levels.max() <= 255 + _OVERSHOOT):
+        # Not-a-number fails every comparison.
+        fits = levels.min() >= -_OVERSHOOT and levels.max() <= 255 + _OVERSHOOT
+        is_only_scaled = 0 <= planes.min() < planes.max() <= 1 and _is_whole(
+            np.float32(255) * planes
+        )
+        if not fits or (is_only_scaled and not _is_whole(levels)):
             raise BadRequestError(
                 f"image {index} of {self._input.name!r} has values from {planes.min():.3g} to "
-                f"{planes.max():.3g}, which no photo gives in this model's recipe: "
+                f"{planes.max():.3g}, which were not made by this model's recipe: "
                 f"(pixel / 255 - {recipe.mean}) / {recipe.std}"
             )
         return np.ascontiguousarray(np.rint(levels).clip(0, 255).transpose(1, 2, 0), np.uint8)
@@ -93,7 +101,7 @@ class OriginalSignature(Signature):
         declared = self._config.input
         height, width, channels = self.manifest.preprocessing.shape
         if declared.datatype in _FLOATS and len(declared.shape) in (3, 4):
-            for first in (True, False):
+            for first in _CHANNELS_FIRST.get(self._config.input_format, (True, False)):
                 image = (channels, height, width) if first else (height, width, channels)
                 if all(a in (-1, b) for a, b in zip(declared.shape[-3:], image, strict=True)):
                     return first, declared._replace(shape=(*declared.shape[:-3], *image))
@@ -103,7 +111,8 @@ class OriginalSignature(Signature):
             f"{[height, width, channels]}"
         )
 
-    def _check_output(self) -> None:
+    def _fit_output(self) -> tuple[int, ...]:
+        """Its shape for one image."""
         declared, classes = self._config.output, len(self.manifest.labels)
         per_image = declared.shape[1:] if len(self._input.shape) == 4 else declared.shape
         sizes = [size for size in per_image if size != 1]
@@ -112,3 +121,8 @@ class OriginalSignature(Signature):
                 f"{self._config.path} has the output {declared.datatype} {[*declared.shape]}, and "
                 f"{self.manifest.name} gives {classes} scores for each image, in FP32 or FP16"
             )
+        return per_image
+
+
+def _is_whole(levels: NDArray[Any]) -> bool:
+    return bool(abs(levels - np.rint(levels)).mean() < _ROUNDING)

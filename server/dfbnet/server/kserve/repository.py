@@ -27,20 +27,22 @@ def server_metadata() -> dict[str, Any]:
     return {"name": "dfbnet", "version": version("dfbnet"), "extensions": [*_EXTENSIONS]}
 
 
-def checked_configs(settings: Settings, manifests: Sequence[Manifest]) -> list[TritonConfig]:
+def read_configs(settings: Settings) -> list[TritonConfig]:
     """One for each of the first bundles."""
     configs = [read_triton_config(path) for path in settings.triton_configs]
-    if len(configs) > len(manifests) or len({item.name for item in configs}) < len(configs):
+    if len(configs) > len(settings.bundles) or len({item.name for item in configs}) < len(configs):
         raise DfbnetError("--triton-config takes one file for each bundle, and each name once")
-    for manifest, config in zip(manifests, configs, strict=False):
-        OriginalSignature(manifest, config, gives_logits=True)
     return configs
 
 
+def check_fit(configs: Sequence[TritonConfig], manifests: Sequence[Manifest]) -> None:
+    for manifest, config in zip(manifests, configs, strict=False):
+        OriginalSignature(manifest, config, gives_logits=True)
+
+
 class Repository:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, configs: Sequence[TritonConfig]) -> None:
         self._engine = engine
-        configs = checked_configs(engine.settings, self._manifests())
         # By position, since a reload may rename a bundle.
         self._originals = {config.name: (index, config) for index, config in enumerate(configs)}
 

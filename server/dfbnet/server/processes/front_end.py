@@ -9,12 +9,12 @@ import socket
 import sys
 from functools import partial
 
-import uvicorn
 import uvloop
 
 from dfbnet.engines.terminal import run_program
 from dfbnet.server.app import app_around
-from dfbnet.server.listening import tune_interpreter, uvicorn_options
+from dfbnet.server.http.server import HttpServer
+from dfbnet.server.listening import tune_interpreter
 from dfbnet.server.monitoring.logs import log_as_json
 from dfbnet.server.processes.messages import Briefing
 from dfbnet.server.processes.remote_engine import RemoteEngine
@@ -30,9 +30,9 @@ async def _serve(briefing: Briefing) -> None:
         stop()
 
     engine = RemoteEngine(briefing, stop)
-    app = app_around(engine, briefing.address, on_ready=partial(engine.link.tell, "ready"))
-    options = uvicorn_options(briefing.address, briefing.settings)
-    server = uvicorn.Server(uvicorn.Config(app, log_level=logging.WARNING, **options))
+    tell_ready = partial(engine.link.tell, "ready")
+    app = app_around(engine, briefing.address, briefing.triton_configs, tell_ready)
+    server = HttpServer(app, briefing.address, logging.WARNING)
     await engine.link.open(socket.socket(fileno=briefing.link))
     watch = asyncio.create_task(end_with_the_owner())
     await server.serve([socket.socket(fileno=briefing.listener)])

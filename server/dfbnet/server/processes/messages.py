@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.errors import DfbnetError
+from dfbnet.server.kserve.triton_config import TritonConfig
 from dfbnet.server.settings import Address, Settings
 
 # For one row: its exit and whether it is fused, or why it has no scores.
@@ -25,6 +26,7 @@ class Briefing:
 
     address: Address
     settings: Settings
+    triton_configs: list[TritonConfig]
     edition: Edition
     ledger_row: int
     # The file descriptors that it inherits.

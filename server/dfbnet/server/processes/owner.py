@@ -7,8 +7,9 @@ import signal
 import socket
 import sys
 from collections.abc import Awaitable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from mmap import mmap
 
 from dfbnet.engines.errors import BackendError, DfbnetError
@@ -16,6 +17,7 @@ from dfbnet.engines.model import Model
 from dfbnet.server.core.decoders import default_decoders
 from dfbnet.server.core.host import ModelHost
 from dfbnet.server.core.ledger import ROW_BYTES, Ledger
+from dfbnet.server.kserve.repository import check_fit, read_configs
 from dfbnet.server.listening import listeners, url_of
 from dfbnet.server.processes.dispatcher import Dispatcher
 from dfbnet.server.processes.messages import Briefing, Edition
@@ -30,6 +32,12 @@ _FRONT_END = (sys.executable, "-P", "-m", "dfbnet.server.processes.front_end")
 _COUNTS_WAIT, _RETRY_WAIT = 0.25, 1
 # Beyond its requests' own limits, before a front end that does not respond is killed.
 _MARGIN_SECONDS = 10
+# For a replacement. Its share of the connections waits meanwhile, so the server then gives up.
+_TRIES = 10
+
+
+class _DidNotStartError(Exception):
+    pass
 
 
 @dataclass(frozen=True)
@@ -43,7 +51,9 @@ class Owner:
         workers = address.workers or 1
         self._address = address
         self._ledger_file = memory_file(workers * ROW_BYTES)
-        self._host = ModelHost(models, settings, Ledger(mmap(self._ledger_file, 0)))
+        self._triton_configs = read_configs(settings)
+        ledger, check = Ledger(mmap(self._ledger_file, 0)), partial(check_fit, self._triton_configs)
+        self._host = ModelHost(models, settings, ledger, check)
         self._host.on_reload.append(self._switch_edition)
         decoders = settings.decoders or default_decoders(workers)
         self._their_settings = settings.model_copy(update={"decoders": decoders})
@@ -69,46 +79,53 @@ class Owner:
             await asyncio.gather(*keepers)
 
     async def _keep(self, row: int, listener: socket.socket) -> None:
-        """Keeps a front end on this socket. If the first cannot start, the server stops."""
-        has_served = False
+        """Keeps a front end on this socket, or else stops the server."""
+        tries_left = 1
         try:
-            while front_end := await self._start(row, listener):
-                status = await front_end.process.wait()
-                await front_end.dispatcher.link.closed.wait()
-                del self._front_ends[row]
-                front_end.dispatcher.close()
-                self._host.ledger.release(row)
-                if self._stopping.is_set():
-                    return
-                was_ready = front_end.dispatcher.is_ready.is_set()
-                if not (has_served := has_served or was_ready):
-                    raise DfbnetError(f"a worker could not start: it ended with status {status}")
-                log.warning("A worker ended with status %d, and is being replaced", status)
-                await asyncio.sleep(0 if was_ready else _RETRY_WAIT)
+            while not self._stopping.is_set():
+                try:
+                    await self._run_one(row, listener)
+                    tries_left = _TRIES
+                except (OSError, _DidNotStartError) as error:
+                    if not (tries_left := tries_left - 1):
+                        raise DfbnetError(f"a worker cannot start: {error}") from error
+                    await asyncio.sleep(_RETRY_WAIT)
         finally:
             self._stopping.set()
 
-    async def _start(self, row: int, listener: socket.socket) -> _FrontEnd | None:
+    async def _run_one(self, row: int, listener: socket.socket) -> None:
         async with self._roster:
             if self._stopping.is_set():
-                return None
-            dispatcher = Dispatcher(self._host, self._editions, self._gather_counts)
+                return
+            front_end = self._front_ends[row] = await self._start(row, listener)
+        status = await front_end.process.wait()
+        await front_end.dispatcher.link.closed.wait()
+        del self._front_ends[row]
+        front_end.dispatcher.close()
+        self._host.ledger.release(row)
+        if not self._stopping.is_set():
+            if not front_end.dispatcher.is_ready.is_set():
+                raise _DidNotStartError(f"it ended with status {status}")
+            log.warning("A worker ended with status %d, and is being replaced", status)
+
+    async def _start(self, row: int, listener: socket.socket) -> _FrontEnd:
+        dispatcher = Dispatcher(self._host, self._editions, self._gather_counts)
+        with ExitStack() as on_failure:
+            on_failure.callback(dispatcher.close)
             ours, theirs = socket.socketpair()
-            await dispatcher.link.open(ours)
             with theirs:
+                await dispatcher.link.open(ours)
                 slots = dispatcher.slots.descriptor
                 inherited = (listener.fileno(), theirs.fileno(), slots, self._ledger_file)
                 process = await asyncio.create_subprocess_exec(
                     *_FRONT_END, stdin=asyncio.subprocess.PIPE, pass_fds=inherited
                 )
-            settings, edition = self._their_settings, self._edition()
-            assert process.stdin
-            process.stdin.write(
-                pickle.dumps(Briefing(self._address, settings, edition, row, *inherited))
-            )
-            process.stdin.close()
-            self._front_ends[row] = _FrontEnd(process, dispatcher)
-            return self._front_ends[row]
+            on_failure.pop_all()
+        known = (self._address, self._their_settings, self._triton_configs, self._edition())
+        assert process.stdin
+        process.stdin.write(pickle.dumps(Briefing(*known, row, *inherited)))
+        process.stdin.close()
+        return _FrontEnd(process, dispatcher)
 
     async def _announce(self, sockets: Sequence[socket.socket]) -> None:
         # The keepers have asked for the lock before, so each has started its first by now.

@@ -1,0 +1,38 @@
+"""uvicorn, as dfbnet sets it up."""
+
+import math
+import socket
+from functools import partial
+
+import uvicorn
+
+from dfbnet.server.http.middleware import Middleware
+from dfbnet.server.http.protocol import Protocol
+from dfbnet.server.settings import Address
+
+
+class HttpServer(uvicorn.Server):
+    def __init__(self, app: Middleware, address: Address, log_level: int | None = None) -> None:
+        settings = app.engine.settings
+        config = uvicorn.Config(
+            app,
+            host=address.host,
+            port=address.port,
+            http=partial(Protocol, patience=settings.upload_timeout),  # type: ignore[arg-type]
+            timeout_keep_alive=address.keep_alive,
+            # By then every accepted request has been answered. The rest are not reading.
+            timeout_graceful_shutdown=math.ceil(settings.upload_timeout + settings.deadline) + 1,
+            ws="none",
+            proxy_headers=False,
+            # A log line per request would cost a good part of what an early exit saves.
+            access_log=False,
+            log_config=None if settings.log_json else uvicorn.config.LOGGING_CONFIG,
+            log_level=log_level,
+        )
+        super().__init__(config)
+        self._closing = app.engine.closing
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # The application would hear of it only once the last HTTP request has ended.
+        self._closing.set()
+        await super().shutdown(sockets)
