@@ -1,5 +1,6 @@
 """The server's resizing against Pillow's: the CPU time of a photo, and the answers that change."""
 
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from time import thread_time
@@ -8,45 +9,52 @@ from typing import Annotated
 import numpy as np
 import typer
 
+from dfbnet.engines.evaluation.exit_answers import Classes
 from dfbnet.engines.images.pixels import Pixels, to_pixels
-from dfbnet.engines.images.resizing import resize_exactly, resize_quickly
+from dfbnet.engines.images.resizing import Resize, resize_exactly, resize_quickly
 from dfbnet.engines.model import Model
 from dfbnet.engines.terminal import run_program, track
 from photos import EnlargeOption, read_photos
+
+
+def answers(model: Model, pairs: Sequence[Sequence[Pixels]]) -> Classes:
+    """For the first image of each pair, and for the second."""
+    with closing(model.chain):
+        thresholds = [model.resolve(None)] * 2
+        rows = (model.chain.complete(pair, thresholds) for pair in track(pairs, "Classifying"))
+        return np.array([[row.answer().argmax() for row in pair] for pair in rows]).T
 
 
 def resizing(
     bundle: Path,
     data: Annotated[Path, typer.Option(help="Photos.")],
     enlarge: EnlargeOption = False,
-    main_only: Annotated[bool, typer.Option("--main-only")] = False,
     count: Annotated[int, typer.Option(min=1, max=10_000)] = 800,
 ) -> None:
     """The two take turns on each photo, from its file's bytes to the model's pixels."""
-    model = Model.load(bundle, main_only=main_only)
-    recipe, thresholds = model.bundle.manifest.preprocessing, model.resolve(None)
+    cascade = Model.load(bundle)
+    recipe = cascade.bundle.manifest.preprocessing
     photos, ways = read_photos(data, count, enlarge), [resize_exactly, resize_quickly]
     seconds = dict.fromkeys(ways, 0.0)
-    pairs: list[list[Pixels]] = []
+    pixels: dict[Resize, list[Pixels]] = {way: [] for way in ways}
     for photo in photos:
-        pairs.append([])
         # Neither always finds the caches warm.
         ways.reverse()
         for way in ways:
             started = thread_time()
-            pairs[-1].append(to_pixels(photo, recipe, resize=way))
+            pixels[way].append(to_pixels(photo, recipe, resize=way))
             seconds[way] += thread_time() - started
-    changed = 0
-    with closing(model.chain):
-        for pair in track(pairs, "Classifying"):
-            one, other = model.chain.complete(pair, [thresholds] * 2)
-            changed += one.answer().argmax() != other.answer().argmax()
     exact, quick = (1000 * time / len(photos) for time in seconds.values())
+    pairs = list(zip(*pixels.values(), strict=True))
     levels = np.mean([abs(one.astype(int) - other).mean() for one, other in pairs])
-    print(
-        f"{quick:.2f} ms a photo against Pillow's {exact:.2f} ms, or {quick / exact:.0%}. Pixels "
-        f"differ by {levels:.3f} levels on average, and {changed} of {len(photos)} answers change."
-    )
+    print(f"{quick:.2f} ms a photo against Pillow's {exact:.2f} ms, or {quick / exact:.0%}")
+    print(f"Pixels differ by {levels:.3f} levels on average")
+
+    main, served = (answers(model, pairs) for model in (cascade.load_main_stream(), cascade))
+    print(f"Of {len(photos)} answers, these differ from the main stream's with Pillow:")
+    print(f"  the main stream's, resized quickly  {(main[1] != main[0]).sum()}")
+    print(f"  the cascade's, with Pillow          {(served[0] != main[0]).sum()}")
+    print(f"  the cascade's, resized quickly      {(served[1] != main[0]).sum()}")
 
 
 if __name__ == "__main__":

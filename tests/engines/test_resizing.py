@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
 from dfbnet.engines.images.pixels import to_pixels
@@ -21,6 +23,15 @@ def test_the_quick_way_is_within_rounding_of_pillows(interpolation, shape, more)
     quick = to_pixels(image, recipe, resize=resize_quickly).astype(int)
     difference = abs(quick - to_pixels(image, recipe))
     assert (difference.max() <= 2, difference.mean() < 0.05) == (True, True)
+
+
+@given(st.integers(1, 700), st.integers(1, 700), st.integers(100, 140), st.integers(0, 40))
+def test_any_size_and_crop_keeps_the_same_part(height, width, size, margin):
+    recipe = PREPROCESSING.model_copy(update={"size": size, "resize": size + margin})
+    # Never clipped, so that it does not matter which side Pillow scales first.
+    image = Image.fromarray(noise(height, width) // 2 + 64)
+    quick = to_pixels(image, recipe, resize=resize_quickly).astype(int)
+    assert abs(quick - to_pixels(image, recipe)).max() <= 2
 
 
 @pytest.mark.parametrize("exact", [True, False])

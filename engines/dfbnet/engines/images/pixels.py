@@ -62,7 +62,7 @@ def _cut(image: Image.Image, recipe: Preprocessing, resize: Resize) -> Image.Ima
     left, top = whole((width - size[0]) / 2), whole((height - size[1]) / 2)
     kept = (left, top, left + size[0], top + size[1])
     if width * height <= _LONGEST_ASPECT * math.prod(recipe.scaled):
-        return resize(image, (width, height), method).crop(kept)
+        return resize(image, (width, height), method, kept)
     # A strip would be scaled up to gigabytes. Scaling only the kept part differs by rounding.
     x, y = image.width / width, image.height / height
     right, bottom = min(kept[2] * x, image.width), min(kept[3] * y, image.height)

@@ -1,42 +1,56 @@
 """Two ways to scale an image: Pillow's, and one with vector instructions that rounds otherwise."""
 
+import math
 from collections.abc import Callable
 from typing import TypeAlias
 
-from cykooz_resizer import FilterType, ResizeAlg, ResizeOptions, Resizer
+from cykooz_resizer import CropBox, FilterType, ResizeAlg, ResizeOptions, Resizer
 from PIL import Image
 
-# Takes an image, its new width and height, and the filter.
-Resize: TypeAlias = Callable[[Image.Image, tuple[int, int], Image.Resampling], Image.Image]
+Size: TypeAlias = tuple[int, int]
+Box: TypeAlias = tuple[int, int, int, int]
+# Scales an image to a width and height, with a filter, and keeps a box of the result.
+Resize: TypeAlias = Callable[[Image.Image, Size, Image.Resampling, Box], Image.Image]
 
-_OPTIONS = {
-    method: ResizeOptions(ResizeAlg.convolution(same_filter))
-    for method, same_filter in (
-        (Image.Resampling.BILINEAR, FilterType.bilinear),
-        (Image.Resampling.BICUBIC, FilterType.catmull_rom),
-        (Image.Resampling.LANCZOS, FilterType.lanczos3),
-    )
+_SAME_FILTER = {
+    Image.Resampling.BILINEAR: ResizeAlg.convolution(FilterType.bilinear),
+    Image.Resampling.BICUBIC: ResizeAlg.convolution(FilterType.catmull_rom),
+    Image.Resampling.LANCZOS: ResizeAlg.convolution(FilterType.lanczos3),
 }
 # In pixels. Below it, setting up costs more than it saves.
 _SMALLEST = 96 * 96
 
 
 def resize_exactly(
-    image: Image.Image, size: tuple[int, int], method: Image.Resampling
+    image: Image.Image, size: Size, method: Image.Resampling, kept: Box
 ) -> Image.Image:
-    return image.resize(size, method)
+    return image.resize(size, method).crop(kept)
 
 
 def resize_quickly(
-    image: Image.Image, size: tuple[int, int], method: Image.Resampling
+    image: Image.Image, size: Size, method: Image.Resampling, kept: Box
 ) -> Image.Image:
-    if method not in _OPTIONS or max(image.width * image.height, size[0] * size[1]) < _SMALLEST:
-        return image.resize(size, method)
-    resizer = Resizer()
-    # Width first, as in Pillow. The other order rounds and clips differently in between.
-    for step in ((size[0], image.height), size):
-        if step != image.size:
-            # With no colour, the memory is not cleared.
-            source, image = image, Image.new(image.mode, step, None)
-            resizer.resize_pil(source, image, _OPTIONS[method])
-    return image
+    if method not in _SAME_FILTER or max(math.prod(image.size), math.prod(size)) < _SMALLEST:
+        return resize_exactly(image, size, method, kept)
+    left, top, right, bottom = kept
+    width, height = right - left, bottom - top
+    # Width first, as in Pillow for all but very tall images. The order changes the rounding.
+    start, length = _source_span(left, right, size[0], image.width)
+    image = _scale(image, CropBox(start, 0, length, image.height), (width, image.height), method)
+    start, length = _source_span(top, bottom, size[1], image.height)
+    return _scale(image, CropBox(0, start, width, length), (width, height), method)
+
+
+def _source_span(first: int, end: int, scaled: int, source: int) -> tuple[float, float]:
+    # Whole multiples of a power of two, so that their sum cannot round past the edge.
+    start, stop = (round(edge * source / scaled * 2**20) / 2**20 for edge in (first, end))
+    return start, stop - start
+
+
+def _scale(image: Image.Image, part: CropBox, size: Size, method: Image.Resampling) -> Image.Image:
+    if image.size == size == (part.width, part.height):
+        return image
+    # With no colour, the memory is not cleared.
+    scaled = Image.new(image.mode, size, None)
+    Resizer().resize_pil(image, scaled, ResizeOptions(_SAME_FILTER[method], crop_box=part))
+    return scaled

@@ -31,6 +31,8 @@ class Protocol(HttpToolsProtocol):
         # Since the last sign of a body, so that a chunked body's trailers count too.
         self._head_bytes = 0
         self._in_head = False
+        # Of a body whose length was declared. No other request can begin within them.
+        self._body_bytes_left = 0
         self._reading: asyncio.TimerHandle | None = None
         self._writing: asyncio.TimerHandle | None = None
 
@@ -58,6 +60,7 @@ class Protocol(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._in_head, self._head_bytes = False, 0
+        self._body_bytes_left = int(dict(self.headers).get(b"content-length", 0))
         if self._reading:
             self._reading.cancel()
             self._reading = None
@@ -65,6 +68,7 @@ class Protocol(HttpToolsProtocol):
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
+        self._body_bytes_left = max(0, self._body_bytes_left - len(body))
         super().on_body(body)
 
     def on_message_complete(self) -> None:
@@ -94,7 +98,8 @@ class Protocol(HttpToolsProtocol):
 
     def _parse(self) -> None:
         while self._unparsed and not self.pipeline and not self.transport.is_closing():
-            part = self._unparsed[: min(_SLICE_BYTES, _MAX_HEAD_BYTES - self._head_bytes)]
+            size = self._body_bytes_left or min(_SLICE_BYTES, _MAX_HEAD_BYTES - self._head_bytes)
+            part = self._unparsed[:size]
             self._head_bytes += len(part)
             try:
                 self.parser.feed_data(part)
@@ -119,7 +124,7 @@ class Protocol(HttpToolsProtocol):
             return
         lines = [b"%b %b HTTP/%b" % (method, self.url, version)]
         lines += (b"%b:%b" % header for header in self.headers if header[0] != b"upgrade")
-        self.parser = httptools.HttpRequestParser(self)
+        self.parser, self._body_bytes_left = httptools.HttpRequestParser(self), 0
         self._unparsed = memoryview(b"\r\n".join([*lines, b"", rest]))
 
     def _await_request(self) -> None:
