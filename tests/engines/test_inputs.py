@@ -45,6 +45,11 @@ def test_lossless_files_give_their_pixels(kind, pixels):
     np.testing.assert_array_equal(decoded, pixels[0])
 
 
+@pytest.mark.parametrize("kind", [bytearray, memoryview])
+def test_a_file_may_be_in_any_buffer(kind, pixels):
+    np.testing.assert_array_equal(to_pixels(kind(encode(pixels[0])), PREPROCESSING), pixels[0])
+
+
 def test_a_wide_image_is_cut_to_its_centre(pixels):
     wide = np.pad(pixels[0], ((0, 0), (30, 30), (0, 0)))
     np.testing.assert_array_equal(to_pixels(wide, PREPROCESSING), pixels[0])

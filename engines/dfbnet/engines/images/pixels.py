@@ -16,7 +16,9 @@ from dfbnet.engines.images.decoding import MAX_PIXELS, decode
 from dfbnet.engines.images.resizing import Resize, resize_exactly
 
 Pixels: TypeAlias = NDArray[np.uint8]
-ImageSource: TypeAlias = bytes | str | os.PathLike[str] | Image.Image | Pixels
+ImageSource: TypeAlias = (
+    bytes | bytearray | memoryview | str | os.PathLike[str] | Image.Image | Pixels
+)
 
 _LONGEST_ASPECT = 8
 # With this many decoded pixels left for each one that is kept, the result hardly differs.
@@ -37,6 +39,8 @@ def to_pixels(
         source = _from_array(source)
     elif isinstance(source, str | os.PathLike):
         source = _read(Path(source))
+    elif isinstance(source, bytearray | memoryview):
+        source = bytes(source)
     image = decode(source, _DRAFT_MARGIN * max(preprocessing.scaled), max_pixels)
     if note_decoded:
         note_decoded(image.width * image.height)
