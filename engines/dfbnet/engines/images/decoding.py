@@ -84,8 +84,8 @@ def _check_size(image: Image.Image, max_pixels: int) -> None:
     shorter, longer = sorted(image.size)
     if longer * (max(shorter, _NARROWEST) if longer > _LONG else shorter) > max_pixels:
         raise Image.DecompressionBombError
-    is_slow = any(tile[0].startswith("ppm") for tile in getattr(image, "tile", ()))
-    if is_slow and shorter * longer > _MOST_SLOW_PIXELS:
+    tiles = getattr(image, "tile", ())
+    if shorter * longer > _MOST_SLOW_PIXELS and any(tile[0].startswith("ppm") for tile in tiles):
         raise ImageTooLargeError("a PPM of this size must be binary, with a maximum of 255")
 
 
@@ -93,7 +93,8 @@ def _stored_pixels(image: Image.Image, content: bytes) -> int:
     """What the decoder will work on, where that can be more than the header's size."""
     if image.format == "AVIF":
         return largest_frame(content)
-    tags = getattr(image, "tag_v2", {})
+    if not (tags := getattr(image, "tag_v2", None)):
+        return 0
     tile = [tags.get(tag) or 1 for tag in (TiffImagePlugin.TILEWIDTH, TiffImagePlugin.TILELENGTH)]
     return math.prod(
         -(-side // step) * int(step) for side, step in zip(image.size, tile, strict=True)

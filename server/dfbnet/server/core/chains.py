@@ -20,7 +20,8 @@ class Chains:
 
     def submit(self, rows: Sequence[ImageRow]) -> None:
         """From any thread, to the chain with the least work ahead of it."""
-        min(self._threads, key=_ChainThread.backlog).submit(rows)
+        threads = self._threads
+        (min(threads, key=_ChainThread.backlog) if len(threads) > 1 else threads[0]).submit(rows)
 
     def check_health(self) -> None:
         for thread in self._threads:
