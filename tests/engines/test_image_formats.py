@@ -97,7 +97,7 @@ def test_half_a_file_is_an_error_and_never_half_an_image(kind):
 def test_a_large_jpeg_is_decoded_smaller_and_gives_nearly_the_same(monkeypatch):
     content, sizes, cut = save(PHOTO.resize((960, 640)), "JPEG"), [], images._cut
     monkeypatch.setattr(
-        images, "_cut", lambda image, how: sizes.append(image.size) or cut(image, how)
+        images, "_cut", lambda image, *how: sizes.append(image.size) or cut(image, *how)
     )
     assert distance(content, Image.open(io.BytesIO(content))) < 0.5
     assert sizes == [(120, 80), (960, 640)]

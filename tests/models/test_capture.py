@@ -15,7 +15,7 @@ from torch import nn
 from dfbnet.engines import Classifier, DfbnetError
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.export import export_network
-from dfbnet.models.attach.forks import cut_points
+from dfbnet.models.attach.forks import AsMaps, cut_points
 from dfbnet.models.checkpoint import Checkpoint
 from dfbnet.models.tracing import operators
 from dfbnet.models.tracing.capture import capture
@@ -45,9 +45,10 @@ def test_a_network_cut_anywhere_gives_its_own_scores(family):
     captured = capture(network, images[:2], family).to(memory_format=torch.channels_last)
     cuts = cut_points(captured.program)
     assert len(cuts) >= 4
-    for cut in cuts:
+    for cut, layout in cuts.items():
         features = captured.part(0, cut)(images.contiguous(memory_format=torch.channels_last))
-        assert features.shape[2] == features.shape[3]
+        maps = AsMaps(layout)(features)
+        assert maps.shape[2] == maps.shape[3]
         torch.testing.assert_close(
             captured.part(cut)(features), network(images), atol=1e-4, rtol=1e-3
         )
