@@ -72,6 +72,15 @@ def distributions_needed_by(lines):
     return {name for name, *_ in found}
 
 
+# As if these were not installed. None in sys.modules would not do, as SciPy reads that.
+HIDING = """
+from importlib.machinery import PathFinder
+
+find = PathFinder.find_spec
+PathFinder.find_spec = lambda name, *more: None if name in {absent} else find(name, *more)
+"""
+
+
 def test_what_the_images_install_is_enough_to_serve_and_calibrate(
     own_bundle, pixels, tmp_path, monkeypatch
 ):
@@ -83,9 +92,7 @@ def test_what_the_images_install_is_enough_to_serve_and_calibrate(
         if not present.intersection(map(canonicalize_name, names))
     ]
     assert {"torch", "matplotlib", "onnx"} <= set(absent)
-    # Python finds None here, and so fails to import them.
-    hide = f"import sys; sys.modules.update(dict.fromkeys({absent}))"
-    (tmp_path / "sitecustomize.py").write_text(hide)
+    (tmp_path / "sitecustomize.py").write_text(HIDING.format(absent=absent))
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     with serving(own_bundle, "--device", "cpu") as client:
         assert client.post("/classify", files={"file": encode(pixels[0])}).status_code == 200

@@ -48,7 +48,7 @@ def metrics(client):
     return {
         family.name: {"type": family.type, "labels": sorted(family.samples[0].labels)}
         for family in text_string_to_metric_families(client.get("/metrics").text)
-        if family.name.startswith("dfbnet_")
+        if family.name.startswith("dfbnet_") and family.samples
     }
 
 
