@@ -27,10 +27,16 @@ from dfbnet.server.settings import Address, Settings
 _PAGE = Path(__file__).with_name("page")
 
 
-def create_app(models: Sequence[Model], settings: Settings) -> Middleware:
+def create_app(
+    models: Sequence[Model],
+    settings: Settings,
+    reload_on_sighup: bool = False,
+    address: Address | None = None,
+) -> Middleware:
+    """With the models in this process."""
     configs = read_configs(settings)
     host = ModelHost(models, settings, check=partial(check_fit, configs))
-    return app_around(LocalEngine(host), Address(), configs)
+    return app_around(LocalEngine(host, reload_on_sighup), address or Address(), configs)
 
 
 def app_around(

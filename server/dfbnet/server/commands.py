@@ -6,7 +6,6 @@ import os
 import signal
 import sys
 from contextlib import suppress
-from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,11 +18,8 @@ from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.model import Model
 from dfbnet.engines.validation import first_problem
-from dfbnet.server.core.engine import LocalEngine
-from dfbnet.server.core.host import ModelHost
 from dfbnet.server.core.registry import load_models
 from dfbnet.server.flags import flags_from
-from dfbnet.server.kserve.repository import check_fit, read_configs
 from dfbnet.server.kserve.triton_config import require_grpc_extra
 from dfbnet.server.listening import free_port, tune_interpreter
 from dfbnet.server.monitoring.logs import log_as_json
@@ -101,14 +97,12 @@ def _workers(asked: int | None, has_gpu: bool) -> int:
 
 
 def _serve_alone(models: list[Model], settings: Settings, address: Address) -> None:
-    from dfbnet.server.app import app_around
+    from dfbnet.server.app import create_app
     from dfbnet.server.http.server import HttpServer
 
-    configs = read_configs(settings)
-    host = ModelHost(models, settings, check=partial(check_fit, configs))
+    app = create_app(models, settings, reload_on_sighup=True, address=address)
     # A reload must be able to free them.
     models.clear()
-    app = app_around(LocalEngine(host, reload_on_sighup=True), address, configs)
     server = HttpServer(app, address)
     with suppress(KeyboardInterrupt):
         server.run()

@@ -130,6 +130,10 @@ class Settings(Limits):
         return self
 
     @property
+    def key_bytes(self) -> bytes | None:
+        return self.api_key.get_secret_value().encode() if self.api_key else None
+
+    @property
     def devices(self) -> tuple[DeviceChoice, ...]:
         return self.device if isinstance(self.device, tuple) else (self.device,)
 

@@ -13,9 +13,9 @@ class Ledger:
     """
 
     def __init__(self, memory: mmap | None = None, row: int = 0) -> None:
-        self._cells = memoryview(memory or bytearray(ROW_BYTES)).cast("q")
+        cells = memoryview(memory or bytearray(ROW_BYTES)).cast("q")
         self._images, self._bytes, self._accepted = (
-            self._cells[column::_COLUMNS] for column in (_IMAGES, _BYTES, _ACCEPTED)
+            cells[column::_COLUMNS] for column in (_IMAGES, _BYTES, _ACCEPTED)
         )
         self._row = row
 

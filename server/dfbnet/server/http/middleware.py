@@ -38,8 +38,7 @@ class Middleware:
         self._direct_posts = direct_posts
         self.engine = engine
         self._settings = engine.settings
-        key = engine.settings.api_key
-        self._key = key.get_secret_value().encode() if key else None
+        self._key = engine.settings.key_bytes
         self._prefix = engine.settings.path_prefix
         self._serve: ASGIApp = self._answer
         if origins := engine.settings.cors_origins:

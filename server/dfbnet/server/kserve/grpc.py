@@ -71,8 +71,7 @@ class _Service:
     def __init__(self, engine: Engine, repository: Repository) -> None:
         self._engine = engine
         self._repository = repository
-        key = engine.settings.api_key
-        self._key = key.get_secret_value().encode() if key else None
+        self._key = engine.settings.key_bytes
 
     def handler(self) -> Any:
         questions: dict[str, Question] = {
