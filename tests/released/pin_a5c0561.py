@@ -1,7 +1,4 @@
-"""Wrote the folder a5c0561. Run it from a checkout of that commit, with this folder as it is now.
-
-The images are drawn here, from a seed: noise with a tint for each class.
-"""
+"""Wrote the folder a5c0561. Run it from a checkout of that commit, with this folder as it is now."""
 
 import json
 import shutil
@@ -11,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 import torch
-from PIL import Image
 from torch import nn
 
 from dfbnet.engines import Classifier
@@ -20,9 +16,9 @@ from dfbnet.models.attach.pretrained import Pretrained
 from dfbnet.models.checkpoint import Checkpoint
 from helpers import encode, forcing, reference_scores, run, serving
 from released import surface
+from released.images import draw, write_images
 
 OUT = Path(__file__).with_name("a5c0561")
-LABELS = ("red", "green", "blue")
 PRESET = """
 base = "cifar10"
 batch_size = 50
@@ -39,19 +35,6 @@ branches = [
 ]
 """
 BUNDLES = {"fp32": "trained", "fp16": "trained", "int8": "trained", "int8-branches": "attached"}
-
-
-def draw(random, count, tint=40):
-    classes = np.arange(count) % 3
-    tints = np.eye(3)[classes] * random.uniform(0, tint, (count, 1))
-    return (random.uniform(0, 200, (count, 12, 12, 3)) + tints[:, None, None]).astype(np.uint8)
-
-
-def write_images(folder, images):
-    for number, image in enumerate(images):
-        (folder / LABELS[number % 3]).mkdir(parents=True, exist_ok=True)
-        Image.fromarray(image).save(folder / LABELS[number % 3] / f"{number}.png")
-    return folder
 
 
 def write_checkpoints(scratch, training):

@@ -1,0 +1,114 @@
+"""What each release stored still opens, and what it offered is still there."""
+
+import json
+import shutil
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from dfbnet.engines import Classifier
+from dfbnet.engines.model import Model
+from dfbnet.export.exporter import export_bundle
+from dfbnet.export.optimizer.result import Optimized
+from dfbnet.models.checkpoint import Checkpoint
+from helpers import encode, forcing, reference_scores, serving
+from released import surface
+
+RELEASES = [Path(__file__).with_name(name) for name in ("a5c0561", "9629bfa")]
+FIRST, SECOND = RELEASES
+BUNDLES = sorted(path.parent for item in RELEASES for path in item.glob("*/manifest.json"))
+SCORES = {item: safetensors.numpy.load_file(item / "scores.safetensors") for item in RELEASES}
+# Another CPU rounds otherwise, and in int8 that can tip a value to the next level.
+ALLOWED = {"fp32": 1e-5, "fp16": 5e-3, "int8": 2e-2, "int8-branches": 2e-2}
+
+
+@pytest.fixture(params=RELEASES, ids=lambda release: release.name)
+def offered(request):
+    return json.loads((request.param / "surface.json").read_text())
+
+
+def scores_of(release, bundle, **options):
+    pixels = SCORES[release]["pixels"]
+    with Classifier.load(bundle, **options) as classifier:
+        exits = len(classifier.thresholds)
+        by_exit = (classifier.classify(pixels, forcing(n, exits)) for n in range(exits))
+        return [[answer.probabilities for answer in answers] for answers in by_exit]
+
+
+@pytest.mark.parametrize("name", ["trained", "attached"])
+def test_a_checkpoint_opens_whole_and_exports(name, tmp_path):
+    checkpoint = Checkpoint.load(path := FIRST / f"{name}.safetensors")
+    assert checkpoint.description.labels == ("blue", "green", "red")
+    assert bool(checkpoint.seen) == (name == "attached")
+    found = reference_scores(checkpoint.network, SCORES[FIRST]["pixels"])
+    np.testing.assert_allclose(found, SCORES[FIRST][name], atol=1e-5)
+
+    export_bundle(path, tmp_path, "fp16", max_batch=2, device="cpu")
+    found = scores_of(FIRST, tmp_path, device="cpu")
+    np.testing.assert_allclose(found, SCORES[FIRST][name], atol=2e-2)
+
+
+def test_a_checkpoint_that_optimize_wrote_opens_whole_and_exports(tmp_path):
+    (path,) = SECOND.glob("int8-branches/checkpoint.*")
+    checkpoint = Checkpoint.load(path)
+    assert (checkpoint.description.int8_exits, len(checkpoint.seen)) == ((1,), 900)
+    export_bundle(path, tmp_path, "fp32", max_batch=2, device="cpu")
+    found = scores_of(SECOND, tmp_path, device="cpu")
+    np.testing.assert_allclose(found[-1], SCORES[SECOND]["int8-branches"][-1], atol=1e-5)
+
+
+@pytest.mark.parametrize("bundle", BUNDLES, ids=lambda path: f"{path.parent.name}-{path.name}")
+def test_a_bundle_scores_the_same_and_keeps_its_certificate(bundle):
+    release, precision = bundle.parent, bundle.name
+    found = scores_of(release, bundle, device="cpu")
+    np.testing.assert_allclose(found, SCORES[release][precision], atol=ALLOWED[precision])
+    stored = json.loads((bundle / "manifest.json").read_text())
+    model = Model.load(bundle, device="cpu")
+    with closing(model.chain):
+        assert model.certificate.model_dump(mode="json") == stored["certificate"]
+        assert model.bundle.manifest.model_dump(mode="json").items() >= stored.items()
+
+
+@pytest.mark.parametrize("backend", ["tensorrt", "onnxruntime", "torch"])
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_a_bundle_runs_on_every_gpu_back_end(gpu, release, backend, tmp_path):
+    bundle = shutil.copytree(release / "fp16", tmp_path / "bundle")
+    found = scores_of(release, bundle, backend=backend)
+    np.testing.assert_allclose(found, SCORES[release]["fp16"], atol=2e-2)
+
+
+def test_every_flag_is_still_there(offered):
+    found = json.loads(json.dumps(surface.flags()))
+    for command, flags in offered["flags"].items():
+        assert {flag: found[command].get(flag) for flag in flags} == flags, command
+        added = [found[command][flag] for flag in found[command].keys() - flags.keys()]
+        assert not any(flag["required"] for flag in added), command
+
+
+def test_every_python_name_is_still_there_and_takes_its_arguments(offered):
+    found = surface.python_names()
+    for name, parameters in offered["python"].items():
+        assert found[name][: len(parameters)] == parameters, name
+        assert all("_empty" not in default for *_, default in found[name][len(parameters) :]), name
+
+
+def test_every_route_and_metric_is_still_there(offered):
+    with serving(FIRST / "fp32", "--audit-rate", 1, "--device", "cpu") as client:
+        client.post("/classify?thresholds=1,1,0", content=encode(SCORES[FIRST]["pixels"][0]))
+        client.post("/classify", content=encode(SCORES[FIRST]["pixels"][0]))
+        client.server.finished_audit()
+        assert set(surface.routes(client)) >= set(offered["routes"])
+        assert surface.metrics(client).items() >= offered["metrics"].items()
+        # These are not in the OpenAPI document.
+        versioned = "/v2/models/dfb-tiny/versions/1"
+        for path in ("/", "/docs", versioned, f"{versioned}/ready", f"{versioned}/config"):
+            assert client.get(path).status_code == 200, path
+        assert client.post(f"{versioned}/infer", json={}).status_code == 400
+
+
+def test_optimize_still_gives_every_key():
+    offered = json.loads((SECOND / "surface.json").read_text())
+    assert set(Optimized.model_fields) >= set(offered["optimize"])
