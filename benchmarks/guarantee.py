@@ -72,7 +72,8 @@ def guarantee(
     model = Model.load(bundle or default_bundle())
     with closing(model.chain):
         sample = score_images(model, *labelled_images(data, model.bundle.manifest))
-        costs = measure_costs(model, batch_size=1)
+        with closing((main := model.load_main_stream()).chain):
+            costs = measure_costs(model, main, batch_size=1)
     if sample.truth is None:
         raise DfbnetError(f"{data} needs one folder per class")
     for goal in GOALS:

@@ -7,10 +7,10 @@ from breakdown import Job
 from dfbnet.engines.backends.selection import DeviceChoice
 from dfbnet.engines.bundle.bundle import MANIFEST
 from dfbnet.engines.bundle.files import cache_folder
+from dfbnet.engines.evaluation.full_queue import imposed_exits
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.runtime.thresholds import leaving_at
 from dfbnet.export.bundled_model import default_precision
-from dfbnet.export.doctor.timing import imposed_exits
 
 # Of its CIFAR-10 row with thresholds 0.99, 0.975 and 0.75. Fusion costs what exit 3 does.
 EXIT_RATIOS = (0.8003, 0.1153, 0.0844)

@@ -70,7 +70,8 @@ def search_guarantee(
     with closing(model.chain):
         rows = model.run_files(shuffled_images(data), (1.0,) * len(model.thresholds))
         scores = torch.from_numpy(np.stack([row.scores for row in rows if row.scores], axis=1))
-        timed = measure_costs(model, batch_size=1)
+        with closing((main := model.load_main_stream()).chain):
+            timed = measure_costs(model, main, batch_size=1)
     costs = np.diff(timed.outcome_ms[:-2], prepend=0) / timed.main_ms
     # The fits are too small to share between threads.
     torch.set_num_threads(1)

@@ -74,12 +74,14 @@ class Run:
     covered: bool
 
 
-def replay(controller: Controller, record: ExitAnswers, phases: Iterator[Classes]) -> Run:
+def replay(
+    controller: Controller, exit_costs: list[float], record: ExitAnswers, phases: Iterator[Classes]
+) -> Run:
     differs = record.classes != record.main_answers
     shares, costs, late = [], [], list[tuple[float, bool]]()
     changed, kept_promise, covered = 0, True, True
     for images in phases:
-        changed_before, spent_before = changed, controller.spent
+        changed_before, spent = changed, 0.0
         for start in range(0, len(images), GROUP):
             group, audits = images[start : start + GROUP], []
             if thresholds := controller.thresholds():
@@ -88,10 +90,13 @@ def replay(controller: Controller, record: ExitAnswers, phases: Iterator[Classes
                     record.confidences[exits, group],
                     differs[exits, group].tolist(),
                 )
-                weights = map(controller.note_answer, exits.tolist(), confidences.tolist())
+                weights = list(map(controller.note_answer, exits.tolist(), confidences.tolist()))
+                # An audit goes on to the last exit.
+                spent += np.take(exit_costs, np.where(weights, -1, exits)).sum()
                 audits = [audit for audit in zip(weights, wrong, strict=True) if audit[0]]
                 changed += sum(wrong)
             else:
+                spent += len(group)
                 for _ in group:
                     controller.note_bypassed()
             for audit in late:
@@ -102,7 +107,7 @@ def replay(controller: Controller, record: ExitAnswers, phases: Iterator[Classes
                 low, high = controller.changed_interval()
                 covered &= low <= changed / controller.answers <= high
         shares.append((changed - changed_before) / len(images))
-        costs.append((controller.spent - spent_before) / len(images))
+        costs.append(spent / len(images))
     return Run(shares, costs, kept_promise, covered)
 
 
@@ -125,6 +130,7 @@ def report(pool: Pool, costs: Costs, start: Thresholds | None, seeds: int, lengt
         runs = [
             replay(
                 Controller(BOUND, shares, start, seed=seed),
+                shares,
                 pool.record,
                 pool.stream(length, repeats, seed),
             )
@@ -163,7 +169,8 @@ def steering(
     model = Model.load(bundle or default_bundle())
     with closing(model.chain):
         pool = Pool.of(model, *read_images(model, data, foreign))
-        costs = measure_costs(model, batch_size=1)
+        with closing((main := model.load_main_stream()).chain):
+            costs = measure_costs(model, main, batch_size=1)
     report(pool, costs, model.certificate.thresholds if model.certificate else None, seeds, length)
 
 

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import onnxruntime
 import pytest
-import torch
 
 from dfbnet.engines import BackendError, Classifier
 from dfbnet.engines.backends import libraries
@@ -67,9 +66,8 @@ def test_a_card_that_cannot_be_used_gets_one_warning_and_fp32(gpu, bundle, fault
 
 
 @pytest.mark.parametrize("driver_library", ["cuda-bindings"])
-def test_an_old_driver_does_not_stop_an_export(gpu, checkpoint_file, monkeypatch, tmp_path, caplog):
+def test_an_old_driver_does_not_stop_an_export(gpu, checkpoint_file, tmp_path, caplog):
     gpu.driver_version = 12040
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     exported = export_bundle(checkpoint_file, tmp_path, default_precision(), max_batch=1)
     assert (exported.backend, exported.bundle.manifest.precision) == ("onnxruntime", "fp32")
     assert len(warnings_in(caplog)) == 1
@@ -133,8 +131,6 @@ def test_a_broken_tensorrt_does_not_stop_an_export(
 ):
     tensorrt_package("raise ImportError('libnvinfer.so.11: cannot open')")
     monkeypatch.setitem(sys.modules, "tensorrt_rtx", None)
-    # PyTorch's exporter would ask the real driver.
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert export_bundle(checkpoint_file, tmp_path / "b", "fp16", max_batch=1).backend != "tensorrt"
     assert "No engines are built: tensorrt does not load" in caplog.text
 

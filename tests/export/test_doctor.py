@@ -8,47 +8,47 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 
 import pytest
+import torch
 
-from dfbnet.engines.backends.selection import BACKENDS, gpu_obstacle
+from dfbnet.engines.backends.selection import gpu_obstacle
 from dfbnet.engines.bundle.manifest import QUANTISED
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.export.doctor import examination, networks, timing
-from dfbnet.export.doctor.examination import WORKLOADS, Workload, examine
+from dfbnet.engines.evaluation import full_queue
+from dfbnet.export.doctor import bench, examination, networks
+from dfbnet.export.doctor.examination import examine
 from dfbnet.export.doctor.isolation import TaskError, isolated
 from dfbnet.export.doctor.text import report_lines
-from dfbnet.export.exporter import export_bundle
+from dfbnet.export.doctor.workloads import WORKLOADS, Network, Workload
 from helpers import run
 
-TINY_WORKLOAD = Workload("tiny", "random", (0.5, 0.25, 0.25))
-
-
-@pytest.fixture(scope="module")
-def batch_32_bundle(checkpoint_file, tmp_path_factory):
-    out = tmp_path_factory.mktemp("batch-32")
-    return export_bundle(checkpoint_file, out, "fp16", device="cpu").bundle.folder
+SMALL, MODEL = Network("test_resnet", 32), Network("test_resnet", 64)
+TINY_WORKLOAD = Workload("tiny", MODEL, ((SMALL, 0.5), (replace(MODEL, int8=True), 0.25)))
 
 
 @pytest.fixture
-def examine_here(bundle_in, batch_32_bundle, monkeypatch, tmp_path):
+def examine_here(bundle_in, monkeypatch, tmp_path):
     """Without child processes, which would not have the stand-in, and with ready-made bundles."""
 
-    def in_this_process(task):
+    def in_this_process(task, timeout=None):
         try:
             return task()
         except DfbnetError as error:
             raise TaskError(str(error)) from error
 
-    def copy_bundle(network, precision, max_batch, out):
-        shutil.copytree(batch_32_bundle if max_batch == 32 else bundle_in[precision], out)
+    def copy_bundle(preset, precision, out):
+        shutil.copytree(bundle_in[precision], out)
 
-    monkeypatch.setattr(examination, "isolated", in_this_process)
+    for module in (examination, bench):
+        monkeypatch.setattr(module, "isolated", in_this_process)
     monkeypatch.setattr(examination, "export_for_checks", copy_bundle)
     monkeypatch.setattr(examination, "_MOST_PROCESSES", 1)
-    monkeypatch.setattr(timing, "_SECONDS", 0)
-    monkeypatch.setattr(timing, "_TURN_ON_GPU", 64)
+    monkeypatch.setattr(examination, "CANDIDATES", (SMALL, replace(MODEL, int8=True)))
+    monkeypatch.setattr(networks, "PHOTO", networks.PHOTO.model_copy(update={"size": 64}))
+    monkeypatch.setattr(full_queue, "_BATCHES_ON_GPU", 4)
     return partial(examine, scratch=tmp_path, precisions=("fp32", "fp16"))
 
 
@@ -71,27 +71,54 @@ def test_a_gpu_that_was_asked_for_and_is_not_there_is_a_problem():
     assert "Problem: cannot use GPU 0" in run("dfbnet", "doctor", "--device", 0, status=1).stdout
 
 
-def test_on_a_gpu_every_back_end_is_checked_and_timed(gpu, driver_library, examine_here):
+@pytest.mark.parametrize("driver_library", ["cuda-bindings"])
+def test_on_a_gpu_every_back_end_is_checked_and_the_best_is_timed(gpu, examine_here):
     report = examine_here(None, workloads=[TINY_WORKLOAD])
-    assert (report.device, report.problems, report.gpu.driver_library) == (0, (), driver_library)
+    assert (report.device, report.problems, report.gpu.driver_library) == (0, (), "cuda-bindings")
     assert [check.verdict for check in report.agreement] == ["ok"] * 6
-    assert [(item.backend, item.cuda_graphs) for item in report.benchmarks] == [
-        (backend, True) for backend in BACKENDS
-    ]
-    loads = [(item.batch, item.full_queue) for item in report.benchmarks[0].timings]
-    assert loads == [(1, False), (8, False), (32, False), (32, True)]
+    (job,) = report.benchmarks
+    assert (job.backend, job.cuda_graphs, job.imposed_exit_ratios) == (
+        "tensorrt",
+        True,
+        (0.5, 0.25, 0.25),
+    )
+    loads = [(item.batch, item.full_queue, item.speedup_over_int8 > 0) for item in job.timings]
+    assert loads == [(1, False, True), (32, True, True)]
+    costs = [(row.size, row.int8, row.batch, row.ms > 0) for row in report.costs.networks]
+    assert costs == [(32, False, 32, True), (64, True, 32, True)]
     text = "\n".join(report_lines(report))
     assert "Stand-in, compute capability 8.9" in text
     assert "exit ratios are imposed" in text
 
 
+@pytest.mark.parametrize("driver_library", ["cuda-bindings"])
 def test_one_back_ends_failure_keeps_the_others_results(gpu, examine_here):
-    gpu.onnxruntime_loads_cuda = False
+    gpu.compute_capability, gpu.onnxruntime_loads_cuda = (9, 0), False
     report = examine_here(0, workloads=[TINY_WORKLOAD])
-    assert [item.verdict for item in report.benchmarks] == ["ok", "failed", "ok"]
-    assert [check.verdict for check in report.agreement] == ["ok", "failed", "ok"] * 2
-    assert len(report.problems) == 3
+    assert [check.verdict for check in report.agreement] == ["skipped", "failed", "ok"] * 2
+    assert len(report.problems) == 2
     assert "CUDA provider did not load" in "\n".join(report_lines(report))
+    # Without int8, the images of the model's copy go on to the model.
+    (job,) = report.benchmarks
+    assert (job.backend, job.imposed_exit_ratios) == ("torch", (0.5, 0.5))
+    assert [item.int8_ms for item in job.timings] == [None, None]
+    assert [row.int8 for row in report.costs.networks] == [False]
+
+
+def test_a_t4_with_tensorrt_rtx_is_healthy(gpu, driver_library, examine_here):
+    gpu.compute_capability = (7, 5)
+    report = examine_here(None)
+    assert (report.problems, report.gpu.driver_library) == ((), driver_library)
+    fp32, fp16 = (check for check in report.agreement if check.backend == "tensorrt")
+    assert (fp32.verdict, "only fp16" in fp32.reason, fp16.verdict) == ("skipped", True, "ok")
+
+
+@pytest.mark.parametrize("driver_library", ["cuda-bindings"])
+def test_what_does_not_fit_in_the_time_is_skipped(gpu, examine_here, monkeypatch):
+    monkeypatch.setattr(examination, "_SECONDS_ON_GPU", 0)
+    report = examine_here(None, workloads=[TINY_WORKLOAD], precisions=["fp16"])
+    assert (report.benchmarks[0].verdict, report.costs.verdict) == ("skipped", "skipped")
+    assert "\n".join(report_lines(report)).count("Skipped: the time was up") == 2
 
 
 def test_a_card_that_nothing_suits_is_a_problem_with_a_remedy_for_each(gpu, examine_here):
@@ -122,12 +149,10 @@ def test_what_a_task_prints_stays_out_of_the_report(capfd):
 
 
 def test_exit_ratios_are_imposed_exactly():
-    assert Counter(timing.imposed_exits((0.7, 0.3), 100)) == {0: 70, 1: 30}
-    assert [sum(workload.exit_ratios) for workload in WORKLOADS] == pytest.approx([1] * 4)
+    assert Counter(full_queue.imposed_exits((0.7, 0.3), 100)) == {0: 70, 1: 30}
+    assert min(ratio for workload in WORKLOADS for ratio in workload.exit_ratios) >= 0
 
 
-def test_a_large_network_has_its_branch_at_the_pixels_and_no_dead_layer():
-    checkpoint = networks.build_checkpoint("resnet50")
-    assert checkpoint.description.architecture.stages[0].steps == ()
-    weights = checkpoint.network.state_dict()
+def test_an_untrained_network_has_no_dead_layer():
+    weights = networks.untrained(Network("resnet18", 64), torch.randn(2, 3, 224, 224)).state_dict()
     assert {bool(weights[name].any()) for name in weights if "weight" in name} == {True}

@@ -1,12 +1,13 @@
 """The parts of `torch.cuda` that the torch back end uses. The modules compute on the CPU."""
 
+import sys
 import weakref
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import torch
 
-from dfbnet.models import segments, torch_backend
+from dfbnet.models import torch_backend
 
 
 class Pool:
@@ -15,7 +16,7 @@ class Pool:
 
 def install(gpu, monkeypatch):
     current = {"stream": None, "pool": None}
-    execute = torch_backend._execute
+    execute, real_as_tensor = torch_backend._execute, torch.as_tensor
 
     @contextmanager
     def setting(name, value):
@@ -30,7 +31,13 @@ def install(gpu, monkeypatch):
         with setting("pool", weakref.ref(pool)):
             yield
 
+    def is_available():
+        """To the back end alone: PyTorch's tracers and training would go to the real driver."""
+        return sys._getframe(1).f_globals is vars(torch_backend)
+
     def as_tensor(data, dtype=None, device=None):
+        if not isinstance(data, SimpleNamespace):
+            return real_as_tensor(data, dtype=dtype, device=device)
         gpu.require(device == torch.device("cuda", 0), "this would copy to another device")
         view = data.__cuda_array_interface__
         return torch.from_numpy(gpu.tensor_at(view["data"][0], view["shape"], view["typestr"]))
@@ -49,7 +56,7 @@ def install(gpu, monkeypatch):
         return gpu.stream(current["stream"]).enqueue(kernel)
 
     for name, behaviour in {
-        "is_available": lambda: True,
+        "is_available": is_available,
         "current_stream": lambda device: SimpleNamespace(synchronize=lambda: None),
         "device": lambda device: nullcontext(),
         "ExternalStream": lambda handle, device: handle,
@@ -59,5 +66,5 @@ def install(gpu, monkeypatch):
     }.items():
         monkeypatch.setattr(torch.cuda, name, behaviour)
     monkeypatch.setattr(torch, "as_tensor", as_tensor)
-    monkeypatch.setattr(segments.Segment, "to", lambda self, *_, **__: self)
+    monkeypatch.setattr(torch_backend, "_moved", lambda module, _: module)
     monkeypatch.setattr(torch_backend, "_execute", enqueue)

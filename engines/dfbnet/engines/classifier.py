@@ -12,6 +12,7 @@ from dfbnet.engines.backends.selection import DeviceChoice
 from dfbnet.engines.errors import ImageError
 from dfbnet.engines.images.decoder_pool import CHUNK
 from dfbnet.engines.images.pixels import ImageSource, to_pixels
+from dfbnet.engines.images.resizing import RESIZERS
 from dfbnet.engines.model import Model
 from dfbnet.engines.prediction import Prediction
 from dfbnet.engines.runtime.thresholds import Thresholds, ThresholdsLike
@@ -72,14 +73,14 @@ class Classifier:
             raise TypeError("classify takes a list of images; write [image] for one")
         model = self._model
         resolved = model.resolve(thresholds)
-        preprocessing = model.bundle.manifest.preprocessing
+        preprocessing, resize = model.bundle.manifest.preprocessing, RESIZERS[model.resizing]
         predictions: list[Prediction] = []
         remaining = iter(images)
         while True:
             pixels = []
             try:
                 for image in islice(remaining, CHUNK):
-                    pixels.append(to_pixels(image, preprocessing))
+                    pixels.append(to_pixels(image, preprocessing, resize=resize))
             except ImageError as error:
                 raise type(error)(f"images[{len(predictions) + len(pixels)}]: {error}") from error
             rows = model.chain.complete(pixels, [resolved] * len(pixels))

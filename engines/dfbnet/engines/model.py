@@ -10,10 +10,11 @@ from typing import Self
 from dfbnet.engines.backends.devices.host import HostDevice
 from dfbnet.engines.backends.selection import DeviceChoice, open_chain
 from dfbnet.engines.bundle.bundle import Bundle
-from dfbnet.engines.bundle.certificate import Certificate
+from dfbnet.engines.bundle.certificate import Certificate, Resizing
 from dfbnet.engines.bundle.manifest import Graph
 from dfbnet.engines.errors import ImageError, ThresholdError
 from dfbnet.engines.images.decoder_pool import decode_files
+from dfbnet.engines.images.resizing import RESIZERS
 from dfbnet.engines.prediction import Prediction, prediction_from
 from dfbnet.engines.runtime.chain import Chain, ImageRow
 from dfbnet.engines.runtime.thresholds import (
@@ -34,6 +35,8 @@ class Model:
     main_only: bool
     # One per exit, also under `main_only`, where they say "never leave early, never fuse".
     thresholds: Thresholds
+    # For the files that it reads itself.
+    resizing: Resizing
 
     @classmethod
     def load(
@@ -45,6 +48,7 @@ class Model:
         threads: int | None = None,
         thresholds: ThresholdsLike = None,
         main_only: bool = False,
+        resizing: Resizing | None = None,
     ) -> Self:
         bundle = Bundle.open(folder)
         manifest = bundle.manifest
@@ -56,9 +60,17 @@ class Model:
         elif manifest.certificate and defaults != manifest.thresholds:
             log.warning("The certificate of %s does not cover these thresholds", manifest.name)
         name, chain = open_chain(bundle, _graphs(bundle, main_only), backend, device, threads)
-        model = cls(bundle, name, chain, main_only, defaults)
+        model = cls(
+            bundle, name, chain, main_only, defaults, resizing or manifest.resizing("exact")
+        )
         if manifest.certificate and manifest.certificate.segments != model.segment_hashes:
             log.warning("The certificate of %s is for another device's int8 graphs", manifest.name)
+        elif model.certificate and (proved_with := model.certificate.backend) not in (None, name):
+            log.warning(
+                "The certificate of %s was proved with %s, and %s rounds otherwise; "
+                "`dfbnet calibrate` proves it here",
+                *(manifest.name, proved_with, name),
+            )
         return model
 
     def load_main_stream(self) -> Self:
@@ -102,7 +114,8 @@ class Model:
 
     def run_files(self, paths: Sequence[Path], thresholds: Thresholds) -> Iterator[ImageRow]:
         """A finished row per file, in order. That of an unreadable file holds the error."""
-        for decoded in decode_files(paths, self.bundle.manifest.preprocessing):
+        recipe, resize = self.bundle.manifest.preprocessing, RESIZERS[self.resizing]
+        for decoded in decode_files(paths, recipe, resize):
             pixels = [item for item in decoded if not isinstance(item, ImageError)]
             rows = iter(self.chain.complete(pixels, [thresholds] * len(pixels)))
             for item in decoded:

@@ -40,13 +40,16 @@ class Images(data.Dataset[Tensor]):
         pixels = [to_pixels(self.paths[row], self.preprocessing) for row in rows]
         return torch.from_numpy(np.stack(pixels))
 
-    def batches(self, batches: Sequence[Tensor], workers: int = 0) -> Iterator[Tensor]:
+    def batches(
+        self, batches: Sequence[Tensor], workers: int = 0, pinned: bool = False
+    ) -> Iterator[Tensor]:
+        """Pinning makes a context on PyTorch's current GPU."""
         loader = data.DataLoader(
             self,
             batch_size=None,
             sampler=[rows.tolist() for rows in batches],
             num_workers=workers,
-            pin_memory=torch.cuda.is_available(),
+            pin_memory=pinned,
             # With its own, the loader leaves the random numbers of training alone.
             generator=torch.Generator(),
         )

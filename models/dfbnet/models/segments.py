@@ -27,32 +27,50 @@ class Segment(nn.Module):
         return (features, scores) if self.forks else (scores,)
 
 
-class _InFloat32(nn.Module):
-    def __init__(self, branch: nn.Module) -> None:
-        super().__init__()
-        self.branch = branch
+class _InAnotherPrecision(nn.Module):
+    """Features come and go in the precision of the chain's buffers."""
 
-    def forward(self, features: Tensor) -> Tensor:
-        logits: Tensor = self.branch(features.float())
-        return logits
+    def __init__(self, module: nn.Module, own: torch.dtype, outside: torch.dtype) -> None:
+        super().__init__()
+        # A copy, since a branch may share weights with the trunk.
+        self.module = copy.deepcopy(module).to(own)
+        self._own, self._outside = own, outside
+
+    def forward(self, source: Tensor) -> Tensor:
+        output: Tensor = self.module(source.to(self._own) if source.is_floating_point() else source)
+        return output.to(self._outside)
 
 
 def cut(
-    network: BranchyNetwork, precision: Precision, branch_precision: Precision | None = None
+    network: BranchyNetwork,
+    precision: Precision,
+    branches: Precision | None = None,
+    main_stream: Precision | None = None,
 ) -> tuple[list[Segment], Segment]:
-    """The segments and the main stream, which share one copy of the network."""
+    """The segments and the main stream, which share one copy of the network.
+
+    Features are in `precision`. So are the `branches` and the `main_stream`, unless given.
+    """
     network = copy.deepcopy(network)
     fold_in_modules(network.eval())
     network.requires_grad_(False)
-    *branches, last = network.heads
-    if (precision, branch_precision) == ("fp16", "fp32"):
-        # Copies, since a branch may share weights with the trunk.
-        branches = [_InFloat32(copy.deepcopy(branch)) for branch in branches]
-    network.to(_DTYPES[precision])
+
+    def computed_in(own: Precision | None, module: nn.Module, outside: Precision) -> nn.Module:
+        if own in (None, precision):
+            return module
+        return _InAnotherPrecision(module, _DTYPES[own], _DTYPES[outside])
+
     first, *others = network.stages
-    trunks = [nn.Sequential(network.normalise, first), *others]
+    trunks: list[nn.Module] = [nn.Sequential(network.normalise, first), *others]
+    *side, last = network.heads
+    whole = computed_in(main_stream, nn.Sequential(*trunks), precision)
+    trunks = [computed_in(main_stream, trunk, precision) for trunk in trunks]
+    heads = [computed_in(branches, head, "fp32") for head in side]
+    heads.append(computed_in(main_stream, last, "fp32"))
+    # Last, so that the copies above are made from fp32.
+    network.to(_DTYPES[precision])
     segments = [
-        Segment(trunk, head, forks=trunk is not trunks[-1]).eval()
-        for trunk, head in zip(trunks, (*branches, last), strict=True)
+        Segment(trunk, head, forks=index < len(side)).eval()
+        for index, (trunk, head) in enumerate(zip(trunks, heads, strict=True))
     ]
-    return segments, Segment(nn.Sequential(*trunks), last, forks=False).eval()
+    return segments, Segment(whole, heads[-1], forks=False).eval()

@@ -1,7 +1,7 @@
 """The `torch` back end: the checkpoint's own segments, on the chain's buffers."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import SimpleNamespace
@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from dfbnet.engines.backends.devices.cuda import CudaDevice
 from dfbnet.engines.backends.devices.host import HostDevice
+from dfbnet.engines.backends.libraries import check_torch_precision
 from dfbnet.engines.bundle.bundle import Bundle
-from dfbnet.engines.bundle.manifest import QUANTISED, Graph
+from dfbnet.engines.bundle.manifest import Graph
 from dfbnet.engines.errors import BackendError
 from dfbnet.engines.runtime.interfaces import Binding, Buffer, Launch
 from dfbnet.models.checkpoint import Checkpoint
@@ -24,13 +25,23 @@ from dfbnet.models.tracing.interpreter import uses_onnx
 _POOLS = threading.RLock()
 
 
+def open_backend(
+    bundle: Bundle, graphs: Sequence[Graph], device: HostDevice | CudaDevice
+) -> "TorchBackend":
+    manifest = bundle.manifest
+    check_torch_precision(manifest.precision)
+    network = Checkpoint.load(bundle.path(manifest.checkpoint)).network
+    segments, main_stream = cut(network, manifest.precision)
+    every = dict(zip(manifest.segments, segments, strict=True))
+    every[manifest.main_stream] = main_stream
+    return TorchBackend({graph: every[graph] for graph in graphs}, device)
+
+
 class TorchBackend:
-    def __init__(
-        self, bundle: Bundle, graphs: Sequence[Graph], device: HostDevice | CudaDevice
-    ) -> None:
-        manifest = bundle.manifest
-        if manifest.precision in QUANTISED:
-            raise BackendError("the torch back end has no int8; use tensorrt or onnxruntime")
+    def __init__(self, modules: Mapping[Graph, nn.Module], device: HostDevice | CudaDevice) -> None:
+        """It takes over the modules, each of which returns its graph's outputs as a tuple."""
+        if any(map(uses_onnx, modules.values())):
+            raise BackendError("this model came as ONNX; use the tensorrt or onnxruntime back end")
         self._device = device
         self._place = (
             torch.device("cpu") if device.gpu is None else torch.device("cuda", device.gpu)
@@ -40,16 +51,7 @@ class TorchBackend:
         elif not torch.cuda.is_available():
             raise BackendError(f"PyTorch {torch.__version__} cannot use CUDA here")
 
-        network = Checkpoint.load(bundle.path(manifest.checkpoint)).network
-        if uses_onnx(network):
-            raise BackendError("this model came as ONNX; use the tensorrt or onnxruntime back end")
-        segments, main_stream = cut(network, manifest.precision)
-        every = dict(zip(manifest.segments, segments, strict=True))
-        every[manifest.main_stream] = main_stream
-        self._modules = {
-            graph: every[graph].to(self._place, memory_format=torch.channels_last)  # type: ignore[call-overload]
-            for graph in graphs
-        }
+        self._modules = {graph: _moved(module, self._place) for graph, module in modules.items()}
         if isinstance(device, CudaDevice):
             # The weights went up on PyTorch's stream, which ours does not wait for.
             torch.cuda.current_stream(self._place).synchronize()
@@ -93,6 +95,10 @@ class TorchBackend:
         return torch.as_tensor(
             SimpleNamespace(__cuda_array_interface__=interface), device=self._place
         )
+
+
+def _moved(module: nn.Module, place: torch.device) -> nn.Module:
+    return module.to(place, memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
 
 
 @torch.no_grad()

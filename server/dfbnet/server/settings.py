@@ -82,7 +82,7 @@ class Settings(Limits):
     threads: int | None = _positive(None, THREADS_HELP)
     decoders: int | None = _positive(None, "Each worker's threads for images. One per core, to 8.")
     exact_resize: bool = Field(
-        default=False, description="Resize with Pillow, to the last bit, which is slower."
+        default=False, description="Resize with Pillow, to the last bit, whatever was certified."
     )
     triton_config: str | None = Field(
         default=None, description="Also serve as this config.pbtxt says. One per bundle, by commas."

@@ -1,17 +1,21 @@
 """Whether a GPU library, as it is installed, can run on a card. PyTorch is not imported to ask."""
 
+import platform
 import re
 from importlib import metadata
 
 from dfbnet.engines.backends.devices.discovery import UPDATE_DRIVER
 from dfbnet.engines.backends.devices.driver import Card
+from dfbnet.engines.bundle.manifest import QUANTISED, Precision
 from dfbnet.engines.errors import BackendError
 
 # CUDA 13 dropped every card before Turing.
 _OLDEST_FOR_CUDA_13 = (7, 5)
+# ONNX Runtime's x86-64 wheels before this version have no code for the B200 and its family.
+_MAY_HAVE_SM_10X = (1, 33)
 
 
-def check_onnxruntime(card: Card) -> None:
+def check_onnxruntime(card: Card, _: Precision | None) -> None:
     # Here, so that a command which runs no model starts quickly.
     import onnxruntime
 
@@ -21,9 +25,16 @@ def check_onnxruntime(card: Card) -> None:
         )
     major = onnxruntime.cuda_version.partition(".")[0]
     check_build("ONNX Runtime", int(major) if major else None, card)
+    is_old = version_of(onnxruntime) < _MAY_HAVE_SM_10X
+    if card.compute_capability[0] == 10 and is_old and platform.machine() == "x86_64":
+        raise BackendError(
+            f"ONNX Runtime {onnxruntime.__version__} has no kernels for the {card.name}; "
+            "`pip install tensorrt`"
+        )
 
 
-def check_torch(card: Card) -> None:
+def check_torch(card: Card, precision: Precision | None) -> None:
+    check_torch_precision(precision)
     try:
         source = metadata.distribution("torch").read_text("../torch/version.py") or ""
     except metadata.PackageNotFoundError:
@@ -32,6 +43,15 @@ def check_torch(card: Card) -> None:
         raise BackendError("this PyTorch has no CUDA; install a CUDA build of it")
     major = re.search(r"^cuda\b.*= '(\d+)", source, re.MULTILINE)
     check_build("PyTorch", int(major[1]) if major else None, card)
+
+
+def check_torch_precision(precision: Precision | None) -> None:
+    if precision in QUANTISED:
+        raise BackendError("the torch back end has no int8; use tensorrt or onnxruntime")
+
+
+def version_of(library: object) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", getattr(library, "__version__", ""))))
 
 
 def check_build(library: str, cuda: int | None, card: Card, cuda_12_build: str = "") -> None:

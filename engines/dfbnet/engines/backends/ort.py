@@ -10,7 +10,7 @@ import onnxruntime
 from dfbnet.engines.backends.devices.cuda import CudaDevice
 from dfbnet.engines.backends.devices.host import HostDevice
 from dfbnet.engines.bundle.bundle import Bundle
-from dfbnet.engines.bundle.manifest import Graph
+from dfbnet.engines.bundle.manifest import MAIN_STREAM_PRECISION, Graph
 from dfbnet.engines.errors import BackendError
 from dfbnet.engines.runtime.interfaces import Binding, Launch
 
@@ -44,11 +44,13 @@ class _OnCuda:
         onnxruntime.preload_dlls()
         self._bundle = bundle
         self._gpu = device.gpu or 0
+        precision = bundle.manifest.precision
+        is_exact = MAIN_STREAM_PRECISION.get(precision, precision) == "fp32"
         self._settings = {
             "device_id": str(self._gpu),
             "user_compute_stream": str(device.stream),
             # TF32 is too coarse for the fp32 tolerance. In fp16, 0 would rule out tensor cores.
-            "use_tf32": "1" if bundle.manifest.precision == "fp16" else "0",
+            "use_tf32": "0" if is_exact else "1",
         }
         self._recorder = device.recorder
         # A capture must not wait for the stream. Any other run must: only then does ONNX Runtime
@@ -79,11 +81,11 @@ class _OnCuda:
         return lambda: runs[index](self._no_wait if self._recorder.is_capturing else None)
 
 
-def cpu_session(path: Path, threads: int) -> onnxruntime.InferenceSession:
+def cpu_session(model: Path | bytes, threads: int) -> onnxruntime.InferenceSession:
     options = _options(threads)
     # Each session has its own threads. Left spinning, they would starve the next segment's.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
 def _bind(

@@ -4,6 +4,7 @@ import logging
 import pkgutil
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Literal, TypeAlias
 
 from dfbnet.engines.backends.devices.cuda import CudaDevice
@@ -13,9 +14,10 @@ from dfbnet.engines.backends.devices.host import HostDevice
 from dfbnet.engines.backends.libraries import check_onnxruntime, check_torch
 from dfbnet.engines.backends.tensorrt.library import import_tensorrt
 from dfbnet.engines.bundle.bundle import Bundle
-from dfbnet.engines.bundle.manifest import Graph
+from dfbnet.engines.bundle.manifest import Graph, Precision
 from dfbnet.engines.errors import BackendError
 from dfbnet.engines.runtime.chain import Chain
+from dfbnet.engines.runtime.interfaces import Backend
 from dfbnet.engines.runtime.probes import Probes
 from dfbnet.engines.runtime.workspace import Workspace
 
@@ -28,9 +30,9 @@ DeviceChoice: TypeAlias = int | Literal["cpu"] | None
 BACKENDS = {
     "tensorrt": "dfbnet.engines.backends.tensorrt.backend:TensorRtBackend",
     "onnxruntime": "dfbnet.engines.backends.ort:open_backend",
-    "torch": "dfbnet.models.torch_backend:TorchBackend",
+    "torch": "dfbnet.models.torch_backend:open_backend",
 }
-_LIBRARY_CHECKS: dict[str, Callable[[Card], object]] = {
+_LIBRARY_CHECKS: dict[str, Callable[[Card, Precision | None], object]] = {
     "tensorrt": import_tensorrt,
     "onnxruntime": check_onnxruntime,
     "torch": check_torch,
@@ -58,10 +60,14 @@ def open_chain(
     raise BackendError(f"cannot run {bundle.folder} with " + "; nor with ".join(failures))
 
 
-def candidates(backend: str, device: DeviceChoice) -> list[tuple[str, int | None]]:
-    """Pairs of back end and GPU, best first. What was asked for by name has no fallback."""
+def check_backend_name(backend: str) -> None:
     if backend != "auto" and backend not in BACKENDS:
         raise BackendError(f"there is no back end {backend!r}; use auto, {', '.join(BACKENDS)}")
+
+
+def candidates(backend: str, device: DeviceChoice) -> list[tuple[str, int | None]]:
+    """Pairs of back end and GPU, best first. What was asked for by name has no fallback."""
+    check_backend_name(backend)
     if device not in (None, "cpu") and not (isinstance(device, int) and device >= 0):
         raise BackendError(f"the device must be a GPU's number or 'cpu', not {device!r}")
     names = list(BACKENDS) if backend == "auto" else [backend]
@@ -97,26 +103,35 @@ def gpu_obstacle(gpu: int = 0) -> str | None:
     return ". ".join(reversed(reasons))
 
 
-def library_obstacle(backend: str, card: Card) -> str | None:
+def library_obstacle(backend: str, card: Card, precision: Precision | None = None) -> str | None:
     """Why this back end cannot use the card, as far as can be told without running it."""
     try:
-        _LIBRARY_CHECKS[backend](card)
+        _LIBRARY_CHECKS[backend](card, precision)
     except BackendError as error:
         return str(error)
     return None
 
 
+def open_backend(
+    name: str, bundle: Bundle, graphs: Sequence[Graph], device: HostDevice | CudaDevice
+) -> Backend:
+    if isinstance(device, CudaDevice):
+        _LIBRARY_CHECKS[name](device.card, bundle.manifest.precision)
+    backend: Backend = pkgutil.resolve_name(BACKENDS[name])(bundle, graphs, device)
+    return backend
+
+
 def open_workspace(
-    bundle: Bundle, graphs: Sequence[Graph], name: str, device: HostDevice | CudaDevice
+    graphs: Sequence[Graph],
+    backend_on: Callable[[HostDevice | CudaDevice], Backend],
+    device: HostDevice | CudaDevice,
+    max_batch: int,
 ) -> Workspace:
     """Not yet checked against the probes. If it fails, the device is closed."""
     with ExitStack() as on_failure:
         on_failure.callback(device.close)
-        if isinstance(device, CudaDevice):
-            _LIBRARY_CHECKS[name](device.card)
         with device:
-            backend = pkgutil.resolve_name(BACKENDS[name])(bundle, graphs, device)
-            workspace = Workspace(graphs, backend, device, bundle.manifest.max_batch)
+            workspace = Workspace(graphs, backend_on(device), device, max_batch)
         on_failure.pop_all()
     return workspace
 
@@ -125,7 +140,8 @@ def _open(
     bundle: Bundle, graphs: Sequence[Graph], name: str, gpu: int | None, threads: int | None
 ) -> Chain:
     device = HostDevice(threads) if gpu is None else CudaDevice(gpu)
-    chain = Chain(open_workspace(bundle, graphs, name, device))
+    backend_on = partial(open_backend, name, bundle, graphs)
+    chain = Chain(open_workspace(graphs, backend_on, device, bundle.manifest.max_batch))
     try:
         Probes.read(bundle).verify(chain, bundle.manifest.tolerances)
     except BaseException:

@@ -12,7 +12,7 @@ CropRounding: TypeAlias = Literal["nearest", "down"]
 
 
 def written_unless(default: object) -> Any:
-    """For a field that format 1 lacks, so that a file of that format is rewritten as it was."""
+    """For a field that an older format lacks, so that its files are rewritten as they were."""
     return Field(default, exclude_if=lambda value: value == default)
 
 

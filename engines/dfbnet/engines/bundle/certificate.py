@@ -4,10 +4,11 @@ from typing import Literal, TypeAlias
 
 from pydantic import Field, PositiveInt
 
-from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.bundle.card import Preprocessing, written_unless
 from dfbnet.engines.validation import Frozen
 
 Risk: TypeAlias = Literal["disagreement", "accuracy_loss"]
+Resizing: TypeAlias = Literal["exact", "quick"]
 
 
 class Certificate(Frozen):
@@ -26,3 +27,7 @@ class Certificate(Frozen):
     precision: str
     preprocessing: Preprocessing
     thresholds: tuple[float, ...]
+    # Photos are resized for it in this way, wherever it is served. Before format 3, by Pillow.
+    resizing: Resizing = written_unless("exact")
+    # What ran the proof. Another back end differs from it by rounding.
+    backend: str | None = written_unless(None)

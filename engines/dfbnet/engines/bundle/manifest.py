@@ -9,10 +9,10 @@ import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from dfbnet.engines.bundle.card import ModelCard
-from dfbnet.engines.bundle.certificate import Certificate
+from dfbnet.engines.bundle.certificate import Certificate, Resizing
 from dfbnet.engines.validation import Frozen
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MAX_BATCH_LIMIT = 1024
 
 Precision: TypeAlias = Literal["fp32", "fp16", "int8", "int8-branches", "int8-branches-fp16"]
@@ -76,6 +76,10 @@ class Manifest(ModelCard):
         described = self.model_dump_json(include={"labels", "preprocessing", "thresholds"})
         graphs = "".join(self.segment_hashes(on_cpu=False))
         return hashlib.sha256((described + graphs).encode()).hexdigest()[:12]
+
+    def resizing(self, uncertified: Resizing) -> Resizing:
+        """What was proved is what is served."""
+        return self.certificate.resizing if self.certificate else uncertified
 
     def segment_hashes(self, on_cpu: bool) -> tuple[str, ...]:
         return tuple(graph.file_for(on_cpu).sha256 for graph in self.segments)

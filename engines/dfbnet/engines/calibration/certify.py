@@ -59,6 +59,8 @@ class Proof:
             segments=model.segment_hashes,
             precision=manifest.precision,
             preprocessing=manifest.preprocessing,
+            resizing=model.resizing,
+            backend=model.backend,
         )
 
 
@@ -93,10 +95,15 @@ def prove(
 
     fresh = tests[0]
     proved = until_one_fails(in_order, record, truth, is_within_bound)
-    # All that passed are proved together, so choosing among them is free.
+    # All that passed are proved together, so choosing among them is free. Of equals, thresholds
+    # of 0 are the best, since the first exit then needs nothing behind it.
     best = min(
         (trial for trial in proved if (trial.outcomes[fresh] < record.exits - 1).any()),
-        key=lambda trial: (costs.ms(trial.outcomes[fresh]), trial.losses[fresh].mean()),
+        key=lambda trial: (
+            costs.ms(trial.outcomes[fresh]),
+            trial.losses[fresh].mean(),
+            any(trial.thresholds),
+        ),
         default=None,
     )
     if best is None:

@@ -13,7 +13,7 @@ from dfbnet.engines.bundle.certificate import Certificate, Risk
 from dfbnet.engines.cli import options
 from dfbnet.engines.cli.evaluate import BatchOption, DataOption, describe_run
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.engines.evaluation.costs import Costs, check_batch_size, measure_costs
+from dfbnet.engines.evaluation.costs import Costs, as_served, check_batch_size, measure_costs
 from dfbnet.engines.evaluation.scored_images import ScoredFolder, score_folder
 from dfbnet.engines.evaluation.table import Table
 from dfbnet.engines.images.folders import labelled_images
@@ -45,13 +45,18 @@ def calibrate(
     backend: options.BackendOption = "auto",
     device: options.DeviceOption = None,
     threads: options.ThreadsOption = None,
+    exact_resize: options.ExactResizeOption = False,
 ) -> None:
     """Find the fastest thresholds that provably keep a bound, and store them in the bundle."""
     from dfbnet.engines.calibration.uncertified import reach_speedup
 
     goal = _goal(max_disagreement, max_accuracy_loss, speedup, confidence)
     model = Model.load(
-        bundle, backend=backend, device=options.parse_device(device), threads=threads
+        bundle,
+        backend=backend,
+        device=options.parse_device(device),
+        threads=threads,
+        resizing="exact" if exact_resize else "quick",
     )
     with closing(model.chain):
         if not os.access(bundle, os.W_OK):
@@ -59,14 +64,16 @@ def calibrate(
         check_batch_size(model, batch_size)
         folder = _folder_for(goal, model, data, no_labels)
         sample = folder.fresh()
-        costs = measure_costs(model, batch_size)
-
-    if goal:
-        certificate = _certificate(goal, model, folder, costs)
-        thresholds: Thresholds = certificate.thresholds
-    else:
-        assert speedup is not None
-        certificate, thresholds = None, reach_speedup(sample.record, sample.truth, costs, speedup)
+        with closing((main := model.load_main_stream()).chain):
+            costs = measure_costs(model, main, batch_size)
+            if goal:
+                certificate = _certificate(goal, model, folder, costs)
+                thresholds: Thresholds = certificate.thresholds
+            else:
+                assert speedup is not None
+                certificate = None
+                thresholds = reach_speedup(sample.record, sample.truth, costs, speedup)
+            costs = as_served(costs, sample.record.replay(thresholds)[0], model, main, batch_size)
     model.bundle.set_defaults(thresholds, certificate)
 
     table = Table.of([thresholds], sample, costs)

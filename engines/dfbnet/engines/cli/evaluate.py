@@ -10,7 +10,7 @@ from typer import Argument, Context, Option, echo
 
 from dfbnet.engines.bundle.files import write_atomically
 from dfbnet.engines.cli import options
-from dfbnet.engines.evaluation.costs import check_batch_size, measure_costs
+from dfbnet.engines.evaluation.costs import as_served, check_batch_size, measure_costs
 from dfbnet.engines.evaluation.scored_images import ScoredImages, score_images
 from dfbnet.engines.evaluation.table import Table, default_sweep
 from dfbnet.engines.images.folders import labelled_images
@@ -44,8 +44,12 @@ def evaluate(
         sets = list(map(model.resolve, thresholds or [])) or default_sweep(model.thresholds)
         check_batch_size(model, batch_size)
         paths, truth = labelled_images(data, model.bundle.manifest, no_labels)
-        table = Table.of(sets, score_images(model, paths, truth), measure_costs(model, batch_size))
+        sample = score_images(model, paths, truth)
+        with closing((main := model.load_main_stream()).chain):
+            costs = measure_costs(model, main, batch_size)
+            costs = as_served(costs, sample.record.replay(sets[0])[0], model, main, batch_size)
 
+    table = Table.of(sets, sample, costs)
     setting = describe_run(model, table.sample, batch_size)
     echo(json.dumps(table.to_dict(), indent=2) if as_json else f"{setting}\n\n{table}")
     if report:

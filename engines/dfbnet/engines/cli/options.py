@@ -20,6 +20,9 @@ DeviceOption: TypeAlias = Annotated[str | None, Option(help=DEVICE_HELP, metavar
 ThreadsOption: TypeAlias = Annotated[int | None, Option(min=1, help=THREADS_HELP)]
 ThresholdsOption: TypeAlias = Annotated[str | None, Option(help=THRESHOLDS_HELP)]
 NoLabelsOption: TypeAlias = Annotated[bool, Option("--no-labels", help="Folders are not classes.")]
+ExactResizeOption: TypeAlias = Annotated[
+    bool, Option("--exact-resize", help="Prove, and so serve, with Pillow's slower resizing.")
+]
 JsonOption: TypeAlias = Annotated[bool, Option("--json", help="Print one JSON document.")]
 
 

@@ -1,22 +1,25 @@
 """What an image costs on this back end, by the exit that answers it."""
 
-from contextlib import closing
-from dataclasses import dataclass
-from time import perf_counter
+import logging
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation.exit_answers import Classes
-from dfbnet.engines.images.pixels import Pixels
+from dfbnet.engines.evaluation.full_queue import mixed_exits, time_full_queue
+from dfbnet.engines.evaluation.timing import THOROUGH, Effort, Load, time_in_turns
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.probes import Probes
-from dfbnet.engines.runtime.thresholds import Thresholds, leaving_at
+from dfbnet.engines.runtime.workspace import Workspace
 
-_SECONDS = 3.0
-_MIN_ROUNDS = 5
-_MAX_ROUNDS = 200
+log = logging.getLogger(__name__)
+
+# An image at the last exit has been through all of the main stream. Noise may hide this much of it.
+_LEAST_AT_LAST_EXIT = 0.9
+TOO_BUSY = "the machine is too busy to time the model well; run this again when it is idle"
 
 
 @dataclass(frozen=True)
@@ -24,12 +27,22 @@ class Costs:
     # Milliseconds per image, from pixels to answer, by outcome. Fusion comes last, and is free.
     outcome_ms: NDArray[np.float64]
     main_ms: float
+    # False if the timings contradicted each other.
+    is_steady: bool = True
+    # The model in int8 alone, where that was timed.
+    int8_ms: float | None = None
 
     def ms(self, outcomes: Classes) -> float:
         return float(self.outcome_ms[outcomes].mean())
 
     def speedup(self, outcomes: Classes) -> float:
         return self.main_ms / self.ms(outcomes)
+
+    def at_least(self, outcomes: Classes, floor: float) -> Self:
+        """Scaled up, if need be, until these outcomes cost `floor` times the main stream."""
+        short = floor * self.speedup(outcomes)
+        is_steady = self.is_steady and short * _LEAST_AT_LAST_EXIT <= 1
+        return replace(self, outcome_ms=self.outcome_ms * max(1, short), is_steady=is_steady)
 
 
 def check_batch_size(model: Model, batch_size: int) -> None:
@@ -39,31 +52,45 @@ def check_batch_size(model: Model, batch_size: int) -> None:
         )
 
 
-def measure_costs(model: Model, batch_size: int, main: Model | None = None) -> Costs:
+def measure_costs(model: Model, main: Model, batch_size: int, effort: Effort = THOROUGH) -> Costs:
     """Times the real chain, its own overhead included, and the main stream alone, in turns."""
-    if main is None:
-        with closing((main := model.load_main_stream()).chain):
-            return measure_costs(model, batch_size, main)
-    exits, probes = model.bundle.manifest.exits, Probes.read(model.bundle).pixels
-    batch = [probes[row % len(probes)] for row in range(batch_size)]
-    arms = [(model, leaving_at(index, exits)) for index in range(exits)]
-    arms.append((main, main.resolve(None)))
+    exits, probes = model.bundle.manifest.exits, list(Probes.read(model.bundle).pixels)
+    arms = [*((model.chain, index) for index in range(exits)), (main.chain, 0)]
+    loads = [Load.through(chain, probes, [at] * batch_size, batch_size) for chain, at in arms]
     # As in service: the deeper segments run now and then, on cold caches, and the main stream
     # runs again and again.
     turns = [arm for deeper in range(exits) for arm in (0, 0, deeper)] + [exits] * 4
-    rounds: list[NDArray[np.float64]] = []
-    deadline = perf_counter() + _SECONDS
-    while len(rounds) < (_MAX_ROUNDS if perf_counter() < deadline else _MIN_ROUNDS):
-        times = [_ms_per_image(*arms[arm], batch) for arm in turns]
-        rounds.append(np.bincount(turns, times) / np.bincount(turns))
-    # The median leaves out the first, cold round, and any that another process disturbed.
-    *by_exit, main_ms = np.median(rounds, axis=0)
+    times = time_in_turns(model.chain.workspace.device, loads, turns, effort)
+    *by_exit, main_ms = times.ms
     # A deeper exit cannot cost less, whatever the noise says.
-    return Costs(np.maximum.accumulate([*by_exit, by_exit[-1]]), float(main_ms))
+    costs = Costs(np.maximum.accumulate([*by_exit, by_exit[-1]]), main_ms, times.is_steady)
+    return costs.at_least(np.array([exits - 1]), 1)
 
 
-def _ms_per_image(model: Model, thresholds: Thresholds, batch: list[Pixels]) -> float:
-    started = perf_counter()
-    for row in model.chain.complete(batch, [thresholds] * len(batch)):
-        model.predict(row)
-    return 1000 * (perf_counter() - started) / len(batch)
+def as_served(
+    costs: Costs,
+    outcomes: Classes,
+    model: Model,
+    main: Model,
+    batch_size: int,
+    int8: Workspace | None = None,
+) -> Costs:
+    """`costs`, scaled to what this mix of outcomes takes in a full queue.
+
+    They were timed with batches that leave together. In service, survivors wait and are padded.
+    `int8` is the model in int8 alone, which then takes its turns in the same race.
+    """
+    last = model.bundle.manifest.exits - 1
+    if batch_size > 1 or int8:
+        ratios = np.bincount(outcomes.clip(max=last), minlength=last + 1) / len(outcomes)
+        exits = mixed_exits(ratios.tolist(), batch_size, on_cpu=model.gpu is None)
+        cascade, rivals = model.chain.workspace, [*filter(None, [int8]), main.chain.workspace]
+        probes = list(Probes.read(model.bundle).pixels)
+        times = time_full_queue(cascade, exits, rivals, probes, batch_size)
+        ms, *int8_ms, main_ms = times.ms
+        scaled = costs.outcome_ms * ms / costs.ms(np.array(exits))
+        costs = Costs(scaled, main_ms, costs.is_steady and times.is_steady, *int8_ms)
+    costs = costs.at_least(outcomes, float(np.mean(outcomes >= last)))
+    if not costs.is_steady:
+        log.warning("The speed-up is not to be trusted: %s", TOO_BUSY)
+    return costs

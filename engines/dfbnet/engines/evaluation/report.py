@@ -3,7 +3,7 @@
 import base64
 import io
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,14 +25,17 @@ _MAX_THUMBNAILS = 60
 _THUMBNAIL_SIZE = 96
 
 
-def render_report(table: Table, card: ModelCard, setting: str, bundle: Path | None) -> str:
-    """It is about the first row of the table."""
+def render_report(
+    table: Table, card: ModelCard, setting: str, bundle: Path | None, facts: Mapping[str, str] = {}
+) -> str:
+    """It is about the first row of the table. `facts` stand under its first sentence."""
     chosen = table.results[0]
     environment = Environment(autoescape=True, undefined=StrictUndefined)
     environment.filters.update(percent="{:.2%}".format, printable=lambda x: printable(str(x)))
     return environment.from_string(_TEMPLATE.read_text("utf-8")).render(
         name=card.name,
         setting=setting,
+        facts=facts,
         table=table,
         chosen=chosen,
         role="the bundle's defaults" if chosen.thresholds == card.thresholds else "as given",

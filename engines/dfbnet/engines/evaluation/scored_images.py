@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from dfbnet.engines.errors import DfbnetError, ImageError, ScoreError
 from dfbnet.engines.evaluation.exit_answers import Classes, ExitAnswers
-from dfbnet.engines.images.digests import digest, seen_images
+from dfbnet.engines.images.digests import digest, is_among, seen_images
 from dfbnet.engines.model import Model
 from dfbnet.engines.terminal import track
 
@@ -86,9 +86,8 @@ def score_folder(model: Model, paths: Sequence[Path], truth: Classes | None) -> 
             log.warning("Skipped %s: %s", paths[index], error)
             scored[index] = False
             continue
-        pixels = digest(row.pixels.tobytes())
-        originals.append(first_with.setdefault(pixels, len(originals)))
-        if seen and (pixels in seen or digest(paths[index].read_bytes()) in seen):
+        originals.append(first_with.setdefault(digest(row.pixels.tobytes()), len(originals)))
+        if seen and is_among(seen, paths[index], model.bundle.manifest.preprocessing):
             trained_on[originals[-1]] = True
         one = ExitAnswers.from_scores(np.array(row.scores)[:, None])
         record.confidences[:, index] = one.confidences[:, 0]

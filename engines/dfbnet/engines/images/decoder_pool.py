@@ -8,19 +8,20 @@ from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import ImageError
 from dfbnet.engines.images.pixels import Pixels, to_pixels
+from dfbnet.engines.images.resizing import Resize, resize_exactly
 
 # Images decoded ahead of the chain: enough to fill the deeper batches, in bounded memory.
 CHUNK = 256
 
 
 def decode_files(
-    paths: Sequence[Path], preprocessing: Preprocessing
+    paths: Sequence[Path], preprocessing: Preprocessing, resize: Resize = resize_exactly
 ) -> Iterator[list[Pixels | ImageError]]:
     """Chunk by chunk, in order. An error takes the place of a file that cannot be read."""
 
     def decode(path: Path) -> Pixels | ImageError:
         try:
-            return to_pixels(path, preprocessing)
+            return to_pixels(path, preprocessing, resize=resize)
         except ImageError as error:
             return error.bare()
 

@@ -1,13 +1,16 @@
 """Knowing an image again, under any name.
 
-An image is known by its pixels as the model gets them, which survives lossless conversion, and by
-its file, which survives a change of decoder.
+An image is known by its pixels at the model's size, which survives lossless conversion, and by its
+file, which survives a change of decoder.
 """
 
 import hashlib
 from pathlib import Path
 
 from safetensors import safe_open
+
+from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.images.pixels import to_pixels
 
 # The checkpoint's tensor of digests: the images that shaped its branches.
 SEEN = "seen_images"
@@ -20,3 +23,9 @@ def digest(content: bytes) -> int:
 def seen_images(checkpoint: Path) -> frozenset[int]:
     with safe_open(checkpoint, "np") as file:
         return frozenset(file.get_tensor(SEEN).tolist() if SEEN in file.keys() else ())  # noqa: SIM118
+
+
+def is_among(seen: frozenset[int], path: Path, preprocessing: Preprocessing) -> bool:
+    """The stored digests are of Pillow's resizing, whichever the model is served with."""
+    file = path.read_bytes()
+    return digest(file) in seen or digest(to_pixels(file, preprocessing).tobytes()) in seen

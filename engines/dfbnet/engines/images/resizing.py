@@ -7,6 +7,8 @@ from typing import TypeAlias
 from cykooz_resizer import CropBox, FilterType, ResizeAlg, ResizeOptions, Resizer
 from PIL import Image
 
+from dfbnet.engines.bundle.certificate import Resizing
+
 Size: TypeAlias = tuple[int, int]
 Box: TypeAlias = tuple[int, int, int, int]
 # Scales an image to a width and height, with a filter, and keeps a box of the result.
@@ -39,6 +41,9 @@ def resize_quickly(
     image = _scale(image, CropBox(start, 0, length, image.height), (width, image.height), method)
     start, length = _source_span(top, bottom, size[1], image.height)
     return _scale(image, CropBox(0, start, width, length), (width, height), method)
+
+
+RESIZERS: dict[Resizing, Resize] = {"exact": resize_exactly, "quick": resize_quickly}
 
 
 def _source_span(first: int, end: int, scaled: int, source: int) -> tuple[float, float]:

@@ -13,7 +13,7 @@ import numpy as np
 from dfbnet.engines.errors import BackendError, DfbnetError, ScoreError
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.runtime.decision import Scores, decide
-from dfbnet.engines.runtime.scheduler import MAX_WAIT, Scheduler, SegmentBatch
+from dfbnet.engines.runtime.scheduler import Scheduler, SegmentBatch
 from dfbnet.engines.runtime.thresholds import Thresholds, leaving_at
 from dfbnet.engines.runtime.workspace import Workspace
 
@@ -86,13 +86,15 @@ class Chain:
     along whatever others have submitted meanwhile.
     """
 
-    def __init__(self, workspace: Workspace, max_wait: float = MAX_WAIT) -> None:
+    def __init__(self, workspace: Workspace, scheduler: Scheduler[ImageRow] | None = None) -> None:
         self.workspace = workspace
         # Once set, every row gets it: after a device error no later result can be trusted.
         self.failure: BackendError | None = None
         # When the step that is running began, by `monotonic`.
         self.step_started: float | None = None
-        self._scheduler = Scheduler[ImageRow](workspace.segments, workspace.max_batch, max_wait)
+        self._scheduler = scheduler or Scheduler[ImageRow](
+            workspace.segments, workspace.max_batch, workspace.waste
+        )
         self._lock = threading.Lock()
 
     def submit(self, rows: Sequence[ImageRow]) -> None:

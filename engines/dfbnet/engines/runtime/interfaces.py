@@ -47,6 +47,9 @@ class Device(Protocol):
 
     def __exit__(self, *_: object) -> None: ...
 
+    def clock(self) -> float:
+        """In seconds, for timing the calling thread's work on this device."""
+
     def buckets(self, max_batch: int) -> Sequence[int]:
         """The batch sizes to launch with, ascending. A batch is padded up to the next."""
 

@@ -4,12 +4,17 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, TypeAlias, TypeVar
 
 Item = TypeVar("Item")
 
-# How long survivors may be kept waiting for a fuller batch, in seconds, while there is new work.
-MAX_WAIT = 0.002
+# While there is new work, survivors wait at least this long for a fuller batch, in seconds.
+MIN_WAIT = 0.002
+# The share of a busy chain's time that may be lost to batches that are not full.
+_MOST_WASTE = 0.08
+
+# Given a segment and a number of rows: their launch's seconds, beyond their share of a full one.
+Waste: TypeAlias = Callable[[int, int], float]
 
 _NO_SLOTS = range(0)
 
@@ -29,7 +34,8 @@ class Scheduler(Generic[Item]):
     """Work is never held back: if any row waits, there is a step.
 
     Full or overdue batches run first, deepest first. So fewer than `max_batch` rows wait for a
-    segment whenever the one before it runs, which is what bounds the pools.
+    segment whenever the one before it runs, which is what bounds the pools. A batch is overdue
+    once the time that it would waste is a small share of the time that it has waited.
     Only `add` and `unstarted` may be called from other threads.
     """
 
@@ -37,18 +43,22 @@ class Scheduler(Generic[Item]):
         self,
         segments: int,
         max_batch: int,
-        max_wait: float = MAX_WAIT,
+        waste: Waste,
+        min_wait: float = MIN_WAIT,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._max_batch = max_batch
-        self._max_wait = max_wait
+        self._waste = waste
+        self._min_wait = min_wait
+        # The later segments wait at the same time, and so share what may be lost.
+        self._patience = (segments - 1) / _MOST_WASTE
         self._clock = clock
         self._deepest_first = range(segments - 1, 0, -1)
         self._new: deque[Item] = deque()
         # By the segment that the rows wait for. The entry past the last stays empty.
         self._in_place: list[list[Item]] = [[] for _ in range(segments + 1)]
         self._parked: list[list[Item]] = [[] for _ in range(segments + 1)]
-        self._due = [0.0] * segments
+        self._waiting_since = [0.0] * segments
 
     def add(self, rows: Iterable[Item]) -> None:
         self._new.extend(rows)
@@ -84,7 +94,7 @@ class Scheduler(Generic[Item]):
     def advance(self, segment: int, survivors: list[Item]) -> None:
         """Queues the rows that `segment` left at the front of its output buffer."""
         if not self._parked[segment + 1]:
-            self._due[segment + 1] = self._clock() + self._max_wait
+            self._waiting_since[segment + 1] = self._clock()
         self._in_place[segment + 1] = survivors
 
     def clear(self) -> list[Item]:
@@ -99,8 +109,12 @@ class Scheduler(Generic[Item]):
         shallowest = None
         for segment in self._deepest_first:
             if waiting := len(self._in_place[segment]) + len(self._parked[segment]):
-                if waiting >= self._max_batch or self._clock() >= self._due[segment]:
+                if waiting >= self._max_batch or self._is_overdue(segment, waiting):
                     return segment
                 shallowest = segment
         # Shallow work first, since its survivors can still join the deeper batches.
         return 0 if self._new else shallowest
+
+    def _is_overdue(self, segment: int, rows: int) -> bool:
+        waited = self._clock() - self._waiting_since[segment]
+        return waited >= self._min_wait and waited >= self._patience * self._waste(segment, rows)

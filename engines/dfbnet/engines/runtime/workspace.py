@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from time import perf_counter
+from math import inf
 
 from dfbnet.engines.bundle.manifest import Graph
 from dfbnet.engines.runtime.decision import Scores
@@ -13,7 +13,7 @@ from dfbnet.engines.runtime.prefetch import HasPixels, Prefetcher, Upcoming
 class Workspace:
     """A segment's output buffer is the next one's input buffer, so features stay where they are.
 
-    The device must be entered around every call.
+    The device must be entered around every call but `replay`.
     """
 
     def __init__(
@@ -24,6 +24,8 @@ class Workspace:
         self.max_batch = max_batch
         self.buckets = device.buckets(max_batch)
         self.reset_counts()
+        # By segment and bucket. On a GPU the probes try every one before any traffic does.
+        self._fastest = [[inf] * len(self.buckets) for _ in graphs]
 
         self._inputs = [device.allocate(graphs[0].input, max_batch, host_visible=True)]
         self._inputs += (device.allocate(graph.input, max_batch) for graph in graphs[1:])
@@ -64,24 +66,36 @@ class Workspace:
 
     def run(self, segment: int, count: int, upcoming: Upcoming) -> Scores:
         """Scores for the first `count` rows. Any rows that pad the launch are never read."""
-        launch = self._launches[segment][bisect_left(self.buckets, count)]
-        started = perf_counter()
-        launch()
+        bucket, clock = bisect_left(self.buckets, count), self.device.clock
+        started = clock()
+        self._launches[segment][bucket]()
         if self._prefetcher:
             self._prefetcher.fill(upcoming)
         scores = self.device.download(self._scores, count)
-        self.busy_seconds[segment] += perf_counter() - started
+        seconds = clock() - started
+        self.busy_seconds[segment] += seconds
+        if seconds < self._fastest[segment][bucket]:
+            self._fastest[segment][bucket] = seconds
         self.launches_by_size[segment][count] += 1
         return scores.copy()
 
-    def time_launch(self, segment: int, count: int, repeats: int) -> float:
-        """The seconds that a launch takes when the device runs nothing else, and never waits."""
+    def waste(self, segment: int, count: int) -> float:
+        """The seconds that a launch of `count` rows takes beyond their share of a full one."""
+        fastest = self._fastest[segment]
+        # A CPU pays for every row, so waiting for more would only add latency.
+        if self.device.gpu is None or fastest[-1] == inf:
+            return 0
+        # If a larger bucket has been faster, this one was disturbed when it was timed.
+        seconds = min(fastest[bisect_left(self.buckets, count) :])
+        return seconds - fastest[-1] * count / self.max_batch
+
+    def replay(self, segment: int, count: int, repeats: int = 1) -> None:
+        """Runs a launch back to back, on whatever its buffer holds, and waits for the last."""
         launch = self._launches[segment][bisect_left(self.buckets, count)]
-        started = perf_counter()
-        for _ in range(repeats):
-            launch()
-        self.device.download(self._scores, 1)
-        return (perf_counter() - started) / repeats
+        with self.device:
+            for _ in range(repeats):
+                launch()
+            self.device.download(self._scores, 1)
 
     def compact(self, segment: int, survivors: list[int]) -> list[int]:
         """Brings these rows of a segment's input to the front, and returns their new order.

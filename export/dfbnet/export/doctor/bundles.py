@@ -1,4 +1,4 @@
-"""Exports the bundles that the doctor runs. torch is imported only once that starts."""
+"""Exports the bundles that the doctor checks. torch is imported only once that starts."""
 
 import tempfile
 from pathlib import Path
@@ -8,14 +8,16 @@ from PIL import Image
 from dfbnet.engines.bundle.manifest import QUANTISED, Precision
 
 _INT8_IMAGES = 40
+_MAX_BATCH = 8
 
 
-def export_for_checks(network: str, precision: Precision, max_batch: int, out: Path) -> None:
-    from dfbnet.export.doctor.networks import build_checkpoint
+def export_for_checks(preset: str, precision: Precision, out: Path) -> None:
     from dfbnet.export.exporter import export_bundle
-    from dfbnet.models.synthetic import synthetic_pixels
+    from dfbnet.models.synthetic import synthetic_pixels, untrained_checkpoint
+    from dfbnet.models.training.presets.catalogue import find_preset
 
-    checkpoint = build_checkpoint(network)
+    recipe = find_preset(preset)
+    checkpoint = untrained_checkpoint(recipe.architecture, recipe.preprocessing)
     with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
         checkpoint.save(source := Path(scratch, "checkpoint.safetensors"))
         data = Path(scratch) if precision in QUANTISED else None
@@ -25,5 +27,5 @@ def export_for_checks(network: str, precision: Precision, max_batch: int, out: P
                 Image.fromarray(pixels).save(data / f"{number}.png")
         # An untrained network is often torn between two classes, so int8 may change its answers.
         export_bundle(
-            source, out, precision, data=data, max_batch=max_batch, device="cpu", min_agreement=0
+            source, out, precision, data=data, max_batch=_MAX_BATCH, device="cpu", min_agreement=0
         )

@@ -13,13 +13,16 @@ from dfbnet.engines.terminal import show_logs
 
 Result = TypeVar("Result")
 
-# Long enough for TensorRT to build a ViT's engines.
-_TIMEOUT_SECONDS = 1800.0
+_TIMEOUT_SECONDS = 600.0
 _EXIT_SECONDS = 10
 
 
 class TaskError(DfbnetError):
     """The task raised, crashed or hung."""
+
+
+class TaskTimeoutError(TaskError):
+    pass
 
 
 def isolated(task: Callable[[], Result], timeout: float = _TIMEOUT_SECONDS) -> Result:
@@ -31,7 +34,7 @@ def isolated(task: Callable[[], Result], timeout: float = _TIMEOUT_SECONDS) -> R
     sender.close()
     try:
         if not receiver.poll(timeout):
-            raise TaskError(f"it was stopped after {timeout:g} s without a result")
+            raise TaskTimeoutError(f"it was stopped after {timeout:.3g} s without a result")
         result: Result | TaskError = receiver.recv()
         process.join(_EXIT_SECONDS)
     except EOFError:

@@ -3,10 +3,12 @@
 import subprocess
 from contextlib import closing
 from importlib import metadata
+from typing import get_args
 
 from dfbnet.engines.backends.devices.cuda import CudaDevice
 from dfbnet.engines.backends.devices.discovery import find_card, open_driver
 from dfbnet.engines.backends.selection import library_obstacle
+from dfbnet.engines.bundle.manifest import Precision
 from dfbnet.export.doctor.report import GpuInfo
 
 _PACKAGES = (
@@ -42,5 +44,7 @@ def describe_gpu(index: int) -> GpuInfo:
     )
 
 
-def backend_obstacle(backend: str, index: int) -> str | None:
-    return library_obstacle(backend, find_card(open_driver(), index))
+def backend_obstacles(backend: str, index: int) -> dict[Precision | None, str | None]:
+    """Why it cannot use the card: at all, under None, and in each precision."""
+    card = find_card(open_driver(), index)
+    return {item: library_obstacle(backend, card, item) for item in (None, *get_args(Precision))}

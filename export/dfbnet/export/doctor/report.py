@@ -38,7 +38,11 @@ class Timing(Frozen):
     # For one image.
     ms: float
     main_ms: float
+    # The model in int8 alone, where the back end has int8.
+    int8_ms: float | None
     segments_ms: float
+    # False if the machine was too busy for the rounds to agree.
+    is_steady: bool
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -47,13 +51,20 @@ class Timing(Frozen):
 
     @computed_field  # type: ignore[prop-decorator]
     @property
+    def speedup_over_int8(self) -> float | None:
+        return self.int8_ms and self.int8_ms / self.ms
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
     def device_busy(self) -> float:
         return self.segments_ms / self.ms
 
 
 class Benchmark(Frozen):
+    job: str
     network: str
-    weights: Literal["trained", "random"]
+    weights: Literal["random"]
+    branches: tuple[str, ...]
     imposed_exit_ratios: tuple[float, ...]
     backend: str
     precision: Precision
@@ -61,6 +72,24 @@ class Benchmark(Frozen):
     reason: str | None = None
     cuda_graphs: bool = False
     timings: tuple[Timing, ...] = ()
+
+
+class NetworkCost(Frozen):
+    network: str
+    size: int
+    int8: bool
+    batch: int
+    # For one image.
+    ms: float
+
+
+class CostTable(Frozen):
+    backend: str
+    # Of the networks that are not in int8.
+    precision: Precision
+    verdict: Verdict
+    reason: str | None = None
+    networks: tuple[NetworkCost, ...] = ()
 
 
 class Report(Frozen):
@@ -77,5 +106,6 @@ class Report(Frozen):
     backend_obstacles: dict[str, str | None]
     agreement: tuple[Agreement, ...]
     benchmarks: tuple[Benchmark, ...]
+    costs: CostTable | None
     # Empty if all is well.
     problems: tuple[str, ...]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dfbnet.engines.terminal import printable
-from dfbnet.export.doctor.report import Agreement, Benchmark, Report
+from dfbnet.export.doctor.report import Agreement, Benchmark, CostTable, Report
 
 
 def machine_lines(report: Report) -> Iterator[str]:
@@ -42,6 +42,8 @@ def report_lines(report: Report) -> Iterator[str]:
         yield f"\nMilliseconds per image on {where}. The exit ratios are imposed, not measured."
         for benchmark in report.benchmarks:
             yield from _benchmark_lines(benchmark)
+    if report.costs:
+        yield from _cost_lines(report.costs)
     yield ""
     yield from (f"Problem: {printable(problem)}" for problem in report.problems)
     if not report.problems:
@@ -49,16 +51,37 @@ def report_lines(report: Report) -> Iterator[str]:
 
 
 def _benchmark_lines(benchmark: Benchmark) -> Iterator[str]:
-    ratios = "/".join(f"{100 * ratio:.0f}" for ratio in benchmark.imposed_exit_ratios)
     how = f"{benchmark.backend}, {benchmark.precision}" + ", CUDA graphs" * benchmark.cuda_graphs
-    yield f"\n{benchmark.network} ({benchmark.weights} weights, exits {ratios}%) with {how}"
-    if benchmark.reason:
-        yield f"  FAILED: {printable(benchmark.reason)}"
+    yield f"\n{benchmark.network} on {benchmark.job}, with {how}"
+    exits = zip((*benchmark.branches, "the model"), benchmark.imposed_exit_ratios, strict=True)
+    yield "  " + "; ".join(f"{name}: {share:.0%}" for name, share in exits)
+    if benchmark.verdict != "ok":
+        yield _why_not(benchmark)
         return
-    yield f"  {'batch':16}{'cascade':>9}{'main stream':>13}{'speed-up':>10}{'device busy':>13}"
+    names = ("cascade", "model", "speed-up", "over int8", "device busy")
+    yield f"  {'batch':16}" + "".join(f"{name:>13}" for name in names)
     for timing in benchmark.timings:
         load = str(timing.batch) + ", full queue" * timing.full_queue
+        over_int8 = f"{timing.speedup_over_int8:.2f}x" if timing.speedup_over_int8 else "-"
         yield (
-            f"  {load:16}{timing.ms:9.4f}{timing.main_ms:13.4f}"
-            f"{timing.speedup:9.2f}x{timing.device_busy:13.0%}"
+            f"  {load:16}{timing.ms:13.4f}{timing.main_ms:13.4f}{timing.speedup:12.2f}x"
+            f"{over_int8:>13}{timing.device_busy:13.0%}"
+        ) + "  (the machine was too busy to tell)" * (not timing.is_steady)
+
+
+def _cost_lines(costs: CostTable) -> Iterator[str]:
+    yield f"\nEach network by itself, with {costs.backend}"
+    if costs.verdict != "ok":
+        yield _why_not(costs)
+        return
+    yield f"  {'network':26}{'pixels':>7}{'precision':>11}{'batch':>7}{'ms':>10}{'images/s':>10}"
+    for row in costs.networks:
+        yield (
+            f"  {row.network:26}{row.size:7}{'int8' if row.int8 else costs.precision:>11}"
+            f"{row.batch:7}{row.ms:10.4f}{1000 / row.ms:10,.0f}"
         )
+
+
+def _why_not(result: Benchmark | CostTable) -> str:
+    verdict = "FAILED" if result.verdict == "failed" else "Skipped"
+    return f"  {verdict}: {printable(result.reason or '')}"

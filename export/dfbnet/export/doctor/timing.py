@@ -1,116 +1,124 @@
-"""The cascade against the main stream alone, in turns, from decoded pixels to answer."""
+"""What `--bench` times. Each function runs in a process of its own, and imports torch there."""
 
-from collections import Counter
-from collections.abc import Sequence
-from contextlib import closing
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from statistics import median
-from time import perf_counter
-
-import numpy as np
+from typing import TYPE_CHECKING, TypeAlias
 
 from dfbnet.engines.backends.devices.cuda import CudaDevice
-from dfbnet.engines.backends.selection import DeviceChoice
+from dfbnet.engines.evaluation.full_queue import mixed_exits, time_full_queue
+from dfbnet.engines.evaluation.timing import QUICK, Load, time_in_turns
 from dfbnet.engines.images.pixels import Pixels
-from dfbnet.engines.model import Model
-from dfbnet.engines.runtime.probes import Probes
-from dfbnet.engines.runtime.thresholds import Thresholds, leaving_at
+from dfbnet.engines.runtime.chain import Chain
 from dfbnet.engines.runtime.workspace import Workspace
-from dfbnet.export.doctor.report import Timing
+from dfbnet.export.doctor.parts import Part, rivals_of, segments_of
+from dfbnet.export.doctor.report import NetworkCost, Timing
+from dfbnet.export.doctor.workloads import Network, Workload
+from dfbnet.export.target import ServingTarget
 
-BATCHES = (1, 8, 32)
-# Of each load, for both arms together.
-_SECONDS = 1.0
-# Images in a turn. A CPU would take minutes for the first number.
-_TURN_ON_GPU, _TURN_ON_CPU = 512, 32
-_TURN_AT_BATCH_1 = 100
+if TYPE_CHECKING:
+    from dfbnet.export.trial_graphs import TrialGraph
+
+# The parts that were exported ahead. Any other is made when it is needed.
+Exported: TypeAlias = Mapping[Part, "TrialGraph"]
+
 _REPEATS = 10
 
 
-@dataclass(frozen=True)
-class Traffic:
-    pixels: list[Pixels]
-    thresholds: list[Thresholds]
+def export_part(target: ServingTarget, folder: Path, part: Part) -> "TrialGraph":
+    from dfbnet.export.doctor.networks import prepare_part
+    from dfbnet.export.trial_graphs import TrialGraphs
+
+    return prepare_part(TrialGraphs(target, folder), part)
 
 
-def time_bundle(
-    bundle: Path, backend: str, device: DeviceChoice, exit_ratios: Sequence[float]
+def time_workload(
+    target: ServingTarget, folder: Path, exported: Exported, workload: Workload
 ) -> tuple[list[Timing], bool]:
     """The timings, and whether every launch was a CUDA graph."""
-    cascade = Model.load(bundle, backend=backend, device=device)
-    with closing(cascade.chain), closing((main := cascade.load_main_stream()).chain):
-        devices = [model.chain.workspace.device for model in (cascade, main)]
-        graphs = all(isinstance(d, CudaDevice) and d.recorder.recorded_all for d in devices)
-        turn = _TURN_ON_CPU if device == "cpu" else _TURN_ON_GPU
-        timings = []
-        for batch in BATCHES:
-            count = min(turn, _TURN_AT_BATCH_1) if batch == 1 else turn
-            timings.append(race(cascade, main, impose(cascade, exit_ratios, count), batch))
-        if device != "cpu":
-            timings.append(race(cascade, main, impose(cascade, exit_ratios, turn), turn))
-    return timings, graphs
+    batches = sorted({1, target.batch_size})
+    rivals = rivals_of(workload, int8=target.int8_obstacle is None)
+    with ExitStack() as stack:
+        rows = [segments_of(workload), *([part] for part in rivals)]
+        opened = _open(stack, target, folder, exported, rows, batches)
+        cascade, *others = opened
+        timings = [_race(cascade, others, workload.exit_ratios, batch) for batch in batches]
+        devices = (workspace.device for workspace in opened)
+        return timings, all(isinstance(d, CudaDevice) and d.recorder.recorded_all for d in devices)
 
 
-def imposed_exits(exit_ratios: Sequence[float], count: int) -> list[int]:
-    """An exit, from 0, for each image: in these ratios, and in a fixed random order."""
-    exits = np.searchsorted(np.cumsum(exit_ratios), (np.arange(count) + 0.5) / count)
-    return list(np.random.default_rng(0).permutation(exits).tolist())
+def time_networks(
+    target: ServingTarget, folder: Path, exported: Exported, networks: Sequence[Network]
+) -> list[NetworkCost]:
+    """Launches alone, as the search of `optimize` times its candidates."""
+    batch = target.batch_size
+    with ExitStack() as stack:
+        rows = [[Part(network)] for network in networks]
+        opened = _open(stack, target, folder, exported, rows, [batch])
+        repeats = 1 if target.gpu is None else _REPEATS
+        loads = [Load(partial(item.replay, 0, batch, repeats), batch * repeats) for item in opened]
+        times = time_in_turns(opened[0].device, loads)
+    return [
+        NetworkCost(network=network.name, size=network.size, int8=network.int8, batch=batch, ms=ms)
+        for network, ms in zip(networks, times.ms, strict=True)
+    ]
 
 
-def impose(model: Model, exit_ratios: Sequence[float], count: int) -> Traffic:
-    probes = Probes.read(model.bundle).pixels
-    # Copies, or the host would stage all of them from its fastest cache.
-    pixels = [probes[index % len(probes)].copy() for index in range(count)]
-    exits = imposed_exits(exit_ratios, count)
-    return Traffic(pixels, [leaving_at(index, len(exit_ratios)) for index in exits])
+def _open(
+    stack: ExitStack,
+    target: ServingTarget,
+    folder: Path,
+    exported: Exported,
+    rows: Sequence[Sequence[Part]],
+    buckets: Sequence[int],
+) -> list[Workspace]:
+    """A chain for each row, which has run every launch once, as probes would have made it."""
+    from dfbnet.export.trial_graphs import TrialGraphs
+
+    opened = []
+    for row in rows:
+        graphs = [exported.get(part) or export_part(target, folder, part) for part in row]
+        opened.append(stack.enter_context(TrialGraphs(target, folder).opened(graphs, buckets)))
+        for bucket in buckets:
+            Load.through(Chain(opened[-1]), _photos(), [len(row) - 1] * bucket, bucket).run()
+    return opened
 
 
-def race(cascade: Model, main: Model, traffic: Traffic, at_once: int) -> Timing:
-    """`at_once` images are submitted together, and the next only when all are answered."""
-    workspace = cascade.chain.workspace
-    to_the_end = Traffic(traffic.pixels, [main.resolve(None)] * len(traffic.pixels))
-    launches, busy = _launches(workspace), sum(workspace.busy_seconds)
-    seconds = main_seconds = images = 0.0
-    while not images or seconds + main_seconds < _SECONDS:
-        seconds += _answer(cascade, traffic, at_once)
-        main_seconds += _answer(main, to_the_end, at_once)
-        images += len(traffic.pixels)
-    if workspace.device.gpu is None:
-        in_segments = sum(workspace.busy_seconds) - busy
-    else:
-        # A GPU works while the host does, so its launches are timed again, with nothing between.
-        in_segments = _replay_seconds(workspace, _launches(workspace) - launches)
+def _photos() -> list[Pixels]:
+    from dfbnet.export.doctor.networks import PHOTO
+    from dfbnet.models.synthetic import synthetic_pixels
+
+    return list(synthetic_pixels(8, PHOTO).numpy())
+
+
+def _race(
+    cascade: Workspace, rivals: Sequence[Workspace], exit_ratios: Sequence[float], batch: int
+) -> Timing:
+    exits = mixed_exits(exit_ratios, batch, on_cpu=cascade.device.gpu is None)
+    cascade.reset_counts()
+    times = time_full_queue(cascade, exits, rivals, _photos(), batch)
+    ms, *int8_ms, main_ms = times.ms
     return Timing(
-        batch=min(at_once, workspace.max_batch),
-        full_queue=at_once > max(BATCHES),
-        ms=1000 * seconds / images,
-        main_ms=1000 * main_seconds / images,
-        segments_ms=1000 * in_segments / images,
+        batch=batch,
+        full_queue=batch > 1,
+        ms=ms,
+        main_ms=main_ms,
+        int8_ms=next(iter(int8_ms), None),
+        segments_ms=_ms_in_segments(cascade) / cascade.rows_run(0),
+        is_steady=times.is_steady,
     )
 
 
-def _answer(model: Model, traffic: Traffic, at_once: int) -> float:
-    started = perf_counter()
-    for start in range(0, len(traffic.pixels), at_once):
-        part = slice(start, start + at_once)
-        for row in model.chain.complete(traffic.pixels[part], traffic.thresholds[part]):
-            model.predict(row)
-    return perf_counter() - started
-
-
-def _launches(workspace: Workspace) -> Counter[tuple[int, int]]:
-    """So far, by segment and bucket."""
-    counts = Counter[tuple[int, int]]()
-    for segment, by_size in enumerate(workspace.launches_by_size):
-        for size, count in enumerate(by_size):
-            counts[segment, next(b for b in workspace.buckets if b >= size)] += count
-    return counts
-
-
-def _replay_seconds(workspace: Workspace, launches: Counter[tuple[int, int]]) -> float:
-    with workspace.device:
-        return sum(
-            count * median(workspace.time_launch(segment, bucket, _REPEATS) for _ in range(3))
-            for (segment, bucket), count in launches.items()
-        )
+def _ms_in_segments(workspace: Workspace) -> float:
+    if workspace.device.gpu is None:
+        return 1000 * sum(workspace.busy_seconds)
+    # A GPU works while the host does, so its launches are timed again, with nothing between.
+    launches = [
+        (Load(partial(workspace.replay, segment, size, _REPEATS), _REPEATS), count)
+        for segment, by_size in enumerate(workspace.launches_by_size)
+        for size, count in enumerate(by_size)
+        if count
+    ]
+    times = time_in_turns(workspace.device, [load for load, _ in launches], effort=QUICK)
+    return sum(ms * count for ms, (_, count) in zip(times.ms, launches, strict=True))

@@ -1,4 +1,4 @@
-"""One fp32 graph to INT8, for a CPU or for TensorRT."""
+"""One graph to INT8: from fp32 for a CPU, or from fp16 for TensorRT."""
 
 import logging
 import tempfile
@@ -11,7 +11,9 @@ import onnx
 from numpy.typing import NDArray
 from onnxruntime.quantization import QuantType, quantize_static
 
-from dfbnet.export.int8.products import quantise_products, weighted_products
+from dfbnet.export.int8.editing import weighted_nodes
+from dfbnet.export.int8.products import quantise_products
+from dfbnet.export.int8.tensorrt import quantise_for_tensorrt
 from dfbnet.export.int8.trunk import insulate_trunk
 
 # A convolutional network has fewer products than this, all in its head.
@@ -24,12 +26,15 @@ def quantise_graph(
     """`inputs` set the ranges. Whatever the output `features` depends on stays as it is."""
     model = onnx.load(path)
     trunk = insulate_trunk(model.graph, features) if features else []
-    products = [node for node in weighted_products(model.graph) if node.name not in trunk]
-    if on_cpu and len(products) >= _PRODUCTS_OF_A_TRANSFORMER:
+    if not on_cpu:
+        quantise_for_tensorrt(model, trunk, inputs())
+        return bytes(model.SerializeToString())
+    products = weighted_nodes(model.graph, ["MatMul"], trunk)
+    if len(products) >= _PRODUCTS_OF_A_TRANSFORMER:
         quantise_products(model.graph, products)
         return bytes(model.SerializeToString())
 
-    options = _for_a_cpu(model.graph, trunk) if on_cpu else _for_tensorrt(trunk)
+    options = _for_a_cpu(model.graph, trunk)
     name = model.graph.input[0].name
     batches = ({name: item} for item in inputs())
     reader: Any = SimpleNamespace(get_next=lambda: next(batches, None))
@@ -44,19 +49,6 @@ def quantise_graph(
         finally:
             logging.root.removeHandler(silence)
         return target.read_bytes()
-
-
-def _for_tensorrt(trunk: list[str]) -> dict[str, Any]:
-    """It wants zero points of 0 and float biases, and no Q/DQ between what it fuses."""
-    return {
-        "op_types_to_quantize": ["Conv"],
-        "nodes_to_exclude": trunk,
-        "extra_options": {
-            "ActivationSymmetric": True,
-            "QuantizeBias": False,
-            "OpTypesToExcludeOutputQuantization": ["Conv"],
-        },
-    }
 
 
 def _for_a_cpu(graph: onnx.GraphProto, trunk: list[str]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """A float bundle to an INT8 one, calibrated and judged on a user's images."""
 
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from dfbnet.engines.backends.ort import cpu_session
 from dfbnet.engines.bundle.bundle import Bundle
-from dfbnet.engines.bundle.manifest import Graph, Manifest, Precision
+from dfbnet.engines.bundle.manifest import Graph, Manifest, Precision, StoredFile
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.pixels import Pixels
@@ -34,21 +34,33 @@ class Quantised:
     judged_on: int
 
 
+@dataclass(frozen=True)
+class Int8Sources:
+    """One graph twice, with what is to be quantised in fp16 and in fp32. All else stays so."""
+
+    for_gpu: StoredFile
+    for_cpu: StoredFile
+
+
 def quantise(
     exact: Bundle,
+    sources: Mapping[Graph, Int8Sources],
     sample: Int8Sample,
     precision: Precision,
     min_agreement: float,
-    only_exits: Collection[int] = (),
 ) -> Quantised:
-    """Replaces the graphs of a staged float bundle, or raises if too many answers would change."""
+    """Replaces these graphs of a staged float bundle, or raises if too many answers change."""
     manifest, ranging, judging = exact.manifest, sample.for_ranges, sample.for_judging
     whole = precision == "int8"
-    segments = list(manifest.segments)
-    for index, graph in enumerate(manifest.segments):
-        if not only_exits or index + 1 in only_exits:
-            segments[index] = _quantised(exact, graph, manifest.segments[:index], ranging, whole)
-    main_stream = _quantised(exact, manifest.main_stream, (), ranging, whole)
+
+    def replaced(graph: Graph, before: Sequence[Graph]) -> Graph:
+        if graph not in sources:
+            return graph
+        inputs = partial(_inputs_after, exact, before, ranging)
+        return _quantised(exact, graph, sources[graph], inputs, whole)
+
+    segments = [replaced(item, manifest.segments[:n]) for n, item in enumerate(manifest.segments)]
+    main_stream = replaced(manifest.main_stream, ())
 
     log.info("Comparing with fp32 on %d other images", len(judging))
     expected = _scores(exact, manifest.segments, judging).argmax(axis=2)
@@ -75,25 +87,31 @@ def quantise(
         "tolerance": round(float(np.clip(2 * noise, 0.05, (1 + noise) / 2)), 3),
     }
     changed = manifest.model_copy(update=changes)
-    for file in set(manifest.files) - set(changed.files):
+    spent = (file for item in sources.values() for file in (item.for_gpu, item.for_cpu))
+    for file in set(spent) - set(changed.files):
         exact.path(file).unlink()
     return Quantised(changed, agreements, len(judging))
 
 
 def _quantised(
-    exact: Bundle, graph: Graph, before: Sequence[Graph], pixels: Pixels, whole: bool
+    exact: Bundle,
+    graph: Graph,
+    sources: Int8Sources,
+    inputs: Callable[[], Iterator[NDArray[Any]]],
+    whole: bool,
 ) -> Graph:
-    """Unless `whole`, only the side branch, which the last segment and the main stream lack."""
-    if not whole and graph.features is None:
-        return graph
+    """Unless `whole`, only the side branch."""
     role = graph.file.name.partition(".")[0]
     log.info("Quantising %s", role)
     features = graph.features.name if graph.features and not whole else None
-    inputs = partial(_inputs_after, exact, before, pixels)
-    make = partial(quantise_graph, exact.path(graph.file), inputs, features)
+
+    def made(name: str, source: StoredFile, on_cpu: bool) -> StoredFile:
+        content = quantise_graph(exact.path(source), inputs, features, on_cpu)
+        return store(exact.folder, name, ".onnx", content)
+
     files = {
-        "file": store(exact.folder, role, ".onnx", make(on_cpu=False)),
-        "cpu_file": store(exact.folder, f"{role}-cpu", ".onnx", make(on_cpu=True)),
+        "file": made(role, sources.for_gpu, on_cpu=False),
+        "cpu_file": made(f"{role}-cpu", sources.for_cpu, on_cpu=True),
     }
     return graph.model_copy(update=files)
 

@@ -10,7 +10,7 @@ from dfbnet.engines.cli import options
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.export.optimizer import flags, interface
 from dfbnet.export.optimizer.summary import summarise_attach, summarise_optimize
-from dfbnet.export.optimizer.target import ServingTarget
+from dfbnet.export.target import ServingTarget
 
 # `attach` proves nothing. It chooses exits for the first bound, and thresholds for the second.
 _USUAL_BOUND, _DEFAULT_THRESHOLDS_CHANGE = 0.02, 0.01
@@ -50,6 +50,7 @@ def optimize(
     mean: flags.Levels = None,
     std: flags.Levels = None,
     channels: flags.Channels = None,
+    exact_resize: options.ExactResizeOption = False,
 ) -> None:
     """Make your classifier cheaper to serve: add early exits, export them, and prove a bound."""
     # Each flag is the Python argument of the same name.
@@ -102,14 +103,15 @@ def attach(
         if given and out.resolve() == given.resolve():
             raise DfbnetError(f"--out is the {flag} file, which would be lost; choose another")
     place = options.parse_device(device)
-    target = ServingTarget.choose(backend, place, precision, False, batch_size, threads)
+    targets = ServingTarget.choices(backend, place, precision, False, batch_size, threads)
     recipe = RecipeFlags(
         size, width, resize, squash, interpolation, crop_rounding, mean, std, channels
     )
     with work_folders(out, keep_scores) as folders:
-        job = Job.open(ModelRequest(model, weights, recipe, ema), None, data, labels, expect)
+        request = ModelRequest(model, weights, recipe, ema)
+        job = Job.open(request, None, data, labels, expect, targets[0].gpu)
         goal = Goal("disagreement", _USUAL_BOUND, 0.95)
-        attached = job.search(branch_from or (), target, goal, epochs, folders)
+        attached, bench = job.search(branch_from or (), targets, goal, epochs, folders)
         plan, used, thresholds = attached.plan, attached.used_images, None
         if plan and plan.speedup >= WORTHWHILE:
             (found,) = fastest_within(
@@ -117,6 +119,6 @@ def attach(
             ).values()
             thresholds = found[0]
         (checkpoint := job.checkpoint(plan, used, thresholds)).save(out)
-    exported_in = target.bundle_precision(bool(checkpoint.description.int8_exits))
+    exported_in = bench.target.bundle_precision(bool(checkpoint.description.int8_exits))
     unused = len(job.traffic.images) - used
     echo(summarise_attach(attached, bool(thresholds), job.checked, unused, exported_in, data, out))

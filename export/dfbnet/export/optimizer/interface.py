@@ -9,8 +9,8 @@ from dfbnet.engines.backends.selection import DeviceChoice
 from dfbnet.engines.bundle.manifest import MAX_BATCH_LIMIT, Precision
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.export.optimizer.result import Optimized
-from dfbnet.export.optimizer.target import ServingTarget
 from dfbnet.export.staging import staging_folder
+from dfbnet.export.target import ServingTarget
 
 if TYPE_CHECKING:
     from torch import nn
@@ -40,6 +40,7 @@ def optimize(
     threads: int | None = None,
     report: PathLike | None = None,
     keep_scores: PathLike | None = None,
+    exact_resize: bool = False,
     **preprocessing: Any,
 ) -> Optimized:
     """Adds early exits to a classifier, certifies them on `data`, and writes a bundle at `out`.
@@ -50,7 +51,7 @@ def optimize(
     """
     from dfbnet.engines.calibration.certify import Goal
     from dfbnet.export.optimizer.job import Job, work_folders
-    from dfbnet.export.optimizer.run import run_optimize
+    from dfbnet.export.optimizer.run import Wishes, run_optimize
     from dfbnet.models.sources.pretrained import ModelRequest
     from dfbnet.models.sources.recipes import RecipeFlags
 
@@ -60,7 +61,7 @@ def optimize(
     if batch_size is not None and not 1 <= batch_size <= MAX_BATCH_LIMIT:
         raise DfbnetError(f"--batch-size must be from 1 to {MAX_BATCH_LIMIT}, not {batch_size}")
     goal = Goal("disagreement", max_disagreement, confidence)
-    target = ServingTarget.choose(backend, device, precision, True, batch_size, threads)
+    targets = ServingTarget.choices(backend, device, precision, True, batch_size, threads)
     name, module = (os.fspath(model), None) if isinstance(model, str | os.PathLike) else ("", model)
     if module is not None and weights:
         raise DfbnetError("a module has its own weights; load yours into it first")
@@ -69,8 +70,9 @@ def optimize(
     small = [branch_from] if isinstance(branch_from, str) else branch_from
 
     with staging_folder(Path(out)) as staging, work_folders(Path(out), _path(keep_scores)) as work:
-        job = Job.open(request, module, Path(data), names, _path(expect))
-        return run_optimize(job, small, epochs, goal, target, work, staging, _path(report))
+        job = Job.open(request, module, Path(data), names, _path(expect), targets[0].gpu)
+        wishes = Wishes(small, epochs, goal, targets, "exact" if exact_resize else "quick")
+        return run_optimize(job, wishes, work, staging, _path(report))
 
 
 def _path(given: PathLike | None) -> Path | None:

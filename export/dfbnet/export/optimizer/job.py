@@ -19,10 +19,11 @@ from dfbnet.engines.calibration.certify import Goal
 from dfbnet.engines.runtime.thresholds import Thresholds, leaving_at
 from dfbnet.export.optimizer.bench import BackendBench
 from dfbnet.export.optimizer.score_cache import ScoreCache
-from dfbnet.export.optimizer.target import ServingTarget
+from dfbnet.export.target import ServingTarget
 from dfbnet.models.attach.borrowed import load_small_networks
 from dfbnet.models.attach.expectations import read_expectations
 from dfbnet.models.attach.fidelity import check_answers
+from dfbnet.models.attach.forks import Tapped, choose_forks
 from dfbnet.models.attach.pipeline import Attached, assemble, find_exits
 from dfbnet.models.attach.plan import Plan
 from dfbnet.models.attach.teacher import Teacher
@@ -57,10 +58,11 @@ class Job:
         data: Path,
         labels: Path | Sequence[str] | None,
         expect: Path | None,
+        gpu: int | None,
     ) -> Self:
         model = load_model(request) if module is None else describe_module(module, request.recipe)
         log.info("Preprocessing: %s", as_flags(model.preprocessing))
-        teacher = Teacher(model)
+        teacher = Teacher(model, gpu)
         names, aliases = choose_labels(teacher.classes, labels, model.labels)
         checked = None
         if expect:
@@ -70,14 +72,18 @@ class Job:
     def search(
         self,
         branch_from: Sequence[str],
-        target: ServingTarget,
+        targets: Sequence[ServingTarget],
         goal: Goal,
         epochs: int,
         folders: "WorkFolders",
-    ) -> Attached:
-        small = load_small_networks(branch_from)
-        bench = BackendBench(target, self.traffic, folders.scores, folders.scratch)
-        return find_exits(self.teacher, self.traffic, small, bench, goal, epochs)
+    ) -> tuple[Attached, BackendBench]:
+        """On the first of the targets that runs the model, which is then the bench's."""
+        teacher, traffic, small = self.teacher, self.traffic, load_small_networks(branch_from)
+        main = Tapped(teacher, choose_forks(teacher))
+        bench = BackendBench.on_first_that_works(
+            targets, main, traffic, folders.scores, folders.scratch
+        )
+        return find_exits(teacher, main, traffic, small, bench, goal, epochs), bench
 
     def checkpoint(
         self, plan: Plan | None, used_images: int, thresholds: Thresholds | None = None

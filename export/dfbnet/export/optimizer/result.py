@@ -36,7 +36,18 @@ class BranchSummary(Frozen):
 class Optimized(Frozen):
     bundle: Path
     thresholds: tuple[float, ...]
+    # Against the model as it is; and against the model in int8 alone, where that could be timed.
     speedup: float
+    speedup_over_int8: float | None = None
+    # The share of images that never reach the model or a copy of it, on any hardware.
+    spared: float = 0
+    # The share of the search's answers that int8 alone changed, or why it was not tried.
+    int8_disagreement: float | None = None
+    int8_obstacle: str | None = None
+    # The best plan is no cascade: the model's int8 copy answers every image.
+    int8_alone: bool = False
+    # False if the machine was too busy for the speed-ups to be trusted.
+    timing_is_steady: bool = True
     # None if no exit pays. The bundle is then the model alone, and `obstacle` says why.
     certificate: Certificate | None
     obstacle: str
@@ -53,7 +64,8 @@ class Optimized(Frozen):
 
     @property
     def setting(self) -> str:
+        queue = ", on a full queue" if self.batch_size > 1 else ""
         return (
             f"timed with {self.backend} on {self.device}, in {self.precision}, "
-            f"at batch {self.batch_size}"
+            f"at batch {self.batch_size}{queue}"
         )

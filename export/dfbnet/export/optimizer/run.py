@@ -2,20 +2,32 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.bundle.certificate import Certificate, Resizing
 from dfbnet.engines.bundle.files import write_atomically
 from dfbnet.engines.calibration.bounds import fewest_tested
 from dfbnet.engines.calibration.certify import Goal
+from dfbnet.engines.cores import usable_cores
+from dfbnet.engines.evaluation.costs import TOO_BUSY, as_served, measure_costs
 from dfbnet.engines.evaluation.report import render_report
+from dfbnet.engines.evaluation.table import Table
+from dfbnet.engines.model import Model
+from dfbnet.engines.runtime.thresholds import leaving_at
 from dfbnet.export.exporter import export_bundle
 from dfbnet.export.int8.sample import FEW
+from dfbnet.export.optimizer.bench import BackendBench
 from dfbnet.export.optimizer.job import WORTHWHILE, Job, WorkFolders
-from dfbnet.export.optimizer.proof import Trial, certify_bundle
+from dfbnet.export.optimizer.proof import ProofImages
 from dfbnet.export.optimizer.result import BranchSummary, Optimized
-from dfbnet.export.optimizer.target import MAX_BATCH, ServingTarget
+from dfbnet.export.optimizer.summary import comparisons
 from dfbnet.export.staging import publish
+from dfbnet.export.target import MAX_BATCH, ServingTarget
+from dfbnet.models.attach.copies import MODEL_IN_INT8
 from dfbnet.models.attach.pipeline import Attached
 from dfbnet.models.attach.plan import Plan
 
@@ -25,33 +37,48 @@ log = logging.getLogger(__name__)
 _LEAST_MEASURED = 1.03
 
 
+@dataclass(frozen=True)
+class Wishes:
+    branch_from: Sequence[str]
+    epochs: int
+    goal: Goal
+    # Best first.
+    targets: Sequence[ServingTarget]
+    resizing: Resizing
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What the bundle did with the images that were kept for the proof."""
+
+    # Its one row is for the certified thresholds or, if there are none, for closed exits.
+    table: Table
+    certificate: Certificate | None
+    device: str
+
+
 def run_optimize(
-    job: Job,
-    branch_from: Sequence[str],
-    epochs: int,
-    goal: Goal,
-    target: ServingTarget,
-    folders: WorkFolders,
-    staging: Path,
-    report: Path | None,
+    job: Job, wishes: Wishes, folders: WorkFolders, staging: Path, report: Path | None
 ) -> Optimized:
     """`staging` is a folder inside the bundle that is to be replaced."""
-    attached, trial, images = Attached(None, [], 0), None, len(job.traffic.images)
+    attached, trial, bench = Attached(None, [], 0), None, None
+    goal, images = wishes.goal, len(job.traffic.images)
     if images < (needed := 2 * fewest_tested(goal.risk, goal.bound, goal.confidence)):
         obstacle = (
             f"proving {goal} takes at least {needed} different images, and there are {images}"
         )
     else:
-        attached = job.search(branch_from, target, goal, epochs, folders)
+        attached, bench = job.search(
+            wishes.branch_from, wishes.targets, goal, wishes.epochs, folders
+        )
         obstacle = _why_not_worth_exporting(attached)
 
     plan, used = attached.plan, attached.used_images
-    if plan and not obstacle:
+    target = bench.target if bench else wishes.targets[0]
+    if plan and bench and not obstacle:
         log.info("Keeping: %s", "; then ".join(item.description for item in plan.branches))
         staged = _export(job, plan, used, target, folders.scratch, staging)
-        trial = certify_bundle(
-            staging, plan.record, job.traffic, used, goal, target, folders.scores
-        )
+        trial = _try_out(staging, job, attached, wishes, bench, folders)
         obstacle = _why_not_worth_serving(trial, goal)
     if obstacle:
         plan, staged = None, _export(job, None, 0, target, folders.scratch, staging)
@@ -61,10 +88,17 @@ def run_optimize(
     bundle = publish(staged, staging.parent)
 
     manifest, row = bundle.manifest, trial.table.results[0] if trial and plan else None
+    int8_ms, int8_alone = trial.table.costs.int8_ms if trial else None, attached.int8_alone
     result = Optimized(
         bundle=bundle.folder,
         thresholds=manifest.thresholds,
         speedup=row.speedup if row else 1.0,
+        speedup_over_int8=int8_ms / row.ms if row and int8_ms else None,
+        spared=sum(row.exit_ratios[: plan.exits_before_the_model]) if row and plan else 0,
+        int8_disagreement=int8_alone.disagreement if int8_alone else None,
+        int8_obstacle=bench.int8_obstacle if bench else target.int8_obstacle,
+        int8_alone=bool(int8_alone and plan is int8_alone.plan and not any(manifest.thresholds)),
+        timing_is_steady=trial.table.costs.is_steady if trial else True,
         certificate=manifest.certificate,
         obstacle=obstacle,
         exits=tuple(item.description for item in plan.branches) if plan else (),
@@ -78,13 +112,44 @@ def run_optimize(
     )
     if report and trial:
         setting = f"{manifest.name} on the {images - used} images of the proof; {result.setting}"
-        write_atomically(
-            report, render_report(trial.table, manifest, setting, bundle.folder).encode()
-        )
+        facts = comparisons(result) if result.certificate else {}
+        page = render_report(trial.table, manifest, setting, bundle.folder, facts)
+        write_atomically(report, page.encode())
         log.info("Wrote %s", report)
     elif report:
         log.warning("%s is not written, as no exits were exported to report on", report)
     return result
+
+
+def _try_out(
+    bundle: Path,
+    job: Job,
+    attached: Attached,
+    wishes: Wishes,
+    bench: BackendBench,
+    folders: WorkFolders,
+) -> Trial:
+    """Scores the proof's images, proves the thresholds, and times them as they will be served."""
+    target, plan = bench.target, attached.plan
+    assert plan
+    load = partial(
+        Model.load, bundle, backend=target.backend, device=target.device, resizing=wishes.resizing
+    )
+    with closing((model := load(threads=usable_cores())).chain):
+        images = ProofImages(model, job.traffic, attached.used_images, folders.scores)
+    del model
+    with (
+        closing((model := load(threads=target.threads)).chain),
+        closing((main := model.load_main_stream()).chain),
+        bench.reopened(MODEL_IN_INT8) if attached.int8_alone else nullcontext() as int8,
+    ):
+        costs = measure_costs(model, main, target.batch_size)
+        certificate = images.certify(model, plan.record, costs, wishes.goal)
+        exits = plan.record.exits
+        thresholds = certificate.thresholds if certificate else leaving_at(exits - 1, exits)
+        outcomes, _ = images.sample.record.replay(thresholds)
+        costs = as_served(costs, outcomes, model, main, target.batch_size, int8)
+    return Trial(Table.of([thresholds], images.sample, costs), certificate, model.device)
 
 
 def _why_not_worth_exporting(attached: Attached) -> str:
@@ -102,7 +167,8 @@ def _why_not_worth_serving(trial: Trial, goal: Goal) -> str:
     if trial.certificate is None:
         return f"no early exit could be proved to keep {goal}. More images may change that"
     if (speedup := trial.table.results[0].speedup) < _LEAST_MEASURED:
-        return f"the thresholds that could be proved give only {speedup:.2f}x"
+        doubt = "" if trial.table.costs.is_steady else f", though {TOO_BUSY}"
+        return f"the thresholds that could be proved give only {speedup:.2f}x{doubt}"
     return ""
 
 

@@ -1,4 +1,7 @@
-"""Scores and timings on disk. A killed run finds them again, and memory need not hold them."""
+"""Scores on disk. A killed run finds them again, and memory need not hold them.
+
+Timings are never kept: they hold only for one machine, as it was at the time.
+"""
 
 import hashlib
 from collections.abc import Callable

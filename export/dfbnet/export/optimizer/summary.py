@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dfbnet.engines.bundle.manifest import QUANTISED, Precision
+from dfbnet.engines.evaluation.costs import TOO_BUSY
 from dfbnet.engines.terminal import printable
 from dfbnet.export.optimizer.result import BranchSummary, Optimized
 
@@ -24,21 +25,44 @@ def summarise_optimize(result: Optimized) -> str:
         for number, (name, share) in enumerate(zip(names, result.exit_ratios, strict=False), 1):
             lines.append(f"Exit {number} answers {share:4.0%}: {name}")
         lines.append("")
-        if_alike = ", if a GPU gains as this CPU does" if result.device == "cpu" else ""
-        facts = {
-            "Certified": f"at most {certificate.bound * 100:g}% of answers change, at "
+        facts["Certified"] = (
+            f"at most {certificate.bound * 100:g}% of answers change, at "
             f"{certificate.confidence * 100:g}% confidence, on images like these "
-            f"({certificate.observed:.1%} of {certificate.tested:,} did)",
-            "Speed-up": f"{result.speedup:.2f}x, {result.setting}",
-            "Compute saved": f"{1 - 1 / result.speedup:.0%}",
-            "GPUs needed": f"{10 / result.speedup:.1f} for every 10 in use now{if_alike}",
-        }
+            f"({certificate.observed:.1%} of {certificate.tested:,} did)"
+        )
+        facts |= comparisons(result)
+        facts["Compute saved"] = f"{1 - 1 / result.speedup:.0%}"
+        if result.device != "cpu":
+            facts["GPUs needed"] = f"{10 / result.speedup:.1f} for every 10 in use now"
     else:
         facts["No early exits"] = f"{result.obstacle}. The bundle serves your model as it is"
     facts["Your answers"] = _checked(result.expected_answers)
     facts["Serve it"] = f"dfbnet serve {shlex.quote(str(result.bundle))}"
     lines += (f"{name:<16}{fact}" for name, fact in facts.items())
     return "\n".join(map(printable, lines))
+
+
+def comparisons(result: Optimized) -> dict[str, str]:
+    """The three figures, and whatever must be said with them."""
+    facts = {"Speed-up": f"{result.speedup:.2f}x against your model as it is, {result.setting}"}
+    if result.int8_alone:
+        facts["Int8 alone"] = (
+            "your model in int8 keeps the bound and no cascade beats it, so the bundle serves that"
+        )
+    elif result.speedup_over_int8 and result.int8_disagreement is not None:
+        facts["Against int8"] = (
+            f"{result.speedup_over_int8:.2f}x against your model in int8 alone, which changed "
+            f"{result.int8_disagreement:.1%} of answers"
+        )
+    else:
+        facts["Against int8"] = f"not timed: {result.int8_obstacle or 'the model has no int8 copy'}"
+    facts["Spared"] = (
+        f"{result.spared:.0%} of images never reach your model or a copy of it. "
+        "Only this figure carries over to other hardware"
+    )
+    if not result.timing_is_steady:
+        facts["Warning"] = TOO_BUSY
+    return facts
 
 
 def summarise_attach(

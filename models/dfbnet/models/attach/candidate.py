@@ -1,7 +1,7 @@
 """The parts of a possible exit, and the back end that they are tried on."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol, TypeAlias
 
 from torch import Tensor, nn
@@ -24,6 +24,10 @@ class Body:
     int8: bool = False
     # A small network from elsewhere, which fine-tuning may improve.
     is_borrowed: bool = False
+
+
+def in_int8(body: Body) -> Body:
+    return replace(body, description=f"{body.description} in int8", int8=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,9 +59,8 @@ class Bench(Protocol):
     """Runs networks on the back end, and in the precision, that will serve them."""
 
     offers_int8: bool
-
-    def main_outputs(self, network: nn.Module) -> Outputs:
-        """Called first: all costs are shares of this network's time."""
+    # Of the main stream, whose time all costs are shares of.
+    main_outputs: Outputs
 
     def measure(self, network: nn.Module, name: str, int8: bool) -> tuple[float, Outputs]:
         """The cost and outputs of a network that takes normalised images."""

@@ -64,6 +64,7 @@ class Tapped(nn.Module):
 
     def __init__(self, teacher: Teacher, forks: Sequence[Fork]) -> None:
         super().__init__()
+        self.forks = forks
         cuts = [0, *(fork.steps for fork in forks), None]
         self.stages = nn.ModuleList(teacher.network.part(a or 0, b) for a, b in pairwise(cuts))
         self.pools = nn.ModuleList(_Pooled(fork.layout) for fork in forks)

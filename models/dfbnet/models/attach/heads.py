@@ -31,13 +31,11 @@ Fit = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 @torch.no_grad()
 def best_candidate(timed: TimedBody, targets: Targets) -> BranchCandidate:
-    own, found = timed.body.own_head, []
-    if own is not None:
-        answers = Answers.tempered(map(own, timed.outputs(len(targets))), targets.classes)
-        head = partial(scaled, own, answers.scale)
-        found.append(BranchCandidate(timed, "its own head", head, answers, learns=False))
-        agrees = (answers.classes == targets.classes).float().mean() > _KNOWS_THE_CLASSES
-        own = head() if agrees else None
+    own, found = None, []
+    if as_it_came := with_own_head(timed, targets):
+        found.append(as_it_came)
+        if (as_it_came.answers.classes == targets.classes).float().mean() > _KNOWS_THE_CLASSES:
+            own = as_it_came.head()
     if not found or next(timed.outputs(len(targets))).shape[1] <= _WIDEST:
         problem = _HeadProblem.of(timed, targets, own)
         for method, fit, penalties in _METHODS:
@@ -48,6 +46,15 @@ def best_candidate(timed: TimedBody, targets: Targets) -> BranchCandidate:
             item.answers.gate_loss(targets.classes) / (_CLEARLY_BETTER if item.learns else 1)
         ),
     )
+
+
+@torch.no_grad()
+def with_own_head(timed: TimedBody, targets: Targets) -> BranchCandidate | None:
+    if (own := timed.body.own_head) is None:
+        return None
+    answers = Answers.tempered(map(own, timed.outputs(len(targets))), targets.classes)
+    head = partial(scaled, own, answers.scale)
+    return BranchCandidate(timed, "its own head", head, answers, learns=False)
 
 
 class _Times(nn.Module):

@@ -13,9 +13,10 @@ from dfbnet.engines.bundle.card import ModelCard
 from dfbnet.engines.calibration.certify import Goal
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.models.attach.borrowed import borrowed_bodies
-from dfbnet.models.attach.candidate import Bench, Body, BranchCandidate, Outputs, TimedBody
+from dfbnet.models.attach.candidate import Bench, Body, BranchCandidate, Outputs, TimedBody, in_int8
 from dfbnet.models.attach.copies import copied_bodies
-from dfbnet.models.attach.forks import Fork, Tapped, choose_forks, multiply_adds, pooled_body
+from dfbnet.models.attach.forks import Fork, Tapped, multiply_adds, pooled_body
+from dfbnet.models.attach.int8_alone import Int8Alone
 from dfbnet.models.attach.plan import Plan, rank_plans
 from dfbnet.models.attach.search import SearchResult, search
 from dfbnet.models.attach.teacher import Teacher
@@ -44,33 +45,40 @@ class Attached:
     # Each candidate alone.
     tried: list[Plan]
     used_images: int
+    int8_alone: Int8Alone | None = None
 
 
 def find_exits(
     teacher: Teacher,
+    tapped: Tapped,
     traffic: Traffic,
     small_networks: Sequence[Pretrained],
     bench: Bench,
     goal: Goal,
     epochs: int,
 ) -> Attached:
-    main, *pooled = _main_outputs(teacher, bench, forks := choose_forks(teacher))
+    """`tapped` is the bench's main stream."""
+    forks = tapped.forks
+    main, *pooled = _main_outputs(teacher, tapped, bench)
     time = partial(_time, teacher, bench)
-    bodies = [
+    timed = [
         *(timed for small in small_networks for timed in _borrowed(teacher, bench, small)),
         *_tried(teacher, bench, copied_bodies(teacher, bench.offers_int8, not small_networks)),
         *(replace(time(pooled_body(f)), outputs=own) for f, own in zip(forks, pooled, strict=True)),
     ]
-    if not (bodies := [timed for timed in bodies if timed.cost < _TOO_DEAR]):
+    if not (bodies := [item for item in timed if _may_pay(item, timed)]):
         return Attached(None, [], 0)
     grows = bool(forks) and (not small_networks or len(traffic.images) >= _IMAGES_FOR_NEW_BRANCHES)
     found = search(bodies, main, len(traffic.images), goal, use_half=grows)
     trainer = BranchTrainer(teacher, traffic.first(len(found.targets)), found.targets, time)
-    with torch.random.fork_rng():
+    with torch.random.fork_rng([teacher.device] if teacher.device.type == "cuda" else []):
         torch.manual_seed(0)
         trained = list(_trained(trainer, found.plans[0], forks if grows else [], epochs))
     singles = [Plan.of([item], found.targets.classes, found.changed) for item in trained]
-    return Attached(_defend(found, trained), found.singles + singles, len(found.targets))
+    plan = _defend(found, trained)
+    if int8_alone := Int8Alone.among(timed, found.targets):
+        plan = int8_alone.unless_beaten_by(plan, found.changed)
+    return Attached(plan, found.singles + singles, len(found.targets), int8_alone)
 
 
 @torch.no_grad()
@@ -93,15 +101,13 @@ def assemble(
 
 
 @torch.no_grad()
-def _main_outputs(teacher: Teacher, bench: Bench, forks: Sequence[Fork]) -> list[Outputs]:
+def _main_outputs(teacher: Teacher, tapped: Tapped, bench: Bench) -> list[Outputs]:
     """The logits, and then each fork's pooled features."""
-    tapped = Tapped(teacher, forks)
-    together = bench.main_outputs(tapped)
     widths = [part.shape[1] for part in tapped.parts(teacher.example)]
 
     def part(index: int, count: int) -> Iterator[Tensor]:
         # A copy, so that no one holds on to the other columns.
-        return (rows.split(widths, dim=1)[index].clone() for rows in together(count))
+        return (rows.split(widths, dim=1)[index].clone() for rows in bench.main_outputs(count))
 
     return [partial(part, index) for index in range(len(widths))]
 
@@ -125,8 +131,7 @@ def _borrowed(teacher: Teacher, bench: Bench, small: Pretrained) -> Iterator[Tim
         if timed.cost < _CHEAP_ENOUGH:
             return
         if bench.offers_int8 and timed.cost < 2 * _TOO_DEAR:
-            in_int8 = replace(body, description=f"{body.description} in int8", int8=True)
-            yield from (quantised := list(_tried(teacher, bench, [in_int8])))
+            yield from (quantised := list(_tried(teacher, bench, [in_int8(body)])))
             if any(item.cost < _CHEAP_ENOUGH for item in quantised):
                 return
 
@@ -138,6 +143,14 @@ def _tried(teacher: Teacher, bench: Bench, bodies: Iterable[Body]) -> Iterator[T
             yield _time(teacher, bench, body)
         except DfbnetError as error:
             log.warning("Not trying %s: %s", body.description, error)
+
+
+def _may_pay(timed: TimedBody, others: Sequence[TimedBody]) -> bool:
+    """Rounding only loses answers, so a body in int8 must be faster than the same in floats."""
+    same = (other for other in others if other.body.network is timed.body.network)
+    return timed.cost < _TOO_DEAR and not any(
+        timed.body.int8 and not other.body.int8 and other.cost <= timed.cost for other in same
+    )
 
 
 def _trained(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Self
 
 import numpy as np
@@ -47,6 +48,11 @@ class Plan:
     def learns(self) -> bool:
         return any(item.learns for item in self.branches)
 
+    @property
+    def exits_before_the_model(self) -> int:
+        """How many come before any part of the model runs, or any copy of it."""
+        return len(list(takewhile(lambda item: item.timed.body.is_borrowed, self.branches)))
+
 
 def rank_plans(candidates: Sequence[BranchCandidate], wanted: Tensor, changed: float) -> list[Plan]:
     """Every plan that was tried. The one to keep comes first."""
@@ -59,6 +65,8 @@ def rank_plans(candidates: Sequence[BranchCandidate], wanted: Tensor, changed: f
         for chosen in longer:
             plans[chosen] = Plan.of([c for c in candidates if c in chosen], wanted, changed)
         beam = sorted(longer, key=lambda chosen: -plans[chosen].speedup)[:_BEAM]
-    return sorted(
-        plans.values(), key=lambda plan: -plan.speedup / _CLEAR_GAIN ** len(plan.branches)
-    )
+    return sorted(plans.values(), key=preference, reverse=True)
+
+
+def preference(plan: Plan) -> float:
+    return plan.speedup / _CLEAR_GAIN ** len(plan.branches)

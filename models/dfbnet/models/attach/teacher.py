@@ -21,11 +21,12 @@ _KEEP_VALUES = ("reshape", "squeeze", "unsqueeze", "flatten", "select", "alias")
 
 class Teacher:
     @torch.no_grad()
-    def __init__(self, model: Pretrained) -> None:
+    def __init__(self, model: Pretrained, gpu: int | None = None) -> None:
         self.model = model
         self.preprocessing = model.preprocessing
-        # Where branches are trained. Networks are traced and kept on the CPU.
-        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        # Where branches are trained, and answers checked. Networks are traced and kept on the CPU.
+        on_gpu = gpu is not None and torch.cuda.is_available()
+        self.device = torch.device(f"cuda:{gpu}" if on_gpu else "cpu")
         self.example = Normalise(self.preprocessing)(synthetic_pixels(2, self.preprocessing))
         self.example = self.example.contiguous()
         traced = capture(model.network, self.example, model.name)

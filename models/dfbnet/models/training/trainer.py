@@ -103,7 +103,7 @@ class Trainer:
         """Of shape (exits, images, classes)."""
         self.network.eval()
         rows = torch.arange(len(self._held_out)).split(self._share_of_batch)
-        batches = self._held_out.images.batches(rows, self._workers)
+        batches = self._held_out.images.batches(rows, self._workers, self._device.type == "cuda")
         logits = [torch.stack(self.network(batch.to(self._device))).cpu() for batch in batches]
         return torch.cat(logits, dim=1)
 
@@ -136,7 +136,7 @@ class Trainer:
         # What is frozen keeps its batch-norm statistics too.
         self.network.eval()
         self._trained_in(phase).train()
-        loaded = self._training.images.batches(batches, self._workers)
+        loaded = self._training.images.batches(batches, self._workers, self._device.type == "cuda")
         title = f"Epoch {epoch + 1}/{self._preset.epochs}"
 
         def loss_on(rows: Tensor) -> Tensor:

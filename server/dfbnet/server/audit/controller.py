@@ -2,8 +2,8 @@
 
 It keeps two accounts. The *credit* is in changed answers: every answer adds a little under the
 bound, and an audit that finds a change takes one over its chance of having been made. The
-thresholds open as the credit grows, and close at zero. The *savings* are in runs of the main
-stream: early exits add to them, and branches and audits take from them. While either account is
+thresholds open as the credit grows, and close at zero. The *allowance* is in runs of the main
+stream: early exits add to it, and branches and audits take from it. While either account is
 empty, images go straight to the main stream, which refills both.
 
 It touches no tensor and no clock, so a benchmark can replay stored scores through it.
@@ -28,7 +28,7 @@ _USUAL_DOUBT = 12
 _AUDIT_EFFORT = 0.2
 # What every answer may cost beyond the main stream, to find out whether exits pay again.
 _PROBING = 0.02
-_MOST_SAVINGS = 100
+_MOST_ALLOWANCE = 100
 
 
 class Controller:
@@ -48,9 +48,8 @@ class Controller:
         self.answers = self.bypassed = self.audits = self.pending = 0
         # An unbiased estimate of how many answers changed.
         self.changed = 0.0
-        self.spent = 0.0
         self._pending_weight = 0.0
-        self._savings = 0.0
+        self._allowance = 0.0
         self._costs = costs
         self._least_chance = least_chance
         self._random = random.Random(seed).random
@@ -60,7 +59,7 @@ class Controller:
 
     def thresholds(self) -> Thresholds | None:
         """For the next request. None sends it straight to the main stream."""
-        if self.credit <= 0 or self._savings < 0:
+        if self.credit <= 0 or self._allowance < 0:
             return None
         # 1 at the usual credit, and without end at the most, where every image leaves.
         opening = (_MOST_CREDIT / _USUAL_CREDIT - 1) * self.credit
@@ -103,6 +102,5 @@ class Controller:
 
     def _note(self, cost: float) -> None:
         self.answers += 1
-        self.spent += cost
         self.credit = min(_MOST_CREDIT, self.credit + _SPENDABLE * self.bound)
-        self._savings = min(_MOST_SAVINGS, self._savings + 1 + _PROBING - cost)
+        self._allowance = min(_MOST_ALLOWANCE, self._allowance + 1 + _PROBING - cost)

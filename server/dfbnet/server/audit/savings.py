@@ -1,8 +1,20 @@
-"""Estimates the time that the exits save, from the time that the chain has really spent."""
+"""The one account of the time that the exits save, net of branches and audits.
+
+Every launch is counted, and priced as it was timed at the load, in turns with the main stream
+alone. A clock in service would not do: it also counts the waits for a core, and has no main stream
+to compare with.
+"""
 
 import logging
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
 
+import numpy as np
+from numpy.typing import NDArray
+
+from dfbnet.engines.evaluation.costs import TOO_BUSY, Costs, measure_costs
+from dfbnet.engines.evaluation.timing import Effort
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.workspace import Workspace
 
@@ -12,34 +24,65 @@ log = logging.getLogger(__name__)
 _WINDOW = 1000
 
 
-class SavingsWatch:
-    """Multiply-adds would not do, as a branch in int8 has as many as one in fp32.
+@dataclass(frozen=True)
+class Prices:
+    # At the batch that a busy server runs.
+    costs: Costs
+    # Of one launch, by its number of rows: for each segment, and then for the main stream.
+    launch_ms: NDArray[np.float64]
 
-    The main stream alone never runs here. Its time is that of the last segment, scaled up by
-    their multiply-adds; where the branches fork at the pixels, the two are the same network.
-    """
+    @classmethod
+    def measure(cls, model: Model, main: Model, effort: Effort) -> Self:
+        workspace = model.chain.workspace
+        # A CPU pays the same for every row.
+        batches = [1] if model.gpu is None else sorted({1, workspace.max_batch})
+        timed = {batch: measure_costs(model, main, batch, effort) for batch in batches}
+        if not all(costs.is_steady for costs in timed.values()):
+            log.info("The savings of %s will be rough: %s", model.bundle.manifest.name, TOO_BUSY)
+        return cls.of(timed, workspace.buckets)
 
-    def __init__(self, model: Model, workspaces: Sequence[Workspace]) -> None:
-        manifest = model.bundle.manifest
-        self._name = manifest.name
-        self._workspaces = workspaces
-        last = manifest.main_stream if model.main_only else manifest.segments[-1]
-        self._scale = manifest.main_stream.multiply_adds / max(1, last.multiply_adds)
-        self._looked = (0, 0.0)
+    @classmethod
+    def of(cls, timed: dict[int, Costs], buckets: Sequence[int]) -> Self:
+        """`timed` is by batch, ascending. Between those, time grows evenly with padded rows."""
+        per_row = {
+            batch: np.append(np.diff(costs.outcome_ms[:-1], prepend=0), costs.main_ms)
+            for batch, costs in timed.items()
+        }
+        per_row.setdefault(buckets[-1], per_row[max(timed)])
+        launches = np.array([batch * ms for batch, ms in per_row.items()]).T
+        padded = np.take(buckets, np.searchsorted(buckets, range(buckets[-1] + 1)))
+        return cls(
+            timed[max(timed)], np.array([np.interp(padded, [*per_row], ms) for ms in launches])
+        )
+
+
+class Savings:
+    def __init__(
+        self,
+        name: str,
+        prices: Prices,
+        cascades: Sequence[Workspace],
+        bypasses: Sequence[Workspace] = (),
+    ) -> None:
+        self._name = name
+        self._launch_ms = prices.launch_ms
+        self._cascades = cascades
+        self._bypasses = bypasses
+        self._looked = (0.0, 0.0)
         self._since_then = 0
         self._losing = False
 
     def saved(self) -> float | None:
-        """The share of the main stream's time, since the start."""
-        return self._saved_since(0, 0)
+        """The share of the main stream's time, since the load."""
+        return _saved_between((0, 0), self._totals())
 
     def note(self, images: int) -> None:
         """Warns once each time that the exits stop paying."""
         self._since_then += images
         if self._since_then < _WINDOW:
             return
-        saved = self._saved_since(*self._looked) or 0
-        self._looked, self._since_then = (self._rows_run(0), sum(self._busy_seconds())), 0
+        before, self._looked, self._since_then = self._looked, self._totals(), 0
+        saved = _saved_between(before, self._looked) or 0
         if saved < 0 and not self._losing:
             log.warning(
                 "The exits of %s now cost about %.0f%% more than the main stream alone would. "
@@ -49,16 +92,14 @@ class SavingsWatch:
         # So that a share around zero does not warn again and again.
         self._losing = saved < (0.1 if self._losing else 0)
 
-    def _saved_since(self, rows: int, seconds: float) -> float | None:
-        busy, images = self._busy_seconds(), self._rows_run(0) - rows
-        if not (images and self._rows_run(-1) and self._scale):
-            return None
-        main = self._scale * busy[-1] / self._rows_run(-1)
-        return 1 - (sum(busy) - seconds) / (images * main)
+    def _totals(self) -> tuple[float, float]:
+        """The time spent, and what the main stream would have taken for the same batches."""
+        segments, main = self._launch_ms[:-1], self._launch_ms[-1]
+        launches = np.sum([item.launches_by_size for item in self._cascades], axis=0)
+        bypassed = sum(main @ item.launches_by_size[0] for item in self._bypasses)
+        return float((segments * launches).sum() + bypassed), float(main @ launches[0] + bypassed)
 
-    def _rows_run(self, segment: int) -> int:
-        return sum(workspace.rows_run(segment) for workspace in self._workspaces)
 
-    def _busy_seconds(self) -> list[float]:
-        by_segment = zip(*(workspace.busy_seconds for workspace in self._workspaces), strict=True)
-        return list(map(sum, by_segment))
+def _saved_between(before: tuple[float, float], after: tuple[float, float]) -> float | None:
+    spent, main = np.subtract(after, before).tolist()
+    return 1 - spent / main if main else None

@@ -62,7 +62,7 @@ class Steering:
 
         return row.compared_with_main_stream(compare)
 
-    def info(self) -> SteeringInfo:
+    def info(self, compute_saved: float | None) -> SteeringInfo:
         with self._lock:
             now = self._controller
             return SteeringInfo(
@@ -78,5 +78,5 @@ class Steering:
                 changed=now.changed,
                 disagreement=now.changed / now.answers if now.answers else None,
                 interval=now.changed_interval(),
-                compute_saved=1 - now.spent / now.answers if now.answers else None,
+                compute_saved=compute_saved,
             )

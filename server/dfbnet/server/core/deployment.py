@@ -1,10 +1,12 @@
 """One bundle in service: its chains, and whatever watches or steers its answers."""
 
+import logging
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
-from dfbnet.engines.evaluation.costs import measure_costs
+from dfbnet.engines.errors import BackendError
+from dfbnet.engines.evaluation.timing import QUICK, THOROUGH
 from dfbnet.engines.model import Model
 from dfbnet.engines.prediction import Prediction
 from dfbnet.engines.runtime.chain import AnswerHook, ImageRow
@@ -15,11 +17,13 @@ from dfbnet.engines.runtime.thresholds import (
     resolve_thresholds,
 )
 from dfbnet.server.audit.auditor import Auditor
-from dfbnet.server.audit.savings import SavingsWatch
-from dfbnet.server.audit.steering import Steering
+from dfbnet.server.audit.savings import Prices, Savings
+from dfbnet.server.audit.steering import Steering, SteeringInfo
 from dfbnet.server.core.chains import Chains
 from dfbnet.server.core.counters import AnswerCounters
 from dfbnet.server.settings import Settings
+
+log = logging.getLogger(__name__)
 
 
 class Deployment:
@@ -34,6 +38,14 @@ class Deployment:
         self.auditor: Auditor | None = None
         self.steering: Steering | None = None
         self._counters = counters
+        self._has_exits = model.chain.workspace.segments > 1
+        prices: Prices | None
+        if settings.exact_resize and manifest.resizing("exact") != "exact":
+            log.warning(
+                "The certificate of %s was proved without --exact-resize, which rounds otherwise; "
+                "`dfbnet calibrate --exact-resize` proves it with that",
+                manifest.name,
+            )
         with ExitStack() as on_failure:
 
             def opened(copy: Model) -> Model:
@@ -44,19 +56,20 @@ class Deployment:
             groups = [copies]
             if settings.max_disagreement and manifest.exits > 1:
                 groups.append([opened(copy.load_main_stream()) for copy in copies])
-                # A GPU that is worth saving runs full batches.
-                batch = 1 if model.gpu is None else manifest.max_batch
-                costs = measure_costs(model, batch, groups[1][0])
+                prices = Prices.measure(model, groups[1][0], THOROUGH)
                 self.steering = Steering(
-                    model, costs, settings.max_disagreement, settings.audit_rate
+                    model, prices.costs, settings.max_disagreement, settings.audit_rate
                 )
-            elif settings.audit_rate and not model.main_only:
-                self.auditor = Auditor(model, settings.audit_rate)
+            else:
+                prices = _quick_prices(model) if self._has_exits else None
+                if settings.audit_rate and not model.main_only:
+                    self.auditor = Auditor(model, settings.audit_rate)
             # The cascade's and, under steering, the main stream's.
             self._chains = [Chains(group, settings.step_timeout) for group in groups]
             on_failure.pop_all()
         self.workspaces = self._chains[0].workspaces
-        self._savings = SavingsWatch(model, self.workspaces)
+        workspaces = (chains.workspaces for chains in self._chains)
+        self._savings = Savings(manifest.name, prices, *workspaces) if prices else None
 
     @property
     def thresholds(self) -> Thresholds:
@@ -68,7 +81,12 @@ class Deployment:
 
     def compute_saved(self) -> float | None:
         """The share of the main stream's time since the load, net of branches and audits."""
-        return self.steering.info().compute_saved if self.steering else self._savings.saved()
+        if self._savings:
+            return self._savings.saved()
+        return 0 if not self._has_exits and self.workspaces[0].rows_run(0) else None
+
+    def steering_info(self) -> SteeringInfo | None:
+        return self.steering.info(self.compute_saved()) if self.steering else None
 
     def route(self, thresholds: ThresholdsLike) -> "LocalRoute":
         self.check_health()
@@ -86,7 +104,8 @@ class Deployment:
 
     def note_answered(self, model: Model, rows: Sequence[ImageRow]) -> None:
         self._counters.note(model, self.version, rows)
-        if not (self.steering or model.main_only):
+        # Steering bypasses exits that do not pay, so it needs no warning.
+        if self._savings and not self.steering:
             self._savings.note(len(rows))
 
     def check_health(self) -> None:
@@ -96,6 +115,17 @@ class Deployment:
     def stop(self) -> None:
         for chains in self._chains:
             chains.stop()
+
+
+def _quick_prices(model: Model) -> Prices | None:
+    """The main stream is loaded only for this, and a server must start without it if need be."""
+    try:
+        main = model.load_main_stream()
+    except BackendError as error:
+        log.warning("No savings will be shown, as the main stream cannot be timed: %s", error)
+        return None
+    with closing(main.chain):
+        return Prices.measure(model, main, QUICK)
 
 
 @dataclass(slots=True)

@@ -41,7 +41,7 @@ def describe(host: ModelHost, name: str | None) -> ModelInfo:
         certificate=model.certificate,
         exits_held=deployment.exits_held,
         audit=deployment.auditor.info() if deployment.auditor else None,
-        steering=deployment.steering.info() if deployment.steering else None,
+        steering=deployment.steering_info(),
         answers=[answers[manifest.name, str(n)] for n in (*range(1, manifest.exits + 1), "fused")],
         compute_saved=deployment.compute_saved(),
         backend=model.backend,

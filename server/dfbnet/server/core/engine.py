@@ -88,9 +88,7 @@ class Engine(ABC):
         with self.catalogue as catalogue:
             served = catalogue.find(model)
             manifest, route = served.manifest, served.route(thresholds)
-            decode = partial(
-                decode_image, manifest.preprocessing, settings, self.admission.note_decoded
-            )
+            decode = partial(decode_image, manifest, settings, self.admission.note_decoded)
             with (
                 self.admission.working_on(count),
                 closing(route),

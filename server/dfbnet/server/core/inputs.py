@@ -4,10 +4,10 @@ import binascii
 from collections.abc import Callable
 from typing import TypeAlias
 
-from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.errors import ImageError
 from dfbnet.engines.images.pixels import Pixels, to_pixels
-from dfbnet.engines.images.resizing import resize_exactly, resize_quickly
+from dfbnet.engines.images.resizing import RESIZERS
 from dfbnet.server.core.errors import TooLargeError
 from dfbnet.server.settings import Limits, Settings
 
@@ -23,15 +23,15 @@ def check_image_count(count: int, limits: Limits) -> None:
 
 
 def decode_image(
-    preprocessing: Preprocessing,
+    manifest: Manifest,
     settings: Settings,
     note_decoded: Callable[[int], None],
     image: Image,
 ) -> Pixels:
     # Text must never reach `to_pixels`, which would take it for a path.
     source = _decode_base64(image) if isinstance(image, str) else image
-    resize = resize_exactly if settings.exact_resize else resize_quickly
-    return to_pixels(source, preprocessing, settings.max_pixels, note_decoded, resize)
+    resize = RESIZERS["exact" if settings.exact_resize else manifest.resizing("quick")]
+    return to_pixels(source, manifest.preprocessing, settings.max_pixels, note_decoded, resize)
 
 
 def as_file(image: bytes | str) -> bytes:

@@ -86,7 +86,7 @@ class _HostMetrics(Collector):
         yield from _versions(deployments, counters.by_version)
         audits = {name: item.auditor.info() for name, item in deployments.items() if item.auditor}
         yield from _estimates("audit", audits, _AUDIT_COUNTERS, _AUDIT_GAUGES)
-        steered = {name: one.steering.info() for name, one in deployments.items() if one.steering}
+        steered = {name: info for name, one in deployments.items() if (info := one.steering_info())}
         yield from _estimates("steering", steered, _STEERING_COUNTERS, _STEERING_GAUGES)
         yield from PROCESS_COLLECTOR.collect()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from time import perf_counter
 from typing import Any
 
 from numpy.typing import NDArray
@@ -16,8 +17,11 @@ from dfbnet.engines.runtime.interfaces import Buffer, Launch
 
 class CudaDevice:
     gpu: int | None
+    clock = staticmethod(perf_counter)
 
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, only_buckets: Sequence[int] = ()) -> None:
+        """TensorRT tunes each bucket on its own, so a trial saves minutes with `only_buckets`."""
+        self._only_buckets = only_buckets
         self.driver = open_driver()
         self.card = find_card(self.driver, index)
         self.gpu = index
@@ -38,7 +42,7 @@ class CudaDevice:
         self.driver.pop_context()
 
     def buckets(self, max_batch: int) -> Sequence[int]:
-        return gpu_buckets(max_batch)
+        return self._only_buckets or gpu_buckets(max_batch)
 
     def allocate(self, spec: TensorSpec, rows: int, host_visible: bool = False) -> Buffer:
         size = rows * spec.row_bytes

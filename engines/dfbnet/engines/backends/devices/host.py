@@ -1,6 +1,7 @@
 """Rows in the CPU's memory."""
 
 from collections.abc import Sequence
+from time import thread_time
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from dfbnet.engines.runtime.interfaces import Buffer, Launch
 class HostDevice:
     name = "cpu"
     gpu: int | None = None
+    # The caller takes part in every operator, and its clock stops while others have its core.
+    clock = staticmethod(thread_time)
 
     def __init__(self, threads: int | None = None) -> None:
         # The other half is left to decoding and HTTP.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dfbnet.engines.backends.devices.cuda import CudaDevice
-from dfbnet.engines.backends.tensorrt.builder import TURING, tensor_format
+from dfbnet.engines.backends.tensorrt.builder import tensor_format
 from dfbnet.engines.backends.tensorrt.cache import EngineCache
 from dfbnet.engines.backends.tensorrt.library import import_tensorrt, is_rtx, trt_logger
 from dfbnet.engines.bundle.bundle import Bundle
@@ -15,13 +15,7 @@ from dfbnet.engines.runtime.interfaces import Binding, Launch
 
 class TensorRtBackend:
     def __init__(self, bundle: Bundle, graphs: Sequence[Graph], device: CudaDevice) -> None:
-        self._trt = trt = import_tensorrt(device.card)
-        precision = bundle.manifest.precision
-        if is_rtx(trt) and device.card.compute_capability == TURING and precision != "fp16":
-            raise BackendError(
-                f"on the {device.card.name}, TensorRT-RTX runs only fp16, not {precision}; "
-                "export with --precision fp16, or install tensorrt"
-            )
+        self._trt = trt = import_tensorrt(device.card, bundle.manifest.precision)
         self._stream = device.stream
         self._buckets = device.buckets(bundle.manifest.max_batch)
         self._caches = {graph: EngineCache(trt, bundle, graph, device) for graph in graphs}

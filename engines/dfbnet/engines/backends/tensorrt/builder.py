@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dfbnet.engines.backends.tensorrt.library import is_rtx, trt_logger
+from dfbnet.engines.backends.tensorrt.library import TURING, is_rtx, trt_logger
 from dfbnet.engines.backends.tensorrt.progress import progress_monitor
 from dfbnet.engines.bundle.files import write_atomically
 from dfbnet.engines.bundle.manifest import Graph, TensorSpec
@@ -17,7 +17,6 @@ log = logging.getLogger(__name__)
 
 # Part of every plan's cache key. Raise it with any change to how `build_plan` builds.
 BUILD_REVISION = 2
-TURING = (7, 5)
 _MOST_WORKSPACE = 4 << 30
 
 

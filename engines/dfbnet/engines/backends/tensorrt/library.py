@@ -3,29 +3,30 @@
 import functools
 import importlib
 import logging
-import re
 from importlib import metadata
 from typing import Any
 
 from dfbnet.engines.backends.devices.driver import Card
-from dfbnet.engines.backends.libraries import check_build
+from dfbnet.engines.backends.libraries import check_build, version_of
+from dfbnet.engines.bundle.manifest import Precision
 from dfbnet.engines.errors import BackendError
 
 log = logging.getLogger(__name__)
 
 # 10.0 cannot say how much activation memory an engine needs.
 _OLDEST = (10, 1)
+TURING = (7, 5)
 
 
 class NotInstalledError(BackendError):
     """No fault, unlike a TensorRT that is installed and does not work."""
 
 
-def import_tensorrt(card: Card) -> Any:
+def import_tensorrt(card: Card, precision: Precision | None = None) -> Any:
     faults = []
     for name in ("tensorrt", "tensorrt_rtx"):
         try:
-            return _import(name, card)
+            return _import(name, card, precision)
         except NotInstalledError:
             continue
         except BackendError as error:
@@ -52,7 +53,7 @@ def trt_logger(trt: Any) -> Any:
     return Logger()
 
 
-def _import(name: str, card: Card) -> Any:
+def _import(name: str, card: Card, precision: Precision | None) -> Any:
     package = name.replace("_", "-")
     try:
         trt = importlib.import_module(name)
@@ -60,14 +61,28 @@ def _import(name: str, card: Card) -> Any:
         if isinstance(error, ModuleNotFoundError) and error.name == name:
             raise NotInstalledError from None
         raise BackendError(f"{package} does not load ({error}); install it again") from error
-    version = tuple(map(int, re.findall(r"\d+", getattr(trt, "__version__", ""))))
+    version = version_of(trt)
     if not version:
         # A folder of that name, as an interrupted install leaves one.
         raise BackendError(f"{package} is not whole; install it again")
     if not is_rtx(trt) and version < _OLDEST:
         raise BackendError(f"tensorrt {trt.__version__} is too old; install 10.1 or later")
     check_build(package, _cuda_of(trt.__name__), card, cuda_12_build=f"{package}-cu12")
+    if is_rtx(trt):
+        _check_rtx(trt, card, precision)
     return trt
+
+
+def _check_rtx(trt: Any, card: Card, precision: Precision | None) -> None:
+    if not hasattr(trt.ComputeCapability, card.architecture.upper()):
+        raise BackendError(
+            f"TensorRT-RTX does not support the {card.name}; `pip install tensorrt`, which does"
+        )
+    if card.compute_capability == TURING and precision not in (None, "fp16"):
+        raise BackendError(
+            f"on the {card.name}, TensorRT-RTX runs only fp16, not {precision}; "
+            "export with --precision fp16, or install tensorrt"
+        )
 
 
 def _cuda_of(package: str) -> int | None:

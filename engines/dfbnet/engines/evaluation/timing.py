@@ -1,0 +1,93 @@
+"""Timing several loads against each other, on a machine that may be doing other work.
+
+A wall clock would not do: a short run often fits between two preemptions, and a long one never
+does. So a CPU is timed by the thread's own clock. A GPU goes on while its thread is preempted, but
+is steady otherwise, so there the fastest run counts.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from time import monotonic
+from typing import Self
+
+import numpy as np
+
+from dfbnet.engines.images.pixels import Pixels
+from dfbnet.engines.runtime.chain import Chain
+from dfbnet.engines.runtime.interfaces import Device
+from dfbnet.engines.runtime.thresholds import leaving_at
+
+# Past this many in a round, a tiny network's times gain nothing.
+_MOST_REPEATS = 40
+# The range of a ratio over the middle half of the rounds, as a share of it.
+_STEADY = 0.2
+
+
+@dataclass(frozen=True)
+class Effort:
+    """It takes longer than `seconds` if the rounds do."""
+
+    seconds: float
+    rounds: int
+
+
+THOROUGH = Effort(seconds=3, rounds=5)
+QUICK = Effort(seconds=0.3, rounds=3)
+
+
+@dataclass(frozen=True)
+class Load:
+    run: Callable[[], object]
+    images: int
+
+    @classmethod
+    def through(
+        cls, chain: Chain, pixels: Sequence[Pixels], exits: Sequence[int], at_once: int
+    ) -> Self:
+        """An image for each of `exits`, which leaves there. The next `at_once` wait for these."""
+        images = [pixels[row % len(pixels)] for row in range(len(exits))]
+        thresholds = [leaving_at(index, chain.workspace.segments) for index in exits]
+
+        def run() -> None:
+            for start in range(0, len(images), at_once):
+                part = slice(start, start + at_once)
+                for row in chain.complete(images[part], thresholds[part]):
+                    row.answer()
+
+        return cls(run, len(images))
+
+
+@dataclass(frozen=True)
+class Times:
+    # Per image, by load.
+    ms: list[float]
+    # Whether the rounds agreed on how the loads compare.
+    is_steady: bool
+
+
+def time_in_turns(
+    device: Device, loads: Sequence[Load], turns: Sequence[int] = (), effort: Effort = THOROUGH
+) -> Times:
+    """`turns` is the order of the loads, if not each once. The last load is the yardstick."""
+    order, seconds = turns or range(len(loads)), effort.seconds / effort.rounds
+    rounds = np.array([_round(device, loads, order, seconds) for _ in range(effort.rounds)])
+    low, middle, high = np.quantile(rounds / rounds[:, -1:], (0.25, 0.5, 0.75), axis=0)
+    # Ratios within a round, since the machine's speed drifts from one to the next.
+    ms = middle * np.median(rounds[:, -1])
+    return Times(ms.tolist(), bool((high - low <= _STEADY * middle).all()))
+
+
+def _round(
+    device: Device, loads: Sequence[Load], turns: Sequence[int], seconds: float
+) -> list[float]:
+    taken: list[list[float]] = [[] for _ in loads]
+    ends, repeats = monotonic() + seconds, 0
+    # In a sandbox a thread's clock may tick only every 10 ms, and so miss a short load at first.
+    while not all(map(any, taken)) or (monotonic() < ends and repeats < _MOST_REPEATS):
+        for turn in turns:
+            started = device.clock()
+            loads[turn].run()
+            taken[turn].append(1000 * (device.clock() - started) / loads[turn].images)
+        repeats += 1
+    return [fmean(own) if device.gpu is None else min(own) for own in taken]

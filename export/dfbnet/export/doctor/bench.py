@@ -1,0 +1,100 @@
+"""`doctor --bench`: the README's table and each candidate's cost, on this machine."""
+
+import logging
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from time import monotonic
+from typing import TypeVar
+
+from dfbnet.export.doctor.isolation import TaskError, TaskTimeoutError, isolated
+from dfbnet.export.doctor.parts import Part, rivals_of, segments_of
+from dfbnet.export.doctor.report import Benchmark, CostTable, Verdict
+from dfbnet.export.doctor.timing import Exported, export_part, time_networks, time_workload
+from dfbnet.export.doctor.workloads import Network, Workload
+from dfbnet.export.target import ServingTarget
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Bench:
+    target: ServingTarget
+    scratch: Path
+    pool: Executor
+    # By `monotonic`. What is not done by then is skipped.
+    deadline: float
+
+    def run(
+        self, workloads: Sequence[Workload], networks: Sequence[Network]
+    ) -> tuple[list[Benchmark], CostTable]:
+        has_int8 = self.target.int8_obstacle is None
+        if not has_int8:
+            workloads = [item.without_int8() for item in workloads]
+            networks = [item for item in networks if not item.int8]
+        parts = [
+            part for item in workloads for part in segments_of(item) + rivals_of(item, has_int8)
+        ]
+        # All of them first: nothing else may run while anything is timed.
+        exported = self._export([*dict.fromkeys([*parts, *map(Part, networks)])])
+        return [self._benchmark(item, exported) for item in workloads], self._costs(
+            networks, exported
+        )
+
+    def _export(self, parts: Sequence[Part]) -> Exported:
+        # Its modules cannot leave the process that made them.
+        if self.target.backend == "torch":
+            return {}
+        log.info("Exporting %d graphs", len(parts))
+        tasks = (partial(export_part, self.target, self.scratch, part) for part in parts)
+        futures = [self.pool.submit(self._in_time, task) for task in tasks]
+        # One that failed is tried again where it is needed, which reports why.
+        done = zip(parts, futures, strict=True)
+        return {part: future.result() for part, future in done if not future.exception()}
+
+    def _benchmark(self, workload: Workload, exported: Exported) -> Benchmark:
+        result = partial(
+            Benchmark,
+            job=workload.job,
+            network=workload.model.name,
+            weights="random",
+            branches=tuple(str(network) for network, _ in workload.branches),
+            imposed_exit_ratios=workload.exit_ratios,
+            backend=self.target.backend,
+            precision=self.target.precision,
+        )
+        if not workload.branches:
+            return result(
+                verdict="skipped", reason=f"its plan is int8, and {self.target.int8_obstacle}"
+            )
+        log.info("Timing %s on %s", workload.model.name, workload.job)
+        try:
+            task = partial(time_workload, self.target, self.scratch, exported, workload)
+            timings, cuda_graphs = self._in_time(task)
+        except TaskError as error:
+            return result(verdict=_verdict(error), reason=str(error))
+        return result(verdict="ok", cuda_graphs=cuda_graphs, timings=tuple(timings))
+
+    def _costs(self, networks: Sequence[Network], exported: Exported) -> CostTable:
+        result = partial(CostTable, backend=self.target.backend, precision=self.target.precision)
+        log.info("Timing %d networks by themselves", len(networks))
+        try:
+            rows = self._in_time(
+                partial(time_networks, self.target, self.scratch, exported, networks)
+            )
+        except TaskError as error:
+            return result(verdict=_verdict(error), reason=str(error))
+        return result(verdict="ok", networks=tuple(rows))
+
+    def _in_time(self, task: Callable[[], Result]) -> Result:
+        if (left := self.deadline - monotonic()) <= 0:
+            raise TaskTimeoutError("the time was up")
+        return isolated(task, left)
+
+
+def _verdict(error: TaskError) -> Verdict:
+    return "skipped" if isinstance(error, TaskTimeoutError) else "failed"

@@ -1,0 +1,89 @@
+"""Writes the graphs of a bundle, each checked against the network as it was trained."""
+
+import logging
+from functools import lru_cache, partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
+
+from dfbnet.engines.bundle.manifest import TOLERANCES, Graph, Precision, TensorSpec
+from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.runtime.probes import Probes
+from dfbnet.export.graphs import check_graph, to_onnx
+from dfbnet.export.staging import store
+from dfbnet.models.networks.network import BranchyNetwork
+from dfbnet.models.segments import cut
+
+log = logging.getLogger(__name__)
+
+
+class GraphWriter:
+    def __init__(
+        self,
+        folder: Path,
+        network: BranchyNetwork,
+        pixels: Tensor,
+        precision: Precision,
+        max_batch: int,
+    ) -> None:
+        self._folder = folder
+        self._precision = precision
+        self._batches = sorted({1, min(3, max_batch), max_batch})
+        # Each cut is a copy of the network.
+        self._cut = lru_cache(maxsize=1)(partial(cut, network, precision))
+        # The reference is uncut, unfolded, and in fp32.
+        self._scores = torch.stack(network(pixels)).softmax(dim=2)
+        self._inputs = [pixels]
+        features = network.normalise(pixels)
+        for stage in list(network.stages)[:-1]:
+            features = stage(features)
+            self._inputs.append(features)
+
+    def probes(self) -> Probes:
+        return Probes(self._inputs[0].numpy(), self._scores.numpy())
+
+    def write(
+        self,
+        segment: int | None,
+        branches: Precision | None = None,
+        main_stream: Precision | None = None,
+    ) -> Graph:
+        """A segment, from 0, or with None the main stream. The other two are as for `cut`."""
+        segments, module = self._cut(branches, main_stream)
+        role, first_stage, last_stage = "main-stream", 0, len(segments) - 1
+        if segment is not None:
+            role, module = f"segment-{segment + 1}", segments[segment]
+            first_stage = last_stage = segment
+        log.info("Exporting %s%s", role, f" in {branches}, for int8" if branches else "")
+        source, reference = self._input_spec(first_stage), self._inputs[first_stage]
+        features = self._input_spec(last_stage + 1) if module.forks else None
+        scores = TensorSpec(name="scores", dtype="float32", shape=self._scores.shape[2:])
+        expected = [self._inputs[last_stage + 1]] if features else []
+        expected.append(self._scores[last_stage])
+
+        example = reference.to(getattr(torch, source.dtype)).contiguous()
+        outputs = [spec.name for spec in (features, scores) if spec]
+        file = store(self._folder, role, ".onnx", to_onnx(module, example, source.name, outputs))
+        with FlopCounterMode(display=False) as counter:
+            module(example[:1])
+        work = counter.get_total_flops() // 2
+        graph = Graph(file=file, input=source, features=features, scores=scores, multiply_adds=work)
+        tolerance = TOLERANCES["fp16" if branches == "fp16" else self._precision]
+        path = self._folder / file.name
+        try:
+            check_graph(path, graph, reference, expected, self._batches, tolerance)
+        except DfbnetError:
+            path.unlink()
+            raise
+        return graph
+
+    def _input_spec(self, stage: int) -> TensorSpec:
+        shape = self._inputs[stage].shape[1:]
+        if stage == 0:
+            return TensorSpec(name="pixels", dtype="uint8", shape=shape)
+        half = self._precision == "fp16"
+        return TensorSpec(
+            name=f"features_{stage}", dtype="float16" if half else "float32", shape=shape
+        )

@@ -1,0 +1,91 @@
+"""How a bundle will be served, which is how everything is timed."""
+
+import logging
+from dataclasses import dataclass
+from typing import Self
+
+from dfbnet.engines.backends.devices.discovery import find_card, open_driver
+from dfbnet.engines.backends.selection import DeviceChoice, candidates, library_obstacle
+from dfbnet.engines.bundle.manifest import MAIN_STREAM_PRECISION, Precision
+from dfbnet.engines.errors import BackendError, DfbnetError
+
+log = logging.getLogger(__name__)
+
+MAX_BATCH = 32
+_WITH_INT8 = {floats: mixed for mixed, floats in MAIN_STREAM_PRECISION.items()}
+
+
+@dataclass(frozen=True)
+class ServingTarget:
+    backend: str
+    gpu: int | None
+    # Of the main stream, and of every branch that is not in int8.
+    precision: Precision
+    # Why no branch may be in int8, or None if they may.
+    int8_obstacle: str | None
+    batch_size: int
+    threads: int | None
+
+    @classmethod
+    def choices(
+        cls,
+        backend: str,
+        device: DeviceChoice,
+        precision: Precision | None = None,
+        int8_by_default: bool = True,
+        batch_size: int | None = None,
+        threads: int | None = None,
+    ) -> list[Self]:
+        """In the order that `serve` would try, without those that are known not to work."""
+        if precision == "int8":
+            raise DfbnetError(
+                "int8 would change the main stream's own answers; use int8-branches on a CPU, or "
+                "int8-branches-fp16 on a GPU"
+            )
+        wants_int8 = precision in MAIN_STREAM_PRECISION if precision else int8_by_default
+        asked = precision and MAIN_STREAM_PRECISION.get(precision, precision)
+        found, obstacles = [], []
+        for name, gpu in candidates(backend, device):
+            floats = asked or ("fp32" if gpu is None else "fp16")
+            if reason := _obstacle(name, gpu, floats):
+                obstacles.append(reason)
+                continue
+            no_int8 = (
+                _int8_obstacle(name, gpu, floats) if wants_int8 else "--precision rules it out"
+            )
+            # A GPU that is worth saving is busy, and so runs full batches.
+            batch = batch_size or (1 if gpu is None else MAX_BATCH)
+            found.append(cls(name, gpu, floats, no_int8, batch, threads))
+        if not found:
+            raise BackendError(f"cannot use --backend {backend}: {'. '.join(obstacles)}")
+        if obstacles:
+            log.info("Passing over a back end: %s", ". ".join(obstacles))
+        return found
+
+    @property
+    def device(self) -> DeviceChoice:
+        return "cpu" if self.gpu is None else self.gpu
+
+    def __str__(self) -> str:
+        return f"{self.backend} on {'the CPU' if self.gpu is None else f'GPU {self.gpu}'}"
+
+    def bundle_precision(self, has_int8: bool) -> Precision:
+        return _WITH_INT8[self.precision] if has_int8 else self.precision
+
+
+def _obstacle(backend: str, gpu: int | None, precision: Precision) -> str | None:
+    if gpu is None:
+        return None
+    return library_obstacle(backend, find_card(open_driver(), gpu), precision)
+
+
+def _int8_obstacle(backend: str, gpu: int | None, floats: Precision) -> str | None:
+    if backend == "torch":
+        return "the torch back end has no int8"
+    if backend == "onnxruntime" and gpu is not None:
+        return "on a GPU, int8 needs TensorRT"
+    return (
+        "this TensorRT has no int8 for this card"
+        if _obstacle(backend, gpu, _WITH_INT8[floats])
+        else None
+    )
