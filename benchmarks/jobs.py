@@ -1,19 +1,21 @@
 """Runs `dfbnet optimize` on real jobs, as a user would, and prints the README's table.
 
-`optimize` sees only a job's `traffic` folder. Its bundle then races the model alone on `test`, at
-batch 1, from decoded pixels to answers. Each finished step is kept in `--work`, so a run that was
-stopped goes on where it was.
+`optimize` sees only a job's `traffic` folder. Its bundle then races the model as it is, and the
+model in int8 alone, on `test`, at batch 1, from decoded pixels to answers, by the thread's own
+clock. Each finished step is kept in `--work`, so a run that was stopped goes on where it was.
 """
 
 import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
-from time import perf_counter
 from typing import Annotated, Any
 
 import numpy as np
@@ -21,40 +23,45 @@ import typer
 
 from dfbnet.engines import DfbnetError
 from dfbnet.engines.bundle.bundle import Bundle
-from dfbnet.engines.bundle.manifest import QUANTISED
-from dfbnet.engines.cores import usable_cores
-from dfbnet.engines.images.folders import shuffled_images
+from dfbnet.engines.images.folders import find_images
 from dfbnet.engines.model import Model
-from dfbnet.engines.terminal import run_program
-from latency import Arm, load_images, race
+from dfbnet.engines.runtime.chain import Chain, ImageRow
+from dfbnet.engines.terminal import run_program, track
+from gpu_forecast import PricedExit, forecast
+from latency import TURN, load_images
 
 DFBNET = Path(sys.executable).with_name("dfbnet")
 WARM_UP_RUNS = 5
-# The model's own pass over `traffic` is scaled up from this many images.
-PASS_IMAGES = 100
-# Half of these set the ranges: as many as for an int8 exit.
-INT8_IMAGES = 128
+TABLES = (
+    ("Against the model", "Printed", "Against int8", "Spared", "GPU forecast", "With int8"),
+    ("Changed", "Changed by int8 alone", "Accuracy"),
+    ("Exits", "Extra CPU minutes", "Peak GB"),
+)
 
 
 @dataclass(frozen=True)
 class Workload:
     folder: str
     title: str
+    # As timm's table calls it.
+    network: str
     # `{}` stands for the folder.
     model_flags: tuple[str, ...]
 
 
+_VIT, _CUT = "vit_base_patch16_224", ("--resize", "224")
 WORKLOADS = {
-    "scenes": Workload("scenes", "ViT-B/16, a transformers folder", ("{}/model",)),
-    "resnet": Workload("imagenet", "ResNet-50", ("timm/resnet50.a1_in1k", "--resize", "224")),
-    "vit": Workload("imagenet", "ViT-B/16", ("google/vit-base-patch16-224",)),
+    "scenes": Workload("scenes", "ViT-B/16, a transformers folder", _VIT, ("{}/model",)),
+    "resnet": Workload("imagenet", "ResNet-50", "resnet50", ("timm/resnet50.a1_in1k", *_CUT)),
+    "vit": Workload("imagenet", "ViT-B/16", _VIT, ("google/vit-base-patch16-224",)),
     "grocery": Workload(
         "grocery",
         "ResNet-50, an ONNX file",
-        ("{}/model.onnx", "--labels", "{}/labels.txt", "--resize", "224"),
+        "resnet50",
+        ("{}/model.onnx", "--labels", "{}/labels.txt", *_CUT),
     ),
     "densenet": Workload(
-        "imagenet", "DenseNet-121", ("timm/densenet121.ra_in1k", "--resize", "224")
+        "imagenet", "DenseNet-121", "densenet121", ("timm/densenet121.ra_in1k", *_CUT)
     ),
 }
 
@@ -69,92 +76,101 @@ def kept(path: Path, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
 def run_optimize(workload: Workload, folder: Path, out: Path, *flags: str) -> dict[str, Any]:
     command = [str(DFBNET), "optimize", *(flag.format(folder) for flag in workload.model_flags)]
     command += ["--data", str(folder / "traffic"), "--out", str(out), "--json", *flags]
+    command += ["--device", "cpu"]
     command += ["--keep-scores", str(out.with_name("scores"))]
-    started = perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         assert process.stdout
         printed = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise DfbnetError(f"optimize failed on {workload.title}")
-    cost = {"seconds": perf_counter() - started, "peak_gb": usage.ru_maxrss * 1024 / 1e9}
+    cost = {"seconds": usage.ru_utime + usage.ru_stime, "peak_gb": usage.ru_maxrss * 1024 / 1e9}
     return {**json.loads(printed), **cost}
 
 
-def export_in_int8(bundle: Path, traffic: Path, out: Path) -> dict[str, Any]:
+@contextmanager
+def model_in_int8(bundle: Bundle, traffic: Path) -> Iterator[Chain]:
     """The model alone, quantised as a whole: what a user could do without any exit."""
-    from dfbnet.export.exporter import export_bundle
+    import torch
 
-    source = Bundle.open(bundle)
-    images = shuffled_images(traffic)[:INT8_IMAGES]
-    checkpoint = source.folder / source.manifest.checkpoint.name
-    export_bundle(checkpoint, out, "int8", data=images, min_agreement=0)
-    return {}
+    from dfbnet.export.int8.sample import Int8Sample
+    from dfbnet.export.target import ServingTarget
+    from dfbnet.export.trial_graphs import TrialGraphs
+    from dfbnet.models.checkpoint import Checkpoint
+    from dfbnet.models.segments import cut
+
+    manifest = bundle.manifest
+    _, main = cut(Checkpoint.load(bundle.path(manifest.checkpoint)).network, "fp32")
+    ranges = torch.from_numpy(Int8Sample.of(traffic, manifest.preprocessing, few=True).for_ranges)
+    shapes = [torch.Size([len(manifest.labels)])]
+    with tempfile.TemporaryDirectory() as scratch:
+        graphs = TrialGraphs(ServingTarget.choices("onnxruntime", "cpu")[0], Path(scratch))
+        graph = graphs.prepare("the model in int8", main, ranges[:2], shapes, ranges)
+        del main
+        with graphs.opened([graph], [1]) as workspace:
+            yield Chain(workspace)
 
 
-def run_race(folder: Path, bundles: dict[str, tuple[Path, bool]]) -> dict[str, Any]:
-    """Each bundle comes with whether its main stream is to run alone."""
-    models = {name: Model.load(path, main_only=alone) for name, (path, alone) in bundles.items()}
-    arms = {name: Arm(model) for name, model in models.items()}
-    images, truth = load_images(folder / "test", models["main"].bundle.manifest, no_labels=False)
-    race(list(arms.values()), images, WARM_UP_RUNS)
-    main = arms["main"]
-    return {
-        name: {
-            "ms": 1000 * np.mean(arm.seconds),
-            "speedup": sum(main.seconds) / sum(arm.seconds),
-            "changed": np.mean(np.not_equal(arm.answers, main.answers)),
-            "accuracy": np.mean(np.equal(arm.answers[: len(images)], np.asarray(truth))),
-            "outcomes": (np.bincount(arm.outcomes) / len(arm.outcomes)).tolist(),
-            "answers": arm.answers,
+def run_race(folder: Path, bundle: Path) -> dict[str, Any]:
+    model = Model.load(bundle, device="cpu")
+    manifest, clock = model.bundle.manifest, model.chain.workspace.device.clock
+    images, truth = load_images(folder / "test", manifest, no_labels=False)
+    with model_in_int8(model.bundle, folder / "traffic") as int8:
+        arms = {
+            "main": (model.load_main_stream().chain, (0.0,)),
+            "int8": (int8, (0.0,)),
+            "cascade": (model.chain, model.thresholds),
         }
-        for name, arm in arms.items()
+        seconds, rows = dict.fromkeys(arms, 0.0), {name: list[ImageRow]() for name in arms}
+        for chain, thresholds in [*arms.values()] * WARM_UP_RUNS:
+            chain.complete(images[:1], [(1.0,) * len(thresholds)])
+        for turn, start in enumerate(track(range(0, len(images), TURN), "Timing")):
+            for name, (chain, thresholds) in [*arms.items()][:: 1 if turn % 2 else -1]:
+                started = clock()
+                for image in images[start : start + TURN]:
+                    rows[name] += chain.complete([image], [thresholds])
+                seconds[name] += clock() - started
+    answers = {name: np.array([row.answer().argmax() for row in own]) for name, own in rows.items()}
+    exits = np.bincount([len(row.scores) - 1 for row in rows["cascade"]], minlength=manifest.exits)
+    return {"exit_ratios": (exits / len(images)).tolist()} | {
+        name: {
+            "ms": 1000 * seconds[name] / len(images),
+            "changed": np.mean(answers[name] != answers["main"]),
+            "accuracy": np.mean(answers[name] == truth),
+        }
+        for name in arms
     }
 
 
-def time_own_pass(bundle: Path, traffic: Path) -> dict[str, Any]:
-    model = Model.load(bundle, main_only=True, threads=usable_cores())
-    paths = shuffled_images(traffic)
-    started = perf_counter()
-    scored = len(list(model.run_files(paths[:PASS_IMAGES], model.thresholds)))
-    return {"seconds": (perf_counter() - started) * len(paths) / scored}
-
-
-def measure(workload: Workload, folder: Path, work: Path, rivals: bool) -> tuple[str, str]:
-    """The job's row in each of the two tables."""
+def measure(workload: Workload, folder: Path, work: Path) -> list[str]:
+    """The job's row in each of the `TABLES`."""
     work.mkdir(parents=True, exist_ok=True)
-    bundle, traffic = work / "bundle", folder / "traffic"
-    made = kept(work / "optimize.json", partial(run_optimize, workload, folder, bundle))
-    own_pass = kept(work / "pass.json", partial(time_own_pass, bundle, traffic))
-    main_stream = {"main": (bundle, True)}
-    race_cascade = partial(run_race, folder, main_stream | {"cascade": (bundle, False)})
-    raced = kept(work / "race.json", race_cascade)
-    if rivals and made["precision"] in QUANTISED:
-        floats, int8 = work / "floats", work / "int8"
-        in_floats = partial(run_optimize, workload, folder, floats, "--precision", "fp32")
-        kept(work / "floats.json", in_floats)
-        kept(work / "int8.json", partial(export_in_int8, floats, traffic, int8))
-        others = main_stream | {"floats": (floats, False), "int8": (int8, True)}
-        raced = kept(work / "rivals.json", partial(run_race, folder, others)) | raced
+    made = kept(work / "optimize.json", partial(run_optimize, workload, folder, work / "bundle"))
+    raced = kept(work / "race.json", partial(run_race, folder, work / "bundle"))
+    main, int8, cascade = (raced[name] for name in ("main", "int8", "cascade"))
 
-    def cell(arm: str) -> str:
-        return "{speedup:.2f}x, {changed:.1%}".format(**raced[arm]) if arm in raced else "-"
-
-    name, cascade, main = (
-        f"| `{workload.folder}` | {workload.title}",
-        raced["cascade"],
-        raced["main"],
+    manifest = Bundle.open(work / "bundle").manifest
+    whole = manifest.main_stream.multiply_adds
+    plan = list(zip(made["exits"], manifest.segments, raced["exit_ratios"], strict=False))
+    priced = [
+        PricedExit.of(name, workload.network, graph.multiply_adds / whole, share)
+        for name, graph, share in plan
+    ]
+    spared = sum(item.answers for item in takewhile(lambda item: not item.is_copy, priced))
+    own_pass = len(find_images(folder / "traffic")) * main["ms"] / 1000
+    rows = (
+        f"{main['ms'] / cascade['ms']:.2f}x | {made['speedup']:.2f}x "
+        f"| {int8['ms'] / cascade['ms']:.2f}x | {spared:.0%} "
+        f"| {forecast(priced, with_int8=False):.1f}x | {forecast(priced, with_int8=True):.1f}x",
+        f"{cascade['changed']:.1%} | {int8['changed']:.1%} "
+        f"| {main['accuracy']:.1%} to {cascade['accuracy']:.1%}",
+        f"{'; '.join(f'{name} ({share:.0%})' for name, _, share in plan) or made['obstacle']} "
+        f"| {(made['seconds'] - own_pass) / 60:.0f} | {made['peak_gb']:.1f}",
     )
-    return (
-        f"{name} | {cascade['speedup']:.2f}x | {made['speedup']:.2f}x | {cascade['changed']:.1%} "
-        f"| {main['accuracy']:.1%} to {cascade['accuracy']:.1%} "
-        f"| {cell('floats')} | {cell('int8')} |",
-        f"{name} | {main['ms']:.0f} | {'; then '.join(made['exits']) or made['obstacle']} "
-        f"| {(made['seconds'] - own_pass['seconds']) / 60:.0f} | {made['peak_gb']:.1f} |",
-    )
+    return [f"| `{workload.folder}` | {workload.title} | {row} |" for row in rows]
 
 
-def show(headings: tuple[str, ...], rows: list[str]) -> None:
+def show(headings: tuple[str, ...], rows: Sequence[str]) -> None:
     print("| Job | Model |", " | ".join(headings), "|")
     print("| --- " * (len(headings) + 2) + "|", *rows, "", sep="\n")
 
@@ -163,18 +179,17 @@ def jobs(
     data: Annotated[Path, typer.Option(help="A folder for each job, with traffic/ and test/.")],
     work: Annotated[Path, typer.Option(help="Where bundles and results are kept.")],
     only: Annotated[list[str] | None, typer.Option(help=f"Of {', '.join(WORKLOADS)}.")] = None,
-    rivals: Annotated[bool, typer.Option(help="Also without int8 exits, and all in int8.")] = True,
+    rivals: Annotated[bool, typer.Option(hidden=True, help="Int8 alone always races.")] = True,
 ) -> None:
     """Optimize each job's model on its traffic, and measure the bundle on its test photos."""
     if unknown := set(only or ()) - set(WORKLOADS):
         raise DfbnetError(f"there is no job {unknown.pop()}; choose from {', '.join(WORKLOADS)}")
     rows = [
-        measure(WORKLOADS[name], data / WORKLOADS[name].folder, work / name, rivals)
+        measure(WORKLOADS[name], data / WORKLOADS[name].folder, work / name)
         for name in only or WORKLOADS
     ]
-    results = ("Speed-up", "Forecast", "Changed", "Accuracy", "No int8 exit", "The model in int8")
-    show(results, [row for row, _ in rows])
-    show(("Model, ms", "Exits", "Extra minutes", "Peak GB"), [row for _, row in rows])
+    for headings, table in zip(TABLES, zip(*rows, strict=True), strict=True):
+        show(headings, table)
 
 
 if __name__ == "__main__":

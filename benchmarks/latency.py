@@ -20,6 +20,7 @@ from dfbnet.engines.evaluation.exit_answers import Classes
 from dfbnet.engines.evaluation.paired import accuracy_losses, mean_and_standard_error
 from dfbnet.engines.images.folders import labelled_images
 from dfbnet.engines.images.pixels import Pixels, to_pixels
+from dfbnet.engines.images.resizing import RESIZERS
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.thresholds import format_thresholds
 from dfbnet.engines.terminal import run_program, track
@@ -73,10 +74,10 @@ def load_images(
     folder: Path, manifest: Manifest, no_labels: bool
 ) -> tuple[list[Pixels], Classes | None]:
     paths, truth = labelled_images(folder, manifest, no_labels)
-    images, readable = [], []
+    images, readable, resize = [], [], RESIZERS[manifest.resizing("exact")]
     for index, path in enumerate(track(paths, "Reading images")):
         try:
-            images.append(to_pixels(path, manifest.preprocessing))
+            images.append(to_pixels(path, manifest.preprocessing, resize=resize))
             readable.append(index)
         except ImageError as error:
             log.warning("Skipped %s: %s", path, error)

@@ -9,6 +9,8 @@ import standin
 from dfbnet.export.exporter import export_bundle
 from dfbnet.models.synthetic import synthetic_pixels, untrained_checkpoint
 from helpers import MAX_BATCH, PREPROCESSING, TINY, reference_scores
+from merging import BATCH, LARGE_SECONDS
+from standin.clock import CardClock
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -114,3 +116,11 @@ def stand_in(monkeypatch):
 @pytest.fixture
 def gpu(stand_in, driver_library):
     return stand_in(driver_library)
+
+
+@pytest.fixture
+def card_clock(stand_in, monkeypatch):
+    """A card on which a bundle's graphs cost what those of the large simulation do."""
+    seconds = {f"segment-{n}": full / BATCH for n, full in enumerate(LARGE_SECONDS, 1)}
+    seconds["main"] = seconds["segment-3"]
+    return CardClock(stand_in("cuda-bindings"), monkeypatch, seconds)

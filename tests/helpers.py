@@ -88,13 +88,14 @@ def edit_manifest(bundle, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def certify_by_hand(bundle, thresholds):
+def certify_by_hand(bundle, thresholds, **more):
     opened = Bundle.open(bundle)
     certificate = Certificate(
         **{"risk": "disagreement", "bound": 0.05, "confidence": 0.95, "observed": 0},
         **{"sample_size": 100, "tested": 80, "thresholds": thresholds, "precision": "fp32"},
         segments=opened.manifest.segment_hashes(on_cpu=True),
         preprocessing=opened.manifest.preprocessing,
+        **more,
     )
     opened.set_defaults(thresholds, certificate)
 

@@ -11,7 +11,7 @@ from dfbnet.engines import Classifier
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.model import Model
 from dfbnet.export.exporter import export_bundle
-from helpers import edit_manifest, encode, reference_answer, run
+from helpers import certify_by_hand, edit_manifest, encode, reference_answer, run
 
 # An untrained branch agrees with its main stream only by chance, so the bounds here are loose.
 LOOSE = 0.99
@@ -153,3 +153,11 @@ def test_exporting_again_keeps_a_certificate_while_it_holds(certified, checkpoin
     after = export_bundle(checkpoint_file, certified, "fp16", device="cpu").bundle.manifest
     assert (after.certificate, after.thresholds) == (None, (0.5, 0.5, 0.5))
     assert "the segments and precision changed" in caplog.text
+
+
+def test_a_certificate_from_another_back_end_is_pointed_out(own_bundle, caplog):
+    certify_by_hand(own_bundle, (0.5, 0.5, 0.0), backend="onnxruntime")
+    Model.load(own_bundle, backend="onnxruntime")
+    assert "was proved with" not in caplog.text
+    assert Model.load(own_bundle, backend="torch").certificate
+    assert "was proved with onnxruntime, and torch rounds otherwise" in caplog.text

@@ -16,7 +16,7 @@ from dfbnet.engines.backends.selection import BACKENDS, gpu_obstacle
 from dfbnet.engines.cli.options import load_model
 from dfbnet.export.bundled_model import default_precision
 from dfbnet.export.exporter import export_bundle
-from helpers import forcing
+from helpers import forcing, save_images
 
 FAULTS = {
     "a CUDA 11 driver": ({"driver_version": 11080}, "only up to 11.8; update the NVIDIA driver"),
@@ -145,3 +145,36 @@ def test_a_failed_capture_falls_back_to_plain_launches(
     assert answer.probabilities == pytest.approx(scores[2, 0], abs=1e-4)
     assert gpu.graph_launches == 0
     assert ["without a CUDA graph" in warning for warning in warnings_in(caplog)] == [True] * 3
+
+
+@pytest.mark.parametrize(
+    ("capability", "backend", "causes"),
+    [
+        pytest.param((9, 0), "onnxruntime", ["TensorRT-RTX does not support"], id="H100"),
+        pytest.param((10, 0), "torch", ["RTX does not support", "has no kernels"], id="B200"),
+    ],
+)
+def test_a_library_is_not_used_on_a_card_that_it_lacks(
+    gpu, checkpoint_file, tmp_path, caplog, capability, backend, causes
+):
+    gpu.compute_capability = capability
+    export_bundle(checkpoint_file, tmp_path, "fp16", max_batch=1)
+    assert "No engines are built: TensorRT-RTX does not support" in caplog.text
+    with Classifier.load(tmp_path) as classifier:
+        assert (classifier.backend, gpu.builds) == (backend, 0)
+    assert all(cause in warnings_in(caplog)[-1] for cause in causes)
+
+
+@pytest.mark.parametrize(
+    ("precision", "tf32"),
+    [("fp32", "0"), ("int8-branches", "0"), ("fp16", "1"), ("int8-branches-fp16", "1")],
+)
+def test_only_an_fp32_main_stream_gives_up_the_tensor_cores(
+    stand_in, checkpoint_file, pixels, tmp_path, precision, tf32
+):
+    data = save_images(pixels, tmp_path) if "int8" in precision else None
+    out = tmp_path / "bundle"
+    export_bundle(checkpoint_file, out, precision, data=data, max_batch=1, min_agreement=0)
+    gpu = stand_in("cuda-bindings")
+    Classifier.load(out, backend="onnxruntime").close()
+    assert gpu.onnxruntime_tf32 == tf32

@@ -1,13 +1,16 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from dfbnet.engines import Classifier
 from dfbnet.engines.images.pixels import to_pixels
-from dfbnet.engines.images.resizing import resize_quickly
+from dfbnet.engines.images.resizing import RESIZERS, resize_quickly
 from dfbnet.engines.model import Model
-from helpers import PREPROCESSING, encode, in_process
+from helpers import PREPROCESSING, certify_by_hand, edit_manifest, encode, in_process
 
 
 def noise(height, width):
@@ -42,7 +45,7 @@ def test_the_server_resizes_quickly_unless_told_otherwise(bundle, monkeypatch, e
         used.append(True)
         return resize_quickly(*arguments)
 
-    monkeypatch.setattr("dfbnet.server.core.inputs.resize_quickly", spy)
+    monkeypatch.setitem(RESIZERS, "quick", spy)
     model = Model.load(bundle)
     squashing = {"preprocessing": PREPROCESSING.model_copy(update={"squash": True})}
     object.__setattr__(model.bundle, "manifest", model.bundle.manifest.model_copy(update=squashing))
@@ -52,3 +55,26 @@ def test_the_server_resizes_quickly_unless_told_otherwise(bundle, monkeypatch, e
 
     assert in_process(model, scenario, exact_resize=exact).is_success
     assert bool(used) != exact
+
+
+@pytest.mark.parametrize("proved_with", ["exact", "quick"])
+def test_a_certified_bundle_is_resized_as_it_was_proved(own_bundle, monkeypatch, proved_with):
+    used = []
+
+    def spy(name, resize, *arguments):
+        used.append(name)
+        return resize(*arguments)
+
+    for name, resize in RESIZERS.items():
+        monkeypatch.setitem(RESIZERS, name, partial(spy, name, resize))
+    edit_manifest(own_bundle, preprocessing=PREPROCESSING.model_dump() | {"squash": True})
+    certify_by_hand(own_bundle, (0.5, 0.5, 0.0), resizing=proved_with)
+    photo = encode(noise(120, 160))
+
+    async def scenario(client):
+        return await client.post("/classify", content=photo)
+
+    assert in_process(Model.load(own_bundle), scenario).is_success
+    with Classifier.load(own_bundle) as classifier:
+        classifier.classify([photo])
+    assert used == [proved_with] * 2

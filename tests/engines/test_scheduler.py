@@ -11,6 +11,10 @@ class Clock:
         return self.now
 
 
+def no_waste(segment, rows):
+    return 0
+
+
 def take(scheduler, keep=lambda row: False):
     step = scheduler.next_step()
     if survivors := list(filter(keep, step.rows)):
@@ -19,7 +23,7 @@ def take(scheduler, keep=lambda row: False):
 
 
 def test_a_lone_row_waits_for_no_one():
-    scheduler = Scheduler(3, max_batch=8, max_wait=60, clock=Clock())
+    scheduler = Scheduler(3, max_batch=8, waste=lambda *_: 60, min_wait=60, clock=Clock())
     scheduler.add([1])
     assert [take(scheduler, bool), take(scheduler, bool), take(scheduler)] == [
         *((0, [1]), (1, [1]), (2, [1]))
@@ -28,7 +32,7 @@ def test_a_lone_row_waits_for_no_one():
 
 
 def test_survivors_of_different_batches_merge():
-    scheduler = Scheduler(2, max_batch=2, max_wait=1, clock=Clock())
+    scheduler = Scheduler(2, max_batch=2, waste=no_waste, min_wait=1, clock=Clock())
     scheduler.add([1, 2, 3, 4, 5])
     steps = [take(scheduler, lambda row: row % 2), take(scheduler, lambda row: row % 2)]
     assert [*steps, take(scheduler)] == [(0, [1, 2]), (0, [3, 4]), (1, [1, 3])]
@@ -36,7 +40,7 @@ def test_survivors_of_different_batches_merge():
 
 def test_an_overdue_survivor_goes_before_new_work():
     clock = Clock()
-    scheduler = Scheduler(2, max_batch=2, max_wait=1, clock=clock)
+    scheduler = Scheduler(2, max_batch=2, waste=no_waste, min_wait=1, clock=clock)
     scheduler.add(range(1, 9))
     take(scheduler, lambda row: row == 1)
     assert take(scheduler) == (0, [3, 4])
@@ -44,10 +48,21 @@ def test_an_overdue_survivor_goes_before_new_work():
     assert take(scheduler) == (1, [1])
 
 
+def test_a_survivor_waits_longer_the_more_its_launch_would_waste():
+    clock = Clock()
+    scheduler = Scheduler(2, max_batch=2, waste=lambda *_: 0.8, min_wait=1, clock=clock)
+    scheduler.add(range(1, 9))
+    take(scheduler, lambda row: row == 1)
+    clock.now = 9.9
+    assert take(scheduler) == (0, [3, 4])
+    clock.now = 10.1
+    assert take(scheduler) == (1, [1])
+
+
 @given(st.randoms(use_true_random=False), st.integers(1, 4), st.integers(1, 6))
 def test_rows_are_where_the_steps_say_and_pools_stay_bounded(random, segments, max_batch):
     clock = Clock()
-    scheduler = Scheduler(segments, max_batch, max_wait=3, clock=clock)
+    scheduler = Scheduler(segments, max_batch, lambda *_: random.random() / 10, 3, clock)
     buffers = [[] for _ in range(segments + 1)]
     pools = [{} for _ in range(segments + 1)]
     arrivals, answered = list(range(40)), []

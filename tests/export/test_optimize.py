@@ -4,6 +4,8 @@ import json
 import logging
 import shutil
 import sys
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,11 +18,14 @@ from dfbnet import cli
 from dfbnet.engines import Classifier, DfbnetError
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.images.digests import digest, seen_images
 from dfbnet.export import optimize
 from dfbnet.export.exporter import export_bundle
-from dfbnet.export.optimizer import bench, proof
-from dfbnet.models.attach import borrowed, pipeline
+from dfbnet.export.optimizer import bench, job, proof
+from dfbnet.export.optimizer import run as optimizer
+from dfbnet.export.optimizer.summary import summarise_optimize
+from dfbnet.models.attach import borrowed, pipeline, teacher
 from dfbnet.models.checkpoint import Checkpoint
 from dfbnet.models.networks.network import Normalise
 from helpers import build_plans, reference_scores, run, save_images, with_real_statistics
@@ -80,16 +85,19 @@ def costs(monkeypatch):
     """Each body's cost by a word of its name, so that no test depends on the machine's load."""
     by_word = {}
 
-    def cost(_, bundle):
-        found = (share for word, share in by_word.items() if word in bundle.manifest.name)
-        return {"cost": np.array([next(found, 9.0)])}
+    def cost(_, graph):
+        return next((share for word, share in by_word.items() if word in graph.name), 9.0)
 
-    def through_the_chain(model, _):
+    def through_the_chain(model, *_):
         early = np.linspace(0.2, 0.4, model.bundle.manifest.exits - 1)
-        return {"outcomes": np.array([*early, 1.4, 1.4]), "main": np.ones(1)}
+        return Costs(np.array([*early, 1.4, 1.4]), main_ms=1)
+
+    def in_a_full_queue(costs, outcomes, model, main, batch_size, int8):
+        return replace(costs, int8_ms=int8 and 0.5)
 
     monkeypatch.setattr(bench.BackendBench, "_time", cost)
-    monkeypatch.setattr(proof, "_measure", through_the_chain)
+    monkeypatch.setattr(optimizer, "measure_costs", through_the_chain)
+    monkeypatch.setattr(optimizer, "as_served", in_a_full_queue)
     return by_word
 
 
@@ -97,7 +105,7 @@ def costs(monkeypatch):
 def only_borrowed(monkeypatch):
     """Exporting the other bodies takes most of a search's time."""
     monkeypatch.setattr(pipeline, "copied_bodies", lambda *_: [])
-    monkeypatch.setattr(pipeline, "choose_forks", lambda _: [])
+    monkeypatch.setattr(job, "choose_forks", lambda _: [])
 
 
 @pytest.fixture
@@ -140,10 +148,12 @@ def test_one_command_gives_a_certified_bundle(
         "optimize", *as_flags, "--out", out, "--max-disagreement", 0.1, "--report", tmp_path / "r"
     )
     assert "Certified       at most 10% of answers change, at 95% confidence" in summary
-    assert "GPUs needed     2.0 for every 10" in summary
+    assert "Speed-up        5.00x against your model as it is" in summary
+    assert "Spared          100% of images never reach your model" in summary
+    assert "GPUs needed" not in summary
     assert "not checked against your own pipeline" in summary
     assert f"dfbnet serve {out}" in summary
-    assert "<table" in (tmp_path / "r").read_text()
+    assert "100% of images never reach your model" in (tmp_path / "r").read_text()
 
     assert_main_stream_is(network, out, photos)
     with Classifier.load(out) as classifier:
@@ -152,10 +162,12 @@ def test_one_command_gives_a_certified_bundle(
     bundle = Bundle.open(out)
     seen = seen_images(bundle.path(bundle.manifest.checkpoint))
     unseen = sum(digest(pixels.tobytes()) not in seen for pixels in photos)
-    assert bundle.manifest.certificate.tested == unseen == 150
+    certificate = bundle.manifest.certificate
+    assert certificate.tested == unseen == 150
+    assert (certificate.backend, certificate.resizing) == ("onnxruntime", "quick")
 
 
-def test_a_killed_run_scores_no_image_again(
+def test_a_killed_run_scores_no_image_again_but_times_again(
     network, folder, small, costs, only_borrowed, tmp_path, monkeypatch
 ):
     def killed(*_):
@@ -166,9 +178,13 @@ def test_a_killed_run_scores_no_image_again(
         patch.setattr(proof, "prove", killed)
         with pytest.raises(KeyboardInterrupt):
             optimize(network, folder, tmp_path / "b", branch_from=small, **LOOSE)
-    monkeypatch.setattr(bench, "_run", killed)
+    # Only the two probes may run, which show that the back end works.
+    monkeypatch.setattr(bench, "_run", lambda _, pixels: len(pixels) == 2 or killed())
     monkeypatch.setattr(proof.Model, "run_files", killed)
-    assert optimize(network, folder, tmp_path / "b", branch_from=small, **LOOSE).certificate
+    costs["small"] = 0.07
+    result = optimize(network, folder, tmp_path / "b", branch_from=small, **LOOSE)
+    assert result.certificate
+    assert result.tried[0].cost == pytest.approx(0.07, abs=0.005)
 
 
 def test_without_the_hub_the_model_gives_its_own_branches(
@@ -224,22 +240,98 @@ def test_attach_export_and_calibrate_in_a_row(
     assert report["certificate"]["sample_size"] == 150
 
 
-def test_on_a_gpu_the_search_runs_in_fp16_at_a_full_batch(
-    stand_in, network, folder, small, only_borrowed, tmp_path, monkeypatch
-):
-    stand_in("cuda-bindings")
-    # The stand-in cannot trace or train.
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    timed = set()
-
-    def seconds(workspace, rows):
-        timed.add((workspace.device.gpu, rows))
-        return 1.0
-
-    monkeypatch.setattr(bench, "_seconds", seconds)
+@pytest.fixture
+def copies_only(monkeypatch):
+    monkeypatch.setattr(job, "choose_forks", lambda _: [])
     monkeypatch.setattr(borrowed, "_RESOLUTIONS", (1,))
-    result = optimize(network, folder, tmp_path, branch_from=small, backend="onnxruntime", **LOOSE)
-    assert (result.precision, timed) == ("fp16", {(0, 32)})
+
+
+@pytest.mark.parametrize(("small_cost", "alone"), [(0.05, False), (0.7, True)])
+def test_the_model_in_int8_is_a_baseline_and_a_plan(
+    network, folder, small, costs, copies_only, tmp_path, small_cost, alone
+):
+    costs |= {"small": small_cost, "the model in int8": 0.5}
+    result = optimize(network, folder, tmp_path / "b", branch_from=small, **LOOSE)
+    assert (result.int8_alone, result.spared) == (alone, not alone)
+    assert (result.speedup, result.speedup_over_int8) == pytest.approx((5, 2.5))
+    said = "no cascade beats it" if alone else "2.50x against your model in int8 alone"
+    assert said in summarise_optimize(result)
+    if alone:
+        assert (result.thresholds, result.exit_ratios[0]) == ((0, 0), 1)
+
+
+@pytest.fixture
+def card(stand_in):
+    return stand_in("cuda-bindings")
+
+
+def test_a_copy_in_fp16_wins_on_a_card_where_int8_is_slower(
+    card, network, folder, small, costs, copies_only, tmp_path
+):
+    costs |= {"pixels in int8": 0.3, "the model at": 0.2}
+    result = optimize(network, folder, tmp_path / "b", branch_from=small, **LOOSE)
+    assert (result.backend, result.int8_obstacle) == ("tensorrt", None)
+    assert (result.precision, result.exits[0].startswith("the model at")) == ("fp16", True)
+
+
+@pytest.mark.parametrize(
+    ("capability", "backend", "precision", "int8_obstacle"),
+    [
+        pytest.param((8, 9), "tensorrt", "int8-branches-fp16", None, id="L4"),
+        pytest.param((7, 5), "tensorrt", "fp16", "no int8 for this card", id="T4"),
+        pytest.param((9, 0), "onnxruntime", "fp16", "int8 needs TensorRT", id="H100"),
+        pytest.param((10, 0), "torch", "fp16", "has no int8", id="B200"),
+    ],
+)
+def test_each_card_gets_a_bundle_from_a_back_end_that_runs_on_it(
+    card,
+    network,
+    folder,
+    small,
+    costs,
+    only_borrowed,
+    tmp_path,
+    monkeypatch,
+    capability,
+    backend,
+    precision,
+    int8_obstacle,
+):
+    card.compute_capability = capability
+    monkeypatch.setattr(borrowed, "_RESOLUTIONS", (1,))
+    costs |= {"in int8": 0.05, "small": 0.2}
+    result = optimize(network, folder, tmp_path / "b", branch_from=small, **LOOSE)
+    assert (result.backend, result.precision, result.batch_size) == (backend, precision, 32)
+    assert result.int8_obstacle == int8_obstacle or int8_obstacle in result.int8_obstacle
+    assert "GPUs needed     2.0 for every 10" in summarise_optimize(result)
+    with Classifier.load(result.bundle) as classifier:
+        assert classifier.backend == result.certificate.backend == backend
+
+
+def test_a_back_end_that_fails_gives_way_to_the_next(
+    card, network, folder, small, costs, only_borrowed, tmp_path, caplog
+):
+    card.compute_capability, card.onnxruntime_loads_cuda = (9, 0), False
+    costs["small"] = 0.05
+    result = optimize(network, folder, tmp_path / "b", branch_from=small, **LOOSE)
+    assert result.certificate.backend == "torch"
+    assert "Using torch on GPU 0, since onnxruntime on GPU 0 cannot run" in caplog.text
+
+
+@pytest.mark.parametrize(("device", "place"), [(1, "cuda:1"), ("cpu", "cpu")])
+def test_training_and_expect_take_the_device_that_was_named(
+    card, network, folder, tmp_path, monkeypatch, device, place
+):
+    def stop(self, *_):
+        raise LookupError(str(self.teacher.device))
+
+    card.count = 2
+    # The teacher's device is where both run. PyTorch's tracer must still find no driver.
+    with_cuda = {**vars(torch), "cuda": SimpleNamespace(is_available=lambda: True)}
+    monkeypatch.setattr(teacher, "torch", SimpleNamespace(**with_cuda))
+    monkeypatch.setattr(job.Job, "search", stop)
+    with pytest.raises(LookupError, match=f"^{place}$"):
+        optimize(network, folder, tmp_path / "b", device=device, **LOOSE)
 
 
 def test_what_cannot_be_optimised_is_refused_with_the_reason(network, folder, tmp_path):

@@ -2,23 +2,42 @@
 
 from collections import Counter
 from contextlib import closing
+from functools import partial
 
 import pytest
 
 import breakdown
 from dfbnet.engines.model import Model
-from dfbnet.engines.runtime.scheduler import MAX_WAIT
-from helpers import forcing
-from merging import simulate
+from dfbnet.engines.runtime.scheduler import MIN_WAIT
+from gpu_forecast import PricedExit, forecast
+from helpers import encode, forcing
+from merging import LARGE_SECONDS, LARGE_SHARES, by_padded_size, nearly_flat, simulate
 from paper_topology import imposed_jobs
+from served import compare, requests_of
+from server_process import server_process
 
 
 def test_merging_spares_launches_in_the_cost_model():
-    costs, one_in_four_goes_on = [1e-4, 1e-4], [0, 0, 0, 1]
-    apart, merged = (simulate(costs, one_in_four_goes_on, wait) for wait in (0, MAX_WAIT))
+    costs, one_in_four_goes_on = partial(nearly_flat, 1e-4), (0.75, 0.25)
+    apart, merged = (simulate(costs, one_in_four_goes_on, wait) for wait in (0, None))
     # Per 32 images: a full launch and one of 8 rows, or a full one and a quarter of another.
     assert apart.per_second == pytest.approx(32 / (1.25e-4 + 1.056e-4), rel=0.02)
     assert merged.per_second == pytest.approx(32 / (1.25e-4 * 1.25), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "shares", [LARGE_SHARES, (0.9, 0.08, 0.02), (0.3, 0.1, 0.6), (0.7, 0, 0.3)]
+)
+@pytest.mark.parametrize(
+    "cost", [partial(by_padded_size, LARGE_SECONDS), partial(nearly_flat, 1e-3)]
+)
+def test_a_full_queue_costs_at_most_a_tenth_more_than_full_batches(cost, shares):
+    assert 1 <= simulate(cost, shares).over_full_batches <= 1.1
+
+
+def test_a_fixed_wait_would_lose_a_quarter_of_a_large_models_gain():
+    cost = partial(by_padded_size, LARGE_SECONDS)
+    assert simulate(cost, LARGE_SHARES, MIN_WAIT).over_full_batches > 1.3
 
 
 def test_the_papers_exit_ratios_are_imposed(pixels):
@@ -36,3 +55,25 @@ def test_the_breakdown_runs_with_and_without_cuda_graphs(gpu, bundle, pixels, ba
         rows = breakdown.breakdown(model, main, [(pixels[0], forcing(1))])
     assert [(row["batch"], row["cuda_graphs"]) for row in rows] == [(1, 1), (8, 1), (1, 0), (8, 0)]
     assert [[ms > 0 for ms in row["segment_ms"]] for row in rows] == [[True, True, False]] * 4
+
+
+def test_a_plan_is_priced_at_a_cards_costs():
+    plan = [
+        ("mobilenetv4_conv_small.e2400_r224_in1k at 160 pixels, a fitted head", 0.01, 0.6),
+        ("the model in int8, its own head", 1, 0.35),
+    ]
+    exits = [PricedExit.of(name, "vit_base_patch16_224", *rest) for name, *rest in plan]
+    small = 3376 / 55113 * (160 / 224) ** 2
+    assert forecast(exits, with_int8=False) == pytest.approx(1 / (small + 0.4))
+    assert forecast(exits, with_int8=True) == pytest.approx(1 / (small + 0.4 / 1.6 + 0.05))
+
+
+def test_the_served_comparison_counts_each_photo_once_on_each_side(bundle, pixels, scores):
+    turns = [requests_of([encode(image) for image in pixels[n : n + 7]], 3) for n in (0, 7)]
+    with (
+        server_process(bundle, "--thresholds", "0,0,0") as cascade,
+        server_process(bundle, "--main-only") as main,
+    ):
+        result = compare((cascade.port, main.port), turns, connections=2)
+    changed = (scores[0, :14].argmax(axis=1) != scores[2, :14].argmax(axis=1)).mean()
+    assert (result["photos"], result["exit_ratios"], result["changed"]) == (14, [1], changed)

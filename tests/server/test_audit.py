@@ -1,5 +1,4 @@
 import asyncio
-from contextlib import closing
 
 import numpy as np
 import pytest
@@ -9,7 +8,6 @@ from scipy.stats import binomtest
 from dfbnet.engines.model import Model
 from dfbnet.server.audit import auditor
 from dfbnet.server.audit.drift import FALSE_ALARM_RATE, DriftMonitor
-from dfbnet.server.audit.savings import SavingsWatch
 from helpers import MAX_BATCH, certify_by_hand, encode, forcing, in_process, serving
 
 
@@ -106,27 +104,6 @@ def test_a_server_that_is_never_idle_audits_at_its_rate(bundle, pixels, monkeypa
 
     audit = in_process(Model.load(bundle, thresholds=forcing(0)), scenario, audit_rate=0.25)
     assert 100 < audit["audited"] < 140
-
-
-def test_exits_that_cost_more_than_they_save_are_warned_of_once(bundle, caplog):
-    model = Model.load(bundle)
-    with closing(model.chain):
-        workspace = model.chain.workspace
-        watch = SavingsWatch(model, [workspace])
-        workspace.reset_counts()
-        manifest = model.bundle.manifest
-        last = manifest.segments[-1].multiply_adds / manifest.main_stream.multiply_adds
-
-        def serve(going_on):
-            """1,000 images. The main stream would take a second each, and the branches add 0.15."""
-            for segment, rows, seconds in ((0, 1000, 1.15 - last), (2, going_on, last)):
-                workspace.launches_by_size[segment][1] += rows
-                workspace.busy_seconds[segment] += rows * seconds
-            watch.note(1000)
-            return caplog.text.count("more than the main stream")
-
-        assert [serve(1), serve(1000), serve(1000)] == [0, 1, 1]
-        assert "cost about 15% more" in caplog.text
 
 
 def test_the_sample_folder_stays_bounded_and_spares_other_files(bundle, pixels, tmp_path):

@@ -13,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.chain import Chain, ImageRow
+from dfbnet.engines.runtime.scheduler import Scheduler
 from dfbnet.server.core.admission import Admission
 from dfbnet.server.http.errors import OverloadedError
 from dfbnet.server.settings import Limits
@@ -207,7 +208,8 @@ def test_a_request_whose_client_has_gone_is_never_computed(bundle, png, monkeypa
 
 
 def test_survivors_are_safe_when_a_whole_new_batch_is_unwanted(bundle, pixels, scores):
-    chain = Chain(Model.load(bundle).chain.workspace, max_wait=60)
+    workspace = Model.load(bundle).chain.workspace
+    chain = Chain(workspace, Scheduler(3, workspace.max_batch, workspace.waste, min_wait=60))
     rows = [ImageRow(image, forcing(2), lambda _: None) for image in pixels[:2]]
     unwanted = ImageRow(pixels[5], forcing(0), lambda _: None, unwanted=True)
     for row in (rows[0], unwanted, rows[1]):

@@ -9,10 +9,9 @@ from dfbnet.engines import DfbnetError
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.model import Model
-from dfbnet.server.audit import steering
+from dfbnet.server.audit import savings, steering
 from dfbnet.server.audit.controller import Controller
 from dfbnet.server.audit.sampling_bounds import RISK, interval, linear_slack
-from dfbnet.server.core import deployment
 from dfbnet.server.settings import Settings
 from helpers import certify_by_hand, encode, in_process
 from steering import replay
@@ -33,7 +32,7 @@ def record():
 
 def run(record, *kinds, certified=None, length=30_000, seed=0):
     controller, random = Controller(0.02, COSTS, certified, seed=seed), np.random.default_rng(seed)
-    return replay(controller, record, (random.choice(kind, length) for kind in kinds))
+    return replay(controller, [*COSTS], record, (random.choice(kind, length) for kind in kinds))
 
 
 def test_the_exits_open_tighten_and_open_again(record):
@@ -74,7 +73,7 @@ def test_the_bounds_hold_at_all_times_and_are_not_idle():
 @pytest.fixture
 def known_costs(monkeypatch):
     costs = Costs(np.array([0.2, 0.4, 1.1, 1.1]), 1)
-    monkeypatch.setattr(deployment, "measure_costs", lambda *_: costs)
+    monkeypatch.setattr(savings, "measure_costs", lambda *_: costs)
 
 
 def test_a_server_counts_what_it_changed_and_closes_its_exits(

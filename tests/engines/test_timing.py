@@ -1,0 +1,82 @@
+"""The speed-up that is printed is the one that is served. No test here reads a real speed."""
+
+import time
+from contextlib import closing
+from functools import partial
+from itertools import cycle
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from dfbnet.engines.backends.devices.host import HostDevice
+from dfbnet.engines.evaluation.costs import TOO_BUSY, Costs, as_served, measure_costs
+from dfbnet.engines.evaluation.full_queue import imposed_exits
+from dfbnet.engines.evaluation.timing import Effort, Load, time_in_turns
+from dfbnet.engines.model import Model
+from dfbnet.export.exporter import export_bundle
+from helpers import forcing
+from merging import BATCH, LARGE_SECONDS, LARGE_SHARES, by_padded_size, simulate
+
+ONE_RUN_A_ROUND = Effort(seconds=0, rounds=5)
+
+
+def test_the_printed_speed_up_is_what_a_full_queue_is_served_at(
+    card_clock, checkpoint_file, tmp_path
+):
+    export_bundle(checkpoint_file, tmp_path, "fp32", max_batch=BATCH, device="cpu")
+    outcomes, model = (
+        np.array(imposed_exits(LARGE_SHARES, 1000)),
+        Model.load(tmp_path, backend="torch"),
+    )
+    with closing(model.chain), closing((main := model.load_main_stream()).chain):
+        in_full_batches = measure_costs(model, main, BATCH, ONE_RUN_A_ROUND)
+        printed = as_served(in_full_batches, outcomes, model, main, BATCH).speedup(outcomes)
+    rate = simulate(partial(by_padded_size, LARGE_SECONDS), LARGE_SHARES).per_second
+    assert printed == pytest.approx(rate * LARGE_SECONDS[-1] / BATCH, rel=0.05)
+    assert printed < in_full_batches.speedup(outcomes) == pytest.approx(2.224, abs=0.001)
+
+
+def test_a_lone_image_takes_its_own_launches_and_no_more(card_clock, bundle, pixels):
+    with closing(Model.load(bundle, backend="torch").chain) as chain:
+        started = card_clock()
+        chain.complete(pixels[:1], [forcing(2)])
+    assert card_clock() - started == pytest.approx(sum(LARGE_SECONDS) / BATCH)
+
+
+def scripted(gpu, *seconds, effort=ONE_RUN_A_ROUND):
+    """The times of loads whose runs take these seconds, over and over."""
+    device = SimpleNamespace(gpu=gpu, now=0, clock=lambda: device.now)
+
+    def run(durations):
+        device.now += next(durations)
+
+    loads = [Load(partial(run, cycle(durations)), 1000) for durations in seconds]
+    return time_in_turns(device, loads, effort=effort)
+
+
+def test_a_cpus_clock_stands_still_while_its_thread_is_off_the_core():
+    clock = HostDevice(1).clock
+    started = clock()
+    time.sleep(0.2)
+    assert clock() - started < 0.1
+
+
+def test_on_a_gpu_a_preempted_run_does_not_count():
+    times = scripted(0, [1, 9], [50, 4], effort=Effort(seconds=60, rounds=3))
+    assert (times.ms, times.is_steady) == (pytest.approx([1, 4]), True)
+
+
+def test_a_drifting_machine_keeps_its_ratios_and_an_erratic_one_is_noticed():
+    drifting = scripted(None, [1, 2, 3], [4, 8, 12])
+    assert (drifting.ms[1] / drifting.ms[0], drifting.is_steady) == (pytest.approx(4), True)
+    assert not scripted(None, [1, 2, 3], [4]).is_steady
+
+
+def test_no_speed_up_is_above_what_the_exit_shares_allow(bundle, caplog):
+    outcomes, model = np.array([0] * 56 + [2] * 44), Model.load(bundle)
+    misread = Costs(np.array([0.01, 0.02, 0.075, 0.075]), main_ms=1)
+    assert misread.speedup(outcomes) == pytest.approx(25.9, abs=0.05)
+    checked = as_served(misread, outcomes, model, model, batch_size=1)
+    assert (checked.speedup(outcomes), checked.is_steady) == (pytest.approx(1 / 0.44), False)
+    assert TOO_BUSY in caplog.text

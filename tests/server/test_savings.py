@@ -1,0 +1,48 @@
+"""The savings that a server shows, against the time that a card really spends."""
+
+import asyncio
+
+import pytest
+
+from dfbnet.engines.model import Model
+from dfbnet.server.audit import savings
+from helpers import encode, forcing, in_process
+
+WARNING = "more than the main stream alone would"
+
+
+@pytest.fixture
+def serve(card_clock, bundle, pixels, monkeypatch):
+    """The card's seconds for some traffic, and the share that the server says it saved."""
+    monkeypatch.setattr(savings, "_WINDOW", 32)
+    files = [("file", encode(image)) for image in pixels[:32]]
+
+    async def scenario(client):
+        started = card_clock()
+        for _ in range(3):
+            await client.post("/classify/batch", files=files)
+        while ((await client.get("/model")).json()["audit"] or {}).get("pending"):
+            await asyncio.sleep(0.005)
+        return card_clock() - started, (await client.get("/model")).json()["compute_saved"]
+
+    def serve(audit_rate=0, **options):
+        model = Model.load(bundle, backend="torch", **options)
+        return in_process(model, scenario, audit_rate=audit_rate)
+
+    return serve
+
+
+@pytest.mark.parametrize(
+    ("thresholds", "audit_rate", "pays"),
+    [
+        (forcing(0), 0, True),
+        ((0.4, 0.4, 0), 0, True),
+        ((1, 1, 0), 0, False),
+        (forcing(0), 1, False),
+    ],
+)
+def test_the_savings_are_those_against_main_only(serve, thresholds, audit_rate, pays, caplog):
+    plain_seconds, nothing = serve(main_only=True)
+    seconds, saved = serve(audit_rate, thresholds=thresholds)
+    assert (nothing, saved) == (0, pytest.approx(1 - seconds / plain_seconds, abs=0.03))
+    assert (saved > 0, caplog.text.count(WARNING)) == (pays, not pays)
