@@ -14,9 +14,9 @@ NO_WAIT = "disable_synchronize_execution_providers"
 def install(gpu, monkeypatch):
     gpu.onnxruntime_loads_cuda = True
 
-    def open_session(path, options, providers, **others):
+    def open_session(path, sess_options, providers, **others):
         if providers == ["CPUExecutionProvider"] or not gpu.onnxruntime_loads_cuda:
-            return CpuSession(path, options, providers=["CPUExecutionProvider"], **others)
+            return CpuSession(path, sess_options, providers=["CPUExecutionProvider"], **others)
         ((name, settings),) = providers
         gpu.require(name == CUDA, "an unknown provider")
         gpu.onnxruntime_tf32 = settings["use_tf32"]
