@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from itertools import cycle, islice
-from time import perf_counter
 from typing import Any
 from unittest.mock import patch
 
@@ -52,15 +51,15 @@ def _rows(
     model: Model, main: Model, jobs: Sequence[Job], has_graphs: bool
 ) -> Iterator[dict[str, Any]]:
     workspace = model.chain.workspace
-    upload, spent = workspace.upload, dict[str, float]()
+    upload, clock, spent = workspace.upload, workspace.device.clock, dict[str, float]()
 
     def timed_upload(rows: Sequence[ImageRow]) -> None:
-        started = perf_counter()
+        started = clock()
         upload(rows)
         # In service the copy is only queued, and its time would fall to the first segment.
         if isinstance(workspace.device, CudaDevice):
             workspace.device.synchronize()
-        spent["upload_ms"] += perf_counter() - started
+        spent["upload_ms"] += clock() - started
 
     for size in (size for size in BATCHES if size <= workspace.max_batch):
         spent = dict.fromkeys(("upload_ms", "ms", "main_ms"), 0.0)
@@ -88,9 +87,10 @@ def _rows(
 
 
 def _seconds(model: Model, jobs: list[Job], size: int) -> float:
-    started = perf_counter()
+    clock = model.chain.workspace.device.clock
+    started = clock()
     for start in range(0, len(jobs), size):
         pixels, thresholds = zip(*jobs[start : start + size], strict=True)
         for row in model.chain.complete(pixels, thresholds):
             model.predict(row)
-    return perf_counter() - started
+    return clock() - started

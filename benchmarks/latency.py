@@ -45,19 +45,23 @@ class Arm:
     answers: list[int] = field(default_factory=list)
     # The exit from 0, or the number of exits for a fused answer.
     outcomes: list[int] = field(default_factory=list)
+    # These two are by the device's clock.
+    own_seconds: float = 0
     segment_seconds: float = 0
 
     def __post_init__(self) -> None:
         self.classifier = Classifier(self.model)
 
     def time(self, images: list[Pixels]) -> None:
-        busy = self.model.chain.workspace.busy_seconds
-        before = sum(busy)
+        workspace = self.model.chain.workspace
+        busy, clock = workspace.busy_seconds, workspace.device.clock
+        before, own_start = sum(busy), clock()
         for image in images:
             started = perf_counter()
             (prediction,) = self.classifier.classify([image])
             self.seconds.append(perf_counter() - started)
             self._note(prediction)
+        self.own_seconds += clock() - own_start
         self.segment_seconds += sum(busy) - before
 
     def milliseconds(self, prefix: str) -> dict[str, float]:
@@ -114,7 +118,7 @@ def summarise(cascade: Arm, main: Arm, count: int, truth: Classes | None) -> dic
         **cascade.milliseconds(""),
         **main.milliseconds("main_"),
         "speedup": sum(main.seconds) / sum(cascade.seconds),
-        "chain_overhead": sum(cascade.seconds) / cascade.segment_seconds - 1,
+        "chain_overhead": cascade.own_seconds / cascade.segment_seconds - 1,
         "exit_ratios": (outcomes / count).tolist(),
         "disagreement": np.mean(answers != main_answers),
         "error": None,

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from dfbnet.engines import Classifier
+from dfbnet.engines.bundle.bundle import Bundle, roll_back
 from dfbnet.engines.images.pixels import to_pixels
 from dfbnet.engines.images.resizing import RESIZERS, resize_quickly
 from dfbnet.engines.model import Model
@@ -78,3 +79,11 @@ def test_a_certified_bundle_is_resized_as_it_was_proved(own_bundle, monkeypatch,
     with Classifier.load(own_bundle) as classifier:
         classifier.classify([photo])
     assert used == [proved_with] * 2
+
+
+def test_a_proof_with_the_other_resizing_is_a_version_that_can_be_rolled_back(own_bundle):
+    certify_by_hand(own_bundle, (0.5, 0.5, 0.0), resizing="exact")
+    first = Bundle.open(own_bundle).manifest
+    certify_by_hand(own_bundle, (0.5, 0.5, 0.0), resizing="quick")
+    assert Bundle.open(own_bundle).manifest.version != first.version
+    assert roll_back(own_bundle) == first

@@ -11,7 +11,10 @@ import pytest
 
 from dfbnet.engines.backends.devices.host import HostDevice
 from dfbnet.engines.evaluation.costs import TOO_BUSY, Costs, as_served, measure_costs
+from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.evaluation.full_queue import imposed_exits
+from dfbnet.engines.evaluation.scored_images import ScoredImages
+from dfbnet.engines.evaluation.table import Table
 from dfbnet.engines.evaluation.timing import Effort, Load, time_in_turns
 from dfbnet.engines.model import Model
 from dfbnet.export.exporter import export_bundle
@@ -80,3 +83,21 @@ def test_no_speed_up_is_above_what_the_exit_shares_allow(bundle, caplog):
     checked = as_served(misread, outcomes, model, model, batch_size=1)
     assert (checked.speedup(outcomes), checked.is_steady) == (pytest.approx(1 / 0.44), False)
     assert TOO_BUSY in caplog.text
+
+
+def test_no_row_of_a_table_is_either(scores):
+    sample = ScoredImages([], ExitAnswers.from_scores(scores), None, [])
+    scaled_for_another_row = Costs(np.array([3, 12, 42, 42]), main_ms=50)
+    early, closed = Table.of([forcing(0), forcing(2)], sample, scaled_for_another_row).results
+    assert (early.speedup, closed.speedup) == pytest.approx((50 / 3, 1))
+
+
+def test_a_clock_that_ticks_seldom_gets_more_runs():
+    device = SimpleNamespace(gpu=None, now=0, clock=lambda: device.now // 10 * 10)
+
+    def run(ms):
+        device.now += ms
+
+    loads = [Load(partial(run, ms), 1000) for ms in (0.31, 1.0)]
+    times = time_in_turns(device, loads, effort=Effort(seconds=0.5, rounds=5))
+    assert (times.ms, times.is_steady) == (pytest.approx([0.31, 1], rel=0.05), True)

@@ -18,7 +18,7 @@ from dfbnet.engines.backends.selection import gpu_obstacle
 from dfbnet.engines.bundle.manifest import QUANTISED
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation import full_queue
-from dfbnet.export.doctor import bench, examination, networks
+from dfbnet.export.doctor import bench, examination, isolation, networks
 from dfbnet.export.doctor.examination import examine
 from dfbnet.export.doctor.isolation import TaskError, isolated
 from dfbnet.export.doctor.text import report_lines
@@ -42,7 +42,7 @@ def examine_here(bundle_in, monkeypatch, tmp_path):
     def copy_bundle(preset, precision, out):
         shutil.copytree(bundle_in[precision], out)
 
-    for module in (examination, bench):
+    for module in (examination, isolation):
         monkeypatch.setattr(module, "isolated", in_this_process)
     monkeypatch.setattr(examination, "export_for_checks", copy_bundle)
     monkeypatch.setattr(examination, "_MOST_PROCESSES", 1)
@@ -115,10 +115,20 @@ def test_a_t4_with_tensorrt_rtx_is_healthy(gpu, driver_library, examine_here):
 
 @pytest.mark.parametrize("driver_library", ["cuda-bindings"])
 def test_what_does_not_fit_in_the_time_is_skipped(gpu, examine_here, monkeypatch):
-    monkeypatch.setattr(examination, "_SECONDS_ON_GPU", 0)
+    monkeypatch.setattr(examination, "Bench", lambda *given: bench.Bench(*given[:-1], deadline=0))
     report = examine_here(None, workloads=[TINY_WORKLOAD], precisions=["fp16"])
     assert (report.benchmarks[0].verdict, report.costs.verdict) == ("skipped", "skipped")
     assert "\n".join(report_lines(report)).count("Skipped: the time was up") == 2
+
+
+@pytest.mark.parametrize("driver_library", ["cuda-bindings"])
+def test_the_candidates_that_were_built_in_time_are_kept(gpu, examine_here, monkeypatch):
+    monkeypatch.setattr(bench, "_LAST_NETWORK_SECONDS", 1e6)
+    report = examine_here(
+        None, workloads=[replace(TINY_WORKLOAD, branches=())], precisions=["fp16"]
+    )
+    assert [row.size for row in report.costs.networks] == [SMALL.size]
+    assert "Skipped: the time was up before the last 1" in "\n".join(report_lines(report))
 
 
 def test_a_card_that_nothing_suits_is_a_problem_with_a_remedy_for_each(gpu, examine_here):

@@ -16,6 +16,7 @@ from torch import nn
 
 from dfbnet import cli
 from dfbnet.engines import Classifier, DfbnetError
+from dfbnet.engines.backends.selection import BACKENDS
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.evaluation.costs import Costs
@@ -316,6 +317,14 @@ def test_a_back_end_that_fails_gives_way_to_the_next(
     result = optimize(network, folder, tmp_path / "b", branch_from=small, **LOOSE)
     assert result.certificate.backend == "torch"
     assert "Using torch on GPU 0, since onnxruntime on GPU 0 cannot run" in caplog.text
+
+
+def test_a_back_end_that_fails_only_at_the_export_gives_way_too(
+    card, network, folder, tmp_path, monkeypatch
+):
+    monkeypatch.setitem(BACKENDS, "tensorrt", "tensorrt:a_build_that_fails")
+    result = optimize(network, folder, tmp_path / "b", max_disagreement=0.001, **RECIPE)
+    assert (result.backend, result.certificate) == ("onnxruntime", None)
 
 
 @pytest.mark.parametrize(("device", "place"), [(1, "cuda:1"), ("cpu", "cpu")])

@@ -46,3 +46,12 @@ def test_the_savings_are_those_against_main_only(serve, thresholds, audit_rate, 
     seconds, saved = serve(audit_rate, thresholds=thresholds)
     assert (nothing, saved) == (0, pytest.approx(1 - seconds / plain_seconds, abs=0.03))
     assert (saved > 0, caplog.text.count(WARNING)) == (pays, not pays)
+
+
+def test_a_reload_of_the_same_graphs_is_not_timed_again(own_bundle, monkeypatch):
+    async def scenario(client):
+        monkeypatch.setattr(savings, "measure_costs", None)
+        await client.engine.host.reload()
+        return client.engine.host.reloads["ok"]
+
+    assert in_process(Model.load(own_bundle), scenario) == 1

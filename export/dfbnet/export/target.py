@@ -1,8 +1,9 @@
 """How a bundle will be served, which is how everything is timed."""
 
 import logging
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, TypeVar
 
 from dfbnet.engines.backends.devices.discovery import find_card, open_driver
 from dfbnet.engines.backends.selection import DeviceChoice, candidates, library_obstacle
@@ -10,6 +11,8 @@ from dfbnet.engines.bundle.manifest import MAIN_STREAM_PRECISION, Precision
 from dfbnet.engines.errors import BackendError, DfbnetError
 
 log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 MAX_BATCH = 32
 _WITH_INT8 = {floats: mixed for mixed, floats in MAIN_STREAM_PRECISION.items()}
@@ -71,6 +74,21 @@ class ServingTarget:
 
     def bundle_precision(self, has_int8: bool) -> Precision:
         return _WITH_INT8[self.precision] if has_int8 else self.precision
+
+
+def on_first_that_works(
+    targets: Sequence[ServingTarget], attempt: Callable[[ServingTarget], Result]
+) -> Result:
+    """A back end can fail at any step, even the last build, and the next may still do the job."""
+    failures: list[str] = []
+    for target in targets:
+        if failures:
+            log.warning("Using %s, since %s", target, failures[-1])
+        try:
+            return attempt(target)
+        except BackendError as error:
+            failures.append(str(error))
+    raise BackendError("; and ".join(failures))
 
 
 def _obstacle(backend: str, gpu: int | None, precision: Precision) -> str | None:

@@ -75,7 +75,9 @@ class Manifest(ModelCard):
         """It changes with anything that can change an answer, the thresholds included."""
         described = self.model_dump_json(include={"labels", "preprocessing", "thresholds"})
         graphs = "".join(self.segment_hashes(on_cpu=False))
-        return hashlib.sha256((described + graphs).encode()).hexdigest()[:12]
+        # Pillow's adds nothing, which leaves a bundle of an earlier format its version.
+        resizing = "" if self.resizing("exact") == "exact" else "quick"
+        return hashlib.sha256((described + graphs + resizing).encode()).hexdigest()[:12]
 
     def resizing(self, uncertified: Resizing) -> Resizing:
         """What was proved is what is served."""

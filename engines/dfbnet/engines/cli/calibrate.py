@@ -74,6 +74,9 @@ def calibrate(
                 certificate = None
                 thresholds = reach_speedup(sample.record, sample.truth, costs, speedup)
             costs = as_served(costs, sample.record.replay(thresholds)[0], model, main, batch_size)
+    if speedup is not None:
+        # Again, since a queue's padding may have taken those thresholds under the goal.
+        thresholds = reach_speedup(sample.record, sample.truth, costs, speedup)
     model.bundle.set_defaults(thresholds, certificate)
 
     table = Table.of([thresholds], sample, costs)

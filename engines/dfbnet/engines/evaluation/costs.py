@@ -38,9 +38,9 @@ class Costs:
     def speedup(self, outcomes: Classes) -> float:
         return self.main_ms / self.ms(outcomes)
 
-    def at_least(self, outcomes: Classes, floor: float) -> Self:
-        """Scaled up, if need be, until these outcomes cost `floor` times the main stream."""
-        short = floor * self.speedup(outcomes)
+    def made_possible(self, outcomes: Classes) -> Self:
+        """Scaled up, if need be, to pay for the share of images that run all of the main stream."""
+        short = float(np.mean(outcomes >= len(self.outcome_ms) - 2)) * self.speedup(outcomes)
         is_steady = self.is_steady and short * _LEAST_AT_LAST_EXIT <= 1
         return replace(self, outcome_ms=self.outcome_ms * max(1, short), is_steady=is_steady)
 
@@ -64,7 +64,7 @@ def measure_costs(model: Model, main: Model, batch_size: int, effort: Effort = T
     *by_exit, main_ms = times.ms
     # A deeper exit cannot cost less, whatever the noise says.
     costs = Costs(np.maximum.accumulate([*by_exit, by_exit[-1]]), main_ms, times.is_steady)
-    return costs.at_least(np.array([exits - 1]), 1)
+    return costs.made_possible(np.array([exits - 1]))
 
 
 def as_served(
@@ -90,7 +90,7 @@ def as_served(
         ms, *int8_ms, main_ms = times.ms
         scaled = costs.outcome_ms * ms / costs.ms(np.array(exits))
         costs = Costs(scaled, main_ms, costs.is_steady and times.is_steady, *int8_ms)
-    costs = costs.at_least(outcomes, float(np.mean(outcomes >= last)))
+    costs = costs.made_possible(outcomes)
     if not costs.is_steady:
         log.warning("The speed-up is not to be trusted: %s", TOO_BUSY)
     return costs

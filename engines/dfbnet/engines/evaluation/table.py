@@ -37,6 +37,7 @@ class Result:
     def of(cls, thresholds: Thresholds, sample: ScoredImages, costs: Costs) -> Self:
         record = sample.record
         taken, answers = record.replay(thresholds)
+        costs = costs.made_possible(taken)
         wrong = answers != sample.reference
         counts = np.bincount(taken, minlength=record.exits + 1)
         mistakes = np.bincount(taken[wrong], minlength=record.exits + 1)

@@ -83,8 +83,11 @@ def _round(
 ) -> list[float]:
     taken: list[list[float]] = [[] for _ in loads]
     ends, repeats = monotonic() + seconds, 0
-    # In a sandbox a thread's clock may tick only every 10 ms, and so miss a short load at first.
-    while not all(map(any, taken)) or (monotonic() < ends and repeats < _MOST_REPEATS):
+    # In a sandbox a thread's clock may tick only every 10 ms. It then reads 0 for most runs of a
+    # short load, and takes many more of them.
+    while not all(map(any, taken)) or (
+        monotonic() < ends and (repeats < _MOST_REPEATS or not all(map(all, taken)))
+    ):
         for turn in turns:
             started = device.clock()
             loads[turn].run()

@@ -1,15 +1,13 @@
 """`doctor --bench`: the README's table and each candidate's cost, on this machine."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from time import monotonic
-from typing import TypeVar
 
-from dfbnet.export.doctor.isolation import TaskError, TaskTimeoutError, isolated
+from dfbnet.export.doctor.isolation import TaskError, TaskTimeoutError, in_time
 from dfbnet.export.doctor.parts import Part, rivals_of, segments_of
 from dfbnet.export.doctor.report import Benchmark, CostTable, Verdict
 from dfbnet.export.doctor.timing import Exported, export_part, time_networks, time_workload
@@ -18,7 +16,8 @@ from dfbnet.export.target import ServingTarget
 
 log = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
+# To build the last candidate, and then to time them all.
+_LAST_NETWORK_SECONDS = 45
 
 
 @dataclass(frozen=True)
@@ -39,19 +38,20 @@ class Bench:
         parts = [
             part for item in workloads for part in segments_of(item) + rivals_of(item, has_int8)
         ]
-        # All of them first: nothing else may run while anything is timed.
-        exported = self._export([*dict.fromkeys([*parts, *map(Part, networks)])])
-        return [self._benchmark(item, exported) for item in workloads], self._costs(
-            networks, exported
-        )
+        # Exports first: nothing else may run while anything is timed.
+        exported = self._export(parts)
+        benchmarks = [self._benchmark(item, exported) for item in workloads]
+        others = self._export([Part(item) for item in networks if Part(item) not in exported])
+        return benchmarks, self._costs(networks, {**exported, **others})
 
     def _export(self, parts: Sequence[Part]) -> Exported:
         # Its modules cannot leave the process that made them.
         if self.target.backend == "torch":
             return {}
+        parts = list(dict.fromkeys(parts))
         log.info("Exporting %d graphs", len(parts))
         tasks = (partial(export_part, self.target, self.scratch, part) for part in parts)
-        futures = [self.pool.submit(self._in_time, task) for task in tasks]
+        futures = [self.pool.submit(in_time, task, self.deadline) for task in tasks]
         # One that failed is tried again where it is needed, which reports why.
         done = zip(parts, futures, strict=True)
         return {part: future.result() for part, future in done if not future.exception()}
@@ -74,7 +74,7 @@ class Bench:
         log.info("Timing %s on %s", workload.model.name, workload.job)
         try:
             task = partial(time_workload, self.target, self.scratch, exported, workload)
-            timings, cuda_graphs = self._in_time(task)
+            timings, cuda_graphs = in_time(task, self.deadline)
         except TaskError as error:
             return result(verdict=_verdict(error), reason=str(error))
         return result(verdict="ok", cuda_graphs=cuda_graphs, timings=tuple(timings))
@@ -82,18 +82,15 @@ class Bench:
     def _costs(self, networks: Sequence[Network], exported: Exported) -> CostTable:
         result = partial(CostTable, backend=self.target.backend, precision=self.target.precision)
         log.info("Timing %d networks by themselves", len(networks))
+        last_start = self.deadline - _LAST_NETWORK_SECONDS
         try:
-            rows = self._in_time(
-                partial(time_networks, self.target, self.scratch, exported, networks)
-            )
+            task = partial(time_networks, self.target, self.scratch, exported, networks, last_start)
+            rows = in_time(task, self.deadline)
         except TaskError as error:
             return result(verdict=_verdict(error), reason=str(error))
-        return result(verdict="ok", networks=tuple(rows))
-
-    def _in_time(self, task: Callable[[], Result]) -> Result:
-        if (left := self.deadline - monotonic()) <= 0:
-            raise TaskTimeoutError("the time was up")
-        return isolated(task, left)
+        left_out = len(networks) - len(rows)
+        reason = f"the time was up before the last {left_out}" if left_out else None
+        return result(verdict="ok", reason=reason, networks=tuple(rows))
 
 
 def _verdict(error: TaskError) -> Verdict:

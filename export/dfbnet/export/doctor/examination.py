@@ -2,7 +2,7 @@
 
 import logging
 import platform
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +18,7 @@ from dfbnet.export.doctor import machine
 from dfbnet.export.doctor.agreement import measure_agreement
 from dfbnet.export.doctor.bench import Bench
 from dfbnet.export.doctor.bundles import export_for_checks
-from dfbnet.export.doctor.isolation import TaskError, isolated
+from dfbnet.export.doctor.isolation import TIMEOUT_SECONDS, Result, TaskError, in_time, isolated
 from dfbnet.export.doctor.report import Agreement, Benchmark, CostTable, GpuInfo, Report
 from dfbnet.export.doctor.workloads import CANDIDATES, Workload
 from dfbnet.export.target import ServingTarget
@@ -31,7 +31,7 @@ Obstacles: TypeAlias = dict[str, dict[Precision | None, str | None]]
 # An export can take 2 GB, and a check holds a CUDA context.
 _MOST_PROCESSES = 8
 # A card is often rented by the minute. The rest of eight minutes is for the start and the end.
-_SECONDS_ON_GPU, _SECONDS_ON_CPU = 465, 7200
+_SECONDS_ON_GPU, _SECONDS_AT_LEISURE = 465, 7200
 _ON_CPU: Obstacles = {
     "tensorrt": {None: "it needs a GPU"},
     "onnxruntime": {},
@@ -60,10 +60,11 @@ def examine(
     # A GPU that was asked for by number is never swapped for the CPU.
     if choice in (None, device):
         with ThreadPoolExecutor(min(usable_cores(), _MOST_PROCESSES)) as pool:
-            checks = _Checks(device, _ON_CPU if device == "cpu" else obstacles, scratch, pool)
+            limit = _SECONDS_ON_GPU if workloads and device != "cpu" else _SECONDS_AT_LEISURE
+            found = _ON_CPU if device == "cpu" else obstacles
+            checks = _Checks(device, found, scratch, pool, deadline := started + limit)
             agreement = checks.run(preset, precisions)
             if workloads and (target := _target(backend, device, agreement)):
-                deadline = started + (_SECONDS_ON_CPU if device == "cpu" else _SECONDS_ON_GPU)
                 benchmarks, costs = Bench(target, scratch, pool, deadline).run(
                     workloads, CANDIDATES
                 )
@@ -135,6 +136,7 @@ class _Checks:
     obstacles: Obstacles
     scratch: Path
     pool: Executor
+    deadline: float
 
     def run(self, preset: str, precisions: Sequence[Precision]) -> list[Agreement]:
         usable = [item for item in precisions if not all(self._skips(b, item) for b in BACKENDS)]
@@ -147,12 +149,17 @@ class _Checks:
         ]
         return [check.result() for check in checks]
 
+    def _in_time(self, task: Callable[[], Result]) -> Result:
+        return in_time(task, min(self.deadline, monotonic() + TIMEOUT_SECONDS))
+
     def _skips(self, backend: str, precision: Precision) -> str | None:
         return self.obstacles[backend].get(None) or self.obstacles[backend].get(precision)
 
     def _export(self, preset: str, precision: Precision) -> Path:
         try:
-            isolated(partial(export_for_checks, preset, precision, out := self.scratch / precision))
+            self._in_time(
+                partial(export_for_checks, preset, precision, out := self.scratch / precision)
+            )
         except TaskError as error:
             raise TaskError(f"the export failed: {error}") from error
         return out
@@ -166,7 +173,7 @@ class _Checks:
         try:
             task = partial(measure_agreement, bundles[precision].result(), backend, self.device)
             log.info("Checking %s in %s", backend, precision)
-            difference, tolerance = isolated(task)
+            difference, tolerance = self._in_time(task)
         except TaskError as error:
             return result(verdict="failed", reason=str(error))
         return result(verdict="ok", difference=difference, tolerance=tolerance)

@@ -6,6 +6,7 @@ import os
 import signal
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from time import monotonic
 from typing import TypeVar
 
 from dfbnet.engines.errors import DfbnetError, first_line
@@ -13,7 +14,7 @@ from dfbnet.engines.terminal import show_logs
 
 Result = TypeVar("Result")
 
-_TIMEOUT_SECONDS = 600.0
+TIMEOUT_SECONDS = 600.0
 _EXIT_SECONDS = 10
 
 
@@ -25,7 +26,7 @@ class TaskTimeoutError(TaskError):
     pass
 
 
-def isolated(task: Callable[[], Result], timeout: float = _TIMEOUT_SECONDS) -> Result:
+def isolated(task: Callable[[], Result], timeout: float = TIMEOUT_SECONDS) -> Result:
     # Not a fork, which would inherit this process's threads and any CUDA state.
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
@@ -49,6 +50,13 @@ def isolated(task: Callable[[], Result], timeout: float = _TIMEOUT_SECONDS) -> R
     if isinstance(result, TaskError):
         raise result
     return result
+
+
+def in_time(task: Callable[[], Result], deadline: float) -> Result:
+    """`isolated`, until a `deadline` by `monotonic`."""
+    if (left := deadline - monotonic()) <= 0:
+        raise TaskTimeoutError("the time was up")
+    return isolated(task, left)
 
 
 def _work(task: Callable[[], object], sender: Connection) -> None:

@@ -80,6 +80,8 @@ def _cost_lines(costs: CostTable) -> Iterator[str]:
             f"  {row.network:26}{row.size:7}{'int8' if row.int8 else costs.precision:>11}"
             f"{row.batch:7}{row.ms:10.4f}{1000 / row.ms:10,.0f}"
         )
+    if costs.reason:
+        yield _why_not(costs)
 
 
 def _why_not(result: Benchmark | CostTable) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from time import monotonic
 from typing import TYPE_CHECKING, TypeAlias
 
 from dfbnet.engines.backends.devices.cuda import CudaDevice
@@ -49,19 +50,29 @@ def time_workload(
 
 
 def time_networks(
-    target: ServingTarget, folder: Path, exported: Exported, networks: Sequence[Network]
+    target: ServingTarget,
+    folder: Path,
+    exported: Exported,
+    networks: Sequence[Network],
+    last_start: float,
 ) -> list[NetworkCost]:
-    """Launches alone, as the search of `optimize` times its candidates."""
+    """Launches alone, as the search of `optimize` times its candidates.
+
+    Those that would be built after `last_start`, by `monotonic`, are left out.
+    """
     batch = target.batch_size
     with ExitStack() as stack:
-        rows = [[Part(network)] for network in networks]
-        opened = _open(stack, target, folder, exported, rows, [batch])
+        opened: list[Workspace] = []
+        for network in networks:
+            opened += _open(stack, target, folder, exported, [[Part(network)]], [batch])
+            if monotonic() > last_start:
+                break
         repeats = 1 if target.gpu is None else _REPEATS
         loads = [Load(partial(item.replay, 0, batch, repeats), batch * repeats) for item in opened]
         times = time_in_turns(opened[0].device, loads)
     return [
         NetworkCost(network=network.name, size=network.size, int8=network.int8, batch=batch, ms=ms)
-        for network, ms in zip(networks, times.ms, strict=True)
+        for network, ms in zip(networks, times.ms, strict=False)
     ]
 
 

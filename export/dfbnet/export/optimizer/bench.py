@@ -1,19 +1,16 @@
 """Times and scores a candidate as it would be served, on the real back end."""
 
 import copy
-import logging
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from dfbnet.engines.cores import usable_cores
-from dfbnet.engines.errors import BackendError
 from dfbnet.engines.evaluation.timing import Effort, Load, time_in_turns
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.runtime.chain import ImageRow
@@ -28,8 +25,6 @@ from dfbnet.models.attach.traffic import Traffic
 from dfbnet.models.folding import fold_in_modules
 from dfbnet.models.networks.network import Normalise
 from dfbnet.models.synthetic import synthetic_pixels
-
-log = logging.getLogger(__name__)
 
 _EFFORT = Effort(seconds=0.5, rounds=5)
 
@@ -60,27 +55,6 @@ class BackendBench:
         with self._opened(self._main) as workspace:
             _run(workspace, list(self._probes.numpy()))
         self.main_outputs: Outputs = partial(self._outputs, self._main)
-
-    @classmethod
-    def on_first_that_works(
-        cls,
-        targets: Sequence[ServingTarget],
-        main: nn.Module,
-        traffic: Traffic,
-        scores: ScoreCache,
-        scratch: Path,
-    ) -> Self:
-        failures: list[str] = []
-        for target in targets:
-            try:
-                bench = cls(target, main, traffic, scores, scratch)
-            except BackendError as error:
-                failures.append(str(error))
-                continue
-            if failures:
-                log.warning("Using %s, since %s", target, "; and ".join(failures))
-            return bench
-        raise BackendError("; and ".join(failures))
 
     def measure(self, network: nn.Module, name: str, int8: bool) -> tuple[float, Outputs]:
         graph = self._tried[name] = self._prepare(network, name, int8)

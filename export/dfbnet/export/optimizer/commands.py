@@ -10,7 +10,7 @@ from dfbnet.engines.cli import options
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.export.optimizer import flags, interface
 from dfbnet.export.optimizer.summary import summarise_attach, summarise_optimize
-from dfbnet.export.target import ServingTarget
+from dfbnet.export.target import ServingTarget, on_first_that_works
 
 # `attach` proves nothing. It chooses exits for the first bound, and thresholds for the second.
 _USUAL_BOUND, _DEFAULT_THRESHOLDS_CHANGE = 0.02, 0.01
@@ -111,7 +111,9 @@ def attach(
         request = ModelRequest(model, weights, recipe, ema)
         job = Job.open(request, None, data, labels, expect, targets[0].gpu)
         goal = Goal("disagreement", _USUAL_BOUND, 0.95)
-        attached, bench = job.search(branch_from or (), targets, goal, epochs, folders)
+        attached, bench = on_first_that_works(
+            targets, lambda target: job.search(branch_from or (), target, goal, epochs, folders)
+        )
         plan, used, thresholds = attached.plan, attached.used_images, None
         if plan and plan.speedup >= WORTHWHILE:
             (found,) = fastest_within(

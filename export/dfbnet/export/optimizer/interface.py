@@ -10,7 +10,7 @@ from dfbnet.engines.bundle.manifest import MAX_BATCH_LIMIT, Precision
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.export.optimizer.result import Optimized
 from dfbnet.export.staging import staging_folder
-from dfbnet.export.target import ServingTarget
+from dfbnet.export.target import ServingTarget, on_first_that_works
 
 if TYPE_CHECKING:
     from torch import nn
@@ -71,8 +71,10 @@ def optimize(
 
     with staging_folder(Path(out)) as staging, work_folders(Path(out), _path(keep_scores)) as work:
         job = Job.open(request, module, Path(data), names, _path(expect), targets[0].gpu)
-        wishes = Wishes(small, epochs, goal, targets, "exact" if exact_resize else "quick")
-        return run_optimize(job, wishes, work, staging, _path(report))
+        wishes = Wishes(small, epochs, goal, "exact" if exact_resize else "quick")
+        return on_first_that_works(
+            targets, lambda target: run_optimize(job, wishes, target, work, staging, _path(report))
+        )
 
 
 def _path(given: PathLike | None) -> Path | None:

@@ -72,17 +72,15 @@ class Job:
     def search(
         self,
         branch_from: Sequence[str],
-        targets: Sequence[ServingTarget],
+        target: ServingTarget,
         goal: Goal,
         epochs: int,
         folders: "WorkFolders",
     ) -> tuple[Attached, BackendBench]:
-        """On the first of the targets that runs the model, which is then the bench's."""
         teacher, traffic, small = self.teacher, self.traffic, load_small_networks(branch_from)
         main = Tapped(teacher, choose_forks(teacher))
-        bench = BackendBench.on_first_that_works(
-            targets, main, traffic, folders.scores, folders.scratch
-        )
+        bench = BackendBench(target, main, traffic, folders.scores, folders.scratch)
+        teacher.use_gpu(target.gpu)
         return find_exits(teacher, main, traffic, small, bench, goal, epochs), bench
 
     def checkpoint(

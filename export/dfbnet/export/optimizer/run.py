@@ -42,8 +42,6 @@ class Wishes:
     branch_from: Sequence[str]
     epochs: int
     goal: Goal
-    # Best first.
-    targets: Sequence[ServingTarget]
     resizing: Resizing
 
 
@@ -58,7 +56,12 @@ class Trial:
 
 
 def run_optimize(
-    job: Job, wishes: Wishes, folders: WorkFolders, staging: Path, report: Path | None
+    job: Job,
+    wishes: Wishes,
+    target: ServingTarget,
+    folders: WorkFolders,
+    staging: Path,
+    report: Path | None,
 ) -> Optimized:
     """`staging` is a folder inside the bundle that is to be replaced."""
     attached, trial, bench = Attached(None, [], 0), None, None
@@ -68,13 +71,10 @@ def run_optimize(
             f"proving {goal} takes at least {needed} different images, and there are {images}"
         )
     else:
-        attached, bench = job.search(
-            wishes.branch_from, wishes.targets, goal, wishes.epochs, folders
-        )
+        attached, bench = job.search(wishes.branch_from, target, goal, wishes.epochs, folders)
         obstacle = _why_not_worth_exporting(attached)
 
     plan, used = attached.plan, attached.used_images
-    target = bench.target if bench else wishes.targets[0]
     if plan and bench and not obstacle:
         log.info("Keeping: %s", "; then ".join(item.description for item in plan.branches))
         staged = _export(job, plan, used, target, folders.scratch, staging)

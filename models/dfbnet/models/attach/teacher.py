@@ -24,15 +24,18 @@ class Teacher:
     def __init__(self, model: Pretrained, gpu: int | None = None) -> None:
         self.model = model
         self.preprocessing = model.preprocessing
-        # Where branches are trained, and answers checked. Networks are traced and kept on the CPU.
-        on_gpu = gpu is not None and torch.cuda.is_available()
-        self.device = torch.device(f"cuda:{gpu}" if on_gpu else "cpu")
+        self.use_gpu(gpu)
         self.example = Normalise(self.preprocessing)(synthetic_pixels(2, self.preprocessing))
         self.example = self.example.contiguous()
         traced = capture(model.network, self.example, model.name)
         self._to_logits = _to_logits(model.name, traced, traced(self.example))
         self.network = self.with_logits(traced)
         self.classes: int = self.network(self.example).shape[1]
+
+    def use_gpu(self, gpu: int | None) -> None:
+        """For training branches and checking answers. Networks are traced and kept on the CPU."""
+        on_gpu = gpu is not None and torch.cuda.is_available()
+        self.device = torch.device(f"cuda:{gpu}" if on_gpu else "cpu")
 
     def with_logits(self, traced: Interpreter) -> Interpreter:
         """The model, or a copy of it, with a logit for each class as its output."""

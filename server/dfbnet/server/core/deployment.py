@@ -28,7 +28,12 @@ log = logging.getLogger(__name__)
 
 class Deployment:
     def __init__(
-        self, model: Model, settings: Settings, counters: AnswerCounters, exits_held: bool = False
+        self,
+        model: Model,
+        settings: Settings,
+        counters: AnswerCounters,
+        exits_held: bool = False,
+        replaced: "Deployment | None" = None,
     ) -> None:
         """With `exits_held`, the model's own thresholds were set aside for closed ones."""
         self.model = model
@@ -39,7 +44,8 @@ class Deployment:
         self.steering: Steering | None = None
         self._counters = counters
         self._has_exits = model.chain.workspace.segments > 1
-        prices: Prices | None
+        # A card that the old version keeps busy cannot be timed as well as it was at the start.
+        prices = replaced._prices if replaced and _costs_the_same(model, replaced.model) else None
         if settings.exact_resize and manifest.resizing("exact") != "exact":
             log.warning(
                 "The certificate of %s was proved without --exact-resize, which rounds otherwise; "
@@ -56,12 +62,12 @@ class Deployment:
             groups = [copies]
             if settings.max_disagreement and manifest.exits > 1:
                 groups.append([opened(copy.load_main_stream()) for copy in copies])
-                prices = Prices.measure(model, groups[1][0], THOROUGH)
+                prices = prices or Prices.measure(model, groups[1][0], THOROUGH)
                 self.steering = Steering(
                     model, prices.costs, settings.max_disagreement, settings.audit_rate
                 )
             else:
-                prices = _quick_prices(model) if self._has_exits else None
+                prices = prices or (_quick_prices(model) if self._has_exits else None)
                 if settings.audit_rate and not model.main_only:
                     self.auditor = Auditor(model, settings.audit_rate)
             # The cascade's and, under steering, the main stream's.
@@ -69,6 +75,7 @@ class Deployment:
             on_failure.pop_all()
         self.workspaces = self._chains[0].workspaces
         workspaces = (chains.workspaces for chains in self._chains)
+        self._prices: Prices | None = prices
         self._savings = Savings(manifest.name, prices, *workspaces) if prices else None
 
     @property
@@ -115,6 +122,11 @@ class Deployment:
     def stop(self) -> None:
         for chains in self._chains:
             chains.stop()
+
+
+def _costs_the_same(*models: Model) -> bool:
+    kinds = {(m.segment_hashes, m.bundle.manifest.max_batch, m.backend, m.device) for m in models}
+    return len(kinds) == 1
 
 
 def _quick_prices(model: Model) -> Prices | None:

@@ -47,8 +47,10 @@ class ModelRegistry(Catalogue[Deployment]):
             before = replaced.deployments.values() if replaced else ()
             by_folder = {item.model.bundle.folder: item for item in before}
             for model in models:
-                held = _must_hold_exits(model, settings, by_folder.get(model.bundle.folder))
-                deployment = Deployment(_closed(model) if held else model, settings, counters, held)
+                old = by_folder.get(model.bundle.folder)
+                held = _must_hold_exits(model, settings, old)
+                served = _closed(model) if held else model
+                deployment = Deployment(served, settings, counters, held, old)
                 deployments[deployment.manifest.name] = deployment
                 on_failure.callback(deployment.stop)
             on_failure.pop_all()
