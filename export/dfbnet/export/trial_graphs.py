@@ -55,14 +55,16 @@ class TrialGraphs:
         example: Tensor,
         shapes: Sequence[torch.Size],
         int8_ranges: Tensor | None = None,
+        segment: int = 0,
     ) -> TrialGraph:
         """`module` gives any features and then scores, whose rows have these `shapes`.
 
         With `int8_ranges`, which are inputs, all but the way to the features is quantised.
         """
-        source = "pixels" if example.dtype == torch.uint8 else "source"
+        # A chain binds by name, so one segment's output is named as the next one's input.
+        source = f"features_{segment}" if segment else "pixels"
         floats: Any = "float16" if self.target.precision == "fp16" else "float32"
-        outputs = ["features", "scores"][-len(shapes) :]
+        outputs = [f"features_{segment + 1}", "scores"][-len(shapes) :]
         if self.target.backend == "torch":
             file, kept = StoredFile(name="module", sha256=_digest(module)), module
         else:
@@ -83,7 +85,7 @@ class TrialGraphs:
                 dtype="uint8" if source == "pixels" else floats,
                 shape=example.shape[1:],
             ),
-            features=TensorSpec(name="features", dtype=floats, shape=shapes[0])
+            features=TensorSpec(name=outputs[0], dtype=floats, shape=shapes[0])
             if shapes[1:]
             else None,
             scores=TensorSpec(name="scores", dtype="float32", shape=shapes[-1]),

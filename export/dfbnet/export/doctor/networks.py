@@ -27,10 +27,12 @@ def prepare_part(graphs: TrialGraphs, part: Part) -> TrialGraph:
     head = capture(untrained(part.network, images), images[:2], str(part.network))
     shapes = [images.shape[1:]] * (not part.is_last) + [head(images[:1]).shape[1:]]
     dtype = graphs.dtype(part.network.int8)
-    segment = Segment(normalise if part.is_first else nn.Identity(), head, not part.is_last)
-    inputs = pixels if part.is_first else images.to(dtype)
+    segment = Segment(nn.Identity() if part.segment else normalise, head, not part.is_last)
+    inputs = images.to(dtype) if part.segment else pixels
     ranges = inputs if part.network.int8 else None
-    return graphs.prepare(str(part.network), segment.to(dtype).eval(), inputs[:2], shapes, ranges)
+    return graphs.prepare(
+        str(part.network), segment.to(dtype).eval(), inputs[:2], shapes, ranges, part.segment
+    )
 
 
 @torch.no_grad()

@@ -8,14 +8,14 @@ from dfbnet.export.doctor.workloads import Network, Workload
 @dataclass(frozen=True)
 class Part:
     network: Network
-    # The first segment takes pixels, and the others the normalised image that is passed on.
-    is_first: bool = True
+    # Segment 0 takes pixels, and the others the normalised image that is passed on.
+    segment: int = 0
     is_last: bool = True
 
 
 def segments_of(workload: Workload) -> list[Part]:
     networks = [*(network for network, _ in workload.branches), workload.model]
-    return [Part(item, n == 0, n == len(networks) - 1) for n, item in enumerate(networks)]
+    return [Part(item, n, n == len(networks) - 1) for n, item in enumerate(networks)]
 
 
 def rivals_of(workload: Workload, int8: bool) -> list[Part]:
