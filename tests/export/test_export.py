@@ -8,7 +8,7 @@ from dfbnet.engines import BackendError, BundleError, Classifier, DfbnetError
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.files import sha256_of
 from dfbnet.engines.runtime.probes import Probes
-from dfbnet.export import exporter
+from dfbnet.export import graph_writer
 from dfbnet.export.exporter import export_bundle
 from dfbnet.models.checkpoint import Checkpoint
 from dfbnet.models.networks.architecture import Architecture
@@ -82,14 +82,14 @@ def test_with_a_gpu_the_engines_are_built_too(gpu, tmp_path, monkeypatch):
 def test_a_wrong_graph_fails_the_export_and_harms_no_bundle(
     checkpoint_file, own_bundle, monkeypatch
 ):
-    cut = exporter.cut
+    cut = graph_writer.cut
 
     def cut_badly(*arguments):
         segments, main_stream = cut(*arguments)
         segments[0].head[-1].bias[0] += 0.1
         return segments, main_stream
 
-    monkeypatch.setattr(exporter, "cut", cut_badly)
+    monkeypatch.setattr(graph_writer, "cut", cut_badly)
     before = contents(own_bundle)
     with pytest.raises(DfbnetError, match=r"scores of segment-1.*away from PyTorch's"):
         export_bundle(checkpoint_file, own_bundle, "fp32")
