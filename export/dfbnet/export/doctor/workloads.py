@@ -44,25 +44,25 @@ WORKLOADS = (
         (
             (Network(_MOBILENET_V4), 0.53),
             (Network(_EFFICIENTNET), 0.17),
-            (Network(_VIT, int8=True), 0.29),
+            (Network(_VIT, int8=True), 0.28),
         ),
     ),
     Workload(
         "imagenet",
         Network(_RESNET_50),
-        ((Network(_MOBILENET_V4), 0.57), (Network(_RESNET_50, int8=True), 0.30)),
+        ((Network(_MOBILENET_V4), 0.60), (Network(_RESNET_50, int8=True), 0.25)),
     ),
     Workload(
         "imagenet",
         Network(_VIT),
         (
-            (Network(_MOBILENET_V3), 0.49),
-            (Network(_EFFICIENTNET), 0.16),
-            (Network(_VIT, int8=True), 0.34),
+            (Network(_MOBILENET_V3), 0.55),
+            (Network(_EFFICIENTNET), 0.13),
+            (Network(_VIT, int8=True), 0.29),
         ),
     ),
-    Workload("grocery", Network(_RESNET_50), ((Network(_RESNET_50, int8=True), 0.78),)),
-    Workload("imagenet", Network(_DENSENET), ((Network(_MOBILENET_V4), 0.63),)),
+    Workload("grocery", Network(_RESNET_50), ((Network(_RESNET_50, int8=True), 0.79),)),
+    Workload("imagenet", Network(_DENSENET), ((Network(_MOBILENET_V4), 0.68),)),
 )
 
 # What the search makes branches of, and the models beside them.
