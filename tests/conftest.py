@@ -2,12 +2,15 @@ import gc
 import os
 import shutil
 
+import numpy as np
 import pytest
 from hypothesis import settings
 
 import standin
+from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.export.exporter import export_bundle
 from dfbnet.models.synthetic import synthetic_pixels, untrained_checkpoint
+from dfbnet.server.audit import savings
 from helpers import MAX_BATCH, PREPROCESSING, TINY, reference_scores
 from merging import BATCH, LARGE_SECONDS
 from standin.clock import CardClock
@@ -124,3 +127,10 @@ def card_clock(stand_in, monkeypatch):
     seconds = {f"segment-{n}": full / BATCH for n, full in enumerate(LARGE_SECONDS, 1)}
     seconds["main"] = seconds["segment-3"]
     return CardClock(stand_in("cuda-bindings"), monkeypatch, seconds)
+
+
+@pytest.fixture
+def known_costs(monkeypatch):
+    """A server then times nothing as it loads, so only requests go through its chain."""
+    costs = Costs(np.array([0.2, 0.4, 1.1, 1.1]), 1)
+    monkeypatch.setattr(savings, "measure_costs", lambda *_: costs)

@@ -91,8 +91,13 @@ def test_every_flag_is_still_there(offered):
 def test_every_python_name_is_still_there_and_takes_its_arguments(offered):
     found = surface.python_names()
     for name, parameters in offered["python"].items():
-        assert found[name][: len(parameters)] == parameters, name
-        assert all("_empty" not in default for *_, default in found[name][len(parameters) :]), name
+        now = found[name]
+        # A new keyword has to stand before `**keywords`.
+        if parameters and parameters[-1][1] == "VAR_KEYWORD":
+            assert now[-1] == parameters[-1], name
+            now, parameters = now[:-1], parameters[:-1]
+        assert now[: len(parameters)] == parameters, name
+        assert all("_empty" not in default for *_, default in now[len(parameters) :]), name
 
 
 def test_every_route_and_metric_is_still_there(offered):

@@ -21,7 +21,7 @@ def hold_up(model, monkeypatch):
 
 
 def test_a_second_chain_on_the_card_answers_while_the_first_is_busy(
-    gpu, bundle, pixels, scores, monkeypatch
+    gpu, bundle, pixels, scores, known_costs, monkeypatch
 ):
     model = Model.load(bundle, backend="onnxruntime", device=0)
     release = hold_up(model, monkeypatch)
@@ -44,7 +44,9 @@ def test_a_second_chain_on_the_card_answers_while_the_first_is_busy(
     assert 'dfbnet_batch_size_count{model="tiny-fp32",segment="3"} 2.0' in metrics
 
 
-def test_a_step_that_hangs_fails_health_and_does_not_hold_up_the_stop(bundle, pixels, monkeypatch):
+def test_a_step_that_hangs_fails_health_and_does_not_hold_up_the_stop(
+    bundle, pixels, known_costs, monkeypatch
+):
     model = Model.load(bundle)
     release = hold_up(model, monkeypatch)
 

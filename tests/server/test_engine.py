@@ -55,7 +55,7 @@ async def leave():
     [({"deadline": 0.01}, DeadlineError), ({"caller_left": leave}, ClientGoneError)],
 )
 def test_a_request_ends_at_its_own_deadline_or_with_its_caller(
-    bundle, pixels, options, error, monkeypatch
+    bundle, pixels, options, error, known_costs, monkeypatch
 ):
     model, release = Model.load(bundle), threading.Event()
     run = model.chain.run

@@ -165,7 +165,7 @@ def held_up(model, monkeypatch):
     return release, launches
 
 
-def test_an_expired_request_is_told_so_and_never_computed(bundle, png, monkeypatch):
+def test_an_expired_request_is_told_so_and_never_computed(bundle, png, known_costs, monkeypatch):
     model = Model.load(bundle)
     release, launches = held_up(model, monkeypatch)
 
@@ -180,7 +180,7 @@ def test_an_expired_request_is_told_so_and_never_computed(bundle, png, monkeypat
     assert launches == [1]
 
 
-def test_a_request_whose_client_has_gone_is_never_computed(bundle, png, monkeypatch):
+def test_a_request_whose_client_has_gone_is_never_computed(bundle, png, known_costs, monkeypatch):
     model = Model.load(bundle)
     release, launches = held_up(model, monkeypatch)
     submit, submitted = model.chain.submit, []
@@ -220,7 +220,7 @@ def test_survivors_are_safe_when_a_whole_new_batch_is_unwanted(bundle, pixels, s
     assert unwanted.scores == []
 
 
-def test_scores_that_overflow_fail_only_their_own_image(bundle, png, monkeypatch):
+def test_scores_that_overflow_fail_only_their_own_image(bundle, png, known_costs, monkeypatch):
     model = Model.load(bundle)
     run_segment = model.chain.workspace.run
 

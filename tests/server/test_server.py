@@ -174,7 +174,9 @@ def test_two_bundles_of_one_name_are_refused(bundle):
     assert "two bundles are named" in run("dfbnet", "serve", bundle, bundle, status=1).stderr
 
 
-def test_requests_that_arrive_during_a_launch_share_the_next(gpu, bundle, png, monkeypatch):
+def test_requests_that_arrive_during_a_launch_share_the_next(
+    gpu, bundle, png, known_costs, monkeypatch
+):
     model = Model.load(bundle)
     run_segment, submit = model.chain.workspace.run, model.chain.submit
     busy, release, submitted = threading.Event(), threading.Event(), []

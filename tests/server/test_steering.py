@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 from dfbnet.engines import DfbnetError
-from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.model import Model
-from dfbnet.server.audit import savings, steering
+from dfbnet.server.audit import steering
 from dfbnet.server.audit.controller import Controller
 from dfbnet.server.audit.sampling_bounds import RISK, interval, linear_slack
 from dfbnet.server.settings import Settings
@@ -68,12 +67,6 @@ def test_the_bounds_hold_at_all_times_and_are_not_idle():
     low, high = ends[(estimates * chance).round().astype(int)].transpose(2, 0, 1)
     assert ((changes < low) | (changes > high)).any(axis=1).mean() <= RISK
     assert (high - low)[:, -1].mean() < 0.5 * 5000
-
-
-@pytest.fixture
-def known_costs(monkeypatch):
-    costs = Costs(np.array([0.2, 0.4, 1.1, 1.1]), 1)
-    monkeypatch.setattr(savings, "measure_costs", lambda *_: costs)
 
 
 def test_a_server_counts_what_it_changed_and_closes_its_exits(
