@@ -188,9 +188,10 @@ def test_requests_that_arrive_during_a_launch_share_the_next(
 
     monkeypatch.setattr(model.chain.workspace, "run", slow_run)
     monkeypatch.setattr(model.chain, "submit", lambda rows: submitted.append(submit(rows)))
-    gpu.forget()
 
     async def scenario(client):
+        gpu.forget()
+
         def ask(thresholds):
             return asyncio.create_task(
                 client.post(f"/classify?thresholds={thresholds}", content=png)

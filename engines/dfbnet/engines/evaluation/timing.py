@@ -64,6 +64,8 @@ class Times:
     ms: list[float]
     # Whether the rounds agreed on how the loads compare.
     is_steady: bool
+    # Over all the rounds, the odd ones too.
+    mean_ms: list[float]
 
 
 def time_in_turns(
@@ -75,7 +77,8 @@ def time_in_turns(
     low, middle, high = np.quantile(rounds / rounds[:, -1:], (0.25, 0.5, 0.75), axis=0)
     # Ratios within a round, since the machine's speed drifts from one to the next.
     ms = middle * np.median(rounds[:, -1])
-    return Times(ms.tolist(), bool((high - low <= _STEADY * middle).all()))
+    is_steady = bool((high - low <= _STEADY * middle).all())
+    return Times(ms.tolist(), is_steady, rounds.mean(axis=0).tolist())
 
 
 def _round(

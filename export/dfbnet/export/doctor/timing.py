@@ -116,14 +116,15 @@ def _race(
         ms=ms,
         main_ms=main_ms,
         int8_ms=next(iter(int8_ms), None),
-        segments_ms=_ms_in_segments(cascade) / cascade.rows_run(0),
+        segments_ms=_ms_in_segments(cascade, ms / times.mean_ms[0]) / cascade.rows_run(0),
         is_steady=times.is_steady,
     )
 
 
-def _ms_in_segments(workspace: Workspace) -> float:
+def _ms_in_segments(workspace: Workspace, typical_over_mean: float) -> float:
     if workspace.device.gpu is None:
-        return 1000 * sum(workspace.busy_seconds)
+        # This total is over all the rounds, and the cascade's time is a typical round's.
+        return typical_over_mean * 1000 * sum(workspace.busy_seconds)
     # A GPU works while the host does, so its launches are timed again, with nothing between.
     launches = [
         (Load(partial(workspace.replay, segment, size, _REPEATS), _REPEATS), count)
