@@ -22,7 +22,7 @@ def answers(model: Model, pairs: Sequence[Sequence[Pixels]]) -> Classes:
     with closing(model.chain):
         thresholds = [model.resolve(None)] * 2
         rows = (model.chain.complete(pair, thresholds) for pair in track(pairs, "Classifying"))
-        return np.array([[row.answer().argmax() for row in pair] for pair in rows]).T
+        return np.array([[row.decision for row in pair] for pair in rows]).T
 
 
 def resizing(

@@ -53,7 +53,7 @@ class Pool:
     def stream(self, length: int, repeats: bool, seed: int) -> Iterator[Classes]:
         """The three phases."""
         random, record = np.random.default_rng(seed), self.record
-        wrong = record.classes[0] != record.main_answers
+        wrong = record.changed(record.decisions[0])
         popular = (record.confidences[0] * wrong)[: self.clean].argmax()
         for low, high in ((0, self.clean), (self.clean, len(record)), (0, self.clean)):
             images = random.integers(low, high, length)
@@ -77,7 +77,7 @@ class Run:
 def replay(
     controller: Controller, exit_costs: list[float], record: ExitAnswers, phases: Iterator[Classes]
 ) -> Run:
-    differs = record.classes != record.main_answers
+    differs = record.changed(record.decisions)
     shares, costs, late = [], [], list[tuple[float, bool]]()
     changed, kept_promise, covered = 0, True, True
     for images in phases:

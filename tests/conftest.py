@@ -1,18 +1,18 @@
+"""Fixtures for all tests. Those that need torch import it themselves, as it takes seconds."""
+
 import gc
 import os
 import shutil
+from importlib import import_module
 
 import numpy as np
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 import standin
 from dfbnet.engines.evaluation.costs import Costs
-from dfbnet.export.exporter import export_bundle
-from dfbnet.models.synthetic import synthetic_pixels, untrained_checkpoint
 from dfbnet.server.audit import savings
-from helpers import MAX_BATCH, PREPROCESSING, TINY, reference_scores
-from merging import BATCH, LARGE_SECONDS
 from standin.clock import CardClock
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -36,36 +36,68 @@ def pytest_make_collect_report():
     return forbid_skip_in_ci((yield))
 
 
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory):
+    """One for all the workers of pytest-xdist."""
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "shared"
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
 @pytest.fixture(scope="session", autouse=True)
-def private_environment(tmp_path_factory):
+def private_environment(shared_folder):
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("DFBNET_")]:
             patch.delenv(name)
-        patch.setenv("DFBNET_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("DFBNET_CACHE", str(shared_folder / "cache"))
         yield
 
 
 @pytest.fixture(scope="session")
-def checkpoint():
-    return untrained_checkpoint(TINY, PREPROCESSING, classes=6)
+def shared(shared_folder, private_environment):
+    """`shared(name, fill)` is a folder that `fill` has filled, once for the whole run."""
+
+    def folder_of(name, fill):
+        folder, done = shared_folder / name, shared_folder / f"{name}.done"
+        with FileLock(shared_folder / f"{name}.lock"):
+            if not done.exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                fill(folder)
+                done.touch()
+        return folder
+
+    return folder_of
 
 
 @pytest.fixture(scope="session")
-def checkpoint_file(checkpoint, tmp_path_factory):
-    path = tmp_path_factory.mktemp("checkpoint") / "tiny.safetensors"
-    checkpoint.save(path)
-    return path
+def tiny_model(shared):
+    return shared("tiny", lambda folder: import_module("networks").write_tiny_model(folder))
 
 
 @pytest.fixture(scope="session")
-def bundle_in(checkpoint_file, tmp_path_factory, private_environment):
-    def export(precision):
-        out = tmp_path_factory.mktemp(precision)
-        name = f"tiny-{precision}"
-        export_bundle(checkpoint_file, out, precision, max_batch=MAX_BATCH, name=name, device="cpu")
-        return out
+def checkpoint_file(tiny_model):
+    return tiny_model / "tiny.safetensors"
 
-    return {precision: export(precision) for precision in ("fp32", "fp16")}
+
+@pytest.fixture(scope="session")
+def checkpoint(checkpoint_file):
+    from dfbnet.models.checkpoint import Checkpoint
+
+    return Checkpoint.load(checkpoint_file)
+
+
+@pytest.fixture(scope="session")
+def bundle_in(checkpoint_file, shared):
+    class ByPrecision(dict):
+        def __missing__(self, precision):
+            def export(out):
+                import_module("networks").export_tiny_model(checkpoint_file, out, precision)
+
+            return shared(precision, export)
+
+    return ByPrecision()
 
 
 @pytest.fixture(scope="session")
@@ -80,13 +112,13 @@ def own_bundle(bundle, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def pixels():
-    return list(synthetic_pixels(60, PREPROCESSING, seed=99).numpy())
+def pixels(tiny_model):
+    return list(np.load(tiny_model / "pixels.npy"))
 
 
 @pytest.fixture(scope="session")
-def scores(checkpoint, pixels):
-    return reference_scores(checkpoint.network, pixels)
+def scores(tiny_model):
+    return np.load(tiny_model / "scores.npy")
 
 
 @pytest.fixture(params=standin.DRIVER_LIBRARIES)
@@ -124,6 +156,8 @@ def gpu(stand_in, driver_library):
 @pytest.fixture
 def card_clock(stand_in, monkeypatch):
     """A card on which a bundle's graphs cost what those of the large simulation do."""
+    from merging import BATCH, LARGE_SECONDS
+
     seconds = {f"segment-{n}": full / BATCH for n, full in enumerate(LARGE_SECONDS, 1)}
     seconds["main"] = seconds["segment-3"]
     return CardClock(stand_in("cuda-bindings"), monkeypatch, seconds)

@@ -1,4 +1,4 @@
-"""Small networks, images and references that several test files use."""
+"""Images, references and servers that several test files use. It does not import torch."""
 
 import asyncio
 import io
@@ -12,14 +12,12 @@ from pathlib import Path
 import httpx
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 
 from dfbnet.engines.backends.tensorrt.builder import BuildTarget, build_plan
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.bundle.certificate import Certificate
-from dfbnet.models.networks.architecture import Architecture, Branch, Group
 from dfbnet.server.app import create_app
 from dfbnet.server.settings import Settings
 from server_process import server_process
@@ -30,28 +28,6 @@ SCRIPTS = Path(sysconfig.get_path("scripts"))
 
 MAX_BATCH = 8
 PREPROCESSING = Preprocessing(size=12, mean=(0.5, 0.4, 0.3), std=(0.2, 0.25, 0.3))
-
-
-def groups(*widths):
-    return tuple(Group(channels=width, blocks=1) for width in widths)
-
-
-# In fp16 the first fork, of 8 channels, is channels-last; the second, of 12, is not.
-TINY = Architecture(
-    stem_channels=8,
-    groups=groups(12, 16),
-    branches=(
-        Branch(after_groups=0, groups=groups(8, 8)),
-        Branch(after_groups=1, groups=groups(8)),
-    ),
-    downsampling="pool",
-)
-
-
-def reference_scores(network, pixels):
-    """(exits, images, classes), from the uncut network."""
-    with torch.no_grad():
-        return torch.stack(network(torch.from_numpy(np.array(pixels)))).softmax(dim=2).numpy()
 
 
 def reference_answer(scores_by_exit, thresholds):
@@ -109,18 +85,6 @@ def serving(*arguments, **environment):
             client.server = server
             yield client
         assert "Traceback" not in server.log.read_text()
-
-
-def with_real_statistics(network, images):
-    """In eval mode, with batch norms that do something, as a trained network's do."""
-    for layer in network.modules():
-        if isinstance(layer, torch.nn.BatchNorm2d):
-            layer.momentum = 1
-            torch.nn.init.uniform_(layer.weight, 0.5, 1)
-            torch.nn.init.uniform_(layer.bias, -0.2, 0.2)
-    with torch.no_grad():
-        network.train()(images)
-    return network.eval()
 
 
 def build_target(folder, buckets=(1,)):

@@ -8,8 +8,8 @@ import numpy as np
 
 from dfbnet.cli import main
 from dfbnet.engines.bundle.bundle import Bundle
-from dfbnet.engines.runtime.decision import Scores
 from dfbnet.engines.runtime.probes import Probes
+from dfbnet.engines.runtime.task import Scores
 from dfbnet.engines.runtime.workspace import Workspace
 from rivals.main_stream import arguments
 

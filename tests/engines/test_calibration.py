@@ -71,7 +71,7 @@ def test_the_stated_minimum_is_the_true_one(risk, bound, confidence):
 
 def test_one_percent_needs_373_images_and_they_can_be_enough(world):
     record, _, costs = world
-    flawless = ExitAnswers(record.confidences, np.zeros_like(record.classes))
+    flawless = ExitAnswers(record.confidences, np.zeros_like(record.decisions))
     goal = Goal("disagreement", 0.01, 0.95)
     with pytest.raises(DfbnetError, match=r"at least 373 images in all \(299 to test on"):
         certify(flawless.select(np.arange(372)), None, costs, goal)
@@ -80,7 +80,7 @@ def test_one_percent_needs_373_images_and_they_can_be_enough(world):
 
 def test_useless_branches_are_not_certified(world):
     record, _, costs = world
-    classes = record.classes.copy()
+    classes = record.decisions.copy()
     classes[:2] = classes[2] + 1
     sample = ExitAnswers(record.confidences, classes).select(np.arange(373))
     proof = certify(sample, None, costs, Goal("disagreement", 0.01, 0.95))
@@ -144,7 +144,7 @@ def test_candidates_leave_no_wide_gap_for_a_bound_to_fall_into():
 def with_one_popular_mistake(seed):
     """2,000 files, of which 5% are one image that exit 1 is sure of and gets wrong."""
     record, _, costs = simulated_model(2, 2000)
-    wrong = record.classes[0] != record.main_answers
+    wrong = record.decisions[0] != record.main_answers
     popular = (record.confidences[0] * wrong).argmax()
     files = np.where(np.random.default_rng(seed).random(2000) < 0.05, popular, np.arange(2000))
     _, firsts, inverse = np.unique(files, return_index=True, return_inverse=True)

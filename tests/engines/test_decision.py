@@ -10,7 +10,8 @@ from dfbnet.engines.backends.devices.host import HostDevice
 from dfbnet.engines.bundle.manifest import Graph, StoredFile, TensorSpec
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.runtime.chain import Chain
-from dfbnet.engines.runtime.decision import confidence, passes
+from dfbnet.engines.runtime.decision import passes
+from dfbnet.engines.runtime.task import ONE_LABEL
 from dfbnet.engines.runtime.workspace import Workspace
 from helpers import forcing, reference_answer
 
@@ -61,6 +62,7 @@ def test_the_chain_follows_the_rule(case, max_batch):
         exit_number, fused, scores = reference_answer(table[:, image], thresholds[image])
         assert (len(row.scores), row.fused) == (exit_number, fused)
         np.testing.assert_allclose(row.answer(), scores, rtol=1e-6)
+        assert (row.decision, row.gate) == (row.answer().argmax(), row.answer().max())
         needed += [(image, segment) for segment in range(exit_number)]
     assert sorted(backend.runs) == needed
 
@@ -76,12 +78,12 @@ def test_stored_scores_follow_the_rule(case):
 
 
 def test_a_threshold_of_one_never_passes():
-    assert not passes(confidence(np.float32([[1, 0], [1.0000001, 0]])), 1.0).any()
+    assert not passes(ONE_LABEL.gate(np.float32([[1, 0], [1.0000001, 0]])), 1.0).any()
 
 
 def test_a_threshold_is_not_rounded_to_float32():
     assert float(np.float32(0.99)) > 0.99
-    assert passes(confidence(np.float32([[0.99, 0.01]])), 0.99).all()
+    assert passes(ONE_LABEL.gate(np.float32([[0.99, 0.01]])), 0.99).all()
 
 
 def test_scores_that_are_not_finite_fail_their_own_row_only():

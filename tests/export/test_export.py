@@ -13,7 +13,8 @@ from dfbnet.export.exporter import export_bundle
 from dfbnet.models.checkpoint import Checkpoint
 from dfbnet.models.networks.architecture import Architecture
 from dfbnet.models.synthetic import untrained_checkpoint
-from helpers import PREPROCESSING, ROOT, edit_manifest, groups, reference_scores, run
+from helpers import PREPROCESSING, ROOT, edit_manifest, run
+from networks import groups, reference_scores
 
 ONE_EXIT = Architecture(stem_channels=4, groups=groups(4, 8), preactivation=True, dropout=0.3)
 

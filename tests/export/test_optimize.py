@@ -29,7 +29,8 @@ from dfbnet.export.optimizer.summary import summarise_optimize
 from dfbnet.models.attach import borrowed, pipeline, teacher
 from dfbnet.models.checkpoint import Checkpoint
 from dfbnet.models.networks.network import Normalise
-from helpers import build_plans, reference_scores, run, save_images, with_real_statistics
+from helpers import build_plans, run, save_images
+from networks import reference_scores, with_real_statistics
 
 RECIPE = {"size": 32, "resize": 32, "mean": (0.5,) * 3, "std": (0.25,) * 3}
 FLAGS = ("--size", 32, "--resize", 32, "--mean", 0.5, 0.5, 0.5, "--std", 0.25, 0.25, 0.25)

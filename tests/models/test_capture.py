@@ -20,7 +20,8 @@ from dfbnet.models.checkpoint import Checkpoint
 from dfbnet.models.tracing import operators
 from dfbnet.models.tracing.capture import capture
 from dfbnet.models.tracing.operators import find_operator
-from helpers import ROOT, build_plans, with_real_statistics
+from helpers import ROOT, build_plans
+from networks import with_real_statistics
 
 SMALL_RESNET = {"layers": (1, 1, 1, 1), "channels": (16, 16, 32, 32)}
 FAMILIES = {

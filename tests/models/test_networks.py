@@ -7,7 +7,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from dfbnet.models.networks.architecture import Architecture, Branch
 from dfbnet.models.networks.builder import build_network
 from dfbnet.models.training.presets.catalogue import PRESETS
-from helpers import PREPROCESSING, groups
+from helpers import PREPROCESSING
+from networks import groups
 
 
 def weightless(name, classes=10):

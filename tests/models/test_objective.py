@@ -7,7 +7,8 @@ from torch.nn import functional
 from dfbnet.models.networks.builder import build_network
 from dfbnet.models.training.objective import Objective, distillation_loss
 from dfbnet.models.training.presets.catalogue import PRESETS
-from helpers import PREPROCESSING, TINY
+from helpers import PREPROCESSING
+from networks import TINY
 
 
 @pytest.mark.parametrize(("share", "hard"), [(1, 12), (1 / 3, 4), (0.01, 2)])

@@ -18,7 +18,8 @@ from dfbnet.models.training.presets.recipe import Augmentation, Phase
 from dfbnet.models.training.resume import ResumeFile
 from dfbnet.models.training.temperatures import fit_temperatures
 from dfbnet.models.training.trainer import Hardware
-from helpers import PREPROCESSING, TINY, reference_scores, run
+from helpers import PREPROCESSING, run
+from networks import TINY, reference_scores
 
 TWO_PHASES = (
     Phase(trains="main stream", epochs=2, learning_rate=0.05),
@@ -229,7 +230,7 @@ def test_default_thresholds_stop_where_a_branch_starts_to_err():
     truth = np.zeros(4000, np.intp)
     record = ExitAnswers(np.stack([branch, branch]), np.stack([branch < 0.9, truth, truth]))
     assert laxest_shared(record, truth, max_loss=0.003) == (0.9, 0.0)
-    few = ExitAnswers(record.confidences[:, -50:], record.classes[:, -50:])
+    few = ExitAnswers(record.confidences[:, -50:], record.decisions[:, -50:])
     assert laxest_shared(few, truth[-50:], max_loss=0.003) == (1.0, 0.0)
 
 

@@ -14,7 +14,8 @@ from dfbnet.engines import Classifier
 from dfbnet.models.attach.pipeline import attach_exits
 from dfbnet.models.attach.pretrained import Pretrained
 from dfbnet.models.checkpoint import Checkpoint
-from helpers import encode, forcing, reference_scores, run, serving
+from helpers import encode, forcing, run, serving
+from networks import reference_scores
 from released import surface
 from released.images import draw, write_images
 

@@ -14,7 +14,8 @@ from dfbnet.engines.model import Model
 from dfbnet.export.exporter import export_bundle
 from dfbnet.export.optimizer.result import Optimized
 from dfbnet.models.checkpoint import Checkpoint
-from helpers import encode, forcing, reference_scores, serving
+from helpers import encode, forcing, serving
+from networks import reference_scores
 from released import surface
 
 RELEASES = [Path(__file__).with_name(name) for name in ("a5c0561", "9629bfa")]

@@ -15,7 +15,8 @@ from dfbnet.server.kserve.messages import Input, Output
 from dfbnet.server.kserve.original import OriginalSignature
 from dfbnet.server.kserve.triton_config import read_triton_config
 from dfbnet.server.listening import free_port
-from helpers import PREPROCESSING, TINY, in_process, serving
+from helpers import PREPROCESSING, in_process, serving
+from networks import TINY
 
 CONFIG = """
 # As it was.

@@ -16,7 +16,8 @@ import pytest
 from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.export.exporter import export_bundle
 from dfbnet.models.synthetic import untrained_checkpoint
-from helpers import TINY, encode, forcing, reference_answer, run, serving
+from helpers import encode, forcing, reference_answer, run, serving
+from networks import TINY
 from raw_http import post
 
 # The kernel deals out connections, so a client must not keep one if it is to meet each worker.

@@ -7,13 +7,16 @@ or about speed.
 import dfbnet.engines  # noqa: F401  (Before ONNX Runtime loads, to turn its telemetry off.)
 
 # isort: split
-from standin import cuda_bindings, onnxruntime_cuda, pycuda_driver, tensorrt_runtime, torch_cuda
+from standin import cuda_bindings, onnxruntime_cuda, pycuda_driver, tensorrt_runtime
 from standin.gpu import Gpu
 
 DRIVER_LIBRARIES = ("cuda-bindings", "pycuda")
 
 
 def install(monkeypatch, driver_library):
+    # Not at the top, where it would cost every test the import of torch.
+    from standin import torch_cuda
+
     gpu = Gpu()
     for library in (cuda_bindings, tensorrt_runtime, onnxruntime_cuda, torch_cuda):
         library.install(gpu, monkeypatch)

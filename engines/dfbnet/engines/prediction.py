@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dfbnet.engines.bundle.card import ModelCard
-from dfbnet.engines.runtime.decision import Scores
+from dfbnet.engines.runtime.task import ONE_LABEL, Scores, Task, task_of
 from dfbnet.engines.runtime.thresholds import Thresholds
 
 
@@ -20,11 +20,11 @@ class Prediction:
     model: str
     probabilities: Scores = field(repr=False)
     _labels: tuple[str, ...] = field(repr=False)
+    _task: Task = field(default=ONE_LABEL, repr=False)
 
     def to_dict(self, top_k: int = 5) -> dict[str, Any]:
         """The answer as `POST /classify` gives it."""
-        # A stable sort breaks ties as argmax does, so the first entry is always the answer.
-        best = (-self.probabilities).argsort(kind="stable")[:top_k].tolist()
+        best = self._task.ranked(self.probabilities, top_k).tolist()
         return {
             "label": self.label,
             "class_id": self.class_id,
@@ -47,7 +47,8 @@ class Prediction:
 def prediction_from(
     card: ModelCard, probabilities: Scores, exit_number: int, fused: bool, thresholds: Thresholds
 ) -> Prediction:
-    class_id = int(probabilities.argmax())
+    task = task_of(card)
+    class_id = int(task.decide(probabilities))
     return Prediction(
         card.labels[class_id],
         class_id,
@@ -58,4 +59,5 @@ def prediction_from(
         card.name,
         probabilities,
         card.labels,
+        task,
     )

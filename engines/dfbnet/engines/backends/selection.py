@@ -19,6 +19,7 @@ from dfbnet.engines.errors import BackendError
 from dfbnet.engines.runtime.chain import Chain
 from dfbnet.engines.runtime.interfaces import Backend
 from dfbnet.engines.runtime.probes import Probes
+from dfbnet.engines.runtime.task import task_of
 from dfbnet.engines.runtime.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -141,7 +142,8 @@ def _open(
 ) -> Chain:
     device = HostDevice(threads) if gpu is None else CudaDevice(gpu)
     backend_on = partial(open_backend, name, bundle, graphs)
-    chain = Chain(open_workspace(graphs, backend_on, device, bundle.manifest.max_batch))
+    workspace = open_workspace(graphs, backend_on, device, bundle.manifest.max_batch)
+    chain = Chain(workspace, task=task_of(bundle.manifest))
     try:
         Probes.read(bundle).verify(chain, bundle.manifest.tolerances)
     except BaseException:

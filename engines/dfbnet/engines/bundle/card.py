@@ -66,6 +66,8 @@ class ModelCard(Frozen):
     # None, or a second name for each class that a folder may have, such as its WordNet id.
     aliases: tuple[str, ...] = ()
     preprocessing: Preprocessing
+    # What the scores mean: see `runtime/task.py`.
+    task: Literal["one-label"] = written_unless("one-label")
     thresholds: tuple[Fraction, ...] = Field(min_length=1)
 
     @property

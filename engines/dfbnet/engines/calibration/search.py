@@ -17,7 +17,8 @@ from scipy.stats import rankdata
 
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import Classes, ExitAnswers
-from dfbnet.engines.runtime.decision import Confidences, outcomes, passes
+from dfbnet.engines.runtime.decision import outcomes, passes
+from dfbnet.engines.runtime.task import Confidences
 from dfbnet.engines.runtime.thresholds import Thresholds, leaving_at
 
 # In changed answers per full pass of the chain.
@@ -79,7 +80,7 @@ def with_best_fusion(record: ExitAnswers, thresholds: Thresholds, truth: Classes
     """Fusion costs no time, so accuracy alone decides. It stays off unless it gains."""
     last = record.exits - 1
     reaching = outcomes(record.confidences, thresholds) >= last
-    right = record.classes[last:, reaching] == truth[reaching]
+    right = record.decisions[last:, reaching] == truth[reaching]
     confidences = record.confidences[last, reaching]
     correct = [np.where(passes(confidences, choice), *right).sum() for choice in _FUSION_CHOICES]
     return (*thresholds[:last], _FUSION_CHOICES[int(np.argmax(correct))])
@@ -97,7 +98,7 @@ def _risk(record: ExitAnswers, index: int) -> NDArray[np.float64]:
 
     Raw counts would lead the search to gaps between a few mistakes, which new images do not share.
     """
-    differs = record.classes[index] != record.main_answers
+    differs = record.changed(record.decisions[index])
     evidence = logit(np.clip(record.confidences.T, 1e-6, 1 - 1e-6))
     features = np.column_stack([np.ones(len(record)), evidence - evidence.mean(axis=0)])
     weights, ridge = np.zeros(features.shape[1]), np.eye(features.shape[1])

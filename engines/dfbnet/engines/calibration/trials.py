@@ -25,7 +25,7 @@ class ThresholdTrial:
     def run(cls, thresholds: Thresholds, record: ExitAnswers, truth: Classes | None) -> Self:
         outcomes, answers = record.replay(thresholds)
         if truth is None:
-            return cls(thresholds, outcomes, np.asarray(answers != record.main_answers, np.int8))
+            return cls(thresholds, outcomes, record.changed(answers).astype(np.int8))
         return cls(thresholds, outcomes, accuracy_losses(answers, record.main_answers, truth))
 
 

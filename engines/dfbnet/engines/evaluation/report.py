@@ -104,7 +104,7 @@ def _classes_that_lose(table: Table, labels: Sequence[str]) -> list[dict[str, An
 def _changed_answers(table: Table, card: ModelCard) -> dict[str, Any]:
     sample = table.sample
     taken, answers = sample.record.replay(table.results[0].thresholds)
-    changed = np.flatnonzero(answers != sample.record.main_answers)
+    changed = np.flatnonzero(sample.record.changed(answers))
     # Spread over the folder, which is sorted by class.
     shown = changed[
         np.linspace(0, len(changed), min(len(changed), _MAX_THUMBNAILS), False, dtype=int)

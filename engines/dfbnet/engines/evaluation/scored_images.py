@@ -71,12 +71,12 @@ def score_images(model: Model, paths: Sequence[Path], truth: Classes | None) -> 
 
 
 def score_folder(model: Model, paths: Sequence[Path], truth: Classes | None) -> ScoredFolder:
-    exits = model.bundle.manifest.exits
+    exits, task = model.bundle.manifest.exits, model.chain.task
     seen = seen_images(model.bundle.path(model.bundle.manifest.checkpoint))
     first_with: dict[int, int] = {}
     originals: list[int] = []
     # Filled image by image, so that memory does not grow with the number of classes.
-    record = ExitAnswers(np.zeros((exits, len(paths))), np.zeros((exits + 1, len(paths)), np.intp))
+    gates, decisions = np.zeros((exits, len(paths))), np.zeros((exits + 1, len(paths)), np.intp)
     scored, trained_on = np.ones(len(paths), bool), np.zeros(len(paths), bool)
     rows = model.run_files(paths, thresholds=(1.0,) * exits)
     for index, row in zip(track(range(len(paths)), "Scoring images"), rows, strict=True):
@@ -89,9 +89,8 @@ def score_folder(model: Model, paths: Sequence[Path], truth: Classes | None) -> 
         originals.append(first_with.setdefault(digest(row.pixels.tobytes()), len(originals)))
         if seen and is_among(seen, paths[index], model.bundle.manifest.preprocessing):
             trained_on[originals[-1]] = True
-        one = ExitAnswers.from_scores(np.array(row.scores)[:, None])
-        record.confidences[:, index] = one.confidences[:, 0]
-        record.classes[:, index] = one.classes[:, 0]
+        one = ExitAnswers.from_scores(np.array(row.scores)[:, None], task)
+        gates[:, index], decisions[:, index] = one.confidences[:, 0], one.decisions[:, 0]
 
     kept, skipped = np.flatnonzero(scored), np.flatnonzero(~scored)
     if not len(kept):
@@ -100,7 +99,7 @@ def score_folder(model: Model, paths: Sequence[Path], truth: Classes | None) -> 
         log.warning("Skipped %d of %d images", len(skipped), len(paths))
     everything = ScoredImages(
         [paths[index] for index in kept.tolist()],
-        record.select(kept),
+        ExitAnswers(gates, decisions, task).select(kept),
         None if truth is None else truth[kept],
         [paths[index] for index in skipped.tolist()],
     )

@@ -45,7 +45,7 @@ class Result:
             thresholds,
             costs.ms(taken),
             costs.speedup(taken),
-            float(np.mean(answers != record.main_answers)),
+            float(record.changed(answers).mean()),
             (counts / len(record)).tolist(),
             float(wrong.mean()),
             [

@@ -12,8 +12,9 @@ import numpy as np
 
 from dfbnet.engines.errors import BackendError, DfbnetError, ScoreError
 from dfbnet.engines.images.pixels import Pixels
-from dfbnet.engines.runtime.decision import Scores, decide
+from dfbnet.engines.runtime.decision import leaves
 from dfbnet.engines.runtime.scheduler import Scheduler, SegmentBatch
+from dfbnet.engines.runtime.task import ONE_LABEL, Scores, Task
 from dfbnet.engines.runtime.thresholds import Thresholds, leaving_at
 from dfbnet.engines.runtime.workspace import Workspace
 
@@ -37,6 +38,9 @@ class ImageRow:
     scores: list[Scores] = field(default_factory=list)
     result: Scores | DfbnetError | None = None
     fused: bool = False
+    # Of the result, once there is one.
+    decision: int = -1
+    gate: float = 0
     # Another row went on from here, to the last exit.
     followed: bool = False
     # Set from any thread, when no one waits for the answer any more.
@@ -65,16 +69,18 @@ class ImageRow:
         assert self.result is not None
         return self.result
 
-    def compared_with_main_stream(self, report: Callable[[bool | None], None]) -> "ImageRow":
+    def compared_with_main_stream(
+        self, task: Task, report: Callable[[bool | None], None]
+    ) -> "ImageRow":
         """A row that goes on from this one's features, and reports whether the answer differs.
 
         It reports None if it fails. It holds no pixels, and no one can give it up.
         """
-        answered, exits = self.answer().argmax(), len(self.thresholds)
+        answered, exits = self.decision, len(self.thresholds)
 
         def compare(row: ImageRow) -> None:
             failed = isinstance(row.result, DfbnetError)
-            report(None if failed else bool(row.answer().argmax() != answered))
+            report(None if failed else bool(task.differ(row.decision, answered)))
 
         return ImageRow(NO_PIXELS, leaving_at(exits - 1, exits), compare, scores=[*self.scores])
 
@@ -86,8 +92,14 @@ class Chain:
     along whatever others have submitted meanwhile.
     """
 
-    def __init__(self, workspace: Workspace, scheduler: Scheduler[ImageRow] | None = None) -> None:
+    def __init__(
+        self,
+        workspace: Workspace,
+        scheduler: Scheduler[ImageRow] | None = None,
+        task: Task = ONE_LABEL,
+    ) -> None:
         self.workspace = workspace
+        self.task = task
         # Once set, every row gets it: after a device error no later result can be trusted.
         self.failure: BackendError | None = None
         # When the step that is running began, by `monotonic`.
@@ -164,21 +176,22 @@ class Chain:
 
     def _settle(self, segment: int, rows: list[ImageRow], scores: Scores) -> list[int]:
         """Answers the rows that leave here, and returns the positions of the others."""
-        # Not `max`, whose longer code is slow in the caches that the segment has just flushed.
-        best = scores.argmax(1).tolist()
+        judged = self.task.decide_and_gate(scores)
         survivors = []
         for position, row in enumerate(rows):
             row.scores.append(scores[position])
-            top = scores.item(position, best[position])
-            if not isfinite(top):
+            row.decision, row.gate = judged[position]
+            if not isfinite(row.gate):
                 row.finish(
                     ScoreError(
                         f"the scores at exit {segment + 1} are not finite; "
                         "if the bundle is fp16, export it with --precision fp32"
                     )
                 )
-            elif decision := decide(row.scores, top, row.thresholds):
-                row.result, row.fused = decision
+            elif answer := leaves(row.scores, row.gate, row.thresholds):
+                row.result, row.fused = answer
+                if row.fused:
+                    ((row.decision, row.gate),) = self.task.decide_and_gate(row.result[None])
                 if row.on_answer and (follower := row.on_answer(row)):
                     rows[position], row.followed = follower, True
                     survivors.append(position)

@@ -1,26 +1,17 @@
 """The decision rule.
 
-An image leaves at the first exit whose top probability is strictly above that exit's threshold.
-If it passes none, its answer is the mean of all the exits' probabilities: fusion.
+An image leaves at the first exit whose gate is strictly above that exit's threshold. If it
+passes none, its answer is the mean of all the exits' scores: fusion.
 So a threshold of 0 always exits, 1 never does, and 0 at the last exit turns fusion off.
 """
 
 from collections.abc import Sequence
 from functools import reduce
-from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-Scores: TypeAlias = NDArray[np.float32]
-# Widened from float32, so that a threshold is the user's number and not its nearest float32.
-Confidences: TypeAlias = NDArray[np.float64]
-
-
-def confidence(scores: Scores) -> Confidences:
-    """The top probability along the last axis; NaN where the scores are."""
-    top: Confidences = np.maximum.reduce(scores, axis=-1).astype(np.float64)
-    return top
+from dfbnet.engines.runtime.task import Confidences, Scores
 
 
 def passes(confidences: Confidences | float, threshold: float) -> NDArray[np.bool_] | bool:
@@ -33,11 +24,11 @@ def fuse(scores_by_exit: Sequence[Scores] | Scores) -> Scores:
     return total / np.float32(len(scores_by_exit))
 
 
-def decide(
-    scores_so_far: Sequence[Scores], top: float, thresholds: Sequence[float]
+def leaves(
+    scores_so_far: Sequence[Scores], gate: float, thresholds: Sequence[float]
 ) -> tuple[Scores, bool] | None:
-    """For one image, after an exit: its answer and whether that is fused, or None if it goes on."""
-    if passes(top, thresholds[len(scores_so_far) - 1]):
+    """For one image, after an exit: its scores and whether they are fused, or None if it goes on."""
+    if passes(gate, thresholds[len(scores_so_far) - 1]):
         return scores_so_far[-1], False
     if len(scores_so_far) == len(thresholds):
         return fuse(scores_so_far), True
@@ -45,7 +36,7 @@ def decide(
 
 
 def outcomes(confidences: Confidences, thresholds: Sequence[float]) -> NDArray[np.intp]:
-    """`decide` for stored (exits, images) confidences: each exit from 0, or `exits` for fusion."""
+    """`leaves` for stored (exits, images) confidences: each exit from 0, or `exits` for fusion."""
     exits, images = confidences.shape
     taken = np.full(images, exits, np.intp)
     for index in reversed(range(exits)):

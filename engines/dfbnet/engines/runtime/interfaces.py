@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from dfbnet.engines.bundle.manifest import Graph, TensorSpec
 from dfbnet.engines.images.pixels import Pixels
-from dfbnet.engines.runtime.decision import Scores
+from dfbnet.engines.runtime.task import Scores
 
 # Starts one graph, at one batch size, on fixed buffers. It may return before the work is done.
 Launch: TypeAlias = Callable[[], None]

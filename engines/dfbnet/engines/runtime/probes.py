@@ -11,7 +11,7 @@ from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.errors import BackendError, ScoreError
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.runtime.chain import Chain
-from dfbnet.engines.runtime.decision import Scores
+from dfbnet.engines.runtime.task import Scores
 from dfbnet.engines.runtime.thresholds import leaving_at
 
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from math import inf
 
 from dfbnet.engines.bundle.manifest import Graph
-from dfbnet.engines.runtime.decision import Scores
 from dfbnet.engines.runtime.interfaces import AsyncDevice, Backend, Binding, Device
 from dfbnet.engines.runtime.prefetch import HasPixels, Prefetcher, Upcoming
+from dfbnet.engines.runtime.task import Scores
 
 
 class Workspace:

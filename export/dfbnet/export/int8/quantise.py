@@ -15,8 +15,8 @@ from dfbnet.engines.bundle.manifest import Graph, Manifest, Precision, StoredFil
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.pixels import Pixels
-from dfbnet.engines.runtime.decision import Scores
 from dfbnet.engines.runtime.probes import Probes
+from dfbnet.engines.runtime.task import Scores
 from dfbnet.export.int8.graph import quantise_graph
 from dfbnet.export.int8.sample import BATCH, Int8Sample
 from dfbnet.export.staging import store

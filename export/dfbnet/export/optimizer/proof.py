@@ -44,7 +44,13 @@ def _score(model: Model, traffic: Traffic, images: list[int], scores: ScoreCache
         rows = list(model.run_files([traffic.images.paths[n] for n in part], (1.0,) * exits))
         for row in rows:
             row.answer()
-        return dict(vars(ExitAnswers.from_scores(np.stack([row.scores for row in rows], axis=1))))
+        return {
+            name: value
+            for name, value in vars(
+                ExitAnswers.from_scores(np.stack([row.scores for row in rows], axis=1))
+            ).items()
+            if name != "task"
+        }
 
     chunks = []
     for start in track(range(0, len(images), CHUNK), "Scoring the images for the proof"):

@@ -26,7 +26,7 @@ class BranchSummary(Frozen):
             cls(
                 description=plan.branches[0].description,
                 cost=plan.costs.outcome_ms[0],
-                agreement=(plan.record.classes[0] == plan.record.main_answers).mean(),
+                agreement=(plan.record.decisions[0] == plan.record.main_answers).mean(),
                 speedup=plan.speedup,
             )
             for plan in sorted(plans, key=lambda plan: -plan.speedup)

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.chain import ImageRow
+from dfbnet.engines.runtime.task import ONE_LABEL
 from dfbnet.server.audit.drift import DriftMonitor
 
 log = logging.getLogger(__name__)
@@ -60,7 +61,7 @@ class Auditor:
                 self._observe(image, bool(row.answer().argmax() != row.scores[-1].argmax()))
                 return None
             self._pending += 1
-        return row.compared_with_main_stream(partial(self._finish, image))
+        return row.compared_with_main_stream(ONE_LABEL, partial(self._finish, image))
 
     def info(self) -> AuditInfo:
         monitor = self._monitor

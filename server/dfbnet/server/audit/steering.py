@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.chain import ImageRow
+from dfbnet.engines.runtime.task import ONE_LABEL
 from dfbnet.engines.runtime.thresholds import Thresholds
 from dfbnet.server.audit.controller import LEAST_CHANCE, Controller
 from dfbnet.server.audit.sampling_bounds import RISK
@@ -60,7 +61,7 @@ class Steering:
                 # To keep the promise, an audit that failed counts against the answer.
                 self._controller.note_audit(weight, differs is not False)
 
-        return row.compared_with_main_stream(compare)
+        return row.compared_with_main_stream(ONE_LABEL, compare)
 
     def info(self, compute_saved: float | None) -> SteeringInfo:
         with self._lock:

@@ -9,7 +9,7 @@ from typing import Any
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.runtime.chain import ImageRow
-from dfbnet.engines.runtime.decision import Scores
+from dfbnet.engines.runtime.task import Scores
 from dfbnet.engines.runtime.thresholds import ThresholdsLike
 from dfbnet.server.core.counters import RequestCounters
 from dfbnet.server.core.deployment import LocalRoute

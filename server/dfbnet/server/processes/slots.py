@@ -8,7 +8,7 @@ import numpy as np
 
 from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.images.pixels import Pixels
-from dfbnet.engines.runtime.decision import Scores
+from dfbnet.engines.runtime.task import Scores
 from dfbnet.server.settings import Limits
 
 _LARGEST_SLOT = 2**32

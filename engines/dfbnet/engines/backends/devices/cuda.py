@@ -11,8 +11,8 @@ from dfbnet.engines.backends.devices.cuda_graphs import GraphRecorder
 from dfbnet.engines.backends.devices.discovery import find_card, open_driver
 from dfbnet.engines.bundle.manifest import TensorSpec
 from dfbnet.engines.images.pixels import Pixels
-from dfbnet.engines.runtime.decision import Scores
 from dfbnet.engines.runtime.interfaces import Buffer, Launch
+from dfbnet.engines.runtime.task import Scores
 
 
 class CudaDevice:

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from dfbnet.engines.bundle.manifest import TensorSpec
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.images.pixels import Pixels
-from dfbnet.engines.runtime.decision import Scores
 from dfbnet.engines.runtime.interfaces import Buffer, Launch
+from dfbnet.engines.runtime.task import Scores
 
 
 class HostDevice:

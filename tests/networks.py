@@ -1,0 +1,57 @@
+"""Small PyTorch networks, and what is made from them once for all tests."""
+
+import numpy as np
+import torch
+
+from dfbnet.export.exporter import export_bundle
+from dfbnet.models.networks.architecture import Architecture, Branch, Group
+from dfbnet.models.synthetic import synthetic_pixels, untrained_checkpoint
+from helpers import MAX_BATCH, PREPROCESSING
+
+
+def groups(*widths):
+    return tuple(Group(channels=width, blocks=1) for width in widths)
+
+
+# In fp16 the first fork, of 8 channels, is channels-last; the second, of 12, is not.
+TINY = Architecture(
+    stem_channels=8,
+    groups=groups(12, 16),
+    branches=(
+        Branch(after_groups=0, groups=groups(8, 8)),
+        Branch(after_groups=1, groups=groups(8)),
+    ),
+    downsampling="pool",
+)
+
+
+def reference_scores(network, pixels):
+    """(exits, images, classes), from the uncut network."""
+    with torch.no_grad():
+        return torch.stack(network(torch.from_numpy(np.array(pixels)))).softmax(dim=2).numpy()
+
+
+def with_real_statistics(network, images):
+    """In eval mode, with batch norms that do something, as a trained network's do."""
+    for layer in network.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 1
+            torch.nn.init.uniform_(layer.weight, 0.5, 1)
+            torch.nn.init.uniform_(layer.bias, -0.2, 0.2)
+    with torch.no_grad():
+        network.train()(images)
+    return network.eval()
+
+
+def write_tiny_model(folder):
+    """A checkpoint, some images, and its scores for them."""
+    checkpoint = untrained_checkpoint(TINY, PREPROCESSING, classes=6)
+    checkpoint.save(folder / "tiny.safetensors")
+    pixels = synthetic_pixels(60, PREPROCESSING, seed=99).numpy()
+    np.save(folder / "pixels.npy", pixels)
+    np.save(folder / "scores.npy", reference_scores(checkpoint.network, pixels))
+
+
+def export_tiny_model(checkpoint_file, out, precision):
+    name = f"tiny-{precision}"
+    export_bundle(checkpoint_file, out, precision, max_batch=MAX_BATCH, name=name, device="cpu")
