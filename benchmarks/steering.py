@@ -15,6 +15,7 @@ import numpy as np
 import typer
 from PIL import Image
 
+from dfbnet.engines.audit.controller import Controller
 from dfbnet.engines.calibration.search import candidates
 from dfbnet.engines.calibration.trials import ThresholdTrial
 from dfbnet.engines.evaluation.costs import Costs, measure_costs
@@ -26,7 +27,6 @@ from dfbnet.engines.runtime.decision import outcomes
 from dfbnet.engines.runtime.thresholds import Thresholds
 from dfbnet.engines.terminal import run_program, track
 from dfbnet.export import default_bundle
-from dfbnet.server.audit.controller import Controller
 from drift import noisy
 
 BOUND = 0.02

@@ -11,9 +11,13 @@ from filelock import FileLock
 from hypothesis import settings
 
 import standin
+from dfbnet.engines.audit import savings
 from dfbnet.engines.evaluation.costs import Costs
-from dfbnet.server.audit import savings
 from standin.clock import CardClock
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Each worker has one core, and torch's idle threads would spin on the other's.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -1,12 +1,16 @@
 """Images, references and servers that several test files use. It does not import torch."""
 
 import asyncio
+import errno
 import io
 import json
+import socket
 import subprocess
 import sys
 import sysconfig
-from contextlib import contextmanager
+import time
+from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -18,8 +22,14 @@ from dfbnet.engines.backends.tensorrt.builder import BuildTarget, build_plan
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.bundle.certificate import Certificate
-from dfbnet.server.app import create_app
-from dfbnet.server.settings import Settings
+from dfbnet.server.app import app_around
+from dfbnet.server.core.local_host import LocalHost
+from dfbnet.server.core.service import InferenceService
+from dfbnet.server.kserve.repository import check_fit, read_configs
+from dfbnet.server.settings import Address, Settings
+from dfbnet.server.workers.dispatcher import Dispatcher
+from dfbnet.server.workers.remote_host import RemoteHost
+from dfbnet.server.workers.slots import Slots
 from server_process import server_process
 
 ROOT = Path(__file__).parent.parent
@@ -98,17 +108,49 @@ def build_plans(bundle, folder):
         assert build_plan(trt, bundle.path(graph.file), graph, build_target(folder, (1, 4)))
 
 
-def in_process(model, scenario, **settings):
+@asynccontextmanager
+async def running_service(model, mode, **options):
+    """The service, with its `LocalHost` as `local`. For "workers", a real link lies between."""
+    settings = Settings(bundles=[model.bundle.folder], **options)
+    local = LocalHost([model], settings, check=partial(check_fit, read_configs(settings)))
+    async with AsyncExitStack() as stack:
+        host = local
+        if mode == "workers":
+            await stack.enter_async_context(local.running())
+            slots = stack.enter_context(closing(Slots(settings)))
+            ours, theirs = socket.socketpair()
+            await Dispatcher(local).connect(ours, slots)
+            host = RemoteHost(theirs, Slots(settings, slots.descriptor), local.queue, settings)
+        service = InferenceService(host, settings)
+        service.local = local
+        await stack.enter_async_context(service.running())
+        yield service
+
+
+def run_in_process(mode, model, scenario, **options):
     """Runs `scenario(client)` against the application, where a test can reach into the model."""
 
     async def main():
-        app = create_app([model], Settings(bundles=[model.bundle.folder], **settings))
-        client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test")
-        client.app, client.engine = app, app.engine
-        async with app.engine.running(), client:
-            return await asyncio.wait_for(scenario(client), 60)
+        async with running_service(model, mode, **options) as service:
+            app = app_around(service, Address(), read_configs(service.settings))
+            client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test")
+            client.app, client.host = app, service.local
+            async with client:
+                return await asyncio.wait_for(scenario(client), 60)
 
     return asyncio.run(main())
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def is_refused(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == errno.ECONNREFUSED
 
 
 def save_images(images, folder):

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.export.exporter import export_bundle
 from dfbnet.models.networks.architecture import Architecture, Branch, Group
 from dfbnet.models.synthetic import synthetic_pixels, untrained_checkpoint
@@ -55,3 +56,10 @@ def write_tiny_model(folder):
 def export_tiny_model(checkpoint_file, out, precision):
     name = f"tiny-{precision}"
     export_bundle(checkpoint_file, out, precision, max_batch=MAX_BATCH, name=name, device="cpu")
+
+
+def export_other_model(folder):
+    """Under the tiny model's name, but for larger images and with fewer classes."""
+    larger = Preprocessing(size=48, mean=(0.5,) * 3, std=(0.5,) * 3)
+    untrained_checkpoint(TINY, larger, classes=4).save(file := folder / "other.safetensors")
+    export_tiny_model(file, folder / "bundle", "fp32")

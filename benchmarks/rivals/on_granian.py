@@ -6,7 +6,7 @@ from granian import Granian
 from granian.constants import Interfaces, Loops
 
 from dfbnet.server.app import create_app
-from dfbnet.server.core.registry import load_models
+from dfbnet.server.core.loading import load_models
 from dfbnet.server.http.middleware import Middleware
 from dfbnet.server.listening import tune_interpreter
 from dfbnet.server.settings import Settings

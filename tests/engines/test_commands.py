@@ -11,6 +11,13 @@ from dfbnet.engines import BackendError, Classifier, ImageError
 from dfbnet.engines.backends.selection import gpu_obstacle
 from helpers import encode, run
 
+SMALL_PRESET = """
+base = "cifar10"
+[architecture]
+groups = [{ channels = 16, blocks = 1 }]
+branches = [{ after_groups = 0, groups = [{ channels = 8, blocks = 1 }] }]
+"""
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, pixels, scores):
@@ -81,8 +88,11 @@ def test_latency_without_data_claims_no_accuracy(bundle):
     assert "Added error" not in done.stdout
 
 
-def test_gpu_check_runs_each_back_end_that_it_can():
-    report = run("benchmarks/gpu_check.py", "--device", "cpu").stdout.splitlines()
+def test_gpu_check_runs_each_back_end_that_it_can(tmp_path):
+    (preset := tmp_path / "small.toml").write_text(SMALL_PRESET)
+    report = run(
+        "benchmarks/gpu_check.py", "--device", "cpu", "--preset", preset
+    ).stdout.splitlines()
     assert [line.split()[2] for line in report[-6:]] == ["skipped", "ok", "ok"] * 2
 
 

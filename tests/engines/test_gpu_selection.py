@@ -170,11 +170,13 @@ def test_a_library_is_not_used_on_a_card_that_it_lacks(
     [("fp32", "0"), ("int8-branches", "0"), ("fp16", "1"), ("int8-branches-fp16", "1")],
 )
 def test_only_an_fp32_main_stream_gives_up_the_tensor_cores(
-    stand_in, checkpoint_file, pixels, tmp_path, precision, tf32
+    stand_in, checkpoint_file, bundle_in, pixels, tmp_path, precision, tf32
 ):
-    data = save_images(pixels, tmp_path) if "int8" in precision else None
-    out = tmp_path / "bundle"
-    export_bundle(checkpoint_file, out, precision, data=data, max_batch=1, min_agreement=0)
+    if "int8" in precision:
+        data, out = save_images(pixels, tmp_path), tmp_path / "bundle"
+        export_bundle(checkpoint_file, out, precision, data=data, max_batch=1, min_agreement=0)
+    else:
+        out = bundle_in[precision]
     gpu = stand_in("cuda-bindings")
     Classifier.load(out, backend="onnxruntime").close()
     assert gpu.onnxruntime_tf32 == tf32

@@ -11,7 +11,7 @@ from dfbnet.engines.bundle.bundle import Bundle, roll_back
 from dfbnet.engines.images.pixels import to_pixels
 from dfbnet.engines.images.resizing import RESIZERS, resize_quickly
 from dfbnet.engines.model import Model
-from helpers import PREPROCESSING, certify_by_hand, edit_manifest, encode, in_process
+from helpers import PREPROCESSING, certify_by_hand, edit_manifest, encode, run_in_process
 
 
 def noise(height, width):
@@ -75,7 +75,7 @@ def test_a_certified_bundle_is_resized_as_it_was_proved(own_bundle, monkeypatch,
     async def scenario(client):
         return await client.post("/classify", content=photo)
 
-    assert in_process(Model.load(own_bundle), scenario).is_success
+    assert run_in_process("alone", Model.load(own_bundle), scenario).is_success
     with Classifier.load(own_bundle) as classifier:
         classifier.classify([photo])
     assert used == [proved_with] * 2

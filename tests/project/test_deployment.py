@@ -25,6 +25,9 @@ def test_ray_serves_on_while_it_replaces_a_killed_replica(bundle, pixels, scores
         local = {"HOME": str(tmp_path), "RAY_TMPDIR": scratch, "RAY_USAGE_STATS_ENABLED": "0"}
         # Despite its name, this keeps Ray on loopback on every system.
         local["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        # By default Ray kills a proxy that takes 5 s to start, as it does on a busy machine.
+        for check in ("READY", "HEALTH"):
+            local[f"RAY_SERVE_PROXY_{check}_CHECK_TIMEOUT_S"] = "60"
         command = [
             sys.executable,
             ROOT / "tests/server/ray_cluster.py",

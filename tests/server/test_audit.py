@@ -5,10 +5,10 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from scipy.stats import binomtest
 
+from dfbnet.engines.audit import drift_auditor
+from dfbnet.engines.audit.drift import FALSE_ALARM_RATE, DriftMonitor
 from dfbnet.engines.model import Model
-from dfbnet.server.audit import auditor
-from dfbnet.server.audit.drift import FALSE_ALARM_RATE, DriftMonitor
-from helpers import MAX_BATCH, certify_by_hand, encode, forcing, in_process, serving
+from helpers import MAX_BATCH, certify_by_hand, encode, forcing
 
 
 def first_alarm(rates, seed, repeats=1):
@@ -36,7 +36,7 @@ def test_the_interval_is_wilsons():
     assert monitor.interval == pytest.approx(tuple(expected), abs=1e-5)
 
 
-def test_a_server_stays_quiet_and_then_warns(own_bundle, pixels, scores):
+def test_a_server_stays_quiet_and_then_warns(own_bundle, pixels, scores, serving):
     certify_by_hand(own_bundle, (0.4, 1.0, 0.0))
     early = scores[0].max(axis=1) > 0.4
     changed = early & (scores[0].argmax(axis=1) != scores[2].argmax(axis=1))
@@ -68,7 +68,7 @@ def test_a_server_stays_quiet_and_then_warns(own_bundle, pixels, scores):
         assert (metrics["dfbnet_audit_alarm"], metrics["dfbnet_audit_dropped_total"]) == (1, 0)
 
 
-def test_an_audit_goes_on_down_the_chain_in_the_usual_batches(bundle, pixels, scores):
+def test_an_audit_goes_on_down_the_chain_in_the_usual_batches(bundle, pixels, scores, in_process):
     model = Model.load(bundle, thresholds=forcing(0))
 
     async def scenario(client):
@@ -76,7 +76,7 @@ def test_an_audit_goes_on_down_the_chain_in_the_usual_batches(bundle, pixels, sc
         results = (await client.post("/classify/batch", files=files)).json()["results"]
         while (described := (await client.get("/model")).json())["audit"]["pending"]:
             await asyncio.sleep(0.01)
-        return results, described["audit"], client.engine.host.answers
+        return results, described["audit"], client.host.answers
 
     results, audit, counters = in_process(model, scenario, audit_rate=1)
     assert [(item["exit"], item["class_id"]) for item in results] == [
@@ -90,15 +90,15 @@ def test_an_audit_goes_on_down_the_chain_in_the_usual_batches(bundle, pixels, sc
     assert counters.work["tiny-fp32",] == len(pixels) * whole
 
 
-def test_a_server_that_is_never_idle_audits_at_its_rate(bundle, pixels, monkeypatch):
-    monkeypatch.setattr(auditor, "random", np.random.default_rng(0))
+def test_a_server_that_is_never_idle_audits_at_its_rate(bundle, pixels, monkeypatch, in_process):
+    monkeypatch.setattr(drift_auditor, "random", np.random.default_rng(0))
 
     async def scenario(client):
         async def send():
             for image in pixels * 2:
                 await client.post("/classify", content=encode(image))
 
-        with client.engine.catalogue:
+        with client.host.models:
             await asyncio.gather(*(send() for _ in range(4)))
             return (await client.get("/model")).json()["audit"]
 
@@ -106,7 +106,9 @@ def test_a_server_that_is_never_idle_audits_at_its_rate(bundle, pixels, monkeypa
     assert 100 < audit["audited"] < 140
 
 
-def test_the_sample_folder_stays_bounded_and_spares_other_files(bundle, pixels, tmp_path):
+def test_the_sample_folder_stays_bounded_and_spares_other_files(
+    bundle, pixels, tmp_path, in_process
+):
     (folder := tmp_path / "for-tiny-fp32").mkdir()
     (folder / "mine.png").touch()
     files = [encode(image) for image in pixels[:20]]

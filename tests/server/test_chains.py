@@ -9,7 +9,7 @@ import pytest
 from dfbnet.engines import DfbnetError
 from dfbnet.engines.model import Model
 from dfbnet.server.settings import Settings
-from helpers import encode, in_process
+from helpers import encode
 
 
 def hold_up(model, monkeypatch):
@@ -21,7 +21,7 @@ def hold_up(model, monkeypatch):
 
 
 def test_a_second_chain_on_the_card_answers_while_the_first_is_busy(
-    gpu, bundle, pixels, scores, known_costs, monkeypatch
+    gpu, bundle, pixels, scores, known_costs, monkeypatch, in_process
 ):
     model = Model.load(bundle, backend="onnxruntime", device=0)
     release = hold_up(model, monkeypatch)
@@ -45,7 +45,7 @@ def test_a_second_chain_on_the_card_answers_while_the_first_is_busy(
 
 
 def test_a_step_that_hangs_fails_health_and_does_not_hold_up_the_stop(
-    bundle, pixels, known_costs, monkeypatch
+    bundle, pixels, known_costs, monkeypatch, in_process
 ):
     model = Model.load(bundle)
     release = hold_up(model, monkeypatch)

@@ -5,13 +5,13 @@ import shutil
 
 import pytest
 
-from helpers import edit_manifest, encode, run, serving
+from helpers import edit_manifest, encode, run
 
 ORIGIN = "https://app.example"
 
 
 @pytest.fixture(scope="module")
-def server(bundle, tmp_path_factory):
+def server(bundle, tmp_path_factory, serving):
     folder = shutil.copytree(bundle, tmp_path_factory.mktemp("named") / "bundle")
     edit_manifest(folder, name="org/model")
     flags = ("--path-prefix", "vision/", "--cors-origins", f"https://other.example, {ORIGIN}")

@@ -14,14 +14,14 @@ import pytest
 
 from dfbnet.engines.model import Model
 from dfbnet.server.core import inputs
-from helpers import encode, in_process, serving
+from helpers import encode
 from raw_http import post
 
 H2C = "Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABk"
 
 
 @pytest.fixture(scope="module")
-def server(bundle):
+def server(bundle, serving):
     with serving(bundle, "--max-queue-mib", 48) as client:
         yield client
 
@@ -104,7 +104,7 @@ def test_compressed_bodies_count_as_they_inflate(server, png):
     assert server.post("/classify", content=png).status_code == 200
 
 
-def test_a_client_that_does_not_read_cannot_hold_up_a_shutdown(bundle):
+def test_a_client_that_does_not_read_cannot_hold_up_a_shutdown(bundle, serving):
     with serving(bundle, "--upload-timeout", 1, "--deadline", 1) as client, connect(client, 1) as c:
         with suppress(TimeoutError, ConnectionError):
             c.sendall(b"GET /openapi.json HTTP/1.1\r\n\r\n" * 5000)
@@ -117,7 +117,9 @@ def test_a_client_that_does_not_read_cannot_hold_up_a_shutdown(bundle):
 
 @pytest.mark.parametrize("error", [MemoryError(), OSError(24, "Too many open files")])
 @pytest.mark.parametrize("place", ["PIL.Image.open", f"{inputs.__name__}.to_pixels"])
-def test_a_shortage_is_a_503_and_no_fault_of_the_image(bundle, png, monkeypatch, error, place):
+def test_a_shortage_is_a_503_and_no_fault_of_the_image(
+    bundle, png, monkeypatch, error, place, in_process
+):
     def fail(*_, **__):
         raise error
 

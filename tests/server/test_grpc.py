@@ -14,7 +14,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
 from dfbnet.server.listening import free_port
-from helpers import encode, run, serving
+from helpers import encode, eventually, is_refused, run
 from raw_http import post
 
 NAME = "tiny-fp32"
@@ -22,10 +22,10 @@ KEY = {"authorization": "Bearer sesame"}
 INFER = "/inference.GRPCInferenceService/ModelInfer"
 
 
-@pytest.fixture(scope="module", params=[1, 2], ids=["alone", "workers"])
-def server(bundle, request):
+@pytest.fixture(scope="module")
+def server(bundle, serving):
     port = free_port("127.0.0.1", 0)
-    flags = ("--grpc-port", port, "--workers", request.param, "--max-body-mib", 1)
+    flags = ("--grpc-port", port, "--max-body-mib", 1)
     flags += ("--max-images", 5, "--upload-timeout", 1)
     with serving(bundle, *flags, DFBNET_API_KEY="sesame") as client:
         client.grpc = f"127.0.0.1:{port}"
@@ -122,7 +122,7 @@ def test_a_second_server_cannot_join_the_port(server, bundle):
     assert "already in use" in run("dfbnet", "serve", bundle, *flags, status=1).stderr
 
 
-def test_it_stops_accepting_while_an_http_upload_still_holds_the_stop_up(bundle):
+def test_it_stops_accepting_while_an_http_upload_still_holds_the_stop_up(bundle, serving):
     port = free_port("127.0.0.1", 0)
     with (
         serving(bundle, "--grpc-port", port) as web,
@@ -132,8 +132,7 @@ def test_it_stops_accepting_while_an_http_upload_still_holds_the_stop_up(bundle)
         while "dfbnet_queue_bytes 0.0" in web.get("/metrics").text:
             time.sleep(0.01)
         os.kill(web.server.pid, signal.SIGTERM)
-        while "Waiting for connections" not in web.server.log.read_text():
-            time.sleep(0.01)
+        eventually(lambda: is_refused(web.server.port))
         with (
             triton.InferenceServerClient(f"127.0.0.1:{port}") as client,
             pytest.raises(InferenceServerException, match="UNAVAILABLE"),

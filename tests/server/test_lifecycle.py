@@ -11,20 +11,19 @@ import time
 import pytest
 
 from dfbnet.engines.model import Model
-from helpers import edit_manifest, encode, in_process, run, serving
+from helpers import edit_manifest, encode, eventually, is_refused, run
 from raw_http import post
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="signals and /proc")
 
 
 def wait_for_log(client, text):
-    ends = time.monotonic() + 60
-    while text not in client.server.log.read_text():
-        assert time.monotonic() < ends
-        time.sleep(0.02)
+    eventually(lambda: text in client.server.log.read_text())
 
 
-def test_sighup_takes_up_a_new_bundle_and_keeps_the_old_if_that_is_damaged(own_bundle, pixels):
+def test_sighup_takes_up_a_new_bundle_and_keeps_the_old_if_that_is_damaged(
+    own_bundle, pixels, serving
+):
     with serving(own_bundle) as client:
         edit_manifest(own_bundle, thresholds=[0, 0, 0])
         os.kill(client.server.pid, signal.SIGHUP)
@@ -36,12 +35,14 @@ def test_sighup_takes_up_a_new_bundle_and_keeps_the_old_if_that_is_damaged(own_b
         assert client.post("/classify", content=encode(pixels[0])).json()["thresholds"] == [0, 0, 0]
 
 
-def test_reloads_leak_nothing_on_the_device_whether_they_work_or_fail(gpu, own_bundle, tmp_path):
+def test_reloads_leak_nothing_on_the_device_whether_they_work_or_fail(
+    gpu, own_bundle, tmp_path, in_process
+):
     other = shutil.copytree(own_bundle, tmp_path / "other")
     edit_manifest(other, name="other")
 
     async def scenario(client):
-        host = client.engine.host
+        host = client.host
         host.settings = host.settings.model_copy(update={"bundles": (own_bundle, other)})
         await host.reload()
         held = len(gpu.leaks())
@@ -56,7 +57,7 @@ def test_reloads_leak_nothing_on_the_device_whether_they_work_or_fail(gpu, own_b
     assert (reloads, models) == ({"ok": 2, "failed": 1}, ["tiny-fp32", "other"])
 
 
-def test_sigterm_answers_a_request_that_is_still_uploading(bundle, pixels):
+def test_sigterm_answers_a_request_that_is_still_uploading(bundle, pixels, serving):
     request = post("/classify", encode(pixels[0]))
     with serving(bundle) as client:
         with socket.create_connection(("127.0.0.1", client.server.port), timeout=60) as connection:
@@ -64,7 +65,7 @@ def test_sigterm_answers_a_request_that_is_still_uploading(bundle, pixels):
             while "dfbnet_queue_bytes 0.0" in client.get("/metrics").text:
                 time.sleep(0.01)
             os.kill(client.server.pid, signal.SIGTERM)
-            wait_for_log(client, "Waiting for connections to close")
+            eventually(lambda: is_refused(client.server.port))
             connection.sendall(request[-10:])
             assert connection.recv(12) == b"HTTP/1.1 200"
         wait_for_log(client, "after accepting 1 requests")

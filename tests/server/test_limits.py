@@ -17,14 +17,14 @@ from dfbnet.engines.runtime.scheduler import Scheduler
 from dfbnet.server.core.admission import Admission
 from dfbnet.server.http.errors import OverloadedError
 from dfbnet.server.settings import Limits
-from helpers import encode, forcing, in_process, run, serving
+from helpers import encode, forcing, run
 from raw_http import post
 
 KEY = {"Authorization": "Bearer open sesame"}
 
 
 @pytest.fixture(scope="module")
-def strict(bundle):
+def strict(bundle, serving):
     limits = {"max-body-mib": 0.01, "max-pixels": 400, "max-images": 2, "max-json-depth": 3}
     limits |= {"max-queue": 3, "upload-timeout": 2}
     flags = [f"--{name}={value}" for name, value in limits.items()]
@@ -53,7 +53,7 @@ def metrics_of(text):
     ("url", "parts", "status", "cause"),
     [
         ("/classify", {"content": bytes(11_000)}, 413, "over 0.01 MiB"),
-        ("/classify", {"content": iter([bytes(6000)] * 2)}, 413, "over 0.01 MiB"),
+        ("/classify", {"content": [bytes(6000)] * 2}, 413, "over 0.01 MiB"),
         ("/classify", {"content": encode(np.zeros((21, 20), np.uint8))}, 413, "400 pixels"),
         ("/classify/batch", {"json": {"images": [""] * 3}}, 413, "at most 2 images"),
         ("/classify/batch", {"files": [("file", b"x")] * 3}, 413, "at most 2 images"),
@@ -135,7 +135,7 @@ def test_a_batch_of_huge_images_causes_no_false_overload():
         with admission.working_on(1):
             now += 0.001
     with admission.working_on(200), admission.admit(0):
-        assert admission.ledger.accepted == 1
+        assert admission.queue.accepted == 1
 
 
 def test_the_queue_is_bounded_in_bytes_but_a_lone_request_fits():
@@ -148,8 +148,8 @@ def test_the_queue_is_bounded_in_bytes_but_a_lone_request_fits():
             admission.admit(2**19 + 1)
         with admission.admit(0) as chunked, pytest.raises(OverloadedError):
             chunked.grow(bytes_=2**19 + 1)
-        assert admission.ledger.bytes == 2**19
-    assert (admission.ledger.images, admission.ledger.bytes) == (0, 0)
+        assert admission.queue.bytes == 2**19
+    assert (admission.queue.images, admission.queue.bytes) == (0, 0)
 
 
 def held_up(model, monkeypatch):
@@ -165,12 +165,20 @@ def held_up(model, monkeypatch):
     return release, launches
 
 
-def test_an_expired_request_is_told_so_and_never_computed(bundle, png, known_costs, monkeypatch):
+async def cancellations_heard(client):
+    """A worker's calls reach the owner in order, so a round trip waits for the earlier ones."""
+    assert (await client.get("/health/live")).is_success
+
+
+def test_an_expired_request_is_told_so_and_never_computed(
+    bundle, png, known_costs, monkeypatch, in_process
+):
     model = Model.load(bundle)
     release, launches = held_up(model, monkeypatch)
 
     async def scenario(client):
         late = [await client.post("/classify?thresholds=1,1,1", content=png) for _ in range(2)]
+        await cancellations_heard(client)
         release.set()
         return late
 
@@ -180,7 +188,9 @@ def test_an_expired_request_is_told_so_and_never_computed(bundle, png, known_cos
     assert launches == [1]
 
 
-def test_a_request_whose_client_has_gone_is_never_computed(bundle, png, known_costs, monkeypatch):
+def test_a_request_whose_client_has_gone_is_never_computed(
+    bundle, png, known_costs, monkeypatch, in_process
+):
     model = Model.load(bundle)
     release, launches = held_up(model, monkeypatch)
     submit, submitted = model.chain.submit, []
@@ -200,6 +210,7 @@ def test_a_request_whose_client_has_gone_is_never_computed(bundle, png, known_co
         await until(lambda: len(submitted) == 2)
         incoming.put_nowait({"type": "http.disconnect"})
         await leaving
+        await cancellations_heard(client)
         release.set()
         return (await staying).status_code, (await sent.get())["status"]
 
@@ -220,7 +231,9 @@ def test_survivors_are_safe_when_a_whole_new_batch_is_unwanted(bundle, pixels, s
     assert unwanted.scores == []
 
 
-def test_scores_that_overflow_fail_only_their_own_image(bundle, png, known_costs, monkeypatch):
+def test_scores_that_overflow_fail_only_their_own_image(
+    bundle, png, known_costs, monkeypatch, in_process
+):
     model = Model.load(bundle)
     run_segment = model.chain.workspace.run
 
@@ -239,7 +252,7 @@ def test_scores_that_overflow_fail_only_their_own_image(bundle, png, known_costs
     assert (bad["error"]["code"], good["exit"], alone.status_code) == ("non_finite_scores", 1, 422)
 
 
-def test_metrics_count_what_happened(bundle, png):
+def test_metrics_count_what_happened(bundle, png, in_process):
     async def scenario(client):
         await client.post("/classify/batch?thresholds=0,0,0", files=[("file", png)] * 3)
         await client.post("/classify?thresholds=1,1,1", content=png)
@@ -268,7 +281,9 @@ def test_metrics_count_what_happened(bundle, png):
     assert others[-1] == 36 * 16 * (9 * 12 + 9 * 16 + 12) + 16 * 6
 
 
-def test_a_fault_of_ours_is_a_json_500_that_names_its_log_line(bundle, png, monkeypatch, caplog):
+def test_a_fault_of_ours_is_a_json_500_that_names_its_log_line(
+    bundle, png, monkeypatch, caplog, in_process
+):
     model = Model.load(bundle)
     monkeypatch.setattr(Model, "predict", lambda *_: 1 / 0)
 

@@ -9,14 +9,11 @@ from dfbnet.engines import DfbnetError
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.model import Model
 from dfbnet.engines.prediction import prediction_from
-from dfbnet.export.exporter import export_bundle
-from dfbnet.models.synthetic import untrained_checkpoint
+from dfbnet.engines.triton_config import read_triton_config
 from dfbnet.server.kserve.messages import Input, Output
-from dfbnet.server.kserve.original import OriginalSignature
-from dfbnet.server.kserve.triton_config import read_triton_config
+from dfbnet.server.kserve.original_signature import OriginalSignature
 from dfbnet.server.listening import free_port
-from helpers import PREPROCESSING, in_process, serving
-from networks import TINY
+from helpers import PREPROCESSING
 
 CONFIG = """
 # As it was.
@@ -34,7 +31,7 @@ def normalised(pixels):
 
 
 @pytest.fixture(scope="module")
-def ports(bundle, tmp_path_factory):
+def ports(bundle, tmp_path_factory, serving):
     config = tmp_path_factory.mktemp("models") / "shoes" / "config.pbtxt"
     config.parent.mkdir()
     config.write_text(CONFIG)
@@ -79,14 +76,13 @@ def test_pixels_that_were_only_scaled_are_refused_but_a_blank_warm_up_is_not(inf
         assert infer(allowed).as_numpy("output__0").shape == (1, 6)
 
 
-def test_a_reload_that_no_longer_fits_fails(own_bundle, tmp_path):
+def test_a_reload_that_no_longer_fits_fails(own_bundle, replace_model, tmp_path, in_process):
     (tmp_path / "config.pbtxt").write_text(f'name: "shoes" {CONFIG}')
-    untrained_checkpoint(TINY, PREPROCESSING, classes=4).save(tmp_path / "fewer.safetensors")
 
     async def scenario(client):
-        export_bundle(tmp_path / "fewer.safetensors", own_bundle, "fp32")
-        await client.engine.host.reload()
-        return client.engine.host.reloads["failed"], await client.get("/v2/models/shoes")
+        replace_model()
+        await client.host.reload()
+        return client.host.reloads["failed"], await client.get("/v2/models/shoes")
 
     config = str(tmp_path / "config.pbtxt")
     failed, reply = in_process(Model.load(own_bundle), scenario, triton_config=config)
@@ -123,7 +119,7 @@ def test_unbatched_channels_last_half_bgr_and_probabilities(bundle, pixels, scor
     given = Input(name="input__0", datatype="FP16", shape=[12, 12, 3], parameters=size)
     assert signature.count_images(given) == 1
     np.testing.assert_array_equal(signature.read_images(given, content), pixels[:1])
-    answer = prediction_from(manifest, scores[0, 0], 1, False, (0, 0, 0))
+    answer = prediction_from(manifest, scores[0, 0], 0, 1, False, (0, 0, 0))
     got = signature.output_values(Output(name="output__0"), [answer])
     np.testing.assert_array_equal(got, scores[0, 0].astype(np.float16).reshape(1, 6, 1, 1))
     for count in (0, 2):

@@ -1,6 +1,7 @@
 """Versions of a bundle, the way back, and what a reload puts live."""
 
 import re
+import shutil
 
 import pytest
 
@@ -8,18 +9,29 @@ from dfbnet.engines.bundle.bundle import Bundle, roll_back
 from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.errors import BundleError
 from dfbnet.engines.model import Model
-from dfbnet.export.exporter import export_bundle
-from helpers import ROOT, certify_by_hand, encode, in_process, run
+from helpers import ROOT, certify_by_hand, encode, run
 
 CERTIFIED = (0.4, 1.0, 0.0)
 
 
 @pytest.fixture
-def export(checkpoint_file, own_bundle):
-    """In another precision, which makes another version."""
+def export(checkpoint_file, own_bundle, shared):
+    """Makes `own_bundle` what an export over it in fp16 leaves, which is another version."""
     certify_by_hand(own_bundle, CERTIFIED)
-    options = {"max_batch": 2, "name": "tiny-fp32", "device": "cpu"}
-    return lambda: export_bundle(checkpoint_file, own_bundle, "fp16", **options)
+
+    def export_over_a_copy(folder):
+        from dfbnet.export.exporter import export_bundle
+
+        shutil.copytree(own_bundle, folder, dirs_exist_ok=True)
+        export_bundle(checkpoint_file, folder, "fp16", max_batch=2, name="tiny-fp32", device="cpu")
+
+    exported = shared("exported-over", export_over_a_copy)
+
+    def replace():
+        shutil.rmtree(own_bundle)
+        shutil.copytree(exported, own_bundle)
+
+    return replace
 
 
 def test_one_command_returns_to_the_version_before_a_rollout(own_bundle, export):
@@ -44,10 +56,12 @@ def test_a_rollback_that_cannot_work_changes_nothing(own_bundle, bundle):
     assert (own_bundle / "manifest.json").read_text() == current
 
 
-def test_a_reload_that_loses_the_certificate_closes_the_exits(own_bundle, export, pixels, caplog):
+def test_a_reload_that_loses_the_certificate_closes_the_exits(
+    own_bundle, export, pixels, caplog, in_process
+):
     async def scenario(client):
         async def reloaded():
-            await client.engine.host.reload()
+            await client.host.reload()
             reply = await client.post("/classify", content=encode(pixels[0]))
             described = (await client.get("/model")).json()
             assert reply.headers["x-model-version"] == described["version"]
@@ -68,17 +82,17 @@ def test_a_reload_that_loses_the_certificate_closes_the_exits(own_bundle, export
     assert counts == ["2.0", "1.0", "1.0"]
 
 
-def test_a_flag_lets_an_uncertified_export_go_live(own_bundle, export, checkpoint):
+def test_a_flag_lets_an_uncertified_export_go_live(own_bundle, export, checkpoint, in_process):
     async def scenario(client):
         export()
-        await client.engine.host.reload()
+        await client.host.reload()
         return (await client.get("/model")).json()["thresholds"]
 
     live = in_process(Model.load(own_bundle), scenario, allow_uncertified=True)
     assert tuple(live) == checkpoint.description.thresholds != (1, 1, 0)
 
 
-def test_the_alert_rules_name_only_metrics_that_exist(bundle, pixels):
+def test_the_alert_rules_name_only_metrics_that_exist(bundle, pixels, in_process):
     async def scenario(client):
         await client.post("/classify", content=encode(pixels[0]))
         return (await client.get("/metrics")).text

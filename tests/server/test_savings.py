@@ -4,15 +4,15 @@ import asyncio
 
 import pytest
 
+from dfbnet.engines.audit import savings
 from dfbnet.engines.model import Model
-from dfbnet.server.audit import savings
-from helpers import encode, forcing, in_process
+from helpers import encode, forcing
 
 WARNING = "more than the main stream alone would"
 
 
 @pytest.fixture
-def serve(card_clock, bundle, pixels, monkeypatch):
+def serve(card_clock, bundle, pixels, monkeypatch, in_process):
     """The card's seconds for some traffic, and the share that the server says it saved."""
     monkeypatch.setattr(savings, "_WINDOW", 32)
     files = [("file", encode(image)) for image in pixels[:32]]
@@ -48,10 +48,10 @@ def test_the_savings_are_those_against_main_only(serve, thresholds, audit_rate, 
     assert (saved > 0, caplog.text.count(WARNING)) == (pays, not pays)
 
 
-def test_a_reload_of_the_same_graphs_is_not_timed_again(own_bundle, monkeypatch):
+def test_a_reload_of_the_same_graphs_is_not_timed_again(own_bundle, monkeypatch, in_process):
     async def scenario(client):
         monkeypatch.setattr(savings, "measure_costs", None)
-        await client.engine.host.reload()
-        return client.engine.host.reloads["ok"]
+        await client.host.reload()
+        return client.host.reloads["ok"]
 
     assert in_process(Model.load(own_bundle), scenario) == 1

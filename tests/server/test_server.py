@@ -12,14 +12,14 @@ import pytest
 
 from dfbnet.engines.model import Model
 from dfbnet.server.http.schemas import Answer
-from helpers import CAT, encode, forcing, in_process, reference_answer, run, serving
+from helpers import CAT, encode, forcing, reference_answer, run
 
 MAX_BATCH_IMAGES, MAX_BODY_BYTES = 256, 32 * 2**20
 JSON = {"content-type": "application/json"}
 
 
 @pytest.fixture(scope="module")
-def server(bundle_in):
+def server(bundle_in, serving):
     with serving(bundle_in["fp32"], bundle_in["fp16"]) as client:
         yield client
 
@@ -159,12 +159,12 @@ def test_model_health_and_docs(server, png):
     assert len(body["content"]) == 3
 
 
-def test_flags_have_twins_in_the_environment(bundle, png, scores):
+def test_flags_have_twins_in_the_environment(bundle, png, scores, serving):
     with serving(DFBNET_BUNDLES=str(bundle), DFBNET_THRESHOLDS="1,1,1") as server:
         assert_answers(server.post("/classify", content=png).json(), scores[:, 0], (1, 1, 1))
 
 
-def test_main_only_answers_from_the_main_stream_whatever_is_asked(bundle, png, scores):
+def test_main_only_answers_from_the_main_stream_whatever_is_asked(bundle, png, scores, serving):
     with serving(bundle, "--main-only") as server:
         answer = server.post("/classify?thresholds=0,0,0", content=png).json()
     assert_answers(answer, scores[:, 0], (1, 1, 0))
@@ -175,7 +175,7 @@ def test_two_bundles_of_one_name_are_refused(bundle):
 
 
 def test_requests_that_arrive_during_a_launch_share_the_next(
-    gpu, bundle, png, known_costs, monkeypatch
+    gpu, bundle, png, known_costs, monkeypatch, in_process
 ):
     model = Model.load(bundle)
     run_segment, submit = model.chain.workspace.run, model.chain.submit
@@ -211,7 +211,7 @@ def test_requests_that_arrive_during_a_launch_share_the_next(
     assert [len(launch.rows) for launch in gpu.launches] == [1, 4, 1]
 
 
-def test_a_device_error_fails_the_health_routes(gpu, bundle, png):
+def test_a_device_error_fails_the_health_routes(gpu, bundle, png, known_costs, caplog, in_process):
     model = Model.load(bundle)
     gpu.has_failed = True
 
@@ -220,6 +220,8 @@ def test_a_device_error_fails_the_health_routes(gpu, bundle, png):
         return [failed, await client.get("/health/live"), await client.get("/health/ready")]
 
     assert [response.status_code for response in in_process(model, scenario)] == [503] * 3
+    (logged,) = (record.message for record in caplog.records if record.levelname == "ERROR")
+    assert logged.startswith("The back end failed")
 
 
 def test_a_client_that_offers_http2_is_answered_in_http1(server, png):
@@ -262,7 +264,7 @@ def test_a_form_that_is_cut_short_does_not_lose_its_last_image(server, png):
         ("/v2/models/tiny-fp32/infer", b"%b", {"content-encoding": "gzip"}),
     ],
 )
-def test_a_refused_body_is_freed_without_a_collection(bundle_in, path, body, headers):
+def test_a_refused_body_is_freed_without_a_collection(bundle_in, path, body, headers, in_process):
     size, repeats = 2**20, 10
 
     async def content():

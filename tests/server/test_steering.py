@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from dfbnet.engines import DfbnetError
+from dfbnet.engines.audit import steering
+from dfbnet.engines.audit.controller import Controller
+from dfbnet.engines.audit.sampling_bounds import RISK, interval, linear_slack
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.model import Model
-from dfbnet.server.audit import steering
-from dfbnet.server.audit.controller import Controller
-from dfbnet.server.audit.sampling_bounds import RISK, interval, linear_slack
 from dfbnet.server.settings import Settings
-from helpers import certify_by_hand, encode, in_process
+from helpers import certify_by_hand, encode
 from steering import replay
 
 COSTS = (0.15, 1.15)
@@ -70,7 +70,7 @@ def test_the_bounds_hold_at_all_times_and_are_not_idle():
 
 
 def test_a_server_counts_what_it_changed_and_closes_its_exits(
-    own_bundle, pixels, scores, known_costs, monkeypatch
+    own_bundle, pixels, scores, known_costs, monkeypatch, in_process
 ):
     monkeypatch.setattr(steering, "Controller", lambda *given: Controller(*given, seed=0))
     certify_by_hand(own_bundle, (0.02, 0.02, 0.0))
@@ -103,7 +103,9 @@ def test_a_server_counts_what_it_changed_and_closes_its_exits(
     assert f'dfbnet_threshold{{exit="1",model="tiny-fp32"}} {last["thresholds"][0]}' in metrics
 
 
-def test_without_a_certificate_the_first_answer_is_the_main_streams(bundle, pixels, known_costs):
+def test_without_a_certificate_the_first_answer_is_the_main_streams(
+    bundle, pixels, known_costs, in_process
+):
     async def scenario(client):
         return [(await client.post("/classify", content=encode(pixels[0]))).json() for _ in "12"]
 

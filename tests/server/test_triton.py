@@ -8,13 +8,13 @@ import pytest
 from tritonclient import http as triton
 from tritonclient.utils import InferenceServerException
 
-from helpers import encode, serving
+from helpers import encode
 
 NAME = "tiny-fp32"
 
 
 @pytest.fixture(scope="module")
-def server(bundle):
+def server(bundle, serving):
     with serving(bundle) as client:
         yield client
 

@@ -1,4 +1,4 @@
-"""Several front ends around one owner, as real processes."""
+"""Several workers around one owner, as real processes."""
 
 import os
 import re
@@ -13,22 +13,11 @@ import httpx
 import numpy as np
 import pytest
 
-from dfbnet.engines.bundle.card import Preprocessing
-from dfbnet.export.exporter import export_bundle
-from dfbnet.models.synthetic import untrained_checkpoint
-from helpers import encode, forcing, reference_answer, run, serving
-from networks import TINY
+from helpers import encode, eventually, forcing, reference_answer, run, serving
 from raw_http import post
 
 # The kernel deals out connections, so a client must not keep one if it is to meet each worker.
 CLOSE = {"Connection": "close"}
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def metric(client, name):
@@ -94,7 +83,7 @@ def test_the_queue_is_the_whole_servers_and_a_killed_worker_gives_its_room_back(
     assert len(set(server.workers()) - set(killed)) == 2
     descriptors = Path(f"/proc/{server.pid}/fd").iterdir()
     memory = {path.stat().st_ino for path in descriptors if "memfd" in str(path.resolve())}
-    # The ledger, and each worker's slots.
+    # The queue's usage, and each worker's slots.
     assert len(memory) == 3
 
 
@@ -103,16 +92,14 @@ def test_a_second_server_cannot_join_the_port(client, bundle):
     assert "already in use" in run("dfbnet", "serve", bundle, *flags, status=1).stderr
 
 
-def test_a_reload_to_larger_images_loses_no_request(own_bundle, pixels, tmp_path):
-    larger = Preprocessing(size=48, mean=(0.5,) * 3, std=(0.5,) * 3)
-    untrained_checkpoint(TINY, larger, classes=4).save(tmp_path / "larger.safetensors")
+def test_a_reload_to_larger_images_loses_no_request(own_bundle, replace_model, pixels, tmp_path):
     flags = ("--workers", 2, "--audit-rate", 1, "--sample-folder", tmp_path, "--sample-rate", 1)
     with serving(own_bundle, *flags) as client, ThreadPoolExecutor(4) as pool:
         for image in pixels[:10]:
             classify(client, image)
         assert client.server.finished_audit()["sampled"] == 10
         assert list(tmp_path.glob("for-*/*.png"))
-        export_bundle(tmp_path / "larger.safetensors", own_bundle, "fp32", name="tiny-fp32")
+        replace_model()
 
         def until_it_has_switched(image):
             deadline = time.monotonic() + 60

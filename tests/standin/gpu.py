@@ -70,7 +70,8 @@ class Gpu:
 
     def bytes_at(self, address, size):
         self.require(type(address) is int and type(size) is int, "addresses and sizes are ints")
-        for base, block in self.allocations.items():
+        # Copies, here and below, since another thread may allocate meanwhile.
+        for base, block in self.allocations.copy().items():
             if base <= address < base + len(block):
                 self.require(address + size <= base + len(block), "out of range")
                 return block[address - base : address - base + size]
@@ -92,7 +93,7 @@ class Gpu:
         self.require_pinned(source)
         self.uploaded.append(size := source.nbytes)
         # It may land at any time from now, so what lay there is lost at once.
-        if any(queue.pending for handle, queue in self.streams.items() if handle != stream):
+        if any(queue.pending for handle, queue in self.streams.copy().items() if handle != stream):
             self.bytes_at(target, size).fill(POISON)
         self.stream(stream).enqueue(lambda: np.copyto(self.bytes_at(target, size), flat(source)))
 
@@ -109,7 +110,7 @@ class Gpu:
         )
 
     def require_pinned(self, array):
-        pinned = any(np.shares_memory(array, block) for block in self.pinned.values())
+        pinned = any(np.shares_memory(array, block) for block in self.pinned.copy().values())
         self.require(pinned and array.flags.c_contiguous, "an async copy of pageable memory")
 
     def stream(self, handle):

@@ -123,16 +123,16 @@ class Model:
 
     def predict(self, row: ImageRow) -> Prediction:
         """The answer of a finished row."""
-        thresholds = self.as_reported(row.thresholds)
-        manifest = self.bundle.manifest
-        return prediction_from(manifest, row.answer(), self.exit_of(row), row.fused, thresholds)
-
-    def exit_of(self, row: ImageRow) -> int:
-        return len(self.thresholds if self.main_only else row.scores)
-
-    def as_reported(self, resolved: Thresholds) -> Thresholds:
-        """One per exit, also where the chain has only the main stream."""
-        return self.thresholds if self.main_only else resolved
+        # Under `main_only` the chain has one segment, which stands for the last exit.
+        exit_number = len(self.thresholds if self.main_only else row.scores)
+        return prediction_from(
+            self.bundle.manifest,
+            row.answer(),
+            row.decision,
+            exit_number,
+            row.fused,
+            self.thresholds if self.main_only else row.thresholds,
+        )
 
 
 def _graphs(bundle: Bundle, main_only: bool) -> Sequence[Graph]:

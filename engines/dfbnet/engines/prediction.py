@@ -45,10 +45,13 @@ class Prediction:
 
 
 def prediction_from(
-    card: ModelCard, probabilities: Scores, exit_number: int, fused: bool, thresholds: Thresholds
+    card: ModelCard,
+    probabilities: Scores,
+    class_id: int,
+    exit_number: int,
+    fused: bool,
+    thresholds: Thresholds,
 ) -> Prediction:
-    task = task_of(card)
-    class_id = int(task.decide(probabilities))
     return Prediction(
         card.labels[class_id],
         class_id,
@@ -59,5 +62,5 @@ def prediction_from(
         card.name,
         probabilities,
         card.labels,
-        task,
+        task_of(card),
     )

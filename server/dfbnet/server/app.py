@@ -1,4 +1,4 @@
-"""Puts the application together: one engine, behind every transport."""
+"""Puts the application together: one service, behind every transport."""
 
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -13,14 +13,14 @@ from fastapi_offline import FastAPIOffline
 
 import dfbnet.server.kserve.http as kserve
 from dfbnet.engines.model import Model
-from dfbnet.server.core.engine import Engine, LocalEngine
-from dfbnet.server.core.host import ModelHost
+from dfbnet.engines.triton_config import TritonConfig
+from dfbnet.server.core.local_host import LocalHost
+from dfbnet.server.core.service import InferenceService
 from dfbnet.server.http import routes
 from dfbnet.server.http.errors import handle_errors
 from dfbnet.server.http.middleware import Middleware
 from dfbnet.server.http.openapi import describe_key
-from dfbnet.server.kserve.repository import Repository, check_fit, read_configs
-from dfbnet.server.kserve.triton_config import TritonConfig
+from dfbnet.server.kserve.repository import TritonRepository, check_fit, read_configs
 from dfbnet.server.listening import host_and_port
 from dfbnet.server.settings import Address, Settings
 
@@ -35,26 +35,26 @@ def create_app(
 ) -> Middleware:
     """With the models in this process."""
     configs = read_configs(settings)
-    host = ModelHost(models, settings, check=partial(check_fit, configs))
-    return app_around(LocalEngine(host, reload_on_sighup), address or Address(), configs)
+    host = LocalHost(models, settings, None, partial(check_fit, configs), reload_on_sighup)
+    return app_around(InferenceService(host, settings), address or Address(), configs)
 
 
 def app_around(
-    engine: Engine,
+    service: InferenceService,
     address: Address,
     configs: Sequence[TritonConfig],
     on_ready: Callable[[], None] = lambda: None,
 ) -> Middleware:
-    repository = Repository(engine, configs)
+    repository = TritonRepository(service, configs)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        async with engine.running(), AsyncExitStack() as stack:
+        async with service.running(), AsyncExitStack() as stack:
             if address.grpc_port:
                 from dfbnet.server.kserve.grpc import serving_grpc
 
                 place = host_and_port(address.host, address.grpc_port)
-                await stack.enter_async_context(serving_grpc(engine, repository, place))
+                await stack.enter_async_context(serving_grpc(service, repository, place))
             on_ready()
             yield
 
@@ -67,15 +67,15 @@ def app_around(
         # Else Swagger UI sends the address of the schema to its makers' validator.
         swagger_ui_parameters={"validatorUrl": None},
     )
-    app.state.engine, app.state.repository = engine, repository
+    app.state.service, app.state.repository = service, repository
     app.include_router(routes.router)
     app.include_router(kserve.router)
     app.get("/", include_in_schema=False)(_page)
     app.mount("/page", StaticFiles(directory=_PAGE))
     handle_errors(app)
-    if engine.settings.api_key:
+    if service.settings.api_key:
         describe_key(app)
-    return Middleware(app, engine, routes.DIRECT_POSTS)
+    return Middleware(app, service, routes.DIRECT_POSTS)
 
 
 async def _page() -> FileResponse:

@@ -17,12 +17,12 @@ from dfbnet.engines.cli import options
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.model import Model
+from dfbnet.engines.triton_config import require_grpc_extra
 from dfbnet.engines.validation import first_problem
-from dfbnet.server.core.registry import load_models
+from dfbnet.server.core.loading import load_models
 from dfbnet.server.flags import flags_from
-from dfbnet.server.kserve.triton_config import require_grpc_extra
+from dfbnet.server.json_logs import log_as_json
 from dfbnet.server.listening import free_port, tune_interpreter
-from dfbnet.server.monitoring.logs import log_as_json
 from dfbnet.server.settings import Address, Limits, Settings
 
 log = logging.getLogger(__name__)
@@ -113,7 +113,7 @@ def _serve_alone(models: list[Model], settings: Settings, address: Address) -> N
 def _serve_as_owner(models: list[Model], settings: Settings, address: Address) -> None:
     import uvloop
 
-    from dfbnet.server.processes.owner import Owner
+    from dfbnet.server.workers.owner import Owner
 
     owner = Owner(models, settings, address)
     models.clear()

@@ -10,8 +10,7 @@ from pydantic import Field, PositiveInt, field_validator
 from ray import serve
 
 from dfbnet.server.app import create_app
-from dfbnet.server.core.host import ModelHost
-from dfbnet.server.core.registry import load_models
+from dfbnet.server.core.loading import load_models
 from dfbnet.server.http.middleware import Middleware
 from dfbnet.server.settings import Settings
 
@@ -37,7 +36,7 @@ class Replica:
 
     async def check_health(self) -> None:
         """Ray replaces a replica for which this raises."""
-        await self._app.engine.ask_host(ModelHost.check_health)
+        await self._app.service.host.check_health()
 
 
 def application(arguments: dict[str, Any]) -> Any:

@@ -10,12 +10,12 @@ from typing import Self, TypeAlias
 
 import numpy as np
 
-from dfbnet.engines.errors import BackendError, DfbnetError, ScoreError
+from dfbnet.engines.errors import BackendError, DfbnetError, ScoreError, first_line
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.runtime.decision import leaves
 from dfbnet.engines.runtime.scheduler import Scheduler, SegmentBatch
 from dfbnet.engines.runtime.task import ONE_LABEL, Scores, Task
-from dfbnet.engines.runtime.thresholds import Thresholds, leaving_at
+from dfbnet.engines.runtime.thresholds import Thresholds
 from dfbnet.engines.runtime.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -69,21 +69,6 @@ class ImageRow:
         assert self.result is not None
         return self.result
 
-    def compared_with_main_stream(
-        self, task: Task, report: Callable[[bool | None], None]
-    ) -> "ImageRow":
-        """A row that goes on from this one's features, and reports whether the answer differs.
-
-        It reports None if it fails. It holds no pixels, and no one can give it up.
-        """
-        answered, exits = self.decision, len(self.thresholds)
-
-        def compare(row: ImageRow) -> None:
-            failed = isinstance(row.result, DfbnetError)
-            report(None if failed else bool(task.differ(row.decision, answered)))
-
-        return ImageRow(NO_PIXELS, leaving_at(exits - 1, exits), compare, scores=[*self.scores])
-
 
 class Chain:
     """Any thread may submit rows, and any may run the loop, one at a time.
@@ -127,7 +112,8 @@ class Chain:
                             self.step_started = monotonic()
                             self._take(step)
             except Exception as error:
-                log.debug("The back end failed", exc_info=True)
+                log.error("The back end failed, and must be loaded again: %s", first_line(error))
+                log.debug("It failed here", exc_info=True)
                 self.failure = BackendError(f"the back end failed: {error}")
                 self._abandon(step, self.failure)
             except BaseException:

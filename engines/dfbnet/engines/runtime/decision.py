@@ -27,7 +27,7 @@ def fuse(scores_by_exit: Sequence[Scores] | Scores) -> Scores:
 def leaves(
     scores_so_far: Sequence[Scores], gate: float, thresholds: Sequence[float]
 ) -> tuple[Scores, bool] | None:
-    """For one image, after an exit: its scores and whether they are fused, or None if it goes on."""
+    """For one image, after an exit: its scores and whether they are fused, or None to go on."""
     if passes(gate, thresholds[len(scores_so_far) - 1]):
         return scores_so_far[-1], False
     if len(scores_so_far) == len(thresholds):

@@ -8,6 +8,8 @@ from typing import TypeAlias
 from dfbnet.engines.errors import ThresholdError
 
 Thresholds: TypeAlias = tuple[float, ...]
+# None keeps an exit's default.
+PartialThresholds: TypeAlias = tuple[float | None, ...]
 ThresholdsLike: TypeAlias = str | Sequence[float | None] | None
 
 
@@ -15,6 +17,14 @@ def resolve_thresholds(given: ThresholdsLike, defaults: Thresholds) -> Threshold
     """Takes "0.99,0.99,0.75" or a list. None, for the whole or for one exit, is the default."""
     if given is None:
         return defaults
+    pairs = zip(parse_thresholds(given, defaults), defaults, strict=True)
+    return tuple(default if value is None else value for value, default in pairs)
+
+
+def parse_thresholds(
+    given: str | Sequence[float | None], defaults: Thresholds
+) -> PartialThresholds:
+    """Checks them, and leaves the gaps open, since the defaults may change before they are used."""
     items = given.strip().strip("[]").split(",") if isinstance(given, str) else given
     if len(items) != len(defaults):
         raise ThresholdError(
@@ -23,8 +33,8 @@ def resolve_thresholds(given: ThresholdsLike, defaults: Thresholds) -> Threshold
         )
     values = map(_parse, items) if isinstance(given, str) else items
     return tuple(
-        default if value is None else _checked(value, exit_number)
-        for exit_number, (value, default) in enumerate(zip(values, defaults, strict=True), start=1)
+        None if value is None else _checked(value, exit_number)
+        for exit_number, value in enumerate(values, start=1)
     )
 
 

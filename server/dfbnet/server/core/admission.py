@@ -6,7 +6,7 @@ from time import monotonic, perf_counter
 from typing import Self
 
 from dfbnet.server.core.errors import OverloadedError
-from dfbnet.server.core.ledger import Ledger
+from dfbnet.server.core.queue_usage import QueueUsage
 from dfbnet.server.settings import MIB, Limits
 
 # The pace is an average over about this many requests.
@@ -21,10 +21,13 @@ class Admission:
     """For the event loop only. A request that is alone always fits, whatever its size."""
 
     def __init__(
-        self, limits: Limits, ledger: Ledger | None = None, clock: Callable[[], float] = monotonic
+        self,
+        limits: Limits,
+        queue: QueueUsage | None = None,
+        clock: Callable[[], float] = monotonic,
     ) -> None:
         self._limits = limits
-        self.ledger = ledger or Ledger()
+        self.queue = queue or QueueUsage()
         self._clock = clock
         self._working = 0
         self._last_progress = 0.0
@@ -41,11 +44,11 @@ class Admission:
         reservation = Reservation(self)
         # Nothing is held before it comes, or a few stalled uploads would fill the queue.
         self.check_room(reservation, 1, declared_bytes)
-        self.ledger.note_accepted()
+        self.queue.note_accepted()
         return reservation
 
     def check_room(self, reservation: "Reservation", images: int, bytes_: int) -> None:
-        limits, held_images, held_bytes = self._limits, self.ledger.images, self.ledger.bytes
+        limits, held_images, held_bytes = self._limits, self.queue.images, self.queue.bytes
         is_alone = (held_images, held_bytes) == (reservation.images, reservation.bytes)
         if not is_alone and (
             held_images + images > limits.max_queue
@@ -100,6 +103,10 @@ class Reservation:
             self._admission.check_room(self, more_images, more_bytes)
             self._add(more_images, more_bytes)
 
+    def hold_more(self, bytes_: int) -> None:
+        """Counts memory that the request is about to take besides its body."""
+        self.grow(bytes_=self.bytes + bytes_)
+
     def release(self) -> None:
         self._add(-self.images, -self.bytes)
 
@@ -112,4 +119,4 @@ class Reservation:
     def _add(self, images: int, bytes_: int) -> None:
         self.images += images
         self.bytes += bytes_
-        self._admission.ledger.add(images, bytes_)
+        self._admission.queue.add(images, bytes_)

@@ -1,29 +1,44 @@
 """One bundle in service: its chains, and whatever watches or steers its answers."""
 
+import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
 
-from dfbnet.engines.errors import BackendError
+from dfbnet.engines.audit.drift_auditor import DriftAuditor
+from dfbnet.engines.audit.savings import Prices, Savings
+from dfbnet.engines.audit.steering import Steering, SteeringInfo
+from dfbnet.engines.errors import BackendError, DfbnetError, ScoreError
 from dfbnet.engines.evaluation.timing import QUICK, THOROUGH
+from dfbnet.engines.images.decoder_pool import countdown
+from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.model import Model
 from dfbnet.engines.prediction import Prediction
 from dfbnet.engines.runtime.chain import AnswerHook, ImageRow
+from dfbnet.engines.runtime.chain_pool import ChainPool
 from dfbnet.engines.runtime.thresholds import (
+    PartialThresholds,
     Thresholds,
-    ThresholdsLike,
     leaving_at,
     resolve_thresholds,
 )
-from dfbnet.server.audit.auditor import Auditor
-from dfbnet.server.audit.savings import Prices, Savings
-from dfbnet.server.audit.steering import Steering, SteeringInfo
-from dfbnet.server.core.chains import Chains
 from dfbnet.server.core.counters import AnswerCounters
+from dfbnet.server.core.model_info import ModelInfo
+from dfbnet.server.core.waiting import resolve_from_thread
 from dfbnet.server.settings import Settings
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Running:
+    """A model, with a chain for each entry of `--device`."""
+
+    model: Model
+    chains: ChainPool
 
 
 class Deployment:
@@ -40,9 +55,10 @@ class Deployment:
         self.manifest = manifest = model.bundle.manifest
         self.version = manifest.version
         self.exits_held = exits_held
-        self.auditor: Auditor | None = None
+        self.auditor: DriftAuditor | None = None
         self.steering: Steering | None = None
         self._counters = counters
+        self._work_up_to = list(accumulate(graph.multiply_adds for graph in manifest.segments))
         self._has_exits = model.chain.workspace.segments > 1
         # A card that the old version keeps busy cannot be timed as well as it was at the start.
         prices = replaced._prices if replaced and _costs_the_same(model, replaced.model) else None
@@ -69,14 +85,39 @@ class Deployment:
             else:
                 prices = prices or (_quick_prices(model) if self._has_exits else None)
                 if settings.audit_rate and not model.main_only:
-                    self.auditor = Auditor(model, settings.audit_rate)
-            # The cascade's and, under steering, the main stream's.
-            self._chains = [Chains(group, settings.step_timeout) for group in groups]
+                    self.auditor = DriftAuditor(model, settings.audit_rate)
+            # The cascade and, under steering, the main stream that bypasses it.
+            self._running = [
+                _Running(group[0], ChainPool([copy.chain for copy in group], settings.step_timeout))
+                for group in groups
+            ]
             on_failure.pop_all()
-        self.workspaces = self._chains[0].workspaces
-        workspaces = (chains.workspaces for chains in self._chains)
+        workspaces = [item.chains.workspaces for item in self._running]
+        self.workspaces = workspaces[0]
         self._prices: Prices | None = prices
         self._savings = Savings(manifest.name, prices, *workspaces) if prices else None
+
+    async def infer(
+        self, pixels: Sequence[Pixels], thresholds: PartialThresholds | None
+    ) -> list[Prediction | DfbnetError]:
+        self.check_health()
+        if not pixels:
+            return []
+        running, resolved, on_answer = self._route(thresholds)
+        done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        reply = partial(_row_finished, countdown(len(pixels)), done)
+        rows = [ImageRow(image, resolved, reply, on_answer) for image in pixels]
+        running.chains.submit(rows)
+        try:
+            await done
+        except asyncio.CancelledError:
+            for row in rows:
+                row.unwanted = True
+            raise
+        # Steering bypasses exits that do not pay, so it needs no warning.
+        if self._savings and not self.steering:
+            self._savings.note(len(rows))
+        return [self._answer(running.model, row) for row in rows]
 
     @property
     def thresholds(self) -> Thresholds:
@@ -95,33 +136,72 @@ class Deployment:
     def steering_info(self) -> SteeringInfo | None:
         return self.steering.info(self.compute_saved()) if self.steering else None
 
-    def route(self, thresholds: ThresholdsLike) -> "LocalRoute":
-        self.check_health()
-        cascade, steering = self._chains[0], self.steering
-        if not steering:
-            resolved = self.model.resolve(thresholds)
-            auditor = self.auditor if resolved == self.model.thresholds else None
-            return LocalRoute(self, cascade, resolved, auditor.note_answer if auditor else None)
-        if thresholds is not None:
-            return LocalRoute(self, cascade, resolve_thresholds(thresholds, self.thresholds), None)
-        if live := steering.thresholds():
-            return LocalRoute(self, cascade, live, steering.note_answer)
-        main = self._chains[1]
-        return LocalRoute(self, main, main.model.resolve(None), steering.note_bypassed)
-
-    def note_answered(self, model: Model, rows: Sequence[ImageRow]) -> None:
-        self._counters.note(model, self.version, rows)
-        # Steering bypasses exits that do not pay, so it needs no warning.
-        if self._savings and not self.steering:
-            self._savings.note(len(rows))
+    def describe(self, models: list[str]) -> ModelInfo:
+        model, manifest, by_exit = self.model, self.manifest, self._counters.by_exit
+        return ModelInfo(
+            name=manifest.name,
+            version=self.version,
+            labels=list(manifest.labels),
+            exits=manifest.exits,
+            thresholds=list(self.thresholds),
+            certificate=model.certificate,
+            exits_held=self.exits_held,
+            audit=self.auditor.info() if self.auditor else None,
+            steering=self.steering_info(),
+            answers=[
+                by_exit[manifest.name, str(n)] for n in (*range(1, manifest.exits + 1), "fused")
+            ],
+            compute_saved=self.compute_saved(),
+            backend=model.backend,
+            device=", ".join(workspace.device.name for workspace in self.workspaces),
+            precision=manifest.precision,
+            main_only=model.main_only,
+            max_batch=manifest.max_batch,
+            image_size=manifest.preprocessing.size,
+            models=models,
+        )
 
     def check_health(self) -> None:
-        for chains in self._chains:
-            chains.check_health()
+        for running in self._running:
+            running.chains.check_health()
 
     def stop(self) -> None:
-        for chains in self._chains:
-            chains.stop()
+        for running in self._running:
+            running.chains.stop()
+
+    def _route(
+        self, own: PartialThresholds | None
+    ) -> tuple[_Running, Thresholds, AnswerHook | None]:
+        """Where a request goes, with which thresholds, and what watches its answers."""
+        cascade, steering = self._running[0], self.steering
+        if not steering:
+            resolved = self.model.resolve(own)
+            auditor = self.auditor if resolved == self.model.thresholds else None
+            return cascade, resolved, auditor.on_answer if auditor else None
+        if own is not None:
+            return cascade, resolve_thresholds(own, self.thresholds), None
+        if live := steering.thresholds():
+            return cascade, live, steering.on_answer
+        bypass = self._running[1]
+        return bypass, bypass.model.resolve(None), steering.on_bypassed
+
+    def _answer(self, model: Model, row: ImageRow) -> Prediction | ScoreError:
+        """It also counts the answer."""
+        if isinstance(row.result, ScoreError):
+            return row.result
+        answer, counters = model.predict(row), self._counters
+        name, main_work = answer.model, self.manifest.main_stream.multiply_adds
+        counters.by_exit[name, "fused" if row.fused else str(answer.exit)] += 1
+        counters.by_version[name, self.version] += 1
+        counters.main_work[name,] += main_work
+        work = self._work_up_to[-1 if row.followed else answer.exit - 1]
+        counters.work[name,] += main_work if model.main_only else work
+        return answer
+
+
+def _row_finished(unfinished: Iterator[int], done: asyncio.Future[None], _: ImageRow) -> None:
+    if not next(unfinished):
+        resolve_from_thread(done, None)
 
 
 def _costs_the_same(*models: Model) -> bool:
@@ -138,23 +218,3 @@ def _quick_prices(model: Model) -> Prices | None:
         return None
     with closing(main.chain):
         return Prices.measure(model, main, QUICK)
-
-
-@dataclass(slots=True)
-class LocalRoute:
-    deployment: Deployment
-    chains: Chains
-    thresholds: Thresholds
-    on_answer: AnswerHook | None
-
-    def submit(self, rows: Sequence[ImageRow]) -> None:
-        self.chains.submit(rows)
-
-    def predict(self, row: ImageRow) -> Prediction:
-        return self.chains.model.predict(row)
-
-    def note_answered(self, rows: Sequence[ImageRow]) -> None:
-        self.deployment.note_answered(self.chains.model, rows)
-
-    def close(self) -> None:
-        """The chain sees for itself that a row is unwanted."""

@@ -7,7 +7,7 @@ from python_multipart.multipart import parse_options_header
 
 from dfbnet.server.core.errors import BadRequestError
 from dfbnet.server.core.inputs import Image, check_image_count
-from dfbnet.server.http.exchange import Exchange
+from dfbnet.server.http.admitted_request import AdmittedRequest
 
 # As clients of other servers name them.
 _IMAGE_FIELDS = (b"file", b"files", b"image", b"images", b"data")
@@ -16,16 +16,16 @@ _MAX_FIELD_BYTES = 4096
 _ADVICE = "attach each image as a file in the field `file`, as in curl -F file=@cat.png"
 
 
-async def read_form(exchange: Exchange) -> tuple[list[Image], dict[str, Any]]:
+async def read_form(admitted: AdmittedRequest) -> tuple[list[Image], dict[str, Any]]:
     """Starlette's reader spools to disk, takes a part with no filename for text, and passes a
     body that was cut short."""
-    _, options = parse_options_header(exchange.request.headers["content-type"])
+    _, options = parse_options_header(admitted.request.headers["content-type"])
     if not (boundary := options.get(b"boundary")):
         raise BadRequestError("the multipart body is malformed: its content type has no boundary")
-    form = _Form(exchange)
+    form = _Form(admitted)
     try:
         parser = MultipartParser(boundary, form.callbacks())
-        async for chunk in exchange.chunks():
+        async for chunk in admitted.chunks():
             parser.write(chunk)
     except ValueError as error:
         raise BadRequestError(f"the multipart body is malformed: {error}") from error
@@ -37,11 +37,11 @@ async def read_form(exchange: Exchange) -> tuple[list[Image], dict[str, Any]]:
 
 
 class _Form:
-    def __init__(self, exchange: Exchange) -> None:
+    def __init__(self, admitted: AdmittedRequest) -> None:
         self.images: list[Image] = []
         self.fields: dict[str, Any] = {}
         self.ended = False
-        self._limits = exchange.limits
+        self._limits = admitted.limits
         self._parts = 0
         self._name, self._value, self._content = bytearray(), bytearray(), bytearray()
         self._disposition: dict[bytes, bytes] = {}

@@ -15,8 +15,8 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dfbnet.engines.errors import DfbnetError, shortage
-from dfbnet.server.core.access import check_key
-from dfbnet.server.core.engine import Engine
+from dfbnet.server.core.api_key import check_key
+from dfbnet.server.core.service import InferenceService
 from dfbnet.server.http.errors import error_response, route_path
 
 log = logging.getLogger(__name__)
@@ -33,15 +33,16 @@ _OUR_HEADERS = ["Server-Timing", "X-Request-ID", "X-Model-Version", "Retry-After
 class Middleware:
     """It calls the handlers in `direct_posts` itself: FastAPI's layers are a cost that shows."""
 
-    def __init__(self, app: FastAPI, engine: Engine, direct_posts: Mapping[str, Handler]) -> None:
+    def __init__(
+        self, app: FastAPI, service: InferenceService, direct_posts: Mapping[str, Handler]
+    ) -> None:
         self._app = app
         self._direct_posts = direct_posts
-        self.engine = engine
-        self._settings = engine.settings
-        self._key = engine.settings.key_bytes
-        self._prefix = engine.settings.path_prefix
+        self.service = service
+        self._key = service.settings.key_bytes
+        self._prefix = service.settings.path_prefix
         self._serve: ASGIApp = self._answer
-        if origins := engine.settings.cors_origins:
+        if origins := service.settings.cors_origins:
             # Around the check of the key, which a browser's preflight does not carry.
             self._serve = CORSMiddleware(
                 self._answer,
@@ -100,7 +101,5 @@ class Middleware:
         path = route_path(scope)
         # Paths are the client's to choose, and a metric's labels must be few.
         route = path if path in _COUNTED_ROUTES else "/v2" if path.startswith("/v2") else "other"
-        self.engine.counters.statuses[route, str(status)] += 1
-        if self._settings.log_json:
-            fields = {"request_id": request_id.decode(), "method": scope["method"], "path": path}
-            log.info("Request", extra={**fields, "status": status, "ms": round(seconds * 1000, 3)})
+        request = {"request_id": request_id.decode(), "method": scope["method"], "path": path}
+        self.service.note_request(route, status, seconds, **request)

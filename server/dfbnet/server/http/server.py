@@ -6,14 +6,14 @@ from functools import partial
 
 import uvicorn
 
+from dfbnet.server.http.connection import Protocol
 from dfbnet.server.http.middleware import Middleware
-from dfbnet.server.http.protocol import Protocol
 from dfbnet.server.settings import Address
 
 
 class HttpServer(uvicorn.Server):
     def __init__(self, app: Middleware, address: Address, log_level: int | None = None) -> None:
-        settings = app.engine.settings
+        settings = app.service.settings
         config = uvicorn.Config(
             app,
             host=address.host,
@@ -30,7 +30,11 @@ class HttpServer(uvicorn.Server):
             log_level=log_level,
         )
         super().__init__(config)
-        self._closing = app.engine.closing
+        self._closing = app.service.closing
+
+    def stop(self) -> None:
+        """As SIGTERM does."""
+        self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # The application would hear of it only once the last HTTP request has ended.

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from dfbnet.engines.validation import first_problem
 from dfbnet.server.core.errors import BadRequestError
 from dfbnet.server.core.inputs import Image
-from dfbnet.server.http.exchange import Exchange
+from dfbnet.server.http.admitted_request import AdmittedRequest
 from dfbnet.server.http.forms import read_form
 from dfbnet.server.http.json_body import parse_json
 from dfbnet.server.http.schemas import BatchBody, ImageBody, Options
@@ -19,18 +19,18 @@ _DEFAULT_OPTIONS = Options()
 _JSON_OBJECT = re.compile(rb'(\xef\xbb\xbf)?\s{0,99}\{\s{0,99}"')
 
 
-async def read_upload(exchange: Exchange, batch: bool) -> tuple[list[Image], Options]:
-    request = exchange.request
+async def read_upload(admitted: AdmittedRequest, batch: bool) -> tuple[list[Image], Options]:
+    request = admitted.request
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     images: list[Image]
     fields: dict[str, Any] = {}
     try:
         if media_type == "multipart/form-data":
-            images, fields = await read_form(exchange)
+            images, fields = await read_form(admitted)
         elif media_type == "application/json":
-            images, fields = await _read_json(exchange, BatchBody if batch else ImageBody)
+            images, fields = await _read_json(admitted, BatchBody if batch else ImageBody)
         else:
-            images = [_raw_image(await exchange.body(), batch)]
+            images = [_raw_image(await admitted.body(), batch)]
         if request.scope["query_string"]:
             fields = {**request.query_params, **fields}
         options = Options.model_validate(fields) if fields else _DEFAULT_OPTIONS
@@ -51,13 +51,13 @@ def _raw_image(body: bytes, batch: bool) -> bytes:
 
 
 async def _read_json(
-    exchange: Exchange, schema: type[ImageBody | BatchBody]
+    admitted: AdmittedRequest, schema: type[ImageBody | BatchBody]
 ) -> tuple[list[Image], dict[str, Any]]:
-    limits = exchange.limits
+    limits = admitted.limits
     # An image counts as a string, a comma, and the comma of a `data:` prefix.
     max_values = 3 * limits.max_images + _MAX_OTHER_VALUES
     advice = f"a request takes at most {limits.max_images} images"
-    body = await parse_json(await exchange.body(), schema, limits, max_values, advice)
+    body = await parse_json(await admitted.body(), schema, limits, max_values, advice)
     given = body.model_fields_set.intersection(Options.model_fields)
     fields = {name: value for name in given if (value := getattr(body, name)) is not None}
     return [body.image] if isinstance(body, ImageBody) else [*body.images], fields

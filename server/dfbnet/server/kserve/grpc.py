@@ -13,15 +13,14 @@ from google.protobuf.json_format import ParseDict
 from tritonclient.grpc import service_pb2
 
 from dfbnet.engines.errors import DfbnetError, shortage
-from dfbnet.server.core.access import check_key
-from dfbnet.server.core.engine import Engine
+from dfbnet.server.core.api_key import check_key
 from dfbnet.server.core.errors import ClientGoneError, DeadlineError, UnknownModelError
-from dfbnet.server.core.host import ModelHost
-from dfbnet.server.core.inputs import check_image_count
+from dfbnet.server.core.service import InferenceService
 from dfbnet.server.http.errors import UploadTimeoutError, status_of
 from dfbnet.server.kserve.grpc_messages import binary_input, parse, read_request, write_reply
+from dfbnet.server.kserve.inference import Inference
 from dfbnet.server.kserve.messages import InputParameters
-from dfbnet.server.kserve.repository import Repository, server_metadata
+from dfbnet.server.kserve.repository import TritonRepository, server_metadata
 from dfbnet.server.settings import MIB
 
 log = logging.getLogger(__name__)
@@ -45,33 +44,35 @@ _CODES = {
 
 
 @asynccontextmanager
-async def serving_grpc(engine: Engine, repository: Repository, place: str) -> AsyncIterator[None]:
-    limits = engine.settings
+async def serving_grpc(
+    service: InferenceService, repository: TritonRepository, place: str
+) -> AsyncIterator[None]:
+    limits = service.settings
     largest = min(int(limits.max_body_mib * MIB), 2**31 - 1)
     server = grpc.aio.server(
-        handlers=[_Service(engine, repository).handler()],
+        handlers=[_Servicer(service, repository).handler()],
         options=[("grpc.max_receive_message_length", largest)],
     )
     server.add_insecure_port(place)
     await server.start()
 
     async def stop() -> None:
-        await engine.closing.wait()
+        await service.closing.wait()
         await server.stop(limits.upload_timeout + limits.deadline)
 
     stopped = asyncio.create_task(stop())
     try:
         yield
     finally:
-        engine.closing.set()
+        service.closing.set()
         await stopped
 
 
-class _Service:
-    def __init__(self, engine: Engine, repository: Repository) -> None:
-        self._engine = engine
+class _Servicer:
+    def __init__(self, service: InferenceService, repository: TritonRepository) -> None:
+        self._service = service
         self._repository = repository
-        self._key = engine.settings.key_bytes
+        self._key = service.settings.key_bytes
 
     def handler(self) -> Any:
         questions: dict[str, Question] = {
@@ -111,18 +112,13 @@ class _Service:
         else:
             return reply
         finally:
-            self._record(name, status, perf_counter() - started)
+            seconds = perf_counter() - started
+            self._service.note_request("grpc", status, seconds, method="gRPC", path=name)
         await context.abort(code or grpc.StatusCode.INTERNAL, message)
         return b""
 
-    def _record(self, name: str, status: int, seconds: float) -> None:
-        self._engine.counters.statuses["grpc", str(status)] += 1
-        if self._engine.settings.log_json:
-            fields = {"method": "gRPC", "path": name, "status": status}
-            log.info("Request", extra={**fields, "ms": round(seconds * 1000, 3)})
-
     async def _read(self, context: Any) -> bytes:
-        patience = self._engine.settings.upload_timeout
+        patience = self._service.settings.upload_timeout
         try:
             async with asyncio.timeout(patience):
                 content = await context.read()
@@ -133,31 +129,20 @@ class _Service:
         return bytes(content)
 
     async def _infer(self, context: Any) -> bytes:
-        engine = self._engine
-        with engine.admission.admit(0) as reservation:
+        service = self._service
+        with service.admission.admit(0) as reservation:
             content = await self._read(context)
             reservation.grow(bytes_=len(content))
             request = parse(service_pb2.ModelInferRequest, content)
             del content
             signature = self._repository.find(request.model_name, request.model_version)
-            message = read_request(request)
-            (tensor,), outputs = message.inputs, signature.requested(message.outputs)
-            check_image_count(signature.count_images(tensor), engine.settings)
-
-            def read_images() -> list[Any]:
-                binary = binary_input(request)
-                tensor.parameters = InputParameters(binary_data_size=len(binary))
-                return signature.read_images(tensor, binary)
-
-            is_slow = signature.is_slow_to_read(tensor) or not request.raw_input_contents
-            images = await asyncio.to_thread(read_images) if is_slow else read_images()
-            thresholds = message.parameters.thresholds
-            answers = await engine.classify(
-                images, reservation, model=signature.manifest.name, thresholds=thresholds
-            )
-            context.set_trailing_metadata([("x-model-version", answers.version)])
-            write = partial(write_reply, signature.after(answers), message, outputs, answers)
-            return await asyncio.to_thread(write) if len(images) > 1 else write()
+            inference = Inference(service, signature, read_request(request))
+            read = partial(binary_input, request)
+            binary = read() if request.raw_input_contents else await asyncio.to_thread(read)
+            inference.tensor.parameters = InputParameters(binary_data_size=len(binary))
+            reply, version = await inference.run(binary, reservation, write_reply)
+            context.set_trailing_metadata([("x-model-version", version)])
+            return reply
 
     async def _answer(self, name: str, question: Question, context: Any) -> bytes:
         request = parse(getattr(service_pb2, f"{name}Request"), await self._read(context))
@@ -166,7 +151,7 @@ class _Service:
 
     async def _is_healthy(self) -> bool:
         try:
-            await self._engine.ask_host(ModelHost.check_health)
+            await self._service.host.check_health()
         except DfbnetError:
             return False
         return True

@@ -1,6 +1,6 @@
 """Between the protocol's protobuf messages and those that the HTTP side reads and writes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,10 @@ from pydantic import ValidationError
 from tritonclient.grpc import service_pb2
 
 from dfbnet.engines.validation import first_problem
-from dfbnet.server.core.engine import Answers
 from dfbnet.server.core.errors import BadRequestError
-from dfbnet.server.kserve.messages import DATATYPES, InferRequest, Output, as_binary
-from dfbnet.server.kserve.signature import Signature, all_or_first_error
+from dfbnet.server.core.service import InferenceResult
+from dfbnet.server.kserve.inference import Inference, Outputs
+from dfbnet.server.kserve.messages import DATATYPES, InferRequest, as_binary
 
 # More than a request may have, so that the check of their number still fails.
 _MOST_TENSORS = 8
@@ -64,18 +64,17 @@ def binary_input(request: Any) -> bytes:
 
 
 def write_reply(
-    signature: Signature, message: InferRequest, outputs: Sequence[Output], answers: Answers
-) -> bytes:
-    predictions = all_or_first_error(answers.results)
+    inference: Inference, outputs: Outputs, result: InferenceResult
+) -> tuple[bytes, str]:
+    """With the version of the model that answered."""
     reply = service_pb2.ModelInferResponse(
-        model_name=signature.name, model_version="1", id=message.id
+        model_name=inference.model_name, model_version="1", id=inference.message.id
     )
-    for output in outputs:
-        values = signature.output_values(output, predictions)
+    for output, values in outputs:
         datatype = DATATYPES[values.dtype.name]
         reply.outputs.add(name=output.name, datatype=datatype, shape=values.shape)
         reply.raw_output_contents.append(as_binary(values))
-    return bytes(reply.SerializeToString())
+    return bytes(reply.SerializeToString()), result.version
 
 
 def _plain(parameters: Mapping[str, Any], name: str) -> dict[str, Any]:

@@ -3,24 +3,26 @@
 import asyncio
 import json
 import zlib
-from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from pydantic import ValidationError
 
 from dfbnet.engines.validation import first_problem
-from dfbnet.server.core.engine import Answers
 from dfbnet.server.core.errors import BadRequestError
-from dfbnet.server.core.host import ModelHost
-from dfbnet.server.core.inputs import check_image_count
-from dfbnet.server.http.exchange import JSON_VALUE_BYTES, Exchange, answer_headers, engine_of
+from dfbnet.server.core.service import InferenceResult
+from dfbnet.server.http.admitted_request import (
+    JSON_VALUE_BYTES,
+    AdmittedRequest,
+    answer_headers,
+    service_of,
+)
 from dfbnet.server.http.json_body import parse_json
 from dfbnet.server.http.openapi import inlined_schema
-from dfbnet.server.kserve.messages import InferRequest, Output, ProtocolFailure, write_tensor
-from dfbnet.server.kserve.repository import Repository, server_metadata
-from dfbnet.server.kserve.signature import Signature, all_or_first_error
+from dfbnet.server.kserve.inference import Inference, Outputs
+from dfbnet.server.kserve.messages import InferRequest, ProtocolFailure, write_tensor
+from dfbnet.server.kserve.repository import TritonRepository, server_metadata
+from dfbnet.server.kserve.signature import Signature
 from dfbnet.server.settings import MIB
 
 _JSON_LENGTH = "Inference-Header-Content-Length"
@@ -42,7 +44,7 @@ async def describe_server() -> dict[str, Any]:
 @router.get("/health/live")
 @router.get("/health/ready")
 async def server_health(request: Request) -> dict[str, bool]:
-    await engine_of(request).ask_host(ModelHost.check_health)
+    await service_of(request).host.check_health()
     return {"live": True, "ready": True}
 
 
@@ -66,7 +68,7 @@ async def model_statistics(request: Request, name: str) -> dict[str, Any]:
 @router.get("/models/{name:path}/versions/{version}/ready", include_in_schema=False)
 async def model_ready(request: Request, name: str) -> dict[str, Any]:
     signature = _signature(request, name)
-    await engine_of(request).ask_host(ModelHost.check_health)
+    await service_of(request).host.check_health()
     return {"name": signature.name, "ready": True}
 
 
@@ -87,25 +89,17 @@ async def model_metadata(request: Request, name: str) -> dict[str, Any]:
 @router.post("/models/{name:path}/versions/{version}/infer", include_in_schema=False)
 async def infer(request: Request, name: str) -> Response:
     """One input: `image`, of encoded files, or `pixels`, already at the model's size."""
-    with Exchange(request) as exchange:
+    with AdmittedRequest(request) as admitted:
         signature = _signature(request, name)
-        message, binary = await _read_message(exchange)
-        (tensor,), outputs = message.inputs, signature.requested(message.outputs)
-        # Before the work of unpacking them.
-        check_image_count(signature.count_images(tensor), exchange.limits)
-        read = partial(signature.read_images, tensor, binary)
-        images = await asyncio.to_thread(read) if signature.is_slow_to_read(tensor) else read()
-        thresholds = message.parameters.thresholds
-        answers = await exchange.classify(images, signature.manifest.name, thresholds)
-        reply = partial(_reply, signature.after(answers), message, outputs, answers)
-        if len(images) > 1:
-            exchange.hold_more(len(images) * len(answers.manifest.labels) * JSON_VALUE_BYTES)
-            return await asyncio.to_thread(reply)
-        return reply()
+        message, binary = await _read_message(admitted)
+        inference = Inference(service_of(request), signature, message)
+        return await inference.run(
+            binary, admitted.reservation, _reply, admitted.disconnects, JSON_VALUE_BYTES
+        )
 
 
-def _repository(request: Request) -> Repository:
-    repository: Repository = request.app.state.repository
+def _repository(request: Request) -> TritonRepository:
+    repository: TritonRepository = request.app.state.repository
     return repository
 
 
@@ -113,11 +107,11 @@ def _signature(request: Request, name: str) -> Signature:
     return _repository(request).find(name, request.path_params.get("version", ""))
 
 
-async def _read_message(exchange: Exchange) -> tuple[InferRequest, bytes]:
-    request, limits = exchange.request, exchange.limits
-    body = await exchange.body()
+async def _read_message(admitted: AdmittedRequest) -> tuple[InferRequest, bytes]:
+    request, limits = admitted.request, admitted.limits
+    body = await admitted.body()
     if request.headers.get("content-encoding") in ("gzip", "deflate"):
-        body = await _inflate(body, exchange)
+        body = await _inflate(body, admitted)
     length = request.headers.get(_JSON_LENGTH, str(len(body)))
     if not (
         length.isascii() and length.isdigit() and len(length) < 16 and int(length) <= len(body)
@@ -125,7 +119,7 @@ async def _read_message(exchange: Exchange) -> tuple[InferRequest, bytes]:
         raise BadRequestError(f"{_JSON_LENGTH} must be the length of the JSON that begins the body")
     text, binary = body[: int(length)], body[int(length) :]
     del body
-    exchange.hold_more(
+    admitted.reservation.hold_more(
         min(text.count(b",") + text.count(b"["), _MAX_JSON_VALUES) * JSON_VALUE_BYTES
     )
     try:
@@ -135,7 +129,7 @@ async def _read_message(exchange: Exchange) -> tuple[InferRequest, bytes]:
         raise BadRequestError(first_problem(error)) from error
 
 
-async def _inflate(body: bytes, exchange: Exchange) -> bytes:
+async def _inflate(body: bytes, admitted: AdmittedRequest) -> bytes:
     """Step by step, each counted against the limits before the next is taken."""
     # These window bits take either header.
     inflater, parts = zlib.decompressobj(32 + zlib.MAX_WBITS), list[bytes]()
@@ -146,31 +140,26 @@ async def _inflate(body: bytes, exchange: Exchange) -> bytes:
                 part := await asyncio.to_thread(inflater.decompress, waiting, MIB)
             ):
                 parts.append(part)
-                exchange.hold(sum(map(len, parts)))
+                admitted.hold(sum(map(len, parts)))
                 waiting = inflater.unconsumed_tail
     except zlib.error as error:
         raise BadRequestError(f"the body cannot be decompressed: {error}") from error
     return b"".join(parts)
 
 
-def _reply(
-    signature: Signature, message: InferRequest, outputs: Sequence[Output], answers: Answers
-) -> Response:
-    predictions = all_or_first_error(answers.results)
-    heads, contents, has_binary = [], [], False
-    for output in outputs:
+def _reply(inference: Inference, outputs: Outputs, result: InferenceResult) -> Response:
+    message, heads, contents, has_binary = inference.message, [], [], False
+    for output, values in outputs:
         binary = output.parameters.binary_data
         binary = message.parameters.binary_data_output if binary is None else binary
-        head, content = write_tensor(
-            output.name, signature.output_values(output, predictions), binary
-        )
+        head, content = write_tensor(output.name, values, binary)
         has_binary |= binary
         heads.append(head)
         contents.append(content)
-    reply = {"model_name": signature.name, "model_version": "1"}
+    reply = {"model_name": inference.model_name, "model_version": "1"}
     start = json.dumps(reply if message.id is None else {**reply, "id": message.id}).encode()
     text = b'%b,"outputs":[%b]}' % (start[:-1], b",".join(heads))
-    headers, media_type = answer_headers(answers), "application/json"
+    headers, media_type = answer_headers(result), "application/json"
     if has_binary:
         headers[_JSON_LENGTH], media_type = str(len(text)), "application/octet-stream"
     return Response(b"".join([text, *contents]), 200, headers, media_type)

@@ -6,12 +6,12 @@ from typing import Any
 
 from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.server.core.engine import Engine
+from dfbnet.engines.triton_config import TritonConfig, read_triton_config
 from dfbnet.server.core.errors import UnknownModelError
-from dfbnet.server.kserve.original import OriginalSignature
+from dfbnet.server.core.service import InferenceService
+from dfbnet.server.kserve.original_signature import OriginalSignature
 from dfbnet.server.kserve.signature import Signature
 from dfbnet.server.kserve.statistics import model_statistics
-from dfbnet.server.kserve.triton_config import TritonConfig, read_triton_config
 from dfbnet.server.settings import Settings
 
 _EXTENSIONS = (
@@ -40,9 +40,12 @@ def check_fit(configs: Sequence[TritonConfig], manifests: Sequence[Manifest]) ->
         OriginalSignature(manifest, config, gives_logits=True)
 
 
-class Repository:
-    def __init__(self, engine: Engine, configs: Sequence[TritonConfig]) -> None:
-        self._engine = engine
+class TritonRepository:
+    """What Triton calls its model repository: each name that a client may use, with its tensors."""
+
+    def __init__(self, service: InferenceService, configs: Sequence[TritonConfig]) -> None:
+        self._host = service.host
+        self._gives_logits = service.settings.triton_output == "logits"
         # By position, since a reload may rename a bundle.
         self._originals = {config.name: (index, config) for index, config in enumerate(configs)}
 
@@ -50,22 +53,20 @@ class Repository:
         if model_version not in ("", "1"):
             raise UnknownModelError("every model has only the version 1")
         if name not in self._originals:
-            return Signature(self._engine.catalogue.find(name).manifest)
+            return Signature(self._host.models.find(name).manifest)
         index, config = self._originals[name]
-        gives_logits = self._engine.settings.triton_output == "logits"
-        return OriginalSignature(self._manifests()[index], config, gives_logits)
+        return OriginalSignature(self._host.models.manifests[index], config, self._gives_logits)
 
     def index(self) -> list[dict[str, str]]:
         return [{"name": name, "version": "1", "state": "READY"} for name in self._names()]
 
     async def statistics(self, name: str = "", model_version: str = "") -> dict[str, Any]:
         """Without a name, of every model."""
-        names = [name] if name else self._names()
-        bundles = {item: self.find(item, model_version).manifest.name for item in names}
-        return {"model_stats": await self._engine.ask_host(model_statistics, bundles)}
+        statistics = []
+        for item in [name] if name else self._names():
+            usage = await self._host.usage(self.find(item, model_version).manifest.name)
+            statistics.append(model_statistics(item, usage))
+        return {"model_stats": statistics}
 
     def _names(self) -> list[str]:
-        return list(dict.fromkeys([*self._originals, *self._engine.catalogue.deployments]))
-
-    def _manifests(self) -> list[Manifest]:
-        return [item.manifest for item in self._engine.catalogue.deployments.values()]
+        return list(dict.fromkeys([*self._originals, *self._host.models.by_name]))

@@ -2,35 +2,29 @@
 
 from collections.abc import Sequence
 from copy import copy
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dfbnet.engines.bundle.manifest import Manifest
-from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.prediction import Prediction
-from dfbnet.server.core.engine import Answers
+from dfbnet.engines.runtime.task import task_of
+from dfbnet.engines.triton_config import TensorInfo
 from dfbnet.server.core.errors import BadRequestError
 from dfbnet.server.core.inputs import Image
 from dfbnet.server.kserve.messages import Input, Output, read_values
 
 
-class TensorInfo(NamedTuple):
-    name: str
-    datatype: str
-    # -1 is any size.
-    shape: tuple[int, ...]
-
-    def check(self, tensor: Input) -> None:
-        fits = len(tensor.shape) == len(self.shape) and all(
-            ours in (-1, theirs) for ours, theirs in zip(self.shape, tensor.shape, strict=True)
+def check_tensor(declared: TensorInfo, tensor: Input) -> None:
+    fits = len(tensor.shape) == len(declared.shape) and all(
+        ours in (-1, theirs) for ours, theirs in zip(declared.shape, tensor.shape, strict=True)
+    )
+    if tensor.datatype != declared.datatype or not fits:
+        raise BadRequestError(
+            f"the input {declared.name!r} is {declared.datatype} of shape {[*declared.shape]}, "
+            f"not {tensor.datatype} of shape {tensor.shape}"
         )
-        if tensor.datatype != self.datatype or not fits:
-            raise BadRequestError(
-                f"the input {self.name!r} is {self.datatype} of shape {[*self.shape]}, "
-                f"not {tensor.datatype} of shape {tensor.shape}"
-            )
 
 
 class Signature:
@@ -51,10 +45,10 @@ class Signature:
         ]
         self._output_names = {item.name for item in self.outputs}
 
-    def after(self, answers: Answers) -> Self:
+    def for_model(self, manifest: Manifest) -> Self:
         """For the model that answered, which a reload may have changed since the request began."""
         renewed = copy(self)
-        renewed.manifest = answers.manifest
+        renewed.manifest = manifest
         return renewed
 
     def metadata(self) -> dict[str, Any]:
@@ -90,9 +84,11 @@ class Signature:
         """It also checks the tensor's name, type and shape."""
         if tensor.name == self._files.name:
             is_a_column = tensor.shape[1:] == [1]
-            (self._files._replace(shape=(-1, 1)) if is_a_column else self._files).check(tensor)
+            check_tensor(
+                self._files._replace(shape=(-1, 1)) if is_a_column else self._files, tensor
+            )
         elif tensor.name == self._pixels.name:
-            self._pixels.check(tensor)
+            check_tensor(self._pixels, tensor)
         else:
             raise _unknown("input", tensor.name, self.inputs)
         return tensor.shape[0]
@@ -120,23 +116,13 @@ class Signature:
         """With a count, the best classes as Triton's classification extension words them."""
         if not count:
             return scores
-        labels, best = self.manifest.labels, (-scores).argsort(kind="stable")[:, :count]
+        labels, best = self.manifest.labels, task_of(self.manifest).ranked(scores, count)
         texts = [
             f"{row[index]:f}:{index}:{labels[index]}"
             for row, indices in zip(scores, best.tolist(), strict=True)
             for index in indices
         ]
         return np.array(texts, object).reshape(best.shape)
-
-
-def all_or_first_error(results: Sequence[Prediction | DfbnetError]) -> list[Prediction]:
-    """A tensor has no place for one row's error."""
-    predictions = []
-    for index, result in enumerate(results):
-        if isinstance(result, DfbnetError):
-            raise type(result)(f"image {index}: {result}")
-        predictions.append(result)
-    return predictions
 
 
 def _unknown(side: str, name: str, known: Sequence[TensorInfo]) -> BadRequestError:

@@ -1,22 +1,12 @@
 """The server's counts in the form of Triton's statistics extension, which perf_analyzer reads."""
 
-from collections.abc import Mapping
 from typing import Any
 
-from dfbnet.server.core.counters import Durations
-from dfbnet.server.core.host import ModelHost
+from dfbnet.server.core.counters import ModelUsage
 
 
-def model_statistics(host: ModelHost, bundles: Mapping[str, str]) -> list[dict[str, Any]]:
-    """`bundles` has the bundle's name for each name that was asked for."""
-    return [{"name": name, "version": "1", **_of(host, bundle)} for name, bundle in bundles.items()]
-
-
-def _of(host: ModelHost, bundle: str) -> dict[str, Any]:
-    decode, inference = (
-        host.requests.stages.get((bundle, stage), Durations()) for stage in ("decode", "inference")
-    )
-    workspaces = host.registry.find(bundle).workspaces
+def model_statistics(name: str, usage: ModelUsage) -> dict[str, Any]:
+    decode, inference = usage.decode, usage.inference
     # A stage's time includes its waiting, so none is left for the queue.
     seconds = {
         "success": decode.total + inference.total,
@@ -26,12 +16,12 @@ def _of(host: ModelHost, bundle: str) -> dict[str, Any]:
         "compute_output": 0,
     }
     requests = sum(inference.counts)
-    stats = {name: {"count": requests, "ns": round(time * 1e9)} for name, time in seconds.items()}
-    stats |= {name: {"count": 0, "ns": 0} for name in ("cache_hit", "cache_miss")}
+    stats = {step: {"count": requests, "ns": round(time * 1e9)} for step, time in seconds.items()}
+    stats |= {step: {"count": 0, "ns": 0} for step in ("cache_hit", "cache_miss")}
     return {
-        "inference_count": sum(
-            n for (name, _), n in host.answers.by_exit.items() if name == bundle
-        ),
-        "execution_count": sum(sum(item.launches_by_size[0]) for item in workspaces),
+        "name": name,
+        "version": "1",
+        "inference_count": usage.images,
+        "execution_count": usage.launches,
         "inference_stats": stats,
     }

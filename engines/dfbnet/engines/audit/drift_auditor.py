@@ -1,0 +1,88 @@
+"""Audits a fixed share of the answers, and warns of drift: `serve --audit-rate`."""
+
+import logging
+import random
+from functools import partial
+
+from pydantic import BaseModel, Field
+
+from dfbnet.engines.audit.auditor import Auditor, OnResult
+from dfbnet.engines.audit.drift import DriftMonitor
+from dfbnet.engines.model import Model
+from dfbnet.engines.runtime.chain import ImageRow
+
+log = logging.getLogger(__name__)
+
+
+class AuditInfo(BaseModel):
+    rate: float
+    sampled: int = Field(description="Answers that were compared with the main stream's.")
+    audited: int = Field(description="The early ones among them, which went on to the last exit.")
+    pending: int
+    dropped: int
+    disagreements: int
+    disagreement: float | None = Field(description="Over all answers, since the start.")
+    interval: tuple[float, float] = Field(description="At 95%.")
+    bound: float | None
+    alarm: bool
+
+
+class DriftAuditor(Auditor):
+    """Samples all answers alike, so its rate is over all answers, as the certificate's is.
+
+    Only early ones cost anything: for the others, the main stream has already run.
+    """
+
+    def __init__(self, model: Model, rate: float) -> None:
+        super().__init__(model.bundle.manifest)
+        self._name = model.bundle.manifest.name
+        self._rate = rate
+        self._pending = self._audited = self._dropped = 0
+
+        certificate = model.certificate
+        if certificate and certificate.risk == "disagreement":
+            self._monitor = DriftMonitor(certificate.bound)
+        else:
+            self._monitor = DriftMonitor(None)
+            log.warning(
+                "%s has no certificate for disagreement, so audits report it but cannot raise an "
+                "alarm; `dfbnet calibrate --max-disagreement` gives one",
+                self._name,
+            )
+
+    def info(self) -> AuditInfo:
+        monitor = self._monitor
+        with self._lock:
+            return AuditInfo(
+                rate=self._rate,
+                sampled=monitor.samples,
+                audited=self._audited,
+                pending=self._pending,
+                dropped=self._dropped,
+                disagreements=monitor.disagreements,
+                disagreement=monitor.rate,
+                interval=monitor.interval,
+                bound=monitor.bound,
+                alarm=monitor.alarm,
+            )
+
+    def _choose(self, row: ImageRow) -> OnResult | None:
+        if random.random() >= self._rate:
+            return None
+        self._pending += 1
+        return partial(self._note_result, hash(row.pixels.tobytes()), len(row.scores) < self._exits)
+
+    def _note_result(self, image: int, was_early: bool, differs: bool | None) -> None:
+        self._pending -= 1
+        if differs is None:
+            self._dropped += 1
+            return
+        self._audited += was_early
+        if (monitor := self._monitor).observe(differs, image):
+            log.warning(
+                "%s",
+                f"Drift in {self._name}: disagreement with the main stream has passed the "
+                f"certified {monitor.bound:.2%} ({monitor.disagreements} of {monitor.samples} "
+                "sampled answers since the start). Calibrate on recent traffic, or serve with "
+                "--max-disagreement or --main-only",
+            )

@@ -1,0 +1,87 @@
+"""Several chains of one model, such as one for each card, each on a thread of its own."""
+
+import threading
+from collections.abc import Sequence
+from queue import SimpleQueue
+from time import monotonic
+
+from dfbnet.engines.errors import BackendError
+from dfbnet.engines.runtime.chain import Chain, ImageRow
+
+
+class ChainPool:
+    """It takes over the chains. One whose step outlasts `step_timeout` seconds is unhealthy."""
+
+    def __init__(self, chains: Sequence[Chain], step_timeout: float) -> None:
+        self.workspaces = [chain.workspace for chain in chains]
+        self._threads = [_ChainThread(chain, step_timeout) for chain in chains]
+
+    def submit(self, rows: Sequence[ImageRow]) -> None:
+        """From any thread, to the chain with the least work ahead of it."""
+        threads = self._threads
+        (min(threads, key=_ChainThread.backlog) if len(threads) > 1 else threads[0]).submit(rows)
+
+    def check_health(self) -> None:
+        for thread in self._threads:
+            thread.check_health()
+
+    def stop(self) -> None:
+        """Finishes the rows that were submitted, and frees the devices."""
+        for thread in self._threads:
+            thread.stop()
+
+
+class _ChainThread:
+    """There is no batching window: batches form from whatever arrives while the chain is busy."""
+
+    def __init__(self, chain: Chain, step_timeout: float) -> None:
+        self._chain = chain
+        self._step_timeout = step_timeout
+        # The probes' launches are not traffic.
+        chain.workspace.reset_counts()
+        # An `Event` would do, but is written in Python and costs ten times as much.
+        self._wake = SimpleQueue[None]()
+        self._stopping = False
+        self._thread = threading.Thread(target=self._work, name="dfbnet-chain", daemon=True)
+        self._thread.start()
+
+    def backlog(self) -> int:
+        return self._chain.backlog()
+
+    def submit(self, rows: Sequence[ImageRow]) -> None:
+        self._chain.submit(rows)
+        self._wake_up()
+
+    def check_health(self) -> None:
+        if failure := self._chain.failure:
+            raise failure.bare()
+        if self._hangs():
+            raise BackendError(
+                f"the back end hangs: one batch has run for over {self._step_timeout:g} s"
+            )
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._wake_up()
+        while self._thread.is_alive():
+            # A call that never returns cannot be interrupted, nor its buffers freed.
+            if self._hangs():
+                return
+            self._thread.join(0.1)
+        self._chain.close()
+
+    def _hangs(self) -> bool:
+        since = self._chain.step_started
+        return since is not None and monotonic() - since > self._step_timeout
+
+    def _wake_up(self) -> None:
+        # A call that is not yet taken will start a run that sees whatever has come by now.
+        if self._wake.empty():
+            self._wake.put(None)
+
+    def _work(self) -> None:
+        stopping = False
+        while not stopping:
+            self._wake.get()
+            stopping = self._stopping
+            self._chain.run()

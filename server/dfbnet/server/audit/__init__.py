@@ -1,1 +1,0 @@
-"""Checking served answers against the main stream, and steering by what is found."""

@@ -1,0 +1,95 @@
+"""The one way to a model. `LocalHost` has it in this process, and `RemoteHost` in another."""
+
+import asyncio
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Generic, Protocol, Self, TypeVar
+
+from dfbnet.engines.bundle.manifest import Manifest
+from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.images.pixels import Pixels
+from dfbnet.engines.prediction import Prediction
+from dfbnet.engines.runtime.thresholds import PartialThresholds
+from dfbnet.server.core.counters import ModelUsage, RequestCounters
+from dfbnet.server.core.errors import UnknownModelError
+from dfbnet.server.core.model_info import ModelInfo
+from dfbnet.server.core.queue_usage import QueueUsage
+
+
+class ServedModel(Protocol):
+    manifest: Manifest
+    version: str
+
+    async def infer(
+        self, pixels: Sequence[Pixels], thresholds: PartialThresholds | None
+    ) -> list[Prediction | DfbnetError]:
+        """A result for each image, in order. With no thresholds, the model's live ones apply.
+
+        A fault of one image takes its place, and any other is raised. Once it is cancelled, the
+        images get no more work.
+        """
+
+
+Served = TypeVar("Served", bound=ServedModel, covariant=True)
+
+
+class ModelSet(Generic[Served]):
+    """The models between two reloads. A request enters one, which keeps it from being retired."""
+
+    def __init__(self, models: Iterable[Served], generation: int) -> None:
+        self.by_name = {model.manifest.name: model for model in models}
+        self.generation = generation
+        self._requests = 0
+        self._unused = asyncio.Event()
+
+    @property
+    def manifests(self) -> list[Manifest]:
+        return [model.manifest for model in self.by_name.values()]
+
+    def find(self, name: str | None) -> Served:
+        if name is None:
+            return next(iter(self.by_name.values()))
+        if name not in self.by_name:
+            raise UnknownModelError(
+                f"there is no model {name[:80]!r}; this server has {', '.join(self.by_name)}"
+            )
+        return self.by_name[name]
+
+    async def wait_until_unused(self) -> None:
+        while self._requests:
+            self._unused.clear()
+            await self._unused.wait()
+
+    def __enter__(self) -> Self:
+        self._requests += 1
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._requests -= 1
+        if not self._requests:
+            self._unused.set()
+
+
+class ModelHost(Protocol):
+    """Has the models, and the figures of the whole server. For the event loop only."""
+
+    queue: QueueUsage
+    requests: RequestCounters
+
+    @property
+    def models(self) -> ModelSet[ServedModel]: ...
+
+    def running(self) -> AbstractAsyncContextManager[None]:
+        """Around all other calls."""
+
+    async def check_health(self) -> None:
+        """Raises if a model can answer no more."""
+
+    async def describe(self, model: str) -> ModelInfo: ...
+
+    async def usage(self, model: str) -> ModelUsage: ...
+
+    async def metrics(self) -> bytes:
+        """In Prometheus's text format."""
+
+    def keep_sample(self, model: str, image: bytes | str) -> None: ...

@@ -1,0 +1,84 @@
+"""Putting bundles into service, at the start and at a reload, and taking them out of it."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+
+from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.model import Model
+from dfbnet.engines.runtime.thresholds import leaving_at
+from dfbnet.server.core.counters import AnswerCounters
+from dfbnet.server.core.deployment import Deployment
+from dfbnet.server.core.interface import ModelSet
+from dfbnet.server.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def load_models(settings: Settings) -> list[Model]:
+    """All of them or, with nothing left open, none."""
+    models: dict[str, Model] = {}
+    with ExitStack() as on_failure:
+        for folder in settings.bundles:
+            model = Model.load(folder, **settings.model_options)
+            on_failure.callback(model.chain.close)
+            name = model.bundle.manifest.name
+            if models.setdefault(name, model) is not model:
+                raise DfbnetError(
+                    f"two bundles are named {name!r}; give one another with `export-engines --name`"
+                )
+        on_failure.pop_all()
+    return list(models.values())
+
+
+def deploy(
+    models: Sequence[Model],
+    settings: Settings,
+    counters: AnswerCounters,
+    replaced: ModelSet[Deployment] | None = None,
+) -> ModelSet[Deployment]:
+    """All of them or, with no thread left running, none."""
+    before = replaced.by_name.values() if replaced else ()
+    by_folder = {item.model.bundle.folder: item for item in before}
+    deployments = []
+    with ExitStack() as on_failure:
+        for model in models:
+            old = by_folder.get(model.bundle.folder)
+            held = _must_hold_exits(model, settings, old)
+            served = _with_exits_closed(model) if held else model
+            deployments.append(Deployment(served, settings, counters, held, old))
+            on_failure.callback(deployments[-1].stop)
+        on_failure.pop_all()
+    return ModelSet(deployments, replaced.generation + 1 if replaced else 0)
+
+
+async def retire(models: ModelSet[Deployment]) -> None:
+    await models.wait_until_unused()
+    for deployment in models.by_name.values():
+        await asyncio.to_thread(deployment.stop)
+
+
+def _must_hold_exits(model: Model, settings: Settings, old: Deployment | None) -> bool:
+    """A reload is never refused for want of a certificate: the new model's answers must go live."""
+    manifest = model.bundle.manifest
+    was_certified = old is not None and (old.model.certificate is not None or old.exits_held)
+    is_safe = model.certificate or settings.max_disagreement or set(model.thresholds[:-1]) <= {1}
+    if is_safe or not was_certified:
+        return False
+    if settings.allow_uncertified or not model.bundle.has_exported_thresholds():
+        log.warning("%s was certified, and its new thresholds are not", manifest.name)
+        return False
+    log.error(
+        "%s was certified, and its new version is not, so it is served with its exits closed. "
+        "Run `dfbnet calibrate` or `dfbnet rollback` on %s, and reload; or serve with "
+        "--allow-uncertified",
+        *(manifest.name, model.bundle.folder),
+    )
+    return True
+
+
+def _with_exits_closed(model: Model) -> Model:
+    exits = model.bundle.manifest.exits
+    return replace(model, thresholds=leaving_at(exits - 1, exits))

@@ -1,0 +1,162 @@
+"""Prometheus metrics, which are put together when they are scraped."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from prometheus_client import PROCESS_COLLECTOR
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from dfbnet.engines.audit.drift_auditor import AuditInfo
+from dfbnet.engines.audit.steering import SteeringInfo
+from dfbnet.server.core.counters import SECONDS, AnswerCounters, RequestCounters
+from dfbnet.server.core.deployment import Deployment
+from dfbnet.server.core.queue_usage import QueueUsage
+
+_BATCH_BOUNDS = [2**power for power in range(11)]
+_AUDIT_COUNTERS = {
+    "sampled": "Answers that were compared with the main stream's.",
+    "audited": "Early answers that were sent through the main stream.",
+    "disagreements": "Sampled answers that differ from the main stream's.",
+    "dropped": "Audits that were given up, as the main stream failed.",
+}
+_AUDIT_GAUGES = {
+    "pending": "Sampled answers that are on their way to the last exit.",
+    "disagreement": "The share of all answers that differ from the main stream's.",
+    "disagreement_low": "The lower end of its 95% interval.",
+    "disagreement_high": "The upper end of its 95% interval.",
+    "bound": "The certified bound on disagreement.",
+    "alarm": "1 once disagreement has passed the certified bound.",
+}
+_STEERING_COUNTERS = {
+    "answers": "Answers that the bound covers.",
+    "bypassed": "Those that went straight to the main stream.",
+    "audits": "Early ones that went on to the last exit.",
+    "changed": "Those that differ from the main stream's, as the audits estimate it.",
+}
+_STEERING_GAUGES = {
+    "bound": "The share of answers that may change.",
+    "credit": "Changed answers in hand. At 0 the exits close.",
+    "disagreement": "The estimated share of answers that changed.",
+    "disagreement_low": "The lower end of its 95% interval, which holds at all times.",
+    "disagreement_high": "The upper end of that interval.",
+}
+
+
+@dataclass(frozen=True)
+class ServerMetrics(Collector):
+    deployments: Mapping[str, Deployment]
+    requests: RequestCounters
+    answers: AnswerCounters
+    queue: QueueUsage
+    reloads: Mapping[str, int]
+
+    def collect(self) -> Iterator[Metric]:
+        deployments, counters, queue = self.deployments, self.answers, self.queue
+        reloads = {(result,): count for result, count in self.reloads.items()}
+        saved = {
+            key: 1 - counters.work[key] / main for key, main in counters.main_work.items() if main
+        }
+        yield _counter(
+            "requests", "Requests answered.", ["route", "status"], self.requests.statuses
+        )
+        yield _counter("answers", "Images answered.", ["model", "exit"], counters.by_exit)
+        yield _counter("reloads", "Reloads of the bundles.", ["result"], reloads)
+        yield _counter("multiply_adds", "The work of answers and audits.", ["model"], counters.work)
+        yield _counter(
+            "main_stream_multiply_adds",
+            "What the main stream would take.",
+            ["model"],
+            counters.main_work,
+        )
+        yield _gauge("compute_saved_ratio", "The share of that which was saved.", ["model"], saved)
+        yield _gauge("queue_images", "Images accepted, not yet answered.", [], {(): queue.images})
+        yield _gauge("queue_bytes", "The size of their requests.", [], {(): queue.bytes})
+        yield self._stage_seconds()
+        yield self._batch_sizes()
+        yield from _versions(deployments, counters.by_version)
+        audits = {name: item.auditor.info() for name, item in deployments.items() if item.auditor}
+        yield from _estimates("audit", audits, _AUDIT_COUNTERS, _AUDIT_GAUGES)
+        steered = {name: info for name, one in deployments.items() if (info := one.steering_info())}
+        yield from _estimates("steering", steered, _STEERING_COUNTERS, _STEERING_GAUGES)
+        yield from PROCESS_COLLECTOR.collect()
+
+    def _stage_seconds(self) -> Metric:
+        family = HistogramMetricFamily(
+            "dfbnet_stage_seconds",
+            "A request's time in each stage, waiting included.",
+            labels=["model", "stage"],
+        )
+        bounds = [*(str(float(bound)) for bound in SECONDS), "+Inf"]
+        for labels, durations in self.requests.stages.items():
+            buckets = zip(bounds, accumulate(durations.counts), strict=True)
+            family.add_metric(labels, list(buckets), durations.total)
+        return family
+
+    def _batch_sizes(self) -> Metric:
+        family = HistogramMetricFamily(
+            "dfbnet_batch_size", "Images in one launch.", labels=["model", "segment"]
+        )
+        for model, deployment in self.deployments.items():
+            launches = np.sum([item.launches_by_size for item in deployment.workspaces], axis=0)
+            for segment, counts in enumerate(launches.tolist(), 1):
+                bounds = [bound for bound in _BATCH_BOUNDS if bound < len(counts)]
+                buckets = [(str(bound), sum(counts[: bound + 1])) for bound in bounds]
+                images = sum(size * count for size, count in enumerate(counts))
+                family.add_metric([model, str(segment)], [*buckets, ("+Inf", sum(counts))], images)
+        return family
+
+
+def _versions(
+    deployments: Mapping[str, Deployment], answers: Mapping[tuple[str, str], int]
+) -> Iterator[Metric]:
+    live, held, saved, thresholds = {}, {}, {}, dict[tuple[str, str], float]()
+    for name, deployment in deployments.items():
+        live[name, deployment.version, str(bool(deployment.model.certificate)).lower()] = 1
+        held[name,] = deployment.exits_held
+        if (share := deployment.compute_saved()) is not None:
+            saved[name,] = share
+        thresholds |= {(name, str(n)): item for n, item in enumerate(deployment.thresholds, 1)}
+    yield _counter("version_answers", "Images answered.", ["model", "version"], answers)
+    yield _gauge("model_info", "The live version.", ["model", "version", "certified"], live)
+    yield _gauge("exits_held", "1 if a reload lost the certificate.", ["model"], held)
+    yield _gauge("time_saved_ratio", "Of the main stream's time, net of audits.", ["model"], saved)
+    yield _gauge("threshold", "The live thresholds.", ["model", "exit"], thresholds)
+
+
+def _estimates(
+    prefix: str,
+    infos: Mapping[str, AuditInfo | SteeringInfo],
+    counters: Mapping[str, str],
+    gauges: Mapping[str, str],
+) -> Iterator[Metric]:
+    rows = {
+        (model,): dict(info, disagreement_low=info.interval[0], disagreement_high=info.interval[1])
+        for model, info in infos.items()
+    }
+    for make, fields in ((_counter, counters), (_gauge, gauges)):
+        for field, meaning in fields.items():
+            known = {key: row[field] for key, row in rows.items() if row[field] is not None}
+            yield make(f"{prefix}_{field}", meaning, ["model"], known)
+
+
+def _counter(name: str, meaning: str, labels: Sequence[str], values: Mapping[Any, float]) -> Metric:
+    return _filled(CounterMetricFamily(f"dfbnet_{name}", meaning, labels=labels), values)
+
+
+def _gauge(name: str, meaning: str, labels: Sequence[str], values: Mapping[Any, float]) -> Metric:
+    return _filled(GaugeMetricFamily(f"dfbnet_{name}", meaning, labels=labels), values)
+
+
+def _filled(family: CounterMetricFamily | GaugeMetricFamily, values: Mapping[Any, float]) -> Metric:
+    for labels, value in values.items():
+        family.add_metric(labels, value)
+    return family

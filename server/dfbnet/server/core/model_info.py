@@ -1,0 +1,28 @@
+"""What is being served, as `/model` tells it."""
+
+from pydantic import BaseModel, Field
+
+from dfbnet.engines.audit.drift_auditor import AuditInfo
+from dfbnet.engines.audit.steering import SteeringInfo
+from dfbnet.engines.bundle.certificate import Certificate
+
+
+class ModelInfo(BaseModel):
+    name: str
+    version: str = Field(description="Answers carry it in the header X-Model-Version.")
+    labels: list[str]
+    exits: int
+    thresholds: list[float]
+    certificate: Certificate | None
+    exits_held: bool = Field(description="A reload lost the certificate, so the exits are closed.")
+    audit: AuditInfo | None
+    steering: SteeringInfo | None = Field(description="Under --max-disagreement.")
+    answers: list[int] = Field(description="How many each exit gave, with fusion last.")
+    compute_saved: float | None = Field(description="In time, net of branches and audits.")
+    backend: str
+    device: str
+    precision: str
+    main_only: bool
+    max_batch: int
+    image_size: int
+    models: list[str] = Field(description="The names of all that this server has.")

@@ -1,0 +1,44 @@
+"""What accepted requests hold of the queue, in all the processes of a server."""
+
+from mmap import mmap
+
+_IMAGES, _BYTES, _ACCEPTED, _COLUMNS = range(4)
+ROW_BYTES = 8 * _COLUMNS
+
+
+class QueueUsage:
+    """Each process writes only its own row, so there is no lock for a killed one to keep.
+
+    Two can then take the last room at once: a limit may be passed by a request for each.
+    """
+
+    def __init__(self, memory: mmap | None = None, row: int = 0) -> None:
+        cells = memoryview(memory or bytearray(ROW_BYTES)).cast("q")
+        self._images, self._bytes, self._accepted = (
+            cells[column::_COLUMNS] for column in (_IMAGES, _BYTES, _ACCEPTED)
+        )
+        self._row = row
+
+    @property
+    def images(self) -> int:
+        return sum(self._images)
+
+    @property
+    def bytes(self) -> int:
+        """A request that is still uploading holds only its bytes so far."""
+        return sum(self._bytes)
+
+    @property
+    def accepted(self) -> int:
+        return sum(self._accepted)
+
+    def add(self, images: int, bytes_: int) -> None:
+        self._images[self._row] += images
+        self._bytes[self._row] += bytes_
+
+    def note_accepted(self) -> None:
+        self._accepted[self._row] += 1
+
+    def release(self, row: int) -> None:
+        """All that a dead process held."""
+        self._images[row] = self._bytes[row] = 0

@@ -1,0 +1,70 @@
+"""One inference call, from its input tensor to its output tensors. For HTTP and gRPC alike."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
+
+from numpy.typing import NDArray
+
+from dfbnet.engines.errors import DfbnetError
+from dfbnet.server.core.admission import Reservation
+from dfbnet.server.core.inputs import check_image_count
+from dfbnet.server.core.service import InferenceResult, InferenceService
+from dfbnet.server.core.waiting import CallerLeft
+from dfbnet.server.kserve.messages import InferRequest, Output
+from dfbnet.server.kserve.signature import Signature
+
+Reply = TypeVar("Reply")
+Outputs: TypeAlias = Iterator[tuple[Output, NDArray[Any]]]
+
+
+class Inference:
+    """It is checked as it is made, before the work of unpacking its images."""
+
+    def __init__(
+        self, service: InferenceService, signature: Signature, message: InferRequest
+    ) -> None:
+        self.message = message
+        self.model_name = signature.name
+        (self.tensor,) = message.inputs
+        self._service = service
+        self._signature = signature
+        self._outputs = signature.requested(message.outputs)
+        check_image_count(signature.count_images(self.tensor), service.settings)
+
+    async def run(
+        self,
+        binary: bytes,
+        reservation: Reservation,
+        write_reply: Callable[["Inference", Outputs, InferenceResult], Reply],
+        caller_left: CallerLeft | None = None,
+        bytes_per_score: int = 0,
+    ) -> Reply:
+        """`bytes_per_score` is the memory that `write_reply` takes, for the queue to count."""
+        signature = self._signature
+        read = partial(signature.read_images, self.tensor, binary)
+        images = await asyncio.to_thread(read) if signature.is_slow_to_read(self.tensor) else read()
+        result = await self._service.classify(
+            images,
+            reservation,
+            model=signature.manifest.name,
+            thresholds=self.message.parameters.thresholds,
+            caller_left=caller_left,
+        )
+        write = partial(write_reply, self, self._output_values(result), result)
+        if len(images) > 1:
+            reservation.hold_more(len(images) * len(result.manifest.labels) * bytes_per_score)
+            return await asyncio.to_thread(write)
+        return write()
+
+    def _output_values(self, result: InferenceResult) -> Outputs:
+        """A generator, so that the work is done on the thread that writes the reply."""
+        signature, predictions = self._signature.for_model(result.manifest), []
+        for index, answer in enumerate(result.answers):
+            # A tensor has no place for one row's error.
+            if isinstance(answer, DfbnetError):
+                raise type(answer)(f"image {index}: {answer}")
+            predictions.append(answer)
+        for output in self._outputs:
+            yield output, signature.output_values(output, predictions)

@@ -1,0 +1,1 @@
+"""`--workers`: processes that read requests, around the one that owns the models."""

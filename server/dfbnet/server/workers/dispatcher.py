@@ -1,0 +1,121 @@
+"""The owner's end of the links: a worker's calls go to the `LocalHost`, and a reload to them."""
+
+import asyncio
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import assert_never
+
+from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.prediction import Prediction
+from dfbnet.server.core.errors import DeadlineError
+from dfbnet.server.core.local_host import LocalHost
+from dfbnet.server.workers import messages
+from dfbnet.server.workers.link import Link
+from dfbnet.server.workers.messages import Reply, ToOwner, ToWorker
+from dfbnet.server.workers.slots import Slots
+
+# For a busy worker's counts. Those that come later are in the next reading.
+_COUNTS_SECONDS = 0.25
+# Beyond its requests' own limits, before a worker that does not respond is given up.
+_MARGIN_SECONDS = 10
+
+
+class Connection:
+    """What the owner has of one worker."""
+
+    def __init__(self, dispatcher: "Dispatcher", slots: Slots) -> None:
+        self.slots = slots
+        self.link = Link[ToOwner, ToWorker](ToOwner, partial(dispatcher.handle, self))
+        self.ready = asyncio.Event()
+        # It must close the link.
+        self.on_hang: Callable[[], None] = self.link.close
+
+
+class Dispatcher:
+    def __init__(self, host: LocalHost) -> None:
+        limits = host.settings
+        # The longest that a worker may take to finish the requests that it has.
+        self.drain_seconds = limits.upload_timeout + limits.deadline + _MARGIN_SECONDS
+        self._host = host
+        # A request ends on the generation that it began on.
+        self._generations = {host.models.generation: host.models}
+        self._connections: set[Connection] = set()
+        host.on_reload.append(self._switch_models)
+
+    async def connect(self, end: socket.socket, slots: Slots) -> Connection:
+        connection = Connection(self, slots)
+        await connection.link.open(end)
+        self._connections.add(connection)
+        connection.link.tell(self._use_models())
+        return connection
+
+    def disconnect(self, connection: Connection) -> None:
+        self._connections.remove(connection)
+        connection.link.close()
+
+    async def handle(self, caller: Connection, message: ToOwner) -> Reply | None:
+        host = self._host
+        match message:
+            case messages.Infer(generation, name, slots, thresholds):
+                model = self._generations[generation].find(name)
+                pixels = caller.slots.pixels(model.manifest.preprocessing.shape)
+                answers = await model.infer([pixels[slot] for slot in slots], thresholds)
+                return messages.Inferred([_as_message(answer) for answer in answers])
+            case messages.CheckHealth():
+                await host.check_health()
+            case messages.Describe(name):
+                return messages.Description(await host.describe(name))
+            case messages.GetUsage(name):
+                await self._gather_counts()
+                return messages.Usage(await host.usage(name))
+            case messages.GetMetrics():
+                await self._gather_counts()
+                return messages.Metrics(await host.metrics())
+            case messages.KeepSample(name, file):
+                host.keep_sample(name, file)
+            case messages.AddCounts(statuses, stages):
+                host.requests.absorb(statuses, stages)
+            case messages.Ready():
+                caller.ready.set()
+            case _:
+                assert_never(message)
+        return None
+
+    def _use_models(self) -> messages.UseModels:
+        models = self._generations[max(self._generations)]
+        return messages.UseModels(models.generation, models.manifests)
+
+    async def _switch_models(self) -> None:
+        """Returns once no worker has a request for the old models."""
+
+        async def switch(connection: Connection) -> None:
+            try:
+                await connection.link.ask(self._use_models(), messages.Done, self.drain_seconds)
+            except DeadlineError:
+                connection.on_hang()
+                await connection.link.closed.wait()
+            except Exception:
+                # It has ended or cannot take them, and its replacement starts with the new ones.
+                connection.link.close()
+
+        (old,), new = self._generations, self._host.models
+        self._generations[new.generation] = new
+        await asyncio.gather(*map(switch, self._connections))
+        del self._generations[old]
+
+    async def _gather_counts(self) -> None:
+        async def gather(connection: Connection) -> None:
+            with suppress(DfbnetError):
+                await connection.link.ask(messages.FlushCounts(), messages.Done, _COUNTS_SECONDS)
+
+        await asyncio.gather(*map(gather, self._connections))
+
+
+def _as_message(answer: Prediction | DfbnetError) -> messages.ImageAnswer | messages.Failure:
+    if isinstance(answer, DfbnetError):
+        return messages.Failure.of(answer)
+    return messages.ImageAnswer(
+        answer.probabilities.data, answer.class_id, answer.exit, answer.fused, answer.thresholds
+    )

@@ -1,0 +1,174 @@
+"""Typed calls between the owner and one of its workers, over a socket pair, in MessagePack.
+
+Calls begin in the order in which they were made. Those that pile up go in one write.
+"""
+
+import asyncio
+import logging
+import socket
+import struct
+from collections.abc import Awaitable, Callable
+from itertools import count
+from typing import Any, Generic, TypeVar, cast
+
+import msgspec
+from pydantic import BaseModel
+
+from dfbnet.engines.errors import BackendError, DfbnetError, shortage
+from dfbnet.server.core.errors import DeadlineError
+from dfbnet.server.workers.messages import Cancel, Crash, Done, Failure, Reply
+
+log = logging.getLogger(__name__)
+
+Incoming = TypeVar("Incoming")
+Outgoing = TypeVar("Outgoing")
+Expected = TypeVar("Expected", bound=Reply)
+
+_LENGTH = struct.Struct("<Q")
+# The number of a call that wants no reply.
+_UNANSWERED = 0
+_GONE = Failure.of(BackendError("a process of this server has ended"))
+
+
+class Link(asyncio.Protocol, Generic[Incoming, Outgoing]):
+    """For the event loop only."""
+
+    def __init__(
+        self, incoming: object, handle: Callable[[Incoming], Awaitable[Reply | None]]
+    ) -> None:
+        """`incoming` is the union of the messages that `handle` takes."""
+        self.closed = asyncio.Event()
+        self._handle = handle
+        self._loop = asyncio.get_running_loop()
+        self._encoder = msgspec.msgpack.Encoder(enc_hook=_from_pydantic)
+        frame: Any = list[tuple[int, incoming | Reply | Cancel]]  # type: ignore[valid-type]
+        self._decoder = msgspec.msgpack.Decoder(frame, dec_hook=_to_pydantic)
+        self._unsent: list[tuple[int, object]] = []
+        self._unread = bytearray()
+        self._numbers = count(1)
+        # Ours, until the other end is done with them.
+        self._calls: dict[int, tuple[asyncio.Future[Reply], Callable[[], None] | None]] = {}
+        # Theirs.
+        self._handlers: dict[asyncio.Future[Reply | None], int] = {}
+        self._handler_of: dict[int, asyncio.Future[Reply | None]] = {}
+
+    async def open(self, end: socket.socket) -> None:
+        await self._loop.create_unix_connection(lambda: self, sock=end)
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def tell(self, message: Outgoing) -> None:
+        self._send(_UNANSWERED, message)
+
+    async def call(
+        self,
+        message: Outgoing,
+        expected: type[Expected],
+        on_release: Callable[[], None] | None = None,
+    ) -> Expected:
+        """For a caller that has a deadline. Cancelling it cancels the handler at the other end.
+
+        `on_release` is called once that handler has ended, even if no one waits for it any more.
+        """
+        number, replied = next(self._numbers), self._loop.create_future()
+        self._calls[number] = (replied, on_release)
+        if self.closed.is_set():
+            self._settle(number, _GONE)
+        self._send(number, message)
+        try:
+            reply = await replied
+        except asyncio.CancelledError:
+            self._send(number, Cancel())
+            raise
+        if isinstance(reply, Failure):
+            raise reply.error()
+        if isinstance(reply, Crash):
+            raise RuntimeError(f"the other process raised {reply.summary}")
+        assert isinstance(reply, expected)
+        return reply
+
+    async def ask(self, message: Outgoing, expected: type[Expected], seconds: float) -> Expected:
+        try:
+            async with asyncio.timeout(seconds):
+                return await self.call(message, expected)
+        except TimeoutError:
+            late = f"a process of this server did not answer within {seconds:g} s"
+            raise DeadlineError(late) from None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed.set()
+        for number in list(self._calls):
+            self._settle(number, _GONE)
+        for handler in self._handlers:
+            handler.cancel()
+
+    def data_received(self, data: bytes) -> None:
+        unread = self._unread
+        unread += data
+        while len(unread) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(unread)[0]
+            if len(unread) < end:
+                return
+            messages = self._decoder.decode(unread[_LENGTH.size : end])
+            del unread[:end]
+            for number, message in messages:
+                self._receive(number, message)
+
+    def _receive(self, number: int, message: Any) -> None:
+        if isinstance(message, Reply):
+            self._settle(number, message)
+        elif not isinstance(message, Cancel):
+            handler = self._handler_of[number] = asyncio.ensure_future(self._handle(message))
+            self._handlers[handler] = number
+            handler.add_done_callback(self._reply)
+        elif number in self._handler_of:
+            self._handler_of[number].cancel()
+
+    def _reply(self, handler: asyncio.Future[Reply | None]) -> None:
+        """Whatever a handler raises fails its own call, and nothing else."""
+        number = self._handlers.pop(handler)
+        self._handler_of.pop(number, None)
+        reply: Reply
+        if handler.cancelled():
+            reply = _GONE
+        elif error := handler.exception():
+            if isinstance(error := shortage(error) or error, DfbnetError):
+                reply = Failure.of(error)
+            else:
+                log.error("A call between the server's processes failed", exc_info=error)
+                reply = Crash(ascii(error))
+        else:
+            reply = handler.result() or Done()
+        if number != _UNANSWERED:
+            self._send(number, reply)
+
+    def _settle(self, number: int, reply: Reply) -> None:
+        replied, on_release = self._calls.pop(number)
+        if on_release:
+            on_release()
+        if not replied.done():
+            replied.set_result(reply)
+
+    def _send(self, number: int, message: object) -> None:
+        if not self._unsent:
+            self._loop.call_soon(self._flush)
+        self._unsent.append((number, message))
+
+    def _flush(self) -> None:
+        messages, self._unsent = self._unsent, []
+        if messages and not self._transport.is_closing():
+            content = self._encoder.encode(messages)
+            self._transport.write(_LENGTH.pack(len(content)) + content)
+
+
+def _from_pydantic(document: BaseModel) -> object:
+    return document.model_dump(mode="json")
+
+
+def _to_pydantic(kind: type[BaseModel], fields: object) -> BaseModel:
+    return kind.model_validate(fields)

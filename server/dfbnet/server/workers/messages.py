@@ -1,0 +1,135 @@
+"""All that the owner and its workers say to each other."""
+
+from typing import Self, TypeAlias
+
+from msgspec import Struct
+
+from dfbnet.engines.bundle.manifest import Manifest
+from dfbnet.engines.errors import BackendError, DfbnetError, ScoreError, ShortageError
+from dfbnet.engines.runtime.thresholds import PartialThresholds, Thresholds
+from dfbnet.server.core.counters import Durations, Labels, ModelUsage
+from dfbnet.server.core.errors import UnknownModelError
+from dfbnet.server.core.model_info import ModelInfo
+
+_ERRORS = {kind.code: kind for kind in (BackendError, ScoreError, ShortageError, UnknownModelError)}
+
+
+class _Message(Struct, tag=True, array_like=True):
+    pass
+
+
+class Done(_Message):
+    pass
+
+
+class Failure(_Message):
+    code: str
+    message: str
+
+    @classmethod
+    def of(cls, error: DfbnetError) -> Self:
+        # A message may quote a path, which need not be valid Unicode.
+        return cls(error.code, str(error).encode(errors="backslashreplace").decode())
+
+    def error(self) -> DfbnetError:
+        return _ERRORS.get(self.code, DfbnetError)(self.message)
+
+
+class Crash(_Message):
+    """A handler had a bug. Its own process has logged the traceback."""
+
+    summary: str
+
+
+class Cancel(_Message):
+    """It carries the number of the call that it ends."""
+
+
+# A worker's calls, each before its reply: `ServedModel.infer`, and then `ModelHost`.
+
+
+class Infer(_Message):
+    generation: int
+    model: str
+    # Where the pixels are.
+    slots: list[int]
+    thresholds: PartialThresholds | None
+
+
+class ImageAnswer(_Message):
+    scores: memoryview
+    class_id: int
+    exit: int
+    fused: bool
+    thresholds: Thresholds
+
+
+class Inferred(_Message):
+    answers: list[ImageAnswer | Failure]
+
+
+class CheckHealth(_Message):
+    pass
+
+
+class Describe(_Message):
+    model: str
+
+
+class Description(_Message):
+    info: ModelInfo
+
+
+class GetUsage(_Message):
+    model: str
+
+
+class Usage(_Message):
+    usage: ModelUsage
+
+
+class GetMetrics(_Message):
+    pass
+
+
+class Metrics(_Message):
+    text: bytes
+
+
+class KeepSample(_Message):
+    model: str
+    file: bytes
+
+
+class AddCounts(_Message):
+    statuses: dict[Labels, int]
+    stages: dict[Labels, Durations]
+
+
+class Ready(_Message):
+    """The worker is about to accept requests."""
+
+
+# The owner's calls.
+
+
+class UseModels(_Message):
+    """Done once the worker has no request left for an earlier generation."""
+
+    generation: int
+    manifests: list[Manifest]
+
+
+class FlushCounts(_Message):
+    """Done after an `AddCounts`, which then counts even if the owner has stopped waiting."""
+
+
+class Stop(_Message):
+    pass
+
+
+ToOwner: TypeAlias = (
+    Infer | CheckHealth | Describe | GetUsage | GetMetrics | KeepSample | AddCounts | Ready
+)
+ToWorker: TypeAlias = UseModels | FlushCounts | Stop
+Reply: TypeAlias = Done | Failure | Crash | Inferred | Description | Usage | Metrics

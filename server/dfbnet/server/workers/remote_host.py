@@ -1,0 +1,121 @@
+"""A worker's way to the models: each call of the interface crosses the link to the owner."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, closing
+from functools import partial
+from typing import assert_never
+
+import numpy as np
+
+from dfbnet.engines.bundle.manifest import Manifest
+from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.images.pixels import Pixels
+from dfbnet.engines.prediction import Prediction, prediction_from
+from dfbnet.engines.runtime.thresholds import PartialThresholds
+from dfbnet.server.core.counters import ModelUsage, RequestCounters
+from dfbnet.server.core.inputs import as_file
+from dfbnet.server.core.interface import ModelSet
+from dfbnet.server.core.model_info import ModelInfo
+from dfbnet.server.core.queue_usage import QueueUsage
+from dfbnet.server.settings import Limits
+from dfbnet.server.workers import messages
+from dfbnet.server.workers.link import Link
+from dfbnet.server.workers.messages import ToOwner, ToWorker
+from dfbnet.server.workers.slots import Slots
+
+
+class RemoteModel:
+    def __init__(
+        self, manifest: Manifest, generation: int, link: Link[ToWorker, ToOwner], slots: Slots
+    ) -> None:
+        self.manifest = manifest
+        self.version = manifest.version
+        self._generation = generation
+        self._link = link
+        self._slots = slots
+        self._pixels = slots.pixels(manifest.preprocessing.shape)
+
+    async def infer(
+        self, pixels: Sequence[Pixels], thresholds: PartialThresholds | None
+    ) -> list[Prediction | DfbnetError]:
+        slots = self._slots.take(len(pixels))
+        for slot, image in zip(slots, pixels, strict=True):
+            self._pixels[slot] = image
+        call = messages.Infer(self._generation, self.manifest.name, slots, thresholds)
+        # Images that were given up keep their slots until the owner lets go of them.
+        reply = await self._link.call(call, messages.Inferred, partial(self._slots.free, slots))
+        return [self._result(answer) for answer in reply.answers]
+
+    def _result(self, answer: messages.ImageAnswer | messages.Failure) -> Prediction | DfbnetError:
+        if isinstance(answer, messages.Failure):
+            return answer.error()
+        scores = np.frombuffer(answer.scores, np.float32)
+        return prediction_from(
+            self.manifest, scores, answer.class_id, answer.exit, answer.fused, answer.thresholds
+        )
+
+
+class RemoteHost:
+    def __init__(self, end: socket.socket, slots: Slots, queue: QueueUsage, limits: Limits) -> None:
+        self.queue = queue
+        self.requests = RequestCounters()
+        self.models = ModelSet[RemoteModel]((), generation=-1)
+        # Called when the owner says so, or is gone.
+        self.on_stop: Callable[[], None] = lambda: None
+        self._link = Link[ToWorker, ToOwner](ToWorker, self._handle)
+        self._end = end
+        self._slots = slots
+        self._timeout = limits.deadline
+        self._has_models = asyncio.Event()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        await self._link.open(self._end)
+        watch = asyncio.create_task(self._end_with_the_owner())
+        try:
+            with closing(self._link):
+                await self._has_models.wait()
+                yield
+        finally:
+            watch.cancel()
+
+    def tell_ready(self) -> None:
+        self._link.tell(messages.Ready())
+
+    async def check_health(self) -> None:
+        await self._link.ask(messages.CheckHealth(), messages.Done, self._timeout)
+
+    async def describe(self, model: str) -> ModelInfo:
+        reply = await self._link.ask(messages.Describe(model), messages.Description, self._timeout)
+        return reply.info
+
+    async def usage(self, model: str) -> ModelUsage:
+        return (await self._link.ask(messages.GetUsage(model), messages.Usage, self._timeout)).usage
+
+    async def metrics(self) -> bytes:
+        return (await self._link.ask(messages.GetMetrics(), messages.Metrics, self._timeout)).text
+
+    def keep_sample(self, model: str, image: bytes | str) -> None:
+        self._link.tell(messages.KeepSample(model, as_file(image)))
+
+    async def _handle(self, message: ToWorker) -> None:
+        match message:
+            case messages.UseModels(generation, manifests):
+                models = (RemoteModel(m, generation, self._link, self._slots) for m in manifests)
+                old, self.models = self.models, ModelSet(models, generation)
+                self._has_models.set()
+                await old.wait_until_unused()
+            case messages.FlushCounts():
+                counted, self.requests = self.requests, RequestCounters()
+                self._link.tell(messages.AddCounts(counted.statuses, counted.stages))
+            case messages.Stop():
+                self.on_stop()
+            case _:
+                assert_never(message)
+
+    async def _end_with_the_owner(self) -> None:
+        await self._link.closed.wait()
+        self._has_models.set()
+        self.on_stop()

@@ -1,0 +1,65 @@
+"""The program of a worker. The owner starts it, and it ends when the owner does."""
+
+import gc
+import logging
+import pickle
+import signal
+import socket
+import sys
+from dataclasses import dataclass
+from mmap import mmap
+
+import uvloop
+
+from dfbnet.engines.terminal import run_program
+from dfbnet.engines.triton_config import TritonConfig
+from dfbnet.server.app import app_around
+from dfbnet.server.core.queue_usage import QueueUsage
+from dfbnet.server.core.service import InferenceService
+from dfbnet.server.http.server import HttpServer
+from dfbnet.server.json_logs import log_as_json
+from dfbnet.server.listening import tune_interpreter
+from dfbnet.server.settings import Address, Settings
+from dfbnet.server.workers.remote_host import RemoteHost
+from dfbnet.server.workers.slots import Slots
+
+# -P keeps the working folder off the import path.
+COMMAND = (sys.executable, "-P", "-c", f"import {__name__}; {__name__}.main()")
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    """Pickled to a worker's standard input, since a command line would show the API key."""
+
+    address: Address
+    settings: Settings
+    triton_configs: list[TritonConfig]
+    index: int
+    # The file descriptors that it inherits.
+    listener: int
+    link: int
+    slots: int
+    queue: int
+
+
+def main() -> None:
+    # A terminal sends these to every process of the server, and the owner acts on them.
+    for number in (signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)
+    run_program(lambda: uvloop.run(_serve(pickle.load(sys.stdin.buffer))))
+
+
+async def _serve(config: WorkerConfig) -> None:
+    settings = config.settings
+    if settings.log_json:
+        log_as_json()
+    gc.freeze()
+    tune_interpreter()
+    queue = QueueUsage(mmap(config.queue, 0), config.index)
+    slots = Slots(settings, config.slots)
+    host = RemoteHost(socket.socket(fileno=config.link), slots, queue, settings)
+    service = InferenceService(host, settings)
+    app = app_around(service, config.address, config.triton_configs, host.tell_ready)
+    server = HttpServer(app, config.address, logging.WARNING)
+    host.on_stop = server.stop
+    await server.serve([socket.socket(fileno=config.listener)])

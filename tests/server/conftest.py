@@ -1,0 +1,31 @@
+"""The server's tests run both in one process and with `--workers`."""
+
+import shutil
+from functools import partial
+from importlib import import_module
+
+import pytest
+
+import helpers
+
+
+@pytest.fixture(scope="module", params=["alone", "workers"])
+def mode(request):
+    return request.param
+
+
+@pytest.fixture
+def in_process(mode):
+    return partial(helpers.run_in_process, mode)
+
+
+@pytest.fixture(scope="module")
+def serving(mode):
+    return partial(helpers.serving, DFBNET_WORKERS="2" if mode == "workers" else "1")
+
+
+@pytest.fixture
+def replace_model(shared, own_bundle):
+    """Puts a model for larger images and four classes in the place of `own_bundle`'s."""
+    other = shared("other", lambda folder: import_module("networks").export_other_model(folder))
+    return partial(shutil.copytree, other / "bundle", own_bundle, dirs_exist_ok=True)
