@@ -54,7 +54,7 @@ def test_the_server_resizes_quickly_unless_told_otherwise(bundle, monkeypatch, e
     async def scenario(client):
         return await client.post("/classify", content=encode(noise(120, 160)))
 
-    assert in_process(model, scenario, exact_resize=exact).is_success
+    assert run_in_process("alone", model, scenario, exact_resize=exact).is_success
     assert bool(used) != exact
 
 

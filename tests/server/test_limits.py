@@ -148,8 +148,8 @@ def test_the_queue_is_bounded_in_bytes_but_a_lone_request_fits():
             admission.admit(2**19 + 1)
         with admission.admit(0) as chunked, pytest.raises(OverloadedError):
             chunked.grow(bytes_=2**19 + 1)
-        assert admission.queue.bytes == 2**19
-    assert (admission.queue.images, admission.queue.bytes) == (0, 0)
+        assert admission.queue.held() == (0, 2**19)
+    assert admission.queue.held() == (0, 0)
 
 
 def held_up(model, monkeypatch):

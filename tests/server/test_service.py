@@ -25,7 +25,7 @@ def ask(mode):
                     return await service.classify(images, reservation, **options)
             finally:
                 before_stop()
-                assert service.admission.queue.images == 0
+                assert service.admission.queue.held() == (0, 0)
 
     return lambda *arguments, **options: asyncio.run(scenario(*arguments, **options))
 

@@ -67,7 +67,7 @@ def app_around(
         # Else Swagger UI sends the address of the schema to its makers' validator.
         swagger_ui_parameters={"validatorUrl": None},
     )
-    app.state.service, app.state.repository = service, repository
+    app.state.repository = repository
     app.include_router(routes.router)
     app.include_router(kserve.router)
     app.get("/", include_in_schema=False)(_page)

@@ -77,6 +77,10 @@ class DecoderPool:
         """It must have an image."""
         self._turns.put((batch, 0))
 
+    def backlog(self) -> int:
+        """The batches that wait for a thread."""
+        return self._turns.qsize()
+
     def close(self) -> None:
         """Batches that are under way are left unfinished."""
         for _ in self._threads:

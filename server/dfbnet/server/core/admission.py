@@ -1,7 +1,7 @@
 """Decides whether there is room for a request, before the memory or the time is spent on it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from dataclasses import dataclass
 from time import monotonic, perf_counter
 from typing import Self
 
@@ -26,7 +26,9 @@ class Admission:
         queue: QueueUsage | None = None,
         clock: Callable[[], float] = monotonic,
     ) -> None:
-        self._limits = limits
+        self._most_images = limits.max_queue
+        self._most_bytes = limits.max_queue_mib * MIB
+        self._longest_wait = _PLANNED * limits.deadline
         self.queue = queue or QueueUsage()
         self._clock = clock
         self._working = 0
@@ -48,43 +50,54 @@ class Admission:
         return reservation
 
     def check_room(self, reservation: "Reservation", images: int, bytes_: int) -> None:
-        limits, held_images, held_bytes = self._limits, self.queue.images, self.queue.bytes
-        is_alone = (held_images, held_bytes) == (reservation.images, reservation.bytes)
-        if not is_alone and (
-            held_images + images > limits.max_queue
-            or held_bytes + bytes_ > limits.max_queue_mib * MIB
-        ):
+        held_images, held_bytes = held = self.queue.held()
+        is_full = held_images + images > self._most_images or held_bytes + bytes_ > self._most_bytes
+        if is_full and held != (reservation.images, reservation.bytes):
             raise OverloadedError("the queue is full; try again shortly")
 
     def note_decoded(self, pixels: int) -> None:
         """From any thread. A count that is lost in a race only blurs the pace."""
         self._pixels_decoded += pixels
 
-    @contextmanager
-    def working_on(self, images: int) -> Iterator[None]:
+    def working_on(self, images: int) -> "_Work":
         """Around decoding and inference, from which it learns the server's pace."""
         self._check_pace()
         if not self._working:
             self._last_progress, self._pixels_decoded = self._clock(), 0
         self._working += images
-        try:
-            yield
-        finally:
-            self._working -= images
-        # Not reached by work that was given up. Its time falls to the next that is finished.
-        now = self._clock()
-        self._seconds_spent += now - self._last_progress - self._seconds_spent / _MEMORY
-        work = max(1, images) + self._pixels_decoded / _PIXELS
-        self._work_done += work - self._work_done / _MEMORY
-        # By ratios, since the pixels may be those of another request's huge images.
-        self._work_per_image *= (work / max(1, images) / self._work_per_image) ** (1 / _MEMORY)
-        self._last_progress, self._pixels_decoded = now, 0
+        return _Work(self, images)
+
+    def end_work(self, images: int, is_finished: bool) -> None:
+        self._working -= images
+        # The time of work that was given up falls to the next that is finished.
+        if is_finished:
+            now, images = self._clock(), images or 1
+            self._seconds_spent += now - self._last_progress - self._seconds_spent / _MEMORY
+            work = images + self._pixels_decoded / _PIXELS
+            self._work_done += work - self._work_done / _MEMORY
+            # By ratios, since the pixels may be those of another request's huge images.
+            self._work_per_image *= (work / images / self._work_per_image) ** (1 / _MEMORY)
+            self._last_progress, self._pixels_decoded = now, 0
 
     def _check_pace(self) -> None:
         """Else a long queue would fill with requests that all expire half done."""
         wait = self._working * self._work_per_image * self._seconds_spent / self._work_done
-        if wait > _PLANNED * self._limits.deadline:
+        if wait > self._longest_wait:
             raise OverloadedError("too much work waits to meet the deadline; try again shortly")
+
+
+@dataclass(slots=True)
+class _Work:
+    """Not a `contextmanager`, whose generator is a cost that shows."""
+
+    admission: Admission
+    images: int
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, error: object, *_: object) -> None:
+        self.admission.end_work(self.images, error is None)
 
 
 class Reservation:
@@ -98,25 +111,24 @@ class Reservation:
 
     def grow(self, images: int = 0, bytes_: int = 0) -> None:
         """To at least these totals."""
-        more_images, more_bytes = max(0, images - self.images), max(0, bytes_ - self.bytes)
+        more_images = images - self.images if images > self.images else 0
+        more_bytes = bytes_ - self.bytes if bytes_ > self.bytes else 0
         if more_images or more_bytes:
             self._admission.check_room(self, more_images, more_bytes)
-            self._add(more_images, more_bytes)
+            self._admission.queue.add(more_images, more_bytes)
+            self.images += more_images
+            self.bytes += more_bytes
 
     def hold_more(self, bytes_: int) -> None:
         """Counts memory that the request is about to take besides its body."""
         self.grow(bytes_=self.bytes + bytes_)
 
     def release(self) -> None:
-        self._add(-self.images, -self.bytes)
+        self._admission.queue.add(-self.images, -self.bytes)
+        self.images = self.bytes = 0
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.release()
-
-    def _add(self, images: int, bytes_: int) -> None:
-        self.images += images
-        self.bytes += bytes_
-        self._admission.queue.add(images, bytes_)

@@ -27,7 +27,7 @@ from dfbnet.engines.runtime.thresholds import (
 )
 from dfbnet.server.core.counters import AnswerCounters
 from dfbnet.server.core.model_info import ModelInfo
-from dfbnet.server.core.waiting import resolve_from_thread
+from dfbnet.server.core.waiting import call_from_thread, resolve
 from dfbnet.server.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -201,7 +201,7 @@ class Deployment:
 
 def _row_finished(unfinished: Iterator[int], done: asyncio.Future[None], _: ImageRow) -> None:
     if not next(unfinished):
-        resolve_from_thread(done, None)
+        call_from_thread(done.get_loop(), resolve, done, None)
 
 
 def _costs_the_same(*models: Model) -> bool:

@@ -60,7 +60,8 @@ class ServerMetrics(Collector):
     reloads: Mapping[str, int]
 
     def collect(self) -> Iterator[Metric]:
-        deployments, counters, queue = self.deployments, self.answers, self.queue
+        deployments, counters = self.deployments, self.answers
+        images, bytes_ = self.queue.held()
         reloads = {(result,): count for result, count in self.reloads.items()}
         saved = {
             key: 1 - counters.work[key] / main for key, main in counters.main_work.items() if main
@@ -78,8 +79,8 @@ class ServerMetrics(Collector):
             counters.main_work,
         )
         yield _gauge("compute_saved_ratio", "The share of that which was saved.", ["model"], saved)
-        yield _gauge("queue_images", "Images accepted, not yet answered.", [], {(): queue.images})
-        yield _gauge("queue_bytes", "The size of their requests.", [], {(): queue.bytes})
+        yield _gauge("queue_images", "Images accepted, not yet answered.", [], {(): images})
+        yield _gauge("queue_bytes", "The size of their requests.", [], {(): bytes_})
         yield self._stage_seconds()
         yield self._batch_sizes()
         yield from _versions(deployments, counters.by_version)

@@ -19,14 +19,9 @@ class QueueUsage:
         )
         self._row = row
 
-    @property
-    def images(self) -> int:
-        return sum(self._images)
-
-    @property
-    def bytes(self) -> int:
-        """A request that is still uploading holds only its bytes so far."""
-        return sum(self._bytes)
+    def held(self) -> tuple[int, int]:
+        """Images and bytes. A request that is still uploading holds only its bytes so far."""
+        return sum(self._images), sum(self._bytes)
 
     @property
     def accepted(self) -> int:

@@ -1,10 +1,11 @@
 """Joins an HTTP request to the service: its room in the queue, its body, and its client."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Sequence
+from time import perf_counter
 from typing import Self
 
-from fastapi import Request
+from fastapi import Request, Response
 from starlette.types import Message
 
 from dfbnet.engines.runtime.thresholds import ThresholdsLike
@@ -14,20 +15,34 @@ from dfbnet.server.core.service import InferenceResult, InferenceService
 from dfbnet.server.http.errors import UploadTimeoutError
 from dfbnet.server.settings import MIB
 
+# In the scope of every request.
+SERVICE = "dfbnet.service"
 # In the scope of a request whose whole body is in. Reading that needs no timer.
 ARRIVED = "dfbnet.arrived"
 # About what a number or a ranked class takes while it is made into JSON, or parsed from it.
 JSON_VALUE_BYTES = 64
+_TIMING = b"upload;dur=%.3f, decode;dur=%.3f, inference;dur=%.3f"
 
 
 def service_of(request: Request) -> InferenceService:
-    service: InferenceService = request.app.state.service
+    service: InferenceService = request.scope[SERVICE]
     return service
 
 
-def answer_headers(result: InferenceResult) -> dict[str, str]:
-    timings = [f"{stage};dur={time * 1000:.3f}" for stage, time in result.seconds.items()]
-    return {"Server-Timing": ", ".join(timings), "X-Model-Version": result.version}
+class ResultResponse(Response):
+    """With its headers already in bytes: Starlette's way to them is a cost that shows."""
+
+    def __init__(
+        self, body: bytes, result: InferenceResult, kind: bytes = b"application/json"
+    ) -> None:
+        self.status_code, self.body, self.background = 200, body, None
+        upload, decode, inference = result.seconds.values()
+        self.raw_headers = [
+            (b"server-timing", _TIMING % (upload * 1000, decode * 1000, inference * 1000)),
+            (b"x-model-version", result.version.encode()),
+            (b"content-length", b"%d" % len(body)),
+            (b"content-type", kind),
+        ]
 
 
 class AdmittedRequest:
@@ -35,12 +50,14 @@ class AdmittedRequest:
 
     def __init__(self, request: Request) -> None:
         self.request = request
-        self._service = service_of(request)
+        # Of a repeated header, the first counts.
+        self.headers: dict[bytes, bytes] = dict(reversed(request.scope["headers"]))
+        self._service: InferenceService = request.scope[SERVICE]
+        self._receive = request.receive
         self.limits = self._service.settings
-        self._expiry = asyncio.get_running_loop().time() + self.limits.upload_timeout
         self._received = 0
         self._more = True
-        declared = int(request.headers.get("content-length", 0))
+        declared = int(self.headers.get(b"content-length", 0))
         self._check_size(declared)
         self.reservation = self._service.admission.admit(declared)
 
@@ -66,11 +83,10 @@ class AdmittedRequest:
         self._check_size(size)
         self.reservation.grow(bytes_=size)
 
-    async def classify(
+    def classify(
         self, images: Sequence[Image], model: str | None, thresholds: ThresholdsLike
-    ) -> InferenceResult:
-        """The whole body must have been read: all that can come then is the client's leaving."""
-        return await self._service.classify(
+    ) -> Awaitable[InferenceResult]:
+        return self._service.classify(
             images,
             self.reservation,
             model=model,
@@ -79,7 +95,8 @@ class AdmittedRequest:
         )
 
     async def disconnects(self) -> bool:
-        return bool((await self.request.receive())["type"] == "http.disconnect")
+        """The whole body must have been read: all that can come then is the client's leaving."""
+        return bool((await self._receive())["type"] == "http.disconnect")
 
     def _check_size(self, size: int) -> None:
         if size > (limit := self.limits.max_body_mib) * MIB:
@@ -87,7 +104,7 @@ class AdmittedRequest:
 
     async def _next_chunk(self) -> bytes:
         arrived = ARRIVED in self.request.scope
-        message = await (self.request.receive() if arrived else self._receive_in_time())
+        message = await (self._receive() if arrived else self._receive_in_time())
         if message["type"] == "http.disconnect":
             raise ClientGoneError("the upload was cut short")
         chunk: bytes = message.get("body", b"")
@@ -97,9 +114,10 @@ class AdmittedRequest:
         return chunk
 
     async def _receive_in_time(self) -> Message:
+        waited = perf_counter() - self.reservation.since
         try:
-            async with asyncio.timeout_at(self._expiry):
-                return await self.request.receive()
+            async with asyncio.timeout(self.limits.upload_timeout - waited):
+                return await self._receive()
         except TimeoutError:
             raise UploadTimeoutError(
                 f"the body did not arrive within {self.limits.upload_timeout:g} s"

@@ -17,6 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from dfbnet.engines.errors import DfbnetError, shortage
 from dfbnet.server.core.api_key import check_key
 from dfbnet.server.core.service import InferenceService
+from dfbnet.server.http.admitted_request import SERVICE
 from dfbnet.server.http.errors import error_response, route_path
 
 log = logging.getLogger(__name__)
@@ -70,22 +71,22 @@ class Middleware:
         started, status = perf_counter(), 0
         headers, path = dict(scope["headers"]), route_path(scope)
         request_id = headers.get(b"x-request-id", b"")
-        if not _USABLE_ID.fullmatch(request_id):
+        if not request_id or not _USABLE_ID.fullmatch(request_id):
             request_id = b"%032x" % random.getrandbits(128)
 
-        async def send_with_id(message: Message) -> None:
+        def send_with_id(message: Message) -> Awaitable[None]:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
-                self._record(scope, status, request_id, perf_counter() - started)
-            await send(message)
+                self._record(scope["method"], path, status, request_id, perf_counter() - started)
+            return send(message)
 
+        scope[SERVICE] = self.service
         try:
             if self._key and not _OPEN.fullmatch(path):
                 check_key(self._key, headers)
             if scope["method"] == "POST" and (handler := self._direct_posts.get(path)):
-                scope["app"] = self._app
                 response = await handler(Request(scope, receive))
                 await response(scope, receive, send_with_id)
             else:
@@ -97,9 +98,10 @@ class Middleware:
             if not status:
                 await error_response(path, error)(scope, receive, send_with_id)
 
-    def _record(self, scope: Scope, status: int, request_id: bytes, seconds: float) -> None:
-        path = route_path(scope)
+    def _record(
+        self, method: str, path: str, status: int, request_id: bytes, seconds: float
+    ) -> None:
         # Paths are the client's to choose, and a metric's labels must be few.
         route = path if path in _COUNTED_ROUTES else "/v2" if path.startswith("/v2") else "other"
-        request = {"request_id": request_id.decode(), "method": scope["method"], "path": path}
-        self.service.note_request(route, status, seconds, **request)
+        request = {"request_id": request_id.decode(), "method": method, "path": path}
+        self.service.note_request(route, status, seconds, request)

@@ -12,7 +12,7 @@ from dfbnet.server.core.service import InferenceResult
 from dfbnet.server.http.admitted_request import (
     JSON_VALUE_BYTES,
     AdmittedRequest,
-    answer_headers,
+    ResultResponse,
     service_of,
 )
 from dfbnet.server.http.openapi import FAILURES, describe_upload
@@ -39,7 +39,7 @@ async def classify(request: Request) -> Response:
     (answer,) = result.answers
     if isinstance(answer, DfbnetError):
         raise answer.bare()
-    return _reply(to_json(answer.to_dict(options.top_k)), result)
+    return ResultResponse(to_json(answer.to_dict(options.top_k)), result)
 
 
 @router.post(
@@ -91,8 +91,4 @@ def _batch_reply(result: InferenceResult, top_k: int) -> Response:
         {"error": item.to_dict()} if isinstance(item, DfbnetError) else item.to_dict(top_k)
         for item in result.answers
     )
-    return _reply(b'{"results":[%b]}' % b",".join(map(to_json, results)), result)
-
-
-def _reply(content: bytes, result: InferenceResult) -> Response:
-    return Response(content, 200, answer_headers(result), "application/json")
+    return ResultResponse(b'{"results":[%b]}' % b",".join(map(to_json, results)), result)

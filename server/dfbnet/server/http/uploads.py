@@ -21,13 +21,13 @@ _JSON_OBJECT = re.compile(rb'(\xef\xbb\xbf)?\s{0,99}\{\s{0,99}"')
 
 async def read_upload(admitted: AdmittedRequest, batch: bool) -> tuple[list[Image], Options]:
     request = admitted.request
-    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    media_type = admitted.headers.get(b"content-type", b"").partition(b";")[0].strip().lower()
     images: list[Image]
     fields: dict[str, Any] = {}
     try:
-        if media_type == "multipart/form-data":
+        if media_type == b"multipart/form-data":
             images, fields = await read_form(admitted)
-        elif media_type == "application/json":
+        elif media_type == b"application/json":
             images, fields = await _read_json(admitted, BatchBody if batch else ImageBody)
         else:
             images = [_raw_image(await admitted.body(), batch)]

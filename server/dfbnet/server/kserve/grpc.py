@@ -113,7 +113,7 @@ class _Servicer:
             return reply
         finally:
             seconds = perf_counter() - started
-            self._service.note_request("grpc", status, seconds, method="gRPC", path=name)
+            self._service.note_request("grpc", status, seconds, {"method": "gRPC", "path": name})
         await context.abort(code or grpc.StatusCode.INTERNAL, message)
         return b""
 

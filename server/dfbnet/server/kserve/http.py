@@ -14,7 +14,7 @@ from dfbnet.server.core.service import InferenceResult
 from dfbnet.server.http.admitted_request import (
     JSON_VALUE_BYTES,
     AdmittedRequest,
-    answer_headers,
+    ResultResponse,
     service_of,
 )
 from dfbnet.server.http.json_body import parse_json
@@ -159,7 +159,8 @@ def _reply(inference: Inference, outputs: Outputs, result: InferenceResult) -> R
     reply = {"model_name": inference.model_name, "model_version": "1"}
     start = json.dumps(reply if message.id is None else {**reply, "id": message.id}).encode()
     text = b'%b,"outputs":[%b]}' % (start[:-1], b",".join(heads))
-    headers, media_type = answer_headers(result), "application/json"
-    if has_binary:
-        headers[_JSON_LENGTH], media_type = str(len(text)), "application/octet-stream"
-    return Response(b"".join([text, *contents]), 200, headers, media_type)
+    if not has_binary:
+        return ResultResponse(text, result)
+    response = ResultResponse(b"".join([text, *contents]), result, b"application/octet-stream")
+    response.headers[_JSON_LENGTH] = str(len(text))
+    return response

@@ -13,9 +13,9 @@ from mmap import mmap
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.model import Model
+from dfbnet.server.core.decoding import default_decoders
 from dfbnet.server.core.local_host import LocalHost
 from dfbnet.server.core.queue_usage import ROW_BYTES, QueueUsage
-from dfbnet.server.core.service import default_decoders
 from dfbnet.server.kserve.repository import check_fit, read_configs
 from dfbnet.server.listening import listeners, url_of
 from dfbnet.server.settings import Address, Settings

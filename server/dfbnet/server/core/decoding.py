@@ -1,0 +1,78 @@
+"""A request's images, from the event loop to the decoders and back."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeAlias
+
+from dfbnet.engines.cores import usable_cores
+from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.images.decoder_pool import DecodeBatch, Decoded, DecoderPool
+from dfbnet.engines.images.pixels import Pixels
+from dfbnet.server.core.inputs import Image
+from dfbnet.server.core.waiting import call_from_thread, resolve
+
+_Outcome: TypeAlias = Decoded | Exception
+
+# By default. Each can hold a whole photo, and more would only wait for the GIL.
+_MOST_THREADS = 8
+# With this many requests waiting, the decoders are what limits the server.
+_BACKLOG = 4
+# The longest that decoded images are then held back.
+_GATHER_SECONDS = 0.02
+
+
+def default_decoders(processes: int = 1) -> int:
+    return min(-(-usable_cores() // processes), _MOST_THREADS)
+
+
+class Decoding:
+    """Under a backlog, requests return to the event loop in groups.
+
+    A photo flushes the core's caches, so a loop that woke for each would run several times slower.
+    """
+
+    def __init__(self, threads: int | None) -> None:
+        self._pool = DecoderPool(threads or default_decoders())
+        self._finished = deque[tuple[asyncio.Future[_Outcome], _Outcome]]()
+        self._gathering: asyncio.TimerHandle | None = None
+
+    async def decode(self, images: Sequence[Image], decode: Callable[[Image], Pixels]) -> Decoded:
+        if not images:
+            return []
+        loop = asyncio.get_running_loop()
+        done: asyncio.Future[_Outcome] = loop.create_future()
+        batch = DecodeBatch(images, decode, partial(self._on_done, done))
+        self._pool.submit(batch)
+        if not self._gathering:
+            self._gather_if_behind()
+        try:
+            decoded = await done
+        finally:
+            batch.cancelled = True
+        if isinstance(decoded, Exception):
+            raise decoded.bare() if isinstance(decoded, DfbnetError) else decoded
+        return decoded
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _on_done(self, done: asyncio.Future[_Outcome], outcome: _Outcome) -> None:
+        """On a decoder's thread. It adds before it looks, and the timer clears before it takes."""
+        self._finished.append((done, outcome))
+        if not self._gathering or self._pool.backlog() < _BACKLOG:
+            call_from_thread(done.get_loop(), self._deliver)
+
+    def _gather_if_behind(self) -> None:
+        if self._pool.backlog() >= _BACKLOG:
+            self._gathering = asyncio.get_running_loop().call_later(_GATHER_SECONDS, self._on_time)
+
+    def _on_time(self) -> None:
+        self._gathering = None
+        self._deliver()
+        self._gather_if_behind()
+
+    def _deliver(self) -> None:
+        while self._finished:
+            resolve(*self._finished.popleft())
