@@ -1,4 +1,4 @@
-"""The CPU time that an image costs the owner and the front ends, with a back end that is free.
+"""The CPU time that an image costs the owner and the workers, with a back end that is free.
 
 Few cores cannot show how a server scales, but these times say how many a card needs. Needs wrk.
 """
@@ -7,13 +7,17 @@ import json
 import os
 from collections import defaultdict
 from pathlib import Path
+from statistics import fmean
+from time import thread_time
 from typing import Annotated
 
 import numpy as np
 import typer
 
 from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.images.pixels import Pixels, to_pixels
+from dfbnet.engines.images.resizing import resize_quickly
 from dfbnet.engines.terminal import run_program
 from photos import EnlargeOption, read_photos
 from raw_http import post
@@ -26,6 +30,14 @@ _PHOTOS = 256
 def cpu_seconds(pids: list[int]) -> float:
     fields = (Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in pids)
     return sum(int(row[11]) + int(row[12]) for row in fields) / os.sysconf("SC_CLK_TCK")
+
+
+def decoding_alone(photos: list[bytes], recipe: Preprocessing) -> float:
+    """The CPU seconds that a photo takes to its pixels, with no server around it."""
+    started = thread_time()
+    for photo in photos:
+        to_pixels(photo, recipe, resize=resize_quickly)
+    return (thread_time() - started) / len(photos)
 
 
 def tensor_request(model: str, images: list[Pixels]) -> bytes:
@@ -59,18 +71,25 @@ def processes(
         "one photo": ([post("/classify", photo) for photo in photos], 1, 64),
     }
     totals = defaultdict[str, np.ndarray](lambda: np.zeros(3))
+    alone = []
     cores, kind = sorted(os.sched_getaffinity(0)), f"free_backend --workers {workers}"
     with start(kind, bundle.resolve(), 1, cores, loads["one photo"][0]) as server:
         groups = ([server.process_group], children_of(server.process_group))
         for load, (requests, images, connections) in [*loads.items()] * rounds:
+            alone.append(decoding_alone(photos, manifest.preprocessing))
             before = [cpu_seconds(pids) for pids in groups]
             run = server.sending(requests).wrk(connections, seconds)
             spent = np.subtract([cpu_seconds(pids) for pids in groups], before)
             totals[load] += [*spent, run["per_second"] * seconds * images]
-    print(f"{'Each request is':26}{'images/s':>10}{'owner, us':>12}{'front ends, us':>16}")
-    for load, (owner, front_ends, count) in totals.items():
+    print(f"{'Each request is':26}{'images/s':>10}{'owner, us':>12}{'workers, us':>16}")
+    for load, (owner, in_workers, count) in totals.items():
         rate, each = count / seconds / rounds, 1e6 / count
-        print(f"{load:26}{rate:10.0f}{owner * each:12.0f}{front_ends * each:16.0f}")
+        print(f"{load:26}{rate:10.0f}{owner * each:12.0f}{in_workers * each:16.0f}")
+    _, in_workers, count = totals["one photo"]
+    print(
+        f"Decoding and resizing alone take {1e6 * fmean(alone):.0f} us, "
+        f"and a worker {in_workers / count / fmean(alone):.2f} times that"
+    )
 
 
 if __name__ == "__main__":

@@ -72,6 +72,8 @@ class Run:
     # Whether the promise, and the interval, held after every group.
     kept_promise: bool
     covered: bool
+    # The most changed answers that any stretch of groups had beyond the bound.
+    worst_stretch: float
 
 
 def replay(
@@ -80,6 +82,7 @@ def replay(
     differs = record.changed(record.decisions)
     shares, costs, late = [], [], list[tuple[float, bool]]()
     changed, kept_promise, covered = 0, True, True
+    least_excess = worst_stretch = 0.0
     for images in phases:
         changed_before, spent = changed, 0.0
         for start in range(0, len(images), GROUP):
@@ -102,13 +105,16 @@ def replay(
             for audit in late:
                 controller.note_audit(*audit)
             late = audits
-            kept_promise &= changed <= controller.bound * controller.answers + controller.slack
+            excess = changed - controller.bound * controller.answers
+            kept_promise &= excess <= controller.slack
+            least_excess = min(least_excess, excess)
+            worst_stretch = max(worst_stretch, excess - least_excess)
             if start % (16 * GROUP) == 0:
                 low, high = controller.changed_interval()
                 covered &= low <= changed / controller.answers <= high
         shares.append((changed - changed_before) / len(images))
         costs.append(spent / len(images))
-    return Run(shares, costs, kept_promise, covered)
+    return Run(shares, costs, kept_promise, covered, worst_stretch)
 
 
 def best_in_hindsight(record: ExitAnswers, costs: Costs) -> ThresholdTrial:
@@ -145,7 +151,9 @@ def report(pool: Pool, costs: Costs, start: Thresholds | None, seeds: int, lengt
             f"  clean phases: {on_clean:.2f}x, which is {on_clean / fastest:.0%} of the best\n"
             f"  harder phase: {1 / cost[:, 1].mean():.2f}x; slowest phase {1 / cost.max():.2f}x\n"
             f"  the promise held in {sum(run.kept_promise for run in runs)}, "
-            f"and the interval in {sum(run.covered for run in runs)}"
+            f"and the interval in {sum(run.covered for run in runs)}\n"
+            f"  the worst stretch had {max(run.worst_stretch for run in runs):.0f} changed answers "
+            "beyond the bound"
         )
 
 

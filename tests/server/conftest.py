@@ -29,3 +29,9 @@ def replace_model(shared, own_bundle):
     """Puts a model for larger images and four classes in the place of `own_bundle`'s."""
     other = shared("other", lambda folder: import_module("networks").export_other_model(folder))
     return partial(shutil.copytree, other / "bundle", own_bundle, dirs_exist_ok=True)
+
+
+def pytest_itemcollected(item):
+    """The quick run has workers through the link in one process, and in test_workers.py."""
+    if "serving" in item.fixturenames and item.callspec.params["mode"] == "workers":
+        item.add_marker(pytest.mark.slow)

@@ -117,3 +117,10 @@ def test_without_a_certificate_the_first_answer_is_the_main_streams(
 def test_it_takes_no_other_thresholds(bundle):
     with pytest.raises(DfbnetError, match="sets the thresholds itself"):
         Settings(bundles=[bundle], max_disagreement=0.02, main_only=True)
+
+
+def test_a_stretch_can_pass_the_bound_by_far_more_than_the_credit_holds(record):
+    """As docs/bound.md warns. Answers that never change fill the credit first."""
+    never_changed = EASY[~record.changed(record.decisions[0])[EASY]]
+    runs = (run(record, never_changed, TREACHEROUS, seed=seed) for seed in range(20))
+    assert max(result.worst_stretch for result in runs) > 1000
