@@ -40,6 +40,11 @@ def pytest_make_collect_report():
     return forbid_skip_in_ci((yield))
 
 
+def pytest_collection_finish():
+    # Else every collection, of which reloads and exports make many, walks all of torch.
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def shared_folder(tmp_path_factory):
     """One for all the workers of pytest-xdist."""
@@ -83,6 +88,12 @@ def tiny_model(shared):
 @pytest.fixture(scope="session")
 def checkpoint_file(tiny_model):
     return tiny_model / "tiny.safetensors"
+
+
+@pytest.fixture(scope="session")
+def smallest_checkpoint_file(tiny_model):
+    """With no branches, for an export whose graphs do not matter."""
+    return tiny_model / "smallest.safetensors"
 
 
 @pytest.fixture(scope="session")

@@ -48,6 +48,8 @@ def write_tiny_model(folder):
     """A checkpoint, some images, and its scores for them."""
     checkpoint = untrained_checkpoint(TINY, PREPROCESSING, classes=6)
     checkpoint.save(folder / "tiny.safetensors")
+    smallest = Architecture(stem_channels=8, groups=groups(8))
+    untrained_checkpoint(smallest, PREPROCESSING, classes=6).save(folder / "smallest.safetensors")
     pixels = synthetic_pixels(60, PREPROCESSING, seed=99).numpy()
     np.save(folder / "pixels.npy", pixels)
     np.save(folder / "scores.npy", reference_scores(checkpoint.network, pixels))

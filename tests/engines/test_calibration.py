@@ -30,6 +30,7 @@ def world():
 
 
 @pytest.mark.parametrize("risk", RISKS)
+@pytest.mark.slow
 def test_the_bound_breaks_no_more_often_than_allowed(world, risk, monkeypatch):
     goal = Goal(risk, 0.03, confidence=0.8)
     trials = run_trials(*world, goal, draws=60, size=600)

@@ -73,6 +73,7 @@ def test_classify_reports_a_bad_file_and_carries_on(bundle, folder, tmp_path):
     assert r"bad\x1b[31m.png: not an image" in plain.stderr
 
 
+@pytest.mark.slow
 def test_latency_reports_errors_and_exits(bundle, folder, scores):
     arguments = (bundle, "--data", folder, "--thresholds", "0,0,0", "--json")
     report = json.loads(run("benchmarks/latency.py", *arguments).stdout)
@@ -82,12 +83,14 @@ def test_latency_reports_errors_and_exits(bundle, folder, scores):
     assert report["speedup"] == pytest.approx(report["main_ms"] / report["ms"])
 
 
+@pytest.mark.slow
 def test_latency_without_data_claims_no_accuracy(bundle):
     done = run("benchmarks/latency.py", bundle)
     assert "show no accuracy" in done.stderr
     assert "Added error" not in done.stdout
 
 
+@pytest.mark.slow
 def test_gpu_check_runs_each_back_end_that_it_can(tmp_path):
     (preset := tmp_path / "small.toml").write_text(SMALL_PRESET)
     report = run(
@@ -97,6 +100,7 @@ def test_gpu_check_runs_each_back_end_that_it_can(tmp_path):
 
 
 @pytest.mark.skipif(not gpu_obstacle(), reason="needs a machine with no GPU")
+@pytest.mark.slow
 def test_gpu_check_does_not_pass_without_a_gpu():
     assert "cannot use GPU 0" in run("benchmarks/gpu_check.py", status=1).stderr
 

@@ -146,6 +146,7 @@ def test_a_certificate_covers_its_own_thresholds_only(certified, caplog):
     assert "does not cover" in caplog.text
 
 
+@pytest.mark.slow
 def test_exporting_again_keeps_a_certificate_while_it_holds(certified, checkpoint_file, caplog):
     before = Bundle.open(certified).manifest.certificate
     export_bundle(checkpoint_file, certified, "fp32", max_batch=4, device="cpu")

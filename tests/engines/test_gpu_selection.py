@@ -66,9 +66,10 @@ def test_a_card_that_cannot_be_used_gets_one_warning_and_fp32(gpu, bundle, fault
 
 
 @pytest.mark.parametrize("driver_library", ["cuda-bindings"])
-def test_an_old_driver_does_not_stop_an_export(gpu, checkpoint_file, tmp_path, caplog):
+@pytest.mark.slow
+def test_an_old_driver_does_not_stop_an_export(gpu, smallest_checkpoint_file, tmp_path, caplog):
     gpu.driver_version = 12040
-    exported = export_bundle(checkpoint_file, tmp_path, default_precision(), max_batch=1)
+    exported = export_bundle(smallest_checkpoint_file, tmp_path, default_precision(), max_batch=1)
     assert (exported.backend, exported.bundle.manifest.precision) == ("onnxruntime", "fp32")
     assert len(warnings_in(caplog)) == 1
 
@@ -126,12 +127,16 @@ def test_a_broken_tensorrt_is_named_and_hides_nothing(
 
 
 @pytest.mark.parametrize("driver_library", ["cuda-bindings"])
+@pytest.mark.slow
 def test_a_broken_tensorrt_does_not_stop_an_export(
-    tensorrt_package, checkpoint_file, monkeypatch, tmp_path, caplog
+    tensorrt_package, smallest_checkpoint_file, monkeypatch, tmp_path, caplog
 ):
     tensorrt_package("raise ImportError('libnvinfer.so.11: cannot open')")
     monkeypatch.setitem(sys.modules, "tensorrt_rtx", None)
-    assert export_bundle(checkpoint_file, tmp_path / "b", "fp16", max_batch=1).backend != "tensorrt"
+    assert (
+        export_bundle(smallest_checkpoint_file, tmp_path / "b", "fp16", max_batch=1).backend
+        != "tensorrt"
+    )
     assert "No engines are built: tensorrt does not load" in caplog.text
 
 
@@ -154,11 +159,12 @@ def test_a_failed_capture_falls_back_to_plain_launches(
         pytest.param((10, 0), "torch", ["RTX does not support", "has no kernels"], id="B200"),
     ],
 )
+@pytest.mark.slow
 def test_a_library_is_not_used_on_a_card_that_it_lacks(
-    gpu, checkpoint_file, tmp_path, caplog, capability, backend, causes
+    gpu, smallest_checkpoint_file, tmp_path, caplog, capability, backend, causes
 ):
     gpu.compute_capability = capability
-    export_bundle(checkpoint_file, tmp_path, "fp16", max_batch=1)
+    export_bundle(smallest_checkpoint_file, tmp_path, "fp16", max_batch=1)
     assert "No engines are built: TensorRT-RTX does not support" in caplog.text
     with Classifier.load(tmp_path) as classifier:
         assert (classifier.backend, gpu.builds) == (backend, 0)
@@ -169,6 +175,7 @@ def test_a_library_is_not_used_on_a_card_that_it_lacks(
     ("precision", "tf32"),
     [("fp32", "0"), ("int8-branches", "0"), ("fp16", "1"), ("int8-branches-fp16", "1")],
 )
+@pytest.mark.slow
 def test_only_an_fp32_main_stream_gives_up_the_tensor_cores(
     stand_in, checkpoint_file, bundle_in, pixels, tmp_path, precision, tf32
 ):

@@ -66,6 +66,7 @@ def test_replicas_that_start_together_build_once(gpu, own_bundle):
     assert gpu.builds == len(list(own_bundle.glob("engines/*.plan"))) == 3
 
 
+@pytest.mark.slow
 def test_a_damaged_or_stale_plan_is_rebuilt_and_never_loaded(gpu, own_bundle, monkeypatch):
     load(own_bundle)
     plan = next(own_bundle.glob("engines/*.plan"))
@@ -95,6 +96,7 @@ def plans_of(bundle):
 
 
 @pytest.mark.parametrize(("free", "allowed"), [(2 << 30, 512 << 20), (80 << 30, 4 << 30)])
+@pytest.mark.slow
 def test_a_build_leaves_most_of_the_card_to_others(gpu, own_bundle, free, allowed):
     gpu.free_memory = free
     load(own_bundle)

@@ -24,6 +24,7 @@ from merging import BATCH, LARGE_SECONDS, LARGE_SHARES, by_padded_size, simulate
 ONE_RUN_A_ROUND = Effort(seconds=0, rounds=5)
 
 
+@pytest.mark.slow
 def test_the_printed_speed_up_is_what_a_full_queue_is_served_at(
     card_clock, checkpoint_file, tmp_path
 ):

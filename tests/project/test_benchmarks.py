@@ -68,6 +68,7 @@ def test_a_plan_is_priced_at_a_cards_costs():
     assert forecast(exits, with_int8=True) == pytest.approx(1 / (small + 0.4 / 1.6 + 0.05))
 
 
+@pytest.mark.slow
 def test_the_served_comparison_counts_each_photo_once_on_each_side(bundle, pixels, scores):
     turns = [requests_of([encode(image) for image in pixels[n : n + 7]], 3) for n in (0, 7)]
     with (

@@ -9,6 +9,7 @@ import tomllib
 from importlib import metadata
 
 import kubernetes_validate
+import pytest
 import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -16,6 +17,7 @@ from packaging.utils import canonicalize_name
 from helpers import ROOT, encode, run, save_images, serving
 
 
+@pytest.mark.slow
 def test_ray_serves_on_while_it_replaces_a_killed_replica(bundle, pixels, scores, tmp_path):
     (tmp_path / "image.png").write_bytes(encode(pixels[0]))
     # Without this file Ray asks the cloud providers' metadata addresses where it is running.
@@ -84,6 +86,7 @@ PathFinder.find_spec = lambda name, *more: None if name in {absent} else find(na
 """
 
 
+@pytest.mark.slow
 def test_what_the_images_install_is_enough_to_serve_and_calibrate(
     own_bundle, pixels, tmp_path, monkeypatch
 ):

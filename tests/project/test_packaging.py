@@ -16,6 +16,7 @@ from dfbnet.models import BUNDLED_CHECKPOINT
 from helpers import CAT, ROOT, serving
 
 
+@pytest.mark.slow
 def test_the_bundled_model_knows_a_cat_and_serves_without_torch():
     with serving() as client:
         answer = client.post("/classify", content=CAT.read_bytes()).json()
@@ -25,6 +26,7 @@ def test_the_bundled_model_knows_a_cat_and_serves_without_torch():
 
 
 @pytest.mark.skipif(not gpu_obstacle(), reason="a GPU would take fp16")
+@pytest.mark.slow
 def test_a_damaged_default_bundle_is_exported_again(tmp_path, monkeypatch):
     # A copy, since other tests may be using the shared cache.
     default_bundle()

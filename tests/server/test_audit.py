@@ -19,6 +19,7 @@ def first_alarm(rates, seed, repeats=1):
 
 
 @pytest.mark.parametrize("repeats", [1, 5])
+@pytest.mark.slow
 def test_looking_after_every_answer_keeps_false_alarms_rare(repeats):
     alarms = [first_alarm(np.full(1000, 0.05), seed, repeats) is not None for seed in range(300)]
     assert np.mean(alarms) <= FALSE_ALARM_RATE

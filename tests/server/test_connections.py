@@ -104,6 +104,7 @@ def test_compressed_bodies_count_as_they_inflate(server, png):
     assert server.post("/classify", content=png).status_code == 200
 
 
+@pytest.mark.slow
 def test_a_client_that_does_not_read_cannot_hold_up_a_shutdown(bundle, serving):
     with serving(bundle, "--upload-timeout", 1, "--deadline", 1) as client, connect(client, 1) as c:
         with suppress(TimeoutError, ConnectionError):

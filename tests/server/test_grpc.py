@@ -122,6 +122,7 @@ def test_a_second_server_cannot_join_the_port(server, bundle):
     assert "already in use" in run("dfbnet", "serve", bundle, *flags, status=1).stderr
 
 
+@pytest.mark.slow
 def test_it_stops_accepting_while_an_http_upload_still_holds_the_stop_up(bundle, serving):
     port = free_port("127.0.0.1", 0)
     with (

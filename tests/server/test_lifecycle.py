@@ -35,6 +35,7 @@ def test_sighup_takes_up_a_new_bundle_and_keeps_the_old_if_that_is_damaged(
         assert client.post("/classify", content=encode(pixels[0])).json()["thresholds"] == [0, 0, 0]
 
 
+@pytest.mark.slow
 def test_reloads_leak_nothing_on_the_device_whether_they_work_or_fail(
     gpu, own_bundle, tmp_path, in_process
 ):
@@ -71,6 +72,7 @@ def test_sigterm_answers_a_request_that_is_still_uploading(bundle, pixels, servi
         wait_for_log(client, "after accepting 1 requests")
 
 
+@pytest.mark.slow
 def test_mixed_traffic_reloads_and_a_shutdown_lose_and_confuse_nothing(bundle):
     flags = ("--requests", 1000, "--seconds", 1, "--reloads", 2)
     lines = run("benchmarks/endurance.py", bundle, *flags).stdout.splitlines()

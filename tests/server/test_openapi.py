@@ -25,6 +25,7 @@ def operations(bundle):
 
 
 @pytest.mark.parametrize("mode", schemathesis.GenerationMode)
+@pytest.mark.slow
 def test_no_request_gets_a_500_or_an_undocumented_answer(operations, mode):
     tried = set()
     for operation in operations:

@@ -76,6 +76,7 @@ def test_pixels_that_were_only_scaled_are_refused_but_a_blank_warm_up_is_not(inf
         assert infer(allowed).as_numpy("output__0").shape == (1, 6)
 
 
+@pytest.mark.slow
 def test_a_reload_that_no_longer_fits_fails(own_bundle, replace_model, tmp_path, in_process):
     (tmp_path / "config.pbtxt").write_text(f'name: "shoes" {CONFIG}')
 

@@ -65,6 +65,7 @@ def test_a_dropped_image_follows_the_sliders(browser, own_bundle, pixels, scores
         assert all(address.startswith(str(client.base_url)) for address in addresses)
 
 
+@pytest.mark.slow
 def test_the_page_follows_the_server_through_trouble(browser, own_bundle):
     edit_manifest(own_bundle, thresholds=[0, 0, 0])
     with serving(own_bundle, "--api-key", "sesame", "--path-prefix", "/vision") as client:
@@ -101,6 +102,7 @@ def test_the_page_follows_the_server_through_trouble(browser, own_bundle):
 
 
 @pytest.mark.parametrize("key", [(), ("--api-key", "sesame")])
+@pytest.mark.slow
 def test_the_api_page_works_offline_as_it_is_prefilled(browser, bundle, key):
     with serving(bundle, *key) as client:
         page = browser.new_page()

@@ -34,6 +34,7 @@ def export(checkpoint_file, own_bundle, shared):
     return replace
 
 
+@pytest.mark.slow
 def test_one_command_returns_to_the_version_before_a_rollout(own_bundle, export):
     before = Bundle.open(own_bundle).manifest
     export()
@@ -56,6 +57,7 @@ def test_a_rollback_that_cannot_work_changes_nothing(own_bundle, bundle):
     assert (own_bundle / "manifest.json").read_text() == current
 
 
+@pytest.mark.slow
 def test_a_reload_that_loses_the_certificate_closes_the_exits(
     own_bundle, export, pixels, caplog, in_process
 ):
@@ -82,6 +84,7 @@ def test_a_reload_that_loses_the_certificate_closes_the_exits(
     assert counts == ["2.0", "1.0", "1.0"]
 
 
+@pytest.mark.slow
 def test_a_flag_lets_an_uncertified_export_go_live(own_bundle, export, checkpoint, in_process):
     async def scenario(client):
         export()

@@ -119,6 +119,7 @@ def test_it_takes_no_other_thresholds(bundle):
         Settings(bundles=[bundle], max_disagreement=0.02, main_only=True)
 
 
+@pytest.mark.slow
 def test_a_stretch_can_pass_the_bound_by_far_more_than_the_credit_holds(record):
     """As docs/bound.md warns. Answers that never change fill the credit first."""
     never_changed = EASY[~record.changed(record.decisions[0])[EASY]]

@@ -92,6 +92,7 @@ def test_a_second_server_cannot_join_the_port(client, bundle):
     assert "already in use" in run("dfbnet", "serve", bundle, *flags, status=1).stderr
 
 
+@pytest.mark.slow
 def test_a_reload_to_larger_images_loses_no_request(own_bundle, replace_model, pixels, tmp_path):
     flags = ("--workers", 2, "--audit-rate", 1, "--sample-folder", tmp_path, "--sample-rate", 1)
     with serving(own_bundle, *flags) as client, ThreadPoolExecutor(4) as pool:
@@ -113,6 +114,7 @@ def test_a_reload_to_larger_images_loses_no_request(own_bundle, replace_model, p
         assert {len(classify(client, image).json()["top"]) for image in pixels[:12]} == {4}
 
 
+@pytest.mark.slow
 def test_with_the_owner_go_the_workers_and_all_shared_memory(bundle, pixels):
     before = set(Path("/dev/shm").iterdir())
     with serving(bundle, "--workers", 2) as client:
@@ -126,6 +128,7 @@ def test_with_the_owner_go_the_workers_and_all_shared_memory(bundle, pixels):
     assert set(Path("/dev/shm").iterdir()) == before
 
 
+@pytest.mark.slow
 def test_work_that_expires_in_a_stopped_owner_is_dropped_and_its_slots_come_back(bundle, pixels):
     flags = ("--workers", 2, "--deadline", 1, "--max-queue", 2, "--max-images", 1)
     with serving(bundle, *flags) as client:
@@ -141,6 +144,7 @@ def test_work_that_expires_in_a_stopped_owner_is_dropped_and_its_slots_come_back
         assert metric(client, "answers_total") == 1
 
 
+@pytest.mark.slow
 def test_mixed_traffic_a_kill_reloads_and_a_shutdown_confuse_nothing(bundle):
     flags = ("--requests", 1000, "--seconds", 1, "--reloads", 2, "--workers", 2)
     lines = run("benchmarks/endurance.py", bundle, *flags).stdout.splitlines()
