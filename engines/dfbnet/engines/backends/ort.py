@@ -9,7 +9,7 @@ import onnxruntime
 
 from dfbnet.engines.backends.devices.cuda import CudaDevice
 from dfbnet.engines.backends.devices.host import HostDevice
-from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.bundle.bundle import Bundle, GraphFolder
 from dfbnet.engines.bundle.manifest import MAIN_STREAM_PRECISION, Graph
 from dfbnet.engines.errors import BackendError
 from dfbnet.engines.runtime.interfaces import Binding, Launch
@@ -19,7 +19,7 @@ _ERRORS_ONLY = 3
 
 
 def open_backend(
-    bundle: Bundle, graphs: Sequence[Graph], device: HostDevice | CudaDevice
+    bundle: Bundle | GraphFolder, graphs: Sequence[Graph], device: HostDevice | CudaDevice
 ) -> "_OnCpu | _OnCuda":
     if isinstance(device, CudaDevice):
         return _OnCuda(bundle, device)
@@ -27,7 +27,9 @@ def open_backend(
 
 
 class _OnCpu:
-    def __init__(self, bundle: Bundle, graphs: Sequence[Graph], device: HostDevice) -> None:
+    def __init__(
+        self, bundle: Bundle | GraphFolder, graphs: Sequence[Graph], device: HostDevice
+    ) -> None:
         self._sessions = {
             graph: cpu_session(bundle.path(graph.file_for(on_cpu=True)), device.threads)
             for graph in graphs
@@ -39,12 +41,12 @@ class _OnCpu:
 
 
 class _OnCuda:
-    def __init__(self, bundle: Bundle, device: CudaDevice) -> None:
+    def __init__(self, bundle: Bundle | GraphFolder, device: CudaDevice) -> None:
         # Finds the CUDA and cuDNN libraries that pip installed for PyTorch, without importing it.
         onnxruntime.preload_dlls()
         self._bundle = bundle
         self._gpu = device.gpu or 0
-        precision = bundle.manifest.precision
+        precision = bundle.precision
         is_exact = MAIN_STREAM_PRECISION.get(precision, precision) == "fp32"
         self._settings = {
             "device_id": str(self._gpu),

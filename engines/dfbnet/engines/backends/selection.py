@@ -13,7 +13,7 @@ from dfbnet.engines.backends.devices.driver import Card
 from dfbnet.engines.backends.devices.host import HostDevice
 from dfbnet.engines.backends.libraries import check_onnxruntime, check_torch
 from dfbnet.engines.backends.tensorrt.library import import_tensorrt
-from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.bundle.bundle import Bundle, GraphFolder
 from dfbnet.engines.bundle.manifest import Graph, Precision
 from dfbnet.engines.errors import BackendError
 from dfbnet.engines.runtime.chain import Chain
@@ -114,10 +114,13 @@ def library_obstacle(backend: str, card: Card, precision: Precision | None = Non
 
 
 def open_backend(
-    name: str, bundle: Bundle, graphs: Sequence[Graph], device: HostDevice | CudaDevice
+    name: str,
+    bundle: Bundle | GraphFolder,
+    graphs: Sequence[Graph],
+    device: HostDevice | CudaDevice,
 ) -> Backend:
     if isinstance(device, CudaDevice):
-        _LIBRARY_CHECKS[name](device.card, bundle.manifest.precision)
+        _LIBRARY_CHECKS[name](device.card, bundle.precision)
     backend: Backend = pkgutil.resolve_name(BACKENDS[name])(bundle, graphs, device)
     return backend
 

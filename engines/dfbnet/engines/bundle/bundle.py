@@ -13,7 +13,7 @@ from safetensors import safe_open
 
 from dfbnet.engines.bundle.certificate import Certificate
 from dfbnet.engines.bundle.files import sha256_of, write_atomically
-from dfbnet.engines.bundle.manifest import FORMAT_VERSION, Manifest, StoredFile
+from dfbnet.engines.bundle.manifest import FORMAT_VERSION, Manifest, Precision, StoredFile
 from dfbnet.engines.bundle.versioning import parse_stored
 from dfbnet.engines.errors import BundleError
 
@@ -25,6 +25,18 @@ PREVIOUS = "previous.json"
 ENGINES = "engines"
 # Held by whoever writes to a bundle. Readers need none, as every change is atomic.
 LOCK = ".lock"
+
+
+@dataclass(frozen=True)
+class GraphFolder:
+    """All that a back end needs to run ONNX graphs, which need not be those of a bundle."""
+
+    folder: Path
+    precision: Precision
+    max_batch: int
+
+    def path(self, file: StoredFile) -> Path:
+        return self.folder / file.name
 
 
 @dataclass(frozen=True)
@@ -54,6 +66,14 @@ class Bundle:
 
     def path(self, file: StoredFile) -> Path:
         return self.folder / file.name
+
+    @property
+    def precision(self) -> Precision:
+        return self.manifest.precision
+
+    @property
+    def max_batch(self) -> int:
+        return self.manifest.max_batch
 
     def has_exported_thresholds(self) -> bool:
         """Whether they are still the checkpoint's, which no one chose for this bundle."""

@@ -7,17 +7,19 @@ from dfbnet.engines.backends.devices.cuda import CudaDevice
 from dfbnet.engines.backends.tensorrt.builder import tensor_format
 from dfbnet.engines.backends.tensorrt.cache import EngineCache
 from dfbnet.engines.backends.tensorrt.library import import_tensorrt, is_rtx, trt_logger
-from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.bundle.bundle import Bundle, GraphFolder
 from dfbnet.engines.bundle.manifest import Graph
 from dfbnet.engines.errors import BackendError
 from dfbnet.engines.runtime.interfaces import Binding, Launch
 
 
 class TensorRtBackend:
-    def __init__(self, bundle: Bundle, graphs: Sequence[Graph], device: CudaDevice) -> None:
-        self._trt = trt = import_tensorrt(device.card, bundle.manifest.precision)
+    def __init__(
+        self, bundle: Bundle | GraphFolder, graphs: Sequence[Graph], device: CudaDevice
+    ) -> None:
+        self._trt = trt = import_tensorrt(device.card, bundle.precision)
         self._stream = device.stream
-        self._buckets = device.buckets(bundle.manifest.max_batch)
+        self._buckets = device.buckets(bundle.max_batch)
         self._caches = {graph: EngineCache(trt, bundle, graph, device) for graph in graphs}
         self._engines: dict[Graph, Any] = {}
         self._compilers: dict[Graph, _RtxCompiler] = {}

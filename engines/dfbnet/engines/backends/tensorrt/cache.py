@@ -10,7 +10,7 @@ from filelock import FileLock
 
 from dfbnet.engines.backends.devices.cuda import CudaDevice
 from dfbnet.engines.backends.tensorrt.builder import BUILD_REVISION, BuildTarget, build_plan
-from dfbnet.engines.bundle.bundle import ENGINES, LOCK, Bundle
+from dfbnet.engines.bundle.bundle import ENGINES, LOCK, Bundle, GraphFolder
 from dfbnet.engines.bundle.files import cache_folder, write_atomically
 from dfbnet.engines.bundle.manifest import Graph
 
@@ -20,9 +20,11 @@ log = logging.getLogger(__name__)
 class EngineCache:
     """All that a file depends on is in its name, so a stale one is never found."""
 
-    def __init__(self, trt: Any, bundle: Bundle, graph: Graph, device: CudaDevice) -> None:
+    def __init__(
+        self, trt: Any, bundle: Bundle | GraphFolder, graph: Graph, device: CudaDevice
+    ) -> None:
         self._trt, self._bundle, self._graph, self._device = trt, bundle, graph, device
-        self._buckets = device.buckets(bundle.manifest.max_batch)
+        self._buckets = device.buckets(bundle.max_batch)
         card = device.card
         platform = _digest(trt.__name__, trt.__version__, card.architecture, card.name)
         key = _digest(graph.file.sha256, platform, tuple(self._buckets), BUILD_REVISION)
