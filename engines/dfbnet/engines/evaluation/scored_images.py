@@ -1,7 +1,7 @@
 """A user's folder of images, run once through every exit."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from dfbnet.engines.errors import DfbnetError, ImageError, ScoreError
 from dfbnet.engines.evaluation.exit_answers import Classes, ExitAnswers
 from dfbnet.engines.images.digests import digest, is_among, seen_images
 from dfbnet.engines.model import Model
+from dfbnet.engines.runtime.chain import ImageRow
 from dfbnet.engines.terminal import track
 
 log = logging.getLogger(__name__)
@@ -70,28 +71,44 @@ def score_images(model: Model, paths: Sequence[Path], truth: Classes | None) -> 
     return folder.everything
 
 
-def score_folder(model: Model, paths: Sequence[Path], truth: Classes | None) -> ScoredFolder:
+def score_files(
+    model: Model, paths: Sequence[Path], on_scored: Callable[[Path, ImageRow], None] | None = None
+) -> ExitAnswers:
+    """Every exit's answer. A file that cannot be read or scored is logged, and has NaN as gates.
+
+    Without `on_scored`, it is taken for a part of a longer job, and shows no progress.
+    """
     exits, task = model.bundle.manifest.exits, model.chain.task
-    seen = seen_images(model.bundle.path(model.bundle.manifest.checkpoint))
-    first_with: dict[int, int] = {}
-    originals: list[int] = []
     # Filled image by image, so that memory does not grow with the number of classes.
-    gates, decisions = np.zeros((exits, len(paths))), np.zeros((exits + 1, len(paths)), np.intp)
-    scored, trained_on = np.ones(len(paths), bool), np.zeros(len(paths), bool)
-    rows = model.run_files(paths, thresholds=(1.0,) * exits)
-    for index, row in zip(track(range(len(paths)), "Scoring images"), rows, strict=True):
+    gates = np.full((exits, len(paths)), np.nan)
+    decisions = np.zeros((exits + 1, len(paths)), np.intp)
+    numbers = track(range(len(paths)), "Scoring images") if on_scored else range(len(paths))
+    for index, row in zip(numbers, model.run_files(paths, (1.0,) * exits), strict=True):
         try:
             row.answer()
         except (ImageError, ScoreError) as error:
             log.warning("Skipped %s: %s", paths[index], error)
-            scored[index] = False
             continue
-        originals.append(first_with.setdefault(digest(row.pixels.tobytes()), len(originals)))
-        if seen and is_among(seen, paths[index], model.bundle.manifest.preprocessing):
-            trained_on[originals[-1]] = True
         one = ExitAnswers.from_scores(np.array(row.scores)[:, None], task)
         gates[:, index], decisions[:, index] = one.confidences[:, 0], one.decisions[:, 0]
+        if on_scored:
+            on_scored(paths[index], row)
+    return ExitAnswers(gates, decisions, task)
 
+
+def score_folder(model: Model, paths: Sequence[Path], truth: Classes | None) -> ScoredFolder:
+    seen = seen_images(model.bundle.path(model.bundle.manifest.checkpoint))
+    first_with: dict[int, int] = {}
+    originals: list[int] = []
+    trained_on = np.zeros(len(paths), bool)
+
+    def recognise(path: Path, row: ImageRow) -> None:
+        originals.append(first_with.setdefault(digest(row.pixels.tobytes()), len(originals)))
+        if seen and is_among(seen, path, model.bundle.manifest.preprocessing):
+            trained_on[originals[-1]] = True
+
+    record = score_files(model, paths, recognise)
+    scored = np.isfinite(record.confidences[0])
     kept, skipped = np.flatnonzero(scored), np.flatnonzero(~scored)
     if not len(kept):
         raise DfbnetError(f"none of the {len(paths)} images could be scored")
@@ -99,7 +116,7 @@ def score_folder(model: Model, paths: Sequence[Path], truth: Classes | None) -> 
         log.warning("Skipped %d of %d images", len(skipped), len(paths))
     everything = ScoredImages(
         [paths[index] for index in kept.tolist()],
-        ExitAnswers(gates, decisions, task).select(kept),
+        record.select(kept),
         None if truth is None else truth[kept],
         [paths[index] for index in skipped.tolist()],
     )
