@@ -15,7 +15,7 @@ from torch import nn
 from dfbnet.engines import Classifier, DfbnetError
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.export import export_network
-from dfbnet.models.attach.forks import AsMaps, cut_points
+from dfbnet.export.optimizer.forks import AsMaps, cut_points
 from dfbnet.models.checkpoint import Checkpoint
 from dfbnet.models.tracing import operators
 from dfbnet.models.tracing.capture import capture

@@ -20,6 +20,7 @@ from dfbnet.engines.bundle.manifest import (
     Precision,
 )
 from dfbnet.engines.errors import BackendError, DfbnetError
+from dfbnet.engines.runtime.task import task_of
 from dfbnet.export.graph_writer import GraphWriter
 from dfbnet.export.int8.quantise import MIN_AGREEMENT, Int8Sources, Quantised, quantise
 from dfbnet.export.int8.sample import Int8Sample
@@ -55,7 +56,7 @@ def export_bundle(
     """If this fails, or is killed, a bundle that was at `out` is still whole."""
     if (precision in QUANTISED) != (data is not None):
         raise DfbnetError("int8 needs --data, images to set its ranges; fp32 and fp16 take none")
-    trials = _trials(backend, device, precision)
+    places = _places_to_run(backend, device, precision)
     checkpoint = Checkpoint.load(source)
     card = checkpoint.description
     sample = (
@@ -66,12 +67,13 @@ def export_bundle(
     floats = MAIN_STREAM_PRECISION.get(precision, "fp32" if precision == "int8" else precision)
     with staging_folder(out) as folder, torch.no_grad():
         pixels = synthetic_pixels(PROBE_COUNT, card.preprocessing)
-        writer = GraphWriter(folder, checkpoint.network, pixels, floats, max_batch)
+        writer = GraphWriter(folder, checkpoint.network, task_of(card), pixels, floats, max_batch)
         manifest = Manifest(
             name=name or card.name,
             labels=card.labels,
             aliases=card.aliases,
             preprocessing=card.preprocessing,
+            task=card.task,
             thresholds=card.thresholds,
             precision=floats,
             tolerance=TOLERANCES[floats],
@@ -89,7 +91,7 @@ def export_bundle(
         if sample is not None:
             quantised = quantise(staged, sources, sample, precision, 0 if chosen else min_agreement)
             staged = Bundle(folder, quantised.manifest)
-        ran_with = _run_once(staged, trials)
+        ran_with = _run_once(staged, places)
         return Exported(publish(staged, out), ran_with, quantised)
 
 
@@ -121,7 +123,7 @@ def _int8_sources(
     }
 
 
-def _trials(
+def _places_to_run(
     backend: str, device: DeviceChoice, precision: Precision
 ) -> list[tuple[str, DeviceChoice]]:
     """Where to run the new bundle, best first. Running it with TensorRT builds its engines."""
@@ -138,9 +140,9 @@ def _trials(
     return [(best, gpu), *on_cpu]
 
 
-def _run_once(bundle: Bundle, trials: Sequence[tuple[str, DeviceChoice]]) -> str:
+def _run_once(bundle: Bundle, places: Sequence[tuple[str, DeviceChoice]]) -> str:
     """Returns the back end that reproduced the probes."""
-    (backend, device), *others = trials
+    (backend, device), *others = places
     try:
         for graphs in (bundle.manifest.segments, (bundle.manifest.main_stream,)):
             open_chain(bundle, graphs, backend, device, threads=None)[1].close()

@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from dfbnet.engines.bundle.manifest import TOLERANCES, Graph, Precision, TensorSpec
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.runtime.probes import Probes
+from dfbnet.engines.runtime.task import Task
 from dfbnet.export.graphs import check_graph, to_onnx
 from dfbnet.export.staging import store
 from dfbnet.models.networks.network import BranchyNetwork
@@ -24,6 +25,7 @@ class GraphWriter:
         self,
         folder: Path,
         network: BranchyNetwork,
+        task: Task,
         pixels: Tensor,
         precision: Precision,
         max_batch: int,
@@ -32,9 +34,9 @@ class GraphWriter:
         self._precision = precision
         self._batches = sorted({1, min(3, max_batch), max_batch})
         # Each cut is a copy of the network.
-        self._cut = lru_cache(maxsize=1)(partial(cut, network, precision))
+        self._cut = lru_cache(maxsize=1)(partial(cut, network, task, precision))
         # The reference is uncut, unfolded, and in fp32.
-        self._scores = torch.stack(network(pixels)).softmax(dim=2)
+        self._scores = task.scores(torch.stack(network(pixels)))
         self._inputs = [pixels]
         features = network.normalise(pixels)
         for stage in list(network.stages)[:-1]:

@@ -8,15 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from dfbnet.engines.backends.devices.cuda import CudaDevice
 from dfbnet.engines.backends.devices.host import HostDevice
 from dfbnet.engines.backends.selection import open_backend, open_workspace
-from dfbnet.engines.bundle.bundle import Bundle
-from dfbnet.engines.bundle.manifest import Graph, Manifest, StoredFile, TensorSpec
+from dfbnet.engines.bundle.bundle import GraphFolder
+from dfbnet.engines.bundle.manifest import Graph, StoredFile, TensorSpec
 from dfbnet.engines.errors import BackendError, first_line
 from dfbnet.engines.runtime.interfaces import Backend
 from dfbnet.engines.runtime.workspace import Workspace
@@ -72,7 +71,7 @@ class TrialGraphs:
             file = store(self.folder, "graph", ".onnx", content)
             del content
         if int8_ranges is not None:
-            inputs = partial(np.split, int8_ranges.numpy(), len(int8_ranges) // BATCH)
+            inputs = partial(map, Tensor.numpy, int8_ranges.split(BATCH))
             features = outputs[0] if len(outputs) > 1 else None
             quantised = quantise_graph(
                 self.folder / file.name, inputs, features, self.target.gpu is None
@@ -102,9 +101,8 @@ class TrialGraphs:
         def backend(device: HostDevice | CudaDevice) -> Backend:
             if modules := {item.graph: item.module for item in row if item.module is not None}:
                 return TorchBackend(modules, device)
-            # No back end reads more of a manifest than this.
-            manifest = Manifest.model_construct(precision=target.precision, max_batch=buckets[-1])
-            return open_backend(target.backend, Bundle(self.folder, manifest), graphs, device)
+            files = GraphFolder(self.folder, target.precision, max_batch=buckets[-1])
+            return open_backend(target.backend, files, graphs, device)
 
         try:
             gpu = target.gpu

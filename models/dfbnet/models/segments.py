@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from dfbnet.engines.bundle.manifest import Precision
+from dfbnet.engines.runtime.task import Task
 from dfbnet.models.folding import fold_in_modules
 from dfbnet.models.networks.network import BranchyNetwork
 
@@ -15,15 +16,16 @@ _DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "fp16": torch.fl
 class Segment(nn.Module):
     """Returns (features, scores), or (scores,) where no segment follows."""
 
-    def __init__(self, trunk: nn.Module, head: nn.Module, forks: bool) -> None:
+    def __init__(self, trunk: nn.Module, head: nn.Module, task: Task, forks: bool) -> None:
         super().__init__()
         self.trunk = trunk
         self.head = head
+        self.task = task
         self.forks = forks
 
     def forward(self, source: Tensor) -> tuple[Tensor, ...]:
         features = self.trunk(source)
-        scores = self.head(features).float().softmax(dim=1)
+        scores = self.task.scores(self.head(features).float())
         return (features, scores) if self.forks else (scores,)
 
 
@@ -43,6 +45,7 @@ class _InAnotherPrecision(nn.Module):
 
 def cut(
     network: BranchyNetwork,
+    task: Task,
     precision: Precision,
     branches: Precision | None = None,
     main_stream: Precision | None = None,
@@ -70,7 +73,7 @@ def cut(
     # Last, so that the copies above are made from fp32.
     network.to(_DTYPES[precision])
     segments = [
-        Segment(trunk, head, forks=index < len(side)).eval()
+        Segment(trunk, head, task, forks=index < len(side)).eval()
         for index, (trunk, head) in enumerate(zip(trunks, heads, strict=True))
     ]
-    return segments, Segment(whole, heads[-1], forks=False).eval()
+    return segments, Segment(whole, heads[-1], task, forks=False).eval()

@@ -17,6 +17,7 @@ from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.manifest import Graph
 from dfbnet.engines.errors import BackendError
 from dfbnet.engines.runtime.interfaces import Binding, Buffer, Launch
+from dfbnet.engines.runtime.task import task_of
 from dfbnet.models.checkpoint import Checkpoint
 from dfbnet.models.segments import cut
 from dfbnet.models.tracing.interpreter import uses_onnx
@@ -31,7 +32,7 @@ def open_backend(
     manifest = bundle.manifest
     check_torch_precision(manifest.precision)
     network = Checkpoint.load(bundle.path(manifest.checkpoint)).network
-    segments, main_stream = cut(network, manifest.precision)
+    segments, main_stream = cut(network, task_of(manifest), manifest.precision)
     every = dict(zip(manifest.segments, segments, strict=True))
     every[manifest.main_stream] = main_stream
     return TorchBackend({graph: every[graph] for graph in graphs}, device)

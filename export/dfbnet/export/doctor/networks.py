@@ -6,11 +6,12 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 
 from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.runtime.task import ONE_LABEL
 from dfbnet.export.doctor.parts import Part
 from dfbnet.export.doctor.workloads import Network
 from dfbnet.export.int8.sample import BATCH
+from dfbnet.export.optimizer.candidates.small_networks import InputAdapter
 from dfbnet.export.trial_graphs import TrialGraph, TrialGraphs
-from dfbnet.models.attach.borrowed import View
 from dfbnet.models.networks.network import Normalise
 from dfbnet.models.segments import Segment
 from dfbnet.models.synthetic import synthetic_pixels
@@ -27,7 +28,9 @@ def prepare_part(graphs: TrialGraphs, part: Part) -> TrialGraph:
     head = capture(untrained(part.network, images), images[:2], str(part.network))
     shapes = [images.shape[1:]] * (not part.is_last) + [head(images[:1]).shape[1:]]
     dtype = graphs.dtype(part.network.int8)
-    segment = Segment(nn.Identity() if part.segment else normalise, head, not part.is_last)
+    segment = Segment(
+        nn.Identity() if part.segment else normalise, head, ONE_LABEL, not part.is_last
+    )
     inputs = images.to(dtype) if part.segment else pixels
     ranges = inputs if part.network.int8 else None
     return graphs.prepare(
@@ -43,7 +46,7 @@ def untrained(network: Network, images: Tensor) -> nn.Module:
         built = timm.create_model(network.name)
     if hasattr(built, "set_input_size"):
         built.set_input_size(img_size=size)  # type: ignore[operator]
-    whole = nn.Sequential(View(PHOTO, PHOTO, size), built)
+    whole = nn.Sequential(InputAdapter(PHOTO, PHOTO, size), built)
     norms = [layer for layer in whole.modules() if isinstance(layer, nn.BatchNorm2d)]
     for norm in norms:
         # timm starts some at zero, and a GPU multiplies zeros faster than real weights.

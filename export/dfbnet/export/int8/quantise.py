@@ -16,7 +16,7 @@ from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.runtime.probes import Probes
-from dfbnet.engines.runtime.task import Scores
+from dfbnet.engines.runtime.task import Scores, task_of
 from dfbnet.export.int8.graph import quantise_graph
 from dfbnet.export.int8.sample import BATCH, Int8Sample
 from dfbnet.export.staging import store
@@ -63,11 +63,12 @@ def quantise(
     main_stream = replaced(manifest.main_stream, ())
 
     log.info("Comparing with fp32 on %d other images", len(judging))
-    expected = _scores(exact, manifest.segments, judging).argmax(axis=2)
+    task = task_of(manifest)
+    expected = task.decide(_scores(exact, manifest.segments, judging))
     probes, shares, noise = Probes.read(exact), [], 0.0
     for on_cpu in (False, True):
-        answers = _scores(exact, segments, judging, on_cpu).argmax(axis=2)
-        shares.append((answers == expected).mean(axis=1).tolist())
+        answers = task.decide(_scores(exact, segments, judging, on_cpu))
+        shares.append((~task.differ(answers, expected)).mean(axis=1).tolist())
         for graphs in (segments, [main_stream]):
             probed = _scores(exact, graphs, probes.pixels, on_cpu)
             noise = max(noise, float(np.abs(probed - probes.scores[-len(graphs) :]).max()))

@@ -16,10 +16,10 @@ from dfbnet.models.dataset import readable_images
 
 BATCH = 4
 _MIN_IMAGES = 20
-# For ranges, and in all. Ranges settle on few images; the others are better spent on judging.
-_USUAL = (200, 1000)
+# Ranges settle on few images; the others are better spent on judging.
+_FOR_RANGES, _IMAGES = 200, 1000
 # For exits that a search has judged. These are the first of the images that it learnt from.
-FEW = (64, 72)
+_FOR_RANGES_AFTER_A_SEARCH, IMAGES_AFTER_A_SEARCH = 64, 72
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,12 @@ class Int8Sample:
     for_judging: Pixels
 
     @classmethod
-    def of(cls, data: Path | Sequence[Path], preprocessing: Preprocessing, few: bool) -> Self:
+    def of(
+        cls, data: Path | Sequence[Path], preprocessing: Preprocessing, after_a_search: bool
+    ) -> Self:
         paths = shuffled_images(data) if isinstance(data, Path) else data
-        ranging, most = FEW if few else _USUAL
+        ranging = _FOR_RANGES_AFTER_A_SEARCH if after_a_search else _FOR_RANGES
+        most = IMAGES_AFTER_A_SEARCH if after_a_search else _IMAGES
         chosen = [pixels for _, pixels in islice(readable_images(paths, preprocessing), most)]
         if len(chosen) < _MIN_IMAGES:
             raise DfbnetError(

@@ -1,1 +1,60 @@
-"""`optimize` and `attach`: the search of `models/attach`, on the back end that will serve."""
+"""Early exits for a model that stays as it is. Start at `pipeline.py`, which has every step.
+
+Importing this package alone does not import torch.
+"""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from dfbnet.engines.backends.selection import DeviceChoice
+from dfbnet.engines.bundle.manifest import Precision
+from dfbnet.export.optimizer.result import Optimized
+from dfbnet.export.optimizer.settings import Settings
+
+if TYPE_CHECKING:
+    from torch import nn
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+_PATHS = ("data", "out", "weights", "labels", "expect", "report", "keep_scores")
+
+
+def optimize(
+    model: "PathLike | nn.Module",
+    data: PathLike,
+    out: PathLike,
+    *,
+    max_disagreement: float = Settings.max_disagreement,
+    confidence: float = Settings.confidence,
+    weights: PathLike | None = None,
+    ema: bool = True,
+    labels: PathLike | Sequence[str] | None = None,
+    expect: PathLike | None = None,
+    branch_from: str | Sequence[str] = (),
+    epochs: int = Settings.epochs,
+    precision: Precision | None = None,
+    backend: str = "auto",
+    device: DeviceChoice = None,
+    batch_size: int | None = None,
+    threads: int | None = None,
+    report: PathLike | None = None,
+    keep_scores: PathLike | None = None,
+    exact_resize: bool = False,
+    **preprocessing: Any,
+) -> Optimized:
+    """Adds early exits to a classifier, certifies them on `data`, and writes a bundle at `out`.
+
+    The arguments are the flags of `dfbnet optimize`. `model` may also be a module, which is left
+    as it is, and `labels` a list. `preprocessing` takes `size`, `width`, `resize`, `squash`,
+    `interpolation`, `crop_rounding`, `mean`, `std` and `channels`.
+    """
+    given = dict(locals())
+    from dfbnet.export.optimizer.pipeline import run
+
+    given |= given.pop("preprocessing")
+    given |= {key: Path(given[key]) for key in _PATHS if isinstance(given[key], str | os.PathLike)}
+    given["model"] = os.fspath(model) if isinstance(model, os.PathLike) else model
+    given["branch_from"] = [branch_from] if isinstance(branch_from, str) else list(branch_from)
+    return run(Settings(**given))

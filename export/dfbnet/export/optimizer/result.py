@@ -1,14 +1,11 @@
 """What `optimize` returns, and prints as JSON."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
 
 from dfbnet.engines.bundle.certificate import Certificate
 from dfbnet.engines.validation import Frozen
-
-if TYPE_CHECKING:
-    from dfbnet.models.attach.plan import Plan
 
 
 class BranchSummary(Frozen):
@@ -20,17 +17,16 @@ class BranchSummary(Frozen):
     agreement: float
     speedup: float
 
-    @classmethod
-    def of_all(cls, plans: "Sequence[Plan]") -> tuple[Self, ...]:
-        return tuple(
-            cls(
-                description=plan.branches[0].description,
-                cost=plan.costs.outcome_ms[0],
-                agreement=(plan.record.decisions[0] == plan.record.main_answers).mean(),
-                speedup=plan.speedup,
-            )
-            for plan in sorted(plans, key=lambda plan: -plan.speedup)
-        )
+
+class BodyProfile(Frozen):
+    """All that a table of costs needs to know of a branch."""
+
+    # The name and input height of a network from elsewhere. Any other branch is made of the model.
+    small_network: str | None = None
+    size: int | None = None
+    # Its multiply-adds from the pixels on, as a share of the main stream's.
+    work: float
+    int8: bool = False
 
 
 class Optimized(Frozen):
@@ -40,7 +36,8 @@ class Optimized(Frozen):
     speedup: float
     speedup_over_int8: float | None = None
     # The share of images that never reach the model or a copy of it, on any hardware.
-    spared: float = 0
+    # It is not known of an earlier bundle.
+    spared: float | None = 0
     # The share of the search's answers that int8 alone changed, or why it was not tried.
     int8_disagreement: float | None = None
     int8_obstacle: str | None = None
@@ -48,10 +45,14 @@ class Optimized(Frozen):
     int8_alone: bool = False
     # False if the machine was too busy for the speed-ups to be trusted.
     timing_is_steady: bool = True
-    # None if no exit pays. The bundle is then the model alone, and `obstacle` says why.
+    # If no new exit pays, `obstacle` says why. The bundle is then the model alone, with no
+    # certificate, or else the certified one that was there, whose figures these then are.
     certificate: Certificate | None
     obstacle: str
+    kept_earlier_bundle: bool = False
+    # The early exits that this run made.
     exits: tuple[str, ...]
+    exit_profiles: tuple[BodyProfile, ...] = ()
     # By exit, with fusion last.
     exit_ratios: tuple[float, ...]
     tried: tuple[BranchSummary, ...]
@@ -61,6 +62,8 @@ class Optimized(Frozen):
     batch_size: int
     # With `expect`: how many of its answers differ from the main stream's, and of how many.
     expected_answers: tuple[int, int] | None
+    # How many images were left out, as their scores were not finite.
+    skipped_images: int = 0
 
     @property
     def setting(self) -> str:
@@ -69,3 +72,8 @@ class Optimized(Frozen):
             f"timed with {self.backend} on {self.device}, in {self.precision}, "
             f"at batch {self.batch_size}{queue}"
         )
+
+
+def spared_share(profiles: Sequence[BodyProfile], exit_ratios: Sequence[float]) -> float:
+    """Of the images that leave before any part of the model runs, or any copy of it."""
+    return sum(exit_ratios[: len(list(takewhile(lambda item: item.small_network, profiles)))])

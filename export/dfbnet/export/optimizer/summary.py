@@ -1,50 +1,129 @@
 """What `optimize` and `attach` tell the user at the end."""
 
+import logging
 import shlex
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from dfbnet.engines.bundle.manifest import QUANTISED, Precision
+from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.bundle.files import write_atomically
+from dfbnet.engines.bundle.manifest import QUANTISED
+from dfbnet.engines.calibration.bounds import fewest_tested
+from dfbnet.engines.calibration.uncertified import fastest_within
 from dfbnet.engines.evaluation.costs import TOO_BUSY
+from dfbnet.engines.evaluation.report import render_report
+from dfbnet.engines.evaluation.table import Table
 from dfbnet.engines.terminal import printable
-from dfbnet.export.optimizer.result import BranchSummary, Optimized
+from dfbnet.export.optimizer.plan import Search
+from dfbnet.export.optimizer.proof import Trial
+from dfbnet.export.optimizer.result import BranchSummary, Optimized, spared_share
+from dfbnet.export.optimizer.settings import Settings
+from dfbnet.export.target import ServingTarget
 
-if TYPE_CHECKING:
-    from dfbnet.models.attach.pipeline import Attached
+log = logging.getLogger(__name__)
 
 _BOUNDS = (0.01, 0.02, 0.03, 0.05)
 # With just the fewest images, one changed answer would fail the proof.
 _ROOM_TO_SPARE = 4
 
 
+@dataclass(frozen=True)
+class Attached:
+    search: Search
+    has_open_exits: bool
+    target: ServingTarget
+    images: int
+    expected_answers: tuple[int, int] | None
+
+
+def describe(
+    bundle: Bundle,
+    target: ServingTarget,
+    search: Search,
+    trial: Trial | None,
+    obstacle: str,
+    expected_answers: tuple[int, int] | None,
+) -> Optimized:
+    """If `bundle` is certified, `trial` is its own."""
+    manifest, plan = bundle.manifest, None if obstacle else search.plan
+    row = trial.table.results[0] if trial and manifest.certificate else None
+    is_earlier = bool(obstacle and manifest.certificate)
+    branches, int8_ms = plan.branches if plan else (), trial.table.costs.int8_ms if trial else None
+    profiles = tuple(item.priced.profile for item in branches if item.priced.profile)
+    ratios = tuple(row.exit_ratios) if row else (1.0, 0.0)
+    return Optimized(
+        bundle=bundle.folder,
+        thresholds=manifest.thresholds,
+        speedup=row.speedup if row else 1.0,
+        speedup_over_int8=int8_ms / row.ms if row and int8_ms else None,
+        spared=None if is_earlier else spared_share(profiles, ratios),
+        int8_disagreement=search.int8_alone.branches[0].disagreement if search.int8_alone else None,
+        int8_obstacle=target.int8_obstacle,
+        int8_alone=bool(plan and plan is search.int8_alone and not any(manifest.thresholds)),
+        timing_is_steady=trial.table.costs.is_steady if trial else True,
+        certificate=manifest.certificate,
+        obstacle=obstacle,
+        kept_earlier_bundle=is_earlier,
+        exits=tuple(item.description for item in branches),
+        exit_profiles=profiles,
+        exit_ratios=ratios,
+        tried=_tried(search),
+        backend=target.backend,
+        device=trial.device if trial else str(target.device),
+        precision=manifest.precision,
+        batch_size=min(target.batch_size, manifest.max_batch),
+        expected_answers=expected_answers,
+        skipped_images=len({*search.skipped, *(trial.table.sample.skipped if trial else ())}),
+    )
+
+
+def write_report(path: Path, result: Optimized, bundle: Bundle, table: Table) -> None:
+    source = "the sample" if result.obstacle else "the proof"
+    setting = f"{bundle.manifest.name} on {len(table.sample.paths)} images of {source}"
+    facts = _facts(result)
+    page = render_report(
+        table, bundle.manifest, f"{setting}; {result.setting}", bundle.folder, facts
+    )
+    write_atomically(path, page.encode())
+    log.info("Wrote %s", path)
+
+
 def summarise_optimize(result: Optimized) -> str:
-    lines, facts = _tried(result.tried), {}
-    if certificate := result.certificate:
+    lines = _as_table(result.tried)
+    if result.exits:
         names = (*result.exits, "your model")
         for number, (name, share) in enumerate(zip(names, result.exit_ratios, strict=False), 1):
             lines.append(f"Exit {number} answers {share:4.0%}: {name}")
         lines.append("")
-        facts["Certified"] = (
-            f"at most {certificate.bound * 100:g}% of answers change, at "
-            f"{certificate.confidence * 100:g}% confidence, on images like these "
-            f"({certificate.observed:.1%} of {certificate.tested:,} did)"
-        )
-        facts |= comparisons(result)
+    facts = _facts(result)
+    if result.certificate:
         facts["Compute saved"] = f"{1 - 1 / result.speedup:.0%}"
         if result.device != "cpu":
             facts["GPUs needed"] = f"{10 / result.speedup:.1f} for every 10 in use now"
-    else:
-        facts["No early exits"] = f"{result.obstacle}. The bundle serves your model as it is"
     facts["Your answers"] = _checked(result.expected_answers)
     facts["Serve it"] = f"dfbnet serve {shlex.quote(str(result.bundle))}"
     lines += (f"{name:<16}{fact}" for name, fact in facts.items())
     return "\n".join(map(printable, lines))
 
 
-def comparisons(result: Optimized) -> dict[str, str]:
-    """The three figures, and whatever must be said with them."""
-    facts = {"Speed-up": f"{result.speedup:.2f}x against your model as it is, {result.setting}"}
+def _facts(result: Optimized) -> dict[str, str]:
+    """What both the summary and the report say: the bound, the three figures, and any caveat."""
+    facts = {"Skipped": _skipped(result.skipped_images)} if result.skipped_images else {}
+    if not (certificate := result.certificate):
+        return facts | {
+            "No early exits": f"{result.obstacle}. The bundle serves your model as it is"
+        }
+    if result.kept_earlier_bundle:
+        facts["No new exits"] = result.obstacle
+        facts["Kept"] = "the certified bundle of this model that was already there, described below"
+    risk = "answers change" if certificate.risk == "disagreement" else "accuracy is lost"
+    images = "like its own sample" if result.kept_earlier_bundle else "like these"
+    facts["Certified"] = (
+        f"at most {certificate.bound * 100:g}% of {risk}, at {certificate.confidence * 100:g}% "
+        f"confidence, on images {images} ({certificate.observed:.1%} of {certificate.tested:,} did)"
+    )
+    facts["Speed-up"] = f"{result.speedup:.2f}x against your model as it is, {result.setting}"
     if result.int8_alone:
         facts["Int8 alone"] = (
             "your model in int8 keeps the bound and no cascade beats it, so the bundle serves that"
@@ -54,41 +133,32 @@ def comparisons(result: Optimized) -> dict[str, str]:
             f"{result.speedup_over_int8:.2f}x against your model in int8 alone, which changed "
             f"{result.int8_disagreement:.1%} of answers"
         )
-    else:
+    elif not result.kept_earlier_bundle:
         facts["Against int8"] = f"not timed: {result.int8_obstacle or 'the model has no int8 copy'}"
-    facts["Spared"] = (
-        f"{result.spared:.0%} of images never reach your model or a copy of it. "
-        "Only this figure carries over to other hardware"
-    )
-    if not result.timing_is_steady:
-        facts["Warning"] = TOO_BUSY
-    return facts
+    if result.spared is not None:
+        facts["Spared"] = (
+            f"{result.spared:.0%} of images never reach your model or a copy of it. "
+            "Only this figure carries over to other hardware"
+        )
+    return facts if result.timing_is_steady else facts | {"Warning": TOO_BUSY}
 
 
-def summarise_attach(
-    attached: "Attached",
-    pays: bool,
-    checked: tuple[int, int] | None,
-    unused_images: int,
-    precision: Precision,
-    data: Path,
-    out: Path,
-) -> str:
-    from dfbnet.engines.calibration.bounds import fewest_tested
-    from dfbnet.engines.calibration.uncertified import fastest_within
-
-    lines = _tried(BranchSummary.of_all(attached.tried))
-    if plan := attached.plan:
+def summarise_attach(attached: Attached, settings: Settings) -> str:
+    search, out, lines = attached.search, settings.out, _as_table(_tried(attached.search))
+    if plan := search.plan:
         lines.append(f"Kept, on {len(plan.record)} held-out images:")
         lines += (f"  exit {n}: {item.description}" for n, item in enumerate(plan.branches, 1))
         for limit, (_, speedup) in fastest_within(plan.record, plan.costs, _BOUNDS[:3]).items():
             lines.append(f"Expect about {speedup:.2f}x where {limit:.0%} of answers change.")
         lines += ["A proved bound needs a margin, so it gives somewhat less.", ""]
-    lines += [f"Your answers: {_checked(checked)}.", f"Wrote {out}."]
-    folder = shlex.quote(str(data))
+    if search.skipped:
+        lines.append(f"Skipped {_skipped(len(search.skipped))}.")
+    lines += [f"Your answers: {_checked(attached.expected_answers)}.", f"Wrote {out}."]
+    precision = attached.target.bundle_precision(bool(plan and plan.has_int8))
+    folder, unused_images = shlex.quote(str(settings.data)), attached.images - search.used
     export = f"  export-engines {shlex.quote(str(out))} --out bundle"
     export += f" --precision {precision} --data {folder}" if precision in QUANTISED else ""
-    if pays:
+    if attached.has_open_exits:
         provable = (
             f"{folder} --max-disagreement {bound:g}"
             for bound in _BOUNDS
@@ -106,7 +176,19 @@ def summarise_attach(
     return "\n".join(map(printable, lines))
 
 
-def _tried(branches: Sequence[BranchSummary]) -> list[str]:
+def _tried(search: Search) -> tuple[BranchSummary, ...]:
+    return tuple(
+        BranchSummary(
+            description=plan.branches[0].description,
+            cost=plan.costs.outcome_ms[0],
+            agreement=1 - plan.branches[0].disagreement,
+            speedup=plan.speedup,
+        )
+        for plan in sorted(search.tried, key=lambda plan: -plan.speedup)
+    )
+
+
+def _as_table(branches: Sequence[BranchSummary]) -> list[str]:
     if not branches:
         return []
     lines = ["speed-up  cost  agrees  each branch, as the only early exit"]
@@ -115,6 +197,10 @@ def _tried(branches: Sequence[BranchSummary]) -> list[str]:
         for item in branches
     )
     return [*lines, ""]
+
+
+def _skipped(count: int) -> str:
+    return f"{count} of the images, whose scores are not finite"
 
 
 def _checked(counts: tuple[int, int] | None) -> str:

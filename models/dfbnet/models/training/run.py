@@ -9,6 +9,7 @@ import numpy as np
 from dfbnet.engines.calibration.uncertified import laxest_shared
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
+from dfbnet.engines.runtime.task import ONE_LABEL
 from dfbnet.engines.runtime.thresholds import Thresholds, format_thresholds
 from dfbnet.models.checkpoint import Checkpoint, Description, prepare_to_write
 from dfbnet.models.dataset import Dataset, load_dataset
@@ -86,7 +87,8 @@ def _check_labels(start: Checkpoint, dataset: Dataset) -> None:
 
 def _default_thresholds(trainer: Trainer, held_out: Dataset, max_loss: float) -> Thresholds:
     logits = fit_temperatures(trainer.network, trainer.held_out_logits(), held_out.classes)
-    record, truth = ExitAnswers.from_scores(logits.softmax(dim=2).numpy()), held_out.classes.numpy()
+    record = ExitAnswers.from_scores(ONE_LABEL.scores(logits).numpy(), ONE_LABEL)
+    truth = held_out.classes.numpy()
     thresholds = laxest_shared(record, truth, max_loss)
     taken, answers = record.replay(thresholds)
     early = np.mean(taken < record.exits - 1)

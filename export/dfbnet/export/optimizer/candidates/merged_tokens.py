@@ -6,7 +6,7 @@ answer in every batch. Fixed neighbours keep the network continuous.
 """
 
 import copy
-import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,10 +14,25 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dfbnet.engines.errors import DfbnetError
+from dfbnet.export.optimizer.candidates.copies import priced_copies
+from dfbnet.export.optimizer.candidates.kind import Kind, PricedBody
+from dfbnet.export.optimizer.forks import token_grid
+from dfbnet.models.tracing.capture import capture
+from dfbnet.models.tracing.interpreter import Interpreter
 
 # After this share of the blocks, the grid of tokens is halved each way.
-_WHEN = 1 / 3
+_MERGE_AFTER = 1 / 3
 _FEWEST_BLOCKS = 3
+
+
+class MergedTokens(Kind):
+    def frozen_bodies(self) -> Iterator[PricedBody]:
+        model, example = self.context.teacher.model, self.context.teacher.example
+
+        def make() -> Interpreter:
+            return capture(with_merged_tokens(model.network), example, model.name)
+
+        return priced_copies(self.context, "with merged tokens", make)
 
 
 def with_merged_tokens(network: nn.Module) -> nn.Module:
@@ -33,18 +48,11 @@ def with_merged_tokens(network: nn.Module) -> nn.Module:
         raise DfbnetError("it is not one stack of transformer blocks")
     network = copy.deepcopy(network)
     blocks = list(network.get_submodule(stacks[0]).children())
-    later = blocks[round(len(blocks) * _WHEN) :]
+    later = blocks[round(len(blocks) * _MERGE_AFTER) :]
     later[0].register_forward_pre_hook(_merge)
     for block in later:
         block.register_forward_pre_hook(_without_mask, with_kwargs=True)
     return network
-
-
-def token_grid(tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """The class token and any registers; and the patches, as an NCHW map."""
-    side = math.isqrt(tokens.shape[1])
-    others = tokens.shape[1] - side**2
-    return tokens[:, :others], tokens[:, others:].transpose(1, 2).unflatten(2, (side, side))
 
 
 def _merge(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -1,27 +1,41 @@
 """The user's model, frozen: the main stream, from which the branches learn."""
 
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
 
+from dfbnet.engines.bundle.card import ModelCard
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.engines.terminal import track
-from dfbnet.models.dataset import Images
+from dfbnet.engines.runtime.task import task_of
+from dfbnet.export.optimizer.settings import Settings
 from dfbnet.models.networks.network import Normalise
-from dfbnet.models.sources.pretrained import Pretrained, multi_label_error
+from dfbnet.models.sources.labels import choose_labels
+from dfbnet.models.sources.loading import load_model
+from dfbnet.models.sources.pretrained import ModelRequest, Pretrained, multi_label_error
+from dfbnet.models.sources.recipes import RecipeFlags, as_flags
+from dfbnet.models.sources.torch_files import describe_module
 from dfbnet.models.synthetic import synthetic_pixels
 from dfbnet.models.tracing.capture import capture
 from dfbnet.models.tracing.interpreter import Interpreter
 
+log = logging.getLogger(__name__)
+
 BATCH_SIZE = 16
-_KEEP_VALUES = ("reshape", "squeeze", "unsqueeze", "flatten", "select", "alias")
+_RESHAPES = ("reshape", "squeeze", "unsqueeze", "flatten", "select", "alias")
 
 
 class Teacher:
     @torch.no_grad()
-    def __init__(self, model: Pretrained, gpu: int | None = None) -> None:
+    def __init__(
+        self, model: Pretrained, gpu: int | None = None, labels: Path | Sequence[str] | None = None
+    ) -> None:
         self.model = model
         self.preprocessing = model.preprocessing
         self.use_gpu(gpu)
@@ -31,6 +45,29 @@ class Teacher:
         self._to_logits = _to_logits(model.name, traced, traced(self.example))
         self.network = self.with_logits(traced)
         self.classes: int = self.network(self.example).shape[1]
+        names, aliases = choose_labels(self.classes, labels, model.labels)
+        self.card = ModelCard(
+            name=model.name,
+            labels=names,
+            aliases=aliases,
+            preprocessing=model.preprocessing,
+            thresholds=(0,),
+        )
+        self.task = task_of(self.card)
+
+    @classmethod
+    def load(cls, settings: Settings, gpu: int | None) -> Self:
+        recipe = RecipeFlags(**{name: getattr(settings, name) for name in vars(RecipeFlags())})
+        if isinstance(settings.model, str):
+            model = load_model(ModelRequest(settings.model, settings.weights, recipe, settings.ema))
+        else:
+            model = describe_module(settings.model, recipe)
+        log.info("Preprocessing: %s", as_flags(model.preprocessing))
+        return cls(model, gpu, settings.labels)
+
+    @cached_property
+    def multiply_adds(self) -> float:
+        return multiply_adds(self.network, self.example)
 
     def use_gpu(self, gpu: int | None) -> None:
         """For training branches and checking answers. Networks are traced and kept on the CPU."""
@@ -43,15 +80,11 @@ class Teacher:
             return traced
         return capture(nn.Sequential(traced, self._to_logits), self.example, self.model.name)
 
-    def inputs(self, images: Images, batches: Sequence[Tensor], title: str) -> Iterator[Tensor]:
-        """Normalised batches, on the device."""
-        normalise = Normalise(images.preprocessing).to(self.device)
-        loaded = images.batches(batches, workers=4 if self.device.type == "cuda" else 0)
-        for _ in track(batches, title):
-            yield normalise(next(loaded).to(self.device))
 
-    def every_input(self, images: Images, title: str) -> Iterator[Tensor]:
-        return self.inputs(images, torch.arange(len(images)).split(BATCH_SIZE), title)
+def multiply_adds(network: nn.Module, source: Tensor) -> float:
+    with FlopCounterMode(display=False) as counter, torch.no_grad():
+        network(source)
+    return float(counter.get_total_flops() / 2)
 
 
 class _ToLogits(nn.Module):
@@ -77,7 +110,7 @@ def _to_logits(name: str, traced: Interpreter, output: Tensor) -> nn.Module | No
             f"{tuple(row)}, and dfbnet needs a score for each class"
         )
     operators = [step.operator.removeprefix("aten.").split(".")[0] for step in traced.program.steps]
-    last = next((item for item in reversed(operators) if item not in _KEEP_VALUES), None)
+    last = next((item for item in reversed(operators) if item not in _RESHAPES), None)
     if last == "sigmoid" and row.numel() > 1:
         raise multi_label_error(name, "it ends in a sigmoid")
     scores = output.reshape(len(output), -1)

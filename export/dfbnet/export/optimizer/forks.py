@@ -1,5 +1,6 @@
 """Where a network can be cut: the places at which one tensor of features carries everything."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -7,17 +8,14 @@ from typing import Literal, TypeAlias
 
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
 
-from dfbnet.models.attach.candidate import Body
-from dfbnet.models.attach.teacher import Teacher
-from dfbnet.models.attach.token_merging import token_grid
+from dfbnet.export.optimizer.teacher import Teacher, multiply_adds
 from dfbnet.models.tracing.program import Program
 
 Layout: TypeAlias = Literal["maps", "tokens"]
 
 # As shares of the main stream's work.
-_AIMS = (1 / 3, 2 / 3)
+_DEPTHS = (1 / 3, 2 / 3)
 _LATEST = 0.75
 # What these read has its activation applied, or is between blocks, so no fused kernel is split.
 _READERS: dict[str, Layout] = {
@@ -50,24 +48,23 @@ class AsMaps(nn.Module):
         return features.permute(0, 3, 1, 2) if features.ndim == 4 else token_grid(features)[1]
 
 
-class _Pooled(AsMaps):
+class Pooled(AsMaps):
     def forward(self, features: Tensor) -> Tensor:
         mean = super().forward(features).mean(dim=(2, 3))
         return torch.cat([features[:, 0], mean], dim=1) if features.ndim == 3 else mean
 
 
-class Tapped(nn.Module):
-    """The main stream's logits and, beside them, the features of each fork's pooled body.
+class TappedModel(nn.Module):
+    """The main stream's logits and, beside them, the features of each fork, pooled.
 
     One pass then gives both, where each fork would otherwise run the trunk again.
     """
 
     def __init__(self, teacher: Teacher, forks: Sequence[Fork]) -> None:
         super().__init__()
-        self.forks = forks
         cuts = [0, *(fork.steps for fork in forks), None]
         self.stages = nn.ModuleList(teacher.network.part(a or 0, b) for a, b in pairwise(cuts))
-        self.pools = nn.ModuleList(_Pooled(fork.layout) for fork in forks)
+        self.pools = nn.ModuleList(Pooled(fork.layout) for fork in forks)
 
     def parts(self, features: Tensor) -> list[Tensor]:
         pooled = []
@@ -92,7 +89,7 @@ def cut_points(program: Program) -> dict[int, Layout]:
 
 @torch.no_grad()
 def choose_forks(teacher: Teacher) -> list[Fork]:
-    """Those nearest to each aim."""
+    """Those nearest to each of the depths."""
     if not (cuts := cut_points(teacher.network.program)):
         return []
     features, works, usable = teacher.example, [], []
@@ -107,17 +104,12 @@ def choose_forks(teacher: Teacher) -> list[Fork]:
         for steps, done, is_usable in zip(cuts, accumulate(works), usable, strict=False)
         if is_usable and 0 < done <= _LATEST * sum(works)
     ]
-    nearest = (min(forks, key=lambda fork: abs(fork.work - aim)) for aim in _AIMS if forks)
+    nearest = (min(forks, key=lambda fork: abs(fork.work - at)) for at in _DEPTHS if forks)
     return list(dict.fromkeys(nearest))
 
 
-def multiply_adds(network: nn.Module, source: Tensor) -> float:
-    with FlopCounterMode(display=False) as counter, torch.no_grad():
-        network(source)
-    return float(counter.get_total_flops() / 2)
-
-
-def pooled_body(fork: Fork) -> Body:
-    """It costs next to nothing, since the trunk must run anyway for an image that goes on."""
-    description = f"the model's own features, {fork.work:.0%} of the way"
-    return Body(description, _Pooled(fork.layout), fork=fork.steps)
+def token_grid(tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """The class token and any registers; and the patches, as an NCHW map."""
+    side = math.isqrt(tokens.shape[1])
+    others = tokens.shape[1] - side**2
+    return tokens[:, :others], tokens[:, others:].transpose(1, 2).unflatten(2, (side, side))

@@ -1,5 +1,6 @@
-"""A folder of unlabelled images, each once, without its unreadable files."""
+"""The sample: a folder of unlabelled images, each once, without its unreadable files."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +16,7 @@ MAX_IMAGES = 20_000
 
 
 @dataclass(frozen=True)
-class Traffic:
+class Sample:
     """In random order. The search takes images from the front; the proof gets all the others."""
 
     images: Images
@@ -24,8 +25,11 @@ class Traffic:
     # For each file that was read, the number of its image.
     drawn: tuple[int, ...]
 
-    def first(self, count: int) -> Images:
-        return Images(self.images.paths[:count], self.images.preprocessing)
+    def __len__(self) -> int:
+        return len(self.digests)
+
+    def select(self, numbers: Iterable[int]) -> Images:
+        return Images([self.images.paths[n] for n in numbers], self.images.preprocessing)
 
     def seen(self, count: int) -> tuple[int, ...]:
         """What a checkpoint stores of the images that shaped it."""
@@ -33,12 +37,12 @@ class Traffic:
         return (*self.digests[:count], *files)
 
 
-def read_traffic(folder: Path, preprocessing: Preprocessing) -> Traffic:
+def read_sample(folder: Path, preprocessing: Preprocessing) -> Sample:
     distinct: dict[int, Path] = {}
-    met = []
+    drawn = []
     for path, pixels in readable_images(shuffled_images(folder), preprocessing):
-        met.append(digest(pixels.tobytes()))
-        distinct.setdefault(met[-1], path)
+        drawn.append(digest(pixels.tobytes()))
+        distinct.setdefault(drawn[-1], path)
         if len(distinct) == MAX_IMAGES:
             break
     if len(distinct) < MIN_IMAGES:
@@ -48,4 +52,4 @@ def read_traffic(folder: Path, preprocessing: Preprocessing) -> Traffic:
         )
     numbers = {key: number for number, key in enumerate(distinct)}
     images = Images(list(distinct.values()), preprocessing)
-    return Traffic(images, tuple(distinct), tuple(numbers[key] for key in met))
+    return Sample(images, tuple(distinct), tuple(numbers[key] for key in drawn))

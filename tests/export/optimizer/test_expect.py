@@ -9,9 +9,8 @@ from torch import nn
 from dfbnet.engines import DfbnetError
 from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.images.pixels import to_pixels
-from dfbnet.models.attach.expectations import ExpectedAnswer, read_expectations
-from dfbnet.models.attach.fidelity import check_answers
-from dfbnet.models.attach.teacher import Teacher
+from dfbnet.export.optimizer.expect import ExpectedAnswer, check_answers, read_expectations
+from dfbnet.export.optimizer.teacher import Teacher
 from dfbnet.models.networks.network import Normalise
 from dfbnet.models.sources.pretrained import Pretrained
 from dfbnet.models.sources.recipes import IMAGENET, as_flags

@@ -1,7 +1,9 @@
-"""Bodies that borrow a whole network, and fork at the pixels."""
+"""Small pretrained networks, which fork at the pixels: frozen, and the best one fine-tuned."""
 
+import copy
 import logging
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -9,12 +11,16 @@ from torch.nn import functional
 
 from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.models.attach.candidate import Body
-from dfbnet.models.attach.teacher import Teacher
+from dfbnet.export.optimizer.candidates.distillation import Distillation
+from dfbnet.export.optimizer.candidates.heads import with_best_head
+from dfbnet.export.optimizer.candidates.kind import TOO_DEAR, Body, Candidate, Kind, PricedBody
+from dfbnet.export.optimizer.scores import Targets
+from dfbnet.export.optimizer.teacher import Teacher
 from dfbnet.models.sources.loading import load_model
 from dfbnet.models.sources.pretrained import ModelRequest, Pretrained
 from dfbnet.models.tracing.capture import capture
-from dfbnet.models.tracing.interpreter import Interpreter
+from dfbnet.models.tracing.interpreter import Interpreter, uses_onnx
+from dfbnet.models.training.presets.recipe import Phase
 
 log = logging.getLogger(__name__)
 
@@ -29,9 +35,61 @@ SMALL_NETWORKS = (
 _RESOLUTIONS = (1, 5 / 7, 4 / 7, 3 / 7)
 # Cut from each side at a lower resolution, which keeps objects nearer to the size that was learnt.
 _MARGIN = 1 / 14
+# Under this share of the main stream's time, a body is not worth making cheaper.
+_CHEAP_ENOUGH = 0.1
+# The rate is a share of each tensor's size, as folded batch norms leave those far apart.
+_TUNING = Phase(trains="branches", epochs=3, learning_rate=1e-3)
 
 
-def load_small_networks(names: Sequence[str]) -> list[Pretrained]:
+class SmallNetworks(Kind):
+    def frozen_bodies(self) -> Iterator[PricedBody]:
+        for source in self.context.small_networks:
+            yield from self._ever_cheaper(source)
+
+    def trained_branches(self, targets: Targets, best: Sequence[Candidate]) -> Iterator[Candidate]:
+        # Where even a fitted head did not help, there is too little to learn from.
+        fitted = (item.priced for item in best if item.is_fitted and item.priced.body.small_network)
+        if frozen := next((item for item in fitted if not uses_onnx(item.body.network)), None):
+            yield self._fine_tuned(frozen, Distillation(self.context, targets))
+
+    def _ever_cheaper(self, source: Pretrained) -> Iterator[PricedBody]:
+        """From its own resolution down, each also in int8, until it is cheap enough."""
+        context, own_size = self.context, source.preprocessing.cut
+        for size in dict.fromkeys(smaller(own_size, share) for share in _RESOLUTIONS):
+            try:
+                network = at_size(context.teacher, source, size)
+            except DfbnetError:
+                if size == own_size:
+                    raise
+                return
+            name, parts = source.name, split_off_head(context.teacher, network)
+            body = Body(f"{name} at {size[0]} pixels", *parts, small_network=name, size=size[0])
+            priced = [context.price(body)]
+            if context.offers_int8 and _CHEAP_ENOUGH <= priced[0].cost < 2 * TOO_DEAR:
+                priced += context.price_if_it_runs(body.in_int8())
+            yield from priced
+            if any(item.cost < _CHEAP_ENOUGH for item in priced):
+                return
+
+    def _fine_tuned(self, frozen: PricedBody, distillation: Distillation) -> Candidate:
+        head = with_best_head(frozen, distillation.training).head()
+        branch = copy.deepcopy(nn.Sequential(frozen.body.network, head))
+        weights = branch.to(self.context.teacher.device).state_dict(keep_vars=True).values()
+        optimisers = [
+            torch.optim.Adam([weight.requires_grad_()], _TUNING.learning_rate * _rms(weight))
+            for weight in weights
+            if weight.is_floating_point() and weight.any()
+        ]
+        distillation.train(nn.Identity(), branch, optimisers, _TUNING, "Fine-tuning")
+        body = replace(frozen.body, network=branch[0], own_head=None)
+        return distillation.candidate(body, branch[1], "fine-tuned")
+
+
+def _rms(weight: Tensor) -> float:
+    return float(weight.detach().square().mean().sqrt())
+
+
+def load_small_networks(names: Sequence[str] | None) -> list[Pretrained]:
     """Those that the user names must load. Of our own list, whichever do."""
     if names:
         return [load_model(ModelRequest(name)) for name in names]
@@ -50,7 +108,7 @@ def load_small_networks(names: Sequence[str]) -> list[Pretrained]:
     return found
 
 
-class View(nn.Module):
+class InputAdapter(nn.Module):
     """From the main stream's input to another network's."""
 
     scale: Tensor
@@ -96,24 +154,11 @@ def smaller(size: tuple[int, int], share: float) -> tuple[int, int]:
     return size if share == 1 else (height, width)
 
 
-def borrowed_bodies(teacher: Teacher, source: Pretrained) -> Iterator[Body]:
-    """From its own resolution down, for as long as it takes them."""
-    for size in dict.fromkeys(smaller(source.preprocessing.cut, item) for item in _RESOLUTIONS):
-        try:
-            network = whole_at(teacher, source, size)
-        except DfbnetError:
-            if size == source.preprocessing.cut:
-                raise
-            return
-        features, head = split_off_head(teacher, network)
-        yield Body(f"{source.name} at {size[0]} pixels", features, head, is_borrowed=True)
-
-
-def whole_at(teacher: Teacher, source: Pretrained, size: tuple[int, int]) -> Interpreter:
+def at_size(teacher: Teacher, source: Pretrained, size: tuple[int, int]) -> Interpreter:
     network = source.network
     if source.at_size and size != source.preprocessing.cut:
         network = source.at_size(size)
-    view = View(teacher.preprocessing, source.preprocessing, size)
+    view = InputAdapter(teacher.preprocessing, source.preprocessing, size)
     return capture(nn.Sequential(view, network), teacher.example, source.name)
 
 

@@ -1,10 +1,15 @@
-"""Whether the main stream gives the user's own answers and, if not, which preprocessing would."""
+"""`--expect`: whether the model gives the user's own answers and, if not, what would mend that."""
 
 import copy
+import csv
+import io
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import product
+from pathlib import Path
 from typing import Any, get_args
 
 import torch
@@ -12,20 +17,23 @@ from torch import Tensor
 
 from dfbnet.engines.bundle.card import CropRounding, Interpolation, Preprocessing
 from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.images.folders import fold_name
 from dfbnet.engines.terminal import track
-from dfbnet.models.attach.expectations import ExpectedAnswer
-from dfbnet.models.attach.teacher import BATCH_SIZE, Teacher
+from dfbnet.export.optimizer.teacher import BATCH_SIZE, Teacher
 from dfbnet.models.dataset import Images, readable_images
 from dfbnet.models.networks.network import Normalise
+from dfbnet.models.sources.label_files import read_text, tidy
 from dfbnet.models.sources.recipes import FROM_0_TO_1, FROM_0_TO_255, IMAGENET, as_flags
 
 log = logging.getLogger(__name__)
 
+_FILE_COLUMNS = ("file", "filename", "file_name", "path", "image")
+_LABEL_COLUMNS = ("label", "prediction", "class")
 MAX_ROWS = 1000
 # Near a tie, another decoder or another card is enough to change an answer.
 _ONE_STRAY_IN = 200
 # Recipes are tried on the images that tell them apart best, and only the winner on all.
-_TELLING = 16
+_WORST_IMAGES = 16
 _ROUNDS = 3
 _CROP_SHARES = (1, 0.95, 0.9, 0.875)
 _LEVELS = (
@@ -39,6 +47,74 @@ _LEVELS = (
 )
 
 
+@dataclass(frozen=True)
+class ExpectedAnswer:
+    image: Path
+    # More than one, where classes share a name.
+    classes: tuple[int, ...]
+
+
+def check_expected(teacher: Teacher, file: Path | None, data: Path) -> tuple[int, int] | None:
+    labels, aliases = teacher.card.labels, teacher.card.aliases
+    return check_answers(teacher, read_expectations(file, data, labels, aliases)) if file else None
+
+
+def read_expectations(
+    path: Path, data: Path, labels: Sequence[str], aliases: Sequence[str]
+) -> list[ExpectedAnswer]:
+    """Files are looked for under `data`, beside the CSV file, and in the current folder."""
+    ids = defaultdict(list)
+    for names in (labels, aliases):
+        for index, name in enumerate(names):
+            ids[fold_name(name)].append(index)
+
+    def find(name: str) -> Path | None:
+        places = (folder / name for folder in (data, path.parent, Path()))
+        return next((place for place in places if place.is_file()), None)
+
+    def classes_of(label: str) -> list[int]:
+        by_number = [int(label)] if label.isdecimal() and int(label) < len(labels) else []
+        return ids.get(fold_name(tidy(label))) or by_number
+
+    rows, columns = _rows(path), (0, 1)
+    if rows and not find(rows[0][0]) and not classes_of(rows[0][1]):
+        header = [cell.casefold() for cell in rows.pop(0)]
+        columns = (_column(header, _FILE_COLUMNS, 0), _column(header, _LABEL_COLUMNS, 1))
+    expected = []
+    for row in rows:
+        name, label = (row[column] if column < len(row) else "" for column in columns)
+        if not (image := find(name)):
+            raise DfbnetError(f"{path} names {name!r}, which is neither under {data} nor beside it")
+        # A label with commas, as ImageNet has them, that was written without quotes.
+        if not (classes := classes_of(label) or classes_of(", ".join(row[columns[1] :]))):
+            raise DfbnetError(
+                f"{path} has the label {label!r}, and the model's are such as {labels[0]!r}; "
+                "pass --labels, or write class numbers"
+            )
+        expected.append(ExpectedAnswer(image, tuple(classes)))
+    if not expected:
+        raise DfbnetError(f"{path} has no rows; write one of file,label for each image")
+    return expected
+
+
+def _rows(path: Path) -> list[list[str]]:
+    text = read_text(path).strip()
+    # Spreadsheets use semicolons wherever the comma is the decimal mark.
+    delimiter = next((mark for mark in "\t;" if mark in text.partition("\n")[0]), ",")
+    try:
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        rows = [[cell.strip() for cell in row] for row in reader if "".join(row).strip()]
+    except csv.Error as error:
+        raise DfbnetError(f"{path} is not valid CSV: {error}") from error
+    if short := [row for row in rows if len(row) < 2]:
+        raise DfbnetError(f"{path} has the row {short[0][0]!r}, and each must be file,label")
+    return rows
+
+
+def _column(header: list[str], names: Sequence[str], usual: int) -> int:
+    return next((header.index(name) for name in names if name in header), usual)
+
+
 def check_answers(teacher: Teacher, expected: Sequence[ExpectedAnswer]) -> tuple[int, int]:
     """How many differ, of how many. Raises if they are more than strays."""
     expected = expected[:: math.ceil(len(expected) / MAX_ROWS)]
@@ -46,23 +122,26 @@ def check_answers(teacher: Teacher, expected: Sequence[ExpectedAnswer]) -> tuple
     readable = {path for path, _ in readable_images(paths, teacher.preprocessing)}
     if not (expected := [item for item in expected if item.image in readable]):
         raise DfbnetError("none of the images of --expect can be read")
-    judge, allowed = _Judge(teacher), max(len(expected) // _ONE_STRAY_IN, len(expected) >= 50)
+    search, allowed = (
+        _RecipeSearch(teacher),
+        max(len(expected) // _ONE_STRAY_IN, len(expected) >= 50),
+    )
     recipe = closest = teacher.preprocessing
-    leads = judge.leads(recipe, expected, "Checking against --expect")
-    fewest = differing = int((leads < 0).sum())
+    margins = search.margins(recipe, expected, "Checking against --expect")
+    fewest = differing = int((margins < 0).sum())
     if differing <= allowed:
         return differing, len(expected)
 
     log.warning(
         "%d of %d answers differ from yours; trying other recipes", differing, len(expected)
     )
-    telling: dict[ExpectedAnswer, None] = {}
+    worst: dict[ExpectedAnswer, None] = {}
     for _ in range(_ROUNDS):
-        telling |= dict.fromkeys(expected[row] for row in leads.argsort()[:_TELLING].tolist())
-        if (better := judge.improve(recipe, list(telling))) == recipe:
+        worst |= dict.fromkeys(expected[row] for row in margins.argsort()[:_WORST_IMAGES].tolist())
+        if (better := search.improve(recipe, list(worst))) == recipe:
             break
-        recipe, leads = better, judge.leads(better, expected, "Checking the best recipe")
-        if (count := int((leads < 0).sum())) < fewest:
+        recipe, margins = better, search.margins(better, expected, "Checking the best recipe")
+        if (count := int((margins < 0).sum())) < fewest:
             closest, fewest = recipe, count
         if not fewest:
             break
@@ -75,7 +154,7 @@ def check_answers(teacher: Teacher, expected: Sequence[ExpectedAnswer]) -> tuple
     )
 
 
-class _Judge:
+class _RecipeSearch:
     def __init__(self, teacher: Teacher) -> None:
         self._device = teacher.device
         self._network = teacher.network
@@ -83,18 +162,20 @@ class _Judge:
             self._network = copy.deepcopy(teacher.network).to(teacher.device)
 
     @torch.no_grad()
-    def leads(
+    def margins(
         self, recipe: Preprocessing, expected: Sequence[ExpectedAnswer], title: str = ""
     ) -> Tensor:
         """By how much each expected class's logit leads the others. Below 0, the answer differs."""
         images, normalise = Images([item.image for item in expected], recipe), Normalise(recipe)
-        batches, leads = torch.arange(len(images)).split(BATCH_SIZE), []
+        batches, margins = torch.arange(len(images)).split(BATCH_SIZE), []
         for rows in map(Tensor.tolist, track(batches, title) if title else batches):
             logits = self._network(normalise(images[rows]).to(self._device)).cpu()
             for row, scores in zip(rows, logits, strict=True):
                 classes = torch.tensor(expected[row].classes)
-                leads.append(scores[classes].max() - scores.index_fill(0, classes, -math.inf).max())
-        return torch.stack(leads).nan_to_num(-1e9)
+                margins.append(
+                    scores[classes].max() - scores.index_fill(0, classes, -math.inf).max()
+                )
+        return torch.stack(margins).nan_to_num(-1e9)
 
     def improve(self, recipe: Preprocessing, expected: Sequence[ExpectedAnswer]) -> Preprocessing:
         """One aspect at a time, since all their combinations would take hours."""
@@ -102,8 +183,8 @@ class _Judge:
 
         def loss(tried: Preprocessing) -> tuple[int, float]:
             if tried not in losses:
-                leads = self.leads(tried, expected)
-                losses[tried] = int((leads < 0).sum()), float(leads.clamp(max=0).abs().sum())
+                margins = self.margins(tried, expected)
+                losses[tried] = int((margins < 0).sum()), float(margins.clamp(max=0).abs().sum())
             return losses[tried]
 
         # A single change that mends all is likelier to be right than several that happen to.

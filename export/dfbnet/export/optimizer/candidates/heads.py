@@ -13,51 +13,48 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dfbnet.models.attach.answers import Answers, Targets, in_columns
-from dfbnet.models.attach.candidate import BranchCandidate, TimedBody
+from dfbnet.export.optimizer.candidates.kind import Candidate, PricedBody
+from dfbnet.export.optimizer.scores import Predictions, Targets
 
 FOLDS = 4
 # A body that gives the logits of very many classes keeps them as they are.
 _WIDEST = 4096
 _ROWS = 256
-# A head for other classes, or for the same in another order, agrees by chance alone.
-_KNOWS_THE_CLASSES = 0.2
+# A head for other classes, or for the same in another order, disagrees more than this.
+_KNOWS_THE_CLASSES = 0.8
 _CLEARLY_BETTER = 0.93
 _ITERATIONS = 40
 
-# From standardised features, the wanted logits and those said so far, to weights and biases.
+# From standardised features, the wanted logits and the prior's, to weights and biases.
 Fit = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 @torch.no_grad()
-def best_candidate(timed: TimedBody, targets: Targets) -> BranchCandidate:
-    own, found = None, []
-    if as_it_came := with_own_head(timed, targets):
-        found.append(as_it_came)
-        if (as_it_came.answers.classes == targets.classes).float().mean() > _KNOWS_THE_CLASSES:
-            own = as_it_came.head()
-    if not found or next(timed.outputs(len(targets))).shape[1] <= _WIDEST:
-        problem = _HeadProblem.of(timed, targets, own)
+def with_best_head(priced: PricedBody, targets: Targets) -> Candidate:
+    prior, found = None, []
+    if own := with_own_head(priced, targets):
+        found.append(own)
+        if own.disagreement < _KNOWS_THE_CLASSES:
+            prior = own.head()
+    if not found or next(priced.outputs(targets.images)).shape[1] <= _WIDEST:
+        problem = _HeadProblem.of(priced, targets, prior)
         for method, fit, penalties in _METHODS:
             found += (problem.candidate(method, partial(fit, penalty=item)) for item in penalties)
     return min(
-        found,
-        key=lambda item: (
-            item.answers.gate_loss(targets.classes) / (_CLEARLY_BETTER if item.learns else 1)
-        ),
+        found, key=lambda c: c.predictions.gate_loss / (_CLEARLY_BETTER if c.is_fitted else 1)
     )
 
 
 @torch.no_grad()
-def with_own_head(timed: TimedBody, targets: Targets) -> BranchCandidate | None:
-    if (own := timed.body.own_head) is None:
+def with_own_head(priced: PricedBody, targets: Targets) -> Candidate | None:
+    if (own := priced.body.own_head) is None:
         return None
-    answers = Answers.tempered(map(own, timed.outputs(len(targets))), targets.classes)
-    head = partial(scaled, own, answers.scale)
-    return BranchCandidate(timed, "its own head", head, answers, learns=False)
+    predictions = Predictions.calibrated(map(own, priced.outputs(targets.images)), targets)
+    head = partial(scaled, own, predictions.inverse_temperature)
+    return Candidate(priced, "its own head", head, predictions, is_fitted=False)
 
 
-class _Times(nn.Module):
+class _Scale(nn.Module):
     def __init__(self, factor: float) -> None:
         super().__init__()
         self._factor = factor
@@ -69,7 +66,7 @@ class _Times(nn.Module):
 @torch.no_grad()
 def scaled(head: nn.Module, scale: float) -> nn.Module:
     if not isinstance(head, nn.Linear):
-        return nn.Sequential(head, _Times(scale))
+        return nn.Sequential(head, _Scale(scale))
     head = copy.deepcopy(head)
     head.weight.mul_(scale)
     head.bias.mul_(scale)
@@ -78,34 +75,33 @@ def scaled(head: nn.Module, scale: float) -> nn.Module:
 
 @dataclass(frozen=True)
 class _HeadProblem:
-    timed: TimedBody
+    priced: PricedBody
     targets: Targets
     prior: nn.Module | None
     features: Tensor
     # The prior's logits, in the columns of the targets.
-    said: Tensor
+    offsets: Tensor
 
     @classmethod
-    def of(cls, timed: TimedBody, targets: Targets, prior: nn.Module | None) -> "_HeadProblem":
-        features = torch.cat(list(timed.outputs(len(targets))))
-        said = torch.zeros_like(targets.logits)
+    def of(cls, priced: PricedBody, targets: Targets, prior: nn.Module | None) -> "_HeadProblem":
+        features = torch.cat(list(priced.outputs(targets.images)))
+        offsets = torch.zeros_like(targets.log_probabilities)
         if prior is not None:
-            parts = (in_columns(prior(rows), targets.column_of) for rows in features.split(_ROWS))
-            said = torch.cat(list(parts))
-        return cls(timed, targets, prior, features, said)
+            offsets = torch.cat([targets.in_columns(prior(rows)) for rows in features.split(_ROWS)])
+        return cls(priced, targets, prior, features, offsets)
 
-    def candidate(self, method: str, fit: Fit) -> BranchCandidate:
-        answers = Answers.tempered(self._held_out_logits(fit), self.targets.classes)
+    def candidate(self, method: str, fit: Fit) -> Candidate:
+        predictions = Predictions.calibrated(self._held_out_logits(fit), self.targets)
         # Not `self`, which would keep the features of every body in memory.
-        timed, targets, prior = self.timed, self.targets, self.prior
+        priced, targets, prior = self.priced, self.targets, self.prior
 
         @torch.no_grad()
         def head() -> nn.Module:
             everything = torch.arange(len(targets))
-            fitted = _HeadProblem.of(timed, targets, prior)._head(fit, everything)
-            return scaled(fitted, answers.scale)
+            fitted = _HeadProblem.of(priced, targets, prior)._head(fit, everything)
+            return scaled(fitted, predictions.inverse_temperature)
 
-        return BranchCandidate(timed, method, head, answers)
+        return Candidate(priced, method, head, predictions)
 
     def _held_out_logits(self, fit: Fit) -> Iterator[Tensor]:
         folds = torch.arange(len(self.targets)).tensor_split(FOLDS)
@@ -117,7 +113,9 @@ class _HeadProblem:
         features, column_of = self.features[rows], self.targets.column_of
         mean = features.mean(dim=0)
         spread = features.var(dim=0).mean().sqrt().clamp(min=1e-9)
-        weight, bias = fit((features - mean) / spread, self.targets.logits[rows], self.said[rows])
+        weight, bias = fit(
+            (features - mean) / spread, self.targets.log_probabilities[rows], self.offsets[rows]
+        )
         weight = weight / spread
         bias = bias - mean @ weight
 
@@ -146,17 +144,19 @@ class _Sum(nn.Module):
         return total
 
 
-def _ridge(features: Tensor, wanted: Tensor, said: Tensor, penalty: float) -> tuple[Tensor, Tensor]:
-    missing = wanted - said
+def _ridge(
+    features: Tensor, wanted: Tensor, offsets: Tensor, penalty: float
+) -> tuple[Tensor, Tensor]:
+    residuals = wanted - offsets
     # Softmax ignores what all classes share.
-    missing = missing - missing.mean(dim=1, keepdim=True)
+    residuals = residuals - residuals.mean(dim=1, keepdim=True)
     gram = features.T @ features / len(features)
     gram.diagonal().add_(penalty)
-    return torch.linalg.solve(gram, features.T @ missing / len(features)), missing.mean(dim=0)
+    return torch.linalg.solve(gram, features.T @ residuals / len(features)), residuals.mean(dim=0)
 
 
 def _cross_entropy(
-    features: Tensor, wanted: Tensor, said: Tensor, penalty: float
+    features: Tensor, wanted: Tensor, offsets: Tensor, penalty: float
 ) -> tuple[Tensor, Tensor]:
     weight = torch.zeros(features.shape[1], wanted.shape[1], requires_grad=True)
     bias = torch.zeros(wanted.shape[1], requires_grad=True)
@@ -167,7 +167,7 @@ def _cross_entropy(
 
     def loss() -> Tensor:
         optimiser.zero_grad()
-        logits = said + features @ weight + bias
+        logits = offsets + features @ weight + bias
         total = functional.cross_entropy(logits, probabilities, reduction="sum")
         total = (total + (penalty * weight.square().sum() + bias.square().sum()) / 2) / len(logits)
         total.backward()

@@ -1,0 +1,14 @@
+"""Possible exits, with a file for each kind. `kind.py` has the interface that they share.
+
+A *body* is a network that gives features, a *head* turns those into logits, and the two make a
+*candidate*. `heads.py` and `distillation.py` fit and train them, whatever their kind.
+"""
+
+from dfbnet.export.optimizer.candidates.copies import Copies
+from dfbnet.export.optimizer.candidates.kind import Kind
+from dfbnet.export.optimizer.candidates.merged_tokens import MergedTokens
+from dfbnet.export.optimizer.candidates.new_branches import NewBranches
+from dfbnet.export.optimizer.candidates.small_networks import SmallNetworks
+from dfbnet.export.optimizer.candidates.trunk_features import TrunkFeatures
+
+KINDS: tuple[type[Kind], ...] = (SmallNetworks, Copies, MergedTokens, TrunkFeatures, NewBranches)

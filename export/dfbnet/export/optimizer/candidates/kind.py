@@ -1,0 +1,134 @@
+"""What a kind of candidate is given, and what it gives back."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self
+
+from torch import nn
+
+from dfbnet.engines.errors import DfbnetError
+from dfbnet.export.optimizer.costs import CostSource
+from dfbnet.export.optimizer.result import BodyProfile
+from dfbnet.export.optimizer.sample import Sample
+from dfbnet.export.optimizer.scores import Outputs, Predictions, Scorer, Targets
+from dfbnet.export.optimizer.teacher import Teacher, multiply_adds
+from dfbnet.export.trial_graphs import TrialGraph
+from dfbnet.models.sources.pretrained import Pretrained
+
+log = logging.getLogger(__name__)
+
+# At this share of the main stream's time, a body could not pay even if it answered nearly all.
+TOO_DEAR = 0.8
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    description: str
+    # From the main stream's features at the fork to a row of features.
+    network: nn.Module
+    # The last layer that it came with, if that has as many classes as the main stream.
+    own_head: nn.Module | None = None
+    # The main stream's steps before the fork. 0 is the pixels.
+    fork: int = 0
+    int8: bool = False
+    # The name and input height of a network from elsewhere. Any other body is made of the model.
+    small_network: str | None = None
+    size: int | None = None
+    is_the_whole_model: bool = False
+
+    def in_int8(self) -> Self:
+        return replace(self, description=f"{self.description} in int8", int8=True)
+
+
+@dataclass(frozen=True, eq=False)
+class PricedBody:
+    body: Body
+    outputs: Outputs
+    # As shares of the main stream's time: the body itself, and the trunk up to its fork.
+    cost: float
+    trunk_cost: float = 0
+    # A body of stored features has neither.
+    profile: BodyProfile | None = None
+    graph: TrialGraph | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    priced: PricedBody
+    # How its head was made.
+    method: str
+    # Fitting to all the images is put off until a candidate is kept.
+    head: Callable[[], nn.Module]
+    # No image had shaped the head that scored it.
+    predictions: Predictions
+    is_fitted: bool = True
+
+    @property
+    def description(self) -> str:
+        return f"{self.priced.body.description}, {self.method}"
+
+    @property
+    def disagreement(self) -> float:
+        return float(self.predictions.changed.mean())
+
+
+@dataclass(frozen=True)
+class Context:
+    teacher: Teacher
+    sample: Sample
+    scorer: Scorer
+    costs: CostSource
+    small_networks: Sequence[Pretrained]
+    epochs: int
+
+    @property
+    def offers_int8(self) -> bool:
+        return self.scorer.runner.target.int8_obstacle is None
+
+    def price(self, body: Body) -> PricedBody:
+        teacher, scorer = self.teacher, self.scorer
+        trunk = teacher.network.part(0, body.fork)
+        ranges = scorer.int8_ranges if body.int8 else None
+        graph = scorer.runner.prepare(nn.Sequential(trunk, body.network), body.description, ranges)
+        own = multiply_adds(body.network, trunk(teacher.example))
+        whole = own + multiply_adds(trunk, teacher.example)
+        profile = BodyProfile(
+            small_network=body.small_network,
+            size=body.size,
+            work=whole / max(1, teacher.multiply_adds),
+            int8=body.int8,
+        )
+        cost = self.costs.of_body(profile, graph)
+        log.info("Timed %s: %.0f%% of the model's time", body.description, 100 * cost)
+        # The trunk is not the branch's cost: an image that goes on needs it anyway.
+        share = own / whole if body.fork else 1
+        outputs = partial(scorer.outputs, graph)
+        return PricedBody(body, outputs, cost * share, cost * (1 - share), profile, graph)
+
+    def price_if_it_runs(self, *bodies: Body) -> Iterator[PricedBody]:
+        """For bodies of our own devising, whose failure is no reason to give up the others."""
+        for body in bodies:
+            try:
+                yield self.price(body)
+            except DfbnetError as error:
+                log.warning("Not trying %s: %s", body.description, error)
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A kind of candidate overrides either way of offering one, or both."""
+
+    context: Context
+
+    def frozen_bodies(self) -> Iterable[PricedBody]:
+        """Heads compete for each of these, and the plan is chosen among the winners."""
+        return ()
+
+    def trained_branches(self, targets: Targets, best: Sequence[Candidate]) -> Iterable[Candidate]:
+        """Rivals that take training, once the `best` plan of frozen bodies is known."""
+        return ()
+
+    def needs_half_of_the_images(self) -> bool:
+        return False

@@ -1,0 +1,101 @@
+"""A plan as a checkpoint, and as a bundle that waits for its proof."""
+
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.calibration.uncertified import fastest_within
+from dfbnet.engines.errors import BundleError
+from dfbnet.engines.runtime.thresholds import Thresholds, leaving_at
+from dfbnet.export.exporter import export_bundle
+from dfbnet.export.int8.sample import IMAGES_AFTER_A_SEARCH
+from dfbnet.export.optimizer.plan import WORTHWHILE, Search
+from dfbnet.export.optimizer.sample import Sample
+from dfbnet.export.optimizer.teacher import Teacher
+from dfbnet.export.optimizer.work_folder import WorkFolder
+from dfbnet.export.target import MAX_BATCH, ServingTarget
+from dfbnet.models.checkpoint import Checkpoint
+from dfbnet.models.tracing.capture import capture
+from dfbnet.models.tracing.interpreter import Interpreter
+
+# `attach` proves nothing. Its default thresholds change this share of the held-out answers.
+_CHANGED_BY_DEFAULT = 0.01
+
+
+def save_attached(teacher: Teacher, sample: Sample, search: Search, out: Path) -> bool:
+    """Writes the checkpoint of `attach`. Returns whether its exits pay, and so are open."""
+    thresholds = None
+    if (plan := search.plan) and plan.speedup >= WORTHWHILE:
+        ((thresholds, _),) = fastest_within(plan.record, plan.costs, [_CHANGED_BY_DEFAULT]).values()
+    _checkpoint(teacher, sample, search, thresholds).save(out)
+    return thresholds is not None
+
+
+def stage(
+    teacher: Teacher,
+    sample: Sample,
+    search: Search,
+    target: ServingTarget,
+    work: WorkFolder,
+    staging: Path,
+) -> Bundle:
+    """With its exits closed. Without a plan, it is the model alone."""
+    has_int8 = search.plan is not None and search.plan.has_int8
+    _checkpoint(teacher, sample, search).save(source := work.scratch / "checkpoint.safetensors")
+    # Never the whole folder: the images of the proof must not set any range.
+    usable = [path for path in sample.images.paths[: search.used] if path not in search.skipped]
+    return export_bundle(
+        source,
+        staging,
+        target.bundle_precision(has_int8),
+        data=usable[:IMAGES_AFTER_A_SEARCH] if has_int8 else None,
+        max_batch=max(MAX_BATCH, target.batch_size),
+        backend=target.backend,
+        device=target.device,
+    ).bundle
+
+
+def certified_bundle_of(teacher: Teacher, folder: Path) -> Bundle | None:
+    """What is in `folder`, if it is whole and certified, and its main stream is this very model."""
+    try:
+        manifest = (bundle := Bundle.open(folder)).manifest
+        fields = {"labels", "preprocessing", "task"}
+        is_alike = manifest.model_dump(include=fields) == teacher.card.model_dump(include=fields)
+        if not (manifest.certificate and is_alike):
+            return None
+        stored = Checkpoint.load(bundle.path(manifest.checkpoint)).network
+    except BundleError:
+        return None
+    # By operators and weights, as the graphs' hashes also depend on where the model was cut.
+    parts = [part for part in (*stored.stages, stored.heads[-1]) if isinstance(part, Interpreter)]
+    steps = tuple(step for part in parts for step in part.program.steps)
+    own = teacher.network.state_dict()
+    is_same = steps == teacher.network.program.steps and all(
+        weight.equal(own[name]) for part in parts for name, weight in part.state_dict().items()
+    )
+    return bundle if is_same else None
+
+
+@torch.no_grad()
+def _checkpoint(
+    teacher: Teacher, sample: Sample, search: Search, thresholds: Thresholds | None = None
+) -> Checkpoint:
+    """The last stage is the rest of the model, with its own classifier."""
+    main, branches = teacher.network, search.plan.branches if search.plan else ()
+    end = len(main.program.steps)
+    cuts = [0, *(item.priced.body.fork for item in branches), end]
+    stages = [main.part(start, stop) for start, stop in pairwise(cuts)]
+    heads, features = [], teacher.example
+    for part, item in zip(stages, branches, strict=False):
+        features = part(features)
+        branch = nn.Sequential(item.priced.body.network, item.head())
+        heads.append(capture(branch, features, item.description))
+        heads[-1].share_weights_with(main)
+    closed = leaving_at(len(branches), len(branches) + 1)
+    card = teacher.card.model_copy(update={"thresholds": thresholds or closed})
+    int8_exits = tuple(n for n, item in enumerate(branches, start=1) if item.priced.body.int8)
+    seen = sample.seen(search.used)
+    return Checkpoint.of_captured(card, stages, [*heads, main.part(end)], seen, int8_exits)

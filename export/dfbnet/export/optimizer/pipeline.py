@@ -1,0 +1,95 @@
+"""The optimiser, from end to end. `attach` is the same line, stopped once there is a plan."""
+
+from contextlib import nullcontext
+from typing import Literal, overload
+
+from dfbnet.engines.bundle.certificate import Resizing
+from dfbnet.engines.calibration.certify import Goal
+from dfbnet.export.optimizer import export, proof
+from dfbnet.export.optimizer.candidates import KINDS
+from dfbnet.export.optimizer.candidates.kind import Context
+from dfbnet.export.optimizer.candidates.small_networks import load_small_networks
+from dfbnet.export.optimizer.costs import BackendCosts, CostSource
+from dfbnet.export.optimizer.expect import check_expected
+from dfbnet.export.optimizer.plan import NoGainError, Search, choose_plan
+from dfbnet.export.optimizer.result import Optimized
+from dfbnet.export.optimizer.runner import Runner
+from dfbnet.export.optimizer.sample import read_sample
+from dfbnet.export.optimizer.scores import Scorer
+from dfbnet.export.optimizer.settings import Settings
+from dfbnet.export.optimizer.summary import Attached, describe, write_report
+from dfbnet.export.optimizer.teacher import Teacher
+from dfbnet.export.optimizer.work_folder import work_folder
+from dfbnet.export.staging import publish, staging_folder
+from dfbnet.export.target import ServingTarget, on_first_that_works
+
+
+@overload
+def run(settings: Settings, prices: CostSource | None = None) -> Optimized: ...
+@overload
+def run(settings: Settings, *, stop_at_the_plan: Literal[True]) -> Attached: ...
+def run(
+    settings: Settings, prices: CostSource | None = None, *, stop_at_the_plan: bool = False
+) -> Optimized | Attached:
+    """Costs are timed on the back end that will serve, unless `prices` gives them."""
+    out, goal = settings.out, Goal("disagreement", settings.max_disagreement, settings.confidence)
+    targets = ServingTarget.choices(
+        *(settings.backend, settings.device, settings.precision),
+        int8_by_default=not stop_at_the_plan,
+        batch_size=settings.batch_size,
+        threads=settings.threads,
+    )
+    with (
+        nullcontext(out) if stop_at_the_plan else staging_folder(out) as staging,
+        work_folder(out, settings.keep_scores) as work,
+    ):
+        # 1. The sample, and the model that is to teach.
+        teacher = Teacher.load(settings, targets[0].gpu)
+        checked = check_expected(teacher, settings.expect, settings.data)
+        sample = read_sample(settings.data, teacher.preprocessing)
+
+        def on(target: ServingTarget) -> Optimized | Attached:
+            search, trial, obstacle = Search(), None, ""
+            try:
+                if not stop_at_the_plan:
+                    proof.require_images(len(sample), goal)
+                small_networks = load_small_networks(settings.branch_from)
+                teacher.use_gpu(target.gpu)
+
+                # 2. Scores, by the back end. An image is scored only once a step asks for it.
+                scorer = Scorer(Runner(target, sample, work.scratch), teacher, work)
+                target = scorer.runner.target
+
+                # 3 and 4. Candidates of every kind, each with its cost.
+                costs = prices or BackendCosts(scorer.runner, scorer.main_stream)
+                context = Context(teacher, sample, scorer, costs, small_networks, settings.epochs)
+                kinds = [kind(context) for kind in KINDS]
+                bodies = [body for kind in kinds for body in kind.frozen_bodies()]
+
+                # 5. The plan.
+                search = choose_plan(context, kinds, bodies, goal)
+                if stop_at_the_plan:
+                    opened = export.save_attached(teacher, sample, search, out)
+                    return Attached(search, opened, target, len(sample), checked)
+                search.require_gain()
+
+                # 6 and 7. The export, and the proof. Only then is the bundle at `out` replaced.
+                staged = export.stage(teacher, sample, search, target, work, staging)
+                resizing: Resizing = "exact" if settings.exact_resize else "quick"
+                trial = proof.certify(staged, target, resizing, sample, search, costs, goal, work)
+                bundle = publish(trial.certified(staged, goal), out)
+            except NoGainError as reason:
+                obstacle = str(reason)
+                bundle = export.certified_bundle_of(teacher, out) or publish(
+                    export.stage(teacher, sample, Search(), target, work, staging), out
+                )
+                if bundle.manifest.certificate or settings.report:
+                    trial = proof.evaluate(bundle, target, sample)
+
+            # 8. The summary, of what is now at `out`.
+            result = describe(bundle, target, search, trial, obstacle, checked)
+            if settings.report and trial:
+                write_report(settings.report, result, bundle, trial.table)
+            return result
+
+        return on_first_that_works(targets, on)

@@ -1,0 +1,72 @@
+"""Runs a network on the sample's images as it would be served: same back end, same precision."""
+
+import copy
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dfbnet.engines.runtime.chain import ImageRow
+from dfbnet.engines.runtime.task import Scores
+from dfbnet.engines.runtime.workspace import Workspace
+from dfbnet.export.int8.sample import BATCH, IMAGES_AFTER_A_SEARCH
+from dfbnet.export.optimizer.sample import Sample
+from dfbnet.export.target import ServingTarget
+from dfbnet.export.trial_graphs import TrialGraph, TrialGraphs
+from dfbnet.models.folding import fold_in_modules
+from dfbnet.models.networks.network import Normalise
+from dfbnet.models.synthetic import synthetic_pixels
+
+
+class Runner:
+    def __init__(self, target: ServingTarget, sample: Sample, scratch: Path) -> None:
+        # The ranges must come from images that the search would have used in any case.
+        if len(sample) < (needed := 2 * IMAGES_AFTER_A_SEARCH) and not target.int8_obstacle:
+            target = replace(target, int8_obstacle=f"int8 takes {needed} images")
+        self.target = target
+        self.sample = sample
+        self._graphs = TrialGraphs(target, scratch)
+
+    @torch.no_grad()
+    def prepare(self, network: nn.Module, name: str, int8_ranges: Tensor | None) -> TrialGraph:
+        """`network` takes normalised images. With `int8_ranges`, which are pixels, it is int8."""
+        recipe = self.sample.images.preprocessing
+        module = _AsGraph(nn.Sequential(Normalise(recipe), network)).eval()
+        example = synthetic_pixels(2, recipe)
+        shapes = [output.shape[1:] for output in module(example)]
+        dtype = self._graphs.dtype(int8=int8_ranges is not None)
+        # The `torch` back end moves what it is given.
+        if dtype != torch.float32 or self.target.backend == "torch":
+            fold_in_modules(module := copy.deepcopy(module))
+            module.to(dtype)
+        return self._graphs.prepare(name, module, example, shapes, int8_ranges)
+
+    def opened(
+        self, graph: TrialGraph, threads: int | None = None
+    ) -> AbstractContextManager[Workspace]:
+        batch = self.target.batch_size
+        most = max(BATCH, batch) if self.target.gpu is None else batch
+        return self._graphs.opened([graph], [most], threads)
+
+    def run(self, workspace: Workspace, numbers: Sequence[int]) -> Scores:
+        """The graph's output for these images of the sample."""
+        rows = [ImageRow(item, (), lambda _: None) for item in self.sample.images[numbers].numpy()]
+        outputs = []
+        with workspace.device:
+            for start in range(0, len(rows), workspace.max_batch):
+                workspace.upload(batch := rows[start : start + workspace.max_batch])
+                outputs.append(workspace.run(0, len(batch), lambda *_: ()))
+        return np.concatenate(outputs)
+
+
+class _AsGraph(nn.Module):
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor]:
+        return (self.network(pixels).float(),)

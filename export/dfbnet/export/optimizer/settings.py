@@ -1,0 +1,87 @@
+"""The one set of flags. `optimize`, `attach` and the Python function all fill in these."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from dfbnet.engines.backends.selection import DeviceChoice
+from dfbnet.engines.bundle.card import Channels, CropRounding, Interpolation
+from dfbnet.engines.bundle.manifest import MAX_BATCH_LIMIT, Precision
+from dfbnet.engines.cli import options
+from dfbnet.engines.errors import DfbnetError
+
+if TYPE_CHECKING:
+    from torch import nn
+
+_MODEL = (
+    "A timm or torchvision name; a timm or transformers hub name or folder; or an .onnx, .pt2 or "
+    "TorchScript file."
+)
+_PRECISION = "By default fp16 with a GPU and fp32 without, and int8 branches if they pay."
+_BRANCH_FROM = "A small model to make branches of, in place of the usual ones. It can be repeated."
+_BATCH_SIZE = "To time at. By default 32 on a GPU, and 1 on a CPU."
+
+
+def _of_the_model(text: str) -> Any:
+    return Option(help=text, rich_help_panel="Your model")
+
+
+def _of_the_recipe(text: str, *names: str, **limits: Any) -> Any:
+    return Option(*names, help=text, rich_help_panel="If not as the model's recipe says", **limits)
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: Annotated["str | nn.Module", Argument(help=_MODEL)]
+    data: Annotated[Path, Option(help="Images like those that will be served. No labels.")]
+    out: Annotated[Path, Option(help="The bundle folder to write, or to replace.")]
+    max_disagreement: Annotated[float, Option(help="The share of answers that may change.")] = 0.02
+    confidence: Annotated[float, Option(help="The probability that the bound holds.")] = 0.95
+    precision: Annotated[Precision | None, Option(help=_PRECISION)] = None
+    report: Annotated[Path | None, Option(help="Write an HTML page here.", dir_okay=False)] = None
+    exact_resize: options.ExactResizeOption = False
+
+    weights: Annotated[Path | None, _of_the_model("Safetensors, or a state dict.")] = None
+    ema: Annotated[bool, _of_the_model("Prefer the EMA weights in --weights.")] = True
+    labels: Annotated[Path | Sequence[str] | None, _of_the_model("One per line, or JSON.")] = None
+    expect: Annotated[
+        Path | None, _of_the_model("A CSV file of file,label from your own pipeline, to check by.")
+    ] = None
+
+    branch_from: Annotated[list[str] | None, Option(help=_BRANCH_FROM)] = None
+    epochs: Annotated[int, Option(min=1, help="For branches that start from nothing.")] = 12
+    backend: options.BackendOption = "auto"
+    device: Annotated[DeviceChoice, Option(help=options.DEVICE_HELP, metavar="N|cpu")] = None
+    batch_size: Annotated[int | None, Option(min=1, max=MAX_BATCH_LIMIT, help=_BATCH_SIZE)] = None
+    threads: options.ThreadsOption = None
+    keep_scores: Annotated[
+        Path | None, Option(help="A folder to keep the scores in, for a run with other flags.")
+    ] = None
+
+    size: Annotated[int | None, _of_the_recipe("The height of the crop.", min=1)] = None
+    width: Annotated[int | None, _of_the_recipe("If it is not square.", min=1)] = None
+    resize: Annotated[int | None, _of_the_recipe("The shorter side before the crop.", min=1)] = None
+    squash: Annotated[
+        bool | None,
+        _of_the_recipe("Scale both sides, as Resize((224, 224)) does.", "--squash/--crop"),
+    ] = None
+    interpolation: Annotated[Interpolation | None, _of_the_recipe("To resize by.")] = None
+    crop_rounding: Annotated[
+        CropRounding | None, _of_the_recipe("Of an odd margin. transformers rounds down.")
+    ] = None
+    mean: Annotated[tuple[float, float, float] | None, _of_the_recipe("Of R, G, B in 0..1.")] = None
+    std: Annotated[tuple[float, float, float] | None, _of_the_recipe("Of R, G, B in 0..1.")] = None
+    channels: Annotated[Channels | None, _of_the_recipe("What the model takes.")] = None
+
+    def __post_init__(self) -> None:
+        shares = {"max-disagreement": self.max_disagreement, "confidence": self.confidence}
+        for flag, value in shares.items():
+            if not 1e-9 <= value < 1:
+                raise DfbnetError(f"--{flag} must lie between 0 and 1 (0.01 is 1%), not {value:g}")
+        if (batch := self.batch_size) is not None and not 1 <= batch <= MAX_BATCH_LIMIT:
+            raise DfbnetError(f"--batch-size must be from 1 to {MAX_BATCH_LIMIT}, not {batch}")
+        if self.weights and not isinstance(self.model, str):
+            raise DfbnetError("a module has its own weights; load yours into it first")

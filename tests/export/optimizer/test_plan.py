@@ -1,0 +1,121 @@
+"""Heads, plans and the spending of images, on features that are made up."""
+
+import pytest
+import torch
+from torch import nn
+
+from dfbnet.engines.calibration.certify import Goal
+from dfbnet.engines.runtime.task import ONE_LABEL
+from dfbnet.export.optimizer.candidates.heads import with_best_head
+from dfbnet.export.optimizer.candidates.kind import Body, Candidate, PricedBody
+from dfbnet.export.optimizer.plan import compare_bodies, rank_plans
+from dfbnet.export.optimizer.scores import Predictions, Targets
+
+GOAL = Goal("disagreement", 0.02, 0.95)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def outputs_of(rows, asked=None):
+    def outputs(numbers):
+        if asked is not None:
+            asked.append(max(numbers) + 1)
+        return iter(rows[list(numbers)].split(50))
+
+    return outputs
+
+
+def body_of(features, own_head=None, asked=None):
+    return PricedBody(Body("made up", nn.Identity(), own_head), outputs_of(features, asked), 0.1)
+
+
+def targets_of(logits):
+    return Targets.of(ONE_LABEL, outputs_of(logits), range(len(logits)))
+
+
+def compare(bodies, main, asked=None):
+    return compare_bodies(bodies, ONE_LABEL, outputs_of(main, asked), len(main), GOAL)
+
+
+def noisy_copy(classes, images=2400):
+    main = 4 * torch.eye(classes)[torch.randint(classes, (images,))] + torch.randn(images, classes)
+    return main, main + 0.8 * torch.randn(images, classes)
+
+
+def test_a_head_that_knows_many_classes_is_left_alone_and_the_proof_keeps_the_images():
+    (main, noisy), asked = noisy_copy(500), []
+    found = compare([body_of(noisy, nn.Identity(), asked)], main, asked)
+    (branch,) = found.plans[0].branches
+    assert branch.method == "its own head"
+    assert branch.head()(noisy).argmax(dim=1).equal(noisy.argmax(dim=1))
+    assert max(asked) == len(found.targets) == 600
+
+
+def test_a_head_for_the_classes_in_another_order_is_replaced():
+    (main, noisy), asked = noisy_copy(6), []
+    features = noisy.roll(1, dims=1)
+    (branch,) = compare([body_of(features, nn.Identity(), asked)], main, asked).plans[0].branches
+    assert max(asked) == 1200
+    agrees = branch.head()(features[1200:]).argmax(dim=1) == main[1200:].argmax(dim=1)
+    assert agrees.float().mean() > 0.9
+
+
+def test_a_body_that_is_often_not_finite_gives_way_and_one_that_is_seldom_so_costs_images():
+    main, seldom = noisy_copy(6, images=600)
+    often = seldom.clone()
+    seldom[7, 0], often[:30, 0] = torch.inf, torch.nan
+    bodies = [body_of(seldom), body_of(often)]
+    found = compare(bodies, main)
+    assert [plan.branches[0].priced for plan in found.singles] == bodies[:1]
+    assert set(range(300)) - set(found.targets.images) == {7}
+
+
+def test_a_branch_is_sure_of_nothing_where_its_logits_are_not_finite():
+    main, noisy = noisy_copy(4)
+    noisy[5, 2] = torch.nan
+    predictions = Predictions.calibrated([noisy], targets_of(main))
+    assert predictions.confidences.min() == predictions.confidences[5] == 0.25
+
+
+def test_a_head_is_judged_on_images_that_it_did_not_learn():
+    main, noise = 3 * torch.randn(200, 4), torch.randn(200, 300)
+    candidate = with_best_head(body_of(noise), targets_of(main))
+    assert (candidate.predictions.decisions == main.argmax(dim=1).numpy()).mean() < 0.35
+
+
+@pytest.mark.parametrize("sharpness", [0.3, 1, 5])
+def test_a_confidence_is_the_chance_that_the_main_stream_agrees(sharpness):
+    main, noisy = noisy_copy(50)
+    predictions = Predictions.calibrated([sharpness * noisy], targets_of(main))
+    agreement = (predictions.decisions == main.argmax(dim=1).numpy()).mean()
+    assert predictions.confidences.mean() == pytest.approx(agreement, abs=0.03)
+
+
+def test_targets_do_not_grow_with_classes_that_the_traffic_lacks():
+    main = torch.zeros(100, 20_000).index_fill(1, torch.tensor([7]), 5)
+    assert targets_of(main).log_probabilities.shape == (100, 2)
+
+
+def test_the_plan_that_saves_most_time_wins():
+    wanted = torch.arange(1000) % 4
+
+    def option(cost, share_known):
+        known = torch.arange(1000) < 1000 * share_known
+        classes = torch.where(known, wanted, torch.randint(4, (1000,)))
+        confidences = torch.where(known, 0.98, 0.3) + torch.rand(1000) / 100
+        predictions = Predictions(classes.numpy(), confidences.numpy(), (classes != wanted).numpy())
+        return Candidate(PricedBody(Body("", nn.Identity()), None, cost), "", None, predictions)
+
+    def best(*options):
+        plan = rank_plans(options, targets_of(torch.eye(4)[wanted]), budget=0.01)[0]
+        return [item.priced.cost for item in plan.branches], plan.speedup
+
+    assert best(option(0.1, 0.3), option(0.2, 0.8))[0] == [0.2]
+    # The two together are faster, but by under 4%.
+    assert best(option(0.1, 0.5), option(0.21, 0.65))[0] == [0.21]
+    kept, speedup = best(option(0.3, 0.95), option(0.05, 0.6))
+    assert kept == [0.05, 0.3]
+    assert speedup == pytest.approx(1 / (0.05 + 0.4 * 0.3 + 0.04), rel=0.1)
