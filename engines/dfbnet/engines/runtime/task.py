@@ -21,6 +21,9 @@ Confidences: TypeAlias = NDArray[np.float64]
 class _Tensor(Protocol):
     """PyTorch's, which this part may not import."""
 
+    @property
+    def ndim(self) -> int: ...
+
     def softmax(self, dim: int) -> Self: ...
 
 
@@ -32,7 +35,8 @@ class Task:
 
     def scores(self, logits: Tensor) -> Tensor:
         """This is traced into each exported graph, so a back end returns scores."""
-        return logits.softmax(-1)
+        # Not -1, which would change each graph's hash, and so void certificates at a new export.
+        return logits.softmax(logits.ndim - 1)
 
     def decide(self, scores: Scores) -> Decisions:
         decisions: Decisions = scores.argmax(-1)
