@@ -19,7 +19,8 @@ def insulate_trunk(graph: onnx.GraphProto, features: str) -> list[str]:
     nodes, copied = [], set()
     for node in graph.node:
         for place, tensor in enumerate(node.input):
-            if node.name not in trunk and tensor in tensors:
+            # Reading a shape rounds nothing, and TensorRT refuses a copy of the uint8 pixels.
+            if node.name not in trunk and tensor in tensors and node.op_type != "Shape":
                 node.input[place] = copy = f"{tensor}_for_branch"
                 if copy not in copied:
                     copied.add(copy)
