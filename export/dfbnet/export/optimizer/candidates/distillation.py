@@ -3,14 +3,16 @@
 It is trained once, with the last fold of the images held out, and is judged on that fold alone.
 """
 
+import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.terminal import track
 from dfbnet.export.optimizer.candidates.heads import FOLDS, scaled
 from dfbnet.export.optimizer.candidates.kind import Body, Candidate, Context
@@ -20,6 +22,8 @@ from dfbnet.models.networks.network import Normalise
 from dfbnet.models.training.descent import descend
 from dfbnet.models.training.presets.recipe import Phase
 
+log = logging.getLogger(__name__)
+
 
 class Distillation:
     def __init__(self, context: Context, targets: Targets) -> None:
@@ -27,19 +31,37 @@ class Distillation:
         split = len(targets) - len(targets) // FOLDS
         self.training, self.held_out = targets[:split], targets[split:]
 
-    def train(
+    def candidates(
         self,
-        trunk: nn.Module,
+        body: Body,
+        head: nn.Module,
+        optimisers: Sequence[torch.optim.Optimizer],
+        phase: Phase,
+        method: str,
+    ) -> Iterator[Candidate]:
+        """One, unless its training diverges. Body and head are on the teacher's device."""
+        try:
+            self._train(body, nn.Sequential(body.network, head), optimisers, phase)
+        except DfbnetError as error:
+            log.warning("Not trying %s, %s: %s", body.description, method, error)
+            return
+        priced = self._context.price(body)
+        with torch.no_grad():
+            logits = map(head, priced.outputs(self.held_out.images))
+            found = Predictions.calibrated(logits, self.held_out)
+        yield Candidate(priced, method, partial(scaled, head, found.inverse_temperature), found)
+
+    def _train(
+        self,
+        body: Body,
         branch: nn.Module,
         optimisers: Sequence[torch.optim.Optimizer],
         phase: Phase,
-        title: str,
     ) -> None:
-        """`branch` is on the teacher's device, and is frozen on the CPU afterwards."""
         device, targets = self._context.teacher.device, self.training
         images = self._context.sample.select(targets.images)
         normalise = Normalise(images.preprocessing).to(device)
-        trunk.to(device)
+        trunk = self._context.teacher.network.part(0, body.fork).to(device)
 
         def loss_on(rows: Tensor, pixels: Tensor) -> Tensor:
             logits = branch(trunk(_augmented(normalise(pixels.to(device)))))
@@ -50,17 +72,10 @@ class Distillation:
             steps = math.ceil(len(targets) / BATCH_SIZE)
             batches = torch.randperm(len(targets)).tensor_split(steps)
             loaded = images.batches(batches, workers=4 if device.type == "cuda" else 0)
-            shown = track(batches, f"{title}, epoch {epoch + 1}/{phase.epochs}")
+            shown = track(batches, f"Training {body.description}, epoch {epoch + 1}/{phase.epochs}")
             descend(map(loss_on, shown, loaded), steps, list(optimisers), phase, epoch)
         for weight in branch.cpu().eval().state_dict(keep_vars=True).values():
             weight.detach_()
-
-    @torch.no_grad()
-    def candidate(self, body: Body, head: nn.Module, method: str) -> Candidate:
-        priced = self._context.price(body)
-        logits = map(head, priced.outputs(self.held_out.images))
-        found = Predictions.calibrated(logits, self.held_out)
-        return Candidate(priced, method, partial(scaled, head, found.inverse_temperature), found)
 
 
 def _augmented(batch: Tensor) -> Tensor:

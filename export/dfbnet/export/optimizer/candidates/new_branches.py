@@ -34,12 +34,10 @@ class NewBranches(Kind):
         teacher, distillation = self.context.teacher, Distillation(self.context, targets)
         phase = Phase(trains="branches", epochs=self.context.epochs, learning_rate=_LEARNING_RATE)
         for fork in self._forks():
-            trunk = teacher.network.part(0, fork.steps)
             branch = _untrained(teacher, fork).to(teacher.device).train()
             optimisers = muon_and_adam(branch, _LEARNING_RATE)
-            distillation.train(trunk, branch, optimisers, phase, "Training a new branch")
             body = Body(f"a new branch, {fork.work:.0%} of the way", branch[:-1], fork=fork.steps)
-            yield distillation.candidate(body, branch[-1], "trained")
+            yield from distillation.candidates(body, branch[-1], optimisers, phase, "trained")
 
     def _forks(self) -> list[Fork]:
         context = self.context

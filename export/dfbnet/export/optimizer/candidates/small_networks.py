@@ -49,8 +49,20 @@ class SmallNetworks(Kind):
     def trained_branches(self, targets: Targets, best: Sequence[Candidate]) -> Iterator[Candidate]:
         # Where even a fitted head did not help, there is too little to learn from.
         fitted = (item.priced for item in best if item.is_fitted and item.priced.body.small_network)
-        if frozen := next((item for item in fitted if not uses_onnx(item.body.network)), None):
-            yield self._fine_tuned(frozen, Distillation(self.context, targets))
+        if not (
+            frozen := next((item for item in fitted if not uses_onnx(item.body.network)), None)
+        ):
+            return
+        distillation = Distillation(self.context, targets)
+        head = with_best_head(frozen, distillation.training).head()
+        branch = copy.deepcopy(nn.Sequential(frozen.body.network, head))
+        optimisers = [
+            torch.optim.Adam([weight.requires_grad_()], _TUNING.learning_rate * _rms(weight))
+            for weight in branch.to(self.context.teacher.device).state_dict(keep_vars=True).values()
+            if weight.is_floating_point() and weight.any()
+        ]
+        body = replace(frozen.body, network=branch[0], own_head=None)
+        yield from distillation.candidates(body, branch[1], optimisers, _TUNING, "fine-tuned")
 
     def _ever_cheaper(self, source: Pretrained) -> Iterator[PricedBody]:
         """From its own resolution down, each also in int8, until it is cheap enough."""
@@ -70,19 +82,6 @@ class SmallNetworks(Kind):
             yield from priced
             if any(item.cost < _CHEAP_ENOUGH for item in priced):
                 return
-
-    def _fine_tuned(self, frozen: PricedBody, distillation: Distillation) -> Candidate:
-        head = with_best_head(frozen, distillation.training).head()
-        branch = copy.deepcopy(nn.Sequential(frozen.body.network, head))
-        weights = branch.to(self.context.teacher.device).state_dict(keep_vars=True).values()
-        optimisers = [
-            torch.optim.Adam([weight.requires_grad_()], _TUNING.learning_rate * _rms(weight))
-            for weight in weights
-            if weight.is_floating_point() and weight.any()
-        ]
-        distillation.train(nn.Identity(), branch, optimisers, _TUNING, "Fine-tuning")
-        body = replace(frozen.body, network=branch[0], own_head=None)
-        return distillation.candidate(body, branch[1], "fine-tuned")
 
 
 def _rms(weight: Tensor) -> float:
