@@ -1,16 +1,17 @@
 """`doctor --bench`: the README's table and each candidate's cost, on this machine."""
 
 import logging
+import math
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from dfbnet.export.doctor.isolation import TaskError, TaskTimeoutError, in_time
+from dfbnet.export.doctor.isolation import TaskError, TaskTimeoutError, isolated
 from dfbnet.export.doctor.parts import Part, rivals_of, segments_of
 from dfbnet.export.doctor.report import Benchmark, CostTable, Verdict
-from dfbnet.export.doctor.timing import Exported, export_part, time_networks, time_workload
+from dfbnet.export.doctor.timing import ExportedParts, export_part, time_networks, time_workload
 from dfbnet.export.doctor.workloads import Network, Workload
 from dfbnet.export.target import ServingTarget
 
@@ -44,19 +45,19 @@ class Bench:
         others = self._export([Part(item) for item in networks if Part(item) not in exported])
         return benchmarks, self._costs(networks, {**exported, **others})
 
-    def _export(self, parts: Sequence[Part]) -> Exported:
+    def _export(self, parts: Sequence[Part]) -> ExportedParts:
         # Its modules cannot leave the process that made them.
         if self.target.backend == "torch":
             return {}
         parts = list(dict.fromkeys(parts))
         log.info("Exporting %d graphs", len(parts))
         tasks = (partial(export_part, self.target, self.scratch, part) for part in parts)
-        futures = [self.pool.submit(in_time, task, self.deadline) for task in tasks]
+        futures = [self.pool.submit(isolated, task, math.inf, self.deadline) for task in tasks]
         # One that failed is tried again where it is needed, which reports why.
         done = zip(parts, futures, strict=True)
         return {part: future.result() for part, future in done if not future.exception()}
 
-    def _benchmark(self, workload: Workload, exported: Exported) -> Benchmark:
+    def _benchmark(self, workload: Workload, exported: ExportedParts) -> Benchmark:
         result = partial(
             Benchmark,
             job=workload.job,
@@ -74,18 +75,18 @@ class Bench:
         log.info("Timing %s on %s", workload.model.name, workload.job)
         try:
             task = partial(time_workload, self.target, self.scratch, exported, workload)
-            timings, cuda_graphs = in_time(task, self.deadline)
+            timings, cuda_graphs = isolated(task, math.inf, self.deadline)
         except TaskError as error:
             return result(verdict=_verdict(error), reason=str(error))
         return result(verdict="ok", cuda_graphs=cuda_graphs, timings=tuple(timings))
 
-    def _costs(self, networks: Sequence[Network], exported: Exported) -> CostTable:
+    def _costs(self, networks: Sequence[Network], exported: ExportedParts) -> CostTable:
         result = partial(CostTable, backend=self.target.backend, precision=self.target.precision)
         log.info("Timing %d networks by themselves", len(networks))
         last_start = self.deadline - _LAST_NETWORK_SECONDS
         try:
             task = partial(time_networks, self.target, self.scratch, exported, networks, last_start)
-            rows = in_time(task, self.deadline)
+            rows = isolated(task, math.inf, self.deadline)
         except TaskError as error:
             return result(verdict=_verdict(error), reason=str(error))
         left_out = len(networks) - len(rows)

@@ -2,7 +2,7 @@
 
 import logging
 import platform
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +18,7 @@ from dfbnet.export.doctor import machine
 from dfbnet.export.doctor.agreement import measure_agreement
 from dfbnet.export.doctor.bench import Bench
 from dfbnet.export.doctor.bundles import export_for_checks
-from dfbnet.export.doctor.isolation import TIMEOUT_SECONDS, Result, TaskError, in_time, isolated
+from dfbnet.export.doctor.isolation import TaskError, isolated
 from dfbnet.export.doctor.report import Agreement, Benchmark, CostTable, GpuInfo, Report
 from dfbnet.export.doctor.workloads import CANDIDATES, Workload
 from dfbnet.export.target import ServingTarget
@@ -149,17 +149,13 @@ class _Checks:
         ]
         return [check.result() for check in checks]
 
-    def _in_time(self, task: Callable[[], Result]) -> Result:
-        return in_time(task, min(self.deadline, monotonic() + TIMEOUT_SECONDS))
-
     def _skips(self, backend: str, precision: Precision) -> str | None:
         return self.obstacles[backend].get(None) or self.obstacles[backend].get(precision)
 
     def _export(self, preset: str, precision: Precision) -> Path:
         try:
-            self._in_time(
-                partial(export_for_checks, preset, precision, out := self.scratch / precision)
-            )
+            task = partial(export_for_checks, preset, precision, out := self.scratch / precision)
+            isolated(task, deadline=self.deadline)
         except TaskError as error:
             raise TaskError(f"the export failed: {error}") from error
         return out
@@ -173,7 +169,7 @@ class _Checks:
         try:
             task = partial(measure_agreement, bundles[precision].result(), backend, self.device)
             log.info("Checking %s in %s", backend, precision)
-            difference, tolerance = self._in_time(task)
+            difference, tolerance = isolated(task, deadline=self.deadline)
         except TaskError as error:
             return result(verdict="failed", reason=str(error))
         return result(verdict="ok", difference=difference, tolerance=tolerance)

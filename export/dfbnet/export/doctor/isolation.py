@@ -1,6 +1,7 @@
 """Each check runs in a process of its own, since a GPU library can crash or hang."""
 
 import logging
+import math
 import multiprocessing
 import os
 import signal
@@ -14,7 +15,7 @@ from dfbnet.engines.terminal import show_logs
 
 Result = TypeVar("Result")
 
-TIMEOUT_SECONDS = 600.0
+_TIMEOUT_SECONDS = 600.0
 _EXIT_SECONDS = 10
 
 
@@ -26,7 +27,16 @@ class TaskTimeoutError(TaskError):
     pass
 
 
-def isolated(task: Callable[[], Result], timeout: float = TIMEOUT_SECONDS) -> Result:
+def isolated(
+    task: Callable[[], Result], timeout: float = _TIMEOUT_SECONDS, deadline: float = math.inf
+) -> Result:
+    """It is stopped after `timeout` seconds, or at the `deadline` by `monotonic`."""
+    if (timeout := min(timeout, deadline - monotonic())) <= 0:
+        raise TaskTimeoutError("the time was up")
+    return _in_a_process(task, timeout)
+
+
+def _in_a_process(task: Callable[[], Result], timeout: float) -> Result:
     # Not a fork, which would inherit this process's threads and any CUDA state.
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
@@ -50,13 +60,6 @@ def isolated(task: Callable[[], Result], timeout: float = TIMEOUT_SECONDS) -> Re
     if isinstance(result, TaskError):
         raise result
     return result
-
-
-def in_time(task: Callable[[], Result], deadline: float) -> Result:
-    """`isolated`, until a `deadline` by `monotonic`."""
-    if (left := deadline - monotonic()) <= 0:
-        raise TaskTimeoutError("the time was up")
-    return isolated(task, left)
 
 
 def _work(task: Callable[[], object], sender: Connection) -> None:

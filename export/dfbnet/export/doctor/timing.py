@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from dfbnet.export.trial_graphs import TrialGraph
 
 # The parts that were exported ahead. Any other is made when it is needed.
-Exported: TypeAlias = Mapping[Part, "TrialGraph"]
+ExportedParts: TypeAlias = Mapping[Part, "TrialGraph"]
 
 _REPEATS = 10
 
@@ -35,7 +35,7 @@ def export_part(target: ServingTarget, folder: Path, part: Part) -> "TrialGraph"
 
 
 def time_workload(
-    target: ServingTarget, folder: Path, exported: Exported, workload: Workload
+    target: ServingTarget, folder: Path, exported: ExportedParts, workload: Workload
 ) -> tuple[list[Timing], bool]:
     """The timings, and whether every launch was a CUDA graph."""
     batches = sorted({1, target.batch_size})
@@ -52,7 +52,7 @@ def time_workload(
 def time_networks(
     target: ServingTarget,
     folder: Path,
-    exported: Exported,
+    exported: ExportedParts,
     networks: Sequence[Network],
     last_start: float,
 ) -> list[NetworkCost]:
@@ -80,7 +80,7 @@ def _open(
     stack: ExitStack,
     target: ServingTarget,
     folder: Path,
-    exported: Exported,
+    exported: ExportedParts,
     rows: Sequence[Sequence[Part]],
     buckets: Sequence[int],
 ) -> list[Workspace]:
