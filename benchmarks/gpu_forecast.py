@@ -4,10 +4,10 @@ The table is timm's, for compiled PyTorch in mixed precision on an RTX 4090, at 
 results/benchmark-infer-amp-nchw-pt291-cu128-4090-dynamo.csv, at commit aa4b585.
 """
 
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
+
+from dfbnet.export.optimizer.costs import TableCosts
+from dfbnet.export.optimizer.result import BodyProfile
 
 # At 224 pixels. Across the table, time is about in proportion to pixels.
 IMAGES_PER_SECOND = {
@@ -23,29 +23,14 @@ IMAGES_PER_SECOND = {
 INT8_GAIN = 1.6
 
 
-@dataclass(frozen=True)
-class PricedExit:
-    # In fp16, as a share of the model's time.
-    cost: float
-    # Of all the images.
-    answers: float
-    is_copy: bool = False
-    int8: bool = False
-
-    @classmethod
-    def of(cls, description: str, model: str, multiply_adds: float, answers: float) -> Self:
-        """A copy of the model is priced by `multiply_adds`, its share of the model's."""
-        if small := re.match(r"(?!the )(\w+)\S* at (\d+) pixels", description):
-            pixels = (int(small[2]) / 224) ** 2
-            return cls(pixels * IMAGES_PER_SECOND[model] / IMAGES_PER_SECOND[small[1]], answers)
-        return cls(multiply_adds, answers, is_copy=True, int8="in int8" in description)
-
-
-def forecast(exits: Sequence[PricedExit], with_int8: bool) -> float:
+def forecast(
+    model: str, exits: Sequence[BodyProfile], exit_ratios: Sequence[float], with_int8: bool
+) -> float:
     """Against the model in fp16. A copy that would not pay leaves its images to the model."""
+    table = TableCosts(IMAGES_PER_SECOND, model, INT8_GAIN if with_int8 else 1)
     time, left = 0.0, 1.0
-    for item in exits:
-        cost = item.cost / (INT8_GAIN if item.int8 and with_int8 else 1)
-        if not item.is_copy or cost * left < item.answers:
-            time, left = time + cost * left, left - item.answers
+    for profile, answers in zip(exits, exit_ratios, strict=False):
+        cost = table.of_body(profile)
+        if profile.small_network or cost * left < answers:
+            time, left = time + cost * left, left - answers
     return 1 / (time + left)

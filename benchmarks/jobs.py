@@ -12,9 +12,8 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,10 +24,12 @@ from dfbnet.engines import DfbnetError
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.images.folders import find_images
 from dfbnet.engines.model import Model
-from dfbnet.engines.runtime.chain import Chain, ImageRow
-from dfbnet.engines.terminal import run_program, track
-from gpu_forecast import PricedExit, forecast
-from latency import TURN, load_images
+from dfbnet.engines.runtime.chain import Chain
+from dfbnet.engines.runtime.task import task_of
+from dfbnet.engines.terminal import run_program
+from dfbnet.export.optimizer.result import Optimized, spared_share
+from gpu_forecast import forecast
+from latency import Arm, load_images, race
 
 DFBNET = Path(sys.executable).with_name("dfbnet")
 WARM_UP_RUNS = 5
@@ -66,7 +67,7 @@ WORKLOADS = {
 }
 
 
-def kept(path: Path, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+def cached(path: Path, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     if not path.exists():
         path.write_text(json.dumps(compute()))
     result: dict[str, Any] = json.loads(path.read_text())
@@ -85,7 +86,7 @@ def run_optimize(workload: Workload, folder: Path, out: Path, *flags: str) -> di
     if status:
         raise DfbnetError(f"optimize failed on {workload.title}")
     cost = {"seconds": usage.ru_utime + usage.ru_stime, "peak_gb": usage.ru_maxrss * 1024 / 1e9}
-    return {**json.loads(printed), **cost}
+    return {"result": json.loads(printed), **cost}
 
 
 @contextmanager
@@ -100,72 +101,57 @@ def model_in_int8(bundle: Bundle, traffic: Path) -> Iterator[Chain]:
     from dfbnet.models.segments import cut
 
     manifest = bundle.manifest
-    _, main = cut(Checkpoint.load(bundle.path(manifest.checkpoint)).network, "fp32")
-    ranges = torch.from_numpy(Int8Sample.of(traffic, manifest.preprocessing, few=True).for_ranges)
+    task = task_of(manifest)
+    _, main = cut(Checkpoint.load(bundle.path(manifest.checkpoint)).network, task, "fp32")
+    sample = Int8Sample.of(traffic, manifest.preprocessing, after_a_search=True)
+    ranges = torch.from_numpy(sample.for_ranges)
     shapes = [torch.Size([len(manifest.labels)])]
     with tempfile.TemporaryDirectory() as scratch:
         graphs = TrialGraphs(ServingTarget.choices("onnxruntime", "cpu")[0], Path(scratch))
         graph = graphs.prepare("the model in int8", main, ranges[:2], shapes, ranges)
         del main
         with graphs.opened([graph], [1]) as workspace:
-            yield Chain(workspace)
+            yield Chain(workspace, task=task)
 
 
 def run_race(folder: Path, bundle: Path) -> dict[str, Any]:
     model = Model.load(bundle, device="cpu")
-    manifest, clock = model.bundle.manifest, model.chain.workspace.device.clock
-    images, truth = load_images(folder / "test", manifest, no_labels=False)
+    images, truth = load_images(folder / "test", model.bundle.manifest, no_labels=False)
+    main, count = model.load_main_stream(), len(images)
     with model_in_int8(model.bundle, folder / "traffic") as int8:
-        arms = {
-            "main": (model.load_main_stream().chain, (0.0,)),
-            "int8": (int8, (0.0,)),
-            "cascade": (model.chain, model.thresholds),
-        }
-        seconds, rows = dict.fromkeys(arms, 0.0), {name: list[ImageRow]() for name in arms}
-        for chain, thresholds in [*arms.values()] * WARM_UP_RUNS:
-            chain.complete(images[:1], [(1.0,) * len(thresholds)])
-        for turn, start in enumerate(track(range(0, len(images), TURN), "Timing")):
-            for name, (chain, thresholds) in [*arms.items()][:: 1 if turn % 2 else -1]:
-                started = clock()
-                for image in images[start : start + TURN]:
-                    rows[name] += chain.complete([image], [thresholds])
-                seconds[name] += clock() - started
-    answers = {name: np.array([row.answer().argmax() for row in own]) for name, own in rows.items()}
-    exits = np.bincount([len(row.scores) - 1 for row in rows["cascade"]], minlength=manifest.exits)
-    return {"exit_ratios": (exits / len(images)).tolist()} | {
+        arms = {"main": Arm(main), "int8": Arm(replace(main, chain=int8)), "cascade": Arm(model)}
+        race([*arms.values()], images, WARM_UP_RUNS)
+    answers = {name: np.array(arm.answers[:count]) for name, arm in arms.items()}
+    exits = np.bincount(arms["cascade"].outcomes[:count], minlength=len(model.thresholds))
+    return {"exit_ratios": (exits / count).tolist()} | {
         name: {
-            "ms": 1000 * seconds[name] / len(images),
-            "changed": np.mean(answers[name] != answers["main"]),
+            "ms": 1000 * arm.own_seconds / len(arm.answers),
+            "changed": model.chain.task.differ(answers[name], answers["main"]).mean(),
             "accuracy": np.mean(answers[name] == truth),
         }
-        for name in arms
+        for name, arm in arms.items()
     }
 
 
 def measure(workload: Workload, folder: Path, work: Path) -> list[str]:
     """The job's row in each of the `TABLES`."""
     work.mkdir(parents=True, exist_ok=True)
-    made = kept(work / "optimize.json", partial(run_optimize, workload, folder, work / "bundle"))
-    raced = kept(work / "race.json", partial(run_race, folder, work / "bundle"))
-    main, int8, cascade = (raced[name] for name in ("main", "int8", "cascade"))
+    run = cached(work / "optimize.json", partial(run_optimize, workload, folder, work / "bundle"))
+    raced = cached(work / "race.json", partial(run_race, folder, work / "bundle"))
+    main, int8, cascade, ratios = (raced[key] for key in ("main", "int8", "cascade", "exit_ratios"))
+    made = Optimized.model_validate(run["result"])
 
-    manifest = Bundle.open(work / "bundle").manifest
-    whole = manifest.main_stream.multiply_adds
-    plan = list(zip(made["exits"], manifest.segments, raced["exit_ratios"], strict=False))
-    priced = [
-        PricedExit.of(name, workload.network, graph.multiply_adds / whole, share)
-        for name, graph, share in plan
-    ]
-    spared = sum(item.answers for item in takewhile(lambda item: not item.is_copy, priced))
+    on_gpu = partial(forecast, workload.network, made.exit_profiles, ratios)
+    exits = (f"{name} ({share:.0%})" for name, share in zip(made.exits, ratios, strict=False))
     own_pass = len(find_images(folder / "traffic")) * main["ms"] / 1000
     rows = (
-        f"{main['ms'] / cascade['ms']:.2f}x | {made['speedup']:.2f}x "
-        f"| {int8['ms'] / cascade['ms']:.2f}x | {spared:.0%} "
-        f"| {forecast(priced, with_int8=False):.1f}x | {forecast(priced, with_int8=True):.1f}x",
+        f"{main['ms'] / cascade['ms']:.2f}x | {made.speedup:.2f}x "
+        f"| {int8['ms'] / cascade['ms']:.2f}x | {spared_share(made.exit_profiles, ratios):.0%} "
+        f"| {on_gpu(with_int8=False):.1f}x | {on_gpu(with_int8=True):.1f}x",
         f"{cascade['changed']:.1%} | {int8['changed']:.1%} "
         f"| {main['accuracy']:.1%} to {cascade['accuracy']:.1%}",
-        f"{'; '.join(f'{name} ({share:.0%})' for name, _, share in plan) or made['obstacle']} "
-        f"| {(made['seconds'] - own_pass) / 60:.0f} | {made['peak_gb']:.1f}",
+        f"{'; '.join(exits) or made.obstacle} "
+        f"| {(run['seconds'] - own_pass) / 60:.0f} | {run['peak_gb']:.1f}",
     )
     return [f"| `{workload.folder}` | {workload.title} | {row} |" for row in rows]
 

@@ -120,7 +120,7 @@ def summarise(cascade: Arm, main: Arm, count: int, truth: Classes | None) -> dic
         "speedup": sum(main.seconds) / sum(cascade.seconds),
         "chain_overhead": cascade.own_seconds / cascade.segment_seconds - 1,
         "exit_ratios": (outcomes / count).tolist(),
-        "disagreement": np.mean(answers != main_answers),
+        "disagreement": model.chain.task.differ(answers, main_answers).mean(),
         "error": None,
         "main_error": None,
         "error_difference_interval": None,

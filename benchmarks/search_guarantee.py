@@ -1,11 +1,12 @@
-"""Counts how often the whole of `optimize` breaks its bound: heads, plan, order and proof.
+"""Counts how often the statistics of `optimize` break its bound: heads, plan, order and proof.
 
 A bundle's scores on a folder stand for all traffic, and each early exit for a branch's features.
 Each draw takes a sample from them, with replacement, and runs the real search and proof on that.
+Nothing is trained, quantised or exported.
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -23,35 +24,36 @@ from dfbnet.engines.evaluation.costs import measure_costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.images.folders import shuffled_images
 from dfbnet.engines.model import Model
+from dfbnet.engines.runtime.task import Task
 from dfbnet.engines.terminal import run_program, track
 from dfbnet.export import default_bundle
-from dfbnet.models.attach.candidate import Body, TimedBody
-from dfbnet.models.attach.search import search
+from dfbnet.export.optimizer.candidates.kind import Body, PricedBody
+from dfbnet.export.optimizer.plan import compare_bodies
 
 GOAL = Goal("disagreement", 0.02, 0.95)
 
 
-def first_rows(rows: Tensor, count: int) -> Iterator[Tensor]:
-    yield rows[:count]
+def stored_rows(rows: Tensor, numbers: Sequence[int]) -> Iterator[Tensor]:
+    yield rows[list(numbers)]
 
 
 @torch.no_grad()
 def run_draw(
-    logits: Tensor, costs: list[float], size: int, seed: int
+    task: Task, logits: Tensor, costs: list[float], size: int, seed: int
 ) -> tuple[float, float] | None:
     """The true disagreement and speed-up of what was certified, if anything was."""
     drawn = np.random.default_rng(seed).integers(logits.shape[1], size=size)
     *early, main = logits
     # With no head of their own, the branches must learn, which is where images could leak.
     bodies = {
-        TimedBody(Body("", nn.Identity()), partial(first_rows, rows[drawn]), cost): rows
+        PricedBody(Body("", nn.Identity()), partial(stored_rows, rows[drawn]), cost): rows
         for rows, cost in zip(early, costs, strict=True)
     }
-    found = search(list(bodies), partial(first_rows, main[drawn]), size, GOAL)
+    found = compare_bodies(list(bodies), task, partial(stored_rows, main[drawn]), size, GOAL)
     plan = found.plans[0]
-    exits = [*(branch.head()(bodies[branch.timed]) for branch in plan.branches), main]
-    everything = ExitAnswers.from_scores(torch.stack(exits).softmax(dim=2).numpy())
-    unused = drawn[len(found.targets) :]
+    exits = [*(branch.head()(bodies[branch.priced]) for branch in plan.branches), main]
+    everything = ExitAnswers.from_scores(task.scores(torch.stack(exits)).numpy(), task)
+    unused = drawn[found.used :]
     proof = prove(candidates(plan.record, plan.costs), everything, None, [unused], plan.costs, GOAL)
     if proof is None:
         return None
@@ -75,8 +77,8 @@ def search_guarantee(
     costs = np.diff(timed.outcome_ms[:-2], prepend=0) / timed.main_ms
     # The fits are too small to share between threads.
     torch.set_num_threads(1)
-    logging.getLogger("dfbnet.models").setLevel(logging.WARNING)
-    draw = partial(run_draw, scores.clamp(min=1e-30).log(), costs.tolist(), size)
+    logging.getLogger("dfbnet.export").setLevel(logging.WARNING)
+    draw = partial(run_draw, model.chain.task, scores.clamp(min=1e-30).log(), costs.tolist(), size)
     changed, speedups = np.array(list(filter(None, map(draw, track(range(draws), "Drawing"))))).T
     print(
         f"{GOAL}: broken in {(changed > GOAL.bound).sum()} of {draws} draws of {size} images; "
