@@ -18,7 +18,8 @@ from dfbnet.engines.backends.selection import gpu_obstacle
 from dfbnet.engines.bundle.manifest import QUANTISED
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation import full_queue
-from dfbnet.export.doctor import bench, examination, isolation, networks
+from dfbnet.engines.evaluation.timing import Effort, time_in_turns
+from dfbnet.export.doctor import bench, examination, isolation, networks, timing
 from dfbnet.export.doctor.examination import examine
 from dfbnet.export.doctor.isolation import TaskError, isolated
 from dfbnet.export.doctor.text import report_lines
@@ -30,10 +31,10 @@ TINY_WORKLOAD = Workload("tiny", MODEL, ((SMALL, 0.5), (replace(MODEL, int8=True
 
 
 @pytest.fixture
-def examine_here(bundle_in, monkeypatch, tmp_path):
+def examine_here(bundle_in, shared_exports, monkeypatch, tmp_path):
     """Without child processes, which would not have the stand-in, and with ready-made bundles."""
 
-    def in_this_process(task, timeout=None):
+    def in_this_process(task, timeout):
         try:
             return task()
         except DfbnetError as error:
@@ -42,16 +43,19 @@ def examine_here(bundle_in, monkeypatch, tmp_path):
     def copy_bundle(preset, precision, out):
         shutil.copytree(bundle_in[precision], out)
 
-    for module in (examination, isolation):
-        monkeypatch.setattr(module, "isolated", in_this_process)
+    monkeypatch.setattr(isolation, "_in_a_process", in_this_process)
     monkeypatch.setattr(examination, "export_for_checks", copy_bundle)
     monkeypatch.setattr(examination, "_MOST_PROCESSES", 1)
     monkeypatch.setattr(examination, "CANDIDATES", (SMALL, replace(MODEL, int8=True)))
     monkeypatch.setattr(networks, "PHOTO", networks.PHOTO.model_copy(update={"size": 64}))
     monkeypatch.setattr(full_queue, "_BATCHES_ON_GPU", 4)
+    for module in (full_queue, timing):
+        briefly = partial(time_in_turns, effort=Effort(seconds=0, rounds=1))
+        monkeypatch.setattr(module, "time_in_turns", briefly)
     return partial(examine, scratch=tmp_path, precisions=("fp32", "fp16"))
 
 
+@pytest.mark.slow
 def test_it_needs_no_fastapi_and_checks_every_precision():
     code = "import sys; sys.modules['fastapi'] = None; from dfbnet.cli import main; main()"
     command = [sys.executable, "-c", code, "doctor", "--device", "cpu", "--json"]
@@ -66,11 +70,13 @@ def test_it_needs_no_fastapi_and_checks_every_precision():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not gpu_obstacle(), reason="needs a machine with no GPU")
 def test_a_gpu_that_was_asked_for_and_is_not_there_is_a_problem():
     assert "Problem: cannot use GPU 0" in run("dfbnet", "doctor", "--device", 0, status=1).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("driver_library", ["cuda-bindings"])
 def test_on_a_gpu_every_back_end_is_checked_and_the_best_is_timed(gpu, examine_here):
     report = examine_here(None, workloads=[TINY_WORKLOAD])
@@ -91,6 +97,7 @@ def test_on_a_gpu_every_back_end_is_checked_and_the_best_is_timed(gpu, examine_h
     assert "exit ratios are imposed" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("driver_library", ["cuda-bindings"])
 def test_one_back_ends_failure_keeps_the_others_results(gpu, examine_here):
     gpu.compute_capability, gpu.onnxruntime_loads_cuda = (9, 0), False
@@ -121,6 +128,7 @@ def test_what_does_not_fit_in_the_time_is_skipped(gpu, examine_here, monkeypatch
     assert "\n".join(report_lines(report)).count("Skipped: the time was up") == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("driver_library", ["cuda-bindings"])
 def test_the_candidates_that_were_built_in_time_are_kept(gpu, examine_here, monkeypatch):
     monkeypatch.setattr(bench, "_LAST_NETWORK_SECONDS", 1e6)

@@ -47,6 +47,7 @@ def test_no_trunk_layer_is_in_two_segments(bundle, checkpoint):
     assert convolutions(opened.manifest.main_stream) == expected(checkpoint.network.path(-1))
 
 
+@pytest.mark.slow
 def test_the_command_replaces_a_bundle_and_keeps_other_files(own_bundle, tmp_path, pixels):
     single = untrained_checkpoint(ONE_EXIT, PREPROCESSING)
     single.save(tmp_path / "single.safetensors")

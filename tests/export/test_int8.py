@@ -12,6 +12,8 @@ from dfbnet.engines.runtime.probes import Probes
 from dfbnet.export.exporter import export_bundle
 from helpers import build_plans, forcing, save_images
 
+pytestmark = pytest.mark.usefixtures("shared_exports")
+
 
 @pytest.fixture(scope="module")
 def folder(pixels, tmp_path_factory):
@@ -36,6 +38,7 @@ def int8_branches(checkpoint_file, folder, tmp_path_factory):
     return export(checkpoint_file, out, "int8-branches", folder).bundle
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["onnxruntime", "tensorrt"])
 def test_each_runtimes_graphs_give_nearly_the_scores_of_fp32(
     exported, backend, gpu, pixels, scores
@@ -60,6 +63,7 @@ def test_int8_branches_leave_the_main_stream_exact(int8_branches, backend, gpu, 
     assert gaps[2].max() < 1e-5
 
 
+@pytest.mark.slow
 def test_int8_branches_can_sit_on_an_fp16_trunk(
     checkpoint_file, folder, bundle_in, stand_in, pixels, scores, tmp_path
 ):
@@ -102,6 +106,7 @@ def test_int8_branches_build_in_tensorrt(int8_branches, tmp_path):
     build_plans(int8_branches, tmp_path)
 
 
+@pytest.mark.slow
 def test_the_gpus_graphs_are_as_tensorrt_wants_them(exported, tmp_path):
     bundle = exported.bundle
     graph = onnx.load(bundle.path(bundle.manifest.main_stream.file)).graph
@@ -120,6 +125,7 @@ def test_the_gpus_graphs_are_as_tensorrt_wants_them(exported, tmp_path):
     build_plans(bundle, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_certificate_covers_only_the_graphs_that_were_calibrated(exported, gpu):
     bundle, manifest = exported.bundle, exported.bundle.manifest
     claim = {"risk": "disagreement", "bound": 0.1, "confidence": 0.9, "observed": 0}
@@ -135,6 +141,7 @@ def test_a_certificate_covers_only_the_graphs_that_were_calibrated(exported, gpu
         assert model.certificate == expected
 
 
+@pytest.mark.slow
 def test_a_bad_result_is_refused_and_the_old_bundle_stays(checkpoint_file, folder, own_bundle):
     with pytest.raises(DfbnetError, match="exit 1 gives fp32's answer for"):
         export_bundle(
@@ -143,6 +150,7 @@ def test_a_bad_result_is_refused_and_the_old_bundle_stays(checkpoint_file, folde
     assert Bundle.open(own_bundle).manifest.precision == "fp32"
 
 
+@pytest.mark.slow
 def test_what_int8_needs_is_named(checkpoint_file, exported, tmp_path):
     with pytest.raises(DfbnetError, match="--data"):
         export_bundle(checkpoint_file, tmp_path, "int8", device="cpu")

@@ -17,6 +17,7 @@ from dfbnet.export.int8.graph import quantise_graph
 from helpers import build_target
 
 
+@pytest.mark.slow
 def test_it_stays_close_and_ignores_its_batch_mates(tmp_path):
     torch.manual_seed(0)
     network, images = timm.create_model("test_vit", img_size=32).eval(), torch.randn(4, 3, 32, 32)
@@ -33,6 +34,7 @@ def test_it_stays_close_and_ignores_its_batch_mates(tmp_path):
     np.testing.assert_allclose(session.run(None, {"x": images.numpy()})[0][0], logits[0], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_for_tensorrt_every_weighted_product_is_int8_and_the_rest_is_fp16(tmp_path):
     torch.manual_seed(0)
     network, images = timm.create_model("test_vit", img_size=32).eval(), torch.randn(8, 3, 32, 32)

@@ -107,6 +107,7 @@ def save_transformers(kind, folder, **changes):
     return network, processor
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["vit", "resnet", "dinov2"])
 def test_a_transformers_folder(kind, folder, tmp_path):
     network, processor = save_transformers(kind, tmp_path / "model")
@@ -122,6 +123,7 @@ def test_a_transformer_is_cut_between_its_blocks(tmp_path):
     assert 0.2 < forks[0].work < forks[1].work <= 0.75
 
 
+@pytest.mark.slow
 def test_a_transformer_gives_a_copy_with_fewer_tokens(tmp_path):
     save_transformers("vit", tmp_path)
     teacher = Teacher(load_model(ModelRequest(str(tmp_path))))
@@ -132,6 +134,7 @@ def test_a_transformer_gives_a_copy_with_fewer_tokens(tmp_path):
     assert multiply_adds(merged, teacher.example) < 0.75 * whole
 
 
+@pytest.mark.slow
 def test_a_timm_name_with_weights_that_were_trained_squashed(folder, tmp_path):
     network = timm.create_model("test_vit", img_size=32, num_classes=3).eval()
     nn.init.normal_(network.head.weight, std=0.3)
@@ -161,6 +164,7 @@ def run_onnx(path, images):
     )
 
 
+@pytest.mark.slow
 def test_onnx_with_external_data_and_a_new_opset(folder, tmp_path):
     path = to_onnx(Small(), torch.zeros(2, 3, 32, 32), tmp_path / "m.onnx", True, opset_version=20)
     onnx.save(onnx.load(path), path, save_as_external_data=True, location="m.data")
@@ -176,6 +180,7 @@ def test_onnx_with_external_data_and_a_new_opset(folder, tmp_path):
         load_model(ModelRequest(str(path)))
 
 
+@pytest.mark.slow
 def test_onnx_as_keras_has_it(folder, tmp_path):
     example = torch.zeros(1, 24, 40, 3, dtype=torch.uint8)
     path = to_onnx(AsKeras(size=(24, 40)), example, tmp_path / "m.onnx", dynamic=False)
@@ -183,6 +188,7 @@ def test_onnx_as_keras_has_it(folder, tmp_path):
     assert_served(path, run_onnx(path, pixels), folder, tmp_path, ("fp32", "fp16"), squash=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exporter", [{}, {"dynamo": True, "opset_version": 18}], ids=str)
 def test_an_onnx_transformer_with_a_fixed_batch(exporter, folder, tmp_path):
     network = timm.create_model("test_vit", img_size=32, num_classes=3)
@@ -203,6 +209,7 @@ def test_onnx_as_ultralytics_has_it(folder, tmp_path):
     assert assert_served(path, expected, folder, tmp_path).labels == ("a", "b", "c")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["dynamic.pt2", "fixed.pt2", "traced.pt", "scripted.pt"])
 def test_a_pytorch_file(form, folder, tmp_path):
     network, example = Small().eval(), (torch.zeros(2, 3, 32, 32),)
@@ -221,6 +228,7 @@ def test_a_pytorch_file(form, folder, tmp_path):
         load_model(ModelRequest("test_resnet", tmp_path / form))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [nn.Identity(), nn.Sigmoid(), nn.Flatten(0)], ids=str)
 @pytest.mark.parametrize("form", ["module", "onnx"])
 def test_one_output_for_two_classes_of_grey_oblongs(ending, form, folder, tmp_path):
@@ -244,6 +252,7 @@ def test_a_module_that_takes_bgr_is_left_as_it_was(folder, tmp_path):
     assert (manifest.format_version, stored.description.format_version) == (3, 2)
 
 
+@pytest.mark.slow
 def test_export_network_can_squash(tmp_path):
     network = Small()
     recipe = {"size": 32, "squash": True, "interpolation": "bilinear", **IMAGENET}

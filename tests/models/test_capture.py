@@ -37,7 +37,10 @@ FAMILIES = {
 RECIPE = {"labels": ["a", "b", "c"], "size": 8, "mean": (0.5,) * 3, "std": (0.25,) * 3}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    ["resnet", *(pytest.param(name, marks=pytest.mark.slow) for name in list(FAMILIES)[1:])],
+)
 @torch.no_grad()
 def test_a_network_cut_anywhere_gives_its_own_scores(family):
     torch.manual_seed(0)
@@ -55,6 +58,7 @@ def test_a_network_cut_anywhere_gives_its_own_scores(family):
         )
 
 
+@pytest.mark.slow
 def test_the_example_in_the_docs(tmp_path, monkeypatch):
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/models.md").read_text(), re.DOTALL)
     monkeypatch.chdir(tmp_path)
@@ -78,6 +82,7 @@ def test_the_example_in_the_docs(tmp_path, monkeypatch):
     build_plans(Bundle.open("bundle"), tmp_path)
 
 
+@pytest.mark.slow
 def test_a_head_that_works_in_place_does_not_spoil_the_trunk(tmp_path):
     torch.manual_seed(0)
     stages = [nn.Conv2d(3, 4, 3), nn.Conv2d(4, 4, 3)]
@@ -155,6 +160,7 @@ class Attention(nn.Module):
         return weights.to(features.dtype) @ features + torch.zeros(8, dtype=features.dtype)
 
 
+@pytest.mark.slow
 def test_fp16_keeps_the_float32_that_a_model_asks_for(tmp_path):
     torch.manual_seed(0)
     stage = nn.Sequential(nn.Conv2d(3, 4, 1), RmsNorm(), nn.Conv2d(4, 4, 1), Attention())

@@ -39,6 +39,7 @@ MILLIONS = {
 ALLOWED = {"preact-resnet-1001": 0.15}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", PUBLISHED, ids=lambda preset: preset.name)
 def test_the_main_stream_is_the_published_one_and_the_first_branch_is_cheap(preset):
     size = preset.preprocessing.size
@@ -56,6 +57,7 @@ def test_the_main_stream_is_the_published_one_and_the_first_branch_is_cheap(pres
     assert work(0) < 0.3 * work(-1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["resnet-50", "preact-resnet-164", "wrn-16-8", "densenet-40-12", "densenet-121"]
 )

@@ -84,6 +84,7 @@ def accuracies(path, data):
     return (scores.argmax(axis=2) == images.classes.numpy()).mean(axis=1)
 
 
+@pytest.mark.slow
 def test_workers_change_nothing_and_mixed_precision_learns(data, tmp_path):
     states = []
     for hardware in (Hardware(), Hardware(workers=2), Hardware(mixed_precision=True)):
@@ -121,6 +122,7 @@ architecture.branches = [{after_groups = 0, groups = [{channels = 8, blocks = 1}
 """
 
 
+@pytest.mark.slow
 def test_two_processes_train_one_network(data, tmp_path, monkeypatch):
     if torch.cuda.device_count() < 2:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
@@ -243,12 +245,11 @@ def test_early_exits_may_spend_what_fusion_gains():
     assert laxest_shared(helped, truth, max_loss=0.003) == (0.81, 0.75)
 
 
-def test_the_command(data, tmp_path):
+@pytest.mark.slow
+def test_the_command(command, data, tmp_path):
     out = tmp_path / "new" / "model.safetensors"
-    done = run(
-        "dfbnet", "train", "--preset", "cifar10", "--data", data, "--out", out, "--epochs", 1
-    )
-    assert "broken.png: not an image" in done.stderr
+    done = command("train", "--preset", "cifar10", "--data", data, "--out", out, "--epochs", 1)
+    assert "broken.png: not an image" in done.err
     assert Checkpoint.load(out).description.name == "dfb-cifar10"
-    done = run("dfbnet", "train", "--preset", "nope", "--data", data, "--out", out, status=1)
-    assert "choose from cifar10, cifar10-refine, paper-cifar10" in done.stderr
+    done = command("train", "--preset", "nope", "--data", data, "--out", out, status=1)
+    assert "choose from cifar10, cifar10-refine, paper-cifar10" in done.err

@@ -150,6 +150,7 @@ def test_a_head_outside_the_backbone_is_not_dropped(weights, tmp_path):
         load_pretrained("test_resnet", tmp_path / "w.pth")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "build", "shape"),
     [

@@ -39,6 +39,7 @@ def scores_of(release, bundle, **options):
         return [[answer.probabilities for answer in answers] for answers in by_exit]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["trained", "attached"])
 def test_a_checkpoint_opens_whole_and_exports(name, tmp_path):
     checkpoint = Checkpoint.load(path := FIRST / f"{name}.safetensors")
@@ -52,6 +53,7 @@ def test_a_checkpoint_opens_whole_and_exports(name, tmp_path):
     np.testing.assert_allclose(found, SCORES[FIRST][name], atol=2e-2)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_optimize_wrote_opens_whole_and_exports(tmp_path):
     (path,) = SECOND.glob("int8-branches/checkpoint.*")
     checkpoint = Checkpoint.load(path)
@@ -73,6 +75,7 @@ def test_a_bundle_scores_the_same_and_keeps_its_certificate(bundle):
         assert model.bundle.manifest.model_dump(mode="json").items() >= stored.items()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["tensorrt", "onnxruntime", "torch"])
 @pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 def test_a_bundle_runs_on_every_gpu_back_end(gpu, release, backend, tmp_path):

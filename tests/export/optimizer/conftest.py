@@ -1,5 +1,3 @@
-import logging
-import sys
 from functools import partial
 
 import pytest
@@ -13,7 +11,6 @@ from colours import (
     save_program,
 )
 
-from dfbnet import cli
 from dfbnet.engines.evaluation.costs import measure_costs
 from dfbnet.engines.evaluation.timing import QUICK
 from dfbnet.export import optimize
@@ -49,7 +46,7 @@ def small(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def brief_timings(monkeypatch):
+def brief_timings(monkeypatch, shared_exports):
     for module in (cost_sources, proof):
         monkeypatch.setattr(module, "measure_costs", partial(measure_costs, effort=QUICK))
 
@@ -77,20 +74,3 @@ def run_job(network, folder, small, tmp_path):
     """`optimize` at a loose bound. Any argument can be changed."""
     job = {"model": network, "data": folder, "out": tmp_path / "b", "branch_from": small}
     return partial(optimize, **job, max_disagreement=0.1, **RECIPE)
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """`dfbnet` in this process, where `costs` holds. It returns what was printed."""
-    logger = logging.getLogger("dfbnet")
-    monkeypatch.setattr(logger, "handlers", [])
-
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["dfbnet", *map(str, arguments)])
-        with pytest.raises(SystemExit) as end:
-            cli.main()
-        printed = capsys.readouterr()
-        assert not end.value.code, printed.err
-        return printed.out
-
-    return call

@@ -50,7 +50,7 @@ def test_one_command_gives_a_certified_bundle(
     network, model = request.getfixturevalue(form)
     costs.by_word["small"], out = 0.05, tmp_path / "bundle"
     flags = (*model, *job_flags, "--out", out, "--max-disagreement", 0.1)
-    summary = command("optimize", *flags, "--report", tmp_path / "r")
+    summary = command("optimize", *flags, "--report", tmp_path / "r").out
     assert "Certified       at most 10% of answers change, at 95% confidence" in summary
     assert "Speed-up        5.00x against your model as it is" in summary
     assert "Spared          100% of images never reach your model" in summary
@@ -77,11 +77,11 @@ def test_when_nothing_pays_the_bundle_is_the_model_alone(
 ):
     network, model = as_file
     flags = (*model, *job_flags, "--out", tmp_path / "b", "--precision", "fp32", "--json")
-    result = json.loads(command("optimize", *flags, "--max-disagreement", 0.1))
+    result = json.loads(command("optimize", *flags, "--max-disagreement", 0.1).out)
     assert result["obstacle"] == "no branch is enough cheaper than the model itself"
     assert (result["certificate"], result["thresholds"]) == (None, [0])
     assert_main_stream_is(network, tmp_path / "b", photos)
-    result = json.loads(command("optimize", *flags, "--max-disagreement", 0.001))
+    result = json.loads(command("optimize", *flags, "--max-disagreement", 0.001).out)
     assert "takes at least 5990 different images, and there are 300" in result["obstacle"]
 
 
@@ -91,7 +91,7 @@ def test_attach_export_and_calibrate_in_a_row(
     network, model = as_file
     costs.by_word["own features"] = 0.3
     checkpoint, bundle = tmp_path / "model.safetensors", tmp_path / "bundle"
-    summary = command("attach", *model, *job_flags, "--out", checkpoint)
+    summary = command("attach", *model, *job_flags, "--out", checkpoint).out
     assert "exit 1: the model's own features" in summary
     assert f"export-engines {checkpoint}" in summary
     scores = reference_scores(Checkpoint.load(checkpoint).network, photos)
@@ -104,6 +104,6 @@ def test_attach_export_and_calibrate_in_a_row(
     for number, pixels in enumerate(photos):
         Image.fromarray(pixels).save(copies / f"again-{number}.bmp")
     done = command("calibrate", bundle, "--data", copies, "--max-disagreement", 0.2, "--json")
-    report = json.loads(done)
+    report = json.loads(done.out)
     assert (report["trained_on"], report["duplicates"]) == (300, 150)
     assert report["certificate"]["sample_size"] == 150

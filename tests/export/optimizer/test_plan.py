@@ -45,6 +45,7 @@ def noisy_copy(classes, images=2400):
     return main, main + 0.8 * torch.randn(images, classes)
 
 
+@pytest.mark.slow
 def test_a_head_that_knows_many_classes_is_left_alone_and_the_proof_keeps_the_images():
     (main, noisy), asked = noisy_copy(500), []
     found = compare([body_of(noisy, nn.Identity(), asked)], main, asked)

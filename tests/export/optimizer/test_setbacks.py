@@ -56,7 +56,7 @@ class Upset(nn.Module):
 
 
 @pytest.fixture(scope="module")
-def certified(network, folder, small, tmp_path_factory):
+def certified(network, folder, small, shared_exports, tmp_path_factory):
     job = {"branch_from": [small], "max_disagreement": 0.1, "precision": "fp32", **RECIPE}
     settings = Settings(network, folder, tmp_path_factory.mktemp("certified"), **job)
     with pytest.MonkeyPatch.context() as patch:
@@ -96,12 +96,12 @@ def test_the_certified_bundle_of_another_model_is_replaced(other, earlier, netwo
 def test_a_proof_that_fails_leaves_the_model_alone_and_the_report_says_so(
     network, marked, run_job, costs, only_small, tmp_path
 ):
-    """The branch is right in the search, and sure but wrong on a third of the proof's images."""
+    """The branch is right in the search, and sure but wrong on the proof's images."""
     costs.by_word["small"] = 0.05
-    model, data = Upset(network, by_nan=False), marked(range(150, 300, 3))
-    result = run_job(model=model, data=data, report=tmp_path / "r")
+    model, data = Upset(network, by_nan=False), marked(range(150, 300))
+    result = run_job(model=model, data=data, max_disagreement=0.02, report=tmp_path / "r")
     assert result.tried[0].agreement == 1
-    assert result.obstacle.startswith("no early exit could be proved to keep at most 10% dis")
+    assert result.obstacle.startswith("no early exit could be proved to keep at most 2% dis")
     manifest = Bundle.open(result.bundle).manifest
     assert (result.certificate, manifest.certificate, manifest.exits) == (None, None, 1)
     assert (result.speedup, result.exits, result.exit_ratios) == (1, (), (1, 0))
@@ -139,6 +139,8 @@ def test_images_whose_scores_are_not_finite_are_skipped_and_counted(
     assert "Skipped         5 of the images" in summarise_optimize(result)
     for place in (*IN_THE_SEARCH, *IN_THE_PROOF):
         assert f"/{order[place]}.png: " in caplog.text
+    # The branch that fails has no finite gradient either.
+    assert ("fine-tuned: training diverged" in caplog.text) == (fails == "branch")
 
 
 @pytest.mark.slow
@@ -153,7 +155,7 @@ def test_attach_skips_them_too(network, small, marked, command, costs, only_smal
     costs.by_word["small"] = 0.05
     model = save_program(Upset(network, by_nan=True), tmp_path / "model.pt2")
     flags = ("--data", marked(IN_THE_SEARCH), "--branch-from", small, "--out", tmp_path / "c")
-    summary = command("attach", model, *flags, *FLAGS)
+    summary = command("attach", model, *flags, *FLAGS).out
     assert "Kept, on 148 held-out images" in summary
     assert "Skipped 2 of the images, whose scores are not finite" in summary
 

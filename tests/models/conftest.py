@@ -1,0 +1,1 @@
+from torch_fixtures import command, quick_tracing  # noqa: F401

@@ -1,0 +1,62 @@
+"""Fixtures for the tests that trace, export or train, which `export/` and `models/` both take."""
+
+import gc
+import logging
+import sys
+from functools import cache
+
+import pytest
+from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+from dfbnet import cli
+from dfbnet.export import graph_writer, trial_graphs
+from dfbnet.export.graphs import to_onnx
+
+_EXPORTED = {}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_tracing():
+    """Spares each export half of its time, which goes on work that is the same every time."""
+    # pytest gives this logger a handler, and torch then prints every graph for it.
+    trace = logging.getLogger("torch.__trace")
+    trace.propagate, trace.handlers = True, []
+    trace.setLevel(logging.WARNING)
+    gc.freeze()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            ONNXRegistry, "from_torchlib", staticmethod(cache(ONNXRegistry.from_torchlib))
+        )
+        yield
+
+
+@pytest.fixture(scope="module")
+def shared_exports():
+    """A module that an earlier test exported is not exported again."""
+
+    def once(module, example, *names):
+        key = repr((trial_graphs._digest(module), example.shape, example.dtype, names))
+        if key not in _EXPORTED:
+            _EXPORTED[key] = to_onnx(module, example, *names)
+        return _EXPORTED[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        for user in (graph_writer, trial_graphs):
+            patch.setattr(user, "to_onnx", once)
+        yield
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """`dfbnet` in this process, which has imported torch already. It returns what was printed."""
+    monkeypatch.setattr(logging.getLogger("dfbnet"), "handlers", [])
+
+    def call(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["dfbnet", *map(str, arguments)])
+        with pytest.raises(SystemExit) as end:
+            cli.main()
+        printed = capsys.readouterr()
+        assert (end.value.code or 0) == status, printed.err
+        return printed
+
+    return call
