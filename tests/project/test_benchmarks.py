@@ -9,7 +9,8 @@ import pytest
 import breakdown
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.scheduler import MIN_WAIT
-from gpu_forecast import PricedExit, forecast
+from dfbnet.export.optimizer.result import BodyProfile
+from gpu_forecast import forecast
 from helpers import encode, forcing
 from merging import LARGE_SECONDS, LARGE_SHARES, by_padded_size, nearly_flat, simulate
 from paper_topology import imposed_jobs
@@ -58,14 +59,14 @@ def test_the_breakdown_runs_with_and_without_cuda_graphs(gpu, bundle, pixels, ba
 
 
 def test_a_plan_is_priced_at_a_cards_costs():
-    plan = [
-        ("mobilenetv4_conv_small.e2400_r224_in1k at 160 pixels, a fitted head", 0.01, 0.6),
-        ("the model in int8, its own head", 1, 0.35),
+    exits = [
+        BodyProfile(small_network="mobilenetv4_conv_small.e2400_r224_in1k", size=160, work=0.01),
+        BodyProfile(work=1, int8=True),
     ]
-    exits = [PricedExit.of(name, "vit_base_patch16_224", *rest) for name, *rest in plan]
+    priced = partial(forecast, "vit_base_patch16_224", exits, (0.6, 0.35))
     small = 3376 / 55113 * (160 / 224) ** 2
-    assert forecast(exits, with_int8=False) == pytest.approx(1 / (small + 0.4))
-    assert forecast(exits, with_int8=True) == pytest.approx(1 / (small + 0.4 / 1.6 + 0.05))
+    assert priced(with_int8=False) == pytest.approx(1 / (small + 0.4))
+    assert priced(with_int8=True) == pytest.approx(1 / (small + 0.4 / 1.6 + 0.05))
 
 
 @pytest.mark.slow
