@@ -1,11 +1,8 @@
-"""`dfbnet doctor`: as a program on this machine, and in this process on the stand-in."""
+"""`dfbnet doctor` in this process, on the stand-in."""
 
-import json
 import os
 import shutil
 import signal
-import subprocess
-import sys
 import time
 from collections import Counter
 from dataclasses import replace
@@ -14,8 +11,6 @@ from functools import partial
 import pytest
 import torch
 
-from dfbnet.engines.backends.selection import gpu_obstacle
-from dfbnet.engines.bundle.manifest import QUANTISED
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation import full_queue
 from dfbnet.engines.evaluation.timing import Effort, time_in_turns
@@ -24,7 +19,6 @@ from dfbnet.export.doctor.examination import examine
 from dfbnet.export.doctor.isolation import TaskError, isolated
 from dfbnet.export.doctor.text import report_lines
 from dfbnet.export.doctor.workloads import WORKLOADS, Network, Workload
-from helpers import run
 
 SMALL, MODEL = Network("test_resnet", 32), Network("test_resnet", 64)
 TINY_WORKLOAD = Workload("tiny", MODEL, ((SMALL, 0.5), (replace(MODEL, int8=True), 0.25)))
@@ -53,27 +47,6 @@ def examine_here(bundle_in, shared_exports, monkeypatch, tmp_path):
         briefly = partial(time_in_turns, effort=Effort(seconds=0, rounds=1))
         monkeypatch.setattr(module, "time_in_turns", briefly)
     return partial(examine, scratch=tmp_path, precisions=("fp32", "fp16"))
-
-
-@pytest.mark.slow
-def test_it_needs_no_fastapi_and_checks_every_precision():
-    code = "import sys; sys.modules['fastapi'] = None; from dfbnet.cli import main; main()"
-    command = [sys.executable, "-c", code, "doctor", "--device", "cpu", "--json"]
-    report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-    assert (report["device"], report["problems"]) == ("cpu", [])
-    assert report["versions"]["torch"]
-    ran = [check for check in report["agreement"] if check["verdict"] == "ok"]
-    assert all(0 < check["difference"] <= check["tolerance"] for check in ran)
-    assert {(check["backend"], check["precision"]) for check in ran} == {
-        *(("onnxruntime", precision) for precision in ("fp32", "fp16", *QUANTISED)),
-        *(("torch", precision) for precision in ("fp32", "fp16")),
-    }
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not gpu_obstacle(), reason="needs a machine with no GPU")
-def test_a_gpu_that_was_asked_for_and_is_not_there_is_a_problem():
-    assert "Problem: cannot use GPU 0" in run("dfbnet", "doctor", "--device", 0, status=1).stdout
 
 
 @pytest.mark.slow

@@ -13,8 +13,8 @@ from dfbnet.engines.backends.ort import cpu_session
 from dfbnet.engines.bundle.manifest import Graph, TensorSpec
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError, first_line
-from dfbnet.export.imported import imported_opsets, splice_imported
-from dfbnet.models.tracing.tracer_warnings import quietly
+from dfbnet.export.user_onnx import imported_opsets, splice_imported
+from dfbnet.models.tracing.tracer_warnings import silenced_tracers
 
 OPSET = 18
 
@@ -22,7 +22,7 @@ OPSET = 18
 def to_onnx(segment: nn.Module, example: Tensor, source: str, outputs: Sequence[str]) -> bytes:
     # ONNX can raise the opset of a graph, but seldom lower it.
     opset = max([OPSET, *imported_opsets(segment)])
-    with quietly(), _explained():
+    with silenced_tracers(), _naming_the_operator():
         program = torch.onnx.export(
             segment,
             (example,),
@@ -71,7 +71,7 @@ def check_graph(
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _naming_the_operator() -> Iterator[None]:
     try:
         yield
     except torch.onnx.OnnxExporterError as error:

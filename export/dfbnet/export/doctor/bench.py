@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from dfbnet.export.doctor.isolation import TaskError, TaskTimeoutError, isolated
-from dfbnet.export.doctor.parts import Part, rivals_of, segments_of
+from dfbnet.export.doctor.parts import Part, baselines_of, segments_of
 from dfbnet.export.doctor.report import Benchmark, CostTable, Verdict
 from dfbnet.export.doctor.timing import ExportedParts, export_part, time_networks, time_workload
 from dfbnet.export.doctor.workloads import Network, Workload
@@ -37,7 +37,7 @@ class Bench:
             workloads = [item.without_int8() for item in workloads]
             networks = [item for item in networks if not item.int8]
         parts = [
-            part for item in workloads for part in segments_of(item) + rivals_of(item, has_int8)
+            part for item in workloads for part in segments_of(item) + baselines_of(item, has_int8)
         ]
         # Exports first: nothing else may run while anything is timed.
         exported = self._export(parts)

@@ -50,7 +50,7 @@ def examine(
     """Every back end is checked. Only `backend` is timed."""
     check_backend_name(backend)
     started, index = monotonic(), choice if isinstance(choice, int) else 0
-    gpu, obstacle, obstacles = _survey(index)
+    gpu, obstacle, obstacles = _inspect_gpu(index)
     device: int | Literal["cpu"] = "cpu" if obstacle or choice == "cpu" else index
     problems = []
     if obstacle and choice != "cpu" and (choice is not None or gpu or has_a_driver()):
@@ -87,7 +87,7 @@ def examine(
     )
 
 
-def _survey(index: int) -> tuple[GpuInfo | None, str | None, Obstacles]:
+def _inspect_gpu(index: int) -> tuple[GpuInfo | None, str | None, Obstacles]:
     """The card; why no back end can use it, if so; and why each cannot."""
     try:
         gpu = isolated(partial(machine.describe_gpu, index))

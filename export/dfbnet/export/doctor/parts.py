@@ -18,6 +18,6 @@ def segments_of(workload: Workload) -> list[Part]:
     return [Part(item, n, n == len(networks) - 1) for n, item in enumerate(networks)]
 
 
-def rivals_of(workload: Workload, int8: bool) -> list[Part]:
+def baselines_of(workload: Workload, int8: bool) -> list[Part]:
     """The model in int8 alone, if it can be had, and then the model as it is."""
     return [Part(replace(workload.model, int8=True))] * int8 + [Part(workload.model)]

@@ -13,7 +13,7 @@ from dfbnet.engines.evaluation.timing import QUICK, Load, time_in_turns
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.runtime.chain import Chain
 from dfbnet.engines.runtime.workspace import Workspace
-from dfbnet.export.doctor.parts import Part, rivals_of, segments_of
+from dfbnet.export.doctor.parts import Part, baselines_of, segments_of
 from dfbnet.export.doctor.report import NetworkCost, Timing
 from dfbnet.export.doctor.workloads import Network, Workload
 from dfbnet.export.target import ServingTarget
@@ -39,9 +39,9 @@ def time_workload(
 ) -> tuple[list[Timing], bool]:
     """The timings, and whether every launch was a CUDA graph."""
     batches = sorted({1, target.batch_size})
-    rivals = rivals_of(workload, int8=target.int8_obstacle is None)
+    baselines = baselines_of(workload, int8=target.int8_obstacle is None)
     with ExitStack() as stack:
-        rows = [segments_of(workload), *([part] for part in rivals)]
+        rows = [segments_of(workload), *([part] for part in baselines)]
         opened = _open(stack, target, folder, exported, rows, batches)
         cascade, *others = opened
         timings = [_race(cascade, others, workload.exit_ratios, batch) for batch in batches]
@@ -104,11 +104,11 @@ def _photos() -> list[Pixels]:
 
 
 def _race(
-    cascade: Workspace, rivals: Sequence[Workspace], exit_ratios: Sequence[float], batch: int
+    cascade: Workspace, baselines: Sequence[Workspace], exit_ratios: Sequence[float], batch: int
 ) -> Timing:
     exits = mixed_exits(exit_ratios, batch, on_cpu=cascade.device.gpu is None)
     cascade.reset_counts()
-    times = time_full_queue(cascade, exits, rivals, _photos(), batch)
+    times = time_full_queue(cascade, exits, baselines, _photos(), batch)
     ms, *int8_ms, main_ms = times.ms
     return Timing(
         batch=batch,

@@ -58,9 +58,11 @@ class BackendCosts:
     ) -> Costs:
         with (
             closing((main := cascade.load_main_stream()).chain),
-            self.runner.opened(int8) if int8 else nullcontext() as rival,
+            self.runner.opened(int8) if int8 else nullcontext() as baseline,
         ):
-            return as_served(costs, outcomes, cascade, main, self.runner.target.batch_size, rival)
+            return as_served(
+                costs, outcomes, cascade, main, self.runner.target.batch_size, baseline
+            )
 
 
 @dataclass(frozen=True)

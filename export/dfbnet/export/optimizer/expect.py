@@ -22,14 +22,14 @@ from dfbnet.engines.terminal import track
 from dfbnet.export.optimizer.teacher import BATCH_SIZE, Teacher
 from dfbnet.models.dataset import Images, readable_images
 from dfbnet.models.networks.network import Normalise
-from dfbnet.models.sources.label_files import read_text, tidy
+from dfbnet.models.sources.label_files import normalise_spaces, read_text
 from dfbnet.models.sources.recipes import FROM_0_TO_1, FROM_0_TO_255, IMAGENET, as_flags
 
 log = logging.getLogger(__name__)
 
 _FILE_COLUMNS = ("file", "filename", "file_name", "path", "image")
 _LABEL_COLUMNS = ("label", "prediction", "class")
-MAX_ROWS = 1000
+_MAX_ROWS = 1000
 # Near a tie, another decoder or another card is enough to change an answer.
 _ONE_STRAY_IN = 200
 # Recipes are tried on the images that tell them apart best, and only the winner on all.
@@ -74,7 +74,7 @@ def read_expectations(
 
     def classes_of(label: str) -> list[int]:
         by_number = [int(label)] if label.isdecimal() and int(label) < len(labels) else []
-        return ids.get(fold_name(tidy(label))) or by_number
+        return ids.get(fold_name(normalise_spaces(label))) or by_number
 
     rows, columns = _rows(path), (0, 1)
     if rows and not find(rows[0][0]) and not classes_of(rows[0][1]):
@@ -117,15 +117,13 @@ def _column(header: list[str], names: Sequence[str], usual: int) -> int:
 
 def check_answers(teacher: Teacher, expected: Sequence[ExpectedAnswer]) -> tuple[int, int]:
     """How many differ, of how many. Raises if they are more than strays."""
-    expected = expected[:: math.ceil(len(expected) / MAX_ROWS)]
+    expected = expected[:: math.ceil(len(expected) / _MAX_ROWS)]
     paths = [item.image for item in expected]
     readable = {path for path, _ in readable_images(paths, teacher.preprocessing)}
     if not (expected := [item for item in expected if item.image in readable]):
         raise DfbnetError("none of the images of --expect can be read")
-    search, allowed = (
-        _RecipeSearch(teacher),
-        max(len(expected) // _ONE_STRAY_IN, len(expected) >= 50),
-    )
+    search = _RecipeSearch(teacher)
+    allowed = max(len(expected) // _ONE_STRAY_IN, len(expected) >= 50)
     recipe = closest = teacher.preprocessing
     margins = search.margins(recipe, expected, "Checking against --expect")
     fewest = differing = int((margins < 0).sum())
@@ -172,9 +170,8 @@ class _RecipeSearch:
             logits = self._network(normalise(images[rows]).to(self._device)).cpu()
             for row, scores in zip(rows, logits, strict=True):
                 classes = torch.tensor(expected[row].classes)
-                margins.append(
-                    scores[classes].max() - scores.index_fill(0, classes, -math.inf).max()
-                )
+                others = scores.index_fill(0, classes, -math.inf)
+                margins.append(scores[classes].max() - others.max())
         return torch.stack(margins).nan_to_num(-1e9)
 
     def improve(self, recipe: Preprocessing, expected: Sequence[ExpectedAnswer]) -> Preprocessing:

@@ -79,7 +79,7 @@ class TappedModel(nn.Module):
 def cut_points(program: Program) -> dict[int, Layout]:
     return {
         index: layout
-        for index in program.narrows()
+        for index in program.bottlenecks()
         for step in program.steps[index:]
         if step.args[:1] == [{"value": program.steps[index - 1].name}]
         for kind, layout in _READERS.items()

@@ -72,6 +72,8 @@ def run(
                     opened = export.save_attached(teacher, sample, search, out)
                     return Attached(search, opened, target, len(sample), checked)
                 search.require_gain()
+                # The export takes the most memory, and needs only the plan's networks.
+                del small_networks, context, kinds, bodies
 
                 # 6 and 7. The export, and the proof. Only then is the bundle at `out` replaced.
                 staged = export.stage(teacher, sample, search, target, work, staging)

@@ -34,7 +34,7 @@ def read_text(path: Path) -> str:
     raise DfbnetError(f"{path} is not UTF-8 text; save it as UTF-8")
 
 
-def tidy(name: str) -> str:
+def normalise_spaces(name: str) -> str:
     """Text pasted from a page has no-break spaces, which no folder's name would match."""
     return " ".join(name.split())
 
@@ -68,7 +68,7 @@ def _from_literal(text: str) -> tuple[str, ...]:
 
 
 def _from_lines(text: str, classes: int) -> tuple[str, ...]:
-    lines = list(filter(None, map(tidy, text.split("\n"))))
+    lines = list(filter(None, map(normalise_spaces, text.split("\n"))))
     has_header = len(lines) == classes + 1 and not _ID_FIRST.fullmatch(lines[0])
     matches = list(map(_ID_FIRST.fullmatch, lines[has_header:]))
     if not all(matches):
@@ -101,7 +101,7 @@ def _name(item: object) -> str:
     match item:
         case [str(), str(name)]:
             # Keras's index of ImageNet: a WordNet id, then the name.
-            return tidy(name)
-        case str() | int() if tidy(str(item)):
-            return tidy(str(item))
+            return normalise_spaces(name)
+        case str() | int() if normalise_spaces(str(item)):
+            return normalise_spaces(str(item))
     raise ValueError(f"has {item!r} where a label should be")

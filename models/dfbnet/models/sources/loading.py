@@ -40,7 +40,7 @@ def _load(request: ModelRequest) -> Pretrained:
     path = Path(request.name)
     if path.is_file():
         loader = load_onnx if path.suffix.lower() == ".onnx" else load_torch_file
-        return _whole(loader, request)
+        return _with_its_own_weights(loader, request)
     if (path / "config.json").is_file():
         return _by_config(path / "config.json", request, f"local-dir:{path}")
     name = request.name.removeprefix("hf-hub:").replace("torchvision:", "torchvision/")
@@ -53,7 +53,7 @@ def _load(request: ModelRequest) -> Pretrained:
     return _by_config(config, replace(request, name=name), f"hf-hub:{name}")
 
 
-def _whole(loader: Loader, request: ModelRequest) -> Pretrained:
+def _with_its_own_weights(loader: Loader, request: ModelRequest) -> Pretrained:
     if request.weights:
         raise DfbnetError(
             f"{request.name} has its own weights, and --weights is for timm and torchvision "
@@ -68,7 +68,7 @@ def _by_config(config: Path, request: ModelRequest, for_timm: str) -> Pretrained
         model = load_timm(replace(request, name=for_timm))
         return replace(model, name=Path(request.name).resolve().name)
     if "model_type" in fields:
-        return _whole(load_transformers, request)
+        return _with_its_own_weights(load_transformers, request)
     raise DfbnetError(
         f"the config.json of {request.name} is neither timm's nor transformers'; "
         "export the model to ONNX, and name that file"

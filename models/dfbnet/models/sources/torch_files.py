@@ -16,7 +16,7 @@ from dfbnet.models.sources.pretrained import FirstOutput, ModelRequest, Pretrain
 from dfbnet.models.sources.recipes import RecipeFlags
 from dfbnet.models.sources.timm_models import describe_timm
 from dfbnet.models.sources.transformers_models import describe_transformers
-from dfbnet.models.tracing.tracer_warnings import quietly
+from dfbnet.models.tracing.tracer_warnings import silenced_tracers
 
 _OPSET = 18
 
@@ -39,7 +39,7 @@ def load_torch_file(request: ModelRequest) -> Pretrained:
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             members = [Path(member).name for member in archive.namelist()]
-    with quietly():
+    with silenced_tracers():
         if "archive_format" in members or "serialized_exported_program.json" in members:
             with path.open("rb") as file:
                 return _from_program(path.stem, torch.export.load(file), request.recipe)
@@ -72,7 +72,7 @@ def _from_script(name: str, script: Any, flags: RecipeFlags) -> Pretrained:
     """`torch.export` cannot read TorchScript, and the older ONNX exporter can."""
     recipe = flags.over_assumed(name, (1 if takes_grey(script) else None, None, None))
     example, file = torch.zeros(2, recipe.shape[2], *recipe.cut), io.BytesIO()
-    with quietly():
+    with silenced_tracers():
         torch.onnx.export(
             script,
             (example,),

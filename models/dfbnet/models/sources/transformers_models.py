@@ -76,7 +76,7 @@ def _recipe(name: str, processor: Any, flags: RecipeFlags, channels: int) -> Pre
     if getattr(processor, "do_flip_channel_order", False):
         published["channels"] = "bgr"
     for rounding in ("down", "nearest"):
-        if _agrees(processor, RecipeFlags().over(**published, crop_rounding=rounding)):
+        if _reproduces(processor, RecipeFlags().over(**published, crop_rounding=rounding)):
             return flags.over(**published, crop_rounding=rounding)
     flags.require_a_cut(name, f"its {type(processor).__name__} does more than scale and crop")
     return flags.over(**published)
@@ -107,7 +107,7 @@ def _levels(processor: Any) -> dict[str, Any]:
     }
 
 
-def _agrees(processor: Any, recipe: Preprocessing) -> bool:
+def _reproduces(processor: Any, recipe: Preprocessing) -> bool:
     random = np.random.default_rng(0)
     # Among these, some leave an odd margin, whatever the model's size.
     for extra in (61, 62, 63, 64, 65):

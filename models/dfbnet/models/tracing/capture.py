@@ -14,7 +14,7 @@ from dfbnet.models.tracing.attention_masks import without_idle_masks
 from dfbnet.models.tracing.interpreter import Interpreter
 from dfbnet.models.tracing.mixed_precision import keep_upcasts
 from dfbnet.models.tracing.program import BATCH, OperatorCall, Program
-from dfbnet.models.tracing.tracer_warnings import quietly
+from dfbnet.models.tracing.tracer_warnings import silenced_tracers
 
 # A view holds only for the memory layout that was traced, and the back ends use another.
 _ANY_LAYOUT = dict.fromkeys(
@@ -31,7 +31,7 @@ def capture(module: nn.Module, example: Tensor, name: str) -> Interpreter:
         expected = module(example.clone())
         if not isinstance(expected, Tensor):
             raise TypeError(f"it returns a {type(expected).__name__}, not one tensor")
-        with quietly():
+        with silenced_tracers():
             exported = torch.export.export(
                 _OnCopy(module), (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
             )

@@ -38,7 +38,7 @@ class Program(Frozen):
         return self.steps[-1].name if self.steps else self.input
 
     def part(self, start: int, end: int | None = None) -> Self:
-        """A run of steps. `start` must be 0 or one of `narrows`."""
+        """A run of steps. `start` must be 0 or one of `bottlenecks`."""
         steps = self.steps[start:end]
         read = set().union(*(step.reads for step in steps))
         return type(self)(
@@ -47,7 +47,7 @@ class Program(Frozen):
             steps=steps,
         )
 
-    def narrows(self) -> list[int]:
+    def bottlenecks(self) -> list[int]:
         """The numbers of steps after which all the rest depends on the last result alone."""
         found, needed = [], set[str]()
         for index in range(len(self.steps) - 1, 0, -1):

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def silenced_tracers() -> Iterator[None]:
     with warnings.catch_warnings(action="ignore"), ExitStack() as restore:
         for logger in map(logging.getLogger, ("torch.onnx", "torch.export", "torch.fx")):
             restore.callback(logger.setLevel, logger.level)

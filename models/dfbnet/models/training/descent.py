@@ -1,4 +1,4 @@
-"""One epoch of gradient descent. `train` and `attach` both learn through it."""
+"""One epoch of gradient descent. `train` and the optimiser both learn through it."""
 
 from collections.abc import Iterable, Sequence
 

@@ -1,4 +1,4 @@
-"""The processes that train together under `torchrun`. Without it, a team of one."""
+"""The processes that train together under `torchrun`. Without it, there is just one."""
 
 import logging
 import os
@@ -27,7 +27,7 @@ class TrainingProcesses:
     size: int = 1
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         return self.rank == 0
 
     def from_leader(self, work: Callable[[], Result]) -> Result:
@@ -35,7 +35,7 @@ class TrainingProcesses:
         if self.size == 1:
             return work()
         shared: list[Any] = [None]
-        if self.leads:
+        if self.is_leader:
             try:
                 shared = [work()]
             except DfbnetError as error:
@@ -50,7 +50,7 @@ class TrainingProcesses:
 
 
 @contextmanager
-def join_team() -> Iterator[TrainingProcesses]:
+def join_processes() -> Iterator[TrainingProcesses]:
     device = torch.device("cpu")
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
@@ -62,9 +62,9 @@ def join_team() -> Iterator[TrainingProcesses]:
         return
     distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
     try:
-        team = TrainingProcesses(device, distributed.get_rank(), distributed.get_world_size())
-        if not team.leads:
+        processes = TrainingProcesses(device, distributed.get_rank(), distributed.get_world_size())
+        if not processes.is_leader:
             logging.getLogger("dfbnet").setLevel(logging.ERROR)
-        yield team
+        yield processes
     finally:
         distributed.destroy_process_group()

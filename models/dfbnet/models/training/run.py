@@ -13,7 +13,7 @@ from dfbnet.engines.runtime.task import ONE_LABEL
 from dfbnet.engines.runtime.thresholds import Thresholds, format_thresholds
 from dfbnet.models.checkpoint import Checkpoint, Description, prepare_to_write
 from dfbnet.models.dataset import Dataset, load_dataset
-from dfbnet.models.training.distributed import join_team
+from dfbnet.models.training.distributed import join_processes
 from dfbnet.models.training.presets.recipe import Preset
 from dfbnet.models.training.resume import ResumeFile
 from dfbnet.models.training.temperatures import fit_temperatures
@@ -31,18 +31,18 @@ def train(
     start_from: Path | None = None,
 ) -> None:
     state = Path(f"{out}.resume")
-    with join_team() as team:
-        team.from_leader(lambda: _check_start(out, state, resume))
+    with join_processes() as processes:
+        processes.from_leader(lambda: _check_start(out, state, resume))
         start = _starting_point(start_from, preset) if start_from else None
-        dataset = team.from_leader(lambda: load_dataset(data, preset.preprocessing))
+        dataset = processes.from_leader(lambda: load_dataset(data, preset.preprocessing))
         identity = {"settings": preset.model_dump_json(), "images": dataset.fingerprint}
         training, held_out = dataset.split(preset.held_out_share, preset.seed)
-        trainer = Trainer(preset, training, held_out, team, hardware or Hardware())
+        trainer = Trainer(preset, training, held_out, processes, hardware or Hardware())
         if start:
             _check_labels(start, dataset)
             trainer.network.load_state_dict(start.network.state_dict())
         trainer.fit(ResumeFile(state, identity))
-    if not team.leads:
+    if not processes.is_leader:
         return
 
     description = Description(

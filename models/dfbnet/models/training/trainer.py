@@ -40,14 +40,14 @@ class Trainer:
         preset: Preset,
         training: Dataset,
         held_out: Dataset,
-        team: TrainingProcesses,
+        processes: TrainingProcesses,
         hardware: Hardware,
     ) -> None:
         self._preset = preset
         self._training = training
         self._held_out = held_out
-        self._team = team
-        self._device = team.device
+        self._processes = processes
+        self._device = processes.device
         on_gpu = self._device.type == "cuda"
         # On a CPU, workers would only take cores from the network.
         spare_cores = min(8, usable_cores() // torch.cuda.device_count()) if on_gpu else 0
@@ -61,9 +61,9 @@ class Trainer:
         self._scaler = torch.GradScaler(self._device.type, enabled=mixed and fp16)
 
         self._steps = math.ceil(len(training) / preset.batch_size)
-        if len(training) // self._steps < 2 * team.size:
+        if len(training) // self._steps < 2 * processes.size:
             raise DfbnetError(
-                f"batch norm needs 2 images in each of {team.size} process(es), and a batch has "
+                f"batch norm needs 2 images in each of {processes.size} process(es), and a batch has "
                 f"{len(training) // self._steps}; use more images, or a larger batch_size"
             )
         torch.manual_seed(preset.seed)
@@ -73,13 +73,13 @@ class Trainer:
         self.network.to(self._device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._flipped_first = torch.rand(len(training)) < 0.5
         log.info(
-            f"Training on {team.size} x {self._device.type} with {len(training)} images; "
+            f"Training on {processes.size} x {self._device.type} with {len(training)} images; "
             f"{len(held_out)} are held out"
         )
 
     def fit(self, progress: ResumeFile) -> None:
         """Trains from where `progress` left off, and saves to it after each epoch."""
-        resuming = self._team.from_leader(progress.path.exists)
+        resuming = self._processes.from_leader(progress.path.exists)
         done = progress.restore_network(self.network) if resuming else 0
         first = 0
         for phase in self._preset.phases:
@@ -88,10 +88,12 @@ class Trainer:
             optimisers = make_optimisers(trained, self._preset, phase.learning_rate)
             if first < done < first + phase.epochs:
                 progress.restore_optimisers(optimisers)
-            objective = self._team.sharing_gradients(Objective(self.network, phase, self._preset))
+            objective = self._processes.sharing_gradients(
+                Objective(self.network, phase, self._preset)
+            )
             for epoch in range(max(first, done), first + phase.epochs):
                 self._run_epoch(phase, objective, optimisers, epoch, epoch - first)
-                if self._team.leads:
+                if self._processes.is_leader:
                     progress.save(epoch + 1, self.network, optimisers)
                     self._report(phase, epoch)
             # Its hooks on the weights must be gone before the next phase sets its own.
@@ -109,7 +111,7 @@ class Trainer:
 
     @property
     def _share_of_batch(self) -> int:
-        return self._preset.batch_size // self._team.size
+        return self._preset.batch_size // self._processes.size
 
     def _trained_in(self, phase: Phase) -> nn.Module:
         if phase.trains == "branches":
@@ -124,13 +126,13 @@ class Trainer:
         epoch: int,
         epoch_of_phase: int,
     ) -> None:
-        team = self._team
+        processes = self._processes
         # Seeding each epoch afresh makes a resumed run the same as an unbroken one.
         seed = torch.manual_seed(self._preset.seed + 1 + epoch).initial_seed()
         whole_batches = torch.randperm(len(self._training)).tensor_split(self._steps)
-        batches = [rows[team.rank :: team.size] for rows in whole_batches]
-        if not team.leads:
-            torch.manual_seed(hash((seed, team.rank)))
+        batches = [rows[processes.rank :: processes.size] for rows in whole_batches]
+        if not processes.is_leader:
+            torch.manual_seed(hash((seed, processes.rank)))
         # Alternating flips show both views of an image in any two epochs; random ones may not.
         flipped = self._flipped_first ^ bool(epoch % 2)
         # What is frozen keeps its batch-norm statistics too.
@@ -146,7 +148,7 @@ class Trainer:
                 loss: Tensor = objective(pixels, self._training.classes[rows].to(self._device))
             return loss
 
-        losses = map(loss_on, track(batches, title) if team.leads else batches)
+        losses = map(loss_on, track(batches, title) if processes.is_leader else batches)
         descend(losses, self._steps, optimisers, phase, epoch_of_phase, self._scaler)
 
     def _report(self, phase: Phase, epoch: int) -> None:

@@ -168,7 +168,7 @@ def split_off_head(teacher: Teacher, network: Interpreter) -> tuple[nn.Module, n
     last = len(program.steps) - 1
     output = network(teacher.example)
     fits = output.shape[1:] == (teacher.classes,)
-    if program.steps[last].operator != "aten.linear.default" or last not in program.narrows():
+    if program.steps[last].operator != "aten.linear.default" or last not in program.bottlenecks():
         if output.ndim != 2:
             raise DfbnetError(f"a branch must be a classifier, but gives {tuple(output.shape[1:])}")
         return network, nn.Identity() if fits else None
