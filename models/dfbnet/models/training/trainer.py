@@ -63,8 +63,8 @@ class Trainer:
         self._steps = math.ceil(len(training) / preset.batch_size)
         if len(training) // self._steps < 2 * processes.size:
             raise DfbnetError(
-                f"batch norm needs 2 images in each of {processes.size} process(es), and a batch has "
-                f"{len(training) // self._steps}; use more images, or a larger batch_size"
+                f"batch norm needs 2 images in each of {processes.size} process(es), and a batch "
+                f"has {len(training) // self._steps}; use more images, or a larger batch_size"
             )
         torch.manual_seed(preset.seed)
         self.network = build_network(
