@@ -70,6 +70,7 @@ def test_the_command_replaces_a_bundle_and_keeps_other_files(own_bundle, tmp_pat
     np.testing.assert_allclose(got, reference_scores(single.network, pixels[:3])[0], atol=1e-3)
 
 
+@pytest.mark.slow
 def test_with_a_gpu_the_engines_are_built_too(gpu, tmp_path, monkeypatch):
     # The exporter itself is to see the machine as it is.
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)

@@ -116,6 +116,7 @@ def test_a_transformers_folder(kind, folder, tmp_path):
     assert manifest.labels == ("LABEL_0", "LABEL_1", "LABEL_2")
 
 
+@pytest.mark.slow
 def test_a_transformer_is_cut_between_its_blocks(tmp_path):
     save_transformers("vit", tmp_path)
     forks = choose_forks(Teacher(load_model(ModelRequest(str(tmp_path)))))

@@ -148,6 +148,7 @@ def test_the_first_phase_leaves_the_branches_alone(data, tmp_path):
     assert unchanged == {k for k, v in before.items() if v.ndim == 4 and k.startswith("heads")}
 
 
+@pytest.mark.slow
 def test_a_phase_for_the_branches_leaves_the_main_stream_alone(data, tmp_path):
     refining = Phase(trains="branches", epochs=1, learning_rate=0.05)
     states = []
@@ -159,6 +160,7 @@ def test_a_phase_for_the_branches_leaves_the_main_stream_alone(data, tmp_path):
     assert changed == {"heads.0", "heads.1"}
 
 
+@pytest.mark.slow
 def test_training_can_start_from_a_checkpoint_of_the_same_network(data, tmp_path):
     first, second = tmp_path / "first.safetensors", tmp_path / "second.safetensors"
     training.train(preset(), data, first)

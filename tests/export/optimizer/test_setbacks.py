@@ -82,7 +82,8 @@ def test_a_run_that_finds_nothing_keeps_the_certified_bundle(earlier, run_job, t
     assert "on 150 images of the sample" in text
 
 
-@pytest.mark.parametrize("other", ["weights", pytest.param("labels", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("other", ["weights", "labels"])
 def test_the_certified_bundle_of_another_model_is_replaced(other, earlier, network, run_job):
     retrained = copy.deepcopy(network)
     retrained[0].bias.data[0] += 1e-3
@@ -123,7 +124,8 @@ def test_a_cascade_that_is_no_faster_is_not_what_the_report_describes(
     assert f"<b>{result.speedup:.2f}\N{MULTIPLICATION SIGN}</b>" in report
 
 
-@pytest.mark.parametrize("fails", ["model", pytest.param("branch", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("fails", ["model", "branch"])
 def test_images_whose_scores_are_not_finite_are_skipped_and_counted(
     fails, network, marked, order, run_job, costs, only_small, tmp_path, caplog
 ):
