@@ -1,4 +1,4 @@
-"""Fixtures for the tests that trace, export or train, which `export/` and `models/` both take."""
+"""Fixtures for the tests that trace, export or train. They import torch."""
 
 import gc
 import logging

@@ -12,6 +12,7 @@ from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.model import Model
 from dfbnet.export.exporter import export_bundle
 from helpers import certify_by_hand, edit_manifest, encode, reference_answer, run
+from torch_fixtures import command, quick_tracing  # noqa: F401
 
 # An untrained branch agrees with its main stream only by chance, so the bounds here are loose.
 LOOSE = 0.99
@@ -126,9 +127,9 @@ def test_a_speedup_carries_no_certificate(certified, data):
         (["--speedup", 2, "--batch-size", 9], "--max-batch 8"),
     ],
 )
-def test_a_refusal_changes_nothing(certified, data, flags, cause):
+def test_a_refusal_changes_nothing(certified, data, flags, cause, command):  # noqa: F811
     before = (certified / "manifest.json").read_bytes()
-    assert cause in run("dfbnet", "calibrate", certified, "--data", data, *flags, status=1).stderr
+    assert cause in command("calibrate", certified, "--data", data, *flags, status=1).err
     assert (certified / "manifest.json").read_bytes() == before
 
 

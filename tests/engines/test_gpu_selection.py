@@ -17,6 +17,7 @@ from dfbnet.engines.cli.options import load_model
 from dfbnet.export.bundled_model import default_precision
 from dfbnet.export.exporter import export_bundle
 from helpers import forcing, save_images
+from torch_fixtures import quick_tracing  # noqa: F401
 
 FAULTS = {
     "a CUDA 11 driver": ({"driver_version": 11080}, "only up to 11.8; update the NVIDIA driver"),
