@@ -18,10 +18,12 @@ _SECONDS = 2.0
 # The mix of exits repeats after about this many images.
 _MIN_IMAGES = 96
 
-Job = tuple[Pixels, Thresholds]
+ImageWithThresholds = tuple[Pixels, Thresholds]
 
 
-def breakdown(model: Model, main: Model, jobs: Sequence[Job]) -> list[dict[str, Any]]:
+def breakdown(
+    model: Model, main: Model, jobs: Sequence[ImageWithThresholds]
+) -> list[dict[str, Any]]:
     """A row for each batch size and, on a GPU, the same again without CUDA graphs."""
     device = model.chain.workspace.device
     has_graphs = isinstance(device, CudaDevice) and device.recorder.recorded_all
@@ -48,7 +50,7 @@ def show_breakdown(rows: list[dict[str, Any]]) -> None:
 
 
 def _rows(
-    model: Model, main: Model, jobs: Sequence[Job], has_graphs: bool
+    model: Model, main: Model, jobs: Sequence[ImageWithThresholds], has_graphs: bool
 ) -> Iterator[dict[str, Any]]:
     workspace = model.chain.workspace
     upload, clock, spent = workspace.upload, workspace.device.clock, dict[str, float]()
@@ -86,7 +88,7 @@ def _rows(
         }
 
 
-def _seconds(model: Model, jobs: list[Job], size: int) -> float:
+def _seconds(model: Model, jobs: list[ImageWithThresholds], size: int) -> float:
     clock = model.chain.workspace.device.clock
     started = clock()
     for start in range(0, len(jobs), size):

@@ -21,6 +21,7 @@ from dfbnet.engines.evaluation.exit_answers import Classes, ExitAnswers
 from dfbnet.engines.evaluation.scored_images import score_images
 from dfbnet.engines.images.folders import labelled_images
 from dfbnet.engines.model import Model
+from dfbnet.engines.runtime.task import ONE_LABEL
 from dfbnet.engines.terminal import run_program, track
 from dfbnet.export import default_bundle
 
@@ -59,7 +60,11 @@ def simulated_model(exits: int, images: int) -> tuple[ExitAnswers, Classes, Cost
     weights = np.exp(1.5 * (evidence + haze))
     scores = (weights / weights.sum(axis=2, keepdims=True)).astype(np.float32)
     times = np.geomspace(0.15, 1.2, exits)
-    return ExitAnswers.from_scores(scores), truth, Costs(np.append(times, times[-1]), main_ms=1)
+    return (
+        ExitAnswers.from_scores(scores, ONE_LABEL),
+        truth,
+        Costs(np.append(times, times[-1]), main_ms=1),
+    )
 
 
 def guarantee(

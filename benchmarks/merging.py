@@ -89,7 +89,7 @@ def measure(model: Model, data: Path) -> list[float]:
     ]
     # Survivors that may not wait are always overdue, and so go on alone.
     impatient = Scheduler[ImageRow](workspace.segments, workspace.max_batch, lambda *_: 0, 0)
-    chains = (merging, Chain(workspace, impatient))
+    chains = (merging, Chain(workspace, merging.task, impatient))
     loads = [Load.through(chain, images, exits, len(exits)) for chain in chains]
     merged, apart = time_in_turns(workspace.device, loads).ms
     print(f"Measured on {model.device}: {apart / merged:.2f}x the {1000 / apart:.0f}/s unmerged")

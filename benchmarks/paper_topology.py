@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from breakdown import Job
+from breakdown import ImageWithThresholds
 from dfbnet.engines.backends.selection import DeviceChoice
 from dfbnet.engines.bundle.bundle import MANIFEST
 from dfbnet.engines.bundle.files import cache_folder
@@ -36,6 +36,6 @@ def paper_bundle(device: DeviceChoice) -> Path:
     return folder
 
 
-def imposed_jobs(pixels: Pixels) -> list[Job]:
+def imposed_jobs(pixels: Pixels) -> list[ImageWithThresholds]:
     exits = imposed_exits(EXIT_RATIOS, _JOBS)
     return [(pixels, leaving_at(index, len(EXIT_RATIOS))) for index in exits]

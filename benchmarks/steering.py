@@ -48,7 +48,7 @@ class Pool:
         images, closed = [*clean, *harder], (1.0,) * len(model.thresholds)
         rows = (model.chain.complete([item], [closed])[0] for item in track(images, "Scoring"))
         scores = np.stack([row.scores for row in rows], axis=1)
-        return cls(ExitAnswers.from_scores(scores), len(clean))
+        return cls(ExitAnswers.from_scores(scores, model.chain.task), len(clean))
 
     def stream(self, length: int, repeats: bool, seed: int) -> Iterator[Classes]:
         """The three phases."""

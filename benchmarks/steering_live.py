@@ -51,13 +51,13 @@ def steering_live(
         for images in pool.stream(length, repeats=True, seed=0):
             requests = np.array_split(images, length // IMAGES_PER_REQUEST)
             answers = np.concatenate(list(clients.map(partial(classify, server, files), requests)))
-            changed.append(np.mean(answers != pool.record.main_answers[images]))
-        said = server.ask("/model")["steering"]
+            changed.append(pool.record.select(images).changed(np.array(answers)).mean())
+        reported = server.ask("/model")["steering"]
     print(f"Changed: {np.mean(changed):.2%}; by phase", *(f"{share:.2%}" for share in changed))
     print(
         "The server says {disagreement:.2%} ({interval[0]:.2%} to {interval[1]:.2%}), from "
         "{audits} audits; {bypassed} of {answers} bypassed; {compute_saved:.0%} of the time "
-        "saved; a slack of {slack:.0f}".format(**said)
+        "saved; a slack of {slack:.0f}".format(**reported)
     )
 
 

@@ -19,6 +19,7 @@ from dfbnet.engines.calibration.search import candidates, with_best_fusion
 from dfbnet.engines.calibration.uncertified import reach_speedup
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
+from dfbnet.engines.runtime.task import ONE_LABEL
 from guarantee import run_trials, simulated_model
 
 RISKS = ["disagreement", "accuracy_loss"]
@@ -72,7 +73,7 @@ def test_the_stated_minimum_is_the_true_one(risk, bound, confidence):
 
 def test_one_percent_needs_373_images_and_they_can_be_enough(world):
     record, _, costs = world
-    flawless = ExitAnswers(record.confidences, np.zeros_like(record.decisions))
+    flawless = ExitAnswers(record.confidences, np.zeros_like(record.decisions), ONE_LABEL)
     goal = Goal("disagreement", 0.01, 0.95)
     with pytest.raises(DfbnetError, match=r"at least 373 images in all \(299 to test on"):
         certify(flawless.select(np.arange(372)), None, costs, goal)
@@ -83,7 +84,7 @@ def test_useless_branches_are_not_certified(world):
     record, _, costs = world
     classes = record.decisions.copy()
     classes[:2] = classes[2] + 1
-    sample = ExitAnswers(record.confidences, classes).select(np.arange(373))
+    sample = ExitAnswers(record.confidences, classes, ONE_LABEL).select(np.arange(373))
     proof = certify(sample, None, costs, Goal("disagreement", 0.01, 0.95))
     assert proof is None
 
@@ -117,8 +118,8 @@ def test_a_single_exit_has_nothing_to_certify():
 def test_fusion_is_chosen_only_where_it_gains():
     confidences = np.float32([[0.1, 0.1], [0.6, 0.8]])
     truth = np.array([1, 1])
-    helps = ExitAnswers(confidences, np.array([[0, 0], [0, 1], [1, 0]]))
-    ties = ExitAnswers(confidences, np.array([[0, 0], [0, 1], [0, 1]]))
+    helps = ExitAnswers(confidences, np.array([[0, 0], [0, 1], [1, 0]]), ONE_LABEL)
+    ties = ExitAnswers(confidences, np.array([[0, 0], [0, 1], [0, 1]]), ONE_LABEL)
     assert with_best_fusion(helps, (0.9, 0.0), truth) == (0.9, 0.75)
     assert with_best_fusion(ties, (0.9, 0.0), truth) == (0.9, 0.0)
 
@@ -136,7 +137,7 @@ def test_candidates_leave_no_wide_gap_for_a_bound_to_fall_into():
     random = np.random.default_rng(0)
     confidences = random.uniform(0.5, 1, (2, 1000))
     wrong = (confidences[0] < 0.75) & (random.random(1000) < 0.2)
-    record = ExitAnswers(confidences, np.stack([wrong, *np.zeros((2, 1000), np.intp)]))
+    record = ExitAnswers(confidences, np.stack([wrong, *np.zeros((2, 1000), np.intp)]), ONE_LABEL)
     found = candidates(record, Costs(np.array([0.2, 1.2, 1.2]), main_ms=1))
     shares = [0, *(np.mean(record.replay(thresholds)[0] == 0) for thresholds in found)]
     assert (shares[-1], np.diff(shares).max() < 0.02) == (1, True)

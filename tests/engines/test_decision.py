@@ -11,7 +11,7 @@ from dfbnet.engines.bundle.manifest import Graph, StoredFile, TensorSpec
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.runtime.chain import Chain
 from dfbnet.engines.runtime.decision import passes
-from dfbnet.engines.runtime.task import ONE_LABEL
+from dfbnet.engines.runtime.task import ONE_LABEL, Task
 from dfbnet.engines.runtime.workspace import Workspace
 from helpers import forcing, reference_answer
 
@@ -25,7 +25,7 @@ class TableBackend:
         scores = TensorSpec(name="scores", dtype="float32", shape=table.shape[2:])
         inputs = [TensorSpec(name=str(n), dtype="uint8", shape=(1,)) for n in range(len(table))]
         graphs = [Graph(file=file, input=spec, features=None, scores=scores) for spec in inputs]
-        self.chain = Chain(Workspace(graphs, self, self.device, max_batch))
+        self.chain = Chain(Workspace(graphs, self, self.device, max_batch), ONE_LABEL)
 
     def prepare(self, binding, batch):
         segment, arrays = int(binding.input.spec.name), self.device.arrays
@@ -71,10 +71,16 @@ def test_the_chain_follows_the_rule(case, max_batch):
 def test_stored_scores_follow_the_rule(case):
     table, (thresholds, *_) = case
     for image, replayed in enumerate(
-        zip(*ExitAnswers.from_scores(table).replay(thresholds), strict=True)
+        zip(*ExitAnswers.from_scores(table, ONE_LABEL).replay(thresholds), strict=True)
     ):
         exit_number, fused, scores = reference_answer(table[:, image], thresholds)
         assert replayed == (exit_number - 1 + fused, scores.argmax())
+
+
+@given(cases())
+def test_the_chains_quick_way_to_the_gate_is_the_one_that_is_proved(case):
+    for batch in case[0]:
+        assert ONE_LABEL.decide_and_gate(batch) == Task.decide_and_gate(ONE_LABEL, batch)
 
 
 def test_a_threshold_of_one_never_passes():

@@ -17,6 +17,7 @@ from dfbnet.engines.evaluation.scored_images import ScoredImages
 from dfbnet.engines.evaluation.table import Table
 from dfbnet.engines.evaluation.timing import Effort, Load, time_in_turns
 from dfbnet.engines.model import Model
+from dfbnet.engines.runtime.task import ONE_LABEL
 from dfbnet.export.exporter import export_bundle
 from helpers import forcing
 from merging import BATCH, LARGE_SECONDS, LARGE_SHARES, by_padded_size, simulate
@@ -88,7 +89,7 @@ def test_no_speed_up_is_above_what_the_exit_shares_allow(bundle, caplog):
 
 
 def test_no_row_of_a_table_is_either(scores):
-    sample = ScoredImages([], ExitAnswers.from_scores(scores), None, [])
+    sample = ScoredImages([], ExitAnswers.from_scores(scores, ONE_LABEL), None, [])
     scaled_for_another_row = Costs(np.array([3, 12, 42, 42]), main_ms=50)
     early, closed = Table.of([forcing(0), forcing(2)], sample, scaled_for_another_row).results
     assert (early.speedup, closed.speedup) == pytest.approx((50 / 3, 1))

@@ -8,6 +8,7 @@ from PIL import Image
 from dfbnet.engines import DfbnetError
 from dfbnet.engines.calibration.uncertified import laxest_shared
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
+from dfbnet.engines.runtime.task import ONE_LABEL
 from dfbnet.models.checkpoint import Checkpoint
 from dfbnet.models.dataset import load_dataset
 from dfbnet.models.networks.builder import build_network
@@ -232,9 +233,11 @@ def test_temperatures_undo_overconfidence():
 def test_default_thresholds_stop_where_a_branch_starts_to_err():
     branch = np.linspace(0.5, 1, 4000, dtype=np.float32)
     truth = np.zeros(4000, np.intp)
-    record = ExitAnswers(np.stack([branch, branch]), np.stack([branch < 0.9, truth, truth]))
+    record = ExitAnswers(
+        np.stack([branch, branch]), np.stack([branch < 0.9, truth, truth]), ONE_LABEL
+    )
     assert laxest_shared(record, truth, max_loss=0.003) == (0.9, 0.0)
-    few = ExitAnswers(record.confidences[:, -50:], record.decisions[:, -50:])
+    few = ExitAnswers(record.confidences[:, -50:], record.decisions[:, -50:], ONE_LABEL)
     assert laxest_shared(few, truth[-50:], max_loss=0.003) == (1.0, 0.0)
 
 
@@ -243,7 +246,7 @@ def test_early_exits_may_spend_what_fusion_gains():
     truth, unsure = np.zeros(4000, np.intp), branch < 0.6
     confidences = np.stack([branch, np.where(unsure, 0.7, 0.99)])
     # Only fusion mends the main stream's errors: a fifth of the images, or 0.1 of the range.
-    helped = ExitAnswers(confidences, np.stack([branch < 0.9, unsure, truth]))
+    helped = ExitAnswers(confidences, np.stack([branch < 0.9, unsure, truth]), ONE_LABEL)
     assert laxest_shared(helped, truth, max_loss=0.003) == (0.81, 0.75)
 
 

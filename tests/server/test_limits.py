@@ -14,6 +14,7 @@ from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.chain import Chain, ImageRow
 from dfbnet.engines.runtime.scheduler import Scheduler
+from dfbnet.engines.runtime.task import ONE_LABEL
 from dfbnet.server.core.admission import Admission
 from dfbnet.server.http.errors import OverloadedError
 from dfbnet.server.settings import Limits
@@ -220,7 +221,9 @@ def test_a_request_whose_client_has_gone_is_never_computed(
 
 def test_survivors_are_safe_when_a_whole_new_batch_is_unwanted(bundle, pixels, scores):
     workspace = Model.load(bundle).chain.workspace
-    chain = Chain(workspace, Scheduler(3, workspace.max_batch, workspace.waste, min_wait=60))
+    chain = Chain(
+        workspace, ONE_LABEL, Scheduler(3, workspace.max_batch, workspace.waste, min_wait=60)
+    )
     rows = [ImageRow(image, forcing(2), lambda _: None) for image in pixels[:2]]
     unwanted = ImageRow(pixels[5], forcing(0), lambda _: None, unwanted=True)
     for row in (rows[0], unwanted, rows[1]):

@@ -9,7 +9,7 @@ from dfbnet.engines import BackendError
 from dfbnet.engines.model import Model
 from dfbnet.server.core.errors import DeadlineError, UnknownModelError
 from dfbnet.server.workers.link import Link
-from dfbnet.server.workers.messages import Describe, Done, Metrics, ToOwner, ToWorker
+from dfbnet.server.workers.messages import Describe, Done, FlushCounts, Metrics, ToOwner, ToWorker
 from dfbnet.server.workers.remote_host import RemoteHost
 from helpers import run_in_process
 
@@ -25,6 +25,8 @@ def linked(scenario):
                     raise KeyError("a bug")
                 case "refuse":
                     raise UnknownModelError("no model \udcff")
+                case "garble":
+                    return Metrics(object())
                 case "hang":
                     await asyncio.Event().wait()
             return Metrics(message.model.encode())
@@ -47,6 +49,8 @@ def test_a_handler_that_raises_fails_only_its_own_call(caplog):
         worker.tell(Describe("crash"))
         with pytest.raises(RuntimeError, match="raised KeyError"):
             await worker.call(Describe("crash"), Done)
+        with pytest.raises(RuntimeError, match="raised AttributeError"):
+            await worker.call(Describe("garble"), Metrics)
         with pytest.raises(UnknownModelError, match="no model"):
             await worker.call(Describe("refuse"), Done)
         assert (await worker.call(Describe("x" * 10**6), Metrics)).text == b"x" * 10**6
@@ -92,3 +96,23 @@ def test_only_the_routes_that_show_counts_ask_the_workers(bundle, known_costs, m
     monkeypatch.setattr(RemoteHost, "_handle", noted)
     run_in_process("workers", Model.load(bundle), scenario)
     assert asked == ["UseModels", "FlushCounts"]
+
+
+def test_counts_that_come_late_are_in_a_later_reading(bundle, known_costs, monkeypatch):
+    handle, may_answer = RemoteHost._handle, asyncio.Event()
+
+    async def late(host, message):
+        if isinstance(message, FlushCounts):
+            await may_answer.wait()
+        await handle(host, message)
+
+    async def scenario(client):
+        await client.get("/model")
+        assert 'route="/model"' not in (await client.get("/metrics")).text
+        may_answer.set()
+        while not client.host.requests.statuses["/model", "200"]:
+            await asyncio.sleep(0.001)
+
+    monkeypatch.setattr(RemoteHost, "_handle", late)
+    # A deadline for images is none for the metrics.
+    run_in_process("workers", Model.load(bundle), scenario, deadline=0.05)

@@ -12,7 +12,7 @@ import pytest
 
 from dfbnet.engines.model import Model
 from dfbnet.server.http.schemas import Answer
-from helpers import CAT, encode, forcing, reference_answer, run
+from helpers import CAT, encode, forcing, reference_answer, run, run_in_process
 
 MAX_BATCH_IMAGES, MAX_BODY_BYTES = 256, 32 * 2**20
 JSON = {"content-type": "application/json"}
@@ -162,6 +162,14 @@ def test_model_health_and_docs(server, png):
 def test_flags_have_twins_in_the_environment(bundle, png, scores, serving):
     with serving(DFBNET_BUNDLES=str(bundle), DFBNET_THRESHOLDS="1,1,1") as server:
         assert_answers(server.post("/classify", content=png).json(), scores[:, 0], (1, 1, 1))
+
+
+def test_an_error_quotes_the_defaults_that_are_served(bundle, png, known_costs):
+    async def scenario(client):
+        return (await client.post("/classify?thresholds=1", content=png)).text
+
+    model = Model.load(bundle, thresholds="0.1,0.2,0")
+    assert "the defaults are 0.1,0.2,0" in run_in_process("alone", model, scenario)
 
 
 def test_main_only_answers_from_the_main_stream_whatever_is_asked(bundle, png, scores, serving):

@@ -11,6 +11,7 @@ from dfbnet.engines.audit.controller import Controller
 from dfbnet.engines.audit.sampling_bounds import RISK, interval, linear_slack
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.model import Model
+from dfbnet.engines.runtime.task import ONE_LABEL
 from dfbnet.server.settings import Settings
 from helpers import certify_by_hand, encode
 from steering import replay
@@ -26,7 +27,7 @@ def record():
     doubts = [random.beta(0.3, 6, 1000), random.beta(1, 3, 1000), [1e-4] * 1000, [0.999] * 1000]
     wrong = random.random(4000) < np.concatenate([*doubts[:2], [0.5] * 1000, doubts[3]])
     confidences = np.array([1 - np.concatenate(doubts), np.ones(4000)])
-    return ExitAnswers(confidences, np.array([wrong, 0 * wrong, 0 * wrong]))
+    return ExitAnswers(confidences, np.array([wrong, 0 * wrong, 0 * wrong]), ONE_LABEL)
 
 
 def run(record, *kinds, certified=None, length=30_000, seed=0):

@@ -52,6 +52,8 @@ class DriftAuditor(Auditor):
 
     def info(self) -> AuditInfo:
         monitor = self._monitor
+        # Not under the lock, where it would stall the chains. It may be one audit behind.
+        interval = monitor.interval
         with self._lock:
             return AuditInfo(
                 rate=self._rate,
@@ -61,7 +63,7 @@ class DriftAuditor(Auditor):
                 dropped=self._dropped,
                 disagreements=monitor.disagreements,
                 disagreement=monitor.rate,
-                interval=monitor.interval,
+                interval=interval,
                 bound=monitor.bound,
                 alarm=monitor.alarm,
             )

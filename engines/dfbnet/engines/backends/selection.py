@@ -146,7 +146,7 @@ def _open(
     device = HostDevice(threads) if gpu is None else CudaDevice(gpu)
     backend_on = partial(open_backend, name, bundle, graphs)
     workspace = open_workspace(graphs, backend_on, device, bundle.manifest.max_batch)
-    chain = Chain(workspace, task=task_of(bundle.manifest))
+    chain = Chain(workspace, task_of(bundle.manifest))
     try:
         Probes.read(bundle).verify(chain, bundle.manifest.tolerances)
     except BaseException:

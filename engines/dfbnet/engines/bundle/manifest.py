@@ -73,7 +73,7 @@ class Manifest(ModelCard):
     @property
     def version(self) -> str:
         """It changes with anything that can change an answer, the thresholds included."""
-        described = self.model_dump_json(include={"labels", "preprocessing", "thresholds"})
+        described = self.model_dump_json(include={"labels", "preprocessing", "task", "thresholds"})
         graphs = "".join(self.segment_hashes(on_cpu=False))
         # Pillow's adds nothing, which leaves a bundle of an earlier format its version.
         resizing = "" if self.resizing("exact") == "exact" else "quick"

@@ -80,9 +80,12 @@ def with_best_fusion(record: ExitAnswers, thresholds: Thresholds, truth: Classes
     """Fusion costs no time, so accuracy alone decides. It stays off unless it gains."""
     last = record.exits - 1
     reaching = outcomes(record.confidences, thresholds) >= last
-    right = record.decisions[last:, reaching] == truth[reaching]
+    right, right_if_fused = ~record.task.differ(record.decisions[last:, reaching], truth[reaching])
     confidences = record.confidences[last, reaching]
-    correct = [np.where(passes(confidences, choice), *right).sum() for choice in _FUSION_CHOICES]
+    correct = [
+        np.where(passes(confidences, choice), right, right_if_fused).sum()
+        for choice in _FUSION_CHOICES
+    ]
     return (*thresholds[:last], _FUSION_CHOICES[int(np.argmax(correct))])
 
 

@@ -86,7 +86,7 @@ def as_served(
         exits = mixed_exits(ratios.tolist(), batch_size, on_cpu=model.gpu is None)
         cascade, rivals = model.chain.workspace, [*filter(None, [int8]), main.chain.workspace]
         probes = list(Probes.read(model.bundle).pixels)
-        times = time_full_queue(cascade, exits, rivals, probes, batch_size)
+        times = time_full_queue(model.chain.task, cascade, exits, rivals, probes, batch_size)
         ms, *int8_ms, main_ms = times.ms
         scaled = costs.outcome_ms * ms / costs.ms(np.array(exits))
         costs = Costs(scaled, main_ms, costs.is_steady and times.is_steady, *int8_ms)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dfbnet.engines.runtime.decision import fuse, outcomes
-from dfbnet.engines.runtime.task import ONE_LABEL, Confidences, Decisions, Scores, Task
+from dfbnet.engines.runtime.task import Confidences, Decisions, Scores, Task
 
 Classes: TypeAlias = NDArray[np.intp]
 
@@ -19,10 +19,10 @@ class ExitAnswers:
     confidences: Confidences
     # (exits + 1, images), with that of fusion last.
     decisions: Decisions
-    task: Task = ONE_LABEL
+    task: Task
 
     @classmethod
-    def from_scores(cls, scores: Scores, task: Task = ONE_LABEL) -> Self:
+    def from_scores(cls, scores: Scores, task: Task) -> Self:
         """`scores` has the shape (exits, images, classes)."""
         decisions = np.vstack([task.decide(scores), task.decide(fuse(scores))])
         return cls(task.gate(scores), decisions, task)

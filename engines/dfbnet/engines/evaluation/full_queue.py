@@ -8,6 +8,7 @@ from dfbnet.engines.evaluation.timing import Load, Times, time_in_turns
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.runtime.chain import Chain, ImageRow
 from dfbnet.engines.runtime.scheduler import Scheduler
+from dfbnet.engines.runtime.task import Task
 from dfbnet.engines.runtime.workspace import Workspace
 
 # A GPU pads the last batch of each segment, which must be lost among the full ones.
@@ -32,6 +33,7 @@ def mixed_exits(exit_ratios: Sequence[float], batch_size: int, on_cpu: bool) -> 
 
 
 def time_full_queue(
+    task: Task,
     cascade: Workspace,
     exits: Sequence[int],
     rivals: Sequence[Workspace],
@@ -49,7 +51,7 @@ def time_full_queue(
     def load(workspace: Workspace, leaving: Sequence[int]) -> Load:
         scheduler = Scheduler[ImageRow](workspace.segments, batch_size, workspace.waste)
         at_once = 1 if batch_size == 1 else len(leaving)
-        return Load.through(Chain(workspace, scheduler), images, leaving, at_once)
+        return Load.through(Chain(workspace, task, scheduler), images, leaving, at_once)
 
     # Whole batches. All of a rival's images cost the same, so on a CPU a few will do.
     plain = [0] * (batch_size * -(-4 // batch_size) if on_cpu else len(exits))

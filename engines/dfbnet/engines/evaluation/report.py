@@ -84,8 +84,8 @@ def _classes_that_lose(table: Table, labels: Sequence[str]) -> list[dict[str, An
         np.bincount(classes, minlength=len(labels))
         for classes in (
             reference,
-            reference[record.main_answers != reference],
-            reference[answers != reference],
+            reference[table.sample.is_wrong(record.main_answers)],
+            reference[table.sample.is_wrong(answers)],
         )
     )
     lost = (cascade - main) / np.maximum(images, 1)
@@ -109,6 +109,8 @@ def _changed_answers(table: Table, card: ModelCard) -> dict[str, Any]:
     shown = changed[
         np.linspace(0, len(changed), min(len(changed), _MAX_THUMBNAILS), False, dtype=int)
     ]
+    # A changed answer is better if it is right, and worse if the main stream's was.
+    better, worse = ~sample.is_wrong(answers), ~sample.is_wrong(sample.record.main_answers)
     items = [
         {
             "path": sample.paths[index],
@@ -117,15 +119,13 @@ def _changed_answers(table: Table, card: ModelCard) -> dict[str, Any]:
             "answer": card.labels[answers[index]],
             "main": card.labels[sample.record.main_answers[index]],
             "truth": None if sample.truth is None else card.labels[sample.truth[index]],
-            "better": answers[index] == sample.reference[index],
-            "worse": sample.record.main_answers[index] == sample.reference[index],
+            "better": better[index],
+            "worse": worse[index],
         }
         for index in shown
     ]
-    counts = {"count": len(changed)}
-    for name, given in (("better", answers), ("worse", sample.record.main_answers)):
-        counts[name] = int((given[changed] == sample.reference[changed]).sum())
-    return {**counts, "shown": items}
+    counts = {"better": int(better[changed].sum()), "worse": int(worse[changed].sum())}
+    return {"count": len(changed), **counts, "shown": items}
 
 
 def _thumbnail(path: Path, card: ModelCard) -> str:

@@ -13,6 +13,7 @@ from dfbnet.engines.evaluation.exit_answers import Classes, ExitAnswers
 from dfbnet.engines.images.digests import digest, is_among, seen_images
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.chain import ImageRow
+from dfbnet.engines.runtime.task import Decisions
 from dfbnet.engines.terminal import track
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,9 @@ class ScoredImages:
     def reference(self) -> Classes:
         """What answers are judged by: the labels or, without them, the main stream."""
         return self.record.main_answers if self.truth is None else self.truth
+
+    def is_wrong(self, answers: Decisions) -> NDArray[np.bool_]:
+        return self.record.task.differ(answers, self.reference)
 
 
 @dataclass(frozen=True)

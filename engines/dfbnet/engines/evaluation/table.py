@@ -38,7 +38,7 @@ class Result:
         record = sample.record
         taken, answers = record.replay(thresholds)
         costs = costs.made_possible(taken)
-        wrong = answers != sample.reference
+        wrong = sample.is_wrong(answers)
         counts = np.bincount(taken, minlength=record.exits + 1)
         mistakes = np.bincount(taken[wrong], minlength=record.exits + 1)
         return cls(
@@ -90,7 +90,7 @@ class Table:
 
     @property
     def main_wrong(self) -> float:
-        return float(np.mean(self.sample.record.main_answers != self.sample.reference))
+        return float(self.sample.is_wrong(self.sample.record.main_answers).mean())
 
     @property
     def outcome_names(self) -> list[str]:

@@ -14,7 +14,7 @@ from dfbnet.engines.errors import BackendError, DfbnetError, ScoreError, first_l
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.runtime.decision import leaves
 from dfbnet.engines.runtime.scheduler import Scheduler, SegmentBatch
-from dfbnet.engines.runtime.task import ONE_LABEL, Scores, Task
+from dfbnet.engines.runtime.task import Scores, Task
 from dfbnet.engines.runtime.thresholds import Thresholds
 from dfbnet.engines.runtime.workspace import Workspace
 
@@ -80,8 +80,8 @@ class Chain:
     def __init__(
         self,
         workspace: Workspace,
+        task: Task,
         scheduler: Scheduler[ImageRow] | None = None,
-        task: Task = ONE_LABEL,
     ) -> None:
         self.workspace = workspace
         self.task = task
@@ -178,7 +178,8 @@ class Chain:
                 row.result, row.fused = answer
                 if row.fused:
                     ((row.decision, row.gate),) = self.task.decide_and_gate(row.result[None])
-                if row.on_answer and (follower := row.on_answer(row)):
+                # The pixels of an unwanted row may already be those of another image.
+                if row.on_answer and not row.unwanted and (follower := row.on_answer(row)):
                     rows[position], row.followed = follower, True
                     survivors.append(position)
                 row.reply(row)

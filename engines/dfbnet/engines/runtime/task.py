@@ -5,7 +5,8 @@ how sure it is of its decision; `decision.py` compares that with the exit's thre
 Classes lie along the last axis, and any axes before it are a batch.
 """
 
-from typing import Protocol, Self, TypeAlias, TypeVar
+from abc import ABC, abstractmethod
+from typing import Protocol, Self, TypeAlias, TypeVar, final
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -30,27 +31,21 @@ class _Tensor(Protocol):
 Tensor = TypeVar("Tensor", bound=_Tensor)
 
 
-class Task:
-    """One label for each image: softmax scores, the top class, and its probability as the gate."""
-
+class Task(ABC):
+    @abstractmethod
     def scores(self, logits: Tensor) -> Tensor:
         """This is traced into each exported graph, so a back end returns scores."""
-        # Not -1, which would change each graph's hash, and so void certificates at a new export.
-        return logits.softmax(logits.ndim - 1)
 
-    def decide(self, scores: Scores) -> Decisions:
-        decisions: Decisions = scores.argmax(-1)
-        return decisions
+    @abstractmethod
+    def decide(self, scores: Scores) -> Decisions: ...
 
+    @abstractmethod
     def gate(self, scores: Scores) -> Confidences:
-        """NaN where the scores are."""
-        top: Confidences = np.maximum.reduce(scores, axis=-1).astype(np.float64)
-        return top
+        """From 0 to 1, and NaN where the scores are."""
 
     def decide_and_gate(self, batch: Scores) -> list[tuple[int, float]]:
         """Both, for each row, as the Python numbers that the chain's loop wants."""
-        # Not `gate`, whose longer code is slow in the caches that a segment has just flushed.
-        return [(top, batch.item(row, top)) for row, top in enumerate(batch.argmax(1).tolist())]
+        return list(zip(self.decide(batch).tolist(), self.gate(batch).tolist(), strict=True))
 
     def differ(self, these: ArrayLike, those: ArrayLike) -> NDArray[np.bool_]:
         """Whether an answer has changed, for each pair of decisions."""
@@ -59,11 +54,32 @@ class Task:
 
     def ranked(self, scores: Scores, count: int) -> Decisions:
         """The likeliest classes, in order."""
-        # A stable sort breaks ties as `decide` does, so the first is always the answer.
+        # A stable sort breaks ties as argmax does, so the first is always the top class.
         return (-scores).argsort(kind="stable")[..., :count]
 
 
-ONE_LABEL = Task()
+@final
+class OneLabel(Task):
+    """Softmax scores, the top class as the decision, and its probability as the gate."""
+
+    def scores(self, logits: Tensor) -> Tensor:
+        # Not -1, which would change each graph's hash, and so void certificates at a new export.
+        return logits.softmax(logits.ndim - 1)
+
+    def decide(self, scores: Scores) -> Decisions:
+        decisions: Decisions = scores.argmax(-1)
+        return decisions
+
+    def gate(self, scores: Scores) -> Confidences:
+        top: Confidences = np.maximum.reduce(scores, axis=-1).astype(np.float64)
+        return top
+
+    def decide_and_gate(self, batch: Scores) -> list[tuple[int, float]]:
+        # Not by `gate`, whose longer code is slow in the caches that a segment has just flushed.
+        return [(top, batch.item(row, top)) for row, top in enumerate(batch.argmax(1).tolist())]
+
+
+ONE_LABEL = OneLabel()
 _TASKS = {"one-label": ONE_LABEL}
 
 

@@ -12,6 +12,7 @@ from dfbnet.engines.evaluation.full_queue import mixed_exits, time_full_queue
 from dfbnet.engines.evaluation.timing import QUICK, Load, time_in_turns
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.runtime.chain import Chain
+from dfbnet.engines.runtime.task import ONE_LABEL
 from dfbnet.engines.runtime.workspace import Workspace
 from dfbnet.export.doctor.parts import Part, baselines_of, segments_of
 from dfbnet.export.doctor.report import NetworkCost, Timing
@@ -92,7 +93,9 @@ def _open(
         graphs = [exported.get(part) or export_part(target, folder, part) for part in row]
         opened.append(stack.enter_context(TrialGraphs(target, folder).opened(graphs, buckets)))
         for bucket in buckets:
-            Load.through(Chain(opened[-1]), _photos(), [len(row) - 1] * bucket, bucket).run()
+            Load.through(
+                Chain(opened[-1], ONE_LABEL), _photos(), [len(row) - 1] * bucket, bucket
+            ).run()
     return opened
 
 
@@ -108,7 +111,7 @@ def _race(
 ) -> Timing:
     exits = mixed_exits(exit_ratios, batch, on_cpu=cascade.device.gpu is None)
     cascade.reset_counts()
-    times = time_full_queue(cascade, exits, baselines, _photos(), batch)
+    times = time_full_queue(ONE_LABEL, cascade, exits, baselines, _photos(), batch)
     ms, *int8_ms, main_ms = times.ms
     return Timing(
         batch=batch,

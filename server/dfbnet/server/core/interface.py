@@ -9,7 +9,7 @@ from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.prediction import Prediction
-from dfbnet.engines.runtime.thresholds import PartialThresholds
+from dfbnet.engines.runtime.thresholds import PartialThresholds, Thresholds
 from dfbnet.server.core.counters import ModelUsage, RequestCounters
 from dfbnet.server.core.errors import UnknownModelError
 from dfbnet.server.core.model_info import ModelInfo
@@ -19,6 +19,10 @@ from dfbnet.server.core.queue_usage import QueueUsage
 class ServedModel(Protocol):
     manifest: Manifest
     version: str
+
+    @property
+    def thresholds(self) -> Thresholds:
+        """The defaults, as far as this process knows them. Only for the wording of an error."""
 
     async def infer(
         self, pixels: Sequence[Pixels], thresholds: PartialThresholds | None

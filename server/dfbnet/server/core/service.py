@@ -72,7 +72,7 @@ class InferenceService:
         with self.host.models as models:
             served = models.find(model)
             manifest = served.manifest
-            own = None if thresholds is None else parse_thresholds(thresholds, manifest.thresholds)
+            own = None if thresholds is None else parse_thresholds(thresholds, served.thresholds)
             decode = partial(decode_image, manifest, settings, admission.note_decoded)
             seconds_left = settings.deadline if deadline is None else deadline
             with admission.working_on(count), Deadline(self._watchdog, seconds_left, caller_left):

@@ -29,6 +29,7 @@ class Connection:
         self.slots = slots
         self.link = Link[ToOwner, ToWorker](ToOwner, partial(dispatcher.handle, self))
         self.ready = asyncio.Event()
+        self.flushing: asyncio.Task[None] | None = None
         # It must close the link.
         self.on_hang: Callable[[], None] = self.link.close
 
@@ -73,8 +74,8 @@ class Dispatcher:
             case messages.GetMetrics():
                 await self._gather_counts()
                 return messages.Metrics(await host.metrics())
-            case messages.KeepSample(name, file):
-                host.keep_sample(name, file)
+            case messages.KeepSample(name, file, base64):
+                host.keep_sample(name, file or base64)
             case messages.AddCounts(statuses, stages):
                 host.requests.absorb(statuses, stages)
             case messages.Ready():
@@ -106,16 +107,22 @@ class Dispatcher:
         del self._generations[old]
 
     async def _gather_counts(self) -> None:
-        async def gather(connection: Connection) -> None:
+        """A late call is not cancelled, or a worker that is always behind would never count."""
+
+        async def flush(connection: Connection) -> None:
             with suppress(DfbnetError):
-                await connection.link.ask(messages.FlushCounts(), messages.Done, _COUNTS_SECONDS)
+                await connection.link.call(messages.FlushCounts(), messages.Done)
 
-        await asyncio.gather(*map(gather, self._connections))
+        for connection in self._connections:
+            if not connection.flushing or connection.flushing.done():
+                connection.flushing = asyncio.create_task(flush(connection))
+        if asked := [item.flushing for item in self._connections if item.flushing]:
+            await asyncio.wait(asked, timeout=_COUNTS_SECONDS)
 
 
-def _as_message(answer: Prediction | DfbnetError) -> messages.ImageAnswer | messages.Failure:
+def _as_message(answer: Prediction | DfbnetError) -> messages.ImageAnswer | messages.Failed:
     if isinstance(answer, DfbnetError):
-        return messages.Failure.of(answer)
+        return messages.Failed.of(answer)
     return messages.ImageAnswer(
         answer.probabilities.data, answer.class_id, answer.exit, answer.fused, answer.thresholds
     )

@@ -8,6 +8,7 @@ import logging
 import socket
 import struct
 from collections.abc import Awaitable, Callable
+from functools import partial
 from itertools import count
 from typing import Any, Generic, TypeVar, cast
 
@@ -16,7 +17,7 @@ from pydantic import BaseModel
 
 from dfbnet.engines.errors import BackendError, DfbnetError, shortage
 from dfbnet.server.core.errors import DeadlineError
-from dfbnet.server.workers.messages import Cancel, Crash, Done, Failure, Reply
+from dfbnet.server.workers.messages import Cancel, Crashed, Done, Failed, Reply
 
 log = logging.getLogger(__name__)
 
@@ -25,9 +26,8 @@ Outgoing = TypeVar("Outgoing")
 Expected = TypeVar("Expected", bound=Reply)
 
 _LENGTH = struct.Struct("<Q")
-# The number of a call that wants no reply.
-_UNANSWERED = 0
-_GONE = Failure.of(BackendError("a process of this server has ended"))
+_CANCELLED = Failed.of(DfbnetError("the call was cancelled"))
+_GONE = Failed.of(BackendError("a process of this server has ended"))
 
 
 class Link(asyncio.Protocol, Generic[Incoming, Outgoing]):
@@ -43,14 +43,13 @@ class Link(asyncio.Protocol, Generic[Incoming, Outgoing]):
         self._encoder = msgspec.msgpack.Encoder(enc_hook=_from_pydantic)
         frame: Any = list[tuple[int, incoming | Reply | Cancel]]  # type: ignore[valid-type]
         self._decoder = msgspec.msgpack.Decoder(frame, dec_hook=_to_pydantic)
-        self._unsent: list[tuple[int, object]] = []
+        self._unsent: list[msgspec.Raw] = []
         self._unread = bytearray()
         self._numbers = count(1)
         # Ours, until the other end is done with them.
         self._calls: dict[int, tuple[asyncio.Future[Reply], Callable[[], None] | None]] = {}
         # Theirs.
-        self._handlers: dict[asyncio.Future[Reply | None], int] = {}
-        self._handler_of: dict[int, asyncio.Future[Reply | None]] = {}
+        self._handlers: dict[int, asyncio.Task[None]] = {}
 
     async def open(self, end: socket.socket) -> None:
         await self._loop.create_unix_connection(lambda: self, sock=end)
@@ -60,7 +59,8 @@ class Link(asyncio.Protocol, Generic[Incoming, Outgoing]):
         self._transport.close()
 
     def tell(self, message: Outgoing) -> None:
-        self._send(_UNANSWERED, message)
+        """A call that wants no reply has a negative number."""
+        self._send(-next(self._numbers), message)
 
     async def call(
         self,
@@ -73,18 +73,18 @@ class Link(asyncio.Protocol, Generic[Incoming, Outgoing]):
         `on_release` is called once that handler has ended, even if no one waits for it any more.
         """
         number, replied = next(self._numbers), self._loop.create_future()
+        self._send(number, message)
         self._calls[number] = (replied, on_release)
         if self.closed.is_set():
             self._settle(number, _GONE)
-        self._send(number, message)
         try:
             reply = await replied
         except asyncio.CancelledError:
             self._send(number, Cancel())
             raise
-        if isinstance(reply, Failure):
+        if isinstance(reply, Failed):
             raise reply.error()
-        if isinstance(reply, Crash):
+        if isinstance(reply, Crashed):
             raise RuntimeError(f"the other process raised {reply.summary}")
         assert isinstance(reply, expected)
         return reply
@@ -104,7 +104,7 @@ class Link(asyncio.Protocol, Generic[Incoming, Outgoing]):
         self.closed.set()
         for number in list(self._calls):
             self._settle(number, _GONE)
-        for handler in self._handlers:
+        for handler in self._handlers.values():
             handler.cancel()
 
     def data_received(self, data: bytes) -> None:
@@ -123,28 +123,30 @@ class Link(asyncio.Protocol, Generic[Incoming, Outgoing]):
         if isinstance(message, Reply):
             self._settle(number, message)
         elif not isinstance(message, Cancel):
-            handler = self._handler_of[number] = asyncio.ensure_future(self._handle(message))
-            self._handlers[handler] = number
-            handler.add_done_callback(self._reply)
-        elif number in self._handler_of:
-            self._handler_of[number].cancel()
+            self._handlers[number] = handler = self._loop.create_task(self._serve(number, message))
+            handler.add_done_callback(partial(self._on_handled, number))
+        elif number in self._handlers:
+            self._handlers[number].cancel()
 
-    def _reply(self, handler: asyncio.Future[Reply | None]) -> None:
+    async def _serve(self, number: int, message: Incoming) -> None:
         """Whatever a handler raises fails its own call, and nothing else."""
-        number = self._handlers.pop(handler)
-        self._handler_of.pop(number, None)
-        reply: Reply
-        if handler.cancelled():
-            reply = _GONE
-        elif error := handler.exception():
+        try:
+            self._reply(number, await self._handle(message) or Done())
+        except Exception as error:
             if isinstance(error := shortage(error) or error, DfbnetError):
-                reply = Failure.of(error)
+                self._reply(number, Failed.of(error))
             else:
-                log.error("A call between the server's processes failed", exc_info=error)
-                reply = Crash(ascii(error))
-        else:
-            reply = handler.result() or Done()
-        if number != _UNANSWERED:
+                log.exception("A call between the server's processes failed")
+                self._reply(number, Crashed(ascii(error)))
+
+    def _on_handled(self, number: int, handler: asyncio.Task[None]) -> None:
+        del self._handlers[number]
+        # Not in `_serve`, which never runs if it is cancelled before it starts.
+        if handler.cancelled():
+            self._reply(number, _CANCELLED)
+
+    def _reply(self, number: int, reply: Reply) -> None:
+        if number > 0:
             self._send(number, reply)
 
     def _settle(self, number: int, reply: Reply) -> None:
@@ -155,9 +157,10 @@ class Link(asyncio.Protocol, Generic[Incoming, Outgoing]):
             replied.set_result(reply)
 
     def _send(self, number: int, message: object) -> None:
-        if not self._unsent:
+        # Now, so that a message that cannot be encoded takes no other with it.
+        self._unsent.append(msgspec.Raw(self._encoder.encode((number, message))))
+        if len(self._unsent) == 1:
             self._loop.call_soon(self._flush)
-        self._unsent.append((number, message))
 
     def _flush(self) -> None:
         messages, self._unsent = self._unsent, []

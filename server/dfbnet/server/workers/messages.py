@@ -22,7 +22,7 @@ class Done(_Message):
     pass
 
 
-class Failure(_Message):
+class Failed(_Message):
     code: str
     message: str
 
@@ -35,7 +35,7 @@ class Failure(_Message):
         return _ERRORS.get(self.code, DfbnetError)(self.message)
 
 
-class Crash(_Message):
+class Crashed(_Message):
     """A handler had a bug. Its own process has logged the traceback."""
 
     summary: str
@@ -65,7 +65,7 @@ class ImageAnswer(_Message):
 
 
 class Inferred(_Message):
-    answers: list[ImageAnswer | Failure]
+    answers: list[ImageAnswer | Failed]
 
 
 class CheckHealth(_Message):
@@ -98,7 +98,9 @@ class Metrics(_Message):
 
 class KeepSample(_Message):
     model: str
-    file: bytes
+    # One of the two is empty.
+    file: bytes = b""
+    base64: str = ""
 
 
 class AddCounts(_Message):
@@ -132,4 +134,4 @@ ToOwner: TypeAlias = (
     Infer | CheckHealth | Describe | GetUsage | GetMetrics | KeepSample | AddCounts | Ready
 )
 ToWorker: TypeAlias = UseModels | FlushCounts | Stop
-Reply: TypeAlias = Done | Failure | Crash | Inferred | Description | Usage | Metrics
+Reply: TypeAlias = Done | Failed | Crashed | Inferred | Description | Usage | Metrics

@@ -15,7 +15,6 @@ from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.prediction import Prediction, prediction_from
 from dfbnet.engines.runtime.thresholds import PartialThresholds
 from dfbnet.server.core.counters import ModelUsage, RequestCounters
-from dfbnet.server.core.inputs import as_file
 from dfbnet.server.core.interface import ModelSet
 from dfbnet.server.core.model_info import ModelInfo
 from dfbnet.server.core.queue_usage import QueueUsage
@@ -25,6 +24,9 @@ from dfbnet.server.workers.link import Link
 from dfbnet.server.workers.messages import ToOwner, ToWorker
 from dfbnet.server.workers.slots import Slots
 
+# In seconds. Questions about the server must not fail for a short deadline on images.
+_LEAST_TIMEOUT = 5
+
 
 class RemoteModel:
     def __init__(
@@ -32,6 +34,7 @@ class RemoteModel:
     ) -> None:
         self.manifest = manifest
         self.version = manifest.version
+        self.thresholds = manifest.thresholds
         self._generation = generation
         self._link = link
         self._slots = slots
@@ -44,12 +47,12 @@ class RemoteModel:
         for slot, image in zip(slots, pixels, strict=True):
             self._pixels[slot] = image
         call = messages.Infer(self._generation, self.manifest.name, slots, thresholds)
-        # Images that were given up keep their slots until the owner lets go of them.
+        # Images that were given up keep their slots until the owner has marked them unwanted.
         reply = await self._link.call(call, messages.Inferred, partial(self._slots.free, slots))
         return [self._result(answer) for answer in reply.answers]
 
-    def _result(self, answer: messages.ImageAnswer | messages.Failure) -> Prediction | DfbnetError:
-        if isinstance(answer, messages.Failure):
+    def _result(self, answer: messages.ImageAnswer | messages.Failed) -> Prediction | DfbnetError:
+        if isinstance(answer, messages.Failed):
             return answer.error()
         scores = np.frombuffer(answer.scores, np.float32)
         return prediction_from(
@@ -67,7 +70,7 @@ class RemoteHost:
         self._link = Link[ToWorker, ToOwner](ToWorker, self._handle)
         self._end = end
         self._slots = slots
-        self._timeout = limits.deadline
+        self._timeout = max(limits.deadline, _LEAST_TIMEOUT)
         self._has_models = asyncio.Event()
 
     @asynccontextmanager
@@ -98,7 +101,10 @@ class RemoteHost:
         return (await self._link.ask(messages.GetMetrics(), messages.Metrics, self._timeout)).text
 
     def keep_sample(self, model: str, image: bytes | str) -> None:
-        self._link.tell(messages.KeepSample(model, as_file(image)))
+        if isinstance(image, str):
+            self._link.tell(messages.KeepSample(model, base64=image))
+        else:
+            self._link.tell(messages.KeepSample(model, file=image))
 
     async def _handle(self, message: ToWorker) -> None:
         match message:
