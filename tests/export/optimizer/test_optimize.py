@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from colours import RECIPE, assert_main_stream_is
+from colours import RECIPE, assert_main_stream_is, convolutional, save_program
 from torch import nn
 
 from dfbnet.engines import DfbnetError
@@ -91,6 +91,19 @@ def test_a_table_of_costs_takes_the_back_ends_place(
     (profile,) = result.exit_profiles
     assert (profile.small_network, profile.size, profile.int8) == ("small", 32, False)
     assert profile.work == pytest.approx(1 / 3, abs=0.01)
+
+
+@pytest.mark.slow
+def test_a_small_network_with_a_batch_norm_of_its_own_is_fine_tuned(
+    run_job, costs, only_small, tmp_path
+):
+    network = convolutional(depth=1, classes=7, seed=1)
+    # After the activation, it cannot be folded into the convolution.
+    network.insert(2, nn.BatchNorm2d(12).eval())
+    costs.by_word["small"] = 0.05
+    result = run_job(branch_from=save_program(network, tmp_path / "small.pt2"))
+    (tuned,) = (item for item in result.tried if item.description.endswith("fine-tuned"))
+    assert tuned.agreement > 0.9
 
 
 def test_a_network_that_the_table_lacks_is_named():

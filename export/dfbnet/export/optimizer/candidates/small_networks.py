@@ -58,8 +58,7 @@ class SmallNetworks(Kind):
         branch = copy.deepcopy(nn.Sequential(frozen.body.network, head))
         optimisers = [
             torch.optim.Adam([weight.requires_grad_()], _TUNING.learning_rate * _rms(weight))
-            for weight in branch.to(self.context.teacher.device).state_dict(keep_vars=True).values()
-            if weight.is_floating_point() and weight.any()
+            for weight in _tunable(branch.to(self.context.teacher.device))
         ]
         body = replace(frozen.body, network=branch[0], own_head=None)
         yield from distillation.candidates(body, branch[1], optimisers, _TUNING, "fine-tuned")
@@ -82,6 +81,21 @@ class SmallNetworks(Kind):
             yield from priced
             if any(item.cost < _CHEAP_ENOUGH for item in priced):
                 return
+
+
+def _tunable(branch: nn.Module) -> list[Tensor]:
+    """All its weights but the statistics of a batch norm that could not be folded."""
+    statistics = {
+        part.get_buffer(name)
+        for part in branch.modules()
+        if isinstance(part, Interpreter)
+        for step in part.program.steps
+        if "batch_norm" in step.operator
+        # They follow the input, the weight and the bias.
+        for name in step.model_copy(update={"args": step.args[3:]}).reads & {*part.program.weights}
+    }
+    weights = branch.state_dict(keep_vars=True).values()
+    return [w for w in weights if w.is_floating_point() and w.any() and w not in statistics]
 
 
 def _rms(weight: Tensor) -> float:
