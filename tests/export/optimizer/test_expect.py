@@ -9,7 +9,8 @@ from torch import nn
 from dfbnet.engines import DfbnetError
 from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.images.pixels import to_pixels
-from dfbnet.export.optimizer.expect import ExpectedAnswer, check_answers, read_expectations
+from dfbnet.export.optimizer.expected_answers import ExpectedAnswer, read_expectations
+from dfbnet.export.optimizer.recipe_check import check_answers
 from dfbnet.export.optimizer.teacher import Teacher
 from dfbnet.models.networks.network import Normalise
 from dfbnet.models.sources.pretrained import Pretrained

@@ -9,7 +9,7 @@ from dfbnet.engines.runtime.task import ONE_LABEL
 from dfbnet.export.optimizer.candidates.heads import with_best_head
 from dfbnet.export.optimizer.candidates.kind import Body, Candidate, PricedBody
 from dfbnet.export.optimizer.plan import compare_bodies, rank_plans
-from dfbnet.export.optimizer.scores import Predictions, Targets
+from dfbnet.export.optimizer.scores import BranchAnswers, Targets
 
 GOAL = Goal("disagreement", 0.02, 0.95)
 
@@ -77,7 +77,7 @@ def test_a_body_that_is_often_not_finite_gives_way_and_one_that_is_seldom_so_cos
 def test_a_branch_is_sure_of_nothing_where_its_logits_are_not_finite():
     main, noisy = noisy_copy(4)
     noisy[5, 2] = torch.nan
-    predictions = Predictions.calibrated([noisy], targets_of(main))
+    predictions = BranchAnswers.calibrated([noisy], targets_of(main))
     assert predictions.confidences.min() == predictions.confidences[5] == 0.25
 
 
@@ -90,7 +90,7 @@ def test_a_head_is_judged_on_images_that_it_did_not_learn():
 @pytest.mark.parametrize("sharpness", [0.3, 1, 5])
 def test_a_confidence_is_the_chance_that_the_main_stream_agrees(sharpness):
     main, noisy = noisy_copy(50)
-    predictions = Predictions.calibrated([sharpness * noisy], targets_of(main))
+    predictions = BranchAnswers.calibrated([sharpness * noisy], targets_of(main))
     agreement = (predictions.decisions == main.argmax(dim=1).numpy()).mean()
     assert predictions.confidences.mean() == pytest.approx(agreement, abs=0.03)
 
@@ -107,7 +107,9 @@ def test_the_plan_that_saves_most_time_wins():
         known = torch.arange(1000) < 1000 * share_known
         classes = torch.where(known, wanted, torch.randint(4, (1000,)))
         confidences = torch.where(known, 0.98, 0.3) + torch.rand(1000) / 100
-        predictions = Predictions(classes.numpy(), confidences.numpy(), (classes != wanted).numpy())
+        predictions = BranchAnswers(
+            classes.numpy(), confidences.numpy(), (classes != wanted).numpy()
+        )
         return Candidate(PricedBody(Body("", nn.Identity()), None, cost), "", None, predictions)
 
     def best(*options):

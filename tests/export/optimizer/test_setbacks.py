@@ -14,7 +14,7 @@ from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.export.optimizer import pipeline
 from dfbnet.export.optimizer.candidates.small_networks import SmallNetworks
 from dfbnet.export.optimizer.sample import read_sample
-from dfbnet.export.optimizer.settings import Settings
+from dfbnet.export.optimizer.settings import OptimizerSettings
 from dfbnet.export.optimizer.summary import summarise_optimize
 from helpers import save_images
 
@@ -58,7 +58,7 @@ class Upset(nn.Module):
 @pytest.fixture(scope="module")
 def certified(network, folder, small, shared_exports, tmp_path_factory):
     job = {"branch_from": [small], "max_disagreement": 0.1, "precision": "fp32", **RECIPE}
-    settings = Settings(network, folder, tmp_path_factory.mktemp("certified"), **job)
+    settings = OptimizerSettings(network, folder, tmp_path_factory.mktemp("certified"), **job)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pipeline, "KINDS", (SmallNetworks,))
         return pipeline.run(settings, GivenCosts({"small": 0.05}))
@@ -143,6 +143,21 @@ def test_images_whose_scores_are_not_finite_are_skipped_and_counted(
         assert f"/{order[place]}.png: " in caplog.text
     # The branch that fails has no finite gradient either.
     assert ("fine-tuned: training diverged" in caplog.text) == (fails == "branch")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fails", ["model", "branch"])
+def test_a_branch_that_fails_on_many_images_of_the_proof_is_not_certified(
+    fails, network, marked, run_job, costs, only_small, tmp_path
+):
+    upset = {"model": Upset(network, by_nan=True)}
+    if fails == "branch":
+        branch = Upset(convolutional(depth=1, classes=7, seed=1), by_nan=True)
+        upset = {"branch_from": save_program(branch, tmp_path / "small.pt2")}
+    costs.by_word["small"] = 0.05
+    result = run_job(data=marked(range(270, 300)), **upset)
+    assert bool(result.certificate) == (fails == "model")
+    assert ("not finite for 30 images that the model can" in result.obstacle) == (fails == "branch")
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from dfbnet.engines.runtime.task import ONE_LABEL
 from dfbnet.export.doctor.parts import Part
 from dfbnet.export.doctor.workloads import Network
 from dfbnet.export.int8.sample import BATCH
-from dfbnet.export.optimizer.candidates.small_networks import InputAdapter
+from dfbnet.export.optimizer.candidates.adapting import InputAdapter
 from dfbnet.export.trial_graphs import TrialGraph, TrialGraphs
 from dfbnet.models.networks.network import Normalise
 from dfbnet.models.segments import Segment

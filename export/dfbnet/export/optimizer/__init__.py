@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from dfbnet.engines.backends.selection import DeviceChoice
 from dfbnet.engines.bundle.manifest import Precision
 from dfbnet.export.optimizer.result import Optimized
-from dfbnet.export.optimizer.settings import Settings
+from dfbnet.export.optimizer.settings import OptimizerSettings
 
 if TYPE_CHECKING:
     from torch import nn
@@ -26,14 +26,14 @@ def optimize(
     data: PathLike,
     out: PathLike,
     *,
-    max_disagreement: float = Settings.max_disagreement,
-    confidence: float = Settings.confidence,
+    max_disagreement: float = OptimizerSettings.max_disagreement,
+    confidence: float = OptimizerSettings.confidence,
     weights: PathLike | None = None,
     ema: bool = True,
     labels: PathLike | Sequence[str] | None = None,
     expect: PathLike | None = None,
     branch_from: str | Sequence[str] = (),
-    epochs: int = Settings.epochs,
+    epochs: int = OptimizerSettings.epochs,
     precision: Precision | None = None,
     backend: str = "auto",
     device: DeviceChoice = None,
@@ -57,4 +57,4 @@ def optimize(
     given |= {key: Path(given[key]) for key in _PATHS if isinstance(given[key], str | os.PathLike)}
     given["model"] = os.fspath(model) if isinstance(model, os.PathLike) else model
     given["branch_from"] = [branch_from] if isinstance(branch_from, str) else list(branch_from)
-    return run(Settings(**given))
+    return run(OptimizerSettings(**given))

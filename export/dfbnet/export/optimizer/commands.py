@@ -10,7 +10,7 @@ from typer import Option, echo
 from dfbnet.engines.bundle.manifest import Precision
 from dfbnet.engines.cli import options
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.export.optimizer.settings import Settings
+from dfbnet.export.optimizer.settings import OptimizerSettings
 
 Command: TypeAlias = Callable[..., None]
 
@@ -19,10 +19,10 @@ _AS_TYPED = {"model": str, "labels": Path | None, "device": str | None}
 
 
 def _with_settings(*left_out: str) -> Callable[[Command], Command]:
-    """Gives a command a flag for each field of `Settings`, beside or in place of its own."""
+    """Gives a command a flag for each setting, beside or in place of its own."""
 
     def decorate(command: Command) -> Command:
-        flags = dict(inspect.signature(Settings).parameters)
+        flags = dict(inspect.signature(OptimizerSettings).parameters)
         for name, kind in _AS_TYPED.items():
             typed = Annotated[kind, *flags[name].annotation.__metadata__]  # type: ignore[valid-type]
             flags[name] = flags[name].replace(annotation=typed)
@@ -66,6 +66,6 @@ def attach(
     echo(summarise_attach(run(settings, stop_at_the_plan=True), settings))
 
 
-def _settings(flags: dict[str, Any]) -> Settings:
+def _settings(flags: dict[str, Any]) -> OptimizerSettings:
     flags["device"] = options.parse_device(flags["device"])
-    return Settings(**flags)
+    return OptimizerSettings(**flags)

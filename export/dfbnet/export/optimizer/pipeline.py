@@ -10,13 +10,13 @@ from dfbnet.export.optimizer.candidates import KINDS
 from dfbnet.export.optimizer.candidates.kind import Context
 from dfbnet.export.optimizer.candidates.small_networks import load_small_networks
 from dfbnet.export.optimizer.costs import BackendCosts, CostSource
-from dfbnet.export.optimizer.expect import check_expected
 from dfbnet.export.optimizer.plan import NoGainError, Search, choose_plan
+from dfbnet.export.optimizer.recipe_check import check_expected
 from dfbnet.export.optimizer.result import Optimized
 from dfbnet.export.optimizer.runner import Runner
 from dfbnet.export.optimizer.sample import read_sample
 from dfbnet.export.optimizer.scores import Scorer
-from dfbnet.export.optimizer.settings import Settings
+from dfbnet.export.optimizer.settings import OptimizerSettings
 from dfbnet.export.optimizer.summary import Attached, describe, write_report
 from dfbnet.export.optimizer.teacher import Teacher
 from dfbnet.export.optimizer.work_folder import work_folder
@@ -25,11 +25,11 @@ from dfbnet.export.target import ServingTarget, on_first_that_works
 
 
 @overload
-def run(settings: Settings, prices: CostSource | None = None) -> Optimized: ...
+def run(settings: OptimizerSettings, prices: CostSource | None = None) -> Optimized: ...
 @overload
-def run(settings: Settings, *, stop_at_the_plan: Literal[True]) -> Attached: ...
+def run(settings: OptimizerSettings, *, stop_at_the_plan: Literal[True]) -> Attached: ...
 def run(
-    settings: Settings, prices: CostSource | None = None, *, stop_at_the_plan: bool = False
+    settings: OptimizerSettings, prices: CostSource | None = None, *, stop_at_the_plan: bool = False
 ) -> Optimized | Attached:
     """Costs are timed on the back end that will serve, unless `prices` gives them."""
     out, goal = settings.out, Goal("disagreement", settings.max_disagreement, settings.confidence)
@@ -81,6 +81,8 @@ def run(
                 trial = proof.certify(staged, target, resizing, sample, search, costs, goal, work)
                 bundle = publish(trial.certified(staged, goal), out)
             except NoGainError as reason:
+                if stop_at_the_plan:
+                    raise
                 obstacle = str(reason)
                 bundle = export.certified_bundle_of(teacher, out) or publish(
                     export.stage(teacher, sample, Search(), target, work, staging), out
@@ -89,7 +91,7 @@ def run(
                     trial = proof.evaluate(bundle, target, sample)
 
             # 8. The summary, of what is now at `out`.
-            result = describe(bundle, target, search, trial, obstacle, checked)
+            result = describe(bundle, target, search, trial, obstacle, checked, bool(prices))
             if settings.report and trial:
                 write_report(settings.report, result, bundle, trial.table)
             return result

@@ -199,6 +199,11 @@ def _may_pay(priced: PricedBody, others: Sequence[PricedBody]) -> bool:
     )
 
 
+def most_failures(images: int, goal: Goal) -> float:
+    """On how many images a branch's scores may fail to be finite, where the model's are."""
+    return max(1, min(goal.bound, 0.1) * images)
+
+
 def _with_finite_outputs(
     bodies: Sequence[PricedBody], images: Sequence[int], goal: Goal
 ) -> tuple[list[PricedBody], list[int]]:
@@ -206,7 +211,7 @@ def _with_finite_outputs(
     kept, usable = [], set(images)
     for priced in bodies:
         own = finite(priced.outputs, images)
-        if (failed := len(images) - len(own)) > max(1, min(goal.bound, 0.1) * len(images)):
+        if (failed := len(images) - len(own)) > most_failures(len(images), goal):
             name = priced.body.description
             log.warning("Not trying %s: its scores are not finite for %d images", name, failed)
         else:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from dfbnet.engines.calibration.certify import Goal, prove
 from dfbnet.engines.calibration.parts import Parts
 from dfbnet.engines.calibration.search import candidates
 from dfbnet.engines.cores import usable_cores
+from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation.costs import TOO_BUSY, as_served, measure_costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.evaluation.scored_images import ScoredImages, score_files, score_folder
@@ -21,7 +23,7 @@ from dfbnet.engines.evaluation.table import Table
 from dfbnet.engines.model import Model
 from dfbnet.engines.terminal import track
 from dfbnet.export.optimizer.costs import CostSource
-from dfbnet.export.optimizer.plan import NoGainError, Search
+from dfbnet.export.optimizer.plan import NoGainError, Search, most_failures
 from dfbnet.export.optimizer.sample import Sample
 from dfbnet.export.optimizer.work_folder import CHUNK, Arrays, WorkFolder
 from dfbnet.export.target import ServingTarget
@@ -82,12 +84,14 @@ def certify(
     numbers = np.unique(parts.with_repeats)
     with closing((model := load(threads=usable_cores())).chain):
         record = _cached_answers(model, sample, numbers.tolist(), work)
+        is_scored = np.isfinite(record.confidences[0])
+        failed = sample.select(numbers[~is_scored]).paths
+        _require_few_failures(model, failed, most_failures(len(numbers), goal))
     del model
-    is_scored = np.isfinite(record.confidences[0])
     tests = [rows[is_scored[rows]] for rows in map(numbers.searchsorted, parts.tests)]
     if not len(tests[0]):
         raise NoGainError("the exits' scores are not finite for any image of the proof")
-    skipped = list(dict.fromkeys([*search.skipped, *sample.select(numbers[~is_scored]).paths]))
+    skipped = list(dict.fromkeys([*search.skipped, *failed]))
     paths = list(sample.select(numbers[tests[0]]).paths)
     scored = ScoredImages(paths, record.select(tests[0]), None, skipped)
 
@@ -115,6 +119,20 @@ def evaluate(bundle: Bundle, target: ServingTarget, sample: Sample) -> Trial:
         outcomes, _ = scored.record.replay(model.thresholds)
         costs = as_served(measure_costs(model, main, batch), outcomes, model, main, batch)
     return Trial(Table.of([model.thresholds], scored, costs), model.certificate, model.device)
+
+
+def _require_few_failures(cascade: Model, failed: Sequence[Path], most: float) -> None:
+    """The bound leaves them out, so a branch must not fail on many that the model answers."""
+    if len(failed) <= most:
+        return
+    with closing((main := cascade.load_main_stream()).chain):
+        rows = main.run_files(failed, main.resolve(None))
+        count = sum(not isinstance(row.result, DfbnetError) for row in rows)
+    if count > most:
+        raise NoGainError(
+            f"a branch's scores are not finite for {count} images that the model can score; "
+            "--precision fp32 may change that"
+        )
 
 
 def _cached_answers(

@@ -45,6 +45,8 @@ class Optimized(Frozen):
     int8_alone: bool = False
     # False if the machine was too busy for the speed-ups to be trusted.
     timing_is_steady: bool = True
+    # The speed-ups come from a table of costs, and were not timed.
+    is_forecast: bool = False
     # If no new exit pays, `obstacle` says why. The bundle is then the model alone, with no
     # certificate, or else the certified one that was there, whose figures these then are.
     certificate: Certificate | None
@@ -67,6 +69,8 @@ class Optimized(Frozen):
 
     @property
     def setting(self) -> str:
+        if self.is_forecast:
+            return "a forecast from a table of costs"
         queue = ", on a full queue" if self.batch_size > 1 else ""
         return (
             f"timed with {self.backend} on {self.device}, in {self.precision}, "

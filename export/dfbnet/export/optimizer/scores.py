@@ -132,7 +132,7 @@ class Targets:
 
 
 @dataclass(frozen=True)
-class Predictions:
+class BranchAnswers:
     """A branch's, for the last so many of the targets."""
 
     decisions: Decisions
@@ -156,9 +156,9 @@ class Predictions:
             decided.append(task.decide(task.scores(rows).numpy()))
             gaps = rows - rows.amax(dim=1, keepdim=True)
             gates.append(np.stack([task.gate(task.scores(gaps * s).numpy()) for s in scales], 1))
-            # From the top probability, since that of the wanted class may underflow.
-            at_wanted = gaps.gather(1, wanted[:, None]) * scales + torch.tensor(gates[-1]).log()
-            likelihood += at_wanted.sum(dim=0)
+            # In logarithms, since the probability of the wanted class may underflow.
+            totals = torch.stack([(gaps * s).logsumexp(dim=1) for s in scales], dim=1)
+            likelihood += (gaps.gather(1, wanted[:, None]) * scales - totals).sum(dim=0)
         # A branch that made no mistake here would otherwise be sharpened without end.
         best = int((likelihood - scales.log().square()).argmax())
         changed = task.differ(decisions := np.concatenate(decided), targets.decisions)

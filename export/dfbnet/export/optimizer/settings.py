@@ -34,7 +34,7 @@ def _of_the_recipe(text: str, *names: str, **limits: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Settings:
+class OptimizerSettings:
     model: Annotated["str | nn.Module", Argument(help=_MODEL)]
     data: Annotated[Path, Option(help="Images like those that will be served. No labels.")]
     out: Annotated[Path, Option(help="The bundle folder to write, or to replace.")]

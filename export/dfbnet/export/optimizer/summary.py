@@ -18,7 +18,7 @@ from dfbnet.engines.terminal import printable
 from dfbnet.export.optimizer.plan import Search
 from dfbnet.export.optimizer.proof import Trial
 from dfbnet.export.optimizer.result import BranchSummary, Optimized, spared_share
-from dfbnet.export.optimizer.settings import Settings
+from dfbnet.export.optimizer.settings import OptimizerSettings
 from dfbnet.export.target import ServingTarget
 
 log = logging.getLogger(__name__)
@@ -44,6 +44,7 @@ def describe(
     trial: Trial | None,
     obstacle: str,
     expected_answers: tuple[int, int] | None,
+    has_given_costs: bool,
 ) -> Optimized:
     """If `bundle` is certified, `trial` is its own."""
     manifest, plan = bundle.manifest, None if obstacle else search.plan
@@ -62,6 +63,7 @@ def describe(
         int8_obstacle=target.int8_obstacle,
         int8_alone=bool(plan and plan is search.int8_alone and not any(manifest.thresholds)),
         timing_is_steady=trial.table.costs.is_steady if trial else True,
+        is_forecast=has_given_costs and not obstacle,
         certificate=manifest.certificate,
         obstacle=obstacle,
         kept_earlier_bundle=is_earlier,
@@ -143,7 +145,7 @@ def _facts(result: Optimized) -> dict[str, str]:
     return facts if result.timing_is_steady else facts | {"Warning": TOO_BUSY}
 
 
-def summarise_attach(attached: Attached, settings: Settings) -> str:
+def summarise_attach(attached: Attached, settings: OptimizerSettings) -> str:
     search, out, lines = attached.search, settings.out, _as_table(_tried(attached.search))
     if plan := search.plan:
         lines.append(f"Kept, on {len(plan.record)} held-out images:")

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from dfbnet.engines.bundle.card import ModelCard
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.runtime.task import task_of
-from dfbnet.export.optimizer.settings import Settings
+from dfbnet.export.optimizer.settings import OptimizerSettings
 from dfbnet.models.networks.network import Normalise
 from dfbnet.models.sources.labels import choose_labels
 from dfbnet.models.sources.loading import load_model
@@ -56,7 +56,7 @@ class Teacher:
         self.task = task_of(self.card)
 
     @classmethod
-    def load(cls, settings: Settings, gpu: int | None) -> Self:
+    def load(cls, settings: OptimizerSettings, gpu: int | None) -> Self:
         recipe = RecipeFlags(**{name: getattr(settings, name) for name in vars(RecipeFlags())})
         if isinstance(settings.model, str):
             model = load_model(ModelRequest(settings.model, settings.weights, recipe, settings.ema))

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from dfbnet.engines.errors import DfbnetError, first_line
+from dfbnet.export.optimizer.candidates.adapting import at_size, smaller, split_off_head
 from dfbnet.export.optimizer.candidates.kind import Body, Context, Kind, PricedBody
-from dfbnet.export.optimizer.candidates.small_networks import at_size, smaller, split_off_head
 from dfbnet.models.tracing.interpreter import Interpreter
 
 log = logging.getLogger(__name__)

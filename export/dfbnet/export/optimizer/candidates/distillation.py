@@ -16,7 +16,7 @@ from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.terminal import track
 from dfbnet.export.optimizer.candidates.heads import FOLDS, scaled
 from dfbnet.export.optimizer.candidates.kind import Body, Candidate, Context
-from dfbnet.export.optimizer.scores import Predictions, Targets
+from dfbnet.export.optimizer.scores import BranchAnswers, Targets
 from dfbnet.export.optimizer.teacher import BATCH_SIZE
 from dfbnet.models.networks.network import Normalise
 from dfbnet.models.training.descent import descend
@@ -48,7 +48,7 @@ class Distillation:
         priced = self._context.price(body)
         with torch.no_grad():
             logits = map(head, priced.outputs(self.held_out.images))
-            found = Predictions.calibrated(logits, self.held_out)
+            found = BranchAnswers.calibrated(logits, self.held_out)
         yield Candidate(priced, method, partial(scaled, head, found.inverse_temperature), found)
 
     def _train(

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dfbnet.export.optimizer.candidates.kind import Candidate, PricedBody
-from dfbnet.export.optimizer.scores import Predictions, Targets
+from dfbnet.export.optimizer.scores import BranchAnswers, Targets
 
 FOLDS = 4
 # A body that gives the logits of very many classes keeps them as they are.
@@ -49,7 +49,7 @@ def with_best_head(priced: PricedBody, targets: Targets) -> Candidate:
 def with_own_head(priced: PricedBody, targets: Targets) -> Candidate | None:
     if (own := priced.body.own_head) is None:
         return None
-    predictions = Predictions.calibrated(map(own, priced.outputs(targets.images)), targets)
+    predictions = BranchAnswers.calibrated(map(own, priced.outputs(targets.images)), targets)
     head = partial(scaled, own, predictions.inverse_temperature)
     return Candidate(priced, "its own head", head, predictions, is_fitted=False)
 
@@ -91,7 +91,7 @@ class _HeadProblem:
         return cls(priced, targets, prior, features, offsets)
 
     def candidate(self, method: str, fit: Fit) -> Candidate:
-        predictions = Predictions.calibrated(self._held_out_logits(fit), self.targets)
+        predictions = BranchAnswers.calibrated(self._held_out_logits(fit), self.targets)
         # Not `self`, which would keep the features of every body in memory.
         priced, targets, prior = self.priced, self.targets, self.prior
 

@@ -12,7 +12,7 @@ from dfbnet.engines.errors import DfbnetError
 from dfbnet.export.optimizer.costs import CostSource
 from dfbnet.export.optimizer.result import BodyProfile
 from dfbnet.export.optimizer.sample import Sample
-from dfbnet.export.optimizer.scores import Outputs, Predictions, Scorer, Targets
+from dfbnet.export.optimizer.scores import BranchAnswers, Outputs, Scorer, Targets
 from dfbnet.export.optimizer.teacher import Teacher, multiply_adds
 from dfbnet.export.trial_graphs import TrialGraph
 from dfbnet.models.sources.pretrained import Pretrained
@@ -62,7 +62,7 @@ class Candidate:
     # Fitting to all the images is put off until a candidate is kept.
     head: Callable[[], nn.Module]
     # No image had shaped the head that scored it.
-    predictions: Predictions
+    predictions: BranchAnswers
     is_fitted: bool = True
 
     @property
