@@ -55,11 +55,11 @@ def shared_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_environment(shared_folder):
+def private_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("DFBNET_")]:
             patch.delenv(name)
-        patch.setenv("DFBNET_CACHE", str(shared_folder / "cache"))
+        patch.setenv("DFBNET_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
 
 
@@ -104,13 +104,16 @@ def checkpoint(checkpoint_file):
 
 
 @pytest.fixture(scope="session")
-def bundle_in(checkpoint_file, shared):
+def bundle_in(checkpoint_file, shared, tmp_path_factory):
     class ByPrecision(dict):
         def __missing__(self, precision):
             def export(out):
                 import_module("networks").export_tiny_model(checkpoint_file, out, precision)
 
-            return shared(precision, export)
+            # A copy for each process, whose stand-in knows only the engines that it built itself.
+            own = tmp_path_factory.mktemp(precision)
+            self[precision] = shutil.copytree(shared(precision, export), own, dirs_exist_ok=True)
+            return own
 
     return ByPrecision()
 

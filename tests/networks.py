@@ -8,6 +8,7 @@ from dfbnet.export.exporter import export_bundle
 from dfbnet.models.networks.architecture import Architecture, Branch, Group
 from dfbnet.models.synthetic import synthetic_pixels, untrained_checkpoint
 from helpers import MAX_BATCH, PREPROCESSING
+from torch_fixtures import tracing_quickly
 
 
 def groups(*widths):
@@ -55,6 +56,7 @@ def write_tiny_model(folder):
     np.save(folder / "scores.npy", reference_scores(checkpoint.network, pixels))
 
 
+@tracing_quickly()
 def export_tiny_model(checkpoint_file, out, precision):
     name = f"tiny-{precision}"
     export_bundle(checkpoint_file, out, precision, max_batch=MAX_BATCH, name=name, device="cpu")

@@ -1,8 +1,8 @@
 """Fixtures for the tests that trace, export or train. They import torch."""
 
-import gc
 import logging
 import sys
+from contextlib import contextmanager
 from functools import cache
 
 import pytest
@@ -13,20 +13,24 @@ from dfbnet.export import graph_writer, trial_graphs
 from dfbnet.export.graphs import to_onnx
 
 _EXPORTED = {}
+_REGISTRY = staticmethod(cache(ONNXRegistry.from_torchlib))
 
 
-@pytest.fixture(scope="session", autouse=True)
-def quick_tracing():
+@contextmanager
+def tracing_quickly():
     """Spares each export half of its time, which goes on work that is the same every time."""
     # pytest gives this logger a handler, and torch then prints every graph for it.
     trace = logging.getLogger("torch.__trace")
     trace.propagate, trace.handlers = True, []
     trace.setLevel(logging.WARNING)
-    gc.freeze()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            ONNXRegistry, "from_torchlib", staticmethod(cache(ONNXRegistry.from_torchlib))
-        )
+        patch.setattr(ONNXRegistry, "from_torchlib", _REGISTRY)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_tracing():
+    with tracing_quickly():
         yield
 
 

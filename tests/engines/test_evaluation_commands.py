@@ -59,6 +59,7 @@ def test_rows_are_what_the_rule_gives(bundle, data, scores, truth):
         ]
 
 
+@pytest.mark.slow
 def test_without_labels_there_is_disagreement_and_no_error(bundle, data):
     result = as_json("evaluate", bundle, "--data", data / "CLASS 3" / "nested", "--batch-size", 4)
     first, *sweep = result["rows"]

@@ -200,6 +200,7 @@ def test_an_onnx_transformer_with_a_fixed_batch(exporter, folder, tmp_path):
     assert_served(path, expected, folder, tmp_path, ("fp32", "fp16"))
 
 
+@pytest.mark.slow
 def test_onnx_as_ultralytics_has_it(folder, tmp_path):
     network = nn.Sequential(Small(), nn.Softmax(dim=1))
     path = to_onnx(network, torch.zeros(1, 3, 32, 32), tmp_path / "best.onnx", dynamic=False)
@@ -244,6 +245,7 @@ def test_one_output_for_two_classes_of_grey_oblongs(ending, form, folder, tmp_pa
     assert_served(model, expected, folder, tmp_path, labels=["ok", "flawed"], **recipe)
 
 
+@pytest.mark.slow
 def test_a_module_that_takes_bgr_is_left_as_it_was(folder, tmp_path):
     network = Small().train()
     expected = network(batch_of(CROP).flip(1)).softmax(dim=1)

@@ -1,7 +1,5 @@
 """What a new user gets: the wheel, and the bundled model served with no arguments."""
 
-import os
-import shutil
 import subprocess
 import sys
 import tarfile
@@ -27,11 +25,7 @@ def test_the_bundled_model_knows_a_cat_and_serves_without_torch():
 
 @pytest.mark.skipif(not gpu_obstacle(), reason="a GPU would take fp16")
 @pytest.mark.slow
-def test_a_damaged_default_bundle_is_exported_again(tmp_path, monkeypatch):
-    # A copy, since other tests may be using the shared cache.
-    default_bundle()
-    cache = shutil.copytree(os.environ["DFBNET_CACHE"], tmp_path / "cache")
-    monkeypatch.setenv("DFBNET_CACHE", str(cache))
+def test_a_damaged_default_bundle_is_exported_again():
     segment = next(default_bundle().glob("segment-1.*"))
     whole = segment.read_bytes()
     segment.write_bytes(whole[:100])

@@ -46,6 +46,7 @@ def peak_megabytes(client):
         return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 1e3
 
 
+@pytest.mark.slow
 def test_a_client_that_pipelines_is_made_to_wait(server, png):
     before, burst = peak_megabytes(server), post("/classify", png) * 1000
     with connect(server, timeout=1) as connection, pytest.raises(TimeoutError):

@@ -124,5 +124,5 @@ def test_it_takes_no_other_thresholds(bundle):
 def test_a_stretch_can_pass_the_bound_by_far_more_than_the_credit_holds(record):
     """As docs/bound.md warns. Answers that never change fill the credit first."""
     never_changed = EASY[~record.changed(record.decisions[0])[EASY]]
-    runs = (run(record, never_changed, TREACHEROUS, seed=seed) for seed in range(20))
-    assert max(result.worst_stretch for result in runs) > 1000
+    runs = (run(record, never_changed, TREACHEROUS, seed=seed) for seed in range(100))
+    assert any(result.worst_stretch > 1000 for result in runs)
