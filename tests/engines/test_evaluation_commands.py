@@ -105,11 +105,13 @@ def test_calibrate_stores_what_it_reports(calibrated):
     assert "Fusion is off" in done.stderr
 
 
+@pytest.mark.slow
 def test_labels_give_a_bound_on_accuracy(own_bundle, data):
     result = as_json("calibrate", own_bundle, "--data", data, "--max-accuracy-loss", 0.5)
     assert result["certificate"]["risk"] == "accuracy_loss"
 
 
+@pytest.mark.slow
 def test_a_speedup_carries_no_certificate(certified, data):
     assert as_json("calibrate", certified, "--data", data, "--speedup", 0.01)["certificate"] is None
     assert Bundle.open(certified).manifest.certificate is None

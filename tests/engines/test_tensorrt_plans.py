@@ -60,6 +60,7 @@ def test_a_graph_that_tensorrt_cannot_read_is_named(bundle, tmp_path):
         build_plan(trt, tmp_path / "bad.onnx", graph, build_target(tmp_path))
 
 
+@pytest.mark.slow
 def test_replicas_that_start_together_build_once(gpu, own_bundle):
     with ThreadPoolExecutor(3) as replicas:
         list(replicas.map(load, [own_bundle] * 3))
@@ -81,6 +82,7 @@ def test_a_damaged_or_stale_plan_is_rebuilt_and_never_loaded(gpu, own_bundle, mo
     assert gpu.builds == 10
 
 
+@pytest.mark.slow
 def test_a_read_only_bundle_keeps_its_plans_in_the_cache(gpu, own_bundle, monkeypatch, tmp_path):
     monkeypatch.setenv("DFBNET_CACHE", str(tmp_path / "cache"))
     # Permission bits would not stop root.
@@ -112,6 +114,7 @@ def test_a_long_build_shows_progress(bundle, tmp_path, monkeypatch, caplog):
     assert re.search(r"Building main-stream\S+, \d+ s so far: .+ \d+/\d+", caplog.text)
 
 
+@pytest.mark.slow
 def test_turing_gets_a_plan_of_its_own_and_only_in_fp16(gpu, bundle_in, tmp_path):
     gpu.compute_capability = (7, 5)
     ignored = shutil.ignore_patterns("engines")
@@ -122,6 +125,7 @@ def test_turing_gets_a_plan_of_its_own_and_only_in_fp16(gpu, bundle_in, tmp_path
         load(bundle_in["fp32"])
 
 
+@pytest.mark.slow
 def test_kernels_are_compiled_once_for_a_driver(gpu, own_bundle):
     def compiled_by_a_load():
         gpu.compilations = 0
@@ -135,6 +139,7 @@ def test_kernels_are_compiled_once_for_a_driver(gpu, own_bundle):
     assert [compiled_by_a_load(), compiled_by_a_load()] == [12, 0]
 
 
+@pytest.mark.slow
 def test_the_full_tensorrt_needs_none_of_rtxs_calls(gpu, own_bundle, monkeypatch):
     # The plans come first, since the real builder here is RTX's.
     load(own_bundle)

@@ -266,6 +266,7 @@ def test_export_network_can_squash(tmp_path):
     np.testing.assert_allclose(served, expected.softmax(dim=1).detach(), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_each_refusal_names_its_cause_and_the_way_on(folder, tmp_path, monkeypatch):
     def refused(model, message, **options):
         with pytest.raises(DfbnetError, match=message):

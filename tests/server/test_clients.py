@@ -85,6 +85,7 @@ def test_only_the_listed_origins_may_call_from_a_browser(server, png):
     assert reply.headers["access-control-allow-origin"] == ORIGIN
 
 
+@pytest.mark.slow
 def test_the_environment_as_kubernetes_sets_it(bundle, monkeypatch):
     monkeypatch.setenv("DFBNET_PORT", "tcp://10.0.0.7:8000")
     assert "is not a bundle" in run("dfbnet", "serve", "absent", status=1).stderr

@@ -92,6 +92,7 @@ def test_an_offer_of_http_2_is_declined_on_any_request(server, png):
             assert reply_on(connection)[0] == 200
 
 
+@pytest.mark.slow
 def test_compressed_bodies_count_as_they_inflate(server, png):
     before, bomb = peak_megabytes(server), gzip.compress(b" " * 30 * 2**20)
 

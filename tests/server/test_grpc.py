@@ -117,6 +117,7 @@ def test_a_message_that_is_junk_or_never_comes_is_refused(server):
         done.set()
 
 
+@pytest.mark.slow
 def test_a_second_server_cannot_join_the_port(server, bundle):
     flags = ("--port", 0, "--grpc-port", server.grpc.partition(":")[2])
     assert "already in use" in run("dfbnet", "serve", bundle, *flags, status=1).stderr

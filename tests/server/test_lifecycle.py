@@ -58,6 +58,7 @@ def test_reloads_leak_nothing_on_the_device_whether_they_work_or_fail(
     assert (reloads, models) == ({"ok": 2, "failed": 1}, ["tiny-fp32", "other"])
 
 
+@pytest.mark.slow
 def test_sigterm_answers_a_request_that_is_still_uploading(bundle, pixels, serving):
     request = post("/classify", encode(pixels[0]))
     with serving(bundle) as client:

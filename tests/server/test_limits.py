@@ -75,6 +75,7 @@ def test_a_declared_size_is_refused_before_any_body_comes(strict):
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 
+@pytest.mark.slow
 def test_stalled_uploads_time_out_and_keep_no_one_waiting(strict, png):
     whole = post("/classify", png, "X-API-Key: open sesame")
     with ExitStack() as stack:
@@ -106,6 +107,7 @@ def test_logs_are_json_with_the_requests_id(strict, png):
     assert "sesame" not in strict.server.log.read_text()
 
 
+@pytest.mark.slow
 def test_a_senseless_limit_is_refused_by_name(bundle):
     assert "--max-queue: " in run("dfbnet", "serve", bundle, "--max-queue", 0, status=1).stderr
 

@@ -159,6 +159,7 @@ def test_model_health_and_docs(server, png):
     assert len(body["content"]) == 3
 
 
+@pytest.mark.slow
 def test_flags_have_twins_in_the_environment(bundle, png, scores, serving):
     with serving(DFBNET_BUNDLES=str(bundle), DFBNET_THRESHOLDS="1,1,1") as server:
         assert_answers(server.post("/classify", content=png).json(), scores[:, 0], (1, 1, 1))
@@ -172,12 +173,14 @@ def test_an_error_quotes_the_defaults_that_are_served(bundle, png, known_costs):
     assert "the defaults are 0.1,0.2,0" in run_in_process("alone", model, scenario)
 
 
+@pytest.mark.slow
 def test_main_only_answers_from_the_main_stream_whatever_is_asked(bundle, png, scores, serving):
     with serving(bundle, "--main-only") as server:
         answer = server.post("/classify?thresholds=0,0,0", content=png).json()
     assert_answers(answer, scores[:, 0], (1, 1, 0))
 
 
+@pytest.mark.slow
 def test_two_bundles_of_one_name_are_refused(bundle):
     assert "two bundles are named" in run("dfbnet", "serve", bundle, bundle, status=1).stderr
 

@@ -87,6 +87,7 @@ def test_the_queue_is_the_whole_servers_and_a_killed_worker_gives_its_room_back(
     assert len(memory) == 3
 
 
+@pytest.mark.slow
 def test_a_second_server_cannot_join_the_port(client, bundle):
     flags = ("--workers", 2, "--port", client.server.port)
     assert "already in use" in run("dfbnet", "serve", bundle, *flags, status=1).stderr

@@ -55,6 +55,7 @@ def test_a_back_end_that_fails_gives_way_to_the_next(card, run_job, costs, only_
     assert "Using torch on GPU 0, since onnxruntime on GPU 0 cannot run" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_back_end_that_fails_only_at_the_export_gives_way_too(card, run_job, monkeypatch):
     monkeypatch.setitem(BACKENDS, "tensorrt", "tensorrt:a_build_that_fails")
     result = run_job(max_disagreement=0.001)
