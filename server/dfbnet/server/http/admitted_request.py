@@ -52,7 +52,7 @@ class AdmittedRequest:
         self.request = request
         # Of a repeated header, the first counts.
         self.headers: dict[bytes, bytes] = dict(reversed(request.scope["headers"]))
-        self._service: InferenceService = request.scope[SERVICE]
+        self._service = service_of(request)
         self._receive = request.receive
         self.limits = self._service.settings
         self._received = 0
