@@ -5,7 +5,8 @@ Each draw takes a sample from them, with replacement, and calibrates on that alo
 """
 
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Annotated
@@ -14,14 +15,15 @@ import numpy as np
 import typer
 
 from dfbnet.engines import DfbnetError
-from dfbnet.engines.calibration.certify import Goal, certify
+from dfbnet.engines.bundle.goal import Goal
+from dfbnet.engines.calibration.certify import certify
 from dfbnet.engines.calibration.trials import ThresholdTrial
 from dfbnet.engines.evaluation.costs import Costs, measure_costs
-from dfbnet.engines.evaluation.exit_answers import Classes, ExitAnswers
+from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.evaluation.scored_images import score_images
 from dfbnet.engines.images.folders import labelled_images
 from dfbnet.engines.model import Model
-from dfbnet.engines.runtime.task import ONE_LABEL
+from dfbnet.engines.runtime.task import ONE_LABEL, Classes, Floats
 from dfbnet.engines.terminal import run_program, track
 from dfbnet.export import default_bundle
 
@@ -32,22 +34,44 @@ SEARCH_IMAGES = 50_000
 @dataclass
 class Trials:
     broken: int
+    recall_broken: int
     # One entry for each draw that gave a certificate.
     speedups: list[float]
 
 
 def run_trials(
-    record: ExitAnswers, truth: Classes, costs: Costs, goal: Goal, draws: int, size: int
+    record: ExitAnswers,
+    truth: Classes | None,
+    costs: Costs,
+    goal: Goal,
+    draws: int,
+    size: int,
+    weights: Floats | None = None,
 ) -> Trials:
-    trials = Trials(0, [])
+    """`weights` has each image's share of the traffic, if they are not all alike."""
+    trials, record = Trials(0, 0, []), replace(record, risk=goal.risk)
+    mean = partial(np.average, weights=weights, axis=0)
+    truth = truth if goal.risk == "accuracy_loss" else None
     for seed in track(range(draws), str(goal)):
-        drawn = np.random.default_rng(seed).integers(len(record), size=size)
-        if proof := certify(record.select(drawn), truth[drawn], costs, goal):
-            labels = truth if goal.risk == "accuracy_loss" else None
-            on_all = ThresholdTrial.run(proof.thresholds, record, labels)
-            trials.broken += bool(on_all.losses.mean() > goal.bound)
-            trials.speedups.append(costs.speedup(on_all.outcomes))
+        drawn = np.random.default_rng(seed).choice(len(record), size, p=weights)
+        if proof := certify(
+            record.select(drawn), None if truth is None else truth[drawn], costs, goal
+        ):
+            on_all = ThresholdTrial.run(proof.thresholds, record, truth)
+            trials.broken += bool(mean(on_all.losses) > goal.bound)
+            if goal.min_recall:
+                lost = mean(on_all.lost_flags) / mean(record.flagged)
+                trials.recall_broken += bool((lost > 1 - goal.min_recall).any())
+            trials.speedups.append(costs.main_ms / mean(costs.outcome_ms[on_all.outcomes]))
     return trials
+
+
+def show_trials(goal: Goal, trials: Trials, draws: int, size: int) -> None:
+    recall = f", and a recall in {trials.recall_broken}" if goal.min_recall else ""
+    print(
+        f"{goal}: broken in {trials.broken} of {draws} draws of {size} images{recall}; "
+        f"{len(trials.speedups)} certified, at a median {np.median(trials.speedups or 1):.2f}x"
+    )
 
 
 def simulated_model(exits: int, images: int) -> tuple[ExitAnswers, Classes, Costs]:
@@ -83,10 +107,7 @@ def guarantee(
         raise DfbnetError(f"{data} needs one folder per class")
     for goal in GOALS:
         trials = run_trials(sample.record, sample.truth, costs, goal, draws, size)
-        print(
-            f"{goal}: broken in {trials.broken} of {draws} draws of {size} images; "
-            f"{len(trials.speedups)} certified, at a median {np.median(trials.speedups or 1):.2f}x"
-        )
+        show_trials(goal, trials, draws, size)
     for exits in (3, 6):
         simulated = simulated_model(exits, SEARCH_IMAGES)
         for goal in GOALS:

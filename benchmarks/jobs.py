@@ -25,7 +25,7 @@ from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.images.folders import find_images
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.chain import Chain
-from dfbnet.engines.runtime.task import task_of
+from dfbnet.engines.runtime.task import Classes, Floats, Mask, task_of
 from dfbnet.engines.terminal import run_program
 from dfbnet.export.optimizer.result import Optimized, spared_share
 from gpu_forecast import forecast
@@ -35,7 +35,7 @@ DFBNET = Path(sys.executable).with_name("dfbnet")
 WARM_UP_RUNS = 5
 TABLES = (
     ("Against the model", "Printed", "Against int8", "Spared", "GPU forecast", "With int8"),
-    ("Changed", "Changed by int8 alone", "Accuracy"),
+    ("Changed", "Changed by int8 alone", "Accuracy", "Recall"),
     ("Exits", "Extra CPU minutes", "Peak GB"),
 )
 
@@ -48,9 +48,19 @@ class Workload:
     network: str
     # `{}` stands for the folder.
     model_flags: tuple[str, ...]
+    # Each class's share of the traffic, where `test` has other shares.
+    class_shares: tuple[float, ...] = ()
+
+    def weights(self, count: int, truth: Classes | None) -> Floats:
+        """For each test image, adding up to 1."""
+        if not self.class_shares:
+            return np.full(count, 1 / count)
+        assert truth is not None
+        return np.asarray((self.class_shares / np.bincount(truth))[truth])
 
 
 _VIT, _CUT = "vit_base_patch16_224", ("--resize", "224")
+_NO_INT8 = ("--precision", "fp32")
 WORKLOADS = {
     "scenes": Workload("scenes", "ViT-B/16, a transformers folder", _VIT, ("{}/model",)),
     "resnet": Workload("imagenet", "ResNet-50", "resnet50", ("timm/resnet50.a1_in1k", *_CUT)),
@@ -64,6 +74,21 @@ WORKLOADS = {
     "densenet": Workload(
         "imagenet", "DenseNet-121", "densenet121", ("timm/densenet121.ra_in1k", *_CUT)
     ),
+    # `make_jobs.py` builds these.
+    "rare": Workload(
+        "rare",
+        "ResNet-50, with a flag",
+        "resnet50",
+        ("{}/model.onnx", "--labels", "{}/labels.txt", "--flag", "street=0.2", *_CUT, *_NO_INT8),
+        class_shares=(0.98, 0.02),
+    ),
+    "zero-shot": Workload(
+        "scenes",
+        "SigLIP, with six prompts",
+        _VIT,
+        ("google/siglip-base-patch16-224", "--prompts", "{}/prompts.txt", *_NO_INT8),
+    ),
+    "tags": Workload("scenes", "ViT-B/16, with five tags", _VIT, ("{}/tagger", *_NO_INT8)),
 }
 
 
@@ -114,42 +139,64 @@ def model_in_int8(bundle: Bundle, traffic: Path) -> Iterator[Chain]:
             yield Chain(workspace, task=task)
 
 
-def run_race(folder: Path, bundle: Path) -> dict[str, Any]:
+def run_race(workload: Workload, folder: Path, bundle: Path) -> dict[str, Any]:
     model = Model.load(bundle, device="cpu")
     images, truth = load_images(folder / "test", model.bundle.manifest, no_labels=False)
-    main, count = model.load_main_stream(), len(images)
+    main, task = model.load_main_stream(), model.chain.task
+    weights = workload.weights(len(images), truth)
+    taken, names = np.zeros(len(images), np.intp), ("main", "int8", "cascade")
+    ms, answers = (
+        dict.fromkeys(names, 0.0),
+        {name: np.zeros_like(taken, task.dtype) for name in names},
+    )
     with model_in_int8(model.bundle, folder / "traffic") as int8:
-        arms = {"main": Arm(main), "int8": Arm(replace(main, chain=int8)), "cascade": Arm(model)}
-        race([*arms.values()], images, WARM_UP_RUNS)
-    answers = {name: np.array(arm.answers[:count]) for name, arm in arms.items()}
-    exits = np.bincount(arms["cascade"].outcomes[:count], minlength=len(model.thresholds))
-    return {"exit_ratios": (exits / count).tolist()} | {
+        # Images of one weight race together, since an arm's own clock gives only a total.
+        for rows in (np.flatnonzero(weights == weight) for weight in np.unique(weights)):
+            arms = Arm(main), Arm(replace(main, chain=int8)), Arm(model)
+            race(arms, [images[row] for row in rows], WARM_UP_RUNS)
+            for name, arm in zip(names, arms, strict=True):
+                ms[name] += weights[rows].sum() * 1000 * arm.own_seconds / len(arm.seconds)
+                answers[name][rows] = arm.decisions(len(rows))
+            taken[rows] = arms[-1].outcomes[: len(rows)]
+    flagged = task.flagged(answers["main"]).T
+    return {"exit_ratios": np.bincount(taken, weights, len(model.thresholds)).tolist()} | {
         name: {
-            "ms": 1000 * arm.own_seconds / len(arm.answers),
-            "changed": model.chain.task.differ(answers[name], answers["main"]).mean(),
-            "accuracy": np.mean(answers[name] == truth),
+            "ms": ms[name],
+            "changed": weights @ task.differ(own, answers["main"]),
+            "accuracy": None if truth is None else weights @ (task.top(own) == truth),
+            "recalls": [
+                weighted_share(kept[of_main], weights[of_main])
+                for kept, of_main in zip(task.flagged(own).T, flagged, strict=True)
+            ],
         }
-        for name, arm in arms.items()
+        for name, own in answers.items()
     }
+
+
+def weighted_share(is_counted: Mask, weights: Floats) -> tuple[float, float]:
+    """With its standard error."""
+    share = float(np.average(is_counted, weights=weights))
+    return share, float(np.linalg.norm(weights * (is_counted - share)) / weights.sum())
 
 
 def measure(workload: Workload, folder: Path, work: Path) -> list[str]:
     """The job's row in each of the `TABLES`."""
     work.mkdir(parents=True, exist_ok=True)
     run = cached(work / "optimize.json", partial(run_optimize, workload, folder, work / "bundle"))
-    raced = cached(work / "race.json", partial(run_race, folder, work / "bundle"))
+    raced = cached(work / "race.json", partial(run_race, workload, folder, work / "bundle"))
     main, int8, cascade, ratios = (raced[key] for key in ("main", "int8", "cascade", "exit_ratios"))
     made = Optimized.model_validate(run["result"])
 
     on_gpu = partial(forecast, workload.network, made.exit_profiles, ratios)
     exits = (f"{name} ({share:.0%})" for name, share in zip(made.exits, ratios, strict=False))
     own_pass = len(find_images(folder / "traffic")) * main["ms"] / 1000
+    accuracy = f"{main['accuracy']:.1%} to {cascade['accuracy']:.1%}" if main["accuracy"] else ""
+    recalls = (f"{mean:.1%} ± {error:.1%}" for mean, error in cascade.get("recalls", ()))
     rows = (
         f"{main['ms'] / cascade['ms']:.2f}x | {made.speedup:.2f}x "
         f"| {int8['ms'] / cascade['ms']:.2f}x | {spared_share(made.exit_profiles, ratios):.0%} "
         f"| {on_gpu(with_int8=False):.1f}x | {on_gpu(with_int8=True):.1f}x",
-        f"{cascade['changed']:.1%} | {int8['changed']:.1%} "
-        f"| {main['accuracy']:.1%} to {cascade['accuracy']:.1%}",
+        f"{cascade['changed']:.1%} | {int8['changed']:.1%} | {accuracy} | {', '.join(recalls)}",
         f"{'; '.join(exits) or made.obstacle} "
         f"| {(run['seconds'] - own_pass) / 60:.0f} | {run['peak_gb']:.1f}",
     )

@@ -16,12 +16,12 @@ from dfbnet.engines import Classifier, DfbnetError, ImageError, Prediction
 from dfbnet.engines.backends.devices.host import HostDevice
 from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.cli import options
-from dfbnet.engines.evaluation.exit_answers import Classes
 from dfbnet.engines.evaluation.paired import accuracy_losses, mean_and_standard_error
 from dfbnet.engines.images.folders import labelled_images
 from dfbnet.engines.images.pixels import Pixels, to_pixels
 from dfbnet.engines.images.resizing import RESIZERS
 from dfbnet.engines.model import Model
+from dfbnet.engines.runtime.task import Classes, Decisions, Scores
 from dfbnet.engines.runtime.thresholds import format_thresholds
 from dfbnet.engines.terminal import run_program, track
 from dfbnet.export import default_bundle
@@ -42,7 +42,7 @@ TURN = 20
 class Arm:
     model: Model
     seconds: list[float] = field(default_factory=list)
-    answers: list[int] = field(default_factory=list)
+    scores: list[Scores] = field(default_factory=list)
     # The exit from 0, or the number of exits for a fused answer.
     outcomes: list[int] = field(default_factory=list)
     # These two are by the device's clock.
@@ -69,8 +69,12 @@ class Arm:
         p50, p99 = np.percentile(times, [50, 99])
         return {f"{prefix}ms": times.mean(), f"{prefix}p50_ms": p50, f"{prefix}p99_ms": p99}
 
+    def decisions(self, count: int) -> Decisions:
+        """Of the first images."""
+        return self.model.chain.task.decide(np.array(self.scores[:count]))
+
     def _note(self, prediction: Prediction) -> None:
-        self.answers.append(prediction.class_id)
+        self.scores.append(prediction.probabilities)
         self.outcomes.append(prediction.exit - 1 + prediction.fused)
 
 
@@ -104,7 +108,7 @@ def race(arms: Sequence[Arm], images: list[Pixels], warm_up_runs: int = WARM_UP_
 def summarise(cascade: Arm, main: Arm, count: int, truth: Classes | None) -> dict[str, Any]:
     model = cascade.model
     device, manifest = model.chain.workspace.device, model.bundle.manifest
-    answers, main_answers = np.array(cascade.answers[:count]), np.array(main.answers[:count])
+    answers, main_answers = cascade.decisions(count), main.decisions(count)
     outcomes = np.bincount(cascade.outcomes[:count], minlength=manifest.exits + 1)
     report = {
         "model": manifest.name,
@@ -126,6 +130,7 @@ def summarise(cascade: Arm, main: Arm, count: int, truth: Classes | None) -> dic
         "error_difference_interval": None,
     }
     if truth is not None:
+        answers, main_answers = map(model.chain.task.top, (answers, main_answers))
         mean, error = mean_and_standard_error(accuracy_losses(answers, main_answers, truth))
         report["error"] = np.mean(answers != truth)
         report["main_error"] = np.mean(main_answers != truth)

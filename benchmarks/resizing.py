@@ -9,10 +9,10 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from dfbnet.engines.evaluation.exit_answers import Classes
 from dfbnet.engines.images.pixels import Pixels, to_pixels
 from dfbnet.engines.images.resizing import Resize, resize_exactly, resize_quickly
 from dfbnet.engines.model import Model
+from dfbnet.engines.runtime.task import Classes
 from dfbnet.engines.terminal import run_program, track
 from photos import EnlargeOption, read_photos
 
@@ -22,7 +22,7 @@ def answers(model: Model, pairs: Sequence[Sequence[Pixels]]) -> Classes:
     with closing(model.chain):
         thresholds = [model.resolve(None)] * 2
         rows = (model.chain.complete(pair, thresholds) for pair in track(pairs, "Classifying"))
-        return np.array([[row.decision for row in pair] for pair in rows]).T
+        return np.array([[row.top for row in pair] for pair in rows]).T
 
 
 def resizing(

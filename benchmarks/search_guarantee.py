@@ -17,7 +17,9 @@ import torch
 import typer
 from torch import Tensor, nn
 
-from dfbnet.engines.calibration.certify import Goal, prove
+from dfbnet.engines.bundle.goal import Goal
+from dfbnet.engines.calibration.certify import prove
+from dfbnet.engines.calibration.class_guard import ClassGuard
 from dfbnet.engines.calibration.search import candidates
 from dfbnet.engines.calibration.trials import ThresholdTrial
 from dfbnet.engines.evaluation.costs import measure_costs
@@ -29,6 +31,7 @@ from dfbnet.engines.terminal import run_program, track
 from dfbnet.export import default_bundle
 from dfbnet.export.optimizer.candidates.kind import Body, PricedBody
 from dfbnet.export.optimizer.plan import compare_bodies
+from dfbnet.export.optimizer.scarce_flags import SearchShare
 
 GOAL = Goal("disagreement", 0.02, 0.95)
 
@@ -49,12 +52,16 @@ def run_draw(
         PricedBody(Body("", nn.Identity()), partial(stored_rows, rows[drawn]), cost): rows
         for rows, cost in zip(early, costs, strict=True)
     }
-    found = compare_bodies(list(bodies), task, partial(stored_rows, main[drawn]), size, GOAL)
+    found = compare_bodies(
+        list(bodies), SearchShare(task, size // 2), partial(stored_rows, main[drawn]), size, GOAL
+    )
     plan = found.plans[0]
     exits = [*(branch.head()(bodies[branch.priced]) for branch in plan.branches), main]
     everything = ExitAnswers.from_scores(task.scores(torch.stack(exits)).numpy(), task)
     unused = drawn[found.used :]
-    proof = prove(candidates(plan.record, plan.costs), everything, None, [unused], plan.costs, GOAL)
+    guard = ClassGuard(plan.record.followed_by(everything.select(unused)))
+    in_order = candidates(plan.record, plan.costs)
+    proof = prove(in_order, everything, None, [unused], plan.costs, GOAL, guard)
     if proof is None:
         return None
     trial = ThresholdTrial.run(proof.thresholds, everything, None)

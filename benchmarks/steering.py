@@ -19,11 +19,12 @@ from dfbnet.engines.audit.controller import Controller
 from dfbnet.engines.calibration.search import candidates
 from dfbnet.engines.calibration.trials import ThresholdTrial
 from dfbnet.engines.evaluation.costs import Costs, measure_costs
-from dfbnet.engines.evaluation.exit_answers import Classes, ExitAnswers
+from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.images.folders import find_images
 from dfbnet.engines.images.pixels import Pixels, to_pixels
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.decision import outcomes
+from dfbnet.engines.runtime.task import Classes, Floats
 from dfbnet.engines.runtime.thresholds import Thresholds
 from dfbnet.engines.terminal import run_program, track
 from dfbnet.export import default_bundle
@@ -74,38 +75,55 @@ class Run:
     covered: bool
     # The most changed answers that any stretch of groups had beyond the bound.
     worst_stretch: float
+    # The most images that any flag had lost beyond what its recall allows, and its lowest by phase.
+    worst_flag_excess: float
+    recall: list[float]
 
 
 def replay(
-    controller: Controller, exit_costs: list[float], record: ExitAnswers, phases: Iterator[Classes]
+    controller: Controller,
+    exit_costs: list[float],
+    record: ExitAnswers,
+    phases: Iterator[Classes],
+    flag_chances: Floats | None = None,
 ) -> Run:
-    differs = record.changed(record.decisions)
-    shares, costs, late = [], [], list[tuple[float, bool]]()
-    changed, kept_promise, covered = 0, True, True
-    least_excess = worst_stretch = 0.0
+    """`flag_chances` is as the exits estimate them, in the shape of the gates."""
+    chances = np.zeros(record.confidences.shape) if flag_chances is None else flag_chances
+    shares, costs, recalls, late = [], [], [], list[tuple[float, float, list[int]]]()
+    changed, kept_promise, covered = 0.0, True, True
+    least_excess = worst_stretch = worst_flag_excess = 0.0
+    # For each flag: the main stream's, and those of them that were lost.
+    flag_counts = np.zeros((2, record.flagged.shape[1]))
     for images in phases:
-        changed_before, spent = changed, 0.0
+        changed_before, counts_before, spent = changed, flag_counts.copy(), 0.0
         for start in range(0, len(images), GROUP):
             group, audits = images[start : start + GROUP], []
+            exits = np.full(len(group), record.exits - 1)
             if thresholds := controller.thresholds():
                 exits = outcomes(record.confidences[:, group], thresholds)
-                confidences, wrong = (
-                    record.confidences[exits, group],
-                    differs[exits, group].tolist(),
-                )
-                weights = list(map(controller.note_answer, exits.tolist(), confidences.tolist()))
+                seen = (exits, record.confidences[exits, group], chances[exits, group])
+                weights = list(map(controller.note_answer, *(item.tolist() for item in seen)))
                 # An audit goes on to the last exit.
                 spent += np.take(exit_costs, np.where(weights, -1, exits)).sum()
-                audits = [audit for audit in zip(weights, wrong, strict=True) if audit[0]]
-                changed += sum(wrong)
+                audits = [
+                    (weight, record.losses[at], np.flatnonzero(record.lost_flags[at]).tolist())
+                    for weight, at in zip(weights, zip(exits, group, strict=True), strict=True)
+                    if weight
+                ]
             else:
                 spent += len(group)
                 for _ in group:
                     controller.note_bypassed()
+            changed += record.losses[exits, group].sum()
+            flagged, lost = record.flagged[group], record.lost_flags[exits, group]
+            controller.note_flags(np.nonzero(flagged & ~lost)[1].tolist())
+            flag_counts += flagged.sum(axis=0), lost.sum(axis=0)
             for audit in late:
                 controller.note_audit(*audit)
             late = audits
             excess = changed - controller.bound * controller.answers
+            flag_excess = flag_counts[1] - (1 - controller.min_recall) * flag_counts[0]
+            worst_flag_excess = flag_excess.max(initial=worst_flag_excess)
             kept_promise &= excess <= controller.slack
             least_excess = min(least_excess, excess)
             worst_stretch = max(worst_stretch, excess - least_excess)
@@ -114,7 +132,9 @@ def replay(
                 covered &= low <= changed / controller.answers <= high
         shares.append((changed - changed_before) / len(images))
         costs.append(spent / len(images))
-    return Run(shares, costs, kept_promise, covered, worst_stretch)
+        of_main, lost_here = flag_counts - counts_before
+        recalls.append((1 - lost_here / np.maximum(of_main, 1)).min(initial=1))
+    return Run(shares, costs, kept_promise, covered, worst_stretch, worst_flag_excess, recalls)
 
 
 def best_in_hindsight(record: ExitAnswers, costs: Costs) -> ThresholdTrial:

@@ -12,9 +12,9 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from dfbnet.engines.evaluation.exit_answers import Classes
 from dfbnet.engines.images.pixels import Pixels, to_image
 from dfbnet.engines.model import Model
+from dfbnet.engines.runtime.task import Classes
 from dfbnet.engines.terminal import run_program
 from dfbnet.export import default_bundle
 from server_process import Server, server_process

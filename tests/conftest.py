@@ -4,6 +4,7 @@ import gc
 import os
 import shutil
 from importlib import import_module
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -127,6 +128,16 @@ def bundle(bundle_in):
 def own_bundle(bundle, tmp_path):
     """A copy that a test may change, with no engines built."""
     return shutil.copytree(bundle, tmp_path / "bundle", ignore=shutil.ignore_patterns("engines"))
+
+
+@pytest.fixture
+def tagger(checkpoint_file, shared, tmp_path):
+    """A `bundle` with many labels; and, by exit and image, its `scores` and what is `raised`."""
+    made = shared(
+        "tagger", lambda out: import_module("networks").export_tagger(checkpoint_file, out)
+    )
+    bundle = shutil.copytree(made / "bundle", tmp_path / "tagger")
+    return SimpleNamespace(bundle=bundle, **np.load(made / "reference.npz"))
 
 
 @pytest.fixture(scope="session")

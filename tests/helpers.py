@@ -20,7 +20,7 @@ from PIL import Image
 
 from dfbnet.engines.backends.tensorrt.builder import BuildTarget, build_plan
 from dfbnet.engines.bundle.bundle import Bundle
-from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.bundle.card import ModelCard, Preprocessing
 from dfbnet.engines.bundle.certificate import Certificate
 from dfbnet.server.app import app_around
 from dfbnet.server.core.local_host import LocalHost
@@ -74,6 +74,31 @@ def edit_manifest(bundle, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+def add_flag(bundle, class_id, above):
+    task = {"flags": [{"class_id": class_id, "above": above}]}
+    edit_manifest(bundle, task=task, gate={"kind": "same-decision"})
+
+
+def card_of(classes, gate="same-decision", weights=(), sharpness=(), **task):
+    return ModelCard(
+        name="made up",
+        labels=[f"class {number}" for number in range(classes)],
+        preprocessing=PREPROCESSING,
+        task=task,
+        gate={"kind": gate, "flag_weights": weights, "sharpness": sharpness},
+        thresholds=[0],
+    )
+
+
+def rare_class_scores(images, seed=0):
+    """Two exits. Class 1 is 2% of the traffic, and exit 1 is unsure of it and leans against it."""
+    random = np.random.default_rng(seed)
+    main = np.where(random.random(images) < 0.02, 3, -7) + 1.5 * random.normal(size=images)
+    early = 0.6 * main - 2.5 + random.normal(size=images)
+    chances = 1 / (1 + np.exp(-np.array([early, main])))
+    return np.stack([1 - chances, chances], axis=-1).astype(np.float32)
+
+
 def certify_by_hand(bundle, thresholds, **more):
     opened = Bundle.open(bundle)
     certificate = Certificate(
@@ -81,6 +106,8 @@ def certify_by_hand(bundle, thresholds, **more):
         **{"sample_size": 100, "tested": 80, "thresholds": thresholds, "precision": "fp32"},
         segments=opened.manifest.segment_hashes(on_cpu=True),
         preprocessing=opened.manifest.preprocessing,
+        task=opened.manifest.task,
+        gate=opened.manifest.gate,
         **more,
     )
     opened.set_defaults(thresholds, certificate)

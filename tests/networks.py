@@ -1,10 +1,14 @@
 """Small PyTorch networks, and what is made from them once for all tests."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
 from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.bundle.task_spec import GateSpec, TaskSpec
 from dfbnet.export.exporter import export_bundle
+from dfbnet.models.checkpoint import Checkpoint
 from dfbnet.models.networks.architecture import Architecture, Branch, Group
 from dfbnet.models.synthetic import synthetic_pixels, untrained_checkpoint
 from helpers import MAX_BATCH, PREPROCESSING
@@ -67,3 +71,17 @@ def export_other_model(folder):
     larger = Preprocessing(size=48, mean=(0.5,) * 3, std=(0.5,) * 3)
     untrained_checkpoint(TINY, larger, classes=4).save(file := folder / "other.safetensors")
     export_tiny_model(file, folder / "bundle", "fp32")
+
+
+def export_tagger(checkpoint_file, out):
+    """The tiny model with sigmoids. At the median of its main stream, each tag is on half."""
+    checkpoint = Checkpoint.load(checkpoint_file)
+    pixels = torch.from_numpy(np.load(checkpoint_file.with_name("pixels.npy")))
+    with torch.no_grad():
+        scores = torch.stack(checkpoint.network(pixels)).sigmoid().numpy()
+    cutoffs = np.median(scores[-1], axis=0).tolist()
+    task = {"task": TaskSpec(kind="multi-label", tag_thresholds=cutoffs)}
+    card = checkpoint.description.model_copy(update=task | {"gate": GateSpec(kind="same-decision")})
+    replace(checkpoint, description=card).save(out / "tagger.safetensors")
+    export_tiny_model(out / "tagger.safetensors", out / "bundle", "fp32")
+    np.savez(out / "reference.npz", scores=scores, raised=scores > cutoffs)

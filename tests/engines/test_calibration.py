@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from dfbnet.engines import DfbnetError
+from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.calibration import certify as calibration
 from dfbnet.engines.calibration.bounds import (
     betting_p_value,
@@ -13,7 +14,7 @@ from dfbnet.engines.calibration.bounds import (
     fewest_tested,
     is_proved,
 )
-from dfbnet.engines.calibration.certify import Goal, certify
+from dfbnet.engines.calibration.certify import certify
 from dfbnet.engines.calibration.parts import Parts
 from dfbnet.engines.calibration.search import candidates, with_best_fusion
 from dfbnet.engines.calibration.uncertified import reach_speedup

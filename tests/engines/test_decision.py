@@ -62,7 +62,7 @@ def test_the_chain_follows_the_rule(case, max_batch):
         exit_number, fused, scores = reference_answer(table[:, image], thresholds[image])
         assert (len(row.scores), row.fused) == (exit_number, fused)
         np.testing.assert_allclose(row.answer(), scores, rtol=1e-6)
-        assert (row.decision, row.gate) == (row.answer().argmax(), row.answer().max())
+        assert (row.top, row.gate) == (row.answer().argmax(), row.answer().max())
         needed += [(image, segment) for segment in range(exit_number)]
     assert sorted(backend.runs) == needed
 
@@ -80,7 +80,7 @@ def test_stored_scores_follow_the_rule(case):
 @given(cases())
 def test_the_chains_quick_way_to_the_gate_is_the_one_that_is_proved(case):
     for batch in case[0]:
-        assert ONE_LABEL.decide_and_gate(batch) == Task.decide_and_gate(ONE_LABEL, batch)
+        assert ONE_LABEL.top_and_gate(batch, 0) == Task.top_and_gate(ONE_LABEL, batch, 0)
 
 
 def test_a_threshold_of_one_never_passes():

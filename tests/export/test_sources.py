@@ -13,6 +13,10 @@ import timm
 import torch
 import transformers
 from PIL import Image
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Whitespace
+from tokenizers.processors import TemplateProcessing
 from torch import nn
 from torchvision import transforms
 
@@ -39,6 +43,7 @@ PHOTOS = [
 ]
 SCALE = [transforms.ToTensor(), transforms.Normalize(**IMAGENET)]
 CROP = transforms.Compose([transforms.Resize(32), transforms.CenterCrop(32), *SCALE])
+PROMPTS = ["a photo of a cat", "a rocket", "horse"]
 TINY_VIT = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "patch_size": 8}
 TINY_VIT |= {"image_size": 32, "num_labels": 3, "initializer_range": 0.3}
 
@@ -114,6 +119,68 @@ def test_a_transformers_folder(kind, folder, tmp_path):
     expected = network(**processor(PHOTOS, return_tensors="pt")).logits.softmax(dim=1)
     manifest = assert_served(tmp_path / "model", expected, folder, tmp_path)
     assert manifest.labels == ("LABEL_0", "LABEL_1", "LABEL_2")
+
+
+@pytest.mark.slow
+def test_a_model_that_tells_of_its_sigmoids_is_served_with_them(folder, tmp_path):
+    network, processor = save_transformers(
+        "vit", tmp_path / "vit", problem_type="multi_label_classification"
+    )
+    expected = network(**processor(PHOTOS, return_tensors="pt")).logits.sigmoid()
+    assert assert_served(tmp_path / "vit", expected, folder, tmp_path).task.kind == "multi-label"
+
+    many = nn.Sequential(Small(), nn.Sigmoid())
+    expected = many(batch_of(CROP))
+    assert assert_served(many, expected, folder, tmp_path, size=32, resize=32).task.has_tags
+    file = to_onnx(many, torch.zeros(1, 3, 32, 32), tmp_path / "many.onnx", True)
+    manifest = assert_served(file, expected, folder, tmp_path, resize=32, top_label=True)
+    assert manifest.task.kind == "top-sigmoid"
+
+
+def save_zero_shot(kind, folder):
+    words = ["<pad>", "a", "photo", "of", "cat", "rocket", "horse", "<end>"]
+    backend = Tokenizer(WordLevel({word: n for n, word in enumerate(words)}, "<pad>"))
+    backend.pre_tokenizer = Whitespace()
+    backend.post_processor = TemplateProcessing("$A <end>", special_tokens=[("<end>", 7)])
+    inputs = ["input_ids", "attention_mask"] if kind == "clip" else ["input_ids"]
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token="<pad>", model_input_names=inputs
+    )
+    tower = {
+        "hidden_size": 16,
+        "intermediate_size": 32,
+        "num_attention_heads": 2,
+        "num_hidden_layers": 1,
+    }
+    text = {"vocab_size": 8, "max_position_embeddings": 8, "eos_token_id": 7, "bos_token_id": None}
+    vision = tower | {"image_size": 32, "patch_size": 8}
+    config = transformers.AutoConfig.for_model(kind, text_config=tower | text, vision_config=vision)
+    network = transformers.AutoModel.from_config(config).eval()
+    with torch.no_grad():
+        network.logit_scale.fill_(2.5)
+        getattr(network, "logit_bias", torch.zeros(1)).fill_(-1)
+    processor = transformers.ViTImageProcessorPil(size={"height": 32, "width": 32})
+    for part in (network, tokenizer, processor):
+        part.save_pretrained(folder)
+    padding = {"padding": "max_length", "max_length": 8} if kind == "siglip" else {"padding": True}
+    texts = tokenizer(PROMPTS, return_tensors="pt", **padding)
+    return network(**texts, **processor(PHOTOS, return_tensors="pt")).logits_per_image
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "multi_label"), [("clip", False), ("siglip", True)])
+def test_a_zero_shot_model_gives_its_own_scores_without_its_text_tower(
+    kind, multi_label, folder, tmp_path
+):
+    logits = save_zero_shot(kind, tmp_path / "model")
+    (prompts := tmp_path / "prompts.txt").write_text("pet\t" + "\n".join(PROMPTS))
+    expected = logits.sigmoid() if multi_label else logits.softmax(dim=1)
+    options = {"prompts": prompts, "multi_label": multi_label}
+    manifest = assert_served(tmp_path / "model", expected, folder, tmp_path, ["fp16"], **options)
+    assert manifest.labels == ("pet", *PROMPTS[1:])
+    weights = Checkpoint.load(tmp_path / "fp16" / manifest.checkpoint.name).network.state_dict()
+    # The embeddings of the words, and of their places.
+    assert not any(weight.shape == (8, 16) for weight in weights.values())
 
 
 @pytest.mark.slow
@@ -252,7 +319,7 @@ def test_a_module_that_takes_bgr_is_left_as_it_was(folder, tmp_path):
     manifest = assert_served(network, expected, folder, tmp_path, size=32, channels="bgr")
     assert network.training
     stored = Checkpoint.load(tmp_path / "fp32" / manifest.checkpoint.name)
-    assert (manifest.format_version, stored.description.format_version) == (3, 2)
+    assert (manifest.format_version, stored.description.format_version) == (3, 3)
 
 
 @pytest.mark.slow
@@ -273,12 +340,12 @@ def test_each_refusal_names_its_cause_and_the_way_on(folder, tmp_path, monkeypat
             optimize(model, folder, tmp_path / "out", **options)
         assert not (tmp_path / "out").exists()
 
-    example, many = torch.zeros(1, 3, 32, 32), nn.Sequential(Small(), nn.Sigmoid())
-    refused(many, "multi-label.*sigmoid.*one label per image", size=32)
-    refused(to_onnx(many, example, tmp_path / "many.onnx", True), "multi-label")
+    example = torch.zeros(1, 3, 32, 32)
+    refused(nn.Sequential(Small(), nn.Softmax(1)), "add up to 1", size=32, multi_label=True)
     refused(nn.Conv2d(3, 3, 1), "not a classifier")
     plain = to_onnx(Small(), example, tmp_path / "plain.onnx", True)
     refused(plain, "leave out --size", size=64)
+    refused(plain, "--prompts is for CLIP and SigLIP", prompts=["a", "b"])
     refused(plain, "has its own weights", weights=plain)
     refused(plain, "main stream's own answers", precision="int8")
     plain.write_bytes(plain.read_bytes()[:100])
@@ -287,14 +354,15 @@ def test_each_refusal_names_its_cause_and_the_way_on(folder, tmp_path, monkeypat
     torch.save(Small().state_dict(), tmp_path / "w.pth")
     refused(tmp_path / "w.pth", "name the architecture")
 
-    network, _ = save_transformers(
-        "vit", tmp_path / "tags", problem_type="multi_label_classification"
-    )
-    refused(tmp_path / "tags", "multi-label.*config.json")
-    network.vit.save_pretrained(tmp_path / "tags")
-    refused(tmp_path / "tags", "no trained classifier")
+    network, _ = save_transformers("vit", tmp_path / "headless")
+    network.vit.save_pretrained(tmp_path / "headless")
+    refused(tmp_path / "headless", "no trained classifier")
+    save_zero_shot("clip", tmp_path / "clip")
+    refused(tmp_path / "clip", "classes with --prompts")
+    refused(tmp_path / "clip", "add up to 1", prompts=PROMPTS, multi_label=True)
+    refused(tmp_path / "clip", "the model reads 8; shorten it", prompts=["a", "a cat " * 5])
     save_transformers("vit", tmp_path / "vit")
     monkeypatch.setitem(sys.modules, "transformers", None)
-    refused(tmp_path / "vit", "an extra; `pip install transformers`")
+    refused(tmp_path / "vit", "an extra; `pip install transformers")
     (tmp_path / "vit" / "config.json").write_text(json.dumps({}))
     refused(tmp_path / "vit", "neither timm's nor transformers'")

@@ -9,6 +9,7 @@ from dfbnet.engines import DfbnetError
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.model import Model
 from dfbnet.engines.prediction import prediction_from
+from dfbnet.engines.runtime.task import ONE_LABEL
 from dfbnet.engines.triton_config import read_triton_config
 from dfbnet.server.kserve.messages import Input, Output
 from dfbnet.server.kserve.original_signature import OriginalSignature
@@ -120,7 +121,7 @@ def test_unbatched_channels_last_half_bgr_and_probabilities(bundle, pixels, scor
     given = Input(name="input__0", datatype="FP16", shape=[12, 12, 3], parameters=size)
     assert signature.count_images(given) == 1
     np.testing.assert_array_equal(signature.read_images(given, content), pixels[:1])
-    answer = prediction_from(manifest, scores[0, 0], 0, 1, False, (0, 0, 0))
+    answer = prediction_from(manifest, ONE_LABEL, scores[0, 0], 0, 1, False, (0, 0, 0))
     got = signature.output_values(Output(name="output__0"), [answer])
     np.testing.assert_array_equal(got, scores[0, 0].astype(np.float16).reshape(1, 6, 1, 1))
     for count in (0, 2):

@@ -1,5 +1,6 @@
 """The page, in Chromium."""
 
+import json
 import os
 import shutil
 import signal
@@ -119,3 +120,20 @@ def test_the_api_page_works_offline_as_it_is_prefilled(browser, bundle, key):
         route.locator("input[type=file]").set_input_files(CAT)
         route.get_by_role("button", name="Execute").click()
         expect(route.locator(".live-responses-table")).to_contain_text('"class_id"')
+
+
+@pytest.mark.slow
+def test_a_card_shows_the_tags_and_the_traffic_counts_a_flag(browser, tagger, pixels):
+    index = int((tagger.raised[2].sum(axis=1) > 1).argmax())
+    raised = sorted(tagger.raised[2, index].nonzero()[0], key=lambda n: -tagger.scores[2, index, n])
+    labels = [f"<i>{number}</i>" for number in range(6)]
+    task = json.loads((tagger.bundle / "manifest.json").read_text())["task"]
+    task["flags"] = [{"class_id": int(raised[0])}]
+    edit_manifest(tagger.bundle, labels=labels, task=task, thresholds=[1, 1, 0])
+    with serving(tagger.bundle) as client:
+        page = browser.new_page()
+        page.goto(str(client.base_url))
+        expect(page.locator("#facts")).to_contain_text(f"⚑ {labels[raised[0]]}")
+        file = {"name": "a.png", "mimeType": "image/png", "buffer": encode(pixels[index])}
+        page.locator("#drop input").set_input_files([file])
+        expect(page.locator("article .label")).to_have_text(", ".join(labels[n] for n in raised))

@@ -1,6 +1,7 @@
 """`serve --max-disagreement`: the controller on made-up scores, and then in a server."""
 
 import asyncio
+from functools import partial
 
 import numpy as np
 import pytest
@@ -73,7 +74,7 @@ def test_the_bounds_hold_at_all_times_and_are_not_idle():
 def test_a_server_counts_what_it_changed_and_closes_its_exits(
     own_bundle, pixels, scores, known_costs, monkeypatch, in_process
 ):
-    monkeypatch.setattr(steering, "Controller", lambda *given: Controller(*given, seed=0))
+    monkeypatch.setattr(steering, "Controller", partial(Controller, seed=0))
     certify_by_hand(own_bundle, (0.02, 0.02, 0.0))
     main = scores[2].argmax(axis=1)
     hard = np.flatnonzero(scores[0].argmax(axis=1) != main)

@@ -127,8 +127,9 @@ class Model:
         exit_number = len(self.thresholds if self.main_only else row.scores)
         return prediction_from(
             self.bundle.manifest,
+            self.chain.task,
             row.answer(),
-            row.decision,
+            row.top,
             exit_number,
             row.fused,
             self.thresholds if self.main_only else row.thresholds,

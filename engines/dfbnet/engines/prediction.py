@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dfbnet.engines.bundle.card import ModelCard
-from dfbnet.engines.runtime.task import ONE_LABEL, Scores, Task, task_of
+from dfbnet.engines.runtime.task import ONE_LABEL, Scores, Task, ranked
 from dfbnet.engines.runtime.thresholds import Thresholds
 
 
@@ -22,30 +22,39 @@ class Prediction:
     _labels: tuple[str, ...] = field(repr=False)
     _task: Task = field(default=ONE_LABEL, repr=False)
 
+    @property
+    def tags(self) -> list[dict[str, Any]]:
+        """The flags or tags that are raised, the likeliest first, in the form of `top`."""
+        return self._listed(self._task.tags(self.probabilities))
+
     def to_dict(self, top_k: int = 5) -> dict[str, Any]:
         """The answer as `POST /classify` gives it."""
-        best = self._task.ranked(self.probabilities, top_k).tolist()
-        return {
+        answer = {
             "label": self.label,
             "class_id": self.class_id,
             "confidence": self.confidence,
             "exit": self.exit,
             "fused": self.fused,
-            "top": [
-                {
-                    "label": self._labels[class_id],
-                    "class_id": class_id,
-                    "probability": self.probabilities.item(class_id),
-                }
-                for class_id in best
-            ],
+            "top": self._listed(ranked(self.probabilities, top_k).tolist()),
             "thresholds": list(self.thresholds),
             "model": self.model,
         }
+        return answer | {"tags": self.tags} if self._task.spec.has_tags else answer
+
+    def _listed(self, classes: list[int]) -> list[dict[str, Any]]:
+        return [
+            {
+                "label": self._labels[class_id],
+                "class_id": class_id,
+                "probability": self.probabilities.item(class_id),
+            }
+            for class_id in classes
+        ]
 
 
 def prediction_from(
     card: ModelCard,
+    task: Task,
     probabilities: Scores,
     class_id: int,
     exit_number: int,
@@ -62,5 +71,5 @@ def prediction_from(
         card.name,
         probabilities,
         card.labels,
-        task_of(card),
+        task,
     )

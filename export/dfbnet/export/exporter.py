@@ -74,6 +74,7 @@ def export_bundle(
             aliases=card.aliases,
             preprocessing=card.preprocessing,
             task=card.task,
+            gate=card.gate,
             thresholds=card.thresholds,
             precision=floats,
             tolerance=TOLERANCES[floats],

@@ -23,7 +23,7 @@ from dfbnet.models.networks.network import BranchyNetwork
 from dfbnet.models.tracing.interpreter import Interpreter
 from dfbnet.models.tracing.program import CapturedArchitecture, Program
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _METADATA_KEY = "dfbnet"
 
 

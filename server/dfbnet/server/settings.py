@@ -6,7 +6,14 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
 
 from dfbnet.engines.backends.selection import DeviceChoice
-from dfbnet.engines.cli.options import BACKEND_HELP, DEVICE_HELP, THREADS_HELP, THRESHOLDS_HELP
+from dfbnet.engines.bundle.task_spec import TaskSpec
+from dfbnet.engines.cli.options import (
+    BACKEND_HELP,
+    DEVICE_HELP,
+    MIN_RECALL_HELP,
+    THREADS_HELP,
+    THRESHOLDS_HELP,
+)
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.decoding import MAX_PIXELS
 from dfbnet.engines.validation import Frozen
@@ -63,6 +70,9 @@ class Settings(Limits):
     max_disagreement: float | None = Field(
         default=None, gt=0, lt=1, description="Steer the thresholds to change at most this share."
     )
+    min_recall: float | None = Field(
+        default=None, gt=0, lt=1, description=f"Steer to hold it. {MIN_RECALL_HELP}"
+    )
     audit_rate: float = Field(
         default=0, ge=0, le=1, description="The share of answers to check against the main stream."
     )
@@ -116,10 +126,10 @@ class Settings(Limits):
 
     @model_validator(mode="after")
     def _one_source_of_thresholds(self) -> Self:
-        if self.max_disagreement and (self.thresholds or self.main_only):
+        if (self.max_disagreement or self.min_recall) and (self.thresholds or self.main_only):
+            flag = "--max-disagreement" if self.max_disagreement else "--min-recall"
             raise DfbnetError(
-                "--max-disagreement sets the thresholds itself, so it takes no --thresholds or "
-                "--main-only"
+                f"{flag} sets the thresholds itself, so it takes no --thresholds or --main-only"
             )
         return self
 
@@ -128,6 +138,9 @@ class Settings(Limits):
         if len({type(device) for device in self.devices}) != 1:
             raise DfbnetError("--device takes GPUs or the CPU, but not both")
         return self
+
+    def steers(self, task: TaskSpec) -> bool:
+        return bool(self.max_disagreement or (self.min_recall and task.has_tags))
 
     @property
     def key_bytes(self) -> bytes | None:

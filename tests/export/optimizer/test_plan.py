@@ -4,12 +4,14 @@ import pytest
 import torch
 from torch import nn
 
-from dfbnet.engines.calibration.certify import Goal
+from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.runtime.task import ONE_LABEL
+from dfbnet.export.optimizer.branch_answers import BranchAnswers
 from dfbnet.export.optimizer.candidates.heads import with_best_head
 from dfbnet.export.optimizer.candidates.kind import Body, Candidate, PricedBody
 from dfbnet.export.optimizer.plan import compare_bodies, rank_plans
-from dfbnet.export.optimizer.scores import BranchAnswers, Targets
+from dfbnet.export.optimizer.scarce_flags import SearchShare
+from dfbnet.export.optimizer.targets import Targets
 
 GOAL = Goal("disagreement", 0.02, 0.95)
 
@@ -37,7 +39,9 @@ def targets_of(logits):
 
 
 def compare(bodies, main, asked=None):
-    return compare_bodies(bodies, ONE_LABEL, outputs_of(main, asked), len(main), GOAL)
+    return compare_bodies(
+        bodies, SearchShare(ONE_LABEL, len(main) // 2), outputs_of(main, asked), len(main), GOAL
+    )
 
 
 def noisy_copy(classes, images=2400):
@@ -97,7 +101,7 @@ def test_a_confidence_is_the_chance_that_the_main_stream_agrees(sharpness):
 
 def test_targets_do_not_grow_with_classes_that_the_traffic_lacks():
     main = torch.zeros(100, 20_000).index_fill(1, torch.tensor([7]), 5)
-    assert targets_of(main).log_probabilities.shape == (100, 2)
+    assert targets_of(main).logits.shape == (100, 2)
 
 
 def test_the_plan_that_saves_most_time_wins():

@@ -3,25 +3,41 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TypeAlias
 
-from dfbnet.engines.bundle.card import ModelCard
+import numpy as np
+
+from dfbnet.engines.bundle.certificate import Risk
 from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.chain import NO_PIXELS, ImageRow
-from dfbnet.engines.runtime.task import task_of
+from dfbnet.engines.runtime.task import Scores
 from dfbnet.engines.runtime.thresholds import leaving_at
 
-# Hears whether the answer differs from the main stream's, or None if the main stream failed.
-OnResult: TypeAlias = Callable[[bool | None], None]
+
+@dataclass(frozen=True)
+class Finding:
+    # 1 if the answer changed, or the share of its tags that did.
+    loss: float
+    # By their numbers among the task's flags.
+    lost_flags: list[int]
+
+
+# It hears None if the main stream failed.
+OnResult: TypeAlias = Callable[[Finding | None], None]
 
 
 class Auditor(ABC):
     """A subclass chooses the answers to audit, and keeps the results. Chains may share one."""
 
-    def __init__(self, card: ModelCard) -> None:
-        self._task = task_of(card)
-        self._exits = card.exits
-        self._to_last_exit = leaving_at(card.exits - 1, card.exits)
+    def __init__(self, model: Model, risk: Risk = "disagreement") -> None:
+        self._task = model.chain.task
+        self._risk = risk
+        self._exits = model.bundle.manifest.exits
+        self._to_last_exit = leaving_at(self._exits - 1, self._exits)
+        # By label: the audited images that the main stream flags, and whose answer did not.
+        self.flags_lost = dict.fromkeys(self._task.flag_labels, 0)
         # Held around `_choose`, and around what that returns.
         self._lock = threading.Lock()
 
@@ -31,17 +47,25 @@ class Auditor(ABC):
 
     def on_answer(self, row: ImageRow) -> ImageRow | None:
         """The chain's hook. The row that it returns holds no pixels, and cannot be given up."""
-        task, answered = self._task, row.decision
+        answered = row.answer()
         with self._lock:
             if (on_result := self._choose(row)) is None:
                 return None
             if len(row.scores) == self._exits:
-                on_result(bool(task.differ(answered, task.decide(row.scores[-1]))))
+                on_result(self._compare(answered, row.scores[-1]))
                 return None
 
-        def compare(main: ImageRow) -> None:
+        def settle(main: ImageRow) -> None:
             failed = isinstance(main.result, DfbnetError)
             with self._lock:
-                on_result(None if failed else bool(task.differ(answered, main.decision)))
+                on_result(None if failed else self._compare(answered, main.answer()))
 
-        return ImageRow(NO_PIXELS, self._to_last_exit, compare, scores=[*row.scores])
+        return ImageRow(NO_PIXELS, self._to_last_exit, settle, scores=[*row.scores])
+
+    def _compare(self, answered: Scores, main: Scores) -> Finding:
+        task = self._task
+        ours, theirs = task.decide(answered), task.decide(main)
+        lost = np.flatnonzero(task.flagged(theirs) & ~task.flagged(ours)).tolist()
+        for flag in lost:
+            self.flags_lost[task.flag_labels[flag]] += 1
+        return Finding(float(task.losses(ours, theirs, self._risk)), lost)

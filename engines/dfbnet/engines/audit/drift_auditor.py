@@ -6,7 +6,7 @@ from functools import partial
 
 from pydantic import BaseModel, Field
 
-from dfbnet.engines.audit.auditor import Auditor, OnResult
+from dfbnet.engines.audit.auditor import Auditor, Finding, OnResult
 from dfbnet.engines.audit.drift import DriftMonitor
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.chain import ImageRow
@@ -34,7 +34,7 @@ class DriftAuditor(Auditor):
     """
 
     def __init__(self, model: Model, rate: float) -> None:
-        super().__init__(model.bundle.manifest)
+        super().__init__(model)
         self._name = model.bundle.manifest.name
         self._rate = rate
         self._pending = self._audited = self._dropped = 0
@@ -74,13 +74,13 @@ class DriftAuditor(Auditor):
         self._pending += 1
         return partial(self._note_result, hash(row.pixels.tobytes()), len(row.scores) < self._exits)
 
-    def _note_result(self, image: int, was_early: bool, differs: bool | None) -> None:
+    def _note_result(self, image: int, was_early: bool, finding: Finding | None) -> None:
         self._pending -= 1
-        if differs is None:
+        if finding is None:
             self._dropped += 1
             return
         self._audited += was_early
-        if (monitor := self._monitor).observe(differs, image):
+        if (monitor := self._monitor).observe(finding.loss > 0, image):
             log.warning(
                 "%s",
                 f"Drift in {self._name}: disagreement with the main stream has passed the "

@@ -4,6 +4,7 @@ An answer is audited with a chance of at least p, and a change that is found cou
 chance. With D the true number and E that estimate, exp(s E - g(s) D) is a supermartingale for
 every s, where g(s) = log(1 - p + p exp(s / p)). By Ville's inequality it stays under 1 / risk for
 ever, except with that risk. Only the server's own dice are random here, so traffic may be anything.
+A loss that is a fraction keeps all this true, since the logarithm is convex in it.
 """
 
 import math

@@ -4,6 +4,7 @@ from typing import Any, Literal, Self, TypeAlias
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
+from dfbnet.engines.bundle.task_spec import GateSpec, TaskSpec
 from dfbnet.engines.validation import Fraction, Frozen
 
 Interpolation: TypeAlias = Literal["nearest", "bilinear", "bicubic", "lanczos"]
@@ -66,8 +67,8 @@ class ModelCard(Frozen):
     # None, or a second name for each class that a folder may have, such as its WordNet id.
     aliases: tuple[str, ...] = ()
     preprocessing: Preprocessing
-    # What the scores mean: see `runtime/task.py`.
-    task: Literal["one-label"] = written_unless("one-label")
+    task: TaskSpec = written_unless(TaskSpec())
+    gate: GateSpec = written_unless(GateSpec())
     thresholds: tuple[Fraction, ...] = Field(min_length=1)
 
     @property
@@ -78,4 +79,19 @@ class ModelCard(Frozen):
     def _aliases_fit(self) -> Self:
         if len(self.aliases) not in (0, len(self.labels)):
             raise ValueError("there must be one alias per label, or none")
+        return self
+
+    @model_validator(mode="after")
+    def _task_fits(self) -> Self:
+        task, gate, classes = self.task, self.gate, len(self.labels)
+        if len(task.tag_thresholds) not in (0, 1, classes):
+            raise ValueError("there must be one tag threshold, or one per label")
+        if any(flag.class_id >= classes for flag in task.flags):
+            raise ValueError(f"a flag's class is not among the {classes} labels")
+        if (gate.kind == "top-probability") != (task == TaskSpec()) or (
+            gate.kind == "tag-overlap" and not task.is_multi_label
+        ):
+            raise ValueError(f"the gate {gate.kind} does not suit this task")
+        if len(gate.flag_weights) not in (0, len(task.flags)):
+            raise ValueError("there must be one weight per flag, or none")
         return self

@@ -2,17 +2,32 @@
 
 from typing import Literal, TypeAlias
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from dfbnet.engines.bundle.card import Preprocessing, written_unless
-from dfbnet.engines.validation import Frozen
+from dfbnet.engines.bundle.task_spec import GateSpec, TaskSpec
+from dfbnet.engines.validation import Fraction, Frozen
 
-Risk: TypeAlias = Literal["disagreement", "accuracy_loss"]
+# The last is the share of the tags that either gives which not both give.
+Risk: TypeAlias = Literal["disagreement", "accuracy_loss", "tag_mismatch"]
 Resizing: TypeAlias = Literal["exact", "quick"]
 
 
+class FlagCount(Frozen):
+    label: str
+    # The images that the main stream flags, and those of them that the cascade does not.
+    flagged: NonNegativeInt
+    lost: NonNegativeInt
+
+    def __str__(self) -> str:
+        return f"{self.label} {self.flagged - self.lost:,} of {self.flagged:,}"
+
+
 class Certificate(Frozen):
-    """With probability `confidence`, `risk` is at most `bound` on traffic like the sample."""
+    """With probability `confidence`, `risk` is at most `bound` on traffic like the sample.
+
+    With that same probability, every flag's recall is at least `min_recall` as well.
+    """
 
     risk: Risk
     bound: float = Field(gt=0, lt=1)
@@ -21,12 +36,18 @@ class Certificate(Frozen):
     # The part of the sample that the proof rests on, and the risk that was seen there.
     tested: PositiveInt
     observed: float
+    min_recall: Fraction | None = written_unless(None)
+    flags: tuple[FlagCount, ...] = written_unless(())
+    # Steering goes no lower, since the sample showed a class to collapse there.
+    laxest_thresholds: tuple[Fraction, ...] | None = written_unless(None)
 
     # It holds for exactly these.
     segments: tuple[str, ...]
     precision: str
     preprocessing: Preprocessing
     thresholds: tuple[float, ...]
+    task: TaskSpec = written_unless(TaskSpec())
+    gate: GateSpec = written_unless(GateSpec())
     # Photos are resized for it in this way, wherever it is served. Before format 3, by Pillow.
     resizing: Resizing = written_unless("exact")
     # What ran the proof. Another back end differs from it by rounding.

@@ -73,7 +73,8 @@ class Manifest(ModelCard):
     @property
     def version(self) -> str:
         """It changes with anything that can change an answer, the thresholds included."""
-        described = self.model_dump_json(include={"labels", "preprocessing", "task", "thresholds"})
+        fields = {"labels", "preprocessing", "task", "gate", "thresholds"}
+        described = self.model_dump_json(include=fields)
         graphs = "".join(self.segment_hashes(on_cpu=False))
         # Pillow's adds nothing, which leaves a bundle of an earlier format its version.
         resizing = "" if self.resizing("exact") == "exact" else "quick"
@@ -93,6 +94,7 @@ class Manifest(ModelCard):
             "precision": certificate.precision == self.precision,
             "preprocessing": certificate.preprocessing == self.preprocessing,
             "thresholds": certificate.thresholds == self.thresholds,
+            "task": (certificate.task, certificate.gate) == (self.task, self.gate),
         }
         return [name for name, unchanged in same.items() if not unchanged]
 

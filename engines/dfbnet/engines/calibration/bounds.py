@@ -4,36 +4,41 @@ import math
 from bisect import bisect_left
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import bdtr
 
 from dfbnet.engines.bundle.certificate import Risk
+from dfbnet.engines.runtime.task import Floats, Mask
 
 # The most of its capital that the bettor stakes on one image.
 _MAX_STAKE = 0.9
 
 
-def is_proved(risk: Risk, losses: NDArray[np.int8], bound: float, confidence: float) -> bool:
+def is_proved(risk: Risk, losses: Floats, bound: float, confidence: float) -> bool:
     level = 1 - confidence
     if risk == "disagreement":
         return binomial_p_value(losses, bound) <= level
     return betting_p_value(losses, bound, level) <= level
 
 
-def binomial_p_value(losses: NDArray[np.int8], bound: float) -> float:
+def is_recall_proved(lost: Mask, min_recall: float, confidence: float) -> bool:
+    """`lost` has an entry for each image that the main stream flags."""
+    return binomial_p_value(lost, 1 - min_recall) <= 1 - confidence
+
+
+def binomial_p_value(losses: Floats | Mask, bound: float) -> float:
     """For losses of 0 or 1."""
     return float(bdtr(np.count_nonzero(losses), len(losses), bound))
 
 
-def betting_p_value(losses: NDArray[np.int8], bound: float, level: float) -> float:
-    """For losses of -1, 0 or 1, in random order (after Waudby-Smith and Ramdas).
+def betting_p_value(losses: Floats, bound: float, level: float) -> float:
+    """For losses from -1 to 1, in random order (after Waudby-Smith and Ramdas).
 
     Image by image, bet that the loss is below the bound. If it is not, on average, then by Ville's
     inequality the capital ever reaches 1/p with probability at most p. The bets follow the
     variance, which is small because two good classifiers mostly agree.
     """
     # Each bet may depend on earlier images only.
-    earlier = np.cumsum(losses != 0) - (losses != 0)
+    earlier = np.cumsum(losses**2) - losses**2
     variance = (1 + earlier) / np.arange(1, len(losses) + 1)
     bets = np.sqrt(2 * math.log(1 / level) / (len(losses) * variance))
     bets = np.minimum(bets, _MAX_STAKE / (1 - bound))
@@ -60,5 +65,10 @@ def fewest_tested(risk: Risk, bound: float, confidence: float) -> int:
         range(4 * exact + 100),
         True,
         lo=1,
-        key=lambda count: is_proved(risk, np.zeros(count, np.int8), bound, confidence),
+        key=lambda count: is_proved(risk, np.zeros(count), bound, confidence),
     )
+
+
+def fewest_flagged(min_recall: float, confidence: float) -> int:
+    """How many flagged images the proof needs even if none is lost."""
+    return fewest_tested("disagreement", 1 - min_recall, confidence)

@@ -1,47 +1,36 @@
-"""The fastest thresholds for which a bound can be proved: Learn-then-Test.
+"""The fastest thresholds for which a goal can be proved: Learn-then-Test.
 
 Angelopoulos et al., 2021. One part of the sample puts candidates in order. The rest tests them in
 that order and stops at the first failure, so that however many pass, the chance that any bad one
-does is that of a single test.
+does is that of a single test. A candidate must pass for the bound and for every flag, so neither
+do several promises divide the confidence between them.
 """
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dfbnet.engines.bundle.certificate import Certificate, Risk
-from dfbnet.engines.calibration.bounds import fewest_tested, is_proved
+from dfbnet.engines.bundle.certificate import Certificate, FlagCount
+from dfbnet.engines.bundle.goal import Goal
+from dfbnet.engines.calibration.bounds import (
+    fewest_flagged,
+    fewest_tested,
+    is_proved,
+    is_recall_proved,
+)
+from dfbnet.engines.calibration.class_guard import ClassGuard
 from dfbnet.engines.calibration.parts import ORDERING, Parts
 from dfbnet.engines.calibration.search import candidates
 from dfbnet.engines.calibration.trials import ThresholdTrial, until_one_fails
 from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.evaluation.class_losses import ClassLoss
 from dfbnet.engines.evaluation.costs import Costs
-from dfbnet.engines.evaluation.exit_answers import Classes, ExitAnswers
+from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.model import Model
+from dfbnet.engines.runtime.task import Classes
 from dfbnet.engines.runtime.thresholds import Thresholds
-
-
-@dataclass(frozen=True)
-class Goal:
-    risk: Risk
-    bound: float
-    confidence: float
-
-    def __str__(self) -> str:
-        return (
-            f"at most {self.bound * 100:g}% {self.risk.replace('_', ' ')} "
-            f"at {self.confidence * 100:g}% confidence"
-        )
-
-    def require_images(self, count: int) -> None:
-        tested = fewest_tested(self.risk, self.bound, self.confidence)
-        needed = max(ORDERING, tested + (tested - 1) // (ORDERING - 1))
-        if count < needed:
-            raise DfbnetError(
-                f"proving {self} needs at least {needed} images in all ({tested} to test on, the "
-                f"rest to order the candidates), and there are {count}; more give more speed"
-            )
 
 
 @dataclass(frozen=True)
@@ -49,19 +38,32 @@ class Proof:
     thresholds: Thresholds
     tested: int
     observed: float
+    flags: tuple[FlagCount, ...]
+    guard: ClassGuard
+    # The classes for whose sake the fastest thresholds that were proved were passed over.
+    guarded: list[int]
 
     def certificate(self, goal: Goal, model: Model, sample_size: int) -> Certificate:
         manifest = model.bundle.manifest
         return Certificate(
             **vars(goal),
-            **vars(self),
             sample_size=sample_size,
+            tested=self.tested,
+            observed=self.observed,
+            flags=self.flags,
+            laxest_thresholds=self.guard.laxest(self.thresholds),
             segments=model.segment_hashes,
             precision=manifest.precision,
             preprocessing=manifest.preprocessing,
+            thresholds=self.thresholds,
+            task=manifest.task,
+            gate=manifest.gate,
             resizing=model.resizing,
             backend=model.backend,
         )
+
+    def worst_classes(self, labels: Sequence[str]) -> tuple[ClassLoss, ...]:
+        return self.guard.worst(self.thresholds, labels, self.guarded)
 
 
 def certify(
@@ -69,12 +71,22 @@ def certify(
 ) -> Proof | None:
     """None if nothing that lets an image leave early can be proved."""
     parts = parts or Parts.at_random(np.arange(len(record)))
-    goal.require_images(len(parts.ordering) + len(parts.distinct))
-    assert truth is not None or goal.risk == "disagreement"
+    usable = np.concatenate([parts.ordering, parts.distinct])
+    require_images(goal, len(usable))
+    if shortage := flag_shortage(record.select(parts.distinct), goal, len(usable)):
+        raise DfbnetError(shortage)
+    assert truth is not None or goal.risk != "accuracy_loss"
     truth = truth if goal.risk == "accuracy_loss" else None
-    labels = None if truth is None else truth[parts.ordering]
-    in_order = candidates(record.select(parts.ordering), costs, labels)
-    return prove(in_order, record, truth, parts.tests, costs, goal)
+    record = replace(record, risk=goal.risk)
+
+    def part(images: Classes) -> tuple[ExitAnswers, Classes | None]:
+        return record.select(images), None if truth is None else truth[images]
+
+    ordering, labels = part(parts.ordering)
+    guard = ClassGuard(*part(usable))
+    return prove(
+        candidates(ordering, costs, labels), record, truth, parts.tests, costs, goal, guard
+    )
 
 
 def prove(
@@ -84,28 +96,75 @@ def prove(
     tests: Sequence[Classes],
     costs: Costs,
     goal: Goal,
+    guard: ClassGuard,
 ) -> Proof | None:
     """A candidate must pass on each of `tests`, of which the first has shaped nothing."""
+    record, fresh = replace(record, risk=goal.risk), tests[0]
 
-    def is_within_bound(trial: ThresholdTrial) -> bool:
-        return all(
-            is_proved(goal.risk, trial.losses[images], goal.bound, goal.confidence)
-            for images in tests
+    def passes(trial: ThresholdTrial, images: Classes) -> bool:
+        by_flag = zip(trial.lost_flags[images].T, record.flagged[images].T, strict=True)
+        return is_proved(goal.risk, trial.losses[images], goal.bound, goal.confidence) and all(
+            is_recall_proved(lost[flagged], goal.min_recall, goal.confidence)
+            for lost, flagged in by_flag
+            if goal.min_recall
         )
 
-    fresh = tests[0]
-    proved = until_one_fails(in_order, record, truth, is_within_bound)
+    proved = until_one_fails(
+        in_order, record, truth, lambda trial: all(passes(trial, images) for images in tests)
+    )
     # All that passed are proved together, so choosing among them is free. Of equals, thresholds
     # of 0 are the best, since the first exit then needs nothing behind it.
-    best = min(
-        (trial for trial in proved if (trial.outcomes[fresh] < record.exits - 1).any()),
-        key=lambda trial: (
-            costs.ms(trial.outcomes[fresh]),
-            trial.losses[fresh].mean(),
-            any(trial.thresholds),
-        ),
-        default=None,
+    by_merit = sorted(
+        (costs.ms(taken), trial.losses[fresh].mean(), any(trial.thresholds), place)
+        for place, trial in enumerate(proved)
+        if ((taken := trial.outcomes[fresh]) < record.exits - 1).any()
     )
-    if best is None:
+    fastest_first = [in_order[place] for *_, place in by_merit]
+    if not (chosen := next((item for item in fastest_first if not guard.collapsing(item)), None)):
         return None
-    return Proof(best.thresholds, len(fresh), max(float(best.losses[i].mean()) for i in tests))
+    best = ThresholdTrial.run(chosen, record, truth)
+    observed = max(float(best.losses[images].mean()) for images in tests)
+    flags = record.select(fresh).flag_counts(best.outcomes[fresh])
+    return Proof(chosen, len(fresh), observed, flags, guard, guard.collapsing(fastest_first[0]))
+
+
+def require_images(goal: Goal, count: int) -> None:
+    tested = fewest_tested(goal.risk, goal.bound, goal.confidence)
+    needed = max(ORDERING, tested + (tested - 1) // (ORDERING - 1))
+    if count < needed:
+        raise DfbnetError(
+            f"proving {goal} needs at least {needed} images in all ({tested} to test on, the "
+            f"rest to order the candidates), and there are {count}; more give more speed"
+        )
+
+
+def flag_shortage(tested: ExitAnswers, goal: Goal, sample_size: int) -> str | None:
+    """Why the scarcest flag cannot be proved on these images, if it cannot."""
+    if not goal.min_recall:
+        return None
+    counts = tested.flagged.sum(axis=0)
+    if (count := int(counts.min())) >= fewest_flagged(goal.min_recall, goal.confidence):
+        return None
+    label = tested.task.flag_labels[counts.argmin()]
+    return too_few_flagged(label, count, len(tested), len(tested), sample_size, goal)
+
+
+def too_few_flagged(
+    label: str, flagged: int, scored: int, tested: int, sample_size: int, goal: Goal
+) -> str:
+    """`flagged` of `scored` images had the flag, and the proof gets `tested` of the sample."""
+    assert goal.min_recall
+    needed = math.ceil(fewest_flagged(goal.min_recall, goal.confidence) * sample_size / tested)
+    expected = flagged * sample_size / scored
+    more = max(1, math.ceil(needed - expected))
+    advice = (
+        f", which is about {math.ceil(more * scored / flagged):,} more photos like these"
+        if flagged
+        else ""
+    )
+    return (
+        f"the model flags {label!r} in {flagged:,} of the {scored:,} photos that were checked, so "
+        f"in about {expected:,.0f} of all {sample_size:,}, and proving {goal.min_recall * 100:g}% "
+        f"recall takes {needed:,}. At least {more:,} more flagged photos are needed{advice}; "
+        "three times as many in all give far more speed. A lower --min-recall takes fewer"
+    )

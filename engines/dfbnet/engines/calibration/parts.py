@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from dfbnet.engines.evaluation.exit_answers import Classes
+from dfbnet.engines.runtime.task import Classes
 
 _SEED = 0
 # One image in this many orders the candidates.

@@ -11,14 +11,13 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import expit, logit
 from scipy.stats import rankdata
 
 from dfbnet.engines.evaluation.costs import Costs
-from dfbnet.engines.evaluation.exit_answers import Classes, ExitAnswers
+from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.runtime.decision import outcomes, passes
-from dfbnet.engines.runtime.task import Confidences
+from dfbnet.engines.runtime.task import Classes, Confidences, Floats, Mask
 from dfbnet.engines.runtime.thresholds import Thresholds, leaving_at
 
 # In changed answers per full pass of the chain.
@@ -30,11 +29,11 @@ _LONGEST_STEP = 2
 
 
 def candidates(record: ExitAnswers, costs: Costs, truth: Classes | None = None) -> list[Thresholds]:
-    """Fusion is off without `truth`. With it, it is on wherever it makes more answers right."""
-    early = range(record.exits - 1)
-    risks = risks_by_exit(record)
+    """Fusion is off without `truth`, or with flags. Else it is on where it makes more right."""
+    early, task = range(record.exits - 1), record.task
+    risks = modelled_losses(record) + modelled_lost_flags(record) @ task.flag_weights
     times = costs.outcome_ms[:-1, None] / costs.outcome_ms[-1]
-    levels = [_levels(record.confidences[index]) for index in early]
+    levels = [_levels(record.confidences[index], task.least_threshold) for index in early]
     # How many of an exit's levels each image passes.
     passed = [np.searchsorted(levels[index], record.confidences[index]) for index in early]
     images = np.arange(len(record))
@@ -61,12 +60,31 @@ def candidates(record: ExitAnswers, costs: Costs, truth: Classes | None = None) 
         for step in _in_small_steps([*optima, (0,) * len(early)])
         if step != optima[0]
     )
-    return [item if truth is None else with_best_fusion(record, item, truth) for item in found]
+    if truth is None or task.flag_labels:
+        return list(found)
+    return [with_best_fusion(record, item, truth) for item in found]
 
 
-def risks_by_exit(record: ExitAnswers) -> NDArray[np.float64]:
-    early = (_risk(record, index) for index in range(record.exits - 1))
-    return np.stack([*early, np.zeros(len(record))])
+def modelled_losses(record: ExitAnswers) -> Floats:
+    """What each image is expected to lose at each exit: (exits, images).
+
+    Raw counts would lead the search to gaps between a few mistakes, which new images do not share.
+    """
+    expected = np.zeros(record.confidences.shape)
+    for index in range(record.exits - 1):
+        # One mistake more than was seen, weighted to low confidence. An exit that made none here
+        # then still opens gradually.
+        doubt = 2 * rankdata(-record.confidences[index]) / len(record) ** 2
+        expected[index] = _fitted(record, index, record.losses[index]) + doubt
+    return expected
+
+
+def modelled_lost_flags(record: ExitAnswers) -> Floats:
+    """The same for each flag: (exits, images, flags)."""
+    expected = np.zeros((*record.confidences.shape, len(record.task.flag_labels)))
+    for index, flag in np.ndindex(record.exits - 1, expected.shape[2]):
+        expected[index, :, flag] = _fitted(record, index, record.lost_flags[index, :, flag])
+    return expected
 
 
 def _in_small_steps(optima: list[tuple[int, ...]]) -> Iterator[tuple[int, ...]]:
@@ -80,7 +98,7 @@ def with_best_fusion(record: ExitAnswers, thresholds: Thresholds, truth: Classes
     """Fusion costs no time, so accuracy alone decides. It stays off unless it gains."""
     last = record.exits - 1
     reaching = outcomes(record.confidences, thresholds) >= last
-    right, right_if_fused = ~record.task.differ(record.decisions[last:, reaching], truth[reaching])
+    right, right_if_fused = record.task.top(record.decisions[last:, reaching]) == truth[reaching]
     confidences = record.confidences[last, reaching]
     correct = [
         np.where(passes(confidences, choice), right, right_if_fused).sum()
@@ -89,28 +107,27 @@ def with_best_fusion(record: ExitAnswers, thresholds: Thresholds, truth: Classes
     return (*thresholds[:last], _FUSION_CHOICES[int(np.argmax(correct))])
 
 
-def _levels(confidences: Confidences) -> NDArray[np.float64]:
-    """Quantiles, rounded to numbers that a person can read and retype. 0 and 1 are among them."""
+def _levels(confidences: Confidences, least: float) -> Floats:
+    """Quantiles from `least` to 1, rounded to numbers that a person can read and retype."""
     quantiles = np.quantile(confidences, np.linspace(0, 1, _LEVELS))
     digits = 2 - np.floor(np.log10(np.clip(np.minimum(quantiles, 1 - quantiles), 1e-7, 1)))
-    return np.unique([0, 1, *map(round, quantiles.tolist(), digits.astype(int).tolist())])
+    rounded = map(round, quantiles.tolist(), digits.astype(int).tolist())
+    return np.unique(np.maximum([0, 1, *rounded], least))
 
 
-def _risk(record: ExitAnswers, index: int) -> NDArray[np.float64]:
-    """Each image's chance that this exit differs from the main stream, by logistic regression.
-
-    Raw counts would lead the search to gaps between a few mistakes, which new images do not share.
-    """
-    differs = record.changed(record.decisions[index])
-    evidence = logit(np.clip(record.confidences.T, 1e-6, 1 - 1e-6))
+def _fitted(record: ExitAnswers, index: int, losses: Floats | Mask) -> Floats:
+    """An exit's losses, by logistic regression on the gates."""
+    # With flags, the main stream's gate would give away which images it flags.
+    gates = record.confidences[:-1] if record.task.flag_labels else record.confidences
+    evidence = logit(np.clip(gates.T, 1e-6, 1 - 1e-6))
     features = np.column_stack([np.ones(len(record)), evidence - evidence.mean(axis=0)])
+    # An exit that raises a flag never answers, so what it would lose there says nothing.
+    may_leave = record.confidences[index] >= record.task.least_threshold
+    known, losses = features[may_leave], losses[may_leave]
     weights, ridge = np.zeros(features.shape[1]), np.eye(features.shape[1])
     for _ in range(12):
-        chance = expit(features @ weights)
-        curvature = (features.T * chance * (1 - chance)) @ features + ridge
-        weights += np.linalg.solve(curvature, features.T @ (differs - chance) - weights)
-    # One mistake more than was seen, weighted to low confidence. An exit that made none here
-    # then still opens gradually.
-    doubt = 2 * rankdata(-record.confidences[index]) / len(record) ** 2
-    risk: NDArray[np.float64] = expit(features @ weights) + doubt
-    return risk
+        chance = expit(known @ weights)
+        curvature = (known.T * chance * (1 - chance)) @ known + ridge
+        weights += np.linalg.solve(curvature, known.T @ (losses - chance) - weights)
+    fitted: Floats = expit(features @ weights)
+    return fitted

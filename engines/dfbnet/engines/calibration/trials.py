@@ -6,10 +6,11 @@ from itertools import takewhile
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from dfbnet.engines.evaluation.exit_answers import Classes, ExitAnswers
+from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.evaluation.paired import accuracy_losses
+from dfbnet.engines.runtime.decision import outcomes
+from dfbnet.engines.runtime.task import Classes, Floats, Mask
 from dfbnet.engines.runtime.thresholds import Thresholds
 
 
@@ -18,15 +19,21 @@ class ThresholdTrial:
     thresholds: Thresholds
     # For each image: its exit from 0, with fusion last.
     outcomes: Classes
-    # For each image: the loss of accuracy or, without labels, whether its answer changed.
-    losses: NDArray[np.int8]
+    # For each image: the loss of accuracy or, without labels, what the record's risk counts.
+    losses: Floats
+    # (images, flags).
+    lost_flags: Mask
 
     @classmethod
     def run(cls, thresholds: Thresholds, record: ExitAnswers, truth: Classes | None) -> Self:
-        outcomes, answers = record.replay(thresholds)
+        taken = outcomes(record.confidences, thresholds)
+        answered = taken, np.arange(len(taken))
         if truth is None:
-            return cls(thresholds, outcomes, record.changed(answers).astype(np.int8))
-        return cls(thresholds, outcomes, accuracy_losses(answers, record.main_answers, truth))
+            losses = record.losses[answered]
+        else:
+            tops = record.task.top(record.decisions)
+            losses = accuracy_losses(tops[answered], tops[record.exits - 1], truth)
+        return cls(thresholds, taken, losses, record.lost_flags[answered])
 
 
 def until_one_fails(

@@ -5,12 +5,15 @@ from statistics import fmean
 
 import numpy as np
 
-from dfbnet.engines.calibration.search import candidates, risks_by_exit
+from dfbnet.engines.bundle.goal import MIN_RECALL
+from dfbnet.engines.calibration.class_guard import ClassGuard
+from dfbnet.engines.calibration.search import candidates, modelled_losses, modelled_lost_flags
 from dfbnet.engines.calibration.trials import ThresholdTrial, until_one_fails
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation.costs import Costs
-from dfbnet.engines.evaluation.exit_answers import Classes, ExitAnswers
+from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.evaluation.paired import mean_and_standard_error
+from dfbnet.engines.runtime.task import Classes
 from dfbnet.engines.runtime.thresholds import Thresholds, leaving_at
 
 _STRICT_TO_LAX = (0.999, 0.998, 0.995, *(percent / 100 for percent in range(99, 49, -1)))
@@ -36,8 +39,18 @@ def reach_speedup(
 def fastest_within(
     record: ExitAnswers, costs: Costs, disagreements: Sequence[float]
 ) -> dict[float, tuple[Thresholds, float]]:
-    """For each share of answers that may change: the fastest thresholds, and their speed-up."""
-    tried = list(_loss_and_speedup(record, None, costs))
+    """For each share of answers that may change: the fastest thresholds, and their speed-up.
+
+    On these images, they also keep the flags, and let no class collapse.
+    """
+    guard = ClassGuard(record)
+
+    def is_safe(thresholds: Thresholds) -> bool:
+        flags = record.flag_counts(record.replay(thresholds)[0])
+        keeps_flags = all(item.lost <= (1 - MIN_RECALL) * item.flagged for item in flags)
+        return keeps_flags and not guard.collapsing(thresholds)
+
+    tried = [trial for trial in _loss_and_speedup(record, None, costs) if is_safe(trial[0])]
     return {
         limit: max(
             ((item, speedup) for item, loss, speedup in tried if loss <= limit),
@@ -51,14 +64,17 @@ def expected_speedup(record: ExitAnswers, costs: Costs, changed: float) -> float
     """About what these exits give when this share of answers may change. For comparing models.
 
     Counted mistakes are few, and so noisy. They are averaged with modelled ones, and the result
-    over a range of shares.
+    over a range of shares. A flag's weight puts the images that it may lose on the same scale.
     """
-    risks, images = risks_by_exit(record), np.arange(len(record))
+    losses, lost_flags = modelled_losses(record), modelled_lost_flags(record)
+    images, weights = np.arange(len(record)), record.task.flag_weights
     closed = leaving_at(record.exits - 1, record.exits)
     tried = []
     for thresholds in (closed, *candidates(record, costs)):
         trial = ThresholdTrial.run(thresholds, record, None)
-        loss = (trial.losses.mean() + risks[trial.outcomes, images].mean()) / 2
+        answered = trial.outcomes, images
+        by_flag = weights * (trial.lost_flags + lost_flags[answered]).mean(axis=0)
+        loss = by_flag.max(initial=(trial.losses + losses[answered]).mean()) / 2
         if loss > changed * max(_AROUND):
             break
         tried.append((loss, costs.speedup(trial.outcomes)))

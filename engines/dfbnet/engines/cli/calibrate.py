@@ -4,24 +4,26 @@ import json
 import logging
 import os
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option, echo
 
-from dfbnet.engines.bundle.certificate import Certificate, Risk
+from dfbnet.engines.bundle.goal import Goal, check_fractions, check_min_recall
+from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.cli import options
 from dfbnet.engines.cli.evaluate import BatchOption, DataOption, describe_run
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.engines.evaluation.costs import Costs, as_served, check_batch_size, measure_costs
-from dfbnet.engines.evaluation.scored_images import ScoredFolder, score_folder
+from dfbnet.engines.evaluation.class_losses import ClassLosses, class_facts
+from dfbnet.engines.evaluation.costs import as_served, check_batch_size, measure_costs
+from dfbnet.engines.evaluation.scored_images import score_folder
 from dfbnet.engines.evaluation.table import Table
 from dfbnet.engines.images.folders import labelled_images
 from dfbnet.engines.model import Model
+from dfbnet.engines.runtime.task import Classes
 from dfbnet.engines.runtime.thresholds import Thresholds, format_thresholds
-
-if TYPE_CHECKING:
-    from dfbnet.engines.calibration.certify import Goal
+from dfbnet.engines.terminal import printable
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +40,7 @@ def calibrate(
     speedup: Annotated[
         float | None, Option(help="The speed-up to reach, with no certificate.")
     ] = None,
+    min_recall: options.MinRecallOption = None,
     confidence: Annotated[float, Option(help="The probability that the bound holds.")] = 0.95,
     batch_size: BatchOption = 1,
     no_labels: options.NoLabelsOption = False,
@@ -48,9 +51,11 @@ def calibrate(
     exact_resize: options.ExactResizeOption = False,
 ) -> None:
     """Find the fastest thresholds that provably keep a bound, and store them in the bundle."""
+    from dfbnet.engines.calibration.certify import certify, require_images
+    from dfbnet.engines.calibration.parts import Parts
     from dfbnet.engines.calibration.uncertified import reach_speedup
 
-    goal = _goal(max_disagreement, max_accuracy_loss, speedup, confidence)
+    _check_flags(max_disagreement, max_accuracy_loss, speedup, min_recall, confidence)
     model = Model.load(
         bundle,
         backend=backend,
@@ -62,12 +67,29 @@ def calibrate(
         if not os.access(bundle, os.W_OK):
             raise DfbnetError(f"{bundle} is read-only; calibrate a copy of it")
         check_batch_size(model, batch_size)
-        folder = _folder_for(goal, model, data, no_labels)
+        manifest, goal = model.bundle.manifest, None
+        if speedup is None:
+            goal = _goal(manifest, max_disagreement, max_accuracy_loss, min_recall, confidence)
+        paths, truth = _images_for(goal, manifest, data, no_labels)
+        if goal:
+            # Before the work of scoring them.
+            require_images(goal, len(paths))
+        folder = score_folder(model, paths, truth)
         sample = folder.fresh()
         with closing((main := model.load_main_stream()).chain):
             costs = measure_costs(model, main, batch_size)
             if goal:
-                certificate = _certificate(goal, model, folder, costs)
+                parts = Parts.at_random(folder.originals, folder.trained_on)
+                images, whole = len(parts.ordering) + len(parts.distinct), folder.everything
+                if not (proof := certify(whole.record, whole.truth, costs, goal, parts)):
+                    raise DfbnetError(
+                        f"no early exit can be certified for {goal} on these {images} images, so "
+                        "the bundle is unchanged; more images or a looser bound may do it"
+                    )
+                certificate, worst = (
+                    proof.certificate(goal, model, images),
+                    proof.worst_classes(manifest.labels),
+                )
                 thresholds: Thresholds = certificate.thresholds
             else:
                 assert speedup is not None
@@ -77,6 +99,7 @@ def calibrate(
     if speedup is not None:
         # Again, since a queue's padding may have taken those thresholds under the goal.
         thresholds = reach_speedup(sample.record, sample.truth, costs, speedup)
+        worst = ClassLosses(sample.record).worst(thresholds, manifest.labels)
     model.bundle.set_defaults(thresholds, certificate)
 
     table = Table.of([thresholds], sample, costs)
@@ -89,58 +112,59 @@ def calibrate(
         document = table.to_dict()
         document |= document.pop("rows")[0]
         document["certificate"] = certificate and certificate.model_dump()
+        document["class_losses"] = [item.model_dump() for item in worst]
         echo(json.dumps(document, indent=2))
         return
     echo(f"{describe_run(model, sample, batch_size)}\n\n{table}\n")
     echo(f"{bundle} now has the thresholds {format_thresholds(thresholds)}.")
     echo(f"Certified: {goal}, on traffic like this sample." if goal else "Nothing is certified.")
+    for heading, fact in class_facts(worst).items():
+        echo(printable(f"{heading}: {fact}."))
 
 
-def _goal(
-    disagreement: float | None, loss: float | None, speedup: float | None, confidence: float
-) -> "Goal | None":
-    from dfbnet.engines.calibration.certify import Goal
-
-    if [disagreement, loss, speedup].count(None) != 2:
+def _check_flags(
+    disagreement: float | None,
+    loss: float | None,
+    speedup: float | None,
+    recall: float | None,
+    confidence: float,
+) -> None:
+    given = 3 - [disagreement, loss, speedup].count(None)
+    if given > 1 or (not given and recall is None):
         raise DfbnetError("give one of --max-disagreement, --max-accuracy-loss and --speedup")
     if speedup is not None and not speedup > 0:
         raise DfbnetError(f"--speedup must be above 0, not {speedup:g}")
-    fractions = {
-        "max-disagreement": disagreement,
-        "max-accuracy-loss": loss,
-        "confidence": confidence,
-    }
-    for flag, value in fractions.items():
-        if value is not None and not 1e-9 <= value < 1:
-            raise DfbnetError(f"--{flag} must lie between 0 and 1 (0.01 is 1%), not {value:g}")
-    bounds: dict[Risk, float | None] = {"disagreement": disagreement, "accuracy_loss": loss}
-    return next((Goal(risk, bound, confidence) for risk, bound in bounds.items() if bound), None)
+    if speedup is not None and recall is not None:
+        raise DfbnetError("--speedup proves nothing, so it takes no --min-recall")
+    bounds = {"max-disagreement": disagreement, "max-accuracy-loss": loss}
+    check_fractions(bounds | {"min-recall": recall, "confidence": confidence})
 
 
-def _folder_for(goal: "Goal | None", model: Model, data: Path, no_labels: bool) -> ScoredFolder:
-    no_labels |= goal is not None and goal.risk == "disagreement"
-    paths, truth = labelled_images(data, model.bundle.manifest, no_labels)
-    if goal:
-        if goal.risk == "accuracy_loss" and truth is None:
-            raise DfbnetError(
-                "--max-accuracy-loss needs labels, as one folder per class; "
-                "--max-disagreement needs none"
-            )
-        # Before the work of scoring them.
-        goal.require_images(len(paths))
-    return score_folder(model, paths, truth)
-
-
-def _certificate(goal: "Goal", model: Model, folder: ScoredFolder, costs: Costs) -> Certificate:
-    from dfbnet.engines.calibration.certify import certify
-    from dfbnet.engines.calibration.parts import Parts
-
-    parts = Parts.at_random(folder.originals, folder.trained_on)
-    images = len(parts.ordering) + len(parts.distinct)
-    proof = certify(folder.everything.record, folder.everything.truth, costs, goal, parts)
-    if proof is None:
+def _goal(
+    manifest: Manifest,
+    disagreement: float | None,
+    loss: float | None,
+    recall: float | None,
+    confidence: float,
+) -> Goal:
+    check_min_recall(manifest.task, recall)
+    if loss and manifest.task.is_multi_label:
         raise DfbnetError(
-            f"no early exit can be certified for {goal} on these {images} images, so "
-            "the bundle is unchanged; more images or a looser bound may do it"
+            "class folders cannot give the accuracy of a model with many labels; "
+            "use --max-disagreement or --min-recall"
         )
-    return proof.certificate(goal, model, images)
+    goal = Goal.for_task(manifest.task, disagreement, recall, confidence, manifest.certificate)
+    return replace(goal, risk="accuracy_loss", bound=loss) if loss else goal
+
+
+def _images_for(
+    goal: Goal | None, manifest: Manifest, data: Path, no_labels: bool
+) -> tuple[list[Path], Classes | None]:
+    needs_labels = goal is not None and goal.risk == "accuracy_loss"
+    paths, truth = labelled_images(data, manifest, no_labels or not (needs_labels or goal is None))
+    if needs_labels and truth is None:
+        raise DfbnetError(
+            "--max-accuracy-loss needs labels, as one folder per class; "
+            "--max-disagreement needs none"
+        )
+    return paths, truth

@@ -52,7 +52,8 @@ def classify(
         thresholds=thresholds,
     )
     results, failed = [], False
-    table = csv.DictWriter(sys.stdout, _COLUMNS, extrasaction="ignore", lineterminator="\n")
+    columns = (*_COLUMNS, "tags") if model.bundle.manifest.task.has_tags else _COLUMNS
+    table = csv.DictWriter(sys.stdout, columns, extrasaction="ignore", lineterminator="\n")
     if as_csv:
         table.writeheader()
     with closing(model.chain):
@@ -82,6 +83,9 @@ def _results(model: Model, paths: Sequence[Path], top_k: int) -> Iterator[dict[s
 
 def _cells(result: dict[str, Any]) -> dict[str, Any]:
     result = result | {"error": result.get("error", {}).get("message", "")}
+    if "tags" in result:
+        # As JSON, since a label may hold any separator.
+        result["tags"] = json.dumps([tag["label"] for tag in result["tags"]], ensure_ascii=False)
     texts = {name: printable(value) for name, value in result.items() if isinstance(value, str)}
     # A spreadsheet would run these as formulas.
     return result | {
@@ -92,6 +96,8 @@ def _cells(result: dict[str, Any]) -> dict[str, Any]:
 
 def _line(result: dict[str, Any]) -> str:
     way = "fused" if result["fused"] else f"exit {result['exit']}"
-    return "\t".join(
-        map(printable, (result["file"], result["label"], f"{result['confidence']:.3f}", way))
-    )
+    cells = [result["file"], result["label"], f"{result['confidence']:.3f}", way]
+    if "tags" in result:
+        tags = (f"{tag['label']} {tag['probability']:.3f}" for tag in result["tags"])
+        cells.append(f"tags: {', '.join(tags) or 'none'}")
+    return "\t".join(map(printable, cells))

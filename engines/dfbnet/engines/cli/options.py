@@ -14,6 +14,10 @@ BACKEND_HELP = f"auto takes the fastest that works of {', '.join(BACKENDS)}."
 DEVICE_HELP = "A GPU's number, or cpu. By default GPU 0, where there is one."
 THREADS_HELP = "CPU threads for inference. By default half the cores."
 THRESHOLDS_HELP = "One per exit, such as 0.99,0.99,0.75. By default the bundle's."
+MIN_RECALL_HELP = (
+    "The share of each flag's images that must keep it; by default 0.95. With many labels, the "
+    "share of tags in common, in place of --max-disagreement."
+)
 
 BackendOption: TypeAlias = Annotated[str, Option(help=BACKEND_HELP)]
 DeviceOption: TypeAlias = Annotated[str | None, Option(help=DEVICE_HELP, metavar="N|cpu")]
@@ -23,6 +27,7 @@ NoLabelsOption: TypeAlias = Annotated[bool, Option("--no-labels", help="Folders 
 ExactResizeOption: TypeAlias = Annotated[
     bool, Option("--exact-resize", help="Prove, and so serve, with Pillow's slower resizing.")
 ]
+MinRecallOption: TypeAlias = Annotated[float | None, Option(help=MIN_RECALL_HELP)]
 JsonOption: TypeAlias = Annotated[bool, Option("--json", help="Print one JSON document.")]
 
 

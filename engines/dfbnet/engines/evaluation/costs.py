@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.engines.evaluation.exit_answers import Classes
 from dfbnet.engines.evaluation.full_queue import mixed_exits, time_full_queue
 from dfbnet.engines.evaluation.timing import THOROUGH, Effort, Load, time_in_turns
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.probes import Probes
+from dfbnet.engines.runtime.task import Classes
 from dfbnet.engines.runtime.workspace import Workspace
 
 log = logging.getLogger(__name__)

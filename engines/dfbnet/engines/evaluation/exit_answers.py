@@ -1,16 +1,15 @@
 """What every exit said about every image, reduced to what the decision rule needs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self, TypeAlias
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
+from dfbnet.engines.bundle.certificate import FlagCount, Risk
 from dfbnet.engines.runtime.decision import fuse, outcomes
-from dfbnet.engines.runtime.task import Confidences, Decisions, Scores, Task
-
-Classes: TypeAlias = NDArray[np.intp]
+from dfbnet.engines.runtime.task import Classes, Confidences, Decisions, Floats, Mask, Scores, Task
 
 
 @dataclass(frozen=True)
@@ -20,19 +19,27 @@ class ExitAnswers:
     # (exits + 1, images), with that of fusion last.
     decisions: Decisions
     task: Task
+    # What `losses` measures.
+    risk: Risk = "disagreement"
 
     @classmethod
     def from_scores(cls, scores: Scores, task: Task) -> Self:
         """`scores` has the shape (exits, images, classes)."""
+        gates = [task.gate(own, task.sharpness(index)) for index, own in enumerate(scores)]
         decisions = np.vstack([task.decide(scores), task.decide(fuse(scores))])
-        return cls(task.gate(scores), decisions, task)
+        return cls(np.array(gates), decisions, task)
 
     def __len__(self) -> int:
         return len(self.decisions[0])
 
     def select(self, images: Classes) -> Self:
         confidences, decisions = self.confidences.take(images, 1), self.decisions.take(images, 1)
-        return type(self)(confidences, decisions, self.task)
+        return replace(self, confidences=confidences, decisions=decisions)
+
+    def followed_by(self, other: Self) -> Self:
+        confidences = np.hstack([self.confidences, other.confidences])
+        decisions = np.hstack([self.decisions, other.decisions])
+        return replace(self, confidences=confidences, decisions=decisions)
 
     @property
     def exits(self) -> int:
@@ -43,9 +50,30 @@ class ExitAnswers:
         answers: Decisions = self.decisions[self.exits - 1]
         return answers
 
-    def changed(self, answers: Decisions) -> NDArray[np.bool_]:
+    def changed(self, answers: Decisions) -> Mask:
         """Where these differ from the main stream's."""
         return self.task.differ(answers, self.main_answers)
+
+    @cached_property
+    def losses(self) -> Floats:
+        """Against the main stream, in the shape of `decisions`."""
+        return self.task.losses(self.decisions, self.main_answers, self.risk)
+
+    @cached_property
+    def flagged(self) -> Mask:
+        """By the main stream: (images, flags)."""
+        return self.task.flagged(self.main_answers)
+
+    @cached_property
+    def lost_flags(self) -> Mask:
+        """(exits + 1, images, flags)."""
+        return self.flagged & ~self.task.flagged(self.decisions)
+
+    def flag_counts(self, taken: Classes) -> tuple[FlagCount, ...]:
+        """`taken` has each image's outcome."""
+        lost = self.lost_flags[taken, np.arange(len(taken))].sum(axis=0).tolist()
+        counts = zip(self.task.flag_labels, self.flagged.sum(axis=0).tolist(), lost, strict=True)
+        return tuple(FlagCount(label=label, flagged=n, lost=k) for label, n, k in counts)
 
     def replay(self, thresholds: Sequence[float]) -> tuple[Classes, Decisions]:
         """Each image's outcome and answer, as the chain would give them."""

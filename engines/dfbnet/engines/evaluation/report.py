@@ -14,6 +14,7 @@ from matplotlib.ticker import PercentFormatter
 
 from dfbnet.engines.bundle.card import ModelCard
 from dfbnet.engines.errors import ImageError
+from dfbnet.engines.evaluation.class_losses import ClassLosses
 from dfbnet.engines.evaluation.table import Result, Table, default_sweep
 from dfbnet.engines.images.pixels import to_image, to_pixels
 from dfbnet.engines.runtime.thresholds import format_thresholds
@@ -78,14 +79,19 @@ def _plot(table: Table) -> str:
 
 
 def _classes_that_lose(table: Table, labels: Sequence[str]) -> list[dict[str, Any]]:
-    record, reference = table.sample.record, table.sample.reference
-    _, answers = record.replay(table.results[0].thresholds)
+    record, truth, thresholds = table.sample.record, table.sample.truth, table.results[0].thresholds
+    if truth is None:
+        return [
+            {"label": item.label, "images": item.answers, "cascade": item.lost / item.answers}
+            for item in ClassLosses(record).worst(thresholds, labels, count=_MAX_CLASSES)
+        ]
+    _, answers = record.replay(thresholds)
     images, main, cascade = (
         np.bincount(classes, minlength=len(labels))
         for classes in (
-            reference,
-            reference[table.sample.is_wrong(record.main_answers)],
-            reference[table.sample.is_wrong(answers)],
+            truth,
+            truth[table.sample.is_wrong(record.main_answers)],
+            truth[table.sample.is_wrong(answers)],
         )
     )
     lost = (cascade - main) / np.maximum(images, 1)
@@ -102,7 +108,7 @@ def _classes_that_lose(table: Table, labels: Sequence[str]) -> list[dict[str, An
 
 
 def _changed_answers(table: Table, card: ModelCard) -> dict[str, Any]:
-    sample = table.sample
+    sample, task = table.sample, table.sample.record.task
     taken, answers = sample.record.replay(table.results[0].thresholds)
     changed = np.flatnonzero(sample.record.changed(answers))
     # Spread over the folder, which is sorted by class.
@@ -116,8 +122,8 @@ def _changed_answers(table: Table, card: ModelCard) -> dict[str, Any]:
             "path": sample.paths[index],
             "thumbnail": _thumbnail(sample.paths[index], card),
             "outcome": table.outcome_names[taken[index]],
-            "answer": card.labels[answers[index]],
-            "main": card.labels[sample.record.main_answers[index]],
+            "answer": task.describe(answers[index], card.labels),
+            "main": task.describe(sample.record.main_answers[index], card.labels),
             "truth": None if sample.truth is None else card.labels[sample.truth[index]],
             "better": better[index],
             "worse": worse[index],

@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dfbnet.engines.errors import DfbnetError, ImageError, ScoreError
-from dfbnet.engines.evaluation.exit_answers import Classes, ExitAnswers
+from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.images.digests import digest, is_among, seen_images
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.chain import ImageRow
-from dfbnet.engines.runtime.task import Decisions
+from dfbnet.engines.runtime.task import Classes, Decisions
 from dfbnet.engines.terminal import track
 
 log = logging.getLogger(__name__)
@@ -28,13 +28,11 @@ class ScoredImages:
     # How many readable images were not used, by reason.
     left_out: dict[str, int] = field(default_factory=dict)
 
-    @property
-    def reference(self) -> Classes:
-        """What answers are judged by: the labels or, without them, the main stream."""
-        return self.record.main_answers if self.truth is None else self.truth
-
     def is_wrong(self, answers: Decisions) -> NDArray[np.bool_]:
-        return self.record.task.differ(answers, self.reference)
+        """By the labels or, without them, by the main stream."""
+        if self.truth is None:
+            return self.record.changed(answers)
+        return np.not_equal(self.record.task.top(answers), self.truth)
 
 
 @dataclass(frozen=True)
@@ -85,7 +83,7 @@ def score_files(
     exits, task = model.bundle.manifest.exits, model.chain.task
     # Filled image by image, so that memory does not grow with the number of classes.
     gates = np.full((exits, len(paths)), np.nan)
-    decisions = np.zeros((exits + 1, len(paths)), np.intp)
+    decisions = np.zeros((exits + 1, len(paths)), task.dtype)
     numbers = track(range(len(paths)), "Scoring images") if on_scored else range(len(paths))
     for index, row in zip(numbers, model.run_files(paths, (1.0,) * exits), strict=True):
         try:

@@ -7,9 +7,11 @@ from typing import Any, Self
 
 import numpy as np
 
+from dfbnet.engines.bundle.certificate import FlagCount
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.scored_images import ScoredImages
 from dfbnet.engines.runtime.thresholds import Thresholds, format_thresholds
+from dfbnet.engines.terminal import printable
 
 _SWEEP = (0.5, 0.7, 0.8, 0.9, 0.95, 0.975, 0.99, 0.999)
 _PAPERS_FUSION = 0.75
@@ -32,6 +34,9 @@ class Result:
     # These two are by the sample's reference: the labels or, without them, the main stream.
     wrong: float
     exit_wrong: list[float | None]
+    flags: tuple[FlagCount, ...]
+    # With many labels: the mean share of the tags that either gives which both give.
+    tag_overlap: float | None
 
     @classmethod
     def of(cls, thresholds: Thresholds, sample: ScoredImages, costs: Costs) -> Self:
@@ -41,6 +46,7 @@ class Result:
         wrong = sample.is_wrong(answers)
         counts = np.bincount(taken, minlength=record.exits + 1)
         mistakes = np.bincount(taken[wrong], minlength=record.exits + 1)
+        mismatch = float(record.task.losses(answers, record.main_answers, "tag_mismatch").mean())
         return cls(
             thresholds,
             costs.ms(taken),
@@ -52,7 +58,13 @@ class Result:
                 float(m / count) if count else None
                 for m, count in zip(mistakes, counts, strict=True)
             ],
+            record.flag_counts(taken),
+            1 - mismatch if record.task.spec.is_multi_label else None,
         )
+
+    @property
+    def recalls(self) -> dict[str, float | None]:
+        return {f.label: 1 - f.lost / f.flagged if f.flagged else None for f in self.flags}
 
     def to_dict(self, labelled: bool) -> dict[str, Any]:
         return {
@@ -63,10 +75,15 @@ class Result:
             "speedup": self.speedup,
             "exit_ratios": self.exit_ratios,
             "exit_errors": [share if labelled else None for share in self.exit_wrong],
+            "recall": self.recalls,
+            "tag_overlap": self.tag_overlap,
         }
 
     def beats(self, other: Self) -> bool:
-        mine, theirs = ((item.ms, item.wrong, item.disagreement) for item in (self, other))
+        mine, theirs = (
+            (item.ms, item.wrong, item.disagreement, *(flag.lost for flag in item.flags))
+            for item in (self, other)
+        )
         return mine != theirs and all(map(operator.le, mine, theirs))
 
 
@@ -108,9 +125,12 @@ class Table:
 
     def header(self) -> list[tuple[str, str]]:
         """Two lines for each column."""
+        task = self.sample.record.task
         return [
             *(("", "thresholds"), (self.measure, "%")),
             *([("changed", "%")] if self.labelled else []),
+            *([("overlap", "%")] if task.spec.is_multi_label else []),
+            *(("recall %", printable(label)) for label in task.flag_labels),
             *(("", "ms"), ("speed", "-up")),
             *(("share %", name) for name in self.outcome_names),
             *(("error %" if self.labelled else "differ %", name) for name in self.outcome_names),
@@ -119,11 +139,15 @@ class Table:
     def cells(self) -> list[list[str]]:
         """The main stream's row, then the results."""
         main = ["main stream", _percent(self.main_wrong), *[_percent(0)] * self.labelled]
+        task = self.sample.record.task
+        main += [_percent(1)] * (task.spec.is_multi_label + len(task.flag_labels))
         main += [f"{self.costs.main_ms:.3f}", "1.00"]
         rows = [main + [""] * (2 * len(self.outcome_names))]
         for result in self.results:
             row = [format_thresholds(result.thresholds), _percent(result.wrong)]
             row += [_percent(result.disagreement)] * self.labelled
+            row += [_percent(result.tag_overlap)] * task.spec.is_multi_label
+            row += map(_percent, result.recalls.values())
             row += [f"{result.ms:.3f}", f"{result.speedup:.2f}"]
             rows.append([*row, *map(_percent, [*result.exit_ratios, *result.exit_wrong])])
         return rows

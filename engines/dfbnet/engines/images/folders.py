@@ -6,6 +6,7 @@ import logging
 import os
 import stat
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -24,6 +25,8 @@ def labelled_images(
 ) -> tuple[list[Path], NDArray[np.intp] | None]:
     """The images under a folder and, unless they lie loose, their class ids."""
     paths = find_images(folder)
+    # One folder cannot say which tags an image has.
+    no_labels |= card.task.is_multi_label
     try:
         names = None if no_labels else class_folders(folder, paths)
         if not names:
@@ -87,30 +90,34 @@ def class_folders(folder: Path, images: Sequence[Path]) -> list[str] | None:
 
 
 def match_labels(
-    names: Sequence[str], labels: Sequence[str], aliases: Sequence[str] = ()
+    names: Sequence[str], labels: Sequence[str], aliases: Sequence[str] = (), kind: str = "folder"
 ) -> list[int]:
-    """Class ids for folder names. The match is by name, in any letter case, never by position."""
+    """Class ids for names of some `kind`. The match is in any letter case, never by position."""
     by_alias = {fold_name(alias): index for index, alias in enumerate(aliases)}
-    ids = {
-        name: by_alias[fold_name(name)] if fold_name(name) in by_alias else _class_id(name, labels)
-        for name in dict.fromkeys(names)
-    }
+    exact, folded = _if_unique(labels), _if_unique([*map(fold_name, labels)])
+    ids = {}
+    for name in dict.fromkeys(names):
+        found = by_alias.get(fold_name(name), exact.get(name, folded.get(fold_name(name))))
+        if found is None:
+            raise _no_match(kind, name, labels)
+        ids[name] = found
     return [ids[name] for name in names]
 
 
-def _class_id(name: str, labels: Sequence[str]) -> int:
-    if labels.count(name) == 1:
-        return labels.index(name)
+def _if_unique(names: Sequence[str]) -> dict[str, int]:
+    uses = Counter(names)
+    return {name: index for index, name in enumerate(names) if uses[name] == 1}
+
+
+def _no_match(kind: str, name: str, labels: Sequence[str]) -> DfbnetError:
     folded = list(map(fold_name, labels))
-    if folded.count(fold_name(name)) == 1:
-        return folded.index(fold_name(name))
     near = difflib.get_close_matches(fold_name(name), folded, n=3, cutoff=0.3)
     hints = [
         label for match in dict.fromkeys(near) for label in labels if fold_name(label) == match
     ]
     problem = "more than one label" if fold_name(name) in folded else "no label"
-    raise DfbnetError(
-        f"the folder {name!r} matches {problem} of the model; "
+    return DfbnetError(
+        f"the {kind} {name!r} matches {problem} of the model; "
         f"the nearest are {', '.join(hints or labels[:3])}"
     )
 

@@ -39,7 +39,7 @@ class ImageRow:
     result: Scores | DfbnetError | None = None
     fused: bool = False
     # Of the result, once there is one.
-    decision: int = -1
+    top: int = -1
     gate: float = 0
     # Another row went on from here, to the last exit.
     followed: bool = False
@@ -162,11 +162,11 @@ class Chain:
 
     def _settle(self, segment: int, rows: list[ImageRow], scores: Scores) -> list[int]:
         """Answers the rows that leave here, and returns the positions of the others."""
-        judged = self.task.decide_and_gate(scores)
+        judged = self.task.top_and_gate(scores, segment)
         survivors = []
         for position, row in enumerate(rows):
             row.scores.append(scores[position])
-            row.decision, row.gate = judged[position]
+            row.top, row.gate = judged[position]
             if not isfinite(row.gate):
                 row.finish(
                     ScoreError(
@@ -177,7 +177,7 @@ class Chain:
             elif answer := leaves(row.scores, row.gate, row.thresholds):
                 row.result, row.fused = answer
                 if row.fused:
-                    ((row.decision, row.gate),) = self.task.decide_and_gate(row.result[None])
+                    ((row.top, row.gate),) = self.task.top_and_gate(row.result[None], segment)
                 # The pixels of an unwanted row may already be those of another image.
                 if row.on_answer and not row.unwanted and (follower := row.on_answer(row)):
                     rows[position], row.followed = follower, True

@@ -6,17 +6,28 @@ Classes lie along the last axis, and any axes before it are a batch.
 """
 
 from abc import ABC, abstractmethod
-from typing import Protocol, Self, TypeAlias, TypeVar, final
+from typing import Any, Protocol, Self, TypeAlias, TypeVar, final
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from dfbnet.engines.bundle.card import ModelCard
+from dfbnet.engines.bundle.certificate import Risk
+from dfbnet.engines.bundle.task_spec import GateSpec, TaskSpec
 
 Scores: TypeAlias = NDArray[np.float32]
-Decisions: TypeAlias = NDArray[np.intp]
+# One element for each image, of the task's `dtype`. Only the task looks inside it.
+Decisions: TypeAlias = NDArray[Any]
+Classes: TypeAlias = NDArray[np.intp]
+Mask: TypeAlias = NDArray[np.bool_]
+Floats: TypeAlias = NDArray[np.float64]
 # Widened from float32, so that a threshold is the user's number and not its nearest float32.
-Confidences: TypeAlias = NDArray[np.float64]
+Confidences: TypeAlias = Floats
+
+# The gate of an exit that raises a flag. It is above 0, since a threshold of 0 always exits.
+_FLAGGED_GATE = 1e-6
+# No threshold that is chosen for a task with flags is lower, so a flagged image always goes on.
+_LEAST_THRESHOLD = 1e-3
 
 
 class _Tensor(Protocol):
@@ -27,61 +38,283 @@ class _Tensor(Protocol):
 
     def softmax(self, dim: int) -> Self: ...
 
+    def sigmoid(self) -> Self: ...
+
 
 Tensor = TypeVar("Tensor", bound=_Tensor)
 
 
 class Task(ABC):
-    @abstractmethod
+    """Where a method has a body, that is for a task that raises nothing."""
+
+    dtype: np.dtype[Any] = np.dtype(np.intp)
+    spec, gate_spec = TaskSpec(), GateSpec()
+    flag_labels: tuple[str, ...] = ()
+    flag_weights: Floats = np.ones(0)
+    least_threshold = 0.0
+
     def scores(self, logits: Tensor) -> Tensor:
         """This is traced into each exported graph, so a back end returns scores."""
+        # Not -1, which would change each graph's hash, and so void certificates at a new export.
+        return logits.sigmoid() if self.spec.has_sigmoids else logits.softmax(logits.ndim - 1)
 
     @abstractmethod
     def decide(self, scores: Scores) -> Decisions: ...
 
     @abstractmethod
-    def gate(self, scores: Scores) -> Confidences:
-        """From 0 to 1, and NaN where the scores are."""
+    def gate(self, scores: Scores, sharpness: float = 1) -> Confidences:
+        """Above 0 and up to 1, and NaN where the scores are."""
 
-    def decide_and_gate(self, batch: Scores) -> list[tuple[int, float]]:
-        """Both, for each row, as the Python numbers that the chain's loop wants."""
-        return list(zip(self.decide(batch).tolist(), self.gate(batch).tolist(), strict=True))
+    @property
+    def risk(self) -> Risk:
+        """The one that its gate was made for."""
+        return "tag_mismatch" if self.gate_spec.kind == "tag-overlap" else "disagreement"
 
-    def differ(self, these: ArrayLike, those: ArrayLike) -> NDArray[np.bool_]:
+    def sharpness(self, exit_index: int) -> float:
+        fitted = self.gate_spec.sharpness
+        return fitted[exit_index] if exit_index < len(fitted) else 1
+
+    def top_and_gate(self, batch: Scores, exit_index: int) -> list[tuple[int, float]]:
+        """For each row, as the Python numbers that the chain's loop wants."""
+        gates = self.gate(batch, self.sharpness(exit_index))
+        return list(zip(batch.argmax(1).tolist(), gates.tolist(), strict=True))
+
+    def differ(self, these: Decisions, those: Decisions) -> Mask:
         """Whether an answer has changed, for each pair of decisions."""
-        changed: NDArray[np.bool_] = np.not_equal(these, those)
-        return changed
+        return np.asarray(these != those)
 
-    def ranked(self, scores: Scores, count: int) -> Decisions:
-        """The likeliest classes, in order."""
-        # A stable sort breaks ties as argmax does, so the first is always the top class.
-        return (-scores).argsort(kind="stable")[..., :count]
+    def losses(self, these: Decisions, those: Decisions, risk: Risk) -> Floats:
+        """From 0 to 1 for each pair: what a bound on `risk` takes the mean of."""
+        return self.differ(these, those).astype(np.float64)
+
+    def top(self, decisions: Decisions) -> Classes:
+        return decisions
+
+    def classes_in(self, decisions: Decisions) -> tuple[Classes, Classes]:
+        """The classes that a row of decisions gives, each after the number of its image."""
+        return np.arange(len(decisions)), self.top(decisions)
+
+    def gives(self, decisions: Decisions, images: Classes, classes: Classes) -> Mask:
+        """Whether a row of decisions gives each of these classes for the image beside it."""
+        return np.asarray(self.top(decisions)[images] == classes)
+
+    def flagged(self, decisions: Decisions) -> Mask:
+        """With the flags along a new last axis."""
+        return np.zeros((*decisions.shape, 0), bool)
+
+    def flags_of(self, scores: Scores) -> list[int]:
+        """The numbers of those that one image raises."""
+        if not self.flag_labels:
+            return []
+        return list(np.flatnonzero(self.flagged(self.decide(scores))).tolist())
+
+    def flag_chance(self, scores: Scores, exit_index: int) -> Floats:
+        """An exit's estimate that the main stream raises a flag: that of the likeliest."""
+        return np.zeros(scores.shape[:-1])
+
+    def tags(self, scores: Scores) -> list[int]:
+        """The classes that one image raises, the likeliest first."""
+        return []
+
+    def describe(self, decision: Decisions, labels: tuple[str, ...]) -> str:
+        return labels[int(decision)]
 
 
 @final
 class OneLabel(Task):
     """Softmax scores, the top class as the decision, and its probability as the gate."""
 
-    def scores(self, logits: Tensor) -> Tensor:
-        # Not -1, which would change each graph's hash, and so void certificates at a new export.
-        return logits.softmax(logits.ndim - 1)
-
     def decide(self, scores: Scores) -> Decisions:
-        decisions: Decisions = scores.argmax(-1)
-        return decisions
+        return np.asarray(scores.argmax(-1))
 
-    def gate(self, scores: Scores) -> Confidences:
+    def gate(self, scores: Scores, sharpness: float = 1) -> Confidences:
+        # Its exits have their sharpness in their weights, as a temperature.
         top: Confidences = np.maximum.reduce(scores, axis=-1).astype(np.float64)
         return top
 
-    def decide_and_gate(self, batch: Scores) -> list[tuple[int, float]]:
+    def top_and_gate(self, batch: Scores, exit_index: int) -> list[tuple[int, float]]:
         # Not by `gate`, whose longer code is slow in the caches that a segment has just flushed.
         return [(top, batch.item(row, top)) for row, top in enumerate(batch.argmax(1).tolist())]
 
 
+class Tagging(Task):
+    """A task whose decision has *tests*, each of one class's score: flags, or all the tags.
+
+    A test's *margin* is how far that score lies above its cutoff, in logits. Times the exit's
+    sharpness, that is taken as the log-odds that the main stream raises it. The gate is
+    1 / (1 + the odds of another decision + the odds of each flag, times its weight).
+    """
+
+    def __init__(self, card: ModelCard, cutoffs: dict[int, float | None]) -> None:
+        """`cutoffs` is by class. None asks whether the class is on top."""
+        self.spec, self.gate_spec = card.task, card.gate
+        flags = [flag.class_id for flag in card.task.flags]
+        self.flag_labels = tuple(card.labels[class_id] for class_id in flags)
+        self.flag_weights = np.array(card.gate.flag_weights or [1.0] * len(flags))
+        self.least_threshold = _LEAST_THRESHOLD if flags else 0
+        self.tested = np.array([*cutoffs], np.intp)
+        self.on_top = np.array([cutoff is None for cutoff in cutoffs.values()], bool)
+        self._cutoffs = np.array([0.5 if item is None else item for item in cutoffs.values()])
+        # No score passes 1, however close it comes.
+        self.cutoff_logits = np.where(self._cutoffs < 1, _logit(self._cutoffs), np.inf)
+        # Their places among the tests.
+        self.flag_tests = np.array([[*cutoffs].index(class_id) for class_id in flags], np.intp)
+        # As bits, so that thousands of tags on many images take little memory.
+        self.dtype = np.dtype([("top", np.intp), ("raised", np.uint8, (-(-len(cutoffs) // 8),))])
+
+    def decide(self, scores: Scores) -> Decisions:
+        decisions = np.zeros(scores.shape[:-1], self.dtype)
+        decisions["top"] = -1 if self.spec.is_multi_label else scores.argmax(-1)
+        decisions["raised"] = np.packbits(self._raises(scores), axis=-1)
+        return decisions
+
+    def gate(self, scores: Scores, sharpness: float = 1) -> Confidences:
+        log_odds = self._log_odds(scores, sharpness)
+        odds = self._odds_of_a_change(scores, log_odds, sharpness)
+        if self.flag_labels:
+            odds = odds + np.exp(log_odds[..., self.flag_tests]) @ self.flag_weights
+            odds += self._raises(scores)[..., self.flag_tests].any(axis=-1) / _FLAGGED_GATE
+        gates: Confidences = np.maximum(1 / (1 + odds), _FLAGGED_GATE)
+        return gates
+
+    @abstractmethod
+    def _odds_of_a_change(self, scores: Scores, log_odds: Floats, sharpness: float) -> Floats: ...
+
+    def log_likelihood(self, scores: Scores, main: Decisions, sharpness: float) -> float:
+        """Of the main stream's decisions, by what an exit's gate assumes. It fits `sharpness`."""
+        log_odds = self._log_odds(scores, sharpness)
+        return -float(np.logaddexp(0, np.where(self._raised(main), -log_odds, log_odds)).sum())
+
+    def top(self, decisions: Decisions) -> Classes:
+        return decisions["top"]
+
+    def flagged(self, decisions: Decisions) -> Mask:
+        return _is_set(decisions["raised"][..., self.flag_tests // 8], self.flag_tests)
+
+    def flag_chance(self, scores: Scores, exit_index: int) -> Floats:
+        log_odds = self._log_odds(scores, self.sharpness(exit_index))[..., self.flag_tests]
+        return np.asarray(_sigmoid(log_odds).max(axis=-1, initial=0))
+
+    def tags(self, scores: Scores) -> list[int]:
+        raised = self.tested[self._raises(scores)]
+        return list(raised[ranked(scores[raised], len(raised))].tolist())
+
+    def _raises(self, scores: Scores) -> Mask:
+        above = scores[..., self.tested] > self._cutoffs
+        return np.where(self.on_top, scores.argmax(-1, keepdims=True) == self.tested, above)
+
+    def _raised(self, decisions: Decisions) -> Mask:
+        return np.unpackbits(decisions["raised"], axis=-1, count=len(self.tested)).view(bool)
+
+    def _names_raised(self, decision: Decisions, labels: tuple[str, ...]) -> str:
+        return ", ".join(labels[class_id] for class_id in self.tested[self._raised(decision)])
+
+    def _log_odds(self, scores: Scores, sharpness: float) -> Floats:
+        log_odds = sharpness * (_logit(scores[..., self.tested]) - self.cutoff_logits)
+        if self.on_top.any():
+            of_top = _logit(self._chances_of_top(scores, sharpness)[..., self.tested])
+            log_odds = np.where(self.on_top, of_top, log_odds)
+        return log_odds.clip(-50, 50)
+
+    def _chances_of_top(self, scores: Scores, sharpness: float) -> Floats:
+        logits = to_logits(scores, self.spec)
+        weights: Floats = np.exp(sharpness * (logits - logits.max(axis=-1, keepdims=True)))
+        return np.asarray(weights / weights.sum(axis=-1, keepdims=True))
+
+
+@final
+class TopWithFlags(Tagging):
+    """The top class, of softmax scores or of sigmoids, and any flags."""
+
+    def __init__(self, card: ModelCard) -> None:
+        super().__init__(card, {flag.class_id: flag.above for flag in card.task.flags})
+
+    def _odds_of_a_change(self, scores: Scores, log_odds: Floats, sharpness: float) -> Floats:
+        return np.asarray(1 / self._chances_of_top(scores, sharpness).max(axis=-1) - 1)
+
+    def log_likelihood(self, scores: Scores, main: Decisions, sharpness: float) -> float:
+        chances = np.take_along_axis(
+            self._chances_of_top(scores, sharpness), main["top"][:, None], 1
+        )
+        return super().log_likelihood(scores, main, sharpness) + float(
+            np.log(_positive(chances)).sum()
+        )
+
+    def describe(self, decision: Decisions, labels: tuple[str, ...]) -> str:
+        top, flags = labels[int(decision["top"])], self._names_raised(decision, labels)
+        return f"{top}, flagged {flags}" if flags else top
+
+
+@final
+class ManyLabels(Tagging):
+    """The set of tags whose sigmoids are above their thresholds. A flag is one of them."""
+
+    def __init__(self, card: ModelCard) -> None:
+        cutoffs = np.broadcast_to(card.task.tag_thresholds, len(card.labels)).tolist()
+        own = {flag.class_id: flag.above for flag in card.task.flags if flag.above}
+        super().__init__(card, dict(enumerate(cutoffs)) | own)
+
+    def _odds_of_a_change(self, scores: Scores, log_odds: Floats, sharpness: float) -> Floats:
+        if self.gate_spec.kind == "same-decision":
+            return np.asarray(np.exp(-np.abs(log_odds)).sum(axis=-1))
+        # The tags expected of only one of the two, to those of both. None at all is a full match.
+        raised, flips = log_odds > 0, _sigmoid(-np.abs(log_odds))
+        both = np.where(raised.any(axis=-1), (raised * (1 - flips)).sum(axis=-1), 1)
+        return np.asarray(flips.sum(axis=-1) / both)
+
+    def losses(self, these: Decisions, those: Decisions, risk: Risk) -> Floats:
+        if risk != "tag_mismatch":
+            return super().losses(these, those, risk)
+        ours, theirs = these["raised"], those["raised"]
+        one, either = (
+            np.bitwise_count(bits).sum(axis=-1) for bits in (ours ^ theirs, ours | theirs)
+        )
+        return np.asarray(one / np.maximum(either, 1))
+
+    def classes_in(self, decisions: Decisions) -> tuple[Classes, Classes]:
+        images, bytes_ = np.nonzero(decisions["raised"])
+        rows, bits = np.nonzero(np.unpackbits(decisions["raised"][images, bytes_, None], axis=-1))
+        return images[rows], 8 * bytes_[rows] + bits
+
+    def gives(self, decisions: Decisions, images: Classes, classes: Classes) -> Mask:
+        return _is_set(decisions["raised"][images, classes // 8], classes)
+
+    def describe(self, decision: Decisions, labels: tuple[str, ...]) -> str:
+        return self._names_raised(decision, labels) or "no tags"
+
+
 ONE_LABEL = OneLabel()
-_TASKS = {"one-label": ONE_LABEL}
 
 
 def task_of(card: ModelCard) -> Task:
-    return _TASKS[card.task]
+    if card.task == ONE_LABEL.spec:
+        return ONE_LABEL
+    return ManyLabels(card) if card.task.is_multi_label else TopWithFlags(card)
+
+
+def ranked(scores: Scores, count: int) -> Classes:
+    """The likeliest classes, in order."""
+    # A stable sort breaks ties as argmax does, so the first is always the top class.
+    return (-scores).argsort(kind="stable")[..., :count]
+
+
+def to_logits(scores: Scores, spec: TaskSpec) -> Floats:
+    """Finite ones that give these scores again."""
+    return _logit(scores) if spec.has_sigmoids else np.log(_positive(scores))
+
+
+def _is_set(bytes_: NDArray[np.uint8], places: Classes) -> Mask:
+    return np.asarray(bytes_ & (128 >> places % 8) != 0)
+
+
+def _positive(chances: NDArray[np.floating]) -> Floats:
+    return np.asarray(np.maximum(chances, 1e-38, dtype=np.float64))
+
+
+def _logit(chances: NDArray[np.floating]) -> Floats:
+    """Finite also where a score in float32 has rounded to 0 or to 1."""
+    return np.asarray(np.log(_positive(chances) / np.maximum(1 - chances, 3e-8)))
+
+
+def _sigmoid(log_odds: Floats) -> Floats:
+    return np.asarray(1 / (1 + np.exp(-log_odds)))

@@ -43,6 +43,15 @@ def leaving_at(index: int, exits: int) -> Thresholds:
     return (1.0,) * index + (0.0,) * (exits - index)
 
 
+def with_odds_scaled(thresholds: Sequence[float], gain: float) -> Thresholds:
+    """How steering moves them: each early exit takes `gain` times the odds of a change.
+
+    Fusion is off, as it could only change answers.
+    """
+    odds = ((1 - item) / max(item, 0.01) for item in thresholds[:-1])
+    return (*[round(1 / (1 + gain * item), 7) for item in odds], 0.0)
+
+
 def format_thresholds(thresholds: Sequence[float]) -> str:
     """As `--thresholds` takes them, with no digit lost."""
     return ",".join(str(float(threshold)).removesuffix(".0") for threshold in thresholds)

@@ -18,7 +18,17 @@ if TYPE_CHECKING:
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-_PATHS = ("data", "out", "weights", "labels", "expect", "report", "keep_scores")
+_PATHS = (
+    "data",
+    "out",
+    "weights",
+    "labels",
+    "expect",
+    "report",
+    "keep_scores",
+    "tag_threshold",
+    "prompts",
+)
 
 
 def optimize(
@@ -42,13 +52,19 @@ def optimize(
     report: PathLike | None = None,
     keep_scores: PathLike | None = None,
     exact_resize: bool = False,
+    flag: str | Sequence[str] = (),
+    min_recall: float | None = None,
+    multi_label: bool = False,
+    tag_threshold: float | PathLike | None = None,
+    top_label: bool = False,
+    prompts: PathLike | Sequence[str] | None = None,
     **preprocessing: Any,
 ) -> Optimized:
     """Adds early exits to a classifier, certifies them on `data`, and writes a bundle at `out`.
 
     The arguments are the flags of `dfbnet optimize`. `model` may also be a module, which is left
-    as it is, and `labels` a list. `preprocessing` takes `size`, `width`, `resize`, `squash`,
-    `interpolation`, `crop_rounding`, `mean`, `std` and `channels`.
+    as it is, and `labels` and `prompts` lists. `preprocessing` takes `size`, `width`, `resize`,
+    `squash`, `interpolation`, `crop_rounding`, `mean`, `std` and `channels`.
     """
     given = dict(locals())
     from dfbnet.export.optimizer.pipeline import run
@@ -56,5 +72,6 @@ def optimize(
     given |= given.pop("preprocessing")
     given |= {key: Path(given[key]) for key in _PATHS if isinstance(given[key], str | os.PathLike)}
     given["model"] = os.fspath(model) if isinstance(model, os.PathLike) else model
-    given["branch_from"] = [branch_from] if isinstance(branch_from, str) else list(branch_from)
+    for key in ("branch_from", "flag"):
+        given[key] = [given[key]] if isinstance(given[key], str) else list(given[key])
     return run(OptimizerSettings(**given))

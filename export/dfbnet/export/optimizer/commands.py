@@ -15,7 +15,13 @@ from dfbnet.export.optimizer.settings import OptimizerSettings
 Command: TypeAlias = Callable[..., None]
 
 # From Python, these take more than a command line can give.
-_AS_TYPED = {"model": str, "labels": Path | None, "device": str | None}
+_AS_TYPED = {
+    "model": str,
+    "labels": Path | None,
+    "device": str | None,
+    "tag_threshold": str | None,
+    "prompts": Path | None,
+}
 
 
 def _with_settings(*left_out: str) -> Callable[[Command], Command]:
@@ -68,4 +74,9 @@ def attach(
 
 def _settings(flags: dict[str, Any]) -> OptimizerSettings:
     flags["device"] = options.parse_device(flags["device"])
+    if (given := flags["tag_threshold"]) is not None:
+        try:
+            flags["tag_threshold"] = float(given)
+        except ValueError:
+            flags["tag_threshold"] = Path(given)
     return OptimizerSettings(**flags)

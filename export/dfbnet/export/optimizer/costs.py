@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Protocol
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation.costs import Costs, as_served, measure_costs
-from dfbnet.engines.evaluation.exit_answers import Classes
 from dfbnet.engines.evaluation.timing import Effort, Load, time_in_turns
 from dfbnet.engines.model import Model
+from dfbnet.engines.runtime.task import Classes
 from dfbnet.export.optimizer.result import BodyProfile
 
 if TYPE_CHECKING:

@@ -95,7 +95,8 @@ def _checkpoint(
         heads.append(capture(branch, features, item.description))
         heads[-1].share_weights_with(main)
     closed = leaving_at(len(branches), len(branches) + 1)
-    card = teacher.card.model_copy(update={"thresholds": thresholds or closed})
+    gate = search.plan.gate if search.plan else teacher.card.gate
+    card = teacher.card.model_copy(update={"gate": gate, "thresholds": thresholds or closed})
     int8_exits = tuple(n for n, item in enumerate(branches, start=1) if item.priced.body.int8)
     seen = sample.seen(search.used)
     return Checkpoint.of_captured(card, stages, [*heads, main.part(end)], seen, int8_exits)

@@ -4,17 +4,18 @@ from contextlib import nullcontext
 from typing import Literal, overload
 
 from dfbnet.engines.bundle.certificate import Resizing
-from dfbnet.engines.calibration.certify import Goal
+from dfbnet.engines.bundle.goal import Goal
 from dfbnet.export.optimizer import export, proof
 from dfbnet.export.optimizer.candidates import KINDS
 from dfbnet.export.optimizer.candidates.kind import Context
 from dfbnet.export.optimizer.candidates.small_networks import load_small_networks
 from dfbnet.export.optimizer.costs import BackendCosts, CostSource
-from dfbnet.export.optimizer.plan import NoGainError, Search, choose_plan
+from dfbnet.export.optimizer.plan import Search, choose_plan
 from dfbnet.export.optimizer.recipe_check import check_expected
-from dfbnet.export.optimizer.result import Optimized
+from dfbnet.export.optimizer.result import NoGainError, Optimized
 from dfbnet.export.optimizer.runner import Runner
 from dfbnet.export.optimizer.sample import read_sample
+from dfbnet.export.optimizer.scarce_flags import require_flagged, search_share
 from dfbnet.export.optimizer.scores import Scorer
 from dfbnet.export.optimizer.settings import OptimizerSettings
 from dfbnet.export.optimizer.summary import Attached, describe, write_report
@@ -32,7 +33,7 @@ def run(
     settings: OptimizerSettings, prices: CostSource | None = None, *, stop_at_the_plan: bool = False
 ) -> Optimized | Attached:
     """Costs are timed on the back end that will serve, unless `prices` gives them."""
-    out, goal = settings.out, Goal("disagreement", settings.max_disagreement, settings.confidence)
+    out = settings.out
     targets = ServingTarget.choices(
         *(settings.backend, settings.device, settings.precision),
         int8_by_default=not stop_at_the_plan,
@@ -45,6 +46,8 @@ def run(
     ):
         # 1. The sample, and the model that is to teach.
         teacher = Teacher.load(settings, targets[0].gpu)
+        bounds = (settings.max_disagreement, settings.min_recall, settings.confidence)
+        goal = Goal.for_task(teacher.card.task, *bounds)
         checked = check_expected(teacher, settings.expect, settings.data)
         sample = read_sample(settings.data, teacher.preprocessing)
 
@@ -59,10 +62,15 @@ def run(
                 # 2. Scores, by the back end. An image is scored only once a step asks for it.
                 scorer = Scorer(Runner(target, sample, work.scratch), teacher, work)
                 target = scorer.runner.target
+                if not stop_at_the_plan:
+                    require_flagged(teacher.task, scorer.logits, len(sample), goal)
+                share = search_share(teacher.card, scorer.logits, len(sample), goal)
 
                 # 3 and 4. Candidates of every kind, each with its cost.
                 costs = prices or BackendCosts(scorer.runner, scorer.main_stream)
-                context = Context(teacher, sample, scorer, costs, small_networks, settings.epochs)
+                context = Context(
+                    teacher, sample, scorer, share, costs, small_networks, settings.epochs
+                )
                 kinds = [kind(context) for kind in KINDS]
                 bodies = [body for kind in kinds for body in kind.frozen_bodies()]
 
@@ -70,7 +78,9 @@ def run(
                 search = choose_plan(context, kinds, bodies, goal)
                 if stop_at_the_plan:
                     opened = export.save_attached(teacher, sample, search, out)
-                    return Attached(search, opened, target, len(sample), checked)
+                    return Attached(
+                        search, opened, target, len(sample), checked, teacher.assumes_softmax
+                    )
                 search.require_gain()
                 # The export takes the most memory, and needs only the plan's networks.
                 del small_networks, context, kinds, bodies
@@ -91,7 +101,16 @@ def run(
                     trial = proof.evaluate(bundle, target, sample)
 
             # 8. The summary, of what is now at `out`.
-            result = describe(bundle, target, search, trial, obstacle, checked, bool(prices))
+            result = describe(
+                bundle,
+                target,
+                search,
+                trial,
+                obstacle,
+                checked,
+                teacher.assumes_softmax,
+                bool(prices),
+            )
             if settings.report and trial:
                 write_report(settings.report, result, bundle, trial.table)
             return result

@@ -2,7 +2,8 @@
 
 It takes as few images as it needs, since each one is lost to the proof. A first round takes a
 quarter of them, from 300 to 1,000 but never over half. Only if its best plan has a fitted head,
-which more images would improve, does a second take half. No image past those is read.
+which more images would improve, or if there are flags, does a second take all of the search's
+share. No image past those is read.
 """
 
 import logging
@@ -14,17 +15,19 @@ from typing import Self
 import numpy as np
 import torch
 
+from dfbnet.engines.bundle.goal import Goal
+from dfbnet.engines.bundle.task_spec import GateSpec
 from dfbnet.engines.calibration.bounds import provable_share
-from dfbnet.engines.calibration.certify import Goal
 from dfbnet.engines.calibration.uncertified import expected_speedup
-from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
-from dfbnet.engines.runtime.task import Task
 from dfbnet.engines.terminal import track
 from dfbnet.export.optimizer.candidates.heads import with_best_head, with_own_head
 from dfbnet.export.optimizer.candidates.kind import TOO_DEAR, Candidate, Context, Kind, PricedBody
-from dfbnet.export.optimizer.scores import Outputs, Targets, finite, scorable
+from dfbnet.export.optimizer.result import NoGainError
+from dfbnet.export.optimizer.scarce_flags import SearchShare
+from dfbnet.export.optimizer.scores import Outputs, finite, scorable
+from dfbnet.export.optimizer.targets import Targets
 
 log = logging.getLogger(__name__)
 
@@ -40,10 +43,6 @@ _GAIN_PER_BRANCH = 1.04
 _GAIN_BY_TRAINING = 1.1
 # Below this speed-up, the gain is within the error of the estimate.
 WORTHWHILE = 1.1
-
-
-class NoGainError(DfbnetError):
-    """Why there will be no new exits. The optimiser then falls back on what it can serve."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +65,7 @@ class Plan:
             np.array([*(item.confidences[-count:] for item in predictions), np.ones(count)]),
             np.array([*(item.decisions[-count:] for item in predictions), main, main]),
             targets.task,
+            targets.task.risk,
         )
         spent = np.cumsum([item.priced.cost for item in branches])
         early = spent + [item.priced.trunk_cost for item in branches]
@@ -75,6 +75,13 @@ class Plan:
     @property
     def merit(self) -> float:
         return self.speedup / _GAIN_PER_BRANCH ** len(self.branches)
+
+    @property
+    def gate(self) -> GateSpec:
+        if (gate := self.record.task.gate_spec) == GateSpec():
+            return gate
+        sharpness = tuple(item.predictions.sharpness for item in self.branches)
+        return gate.model_copy(update={"sharpness": sharpness})
 
     @property
     def has_int8(self) -> bool:
@@ -121,8 +128,8 @@ def choose_plan(
     if not (cheap := [body for body in bodies if _may_pay(body, bodies)]):
         return Search()
     teacher, sample = context.teacher, context.sample
-    half = any(kind.needs_half_of_the_images() for kind in kinds)
-    found = compare_bodies(cheap, teacher.task, context.scorer.logits, len(sample), goal, half)
+    at_once = any(kind.needs_all_the_images() for kind in kinds)
+    found = compare_bodies(cheap, context.share, context.scorer.logits, len(sample), goal, at_once)
     targets, budget = found.targets, found.budget
     skipped = tuple(sample.select(sorted({*range(found.used)} - {*targets.images})).paths)
     for path in skipped:
@@ -149,30 +156,31 @@ def choose_plan(
 
 def compare_bodies(
     bodies: Sequence[PricedBody],
-    task: Task,
+    share: SearchShare,
     logits: Outputs,
     images: int,
     goal: Goal,
-    use_half: bool = False,
+    use_all: bool = False,
 ) -> Round:
     """The best plans of frozen bodies, each with its best head, for a sample of `images`."""
 
     def round_of(bodies: Sequence[PricedBody], used: int) -> Round:
         log.info("Comparing %d branches on %d images", len(bodies), used)
         bodies, usable = _with_finite_outputs(bodies, scorable(logits, used), goal)
-        targets = Targets.of(task, logits, usable)
+        targets = Targets.of(share.task, logits, usable)
         candidates = [with_best_head(body, targets) for body in track(bodies, "Fitting heads")]
         # With too few images for a proof, the plan is still chosen for about the goal.
         budget = provable_share(images - used, goal.bound, goal.confidence) or goal.bound / 2
         plans = rank_plans(candidates, targets, budget)
         return Round(plans, [p for p in plans if len(p.branches) == 1], used, targets, budget)
 
-    half, quarter = images // 2, max(_FIRST_ROUND.start, min(images // 4, _FIRST_ROUND.stop))
-    first = round_of(bodies, half if use_half else min(half, quarter))
-    if first.used == half or not any(b.is_fitted for p in first.plans[:1] for b in p.branches):
+    most, quarter = share.images, max(_FIRST_ROUND.start, min(images // 4, _FIRST_ROUND.stop))
+    first = round_of(bodies, most if use_all else min(most, quarter))
+    best = [branch for plan in first.plans[:1] for branch in plan.branches]
+    if first.used == most or not any(item.is_fitted or goal.min_recall for item in best):
         return first
     kept = dict.fromkeys(item.priced for plan in first.plans[:_SHORTLIST] for item in plan.branches)
-    second = round_of(list(kept), half)
+    second = round_of(list(kept), most)
     dropped = [plan for plan in first.singles if plan.branches[0].priced not in kept]
     return replace(second, singles=second.singles + dropped)
 

@@ -10,12 +10,15 @@ import numpy as np
 
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.certificate import Certificate, Resizing
+from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.calibration.bounds import fewest_tested
-from dfbnet.engines.calibration.certify import Goal, prove
+from dfbnet.engines.calibration.certify import flag_shortage, prove
+from dfbnet.engines.calibration.class_guard import ClassGuard
 from dfbnet.engines.calibration.parts import Parts
 from dfbnet.engines.calibration.search import candidates
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.evaluation.class_losses import ClassLoss, ClassLosses, class_facts
 from dfbnet.engines.evaluation.costs import TOO_BUSY, as_served, measure_costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.evaluation.scored_images import ScoredImages, score_files, score_folder
@@ -23,7 +26,8 @@ from dfbnet.engines.evaluation.table import Table
 from dfbnet.engines.model import Model
 from dfbnet.engines.terminal import track
 from dfbnet.export.optimizer.costs import CostSource
-from dfbnet.export.optimizer.plan import NoGainError, Search, most_failures
+from dfbnet.export.optimizer.plan import Search, most_failures
+from dfbnet.export.optimizer.result import NoGainError
 from dfbnet.export.optimizer.sample import Sample
 from dfbnet.export.optimizer.work_folder import CHUNK, Arrays, WorkFolder
 from dfbnet.export.target import ServingTarget
@@ -42,6 +46,7 @@ class Trial:
     table: Table
     certificate: Certificate | None
     device: str
+    class_losses: tuple[ClassLoss, ...]
 
     def certified(self, staged: Bundle, goal: Goal) -> Bundle:
         """Raises if it is not worth serving."""
@@ -51,8 +56,10 @@ class Trial:
             )
         if (speedup := self.table.results[0].speedup) < _LEAST_MEASURED_GAIN:
             doubt = "" if self.table.costs.is_steady else f", though {TOO_BUSY}"
+            at_risk = class_facts(self.class_losses).get("May collapse")
+            why = f". Faster ones may collapse {at_risk}" if at_risk else ""
             raise NoGainError(
-                f"the thresholds that could be proved give only {speedup:.2f}x{doubt}"
+                f"the thresholds that could be proved give only {speedup:.2f}x{doubt}{why}"
             )
         changes = {"thresholds": self.certificate.thresholds, "certificate": self.certificate}
         return replace(staged, manifest=staged.manifest.model_copy(update=changes))
@@ -94,16 +101,21 @@ def certify(
     skipped = list(dict.fromkeys([*search.skipped, *failed]))
     paths = list(sample.select(numbers[tests[0]]).paths)
     scored = ScoredImages(paths, record.select(tests[0]), None, skipped)
+    if shortage := flag_shortage(scored.record, goal, len(sample)):
+        raise NoGainError(shortage)
 
     with closing((model := load(threads=target.threads)).chain):
         costs = prices.of_exits(model, plan.costs)
-        # The search's cross-validated answers put the thresholds in order.
-        proof = prove(candidates(plan.record, costs), record, None, tests, costs, goal)
+        # The search's cross-validated answers put the thresholds in order. The guard reads them
+        # too, as a rare class has few enough answers in the whole sample.
+        guard = ClassGuard(plan.record.followed_by(scored.record))
+        proof = prove(candidates(plan.record, costs), record, None, tests, costs, goal, guard)
         certificate = proof.certificate(goal, model, len(sample) - len(skipped)) if proof else None
         thresholds = proof.thresholds if proof else model.thresholds
         int8 = search.int8_alone.branches[0].priced.graph if search.int8_alone else None
         costs = prices.in_service(model, costs, scored.record.replay(thresholds)[0], int8)
-    return Trial(Table.of([thresholds], scored, costs), certificate, model.device)
+    worst = proof.worst_classes(staged.manifest.labels) if proof else ()
+    return Trial(Table.of([thresholds], scored, costs), certificate, model.device, worst)
 
 
 def evaluate(bundle: Bundle, target: ServingTarget, sample: Sample) -> Trial:
@@ -118,7 +130,10 @@ def evaluate(bundle: Bundle, target: ServingTarget, sample: Sample) -> Trial:
         scored = folder.everything if folder.trained_on.all() else folder.fresh()
         outcomes, _ = scored.record.replay(model.thresholds)
         costs = as_served(measure_costs(model, main, batch), outcomes, model, main, batch)
-    return Trial(Table.of([model.thresholds], scored, costs), model.certificate, model.device)
+    worst = ClassLosses(scored.record).worst(model.thresholds, bundle.manifest.labels)
+    return Trial(
+        Table.of([model.thresholds], scored, costs), model.certificate, model.device, worst
+    )
 
 
 def _require_few_failures(cascade: Model, failed: Sequence[Path], most: float) -> None:
@@ -140,13 +155,14 @@ def _cached_answers(
 ) -> ExitAnswers:
     def score(chunk: Sequence[int]) -> Arrays:
         record = score_files(model, sample.select(chunk).paths)
-        return {"confidences": record.confidences, "decisions": record.decisions}
+        return {"confidences": record.confidences, "decisions": record.decisions.view(np.uint8)}
 
     chunks = []
     for start in track(range(0, len(numbers), CHUNK), "Scoring the images for the proof"):
         digests = tuple(sample.digests[n] for n in numbers[start : start + CHUNK])
         key = (
             "answers",
+            model.bundle.manifest.version,
             model.segment_hashes,
             model.backend,
             model.device,
@@ -157,4 +173,4 @@ def _cached_answers(
     gates, decisions = (
         np.hstack([c[name] for c in chunks]) for name in ("confidences", "decisions")
     )
-    return ExitAnswers(gates, decisions, model.chain.task)
+    return ExitAnswers(gates, decisions.view((task := model.chain.task).dtype), task)

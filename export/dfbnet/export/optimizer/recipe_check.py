@@ -13,6 +13,7 @@ from torch import Tensor
 
 from dfbnet.engines.bundle.card import CropRounding, Interpolation, Preprocessing
 from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.runtime.task import ManyLabels
 from dfbnet.engines.terminal import track
 from dfbnet.export.optimizer.expected_answers import ExpectedAnswer, read_expectations
 from dfbnet.export.optimizer.teacher import BATCH_SIZE, Teacher
@@ -85,6 +86,7 @@ def check_answers(teacher: Teacher, expected: Sequence[ExpectedAnswer]) -> tuple
 class _RecipeSearch:
     def __init__(self, teacher: Teacher) -> None:
         self._device = teacher.device
+        self._task = teacher.task
         self._network = teacher.network
         if teacher.device.type != "cpu":
             self._network = copy.deepcopy(teacher.network).to(teacher.device)
@@ -93,15 +95,20 @@ class _RecipeSearch:
     def margins(
         self, recipe: Preprocessing, expected: Sequence[ExpectedAnswer], title: str = ""
     ) -> Tensor:
-        """By how much each expected class's logit leads the others. Below 0, the answer differs."""
+        """By how much each expected class's logit leads the others, or a tag's passes its cutoff.
+
+        Below 0, the answer differs.
+        """
         images, normalise = Images([item.image for item in expected], recipe), Normalise(recipe)
         batches, margins = torch.arange(len(images)).split(BATCH_SIZE), []
         for rows in map(Tensor.tolist, track(batches, title) if title else batches):
             logits = self._network(normalise(images[rows]).to(self._device)).cpu()
             for row, scores in zip(rows, logits, strict=True):
                 classes = torch.tensor(expected[row].classes)
-                others = scores.index_fill(0, classes, -math.inf)
-                margins.append(scores[classes].max() - others.max())
+                to_beat = scores.index_fill(0, classes, -math.inf).max()
+                if isinstance(self._task, ManyLabels):
+                    to_beat = torch.from_numpy(self._task.cutoff_logits)[classes]
+                margins.append((scores[classes] - to_beat).max())
         return torch.stack(margins).nan_to_num(-1e9)
 
     def improve(self, recipe: Preprocessing, expected: Sequence[ExpectedAnswer]) -> Preprocessing:

@@ -5,7 +5,14 @@ from itertools import takewhile
 from pathlib import Path
 
 from dfbnet.engines.bundle.certificate import Certificate
+from dfbnet.engines.bundle.task_spec import TaskSpec
+from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.evaluation.class_losses import ClassLoss
 from dfbnet.engines.validation import Frozen
+
+
+class NoGainError(DfbnetError):
+    """Why there will be no new exits. The optimiser then falls back on what it can serve."""
 
 
 class BranchSummary(Frozen):
@@ -66,6 +73,11 @@ class Optimized(Frozen):
     expected_answers: tuple[int, int] | None
     # How many images were left out, as their scores were not finite.
     skipped_images: int = 0
+    task: TaskSpec = TaskSpec()
+    # The model does not tell what makes scores of its logits.
+    softmax_assumed: bool = False
+    # The classes that lose most, on the images of the sample that no branch had learnt from.
+    class_losses: tuple[ClassLoss, ...] = ()
 
     @property
     def setting(self) -> str:

@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from dfbnet.engines.backends.selection import DeviceChoice
 from dfbnet.engines.bundle.card import Channels, CropRounding, Interpolation
+from dfbnet.engines.bundle.goal import MAX_DISAGREEMENT, check_fractions
 from dfbnet.engines.bundle.manifest import MAX_BATCH_LIMIT, Precision
 from dfbnet.engines.cli import options
 from dfbnet.engines.errors import DfbnetError
@@ -23,6 +24,15 @@ _MODEL = (
 _PRECISION = "By default fp16 with a GPU and fp32 without, and int8 branches if they pay."
 _BRANCH_FROM = "A small model to make branches of, in place of the usual ones. It can be repeated."
 _BATCH_SIZE = "To time at. By default 32 on a GPU, and 1 on a CPU."
+_FLAG = "A class that you act on above P, or else when it is on top. It can be repeated."
+_MULTI_LABEL = "Each class has a sigmoid, and you take all the tags above their thresholds."
+_TAG_THRESHOLD = "One number, or a file with one for each tag. By default 0.5."
+_TOP_LABEL = "Each class has a sigmoid, and you take the top one."
+_PROMPTS = "For CLIP or SigLIP: a text on each line. A short label and a tab may come first."
+
+
+def _of_the_task(text: str, *names: str, **others: Any) -> Any:
+    return Option(*names, help=text, rich_help_panel="What you act on", **others)
 
 
 def _of_the_model(text: str) -> Any:
@@ -38,11 +48,22 @@ class OptimizerSettings:
     model: Annotated["str | nn.Module", Argument(help=_MODEL)]
     data: Annotated[Path, Option(help="Images like those that will be served. No labels.")]
     out: Annotated[Path, Option(help="The bundle folder to write, or to replace.")]
-    max_disagreement: Annotated[float, Option(help="The share of answers that may change.")] = 0.02
+    max_disagreement: Annotated[float, Option(help="The share of answers that may change.")] = (
+        MAX_DISAGREEMENT
+    )
     confidence: Annotated[float, Option(help="The probability that the bound holds.")] = 0.95
     precision: Annotated[Precision | None, Option(help=_PRECISION)] = None
     report: Annotated[Path | None, Option(help="Write an HTML page here.", dir_okay=False)] = None
     exact_resize: options.ExactResizeOption = False
+
+    flag: Annotated[list[str] | None, _of_the_task(_FLAG, metavar="LABEL[=P]")] = None
+    min_recall: Annotated[float | None, _of_the_task(options.MIN_RECALL_HELP)] = None
+    multi_label: Annotated[bool, _of_the_task(_MULTI_LABEL, "--multi-label")] = False
+    tag_threshold: Annotated[
+        float | Path | None, _of_the_task(_TAG_THRESHOLD, metavar="P|FILE")
+    ] = None
+    top_label: Annotated[bool, _of_the_task(_TOP_LABEL, "--top-label")] = False
+    prompts: Annotated[Path | Sequence[str] | None, _of_the_task(_PROMPTS)] = None
 
     weights: Annotated[Path | None, _of_the_model("Safetensors, or a state dict.")] = None
     ema: Annotated[bool, _of_the_model("Prefer the EMA weights in --weights.")] = True
@@ -78,10 +99,14 @@ class OptimizerSettings:
 
     def __post_init__(self) -> None:
         shares = {"max-disagreement": self.max_disagreement, "confidence": self.confidence}
-        for flag, value in shares.items():
-            if not 1e-9 <= value < 1:
-                raise DfbnetError(f"--{flag} must lie between 0 and 1 (0.01 is 1%), not {value:g}")
+        check_fractions(shares | {"min-recall": self.min_recall})
+        if self.multi_label and self.top_label:
+            raise DfbnetError("give one of --multi-label and --top-label")
         if (batch := self.batch_size) is not None and not 1 <= batch <= MAX_BATCH_LIMIT:
             raise DfbnetError(f"--batch-size must be from 1 to {MAX_BATCH_LIMIT}, not {batch}")
         if self.weights and not isinstance(self.model, str):
             raise DfbnetError("a module has its own weights; load yours into it first")
+        if self.prompts is not None and not isinstance(self.model, str):
+            raise DfbnetError(
+                "prompts need the model's tokenizer, so name its folder, not a module"
+            )

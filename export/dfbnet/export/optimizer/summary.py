@@ -11,6 +11,7 @@ from dfbnet.engines.bundle.files import write_atomically
 from dfbnet.engines.bundle.manifest import QUANTISED
 from dfbnet.engines.calibration.bounds import fewest_tested
 from dfbnet.engines.calibration.uncertified import fastest_within
+from dfbnet.engines.evaluation.class_losses import class_facts
 from dfbnet.engines.evaluation.costs import TOO_BUSY
 from dfbnet.engines.evaluation.report import render_report
 from dfbnet.engines.evaluation.table import Table
@@ -19,6 +20,7 @@ from dfbnet.export.optimizer.plan import Search
 from dfbnet.export.optimizer.proof import Trial
 from dfbnet.export.optimizer.result import BranchSummary, Optimized, spared_share
 from dfbnet.export.optimizer.settings import OptimizerSettings
+from dfbnet.export.optimizer.task_choice import SOFTMAX_ASSUMED
 from dfbnet.export.target import ServingTarget
 
 log = logging.getLogger(__name__)
@@ -26,6 +28,11 @@ log = logging.getLogger(__name__)
 _BOUNDS = (0.01, 0.02, 0.03, 0.05)
 # With just the fewest images, one changed answer would fail the proof.
 _ROOM_TO_SPARE = 4
+_RISKS = {
+    "disagreement": "answers change",
+    "accuracy_loss": "accuracy is lost",
+    "tag_mismatch": "an image's tags change on average",
+}
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,7 @@ class Attached:
     target: ServingTarget
     images: int
     expected_answers: tuple[int, int] | None
+    softmax_assumed: bool
 
 
 def describe(
@@ -44,6 +52,7 @@ def describe(
     trial: Trial | None,
     obstacle: str,
     expected_answers: tuple[int, int] | None,
+    softmax_assumed: bool,
     has_given_costs: bool,
 ) -> Optimized:
     """If `bundle` is certified, `trial` is its own."""
@@ -77,6 +86,9 @@ def describe(
         batch_size=min(target.batch_size, manifest.max_batch),
         expected_answers=expected_answers,
         skipped_images=len({*search.skipped, *(trial.table.sample.skipped if trial else ())}),
+        task=manifest.task,
+        softmax_assumed=softmax_assumed,
+        class_losses=trial.class_losses if trial and row else (),
     )
 
 
@@ -112,6 +124,8 @@ def summarise_optimize(result: Optimized) -> str:
 def _facts(result: Optimized) -> dict[str, str]:
     """What both the summary and the report say: the bound, the three figures, and any caveat."""
     facts = {"Skipped": _skipped(result.skipped_images)} if result.skipped_images else {}
+    if result.softmax_assumed:
+        facts["Scores"] = SOFTMAX_ASSUMED
     if not (certificate := result.certificate):
         return facts | {
             "No early exits": f"{result.obstacle}. The bundle serves your model as it is"
@@ -119,12 +133,20 @@ def _facts(result: Optimized) -> dict[str, str]:
     if result.kept_earlier_bundle:
         facts["No new exits"] = result.obstacle
         facts["Kept"] = "the certified bundle of this model that was already there, described below"
-    risk = "answers change" if certificate.risk == "disagreement" else "accuracy is lost"
+    risk = _RISKS[certificate.risk]
+    if result.task.is_multi_label:
+        risk = risk.replace("answers", "sets of tags")
     images = "like its own sample" if result.kept_earlier_bundle else "like these"
     facts["Certified"] = (
         f"at most {certificate.bound * 100:g}% of {risk}, at {certificate.confidence * 100:g}% "
         f"confidence, on images {images} ({certificate.observed:.1%} of {certificate.tested:,} did)"
     )
+    if certificate.min_recall:
+        facts["Recall"] = (
+            f"at least {certificate.min_recall * 100:g}% of each flag's images keep it, in the "
+            f"same proof ({', '.join(map(str, certificate.flags))} did)"
+        )
+    facts |= class_facts(result.class_losses)
     facts["Speed-up"] = f"{result.speedup:.2f}x against your model as it is, {result.setting}"
     if result.int8_alone:
         facts["Int8 alone"] = (
@@ -155,6 +177,8 @@ def summarise_attach(attached: Attached, settings: OptimizerSettings) -> str:
         lines += ["A proved bound needs a margin, so it gives somewhat less.", ""]
     if search.skipped:
         lines.append(f"Skipped {_skipped(len(search.skipped))}.")
+    if attached.softmax_assumed:
+        lines.append(f"Scores: {SOFTMAX_ASSUMED}.")
     lines += [f"Your answers: {_checked(attached.expected_answers)}.", f"Wrote {out}."]
     precision = attached.target.bundle_precision(bool(plan and plan.has_int8))
     folder, unused_images = shlex.quote(str(settings.data)), attached.images - search.used

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -15,11 +16,13 @@ from dfbnet.engines.bundle.card import ModelCard
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.runtime.task import task_of
 from dfbnet.export.optimizer.settings import OptimizerSettings
+from dfbnet.export.optimizer.task_choice import SOFTMAX_ASSUMED, TaskFlags
 from dfbnet.models.networks.network import Normalise
 from dfbnet.models.sources.labels import choose_labels
 from dfbnet.models.sources.loading import load_model
-from dfbnet.models.sources.pretrained import ModelRequest, Pretrained, multi_label_error
+from dfbnet.models.sources.pretrained import Activation, ModelRequest, Pretrained
 from dfbnet.models.sources.recipes import RecipeFlags, as_flags
+from dfbnet.models.sources.task_files import check_prompts, read_prompts
 from dfbnet.models.sources.torch_files import describe_module
 from dfbnet.models.synthetic import synthetic_pixels
 from dfbnet.models.tracing.capture import capture
@@ -34,7 +37,11 @@ _RESHAPES = ("reshape", "squeeze", "unsqueeze", "flatten", "select", "alias")
 class Teacher:
     @torch.no_grad()
     def __init__(
-        self, model: Pretrained, gpu: int | None = None, labels: Path | Sequence[str] | None = None
+        self,
+        model: Pretrained,
+        gpu: int | None = None,
+        labels: Path | Sequence[str] | None = None,
+        asked: TaskFlags | None = None,
     ) -> None:
         self.model = model
         self.preprocessing = model.preprocessing
@@ -42,15 +49,20 @@ class Teacher:
         self.example = Normalise(self.preprocessing)(synthetic_pixels(2, self.preprocessing))
         self.example = self.example.contiguous()
         traced = capture(model.network, self.example, model.name)
-        self._to_logits = _to_logits(model.name, traced, traced(self.example))
+        self._to_logits, activations = _to_logits(model, traced, traced(self.example))
         self.network = self.with_logits(traced)
         self.classes: int = self.network(self.example).shape[1]
         names, aliases = choose_labels(self.classes, labels, model.labels)
+        asked = asked or TaskFlags()
+        task = asked.task(names, aliases, activations)
+        self.assumes_softmax = not (activations or task.has_sigmoids)
         self.card = ModelCard(
             name=model.name,
             labels=names,
             aliases=aliases,
             preprocessing=model.preprocessing,
+            task=task,
+            gate=asked.gate(task),
             thresholds=(0,),
         )
         self.task = task_of(self.card)
@@ -58,12 +70,19 @@ class Teacher:
     @classmethod
     def load(cls, settings: OptimizerSettings, gpu: int | None) -> Self:
         recipe = RecipeFlags(**{name: getattr(settings, name) for name in vars(RecipeFlags())})
+        asked = TaskFlags(**{name: getattr(settings, name) for name in vars(TaskFlags())})
+        short_labels, prompts = _labels_and_prompts(settings.prompts)
         if isinstance(settings.model, str):
-            model = load_model(ModelRequest(settings.model, settings.weights, recipe, settings.ema))
+            request = ModelRequest(settings.model, settings.weights, recipe, settings.ema, prompts)
+            model = load_model(request)
         else:
             model = describe_module(settings.model, recipe)
         log.info("Preprocessing: %s", as_flags(model.preprocessing))
-        return cls(model, gpu, settings.labels)
+        model = replace(model, labels=short_labels or model.labels)
+        teacher = cls(model, gpu, settings.labels, asked)
+        if teacher.assumes_softmax:
+            log.info("Scores: %s", SOFTMAX_ASSUMED)
+        return teacher
 
     @cached_property
     def multiply_adds(self) -> float:
@@ -87,35 +106,48 @@ def multiply_adds(network: nn.Module, source: Tensor) -> float:
     return float(counter.get_total_flops() / 2)
 
 
+def _labels_and_prompts(given: Path | Sequence[str] | None) -> tuple[tuple[str, ...], ...]:
+    if given is None:
+        return (), ()
+    labels, prompts = read_prompts(given) if isinstance(given, Path) else ((), tuple(given))
+    check_prompts(prompts)
+    return labels, prompts
+
+
 class _ToLogits(nn.Module):
-    def __init__(self, from_probabilities: bool) -> None:
+    def __init__(self, ends_in: Activation | None) -> None:
         super().__init__()
-        self._from_probabilities = from_probabilities
+        self._ends_in = ends_in
 
     def forward(self, output: Tensor) -> Tensor:
         scores = output.reshape(output.shape[0], -1).float()
-        if self._from_probabilities:
+        if self._ends_in == "sigmoid" and scores.shape[1] > 1:
+            return scores.clamp(min=1e-30).log() - (1 - scores).clamp(min=1e-30).log()
+        if self._ends_in:
             both = torch.cat([1 - scores, scores], dim=1) if scores.shape[1] == 1 else scores
             return both.clamp(min=1e-30).log()
         # The softmax of (0, z) is the sigmoid of z.
         return functional.pad(scores, (1, 0)) if scores.shape[1] == 1 else scores
 
 
-def _to_logits(name: str, traced: Interpreter, output: Tensor) -> nn.Module | None:
-    """None if it gives them already."""
+def _to_logits(
+    model: Pretrained, traced: Interpreter, output: Tensor
+) -> tuple[nn.Module | None, tuple[Activation, ...]]:
+    """What makes logits of its output, if need be; and what may make scores of those."""
     row = output.shape[1:]
     if sum(side > 1 for side in row) > 1 or not output.is_floating_point():
         raise DfbnetError(
-            f"{name} is not a classifier: for one image it gives {output.dtype} of the shape "
+            f"{model.name} is not a classifier: for one image it gives {output.dtype} of the shape "
             f"{tuple(row)}, and dfbnet needs a score for each class"
         )
     operators = [step.operator.removeprefix("aten.").split(".")[0] for step in traced.program.steps]
     last = next((item for item in reversed(operators) if item not in _RESHAPES), None)
-    if last == "sigmoid" and row.numel() > 1:
-        raise multi_label_error(name, "it ends in a sigmoid")
     scores = output.reshape(len(output), -1)
     sums_to_one = torch.allclose(scores.sum(dim=1), torch.ones(()), atol=5e-3)
-    are_probabilities = last == "sigmoid" or (sums_to_one and bool((scores >= 0).all()))
-    if len(row) == 1 and row[0] > 1 and not are_probabilities:
-        return None
-    return _ToLogits(are_probabilities)
+    ends_in: Activation | None = "softmax" if sums_to_one and (scores >= 0).all() else None
+    ends_in = "sigmoid" if last == "sigmoid" else ends_in
+    activations = (ends_in,) if ends_in else model.activations
+    if row.numel() == 1 or last == "log_softmax":
+        activations = ("softmax",)
+    is_ready = len(row) == 1 and row[0] > 1 and not ends_in
+    return None if is_ready else _ToLogits(ends_in), activations

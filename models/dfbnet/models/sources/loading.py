@@ -39,6 +39,7 @@ def load_model(request: ModelRequest) -> Pretrained:
 def _load(request: ModelRequest) -> Pretrained:
     path = Path(request.name)
     if path.is_file():
+        _refuse_prompts(request)
         loader = load_onnx if path.suffix.lower() == ".onnx" else load_torch_file
         return _with_its_own_weights(loader, request)
     if (path / "config.json").is_file():
@@ -48,9 +49,18 @@ def _load(request: ModelRequest) -> Pretrained:
     if path.suffix.lower() in _FILE_SUFFIXES or name.startswith((".", "/")) or "/" in owner:
         raise DfbnetError(f"there is no model file, nor a folder with a config.json, at {path}")
     if owner in ("", "timm", "torchvision"):
+        _refuse_prompts(request)
         return _by_name(owner, replace(request, name=short))
     config = Path(hf_hub_download(name, "config.json"))
     return _by_config(config, replace(request, name=name), f"hf-hub:{name}")
+
+
+def _refuse_prompts(request: ModelRequest) -> None:
+    if request.prompts:
+        raise DfbnetError(
+            f"--prompts is for CLIP and SigLIP, by their transformers name or folder, and "
+            f"{request.name} is neither"
+        )
 
 
 def _with_its_own_weights(loader: Loader, request: ModelRequest) -> Pretrained:
@@ -65,6 +75,7 @@ def _with_its_own_weights(loader: Loader, request: ModelRequest) -> Pretrained:
 def _by_config(config: Path, request: ModelRequest, for_timm: str) -> Pretrained:
     fields = json.loads(config.read_bytes())
     if "architecture" in fields:
+        _refuse_prompts(request)
         model = load_timm(replace(request, name=for_timm))
         return replace(model, name=Path(request.name).resolve().name)
     if "model_type" in fields:

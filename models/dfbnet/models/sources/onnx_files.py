@@ -14,7 +14,7 @@ from torch import nn
 
 from dfbnet.engines.errors import DfbnetError, first_line
 from dfbnet.models.sources.onnx_shapes import free_the_batch, multiply_adds
-from dfbnet.models.sources.pretrained import ModelRequest, Pretrained, multi_label_error
+from dfbnet.models.sources.pretrained import Activation, ModelRequest, Pretrained
 from dfbnet.models.sources.recipes import FROM_0_TO_1, FROM_0_TO_255, IMAGENET, RecipeFlags
 from dfbnet.models.tracing.onnx_operator import OnnxNetwork, open_session
 
@@ -67,15 +67,15 @@ def describe_onnx(name: str, model: onnx.ModelProto, flags: RecipeFlags) -> Pret
     ends_in_sigmoid = _take_off_sigmoid(model.graph)
     _give_standard_ends(model.graph, channels_last)
     as_given = _run(name, model, torch.zeros(batch or 1, *row))
-    if ends_in_sigmoid and as_given.shape[1] > 1:
-        raise multi_label_error(name, "it ends in a sigmoid")
     work = multiply_adds(model, (batch or 1, *row)) / (batch or 1) / math.prod(recipe.cut)
     if batch:
         model = free_the_batch(model, (batch, *row))
     network = OnnxNetwork(model, as_given.shape[1], work)
     _check_any_batch(name, network, row)
     names = ast.literal_eval(metadata["names"]) if metadata.get("author") == "Ultralytics" else {}
-    return Pretrained(name, network, recipe, tuple(names[index] for index in sorted(names)))
+    labels = tuple(names[index] for index in sorted(names))
+    activations: tuple[Activation, ...] = ("sigmoid",) if ends_in_sigmoid else ()
+    return Pretrained(name, network, recipe, labels, activations=activations)
 
 
 def _image_input(name: str, graph: onnx.GraphProto) -> onnx.ValueInfoProto:

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from torch import Tensor, nn
 
 from dfbnet.engines.bundle.card import Preprocessing
-from dfbnet.engines.errors import DfbnetError
 from dfbnet.models.sources.recipes import RecipeFlags
+
+Activation: TypeAlias = Literal["softmax", "sigmoid"]
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class ModelRequest:
     weights: Path | None = None
     recipe: RecipeFlags = field(default_factory=RecipeFlags)
     prefer_ema: bool = True
+    # For a zero-shot model, a text for each class.
+    prompts: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class Pretrained:
     labels: tuple[str, ...] = ()
     # For a network that is built for one height and width: the same for another.
     at_size: Callable[[tuple[int, int]], nn.Module] | None = None
+    # What may make scores of its logits, the default first. Empty if it does not tell.
+    activations: tuple[Activation, ...] = ()
 
 
 class FirstOutput(nn.Module):
@@ -46,10 +51,3 @@ class FirstOutput(nn.Module):
             output = output["logits"] if "logits" in output else list(output.values())
         first: Tensor = output[0] if isinstance(output, tuple | list) else output
         return first
-
-
-def multi_label_error(name: str, evidence: str) -> DfbnetError:
-    return DfbnetError(
-        f"{name} is a multi-label model ({evidence}), and dfbnet gives one label per image; "
-        "serve it with a general server, such as Triton"
-    )

@@ -1,4 +1,4 @@
-"""transformers image classifiers, from the hub or from a folder."""
+"""transformers image classifiers and zero-shot models, from the hub or from a folder."""
 
 import inspect
 from pathlib import Path
@@ -12,18 +12,18 @@ from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.pixels import to_pixels
 from dfbnet.models.networks.network import Normalise
-from dfbnet.models.sources.pretrained import (
-    FirstOutput,
-    ModelRequest,
-    Pretrained,
-    multi_label_error,
-)
+from dfbnet.models.sources.pretrained import Activation, FirstOutput, ModelRequest, Pretrained
 from dfbnet.models.sources.recipes import RecipeFlags
+from dfbnet.models.sources.zero_shot import ZERO_SHOT_TYPES, describe_zero_shot
 
 # In grey levels, on average. PyTorch's resize rounds otherwise than Pillow's; a shift is far more.
 _SAME_PIXELS = 0.5
 # ConvNeXt's processor, which ResNet and others share, squashes from this size up.
 _SQUASHES_FROM = 384
+_ACTIVATIONS: dict[str, tuple[Activation, ...]] = {
+    "single_label_classification": ("softmax",),
+    "multi_label_classification": ("sigmoid",),
+}
 
 
 def load_transformers(request: ModelRequest) -> Pretrained:
@@ -32,27 +32,37 @@ def load_transformers(request: ModelRequest) -> Pretrained:
     except ModuleNotFoundError:
         raise DfbnetError(
             f"{request.name} is a transformers model, and that package is an extra; "
-            "`pip install transformers`"
+            "`pip install transformers sentencepiece`"
         ) from None
     name = request.name
     transformers.logging.disable_progress_bar()
-    network, loading = transformers.AutoModelForImageClassification.from_pretrained(
-        name, dtype=torch.float32, output_loading_info=True
+    config = transformers.AutoConfig.from_pretrained(name)
+    can_take_prompts = config.model_type in ZERO_SHOT_TYPES
+    if request.prompts and not can_take_prompts:
+        raise DfbnetError(f"--prompts is for CLIP and SigLIP, and {name} is a {config.model_type}")
+    kind = (
+        transformers.AutoModel if request.prompts else transformers.AutoModelForImageClassification
     )
+    network, loading = kind.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
     if missing := loading["missing_keys"]:
+        advice = "Name a model that was fine-tuned for classification"
+        if can_take_prompts:
+            advice = "Leave out --prompts" if request.prompts else "Give it classes with --prompts"
         raise DfbnetError(
-            f"{name} has no trained classifier: {min(missing)} is missing, and would be random. "
-            "Name a model that was fine-tuned for classification"
+            f"{name} has no trained {'text tower' if request.prompts else 'classifier'}: "
+            f"{min(missing)} is missing, and would be random. {advice}"
         )
     processor = transformers.AutoImageProcessor.from_pretrained(name)
     recipe = _recipe(name, processor, request.recipe, getattr(network.config, "num_channels", 3))
-    return describe_transformers(Path(name).resolve().name, network, recipe)
+    short_name = Path(name).resolve().name
+    if not request.prompts:
+        return describe_transformers(short_name, network, recipe)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    return describe_zero_shot(short_name, network.eval(), tokenizer, request.prompts, recipe)
 
 
 def describe_transformers(name: str, network: Any, recipe: Preprocessing) -> Pretrained:
     config = network.config
-    if config.problem_type == "multi_label_classification":
-        raise multi_label_error(name, "its config.json says so")
     if config.problem_type == "regression":
         raise DfbnetError(f"{name} is a regression model, and dfbnet serves classifiers")
     labels = tuple(config.id2label[index] for index in range(config.num_labels))
@@ -66,6 +76,7 @@ def describe_transformers(name: str, network: Any, recipe: Preprocessing) -> Pre
         recipe,
         labels,
         at_size=lambda _: FirstOutput(network, **any_size),
+        activations=_ACTIVATIONS.get(config.problem_type, ()),
     )
 
 

@@ -54,6 +54,7 @@ class AnswerCounters:
     def __init__(self) -> None:
         self.by_exit = Counter[Labels]()
         self.by_version = Counter[Labels]()
+        self.by_flag = Counter[Labels]()
         # In multiply-adds: what its answers and audits took, and what the main stream would have.
         self.work = Counter[tuple[str]]()
         self.main_work = Counter[tuple[str]]()

@@ -26,7 +26,7 @@ from dfbnet.engines.runtime.thresholds import (
     resolve_thresholds,
 )
 from dfbnet.server.core.counters import AnswerCounters
-from dfbnet.server.core.model_info import ModelInfo
+from dfbnet.server.core.model_info import FlagInfo, ModelInfo
 from dfbnet.server.core.waiting import call_from_thread, resolve
 from dfbnet.server.settings import Settings
 
@@ -76,11 +76,15 @@ class Deployment:
 
             copies = [opened(model), *map(opened, map(model.copy_on, settings.devices[1:]))]
             groups = [copies]
-            if settings.max_disagreement and manifest.exits > 1:
+            if settings.steers(manifest.task) and manifest.exits > 1:
                 groups.append([opened(copy.load_main_stream()) for copy in copies])
                 prices = prices or Prices.measure(model, groups[1][0], THOROUGH)
                 self.steering = Steering(
-                    model, prices.costs, settings.max_disagreement, settings.audit_rate
+                    model,
+                    prices.costs,
+                    settings.max_disagreement,
+                    settings.min_recall,
+                    settings.audit_rate,
                 )
             else:
                 prices = prices or (_quick_prices(model) if self._has_exits else None)
@@ -136,12 +140,28 @@ class Deployment:
     def steering_info(self) -> SteeringInfo | None:
         return self.steering.info(self.compute_saved()) if self.steering else None
 
+    def flags(self) -> list[FlagInfo]:
+        name, watcher = self.manifest.name, self.steering or self.auditor
+        return [
+            FlagInfo(
+                label=label,
+                above=flag.above,
+                raised=self._counters.by_flag[name, label],
+                found_lost=watcher.flags_lost[label] if watcher else None,
+            )
+            for flag, label in zip(
+                self.manifest.task.flags, self.model.chain.task.flag_labels, strict=True
+            )
+        ]
+
     def describe(self, models: list[str]) -> ModelInfo:
         model, manifest, by_exit = self.model, self.manifest, self._counters.by_exit
         return ModelInfo(
             name=manifest.name,
             version=self.version,
             labels=list(manifest.labels),
+            task=manifest.task,
+            flags=self.flags(),
             exits=manifest.exits,
             thresholds=list(self.thresholds),
             certificate=model.certificate,
@@ -193,6 +213,8 @@ class Deployment:
         name, main_work = answer.model, self.manifest.main_stream.multiply_adds
         counters.by_exit[name, "fused" if row.fused else str(answer.exit)] += 1
         counters.by_version[name, self.version] += 1
+        for flag in (task := model.chain.task).flags_of(answer.probabilities):
+            counters.by_flag[name, task.flag_labels[flag]] += 1
         counters.main_work[name,] += main_work
         work = self._work_up_to[-1 if row.followed else answer.exit - 1]
         counters.work[name,] += main_work if model.main_only else work

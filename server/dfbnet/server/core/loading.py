@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
+from dfbnet.engines.bundle.goal import check_min_recall
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.thresholds import leaving_at
@@ -29,6 +30,8 @@ def load_models(settings: Settings) -> list[Model]:
                 raise DfbnetError(
                     f"two bundles are named {name!r}; give one another with `export-engines --name`"
                 )
+        if not any(model.bundle.manifest.task.has_tags for model in models.values()):
+            check_min_recall(model.bundle.manifest.task, settings.min_recall)
         on_failure.pop_all()
     return list(models.values())
 
@@ -64,7 +67,8 @@ def _must_hold_exits(model: Model, settings: Settings, old: Deployment | None) -
     """A reload is never refused for want of a certificate: the new model's answers must go live."""
     manifest = model.bundle.manifest
     was_certified = old is not None and (old.model.certificate is not None or old.exits_held)
-    is_safe = model.certificate or settings.max_disagreement or set(model.thresholds[:-1]) <= {1}
+    is_steered = settings.steers(manifest.task)
+    is_safe = model.certificate or is_steered or set(model.thresholds[:-1]) <= {1}
     if is_safe or not was_certified:
         return False
     if settings.allow_uncertified or not model.bundle.has_exported_thresholds():

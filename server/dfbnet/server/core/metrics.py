@@ -49,6 +49,12 @@ _STEERING_GAUGES = {
     "disagreement_low": "The lower end of its 95% interval, which holds at all times.",
     "disagreement_high": "The upper end of that interval.",
 }
+_FLAG_STEERING_GAUGES = {
+    "min_recall": "The recall that steering holds.",
+    "slack": "The images that the flag may lose beyond that.",
+    "credit": "Lost flags in hand. At 0 the exits close.",
+    "recall": "The flag's recall, as the audits estimate it.",
+}
 
 
 @dataclass(frozen=True)
@@ -88,6 +94,7 @@ class ServerMetrics(Collector):
         yield from _estimates("audit", audits, _AUDIT_COUNTERS, _AUDIT_GAUGES)
         steered = {name: info for name, one in deployments.items() if (info := one.steering_info())}
         yield from _estimates("steering", steered, _STEERING_COUNTERS, _STEERING_GAUGES)
+        yield from _flags(deployments, steered)
         yield from PROCESS_COLLECTOR.collect()
 
     def _stage_seconds(self) -> Metric:
@@ -131,6 +138,21 @@ def _versions(
     yield _gauge("exits_held", "1 if a reload lost the certificate.", ["model"], held)
     yield _gauge("time_saved_ratio", "Of the main stream's time, net of audits.", ["model"], saved)
     yield _gauge("threshold", "The live thresholds.", ["model", "exit"], thresholds)
+
+
+def _flags(
+    deployments: Mapping[str, Deployment], steered: Mapping[str, SteeringInfo]
+) -> Iterator[Metric]:
+    names = ["model", "flag"]
+    flags = {(name, f.label): f for name, item in deployments.items() for f in item.flags()}
+    lost = {key: flag.found_lost for key, flag in flags.items() if flag.found_lost is not None}
+    raised = {key: flag.raised for key, flag in flags.items()}
+    yield _counter("flags", "Answers that raised the flag.", names, raised)
+    yield _counter("flags_lost", "Audits that found it lost.", names, lost)
+    rows = {(name, f.label): dict(f) for name, info in steered.items() for f in info.flags}
+    for field, meaning in _FLAG_STEERING_GAUGES.items():
+        known = {key: row[field] for key, row in rows.items() if row[field] is not None}
+        yield _gauge(f"steering_flag_{field}", meaning, names, known)
 
 
 def _estimates(

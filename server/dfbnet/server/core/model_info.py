@@ -5,12 +5,22 @@ from pydantic import BaseModel, Field
 from dfbnet.engines.audit.drift_auditor import AuditInfo
 from dfbnet.engines.audit.steering import SteeringInfo
 from dfbnet.engines.bundle.certificate import Certificate
+from dfbnet.engines.bundle.task_spec import TaskSpec
+
+
+class FlagInfo(BaseModel):
+    label: str
+    above: float | None
+    raised: int = Field(description="Answers that raised it, since the start.")
+    found_lost: int | None = Field(description="Audits that found it lost, since the last reload.")
 
 
 class ModelInfo(BaseModel):
     name: str
     version: str = Field(description="Answers carry it in the header X-Model-Version.")
     labels: list[str]
+    task: TaskSpec
+    flags: list[FlagInfo]
     exits: int
     thresholds: list[float]
     certificate: Certificate | None

@@ -54,6 +54,10 @@ async def classify_batch(request: Request) -> Response:
         images, options = await read_upload(admitted, batch=True)
         result = await admitted.classify(images, options.model, options.thresholds)
         ranked = len(images) * min(options.top_k, len(result.manifest.labels))
+        if (task := result.manifest.task).has_tags:
+            ranked += len(images) * len(
+                result.manifest.labels if task.is_multi_label else task.flags
+            )
         if ranked > _LARGE_REPLY:
             admitted.reservation.hold_more(ranked * JSON_VALUE_BYTES)
             return await asyncio.to_thread(_batch_reply, result, options.top_k)

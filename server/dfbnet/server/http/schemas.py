@@ -48,6 +48,9 @@ class Answer(BaseModel):
     top: list[RankedClass]
     thresholds: list[float]
     model: str
+    tags: list[RankedClass] = Field(
+        default=[], description="Those that are raised. Only a model with flags or tags has it."
+    )
 
 
 class Problem(BaseModel):

@@ -10,6 +10,7 @@ from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.prediction import Prediction
+from dfbnet.engines.runtime.task import to_logits
 from dfbnet.engines.triton_config import TensorInfo, TritonConfig
 from dfbnet.server.core.errors import BadRequestError
 from dfbnet.server.core.inputs import Image
@@ -64,7 +65,7 @@ class OriginalSignature(Signature):
             return super().output_values(output, answers)
         scores = self._probabilities(answers)
         if self._gives_logits:
-            scores = np.log(np.maximum(scores, np.finfo(np.float32).tiny))
+            scores = to_logits(scores, self.manifest.task).astype(np.float32)
         is_unbatched = len(self._input.shape) == 3 and len(answers) == 1
         if count:
             ranked = self._ranked(scores, count)

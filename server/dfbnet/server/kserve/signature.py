@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.prediction import Prediction
-from dfbnet.engines.runtime.task import task_of
+from dfbnet.engines.runtime.task import ranked
 from dfbnet.engines.triton_config import TensorInfo
 from dfbnet.server.core.errors import BadRequestError
 from dfbnet.server.core.inputs import Image
@@ -43,6 +43,8 @@ class Signature:
             TensorInfo("exit", "INT32", (-1,)),
             TensorInfo("fused", "BOOL", (-1,)),
         ]
+        if manifest.task.has_tags:
+            self.outputs.append(TensorInfo("tags", "BOOL", (-1, len(manifest.labels))))
         self._output_names = {item.name for item in self.outputs}
 
     def for_model(self, manifest: Manifest) -> Self:
@@ -105,6 +107,8 @@ class Signature:
             return self._ranked(self._probabilities(answers), count)
         if count:
             raise BadRequestError(f"the output {output.name!r} takes no class count")
+        if output.name == "tags":
+            return self._tags(answers)
         dtype = {"label": object, "exit": np.int32, "fused": np.bool_}[output.name]
         return np.array([getattr(answer, output.name) for answer in answers], dtype)
 
@@ -112,11 +116,17 @@ class Signature:
         rows = np.array([answer.probabilities for answer in answers], np.float32)
         return rows.reshape(-1, len(self.manifest.labels))
 
+    def _tags(self, answers: Sequence[Prediction]) -> NDArray[np.bool_]:
+        raised = np.zeros((len(answers), len(self.manifest.labels)), bool)
+        for row, answer in zip(raised, answers, strict=True):
+            row[[tag["class_id"] for tag in answer.tags]] = True
+        return raised
+
     def _ranked(self, scores: NDArray[np.float32], count: int | None) -> NDArray[Any]:
         """With a count, the best classes as Triton's classification extension words them."""
         if not count:
             return scores
-        labels, best = self.manifest.labels, task_of(self.manifest).ranked(scores, count)
+        labels, best = self.manifest.labels, ranked(scores, count)
         texts = [
             f"{row[index]:f}:{index}:{labels[index]}"
             for row, indices in zip(scores, best.tolist(), strict=True)

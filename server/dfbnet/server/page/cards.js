@@ -22,9 +22,17 @@ async function opinions(model, file) {
   return found;
 }
 
+// The decision in words, with each probability if `format` is given.
+function decision({ task }, { label, confidence, tags = [] }, format = () => "") {
+  const raised = tags.map((tag) => tag.label + format(tag.probability)).join(", ");
+  if (task.kind === "multi-label") return raised || "no tags";
+  return label + format(confidence) + (raised && ` ⚑ ${raised}`);
+}
+
 function show({ element, exits }, model, answer) {
-  const step = (name, { label, confidence }, answered) =>
-    row(answered ? `✓ ${name} answered` : name, `${label} ${percent(confidence)}`, {
+  const withShare = (share) => ` ${percent(share)}`;
+  const step = (name, opinion, answered) =>
+    row(answered ? `✓ ${name} answered` : name, decision(model, opinion, withShare), {
       className: answered ? "answered" : "",
     });
   const path = (model.main_only ? [] : exits).map((opinion, index) =>
@@ -40,7 +48,7 @@ function show({ element, exits }, model, answer) {
   );
   const [own, whole] = [exits[answer.exit - 1] ?? exits[0], exits.at(-1)];
   const others = model.main_only ? "" : `; ${whole.ms.toFixed(2)} ms through every exit`;
-  find(".label", element).textContent = answer.label;
+  find(".label", element).textContent = decision(model, answer);
   find(".time", element).textContent = `${own.ms.toFixed(2)} ms${others} (best of ${ROUNDS})`;
   find(".path", element).replaceChildren(...path);
   find(".top", element).replaceChildren(...top);

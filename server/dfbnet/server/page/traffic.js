@@ -2,7 +2,8 @@
 
 import { find, percent, row } from "./dom.js";
 
-export function showTraffic({ answers, compute_saved, steering, audit, thresholds, exits_held }) {
+export function showTraffic(model) {
+  const { answers, compute_saved, steering, audit, thresholds, exits_held, flags } = model;
   const total = answers.reduce((sum, count) => sum + count);
   const shares = answers.map((count, index) => {
     const name = index < answers.length - 1 ? `Exit ${index + 1}` : "Fusion";
@@ -12,13 +13,21 @@ export function showTraffic({ answers, compute_saved, steering, audit, threshold
   if (compute_saved !== null) facts.push(row("Compute saved", percent(compute_saved)));
   const { disagreement = null, interval } = steering ?? audit ?? {};
   if (disagreement !== null) {
-    facts.push(row("Answers changed", percent(disagreement)));
+    const changed = steering?.risk === "tag_mismatch" ? "Tags changed" : "Answers changed";
+    facts.push(row(changed, percent(disagreement)));
     facts.push(row("95% interval", interval.map(percent).join(" to ")));
   }
   if (steering) {
     const live = thresholds.map((value) => Number(value.toFixed(4))).join(", ");
     facts.push(row("Bound", percent(steering.bound)));
     facts.push(row("Live thresholds", steering.bypassing ? "bypassed" : live));
+  }
+  for (const { label, raised, found_lost } of flags) {
+    const lost = found_lost === null ? "" : `, ${found_lost.toLocaleString()} found lost`;
+    facts.push(row(`⚑ ${label}`, raised.toLocaleString() + lost));
+  }
+  for (const { label, recall } of steering?.flags ?? []) {
+    if (recall !== null) facts.push(row(`Recall of ${label}`, percent(recall)));
   }
   if (audit?.alarm) facts.push(row("Drift alarm", "raised", { className: "bad" }));
   if (exits_held) facts.push(row("Exits", "closed: not certified", { className: "bad" }));

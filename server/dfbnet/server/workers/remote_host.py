@@ -13,6 +13,7 @@ from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.prediction import Prediction, prediction_from
+from dfbnet.engines.runtime.task import task_of
 from dfbnet.engines.runtime.thresholds import PartialThresholds
 from dfbnet.server.core.counters import ModelUsage, RequestCounters
 from dfbnet.server.core.interface import ModelSet
@@ -35,6 +36,7 @@ class RemoteModel:
         self.manifest = manifest
         self.version = manifest.version
         self.thresholds = manifest.thresholds
+        self._task = task_of(manifest)
         self._generation = generation
         self._link = link
         self._slots = slots
@@ -56,7 +58,13 @@ class RemoteModel:
             return answer.error()
         scores = np.frombuffer(answer.scores, np.float32)
         return prediction_from(
-            self.manifest, scores, answer.class_id, answer.exit, answer.fused, answer.thresholds
+            self.manifest,
+            self._task,
+            scores,
+            answer.class_id,
+            answer.exit,
+            answer.fused,
+            answer.thresholds,
         )
 
 

@@ -14,9 +14,10 @@ from torch.nn import functional
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.terminal import track
+from dfbnet.export.optimizer.branch_answers import BranchAnswers
 from dfbnet.export.optimizer.candidates.heads import FOLDS, scaled
 from dfbnet.export.optimizer.candidates.kind import Body, Candidate, Context
-from dfbnet.export.optimizer.scores import BranchAnswers, Targets
+from dfbnet.export.optimizer.targets import Targets
 from dfbnet.export.optimizer.teacher import BATCH_SIZE
 from dfbnet.models.networks.network import Normalise
 from dfbnet.models.training.descent import descend
@@ -62,11 +63,14 @@ class Distillation:
         images = self._context.sample.select(targets.images)
         normalise = Normalise(images.preprocessing).to(device)
         trunk = self._context.teacher.network.part(0, body.fork).to(device)
+        importance = targets.importance()
 
         def loss_on(rows: Tensor, pixels: Tensor) -> Tensor:
             logits = branch(trunk(_augmented(normalise(pixels.to(device)))))
-            wanted = targets.log_probabilities[rows].exp().to(device)
-            return -(wanted * targets.in_columns(logits)).sum(dim=1).mean()
+            losses = targets.cross_entropy(
+                targets.in_columns(logits), targets.logits[rows].to(device)
+            )
+            return (losses * importance[rows].to(device)).mean()
 
         for epoch in range(phase.epochs):
             steps = math.ceil(len(targets) / BATCH_SIZE)

@@ -11,10 +11,10 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
+from dfbnet.export.optimizer.branch_answers import BranchAnswers
 from dfbnet.export.optimizer.candidates.kind import Candidate, PricedBody
-from dfbnet.export.optimizer.scores import BranchAnswers, Targets
+from dfbnet.export.optimizer.targets import MOST_COLUMNS, Targets
 
 FOLDS = 4
 # A body that gives the logits of very many classes keeps them as they are.
@@ -25,8 +25,22 @@ _KNOWS_THE_CLASSES = 0.8
 _CLEARLY_BETTER = 0.93
 _ITERATIONS = 40
 
-# From standardised features, the wanted logits and the prior's, to weights and biases.
-Fit = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+@dataclass(frozen=True)
+class _Rows:
+    """What one fit learns from."""
+
+    targets: Targets
+    # Standardised.
+    features: Tensor
+    # In the columns of the targets: the main stream's logits, and the prior's.
+    wanted: Tensor
+    offsets: Tensor
+    importance: Tensor
+
+
+# It gives weights and biases.
+Fit = Callable[[_Rows], tuple[Tensor, Tensor]]
 
 
 @torch.no_grad()
@@ -34,11 +48,15 @@ def with_best_head(priced: PricedBody, targets: Targets) -> Candidate:
     prior, found = None, []
     if own := with_own_head(priced, targets):
         found.append(own)
-        if own.disagreement < _KNOWS_THE_CLASSES:
+        # Of very many tags, even the model's own copy seldom gets the whole set right.
+        is_own_tagger = targets.task.spec.is_multi_label and not priced.body.small_network
+        if is_own_tagger or own.disagreement < _KNOWS_THE_CLASSES:
             prior = own.head()
     if not found or next(priced.outputs(targets.images)).shape[1] <= _WIDEST:
         problem = _HeadProblem.of(priced, targets, prior)
-        for method, fit, penalties in _METHODS:
+        # With a column for each of thousands of tags, only a closed form is quick enough.
+        methods = _METHODS[:1] if targets.logits.shape[1] > MOST_COLUMNS + 1 else _METHODS
+        for method, fit, penalties in methods:
             found += (problem.candidate(method, partial(fit, penalty=item)) for item in penalties)
     return min(
         found, key=lambda c: c.predictions.gate_loss / (_CLEARLY_BETTER if c.is_fitted else 1)
@@ -85,7 +103,7 @@ class _HeadProblem:
     @classmethod
     def of(cls, priced: PricedBody, targets: Targets, prior: nn.Module | None) -> "_HeadProblem":
         features = torch.cat(list(priced.outputs(targets.images)))
-        offsets = torch.zeros_like(targets.log_probabilities)
+        offsets = torch.zeros_like(targets.logits)
         if prior is not None:
             offsets = torch.cat([targets.in_columns(prior(rows)) for rows in features.split(_ROWS)])
         return cls(priced, targets, prior, features, offsets)
@@ -113,8 +131,9 @@ class _HeadProblem:
         features, column_of = self.features[rows], self.targets.column_of
         mean = features.mean(dim=0)
         spread = features.var(dim=0).mean().sqrt().clamp(min=1e-9)
+        columns = (self.targets.logits, self.offsets, self.targets.importance())
         weight, bias = fit(
-            (features - mean) / spread, self.targets.log_probabilities[rows], self.offsets[rows]
+            _Rows(self.targets, (features - mean) / spread, *(item[rows] for item in columns))
         )
         weight = weight / spread
         bias = bias - mean @ weight
@@ -144,31 +163,30 @@ class _Sum(nn.Module):
         return total
 
 
-def _ridge(
-    features: Tensor, wanted: Tensor, offsets: Tensor, penalty: float
-) -> tuple[Tensor, Tensor]:
-    residuals = wanted - offsets
-    # Softmax ignores what all classes share.
-    residuals = residuals - residuals.mean(dim=1, keepdim=True)
-    gram = features.T @ features / len(features)
+def _ridge(rows: _Rows, penalty: float) -> tuple[Tensor, Tensor]:
+    residuals = rows.wanted - rows.offsets
+    if not rows.targets.task.spec.has_sigmoids:
+        # Softmax ignores what all classes share.
+        residuals = residuals - residuals.mean(dim=1, keepdim=True)
+    shares = rows.importance / rows.importance.sum()
+    centred = rows.features - (centre := shares @ rows.features)
+    gram = (weighted := centred.T * shares) @ centred
     gram.diagonal().add_(penalty)
-    return torch.linalg.solve(gram, features.T @ residuals / len(features)), residuals.mean(dim=0)
+    weight = torch.linalg.solve(gram, weighted @ residuals)
+    return weight, shares @ residuals - centre @ weight
 
 
-def _cross_entropy(
-    features: Tensor, wanted: Tensor, offsets: Tensor, penalty: float
-) -> tuple[Tensor, Tensor]:
-    weight = torch.zeros(features.shape[1], wanted.shape[1], requires_grad=True)
-    bias = torch.zeros(wanted.shape[1], requires_grad=True)
+def _cross_entropy(rows: _Rows, penalty: float) -> tuple[Tensor, Tensor]:
+    weight = torch.zeros(rows.features.shape[1], rows.wanted.shape[1], requires_grad=True)
+    bias = torch.zeros(rows.wanted.shape[1], requires_grad=True)
     optimiser = torch.optim.LBFGS(
         [weight, bias], max_iter=_ITERATIONS, history_size=8, line_search_fn="strong_wolfe"
     )
-    probabilities = wanted.exp()
 
     def loss() -> Tensor:
         optimiser.zero_grad()
-        logits = offsets + features @ weight + bias
-        total = functional.cross_entropy(logits, probabilities, reduction="sum")
+        logits = rows.offsets + rows.features @ weight + bias
+        total = rows.importance @ rows.targets.cross_entropy(logits, rows.wanted)
         total = (total + (penalty * weight.square().sum() + bias.square().sum()) / 2) / len(logits)
         total.backward()
         return total

@@ -9,10 +9,13 @@ from typing import Self
 from torch import nn
 
 from dfbnet.engines.errors import DfbnetError
+from dfbnet.export.optimizer.branch_answers import BranchAnswers
 from dfbnet.export.optimizer.costs import CostSource
 from dfbnet.export.optimizer.result import BodyProfile
 from dfbnet.export.optimizer.sample import Sample
-from dfbnet.export.optimizer.scores import BranchAnswers, Outputs, Scorer, Targets
+from dfbnet.export.optimizer.scarce_flags import SearchShare
+from dfbnet.export.optimizer.scores import Outputs, Scorer
+from dfbnet.export.optimizer.targets import Targets
 from dfbnet.export.optimizer.teacher import Teacher, multiply_adds
 from dfbnet.export.trial_graphs import TrialGraph
 from dfbnet.models.sources.pretrained import Pretrained
@@ -71,7 +74,7 @@ class Candidate:
 
     @property
     def disagreement(self) -> float:
-        return float(self.predictions.changed.mean())
+        return float(self.predictions.losses.mean())
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,7 @@ class Context:
     teacher: Teacher
     sample: Sample
     scorer: Scorer
+    share: SearchShare
     costs: CostSource
     small_networks: Sequence[Pretrained]
     epochs: int
@@ -130,5 +134,6 @@ class Kind:
         """Rivals that take training, once the `best` plan of frozen bodies is known."""
         return ()
 
-    def needs_half_of_the_images(self) -> bool:
+    def needs_all_the_images(self) -> bool:
+        """Of the search's share."""
         return False

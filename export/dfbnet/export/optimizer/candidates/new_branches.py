@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from dfbnet.export.optimizer.candidates.distillation import Distillation
 from dfbnet.export.optimizer.candidates.kind import Body, Candidate, Kind
 from dfbnet.export.optimizer.forks import AsMaps, Fork
-from dfbnet.export.optimizer.scores import Targets
+from dfbnet.export.optimizer.targets import Targets
 from dfbnet.export.optimizer.teacher import Teacher, multiply_adds
 from dfbnet.models.networks.architecture import Architecture, Group
 from dfbnet.models.networks.builder import build_head
@@ -22,12 +22,12 @@ _WIDEST_FIRST = (64, 32, 16)
 _BUDGET = 0.1
 _LARGEST_MAP = 28
 _LEARNING_RATE = 0.03
-# With fewer images, a branch that starts from nothing is no match for a pretrained one.
-_IMAGES_TO_BEAT_A_SMALL_NETWORK = 10_000
+# With fewer to learn from, a branch that starts from nothing is no match for a pretrained one.
+_IMAGES_TO_BEAT_A_SMALL_NETWORK = 5000
 
 
 class NewBranches(Kind):
-    def needs_half_of_the_images(self) -> bool:
+    def needs_all_the_images(self) -> bool:
         return bool(self._forks())
 
     def trained_branches(self, targets: Targets, best: Sequence[Candidate]) -> Iterator[Candidate]:
@@ -41,7 +41,7 @@ class NewBranches(Kind):
 
     def _forks(self) -> list[Fork]:
         context = self.context
-        if context.small_networks and len(context.sample) < _IMAGES_TO_BEAT_A_SMALL_NETWORK:
+        if context.small_networks and context.share.images < _IMAGES_TO_BEAT_A_SMALL_NETWORK:
             return []
         return list(context.scorer.pooled_features)
 

@@ -13,7 +13,7 @@ from dfbnet.export.optimizer.candidates.adapting import at_size, smaller, split_
 from dfbnet.export.optimizer.candidates.distillation import Distillation
 from dfbnet.export.optimizer.candidates.heads import with_best_head
 from dfbnet.export.optimizer.candidates.kind import TOO_DEAR, Body, Candidate, Kind, PricedBody
-from dfbnet.export.optimizer.scores import Targets
+from dfbnet.export.optimizer.targets import Targets
 from dfbnet.models.sources.loading import load_model
 from dfbnet.models.sources.pretrained import ModelRequest, Pretrained
 from dfbnet.models.tracing.interpreter import Interpreter, uses_onnx

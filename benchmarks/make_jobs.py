@@ -1,0 +1,133 @@
+"""Builds the jobs `rare`, `zero-shot` and `tags` for `jobs.py`, beside the `scenes` that it has.
+
+It takes two public sets of photos, neither of which states a licence, so neither is in the project:
+Intel's scene classification challenge (luangtatipsy/intel-image-classification on GitHub), and
+Zhou and Zhang's 2,000 scenes with five tags (itanvir/miml-classification). Splits are seeded.
+"""
+
+import csv
+import math
+import random
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import timm
+import torch
+import typer
+from PIL import Image
+from timm.data.transforms_factory import create_transform
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import AutoImageProcessor, AutoModelForImageClassification
+
+from dfbnet.engines.terminal import run_program, track
+
+RARE_CLASS, RARE_SHARE = "street", 0.02
+_RARE_TRAFFIC, _RARE_FITTING = 13_000, 600
+_VIT = "google/vit-base-patch16-224"
+_PROMPTS = {
+    "buildings": "This is a photo of buildings.",
+    "forest": "This is a photo of a forest.",
+    "glacier": "This is a photo of a glacier.",
+    "mountain": "This is a photo of a mountain.",
+    "sea": "This is a photo of the sea.",
+    "street": "This is a photo of a street.",
+}
+
+
+def make_rare(intel: Path, out: Path) -> None:
+    """ResNet-50 with a head for street or not. `test` has far more streets than the traffic."""
+    photos = sorted(intel.glob("datasets/seg_t*/*/*.jpg"))
+    random.Random(0).shuffle(photos)
+    fitting, rest = photos[:_RARE_FITTING], photos[_RARE_FITTING:]
+    in_traffic = round(RARE_SHARE * _RARE_TRAFFIC)
+    for label, count in (("other", _RARE_TRAFFIC - in_traffic), (RARE_CLASS, in_traffic)):
+        own = [path for path in rest if (path.parent.name == RARE_CLASS) == (label == RARE_CLASS)]
+        _copy(own[:count], out / "traffic")
+        _copy(own[count:], out / "test" / label)
+
+    model = timm.create_model("resnet50.a1_in1k", pretrained=True, num_classes=0).eval()
+    prepare = create_transform(224, crop_pct=1, interpolation="bicubic")
+    features = _features(fitting, lambda image: model(prepare(image)[None]))
+    is_rare = torch.tensor([[path.parent.name == RARE_CLASS] for path in fitting]).float()
+    head = _logistic_regression(features, is_rare)
+    head.bias.add_(math.log(RARE_SHARE / (1 - RARE_SHARE)) - is_rare.mean().logit())
+    torch.onnx.export(
+        nn.Sequential(model, head).eval(),
+        (torch.zeros(2, 3, 224, 224),),
+        out / "model.onnx",
+        dynamic_shapes=[{0: "batch"}],
+        external_data=False,
+    )
+    (out / "labels.txt").write_text(f"other\n{RARE_CLASS}\n")
+
+
+def make_tagger(miml: Path, out: Path) -> None:
+    """ViT-B with five sigmoids, saved by transformers."""
+    with (miml / "miml_dataset/miml_labels_1.csv").open() as file:
+        (_, *tags), *rows = csv.reader(file)
+    model = AutoModelForImageClassification.from_pretrained(
+        _VIT,
+        id2label=dict(enumerate(tags)),
+        label2id={tag: index for index, tag in enumerate(tags)},
+        problem_type="multi_label_classification",
+        ignore_mismatched_sizes=True,
+    ).eval()
+    processor = AutoImageProcessor.from_pretrained(_VIT)
+    features = _features(
+        [miml / "miml_dataset/images" / name for name, *_ in rows],
+        lambda image: model.vit(**processor(image, return_tensors="pt")).last_hidden_state[:, 0],
+    )
+    has_tag = torch.tensor([[float(cell) for cell in cells] for _, *cells in rows])
+    model.classifier = _logistic_regression(features, has_tag)
+    model.save_pretrained(out)
+    processor.save_pretrained(out)
+
+
+def _copy(photos: Sequence[Path], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in photos:
+        shutil.copy(path, folder)
+
+
+@torch.no_grad()
+def _features(photos: Sequence[Path], network: Callable[[Image.Image], Tensor]) -> Tensor:
+    return torch.cat([network(Image.open(p).convert("RGB")) for p in track(photos, "Scoring")])
+
+
+def _logistic_regression(features: Tensor, wanted: Tensor) -> nn.Linear:
+    """With scikit-learn's default penalty."""
+    head = nn.Linear(features.shape[1], wanted.shape[1])
+    nn.init.zeros_(head.weight)
+    optimiser = torch.optim.LBFGS(head.parameters(), max_iter=300, line_search_fn="strong_wolfe")
+
+    def loss() -> Tensor:
+        optimiser.zero_grad()
+        total = functional.binary_cross_entropy_with_logits(head(features), wanted, reduction="sum")
+        total = (total + head.weight.square().sum() / 2) / len(features)
+        total.backward()
+        return total
+
+    optimiser.step(loss)
+    return head.requires_grad_(False)
+
+
+def make_jobs(
+    data: Annotated[Path, typer.Option(help="The folder of jobs, which has scenes/.")],
+    intel: Annotated[Path, typer.Option(help="A clone of Intel's photos.")],
+    miml: Annotated[Path, typer.Option(help="A clone of Zhou and Zhang's photos.")],
+) -> None:
+    """Add the jobs with flags, tags and prompts to a folder of jobs."""
+    torch.manual_seed(0)
+    prompts = (f"{label}\t{prompt}\n" for label, prompt in _PROMPTS.items())
+    (data / "scenes/prompts.txt").write_text("".join(prompts))
+    if not (data / "rare/labels.txt").exists():
+        make_rare(intel, data / "rare")
+    if not (data / "scenes/tagger").exists():
+        make_tagger(miml, data / "scenes/tagger")
+
+
+if __name__ == "__main__":
+    run_program(lambda: typer.run(make_jobs))

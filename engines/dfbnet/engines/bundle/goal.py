@@ -1,0 +1,60 @@
+"""What is to be promised: proved by `optimize` and `calibrate`, or held by steering."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from dfbnet.engines.bundle.certificate import Certificate, Risk
+from dfbnet.engines.bundle.task_spec import TaskSpec
+from dfbnet.engines.errors import DfbnetError
+
+MAX_DISAGREEMENT, MIN_RECALL = 0.02, 0.95
+
+
+@dataclass(frozen=True)
+class Goal:
+    risk: Risk
+    bound: float
+    confidence: float
+    # Of each flag by itself. None if there are no flags.
+    min_recall: float | None = None
+
+    @classmethod
+    def for_task(
+        cls,
+        task: TaskSpec,
+        max_disagreement: float | None,
+        min_recall: float | None,
+        confidence: float,
+        earlier: Certificate | None = None,
+    ) -> Self:
+        """What is not given is as in the `earlier` certificate, or else the default."""
+        recall = min_recall or (earlier and earlier.min_recall) or MIN_RECALL
+        of_flags = recall if task.flags else None
+        if task.is_multi_label and min_recall:
+            return cls("tag_mismatch", round(1 - min_recall, 12), confidence, of_flags)
+        certified = earlier.bound if earlier and earlier.risk == "disagreement" else None
+        bound = max_disagreement or certified or MAX_DISAGREEMENT
+        return cls("disagreement", bound, confidence, of_flags)
+
+    def __str__(self) -> str:
+        claim = f"at most {self.bound * 100:g}% {self.risk.replace('_', ' ')}"
+        if self.risk == "tag_mismatch":
+            claim = f"{100 - self.bound * 100:g}% of tags in common"
+        if self.min_recall:
+            claim += f" and {self.min_recall * 100:g}% recall of each flag"
+        return f"{claim} at {self.confidence * 100:g}% confidence"
+
+
+def check_fractions(by_flag: Mapping[str, float | None]) -> None:
+    for flag, value in by_flag.items():
+        if value is not None and not 1e-9 <= value <= 1 - 1e-9:
+            raise DfbnetError(f"--{flag} must lie between 0 and 1 (0.01 is 1%), not {value:g}")
+
+
+def check_min_recall(task: TaskSpec, min_recall: float | None) -> None:
+    if min_recall and not task.has_tags:
+        raise DfbnetError(
+            "--min-recall is for flags and tags, and this model has neither; "
+            "`dfbnet optimize` takes --flag LABEL or --multi-label"
+        )

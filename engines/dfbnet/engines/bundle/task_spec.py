@@ -1,0 +1,57 @@
+"""How a task and its gate are stored. `runtime/task.py` has what they do."""
+
+from typing import Literal, Self, TypeAlias
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
+
+from dfbnet.engines.validation import Fraction, Frozen
+
+# Softmax and the top class; sigmoids and the top class; sigmoids and a set of tags.
+TaskKind: TypeAlias = Literal["one-label", "top-sigmoid", "multi-label"]
+GateKind: TypeAlias = Literal["top-probability", "same-decision", "tag-overlap"]
+
+
+class Flag(Frozen):
+    class_id: NonNegativeInt
+    # With none, it is raised when its class is on top or, with many labels, is among the tags.
+    above: float | None = Field(default=None, gt=0, lt=1)
+
+
+class TaskSpec(Frozen):
+    """What the user's code does with the scores."""
+
+    kind: TaskKind = "one-label"
+    flags: tuple[Flag, ...] = ()
+    # One for all tags, or one for each.
+    tag_thresholds: tuple[Fraction, ...] = ()
+
+    @property
+    def has_sigmoids(self) -> bool:
+        return self.kind != "one-label"
+
+    @property
+    def is_multi_label(self) -> bool:
+        return self.kind == "multi-label"
+
+    @property
+    def has_tags(self) -> bool:
+        """Whether an answer lists what it raises."""
+        return self.is_multi_label or bool(self.flags)
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        if self.is_multi_label != bool(self.tag_thresholds):
+            raise ValueError("tag thresholds go with a multi-label task, and with no other")
+        if len({flag.class_id for flag in self.flags}) < len(self.flags):
+            raise ValueError("a class has two flags")
+        return self
+
+
+class GateSpec(Frozen):
+    """What an exit's threshold is compared with."""
+
+    kind: GateKind = "top-probability"
+    # For each early exit: the factor that turns its margins, in logits, into log-odds of agreeing.
+    sharpness: tuple[PositiveFloat, ...] = ()
+    # For each flag: how many changed answers it is worth to keep one.
+    flag_weights: tuple[PositiveFloat, ...] = ()

@@ -1,0 +1,78 @@
+"""Flagged images are scarce: whether the sample has enough, and how many the search may take.
+
+The search takes images from the front, and what is decided here for it rests on those alone.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import betaincinv
+
+from dfbnet.engines.bundle.card import ModelCard
+from dfbnet.engines.bundle.goal import Goal
+from dfbnet.engines.calibration.bounds import fewest_flagged, provable_share
+from dfbnet.engines.calibration.certify import too_few_flagged
+from dfbnet.engines.runtime.task import Classes, Task, task_of
+from dfbnet.export.optimizer.result import NoGainError
+from dfbnet.export.optimizer.scores import Outputs
+
+# Times the fewest flagged images that a proof needs. With those, not one could be lost.
+_ENOUGH = 3
+_IMAGES_PER_LOOK = 250
+# The chance, at each look, of a wrong forecast for the images that are still to come.
+_DOUBT = 0.001
+
+
+@dataclass(frozen=True)
+class SearchShare:
+    # Its gate has the flags' weights.
+    task: Task
+    # The most images that the search may take.
+    images: int
+
+
+def search_share(card: ModelCard, logits: Outputs, images: int, goal: Goal) -> SearchShare:
+    """Half of the images; or as few as a quarter, if the proof needs their flags."""
+    task, least, most = task_of(card), images // 4, images // 2
+    if not goal.min_recall:
+        return SearchShare(task, most)
+    rates = np.maximum(_flagged(task, logits, range(least)), 1) / least
+    wanted = _ENOUGH * fewest_flagged(goal.min_recall, goal.confidence) / rates.min()
+    tested = images - (taken := int(np.clip(images - wanted, least, most)))
+
+    def allowed(count: int, bound: float) -> float:
+        return provable_share(max(1, count), bound, goal.confidence) * count + 0.5
+
+    # So the search prices a lost flag by how few of them the proof will bear.
+    changed = allowed(tested, goal.bound)
+    weights = (changed / allowed(round(rate * tested), 1 - goal.min_recall) for rate in rates)
+    gate = card.gate.model_copy(update={"flag_weights": tuple(float(f"{w:.3g}") for w in weights)})
+    return SearchShare(task_of(card.model_copy(update={"gate": gate})), taken)
+
+
+def require_flagged(task: Task, logits: Outputs, images: int, goal: Goal) -> None:
+    """It scores images only until it is clear whether there are enough."""
+    if not goal.min_recall:
+        return
+    tested = images - images // 4
+    needed = fewest_flagged(goal.min_recall, goal.confidence) * images / tested
+    counts = np.zeros(len(task.flag_labels), np.intp)
+    for start in range(0, images, _IMAGES_PER_LOOK):
+        scored = min(images, start + _IMAGES_PER_LOOK)
+        counts += _flagged(task, logits, range(start, scored))
+        count, rest = int(counts.min()), images - scored
+        # Clopper and Pearson's interval for the scarcest flag's rate.
+        low = betaincinv(count, scored - count + 1, _DOUBT) if count else 0
+        high = betaincinv(count + 1, scored - count, 1 - _DOUBT) if count < scored else 1
+        if count + low * rest >= needed:
+            return
+        if count + high * rest < needed:
+            label = task.flag_labels[counts.argmin()]
+            raise NoGainError(too_few_flagged(label, count, scored, tested, images, goal))
+
+
+def _flagged(task: Task, logits: Outputs, numbers: range) -> Classes:
+    """How many of these images the model raises each flag for."""
+    masks = [task.flagged(task.decide(task.scores(rows).numpy())) for rows in logits(numbers)]
+    counts: Classes = np.concatenate(masks).sum(axis=0)
+    return counts

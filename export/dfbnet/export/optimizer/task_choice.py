@@ -1,0 +1,97 @@
+"""The task, from what the user asks for and what the model says of itself."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dfbnet.engines.bundle.goal import check_min_recall
+from dfbnet.engines.bundle.task_spec import Flag, GateSpec, TaskKind, TaskSpec
+from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.images.folders import match_labels
+from dfbnet.models.sources.pretrained import Activation
+from dfbnet.models.sources.task_files import read_tag_thresholds
+
+SOFTMAX_ASSUMED = (
+    "a softmax is assumed, as the model does not tell. If each class has a sigmoid, pass "
+    "--multi-label, or --top-label if you take only the top one"
+)
+_TAG_THRESHOLD = 0.5
+
+
+@dataclass(frozen=True)
+class TaskFlags:
+    """As `OptimizerSettings` has them."""
+
+    flag: Sequence[str] | None = None
+    min_recall: float | None = None
+    multi_label: bool = False
+    tag_threshold: float | Path | None = None
+    top_label: bool = False
+
+    def task(
+        self, labels: Sequence[str], aliases: Sequence[str], activations: Sequence[Activation]
+    ) -> TaskSpec:
+        kind, flags = (
+            self._kind(activations),
+            [_flag(text, labels, aliases) for text in self.flag or ()],
+        )
+        by_class = {flag.class_id: flag for flag in flags}
+        if twice := [flag for flag in flags if flag != by_class[flag.class_id]]:
+            raise DfbnetError(f"--flag has {labels[twice[0].class_id]!r} twice; give it one test")
+        # In the labels' order, so that the order of the command's flags changes no version.
+        in_order = tuple(by_class[class_id] for class_id in sorted(by_class))
+        task = TaskSpec(
+            kind=kind, flags=in_order, tag_thresholds=self._tag_thresholds(kind, labels)
+        )
+        check_min_recall(task, self.min_recall)
+        return task
+
+    def gate(self, task: TaskSpec) -> GateSpec:
+        """Its sharpness and weights are fitted later."""
+        if task.is_multi_label and self.min_recall:
+            return GateSpec(kind="tag-overlap")
+        return GateSpec() if task == TaskSpec() else GateSpec(kind="same-decision")
+
+    def _kind(self, activations: Sequence[Activation]) -> TaskKind:
+        if not (self.multi_label or self.top_label):
+            return "multi-label" if [*activations[:1]] == ["sigmoid"] else "one-label"
+        if activations and "sigmoid" not in activations:
+            raise DfbnetError(
+                f"{'--multi-label' if self.multi_label else '--top-label'} needs a sigmoid for "
+                "each of several classes, and this model's probabilities add up to 1. To act on "
+                "one class above a probability, pass --flag LABEL=P"
+            )
+        return "multi-label" if self.multi_label else "top-sigmoid"
+
+    def _tag_thresholds(self, kind: TaskKind, labels: Sequence[str]) -> tuple[float, ...]:
+        given = self.tag_threshold
+        if kind != "multi-label":
+            if given is not None:
+                raise DfbnetError("--tag-threshold is for a model with many labels: --multi-label")
+            return ()
+        if isinstance(given, Path):
+            if not given.is_file():
+                raise DfbnetError(
+                    f"--tag-threshold takes a number or a file, and {given} is neither"
+                )
+            return read_tag_thresholds(given, labels)
+        if given is not None and not 0 < given < 1:
+            raise DfbnetError(f"--tag-threshold must lie between 0 and 1, not {given:g}")
+        return (given or _TAG_THRESHOLD,)
+
+
+def _flag(text: str, labels: Sequence[str], aliases: Sequence[str]) -> Flag:
+    name, above = text, None
+    # A label may have that sign itself.
+    if "=" in text and text not in labels:
+        name, _, number = text.rpartition("=")
+        try:
+            above = float(number)
+        except ValueError:
+            above = 0
+        if not 0 < above < 1:
+            raise DfbnetError(
+                f"--flag takes LABEL or LABEL=P, with P between 0 and 1, not {text!r}"
+            )
+    (class_id,) = match_labels([name.strip()], labels, aliases, "flag")
+    return Flag(class_id=class_id, above=above)

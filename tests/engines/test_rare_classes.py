@@ -1,0 +1,116 @@
+"""What a proof does for a class with 2% of the traffic: with no flag, and with one."""
+
+import numpy as np
+import pytest
+from scipy.stats import binomtest
+
+from dfbnet.engines import DfbnetError
+from dfbnet.engines.audit.controller import Controller
+from dfbnet.engines.bundle.goal import Goal
+from dfbnet.engines.calibration import certify as calibration
+from dfbnet.engines.calibration.certify import certify
+from dfbnet.engines.calibration.class_guard import ClassGuard
+from dfbnet.engines.calibration.uncertified import fastest_within
+from dfbnet.engines.evaluation.class_losses import class_facts
+from dfbnet.engines.evaluation.costs import Costs
+from dfbnet.engines.evaluation.exit_answers import ExitAnswers
+from dfbnet.engines.runtime.task import ONE_LABEL, task_of
+from guarantee import run_trials
+from helpers import card_of, rare_class_scores
+from steering import replay
+
+COSTS = Costs(np.array([0.1, 1.1, 1.1]), main_ms=1)
+GOAL, WITH_RECALL = Goal("disagreement", 0.02, 0.95), Goal("disagreement", 0.02, 0.95, 0.95)
+SCORES = rare_class_scores(20_000)
+FLAGGING = task_of(card_of(2, flags=[{"class_id": 1, "above": 0.2}], weights=[40]))
+PLAIN, FLAGGED = (ExitAnswers.from_scores(SCORES, task) for task in (ONE_LABEL, FLAGGING))
+SAMPLE = np.arange(6500)
+
+
+def lost_of_the_class(record, thresholds):
+    is_rare = record.main_answers == 1
+    return int((record.replay(thresholds)[1][is_rare] != 1).sum()), int(is_rare.sum())
+
+
+def test_no_class_is_shown_to_collapse_and_the_summary_warns(monkeypatch):
+    sample = PLAIN.select(SAMPLE)
+    proof = certify(sample, None, COSTS, GOAL)
+    lost, answers = lost_of_the_class(sample, proof.thresholds)
+    assert binomtest(lost, answers, 0.15, alternative="greater").pvalue > 0.05
+    assert COSTS.speedup(sample.replay(proof.thresholds)[0]) > 5
+    facts = class_facts(proof.worst_classes(["safe", "hand gun"]))
+    assert facts["Lose most"].startswith(f"hand gun {lost} of {answers} ")
+    assert "--flag 'hand gun'" in facts["May collapse"]
+    ((attached, _),) = fastest_within(sample, COSTS, [0.02]).values()
+    assert lost_of_the_class(sample, attached)[0] < 0.25 * answers
+
+    # The bound alone would let most of the class go.
+    monkeypatch.setattr(ClassGuard, "collapsing", lambda *_: [])
+    assert lost_of_the_class(sample, certify(sample, None, COSTS, GOAL).thresholds)[0] > answers / 2
+
+
+@pytest.mark.parametrize(
+    ("answers", "lost", "is_shown"),
+    [(19, 19, False), (20, 7, True), (20, 6, False), (20, 0, False)],
+)
+def test_the_guard_takes_twenty_answers_and_a_binomial_test(answers, lost, is_shown):
+    main = (np.arange(100) < answers).astype(int)
+    early = main * (np.arange(100) >= lost)
+    record = ExitAnswers(np.ones((2, 100)), np.array([early, main, main]), ONE_LABEL)
+    assert ClassGuard(record).collapsing((0, 0)) == [1] * is_shown
+
+
+def test_steering_opens_the_exits_no_further_than_the_guard_allows():
+    proof = certify(PLAIN.select(SAMPLE), None, COSTS, GOAL)
+
+    def lost_once_open(laxest):
+        controller = Controller(0.02, (0.1, 1.1), proof.thresholds, seed=0, laxest=laxest)
+        replay(controller, [0.1, 1.1], PLAIN, [np.arange(len(PLAIN))] * 2)
+        return np.divide(*lost_of_the_class(PLAIN, controller.thresholds()))
+
+    assert lost_once_open(proof.guard.laxest(proof.thresholds)) < 0.3 < lost_once_open(None)
+
+
+def test_a_flag_keeps_its_recall_and_its_images_reach_the_main_stream():
+    proof = certify(FLAGGED.select(np.arange(10_000)), None, COSTS, WITH_RECALL)
+    taken, answers = FLAGGED.replay(proof.thresholds)
+    raised, of_main = FLAGGING.flagged(answers)[:, 0], SCORES[1, :, 1] > 0.2
+    assert (taken[raised] == 1).all()
+    assert raised[of_main].mean() >= 0.95
+    assert COSTS.speedup(taken) > 4
+    assert proof.flags[0].label == "class 1"
+    assert proof.flags[0].lost < 0.05 * proof.flags[0].flagged
+
+
+def test_too_few_flagged_images_are_counted_for_the_user():
+    few = np.concatenate(
+        [np.flatnonzero(FLAGGED.flagged)[:30], np.flatnonzero(~FLAGGED.flagged)[:1470]]
+    )
+    with pytest.raises(DfbnetError, match=r"recall takes 74\. At least \d\d more flagged photos"):
+        certify(FLAGGED.select(few), None, COSTS, WITH_RECALL)
+
+
+@pytest.mark.slow
+def test_a_recall_breaks_no_more_often_than_allowed(monkeypatch):
+    goal = Goal("disagreement", 0.02, confidence=0.8, min_recall=0.96)
+    trials = run_trials(FLAGGED, None, COSTS, goal, draws=40, size=3000)
+    assert trials.recall_broken <= 0.2 * 40 < len(trials.speedups) - 20
+
+    # The same count condemns a procedure that trusts what it sees.
+    monkeypatch.setattr(calibration, "is_recall_proved", lambda lost, r, _: lost.mean() <= 1 - r)
+    assert run_trials(FLAGGED, None, COSTS, goal, draws=40, size=3000).recall_broken > 0.2 * 40
+
+
+@pytest.mark.slow
+def test_with_many_tags_only_their_overlap_can_be_promised():
+    random = np.random.default_rng(0)
+    logits = 2 * random.normal(size=(3000, 600)) - 2.5
+    haze = random.uniform(0.05, 0.3, (3000, 1)) * random.normal(size=logits.shape)
+    scores = (1 / (1 + np.exp(-np.array([logits + haze, logits])))).astype(np.float32)
+    task = task_of(card_of(600, "tag-overlap", kind="multi-label", tag_thresholds=[0.5]))
+    record = ExitAnswers.from_scores(scores, task)
+    proof = certify(record, None, COSTS, GOAL)
+    assert proof is None or COSTS.speedup(record.replay(proof.thresholds)[0]) < 1
+    trials = run_trials(record, None, COSTS, Goal("tag_mismatch", 0.08, 0.8), draws=25, size=600)
+    assert trials.broken <= 0.2 * 25
+    assert np.median(trials.speedups) > 1.5

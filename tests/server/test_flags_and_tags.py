@@ -1,0 +1,139 @@
+"""Flags and tags on every route, in the metrics, and under steering."""
+
+import asyncio
+from functools import partial
+
+import numpy as np
+import pytest
+
+from dfbnet.engines import DfbnetError
+from dfbnet.engines.audit import steering
+from dfbnet.engines.audit.controller import Controller
+from dfbnet.engines.evaluation.exit_answers import ExitAnswers
+from dfbnet.engines.model import Model
+from dfbnet.engines.runtime.task import task_of
+from dfbnet.server.core.loading import load_models
+from dfbnet.server.settings import Settings
+from helpers import add_flag, card_of, certify_by_hand, encode, rare_class_scores
+from promises import with_disguised_flags
+from steering import replay
+
+TRITON_CONFIG = """name: "theirs" max_batch_size: 8
+input [{name: "in" data_type: TYPE_FP32 dims: [3, 12, 12]}]
+output [{name: "out" data_type: TYPE_FP32 dims: [6]}]"""
+
+
+async def settled(client):
+    while (described := (await client.get("/model")).json())["steering"]["pending"]:
+        await asyncio.sleep(0.005)
+    return described
+
+
+def test_every_route_gives_the_tags(tagger, pixels, known_costs, in_process, tmp_path):
+    (config := tmp_path / "config.pbtxt").write_text(TRITON_CONFIG)
+    files = [("file", encode(image)) for image in pixels[:8]]
+    tensor = {"name": "pixels", "datatype": "UINT8", "shape": [8, 12, 12, 3]}
+    call = {"inputs": [tensor | {"data": np.ravel(pixels[:8]).tolist()}]}
+
+    async def scenario(client):
+        one = await client.post("/classify", content=files[0][1])
+        batch = await client.post("/classify/batch?top_k=1", files=files)
+        outputs = {}
+        for name in ("tiny-fp32", "theirs"):
+            reply = await client.post(f"/v2/models/{name}/infer", json=call)
+            outputs |= {
+                o["name"]: np.reshape(o["data"], o["shape"]) for o in reply.json()["outputs"]
+            }
+        return one.json(), batch.json()["results"], outputs, (await client.get("/model")).json()
+
+    model = Model.load(tagger.bundle, thresholds=(1, 1, 0))
+    one, batch, outputs, described = in_process(model, scenario, triton_config=str(config))
+    scores, raised = tagger.scores[2, :8], tagger.raised[2, :8]
+    for answer, row, mask in zip(
+        [one, *batch], scores[[0, *range(8)]], raised[[0, *range(8)]], strict=True
+    ):
+        found = {tag["class_id"]: tag["probability"] for tag in answer["tags"]}
+        assert found == pytest.approx({n: row[n] for n in np.flatnonzero(mask)}, abs=1e-5)
+    assert (outputs["tags"] == raised).all()
+    np.testing.assert_allclose(outputs["scores"], scores, atol=1e-5)
+    np.testing.assert_allclose(1 / (1 + np.exp(-outputs["out"])), scores, atol=1e-5)
+    assert described["task"]["kind"] == "multi-label"
+
+
+def test_a_server_counts_its_flags_and_closes_its_exits_for_those_that_it_loses(
+    own_bundle, pixels, scores, known_costs, monkeypatch, in_process
+):
+    monkeypatch.setattr(steering, "Controller", partial(Controller, seed=0))
+    # Exit 1 cannot see this flag on most of its images.
+    class_id = int((scores[2] - scores[0]).mean(axis=0).argmax())
+    above = float(np.median(scores[2, :, class_id]))
+    add_flag(own_bundle, class_id, above)
+    certify_by_hand(own_bundle, (0.002, 0.002, 0.0), min_recall=0.9)
+    of_main = scores[2, :, class_id] > above
+    files = [("file", encode(image)) for image in pixels]
+
+    async def scenario(client):
+        rounds = []
+        for _ in range(5):
+            rounds.append((await client.post("/classify/batch", files=files)).json()["results"])
+            described = await settled(client)
+        return rounds, described, (await client.get("/metrics")).text
+
+    options = {"max_disagreement": 0.99, "audit_rate": 1}
+    rounds, described, metrics = in_process(Model.load(own_bundle), scenario, **options)
+    raised = np.array([[bool(answer["tags"]) for answer in answers] for answers in rounds])
+    assert all(a["exit"] == 3 for answers in rounds for a in answers if a["tags"])
+    kept, lost = raised.sum(), (of_main & ~raised).sum()
+    (flag,), (steered,) = described["flags"], described["steering"]["flags"]
+    assert (
+        (flag["raised"], flag["found_lost"]) == (steered["kept"], steered["lost"]) == (kept, lost)
+    )
+    assert 25 <= lost <= 0.1 * (kept + lost) + steered["slack"] + of_main.sum()
+    assert (steered["min_recall"], (raised[-1] == of_main).all()) == (0.9, True)
+    labels = f'{{flag="{flag["label"]}",model="tiny-fp32"}}'
+    assert f"dfbnet_flags_total{labels} {kept:.1f}" in metrics
+    assert f"dfbnet_flags_lost_total{labels} {lost:.1f}" in metrics
+    assert f"dfbnet_steering_flag_recall{labels} {kept / (kept + lost)}" in metrics
+
+
+def test_steering_counts_a_share_of_the_tags_under_min_recall(
+    tagger, pixels, known_costs, in_process
+):
+    certify_by_hand(tagger.bundle, (0.001, 0.001, 0.0))
+
+    async def scenario(client):
+        await client.post("/classify/batch", files=[("file", encode(image)) for image in pixels])
+        return (await settled(client))["steering"]
+
+    state = in_process(Model.load(tagger.bundle), scenario, min_recall=0.9, audit_rate=1)
+    early, _, main = tagger.raised
+    mismatch = (early ^ main).sum(axis=1) / np.maximum((early | main).sum(axis=1), 1)
+    assert (state["risk"], state["bound"]) == ("tag_mismatch", 0.1)
+    assert state["changed"] == pytest.approx(mismatch.sum())
+
+
+def test_min_recall_needs_flags_or_tags(bundle):
+    with pytest.raises(DfbnetError, match="--min-recall is for flags and tags"):
+        load_models(Settings(bundles=[bundle], min_recall=0.9))
+
+
+def test_steering_holds_a_recall_when_the_flag_comes_to_look_like_nothing():
+    task = task_of(card_of(2, flags=[{"class_id": 1, "above": 0.2}], weights=[40], sharpness=[2]))
+    scores = rare_class_scores(count := 20_000)
+    scores = with_disguised_flags(scores, scores[1, :, 1] > 0.2, np.ones(count))
+    record = ExitAnswers.from_scores(scores, task)
+    chances = np.array([task.flag_chance(own, 0) for own in scores])
+
+    def run(flags):
+        controller = Controller(0.02, (0.1, 1.1), (0.4, 0), seed=0, flags=1, min_recall=0.95)
+        for account in [] if flags else controller.flags:
+            account.credit = np.inf
+            controller.note_flags = lambda _: None
+        phases = [np.arange(count), count + np.arange(count)]
+        return replay(controller, [0.1, 1.1], record, phases, chances), controller.flag_slack
+
+    held, slack = run(flags=True)
+    assert held.worst_flag_excess <= slack <= 100
+    assert held.cost[0] < 0.4
+    # The bound on changed answers would not have done it.
+    assert run(flags=False)[0].worst_flag_excess > 2 * slack
