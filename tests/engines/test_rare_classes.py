@@ -11,7 +11,7 @@ from dfbnet.engines.calibration import certify as calibration
 from dfbnet.engines.calibration.certify import certify
 from dfbnet.engines.calibration.class_guard import ClassGuard
 from dfbnet.engines.calibration.uncertified import fastest_within
-from dfbnet.engines.evaluation.class_losses import class_facts
+from dfbnet.engines.evaluation.class_losses import class_facts, collapse_warning
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.runtime.task import ONE_LABEL, task_of
@@ -92,13 +92,13 @@ def test_too_few_flagged_images_are_counted_for_the_user():
 
 @pytest.mark.slow
 def test_a_recall_breaks_no_more_often_than_allowed(monkeypatch):
-    goal = Goal("disagreement", 0.02, confidence=0.8, min_recall=0.96)
-    trials = run_trials(FLAGGED, None, COSTS, goal, draws=40, size=3000)
+    goal = Goal("disagreement", 0.02, confidence=0.8, min_recall=0.95)
+    trials = run_trials(FLAGGED, None, COSTS, goal, draws=40, size=4000)
     assert trials.recall_broken <= 0.2 * 40 < len(trials.speedups) - 20
 
     # The same count condemns a procedure that trusts what it sees.
     monkeypatch.setattr(calibration, "is_recall_proved", lambda lost, r, _: lost.mean() <= 1 - r)
-    assert run_trials(FLAGGED, None, COSTS, goal, draws=40, size=3000).recall_broken > 0.2 * 40
+    assert run_trials(FLAGGED, None, COSTS, goal, draws=40, size=4000).recall_broken > 0.2 * 40
 
 
 @pytest.mark.slow
@@ -114,3 +114,21 @@ def test_with_many_tags_only_their_overlap_can_be_promised():
     trials = run_trials(record, None, COSTS, Goal("tag_mismatch", 0.08, 0.8), draws=25, size=600)
     assert trials.broken <= 0.2 * 25
     assert np.median(trials.speedups) > 1.5
+
+
+def test_a_class_that_any_exit_would_collapse_is_named():
+    scores = SCORES[:, :4000].copy()
+    scores[:, 40:], scores[0, :40], scores[1, :40] = (0.99, 0.01), (0.9999, 0.0001), (0.1, 0.9)
+    proof = certify(ExitAnswers.from_scores(scores, ONE_LABEL), None, COSTS, GOAL)
+    assert not proof.opens_an_exit
+    assert "--flag weapon" in collapse_warning(proof.worst_classes(["safe", "weapon"]))
+
+
+def test_fusion_does_not_outvote_the_main_streams_flag():
+    scores = np.array([[[1, 0]], [[0.7, 0.3]]], np.float32)
+    _, answers = ExitAnswers.from_scores(scores, FLAGGING).replay((1, 0.75))
+    assert FLAGGING.flagged(answers).all()
+
+
+def test_a_low_audit_rate_does_not_widen_a_flags_slack():
+    assert Controller(0.02, (0.1, 1.1), (0.9, 0), 0.001, flags=1).flag_slack < 100

@@ -25,11 +25,13 @@ from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.export import export_network, optimize
 from dfbnet.export.optimizer.candidates.merged_tokens import MergedTokens
 from dfbnet.export.optimizer.forks import choose_forks
+from dfbnet.export.optimizer.task_choice import TaskFlags
 from dfbnet.export.optimizer.teacher import Teacher, multiply_adds
 from dfbnet.models.checkpoint import Checkpoint
 from dfbnet.models.sources.loading import load_model
 from dfbnet.models.sources.pretrained import ModelRequest
-from dfbnet.models.sources.recipes import IMAGENET
+from dfbnet.models.sources.recipes import IMAGENET, RecipeFlags
+from dfbnet.models.sources.torch_files import describe_module
 from dfbnet.models.tracing.onnx_operator import parse
 from helpers import CAT, build_plans, save_images
 
@@ -135,6 +137,13 @@ def test_a_model_that_tells_of_its_sigmoids_is_served_with_them(folder, tmp_path
     file = to_onnx(many, torch.zeros(1, 3, 32, 32), tmp_path / "many.onnx", True)
     manifest = assert_served(file, expected, folder, tmp_path, resize=32, top_label=True)
     assert manifest.task.kind == "top-sigmoid"
+
+
+def test_sigmoids_behind_a_clamp_do_not_get_a_second_one():
+    network = nn.Sequential(Small(), nn.Sigmoid(), nn.Hardtanh(1e-6, 1 - 1e-6))
+    model = describe_module(network, RecipeFlags(size=32))
+    teacher, images = Teacher(model, asked=TaskFlags(multi_label=True)), batch_of(CROP)
+    torch.testing.assert_close(teacher.task.scores(teacher.network(images)), network(images))
 
 
 def save_zero_shot(kind, folder):

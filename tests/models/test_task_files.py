@@ -27,6 +27,7 @@ def saved(tmp_path):
         "sea\t0.3\t\nroute 66\t1\nCafé, bar\t5e-2",
         "sea: 0.3\nroute 66 = 1\nCafé, bar 0.05",
         '{"route 66": 1, "sea": 0.3, "Café, bar": 0.05}',
+        "tag,threshold,\n,,\nsea,0.3,\nroute 66,1,\nCafé, bar,0.05,",
         "[0.3, 1, 0.05]",
     ],
 )
@@ -44,7 +45,8 @@ def test_tag_thresholds(saved, text):
         ("see,0.3", "tag 'see' matches no label.*sea"),
         ("sea,30\nroute 66,1", "threshold of 'sea' is 30"),
         ('{"sea": "high"}', "threshold of 'sea' is 'high'"),
-        ("sea\nroute 66,1", "no threshold in the line 'sea'"),
+        ("sea\nroute 66,1", "0 thresholds for 'sea'"),
+        ("route 66,1\nsea,", "no threshold in the line 'sea'"),
         ('{"sea": 0.3', "not valid JSON"),
     ],
 )
@@ -53,12 +55,15 @@ def test_bad_tag_thresholds(saved, text, problem):
         read_tag_thresholds(saved(text), LABELS)
 
 
-def test_a_prompt_is_its_own_label_unless_one_comes_first(saved):
-    text = "\ufeffcat\tA photo: a cat, asleep.\t\r\n\r\n  A\u00a0dog \r\n"
+def test_a_prompt_is_its_own_label_unless_one_comes_first(saved, caplog):
+    text = '\ufeffLabel\tPrompt\ncat\t"A photo: a cat, asleep."\t\r\n\r\n  A\u00a0dog \r\n'
     assert read_prompts(saved(text)) == (("cat", "A dog"), ("A photo: a cat, asleep.", "A dog"))
+    assert "'A dog' has no label" in caplog.text
 
 
-def test_bad_prompts(saved):
+def test_bad_prompts(saved, tmp_path):
+    with pytest.raises(DfbnetError, match="takes a text file"):
+        read_prompts(tmp_path / "prompts.csv")
     with pytest.raises(DfbnetError, match=r"line 2 .* 3 columns"):
         read_prompts(saved("a\nb\tc\td"))
     with pytest.raises(DfbnetError, match="not UTF-8"):

@@ -23,9 +23,14 @@ class Prediction:
     _task: Task = field(default=ONE_LABEL, repr=False)
 
     @property
+    def tag_ids(self) -> list[int]:
+        """The classes of the flags or tags that are raised, the likeliest first."""
+        return self._task.tags(self.probabilities)
+
+    @property
     def tags(self) -> list[dict[str, Any]]:
-        """The flags or tags that are raised, the likeliest first, in the form of `top`."""
-        return self._listed(self._task.tags(self.probabilities))
+        """The same, in the form of `top`."""
+        return self._listed(self.tag_ids)
 
     def to_dict(self, top_k: int = 5) -> dict[str, Any]:
         """The answer as `POST /classify` gives it."""

@@ -72,7 +72,9 @@ class Controller:
         min_recall: float = 1,
     ) -> None:
         """`costs` has the time up to each exit's answer, with the main stream alone as 1."""
-        min_audit_rate = min_audit_rate or (_FLAG_MIN_AUDIT_RATE if flags else _MIN_AUDIT_RATE)
+        min_audit_rate = max(
+            min_audit_rate or _MIN_AUDIT_RATE, _FLAG_MIN_AUDIT_RATE if flags else 0
+        )
         self.bound = bound
         self.credit = float(_SET_POINT if certified else 0)
         # How many changed answers there may be beyond `bound` times the answers.

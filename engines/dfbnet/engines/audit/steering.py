@@ -22,7 +22,8 @@ class FlagSteeringInfo(BaseModel):
     label: str
     min_recall: float
     slack: float = Field(
-        description="Lost flags stay under 1 - `min_recall` of the main stream's, plus this."
+        description="Lost flags stay under 1 - `min_recall` of the main stream's, plus this, "
+        "plus any that are lost in flight."
     )
     credit: float = Field(description="Lost flags in hand. At 0 the exits close.")
     kept: int = Field(description="Answers that raised it.")

@@ -30,7 +30,7 @@ from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.task import Classes
-from dfbnet.engines.runtime.thresholds import Thresholds
+from dfbnet.engines.runtime.thresholds import Thresholds, leaving_at
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,10 @@ class Proof:
             backend=model.backend,
         )
 
+    @property
+    def opens_an_exit(self) -> bool:
+        return any(threshold < 1 for threshold in self.thresholds[:-1])
+
     def worst_classes(self, labels: Sequence[str]) -> tuple[ClassLoss, ...]:
         return self.guard.worst(self.thresholds, labels, self.guarded)
 
@@ -69,7 +73,10 @@ class Proof:
 def certify(
     record: ExitAnswers, truth: Classes | None, costs: Costs, goal: Goal, parts: Parts | None = None
 ) -> Proof | None:
-    """None if nothing that lets an image leave early can be proved."""
+    """None if nothing that lets an image leave early can be proved.
+
+    If all that can would collapse a class, the proof is of closed exits.
+    """
     parts = parts or Parts.at_random(np.arange(len(record)))
     usable = np.concatenate([parts.ordering, parts.distinct])
     require_images(goal, len(usable))
@@ -120,8 +127,10 @@ def prove(
         if ((taken := trial.outcomes[fresh]) < record.exits - 1).any()
     )
     fastest_first = [in_order[place] for *_, place in by_merit]
-    if not (chosen := next((item for item in fastest_first if not guard.collapsing(item)), None)):
+    if not fastest_first:
         return None
+    closed = leaving_at(record.exits - 1, record.exits)
+    chosen = next((item for item in fastest_first if not guard.collapsing(item)), closed)
     best = ThresholdTrial.run(chosen, record, truth)
     observed = max(float(best.losses[images].mean()) for images in tests)
     flags = record.select(fresh).flag_counts(best.outcomes[fresh])

@@ -37,7 +37,10 @@ def reach_speedup(
 
 
 def fastest_within(
-    record: ExitAnswers, costs: Costs, disagreements: Sequence[float]
+    record: ExitAnswers,
+    costs: Costs,
+    disagreements: Sequence[float],
+    min_recall: float | None = None,
 ) -> dict[float, tuple[Thresholds, float]]:
     """For each share of answers that may change: the fastest thresholds, and their speed-up.
 
@@ -47,7 +50,9 @@ def fastest_within(
 
     def is_safe(thresholds: Thresholds) -> bool:
         flags = record.flag_counts(record.replay(thresholds)[0])
-        keeps_flags = all(item.lost <= (1 - MIN_RECALL) * item.flagged for item in flags)
+        keeps_flags = all(
+            item.lost <= (1 - (min_recall or MIN_RECALL)) * item.flagged for item in flags
+        )
         return keeps_flags and not guard.collapsing(thresholds)
 
     tried = [trial for trial in _loss_and_speedup(record, None, costs) if is_safe(trial[0])]

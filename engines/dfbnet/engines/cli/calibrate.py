@@ -10,14 +10,20 @@ from typing import Annotated
 
 from typer import Argument, Option, echo
 
+from dfbnet.engines.bundle.certificate import Certificate
 from dfbnet.engines.bundle.goal import Goal, check_fractions, check_min_recall
 from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.cli import options
 from dfbnet.engines.cli.evaluate import BatchOption, DataOption, describe_run
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.engines.evaluation.class_losses import ClassLosses, class_facts
-from dfbnet.engines.evaluation.costs import as_served, check_batch_size, measure_costs
-from dfbnet.engines.evaluation.scored_images import score_folder
+from dfbnet.engines.evaluation.class_losses import (
+    ClassLoss,
+    ClassLosses,
+    class_facts,
+    collapse_warning,
+)
+from dfbnet.engines.evaluation.costs import Costs, as_served, check_batch_size, measure_costs
+from dfbnet.engines.evaluation.scored_images import ScoredFolder, score_folder
 from dfbnet.engines.evaluation.table import Table
 from dfbnet.engines.images.folders import labelled_images
 from dfbnet.engines.model import Model
@@ -51,8 +57,7 @@ def calibrate(
     exact_resize: options.ExactResizeOption = False,
 ) -> None:
     """Find the fastest thresholds that provably keep a bound, and store them in the bundle."""
-    from dfbnet.engines.calibration.certify import certify, require_images
-    from dfbnet.engines.calibration.parts import Parts
+    from dfbnet.engines.calibration.certify import require_images
     from dfbnet.engines.calibration.uncertified import reach_speedup
 
     _check_flags(max_disagreement, max_accuracy_loss, speedup, min_recall, confidence)
@@ -67,7 +72,7 @@ def calibrate(
         if not os.access(bundle, os.W_OK):
             raise DfbnetError(f"{bundle} is read-only; calibrate a copy of it")
         check_batch_size(model, batch_size)
-        manifest, goal = model.bundle.manifest, None
+        manifest, goal, certificate = model.bundle.manifest, None, None
         if speedup is None:
             goal = _goal(manifest, max_disagreement, max_accuracy_loss, min_recall, confidence)
         paths, truth = _images_for(goal, manifest, data, no_labels)
@@ -79,21 +84,10 @@ def calibrate(
         with closing((main := model.load_main_stream()).chain):
             costs = measure_costs(model, main, batch_size)
             if goal:
-                parts = Parts.at_random(folder.originals, folder.trained_on)
-                images, whole = len(parts.ordering) + len(parts.distinct), folder.everything
-                if not (proof := certify(whole.record, whole.truth, costs, goal, parts)):
-                    raise DfbnetError(
-                        f"no early exit can be certified for {goal} on these {images} images, so "
-                        "the bundle is unchanged; more images or a looser bound may do it"
-                    )
-                certificate, worst = (
-                    proof.certificate(goal, model, images),
-                    proof.worst_classes(manifest.labels),
-                )
+                certificate, worst = _certified(goal, model, folder, costs)
                 thresholds: Thresholds = certificate.thresholds
             else:
                 assert speedup is not None
-                certificate = None
                 thresholds = reach_speedup(sample.record, sample.truth, costs, speedup)
             costs = as_served(costs, sample.record.replay(thresholds)[0], model, main, batch_size)
     if speedup is not None:
@@ -168,3 +162,25 @@ def _images_for(
             "--max-disagreement needs none"
         )
     return paths, truth
+
+
+def _certified(
+    goal: Goal, model: Model, folder: ScoredFolder, costs: Costs
+) -> tuple[Certificate, tuple[ClassLoss, ...]]:
+    from dfbnet.engines.calibration.certify import certify
+    from dfbnet.engines.calibration.parts import Parts
+
+    parts = Parts.at_random(folder.originals, folder.trained_on)
+    images = len(parts.ordering) + len(parts.distinct)
+    proof = certify(folder.everything.record, folder.everything.truth, costs, goal, parts)
+    if proof is None:
+        raise DfbnetError(
+            f"no early exit can be certified for {goal} on these {images} images, so "
+            "the bundle is unchanged; more images or a looser bound may do it"
+        )
+    worst = proof.worst_classes(model.bundle.manifest.labels)
+    if not proof.opens_an_exit:
+        raise DfbnetError(
+            f"the bundle is unchanged, as any early exit would collapse {collapse_warning(worst)}"
+        )
+    return proof.certificate(goal, model, images), worst

@@ -14,7 +14,8 @@ from dfbnet.engines.validation import Frozen
 COLLAPSE = 0.15
 # Fewer lost answers than this are no sign of it.
 _FEWEST_LOST = 3
-_NAMED = 3
+# The second is for when more may be collapsing.
+_NAMED, _MOST_NAMED = 3, 10
 # Added to each class's answers in the ranking, or one image that changed would come first.
 _PRIOR_ANSWERS = 10
 
@@ -26,6 +27,7 @@ class ClassLoss(Frozen):
     lost: int
     # It loses over 15%, or faster thresholds were passed over for its sake.
     may_collapse: bool
+    is_flagged: bool
 
     def __str__(self) -> str:
         return f"{self.label} {self.lost:,} of {self.answers:,} ({self.lost / self.answers:.0%})"
@@ -56,14 +58,20 @@ class ClassLosses:
         guarded: Collection[int] = (),
         count: int = _NAMED,
     ) -> tuple[ClassLoss, ...]:
-        """Those that may be collapsing come first, and the `guarded` ones are among them."""
+        """Those that may be collapsing come first. The `guarded` ones count as such."""
         answers, lost = self.answers, self.lost(thresholds)
         at_risk = (lost >= _FEWEST_LOST) & (lost > COLLAPSE * answers)
         at_risk[[*guarded]] = True
         rank = at_risk + lost / (answers + _PRIOR_ANSWERS)
+        flagged = {flag.class_id for flag in self._record.task.spec.flags}
+        count = max(count, min(int(at_risk.sum()), _MOST_NAMED))
         return tuple(
             ClassLoss(
-                label=labels[n], answers=answers[n], lost=lost[n], may_collapse=at_risk.item(n)
+                label=labels[n],
+                answers=answers[n],
+                lost=lost[n],
+                may_collapse=at_risk.item(n),
+                is_flagged=n in flagged,
             )
             for n in np.argsort(-rank, kind="stable")[:count].tolist()
             if rank[n]
@@ -73,11 +81,17 @@ class ClassLosses:
 def class_facts(worst: Sequence[ClassLoss]) -> dict[str, str]:
     """For a summary, by heading."""
     facts = {"Lose most": ", ".join(map(str, worst)) or "no class lost an answer in the sample"}
-    if at_risk := [item.label for item in worst if item.may_collapse]:
-        flags = " ".join(f"--flag {shlex.quote(label)}" for label in at_risk)
-        facts["May collapse"] = (
-            f"{', '.join(at_risk)}. The bound is an average, and promises nothing of one class. "
-            f"If you act on one, prove its recall: pass {flags} to `dfbnet optimize`, with =P "
-            "after the label if you act above a probability P"
+    return facts | {"May collapse": warning} if (warning := collapse_warning(worst)) else facts
+
+
+def collapse_warning(worst: Sequence[ClassLoss]) -> str:
+    """The classes that may be collapsing, and what to do. Empty if there are none."""
+    if not (at_risk := [item for item in worst if item.may_collapse]):
+        return ""
+    advice = "The bound is an average, and promises nothing of one class"
+    if flags := [f"--flag {shlex.quote(item.label)}" for item in at_risk if not item.is_flagged]:
+        advice += (
+            f". If you act on one, prove its recall: pass {' '.join(flags)} to `dfbnet optimize`, "
+            "with =P after the label if you act above a probability P"
         )
-    return facts
+    return f"{', '.join(item.label for item in at_risk)}. {advice}"

@@ -25,7 +25,7 @@ class ExitAnswers:
     @classmethod
     def from_scores(cls, scores: Scores, task: Task) -> Self:
         """`scores` has the shape (exits, images, classes)."""
-        gates = [task.gate(own, task.sharpness(index)) for index, own in enumerate(scores)]
+        gates = [task.gate_at(own, n, n == len(scores) - 1) for n, own in enumerate(scores)]
         decisions = np.vstack([task.decide(scores), task.decide(fuse(scores))])
         return cls(np.array(gates), decisions, task)
 

@@ -162,7 +162,7 @@ class Chain:
 
     def _settle(self, segment: int, rows: list[ImageRow], scores: Scores) -> list[int]:
         """Answers the rows that leave here, and returns the positions of the others."""
-        judged = self.task.top_and_gate(scores, segment)
+        judged = self.task.top_and_gate(scores, segment, segment == self.workspace.segments - 1)
         survivors = []
         for position, row in enumerate(rows):
             row.scores.append(scores[position])
@@ -177,7 +177,7 @@ class Chain:
             elif answer := leaves(row.scores, row.gate, row.thresholds):
                 row.result, row.fused = answer
                 if row.fused:
-                    ((row.top, row.gate),) = self.task.top_and_gate(row.result[None], segment)
+                    ((row.top, row.gate),) = self.task.top_and_gate(row.result[None], segment, True)
                 # The pixels of an unwanted row may already be those of another image.
                 if row.on_answer and not row.unwanted and (follower := row.on_answer(row)):
                     rows[position], row.followed = follower, True

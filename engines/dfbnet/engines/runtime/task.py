@@ -24,7 +24,7 @@ Floats: TypeAlias = NDArray[np.float64]
 # Widened from float32, so that a threshold is the user's number and not its nearest float32.
 Confidences: TypeAlias = Floats
 
-# The gate of an exit that raises a flag. It is above 0, since a threshold of 0 always exits.
+# The gate of an early exit that raises a flag. It is above 0, since a threshold of 0 always exits.
 _FLAGGED_GATE = 1e-6
 # No threshold that is chosen for a task with flags is lower, so a flagged image always goes on.
 _LEAST_THRESHOLD = 1e-3
@@ -74,9 +74,18 @@ class Task(ABC):
         fitted = self.gate_spec.sharpness
         return fitted[exit_index] if exit_index < len(fitted) else 1
 
-    def top_and_gate(self, batch: Scores, exit_index: int) -> list[tuple[int, float]]:
+    def gate_at(self, scores: Scores, exit_index: int, is_last: bool) -> Confidences:
+        gates = self.gate(scores, self.sharpness(exit_index))
+        if is_last and self.flag_labels:
+            # From here an image would go on to fusion, which could outvote the main stream's flag.
+            return gates + (1 - gates) * self.flagged(self.decide(scores)).any(axis=-1)
+        return gates
+
+    def top_and_gate(
+        self, batch: Scores, exit_index: int, is_last: bool
+    ) -> list[tuple[int, float]]:
         """For each row, as the Python numbers that the chain's loop wants."""
-        gates = self.gate(batch, self.sharpness(exit_index))
+        gates = self.gate_at(batch, exit_index, is_last)
         return list(zip(batch.argmax(1).tolist(), gates.tolist(), strict=True))
 
     def differ(self, these: Decisions, those: Decisions) -> Mask:
@@ -132,7 +141,9 @@ class OneLabel(Task):
         top: Confidences = np.maximum.reduce(scores, axis=-1).astype(np.float64)
         return top
 
-    def top_and_gate(self, batch: Scores, exit_index: int) -> list[tuple[int, float]]:
+    def top_and_gate(
+        self, batch: Scores, exit_index: int, is_last: bool
+    ) -> list[tuple[int, float]]:
         # Not by `gate`, whose longer code is slow in the caches that a segment has just flushed.
         return [(top, batch.item(row, top)) for row, top in enumerate(batch.argmax(1).tolist())]
 

@@ -68,7 +68,7 @@ def quantise(
     probes, shares, noise = Probes.read(exact), [], 0.0
     for on_cpu in (False, True):
         answers = task.decide(_scores(exact, segments, judging, on_cpu))
-        shares.append((~task.differ(answers, expected)).mean(axis=1).tolist())
+        shares.append((1 - task.losses(answers, expected, task.risk)).mean(axis=1).tolist())
         for graphs in (segments, [main_stream]):
             probed = _scores(exact, graphs, probes.pixels, on_cpu)
             noise = max(noise, float(np.abs(probed - probes.scores[-len(graphs) :]).max()))

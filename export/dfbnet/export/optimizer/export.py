@@ -25,11 +25,14 @@ from dfbnet.models.tracing.interpreter import Interpreter
 _CHANGED_BY_DEFAULT = 0.01
 
 
-def save_attached(teacher: Teacher, sample: Sample, search: Search, out: Path) -> bool:
+def save_attached(
+    teacher: Teacher, sample: Sample, search: Search, min_recall: float | None, out: Path
+) -> bool:
     """Writes the checkpoint of `attach`. Returns whether its exits pay, and so are open."""
     thresholds = None
     if (plan := search.plan) and plan.speedup >= WORTHWHILE:
-        ((thresholds, _),) = fastest_within(plan.record, plan.costs, [_CHANGED_BY_DEFAULT]).values()
+        fastest = fastest_within(plan.record, plan.costs, [_CHANGED_BY_DEFAULT], min_recall)
+        thresholds, _ = fastest[_CHANGED_BY_DEFAULT]
     _checkpoint(teacher, sample, search, thresholds).save(out)
     return thresholds is not None
 

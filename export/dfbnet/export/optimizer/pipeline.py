@@ -77,7 +77,7 @@ def run(
                 # 5. The plan.
                 search = choose_plan(context, kinds, bodies, goal)
                 if stop_at_the_plan:
-                    opened = export.save_attached(teacher, sample, search, out)
+                    opened = export.save_attached(teacher, sample, search, goal.min_recall, out)
                     return Attached(
                         search, opened, target, len(sample), checked, teacher.assumes_softmax
                     )

@@ -18,7 +18,7 @@ from dfbnet.engines.calibration.parts import Parts
 from dfbnet.engines.calibration.search import candidates
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.engines.evaluation.class_losses import ClassLoss, ClassLosses, class_facts
+from dfbnet.engines.evaluation.class_losses import ClassLoss, ClassLosses, collapse_warning
 from dfbnet.engines.evaluation.costs import TOO_BUSY, as_served, measure_costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.evaluation.scored_images import ScoredImages, score_files, score_folder
@@ -56,7 +56,7 @@ class Trial:
             )
         if (speedup := self.table.results[0].speedup) < _LEAST_MEASURED_GAIN:
             doubt = "" if self.table.costs.is_steady else f", though {TOO_BUSY}"
-            at_risk = class_facts(self.class_losses).get("May collapse")
+            at_risk = collapse_warning(self.class_losses)
             why = f". Faster ones may collapse {at_risk}" if at_risk else ""
             raise NoGainError(
                 f"the thresholds that could be proved give only {speedup:.2f}x{doubt}{why}"

@@ -13,6 +13,7 @@ from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.calibration.bounds import fewest_flagged, provable_share
 from dfbnet.engines.calibration.certify import too_few_flagged
 from dfbnet.engines.runtime.task import Classes, Task, task_of
+from dfbnet.export.int8.sample import IMAGES_AFTER_A_SEARCH
 from dfbnet.export.optimizer.result import NoGainError
 from dfbnet.export.optimizer.scores import Outputs
 
@@ -33,7 +34,7 @@ class SearchShare:
 
 def search_share(card: ModelCard, logits: Outputs, images: int, goal: Goal) -> SearchShare:
     """Half of the images; or as few as a quarter, if the proof needs their flags."""
-    task, least, most = task_of(card), images // 4, images // 2
+    task, least, most = task_of(card), _least_share(images), images // 2
     if not goal.min_recall:
         return SearchShare(task, most)
     rates = np.maximum(_flagged(task, logits, range(least)), 1) / least
@@ -54,7 +55,7 @@ def require_flagged(task: Task, logits: Outputs, images: int, goal: Goal) -> Non
     """It scores images only until it is clear whether there are enough."""
     if not goal.min_recall:
         return
-    tested = images - images // 4
+    tested = images - _least_share(images)
     needed = fewest_flagged(goal.min_recall, goal.confidence) * images / tested
     counts = np.zeros(len(task.flag_labels), np.intp)
     for start in range(0, images, _IMAGES_PER_LOOK):
@@ -69,6 +70,11 @@ def require_flagged(task: Task, logits: Outputs, images: int, goal: Goal) -> Non
         if count + high * rest < needed:
             label = task.flag_labels[counts.argmin()]
             raise NoGainError(too_few_flagged(label, count, scored, tested, images, goal))
+
+
+def _least_share(images: int) -> int:
+    """A quarter; but those that set the ranges of int8 are never the proof's."""
+    return max(images // 4, min(images // 2, IMAGES_AFTER_A_SEARCH))
 
 
 def _flagged(task: Task, logits: Outputs, numbers: range) -> Classes:

@@ -172,8 +172,11 @@ def summarise_attach(attached: Attached, settings: OptimizerSettings) -> str:
     if plan := search.plan:
         lines.append(f"Kept, on {len(plan.record)} held-out images:")
         lines += (f"  exit {n}: {item.description}" for n, item in enumerate(plan.branches, 1))
-        for limit, (_, speedup) in fastest_within(plan.record, plan.costs, _BOUNDS[:3]).items():
-            lines.append(f"Expect about {speedup:.2f}x where {limit:.0%} of answers change.")
+        fastest = fastest_within(plan.record, plan.costs, _BOUNDS[:3], settings.min_recall)
+        for limit, (_, speedup) in fastest.items():
+            lines.append(
+                f"Expect about {speedup:.2f}x where {limit:.0%} of {_RISKS[plan.record.risk]}."
+            )
         lines += ["A proved bound needs a margin, so it gives somewhat less.", ""]
     if search.skipped:
         lines.append(f"Skipped {_skipped(len(search.skipped))}.")
@@ -191,6 +194,9 @@ def summarise_attach(attached: Attached, settings: OptimizerSettings) -> str:
             if unused_images >= _ROOM_TO_SPARE * fewest_tested("disagreement", bound, 0.95)
         )
         goal = next(provable, "MORE_IMAGES --max-disagreement 0.02")
+        if plan and settings.min_recall:
+            goal = folder if plan.record.risk == "tag_mismatch" else goal
+            goal += f" --min-recall {settings.min_recall:g}"
         lines += ["Next:", export, f"  dfbnet calibrate bundle --data {goal}"]
     else:
         lines += [

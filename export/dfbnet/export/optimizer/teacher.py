@@ -49,11 +49,12 @@ class Teacher:
         self.example = Normalise(self.preprocessing)(synthetic_pixels(2, self.preprocessing))
         self.example = self.example.contiguous()
         traced = capture(model.network, self.example, model.name)
-        self._to_logits, activations = _to_logits(model, traced, traced(self.example))
+        asked = asked or TaskFlags()
+        wants_sigmoids = asked.multi_label or asked.top_label
+        self._to_logits, activations = _to_logits(model, traced, self.example, wants_sigmoids)
         self.network = self.with_logits(traced)
         self.classes: int = self.network(self.example).shape[1]
         names, aliases = choose_labels(self.classes, labels, model.labels)
-        asked = asked or TaskFlags()
         task = asked.task(names, aliases, activations)
         self.assumes_softmax = not (activations or task.has_sigmoids)
         self.card = ModelCard(
@@ -111,6 +112,7 @@ def _labels_and_prompts(given: Path | Sequence[str] | None) -> tuple[tuple[str, 
         return (), ()
     labels, prompts = read_prompts(given) if isinstance(given, Path) else ((), tuple(given))
     check_prompts(prompts)
+    log.info("Prompts: %d, of which the first is %r", len(prompts), prompts[0])
     return labels, prompts
 
 
@@ -131,10 +133,10 @@ class _ToLogits(nn.Module):
 
 
 def _to_logits(
-    model: Pretrained, traced: Interpreter, output: Tensor
+    model: Pretrained, traced: Interpreter, example: Tensor, wants_sigmoids: bool
 ) -> tuple[nn.Module | None, tuple[Activation, ...]]:
     """What makes logits of its output, if need be; and what may make scores of those."""
-    row = output.shape[1:]
+    row = (output := traced(example)).shape[1:]
     if sum(side > 1 for side in row) > 1 or not output.is_floating_point():
         raise DfbnetError(
             f"{model.name} is not a classifier: for one image it gives {output.dtype} of the shape "
@@ -146,8 +148,17 @@ def _to_logits(
     sums_to_one = torch.allclose(scores.sum(dim=1), torch.ones(()), atol=5e-3)
     ends_in: Activation | None = "softmax" if sums_to_one and (scores >= 0).all() else None
     ends_in = "sigmoid" if last == "sigmoid" else ends_in
+    # A clamp or a mean may follow them. Logits would leave this range for some input.
+    may_hide_sigmoids = wants_sigmoids and not (ends_in or model.activations)
+    if may_hide_sigmoids and all(_are_fractions(traced(example * n)) for n in (1, -1, 8, -8)):
+        log.info("The outputs of %s lie from 0 to 1, and are taken as its sigmoids", model.name)
+        ends_in = "sigmoid"
     activations = (ends_in,) if ends_in else model.activations
     if row.numel() == 1 or last == "log_softmax":
         activations = ("softmax",)
     is_ready = len(row) == 1 and row[0] > 1 and not ends_in
     return None if is_ready else _ToLogits(ends_in), activations
+
+
+def _are_fractions(values: Tensor) -> bool:
+    return bool(((values >= 0) & (values <= 1)).all())

@@ -80,7 +80,7 @@ def _from_lines(text: str, classes: int) -> tuple[str, ...]:
             # Such as "30 km/h".
             return tuple(lines)
         raise ValueError("has lines that begin with numbers, which may be ids or part of the names")
-    return _by_id([(number, _unquoted(name)) for number, _, name in rows])
+    return _by_id([(number, unquoted(name)) for number, _, name in rows])
 
 
 def _by_id(pairs: Sequence[tuple[int, Any]]) -> tuple[str, ...]:
@@ -92,7 +92,7 @@ def _by_id(pairs: Sequence[tuple[int, Any]]) -> tuple[str, ...]:
     return tuple(_name(names[number]) for number in ids)
 
 
-def _unquoted(name: str) -> str:
+def unquoted(name: str) -> str:
     quoted = re.fullmatch(r"""(["'])(.*)\1,?""", name)
     return quoted[2] if quoted else name
 

@@ -51,7 +51,7 @@ _STEERING_GAUGES = {
 }
 _FLAG_STEERING_GAUGES = {
     "min_recall": "The recall that steering holds.",
-    "slack": "The images that the flag may lose beyond that.",
+    "slack": "The images that the flag may lose beyond that, and besides those in flight.",
     "credit": "Lost flags in hand. At 0 the exits close.",
     "recall": "The flag's recall, as the audits estimate it.",
 }

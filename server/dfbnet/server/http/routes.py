@@ -7,6 +7,7 @@ from fastapi.responses import PlainTextResponse, Response
 from pydantic_core import to_json
 
 from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.prediction import Prediction
 from dfbnet.server.core.model_info import ModelInfo
 from dfbnet.server.core.service import InferenceResult
 from dfbnet.server.http.admitted_request import (
@@ -54,9 +55,9 @@ async def classify_batch(request: Request) -> Response:
         images, options = await read_upload(admitted, batch=True)
         result = await admitted.classify(images, options.model, options.thresholds)
         ranked = len(images) * min(options.top_k, len(result.manifest.labels))
-        if (task := result.manifest.task).has_tags:
-            ranked += len(images) * len(
-                result.manifest.labels if task.is_multi_label else task.flags
+        if result.manifest.task.has_tags:
+            ranked += sum(
+                len(item.tag_ids) for item in result.answers if isinstance(item, Prediction)
             )
         if ranked > _LARGE_REPLY:
             admitted.reservation.hold_more(ranked * JSON_VALUE_BYTES)

@@ -119,7 +119,7 @@ class Signature:
     def _tags(self, answers: Sequence[Prediction]) -> NDArray[np.bool_]:
         raised = np.zeros((len(answers), len(self.manifest.labels)), bool)
         for row, answer in zip(raised, answers, strict=True):
-            row[[tag["class_id"] for tag in answer.tags]] = True
+            row[answer.tag_ids] = True
         return raised
 
     def _ranked(self, scores: NDArray[np.float32], count: int | None) -> NDArray[Any]:
