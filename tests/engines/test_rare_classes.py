@@ -10,7 +10,7 @@ from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.calibration import certify as calibration
 from dfbnet.engines.calibration.certify import certify
 from dfbnet.engines.calibration.class_guard import ClassGuard
-from dfbnet.engines.calibration.uncertified import fastest_within
+from dfbnet.engines.calibration.uncertified import expected_speedup, fastest_within
 from dfbnet.engines.evaluation.class_losses import class_facts, collapse_warning
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
@@ -132,3 +132,8 @@ def test_fusion_does_not_outvote_the_main_streams_flag():
 
 def test_a_low_audit_rate_does_not_widen_a_flags_slack():
     assert Controller(0.02, (0.1, 1.1), (0.9, 0), 0.001, flags=1).flag_slack < 100
+
+
+def test_a_plan_with_few_flagged_images_is_not_taken_for_a_slow_one():
+    few, many = (expected_speedup(FLAGGED.select(np.arange(n)), COSTS, 0.017) for n in (700, 9000))
+    assert few > many / 2 > 3

@@ -26,6 +26,8 @@ _FUSION_CHOICES = (0.0, 0.5, 0.75, 0.9)
 _LEVELS = 400
 # In levels, of which each lets a quarter of a percent of the images through.
 _LONGEST_STEP = 2
+# The usual penalty counts for some five more losses than were seen, and a rare flag has fewer.
+_RARE_INTERCEPT_PENALTY = 0.1
 
 
 def candidates(record: ExitAnswers, costs: Costs, truth: Classes | None = None) -> list[Thresholds]:
@@ -83,7 +85,9 @@ def modelled_lost_flags(record: ExitAnswers) -> Floats:
     """The same for each flag: (exits, images, flags)."""
     expected = np.zeros((*record.confidences.shape, len(record.task.flag_labels)))
     for index, flag in np.ndindex(record.exits - 1, expected.shape[2]):
-        expected[index, :, flag] = _fitted(record, index, record.lost_flags[index, :, flag])
+        expected[index, :, flag] = _fitted(
+            record, index, record.lost_flags[index, :, flag], _RARE_INTERCEPT_PENALTY
+        )
     return expected
 
 
@@ -115,7 +119,9 @@ def _levels(confidences: Confidences, least: float) -> Floats:
     return np.unique(np.maximum([0, 1, *rounded], least))
 
 
-def _fitted(record: ExitAnswers, index: int, losses: Floats | Mask) -> Floats:
+def _fitted(
+    record: ExitAnswers, index: int, losses: Floats | Mask, intercept_penalty: float = 1
+) -> Floats:
     """An exit's losses, by logistic regression on the gates."""
     # With flags, the main stream's gate would give away which images it flags.
     gates = record.confidences[:-1] if record.task.flag_labels else record.confidences
@@ -125,9 +131,10 @@ def _fitted(record: ExitAnswers, index: int, losses: Floats | Mask) -> Floats:
     may_leave = record.confidences[index] >= record.task.least_threshold
     known, losses = features[may_leave], losses[may_leave]
     weights, ridge = np.zeros(features.shape[1]), np.eye(features.shape[1])
+    ridge[0, 0] = intercept_penalty
     for _ in range(12):
         chance = expit(known @ weights)
         curvature = (known.T * chance * (1 - chance)) @ known + ridge
-        weights += np.linalg.solve(curvature, known.T @ (losses - chance) - weights)
+        weights += np.linalg.solve(curvature, known.T @ (losses - chance) - ridge @ weights)
     fitted: Floats = expit(features @ weights)
     return fitted

@@ -12,7 +12,7 @@ from dfbnet.engines.runtime.task import Confidences, Decisions, Floats, Tagging,
 from dfbnet.export.optimizer.targets import Targets
 
 _INVERSE_TEMPERATURES = torch.logspace(-3, 3, 49, base=2)
-_SHARPNESSES = torch.logspace(-2, 4, 13, base=2)
+_SHARPNESSES = torch.logspace(-3, 4, 15, base=2)
 
 
 @dataclass(frozen=True)
