@@ -145,14 +145,14 @@ def run_race(workload: Workload, folder: Path, bundle: Path) -> dict[str, Any]:
     main, task = model.load_main_stream(), model.chain.task
     weights = workload.weights(len(images), truth)
     taken, names = np.zeros(len(images), np.intp), ("main", "int8", "cascade")
-    ms, answers = (
-        dict.fromkeys(names, 0.0),
-        {name: np.zeros_like(taken, task.dtype) for name in names},
-    )
+    ms = dict.fromkeys(names, 0.0)
+    answers = {name: np.zeros_like(taken, task.dtype) for name in names}
     with model_in_int8(model.bundle, folder / "traffic") as int8:
         # Images of one weight race together, since an arm's own clock gives only a total.
-        for rows in (np.flatnonzero(weights == weight) for weight in np.unique(weights)):
-            arms = Arm(main), Arm(replace(main, chain=int8)), Arm(model)
+        groups = [np.flatnonzero(weights == weight) for weight in np.unique(weights)]
+        # All at once, as an arm closes its model when it is collected.
+        races = [(Arm(main), Arm(replace(main, chain=int8)), Arm(model)) for _ in groups]
+        for rows, arms in zip(groups, races, strict=True):
             race(arms, [images[row] for row in rows], WARM_UP_RUNS)
             for name, arm in zip(names, arms, strict=True):
                 ms[name] += weights[rows].sum() * 1000 * arm.own_seconds / len(arm.seconds)
