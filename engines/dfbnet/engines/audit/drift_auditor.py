@@ -2,6 +2,7 @@
 
 import logging
 import random
+from copy import copy
 from functools import partial
 
 from pydantic import BaseModel, Field
@@ -51,22 +52,22 @@ class DriftAuditor(Auditor):
             )
 
     def info(self) -> AuditInfo:
-        monitor = self._monitor
-        # Not under the lock, where it would stall the chains. It may be one audit behind.
-        interval = monitor.interval
         with self._lock:
-            return AuditInfo(
-                rate=self._rate,
-                sampled=monitor.samples,
-                audited=self._audited,
-                pending=self._pending,
-                dropped=self._dropped,
-                disagreements=monitor.disagreements,
-                disagreement=monitor.rate,
-                interval=interval,
-                bound=monitor.bound,
-                alarm=monitor.alarm,
-            )
+            monitor = copy(self._monitor)
+            audited, pending, dropped = self._audited, self._pending, self._dropped
+        # The interval is slow, and under the lock it would stall the chains.
+        return AuditInfo(
+            rate=self._rate,
+            sampled=monitor.samples,
+            audited=audited,
+            pending=pending,
+            dropped=dropped,
+            disagreements=monitor.disagreements,
+            disagreement=monitor.rate,
+            interval=monitor.interval,
+            bound=monitor.bound,
+            alarm=monitor.alarm,
+        )
 
     def _choose(self, row: ImageRow) -> OnResult | None:
         if random.random() >= self._rate:

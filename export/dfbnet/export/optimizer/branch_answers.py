@@ -47,17 +47,14 @@ class BranchAnswers:
             likelihood += own_likelihood
         # A branch that made no mistake here would otherwise be sharpened without end.
         best = int((likelihood - scales.log().square()).argmax())
-        decisions = np.concatenate(decided)
+        decisions, scale = np.concatenate(decided), float(scales[best])
         return cls(
             decisions,
             np.concatenate(gates)[:, best].copy(),
             task.losses(decisions, main, task.risk),
             (task.flagged(main) & ~task.flagged(decisions)) @ task.flag_weights,
-            **{
-                "sharpness" if isinstance(task, Tagging) else "inverse_temperature": float(
-                    scales[best]
-                )
-            },
+            inverse_temperature=1 if isinstance(task, Tagging) else scale,
+            sharpness=scale if isinstance(task, Tagging) else 1,
         )
 
     def __len__(self) -> int:
