@@ -146,6 +146,16 @@ def test_sigmoids_behind_a_clamp_do_not_get_a_second_one():
     torch.testing.assert_close(teacher.task.scores(teacher.network(images)), network(images))
 
 
+@pytest.mark.slow
+def test_the_top_of_very_small_sigmoids_is_the_models_own(folder, tmp_path):
+    network = Small()
+    nn.init.constant_(network.fc.bias, -25)
+    optimize(network, folder, tmp_path, size=32, resize=32, top_label=True)
+    with Classifier.load(tmp_path) as classifier:
+        served = [answer.probabilities for answer in classifier.classify(PHOTOS)]
+    np.testing.assert_allclose(served, network(batch_of(CROP)).sigmoid().detach(), rtol=1e-3)
+
+
 def save_zero_shot(kind, folder):
     words = ["<pad>", "a", "photo", "of", "cat", "rocket", "horse", "<end>"]
     backend = Tokenizer(WordLevel({word: n for n, word in enumerate(words)}, "<pad>"))

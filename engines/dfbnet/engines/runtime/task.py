@@ -38,7 +38,13 @@ class _Tensor(Protocol):
 
     def softmax(self, dim: int) -> Self: ...
 
-    def sigmoid(self) -> Self: ...
+    def neg(self) -> Self: ...
+
+    def exp(self) -> Self: ...
+
+    def add(self, other: float) -> Self: ...
+
+    def reciprocal(self) -> Self: ...
 
 
 Tensor = TypeVar("Tensor", bound=_Tensor)
@@ -55,8 +61,11 @@ class Task(ABC):
 
     def scores(self, logits: Tensor) -> Tensor:
         """This is traced into each exported graph, so a back end returns scores."""
+        if self.spec.has_sigmoids:
+            # ONNX Runtime's own is right only to 1e-7, and all of SigLIP's scores may be smaller.
+            return logits.neg().exp().add(1).reciprocal()
         # Not -1, which would change each graph's hash, and so void certificates at a new export.
-        return logits.sigmoid() if self.spec.has_sigmoids else logits.softmax(logits.ndim - 1)
+        return logits.softmax(logits.ndim - 1)
 
     @abstractmethod
     def decide(self, scores: Scores) -> Decisions: ...
