@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import cache
 
 import pytest
+import torch
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from dfbnet import cli
@@ -63,4 +64,6 @@ def command(monkeypatch, capsys):
         assert (end.value.code or 0) == status, printed.err
         return printed
 
-    return call
+    yield call
+    # `train` sets this for its process, and Hypothesis then refuses to draw floats in later tests.
+    torch.set_flush_denormal(False)
