@@ -46,6 +46,17 @@ def fit_to_the_colours(classifier, features):
         classifier.bias.zero_()
 
 
+def outputs_of(rows, asked=None):
+    """Made-up outputs of a network. `asked` notes how far into the sample each call reads."""
+
+    def outputs(numbers):
+        if asked is not None:
+            asked.append(max(numbers) + 1)
+        return iter(rows[list(numbers)].split(50))
+
+    return outputs
+
+
 def save_program(network, path):
     example, shapes = (torch.zeros(2, 3, 32, 32),), ({0: torch.export.Dim.DYNAMIC},)
     torch.export.save(torch.export.export(network, example, dynamic_shapes=shapes), path)

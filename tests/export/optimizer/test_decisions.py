@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from colours import FLAGS, normalised, save_program
+from colours import FLAGS, normalised, outputs_of, save_program
 from torch import nn
 
 from dfbnet.engines import Classifier, DfbnetError
@@ -22,15 +22,6 @@ from helpers import card_of
 LABELS = ("safe", "weapon", "a=b")
 GOAL = Goal("disagreement", 0.02, 0.95, 0.95)
 CARD = card_of(2, flags=[{"class_id": 1, "above": 0.2}])
-
-
-def outputs_of(rows, asked=None):
-    def outputs(numbers):
-        if asked is not None:
-            asked.append(max(numbers) + 1)
-        return iter(rows[list(numbers)].split(500))
-
-    return outputs
 
 
 def one_flag_in(period, images):

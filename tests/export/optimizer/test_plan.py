@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from colours import outputs_of
 from torch import nn
 
 from dfbnet.engines.bundle.goal import Goal
@@ -19,15 +20,6 @@ GOAL = Goal("disagreement", 0.02, 0.95)
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-def outputs_of(rows, asked=None):
-    def outputs(numbers):
-        if asked is not None:
-            asked.append(max(numbers) + 1)
-        return iter(rows[list(numbers)].split(50))
-
-    return outputs
 
 
 def body_of(features, own_head=None, asked=None):
