@@ -1,14 +1,25 @@
-"""A plan's speed-up at a card's costs: a forecast, from a table, with nothing run.
+"""`dfbnet optimize`, planning at a card's costs from a table. Its speed-ups are forecasts.
 
-The table is timm's, for compiled PyTorch in mixed precision on an RTX 4090, at batch 1,024:
+The table is timm's, or the one that `dfbnet doctor --bench --json` measured on a card. timm's is
+for compiled PyTorch in mixed precision on an RTX 4090, at batch 1,024:
 results/benchmark-infer-amp-nchw-pt291-cu128-4090-dynamo.csv, at commit aa4b585.
 """
 
+import json
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
 
+import typer
+
+from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.terminal import run_program
+from dfbnet.export.doctor.report import CostTable
+from dfbnet.export.optimizer.commands import parse_settings, with_settings
 from dfbnet.export.optimizer.costs import TableCosts
 from dfbnet.export.optimizer.result import BodyProfile
 
+COSTS_HELP = "A card's costs: `timm`, or a file of `dfbnet doctor --bench --json`."
 # At 224 pixels. Across the table, time is about in proportion to pixels.
 IMAGES_PER_SECOND = {
     "mobilenetv4_conv_small": 55_113,
@@ -19,18 +30,41 @@ IMAGES_PER_SECOND = {
     "densenet121": 6_209,
     "vit_base_patch16_224": 3_376,
 }
-# ViT-B's, at large batches, in FasterTransformer's tables. It is assumed of the other models too.
-INT8_GAIN = 1.6
 
 
-def forecast(
-    model: str, exits: Sequence[BodyProfile], exit_ratios: Sequence[float], with_int8: bool
-) -> float:
-    """Against the model in fp16. A copy that would not pay leaves its images to the model."""
-    table = TableCosts(IMAGES_PER_SECOND, model, INT8_GAIN if with_int8 else 1)
+def read_costs(source: str, model: str) -> TableCosts:
+    if source == "timm":
+        return TableCosts(IMAGES_PER_SECOND, model)
+    try:
+        table = CostTable.model_validate(json.loads(Path(source).read_bytes())["costs"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise DfbnetError(f"{source} is not from `dfbnet doctor --bench --json`") from error
+    rates = {(row.network, row.size): 1000 / row.ms for row in table.networks if not row.int8}
+    at_224 = {name: rate for (name, size), rate in rates.items() if size == 224}
+    return TableCosts(at_224, model, at_other_sizes=rates)
+
+
+def forecast(table: TableCosts, exits: Sequence[BodyProfile], shares: Sequence[float]) -> float:
+    """Against the model in fp16. A branch on the trunk is charged for the trunk as its own."""
     time, left = 0.0, 1.0
-    for profile, answers in zip(exits, exit_ratios, strict=False):
-        cost = table.of_body(profile)
-        if profile.small_network or cost * left < answers:
-            time, left = time + cost * left, left - answers
+    for profile, answers in zip(exits, shares, strict=False):
+        time, left = time + table.of_body(profile) * left, left - answers
     return 1 / (time + left)
+
+
+@with_settings()
+def optimize(
+    *,
+    costs: Annotated[str, typer.Option(help=COSTS_HELP)],
+    network: Annotated[str, typer.Option(help="The model's name in the table.")],
+    **flags: Any,
+) -> None:
+    """Optimize for a card that need not be here, with no int8, and print the result as JSON."""
+    from dfbnet.export.optimizer.pipeline import run
+
+    settings = parse_settings(flags | {"precision": "fp32"})
+    print(run(settings, read_costs(costs, network)).model_dump_json(indent=2))
+
+
+if __name__ == "__main__":
+    run_program(lambda: typer.run(optimize))

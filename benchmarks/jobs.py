@@ -2,7 +2,9 @@
 
 `optimize` sees only a job's `traffic` folder. Its bundle then races the model as it is, and the
 model in int8 alone, on `test`, at batch 1, from decoded pixels to answers, by the thread's own
-clock. Each finished step is kept in `--work`, so a run that was stopped goes on where it was.
+clock. With `--costs`, it plans for a card instead, and the shares that the bundle's exits take of
+`test` are priced from a table: a forecast. Each finished step is kept in `--work`, so a run that
+was stopped goes on where it was.
 """
 
 import json
@@ -15,81 +17,36 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from time import monotonic
 from typing import Annotated, Any
 
 import numpy as np
 import typer
 
+import gpu_forecast
 from dfbnet.engines import DfbnetError
 from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.cores import usable_cores
+from dfbnet.engines.images.digests import digest
 from dfbnet.engines.images.folders import find_images
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.chain import Chain
-from dfbnet.engines.runtime.task import Classes, Floats, Mask, task_of
-from dfbnet.engines.terminal import run_program
+from dfbnet.engines.runtime.task import Floats, Mask, Scores, task_of
+from dfbnet.engines.terminal import run_program, track
 from dfbnet.export.optimizer.result import Optimized, spared_share
-from gpu_forecast import forecast
+from dfbnet.export.optimizer.work_folder import WorkFolder
 from latency import Arm, load_images, race
+from workloads import WORKLOADS, Workload
 
 DFBNET = Path(sys.executable).with_name("dfbnet")
 WARM_UP_RUNS = 5
-TABLES = (
-    ("Against the model", "Printed", "Against int8", "Spared", "GPU forecast", "With int8"),
+_EFFORT = ("Exits", "Minutes", "Peak GB")
+RACE_TABLES = (
+    ("Against the model", "Printed", "Against int8", "Spared"),
     ("Changed", "Changed by int8 alone", "Accuracy", "Recall"),
-    ("Exits", "Extra CPU minutes", "Peak GB"),
+    _EFFORT,
 )
-
-
-@dataclass(frozen=True)
-class Workload:
-    folder: str
-    title: str
-    # As timm's table calls it.
-    network: str
-    # `{}` stands for the folder.
-    model_flags: tuple[str, ...]
-    # Each class's share of the traffic, where `test` has other shares.
-    class_shares: tuple[float, ...] = ()
-
-    def weights(self, count: int, truth: Classes | None) -> Floats:
-        """For each test image, adding up to 1."""
-        if not self.class_shares:
-            return np.full(count, 1 / count)
-        assert truth is not None
-        return np.asarray((self.class_shares / np.bincount(truth))[truth])
-
-
-_VIT, _CUT = "vit_base_patch16_224", ("--resize", "224")
-_NO_INT8 = ("--precision", "fp32")
-WORKLOADS = {
-    "scenes": Workload("scenes", "ViT-B/16, a transformers folder", _VIT, ("{}/model",)),
-    "resnet": Workload("imagenet", "ResNet-50", "resnet50", ("timm/resnet50.a1_in1k", *_CUT)),
-    "vit": Workload("imagenet", "ViT-B/16", _VIT, ("google/vit-base-patch16-224",)),
-    "grocery": Workload(
-        "grocery",
-        "ResNet-50, an ONNX file",
-        "resnet50",
-        ("{}/model.onnx", "--labels", "{}/labels.txt", *_CUT),
-    ),
-    "densenet": Workload(
-        "imagenet", "DenseNet-121", "densenet121", ("timm/densenet121.ra_in1k", *_CUT)
-    ),
-    # `make_jobs.py` builds these.
-    "rare": Workload(
-        "rare",
-        "ResNet-50, with a flag",
-        "resnet50",
-        ("{}/model.onnx", "--labels", "{}/labels.txt", "--flag", "street=0.2", *_CUT, *_NO_INT8),
-        class_shares=(0.98, 0.02),
-    ),
-    "zero-shot": Workload(
-        "scenes",
-        "SigLIP, with six prompts",
-        _VIT,
-        ("google/siglip-base-patch16-224", "--prompts", "{}/prompts.txt", *_NO_INT8),
-    ),
-    "tags": Workload("scenes", "ViT-B/16, with five tags", _VIT, ("{}/tagger", *_NO_INT8)),
-}
+FORECAST_TABLES = (("GPU forecast", "Printed", "Spared", "Changed"), _EFFORT)
 
 
 def cached(path: Path, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
@@ -99,19 +56,77 @@ def cached(path: Path, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def run_optimize(workload: Workload, folder: Path, out: Path, *flags: str) -> dict[str, Any]:
-    command = [str(DFBNET), "optimize", *(flag.format(folder) for flag in workload.model_flags)]
-    command += ["--data", str(folder / "traffic"), "--out", str(out), "--json", *flags]
-    command += ["--device", "cpu"]
-    command += ["--keep-scores", str(out.with_name("scores"))]
+@dataclass(frozen=True)
+class Job:
+    workload: Workload
+    # With `traffic/` and `test/`; for this job's results; for the scores that all jobs share.
+    folder: Path
+    work: Path
+    scores: Path
+    costs: str | None = None
+
+    @classmethod
+    def of(cls, name: str, workload: Workload, data: Path, work: Path, costs: str | None) -> "Job":
+        own = work / (f"{name}-{Path(costs).stem}" if costs else name)
+        own.mkdir(parents=True, exist_ok=True)
+        return cls(workload, data / workload.folder, own, work / "scores", costs)
+
+    def optimized(self) -> tuple[Optimized, dict[str, Any]]:
+        """With the time and the memory that it took."""
+        run = cached(self.work / "optimize.json", partial(run_optimize, self))
+        return Optimized.model_validate(run["result"]), run
+
+
+def run_optimize(job: Job) -> dict[str, Any]:
+    workload, command = job.workload, [str(DFBNET), "optimize", "--json"]
+    if job.costs:
+        command = [sys.executable, gpu_forecast.__file__, "--costs", job.costs]
+        command += ["--network", workload.network]
+    command += [flag.format(job.folder) for flag in workload.model_flags]
+    command += ["--data", str(workload.traffic(job.folder, job.work)), "--device", "cpu"]
+    command += ["--out", str(job.work / "bundle"), "--keep-scores", str(job.scores)]
+    started = monotonic()
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         assert process.stdout
         printed = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise DfbnetError(f"optimize failed on {workload.title}")
-    cost = {"seconds": usage.ru_utime + usage.ru_stime, "peak_gb": usage.ru_maxrss * 1024 / 1e9}
+    cost = {"seconds": monotonic() - started, "peak_gb": usage.ru_maxrss * 1024 / 1e9}
     return {"result": json.loads(printed), **cost}
+
+
+def run_test(job: Job) -> dict[str, Any]:
+    """The bundle's exit shares and changed answers, with no clock."""
+    model = Model.load(job.work / "bundle", device="cpu", threads=usable_cores())
+    main, task, paths = model.load_main_stream(), model.chain.task, find_images(job.folder / "test")
+    # The model's own scores serve every bundle that is made of it.
+    kept, key = WorkFolder(job.scores, job.work), (job.workload.model_flags, model.resizing)
+
+    def of_main(missing: list[Path]) -> Scores:
+        return np.stack([row.answer() for row in main.run_files(missing, main.resolve(None))])
+
+    taken, changed = [], []
+    for path, row in zip(
+        track(paths, "Testing"), model.run_files(paths, model.thresholds), strict=True
+    ):
+        taken.append(len(row.scores) - 1)
+        wanted = row.scores[-1]
+        if len(row.scores) < len(model.thresholds):
+            (wanted,) = kept.cached(key, {digest(path.read_bytes()): path}, of_main)
+        changed.append(task.differ(task.decide(row.answer()), task.decide(wanted)))
+    classes = np.unique([path.parent.name for path in paths], return_inverse=True)[1]
+    weights = job.workload.weights(len(paths), classes)
+    shares = np.bincount(taken, weights, len(model.thresholds))
+    return {"exit_ratios": shares.tolist(), "changed": weights @ np.array(changed)}
+
+
+def run_forecast(job: Job) -> tuple[float, dict[str, Any]]:
+    assert job.costs
+    table = gpu_forecast.read_costs(job.costs, job.workload.network)
+    profiles = job.optimized()[0].exit_profiles
+    tested = cached(job.work / "test.json", partial(run_test, job))
+    return gpu_forecast.forecast(table, profiles, tested["exit_ratios"]), tested
 
 
 @contextmanager
@@ -179,28 +194,31 @@ def weighted_share(is_counted: Mask, weights: Floats) -> tuple[float, float]:
     return share, float(np.linalg.norm(weights * (is_counted - share)) / weights.sum())
 
 
-def measure(workload: Workload, folder: Path, work: Path) -> list[str]:
-    """The job's row in each of the `TABLES`."""
-    work.mkdir(parents=True, exist_ok=True)
-    run = cached(work / "optimize.json", partial(run_optimize, workload, folder, work / "bundle"))
-    raced = cached(work / "race.json", partial(run_race, workload, folder, work / "bundle"))
-    main, int8, cascade, ratios = (raced[key] for key in ("main", "int8", "cascade", "exit_ratios"))
-    made = Optimized.model_validate(run["result"])
+def measure(job: Job) -> list[str]:
+    """The job's row in each of the tables."""
+    workload, (made, run) = job.workload, job.optimized()
+    if job.costs:
+        speedup, found = run_forecast(job)
+        spared = spared_share(made.exit_profiles, found["exit_ratios"])
+        rows = [f"{speedup:.2f}x | {made.speedup:.2f}x | {spared:.0%} | {found['changed']:.1%}"]
+    else:
+        race_it = partial(run_race, workload, job.folder, job.work / "bundle")
+        rows = raced_rows(made, found := cached(job.work / "race.json", race_it))
+    shares = zip(made.exits, found["exit_ratios"], strict=False)
+    exits = "; ".join(f"{name} ({share:.0%})" for name, share in shares) or made.obstacle
+    rows.append(f"{exits} | {run['seconds'] / 60:.1f} | {run['peak_gb']:.1f}")
+    return [f"| `{workload.folder}` | {workload.title} | {row} |" for row in rows]
 
-    on_gpu = partial(forecast, workload.network, made.exit_profiles, ratios)
-    exits = (f"{name} ({share:.0%})" for name, share in zip(made.exits, ratios, strict=False))
-    own_pass = len(find_images(folder / "traffic")) * main["ms"] / 1000
+
+def raced_rows(made: Optimized, raced: dict[str, Any]) -> list[str]:
+    main, int8, cascade, ratios = (raced[key] for key in ("main", "int8", "cascade", "exit_ratios"))
     accuracy = f"{main['accuracy']:.1%} to {cascade['accuracy']:.1%}" if main["accuracy"] else ""
     recalls = (f"{mean:.1%} ± {error:.1%}" for mean, error in cascade.get("recalls", ()))
-    rows = (
+    return [
         f"{main['ms'] / cascade['ms']:.2f}x | {made.speedup:.2f}x "
-        f"| {int8['ms'] / cascade['ms']:.2f}x | {spared_share(made.exit_profiles, ratios):.0%} "
-        f"| {on_gpu(with_int8=False):.1f}x | {on_gpu(with_int8=True):.1f}x",
+        f"| {int8['ms'] / cascade['ms']:.2f}x | {spared_share(made.exit_profiles, ratios):.0%}",
         f"{cascade['changed']:.1%} | {int8['changed']:.1%} | {accuracy} | {', '.join(recalls)}",
-        f"{'; '.join(exits) or made.obstacle} "
-        f"| {(run['seconds'] - own_pass) / 60:.0f} | {run['peak_gb']:.1f}",
-    )
-    return [f"| `{workload.folder}` | {workload.title} | {row} |" for row in rows]
+    ]
 
 
 def show(headings: tuple[str, ...], rows: Sequence[str]) -> None:
@@ -212,16 +230,16 @@ def jobs(
     data: Annotated[Path, typer.Option(help="A folder for each job, with traffic/ and test/.")],
     work: Annotated[Path, typer.Option(help="Where bundles and results are kept.")],
     only: Annotated[list[str] | None, typer.Option(help=f"Of {', '.join(WORKLOADS)}.")] = None,
+    costs: Annotated[str | None, typer.Option(help=gpu_forecast.COSTS_HELP)] = None,
     rivals: Annotated[bool, typer.Option(hidden=True, help="Int8 alone always races.")] = True,
 ) -> None:
     """Optimize each job's model on its traffic, and measure the bundle on its test photos."""
     if unknown := set(only or ()) - set(WORKLOADS):
         raise DfbnetError(f"there is no job {unknown.pop()}; choose from {', '.join(WORKLOADS)}")
-    rows = [
-        measure(WORKLOADS[name], data / WORKLOADS[name].folder, work / name)
-        for name in only or WORKLOADS
-    ]
-    for headings, table in zip(TABLES, zip(*rows, strict=True), strict=True):
+    rows = [measure(Job.of(name, WORKLOADS[name], data, work, costs)) for name in only or WORKLOADS]
+    for headings, table in zip(
+        FORECAST_TABLES if costs else RACE_TABLES, zip(*rows, strict=True), strict=True
+    ):
         show(headings, table)
 
 

@@ -1,4 +1,4 @@
-"""Builds the jobs `rare`, `zero-shot` and `tags` for `jobs.py`, beside the `scenes` that it has.
+"""Builds the jobs `stream`, `rare`, `zero-shot` and `tags` for `jobs.py`, beside its `scenes`.
 
 It takes two public sets of photos, neither of which states a licence, so neither is in the project:
 Intel's scene classification challenge (luangtatipsy/intel-image-classification on GitHub), and
@@ -26,6 +26,7 @@ from dfbnet.engines.terminal import run_program, track
 
 RARE_CLASS, RARE_SHARE = "street", 0.02
 _RARE_TRAFFIC, _RARE_FITTING = 13_000, 600
+_STREAM_TEST = 2_000
 _VIT = "google/vit-base-patch16-224"
 _PROMPTS = {
     "buildings": "This is a photo of buildings.",
@@ -35,6 +36,21 @@ _PROMPTS = {
     "sea": "This is a photo of the sea.",
     "street": "This is a photo of a street.",
 }
+
+
+def make_stream(intel: Path, model: Path, out: Path) -> None:
+    """All of Intel's photos, for the model of `scenes`. The traffic's names give its order."""
+    labelled = sorted(intel.glob("datasets/seg_t*/*/*.jpg"))
+    shuffle = random.Random(0).shuffle
+    shuffle(labelled)
+    for path in labelled[:_STREAM_TEST]:
+        _copy([path], out / "test" / path.parent.name)
+    traffic = [*labelled[_STREAM_TEST:], *sorted(intel.glob("datasets/seg_pred/*.jpg"))]
+    shuffle(traffic)
+    (out / "traffic").mkdir(exist_ok=True)
+    for number, path in enumerate(traffic):
+        shutil.copy(path, out / "traffic" / f"{number:05}.jpg")
+    shutil.copytree(model, out / "model")
 
 
 def make_rare(intel: Path, out: Path) -> None:
@@ -119,10 +135,12 @@ def make_jobs(
     intel: Annotated[Path, typer.Option(help="A clone of Intel's photos.")],
     miml: Annotated[Path, typer.Option(help="A clone of Zhou and Zhang's photos.")],
 ) -> None:
-    """Add the jobs with flags, tags and prompts to a folder of jobs."""
+    """Add the jobs with many photos, flags, tags and prompts to a folder of jobs."""
     torch.manual_seed(0)
     prompts = (f"{label}\t{prompt}\n" for label, prompt in _PROMPTS.items())
     (data / "scenes/prompts.txt").write_text("".join(prompts))
+    if not (data / "stream/model").exists():
+        make_stream(intel, data / "scenes/model", data / "stream")
     if not (data / "rare/labels.txt").exists():
         make_rare(intel, data / "rare")
     if not (data / "scenes/tagger").exists():

@@ -22,8 +22,8 @@ from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.task import Floats, Scores
 from dfbnet.engines.terminal import run_program, track
 from guarantee import run_trials, show_trials
-from jobs import WORKLOADS
 from steering import Run, replay
+from workloads import WORKLOADS
 
 MIN_OVERLAP = 0.98
 # Images in each phase: as the sample, drifted, and as the sample again.

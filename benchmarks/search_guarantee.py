@@ -1,4 +1,4 @@
-"""Counts how often the statistics of `optimize` break its bound: heads, plan, order and proof.
+"""Counts how often the statistics of `optimize` break its bound: heads, gate, plan and proof.
 
 A bundle's scores on a folder stand for all traffic, and each early exit for a branch's features.
 Each draw takes a sample from them, with replacement, and runs the real search and proof on that.
@@ -17,6 +17,7 @@ import torch
 import typer
 from torch import Tensor, nn
 
+from dfbnet.engines.bundle.card import ModelCard
 from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.calibration.certify import prove
 from dfbnet.engines.calibration.class_guard import ClassGuard
@@ -26,12 +27,12 @@ from dfbnet.engines.evaluation.costs import measure_costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.images.folders import shuffled_images
 from dfbnet.engines.model import Model
-from dfbnet.engines.runtime.task import Task
+from dfbnet.engines.runtime.task import task_of
 from dfbnet.engines.terminal import run_program, track
 from dfbnet.export import default_bundle
 from dfbnet.export.optimizer.candidates.kind import Body, PricedBody
 from dfbnet.export.optimizer.plan import compare_bodies
-from dfbnet.export.optimizer.scarce_flags import SearchShare
+from dfbnet.export.optimizer.scarce_flags import search_share
 
 GOAL = Goal("disagreement", 0.02, 0.95)
 
@@ -42,7 +43,7 @@ def stored_rows(rows: Tensor, numbers: Sequence[int]) -> Iterator[Tensor]:
 
 @torch.no_grad()
 def run_draw(
-    task: Task, logits: Tensor, costs: list[float], size: int, seed: int
+    card: ModelCard, logits: Tensor, costs: list[float], size: int, seed: int
 ) -> tuple[float, float] | None:
     """The true disagreement and speed-up of what was certified, if anything was."""
     drawn = np.random.default_rng(seed).integers(logits.shape[1], size=size)
@@ -52,11 +53,12 @@ def run_draw(
         PricedBody(Body("", nn.Identity()), partial(stored_rows, rows[drawn]), cost): rows
         for rows, cost in zip(early, costs, strict=True)
     }
-    found = compare_bodies(
-        list(bodies), SearchShare(task, size // 2), partial(stored_rows, main[drawn]), size, GOAL
-    )
+    of_main = partial(stored_rows, main[drawn])
+    share = search_share(card, of_main, size, GOAL)
+    found = compare_bodies(list(bodies), share, of_main, size, GOAL)
     plan = found.plans[0]
     exits = [*(branch.head()(bodies[branch.priced]) for branch in plan.branches), main]
+    task = task_of(card.model_copy(update={"gate": plan.gate}))
     everything = ExitAnswers.from_scores(task.scores(torch.stack(exits)).numpy(), task)
     unused = drawn[found.used :]
     guard = ClassGuard(plan.record.followed_by(everything.select(unused)))
@@ -85,7 +87,9 @@ def search_guarantee(
     # The fits are too small to share between threads.
     torch.set_num_threads(1)
     logging.getLogger("dfbnet.export").setLevel(logging.WARNING)
-    draw = partial(run_draw, model.chain.task, scores.clamp(min=1e-30).log(), costs.tolist(), size)
+    draw = partial(
+        run_draw, model.bundle.manifest, scores.clamp(min=1e-30).log(), costs.tolist(), size
+    )
     changed, speedups = np.array(list(filter(None, map(draw, track(range(draws), "Drawing"))))).T
     print(
         f"{GOAL}: broken in {(changed > GOAL.bound).sum()} of {draws} draws of {size} images; "

@@ -3,7 +3,6 @@
 import json
 import sys
 import warnings
-from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -23,10 +22,9 @@ from torchvision import transforms
 from dfbnet.engines import Classifier, DfbnetError
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.export import export_network, optimize
-from dfbnet.export.optimizer.candidates.merged_tokens import MergedTokens
 from dfbnet.export.optimizer.forks import choose_forks
 from dfbnet.export.optimizer.task_choice import TaskFlags
-from dfbnet.export.optimizer.teacher import Teacher, multiply_adds
+from dfbnet.export.optimizer.teacher import Teacher
 from dfbnet.models.checkpoint import Checkpoint
 from dfbnet.models.sources.loading import load_model
 from dfbnet.models.sources.pretrained import ModelRequest
@@ -208,17 +206,6 @@ def test_a_transformer_is_cut_between_its_blocks(tmp_path):
     forks = choose_forks(Teacher(load_model(ModelRequest(str(tmp_path)))))
     assert [fork.layout for fork in forks] == ["tokens", "tokens"]
     assert 0.2 < forks[0].work < forks[1].work <= 0.75
-
-
-@pytest.mark.slow
-def test_a_transformer_gives_a_copy_with_fewer_tokens(tmp_path):
-    save_transformers("vit", tmp_path)
-    teacher = Teacher(load_model(ModelRequest(str(tmp_path))))
-    context = SimpleNamespace(teacher=teacher, offers_int8=False, price_if_it_runs=lambda b: [b])
-    copies = {body.description: body for body in MergedTokens(context).frozen_bodies()}
-    merged = copies["the model with merged tokens"].network
-    whole = multiply_adds(teacher.network, teacher.example)
-    assert multiply_adds(merged, teacher.example) < 0.75 * whole
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """What the benchmarks compute, apart from any time."""
 
+import json
 from collections import Counter
 from contextlib import closing
 from functools import partial
@@ -7,10 +8,12 @@ from functools import partial
 import pytest
 
 import breakdown
+from dfbnet.engines import DfbnetError
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.scheduler import MIN_WAIT
+from dfbnet.export.doctor.report import CostTable, NetworkCost
 from dfbnet.export.optimizer.result import BodyProfile
-from gpu_forecast import forecast
+from gpu_forecast import forecast, read_costs
 from helpers import encode, forcing
 from merging import LARGE_SECONDS, LARGE_SHARES, by_padded_size, nearly_flat, simulate
 from paper_topology import imposed_jobs
@@ -61,12 +64,29 @@ def test_the_breakdown_runs_with_and_without_cuda_graphs(gpu, bundle, pixels, ba
 def test_a_plan_is_priced_at_a_cards_costs():
     exits = [
         BodyProfile(small_network="mobilenetv4_conv_small.e2400_r224_in1k", size=160, work=0.01),
-        BodyProfile(work=1, int8=True),
+        BodyProfile(work=0.5),
     ]
-    priced = partial(forecast, "vit_base_patch16_224", exits, (0.6, 0.35))
     small = 3376 / 55113 * (160 / 224) ** 2
-    assert priced(with_int8=False) == pytest.approx(1 / (small + 0.4))
-    assert priced(with_int8=True) == pytest.approx(1 / (small + 0.4 / 1.6 + 0.05))
+    priced = forecast(read_costs("timm", "vit_base_patch16_224"), exits, (0.6, 0.35, 0.05))
+    assert priced == pytest.approx(1 / (small + 0.4 * 0.5 + 0.05))
+
+
+def test_the_doctors_table_prices_each_size_as_it_was_measured(tmp_path):
+    rows = [
+        ("big", 224, False, 10),
+        ("big", 224, True, 4),
+        ("s", 224, False, 2),
+        ("s", 160, False, 1.5),
+    ]
+    networks = [NetworkCost(network=n, size=s, int8=i, batch=32, ms=ms) for n, s, i, ms in rows]
+    costs = CostTable(backend="tensorrt", precision="fp16", verdict="ok", networks=networks)
+    (path := tmp_path / "doctor.json").write_text(json.dumps({"costs": costs.model_dump()}))
+    table = read_costs(str(path), "big")
+    profiles = (BodyProfile(small_network="s.w", size=size, work=0) for size in (224, 160, 80))
+    assert [*map(table.of_body, profiles)] == pytest.approx([0.2, 0.15, 0.15 / 4])
+    path.write_text('{"costs": null}')
+    with pytest.raises(DfbnetError, match="not from `dfbnet doctor --bench --json`"):
+        read_costs(str(path), "big")
 
 
 @pytest.mark.slow

@@ -26,12 +26,21 @@ def track(items: Sequence[Item], description: str) -> Iterable[Item]:
 
 def _logged(items: Sequence[Item], description: str) -> Iterator[Item]:
     """A line now and then, for a log file."""
-    last = time.monotonic()
+    last, done_then = time.monotonic(), 0
     for done, item in enumerate(items):
-        if time.monotonic() - last >= _SECONDS_BETWEEN_LINES:
-            logging.getLogger("dfbnet").info("%s: %.0f%%", description, 100 * done / len(items))
-            last = time.monotonic()
+        if (seconds := time.monotonic() - last) >= _SECONDS_BETWEEN_LINES and done:
+            # At the latest rate, since the first items may have been done before.
+            left = duration(seconds / (done - done_then) * (len(items) - done))
+            share = 100 * done / len(items)
+            logging.getLogger("dfbnet").info("%s: %.0f%%, %s to go", description, share, left)
+            last, done_then = time.monotonic(), done
         yield item
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 2 * 3600 else f"{seconds / 3600:.1f} hours"
 
 
 def printable(text: str) -> str:

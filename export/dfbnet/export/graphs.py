@@ -15,6 +15,7 @@ from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError, first_line
 from dfbnet.export.user_onnx import imported_opsets, splice_imported
 from dfbnet.models.tracing.tracer_warnings import silenced_tracers
+from dfbnet.models.training.process_settings import release_freed_memory
 
 OPSET = 18
 
@@ -22,6 +23,7 @@ OPSET = 18
 def to_onnx(segment: nn.Module, example: Tensor, source: str, outputs: Sequence[str]) -> bytes:
     # ONNX can raise the opset of a graph, but seldom lower it.
     opset = max([OPSET, *imported_opsets(segment)])
+    release_freed_memory()
     with silenced_tracers(), _naming_the_operator():
         program = torch.onnx.export(
             segment,
@@ -39,8 +41,10 @@ def to_onnx(segment: nn.Module, example: Tensor, source: str, outputs: Sequence[
     # These hold stack traces, and so paths, which would make the hash differ by machine.
     for item in (model.graph, *model.graph.node, *model.graph.value_info):
         del item.metadata_props[:]
-    onnx.checker.check_model(model)
     content: bytes = model.SerializeToString()
+    # Each holds all the weights, and so will the checker.
+    del program, model, item
+    onnx.checker.check_model(content)
     return content
 
 

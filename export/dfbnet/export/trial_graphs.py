@@ -26,6 +26,7 @@ from dfbnet.export.staging import store
 from dfbnet.export.target import ServingTarget
 from dfbnet.models.torch_backend import TorchBackend
 from dfbnet.models.tracing.interpreter import Interpreter
+from dfbnet.models.training.process_settings import release_freed_memory
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ class TrialGraphs:
                 self.folder / file.name, inputs, features, self.target.gpu is None
             )
             file = store(self.folder, "int8", ".onnx", quantised)
+        release_freed_memory()
         graph = Graph(
             file=file,
             input=TensorSpec(

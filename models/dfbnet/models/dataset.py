@@ -14,11 +14,13 @@ from torch import Tensor
 from torch.utils import data
 
 from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.bundle.certificate import Resizing
 from dfbnet.engines.errors import DfbnetError, ImageError
 from dfbnet.engines.images.decoder_pool import decode_files
 from dfbnet.engines.images.digests import digest
 from dfbnet.engines.images.folders import class_folders, find_images
 from dfbnet.engines.images.pixels import Pixels, to_pixels
+from dfbnet.engines.images.resizing import RESIZERS
 from dfbnet.engines.terminal import track
 
 log = logging.getLogger(__name__)
@@ -31,13 +33,15 @@ MAX_HELD_OUT = 20_000
 class Images(data.Dataset[Tensor]):
     paths: Sequence[Path]
     preprocessing: Preprocessing
+    resizing: Resizing = "exact"
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, rows: Sequence[int]) -> Tensor:
         """uint8 NHWC."""
-        pixels = [to_pixels(self.paths[row], self.preprocessing) for row in rows]
+        resize = RESIZERS[self.resizing]
+        pixels = [to_pixels(self.paths[row], self.preprocessing, resize=resize) for row in rows]
         return torch.from_numpy(np.stack(pixels))
 
     def batches(

@@ -16,6 +16,7 @@ from dfbnet.engines.evaluation.timing import QUICK
 from dfbnet.export import optimize
 from dfbnet.export.optimizer import costs as cost_sources
 from dfbnet.export.optimizer import pipeline, proof
+from dfbnet.export.optimizer.candidates import distillation
 from dfbnet.export.optimizer.candidates.copies import Copies
 from dfbnet.export.optimizer.candidates.small_networks import SmallNetworks
 from helpers import save_images
@@ -49,6 +50,8 @@ def small(tmp_path_factory):
 def brief_timings(monkeypatch, shared_exports):
     for module in (cost_sources, proof):
         monkeypatch.setattr(module, "measure_costs", partial(measure_costs, effort=QUICK))
+    # These networks are so quick that they would otherwise train as on a GPU.
+    monkeypatch.setattr(distillation, "_PATIENCE", 1)
 
 
 @pytest.fixture

@@ -80,7 +80,7 @@ def test_too_few_flags_are_told_long_before_the_sample_is_scored():
 
 
 @pytest.mark.parametrize(
-    ("period", "taken", "weight"), [(100, 3000, 315), (40, 4920, 35), (10, 6000, 4.8)]
+    ("period", "taken", "weight"), [(100, 3000, 315), (40, 4920, 35), (10, 9000, 5.6)]
 )
 def test_the_search_leaves_the_proof_its_flags(period, taken, weight):
     asked = []

@@ -25,7 +25,8 @@ IN_THE_SEARCH, IN_THE_PROOF = (3, 100), (160, 200, 299)
 @pytest.fixture(scope="module")
 def order(folder):
     """The photos' numbers, in the order of the sample."""
-    return [int(path.stem) for path in read_sample(folder, Preprocessing(**RECIPE)).images.paths]
+    sample = read_sample(folder, Preprocessing(**RECIPE), "quick")
+    return [int(path.stem) for path in sample.images.paths]
 
 
 @pytest.fixture
@@ -58,7 +59,8 @@ class Upset(nn.Module):
 @pytest.fixture(scope="module")
 def certified(network, folder, small, shared_exports, tmp_path_factory):
     job = {"branch_from": [small], "max_disagreement": 0.1, "precision": "fp32", **RECIPE}
-    settings = OptimizerSettings(network, folder, tmp_path_factory.mktemp("certified"), **job)
+    out = tmp_path_factory.mktemp("certified")
+    settings = OptimizerSettings(network, folder, out, train_minutes=0, **job)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pipeline, "KINDS", (SmallNetworks,))
         return pipeline.run(settings, GivenCosts({"small": 0.05}))

@@ -88,10 +88,12 @@ class ModelCard(Frozen):
             raise ValueError("there must be one tag threshold, or one per label")
         if any(flag.class_id >= classes for flag in task.flags):
             raise ValueError(f"a flag's class is not among the {classes} labels")
-        if (gate.kind == "top-probability") != (task == TaskSpec()) or (
+        if (gate.kind in ("top-probability", "learned")) != (task == TaskSpec()) or (
             gate.kind == "tag-overlap" and not task.is_multi_label
         ):
             raise ValueError(f"the gate {gate.kind} does not suit this task")
         if len(gate.flag_weights) not in (0, len(task.flags)):
             raise ValueError("there must be one weight per flag, or none")
+        if len(gate.weights) != (self.exits - 1 if gate.kind == "learned" else 0):
+            raise ValueError("a learned gate, and no other, has weights for each early exit")
         return self

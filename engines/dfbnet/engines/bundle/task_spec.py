@@ -2,13 +2,13 @@
 
 from typing import Literal, Self, TypeAlias
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
+from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveFloat, model_validator
 
 from dfbnet.engines.validation import Fraction, Frozen
 
 # Softmax and the top class; sigmoids and the top class; sigmoids and a set of tags.
 TaskKind: TypeAlias = Literal["one-label", "top-sigmoid", "multi-label"]
-GateKind: TypeAlias = Literal["top-probability", "same-decision", "tag-overlap"]
+GateKind: TypeAlias = Literal["top-probability", "learned", "same-decision", "tag-overlap"]
 
 
 class Flag(Frozen):
@@ -47,6 +47,18 @@ class TaskSpec(Frozen):
         return self
 
 
+class GateWeights(Frozen):
+    """One exit's learned gate. `runtime/learned_gate.py` says what each of these multiplies."""
+
+    bias: FiniteFloat
+    odds: FiniteFloat
+    margin: FiniteFloat
+    lead: FiniteFloat
+    spread: FiniteFloat
+    same_top: FiniteFloat
+    earlier_odds: FiniteFloat
+
+
 class GateSpec(Frozen):
     """What an exit's threshold is compared with."""
 
@@ -55,3 +67,5 @@ class GateSpec(Frozen):
     sharpness: tuple[PositiveFloat, ...] = ()
     # For each flag: how many changed answers it is worth to keep one.
     flag_weights: tuple[PositiveFloat, ...] = ()
+    # For each early exit, if the gate is learned.
+    weights: tuple[GateWeights, ...] = ()

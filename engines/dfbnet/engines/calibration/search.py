@@ -14,6 +14,7 @@ import numpy as np
 from scipy.special import expit, logit
 from scipy.stats import rankdata
 
+from dfbnet.engines.calibration.logistic import fit_logistic
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.runtime.decision import outcomes, passes
@@ -129,12 +130,8 @@ def _fitted(
     features = np.column_stack([np.ones(len(record)), evidence - evidence.mean(axis=0)])
     # An exit that raises a flag never answers, so what it would lose there says nothing.
     may_leave = record.confidences[index] >= record.task.least_threshold
-    known, losses = features[may_leave], losses[may_leave]
-    weights, ridge = np.zeros(features.shape[1]), np.eye(features.shape[1])
-    ridge[0, 0] = intercept_penalty
-    for _ in range(12):
-        chance = expit(known @ weights)
-        curvature = (known.T * chance * (1 - chance)) @ known + ridge
-        weights += np.linalg.solve(curvature, known.T @ (losses - chance) - ridge @ weights)
-    fitted: Floats = expit(features @ weights)
+    penalties = np.array([intercept_penalty, *np.ones(len(gates))])
+    fitted: Floats = expit(
+        features @ fit_logistic(features[may_leave], losses[may_leave], penalties)
+    )
     return fitted

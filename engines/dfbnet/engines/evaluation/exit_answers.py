@@ -25,7 +25,10 @@ class ExitAnswers:
     @classmethod
     def from_scores(cls, scores: Scores, task: Task) -> Self:
         """`scores` has the shape (exits, images, classes)."""
-        gates = [task.gate_at(own, n, n == len(scores) - 1) for n, own in enumerate(scores)]
+        gates: list[Confidences] = []
+        for index, own in enumerate(scores):
+            earlier = (scores[index - 1].argmax(-1), gates[-1]) if index else None
+            gates.append(task.gate_at(own, index, index == len(scores) - 1, earlier))
         decisions = np.vstack([task.decide(scores), task.decide(fuse(scores))])
         return cls(np.array(gates), decisions, task)
 

@@ -74,17 +74,14 @@ def score_images(model: Model, paths: Sequence[Path], truth: Classes | None) -> 
 
 
 def score_files(
-    model: Model, paths: Sequence[Path], on_scored: Callable[[Path, ImageRow], None] | None = None
+    model: Model, paths: Sequence[Path], on_scored: Callable[[Path, ImageRow], None]
 ) -> ExitAnswers:
-    """Every exit's answer. A file that cannot be read or scored is logged, and has NaN as gates.
-
-    Without `on_scored`, it is taken for a part of a longer job, and shows no progress.
-    """
+    """Every exit's answer. A file that cannot be read or scored is logged, and has NaN as gates."""
     exits, task = model.bundle.manifest.exits, model.chain.task
     # Filled image by image, so that memory does not grow with the number of classes.
     gates = np.full((exits, len(paths)), np.nan)
     decisions = np.zeros((exits + 1, len(paths)), task.dtype)
-    numbers = track(range(len(paths)), "Scoring images") if on_scored else range(len(paths))
+    numbers = track(range(len(paths)), "Scoring images")
     for index, row in zip(numbers, model.run_files(paths, (1.0,) * exits), strict=True):
         try:
             row.answer()
@@ -93,8 +90,7 @@ def score_files(
             continue
         one = ExitAnswers.from_scores(np.array(row.scores)[:, None], task)
         gates[:, index], decisions[:, index] = one.confidences[:, 0], one.decisions[:, 0]
-        if on_scored:
-            on_scored(paths[index], row)
+        on_scored(paths[index], row)
     return ExitAnswers(gates, decisions, task)
 
 

@@ -38,7 +38,7 @@ class ImageRow:
     scores: list[Scores] = field(default_factory=list)
     result: Scores | DfbnetError | None = None
     fused: bool = False
-    # Of the result, once there is one.
+    # At the exit that ran last; and of the result, once there is one.
     top: int = -1
     gate: float = 0
     # Another row went on from here, to the last exit.
@@ -162,7 +162,8 @@ class Chain:
 
     def _settle(self, segment: int, rows: list[ImageRow], scores: Scores) -> list[int]:
         """Answers the rows that leave here, and returns the positions of the others."""
-        judged = self.task.top_and_gate(scores, segment, segment == self.workspace.segments - 1)
+        task, is_last = self.task, segment == self.workspace.segments - 1
+        judged = task.top_and_gate(scores, segment, is_last, rows)
         survivors = []
         for position, row in enumerate(rows):
             row.scores.append(scores[position])
@@ -177,7 +178,9 @@ class Chain:
             elif answer := leaves(row.scores, row.gate, row.thresholds):
                 row.result, row.fused = answer
                 if row.fused:
-                    ((row.top, row.gate),) = self.task.top_and_gate(row.result[None], segment, True)
+                    ((row.top, row.gate),) = task.top_and_gate(
+                        row.result[None], segment, True, [row]
+                    )
                 # The pixels of an unwanted row may already be those of another image.
                 if row.on_answer and not row.unwanted and (follower := row.on_answer(row)):
                     rows[position], row.followed = follower, True

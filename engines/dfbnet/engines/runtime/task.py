@@ -6,6 +6,7 @@ Classes lie along the last axis, and any axes before it are a batch.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, Protocol, Self, TypeAlias, TypeVar, final
 
 import numpy as np
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from dfbnet.engines.bundle.card import ModelCard
 from dfbnet.engines.bundle.certificate import Risk
 from dfbnet.engines.bundle.task_spec import GateSpec, TaskSpec
+from dfbnet.engines.runtime import learned_gate
 
 Scores: TypeAlias = NDArray[np.float32]
 # One element for each image, of the task's `dtype`. Only the task looks inside it.
@@ -23,6 +25,9 @@ Mask: TypeAlias = NDArray[np.bool_]
 Floats: TypeAlias = NDArray[np.float64]
 # Widened from float32, so that a threshold is the user's number and not its nearest float32.
 Confidences: TypeAlias = Floats
+
+# Each image's top class and gate at the exit before. A first exit has none.
+Earlier: TypeAlias = tuple[Classes, Confidences] | None
 
 # The gate of an early exit that raises a flag. It is above 0, since a threshold of 0 always exits.
 _FLAGGED_GATE = 1e-6
@@ -45,6 +50,13 @@ class _Tensor(Protocol):
     def add(self, other: float) -> Self: ...
 
     def reciprocal(self) -> Self: ...
+
+
+class _Row(Protocol):
+    """An image in the chain, as the exit before judged it."""
+
+    top: int
+    gate: float
 
 
 Tensor = TypeVar("Tensor", bound=_Tensor)
@@ -83,7 +95,9 @@ class Task(ABC):
         fitted = self.gate_spec.sharpness
         return fitted[exit_index] if exit_index < len(fitted) else 1
 
-    def gate_at(self, scores: Scores, exit_index: int, is_last: bool) -> Confidences:
+    def gate_at(
+        self, scores: Scores, exit_index: int, is_last: bool, earlier: Earlier = None
+    ) -> Confidences:
         gates = self.gate(scores, self.sharpness(exit_index))
         if is_last and self.flag_labels:
             # From here an image would go on to fusion, which could outvote the main stream's flag.
@@ -91,10 +105,11 @@ class Task(ABC):
         return gates
 
     def top_and_gate(
-        self, batch: Scores, exit_index: int, is_last: bool
+        self, batch: Scores, exit_index: int, is_last: bool, rows: Sequence[_Row]
     ) -> list[tuple[int, float]]:
         """For each row, as the Python numbers that the chain's loop wants."""
-        gates = self.gate_at(batch, exit_index, is_last)
+        earlier = np.array([row.top for row in rows]), np.array([row.gate for row in rows])
+        gates = self.gate_at(batch, exit_index, is_last, earlier if exit_index else None)
         return list(zip(batch.argmax(1).tolist(), gates.tolist(), strict=True))
 
     def differ(self, these: Decisions, those: Decisions) -> Mask:
@@ -138,7 +153,6 @@ class Task(ABC):
         return labels[int(decision)]
 
 
-@final
 class OneLabel(Task):
     """Softmax scores, the top class as the decision, and its probability as the gate."""
 
@@ -151,10 +165,31 @@ class OneLabel(Task):
         return top
 
     def top_and_gate(
-        self, batch: Scores, exit_index: int, is_last: bool
+        self, batch: Scores, exit_index: int, is_last: bool, rows: Sequence[_Row]
     ) -> list[tuple[int, float]]:
         # Not by `gate`, whose longer code is slow in the caches that a segment has just flushed.
         return [(top, batch.item(row, top)) for row, top in enumerate(batch.argmax(1).tolist())]
+
+
+@final
+class LearnedOneLabel(OneLabel):
+    """The same, with a learned gate at each early exit."""
+
+    top_and_gate = Task.top_and_gate
+
+    def __init__(self, gate: GateSpec) -> None:
+        self.gate_spec = gate
+        self._weights = [np.array([*item.model_dump().values()]) for item in gate.weights]
+
+    def gate_at(
+        self, scores: Scores, exit_index: int, is_last: bool, earlier: Earlier = None
+    ) -> Confidences:
+        if is_last:
+            return self.gate(scores)
+        tops, gates = earlier or (-1, 0.0)
+        own = learned_gate.own_evidence(scores)
+        evidence = learned_gate.with_earlier(own, self.decide(scores) == tops, gates)
+        return learned_gate.chance(evidence, self._weights[exit_index])
 
 
 class Tagging(Task):
@@ -308,7 +343,7 @@ ONE_LABEL = OneLabel()
 
 def task_of(card: ModelCard) -> Task:
     if card.task == ONE_LABEL.spec:
-        return ONE_LABEL
+        return LearnedOneLabel(card.gate) if card.gate.weights else ONE_LABEL
     return ManyLabels(card) if card.task.is_multi_label else TopWithFlags(card)
 
 

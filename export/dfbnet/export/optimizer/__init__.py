@@ -43,6 +43,7 @@ def optimize(
     labels: PathLike | Sequence[str] | None = None,
     expect: PathLike | None = None,
     branch_from: str | Sequence[str] = (),
+    train_minutes: float | None = None,
     epochs: int = OptimizerSettings.epochs,
     precision: Precision | None = None,
     backend: str = "auto",

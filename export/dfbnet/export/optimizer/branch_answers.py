@@ -1,18 +1,23 @@
-"""A branch's decisions and gates on held-out images, once its gate is calibrated."""
+"""A branch's decisions and gates on held-out images, once its gate is fitted."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dfbnet.engines.bundle.task_spec import GateWeights
+from dfbnet.engines.calibration.logistic import fit_logistic
+from dfbnet.engines.runtime import learned_gate
 from dfbnet.engines.runtime.task import Confidences, Decisions, Floats, Tagging, Task
 from dfbnet.export.optimizer.targets import Targets
 
-_INVERSE_TEMPERATURES = torch.logspace(-3, 3, 49, base=2)
+_INVERSE_TEMPERATURES = torch.logspace(-3, 3, 25, base=2)
 _SHARPNESSES = torch.logspace(-3, 4, 15, base=2)
+# It holds a learned gate to the top probability until some mistakes show a better one.
+_GATE_PENALTY = 2
 
 
 @dataclass(frozen=True)
@@ -24,41 +29,47 @@ class BranchAnswers:
     # What each answer loses, by the task's risk; and by the weights of the flags that it misses.
     losses: Floats
     flag_losses: Floats | float = 0
-    # The top probability is calibrated in the head's weights. Any other gate leaves the scores be.
+    # With one label, the scores are calibrated in the head's weights, and the gate is learned.
     inverse_temperature: float = 1
+    evidence: Floats | None = None
+    weights: GateWeights | None = None
+    # With flags or tags, the scores are left as they are.
     sharpness: float = 1
 
     @classmethod
-    def calibrated(cls, logits: Iterable[Tensor], targets: Targets) -> Self:
-        """At the scale that makes the main stream's answers likeliest.
-
-        A gate is then the chance that the main stream agrees, and is never raised further.
-        """
+    def calibrated(cls, logits: Callable[[], Iterable[Tensor]], targets: Targets) -> Self:
+        """A gate is then the chance that the main stream agrees. `logits` are read twice."""
         task, main = targets.task, targets.decisions
-        scales = _SHARPNESSES if isinstance(task, Tagging) else _INVERSE_TEMPERATURES
-        decided, gates, likelihood = list[Decisions](), [], torch.zeros(len(scales))
-        for rows in logits:
-            wanted = main[sum(map(len, decided)) :][: len(rows)]
-            # Where the logits are not finite, the branch is sure of nothing.
-            rows = rows.where((is_finite := rows.isfinite().all(dim=1, keepdim=True)), 0)
-            decided.append(task.decide(task.scores(rows).numpy()))
-            own_gates, own_likelihood = _at_each_scale(task, rows, wanted, scales)
-            gates.append(np.where(is_finite, own_gates, np.minimum(own_gates, 1 / rows.shape[1])))
-            likelihood += own_likelihood
-        # A branch that made no mistake here would otherwise be sharpened without end.
-        best = int((likelihood - scales.log().square()).argmax())
-        decisions, scale = np.concatenate(decided), float(scales[best])
-        return cls(
-            decisions,
-            np.concatenate(gates)[:, best].copy(),
-            task.losses(decisions, main, task.risk),
-            (task.flagged(main) & ~task.flagged(decisions)) @ task.flag_weights,
-            inverse_temperature=1 if isinstance(task, Tagging) else scale,
-            sharpness=scale if isinstance(task, Tagging) else 1,
-        )
+        scale = _likeliest_scale(task, _sure_of_nothing_if_not_finite(logits()), main)
+        has_tags, decided, read = isinstance(task, Tagging), [], []
+        for rows in _sure_of_nothing_if_not_finite(logits()):
+            scores = task.scores(rows if has_tags else rows * scale).numpy()
+            decided.append(task.decide(scores))
+            read.append(task.gate(scores, scale) if has_tags else learned_gate.own_evidence(scores))
+        decisions, found = np.concatenate(decided), np.concatenate(read)
+        losses = task.losses(decisions, main, task.risk)
+        if has_tags:
+            missed = (task.flagged(main) & ~task.flagged(decisions)) @ task.flag_weights
+            return cls(decisions, found, losses, missed, sharpness=scale)
+        unfitted = cls(decisions, np.empty(0), losses, inverse_temperature=scale, evidence=found)
+        return unfitted.after(None)
 
     def __len__(self) -> int:
         return len(self.decisions)
+
+    def last(self, count: int) -> Self:
+        arrays = ((name, item) for name, item in vars(self).items() if isinstance(item, np.ndarray))
+        return replace(self, **{name: item[-count:] for name, item in arrays})  # type: ignore[arg-type]
+
+    def after(self, earlier: Self | None) -> Self:
+        """With the gate that it would have behind another exit, or as the first."""
+        if self.evidence is None:
+            return self
+        tops, gates = (earlier.decisions, earlier.confidences) if earlier else (-1, 0.0)
+        evidence = learned_gate.with_earlier(self.evidence, self.decisions == tops, gates)
+        weights = _gate_weights(evidence, 1 - self.losses)
+        named = GateWeights(**dict(zip(GateWeights.model_fields, weights.tolist(), strict=True)))
+        return replace(self, confidences=learned_gate.chance(evidence, weights), weights=named)
 
     @property
     def gate_loss(self) -> float:
@@ -70,16 +81,35 @@ class BranchAnswers:
         return float(surest_first.cumsum().mean()) / len(self)
 
 
-def _at_each_scale(
-    task: Task, logits: Tensor, wanted: Decisions, scales: Tensor
-) -> tuple[Confidences, Tensor]:
-    """The gates, as (images, scales); and the log-likelihood of the wanted decisions."""
-    if isinstance(task, Tagging):
-        scores, each = task.scores(logits).numpy(), scales.tolist()
-        likelihood = torch.tensor([task.log_likelihood(scores, wanted, scale) for scale in each])
-        return np.stack([task.gate(scores, scale) for scale in each], 1), likelihood
-    gaps = logits - logits.amax(dim=1, keepdim=True)
-    gates = np.stack([task.gate(task.scores(gaps * scale).numpy()) for scale in scales], 1)
-    # In logarithms, since the probability of the wanted class may underflow.
-    totals = torch.stack([(gaps * scale).logsumexp(dim=1) for scale in scales], dim=1)
-    return gates, (gaps.gather(1, torch.from_numpy(wanted)[:, None]) * scales - totals).sum(dim=0)
+def _sure_of_nothing_if_not_finite(logits: Iterable[Tensor]) -> Iterator[Tensor]:
+    return (rows.where(rows.isfinite().all(dim=1, keepdim=True), 0) for rows in logits)
+
+
+def _likeliest_scale(task: Task, logits: Iterable[Tensor], main: Decisions) -> float:
+    """That which makes the main stream's answers likeliest."""
+    scales = _SHARPNESSES if isinstance(task, Tagging) else _INVERSE_TEMPERATURES
+    # A branch that made no mistake here would otherwise be sharpened without end.
+    likelihood = -scales.log().square()
+    for rows in logits:
+        wanted, main = main[: len(rows)], main[len(rows) :]
+        if isinstance(task, Tagging):
+            scores = task.scores(rows).numpy()
+            each = [task.log_likelihood(scores, wanted, scale) for scale in scales.tolist()]
+            likelihood += torch.tensor(each)
+        else:
+            # In logarithms, since the probability of the wanted class may underflow.
+            totals = torch.stack([(rows * scale).logsumexp(dim=1) for scale in scales], dim=1)
+            own = rows.gather(1, torch.from_numpy(wanted)[:, None])
+            likelihood += (own * scales - totals).sum(dim=0)
+    return float(scales[likelihood.argmax()])
+
+
+def _gate_weights(evidence: Floats, agrees: Floats) -> Floats:
+    """A correction to the log-odds of the top class, which follow the constant."""
+    mean, spread = evidence.mean(axis=0), np.maximum(evidence.std(axis=0), 0.1)
+    mean[0], spread[0] = 0, 1
+    penalties = np.full(len(mean), _GATE_PENALTY)
+    weights = fit_logistic((evidence - mean) / spread, agrees, penalties, evidence[:, 1]) / spread
+    weights[0] -= mean @ weights
+    weights[1] += 1
+    return np.asarray(weights.round(4))

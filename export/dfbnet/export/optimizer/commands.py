@@ -24,7 +24,7 @@ _AS_TYPED = {
 }
 
 
-def _with_settings(*left_out: str) -> Callable[[Command], Command]:
+def with_settings(*left_out: str) -> Callable[[Command], Command]:
     """Gives a command a flag for each setting, beside or in place of its own."""
 
     def decorate(command: Command) -> Command:
@@ -40,17 +40,17 @@ def _with_settings(*left_out: str) -> Callable[[Command], Command]:
     return decorate
 
 
-@_with_settings()
+@with_settings()
 def optimize(as_json: options.JsonOption = False, **flags: Any) -> None:
     """Make your classifier cheaper to serve: add early exits, export them, and prove a bound."""
     from dfbnet.export.optimizer.pipeline import run
     from dfbnet.export.optimizer.summary import summarise_optimize
 
-    result = run(_settings(flags))
+    result = run(parse_settings(flags))
     echo(result.model_dump_json(indent=2) if as_json else summarise_optimize(result))
 
 
-@_with_settings("max_disagreement", "confidence", "report", "exact_resize")
+@with_settings("max_disagreement", "confidence", "report", "exact_resize")
 def attach(
     out: Annotated[Path, Option(help="The checkpoint to write.")],
     precision: Annotated[
@@ -68,11 +68,11 @@ def attach(
     for flag, given in {"--weights": flags["weights"], "MODEL": Path(flags["model"])}.items():
         if given and out.resolve() == given.resolve():
             raise DfbnetError(f"--out is the {flag} file, which would be lost; choose another")
-    settings = _settings(flags | {"out": out, "precision": precision})
+    settings = parse_settings(flags | {"out": out, "precision": precision})
     echo(summarise_attach(run(settings, stop_at_the_plan=True), settings))
 
 
-def _settings(flags: dict[str, Any]) -> OptimizerSettings:
+def parse_settings(flags: dict[str, Any]) -> OptimizerSettings:
     flags["device"] = options.parse_device(flags["device"])
     if (given := flags["tag_threshold"]) is not None:
         try:

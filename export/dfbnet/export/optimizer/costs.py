@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import closing, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
@@ -76,12 +76,14 @@ class TableCosts:
     # How many times as fast a copy of the model is in int8. A small network gains nothing.
     int8_gain: float = 1
     size: int = 224
+    # The same by name and size, where the table has other sizes too.
+    at_other_sizes: Mapping[tuple[str, int], float] = field(default_factory=dict)
 
     def of_body(self, profile: BodyProfile, graph: "TrialGraph | None" = None) -> float:
-        if not (profile.small_network and profile.size):
-            return profile.work / (self.int8_gain if profile.int8 else 1)
-        pixels = (profile.size / self.size) ** 2
-        return pixels * self._rate(self.model) / self._rate(profile.small_network)
+        model = self._rate(self.model, self.size)
+        if profile.small_network and profile.size:
+            return model / self._rate(profile.small_network, profile.size)
+        return profile.work / (self.int8_gain if profile.int8 else 1)
 
     def of_exits(self, cascade: Model, planned: Costs) -> Costs:
         return planned
@@ -91,9 +93,12 @@ class TableCosts:
     ) -> Costs:
         return replace(costs, int8_ms=costs.main_ms / self.int8_gain if int8 else None)
 
-    def _rate(self, network: str) -> float:
+    def _rate(self, network: str, size: int) -> float:
         # After the dot comes the name of the weights.
         if (name := network.partition(".")[0]) not in self.images_per_second:
             known = ", ".join(self.images_per_second)
             raise DfbnetError(f"the table of costs has no {name}; it has {known}")
-        return self.images_per_second[name]
+        rates = {own: rate for (of, own), rate in self.at_other_sizes.items() if of == name}
+        rates[self.size] = self.images_per_second[name]
+        nearest = min(rates, key=lambda own: abs(own - size))
+        return rates[nearest] * (nearest / size) ** 2

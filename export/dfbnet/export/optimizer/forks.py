@@ -10,6 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from dfbnet.export.optimizer.teacher import Teacher, multiply_adds
+from dfbnet.models.sources.onnx_embedding import with_embedding
+from dfbnet.models.tracing.capture import capture
+from dfbnet.models.tracing.onnx_operator import OnnxNetwork
 from dfbnet.models.tracing.program import Program
 
 Layout: TypeAlias = Literal["maps", "tokens"]
@@ -45,7 +48,7 @@ class AsMaps(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         if self._layout == "maps":
             return features
-        return features.permute(0, 3, 1, 2) if features.ndim == 4 else token_grid(features)[1]
+        return features.permute(0, 3, 1, 2) if features.ndim == 4 else _patches(features)
 
 
 class Pooled(AsMaps):
@@ -55,16 +58,19 @@ class Pooled(AsMaps):
 
 
 class TappedModel(nn.Module):
-    """The main stream's logits and, beside them, the features of each fork, pooled.
+    """The main stream's logits and, beside them, each fork's pooled features and its embedding.
 
-    One pass then gives both, where each fork would otherwise run the trunk again.
+    One pass then gives all, where each would otherwise run the trunk again.
     """
 
     def __init__(self, teacher: Teacher, forks: Sequence[Fork]) -> None:
         super().__init__()
-        cuts = [0, *(fork.steps for fork in forks), None]
+        taps: dict[int, nn.Module] = {fork.steps: Pooled(fork.layout) for fork in forks}
+        if steps := _steps_to_embedding(teacher):
+            taps[steps] = nn.Identity()
+        cuts = [0, *taps, None]
         self.stages = nn.ModuleList(teacher.network.part(a or 0, b) for a, b in pairwise(cuts))
-        self.pools = nn.ModuleList(Pooled(fork.layout) for fork in forks)
+        self.pools = nn.ModuleList(taps.values())
 
     def parts(self, features: Tensor) -> list[Tensor]:
         pooled = []
@@ -74,6 +80,35 @@ class TappedModel(nn.Module):
 
     def forward(self, image: Tensor) -> Tensor:
         return torch.cat([part.float() for part in self.parts(image)], dim=1)
+
+
+class TappedGraph(TappedModel):
+    """The same for an ONNX file, which cannot be cut, but can give a second output."""
+
+    def __init__(self, teacher: Teacher, graph: OnnxNetwork, scores: int) -> None:
+        nn.Module.__init__(self)
+        self.graph = capture(graph, teacher.example, teacher.model.name)
+        self.to_logits, self._scores = teacher.to_logits or nn.Identity(), scores
+
+    def parts(self, features: Tensor) -> list[Tensor]:
+        both = self.graph(features)
+        return [self.to_logits(both[:, : self._scores]), both[:, self._scores :]]
+
+
+def tapped_model(teacher: Teacher, forks: Sequence[Fork]) -> TappedModel:
+    network = teacher.model.network
+    if isinstance(network, OnnxNetwork) and (graph := with_embedding(network, teacher.example)):
+        return TappedGraph(teacher, graph, network.width)
+    return TappedModel(teacher, forks)
+
+
+def _steps_to_embedding(teacher: Teacher) -> int | None:
+    """Up to the row of features that its last linear layer reads."""
+    program = teacher.network.program
+    linear = [n for n in program.bottlenecks() if "linear" in program.steps[n].operator]
+    if linear and teacher.network.part(0, linear[-1])(teacher.example).ndim == 2:
+        return linear[-1]
+    return None
 
 
 def cut_points(program: Program) -> dict[int, Layout]:
@@ -108,8 +143,8 @@ def choose_forks(teacher: Teacher) -> list[Fork]:
     return list(dict.fromkeys(nearest))
 
 
-def token_grid(tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """The class token and any registers; and the patches, as an NCHW map."""
+def _patches(tokens: Tensor) -> Tensor:
+    """As an NCHW map, without the class token and any registers."""
     side = math.isqrt(tokens.shape[1])
-    others = tokens.shape[1] - side**2
-    return tokens[:, :others], tokens[:, others:].transpose(1, 2).unflatten(2, (side, side))
+    patches = tokens[:, tokens.shape[1] - side**2 :].transpose(1, 2)
+    return torch.unflatten(patches, 2, (side, side))

@@ -3,7 +3,6 @@
 from contextlib import nullcontext
 from typing import Literal, overload
 
-from dfbnet.engines.bundle.certificate import Resizing
 from dfbnet.engines.bundle.goal import Goal
 from dfbnet.export.optimizer import export, proof
 from dfbnet.export.optimizer.candidates import KINDS
@@ -20,6 +19,8 @@ from dfbnet.export.optimizer.scores import Scorer
 from dfbnet.export.optimizer.settings import OptimizerSettings
 from dfbnet.export.optimizer.summary import Attached, describe, write_report
 from dfbnet.export.optimizer.teacher import Teacher
+from dfbnet.export.optimizer.time_left import TimeLeft
+from dfbnet.export.optimizer.training_budget import TrainingBudget
 from dfbnet.export.optimizer.work_folder import work_folder
 from dfbnet.export.staging import publish, staging_folder
 from dfbnet.export.target import ServingTarget, on_first_that_works
@@ -49,7 +50,9 @@ def run(
         bounds = (settings.max_disagreement, settings.min_recall, settings.confidence)
         goal = Goal.for_task(teacher.card.task, *bounds)
         checked = check_expected(teacher, settings.expect, settings.data)
-        sample = read_sample(settings.data, teacher.preprocessing)
+        # A bundle with no certificate is served with Pillow's resizing.
+        is_exact = settings.exact_resize or stop_at_the_plan
+        sample = read_sample(settings.data, teacher.preprocessing, "exact" if is_exact else "quick")
 
         def on(target: ServingTarget) -> Optimized | Attached:
             search, trial, obstacle = Search(), None, ""
@@ -65,16 +68,18 @@ def run(
                 if not stop_at_the_plan:
                     require_flagged(teacher.task, scorer.logits, len(sample), goal)
                 share = search_share(teacher.card, scorer.logits, len(sample), goal)
+                budget = TrainingBudget.of(settings.train_minutes, settings.epochs, share.images)
+                time_left = TimeLeft(scorer, budget, share.images)
 
                 # 3 and 4. Candidates of every kind, each with its cost.
+                time_left.begin("Building candidates")
                 costs = prices or BackendCosts(scorer.runner, scorer.main_stream)
-                context = Context(
-                    teacher, sample, scorer, share, costs, small_networks, settings.epochs
-                )
+                context = Context(teacher, sample, scorer, share, costs, small_networks, budget)
                 kinds = [kind(context) for kind in KINDS]
                 bodies = [body for kind in kinds for body in kind.frozen_bodies()]
 
                 # 5. The plan.
+                time_left.begin("Choosing the exits")
                 search = choose_plan(context, kinds, bodies, goal)
                 if stop_at_the_plan:
                     opened = export.save_attached(teacher, sample, search, goal.min_recall, out)
@@ -86,9 +91,10 @@ def run(
                 del small_networks, context, kinds, bodies
 
                 # 6 and 7. The export, and the proof. Only then is the bundle at `out` replaced.
+                time_left.begin("Exporting")
                 staged = export.stage(teacher, sample, search, target, work, staging)
-                resizing: Resizing = "exact" if settings.exact_resize else "quick"
-                trial = proof.certify(staged, target, resizing, sample, search, costs, goal, work)
+                time_left.begin("Proving")
+                trial = proof.certify(staged, scorer, search, costs, goal, work)
                 bundle = publish(trial.certified(staged, goal), out)
             except NoGainError as reason:
                 if stop_at_the_plan:

@@ -1,14 +1,14 @@
 """Which candidates to keep, and in what order: those that save the most time on held-out images.
 
-It takes as few images as it needs, since each one is lost to the proof. A first round takes a
-quarter of them, from 300 to 1,000 but never over half. Only if its best plan has a fitted head,
-which more images would improve, or if there are flags, does a second take all of the search's
-share. No image past those is read.
+Effort goes where there is promise. A first round compares every body on few images, and builds
+cheaper variants of only the best. If more images could help, a second round gives them to a
+shortlist. Then the best is trained on all of the search's share. No image past those is read.
 """
 
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Self
 
@@ -22,8 +22,16 @@ from dfbnet.engines.calibration.uncertified import expected_speedup
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.terminal import track
-from dfbnet.export.optimizer.candidates.heads import with_best_head, with_own_head
-from dfbnet.export.optimizer.candidates.kind import TOO_DEAR, Candidate, Context, Kind, PricedBody
+from dfbnet.export.optimizer.branch_answers import BranchAnswers
+from dfbnet.export.optimizer.candidates.heads import FOLDS, with_best_head, with_own_head
+from dfbnet.export.optimizer.candidates.kind import (
+    TOO_DEAR,
+    Candidate,
+    Context,
+    Kind,
+    Lesson,
+    PricedBody,
+)
 from dfbnet.export.optimizer.result import NoGainError
 from dfbnet.export.optimizer.scarce_flags import SearchShare
 from dfbnet.export.optimizer.scores import Outputs, finite, scorable
@@ -32,15 +40,17 @@ from dfbnet.export.optimizer.targets import Targets
 log = logging.getLogger(__name__)
 
 _FIRST_ROUND = range(300, 1000)
-# The bodies of this many of the best plans reach the second round.
-_SHORTLIST = 8
+# A frozen body gains little from more.
+_SECOND_ROUND = 6000
+# Cascades among this many of the best plans show promise; so do lone exits this near to the best.
+_PROMISING, _CONTENDS = 3, 0.88
 _MOST_BRANCHES = 3
 # The best pair need not hold the best single branch, so several plans are extended.
 _BEAM_WIDTH = 4
 # A longer plan that is faster by less than this may be so by chance.
 _GAIN_PER_BRANCH = 1.04
-# A trained branch is judged on few images, so it must win by this much.
-_GAIN_BY_TRAINING = 1.1
+# A trained branch must win by this over the root of the images that judge it: 4% for 600.
+_DOUBT_OF_TRAINING = 1
 # Below this speed-up, the gain is within the error of the estimate.
 WORTHWHILE = 1.1
 
@@ -48,6 +58,8 @@ WORTHWHILE = 1.1
 @dataclass(frozen=True)
 class Plan:
     branches: tuple[Candidate, ...]
+    # Each as it is behind the one before.
+    answers: tuple[BranchAnswers, ...]
     record: ExitAnswers
     # With the main stream alone as 1.
     costs: Costs
@@ -57,20 +69,23 @@ class Plan:
     def of(cls, candidates: Sequence[Candidate], targets: Targets, budget: float) -> Self:
         """`budget` is the share of answers that may change."""
         branches = sorted(candidates, key=lambda item: (item.priced.body.fork, item.priced.cost))
-        predictions = [item.predictions for item in branches]
-        count = min(len(targets), *map(len, predictions))
+        count = min(len(targets), *(len(item.predictions) for item in branches))
+        answers = [branches[0].predictions.last(count)]
+        for item in branches[1:]:
+            answers.append(item.predictions.last(count).after(answers[-1]))
         # The main stream always answers, so its confidence and the fused class are never read.
         main = targets.decisions[-count:]
         record = ExitAnswers(
-            np.array([*(item.confidences[-count:] for item in predictions), np.ones(count)]),
-            np.array([*(item.decisions[-count:] for item in predictions), main, main]),
+            np.array([*(item.confidences for item in answers), np.ones(count)]),
+            np.array([*(item.decisions for item in answers), main, main]),
             targets.task,
             targets.task.risk,
         )
         spent = np.cumsum([item.priced.cost for item in branches])
         early = spent + [item.priced.trunk_cost for item in branches]
         costs = Costs(np.array([*early, 1 + spent[-1], 1 + spent[-1]]), main_ms=1)
-        return cls(tuple(branches), record, costs, expected_speedup(record, costs, budget))
+        speedup = expected_speedup(record, costs, budget)
+        return cls(tuple(branches), tuple(answers), record, costs, speedup)
 
     @property
     def merit(self) -> float:
@@ -78,10 +93,10 @@ class Plan:
 
     @property
     def gate(self) -> GateSpec:
-        if (gate := self.record.task.gate_spec) == GateSpec():
-            return gate
-        sharpness = tuple(item.predictions.sharpness for item in self.branches)
-        return gate.model_copy(update={"sharpness": sharpness})
+        if weights := tuple(item.weights for item in self.answers if item.weights):
+            return GateSpec(kind="learned", weights=weights)
+        sharpness = tuple(item.sharpness for item in self.answers)
+        return self.record.task.gate_spec.model_copy(update={"sharpness": sharpness})
 
     @property
     def has_int8(self) -> bool:
@@ -116,42 +131,61 @@ class Round:
     # The one to keep comes first.
     plans: list[Plan]
     singles: list[Plan]
+    # Those of the bodies that did not reach this round.
+    dropped: list[Plan]
     used: int
     targets: Targets
+    # Those that every body has been run on.
+    first_targets: Targets
     # The share of changed answers that the other images could still prove to be within the goal.
     budget: float
+
+    @property
+    def promising(self) -> list[Candidate]:
+        fastest = max((plan.speedup for plan in self.singles), default=0)
+        cascades = (plan for plan in self.plans[:_PROMISING] if plan.speedup > fastest)
+        alone = (plan for plan in self.singles if plan.speedup >= _CONTENDS * fastest)
+        return [*dict.fromkeys(item for plan in (*cascades, *alone) for item in plan.branches)]
 
 
 def choose_plan(
     context: Context, kinds: Sequence[Kind], bodies: Sequence[PricedBody], goal: Goal
 ) -> Search:
-    if not (cheap := [body for body in bodies if _may_pay(body, bodies)]):
+    if not (cheap := [body for body in bodies if body.cost < TOO_DEAR]):
         return Search()
-    teacher, sample = context.teacher, context.sample
-    at_once = any(kind.needs_all_the_images() for kind in kinds)
-    found = compare_bodies(cheap, context.share, context.scorer.logits, len(sample), goal, at_once)
-    targets, budget = found.targets, found.budget
-    skipped = tuple(sample.select(sorted({*range(found.used)} - {*targets.images})).paths)
+    sample, logits = context.sample, context.scorer.logits
+    wants_more = any(kind.needs_many_images() for kind in kinds)
+    found = compare_bodies(cheap, context.share, logits, len(sample), goal, wants_more)
+    targets, budget, used, tried = (
+        found.targets,
+        found.budget,
+        found.used,
+        found.singles + found.dropped,
+    )
+    plan, usable = next(iter(found.plans), None), set(targets.images)
+
+    if plan and used == min(context.share.images, _SECOND_ROUND) and context.budget.seconds:
+        lesson = _lesson(context, found)
+        if trained := _train(context, kinds, lesson, found):
+            used, held_out = context.share.images, lesson.held_out
+            usable |= {*lesson.training.images}
+            to_beat = Plan.of(plan.branches, held_out, budget).speedup
+            rivals = rank_plans([*found.promising, *trained], held_out, budget)
+            rival = next(item for item in rivals if {*item.branches} & {*trained})
+            if rival.speedup > (1 + _DOUBT_OF_TRAINING / len(held_out) ** 0.5) * to_beat:
+                plan = rival
+            tried = [*tried, *(Plan.of([item], held_out, budget) for item in trained)]
+
+    skipped = tuple(sample.select(sorted({*range(used)} - usable)).paths)
     for path in skipped:
         log.warning("Skipped %s: its scores are not finite", path)
-    if not (plan := next(iter(found.plans), None)):
+    if not plan:
         return Search(skipped=skipped)
-
-    with torch.random.fork_rng([teacher.device] if teacher.device.type == "cuda" else []):
-        torch.manual_seed(0)
-        trained = [new for kind in kinds for new in kind.trained_branches(targets, plan.branches)]
-    if trained:
-        held_out = targets[-len(trained[0].predictions) :]
-        to_beat = rank_plans(plan.branches, held_out, budget)[0].speedup
-        rival = rank_plans([*plan.branches, *trained], held_out, budget)[0]
-        plan = rival if rival.speedup > _GAIN_BY_TRAINING * to_beat else plan
-
-    alone = _int8_alone(bodies, targets)
+    alone = _int8_alone(bodies, found.first_targets)
     # Settled before the proof, since proving both and keeping the better would void it.
     if alone and alone.branches[0].disagreement <= budget and alone.merit >= plan.merit:
         plan = alone
-    tried = [*found.singles, *(Plan.of([item], targets, budget) for item in trained)]
-    return Search(plan, tried, found.used, skipped, alone)
+    return Search(plan, tried, used, skipped, alone)
 
 
 def compare_bodies(
@@ -160,29 +194,42 @@ def compare_bodies(
     logits: Outputs,
     images: int,
     goal: Goal,
-    use_all: bool = False,
+    wants_more: bool = False,
 ) -> Round:
     """The best plans of frozen bodies, each with its best head, for a sample of `images`."""
 
-    def round_of(bodies: Sequence[PricedBody], used: int) -> Round:
+    @cache
+    def targets_of(usable: tuple[int, ...]) -> Targets:
+        return Targets.of(share.task, logits, usable)
+
+    @cache
+    def candidate(body: PricedBody, usable: tuple[int, ...]) -> Candidate:
+        return with_best_head(body, targets_of(usable))
+
+    def round_of(bodies: Sequence[PricedBody], used: int, left_to_prove: int) -> Round:
         log.info("Comparing %d branches on %d images", len(bodies), used)
         bodies, usable = _with_finite_outputs(bodies, scorable(logits, used), goal)
-        targets = Targets.of(share.task, logits, usable)
-        candidates = [with_best_head(body, targets) for body in track(bodies, "Fitting heads")]
+        candidates = [candidate(body, usable) for body in track(bodies, "Fitting heads")]
         # With too few images for a proof, the plan is still chosen for about the goal.
-        budget = provable_share(images - used, goal.bound, goal.confidence) or goal.bound / 2
-        plans = rank_plans(candidates, targets, budget)
-        return Round(plans, [p for p in plans if len(p.branches) == 1], used, targets, budget)
+        budget = provable_share(left_to_prove, goal.bound, goal.confidence) or goal.bound / 2
+        plans = rank_plans(candidates, targets := targets_of(usable), budget)
+        singles = [plan for plan in plans if len(plan.branches) == 1]
+        return Round(plans, singles, [], used, targets, targets, budget)
 
-    most, quarter = share.images, max(_FIRST_ROUND.start, min(images // 4, _FIRST_ROUND.stop))
-    first = round_of(bodies, most if use_all else min(most, quarter))
+    most = min(share.images, _SECOND_ROUND)
+    few = min(most, max(_FIRST_ROUND.start, min(images // 4, _FIRST_ROUND.stop)))
+    first, opened = round_of(bodies, few, images - few), set[PricedBody]()
+    while variants := _cheaper_variants(first, opened):
+        bodies = [*(plan.branches[0].priced for plan in first.singles), *variants]
+        first = round_of(bodies, few, images - few)
     best = [branch for plan in first.plans[:1] for branch in plan.branches]
-    if first.used == most or not any(item.is_fitted or goal.min_recall for item in best):
+    if few == most or not any(item.is_fitted or goal.min_recall or wants_more for item in best):
         return first
-    kept = dict.fromkeys(item.priced for plan in first.plans[:_SHORTLIST] for item in plan.branches)
-    second = round_of(list(kept), most)
+    second = round_of(
+        kept := [item.priced for item in first.promising], most, images - share.images
+    )
     dropped = [plan for plan in first.singles if plan.branches[0].priced not in kept]
-    return replace(second, singles=second.singles + dropped)
+    return replace(second, dropped=dropped, first_targets=first.targets)
 
 
 def rank_plans(candidates: Sequence[Candidate], targets: Targets, budget: float) -> list[Plan]:
@@ -199,12 +246,28 @@ def rank_plans(candidates: Sequence[Candidate], targets: Targets, budget: float)
     return sorted(plans.values(), key=lambda plan: plan.merit, reverse=True)
 
 
-def _may_pay(priced: PricedBody, others: Sequence[PricedBody]) -> bool:
-    """Rounding only loses answers, so a body in int8 must be faster than the same in floats."""
-    same = (other for other in others if other.body.network is priced.body.network)
-    return priced.cost < TOO_DEAR and not any(
-        priced.body.int8 and not other.body.int8 and other.cost <= priced.cost for other in same
-    )
+def _cheaper_variants(found: Round, opened: set[PricedBody]) -> list[PricedBody]:
+    """Of the promising bodies that are not yet in `opened`. A variant only ever answers less."""
+    new = [item.priced for item in found.promising if item.priced not in opened]
+    opened.update(new)
+    return [variant for body in new for variant in body.cheaper() if variant.cost < body.cost]
+
+
+def _lesson(context: Context, found: Round) -> Lesson:
+    """All of the search's share, with the last fold of the frozen candidates held out."""
+    logits, task, frozen = context.scorer.logits, context.share.task, found.targets
+    split, others = len(frozen) - len(frozen) // FOLDS, range(found.used, context.share.images)
+    images = [*frozen.images[:split], *(finite(logits, others) if others else ())]
+    return Lesson(Targets.of(task, logits, images), frozen[split:])
+
+
+def _train(
+    context: Context, kinds: Sequence[Kind], lesson: Lesson, found: Round
+) -> list[Candidate]:
+    device = context.teacher.device
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(0)
+        return [new for kind in kinds for new in kind.trained_branches(lesson, found.promising)]
 
 
 def most_failures(images: int, goal: Goal) -> float:
@@ -214,7 +277,7 @@ def most_failures(images: int, goal: Goal) -> float:
 
 def _with_finite_outputs(
     bodies: Sequence[PricedBody], images: Sequence[int], goal: Goal
-) -> tuple[list[PricedBody], list[int]]:
+) -> tuple[list[PricedBody], tuple[int, ...]]:
     """A few images give way to a body that fails on them. Past the bound, the body gives way."""
     kept, usable = [], set(images)
     for priced in bodies:
@@ -225,7 +288,7 @@ def _with_finite_outputs(
         else:
             kept.append(priced)
             usable &= set(own)
-    return kept, sorted(usable)
+    return kept, tuple(sorted(usable))
 
 
 def _int8_alone(bodies: Sequence[PricedBody], targets: Targets) -> Plan | None:

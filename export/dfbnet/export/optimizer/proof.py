@@ -1,15 +1,16 @@
 """Certifying the exported bundle on the images that shaped nothing, and timing it as served."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
+from functools import partial, reduce
 
 import numpy as np
+import torch
 
 from dfbnet.engines.bundle.bundle import Bundle
-from dfbnet.engines.bundle.certificate import Certificate, Resizing
+from dfbnet.engines.bundle.certificate import Certificate
 from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.calibration.bounds import fewest_tested
 from dfbnet.engines.calibration.certify import flag_shortage, prove
@@ -17,20 +18,25 @@ from dfbnet.engines.calibration.class_guard import ClassGuard
 from dfbnet.engines.calibration.parts import Parts
 from dfbnet.engines.calibration.search import candidates
 from dfbnet.engines.cores import usable_cores
-from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.errors import BackendError, DfbnetError
 from dfbnet.engines.evaluation.class_losses import ClassLoss, ClassLosses, collapse_warning
 from dfbnet.engines.evaluation.costs import TOO_BUSY, as_served, measure_costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
-from dfbnet.engines.evaluation.scored_images import ScoredImages, score_files, score_folder
+from dfbnet.engines.evaluation.scored_images import ScoredImages, score_folder
 from dfbnet.engines.evaluation.table import Table
 from dfbnet.engines.model import Model
+from dfbnet.engines.runtime.task import Scores
+from dfbnet.engines.runtime.thresholds import leaving_at
 from dfbnet.engines.terminal import track
 from dfbnet.export.optimizer.costs import CostSource
 from dfbnet.export.optimizer.plan import Search, most_failures
 from dfbnet.export.optimizer.result import NoGainError
 from dfbnet.export.optimizer.sample import Sample
-from dfbnet.export.optimizer.work_folder import CHUNK, Arrays, WorkFolder
+from dfbnet.export.optimizer.scores import Scorer, finite
+from dfbnet.export.optimizer.work_folder import CHUNK, WorkFolder
 from dfbnet.export.target import ServingTarget
+
+log = logging.getLogger(__name__)
 
 # Measured through the real chain, so a smaller gain can be believed than a forecast one.
 _LEAST_MEASURED_GAIN = 1.03
@@ -73,28 +79,28 @@ def require_images(count: int, goal: Goal) -> None:
 
 
 def certify(
-    staged: Bundle,
-    target: ServingTarget,
-    resizing: Resizing,
-    sample: Sample,
-    search: Search,
-    prices: CostSource,
-    goal: Goal,
-    work: WorkFolder,
+    staged: Bundle, scorer: Scorer, search: Search, prices: CostSource, goal: Goal, work: WorkFolder
 ) -> Trial:
-    plan = search.plan
+    plan, target, sample = search.plan, scorer.runner.target, scorer.runner.sample
     assert plan is not None
-    load = partial(
-        Model.load, staged.folder, backend=target.backend, device=target.device, resizing=resizing
-    )
+    load = partial(Model.load, staged.folder, backend=target.backend, device=target.device)
+    load = partial(load, resizing=sample.images.resizing)
     parts = Parts.after(np.array(sample.drawn), search.used)
     numbers = np.unique(parts.with_repeats)
+    # Now, so that the model and the bundle are not in memory together.
+    by_the_model = len(finite(scorer.logits, numbers.tolist()))
     with closing((model := load(threads=usable_cores())).chain):
-        record = _cached_answers(model, sample, numbers.tolist(), work)
-        is_scored = np.isfinite(record.confidences[0])
-        failed = sample.select(numbers[~is_scored]).paths
-        _require_few_failures(model, failed, most_failures(len(numbers), goal))
+        record = _answers(model, scorer, numbers.tolist(), work)
     del model
+    is_scored = np.isfinite(record.confidences.sum(axis=0))
+    for path in (failed := sample.select(numbers[~is_scored]).paths):
+        log.warning("Skipped %s: its scores are not finite", path)
+    # The bound leaves them out, so a branch must not fail on many that the model answers.
+    if (count := by_the_model - is_scored.sum()) > most_failures(len(numbers), goal):
+        raise NoGainError(
+            f"a branch's scores are not finite for {count} images that the model can score; "
+            "--precision fp32 may change that"
+        )
     tests = [rows[is_scored[rows]] for rows in map(numbers.searchsorted, parts.tests)]
     if not len(tests[0]):
         raise NoGainError("the exits' scores are not finite for any image of the proof")
@@ -136,41 +142,27 @@ def evaluate(bundle: Bundle, target: ServingTarget, sample: Sample) -> Trial:
     )
 
 
-def _require_few_failures(cascade: Model, failed: Sequence[Path], most: float) -> None:
-    """The bound leaves them out, so a branch must not fail on many that the model answers."""
-    if len(failed) <= most:
-        return
-    with closing((main := cascade.load_main_stream()).chain):
-        rows = main.run_files(failed, main.resolve(None))
-        count = sum(not isinstance(row.result, DfbnetError) for row in rows)
-    if count > most:
-        raise NoGainError(
-            f"a branch's scores are not finite for {count} images that the model can score; "
-            "--precision fp32 may change that"
-        )
+def _answers(model: Model, scorer: Scorer, numbers: Sequence[int], work: WorkFolder) -> ExitAnswers:
+    """The early exits are the bundle's. The model's own scores may be from an earlier run."""
+    sample, task, manifest = scorer.runner.sample, model.chain.task, model.bundle.manifest
+    early, classes = manifest.exits - 1, len(manifest.labels)
+    key = (model.segment_hashes[:early], model.backend, model.device, model.resizing)
 
+    def score(missing: list[int]) -> Scores:
+        scores = np.full((len(missing), early, classes), np.nan, np.float32)
+        rows = model.run_files(sample.select(missing).paths, leaving_at(early - 1, early + 1))
+        for own, row in zip(scores, rows, strict=True):
+            if isinstance(row.result, BackendError):
+                raise row.result
+            if not isinstance(row.result, DfbnetError):
+                own[:] = row.scores
+        return scores
 
-def _cached_answers(
-    model: Model, sample: Sample, numbers: Sequence[int], work: WorkFolder
-) -> ExitAnswers:
-    def score(chunk: Sequence[int]) -> Arrays:
-        record = score_files(model, sample.select(chunk).paths)
-        return {"confidences": record.confidences, "decisions": record.decisions.view(np.uint8)}
-
-    chunks = []
-    for start in track(range(0, len(numbers), CHUNK), "Scoring the images for the proof"):
-        digests = tuple(sample.digests[n] for n in numbers[start : start + CHUNK])
-        key = (
-            "answers",
-            model.bundle.manifest.version,
-            model.segment_hashes,
-            model.backend,
-            model.device,
-            model.resizing,
-            digests,
-        )
-        chunks.append(work.cached(key, partial(score, numbers[start : start + CHUNK])))
-    gates, decisions = (
-        np.hstack([c[name] for c in chunks]) for name in ("confidences", "decisions")
-    )
-    return ExitAnswers(gates, decisions.view((task := model.chain.task).dtype), task)
+    records = []
+    for start in track(range(0, len(numbers), CHUNK), "Running the exits for the proof"):
+        chunk = numbers[start : start + CHUNK]
+        of_exits = work.cached(key, {sample.digests[n]: n for n in chunk}, score)
+        of_model = task.scores(torch.cat(list(scorer.logits(chunk)))).numpy()
+        scores = np.hstack([of_exits, of_model]).reshape(len(chunk), early + 1, classes)
+        records.append(ExitAnswers.from_scores(scores.swapaxes(0, 1), task))
+    return reduce(ExitAnswers.followed_by, records)

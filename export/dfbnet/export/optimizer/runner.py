@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
+from time import monotonic
 
 import numpy as np
 import torch
@@ -61,6 +62,12 @@ class Runner:
                 workspace.upload(batch := rows[start : start + workspace.max_batch])
                 outputs.append(workspace.run(0, len(batch), lambda *_: ()))
         return np.concatenate(outputs)
+
+    def seconds_per_image(self, workspace: Workspace) -> float:
+        """Roughly, to plan the time by. The workspace has run before."""
+        started = monotonic()
+        workspace.replay(0, workspace.max_batch)
+        return (monotonic() - started) / workspace.max_batch
 
 
 class _AsGraph(nn.Module):

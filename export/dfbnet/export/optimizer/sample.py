@@ -1,18 +1,19 @@
 """The sample: a folder of unlabelled images, each once, without its unreadable files."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.bundle.certificate import Resizing
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.digests import digest
 from dfbnet.engines.images.folders import shuffled_images
 from dfbnet.models.dataset import Images, readable_images
 
 MIN_IMAGES = 20
-# Half of these may be learnt from. More would add hours, and hardly any speed.
-MAX_IMAGES = 20_000
+# Training holds the model's logits and embedding of each in memory: under 1 GB for a ViT-B.
+MAX_IMAGES = 100_000
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Sample:
         return len(self.digests)
 
     def select(self, numbers: Iterable[int]) -> Images:
-        return Images([self.images.paths[n] for n in numbers], self.images.preprocessing)
+        return replace(self.images, paths=[self.images.paths[n] for n in numbers])
 
     def seen(self, count: int) -> tuple[int, ...]:
         """What a checkpoint stores of the images that shaped it."""
@@ -37,7 +38,8 @@ class Sample:
         return (*self.digests[:count], *files)
 
 
-def read_sample(folder: Path, preprocessing: Preprocessing) -> Sample:
+def read_sample(folder: Path, preprocessing: Preprocessing, resizing: Resizing) -> Sample:
+    """Its images are resized as they will be served."""
     distinct: dict[int, Path] = {}
     drawn = []
     for path, pixels in readable_images(shuffled_images(folder), preprocessing):
@@ -51,5 +53,5 @@ def read_sample(folder: Path, preprocessing: Preprocessing) -> Sample:
             f"{MIN_IMAGES}, and about two thousand to do well"
         )
     numbers = {key: number for number, key in enumerate(distinct)}
-    images = Images(list(distinct.values()), preprocessing)
+    images = Images(list(distinct.values()), preprocessing, resizing)
     return Sample(images, tuple(distinct), tuple(numbers[key] for key in drawn))

@@ -17,6 +17,8 @@ from dfbnet.export.int8.sample import IMAGES_AFTER_A_SEARCH
 from dfbnet.export.optimizer.result import NoGainError
 from dfbnet.export.optimizer.scores import Outputs
 
+# With images enough to expect this many changed answers, a proof gives up a fifth of its bound.
+_CHANGES_AT_THE_BOUND = 60
 # Times the fewest flagged images that a proof needs. With those, not one could be lost.
 _ENOUGH = 3
 _IMAGES_PER_LOOK = 250
@@ -33,8 +35,9 @@ class SearchShare:
 
 
 def search_share(card: ModelCard, logits: Outputs, images: int, goal: Goal) -> SearchShare:
-    """Half of the images; or as few as a quarter, if the proof needs their flags."""
-    task, least, most = task_of(card), _least_share(images), images // 2
+    """What the proof can spare: half or more, or as few as a quarter if it needs their flags."""
+    for_proof = max(round(_CHANGES_AT_THE_BOUND / goal.bound), images // 10)
+    task, least, most = task_of(card), _least_share(images), max(images // 2, images - for_proof)
     if not goal.min_recall:
         return SearchShare(task, most)
     rates = np.maximum(_flagged(task, logits, range(least)), 1) / least

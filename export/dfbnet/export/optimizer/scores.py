@@ -3,36 +3,42 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache, cached_property, partial
-from itertools import compress, groupby
+from itertools import compress
+from time import monotonic
 from typing import TypeAlias
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.runtime.task import Scores
 from dfbnet.engines.terminal import track
 from dfbnet.export.int8.sample import IMAGES_AFTER_A_SEARCH, Int8Sample
-from dfbnet.export.optimizer.forks import TappedModel, choose_forks
+from dfbnet.export.optimizer.forks import choose_forks, tapped_model
 from dfbnet.export.optimizer.runner import Runner
 from dfbnet.export.optimizer.teacher import Teacher
-from dfbnet.export.optimizer.work_folder import CHUNK, Arrays, WorkFolder
+from dfbnet.export.optimizer.work_folder import CHUNK, WorkFolder
 from dfbnet.export.trial_graphs import TrialGraph
 
-# A network's outputs for these images of the sample, in rising order, some rows at a time.
+# A network's outputs for these images of the sample, some rows at a time.
 Outputs: TypeAlias = Callable[[Sequence[int]], Iterator[Tensor]]
+# From normalised images to the model's logits and, if it shows one, its embedding.
+Embed: TypeAlias = Callable[[Tensor], tuple[Tensor, Tensor | None]]
 
 
 class Scorer:
     @torch.no_grad()
     def __init__(self, runner: Runner, teacher: Teacher, work: WorkFolder) -> None:
         """It raises if the back end cannot run the model."""
-        self.runner, self._work = runner, work
-        tapped = TappedModel(teacher, forks := choose_forks(teacher))
+        self.runner, self._teacher, self._work = runner, teacher, work
+        self._forks, started = choose_forks(teacher), monotonic()
+        tapped = tapped_model(teacher, self._forks)
         self.main_stream = runner.prepare(tapped, "the model", None)
-        with runner.opened(self.main_stream) as workspace:
+        with runner.opened(self.main_stream, usable_cores()) as workspace:
             runner.run(workspace, (0, 1))
+            self.seconds_to_build = monotonic() - started
+            self.seconds_per_image = runner.seconds_per_image(workspace)
         widths = [part.shape[1] for part in tapped.parts(teacher.example)]
 
         def part(index: int, numbers: Sequence[int]) -> Iterator[Tensor]:
@@ -41,24 +47,40 @@ class Scorer:
             return (rows.split(widths, dim=1)[index].clone() for rows in chunks)
 
         self.logits: Outputs = partial(part, 0)
-        self.pooled_features = {fork: partial(part, n) for n, fork in enumerate(forks, start=1)}
+        self.pooled_features = {f: partial(part, n) for n, f in enumerate(self._forks, start=1)}
+        has_embedding = len(widths) > 1 + len(self._forks)
+        self.embedding: Outputs | None = partial(part, -1) if has_embedding else None
 
     def outputs(self, graph: TrialGraph, numbers: Sequence[int]) -> Iterator[Tensor]:
-        runner, target = self.runner, self.runner.target
+        runner, key, digests = self.runner, self._key(graph), self.runner.sample.digests
         with ExitStack() as stack:
             workspace = cache(lambda: stack.enter_context(runner.opened(graph, usable_cores())))
 
-            def score(chunk: range) -> Arrays:
-                return {"outputs": runner.run(workspace(), chunk)}
+            def score(missing: list[int]) -> Scores:
+                return runner.run(workspace(), missing)
 
-            # Whole chunks, so that leaving out an image does not void the scores of the others.
-            chunks = [(n * CHUNK, list(own)) for n, own in groupby(numbers, lambda n: n // CHUNK)]
-            for start, wanted in track(chunks, f"Running {graph.name}"):
-                stop = min(start + CHUNK, numbers[-1] + 1)
-                images = runner.sample.digests[start:stop]
-                key = (graph.graph.file.sha256, target.backend, target.gpu, images)
-                rows = self._work.cached(key, partial(score, range(start, stop)))["outputs"]
-                yield torch.from_numpy(rows[np.subtract(wanted, start)])
+            for start in track(range(0, len(numbers), CHUNK), f"Running {graph.name}"):
+                images = {digests[n]: n for n in numbers[start : start + CHUNK]}
+                yield torch.from_numpy(self._work.cached(key, images, score))
+
+    def unscored(self) -> int:
+        """How many images of the sample the model has yet to see."""
+        return len({*self.runner.sample.digests} - self._work.images(self._key(self.main_stream)))
+
+    def in_pytorch(self) -> Embed:
+        """The model on the device that trains, for images that are not in the sample."""
+        tapped = tapped_model(self._teacher, ()).to(self._teacher.device)
+
+        @torch.no_grad()
+        def embed(images: Tensor) -> tuple[Tensor, Tensor | None]:
+            logits, *embedding = tapped.parts(images)
+            return logits, next(iter(embedding), None)
+
+        return embed
+
+    def _key(self, graph: TrialGraph) -> tuple[object, ...]:
+        target, resizing = self.runner.target, self.runner.sample.images.resizing
+        return graph.graph.file.sha256, target.backend, target.gpu, resizing
 
     @cached_property
     def int8_ranges(self) -> Tensor:

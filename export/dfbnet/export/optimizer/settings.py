@@ -1,5 +1,6 @@
 """The one set of flags. `optimize`, `attach` and the Python function all fill in these."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,10 @@ _MODEL = (
 )
 _PRECISION = "By default fp16 with a GPU and fp32 without, and int8 branches if they pay."
 _BRANCH_FROM = "A small model to make branches of, in place of the usual ones. It can be repeated."
+_TRAIN_MINUTES = (
+    "For training branches. By default 1 for each 1,000 images learnt from; 0 for none."
+)
+_EPOCHS = "The most passes over the images in training; 25 times this if the model scores views."
 _BATCH_SIZE = "To time at. By default 32 on a GPU, and 1 on a CPU."
 _FLAG = "A class that you act on above P, or else when it is on top. It can be repeated."
 _MULTI_LABEL = "Each class has a sigmoid, and you take all the tags above their thresholds."
@@ -73,7 +78,8 @@ class OptimizerSettings:
     ] = None
 
     branch_from: Annotated[list[str] | None, Option(help=_BRANCH_FROM)] = None
-    epochs: Annotated[int, Option(min=1, help="For branches that start from nothing.")] = 12
+    train_minutes: Annotated[float | None, Option(help=_TRAIN_MINUTES)] = None
+    epochs: Annotated[int, Option(min=1, help=_EPOCHS)] = 12
     backend: options.BackendOption = "auto"
     device: Annotated[DeviceChoice, Option(help=options.DEVICE_HELP, metavar="N|cpu")] = None
     batch_size: Annotated[int | None, Option(min=1, max=MAX_BATCH_LIMIT, help=_BATCH_SIZE)] = None
@@ -100,6 +106,8 @@ class OptimizerSettings:
     def __post_init__(self) -> None:
         shares = {"max-disagreement": self.max_disagreement, "confidence": self.confidence}
         check_fractions(shares | {"min-recall": self.min_recall})
+        if (minutes := self.train_minutes) is not None and not 0 <= minutes < math.inf:
+            raise DfbnetError(f"--train-minutes must be a number from 0 up, not {minutes}")
         if self.multi_label and self.top_label:
             raise DfbnetError("give one of --multi-label and --top-label")
         if (batch := self.batch_size) is not None and not 1 <= batch <= MAX_BATCH_LIMIT:

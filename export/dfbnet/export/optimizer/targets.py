@@ -44,9 +44,10 @@ class Targets:
     def __len__(self) -> int:
         return len(self.images)
 
-    def __getitem__(self, part: slice) -> Self:
-        own = (self.images[part], self.decisions[part], self.column_of)
-        return type(self)(self.task, *own, self.logits[part])
+    def __getitem__(self, part: slice | Tensor) -> Self:
+        rows = np.arange(len(self))[part if isinstance(part, slice) else part.numpy()]
+        images, decisions = [self.images[row] for row in rows.tolist()], self.decisions[rows]
+        return replace(self, images=images, decisions=decisions, logits=self.logits[part])
 
     def in_columns(self, logits: Tensor) -> Tensor:
         """For a softmax these are log-probabilities, with the classes of a column added up."""
@@ -58,17 +59,22 @@ class Targets:
 
     def importance(self) -> Tensor:
         """For each image, with a mean of 1. Those of a rare flag weigh the most."""
-        weights = torch.ones(len(self))
+        weights = self.logits.new_ones(len(self))
         if isinstance(task := self.task, Tagging):
             chances = self._margins(task, self.logits)[:, task.flag_tests].sigmoid()
             weights += chances @ weights.new_tensor(task.flag_weights)
         return weights / weights.mean()
 
-    def cross_entropy(self, logits: Tensor, wanted: Tensor) -> Tensor:
-        """For each row, of every part of the decision. It is least where the two are equal."""
+    def cross_entropy(self, logits: Tensor, wanted: Tensor, temperature: float = 1) -> Tensor:
+        """For each row, of every part of the decision. It is least where the two are equal.
+
+        A higher `temperature` gives more weight to the classes that are not on top.
+        """
         task, losses = self.task, logits.new_zeros(len(logits))
         if not task.spec.is_multi_label:
-            losses = functional.cross_entropy(logits, wanted.softmax(dim=1), reduction="none")
+            softened = (wanted / temperature).softmax(dim=1)
+            losses = functional.cross_entropy(logits / temperature, softened, reduction="none")
+            losses = losses * temperature**2
         if task.spec.kind == "top-sigmoid":
             # The top class ignores the level of the scores, which the user still reads.
             losses = losses + _binary_cross_entropy(logits, wanted)

@@ -51,7 +51,7 @@ class Teacher:
         traced = capture(model.network, self.example, model.name)
         asked = asked or TaskFlags()
         wants_sigmoids = asked.multi_label or asked.top_label
-        self._to_logits, activations = _to_logits(model, traced, self.example, wants_sigmoids)
+        self.to_logits, activations = _to_logits(model, traced, self.example, wants_sigmoids)
         self.network = self.with_logits(traced)
         self.classes: int = self.network(self.example).shape[1]
         names, aliases = choose_labels(self.classes, labels, model.labels)
@@ -96,9 +96,9 @@ class Teacher:
 
     def with_logits(self, traced: Interpreter) -> Interpreter:
         """The model, or a copy of it, with a logit for each class as its output."""
-        if self._to_logits is None:
+        if self.to_logits is None:
             return traced
-        return capture(nn.Sequential(traced, self._to_logits), self.example, self.model.name)
+        return capture(nn.Sequential(traced, self.to_logits), self.example, self.model.name)
 
 
 def multiply_adds(network: nn.Module, source: Tensor) -> float:

@@ -1,31 +1,35 @@
 """A run's files: scratch space, and scores, which a killed run finds again.
 
-Timings are never kept: they hold only for one machine, as it was at the time.
+Scores are kept image by image, so they also serve a sample that has grown or been thinned. Timings
+are never kept: they hold only for one machine, as it was at the time.
 """
 
 import hashlib
 import logging
 import os
 import shutil
+import sqlite3
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeVar
 
 import numpy as np
-import safetensors.numpy
 from filelock import FileLock
-from numpy.typing import NDArray
 
-from dfbnet.engines.bundle.files import cache_folder, write_atomically
+from dfbnet.engines.bundle.files import cache_folder
+from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.runtime.task import Scores
 
 log = logging.getLogger(__name__)
 
-Arrays: TypeAlias = dict[str, NDArray[Any]]
+Item = TypeVar("Item")
 
-# Images in one file of scores, and so the most that a kill can lose.
+# Images that are scored between two writes, and so the most that a kill can lose.
 CHUNK = 50
+_TABLE = """CREATE TABLE IF NOT EXISTS scores (
+    network TEXT, image INTEGER, row BLOB, PRIMARY KEY (network, image))"""
 
 
 @dataclass(frozen=True)
@@ -33,13 +37,47 @@ class WorkFolder:
     scores: Path
     scratch: Path
 
-    def cached(self, key: tuple[object, ...], compute: Callable[[], Arrays]) -> Arrays:
-        """`key` must hold all that the result depends on."""
-        path = self.scores / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.safetensors"
-        if not path.is_file():
-            arrays = {name: np.ascontiguousarray(array) for name, array in compute().items()}
-            write_atomically(path, safetensors.numpy.save(arrays))
-        return safetensors.numpy.load_file(path)
+    def cached(
+        self,
+        key: tuple[object, ...],
+        images: dict[int, Item],
+        compute: Callable[[list[Item]], Scores],
+    ) -> Scores:
+        """A row for each of `images`, which are by digest. `key` has all else that rows rest on."""
+        network, marks = _name(key), ", ".join("?" * len(images))
+        query = f"SELECT image, row FROM scores WHERE network = ? AND image IN ({marks})"
+        with self._database() as database:
+            rows = dict(database.execute(query, (network, *images)))
+        if missing := [image for image in images if image not in rows]:
+            computed = compute([images[image] for image in missing])
+            rows |= {image: row.tobytes() for image, row in zip(missing, computed, strict=True)}
+            with self._database() as database:
+                new = ((network, image, rows[image]) for image in missing)
+                database.executemany("INSERT OR REPLACE INTO scores VALUES (?, ?, ?)", new)
+        return np.stack([np.frombuffer(rows[image], np.float32) for image in images])
+
+    def images(self, key: tuple[object, ...]) -> set[int]:
+        """The digests of those that have a row."""
+        with self._database() as database:
+            found = database.execute("SELECT image FROM scores WHERE network = ?", (_name(key),))
+            return {image for (image,) in found}
+
+    @contextmanager
+    def _database(self) -> Iterator[sqlite3.Connection]:
+        self.scores.mkdir(parents=True, exist_ok=True)
+        path = self.scores / "scores.sqlite"
+        try:
+            with closing(sqlite3.connect(path, timeout=60)) as database, database:
+                database.execute(_TABLE)
+                yield database
+        except sqlite3.Error as error:
+            raise DfbnetError(
+                f"cannot keep scores in {path}: {error}. It only saves time, and can be deleted"
+            ) from error
+
+
+def _name(key: tuple[object, ...]) -> str:
+    return hashlib.sha256(repr(key).encode()).hexdigest()[:32]
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Runs a stored `Program`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
@@ -37,7 +37,8 @@ class Interpreter(nn.Module):
             alike = (item for item in other.buffers() if item.dtype == weight.dtype)
             setattr(self, name, next((item for item in alike if item.equal(weight)), weight))
 
-    def forward(self, source: Tensor) -> Tensor:
+    def forward(self, source: Tensor, watch: Callable[[str, Any], None] | None = None) -> Tensor:
+        """`watch` sees each step's name and result."""
         program = self.program
         values: dict[str, Any] = {name: getattr(self, name) for name in program.weights}
         values |= {program.input: source, BATCH: source.shape[0]}
@@ -47,6 +48,8 @@ class Interpreter(nn.Module):
             if source.dtype == torch.float16:
                 args, kwargs = in_one_precision(step.operator, args, kwargs)
             values[step.name] = function(*args, **kwargs)
+            if watch:
+                watch(step.name, values[step.name])
             for name in spent:
                 del values[name]
         output: Tensor = values[program.output]

@@ -34,6 +34,7 @@ class OnnxNetwork(nn.Module):
         content = bytearray(graph.SerializeToString())
         self.register_buffer("graph", torch.frombuffer(content, dtype=torch.uint8))
         digest = hashlib.sha256(content).hexdigest()
+        self.width, self.multiply_adds_per_pixel = width, multiply_adds_per_pixel
         self._facts = (digest, opset_of(graph), width, multiply_adds_per_pixel)
 
     def forward(self, images: Tensor) -> Tensor:

@@ -1,16 +1,47 @@
-"""Process-wide settings that make long PyTorch jobs faster. Only a command may set them."""
+"""Process-wide settings that make long PyTorch jobs faster."""
 
 import ctypes
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
+# Of glibc's `mallopt`.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
+# By default it returns each freed activation to the kernel, and faults it in again.
+_KEEPING = {_TRIM_THRESHOLD: 2**31 - 1, _MMAP_MAX: 0}
+# Where its own thresholds settle in a process that has large arrays.
+_USUAL = {_TRIM_THRESHOLD: 2**26, _MMAP_THRESHOLD: 2**25, _MMAP_MAX: 2**16}
+
 
 def tune_process() -> None:
+    """These last, so only a command may set them."""
     torch.backends.cudnn.benchmark = True
     torch.set_flush_denormal(True)
-    if platform.libc_ver()[0] == "glibc":
-        # By default glibc returns each freed activation to the kernel, and faults it in again.
-        trim_threshold, mmap_max = -1, -4
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
+    _set_allocator(_KEEPING)
+
+
+@contextmanager
+def reusing_freed_memory() -> Iterator[None]:
+    _set_allocator(_KEEPING)
+    try:
+        yield
+    finally:
+        _set_allocator(_USUAL)
+        release_freed_memory()
+
+
+def release_freed_memory() -> None:
+    """Tensors leave holes in the heap, which a graph's one large block could never reuse."""
+    if _is_glibc():
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _set_allocator(options: dict[int, int]) -> None:
+    for option, value in options.items() if _is_glibc() else ():
+        ctypes.CDLL(None).mallopt(option, value)
+
+
+def _is_glibc() -> bool:
+    return platform.libc_ver()[0] == "glibc"

@@ -6,9 +6,9 @@ A *body* is a network that gives features, a *head* turns those into logits, and
 
 from dfbnet.export.optimizer.candidates.copies import Copies
 from dfbnet.export.optimizer.candidates.kind import Kind
-from dfbnet.export.optimizer.candidates.merged_tokens import MergedTokens
 from dfbnet.export.optimizer.candidates.new_branches import NewBranches
 from dfbnet.export.optimizer.candidates.small_networks import SmallNetworks
 from dfbnet.export.optimizer.candidates.trunk_features import TrunkFeatures
 
-KINDS: tuple[type[Kind], ...] = (SmallNetworks, Copies, MergedTokens, TrunkFeatures, NewBranches)
+# They train in this order, so the small network gets whatever time the new branches leave.
+KINDS: tuple[type[Kind], ...] = (NewBranches, SmallNetworks, Copies, TrunkFeatures)

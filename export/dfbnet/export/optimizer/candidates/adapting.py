@@ -70,7 +70,7 @@ def at_size(teacher: Teacher, source: Pretrained, size: tuple[int, int]) -> Inte
 
 
 @torch.no_grad()
-def split_off_head(teacher: Teacher, network: Interpreter) -> tuple[nn.Module, nn.Module | None]:
+def split_off_head(teacher: Teacher, network: Interpreter) -> tuple[Interpreter, nn.Module | None]:
     """The network up to its last linear layer, and that layer if it suits the main stream."""
     program = network.program
     last = len(program.steps) - 1

@@ -5,13 +5,11 @@ can foresee those answers, but a copy shares the doubt.
 """
 
 import logging
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 
 from dfbnet.engines.errors import DfbnetError, first_line
 from dfbnet.export.optimizer.candidates.adapting import at_size, smaller, split_off_head
-from dfbnet.export.optimizer.candidates.kind import Body, Context, Kind, PricedBody
-from dfbnet.models.tracing.interpreter import Interpreter
+from dfbnet.export.optimizer.candidates.kind import TOO_DEAR, Body, Kind, PricedBody
 
 log = logging.getLogger(__name__)
 
@@ -21,28 +19,26 @@ _RESOLUTIONS = (5 / 7, 4 / 7, 3 / 7)
 
 class Copies(Kind):
     def frozen_bodies(self) -> Iterator[PricedBody]:
-        context, teacher = self.context, self.context.teacher
+        context, teacher, int8_pays = self.context, self.context.teacher, False
         if context.offers_int8:
             parts = split_off_head(teacher, teacher.network)
             whole = Body("the model", *parts, is_the_whole_model=True)
-            yield from context.price_if_it_runs(whole.in_int8())
+            for priced in context.price_if_it_runs(whole.in_int8()):
+                # On a card, int8 may be the slower.
+                int8_pays = priced.cost < TOO_DEAR
+                yield priced
         shares = _RESOLUTIONS[:1] if context.small_networks else _RESOLUTIONS
         sizes = (smaller(teacher.preprocessing.cut, share) for share in shares)
-        for height, size in {size[0]: size for size in sizes}.items():
-            make = partial(at_size, teacher, teacher.model, size)
-            yield from priced_copies(context, f"at {height} pixels", make)
+        for size in {size[0]: size for size in sizes}.values():
+            if body := self._at(size):
+                yield from context.price_if_it_runs(body.in_int8() if int8_pays else body)
 
-
-def priced_copies(
-    context: Context, how: str, make: Callable[[], Interpreter]
-) -> Iterator[PricedBody]:
-    """With and without int8, which on a card may be the slower. None if the model cannot be so."""
-    teacher = context.teacher
-    try:
-        copy = teacher.with_logits(make())
-    except (DfbnetError, AssertionError) as error:
-        log.debug("No copy %s: %s", how, first_line(error))
-        return
-    copy.share_weights_with(teacher.network)
-    body = Body(f"the model {how}", *split_off_head(teacher, copy))
-    yield from context.price_if_it_runs(body, *[body.in_int8()] * context.offers_int8)
+    def _at(self, size: tuple[int, int]) -> Body | None:
+        teacher = self.context.teacher
+        try:
+            copy = teacher.with_logits(at_size(teacher, teacher.model, size))
+        except (DfbnetError, AssertionError) as error:
+            log.debug("No copy at %d pixels: %s", size[0], first_line(error))
+            return None
+        copy.share_weights_with(teacher.network)
+        return Body(f"the model at {size[0]} pixels", *split_off_head(teacher, copy))

@@ -1,12 +1,11 @@
-"""The heads that compete for a body: its own, and two that are fitted to the main stream.
+"""The heads that compete for a body: its own, and those that are fitted to the main stream.
 
 A fitted head is a correction to the body's own, where there is one that knows these classes. It
 must do clearly better on held-out images to be taken, so no body leaves worse than it came.
 """
 
 import copy
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
@@ -14,33 +13,26 @@ from torch import Tensor, nn
 
 from dfbnet.export.optimizer.branch_answers import BranchAnswers
 from dfbnet.export.optimizer.candidates.kind import Candidate, PricedBody
+from dfbnet.export.optimizer.candidates.regression import (
+    WIDEST,
+    Affine,
+    Components,
+    Fit,
+    Rows,
+    cross_entropy,
+    ridge,
+)
 from dfbnet.export.optimizer.targets import MOST_COLUMNS, Targets
 
 FOLDS = 4
-# A body that gives the logits of very many classes keeps them as they are.
-_WIDEST = 4096
 _ROWS = 256
 # A head for other classes, or for the same in another order, disagrees more than this.
 _KNOWS_THE_CLASSES = 0.8
 _CLEARLY_BETTER = 0.93
-_ITERATIONS = 40
-
-
-@dataclass(frozen=True)
-class _Rows:
-    """What one fit learns from."""
-
-    targets: Targets
-    # Standardised.
-    features: Tensor
-    # In the columns of the targets: the main stream's logits, and the prior's.
-    wanted: Tensor
-    offsets: Tensor
-    importance: Tensor
-
-
-# It gives weights and biases.
-Fit = Callable[[_Rows], tuple[Tensor, Tensor]]
+_RIDGES = [partial(ridge, penalty=penalty) for penalty in (0.5, 0.1)]
+_CROSS_ENTROPIES = [partial(cross_entropy, penalty=penalty) for penalty in (1000, 100, 10)]
+# With fewer, the top classes alone cannot improve on a head that knows them.
+_IMAGES_PER_CLASS = 4
 
 
 @torch.no_grad()
@@ -52,12 +44,9 @@ def with_best_head(priced: PricedBody, targets: Targets) -> Candidate:
         is_own_tagger = targets.task.spec.is_multi_label and not priced.body.small_network
         if is_own_tagger or own.disagreement < _KNOWS_THE_CLASSES:
             prior = own.head()
-    if not found or next(priced.outputs(targets.images)).shape[1] <= _WIDEST:
-        problem = _HeadProblem.of(priced, targets, prior)
-        # With a column for each of thousands of tags, only a closed form is quick enough.
-        methods = _METHODS[:1] if targets.logits.shape[1] > MOST_COLUMNS + 1 else _METHODS
-        for method, fit, penalties in methods:
-            found += (problem.candidate(method, partial(fit, penalty=item)) for item in penalties)
+    # A body that gives the logits of very many classes keeps them as they are.
+    if not found or next(priced.outputs(targets.images)).shape[1] <= WIDEST:
+        found += _HeadProblem(priced, targets, prior).candidates()
     return min(
         found, key=lambda c: c.predictions.gate_loss / (_CLEARLY_BETTER if c.is_fitted else 1)
     )
@@ -67,9 +56,17 @@ def with_best_head(priced: PricedBody, targets: Targets) -> Candidate:
 def with_own_head(priced: PricedBody, targets: Targets) -> Candidate | None:
     if (own := priced.body.own_head) is None:
         return None
-    predictions = BranchAnswers.calibrated(map(own, priced.outputs(targets.images)), targets)
-    head = partial(scaled, own, predictions.inverse_temperature)
-    return Candidate(priced, "its own head", head, predictions, is_fitted=False)
+    return with_head(priced, own, targets, "its own head", is_fitted=False)
+
+
+@torch.no_grad()
+def with_head(
+    priced: PricedBody, head: nn.Module, targets: Targets, method: str, is_fitted: bool = True
+) -> Candidate:
+    """`head` has learnt nothing from `targets`."""
+    found = BranchAnswers.calibrated(lambda: map(head, priced.outputs(targets.images)), targets)
+    calibrated = scaled(head, found.inverse_temperature)
+    return Candidate(priced, method, lambda _=None: calibrated, found, is_fitted)
 
 
 class _Scale(nn.Module):
@@ -91,65 +88,77 @@ def scaled(head: nn.Module, scale: float) -> nn.Module:
     return head
 
 
-@dataclass(frozen=True)
 class _HeadProblem:
-    priced: PricedBody
-    targets: Targets
-    prior: nn.Module | None
-    features: Tensor
-    # The prior's logits, in the columns of the targets.
-    offsets: Tensor
-
-    @classmethod
-    def of(cls, priced: PricedBody, targets: Targets, prior: nn.Module | None) -> "_HeadProblem":
-        features = torch.cat(list(priced.outputs(targets.images)))
+    def __init__(self, priced: PricedBody, targets: Targets, prior: nn.Module | None) -> None:
+        self._priced, self._targets, self._prior = priced, targets, prior
+        self._features = torch.cat(list(priced.outputs(targets.images)))
+        self._components = Components.of(self._features)
         offsets = torch.zeros_like(targets.logits)
         if prior is not None:
-            offsets = torch.cat([targets.in_columns(prior(rows)) for rows in features.split(_ROWS)])
-        return cls(priced, targets, prior, features, offsets)
+            chunks = self._features.split(_ROWS)
+            offsets = torch.cat([targets.in_columns(prior(rows)) for rows in chunks])
+        self._rows = Rows(targets, self._components(self._features), offsets)
+        self._folds = torch.arange(len(targets)).tensor_split(FOLDS)
+        self._fitted: dict[Fit, list[Affine]] = {}
 
-    def candidate(self, method: str, fit: Fit) -> Candidate:
-        predictions = BranchAnswers.calibrated(self._held_out_logits(fit), self.targets)
+    def candidates(self) -> Iterator[Candidate]:
+        """The two methods err in other places, so their mean is often better than either."""
+        by_ridge, best = self._best_of("a head by ridge regression", _RIDGES)
+        yield best
+        images, columns = self._targets.logits.shape
+        # With a column for each of thousands of tags, only a closed form is quick enough.
+        if columns > MOST_COLUMNS + 1 or (self._prior and images < _IMAGES_PER_CLASS * columns):
+            return
+        by_cross_entropy, best = self._best_of("a head by cross-entropy", _CROSS_ENTROPIES)
+        yield best
+        yield self._candidate("a head by ridge and cross-entropy", [by_ridge, by_cross_entropy])
+
+    def head(self, fits: Sequence[Fit]) -> nn.Module:
+        reduced = self._for_classes(Affine.mean([fit(self._rows) for fit in fits]))
+        head = self._components.followed_by(reduced).as_layer()
+        if isinstance(self._prior, nn.Linear):
+            head.weight.add_(self._prior.weight)
+            head.bias.add_(self._prior.bias)
+        elif self._prior is not None:
+            return _Sum(self._prior, head)
+        return head
+
+    def _best_of(self, method: str, fits: Sequence[Fit]) -> tuple[Fit, Candidate]:
+        tried = ((fit, self._candidate(method, [fit])) for fit in fits)
+        return min(tried, key=lambda pair: pair[1].predictions.gate_loss)
+
+    def _candidate(self, method: str, fits: Sequence[Fit]) -> Candidate:
         # Not `self`, which would keep the features of every body in memory.
-        priced, targets, prior = self.priced, self.targets, self.prior
+        priced, targets, prior = self._priced, self._targets, self._prior
+        predictions = BranchAnswers.calibrated(partial(self._held_out_logits, fits), targets)
 
         @torch.no_grad()
-        def head() -> nn.Module:
-            everything = torch.arange(len(targets))
-            fitted = _HeadProblem.of(priced, targets, prior)._head(fit, everything)
+        def head(images: int | None = None) -> nn.Module:
+            fitted = _HeadProblem(priced, targets[:images], prior).head(fits)
             return scaled(fitted, predictions.inverse_temperature)
 
         return Candidate(priced, method, head, predictions)
 
-    def _held_out_logits(self, fit: Fit) -> Iterator[Tensor]:
-        folds = torch.arange(len(self.targets)).tensor_split(FOLDS)
-        for index, held_out in enumerate(folds):
-            head = self._head(fit, torch.cat([*folds[:index], *folds[index + 1 :]]))
-            yield from map(head, self.features[held_out].split(_ROWS))
+    def _held_out_logits(self, fits: Sequence[Fit]) -> Iterator[Tensor]:
+        for held_out, *own in zip(self._folds, *map(self._by_fold, fits), strict=True):
+            head = self._for_classes(Affine.mean(own))
+            for rows in held_out.split(_ROWS):
+                logits = head(self._rows.features[rows])
+                yield logits if self._prior is None else logits + self._prior(self._features[rows])
 
-    def _head(self, fit: Fit, rows: Tensor) -> nn.Module:
-        features, column_of = self.features[rows], self.targets.column_of
-        mean = features.mean(dim=0)
-        spread = features.var(dim=0).mean().sqrt().clamp(min=1e-9)
-        columns = (self.targets.logits, self.offsets, self.targets.importance())
-        weight, bias = fit(
-            _Rows(self.targets, (features - mean) / spread, *(item[rows] for item in columns))
-        )
-        weight = weight / spread
-        bias = bias - mean @ weight
+    def _by_fold(self, fit: Fit) -> list[Affine]:
+        if fit not in self._fitted:
+            others = ([*self._folds[:n], *self._folds[n + 1 :]] for n in range(FOLDS))
+            self._fitted[fit] = [fit(self._rows[torch.cat(folds)]) for folds in others]
+        return self._fitted[fit]
 
-        head = nn.utils.skip_init(nn.Linear, len(mean), len(column_of))
-        head.weight.copy_(weight.T[column_of])
-        head.bias.copy_(bias[column_of])
-        if self.prior is None:
+    def _for_classes(self, by_column: Affine) -> Affine:
+        column_of = self._targets.column_of
+        bias = by_column.bias[column_of]
+        if self._prior is None:
             # The classes of one column divide its probability evenly.
-            head.bias -= column_of.bincount()[column_of].log()
-        elif isinstance(self.prior, nn.Linear):
-            head.weight += self.prior.weight
-            head.bias += self.prior.bias
-        else:
-            return _Sum(self.prior, head)
-        return head  # type: ignore[no-any-return]
+            bias = bias - column_of.bincount()[column_of].log()
+        return Affine(by_column.weight[:, column_of], bias)
 
 
 class _Sum(nn.Module):
@@ -161,41 +170,3 @@ class _Sum(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         total: Tensor = self.first(features) + self.second(features)
         return total
-
-
-def _ridge(rows: _Rows, penalty: float) -> tuple[Tensor, Tensor]:
-    residuals = rows.wanted - rows.offsets
-    if not rows.targets.task.spec.has_sigmoids:
-        # Softmax ignores what all classes share.
-        residuals = residuals - residuals.mean(dim=1, keepdim=True)
-    shares = rows.importance / rows.importance.sum()
-    centred = rows.features - (centre := shares @ rows.features)
-    gram = (weighted := centred.T * shares) @ centred
-    gram.diagonal().add_(penalty)
-    weight = torch.linalg.solve(gram, weighted @ residuals)
-    return weight, shares @ residuals - centre @ weight
-
-
-def _cross_entropy(rows: _Rows, penalty: float) -> tuple[Tensor, Tensor]:
-    weight = torch.zeros(rows.features.shape[1], rows.wanted.shape[1], requires_grad=True)
-    bias = torch.zeros(rows.wanted.shape[1], requires_grad=True)
-    optimiser = torch.optim.LBFGS(
-        [weight, bias], max_iter=_ITERATIONS, history_size=8, line_search_fn="strong_wolfe"
-    )
-
-    def loss() -> Tensor:
-        optimiser.zero_grad()
-        logits = rows.offsets + rows.features @ weight + bias
-        total = rows.importance @ rows.targets.cross_entropy(logits, rows.wanted)
-        total = (total + (penalty * weight.square().sum() + bias.square().sum()) / 2) / len(logits)
-        total.backward()
-        return total
-
-    optimiser.step(loss)
-    return weight.detach(), bias.detach()
-
-
-_METHODS: tuple[tuple[str, Callable[..., tuple[Tensor, Tensor]], tuple[float, ...]], ...] = (
-    ("a head by ridge regression", _ridge, (0.1, 1)),
-    ("a head by cross-entropy", _cross_entropy, (10, 100, 1000)),
-)

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
+from typing import Protocol, Self
 
 from torch import nn
 
@@ -17,6 +17,7 @@ from dfbnet.export.optimizer.scarce_flags import SearchShare
 from dfbnet.export.optimizer.scores import Outputs, Scorer
 from dfbnet.export.optimizer.targets import Targets
 from dfbnet.export.optimizer.teacher import Teacher, multiply_adds
+from dfbnet.export.optimizer.training_budget import TrainingBudget
 from dfbnet.export.trial_graphs import TrialGraph
 from dfbnet.models.sources.pretrained import Pretrained
 
@@ -24,6 +25,8 @@ log = logging.getLogger(__name__)
 
 # At this share of the main stream's time, a body could not pay even if it answered nearly all.
 TOO_DEAR = 0.8
+# With this many for the search, training may win even where fitting a head does not.
+MANY_IMAGES = 5000
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +58,13 @@ class PricedBody:
     # A body of stored features has neither.
     profile: BodyProfile | None = None
     graph: TrialGraph | None = None
+    # Variants that are built only if this one shows promise.
+    cheaper: Callable[[], Iterable["PricedBody"]] = tuple
+
+
+class Head(Protocol):
+    def __call__(self, images: int | None = None, /) -> nn.Module:
+        """Fitted to all the targets, or to the first so many."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +73,7 @@ class Candidate:
     # How its head was made.
     method: str
     # Fitting to all the images is put off until a candidate is kept.
-    head: Callable[[], nn.Module]
+    head: Head
     # No image had shaped the head that scored it.
     predictions: BranchAnswers
     is_fitted: bool = True
@@ -85,7 +95,7 @@ class Context:
     share: SearchShare
     costs: CostSource
     small_networks: Sequence[Pretrained]
-    epochs: int
+    budget: TrainingBudget
 
     @property
     def offers_int8(self) -> bool:
@@ -105,7 +115,7 @@ class Context:
             int8=body.int8,
         )
         cost = self.costs.of_body(profile, graph)
-        log.info("Timed %s: %.0f%% of the model's time", body.description, 100 * cost)
+        log.info("Priced %s: %.0f%% of the model's time", body.description, 100 * cost)
         # The trunk is not the branch's cost: an image that goes on needs it anyway.
         share = own / whole if body.fork else 1
         outputs = partial(scorer.outputs, graph)
@@ -121,6 +131,15 @@ class Context:
 
 
 @dataclass(frozen=True)
+class Lesson:
+    """What a branch is trained on, and judged on."""
+
+    training: Targets
+    # The frozen candidates have been judged on these too. They are the last of their targets.
+    held_out: Targets
+
+
+@dataclass(frozen=True)
 class Kind:
     """A kind of candidate overrides either way of offering one, or both."""
 
@@ -130,10 +149,10 @@ class Kind:
         """Heads compete for each of these, and the plan is chosen among the winners."""
         return ()
 
-    def trained_branches(self, targets: Targets, best: Sequence[Candidate]) -> Iterable[Candidate]:
-        """Rivals that take training, once the `best` plan of frozen bodies is known."""
+    def trained_branches(self, lesson: Lesson, best: Sequence[Candidate]) -> Iterable[Candidate]:
+        """Rivals that take training, once the `best` frozen candidates are known."""
         return ()
 
-    def needs_all_the_images(self) -> bool:
-        """Of the search's share."""
+    def needs_many_images(self) -> bool:
+        """Whether it would train even if no frozen body gains by a fitted head."""
         return False

@@ -2,46 +2,52 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from dfbnet.export.optimizer.candidates.distillation import Distillation
-from dfbnet.export.optimizer.candidates.kind import Body, Candidate, Kind
+from dfbnet.export.optimizer.candidates.distillation import distil
+from dfbnet.export.optimizer.candidates.kind import MANY_IMAGES, Body, Candidate, Kind, Lesson
+from dfbnet.export.optimizer.candidates.student import Student
 from dfbnet.export.optimizer.forks import AsMaps, Fork
-from dfbnet.export.optimizer.targets import Targets
 from dfbnet.export.optimizer.teacher import Teacher, multiply_adds
 from dfbnet.models.networks.architecture import Architecture, Group
 from dfbnet.models.networks.builder import build_head
 from dfbnet.models.networks.layers import activation, convolution, halving
 from dfbnet.models.training.optimisers import muon_and_adam
-from dfbnet.models.training.presets.recipe import Phase
 
 _WIDEST_FIRST = (64, 32, 16)
 # As a share of the main stream's work.
 _BUDGET = 0.1
 _LARGEST_MAP = 28
 _LEARNING_RATE = 0.03
-# With fewer to learn from, a branch that starts from nothing is no match for a pretrained one.
-_IMAGES_TO_BEAT_A_SMALL_NETWORK = 5000
+# Of the time for training.
+_BESIDE_A_SMALL_NETWORK = 0.1
 
 
 class NewBranches(Kind):
-    def needs_all_the_images(self) -> bool:
+    def needs_many_images(self) -> bool:
         return bool(self._forks())
 
-    def trained_branches(self, targets: Targets, best: Sequence[Candidate]) -> Iterator[Candidate]:
-        teacher, distillation = self.context.teacher, Distillation(self.context, targets)
-        phase = Phase(trains="branches", epochs=self.context.epochs, learning_rate=_LEARNING_RATE)
-        for fork in self._forks():
-            branch = _untrained(teacher, fork).to(teacher.device).train()
-            optimisers = muon_and_adam(branch, _LEARNING_RATE)
+    def trained_branches(self, lesson: Lesson, best: Sequence[Candidate]) -> Iterator[Candidate]:
+        context, forks = self.context, self._forks()
+        for place, fork in enumerate(forks):
+            branch = _untrained(context.teacher, fork).train()
             body = Body(f"a new branch, {fork.work:.0%} of the way", branch[:-1], fork=fork.steps)
-            yield from distillation.candidates(body, branch[-1], optimisers, phase, "trained")
+            share = _BESIDE_A_SMALL_NETWORK if context.small_networks else 1 / (len(forks) - place)
+            student = partial(self._student, branch, lesson)
+            yield from distil(context, lesson, body, student, "trained", share, fork.work)
+
+    def _student(self, branch: nn.Sequential, lesson: Lesson) -> tuple[Student, list[Optimizer]]:
+        student = Student.untrained(self.context, branch[:-1], branch[-1], lesson)
+        return student, muon_and_adam(student, _LEARNING_RATE)
 
     def _forks(self) -> list[Fork]:
         context = self.context
-        if context.small_networks and context.share.images < _IMAGES_TO_BEAT_A_SMALL_NETWORK:
+        # With fewer, a branch that starts from nothing is no match for a pretrained one.
+        if context.small_networks and context.share.images < MANY_IMAGES:
             return []
         return list(context.scorer.pooled_features)
 

@@ -4,20 +4,28 @@ import copy
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
-import torch
 from torch import Tensor, nn
+from torch.optim import Adam, Optimizer
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.export.optimizer.candidates.adapting import at_size, smaller, split_off_head
-from dfbnet.export.optimizer.candidates.distillation import Distillation
-from dfbnet.export.optimizer.candidates.heads import with_best_head
-from dfbnet.export.optimizer.candidates.kind import TOO_DEAR, Body, Candidate, Kind, PricedBody
-from dfbnet.export.optimizer.targets import Targets
+from dfbnet.export.optimizer.candidates.distillation import distil
+from dfbnet.export.optimizer.candidates.kind import (
+    MANY_IMAGES,
+    TOO_DEAR,
+    Body,
+    Candidate,
+    Kind,
+    Lesson,
+    PricedBody,
+)
+from dfbnet.export.optimizer.candidates.pooled_layers import with_pooled_layers
+from dfbnet.export.optimizer.candidates.student import Student
 from dfbnet.models.sources.loading import load_model
 from dfbnet.models.sources.pretrained import ModelRequest, Pretrained
 from dfbnet.models.tracing.interpreter import Interpreter, uses_onnx
-from dfbnet.models.training.presets.recipe import Phase
 
 log = logging.getLogger(__name__)
 
@@ -30,67 +38,100 @@ SMALL_NETWORKS = (
 )
 # Of a network's own size: 224, 160, 128 and 96 pixels for most.
 _RESOLUTIONS = (1, 5 / 7, 4 / 7, 3 / 7)
-# Under this share of the main stream's time, a body is not worth making cheaper.
-_CHEAP_ENOUGH = 0.1
-# The rate is a share of each tensor's size, as folded batch norms leave those far apart.
-_TUNING = Phase(trains="branches", epochs=3, learning_rate=1e-3)
+# Under these shares of the main stream's time, a body is not worth a lower resolution; or int8.
+_SMALL_ENOUGH, _CHEAP_ENOUGH = 0.055, 0.1
+# A share of each tensor's size, as folded batch norms leave those far apart.
+_LEARNING_RATE = 3e-3
+# The first layers find edges and colours in any photos, and would take a third of the time.
+_LEFT_FROZEN = 0.1
 
 
 class SmallNetworks(Kind):
     def frozen_bodies(self) -> Iterator[PricedBody]:
         for source in self.context.small_networks:
-            yield from self._ever_cheaper(source)
+            sizes = (smaller(source.preprocessing.cut, share) for share in _RESOLUTIONS)
+            yield from self._first_that_may_pay(source, list(dict.fromkeys(sizes)))
 
-    def trained_branches(self, targets: Targets, best: Sequence[Candidate]) -> Iterator[Candidate]:
-        # Where even a fitted head did not help, there is too little to learn from.
-        fitted = (item.priced for item in best if item.is_fitted and item.priced.body.small_network)
-        if not (
-            frozen := next((item for item in fitted if not uses_onnx(item.body.network)), None)
-        ):
-            return
-        distillation = Distillation(self.context, targets)
-        head = with_best_head(frozen, distillation.training).head()
-        branch = copy.deepcopy(nn.Sequential(frozen.body.network, head))
-        optimisers = [
-            torch.optim.Adam([weight.requires_grad_()], _TUNING.learning_rate * _rms(weight))
-            for weight in _tunable(branch.to(self.context.teacher.device))
-        ]
-        body = replace(frozen.body, network=branch[0], own_head=None)
-        yield from distillation.candidates(body, branch[1], optimisers, _TUNING, "fine-tuned")
+    def needs_many_images(self) -> bool:
+        return self.context.share.images >= MANY_IMAGES
 
-    def _ever_cheaper(self, source: Pretrained) -> Iterator[PricedBody]:
-        """From its own resolution down, each also in int8, until it is cheap enough."""
-        context, own_size = self.context, source.preprocessing.cut
-        for size in dict.fromkeys(smaller(own_size, share) for share in _RESOLUTIONS):
-            try:
-                network = at_size(context.teacher, source, size)
-            except DfbnetError:
-                if size == own_size:
-                    raise
+    def trained_branches(self, lesson: Lesson, best: Sequence[Candidate]) -> Iterator[Candidate]:
+        tunable = {
+            item: profile.work
+            for item in best
+            if (profile := item.priced.profile) and profile.small_network
+            if not uses_onnx(item.priced.body.network)
+            # Where even a fitted head did not help, few images are too little to learn from.
+            if item.is_fitted or self.needs_many_images()
+        }
+        if tunable:
+            # The lightest takes the most steps in the time, and has the most to gain.
+            frozen = min(tunable, key=tunable.__getitem__)
+            body = replace(copy.deepcopy(frozen.priced.body), own_head=None)
+            student = partial(self._student, frozen, body.network, lesson)
+            yield from distil(self.context, lesson, body, student, "fine-tuned", share_of_time=1)
+
+    def _student(
+        self, frozen: Candidate, network: nn.Module, lesson: Lesson
+    ) -> tuple[Student, list[Optimizer]]:
+        # It must learn nothing from the images that will judge it.
+        head = frozen.head(len(frozen.predictions) - len(lesson.held_out))
+        student = Student.of_frozen(self.context, network, head, frozen.priced, lesson)
+        groups = [{"params": [w.requires_grad_()], "lr_scale": _rms(w)} for w in _tunable(student)]
+        return student, [Adam(groups, _LEARNING_RATE, betas=(0.9, 0.99), fused=True)]
+
+    def _first_that_may_pay(
+        self, source: Pretrained, sizes: Sequence[tuple[int, int]]
+    ) -> Iterator[PricedBody]:
+        """Going down in size. It offers the next size, and itself in int8, if it shows promise."""
+        context = self.context
+        for place, size in enumerate(sizes, start=1):
+            if not (body := self._at(source, size)):
                 return
-            name, parts = source.name, split_off_head(context.teacher, network)
-            body = Body(f"{name} at {size[0]} pixels", *parts, small_network=name, size=size[0])
             priced = [context.price(body)]
-            if context.offers_int8 and _CHEAP_ENOUGH <= priced[0].cost < 2 * TOO_DEAR:
+            if context.offers_int8 and TOO_DEAR <= priced[0].cost < 2 * TOO_DEAR:
                 priced += context.price_if_it_runs(body.in_int8())
-            yield from priced
-            if any(item.cost < _CHEAP_ENOUGH for item in priced):
+            if (cheapest := min(priced, key=lambda item: item.cost)).cost < TOO_DEAR:
+                yield replace(
+                    cheapest, cheaper=partial(self._cheaper, cheapest, source, sizes[place:])
+                )
                 return
+
+    def _cheaper(
+        self, priced: PricedBody, source: Pretrained, sizes: Sequence[tuple[int, int]]
+    ) -> Iterator[PricedBody]:
+        if self.context.offers_int8 and not priced.body.int8 and priced.cost >= _CHEAP_ENOUGH:
+            yield from self.context.price_if_it_runs(priced.body.in_int8())
+        if priced.cost >= _SMALL_ENOUGH:
+            yield from self._first_that_may_pay(source, sizes)
+
+    def _at(self, source: Pretrained, size: tuple[int, int]) -> Body | None:
+        teacher, name = self.context.teacher, source.name
+        try:
+            network, own_head = split_off_head(teacher, at_size(teacher, source, size))
+        except DfbnetError:
+            if size == source.preprocessing.cut:
+                raise
+            return None
+        if own_head is None:
+            network = with_pooled_layers(network, teacher.example)
+        description = f"{name} at {size[0]} pixels"
+        return Body(description, network, own_head, small_network=name, size=size[0])
 
 
 def _tunable(branch: nn.Module) -> list[Tensor]:
-    """All its weights but the statistics of a batch norm that could not be folded."""
-    statistics = {
-        part.get_buffer(name)
-        for part in branch.modules()
-        if isinstance(part, Interpreter)
-        for step in part.program.steps
-        if "batch_norm" in step.operator
-        # They follow the input, the weight and the bias.
-        for name in step.model_copy(update={"args": step.args[3:]}).reads & {*part.program.weights}
-    }
-    weights = branch.state_dict(keep_vars=True).values()
-    return [w for w in weights if w.is_floating_point() and w.any() and w not in statistics]
+    weights: list[Tensor] = [*branch.parameters()]
+    for part in branch.modules():
+        if isinstance(part, Interpreter):
+            steps = part.program.steps
+            fixed = {
+                name for step in steps[: int(_LEFT_FROZEN * len(steps))] for name in step.reads
+            }
+            # The statistics of a batch norm that could not be folded follow its weight and bias.
+            for norm in (step for step in steps if "batch_norm" in step.operator):
+                fixed |= norm.model_copy(update={"args": norm.args[3:]}).reads
+            weights += (item for name, item in part.named_buffers() if name not in fixed)
+    return [weight for weight in weights if weight.is_floating_point() and weight.any()]
 
 
 def _rms(weight: Tensor) -> float:

@@ -1,0 +1,74 @@
+"""The real jobs: a model, its flags, and a folder with `traffic/` and `test/`."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from dfbnet.engines.images.folders import find_images
+from dfbnet.engines.runtime.task import Classes, Floats
+
+
+@dataclass(frozen=True)
+class Workload:
+    folder: str
+    title: str
+    # As timm's table calls it.
+    network: str
+    # `{}` stands for the folder.
+    model_flags: tuple[str, ...]
+    # Each class's share of the traffic, where `test` has other shares.
+    class_shares: tuple[float, ...] = ()
+    # If only the first so many of the traffic are to be used.
+    photos: int | None = None
+
+    def traffic(self, folder: Path, work: Path) -> Path:
+        if self.photos is None:
+            return folder / "traffic"
+        shutil.rmtree(first := work / "traffic", ignore_errors=True)
+        first.mkdir()
+        for path in find_images(folder / "traffic")[: self.photos]:
+            (first / path.name).symlink_to(path.resolve())
+        return first
+
+    def weights(self, count: int, truth: Classes | None) -> Floats:
+        """For each test image, adding up to 1."""
+        if not self.class_shares:
+            return np.full(count, 1 / count)
+        assert truth is not None
+        return np.asarray((self.class_shares / np.bincount(truth))[truth])
+
+
+_VIT, _CUT = "vit_base_patch16_224", ("--resize", "224")
+_NO_INT8 = ("--precision", "fp32")
+WORKLOADS = {
+    "scenes": Workload("scenes", "ViT-B/16, a transformers folder", _VIT, ("{}/model",)),
+    "resnet": Workload("imagenet", "ResNet-50", "resnet50", ("timm/resnet50.a1_in1k", *_CUT)),
+    "vit": Workload("imagenet", "ViT-B/16", _VIT, ("google/vit-base-patch16-224",)),
+    "grocery": Workload(
+        "grocery",
+        "ResNet-50, an ONNX file",
+        "resnet50",
+        ("{}/model.onnx", "--labels", "{}/labels.txt", *_CUT),
+    ),
+    "densenet": Workload(
+        "imagenet", "DenseNet-121", "densenet121", ("timm/densenet121.ra_in1k", *_CUT)
+    ),
+    # `make_jobs.py` builds these.
+    "stream": Workload("stream", "ViT-B/16", _VIT, ("{}/model",), photos=14_000),
+    "rare": Workload(
+        "rare",
+        "ResNet-50, with a flag",
+        "resnet50",
+        ("{}/model.onnx", "--labels", "{}/labels.txt", "--flag", "street=0.2", *_CUT, *_NO_INT8),
+        class_shares=(0.98, 0.02),
+    ),
+    "zero-shot": Workload(
+        "scenes",
+        "SigLIP, with six prompts",
+        _VIT,
+        ("google/siglip-base-patch16-224", "--prompts", "{}/prompts.txt", *_NO_INT8),
+    ),
+    "tags": Workload("scenes", "ViT-B/16, with five tags", _VIT, ("{}/tagger", *_NO_INT8)),
+}

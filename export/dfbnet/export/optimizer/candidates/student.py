@@ -1,0 +1,107 @@
+"""A branch in training: it gives the main stream's logits and, to learn more, its embedding.
+
+An image's class is a few bits, and its embedding is hundreds of numbers. So the embedding teaches
+a branch far more from each image. The layer that predicts it is thrown away afterwards.
+"""
+
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from dfbnet.export.optimizer.candidates.kind import Context, Lesson, PricedBody
+from dfbnet.export.optimizer.candidates.regression import Affine, mean_and_spread
+from dfbnet.export.optimizer.targets import Targets
+
+_TEMPERATURE = 2
+# Against the cross-entropy, for an embedding of variance 1.
+_EMBEDDING_WEIGHT = 5
+# Enough for the statistics, and for a first guess at the embedding.
+_IMAGES_TO_START_FROM = 4000
+_RIDGE = 0.5
+
+
+class Student(nn.Module):
+    def __init__(self, body: nn.Module, head: nn.Module, embedder: "_Embedder | None") -> None:
+        super().__init__()
+        self.body, self.head, self.embedder = body, head, embedder
+
+    @classmethod
+    @torch.no_grad()
+    def of_frozen(
+        cls, context: Context, body: nn.Module, head: nn.Module, frozen: PricedBody, lesson: Lesson
+    ) -> Self:
+        """It starts from the best that can be done without changing the body."""
+        images, embedder = lesson.training.images[:_IMAGES_TO_START_FROM], None
+        features = torch.cat(list(frozen.outputs(images)))
+        standardise = _Standardise(*mean_and_spread(features))
+        if context.scorer.embedding:
+            embedder = _Embedder(standardise, features.shape[1], _embeddings(context, lesson))
+            embedder.fit(features, _embeddings(context, lesson))
+        head = standardise.in_front_of(head) if isinstance(head, nn.Linear) else head
+        return cls(body, head, embedder).to(context.teacher.device)
+
+    @classmethod
+    def untrained(cls, context: Context, body: nn.Module, head: nn.Module, lesson: Lesson) -> Self:
+        embedder = None
+        if context.scorer.embedding:
+            width = next(head.parameters()).shape[1]
+            embedder = _Embedder(nn.Identity(), width, _embeddings(context, lesson))
+        return cls(body, head, embedder).to(context.teacher.device)
+
+    def loss(self, source: Tensor, wanted: Targets, embeddings: Tensor | None) -> Tensor:
+        """`wanted` is on this device."""
+        features = self.body(source)
+        logits = wanted.in_columns(self.head(features).float())
+        loss = wanted.importance() @ wanted.cross_entropy(logits, wanted.logits, _TEMPERATURE)
+        loss = loss / len(source)
+        if self.embedder and embeddings is not None:
+            loss = loss + _EMBEDDING_WEIGHT * self.embedder.loss(features, embeddings)
+        return loss
+
+
+class _Standardise(nn.Module):
+    """Behind this, one learning rate suits all of a layer's weights."""
+
+    mean: Tensor
+    spread: Tensor
+
+    def __init__(self, mean: Tensor, spread: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("mean", mean)
+        self.register_buffer("spread", spread)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return (features - self.mean) / self.spread
+
+    def in_front_of(self, layer: nn.Linear) -> nn.Sequential:
+        """The same function as `layer`."""
+        weight = layer.weight.T * self.spread[:, None]
+        return nn.Sequential(self, Affine(weight, layer(self.mean)).as_layer())
+
+
+class _Embedder(nn.Module):
+    def __init__(self, in_front: nn.Module, width: int, embeddings: Tensor) -> None:
+        super().__init__()
+        self.in_front, self.layer = in_front, nn.Linear(width, embeddings.shape[1])
+        # One scale for all, so that the features that vary most still count most.
+        spread = embeddings.var(dim=0).mean().sqrt().clamp(min=1e-9)
+        self.standardise = _Standardise(embeddings.mean(dim=0), spread)
+
+    def fit(self, features: Tensor, embeddings: Tensor) -> None:
+        """By ridge regression."""
+        features = self.in_front(features)
+        gram = features.T @ features
+        gram.diagonal().add_(_RIDGE * len(features))
+        weight = torch.linalg.solve(gram, features.T @ self.standardise(embeddings))
+        self.layer.weight.copy_(weight.T)
+
+    def loss(self, features: Tensor, embeddings: Tensor) -> Tensor:
+        guessed = self.layer(self.in_front(features)).float()
+        return functional.mse_loss(guessed, self.standardise(embeddings))
+
+
+def _embeddings(context: Context, lesson: Lesson) -> Tensor:
+    assert context.scorer.embedding
+    return torch.cat(list(context.scorer.embedding(lesson.training.images[:_IMAGES_TO_START_FROM])))

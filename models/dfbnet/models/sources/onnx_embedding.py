@@ -1,0 +1,43 @@
+"""Reading an ONNX classifier's embedding: what its last matrix product takes in."""
+
+import logging
+
+from onnx import TensorProto, helper
+from torch import Tensor
+
+from dfbnet.engines.errors import first_line
+from dfbnet.models.tracing.onnx_operator import OnnxNetwork, open_session, parse
+
+log = logging.getLogger(__name__)
+
+# Anything wider is no embedding, but a map of features.
+_WIDEST = 8192
+
+
+def with_embedding(network: OnnxNetwork, example: Tensor) -> OnnxNetwork | None:
+    """It gives each image's scores, and then its embedding, in one row."""
+    model = parse(network.graph.numpy().tobytes())
+    graph, weights = model.graph, {item.name for item in model.graph.initializer}
+    products = [n for n in graph.node if n.op_type in ("Gemm", "MatMul") and n.input[1] in weights]
+    if not products:
+        return None
+    scores = graph.output[0].name
+    graph.node.extend(
+        [
+            helper.make_node("Flatten", products[-1].input[:1], ["dfbnet_last_features"]),
+            helper.make_node(
+                "Cast", ["dfbnet_last_features"], ["dfbnet_embedding"], to=TensorProto.FLOAT
+            ),
+            helper.make_node("Concat", [scores, "dfbnet_embedding"], ["dfbnet_both"], axis=1),
+        ]
+    )
+    graph.output[0].name = "dfbnet_both"
+    try:
+        session = open_session(model.SerializeToString())
+        _, width = session.run(None, {graph.input[0].name: example.numpy()})[0].shape
+    except Exception as error:  # ONNX Runtime has a type for each status.
+        log.debug("The last product has no row for each image: %s", first_line(error))
+        return None
+    if width - network.width > _WIDEST:
+        return None
+    return OnnxNetwork(model, width, network.multiply_adds_per_pixel)
