@@ -10,7 +10,9 @@ import pytest
 import safetensors.numpy
 
 from dfbnet.engines import Classifier
+from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.model import Model
+from dfbnet.engines.runtime.probes import Probes
 from dfbnet.export.exporter import export_bundle
 from dfbnet.export.optimizer.result import Optimized
 from dfbnet.models.checkpoint import Checkpoint
@@ -73,6 +75,16 @@ def test_a_bundle_scores_the_same_and_keeps_its_certificate(bundle):
     with closing(model.chain):
         assert model.certificate.model_dump(mode="json") == stored["certificate"]
         assert model.bundle.manifest.model_dump(mode="json").items() >= stored.items()
+
+
+def test_a_branch_with_merged_tokens_still_runs_from_its_bundle_and_its_checkpoint():
+    bundle = Bundle.open(FIRST.with_name("merged_tokens"))
+    probes = Probes.read(bundle)
+    with Classifier.load(bundle.folder, device="cpu") as classifier:
+        served = [answer.probabilities for answer in classifier.classify(probes.pixels, "0,0")]
+    np.testing.assert_allclose(served, probes.scores[0], atol=1e-5)
+    network = Checkpoint.load(bundle.path(bundle.manifest.checkpoint)).network
+    np.testing.assert_allclose(reference_scores(network, probes.pixels), probes.scores, atol=1e-5)
 
 
 @pytest.mark.slow

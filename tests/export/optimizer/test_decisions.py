@@ -13,7 +13,7 @@ from dfbnet.engines.runtime.task import ONE_LABEL, task_of
 from dfbnet.export.optimizer.candidates.heads import with_best_head
 from dfbnet.export.optimizer.candidates.kind import Body, PricedBody
 from dfbnet.export.optimizer.result import NoGainError
-from dfbnet.export.optimizer.scarce_flags import require_flagged, search_share
+from dfbnet.export.optimizer.scarce_flags import MOST_COMPARED, require_flagged, search_share
 from dfbnet.export.optimizer.summary import summarise_optimize
 from dfbnet.export.optimizer.targets import Targets
 from dfbnet.export.optimizer.task_choice import TaskFlags
@@ -88,6 +88,12 @@ def test_the_search_leaves_the_proof_its_flags(period, taken, weight):
     assert (share.images, max(asked)) == (taken, 3000)
     # About the changed answers that the proof will bear, for each lost flag that it will.
     assert share.task.flag_weights[0] == pytest.approx(weight, rel=0.1)
+
+
+def test_a_flags_weight_rests_on_no_image_that_the_proof_may_get():
+    asked = []
+    search_share(CARD, outputs_of(one_flag_in(50, 40_000), asked), 40_000, GOAL)
+    assert max(asked) == MOST_COMPARED
 
 
 def test_a_head_is_fitted_for_a_flag_whose_class_is_never_on_top():

@@ -1,18 +1,22 @@
 """Heads, plans and the spending of images, on features that are made up."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from colours import outputs_of
 from torch import nn
 
 from dfbnet.engines.bundle.goal import Goal
-from dfbnet.engines.runtime.task import ONE_LABEL
+from dfbnet.engines.evaluation.exit_answers import ExitAnswers
+from dfbnet.engines.runtime.task import ONE_LABEL, LearnedOneLabel
 from dfbnet.export.optimizer.branch_answers import BranchAnswers
-from dfbnet.export.optimizer.candidates.heads import with_best_head
+from dfbnet.export.optimizer.candidates.heads import with_best_head, with_own_head
 from dfbnet.export.optimizer.candidates.kind import Body, Candidate, PricedBody
-from dfbnet.export.optimizer.plan import compare_bodies, rank_plans
-from dfbnet.export.optimizer.scarce_flags import SearchShare
+from dfbnet.export.optimizer.plan import Plan, compare_bodies, rank_plans
+from dfbnet.export.optimizer.scarce_flags import SearchShare, search_share
 from dfbnet.export.optimizer.targets import Targets
+from helpers import card_of
 
 GOAL = Goal("disagreement", 0.02, 0.95)
 
@@ -89,6 +93,56 @@ def test_a_confidence_is_the_chance_that_the_main_stream_agrees(sharpness):
     predictions = BranchAnswers.calibrated(lambda: [sharpness * noisy], targets_of(main))
     agreement = (predictions.decisions == main.argmax(dim=1).numpy()).mean()
     assert predictions.confidences.mean() == pytest.approx(agreement, abs=0.03)
+
+
+def test_the_gate_learns_what_the_top_probability_cannot_show():
+    """Two leads of the same probability: one over a close rival, one over many far ones."""
+    has_rival = torch.arange(2000) % 2 == 0
+    early = torch.where(has_rival[:, None], torch.tensor([0.6, 0.39] + [0.001] * 10), 0.4 / 11)
+    early[:, 0] = 0.6
+    main = torch.eye(12)[(has_rival & (torch.rand(2000) < 0.5)).long()]
+    gates = BranchAnswers.calibrated(lambda: [early.log()], targets_of(5 * main)).confidences
+    assert (gates[0], gates[1]) == pytest.approx((0.5, 1), abs=0.05)
+
+
+def test_a_later_exit_is_surer_for_knowing_the_one_before():
+    main, first = noisy_copy(20)
+    targets, second = targets_of(main), main + 1.5 * torch.randn_like(main)
+    bodies = (
+        body_of(first + torch.randn_like(main), nn.Identity()),
+        body_of(second, nn.Identity()),
+    )
+    branches = [with_own_head(body, targets) for body in bodies]
+    plan = Plan.of(branches, targets, 0.01)
+    assert plan.answers[1].gate_loss < 0.85 * branches[1].predictions.gate_loss
+    # The exported heads and the stored gate give the very gates that the plan was made with.
+    logits = [item.head()(torch.cat([*item.priced.outputs(targets.images)])) for item in branches]
+    scores = torch.stack([*logits, main]).softmax(dim=2).numpy()
+    served = ExitAnswers.from_scores(scores, LearnedOneLabel(plan.gate))
+    assert served.confidences[:2] == pytest.approx(plan.record.confidences[:2], abs=1e-4)
+
+
+def test_only_a_body_with_promise_gets_variants_and_more_images():
+    (main, good), built, asked = noisy_copy(6), [], []
+
+    def offering(body, variant):
+        return replace(body, cheaper=lambda: built.append(variant) or [variant])
+
+    cheaper = replace(body_of(good), cost=0.03)
+    hopeless = offering(body_of(torch.randn(2400, 6), asked=asked), body_of(good))
+    found = compare([offering(body_of(good), cheaper), hopeless], main)
+    assert built == [found.plans[0].branches[0].priced] == [cheaper]
+    assert (max(asked), found.used) == (600, 1200)
+
+
+@pytest.mark.parametrize(
+    ("images", "bound", "for_proof"),
+    [(2400, 0.02, 1200), (14_000, 0.02, 3000), (14_000, 0.005, 7000), (100_000, 0.02, 10_000)],
+)
+def test_of_many_images_most_are_learnt_from(images, bound, for_proof):
+    goal = Goal("disagreement", bound, 0.95)
+    card = card_of(2, gate="top-probability")
+    assert images - search_share(card, None, images, goal).images == for_proof
 
 
 def test_targets_do_not_grow_with_classes_that_the_traffic_lacks():

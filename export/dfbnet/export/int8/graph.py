@@ -55,9 +55,12 @@ def _for_a_cpu(graph: onnx.GraphProto, trunk: list[str]) -> dict[str, Any]:
     """ONNX Runtime runs an operator in integers only if its output is quantised too."""
     weights = {item.name for item in graph.initializer}
     biases = [n.name for n in graph.node if n.op_type == "Add" and weights.intersection(n.input)]
+    # Pooled layers lie far apart in size, and one range would round the smaller ones away.
+    means = {node.output[0] for node in graph.node if node.op_type == "ReduceMean"}
+    joins = [n.name for n in graph.node if n.op_type == "Concat" and means.intersection(n.input)]
     return {
         "op_types_to_quantize": ["Conv", "Add", "Relu", "MaxPool", "AveragePool", "Concat"],
-        "nodes_to_exclude": trunk + biases,
+        "nodes_to_exclude": trunk + biases + joins,
         "activation_type": QuantType.QUInt8,
         # Weights keep to 7 bits, since the sums overflow on a CPU without VNNI.
         "reduce_range": True,

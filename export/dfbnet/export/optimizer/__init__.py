@@ -43,7 +43,6 @@ def optimize(
     labels: PathLike | Sequence[str] | None = None,
     expect: PathLike | None = None,
     branch_from: str | Sequence[str] = (),
-    train_minutes: float | None = None,
     epochs: int = OptimizerSettings.epochs,
     precision: Precision | None = None,
     backend: str = "auto",
@@ -59,6 +58,7 @@ def optimize(
     tag_threshold: float | PathLike | None = None,
     top_label: bool = False,
     prompts: PathLike | Sequence[str] | None = None,
+    train_minutes: float | None = None,
     **preprocessing: Any,
 ) -> Optimized:
     """Adds early exits to a classifier, certifies them on `data`, and writes a bundle at `out`.

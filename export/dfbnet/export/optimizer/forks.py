@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dfbnet.export.optimizer.teacher import Teacher, multiply_adds
-from dfbnet.models.sources.onnx_embedding import with_embedding
+from dfbnet.models.sources.onnx_embedding import WIDEST_EMBEDDING, with_embedding
 from dfbnet.models.tracing.capture import capture
 from dfbnet.models.tracing.onnx_operator import OnnxNetwork
 from dfbnet.models.tracing.program import Program
@@ -106,9 +106,10 @@ def _steps_to_embedding(teacher: Teacher) -> int | None:
     """Up to the row of features that its last linear layer reads."""
     program = teacher.network.program
     linear = [n for n in program.bottlenecks() if "linear" in program.steps[n].operator]
-    if linear and teacher.network.part(0, linear[-1])(teacher.example).ndim == 2:
-        return linear[-1]
-    return None
+    if not linear:
+        return None
+    features = teacher.network.part(0, linear[-1])(teacher.example)
+    return linear[-1] if features.ndim == 2 and features.shape[1] <= WIDEST_EMBEDDING else None
 
 
 def cut_points(program: Program) -> dict[int, Layout]:

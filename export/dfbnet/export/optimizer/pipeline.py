@@ -87,8 +87,6 @@ def run(
                         search, opened, target, len(sample), checked, teacher.assumes_softmax
                     )
                 search.require_gain()
-                # The export takes the most memory, and needs only the plan's networks.
-                del small_networks, context, kinds, bodies
 
                 # 6 and 7. The export, and the proof. Only then is the bundle at `out` replaced.
                 time_left.begin("Exporting")

@@ -2,7 +2,7 @@
 
 Effort goes where there is promise. A first round compares every body on few images, and builds
 cheaper variants of only the best. If more images could help, a second round gives them to a
-shortlist. Then the best is trained on all of the search's share. No image past those is read.
+shortlist. Then the best is trained on all of the search's share. No other image has a say.
 """
 
 import logging
@@ -33,15 +33,15 @@ from dfbnet.export.optimizer.candidates.kind import (
     PricedBody,
 )
 from dfbnet.export.optimizer.result import NoGainError
-from dfbnet.export.optimizer.scarce_flags import SearchShare
+from dfbnet.export.optimizer.scarce_flags import MOST_COMPARED, SearchShare
 from dfbnet.export.optimizer.scores import Outputs, finite, scorable
 from dfbnet.export.optimizer.targets import Targets
 
 log = logging.getLogger(__name__)
 
 _FIRST_ROUND = range(300, 1000)
-# A frozen body gains little from more.
-_SECOND_ROUND = 6000
+# Of the model's logits, which training holds in memory.
+_MOST_TARGETS = 10**8
 # Cascades among this many of the best plans show promise; so do lone exits this near to the best.
 _PROMISING, _CONTENDS = 3, 0.88
 _MOST_BRANCHES = 3
@@ -164,11 +164,14 @@ def choose_plan(
     )
     plan, usable = next(iter(found.plans), None), set(targets.images)
 
-    if plan and used == min(context.share.images, _SECOND_ROUND) and context.budget.seconds:
-        lesson = _lesson(context, found)
-        if trained := _train(context, kinds, lesson, found):
-            used, held_out = context.share.images, lesson.held_out
-            usable |= {*lesson.training.images}
+    if plan and used == min(context.share.images, MOST_COMPARED) and context.budget.seconds:
+        end = max(used, min(context.share.images, _MOST_TARGETS // targets.logits.shape[1]))
+        lesson, seconds = _lesson(context, found, end), context.budget.seconds
+        trained, held_out = _train(context, kinds, lesson, found), lesson.held_out
+        # Even training that diverged has had a say in the plan.
+        if context.budget.seconds < seconds:
+            used, usable = end, usable | {*lesson.training.images}
+        if trained:
             to_beat = Plan.of(plan.branches, held_out, budget).speedup
             rivals = rank_plans([*found.promising, *trained], held_out, budget)
             rival = next(item for item in rivals if {*item.branches} & {*trained})
@@ -216,7 +219,7 @@ def compare_bodies(
         singles = [plan for plan in plans if len(plan.branches) == 1]
         return Round(plans, singles, [], used, targets, targets, budget)
 
-    most = min(share.images, _SECOND_ROUND)
+    most = min(share.images, MOST_COMPARED)
     few = min(most, max(_FIRST_ROUND.start, min(images // 4, _FIRST_ROUND.stop)))
     first, opened = round_of(bodies, few, images - few), set[PricedBody]()
     while variants := _cheaper_variants(first, opened):
@@ -253,10 +256,10 @@ def _cheaper_variants(found: Round, opened: set[PricedBody]) -> list[PricedBody]
     return [variant for body in new for variant in body.cheaper() if variant.cost < body.cost]
 
 
-def _lesson(context: Context, found: Round) -> Lesson:
-    """All of the search's share, with the last fold of the frozen candidates held out."""
+def _lesson(context: Context, found: Round, end: int) -> Lesson:
+    """The images up to `end`, with the last fold of the frozen candidates held out."""
     logits, task, frozen = context.scorer.logits, context.share.task, found.targets
-    split, others = len(frozen) - len(frozen) // FOLDS, range(found.used, context.share.images)
+    split, others = len(frozen) - len(frozen) // FOLDS, range(found.used, end)
     images = [*frozen.images[:split], *(finite(logits, others) if others else ())]
     return Lesson(Targets.of(task, logits, images), frozen[split:])
 

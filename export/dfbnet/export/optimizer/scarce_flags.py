@@ -17,6 +17,8 @@ from dfbnet.export.int8.sample import IMAGES_AFTER_A_SEARCH
 from dfbnet.export.optimizer.result import NoGainError
 from dfbnet.export.optimizer.scores import Outputs
 
+# Frozen bodies are compared on at most this many, as they gain little from more.
+MOST_COMPARED = 6000
 # With images enough to expect this many changed answers, a proof gives up a fifth of its bound.
 _CHANGES_AT_THE_BOUND = 60
 # Times the fewest flagged images that a proof needs. With those, not one could be lost.
@@ -40,7 +42,9 @@ def search_share(card: ModelCard, logits: Outputs, images: int, goal: Goal) -> S
     task, least, most = task_of(card), _least_share(images), max(images // 2, images - for_proof)
     if not goal.min_recall:
         return SearchShare(task, most)
-    rates = np.maximum(_flagged(task, logits, range(least)), 1) / least
+    # These shape the gate, so they must be among the images that every search with flags takes.
+    counted = min(least, MOST_COMPARED)
+    rates = np.maximum(_flagged(task, logits, range(counted)), 1) / counted
     wanted = _ENOUGH * fewest_flagged(goal.min_recall, goal.confidence) / rates.min()
     tested = images - (taken := int(np.clip(images - wanted, least, most)))
 

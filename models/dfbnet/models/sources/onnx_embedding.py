@@ -11,7 +11,7 @@ from dfbnet.models.tracing.onnx_operator import OnnxNetwork, open_session, parse
 log = logging.getLogger(__name__)
 
 # Anything wider is no embedding, but a map of features.
-_WIDEST = 8192
+WIDEST_EMBEDDING = 4096
 
 
 def with_embedding(network: OnnxNetwork, example: Tensor) -> OnnxNetwork | None:
@@ -38,6 +38,6 @@ def with_embedding(network: OnnxNetwork, example: Tensor) -> OnnxNetwork | None:
     except Exception as error:  # ONNX Runtime has a type for each status.
         log.debug("The last product has no row for each image: %s", first_line(error))
         return None
-    if width - network.width > _WIDEST:
+    if width - network.width > WIDEST_EMBEDDING:
         return None
     return OnnxNetwork(model, width, network.multiply_adds_per_pixel)

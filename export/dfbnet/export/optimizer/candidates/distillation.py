@@ -32,6 +32,8 @@ from dfbnet.models.training.process_settings import reusing_freed_memory
 log = logging.getLogger(__name__)
 
 _BATCH = 32
+# The batches of more would not fit in the shared memory that a container has by default.
+_WORKERS = 4
 _WARM_UP = 0.1
 # Of an image's sides: for stored outputs, and for views that the model scores.
 _SLIGHT_CROP, _BOLD_CROP = 0.8, 0.5
@@ -80,7 +82,10 @@ class _Trainer:
         self._device = teacher.device
         self._normalise = Normalise(teacher.preprocessing).to(self._device)
         self._trunk = teacher.network.part(0, fork).to(self._device)
-        self._embeddings = scorer.embedding and torch.cat(list(scorer.embedding(targets.images)))
+        self._embeddings = None
+        if scorer.embedding:
+            chunks = scorer.embedding(targets.images)
+            self._embeddings = torch.cat([rows.bfloat16() for rows in chunks])
 
     def run(self, optimisers: Sequence[Optimizer], deadline: float, name: str) -> None:
         """The schedule follows the clock or the passes, whichever would run out first."""
@@ -102,7 +107,7 @@ class _Trainer:
     def _batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         """The rows of the targets, and their pixels, without end."""
         images = self._context.sample.select(self._targets.images)
-        workers = usable_cores() - 1 if self._device.type == "cuda" else 0
+        workers = min(_WORKERS, usable_cores() - 1) if self._device.type == "cuda" else 0
         # Starting the workers takes time, so a small sample goes round several times.
         passes = math.ceil(1000 * _BATCH / len(images))
         for _ in count():

@@ -81,7 +81,7 @@ class SmallNetworks(Kind):
         return student, [Adam(groups, _LEARNING_RATE, betas=(0.9, 0.99), fused=True)]
 
     def _first_that_may_pay(
-        self, source: Pretrained, sizes: Sequence[tuple[int, int]]
+        self, source: Pretrained, sizes: Sequence[tuple[int, int]], int8_pays: bool = False
     ) -> Iterator[PricedBody]:
         """Going down in size. It offers the next size, and itself in int8, if it shows promise."""
         context = self.context
@@ -89,7 +89,7 @@ class SmallNetworks(Kind):
             if not (body := self._at(source, size)):
                 return
             priced = [context.price(body)]
-            if context.offers_int8 and TOO_DEAR <= priced[0].cost < 2 * TOO_DEAR:
+            if int8_pays or (context.offers_int8 and TOO_DEAR <= priced[0].cost < 2 * TOO_DEAR):
                 priced += context.price_if_it_runs(body.in_int8())
             if (cheapest := min(priced, key=lambda item: item.cost)).cost < TOO_DEAR:
                 yield replace(
@@ -103,7 +103,7 @@ class SmallNetworks(Kind):
         if self.context.offers_int8 and not priced.body.int8 and priced.cost >= _CHEAP_ENOUGH:
             yield from self.context.price_if_it_runs(priced.body.in_int8())
         if priced.cost >= _SMALL_ENOUGH:
-            yield from self._first_that_may_pay(source, sizes)
+            yield from self._first_that_may_pay(source, sizes, priced.body.int8)
 
     def _at(self, source: Pretrained, size: tuple[int, int]) -> Body | None:
         teacher, name = self.context.teacher, source.name

@@ -37,8 +37,9 @@ class Student(nn.Module):
         features = torch.cat(list(frozen.outputs(images)))
         standardise = _Standardise(*mean_and_spread(features))
         if context.scorer.embedding:
-            embedder = _Embedder(standardise, features.shape[1], _embeddings(context, lesson))
-            embedder.fit(features, _embeddings(context, lesson))
+            embeddings = _embeddings(context, lesson)
+            embedder = _Embedder(standardise, features.shape[1], embeddings)
+            embedder.fit(features, embeddings)
         head = standardise.in_front_of(head) if isinstance(head, nn.Linear) else head
         return cls(body, head, embedder).to(context.teacher.device)
 
@@ -99,7 +100,7 @@ class _Embedder(nn.Module):
 
     def loss(self, features: Tensor, embeddings: Tensor) -> Tensor:
         guessed = self.layer(self.in_front(features)).float()
-        return functional.mse_loss(guessed, self.standardise(embeddings))
+        return functional.mse_loss(guessed, self.standardise(embeddings.float()))
 
 
 def _embeddings(context: Context, lesson: Lesson) -> Tensor:
