@@ -97,11 +97,12 @@ def run_optimize(job: Job) -> dict[str, Any]:
 
 
 def run_test(job: Job) -> dict[str, Any]:
-    """The bundle's exit shares and changed answers, with no clock."""
+    """The bundle's exit shares and changed answers on `test`, with no clock."""
     model = Model.load(job.work / "bundle", device="cpu", threads=usable_cores())
     main, task, paths = model.load_main_stream(), model.chain.task, find_images(job.folder / "test")
     # The model's own scores serve every bundle that is made of it.
-    kept, key = WorkFolder(job.scores, job.work), (job.workload.model_flags, model.resizing)
+    kept = WorkFolder(job.scores, job.work)
+    key = (job.workload.folder, job.workload.model_flags, model.resizing)
 
     def of_main(missing: list[Path]) -> Scores:
         return np.stack([row.answer() for row in main.run_files(missing, main.resolve(None))])

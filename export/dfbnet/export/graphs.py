@@ -1,5 +1,6 @@
 """One segment to one ONNX graph, checked against PyTorch."""
 
+import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,7 @@ from dfbnet.models.tracing.tracer_warnings import silenced_tracers
 from dfbnet.models.training.process_settings import release_freed_memory
 
 OPSET = 18
+_WORTH_COLLECTING = 2**26
 
 
 def to_onnx(segment: nn.Module, example: Tensor, source: str, outputs: Sequence[str]) -> bytes:
@@ -44,6 +46,10 @@ def to_onnx(segment: nn.Module, example: Tensor, source: str, outputs: Sequence[
     content: bytes = model.SerializeToString()
     # Each holds all the weights, and so will the checker.
     del program, model, item
+    if len(content) > _WORTH_COLLECTING:
+        # The exporter's copies are in cycles.
+        gc.collect()
+        release_freed_memory()
     onnx.checker.check_model(content)
     return content
 
@@ -57,6 +63,7 @@ def check_graph(
     tolerance: float,
 ) -> None:
     """`expected` is PyTorch's fp32 output for `source`, whose rows are repeated as needed."""
+    release_freed_memory()
     session = cpu_session(path, usable_cores())
     specs: list[TensorSpec] = [spec for spec in (graph.features, graph.scores) if spec]
     for batch in batches:

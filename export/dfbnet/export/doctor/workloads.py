@@ -1,4 +1,4 @@
-"""The real jobs of docs/results.md: the plans that `optimize` chose, and what each exit took."""
+"""The real jobs of docs/results.md: the plans that were chosen on a CPU, and each exit's share."""
 
 from dataclasses import dataclass, replace
 from typing import Self
