@@ -68,4 +68,4 @@ class GateSpec(Frozen):
     # For each flag: how many changed answers it is worth to keep one.
     flag_weights: tuple[PositiveFloat, ...] = ()
     # For each early exit, if the gate is learned.
-    weights: tuple[GateWeights, ...] = Field((), exclude_if=lambda weights: not weights)
+    weights: tuple[GateWeights, ...] = Field(default=(), exclude_if=lambda weights: not weights)
