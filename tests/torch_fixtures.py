@@ -12,6 +12,7 @@ from torch.onnx._internal.exporter._registration import ONNXRegistry
 from dfbnet import cli
 from dfbnet.export import graph_writer, trial_graphs
 from dfbnet.export.graphs import to_onnx
+from dfbnet.models.segments import Segment
 
 _EXPORTED = {}
 _REGISTRY = staticmethod(cache(ONNXRegistry.from_torchlib))
@@ -40,7 +41,9 @@ def shared_exports():
     """A module that an earlier test exported is not exported again."""
 
     def once(module, example, *names):
-        key = repr((trial_graphs._digest(module), example.shape, example.dtype, names))
+        # The same weights may end in a softmax in one test, and in sigmoids in the next.
+        sigmoids = isinstance(module, Segment) and module.task.spec.has_sigmoids
+        key = repr((trial_graphs._digest(module), sigmoids, example.shape, example.dtype, names))
         if key not in _EXPORTED:
             _EXPORTED[key] = to_onnx(module, example, *names)
         return _EXPORTED[key]

@@ -80,9 +80,8 @@ def test_stored_scores_follow_the_rule(case):
 @given(cases())
 def test_the_chains_quick_way_to_the_gate_is_the_one_that_is_proved(case):
     for batch in case[0]:
-        assert ONE_LABEL.top_and_gate(batch, 0, False) == Task.top_and_gate(
-            ONE_LABEL, batch, 0, False
-        )
+        quick = ONE_LABEL.top_and_gate(batch, 0, False, [])
+        assert quick == Task.top_and_gate(ONE_LABEL, batch, 0, False, [])
 
 
 def test_a_threshold_of_one_never_passes():
