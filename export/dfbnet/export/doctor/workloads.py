@@ -50,19 +50,19 @@ WORKLOADS = (
     Workload(
         "imagenet",
         Network(_RESNET_50),
-        ((Network(_MOBILENET_V4), 0.60), (Network(_RESNET_50, int8=True), 0.25)),
+        ((Network(_MOBILENET_V3, 160), 0.57), (Network(_RESNET_50, int8=True), 0.27)),
     ),
     Workload(
         "imagenet",
         Network(_VIT),
-        (
-            (Network(_MOBILENET_V3), 0.55),
-            (Network(_EFFICIENTNET), 0.13),
-            (Network(_VIT, int8=True), 0.29),
-        ),
+        ((Network(_EFFICIENTNET), 0.69), (Network(_VIT, int8=True), 0.28)),
     ),
-    Workload("grocery", Network(_RESNET_50), ((Network(_RESNET_50, int8=True), 0.79),)),
-    Workload("imagenet", Network(_DENSENET), ((Network(_MOBILENET_V4), 0.68),)),
+    Workload(
+        "grocery",
+        Network(_RESNET_50),
+        ((Network(_MOBILENET_V4), 0.37), (Network(_RESNET_50, int8=True), 0.42)),
+    ),
+    Workload("imagenet", Network(_DENSENET), ((Network(_MOBILENET_V3), 0.69),)),
 )
 
 # What the search makes branches of, and the models beside them.
