@@ -7,6 +7,7 @@ import numpy as np
 from dfbnet.engines.backends.ort import cpu_session
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.images.pixels import Pixels
+from dfbnet.engines.runtime.task import Earlier, task_of
 from rivals.main_stream import Network, arguments
 
 
@@ -14,6 +15,7 @@ class Cascade(Network):
     def __init__(self) -> None:
         bundle = Bundle.open(arguments()[0])
         super().__init__(bundle.manifest)
+        self._task = task_of(bundle.manifest)
         self._segments = [
             (graph, cpu_session(bundle.path(graph.file_for(on_cpu=True)), threads=1))
             for graph in bundle.manifest.segments
@@ -23,15 +25,17 @@ class Cascade(Network):
         values, waiting = np.stack(images), np.arange(len(images))
         shape = (len(images), len(self.manifest.labels))
         answers, total = np.zeros(shape, np.float32), np.zeros(shape, np.float32)
-        for (graph, session), bar in zip(self._segments, self.manifest.thresholds, strict=True):
+        earlier: Earlier = None
+        for index, (graph, session) in enumerate(self._segments):
             wanted = [item.name for item in (graph.scores, graph.features) if item]
             scores, *features = session.run(wanted, {graph.input.name: values})
             answers[waiting] = scores
             total[waiting] += scores
-            unsure = scores.max(axis=1) <= bar
+            gates = self._task.gate_at(scores, index, not features, earlier)
+            unsure = gates <= self.manifest.thresholds[index]
             waiting = waiting[unsure]
             if not (len(waiting) and features):
                 break
-            values = features[0][unsure]
+            values, earlier = features[0][unsure], (scores[unsure].argmax(axis=1), gates[unsure])
         answers[waiting] = total[waiting] / len(self._segments)
         return answers

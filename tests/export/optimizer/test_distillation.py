@@ -15,6 +15,7 @@ from dfbnet.engines.images.digests import seen_images
 from dfbnet.export.optimizer import plan
 from dfbnet.export.optimizer.candidates import distillation
 from dfbnet.export.optimizer.candidates.pooled_layers import with_pooled_layers
+from dfbnet.export.optimizer.candidates.student import Student
 from dfbnet.export.optimizer.candidates.views import random_views
 from dfbnet.export.optimizer.forks import tapped_model
 from dfbnet.export.optimizer.runner import Runner
@@ -88,6 +89,26 @@ def test_with_time_to_spare_the_model_scores_the_views(run_job, monkeypatch, cap
     (tuned,) = (item for item in result.tried if item.description.endswith("fine-tuned"))
     assert tuned.agreement > 0.9
     assert len(re.findall(r"; about \d+ (s|min) left", caplog.text)) == 4
+
+
+@pytest.mark.parametrize(("size", "workers"), [(224, 4), (299, 3), (384, 1), (1024, 0)])
+def test_the_workers_batches_fit_in_a_containers_shared_memory(size, workers, monkeypatch):
+    monkeypatch.setattr(distillation, "usable_cores", lambda: 16)
+    assert distillation._workers((size, size, 3)) == workers
+
+
+@pytest.mark.slow
+def test_a_batch_with_more_flagged_images_weighs_more(run_job, monkeypatch):
+    weights, loss = [], Student.loss
+
+    def noting(student, source, wanted, importance, embeddings):
+        weights.append(importance.mean().item())
+        return loss(student, source, wanted, importance, embeddings)
+
+    monkeypatch.setattr(Student, "loss", noting)
+    monkeypatch.setattr(distillation, "_PATIENCE", 1)
+    run_job(labels=list("rgb"), flag="g=0.2", min_recall=0.8, epochs=4, train_minutes=100)
+    assert min(weights) < 0.98 < 1.02 < max(weights)
 
 
 @pytest.mark.slow

@@ -39,9 +39,9 @@ class ExitAnswers:
         confidences, decisions = self.confidences.take(images, 1), self.decisions.take(images, 1)
         return replace(self, confidences=confidences, decisions=decisions)
 
-    def followed_by(self, other: Self) -> Self:
-        confidences = np.hstack([self.confidences, other.confidences])
-        decisions = np.hstack([self.decisions, other.decisions])
+    def followed_by(self, *others: Self) -> Self:
+        confidences = np.hstack([record.confidences for record in (self, *others)])
+        decisions = np.hstack([record.decisions for record in (self, *others)])
         return replace(self, confidences=confidences, decisions=decisions)
 
     @property

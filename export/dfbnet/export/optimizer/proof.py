@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import partial
 
 import numpy as np
 import torch
@@ -165,4 +165,4 @@ def _answers(model: Model, scorer: Scorer, numbers: Sequence[int], work: WorkFol
         of_model = task.scores(torch.cat(list(scorer.logits(chunk)))).numpy()
         scores = np.hstack([of_exits, of_model]).reshape(len(chunk), early + 1, classes)
         records.append(ExitAnswers.from_scores(scores.swapaxes(0, 1), task))
-    return reduce(ExitAnswers.followed_by, records)
+    return records[0].followed_by(*records[1:])

@@ -57,13 +57,17 @@ class Targets:
         summed = scores.new_zeros(len(scores), int(self.column_of.max()) + 1)
         return summed.index_add(1, column_of, scores).clamp(min=1e-30).log()
 
-    def importance(self) -> Tensor:
-        """For each image, with a mean of 1. Those of a rare flag weigh the most."""
+    def weights(self) -> Tensor:
+        """For each image, from 1 up. Those of a rare flag weigh the most."""
         weights = self.logits.new_ones(len(self))
         if isinstance(task := self.task, Tagging):
             chances = self._margins(task, self.logits)[:, task.flag_tests].sigmoid()
             weights += chances @ weights.new_tensor(task.flag_weights)
-        return weights / weights.mean()
+        return weights
+
+    def importance(self) -> Tensor:
+        """The weights, with a mean of 1."""
+        return (weights := self.weights()) / weights.mean()
 
     def cross_entropy(self, logits: Tensor, wanted: Tensor, temperature: float = 1) -> Tensor:
         """For each row, of every part of the decision. It is least where the two are equal.

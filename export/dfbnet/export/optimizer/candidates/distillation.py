@@ -32,8 +32,9 @@ from dfbnet.models.training.process_settings import reusing_freed_memory
 log = logging.getLogger(__name__)
 
 _BATCH = 32
-# The batches of more would not fit in the shared memory that a container has by default.
-_WORKERS = 4
+_MOST_WORKERS = 4
+# A container has 64 MiB by default, and the workers' batches pass through it.
+_SHARED_BYTES = 60 * 2**20
 _WARM_UP = 0.1
 # Of an image's sides: for stored outputs, and for views that the model scores.
 _SLIGHT_CROP, _BOLD_CROP = 0.8, 0.5
@@ -75,11 +76,19 @@ def distil(
     yield with_head(context.price(body), student.head, lesson.held_out, method)
 
 
+def _workers(image_shape: Sequence[int]) -> int:
+    """Each keeps two batches ready, beside the one in use."""
+    batches = _SHARED_BYTES // (_BATCH * math.prod(image_shape))
+    return max(0, min(_MOST_WORKERS, usable_cores() - 1, (batches - 1) // 2))
+
+
 class _Trainer:
     def __init__(self, context: Context, targets: Targets, student: Student, fork: int) -> None:
         teacher, scorer = context.teacher, context.scorer
         self._context, self._targets, self._student = context, targets, student
         self._device = teacher.device
+        # Of all images: one batch's own mean would cancel the weight of a rare flag in it.
+        self._mean_weight = targets.weights().mean().item()
         self._normalise = Normalise(teacher.preprocessing).to(self._device)
         self._trunk = teacher.network.part(0, fork).to(self._device)
         self._embeddings = None
@@ -107,7 +116,7 @@ class _Trainer:
     def _batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         """The rows of the targets, and their pixels, without end."""
         images = self._context.sample.select(self._targets.images)
-        workers = min(_WORKERS, usable_cores() - 1) if self._device.type == "cuda" else 0
+        workers = _workers(images.preprocessing.shape) if self._device.type == "cuda" else 0
         # Starting the workers takes time, so a small sample goes round several times.
         passes = math.ceil(1000 * _BATCH / len(images))
         for _ in count():
@@ -125,7 +134,9 @@ class _Trainer:
         else:
             logits = wanted.logits.to(device)
             embeddings = None if self._embeddings is None else self._embeddings[rows].to(device)
-        return self._student.loss(self._trunk(views), replace(wanted, logits=logits), embeddings)
+        wanted = replace(wanted, logits=logits)
+        importance = wanted.weights() / self._mean_weight
+        return self._student.loss(self._trunk(views), wanted, importance, embeddings)
 
     def _model_if_there_is_time(self, views: int, deadline: float) -> Embed | None:
         """If it could score as many views as would be seen without it, in half the time."""

@@ -51,12 +51,13 @@ class Student(nn.Module):
             embedder = _Embedder(nn.Identity(), width, _embeddings(context, lesson))
         return cls(body, head, embedder).to(context.teacher.device)
 
-    def loss(self, source: Tensor, wanted: Targets, embeddings: Tensor | None) -> Tensor:
+    def loss(
+        self, source: Tensor, wanted: Targets, importance: Tensor, embeddings: Tensor | None
+    ) -> Tensor:
         """`wanted` is on this device."""
         features = self.body(source)
         logits = wanted.in_columns(self.head(features).float())
-        loss = wanted.importance() @ wanted.cross_entropy(logits, wanted.logits, _TEMPERATURE)
-        loss = loss / len(source)
+        loss = importance @ wanted.cross_entropy(logits, wanted.logits, _TEMPERATURE) / len(source)
         if self.embedder and embeddings is not None:
             loss = loss + _EMBEDDING_WEIGHT * self.embedder.loss(features, embeddings)
         return loss
