@@ -26,14 +26,17 @@ def track(items: Sequence[Item], description: str) -> Iterable[Item]:
 
 def _logged(items: Sequence[Item], description: str) -> Iterator[Item]:
     """A line now and then, for a log file."""
-    last, done_then = time.monotonic(), 0
+    last = since = time.monotonic()
+    done_then = 0
     for done, item in enumerate(items):
-        if (seconds := time.monotonic() - last) >= _SECONDS_BETWEEN_LINES and done:
-            # At the latest rate, since the first items may have been done before.
-            left = duration(seconds / (done - done_then) * (len(items) - done))
+        if (now := time.monotonic()) - last >= _SECONDS_BETWEEN_LINES and done:
+            left = duration((now - since) / (done - done_then) * (len(items) - done))
             share = 100 * done / len(items)
             logging.getLogger("dfbnet").info("%s: %.0f%%, %s to go", description, share, left)
-            last, done_then = time.monotonic(), done
+            last = now
+            # The rate is from the first line on, since the first items may have been done before.
+            if not done_then:
+                since, done_then = now, done
         yield item
 
 
