@@ -42,9 +42,9 @@ WORKLOADS = (
         "scenes",
         Network(_VIT),
         (
-            (Network(_MOBILENET_V4), 0.53),
-            (Network(_EFFICIENTNET), 0.17),
-            (Network(_VIT, int8=True), 0.28),
+            (Network(_MOBILENET_V3), 0.675),
+            (Network(_EFFICIENTNET), 0.115),
+            (Network(_VIT, int8=True), 0.205),
         ),
     ),
     Workload(
