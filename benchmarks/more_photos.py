@@ -15,7 +15,7 @@ from gpu_forecast import COSTS_HELP
 from jobs import Job, run_forecast
 from workloads import WORKLOADS
 
-PHOTOS = (600, 2400, 6000, 14_000)
+PHOTOS = (600, 2400, 14_000)
 
 
 def plot(speedups: dict[int, float], out: Path) -> None:
