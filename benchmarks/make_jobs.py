@@ -25,7 +25,7 @@ from transformers import AutoImageProcessor, AutoModelForImageClassification
 from dfbnet.engines.terminal import run_program, track
 
 RARE_CLASS, RARE_SHARE = "street", 0.02
-_RARE_TRAFFIC, _RARE_FITTING = 13_000, 600
+_RARE_TRAFFIC, _FITTING = 13_000, 600
 _STREAM_TEST = 2_000
 _VIT = "google/vit-base-patch16-224"
 _PROMPTS = {
@@ -53,31 +53,32 @@ def make_stream(intel: Path, model: Path, out: Path) -> None:
     shutil.copytree(model, out / "model")
 
 
+def make_live_model(stream: Path) -> None:
+    """ResNet-50, as ViT-B is too slow for a live server on a CPU. No traffic is among its photos."""
+    photos = random.Random(0).sample(sorted(stream.glob("test/*/*.jpg")), _FITTING)
+    labels = sorted({path.parent.name for path in photos})
+    model, features = _resnet_features(photos)
+    wanted = torch.tensor([labels.index(path.parent.name) for path in photos])
+    head = _logistic_regression(features, functional.one_hot(wanted).float(), one_label=True)
+    _save_onnx(nn.Sequential(model, head), labels, stream)
+
+
 def make_rare(intel: Path, out: Path) -> None:
     """ResNet-50 with a head for street or not. `test` has far more streets than the traffic."""
     photos = sorted(intel.glob("datasets/seg_t*/*/*.jpg"))
     random.Random(0).shuffle(photos)
-    fitting, rest = photos[:_RARE_FITTING], photos[_RARE_FITTING:]
+    fitting, rest = photos[:_FITTING], photos[_FITTING:]
     in_traffic = round(RARE_SHARE * _RARE_TRAFFIC)
     for label, count in (("other", _RARE_TRAFFIC - in_traffic), (RARE_CLASS, in_traffic)):
         own = [path for path in rest if (path.parent.name == RARE_CLASS) == (label == RARE_CLASS)]
         _copy(own[:count], out / "traffic")
         _copy(own[count:], out / "test" / label)
 
-    model = timm.create_model("resnet50.a1_in1k", pretrained=True, num_classes=0).eval()
-    prepare = create_transform(224, crop_pct=1, interpolation="bicubic")
-    features = _features(fitting, lambda image: model(prepare(image)[None]))
+    model, features = _resnet_features(fitting)
     is_rare = torch.tensor([[path.parent.name == RARE_CLASS] for path in fitting]).float()
     head = _logistic_regression(features, is_rare)
     head.bias.add_(math.log(RARE_SHARE / (1 - RARE_SHARE)) - is_rare.mean().logit())
-    torch.onnx.export(
-        nn.Sequential(model, head).eval(),
-        (torch.zeros(2, 3, 224, 224),),
-        out / "model.onnx",
-        dynamic_shapes=[{0: "batch"}],
-        external_data=False,
-    )
-    (out / "labels.txt").write_text(f"other\n{RARE_CLASS}\n")
+    _save_onnx(nn.Sequential(model, head), ["other", RARE_CLASS], out)
 
 
 def make_tagger(miml: Path, out: Path) -> None:
@@ -113,15 +114,33 @@ def _features(photos: Sequence[Path], network: Callable[[Image.Image], Tensor]) 
     return torch.cat([network(Image.open(p).convert("RGB")) for p in track(photos, "Scoring")])
 
 
-def _logistic_regression(features: Tensor, wanted: Tensor) -> nn.Linear:
+def _resnet_features(photos: Sequence[Path]) -> tuple[nn.Module, Tensor]:
+    model = timm.create_model("resnet50.a1_in1k", pretrained=True, num_classes=0).eval()
+    prepare = create_transform(224, crop_pct=1, interpolation="bicubic")
+    return model, _features(photos, lambda image: model(prepare(image)[None]))
+
+
+def _save_onnx(model: nn.Module, labels: Sequence[str], out: Path) -> None:
+    torch.onnx.export(
+        model.eval(),
+        (torch.zeros(2, 3, 224, 224),),
+        out / "model.onnx",
+        dynamic_shapes=[{0: "batch"}],
+        external_data=False,
+    )
+    (out / "labels.txt").write_text("".join(f"{label}\n" for label in labels))
+
+
+def _logistic_regression(features: Tensor, wanted: Tensor, one_label: bool = False) -> nn.Linear:
     """With scikit-learn's default penalty."""
+    entropy = functional.cross_entropy if one_label else functional.binary_cross_entropy_with_logits
     head = nn.Linear(features.shape[1], wanted.shape[1])
     nn.init.zeros_(head.weight)
     optimiser = torch.optim.LBFGS(head.parameters(), max_iter=300, line_search_fn="strong_wolfe")
 
     def loss() -> Tensor:
         optimiser.zero_grad()
-        total = functional.binary_cross_entropy_with_logits(head(features), wanted, reduction="sum")
+        total = entropy(head(features), wanted, reduction="sum")
         total = (total + head.weight.square().sum() / 2) / len(features)
         total.backward()
         return total
@@ -141,6 +160,8 @@ def make_jobs(
     (data / "scenes/prompts.txt").write_text("".join(prompts))
     if not (data / "stream/model").exists():
         make_stream(intel, data / "scenes/model", data / "stream")
+    if not (data / "stream/labels.txt").exists():
+        make_live_model(data / "stream")
     if not (data / "rare/labels.txt").exists():
         make_rare(intel, data / "rare")
     if not (data / "scenes/tagger").exists():
