@@ -54,8 +54,9 @@ def make_stream(intel: Path, model: Path, out: Path) -> None:
 
 
 def make_live_model(stream: Path) -> None:
-    """ResNet-50, as ViT-B is too slow for a live server on a CPU. No traffic is among its photos."""
+    """ResNet-50, as ViT-B is too slow for a live server on a CPU."""
     photos = random.Random(0).sample(sorted(stream.glob("test/*/*.jpg")), _FITTING)
+    (stream / "fitted-on.txt").write_text("".join(f"{path.name}\n" for path in photos))
     labels = sorted({path.parent.name for path in photos})
     model, features = _resnet_features(photos)
     wanted = torch.tensor([labels.index(path.parent.name) for path in photos])

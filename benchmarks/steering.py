@@ -86,6 +86,7 @@ def replay(
     record: ExitAnswers,
     phases: Iterator[Classes],
     flag_chances: Floats | None = None,
+    in_flight: int = GROUP,
 ) -> Run:
     """`flag_chances` is as the exits estimate them, in the shape of the gates."""
     chances = np.zeros(record.confidences.shape) if flag_chances is None else flag_chances
@@ -96,13 +97,17 @@ def replay(
     flag_counts = np.zeros((2, record.flagged.shape[1]))
     for images in phases:
         changed_before, counts_before, spent = changed, flag_counts.copy(), 0.0
-        for start in range(0, len(images), GROUP):
-            group, audits = images[start : start + GROUP], []
+        for start in range(0, len(images), in_flight):
+            group, audits = images[start : start + in_flight], []
             exits = np.full(len(group), record.exits - 1)
             if thresholds := controller.thresholds():
                 exits = outcomes(record.confidences[:, group], thresholds)
                 seen = (exits, record.confidences[exits, group], chances[exits, group])
-                weights = list(map(controller.note_answer, *(item.tolist() for item in seen)))
+                weights = []
+                for row, answer in enumerate(zip(*(item.tolist() for item in seen), strict=True)):
+                    if not controller.may_leave_early():
+                        exits[row], answer = record.exits - 1, (record.exits - 1, 1)
+                    weights.append(controller.note_answer(*answer))
                 # An audit goes on to the last exit.
                 spent += np.take(exit_costs, np.where(weights, -1, exits)).sum()
                 audits = [
@@ -121,15 +126,15 @@ def replay(
             for audit in late:
                 controller.note_audit(*audit)
             late = audits
-            excess = changed - controller.bound * controller.answers
+            excess = changed - controller.bound * controller.account.answers
             flag_excess = flag_counts[1] - (1 - controller.min_recall) * flag_counts[0]
             worst_flag_excess = flag_excess.max(initial=worst_flag_excess)
             kept_promise &= excess <= controller.slack
             least_excess = min(least_excess, excess)
             worst_stretch = max(worst_stretch, excess - least_excess)
-            if start % (16 * GROUP) == 0:
+            if start % (16 * in_flight) == 0:
                 low, high = controller.changed_interval()
-                covered &= low <= changed / controller.answers <= high
+                covered &= low <= changed / controller.account.answers <= high
         shares.append((changed - changed_before) / len(images))
         costs.append(spent / len(images))
         of_main, lost_here = flag_counts - counts_before

@@ -13,6 +13,7 @@ from dfbnet.engines.terminal import run_program
 from dfbnet.export import commands as export_commands
 from dfbnet.export import default_bundle
 from dfbnet.export.doctor.commands import doctor
+from dfbnet.export.learner.commands import learn
 from dfbnet.export.optimizer.commands import attach, optimize
 from dfbnet.models.training.commands import train
 from dfbnet.server.commands import serve
@@ -29,6 +30,7 @@ def main() -> None:
     for command in (
         optimize,
         serve,
+        learn,
         classify,
         evaluate,
         calibrate,
@@ -44,3 +46,7 @@ def main() -> None:
 def export_main() -> None:
     """`export-engines`"""
     export_commands.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -83,6 +83,7 @@ def export_bundle(
             probes=store(folder, "probes", ".safetensors", writer.probes().to_bytes()),
             segments=tuple(map(writer.write, range(card.exits))),
             main_stream=writer.write(None),
+            main_stream_id=checkpoint.main_stream_id(),
         )
         # Exits that were chosen in int8 have been judged on far more images than these.
         chosen = () if precision == "int8" else card.int8_exits

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 MAX_BATCH = 32
-_WITH_INT8 = {floats: mixed for mixed, floats in MAIN_STREAM_PRECISION.items()}
+WITH_INT8 = {floats: mixed for mixed, floats in MAIN_STREAM_PRECISION.items()}
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class ServingTarget:
         return f"{self.backend} on {'the CPU' if self.gpu is None else f'GPU {self.gpu}'}"
 
     def bundle_precision(self, has_int8: bool) -> Precision:
-        return _WITH_INT8[self.precision] if has_int8 else self.precision
+        return WITH_INT8[self.precision] if has_int8 else self.precision
 
 
 def on_first_that_works(
@@ -104,6 +104,6 @@ def _int8_obstacle(backend: str, gpu: int | None, floats: Precision) -> str | No
         return "on a GPU, int8 needs TensorRT"
     return (
         "this TensorRT has no int8 for this card"
-        if _obstacle(backend, gpu, _WITH_INT8[floats])
+        if _obstacle(backend, gpu, WITH_INT8[floats])
         else None
     )

@@ -1,8 +1,10 @@
 """One safetensors file, whose metadata says how to rebuild and use the network."""
 
+import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Self
 
@@ -10,7 +12,7 @@ import safetensors.torch
 import torch
 from pydantic import Field, PositiveInt, model_validator
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from torch import Tensor, nn
 
 from dfbnet.engines.bundle.card import ModelCard, written_unless
 from dfbnet.engines.bundle.files import write_atomically
@@ -86,6 +88,28 @@ class Checkpoint:
         network = BranchyNetwork(stages, heads, card.preprocessing)
         description = Description(**dict(card), architecture=design, int8_exits=int8_exits)
         return cls(description, network, seen)
+
+    def main_stream(self) -> nn.Module:
+        """From normalised images to logits. A model that was cut is the one program again."""
+        parts = [*self.network.stages, self.network.heads[-1]]
+        programs = [part.program for part in parts if isinstance(part, Interpreter)]
+        steps = tuple(step for program in programs for step in program.steps)
+        weights = {name: item for part in parts for name, item in part.state_dict().items()}
+        was_cut = all(before.output == after.input for before, after in pairwise(programs))
+        if len(programs) < len(parts) or not was_cut:
+            return nn.Sequential(*parts)
+        whole = Program(input=programs[0].input, weights=tuple(sorted(weights)), steps=steps)
+        return Interpreter(whole, weights)
+
+    def main_stream_id(self) -> str:
+        """A hash of its operators and weights, whatever the branches, and wherever it was cut."""
+        main, digest = self.main_stream(), hashlib.sha256()
+        for part in main.modules():
+            text = part.program.model_dump_json() if isinstance(part, Interpreter) else repr(part)
+            digest.update(text.encode())
+        for weight in main.state_dict().values():
+            digest.update(weight.contiguous().flatten().view(torch.uint8).numpy().data)
+        return digest.hexdigest()
 
     def save(self, path: Path) -> None:
         tensors, shared, first_name = {}, {}, dict[object, str]()

@@ -51,6 +51,8 @@ def serve(
         raise DfbnetError(
             "DFBNET_API_KEY is empty; set it to a key, or unset it for an open server"
         )
+    if flags["learn"] and not bundles:
+        raise DfbnetError("--learn writes new versions into a bundle, so name one of your own")
     named = flags["device"].split(",") if flags["device"] else [None]
     flags["device"] = devices = tuple(options.parse_device(item and item.strip()) for item in named)
     try:

@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
 
 from dfbnet.engines.backends.selection import DeviceChoice
+from dfbnet.engines.bundle.certificate import Resizing
+from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.bundle.task_spec import TaskSpec
 from dfbnet.engines.cli.options import (
     BACKEND_HELP,
@@ -82,8 +84,19 @@ class Settings(Limits):
     sample_folder: Path | None = Field(
         default=None, description="Keep a sample of the images here, for the next optimize."
     )
-    sample_rate: float = Field(default=0.01, gt=0, le=1, description="The share to keep there.")
-    sample_mib: float = _positive(1024, "The size of that folder.")
+    learn: Path | None = Field(
+        default=None, description="Keep the sample here instead, and learn exits from it."
+    )
+    external_learner: bool = Field(
+        default=False, description="With --learn, leave it to a `dfbnet learn` that runs elsewhere."
+    )
+    shadow: bool = Field(
+        default=False, description="Give the model's own answers, and measure what exits would do."
+    )
+    sample_rate: float = Field(
+        default=0.01, gt=0, le=1, description="The share to keep. With --learn, the least."
+    )
+    sample_mib: float = _positive(1024, "The size of the sample.")
     backend: str = Field(default="auto", description=BACKEND_HELP)
     device: DeviceChoice | tuple[DeviceChoice, ...] = Field(
         default=None, description=f"{DEVICE_HELP} 0,1 takes two, and 0,0 runs two chains on one."
@@ -126,11 +139,28 @@ class Settings(Limits):
 
     @model_validator(mode="after")
     def _one_source_of_thresholds(self) -> Self:
-        if (self.max_disagreement or self.min_recall) and (self.thresholds or self.main_only):
-            flag = "--max-disagreement" if self.max_disagreement else "--min-recall"
+        steering = {
+            "--max-disagreement": self.max_disagreement,
+            "--min-recall": self.min_recall,
+            "--learn": self.learn,
+        }
+        flag = next((flag for flag, value in steering.items() if value), None)
+        if flag and (self.thresholds or self.main_only):
             raise DfbnetError(
                 f"{flag} sets the thresholds itself, so it takes no --thresholds or --main-only"
             )
+        if self.shadow and self.main_only:
+            raise DfbnetError("--shadow runs the exits to measure them, so it takes no --main-only")
+        return self
+
+    @model_validator(mode="after")
+    def _one_sample(self) -> Self:
+        if self.learn and self.sample_folder not in (None, self.learn):
+            raise DfbnetError(
+                "--learn keeps the sample in its own folder; leave out --sample-folder"
+            )
+        if self.external_learner and not self.learn:
+            raise DfbnetError("--external-learner needs --learn, the folder to share with it")
         return self
 
     @model_validator(mode="after")
@@ -140,7 +170,10 @@ class Settings(Limits):
         return self
 
     def steers(self, task: TaskSpec) -> bool:
-        return bool(self.max_disagreement or (self.min_recall and task.has_tags))
+        return bool(self.max_disagreement or self.learn or (self.min_recall and task.has_tags))
+
+    def resizing(self, manifest: Manifest) -> Resizing:
+        return "exact" if self.exact_resize else manifest.resizing("quick")
 
     @property
     def key_bytes(self) -> bytes | None:

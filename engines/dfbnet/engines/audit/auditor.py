@@ -2,8 +2,9 @@
 
 import threading
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -22,6 +23,18 @@ class Finding:
     loss: float
     # By their numbers among the task's flags.
     lost_flags: list[int]
+    # The main stream's top class or tags, where the answer lacks them.
+    lost_classes: list[int] = field(default_factory=list)
+
+
+@dataclass
+class Findings:
+    """An auditor's totals. Each audit counts for as many answers as it stands for."""
+
+    answers: int = 0
+    audits: int = 0
+    changed: float = 0
+    by_class: Counter[int] = field(default_factory=Counter)
 
 
 # It hears None if the main stream failed.
@@ -33,22 +46,35 @@ class Auditor(ABC):
 
     def __init__(self, model: Model, risk: Risk = "disagreement") -> None:
         self._task = model.chain.task
-        self._risk = risk
+        self.risk = risk
         self._exits = model.bundle.manifest.exits
         self._to_last_exit = leaving_at(self._exits - 1, self._exits)
         # By label: the audited images that the main stream flags, and whose answer did not.
         self.flags_lost = dict.fromkeys(self._task.flag_labels, 0)
         # Held around `_choose`, and around what that returns.
         self._lock = threading.Lock()
+        self._findings = Findings()
 
     @abstractmethod
     def _choose(self, row: ImageRow) -> OnResult | None:
         """Sees every answer. None leaves it unaudited."""
 
+    def _holds_back(self, row: ImageRow) -> bool:
+        """Whether an image that is about to leave early must go to the last exit instead."""
+        return False
+
+    def findings(self) -> Findings:
+        with self._lock:
+            return replace(self._findings, by_class=self._findings.by_class.copy())
+
     def on_answer(self, row: ImageRow) -> ImageRow | None:
-        """The chain's hook. The row that it returns holds no pixels, and cannot be given up."""
+        """The chain's hook. An audit's row holds no pixels, and cannot be given up."""
         answered = row.answer()
         with self._lock:
+            if len(row.scores) < self._exits and self._holds_back(row):
+                row.thresholds = self._to_last_exit
+                return row
+            self._findings.answers += 1
             if (on_result := self._choose(row)) is None:
                 return None
             if len(row.scores) == self._exits:
@@ -68,4 +94,15 @@ class Auditor(ABC):
         lost = np.flatnonzero(task.flagged(theirs) & ~task.flagged(ours)).tolist()
         for flag in lost:
             self.flags_lost[task.flag_labels[flag]] += 1
-        return Finding(float(task.losses(ours, theirs, self._risk)), lost)
+        if not (loss := float(task.losses(ours, theirs, self.risk))):
+            return Finding(0, lost)
+        images, classes = task.classes_in(np.asarray(theirs)[None])
+        is_kept = task.gives(np.asarray(ours)[None], images, classes)
+        return Finding(loss, lost, classes[~is_kept].tolist())
+
+    def _count(self, weight: float, finding: Finding | None) -> None:
+        if finding:
+            self._findings.audits += 1
+            self._findings.changed += weight * finding.loss
+            for class_id in finding.lost_classes:
+                self._findings.by_class[class_id] += round(weight)

@@ -77,6 +77,7 @@ class DriftAuditor(Auditor):
 
     def _note_result(self, image: int, was_early: bool, finding: Finding | None) -> None:
         self._pending -= 1
+        self._count(1 / self._rate, finding)
         if finding is None:
             self._dropped += 1
             return

@@ -68,20 +68,25 @@ class Savings:
         self._launch_ms = prices.launch_ms
         self._cascades = cascades
         self._bypasses = bypasses
+        self._set_aside = np.zeros(2)
         self._looked = (0.0, 0.0)
         self._since_then = 0
         self._losing = False
 
     def saved(self) -> float | None:
         """The share of the main stream's time, since the load."""
-        return _saved_between((0, 0), self._totals())
+        return _saved_between((0, 0), self.totals())
+
+    def set_aside(self, segments: int) -> None:
+        """Takes out one image, which ran so many segments, as if it had run alone."""
+        self._set_aside += self._launch_ms[:segments, 1].sum(), self._launch_ms[-1, 1]
 
     def note(self, images: int) -> None:
         """Warns once each time that the exits stop paying."""
         self._since_then += images
         if self._since_then < _WINDOW:
             return
-        before, self._looked, self._since_then = self._looked, self._totals(), 0
+        before, self._looked, self._since_then = self._looked, self.totals(), 0
         saved = _saved_between(before, self._looked) or 0
         if saved < 0 and not self._losing:
             log.warning(
@@ -92,12 +97,14 @@ class Savings:
         # So that a share around zero does not warn again and again.
         self._losing = saved < (0.1 if self._losing else 0)
 
-    def _totals(self) -> tuple[float, float]:
+    def totals(self) -> tuple[float, float]:
         """The time spent, and what the main stream would have taken for the same batches."""
         segments, main = self._launch_ms[:-1], self._launch_ms[-1]
         launches = np.sum([item.launches_by_size for item in self._cascades], axis=0)
         bypassed = sum(main @ item.launches_by_size[0] for item in self._bypasses)
-        return float((segments * launches).sum() + bypassed), float(main @ launches[0] + bypassed)
+        spent, alone = (segments * launches).sum(), main @ launches[0]
+        spent, alone = (np.array([spent, alone]) + bypassed - self._set_aside).round(9).tolist()
+        return spent, alone
 
 
 def _saved_between(before: tuple[float, float], after: tuple[float, float]) -> float | None:

@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 
 from dfbnet.engines.audit.auditor import Auditor, Finding, OnResult
 from dfbnet.engines.audit.controller import Controller
+from dfbnet.engines.audit.ledger import Ledger
 from dfbnet.engines.audit.sampling_bounds import RISK
 from dfbnet.engines.bundle.certificate import Risk
 from dfbnet.engines.bundle.goal import Goal
@@ -23,7 +24,7 @@ class FlagSteeringInfo(BaseModel):
     min_recall: float
     slack: float = Field(
         description="Lost flags stay under 1 - `min_recall` of the main stream's, plus this, "
-        "plus any that are lost in flight."
+        "plus any that are lost while an audit is on its way."
     )
     credit: float = Field(description="Lost flags in hand. At 0 the exits close.")
     kept: int = Field(description="Answers that raised it.")
@@ -35,7 +36,8 @@ class SteeringInfo(BaseModel):
     risk: Risk = Field(description="What `bound`, `changed` and `disagreement` count.")
     bound: float
     slack: float = Field(
-        description="Changed answers stay under `bound` times `answers` plus this."
+        description="Changed answers, those in flight too, stay under `bound` times `answers` plus "
+        "this."
     )
     confidence: float = Field(description="Of that promise, and of `interval`.")
     credit: float = Field(description="Changed answers in hand. At 0 the exits close.")
@@ -57,30 +59,48 @@ class Steering(Auditor):
     def __init__(
         self,
         model: Model,
-        costs: Costs,
+        costs: Costs | None,
         max_disagreement: float | None,
         min_recall: float | None,
         audit_rate: float,
+        ledger: Ledger,
     ) -> None:
-        manifest, start = model.bundle.manifest, model.certificate
-        goal = Goal.for_task(manifest.task, max_disagreement, min_recall, 1 - RISK, start)
-        super().__init__(model, goal.risk)
-        if start and start.risk == "tag_mismatch" != goal.risk:
-            log.warning(
-                "%s is certified for the tags in common, and --max-disagreement holds whole sets "
-                "of tags, so it starts closed; --min-recall holds what is certified",
-                manifest.name,
-            )
-            start = None
-        self._controller = Controller(
-            goal.bound,
-            (costs.outcome_ms[:-1] / costs.main_ms).tolist(),
-            start.thresholds if start else None,
-            audit_rate,
-            laxest=laxest_thresholds(model),
-            flags=len(manifest.task.flags),
-            min_recall=goal.min_recall or 1,
+        """It goes on with the ledger's account, if that is for the same model and the same goal."""
+        manifest = model.bundle.manifest
+        goal = Goal.for_task(
+            manifest.task, max_disagreement, min_recall, 1 - RISK, model.certificate
         )
+        super().__init__(model, goal.risk)
+        self._ledger, self._lock = ledger, ledger.lock
+        self._subject = f"{manifest.model_id} {goal}"
+        self._segments = " ".join(model.segment_hashes)
+        start = _certified_start(model, goal)
+        with self._lock:
+            kept = ledger.account
+            self._controller = Controller(
+                goal.bound,
+                (costs.outcome_ms[:-1] / costs.main_ms).tolist() if costs else [1],
+                start,
+                audit_rate,
+                laxest=laxest_thresholds(model),
+                flags=len(manifest.task.flags),
+                min_recall=goal.min_recall or 1,
+                account=kept if kept and kept.subject == self._subject else None,
+            )
+
+    def go_live(self) -> None:
+        """Only now, as a reload that fails must leave the account as it was."""
+        ledger, account = self._ledger, self._controller.account
+        with self._lock:
+            if account is not ledger.account:
+                if ledger.account:
+                    log.info("Steering opens a new account, as the model or the bound is another")
+                elif ledger.is_damaged:
+                    account.credit = 0
+            elif account.exits != self._segments:
+                self._controller.start_new_exits()
+            account.subject, account.exits, ledger.account = self._subject, self._segments, account
+            ledger.save()
 
     def thresholds(self) -> Thresholds | None:
         """None sends the request straight to the main stream, with `on_bypassed` as its hook."""
@@ -90,6 +110,10 @@ class Steering(Auditor):
         with self._lock:
             self._controller.note_flags(self._task.flags_of(row.answer()))
             self._controller.note_bypassed()
+            self._findings.answers += 1
+
+    def _holds_back(self, row: ImageRow) -> bool:
+        return not self._controller.may_leave_early()
 
     def _choose(self, row: ImageRow) -> OnResult | None:
         task, exit_index, flag_chance = self._task, len(row.scores) - 1, 0.0
@@ -97,16 +121,22 @@ class Steering(Auditor):
             self._controller.note_flags(task.flags_of(row.answer()))
             flag_chance = float(task.flag_chance(row.answer(), exit_index))
         weight = self._controller.note_answer(exit_index, row.gate, flag_chance)
-        return partial(self._note_result, weight) if weight else None
+        if not weight:
+            return None
+        # Before the answer is sent, so that no kill can lose this audit.
+        self._ledger.save()
+        return partial(self._note_result, weight)
 
     def _note_result(self, weight: float, finding: Finding | None) -> None:
         # To keep the promise, an audit that failed counts against the answer.
         finding = finding or Finding(1, [*range(len(self._task.flag_labels))])
         self._controller.note_audit(weight, finding.loss, finding.lost_flags)
+        self._count(weight, finding)
+        self._ledger.save()
 
     def info(self, compute_saved: float | None) -> SteeringInfo:
         with self._lock:
-            now = self._controller
+            now, account = self._controller, self._controller.account
             flags = [
                 FlagSteeringInfo(
                     label=label,
@@ -115,25 +145,43 @@ class Steering(Auditor):
                     **vars(flag),
                     recall=flag.kept / (flag.kept + flag.lost) if flag.kept or flag.lost else None,
                 )
-                for label, flag in zip(self._task.flag_labels, now.flags, strict=True)
+                for label, flag in zip(self._task.flag_labels, account.flags, strict=True)
             ]
             return SteeringInfo(
-                risk=self._risk,
+                risk=self.risk,
                 bound=now.bound,
                 slack=now.slack,
                 confidence=1 - RISK,
-                credit=now.credit,
+                credit=account.credit,
                 bypassing=now.thresholds() is None,
-                answers=now.answers,
-                bypassed=now.bypassed,
-                audits=now.audits,
-                pending=now.pending,
-                changed=now.changed,
-                disagreement=now.changed / now.answers if now.answers else None,
+                answers=account.answers,
+                bypassed=account.bypassed,
+                audits=account.audits,
+                pending=account.pending,
+                changed=account.changed,
+                disagreement=account.changed / account.answers if account.answers else None,
                 interval=now.changed_interval(),
                 compute_saved=compute_saved,
                 flags=flags,
             )
+
+
+def _certified_start(model: Model, goal: Goal) -> Thresholds | None:
+    """The certified thresholds, unless what they were proved for is looser than the goal."""
+    if not (proved := model.certificate):
+        return None
+    # An answer with the same tags has them all in common.
+    is_comparable = proved.risk in (goal.risk, "disagreement")
+    keeps_flags = (proved.min_recall or 0) >= (goal.min_recall or 0)
+    if is_comparable and proved.bound <= goal.bound and keeps_flags:
+        return proved.thresholds
+    log.warning(
+        "%s is certified for %s, which does not show %s, so steering starts closed",
+        model.bundle.manifest.name,
+        Goal(proved.risk, proved.bound, proved.confidence, proved.min_recall),
+        goal,
+    )
+    return None
 
 
 def laxest_thresholds(model: Model) -> Thresholds:

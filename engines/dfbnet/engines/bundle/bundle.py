@@ -103,12 +103,21 @@ class Bundle:
             Bundle(self.folder, current.model_copy(update=changes)).write_manifest()
 
 
-def roll_back(folder: Path) -> Manifest:
-    """Swaps the current version and the previous one, and returns the one that is current now."""
+def roll_back(
+    folder: Path, only: tuple[str, str | None] | None = None, timeout: float = -1
+) -> Manifest:
+    """Swaps the current version and the previous one, and returns the one that is current now.
+
+    With `only`, nothing happens unless those are the two: another replica may have been first.
+    """
     if not (folder / PREVIOUS).is_file():
         raise BundleError(f"{folder} is not a bundle with a previous version: it has no {PREVIOUS}")
-    with FileLock(folder / LOCK):
+    with FileLock(folder / LOCK, timeout):
         previous = Bundle(folder, read_manifest(folder / PREVIOUS))
+        if only:
+            current = read_manifest(folder / MANIFEST)
+            if (current.version, previous.manifest.version) != only:
+                return current
         previous.check_files()
         outgoing = (folder / MANIFEST).read_bytes()
         write_atomically(folder / MANIFEST, (folder / PREVIOUS).read_bytes())

@@ -8,7 +8,7 @@ from typing import Literal, Self, TypeAlias
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from dfbnet.engines.bundle.card import ModelCard
+from dfbnet.engines.bundle.card import ModelCard, written_unless
 from dfbnet.engines.bundle.certificate import Certificate, Resizing
 from dfbnet.engines.validation import Frozen
 
@@ -68,6 +68,8 @@ class Manifest(ModelCard):
     probes: StoredFile
     segments: tuple[Graph, ...]
     main_stream: Graph
+    # The same for every export of one model. A graph's hash also depends on where it was cut.
+    main_stream_id: str | None = written_unless(None)
     certificate: Certificate | None = None
 
     @property
@@ -79,6 +81,14 @@ class Manifest(ModelCard):
         # Pillow's adds nothing, which leaves a bundle of an earlier format its version.
         resizing = "" if self.resizing("exact") == "exact" else "quick"
         return hashlib.sha256((described + graphs + resizing).encode()).hexdigest()[:12]
+
+    @property
+    def model_id(self) -> str:
+        """Versions that share it differ only in their exits: the main stream decides the same."""
+        described = self.model_dump_json(include={"preprocessing", "task"})
+        precision = MAIN_STREAM_PRECISION.get(self.precision, self.precision)
+        network = self.main_stream_id or self.main_stream.file.sha256
+        return hashlib.sha256((network + precision + described).encode()).hexdigest()[:16]
 
     def resizing(self, uncertified: Resizing) -> Resizing:
         """What was proved is what is served."""

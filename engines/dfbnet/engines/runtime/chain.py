@@ -20,7 +20,8 @@ from dfbnet.engines.runtime.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
-# Sees a row's answer before its reply. It may return a row to go on in that one's place.
+# Sees a row's answer before its reply. It may return a row to go on in that one's place, or that
+# very row, which then goes on with no answer yet.
 AnswerHook: TypeAlias = Callable[["ImageRow"], "ImageRow | None"]
 NO_PIXELS = np.empty(0, np.uint8)
 
@@ -183,8 +184,11 @@ class Chain:
                     )
                 # The pixels of an unwanted row may already be those of another image.
                 if row.on_answer and not row.unwanted and (follower := row.on_answer(row)):
-                    rows[position], row.followed = follower, True
                     survivors.append(position)
+                    if follower is row:
+                        row.result = None
+                        continue
+                    rows[position], row.followed = follower, True
                 row.reply(row)
             elif not row.dropped():
                 survivors.append(position)

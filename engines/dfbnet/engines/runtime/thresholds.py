@@ -12,6 +12,8 @@ Thresholds: TypeAlias = tuple[float, ...]
 PartialThresholds: TypeAlias = tuple[float | None, ...]
 ThresholdsLike: TypeAlias = str | Sequence[float | None] | None
 
+_OPENING_ODDS = 0.01
+
 
 def resolve_thresholds(given: ThresholdsLike, defaults: Thresholds) -> Thresholds:
     """Takes "0.99,0.99,0.75" or a list. None, for the whole or for one exit, is the default."""
@@ -48,8 +50,17 @@ def with_odds_scaled(thresholds: Sequence[float], gain: float) -> Thresholds:
 
     Fusion is off, as it could only change answers.
     """
-    odds = ((1 - item) / max(item, 0.01) for item in thresholds[:-1])
-    return (*[round(1 / (1 + gain * item), 7) for item in odds], 0.0)
+    # A closed exit has no odds to scale, so it opens by as much as the gain passes 1.
+    opening = _OPENING_ODDS * max(0, gain - 1)
+    odds = (
+        gain * (1 - item) / max(item, 0.01) if item < 1 else opening for item in thresholds[:-1]
+    )
+    return (*[round(1 / (1 + item), 7) for item in odds], 0.0)
+
+
+def leave_defaults(given: PartialThresholds) -> bool:
+    """Whether they set no early exit's threshold, and do not ask for fusion."""
+    return given[-1] in (None, 0) and all(item is None for item in given[:-1])
 
 
 def format_thresholds(thresholds: Sequence[float]) -> str:

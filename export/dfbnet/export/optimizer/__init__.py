@@ -33,7 +33,7 @@ _PATHS = (
 
 def optimize(
     model: "PathLike | nn.Module",
-    data: PathLike,
+    data: PathLike | None,
     out: PathLike,
     *,
     max_disagreement: float = OptimizerSettings.max_disagreement,
@@ -63,6 +63,7 @@ def optimize(
 ) -> Optimized:
     """Adds early exits to a classifier, certifies them on `data`, and writes a bundle at `out`.
 
+    With None for `data`, the bundle is the model as it is, for a server to learn exits for.
     The arguments are the flags of `dfbnet optimize`. `model` may also be a module, which is left
     as it is, and `labels` and `prompts` lists. `preprocessing` takes `size`, `width`, `resize`,
     `squash`, `interpolation`, `crop_rounding`, `mean`, `std` and `channels`.

@@ -10,7 +10,7 @@ from typer import Option, echo
 from dfbnet.engines.bundle.manifest import Precision
 from dfbnet.engines.cli import options
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.export.optimizer.settings import OptimizerSettings
+from dfbnet.export.optimizer.settings import DATA_HELP, OptimizerSettings
 
 Command: TypeAlias = Callable[..., None]
 
@@ -33,7 +33,11 @@ def with_settings(*left_out: str) -> Callable[[Command], Command]:
             typed = Annotated[kind, *flags[name].annotation.__metadata__]  # type: ignore[valid-type]
             flags[name] = flags[name].replace(annotation=typed)
         flags |= inspect.signature(command).parameters
-        kept = [flag for name, flag in flags.items() if name not in (*left_out, "flags")]
+        kept = [
+            flag.replace(kind=flag.KEYWORD_ONLY)
+            for name, flag in flags.items()
+            if name not in (*left_out, "flags")
+        ]
         command.__signature__ = inspect.Signature(kept)  # type: ignore[attr-defined]
         return command
 
@@ -41,12 +45,18 @@ def with_settings(*left_out: str) -> Callable[[Command], Command]:
 
 
 @with_settings()
-def optimize(as_json: options.JsonOption = False, **flags: Any) -> None:
+def optimize(
+    data: Annotated[
+        Path | None, Option(help=f"{DATA_HELP} With none, the model is written as it is.")
+    ] = None,
+    as_json: options.JsonOption = False,
+    **flags: Any,
+) -> None:
     """Make your classifier cheaper to serve: add early exits, export them, and prove a bound."""
     from dfbnet.export.optimizer.pipeline import run
     from dfbnet.export.optimizer.summary import summarise_optimize
 
-    result = run(parse_settings(flags))
+    result = run(parse_settings(flags | {"data": data}))
     echo(result.model_dump_json(indent=2) if as_json else summarise_optimize(result))
 
 

@@ -19,7 +19,6 @@ from dfbnet.export.optimizer.work_folder import WorkFolder
 from dfbnet.export.target import MAX_BATCH, ServingTarget
 from dfbnet.models.checkpoint import Checkpoint
 from dfbnet.models.tracing.capture import capture
-from dfbnet.models.tracing.interpreter import Interpreter
 
 # `attach` proves nothing. Its default thresholds change this share of the held-out answers.
 _CHANGED_BY_DEFAULT = 0.01
@@ -39,7 +38,7 @@ def save_attached(
 
 def stage(
     teacher: Teacher,
-    sample: Sample,
+    sample: Sample | None,
     search: Search,
     target: ServingTarget,
     work: WorkFolder,
@@ -49,13 +48,15 @@ def stage(
     has_int8 = search.plan is not None and search.plan.has_int8
     _checkpoint(teacher, sample, search).save(source := work.scratch / "checkpoint.safetensors")
     # Never the whole folder: the images of the proof must not set any range.
-    usable = [path for path in sample.images.paths[: search.used] if path not in search.skipped]
+    searched = sample.images.paths[: search.used] if sample else ()
+    usable = [path for path in searched if path not in search.skipped]
+    earlier_batch = teacher.model.manifest.max_batch if teacher.model.manifest else 1
     return export_bundle(
         source,
         staging,
         target.bundle_precision(has_int8),
         data=usable[:IMAGES_AFTER_A_SEARCH] if has_int8 else None,
-        max_batch=max(MAX_BATCH, target.batch_size),
+        max_batch=max(MAX_BATCH, target.batch_size, earlier_batch),
         backend=target.backend,
         device=target.device,
     ).bundle
@@ -69,22 +70,16 @@ def certified_bundle_of(teacher: Teacher, folder: Path) -> Bundle | None:
         is_alike = manifest.model_dump(include=fields) == teacher.card.model_dump(include=fields)
         if not (manifest.certificate and is_alike):
             return None
-        stored = Checkpoint.load(bundle.path(manifest.checkpoint)).network
+        stored = Checkpoint.load(bundle.path(manifest.checkpoint))
     except BundleError:
         return None
-    # By operators and weights, as the graphs' hashes also depend on where the model was cut.
-    parts = [part for part in (*stored.stages, stored.heads[-1]) if isinstance(part, Interpreter)]
-    steps = tuple(step for part in parts for step in part.program.steps)
-    own = teacher.network.state_dict()
-    is_same = steps == teacher.network.program.steps and all(
-        weight.equal(own[name]) for part in parts for name, weight in part.state_dict().items()
-    )
-    return bundle if is_same else None
+    own = _checkpoint(teacher, None, Search())
+    return bundle if stored.main_stream_id() == own.main_stream_id() else None
 
 
 @torch.no_grad()
 def _checkpoint(
-    teacher: Teacher, sample: Sample, search: Search, thresholds: Thresholds | None = None
+    teacher: Teacher, sample: Sample | None, search: Search, thresholds: Thresholds | None = None
 ) -> Checkpoint:
     """The last stage is the rest of the model, with its own classifier."""
     main, branches = teacher.network, search.plan.branches if search.plan else ()
@@ -101,5 +96,5 @@ def _checkpoint(
     gate = search.plan.gate if search.plan else teacher.card.gate
     card = teacher.card.model_copy(update={"gate": gate, "thresholds": thresholds or closed})
     int8_exits = tuple(n for n, item in enumerate(branches, start=1) if item.priced.body.int8)
-    seen = sample.seen(search.used)
+    seen = sample.seen(search.used) if sample else ()
     return Checkpoint.of_captured(card, stages, [*heads, main.part(end)], seen, int8_exits)

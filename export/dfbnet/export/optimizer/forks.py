@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from dfbnet.export.optimizer.teacher import Teacher, multiply_adds
 from dfbnet.models.sources.onnx_embedding import WIDEST_EMBEDDING, with_embedding
 from dfbnet.models.tracing.capture import capture
+from dfbnet.models.tracing.interpreter import leading_graph
 from dfbnet.models.tracing.onnx_operator import OnnxNetwork
 from dfbnet.models.tracing.program import Program
 
@@ -88,7 +89,7 @@ class TappedGraph(TappedModel):
     def __init__(self, teacher: Teacher, graph: OnnxNetwork, scores: int) -> None:
         nn.Module.__init__(self)
         self.graph = capture(graph, teacher.example, teacher.model.name)
-        self.to_logits, self._scores = teacher.to_logits or nn.Identity(), scores
+        self.to_logits, self._scores = teacher.network.part(1), scores
 
     def parts(self, features: Tensor) -> list[Tensor]:
         both = self.graph(features)
@@ -96,8 +97,8 @@ class TappedGraph(TappedModel):
 
 
 def tapped_model(teacher: Teacher, forks: Sequence[Fork]) -> TappedModel:
-    network = teacher.model.network
-    if isinstance(network, OnnxNetwork) and (graph := with_embedding(network, teacher.example)):
+    network = leading_graph(teacher.network)
+    if network and (graph := with_embedding(network, teacher.example)):
         return TappedGraph(teacher, graph, network.width)
     return TappedModel(teacher, forks)
 

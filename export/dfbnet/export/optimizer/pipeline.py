@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 from typing import Literal, overload
 
+from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.goal import Goal
 from dfbnet.export.optimizer import export, proof
 from dfbnet.export.optimizer.candidates import KINDS
@@ -10,6 +11,7 @@ from dfbnet.export.optimizer.candidates.kind import Context
 from dfbnet.export.optimizer.candidates.small_networks import load_small_networks
 from dfbnet.export.optimizer.costs import BackendCosts, CostSource
 from dfbnet.export.optimizer.plan import Search, choose_plan
+from dfbnet.export.optimizer.race import Incumbent, require_faster
 from dfbnet.export.optimizer.recipe_check import check_expected
 from dfbnet.export.optimizer.result import NoGainError, Optimized
 from dfbnet.export.optimizer.runner import Runner
@@ -17,7 +19,7 @@ from dfbnet.export.optimizer.sample import read_sample
 from dfbnet.export.optimizer.scarce_flags import require_flagged, search_share
 from dfbnet.export.optimizer.scores import Scorer
 from dfbnet.export.optimizer.settings import OptimizerSettings
-from dfbnet.export.optimizer.summary import Attached, describe, write_report
+from dfbnet.export.optimizer.summary import NO_DATA, Attached, describe, write_report
 from dfbnet.export.optimizer.teacher import Teacher
 from dfbnet.export.optimizer.time_left import TimeLeft
 from dfbnet.export.optimizer.training_budget import TrainingBudget
@@ -27,13 +29,24 @@ from dfbnet.export.target import ServingTarget, on_first_that_works
 
 
 @overload
-def run(settings: OptimizerSettings, prices: CostSource | None = None) -> Optimized: ...
+def run(
+    settings: OptimizerSettings,
+    prices: CostSource | None = None,
+    incumbent: Incumbent | None = None,
+) -> Optimized: ...
 @overload
 def run(settings: OptimizerSettings, *, stop_at_the_plan: Literal[True]) -> Attached: ...
 def run(
-    settings: OptimizerSettings, prices: CostSource | None = None, *, stop_at_the_plan: bool = False
+    settings: OptimizerSettings,
+    prices: CostSource | None = None,
+    incumbent: Incumbent | None = None,
+    *,
+    stop_at_the_plan: bool = False,
 ) -> Optimized | Attached:
-    """Costs are timed on the back end that will serve, unless `prices` gives them."""
+    """Costs are timed on the back end that will serve, unless `prices` gives them.
+
+    With an `incumbent`, it writes a bundle that beats that one, or raises `NoGainError`.
+    """
     out = settings.out
     targets = ServingTarget.choices(
         *(settings.backend, settings.device, settings.precision),
@@ -50,9 +63,20 @@ def run(
         bounds = (settings.max_disagreement, settings.min_recall, settings.confidence)
         goal = Goal.for_task(teacher.card.task, *bounds)
         checked = check_expected(teacher, settings.expect, settings.data)
+
+        def as_it_is(target: ServingTarget) -> Bundle:
+            return publish(export.stage(teacher, None, Search(), target, work, staging), out)
+
+        if settings.data is None:
+            bundle, target = on_first_that_works(targets, lambda t: (as_it_is(t), t))
+            return describe(
+                bundle, target, Search(), None, NO_DATA, checked, teacher.assumes_softmax, False
+            )
         # A bundle with no certificate is served with Pillow's resizing.
         is_exact = settings.exact_resize or stop_at_the_plan
         sample = read_sample(settings.data, teacher.preprocessing, "exact" if is_exact else "quick")
+        if incumbent:
+            work.forget_all_but(sample.digests)
 
         def on(target: ServingTarget) -> Optimized | Attached:
             search, trial, obstacle = Search(), None, ""
@@ -63,7 +87,8 @@ def run(
                 teacher.use_gpu(target.gpu)
 
                 # 2. Scores, by the back end. An image is scored only once a step asks for it.
-                scorer = Scorer(Runner(target, sample, work.scratch), teacher, work)
+                served = incumbent.scores if incumbent else None
+                scorer = Scorer(Runner(target, sample, work.scratch), teacher, work, served)
                 target = scorer.runner.target
                 if not stop_at_the_plan:
                     require_flagged(teacher.task, scorer.logits, len(sample), goal)
@@ -93,14 +118,15 @@ def run(
                 staged = export.stage(teacher, sample, search, target, work, staging)
                 time_left.begin("Proving")
                 trial = proof.certify(staged, scorer, search, costs, goal, work)
-                bundle = publish(trial.certified(staged, goal), out)
+                staged = trial.certified(staged, goal)
+                if incumbent:
+                    require_faster(staged, incumbent.bundle, scorer, search.used, goal, work)
+                bundle = publish(staged, out)
             except NoGainError as reason:
-                if stop_at_the_plan:
+                if stop_at_the_plan or incumbent:
                     raise
                 obstacle = str(reason)
-                bundle = export.certified_bundle_of(teacher, out) or publish(
-                    export.stage(teacher, sample, Search(), target, work, staging), out
-                )
+                bundle = export.certified_bundle_of(teacher, out) or as_it_is(target)
                 if bundle.manifest.certificate or settings.report:
                     trial = proof.evaluate(bundle, target, sample)
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-import torch
 
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.certificate import Certificate
@@ -32,14 +31,14 @@ from dfbnet.export.optimizer.costs import CostSource
 from dfbnet.export.optimizer.plan import Search, most_failures
 from dfbnet.export.optimizer.result import NoGainError
 from dfbnet.export.optimizer.sample import Sample
-from dfbnet.export.optimizer.scores import Scorer, finite
+from dfbnet.export.optimizer.scores import Scorer
 from dfbnet.export.optimizer.work_folder import CHUNK, WorkFolder
 from dfbnet.export.target import ServingTarget
 
 log = logging.getLogger(__name__)
 
 # Measured through the real chain, so a smaller gain can be believed than a forecast one.
-_LEAST_MEASURED_GAIN = 1.03
+LEAST_MEASURED_GAIN = 1.03
 # Enough to describe a bundle, where nothing is to be proved of it.
 _IMAGES_TO_EVALUATE = 1000
 
@@ -60,7 +59,7 @@ class Trial:
             raise NoGainError(
                 f"no early exit could be proved to keep {goal}. More images may change that"
             )
-        if (speedup := self.table.results[0].speedup) < _LEAST_MEASURED_GAIN:
+        if (speedup := self.table.results[0].speedup) < LEAST_MEASURED_GAIN:
             doubt = "" if self.table.costs.is_steady else f", though {TOO_BUSY}"
             at_risk = collapse_warning(self.class_losses)
             why = f". Faster ones may collapse {at_risk}" if at_risk else ""
@@ -88,9 +87,9 @@ def certify(
     parts = Parts.after(np.array(sample.drawn), search.used)
     numbers = np.unique(parts.with_repeats)
     # Now, so that the model and the bundle are not in memory together.
-    by_the_model = len(finite(scorer.logits, numbers.tolist()))
+    by_the_model = sum(np.isfinite(row).all() for row in scorer.model_scores(numbers.tolist()))
     with closing((model := load(threads=usable_cores())).chain):
-        record = _answers(model, scorer, numbers.tolist(), work)
+        record = exit_answers(model, scorer, numbers.tolist(), work)
     del model
     is_scored = np.isfinite(record.confidences.sum(axis=0))
     for path in (failed := sample.select(numbers[~is_scored]).paths):
@@ -142,7 +141,9 @@ def evaluate(bundle: Bundle, target: ServingTarget, sample: Sample) -> Trial:
     )
 
 
-def _answers(model: Model, scorer: Scorer, numbers: Sequence[int], work: WorkFolder) -> ExitAnswers:
+def exit_answers(
+    model: Model, scorer: Scorer, numbers: Sequence[int], work: WorkFolder
+) -> ExitAnswers:
     """The early exits are the bundle's. The model's own scores may be from an earlier run."""
     sample, task, manifest = scorer.runner.sample, model.chain.task, model.bundle.manifest
     early, classes = manifest.exits - 1, len(manifest.labels)
@@ -159,10 +160,10 @@ def _answers(model: Model, scorer: Scorer, numbers: Sequence[int], work: WorkFol
         return scores
 
     records = []
-    for start in track(range(0, len(numbers), CHUNK), "Running the exits for the proof"):
+    for start in track(range(0, len(numbers), CHUNK), "Running the exits"):
         chunk = numbers[start : start + CHUNK]
         of_exits = work.cached(key, {sample.digests[n]: n for n in chunk}, score)
-        of_model = task.scores(torch.cat(list(scorer.logits(chunk)))).numpy()
+        of_model = np.stack([*scorer.model_scores(chunk)])
         scores = np.hstack([of_exits, of_model]).reshape(len(chunk), early + 1, classes)
         records.append(ExitAnswers.from_scores(scores.swapaxes(0, 1), task))
     return records[0].followed_by(*records[1:])

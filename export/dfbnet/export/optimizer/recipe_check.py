@@ -41,9 +41,14 @@ _LEVELS = (
 )
 
 
-def check_expected(teacher: Teacher, file: Path | None, data: Path) -> tuple[int, int] | None:
-    labels, aliases = teacher.card.labels, teacher.card.aliases
-    return check_answers(teacher, read_expectations(file, data, labels, aliases)) if file else None
+def check_expected(
+    teacher: Teacher, file: Path | None, data: Path | None
+) -> tuple[int, int] | None:
+    if file is None:
+        return None
+    card = teacher.card
+    expected = read_expectations(file, data or file.parent, card.labels, card.aliases)
+    return check_answers(teacher, expected)
 
 
 def check_answers(teacher: Teacher, expected: Sequence[ExpectedAnswer]) -> tuple[int, int]:

@@ -16,6 +16,10 @@ MIN_IMAGES = 20
 MAX_IMAGES = 100_000
 
 
+class TooFewImagesError(DfbnetError):
+    pass
+
+
 @dataclass(frozen=True)
 class Sample:
     """In random order. The search takes images from the front; the proof gets all the others."""
@@ -48,7 +52,7 @@ def read_sample(folder: Path, preprocessing: Preprocessing, resizing: Resizing) 
         if len(distinct) == MAX_IMAGES:
             break
     if len(distinct) < MIN_IMAGES:
-        raise DfbnetError(
+        raise TooFewImagesError(
             f"{folder} holds {len(distinct)} different readable images; it takes at least "
             f"{MIN_IMAGES}, and about two thousand to do well"
         )

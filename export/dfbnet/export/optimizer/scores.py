@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache, cached_property, partial
 from itertools import compress
+from pathlib import Path
 from time import monotonic
 from typing import TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,15 +25,19 @@ from dfbnet.export.trial_graphs import TrialGraph
 
 # A network's outputs for these images of the sample, some rows at a time.
 Outputs: TypeAlias = Callable[[Sequence[int]], Iterator[Tensor]]
+# The scores that the model gave for a file in service, if it did.
+ServedScores: TypeAlias = Callable[[Path], Scores | None]
 # From normalised images to the model's logits and, if it shows one, its embedding.
 Embed: TypeAlias = Callable[[Tensor], tuple[Tensor, Tensor | None]]
 
 
 class Scorer:
     @torch.no_grad()
-    def __init__(self, runner: Runner, teacher: Teacher, work: WorkFolder) -> None:
+    def __init__(
+        self, runner: Runner, teacher: Teacher, work: WorkFolder, served: ServedScores | None = None
+    ) -> None:
         """It raises if the back end cannot run the model."""
-        self.runner, self._teacher, self._work = runner, teacher, work
+        self.runner, self._teacher, self._work, self._served = runner, teacher, work, served
         self._forks, started = choose_forks(teacher), monotonic()
         tapped = tapped_model(teacher, self._forks)
         self.main_stream = runner.prepare(tapped, "the model", None)
@@ -62,6 +68,16 @@ class Scorer:
             for start in track(range(0, len(numbers), CHUNK), f"Running {graph.name}"):
                 images = {digests[n]: n for n in numbers[start : start + CHUNK]}
                 yield torch.from_numpy(self._work.cached(key, images, score))
+
+    def model_scores(self, numbers: Sequence[int]) -> Iterator[Scores]:
+        """An image at a time. The model runs only for those that it did not score in service."""
+        paths, served = self.runner.sample.images.paths, self._served or (lambda _: None)
+        is_known = [served(paths[number]) is not None for number in numbers]
+        unknown = [number for number, known in zip(numbers, is_known, strict=True) if not known]
+        chunks = (self._teacher.task.scores(rows).numpy() for rows in self.logits(unknown))
+        computed = (row for chunk in chunks for row in chunk)
+        for number, known in zip(numbers, is_known, strict=True):
+            yield np.asarray(served(paths[number])) if known else next(computed)
 
     def unscored(self) -> int:
         """How many images of the sample the model has yet to see."""

@@ -19,16 +19,19 @@ if TYPE_CHECKING:
     from torch import nn
 
 _MODEL = (
-    "A timm or torchvision name; a timm or transformers hub name or folder; or an .onnx, .pt2 or "
-    "TorchScript file."
+    "A timm or torchvision name; a timm or transformers hub name or folder; an .onnx, .pt2 or "
+    "TorchScript file; or a bundle."
 )
+DATA_HELP = "Images like those that will be served. No labels."
 _PRECISION = "By default fp16 with a GPU and fp32 without, and int8 branches if they pay."
-_BRANCH_FROM = "A small model to make branches of, in place of the usual ones. It can be repeated."
-_TRAIN_MINUTES = (
+BRANCH_FROM_HELP = (
+    "A small model to make branches of, in place of the usual ones. It can be repeated."
+)
+TRAIN_MINUTES_HELP = (
     "For training branches. By default 1 for each 1,000 images learnt from; 0 for none."
 )
 _EPOCHS = "The most passes over the images in training; 25 times this if the model scores views."
-_BATCH_SIZE = "To time at. By default 32 on a GPU, and 1 on a CPU."
+BATCH_SIZE_HELP = "To time at. By default 32 on a GPU, and 1 on a CPU."
 _FLAG = "A class that you act on above P, or else when it is on top. It can be repeated."
 _MULTI_LABEL = "Each class has a sigmoid, and you take all the tags above their thresholds."
 _TAG_THRESHOLD = "One number, or a file with one for each tag. By default 0.5."
@@ -51,7 +54,7 @@ def _of_the_recipe(text: str, *names: str, **limits: Any) -> Any:
 @dataclass(frozen=True)
 class OptimizerSettings:
     model: Annotated["str | nn.Module", Argument(help=_MODEL)]
-    data: Annotated[Path, Option(help="Images like those that will be served. No labels.")]
+    data: Annotated[Path | None, Option(help=DATA_HELP)]
     out: Annotated[Path, Option(help="The bundle folder to write, or to replace.")]
     max_disagreement: Annotated[float, Option(help="The share of answers that may change.")] = (
         MAX_DISAGREEMENT
@@ -77,12 +80,14 @@ class OptimizerSettings:
         Path | None, _of_the_model("A CSV file of file,label from your own pipeline, to check by.")
     ] = None
 
-    branch_from: Annotated[list[str] | None, Option(help=_BRANCH_FROM)] = None
-    train_minutes: Annotated[float | None, Option(help=_TRAIN_MINUTES)] = None
+    branch_from: Annotated[list[str] | None, Option(help=BRANCH_FROM_HELP)] = None
+    train_minutes: Annotated[float | None, Option(help=TRAIN_MINUTES_HELP)] = None
     epochs: Annotated[int, Option(min=1, help=_EPOCHS)] = 12
     backend: options.BackendOption = "auto"
     device: Annotated[DeviceChoice, Option(help=options.DEVICE_HELP, metavar="N|cpu")] = None
-    batch_size: Annotated[int | None, Option(min=1, max=MAX_BATCH_LIMIT, help=_BATCH_SIZE)] = None
+    batch_size: Annotated[int | None, Option(min=1, max=MAX_BATCH_LIMIT, help=BATCH_SIZE_HELP)] = (
+        None
+    )
     threads: options.ThreadsOption = None
     keep_scores: Annotated[
         Path | None, Option(help="A folder to keep the scores in, for a run with other flags.")
@@ -108,6 +113,8 @@ class OptimizerSettings:
         check_fractions(shares | {"min-recall": self.min_recall})
         if (minutes := self.train_minutes) is not None and not 0 <= minutes < math.inf:
             raise DfbnetError(f"--train-minutes must be a number from 0 up, not {minutes}")
+        if self.report and self.data is None:
+            raise DfbnetError("--report describes what a bundle does with images, so give --data")
         if self.multi_label and self.top_label:
             raise DfbnetError("give one of --multi-label and --top-label")
         if (batch := self.batch_size) is not None and not 1 <= batch <= MAX_BATCH_LIMIT:

@@ -25,6 +25,7 @@ from dfbnet.export.target import ServingTarget
 
 log = logging.getLogger(__name__)
 
+NO_DATA = "there was no --data to learn from"
 _BOUNDS = (0.01, 0.02, 0.03, 0.05)
 # With just the fewest images, one changed answer would fail the proof.
 _ROOM_TO_SPARE = 4
@@ -117,6 +118,8 @@ def summarise_optimize(result: Optimized) -> str:
             facts["GPUs needed"] = f"{10 / result.speedup:.1f} for every 10 in use now"
     facts["Your answers"] = _checked(result.expected_answers)
     facts["Serve it"] = f"dfbnet serve {shlex.quote(str(result.bundle))}"
+    if result.obstacle == NO_DATA:
+        facts["Or learn exits"] = f"{facts['Serve it']} --learn sample"
     lines += (f"{name:<16}{fact}" for name, fact in facts.items())
     return "\n".join(map(printable, lines))
 

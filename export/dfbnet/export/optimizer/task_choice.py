@@ -29,20 +29,27 @@ class TaskFlags:
     top_label: bool = False
 
     def task(
-        self, labels: Sequence[str], aliases: Sequence[str], activations: Sequence[Activation]
+        self,
+        labels: Sequence[str],
+        aliases: Sequence[str],
+        activations: Sequence[Activation],
+        stored: TaskSpec | None = None,
     ) -> TaskSpec:
-        kind, flags = (
-            self._kind(activations),
-            [_flag(text, labels, aliases) for text in self.flag or ()],
-        )
+        """Whatever is not asked for is as in `stored`, the task of the model's bundle."""
+        kind = self._kind(activations)
+        flags = [_flag(text, labels, aliases) for text in self.flag or ()]
+        if stored:
+            kind = kind if self.multi_label or self.top_label else stored.kind
+            flags = flags or [*stored.flags]
         by_class = {flag.class_id: flag for flag in flags}
         if twice := [flag for flag in flags if flag != by_class[flag.class_id]]:
             raise DfbnetError(f"--flag has {labels[twice[0].class_id]!r} twice; give it one test")
         # In the labels' order, so that the order of the command's flags changes no version.
         in_order = tuple(by_class[class_id] for class_id in sorted(by_class))
-        task = TaskSpec(
-            kind=kind, flags=in_order, tag_thresholds=self._tag_thresholds(kind, labels)
-        )
+        cutoffs = self._tag_thresholds(kind, labels)
+        if stored and stored.kind == kind and self.tag_threshold is None:
+            cutoffs = stored.tag_thresholds
+        task = TaskSpec(kind=kind, flags=in_order, tag_thresholds=cutoffs)
         check_min_recall(task, self.min_recall)
         return task
 

@@ -48,14 +48,18 @@ class Teacher:
         self.use_gpu(gpu)
         self.example = Normalise(self.preprocessing)(synthetic_pixels(2, self.preprocessing))
         self.example = self.example.contiguous()
-        traced = capture(model.network, self.example, model.name)
+        traced = model.network
+        if not isinstance(traced, Interpreter):
+            traced = capture(traced, self.example, model.name)
         asked = asked or TaskFlags()
         wants_sigmoids = asked.multi_label or asked.top_label
         self.to_logits, activations = _to_logits(model, traced, self.example, wants_sigmoids)
         self.network = self.with_logits(traced)
         self.classes: int = self.network(self.example).shape[1]
         names, aliases = choose_labels(self.classes, labels, model.labels)
-        task = asked.task(names, aliases, activations)
+        if (stored := model.manifest) and names == stored.labels:
+            aliases = stored.aliases
+        task = asked.task(names, aliases, activations, stored.task if stored else None)
         self.assumes_softmax = not (activations or task.has_sigmoids)
         self.card = ModelCard(
             name=model.name,
@@ -136,6 +140,8 @@ def _to_logits(
     model: Pretrained, traced: Interpreter, example: Tensor, wants_sigmoids: bool
 ) -> tuple[nn.Module | None, tuple[Activation, ...]]:
     """What makes logits of its output, if need be; and what may make scores of those."""
+    if model.manifest:
+        return None, model.activations
     row = (output := traced(example)).shape[1:]
     if sum(side > 1 for side in row) > 1 or not output.is_floating_point():
         raise DfbnetError(

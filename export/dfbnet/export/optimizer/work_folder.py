@@ -9,7 +9,7 @@ import logging
 import os
 import shutil
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,6 +61,13 @@ class WorkFolder:
         with self._database() as database:
             found = database.execute("SELECT image FROM scores WHERE network = ?", (_name(key),))
             return {image for (image,) in found}
+
+    def forget_all_but(self, images: Iterable[int]) -> None:
+        """For scores that are kept while the sample turns over."""
+        with self._database() as database:
+            database.execute("CREATE TEMP TABLE kept (image INTEGER PRIMARY KEY)")
+            database.executemany("INSERT OR IGNORE INTO kept VALUES (?)", zip(images))
+            database.execute("DELETE FROM scores WHERE image NOT IN kept")
 
     @contextmanager
     def _database(self) -> Iterator[sqlite3.Connection]:

@@ -10,8 +10,10 @@ from pathlib import Path
 import timm
 from huggingface_hub import hf_hub_download
 
+from dfbnet.engines.bundle.bundle import MANIFEST
 from dfbnet.engines.errors import DfbnetError, first_line
 from dfbnet.models.sources import torchvision_models
+from dfbnet.models.sources.bundles import load_bundle
 from dfbnet.models.sources.onnx_files import load_onnx
 from dfbnet.models.sources.pretrained import ModelRequest, Pretrained
 from dfbnet.models.sources.recipes import as_flags
@@ -44,6 +46,9 @@ def _load(request: ModelRequest) -> Pretrained:
         return _with_its_own_weights(loader, request)
     if (path / "config.json").is_file():
         return _by_config(path / "config.json", request, f"local-dir:{path}")
+    if (path / MANIFEST).is_file():
+        _refuse_prompts(request)
+        return _with_its_own_weights(load_bundle, request)
     name = request.name.removeprefix("hf-hub:").replace("torchvision:", "torchvision/")
     owner, _, short = name.rpartition("/")
     if path.suffix.lower() in _FILE_SUFFIXES or name.startswith((".", "/")) or "/" in owner:

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 from torch import Tensor, nn
 
 from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.models.sources.recipes import RecipeFlags
 
 Activation: TypeAlias = Literal["softmax", "sigmoid"]
@@ -35,6 +36,8 @@ class Pretrained:
     at_size: Callable[[tuple[int, int]], nn.Module] | None = None
     # What may make scores of its logits, the default first. Empty if it does not tell.
     activations: tuple[Activation, ...] = ()
+    # Of the bundle that it came from. `network` then gives a logit for each class.
+    manifest: Manifest | None = None
 
 
 class FirstOutput(nn.Module):

@@ -61,6 +61,18 @@ def uses_onnx(network: nn.Module) -> bool:
     return any(step.operator == onnx_operator.NAME for item in programs for step in item.steps)
 
 
+def leading_graph(network: Interpreter) -> onnx_operator.OnnxNetwork | None:
+    """The user's ONNX graph, if that is the first step, and the rest needs only its result."""
+    program = network.program
+    first, *others = program.steps
+    if first.operator != onnx_operator.NAME or (others and 1 not in program.bottlenecks()):
+        return None
+    arguments: list[Any] = first.args
+    _, content, _, _, width, work = arguments
+    graph = onnx_operator.parse(getattr(network, content["value"]).numpy().tobytes())
+    return onnx_operator.OnnxNetwork(graph, width, work)
+
+
 def _decode(argument: JsonValue, values: dict[str, Any], source: Tensor) -> Any:
     match argument:
         case list():

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 
+from dfbnet.engines.audit.auditor import Findings
 from dfbnet.engines.audit.drift_auditor import DriftAuditor
 from dfbnet.engines.audit.savings import Prices, Savings
+from dfbnet.engines.audit.shadow import Shadow
 from dfbnet.engines.audit.steering import Steering, SteeringInfo
 from dfbnet.engines.errors import BackendError, DfbnetError, ScoreError
 from dfbnet.engines.evaluation.timing import QUICK, THOROUGH
@@ -22,11 +24,14 @@ from dfbnet.engines.runtime.chain_pool import ChainPool
 from dfbnet.engines.runtime.thresholds import (
     PartialThresholds,
     Thresholds,
+    leave_defaults,
     leaving_at,
     resolve_thresholds,
 )
 from dfbnet.server.core.counters import AnswerCounters
+from dfbnet.server.core.history import Meter, Totals
 from dfbnet.server.core.model_info import FlagInfo, ModelInfo
+from dfbnet.server.core.model_state import ModelState
 from dfbnet.server.core.waiting import call_from_thread, resolve
 from dfbnet.server.settings import Settings
 
@@ -47,6 +52,7 @@ class Deployment:
         model: Model,
         settings: Settings,
         counters: AnswerCounters,
+        state: ModelState,
         exits_held: bool = False,
         replaced: "Deployment | None" = None,
     ) -> None:
@@ -57,7 +63,11 @@ class Deployment:
         self.exits_held = exits_held
         self.auditor: DriftAuditor | None = None
         self.steering: Steering | None = None
+        self.shadow: Shadow | None = None
+        self.state = state
         self._counters = counters
+        self._by_exit = [0] * (manifest.exits + 1)
+        self._closed = leaving_at(manifest.exits - 1, manifest.exits)
         self._work_up_to = list(accumulate(graph.multiply_adds for graph in manifest.segments))
         self._has_exits = model.chain.workspace.segments > 1
         # A card that the old version keeps busy cannot be timed as well as it was at the start.
@@ -76,20 +86,20 @@ class Deployment:
 
             copies = [opened(model), *map(opened, map(model.copy_on, settings.devices[1:]))]
             groups = [copies]
-            if settings.steers(manifest.task) and manifest.exits > 1:
+            steers = settings.steers(manifest.task)
+            if steers and self._has_exits and not settings.shadow:
                 groups.append([opened(copy.load_main_stream()) for copy in copies])
                 prices = prices or Prices.measure(model, groups[1][0], THOROUGH)
-                self.steering = Steering(
-                    model,
-                    prices.costs,
-                    settings.max_disagreement,
-                    settings.min_recall,
-                    settings.audit_rate,
-                )
-            else:
-                prices = prices or (_quick_prices(model) if self._has_exits else None)
-                if settings.audit_rate and not model.main_only:
-                    self.auditor = DriftAuditor(model, settings.audit_rate)
+            elif self._has_exits:
+                prices = prices or _quick_prices(model)
+            costs = prices.costs if prices else None
+            if steers:
+                bounds = (settings.max_disagreement, settings.min_recall, settings.audit_rate)
+                self.steering = Steering(model, costs, *bounds, state.ledger)
+            elif settings.audit_rate and not model.main_only:
+                self.auditor = DriftAuditor(model, settings.audit_rate)
+            if settings.shadow:
+                self.shadow = Shadow(model, costs, self.steering or self.auditor)
             # The cascade and, under steering, the main stream that bypasses it.
             self._running = [
                 _Running(group[0], ChainPool([copy.chain for copy in group], settings.step_timeout))
@@ -100,14 +110,15 @@ class Deployment:
         self.workspaces = workspaces[0]
         self._prices: Prices | None = prices
         self._savings = Savings(manifest.name, prices, *workspaces) if prices else None
+        self._meter = Meter(manifest, self._totals())
 
     async def infer(
-        self, pixels: Sequence[Pixels], thresholds: PartialThresholds | None
+        self, pixels: Sequence[Pixels], thresholds: PartialThresholds | None, trial: bool = False
     ) -> list[Prediction | DfbnetError]:
         self.check_health()
         if not pixels:
             return []
-        running, resolved, on_answer = self._route(thresholds)
+        running, resolved, on_answer = self._route(thresholds, trial)
         done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         reply = partial(_row_finished, countdown(len(pixels)), done)
         rows = [ImageRow(image, resolved, reply, on_answer) for image in pixels]
@@ -119,17 +130,24 @@ class Deployment:
                 row.unwanted = True
             raise
         # Steering bypasses exits that do not pay, so it needs no warning.
-        if self._savings and not self.steering:
+        if self._savings and not (self.steering or self.shadow or trial):
             self._savings.note(len(rows))
-        return [self._answer(running.model, row) for row in rows]
+        return [self._answer(running.model, row, trial) for row in rows]
+
+    @property
+    def sample_chance(self) -> float:
+        return self.state.samples.chance if self.state.samples else 0
+
+    def close_period(self) -> None:
+        """Adds what has happened since the last call to the model's history."""
+        self.state.note(self._meter.period_until(self._totals()))
 
     @property
     def thresholds(self) -> Thresholds:
         """Those that a request without its own would get now."""
         if not self.steering:
             return self.model.thresholds
-        exits = self.manifest.exits
-        return self.steering.thresholds() or leaving_at(exits - 1, exits)
+        return self.steering.thresholds() or self._closed
 
     def compute_saved(self) -> float | None:
         """The share of the main stream's time since the load, net of branches and audits."""
@@ -138,10 +156,11 @@ class Deployment:
         return 0 if not self._has_exits and self.workspaces[0].rows_run(0) else None
 
     def steering_info(self) -> SteeringInfo | None:
-        return self.steering.info(self.compute_saved()) if self.steering else None
+        saved = self.shadow.info().compute_saved if self.shadow else self.compute_saved()
+        return self.steering.info(saved) if self.steering else None
 
     def flags(self) -> list[FlagInfo]:
-        name, watcher = self.manifest.name, self.steering or self.auditor
+        name, watcher = self.manifest.name, self.shadow or self.steering or self.auditor
         return [
             FlagInfo(
                 label=label,
@@ -168,6 +187,8 @@ class Deployment:
             exits_held=self.exits_held,
             audit=self.auditor.info() if self.auditor else None,
             steering=self.steering_info(),
+            shadow=self.shadow.info() if self.shadow else None,
+            learning=self.state.learning.info() if self.state.learning else None,
             answers=[
                 by_exit[manifest.name, str(n)] for n in (*range(1, manifest.exits + 1), "fused")
             ],
@@ -189,27 +210,47 @@ class Deployment:
         for running in self._running:
             running.chains.stop()
 
+    def _totals(self) -> Totals:
+        watcher = self.shadow or self.steering or self.auditor
+        findings = watcher.findings() if watcher else Findings()
+        if self.shadow:
+            by_exit, spent = self.shadow.totals()
+            return Totals(by_exit, None if spent is None else (spent, sum(by_exit)), findings)
+        times: tuple[float, float] | None = (sum(self._by_exit),) * 2
+        if self._has_exits:
+            times = self._savings.totals() if self._savings else None
+        return Totals([*self._by_exit], times, findings)
+
     def _route(
-        self, own: PartialThresholds | None
+        self, own: PartialThresholds | None, trial: bool
     ) -> tuple[_Running, Thresholds, AnswerHook | None]:
         """Where a request goes, with which thresholds, and what watches its answers."""
         cascade, steering = self._running[0], self.steering
+        if trial:
+            return cascade, self.model.resolve(own), None
+        if self.shadow:
+            return cascade, self._closed, self.shadow.on_answer
         if not steering:
             resolved = self.model.resolve(own)
             auditor = self.auditor if resolved == self.model.thresholds else None
             return cascade, resolved, auditor.on_answer if auditor else None
-        if own is not None:
+        if own is not None and not leave_defaults(own):
             return cascade, resolve_thresholds(own, self.thresholds), None
         if live := steering.thresholds():
             return cascade, live, steering.on_answer
-        bypass = self._running[1]
-        return bypass, bypass.model.resolve(None), steering.on_bypassed
+        bypass = self._running[-1]
+        return bypass, (0.0,), steering.on_bypassed
 
-    def _answer(self, model: Model, row: ImageRow) -> Prediction | ScoreError:
+    def _answer(self, model: Model, row: ImageRow, trial: bool) -> Prediction | ScoreError:
         """It also counts the answer."""
         if isinstance(row.result, ScoreError):
             return row.result
         answer, counters = model.predict(row), self._counters
+        if trial:
+            if self._savings:
+                self._savings.set_aside(len(row.scores))
+            return answer
+        self._by_exit[answer.exit - 1 + row.fused] += 1
         name, main_work = answer.model, self.manifest.main_stream.multiply_adds
         counters.by_exit[name, "fused" if row.fused else str(answer.exit)] += 1
         counters.by_version[name, self.version] += 1

@@ -12,6 +12,7 @@ from dfbnet.engines.prediction import Prediction
 from dfbnet.engines.runtime.thresholds import PartialThresholds, Thresholds
 from dfbnet.server.core.counters import ModelUsage, RequestCounters
 from dfbnet.server.core.errors import UnknownModelError
+from dfbnet.server.core.history import History
 from dfbnet.server.core.model_info import ModelInfo
 from dfbnet.server.core.queue_usage import QueueUsage
 
@@ -24,13 +25,17 @@ class ServedModel(Protocol):
     def thresholds(self) -> Thresholds:
         """The defaults, as far as this process knows them. Only for the wording of an error."""
 
+    @property
+    def sample_chance(self) -> float:
+        """Of keeping an image, as far as this process knows it."""
+
     async def infer(
-        self, pixels: Sequence[Pixels], thresholds: PartialThresholds | None
+        self, pixels: Sequence[Pixels], thresholds: PartialThresholds | None, trial: bool = False
     ) -> list[Prediction | DfbnetError]:
         """A result for each image, in order. With no thresholds, the model's live ones apply.
 
         A fault of one image takes its place, and any other is raised. Once it is cancelled, the
-        images get no more work.
+        images get no more work. A `trial` is no traffic, and is left out of the counts.
         """
 
 
@@ -91,9 +96,12 @@ class ModelHost(Protocol):
 
     async def describe(self, model: str) -> ModelInfo: ...
 
+    async def history(self, model: str) -> History: ...
+
     async def usage(self, model: str) -> ModelUsage: ...
 
     async def metrics(self) -> bytes:
         """In Prometheus's text format."""
 
-    def keep_sample(self, model: str, image: bytes | str) -> None: ...
+    def keep_sample(self, model: str, image: bytes | str, scores: bytes) -> None:
+        """`scores` are the main stream's, packed, or empty."""

@@ -2,17 +2,19 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
 from dfbnet.engines.bundle.goal import check_min_recall
 from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.learning.notes import check_learnable
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.thresholds import leaving_at
 from dfbnet.server.core.counters import AnswerCounters
 from dfbnet.server.core.deployment import Deployment
 from dfbnet.server.core.interface import ModelSet
+from dfbnet.server.core.model_state import ModelState
 from dfbnet.server.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -26,6 +28,8 @@ def load_models(settings: Settings) -> list[Model]:
             model = Model.load(folder, **settings.model_options)
             on_failure.callback(model.chain.close)
             name = model.bundle.manifest.name
+            if settings.learn:
+                check_learnable(model.bundle.manifest)
             if models.setdefault(name, model) is not model:
                 raise DfbnetError(
                     f"two bundles are named {name!r}; give one another with `export-engines --name`"
@@ -40,6 +44,7 @@ def deploy(
     models: Sequence[Model],
     settings: Settings,
     counters: AnswerCounters,
+    states: Mapping[str, ModelState],
     replaced: ModelSet[Deployment] | None = None,
 ) -> ModelSet[Deployment]:
     """All of them or, with no thread left running, none."""
@@ -51,9 +56,13 @@ def deploy(
             old = by_folder.get(model.bundle.folder)
             held = _must_hold_exits(model, settings, old)
             served = _with_exits_closed(model) if held else model
-            deployments.append(Deployment(served, settings, counters, held, old))
+            state = states[model.bundle.manifest.name]
+            deployments.append(Deployment(served, settings, counters, state, held, old))
             on_failure.callback(deployments[-1].stop)
         on_failure.pop_all()
+    for deployment in deployments:
+        if deployment.steering:
+            deployment.steering.go_live()
     return ModelSet(deployments, replaced.generation + 1 if replaced else 0)
 
 
@@ -61,6 +70,7 @@ async def retire(models: ModelSet[Deployment]) -> None:
     await models.wait_until_unused()
     for deployment in models.by_name.values():
         await asyncio.to_thread(deployment.stop)
+        deployment.close_period()
 
 
 def _must_hold_exits(model: Model, settings: Settings, old: Deployment | None) -> bool:

@@ -5,9 +5,8 @@ import gc
 import logging
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
-from urllib.parse import quote
 
 from prometheus_client import generate_latest
 
@@ -15,16 +14,19 @@ from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.model import Model
 from dfbnet.server.core.counters import AnswerCounters, Durations, ModelUsage, RequestCounters
 from dfbnet.server.core.deployment import Deployment
+from dfbnet.server.core.history import History
 from dfbnet.server.core.inputs import as_file
 from dfbnet.server.core.interface import ModelSet
 from dfbnet.server.core.loading import deploy, load_models, retire
 from dfbnet.server.core.metrics import ServerMetrics
 from dfbnet.server.core.model_info import ModelInfo
+from dfbnet.server.core.model_state import ModelState
 from dfbnet.server.core.queue_usage import QueueUsage
-from dfbnet.server.core.sample_folder import SampleFolder
-from dfbnet.server.settings import MIB, Settings
+from dfbnet.server.settings import Settings
 
 log = logging.getLogger(__name__)
+
+_LOOK_SECONDS = 1
 
 
 class LocalHost:
@@ -46,11 +48,13 @@ class LocalHost:
         self.requests = RequestCounters()
         self.answers = AnswerCounters()
         self.reloads = {"ok": 0, "failed": 0}
-        self._samples: dict[str, SampleFolder] = {}
+        self._states: dict[str, ModelState] = {}
+        self._learners: dict[str, asyncio.Task[None]] = {}
         self.models = self._deploy(models)
         # Awaited when the models are new, before the old ones are retired.
         self.on_reload: list[Callable[[], Awaitable[None]]] = []
         self._reloading = asyncio.Lock()
+        self._reloads = set[asyncio.Task[None]]()
 
     async def check_health(self) -> None:
         for deployment in self.models.by_name.values():
@@ -58,6 +62,9 @@ class LocalHost:
 
     async def describe(self, model: str) -> ModelInfo:
         return self.models.find(model).describe(list(self.models.by_name))
+
+    async def history(self, model: str) -> History:
+        return self.models.find(model).state.history
 
     async def usage(self, model: str) -> ModelUsage:
         workspaces, stages = self.models.find(model).workspaces, self.requests.stages
@@ -72,29 +79,32 @@ class LocalHost:
         counts = (self.requests, self.answers, self.queue, self.reloads)
         return generate_latest(ServerMetrics(self.models.by_name, *counts))
 
-    def keep_sample(self, model: str, image: bytes | str) -> None:
-        self._samples[model].offer(partial(as_file, image))
+    def keep_sample(self, model: str, image: bytes | str, scores: bytes) -> None:
+        if samples := self._states[model].samples:
+            samples.offer(partial(as_file, image), len(image), scores)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        loop, reloads = asyncio.get_running_loop(), set[asyncio.Task[None]]()
-
-        def start_reload() -> None:
-            reloads.add(task := loop.create_task(self.reload()))
-            task.add_done_callback(reloads.discard)
-
+        loop = asyncio.get_running_loop()
         if self._reload_on_sighup:
-            loop.add_signal_handler(signal.SIGHUP, start_reload)
+            loop.add_signal_handler(signal.SIGHUP, self._start_reload)
+        stopping = asyncio.Event()
+        looking = loop.create_task(self._keep_looking(stopping))
         try:
             yield
         finally:
+            stopping.set()
             if self._reload_on_sighup:
                 loop.add_signal_handler(signal.SIGHUP, lambda: None)
-            await asyncio.gather(*reloads)
+            await looking
+            await asyncio.gather(*self._reloads)
+            for learner in self._learners.values():
+                learner.cancel()
+            await asyncio.gather(*self._learners.values(), return_exceptions=True)
             async with self._reloading:
                 await retire(self.models)
-            for samples in self._samples.values():
-                samples.close()
+            for state in self._states.values():
+                state.close()
             log.info("Stopped, after accepting %d requests", self.queue.accepted)
 
     async def reload(self) -> None:
@@ -107,7 +117,11 @@ class LocalHost:
                 log.error("The reload failed, so the old bundles stay: %s", str(error))
                 result = "failed"
             else:
+                self._close_periods()
                 old, self.models = self.models, loaded
+                for deployment in loaded.by_name.values():
+                    if learning := deployment.state.learning:
+                        learning.went_live(deployment.model.bundle)
                 for notify in self.on_reload:
                     await notify()
                 await retire(old)
@@ -119,6 +133,44 @@ class LocalHost:
             gc.collect()
             self.reloads[result] += 1
 
+    async def look(self) -> None:
+        """The chores of each second: the history, the accounts, and whatever was learnt."""
+        self._close_periods()
+        self._follow_with_learners()
+        states = [item.state for item in self.models.by_name.values() if item.state.samples]
+        if states and not self._reloading.locked():
+            async with self._reloading:
+                is_new = [await asyncio.to_thread(state.look) for state in states]
+            if any(is_new):
+                # Not awaited, so that the history goes on while the new version loads.
+                self._start_reload()
+
+    async def _keep_looking(self, stopping: asyncio.Event) -> None:
+        while not stopping.is_set():
+            try:
+                await self.look()
+            except Exception:  # Whatever it is, it must not stop the serving.
+                log.exception("The server's chores failed, and are tried again")
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stopping.wait(), _LOOK_SECONDS)
+
+    def _start_reload(self) -> None:
+        self._reloads.add(task := asyncio.create_task(self.reload()))
+        task.add_done_callback(self._reloads.discard)
+
+    def _close_periods(self) -> None:
+        for deployment in self.models.by_name.values():
+            deployment.close_period()
+
+    def _follow_with_learners(self) -> None:
+        """A reload may bring a model of another name, and take one away."""
+        for name in self._learners.keys() - self.models.by_name.keys():
+            self._learners.pop(name).cancel()
+        for name, deployment in self.models.by_name.items():
+            learning = deployment.state.learning
+            if learning and learning.process and name not in self._learners:
+                self._learners[name] = asyncio.create_task(learning.process.keep_running())
+
     def _load(self) -> ModelSet[Deployment]:
         return self._deploy(load_models(self.settings), self.models)
 
@@ -128,15 +180,10 @@ class LocalHost:
         with ExitStack() as on_failure:
             for model in models:
                 on_failure.callback(model.chain.close)
-            manifests = [model.bundle.manifest for model in models]
-            self._check(manifests)
-            self._open_sample_folders(manifests)
-            deployed = deploy(models, self.settings, self.answers, replaced)
+            self._check([model.bundle.manifest for model in models])
+            for model in models:
+                if (name := model.bundle.manifest.name) not in self._states:
+                    self._states[name] = ModelState(model.bundle, self.settings)
+            deployed = deploy(models, self.settings, self.answers, self._states, replaced)
             on_failure.pop_all()
         return deployed
-
-    def _open_sample_folders(self, manifests: Sequence[Manifest]) -> None:
-        if folder := self.settings.sample_folder:
-            each = self.settings.sample_mib * MIB / len(manifests)
-            for name in {manifest.name for manifest in manifests} - set(self._samples):
-                self._samples[name] = SampleFolder(folder / f"for-{quote(name, safe='')}", each)

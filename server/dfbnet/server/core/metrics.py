@@ -55,6 +55,23 @@ _FLAG_STEERING_GAUGES = {
     "credit": "Lost flags in hand. At 0 the exits close.",
     "recall": "The flag's recall, as the audits estimate it.",
 }
+_SHADOW_COUNTERS = {
+    "answers": "Answers that were compared with what the exits would have given.",
+    "changed": "Those that the exits would have changed.",
+}
+_SHADOW_GAUGES = {"time_saved_ratio": "What the exits would have saved, net of audits."}
+_LEARNING_COUNTERS = {
+    "rounds": "Rounds of learning that came to an end.",
+    "failures": "Rounds that failed.",
+    "restarts": "Times that this server's learner ended, and was started again.",
+    "rollbacks": "New versions that saved less in service, and were undone.",
+}
+_LEARNING_GAUGES = {
+    "photos": "In the sample, since the savings last fell.",
+    "next_round_at": "The photos that the next round takes.",
+    "running": "1 during a round.",
+    "failing": "1 while something holds learning up. /model says what.",
+}
 
 
 @dataclass(frozen=True)
@@ -95,6 +112,8 @@ class ServerMetrics(Collector):
         steered = {name: info for name, one in deployments.items() if (info := one.steering_info())}
         yield from _estimates("steering", steered, _STEERING_COUNTERS, _STEERING_GAUGES)
         yield from _flags(deployments, steered)
+        yield from _shadows(deployments)
+        yield from _learning(deployments)
         yield from PROCESS_COLLECTOR.collect()
 
     def _stage_seconds(self) -> Metric:
@@ -162,12 +181,39 @@ def _estimates(
     gauges: Mapping[str, str],
 ) -> Iterator[Metric]:
     rows = {
-        (model,): dict(info, disagreement_low=info.interval[0], disagreement_high=info.interval[1])
+        model: dict(info, disagreement_low=info.interval[0], disagreement_high=info.interval[1])
         for model, info in infos.items()
     }
+    return _by_model(prefix, rows, counters, gauges)
+
+
+def _shadows(deployments: Mapping[str, Deployment]) -> Iterator[Metric]:
+    infos = {name: item.shadow.info() for name, item in deployments.items() if item.shadow}
+    rows = {
+        name: dict(info, answers=sum(info.answers), time_saved_ratio=info.compute_saved)
+        for name, info in infos.items()
+    }
+    return _by_model("shadow", rows, _SHADOW_COUNTERS, _SHADOW_GAUGES)
+
+
+def _learning(deployments: Mapping[str, Deployment]) -> Iterator[Metric]:
+    infos = {name: it.info() for name, one in deployments.items() if (it := one.state.learning)}
+    rows = {
+        name: dict(info, running=info.state == "learning", failing=info.state == "failed")
+        for name, info in infos.items()
+    }
+    return _by_model("learning", rows, _LEARNING_COUNTERS, _LEARNING_GAUGES)
+
+
+def _by_model(
+    prefix: str,
+    rows: Mapping[str, Mapping[str, Any]],
+    counters: Mapping[str, str],
+    gauges: Mapping[str, str],
+) -> Iterator[Metric]:
     for make, fields in ((_counter, counters), (_gauge, gauges)):
         for field, meaning in fields.items():
-            known = {key: row[field] for key, row in rows.items() if row[field] is not None}
+            known = {(key,): row[field] for key, row in rows.items() if row[field] is not None}
             yield make(f"{prefix}_{field}", meaning, ["model"], known)
 
 

@@ -3,9 +3,11 @@
 from pydantic import BaseModel, Field
 
 from dfbnet.engines.audit.drift_auditor import AuditInfo
+from dfbnet.engines.audit.shadow import ShadowInfo
 from dfbnet.engines.audit.steering import SteeringInfo
 from dfbnet.engines.bundle.certificate import Certificate
 from dfbnet.engines.bundle.task_spec import TaskSpec
+from dfbnet.server.core.learning import LearningInfo
 
 
 class FlagInfo(BaseModel):
@@ -27,6 +29,8 @@ class ModelInfo(BaseModel):
     exits_held: bool = Field(description="A reload lost the certificate, so the exits are closed.")
     audit: AuditInfo | None
     steering: SteeringInfo | None = Field(description="Under --max-disagreement.")
+    shadow: ShadowInfo | None = Field(description="Under --shadow.")
+    learning: LearningInfo | None = Field(description="Under --learn.")
     answers: list[int] = Field(description="How many each exit gave, with fusion last.")
     compute_saved: float | None = Field(description="In time, net of branches and audits.")
     backend: str

@@ -10,7 +10,8 @@ from functools import partial
 from time import perf_counter
 
 from dfbnet.engines.bundle.manifest import Manifest
-from dfbnet.engines.errors import DfbnetError, ImageError
+from dfbnet.engines.errors import DfbnetError, ImageError, ThresholdError
+from dfbnet.engines.learning.traffic_folder import pack_scores
 from dfbnet.engines.prediction import Prediction
 from dfbnet.engines.runtime.thresholds import ThresholdsLike, parse_thresholds
 from dfbnet.server.core.admission import Admission, Reservation
@@ -58,6 +59,7 @@ class InferenceService:
         *,
         model: str | None = None,
         thresholds: ThresholdsLike = None,
+        trial: bool = False,
         deadline: float | None = None,
         caller_left: CallerLeft | None = None,
     ) -> InferenceResult:
@@ -73,6 +75,8 @@ class InferenceService:
             served = models.find(model)
             manifest = served.manifest
             own = None if thresholds is None else parse_thresholds(thresholds, served.thresholds)
+            if trial and (own is None or None in own):
+                raise ThresholdError("a trial is outside the bound, so give all its thresholds")
             decode = partial(decode_image, manifest, settings, admission.note_decoded)
             seconds_left = settings.deadline if deadline is None else deadline
             with admission.working_on(count), Deadline(self._watchdog, seconds_left, caller_left):
@@ -80,7 +84,14 @@ class InferenceService:
                 decoded = await self._decoding.decode(images, decode)
                 decoded_at = perf_counter()
                 pixels = [item for item in decoded if not isinstance(item, ImageError)]
-                answers = await served.infer(pixels, own)
+                # Before inference, so that neither an exit nor a deadline has a say in the sample.
+                drawn = {} if trial else _draw(served.sample_chance, images, decoded)
+                answers = []
+                try:
+                    answers = await served.infer(pixels, own, trial)
+                finally:
+                    for place, image in drawn.items():
+                        self._keep(manifest, image, answers[place] if answers else None)
         if len(pixels) < count:
             good = iter(answers)
             answers = [item if isinstance(item, ImageError) else next(good) for item in decoded]
@@ -91,8 +102,6 @@ class InferenceService:
             "inference": perf_counter() - decoded_at,
         }
         self.host.requests.note_stages(manifest.name, seconds)
-        if settings.sample_folder:
-            self._sample(manifest.name, images, answers)
         return InferenceResult(manifest, served.version, answers, seconds)
 
     def note_request(self, route: str, status: int, seconds: float, fields: dict[str, str]) -> None:
@@ -101,9 +110,29 @@ class InferenceService:
         if self.settings.log_json:
             log.info("Request", extra={**fields, "status": status, "ms": round(seconds * 1000, 3)})
 
-    def _sample(self, model: str, images: Sequence[Image], answers: Sequence[object]) -> None:
-        """Every image has the same chance: audits favour doubtful ones, and would skew a proof."""
-        for image, answer in zip(images, answers, strict=True):
-            is_drawn = random.random() < self.settings.sample_rate
-            if is_drawn and isinstance(image, bytes | str) and isinstance(answer, Prediction):
-                self.host.keep_sample(model, image)
+    def _keep(self, manifest: Manifest, image: bytes | str, answer: object) -> None:
+        scores, settings = b"", self.settings
+        if (
+            settings.learn
+            and isinstance(answer, Prediction)
+            and answer.exit == manifest.exits
+            and not answer.fused
+        ):
+            scores = pack_scores(answer.probabilities, manifest, settings.resizing(manifest))
+        self.host.keep_sample(manifest.name, image, scores)
+
+
+def _draw(
+    chance: float, images: Sequence[Image], decoded: Sequence[object]
+) -> dict[int, bytes | str]:
+    """The files to keep, by their places among the images that could be decoded."""
+    if not chance:
+        return {}
+    good = (
+        file for file, item in zip(images, decoded, strict=True) if not isinstance(item, ImageError)
+    )
+    return {
+        place: file
+        for place, file in enumerate(good)
+        if isinstance(file, bytes | str) and random.random() < chance
+    }

@@ -84,13 +84,18 @@ class AdmittedRequest:
         self.reservation.grow(bytes_=size)
 
     def classify(
-        self, images: Sequence[Image], model: str | None, thresholds: ThresholdsLike
+        self,
+        images: Sequence[Image],
+        model: str | None,
+        thresholds: ThresholdsLike,
+        trial: bool = False,
     ) -> Awaitable[InferenceResult]:
         return self._service.classify(
             images,
             self.reservation,
             model=model,
             thresholds=thresholds,
+            trial=trial,
             caller_left=self.disconnects,
         )
 

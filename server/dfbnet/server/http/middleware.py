@@ -27,7 +27,7 @@ Handler: TypeAlias = Callable[[Request], Awaitable[Response]]
 # For orchestrators, and pages that hold nothing of the models.
 _OPEN = re.compile(r"/?|/(page|assets)/.*|(/v2)?/health/(live|ready)|/docs|/redoc|/openapi\.json")
 _USABLE_ID = re.compile(rb"[\w.:-]{1,128}")
-_COUNTED_ROUTES = {"/classify", "/classify/batch", "/model", "/metrics"}
+_COUNTED_ROUTES = {"/classify", "/classify/batch", "/model", "/history", "/metrics"}
 _OUR_HEADERS = ["Server-Timing", "X-Request-ID", "X-Model-Version", "Retry-After"]
 
 

@@ -30,6 +30,7 @@ def describe_upload(batch: bool) -> dict[str, Any]:
     as_text: dict[str, dict[str, Any]] = {
         "thresholds": {"type": "string", "description": "One per exit, such as 0.99,0.99,0.75."},
         "top_k": Options.model_json_schema()["properties"]["top_k"],
+        "trial": Options.model_json_schema()["properties"]["trial"],
         "model": {"type": "string", "description": Options.model_fields["model"].description},
     }
     file = {"type": "array", "items": _BINARY} if batch else _BINARY

@@ -8,6 +8,7 @@ from pydantic_core import to_json
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.prediction import Prediction
+from dfbnet.server.core.history import History
 from dfbnet.server.core.model_info import ModelInfo
 from dfbnet.server.core.service import InferenceResult
 from dfbnet.server.http.admitted_request import (
@@ -36,7 +37,7 @@ async def classify(request: Request) -> Response:
     """Classify one image: the raw body, the multipart field `file`, or base64 in JSON."""
     with AdmittedRequest(request) as admitted:
         images, options = await read_upload(admitted, batch=False)
-        result = await admitted.classify(images, options.model, options.thresholds)
+        result = await admitted.classify(images, options.model, options.thresholds, options.trial)
     (answer,) = result.answers
     if isinstance(answer, DfbnetError):
         raise answer.bare()
@@ -53,7 +54,7 @@ async def classify_batch(request: Request) -> Response:
     """Classify several images. An error object takes the place of a bad one."""
     with AdmittedRequest(request) as admitted:
         images, options = await read_upload(admitted, batch=True)
-        result = await admitted.classify(images, options.model, options.thresholds)
+        result = await admitted.classify(images, options.model, options.thresholds, options.trial)
         ranked = len(images) * min(options.top_k, len(result.manifest.labels))
         if result.manifest.task.has_tags:
             ranked += sum(
@@ -73,6 +74,13 @@ async def describe_model(request: Request, model: str | None = None) -> ModelInf
     """What is being served, and with which default thresholds."""
     host = service_of(request).host
     return await host.describe(host.models.find(model).manifest.name)
+
+
+@router.get("/history", responses={status: FAILURES[status] for status in (401, 404, 422)})
+async def history(request: Request, model: str | None = None) -> History:
+    """Up to a day of savings, changed answers, exits and versions. Older periods are longer."""
+    host = service_of(request).host
+    return await host.history(host.models.find(model).manifest.name)
 
 
 @router.get("/health/live", responses={503: FAILURES[503]})

@@ -23,6 +23,9 @@ class Options(Frozen):
     )
     top_k: int = Field(default=5, ge=1, description="How many classes to list.")
     model: str | None = Field(default=None, description="By default, the first bundle.")
+    trial: bool = Field(
+        default=False, description="Leave it out of the counts and the sample. Give all thresholds."
+    )
 
 
 class ImageBody(Options):

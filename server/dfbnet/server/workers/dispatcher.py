@@ -59,23 +59,27 @@ class Dispatcher:
     async def handle(self, caller: Connection, message: ToOwner) -> Reply | None:
         host = self._host
         match message:
-            case messages.Infer(generation, name, slots, thresholds):
+            case messages.Infer(generation, name, slots, thresholds, trial):
                 model = self._generations[generation].find(name)
                 pixels = caller.slots.pixels(model.manifest.preprocessing.shape)
-                answers = await model.infer([pixels[slot] for slot in slots], thresholds)
-                return messages.Inferred([_as_message(answer) for answer in answers])
+                answers = await model.infer([pixels[slot] for slot in slots], thresholds, trial)
+                return messages.Inferred(
+                    [_as_message(answer) for answer in answers], model.sample_chance
+                )
             case messages.CheckHealth():
                 await host.check_health()
             case messages.Describe(name):
                 return messages.Description(await host.describe(name))
+            case messages.GetHistory(name):
+                return messages.Past(await host.history(name))
             case messages.GetUsage(name):
                 await self._gather_counts()
                 return messages.Usage(await host.usage(name))
             case messages.GetMetrics():
                 await self._gather_counts()
                 return messages.Metrics(await host.metrics())
-            case messages.KeepSample(name, file, base64):
-                host.keep_sample(name, file or base64)
+            case messages.KeepSample(name, scores, file, base64):
+                host.keep_sample(name, file or base64, scores)
             case messages.AddCounts(statuses, stages):
                 host.requests.absorb(statuses, stages)
             case messages.Ready():
@@ -86,7 +90,8 @@ class Dispatcher:
 
     def _use_models(self) -> messages.UseModels:
         models = self._generations[max(self._generations)]
-        return messages.UseModels(models.generation, models.manifests)
+        chances = [model.sample_chance for model in models.by_name.values()]
+        return messages.UseModels(models.generation, models.manifests, chances)
 
     async def _switch_models(self) -> None:
         """Returns once no worker has a request for the old models."""

@@ -9,6 +9,7 @@ from dfbnet.engines.errors import BackendError, DfbnetError, ScoreError, Shortag
 from dfbnet.engines.runtime.thresholds import PartialThresholds, Thresholds
 from dfbnet.server.core.counters import Durations, Labels, ModelUsage
 from dfbnet.server.core.errors import UnknownModelError
+from dfbnet.server.core.history import History
 from dfbnet.server.core.model_info import ModelInfo
 
 _ERRORS = {kind.code: kind for kind in (BackendError, ScoreError, ShortageError, UnknownModelError)}
@@ -54,6 +55,7 @@ class Infer(_Message):
     # Where the pixels are.
     slots: list[int]
     thresholds: PartialThresholds | None
+    trial: bool = False
 
 
 class ImageAnswer(_Message):
@@ -66,6 +68,8 @@ class ImageAnswer(_Message):
 
 class Inferred(_Message):
     answers: list[ImageAnswer | Failed]
+    # For the worker's next draws.
+    sample_chance: float
 
 
 class CheckHealth(_Message):
@@ -78,6 +82,14 @@ class Describe(_Message):
 
 class Description(_Message):
     info: ModelInfo
+
+
+class GetHistory(_Message):
+    model: str
+
+
+class Past(_Message):
+    history: History
 
 
 class GetUsage(_Message):
@@ -98,6 +110,7 @@ class Metrics(_Message):
 
 class KeepSample(_Message):
     model: str
+    scores: bytes
     # One of the two is empty.
     file: bytes = b""
     base64: str = ""
@@ -120,6 +133,7 @@ class UseModels(_Message):
 
     generation: int
     manifests: list[Manifest]
+    sample_chances: list[float]
 
 
 class FlushCounts(_Message):
@@ -131,7 +145,15 @@ class Stop(_Message):
 
 
 ToOwner: TypeAlias = (
-    Infer | CheckHealth | Describe | GetUsage | GetMetrics | KeepSample | AddCounts | Ready
+    Infer
+    | CheckHealth
+    | Describe
+    | GetHistory
+    | GetUsage
+    | GetMetrics
+    | KeepSample
+    | AddCounts
+    | Ready
 )
 ToWorker: TypeAlias = UseModels | FlushCounts | Stop
-Reply: TypeAlias = Done | Failed | Crashed | Inferred | Description | Usage | Metrics
+Reply: TypeAlias = Done | Failed | Crashed | Inferred | Description | Past | Usage | Metrics

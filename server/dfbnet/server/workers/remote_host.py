@@ -16,6 +16,7 @@ from dfbnet.engines.prediction import Prediction, prediction_from
 from dfbnet.engines.runtime.task import task_of
 from dfbnet.engines.runtime.thresholds import PartialThresholds
 from dfbnet.server.core.counters import ModelUsage, RequestCounters
+from dfbnet.server.core.history import History
 from dfbnet.server.core.interface import ModelSet
 from dfbnet.server.core.model_info import ModelInfo
 from dfbnet.server.core.queue_usage import QueueUsage
@@ -31,11 +32,17 @@ _LEAST_TIMEOUT = 5
 
 class RemoteModel:
     def __init__(
-        self, manifest: Manifest, generation: int, link: Link[ToWorker, ToOwner], slots: Slots
+        self,
+        manifest: Manifest,
+        sample_chance: float,
+        generation: int,
+        link: Link[ToWorker, ToOwner],
+        slots: Slots,
     ) -> None:
         self.manifest = manifest
         self.version = manifest.version
         self.thresholds = manifest.thresholds
+        self.sample_chance = sample_chance
         self._task = task_of(manifest)
         self._generation = generation
         self._link = link
@@ -43,14 +50,15 @@ class RemoteModel:
         self._pixels = slots.pixels(manifest.preprocessing.shape)
 
     async def infer(
-        self, pixels: Sequence[Pixels], thresholds: PartialThresholds | None
+        self, pixels: Sequence[Pixels], thresholds: PartialThresholds | None, trial: bool = False
     ) -> list[Prediction | DfbnetError]:
         slots = self._slots.take(len(pixels))
         for slot, image in zip(slots, pixels, strict=True):
             self._pixels[slot] = image
-        call = messages.Infer(self._generation, self.manifest.name, slots, thresholds)
+        call = messages.Infer(self._generation, self.manifest.name, slots, thresholds, trial)
         # Images that were given up keep their slots until the owner has marked them unwanted.
         reply = await self._link.call(call, messages.Inferred, partial(self._slots.free, slots))
+        self.sample_chance = reply.sample_chance
         return [self._result(answer) for answer in reply.answers]
 
     def _result(self, answer: messages.ImageAnswer | messages.Failed) -> Prediction | DfbnetError:
@@ -102,22 +110,29 @@ class RemoteHost:
         reply = await self._link.ask(messages.Describe(model), messages.Description, self._timeout)
         return reply.info
 
+    async def history(self, model: str) -> History:
+        reply = await self._link.ask(messages.GetHistory(model), messages.Past, self._timeout)
+        return reply.history
+
     async def usage(self, model: str) -> ModelUsage:
         return (await self._link.ask(messages.GetUsage(model), messages.Usage, self._timeout)).usage
 
     async def metrics(self) -> bytes:
         return (await self._link.ask(messages.GetMetrics(), messages.Metrics, self._timeout)).text
 
-    def keep_sample(self, model: str, image: bytes | str) -> None:
+    def keep_sample(self, model: str, image: bytes | str, scores: bytes) -> None:
         if isinstance(image, str):
-            self._link.tell(messages.KeepSample(model, base64=image))
+            self._link.tell(messages.KeepSample(model, scores, base64=image))
         else:
-            self._link.tell(messages.KeepSample(model, file=image))
+            self._link.tell(messages.KeepSample(model, scores, file=image))
 
     async def _handle(self, message: ToWorker) -> None:
         match message:
-            case messages.UseModels(generation, manifests):
-                models = (RemoteModel(m, generation, self._link, self._slots) for m in manifests)
+            case messages.UseModels(generation, manifests, chances):
+                models = (
+                    RemoteModel(*each, generation, self._link, self._slots)
+                    for each in zip(manifests, chances, strict=True)
+                )
                 old, self.models = self.models, ModelSet(models, generation)
                 self._has_models.set()
                 await old.wait_until_unused()

@@ -1,0 +1,59 @@
+"""What a round is asked to do, and what it answers."""
+
+import hashlib
+import os
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from dfbnet.engines.backends.selection import DeviceChoice
+from dfbnet.engines.bundle.files import cache_folder
+from dfbnet.engines.bundle.goal import Goal
+from dfbnet.engines.bundle.manifest import Manifest
+from dfbnet.engines.learning.notes import Brief
+from dfbnet.export.optimizer.settings import OptimizerSettings
+
+
+class Tuning(BaseModel):
+    """The flags that go on to the optimiser as they are."""
+
+    backend: str = "auto"
+    device: DeviceChoice = None
+    threads: int | None = None
+    batch_size: int | None = None
+    branch_from: list[str] | None = None
+    train_minutes: float | None = None
+
+
+class Request(BaseModel):
+    bundle: Path
+    sample: Path
+    brief: Brief
+    tuning: Tuning
+    allows_int8: bool
+
+    @property
+    def candidate(self) -> Path:
+        """The new version, until it has won. It is on the bundle's own file system."""
+        return self.bundle / ".candidate"
+
+    @property
+    def cache(self) -> Path:
+        name = hashlib.sha256(os.fsencode(self.sample.resolve())).hexdigest()[:16]
+        return cache_folder() / "learning" / name
+
+    @property
+    def snapshot(self) -> Path:
+        """A copy of the photos, since the server goes on replacing them."""
+        return self.cache / "photos"
+
+
+class Result(BaseModel):
+    outcome: str
+    failed: bool = False
+
+
+def goal_of(manifest: Manifest, brief: Brief) -> Goal:
+    """The one that steering holds."""
+    bounds = (brief.max_disagreement, brief.min_recall, OptimizerSettings.confidence)
+    return Goal.for_task(manifest.task, *bounds, manifest.certificate)

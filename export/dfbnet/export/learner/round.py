@@ -1,0 +1,114 @@
+"""One round, in a process of its own: optimise the bundle on the sample, and publish a winner."""
+
+import os
+import pickle
+import shutil
+import sys
+import threading
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from filelock import FileLock
+
+from dfbnet.engines.bundle.bundle import LOCK, MANIFEST, PREVIOUS, Bundle, read_manifest
+from dfbnet.engines.bundle.certificate import Resizing
+from dfbnet.engines.bundle.manifest import MAIN_STREAM_PRECISION
+from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.learning.traffic_folder import TrafficFolder, unpack_scores
+from dfbnet.engines.runtime.task import Scores
+from dfbnet.engines.terminal import run_program
+from dfbnet.export.learner.photos import recent_photos
+from dfbnet.export.learner.request import Request, Result, goal_of
+from dfbnet.export.optimizer.pipeline import run
+from dfbnet.export.optimizer.race import Incumbent
+from dfbnet.export.optimizer.result import NoGainError
+from dfbnet.export.optimizer.sample import TooFewImagesError
+from dfbnet.export.optimizer.settings import OptimizerSettings
+from dfbnet.export.staging import publish
+from dfbnet.export.target import WITH_INT8
+
+
+def learn_once(request: Request) -> str:
+    """Returns what came of it."""
+    present, folder = Bundle.open(request.bundle), TrafficFolder(request.sample)
+    manifest, brief = present.manifest, request.brief
+    resizing: Resizing = "exact" if brief.exact_resize else manifest.resizing("quick")
+    photos = _take_snapshot(folder, brief.since, request.snapshot)
+
+    def served_scores(photo: Path) -> Scores | None:
+        with suppress(FileNotFoundError):
+            return unpack_scores(photo.with_suffix(".scores").read_bytes(), manifest, resizing)
+        return None
+
+    goal = goal_of(manifest, brief)
+    floats = MAIN_STREAM_PRECISION.get(manifest.precision, manifest.precision)
+    settings = OptimizerSettings(
+        str(request.bundle.absolute()),
+        request.snapshot,
+        request.candidate,
+        max_disagreement=goal.bound,
+        min_recall=goal.min_recall if goal.risk == "disagreement" else brief.min_recall,
+        precision=WITH_INT8[floats] if request.allows_int8 else floats,
+        exact_resize=resizing == "exact",
+        keep_scores=request.cache / "scores",
+        **dict(request.tuning),
+    )
+    try:
+        result = run(settings, None, Incumbent(present, served_scores))
+        new = _replace(present, Bundle.open(request.candidate))
+    except (NoGainError, TooFewImagesError) as reason:
+        return f"No new version from {photos:,} photos: {reason}"
+    return (
+        f"Version {new.manifest.version}, from {photos:,} photos, is certified for {goal}, and "
+        f"gives {result.speedup:.2f}x"
+    )
+
+
+def _take_snapshot(folder: TrafficFolder, since: int, snapshot: Path) -> int:
+    """Each photo has its scores beside it. Returns how many there are."""
+    snapshot.mkdir(parents=True)
+    count = 0
+    for photo in recent_photos(folder, since):
+        # It may have made room meanwhile, and most have no scores.
+        with suppress(FileNotFoundError):
+            copy = shutil.copyfile(photo, snapshot / f"{count}{photo.suffix}")
+            count += 1
+            shutil.copyfile(folder.scores_of(photo), copy.with_suffix(".scores"))
+    return count
+
+
+def _replace(present: Bundle, new: Bundle) -> Bundle:
+    old = present.manifest
+    # An older bundle has no id, and its main stream's hash must go on standing for one.
+    same_model = {"main_stream_id": old.main_stream_id or old.main_stream.file.sha256}
+    with FileLock(present.folder / LOCK):
+        if read_manifest(present.folder / MANIFEST).version != old.version:
+            raise DfbnetError(f"{present.folder} got another version during the round")
+        # The way back must lead to the version that was beaten, even if that has no certificate.
+        (present.folder / PREVIOUS).unlink(missing_ok=True)
+        new = replace(new, manifest=new.manifest.model_copy(update=same_model))
+        return publish(new, present.folder)
+
+
+def main() -> None:
+    """The request comes on standard input, and the result goes to standard output."""
+    request = pickle.load(sys.stdin.buffer)
+
+    def end_with_the_learner() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        os._exit(1)
+
+    threading.Thread(target=end_with_the_learner, daemon=True).start()
+    # Libraries may print, and must not be taken for the result.
+    with os.fdopen(os.dup(sys.stdout.fileno()), "w") as reply:
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        try:
+            result = Result(outcome=learn_once(request))
+        except (DfbnetError, OSError, MemoryError) as error:
+            result = Result(outcome=str(error) or "it ran out of memory", failed=True)
+        reply.write(result.model_dump_json())
+
+
+if __name__ == "__main__":
+    run_program(main)

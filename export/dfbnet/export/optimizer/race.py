@@ -1,0 +1,77 @@
+"""A new bundle against the one in service, on images that neither has learnt from."""
+
+import logging
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+
+from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.bundle.goal import Goal
+from dfbnet.engines.calibration.bounds import fewest_tested
+from dfbnet.engines.calibration.uncertified import expected_speedup
+from dfbnet.engines.evaluation.costs import measure_costs
+from dfbnet.engines.images.digests import is_among, seen_images
+from dfbnet.engines.model import Model
+from dfbnet.export.optimizer.proof import LEAST_MEASURED_GAIN, exit_answers
+from dfbnet.export.optimizer.result import NoGainError
+from dfbnet.export.optimizer.scores import Scorer, ServedScores
+from dfbnet.export.optimizer.work_folder import WorkFolder
+
+log = logging.getLogger(__name__)
+
+_MOST_IMAGES = 3000
+
+
+@dataclass(frozen=True)
+class Incumbent:
+    """The version in service, and what its main stream has already said of the sample."""
+
+    bundle: Bundle
+    scores: ServedScores
+
+
+def require_faster(
+    new: Bundle, present: Bundle, scorer: Scorer, searched: int, goal: Goal, work: WorkFolder
+) -> None:
+    """Both may change the same share of answers, as under steering.
+
+    Their stored thresholds would not do: after a drift, the present ones may be fast and wrong.
+    """
+    if present.manifest.exits == 1:
+        return  # The proof has timed that race.
+    sample, target = scorer.runner.sample, scorer.runner.target
+    seen = seen_images(present.path(present.manifest.checkpoint))
+    numbers = [
+        number
+        for number in range(searched, min(len(sample), searched + _MOST_IMAGES))
+        if not is_among(seen, sample.images.paths[number], present.manifest.preprocessing)
+    ]
+    if len(numbers) < fewest_tested(goal.risk, goal.bound, goal.confidence):
+        raise NoGainError(
+            f"only {len(numbers)} images are new to both versions, too few to compare"
+        )
+
+    def speedup(bundle: Bundle) -> float:
+        model = Model.load(
+            bundle.folder,
+            backend=target.backend,
+            device=target.device,
+            threads=target.threads,
+            resizing=sample.images.resizing,
+        )
+        with closing(model.chain), closing((main := model.load_main_stream()).chain):
+            costs = measure_costs(model, main, min(target.batch_size, present.max_batch))
+            record = exit_answers(model, scorer, numbers, work)
+        scored = np.flatnonzero(np.isfinite(record.confidences.sum(axis=0)))
+        # Steering bypasses exits that do not pay.
+        return max(1, expected_speedup(record.select(scored), costs, goal.bound))
+
+    ours, theirs = speedup(new), speedup(present)
+    result = (
+        f"the new exits give {ours:.2f}x and the present ones {theirs:.2f}x, on {len(numbers):,} "
+        "images that neither learnt from"
+    )
+    if ours < LEAST_MEASURED_GAIN * theirs:
+        raise NoGainError(result)
+    log.info("In the race, %s", result)
