@@ -116,6 +116,7 @@ class Learner:
             self._note_failure(status, result.outcome)
         elif result:
             log.info("%s", result.outcome)
+            attempt.photos = result.photos
             status.rounds, status.last, status.outcome = status.rounds + 1, attempt, result.outcome
             status.error, status.failures_in_a_row, status.retry_at = None, 0, 0
         self._count(status)

@@ -51,6 +51,8 @@ class Request(BaseModel):
 class Result(BaseModel):
     outcome: str
     failed: bool = False
+    # More may have come since the round was found due.
+    photos: int = 0
 
 
 def goal_of(manifest: Manifest, brief: Brief) -> Goal:

@@ -29,8 +29,7 @@ from dfbnet.export.staging import publish
 from dfbnet.export.target import WITH_INT8
 
 
-def learn_once(request: Request) -> str:
-    """Returns what came of it."""
+def learn_once(request: Request) -> Result:
     present, folder = Bundle.open(request.bundle), TrafficFolder(request.sample)
     manifest, brief = present.manifest, request.brief
     resizing: Resizing = "exact" if brief.exact_resize else manifest.resizing("quick")
@@ -58,11 +57,12 @@ def learn_once(request: Request) -> str:
         result = run(settings, None, Incumbent(present, served_scores))
         new = _replace(present, Bundle.open(request.candidate))
     except (NoGainError, TooFewImagesError) as reason:
-        return f"No new version from {photos:,} photos: {reason}"
-    return (
+        return Result(outcome=f"No new version from {photos:,} photos: {reason}", photos=photos)
+    outcome = (
         f"Version {new.manifest.version}, from {photos:,} photos, is certified for {goal}, and "
         f"gives {result.speedup:.2f}x"
     )
+    return Result(outcome=outcome, photos=photos)
 
 
 def _take_snapshot(folder: TrafficFolder, since: int, snapshot: Path) -> int:
@@ -104,7 +104,7 @@ def main() -> None:
     with os.fdopen(os.dup(sys.stdout.fileno()), "w") as reply:
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
         try:
-            result = Result(outcome=learn_once(request))
+            result = learn_once(request)
         except (DfbnetError, OSError, MemoryError) as error:
             result = Result(outcome=str(error) or "it ran out of memory", failed=True)
         reply.write(result.model_dump_json())

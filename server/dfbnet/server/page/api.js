@@ -19,14 +19,18 @@ export async function ask(path, body) {
 }
 
 export function classify(model, file, thresholds) {
-  const query = new URLSearchParams({ model: model.name, thresholds, top_k: 3 });
+  const query = new URLSearchParams({ model: model.name, thresholds, top_k: 3, trial: true });
   // As plain bytes: the type that the browser guesses from a name may be JSON's.
   return ask(`classify?${query}`, file.slice());
 }
 
 export function curlLine(model, thresholds) {
-  const query = model.models.length > 1 ? `&${new URLSearchParams({ model: model.name })}` : "";
-  const address = `${new URL("classify", location)}?thresholds=${thresholds}${query}`;
+  const options = [
+    thresholds && `thresholds=${thresholds}`,
+    model.models.length > 1 && new URLSearchParams({ model: model.name }),
+  ];
+  const query = options.filter(Boolean).join("&");
+  const address = `${new URL("classify", location)}${query && "?"}${query}`;
   const key = access.key ? ' -H "Authorization: Bearer $DFBNET_API_KEY"' : "";
   return `curl${key} --data-binary @image.jpg '${address}'`;
 }

@@ -5,18 +5,23 @@ import { showTraffic } from "./traffic.js";
 
 const POLL_MS = 1500;
 
-// Until a threshold is moved, they follow the server's defaults.
+// Until a threshold is moved, they follow the server's live ones.
 const state = { name: "", model: null, thresholds: [], moved: false };
 
-function showThresholds() {
-  const { model, thresholds } = state;
+function showSliders() {
+  const { model, thresholds, moved } = state;
   [...find("#sliders").children].forEach((slider, index) => {
     for (const input of slider.querySelectorAll("input")) {
       if (input !== document.activeElement) input.value = thresholds[index];
       input.disabled = model.main_only;
     }
   });
-  find("#curl").textContent = curlLine(model, thresholds);
+  // Steered thresholds that were copied into a request would be outside the bound.
+  find("#curl").textContent = curlLine(model, model.steering && !moved ? null : thresholds);
+}
+
+function showThresholds() {
+  showSliders();
   refresh(state);
 }
 
@@ -49,22 +54,28 @@ function showModel(model) {
   }
   const isAnother = name !== old?.name || exits !== old.exits;
   if (isAnother) find("#sliders").replaceChildren(...model.thresholds.map((_, n) => slider(n)));
-  // A steering server's thresholds move all the time, and the cards would never rest.
-  const hasNewDefaults = !model.steering && `${model.thresholds}` !== `${old?.thresholds}`;
-  if (isAnother || (hasNewDefaults && !state.moved)) resetThresholds();
-  else if (version !== old.version) refresh(state);
+  const follows = !state.moved && `${model.thresholds}` !== `${state.thresholds}`;
+  if (isAnother || (follows && !model.steering)) return resetThresholds();
+  if (follows) {
+    // A steering server's thresholds move all the time, and the cards would never rest.
+    state.thresholds = [...model.thresholds];
+    showSliders();
+  }
+  if (version !== old.version) refresh(state);
   else catchUp(state);
-  showTraffic(model);
 }
 
 async function look() {
   const { name } = state;
   try {
-    const model = await ask(name ? `model?${new URLSearchParams({ model: name })}` : "model");
-    if (name === state.name) showModel(model);
+    const query = name ? `?${new URLSearchParams({ model: name })}` : "";
+    const [model, history] = await Promise.all([ask(`model${query}`), ask(`history${query}`)]);
     find("#problem").textContent = "";
     find("#key").hidden = true;
     find("main").hidden = false;
+    if (name !== state.name) return;
+    showModel(model);
+    showTraffic(model, history);
   } catch ({ status, message }) {
     if (status === 401) find("#key").hidden = false;
     // A reload may have taken the model away.
