@@ -102,13 +102,12 @@ def rare_class_scores(images, seed=0):
 def certify_by_hand(bundle, thresholds, **more):
     opened = Bundle.open(bundle)
     certificate = Certificate(
-        **{"risk": "disagreement", "bound": 0.05, "confidence": 0.95, "observed": 0},
+        **{"risk": "disagreement", "bound": 0.05, "confidence": 0.95, "observed": 0} | more,
         **{"sample_size": 100, "tested": 80, "thresholds": thresholds, "precision": "fp32"},
         segments=opened.manifest.segment_hashes(on_cpu=True),
         preprocessing=opened.manifest.preprocessing,
         task=opened.manifest.task,
         gate=opened.manifest.gate,
-        **more,
     )
     opened.set_defaults(thresholds, certificate)
 

@@ -126,7 +126,7 @@ def test_steering_holds_a_recall_when_the_flag_comes_to_look_like_nothing():
 
     def run(flags):
         controller = Controller(0.02, (0.1, 1.1), (0.4, 0), seed=0, flags=1, min_recall=0.95)
-        for account in [] if flags else controller.flags:
+        for account in [] if flags else controller.account.flags:
             account.credit = np.inf
             controller.note_flags = lambda _: None
         phases = [np.arange(count), count + np.arange(count)]

@@ -8,7 +8,7 @@ import signal
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from helpers import CAT, edit_manifest, encode, serving
+from helpers import CAT, certify_by_hand, edit_manifest, encode, eventually, serving
 
 CHROMIUM = next(
     filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
@@ -78,8 +78,8 @@ def test_the_page_follows_the_server_through_trouble(browser, own_bundle):
         page.locator("#drop input").set_input_files(CAT)
         card, typed = page.locator("article"), page.get_by_label("Type the value for exit 1")
         expect(card.locator(".answered")).to_contain_text("exit 1")
-        expect(page.locator("#facts")).to_contain_text("Compute saved")
-        expect(page.locator("#shares li").first).to_contain_text("37.5%")
+        expect(page.locator("#details")).to_contain_text("no traffic yet")
+        assert client.get("/model", headers={"X-API-Key": "sesame"}).json()["answers"] == [0] * 4
 
         edit_manifest(own_bundle, thresholds=[1, 0, 0])
         os.kill(client.server.pid, signal.SIGHUP)
@@ -100,6 +100,44 @@ def test_the_page_follows_the_server_through_trouble(browser, own_bundle):
         assert "sesame" not in curl
         card.get_by_label("Remove").click()
         expect(card).to_have_count(0)
+
+
+@pytest.mark.slow
+def test_the_operator_sees_the_history_and_the_live_thresholds(browser, own_bundle, pixels, scores):
+    edit_manifest(own_bundle, labels=[f"<b id=injected>{index}</b>" for index in range(6)])
+    certify_by_hand(own_bundle, (0.02, 0.02, 0.0))
+    hard = pixels[(scores[0].argmax(axis=1) != scores[2].argmax(axis=1)).argmax()]
+    with serving(own_bundle, "--max-disagreement", 0.05, "--audit-rate", 1) as client:
+
+        def send():
+            client.post("/classify/batch", files=[("file", encode(hard))] * 5).raise_for_status()
+
+        page, faults = browser.new_page(), []
+        page.on("pageerror", lambda error: faults.append(error))
+        page.goto(str(client.base_url))
+        first, second = (page.get_by_label(f"Type the value for exit {n}") for n in (1, 2))
+        expect(first).to_have_value("0.02")
+        send()
+        expect(page.locator("#details")).to_contain_text("an estimate from 5 audits")
+        expect(page.locator("#classes")).to_contain_text("about 5")
+        expect(first).to_have_value(str(client.get("/model").json()["thresholds"][0]))
+        expect(first).not_to_have_value("0.02")
+
+        second.fill("0.5")
+        touched = first.input_value()
+        certify_by_hand(own_bundle, (0.03, 0.02, 0.0))
+        os.kill(client.server.pid, signal.SIGHUP)
+        eventually(lambda: "Reloaded" in client.server.log.read_text())
+        send()
+        version = client.get("/model").json()["version"]
+        expect(page.locator("#versions")).to_contain_text(version)
+        expect(first).to_have_value(touched)
+
+        page.reload()
+        expect(page.locator("#versions")).to_contain_text("at answer 5")
+        expect(page.locator("#history canvas")).to_have_count(3)
+        expect(page.locator("#injected")).to_have_count(0)
+        assert faults == []
 
 
 @pytest.mark.parametrize("key", [(), ("--api-key", "sesame")])

@@ -14,7 +14,7 @@ from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.task import ONE_LABEL
 from dfbnet.server.settings import Settings
-from helpers import certify_by_hand, encode
+from helpers import certify_by_hand, encode, run_in_process
 from steering import replay
 
 COSTS = (0.15, 1.15)
@@ -60,6 +60,66 @@ def test_it_starts_from_the_certificate_or_closed():
     assert Controller(0.02, COSTS, None).thresholds() is None
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_promise_covers_the_answers_in_flight(record, seed):
+    controller = Controller(0.02, COSTS, (0.8, 0), 0.2, seed=seed)
+    phases = [np.random.default_rng(seed).choice(TREACHEROUS, 8192)]
+    assert replay(controller, [*COSTS], record, phases, in_flight=4096).kept_promise
+    assert controller.slack < 600
+
+
+def test_a_tight_bound_opens_sooner_and_has_less_slack(record):
+    controller = Controller(0.001, COSTS, None, seed=0)
+    never_changed = EASY[~record.changed(record.decisions[0])[EASY]]
+    replay(controller, [*COSTS], record, [np.resize(never_changed, 40_000)])
+    assert controller.thresholds()[0] < 1 / (1 + 12 * 0.001)
+    assert controller.slack < Controller(0.02, COSTS, None).slack / 4
+
+
+def test_an_exit_that_was_certified_closed_opens_as_credit_gathers():
+    controller = Controller(0.02, (0.1, 0.3, 1.2), (0.9, 1, 0))
+    for _ in range(10_000):
+        controller.note_bypassed()
+    assert 0.9 < controller.thresholds()[1] < 0.99
+
+
+@pytest.mark.parametrize(
+    ("proved", "starts_open"),
+    [({"bound": 0.002}, True), ({"bound": 0.02}, False), ({"risk": "accuracy_loss"}, False)],
+)
+def test_it_never_starts_looser_than_the_bound(
+    own_bundle, known_costs, caplog, proved, starts_open
+):
+    certify_by_hand(own_bundle, (0.5, 0.5, 0.0), **{"bound": 0.001} | proved)
+
+    async def scenario(client):
+        return (await client.get("/model")).json()["thresholds"]
+
+    live = run_in_process("alone", Model.load(own_bundle), scenario, max_disagreement=0.002)
+    assert live == ([0.5, 0.5, 0] if starts_open else [1, 1, 0])
+    assert ("steering starts closed" in caplog.text) != starts_open
+
+
+def test_images_that_are_queued_when_the_credit_ends_get_the_main_streams_answer(
+    own_bundle, pixels, scores, known_costs, in_process
+):
+    certify_by_hand(own_bundle, (0.02, 0.02, 0.0), bound=0.02)
+    main = scores[2].argmax(axis=1)
+    hard = (scores[0].argmax(axis=1) != main).argmax()
+    files = [("file", encode(pixels[hard]))] * 800
+
+    async def scenario(client):
+        reply = await client.post("/classify/batch?thresholds=null,null,null", files=files)
+        return reply.json()["results"], (await client.get("/model")).json()["steering"]
+
+    options = {"max_disagreement": 0.02, "audit_rate": 1, "max_images": 800}
+    results, state = in_process(Model.load(own_bundle), scenario, **options)
+    changed = sum(item["class_id"] != main[hard] for item in results)
+    assert state["answers"] == 800
+    assert 160 <= changed <= 0.02 * 800 + state["slack"] < 500
+    assert any(item["thresholds"] == [1, 1, 0] and item["exit"] == 3 for item in results)
+
+
 def test_the_bounds_hold_at_all_times_and_are_not_idle():
     changes, chance = np.arange(1, 5001), 0.05
     estimates = (np.random.default_rng(0).random((400, 5000)) < chance).cumsum(axis=1) / chance
@@ -75,7 +135,7 @@ def test_a_server_counts_what_it_changed_and_closes_its_exits(
     own_bundle, pixels, scores, known_costs, monkeypatch, in_process
 ):
     monkeypatch.setattr(steering, "Controller", partial(Controller, seed=0))
-    certify_by_hand(own_bundle, (0.02, 0.02, 0.0))
+    certify_by_hand(own_bundle, (0.02, 0.02, 0.0), bound=0.02)
     main = scores[2].argmax(axis=1)
     hard = np.flatnonzero(scores[0].argmax(axis=1) != main)
     files = [("file", encode(pixels[index])) for index in hard]
@@ -97,7 +157,7 @@ def test_a_server_counts_what_it_changed_and_closes_its_exits(
     rounds, metrics = in_process(Model.load(own_bundle), scenario, **options)
     changed, last = sum(count for count, _ in rounds), rounds[-1][1]
     state = last["steering"]
-    assert state["changed"] == changed <= 0.02 * state["answers"] + state["slack"] + len(hard)
+    assert state["changed"] == changed <= 0.02 * state["answers"] + state["slack"]
     assert state["bypassed"] > 0
     assert rounds[-1][0] == 0
     assert state["interval"][0] < changed / state["answers"] < state["interval"][1]

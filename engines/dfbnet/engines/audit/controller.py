@@ -106,7 +106,7 @@ class Controller:
         """For the next request. None sends it straight to the main stream."""
         if not self.may_leave_early() or self._time_budget < 0 or len(self._costs) == 1:
             return None
-        level = self._level()
+        level = self.level()
         # It is 1 at the set point, and without end at a full bucket, where every image leaves.
         gain = (_BUCKET - 1) * level / max(1e-12, _BUCKET - level)
         return tuple(map(max, with_odds_scaled(self._at_set_point, gain), self._laxest))
@@ -114,7 +114,7 @@ class Controller:
     def may_leave_early(self) -> bool:
         """Asked again as each image is about to leave, so no length of queue can outrun it."""
         account = self.account
-        return self._level() > 0 and account.pending_weight < account.credit + self._overdraft
+        return self.level() > 0 and account.pending_weight < account.credit + self._overdraft
 
     def start_new_exits(self) -> None:
         """Credit that other exits left would open these further than anything has shown safe."""
@@ -171,7 +171,7 @@ class Controller:
         low, high = interval(account.changed, most, account.min_audit_rate)
         return min(1, low / account.answers), min(1, high / account.answers)
 
-    def _level(self) -> float:
+    def level(self) -> float:
         """The emptiest credit, in set points."""
         of_flags = (flag.credit / _FLAG_SET_POINT for flag in self.account.flags)
         return min([self.account.credit / self._set_point, *of_flags])

@@ -23,16 +23,21 @@ class Ledger:
 
     def __init__(self, folder: Path | None = None) -> None:
         self.account: Account | None = None
-        # A damaged record may have spent the starting credit.
-        self.is_damaged = False
+        # A record that cannot be read may have spent the starting credit.
+        self.is_lost = False
         # For the account, which two versions share while one replaces the other.
         self.lock = threading.Lock()
         self._held = ExitStack()
         self._descriptor: int | None = None
         self._size = 0
         self._has_warned = False
-        if folder:
-            self._open(self._claim(folder))
+        try:
+            if folder:
+                self._open(self._claim(folder))
+        except OSError as error:
+            # A full disk must not keep a server from starting.
+            log.warning("Steering's account cannot be kept, so it starts closed: %s", error)
+            self.is_lost = True
 
     def save(self) -> None:
         """With `lock` held. One call to the system, so a kill leaves the old record or the new."""
@@ -82,6 +87,6 @@ class Ledger:
             self.account = msgspec.json.decode(record, type=Account)
         except msgspec.DecodeError as error:
             log.warning("%s is damaged, so steering starts closed: %s", path, error)
-            self.is_damaged = True
+            self.is_lost = True
         else:
             self.account.write_off_pending()

@@ -37,15 +37,14 @@ class Shadow(Auditor):
         self._by_exit = [0] * (self._exits + 1)
         # In runs of the main stream.
         self._spent = 0.0
-        # So that steering's thresholds are still its own when it sees the answer.
-        self._turn = threading.Lock()
+        self._counting = threading.Lock()
 
     def _choose(self, row: ImageRow) -> OnResult | None:
         return lambda finding: self._count(1, finding)
 
     def on_answer(self, row: ImageRow) -> None:
-        with self._turn:
-            would_be, outcome, cost = self._rehearse(row)
+        would_be, outcome, cost = self._rehearse(row)
+        with self._counting:
             self._by_exit[outcome] += 1
             self._spent += cost
         if audit := super().on_answer(would_be):
@@ -53,7 +52,7 @@ class Shadow(Auditor):
 
     def totals(self) -> tuple[list[int], float | None]:
         """The answers by exit, and their time in runs of the main stream, if that was measured."""
-        with self._turn:
+        with self._counting:
             return [*self._by_exit], self._spent if self._shares or self._exits == 1 else None
 
     def info(self) -> ShadowInfo:
@@ -79,6 +78,10 @@ class Shadow(Auditor):
         would_be = ImageRow(row.pixels, thresholds, row.reply, scores=row.scores[: outcome + 1])
         would_be.result = fuse(row.scores) if outcome > last else row.scores[outcome]
         would_be.gate = gates.item(min(outcome, last), 0)
-        if audit := watcher and watcher.on_answer(would_be):
+        audit = watcher and watcher.on_answer(would_be)
+        if audit is would_be:
+            # It was held back: another chain has spent the credit meanwhile.
+            return self._rehearse(row)
+        if audit:
             audit.finish(row.answer())
         return would_be, outcome, self._shares[last if audit else outcome] if self._shares else 1

@@ -95,7 +95,7 @@ class Steering(Auditor):
             if account is not ledger.account:
                 if ledger.account:
                     log.info("Steering opens a new account, as the model or the bound is another")
-                elif ledger.is_damaged:
+                elif ledger.is_lost:
                     account.credit = 0
             elif account.exits != self._segments:
                 self._controller.start_new_exits()
@@ -105,6 +105,10 @@ class Steering(Auditor):
     def thresholds(self) -> Thresholds | None:
         """None sends the request straight to the main stream, with `on_bypassed` as its hook."""
         return self._controller.thresholds()
+
+    def level(self) -> float:
+        """The emptiest credit. At 1 the thresholds are the starting ones."""
+        return self._controller.level()
 
     def on_bypassed(self, row: ImageRow) -> None:
         with self._lock:

@@ -91,7 +91,7 @@ class Learner:
         first = self.min_photos or schedule.first_round_at(goal_of(manifest, brief))
         status.photos = len(times)
         status.next_round_at = schedule.next_round_at(
-            first, status.last, manifest.model_id, brief, times, bool(manifest.certificate)
+            first, status.last, manifest.model_id, brief, times
         )
         newest = max(times, default=0)
         return Attempt(model_id=manifest.model_id, brief=brief, photos=len(times), newest=newest)

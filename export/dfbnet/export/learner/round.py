@@ -13,6 +13,7 @@ from filelock import FileLock
 
 from dfbnet.engines.bundle.bundle import LOCK, MANIFEST, PREVIOUS, Bundle, read_manifest
 from dfbnet.engines.bundle.certificate import Resizing
+from dfbnet.engines.bundle.files import write_atomically
 from dfbnet.engines.bundle.manifest import MAIN_STREAM_PRECISION
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.learning.traffic_folder import TrafficFolder, unpack_scores
@@ -47,7 +48,7 @@ def learn_once(request: Request) -> Result:
         request.snapshot,
         request.candidate,
         max_disagreement=goal.bound,
-        min_recall=goal.min_recall if goal.risk == "disagreement" else brief.min_recall,
+        min_recall=brief.min_recall if manifest.task.is_multi_label else goal.min_recall,
         precision=WITH_INT8[floats] if request.allows_int8 else floats,
         exact_resize=resizing == "exact",
         keep_scores=request.cache / "scores",
@@ -86,7 +87,7 @@ def _replace(present: Bundle, new: Bundle) -> Bundle:
         if read_manifest(present.folder / MANIFEST).version != old.version:
             raise DfbnetError(f"{present.folder} got another version during the round")
         # The way back must lead to the version that was beaten, even if that has no certificate.
-        (present.folder / PREVIOUS).unlink(missing_ok=True)
+        write_atomically(present.folder / PREVIOUS, (present.folder / MANIFEST).read_bytes())
         new = replace(new, manifest=new.manifest.model_copy(update=same_model))
         return publish(new, present.folder)
 

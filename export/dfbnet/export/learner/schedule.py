@@ -24,13 +24,12 @@ def next_round_at(
     model_id: str,
     brief: Brief,
     times: Sequence[int],
-    is_certified: bool,
 ) -> int:
     """How many photos it takes. `times` tell when those of the sample were kept."""
     if not last or (last.model_id, last.brief) != (model_id, brief):
         return first
-    # A full sample cannot double, and savings that never began cannot fall.
-    if not is_certified and min(times, default=0) > last.newest:
+    # A full sample cannot double, and a fall may go unseen, as across a restart.
+    if min(times, default=0) > last.newest:
         return first
     return max(first, 2 * last.photos)
 

@@ -140,7 +140,10 @@ class Deployment:
 
     def close_period(self) -> None:
         """Adds what has happened since the last call to the model's history."""
-        self.state.note(self._meter.period_until(self._totals()))
+        if period := self._meter.period_until(self._totals()):
+            self.state.history.add(period)
+            if self.state.learning and self.steering:
+                self.state.learning.observe(period, self.steering.level())
 
     @property
     def thresholds(self) -> Thresholds:

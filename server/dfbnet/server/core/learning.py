@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 # A learner takes a moment to start, or to take over from another.
 _PATIENCE_SECONDS = 30
 _RELOAD_AGAIN_SECONDS = 300
+_ANSWERS_WITH_NO_PHOTO = 1000
 
 
 class LearningInfo(BaseModel):
@@ -47,7 +48,7 @@ class Learning:
         self._before: str | None = None
         self._watch = SavingsWatch()
         self._verdict: Verdict | None = None
-        self._rollbacks = 0
+        self._rollbacks = self._answers = 0
         self._status = LearnerStatus()
         self._problem: str | None = None
         self._learner_seen = time.monotonic()
@@ -55,7 +56,7 @@ class Learning:
         self._asked_for = ("", 0.0)
         goal = settings.model_dump(include={"max_disagreement", "min_recall", "exact_resize"})
         self._brief = Brief(**goal, since=self._folder.read(Brief).since)
-        self._folder.write(self._brief)
+        self._has_briefed = False
         samples.refill(self._brief.since)
         self.process = _own_learner(bundle, samples, settings)
 
@@ -71,13 +72,18 @@ class Learning:
         self._live, self._asked_for = bundle, ("", 0)
         self._served.add(new.version)
 
-    def observe(self, period: Period) -> None:
+    def observe(self, period: Period, level: float) -> None:
         if period.version == self._live.manifest.version:
-            self._verdict = self._verdict or self._watch.observe(period)
+            self._verdict = self._verdict or self._watch.observe(period, level)
+            self._answers += period.count
 
     def look(self) -> bool:
         """Returns whether the bundle's folder has a version that should go live."""
         try:
+            if not self._has_briefed:
+                if self._folder.read(Brief) != self._brief:
+                    self._folder.write(self._brief)
+                self._has_briefed = True
             self._act_on_verdict()
             self._read_notes()
             wants_reload = self._has_new_version()
@@ -116,10 +122,12 @@ class Learning:
         live, before = self._live.manifest, self._before
         try:
             current = roll_back(self._live.folder, only=(live.version, before), timeout=0)
-        except Timeout:
-            # Someone is writing to the bundle, and the next look tries again.
+        except OSError as error:
+            # The next look tries again. A timeout only means that someone is writing there.
             self._verdict = "worse"
-            return
+            if isinstance(error, Timeout):
+                return
+            raise
         if current.version == before:
             self._rollbacks += 1
             log.warning(
@@ -148,7 +156,7 @@ class Learning:
         if not found or found.version == live.version:
             self._asked_for = ("", 0)
             return False
-        is_trusted = found.certificate or found.version in self._served
+        is_trusted = found.certificate or found.version in self._served or found.exits == 1
         version, asked_at = self._asked_for
         is_due = version != found.version or time.monotonic() - asked_at > _RELOAD_AGAIN_SECONDS
         if wanted := bool(is_trusted and is_due and found.model_id == live.model_id):
@@ -163,6 +171,8 @@ class Learning:
             return f"The last round failed, and will be tried again: {status.error}"
         if self._asked_for[0] and not wants_reload:
             return f"Version {self._asked_for[0]} could not be loaded; the log says why"
+        if self._answers > _ANSWERS_WITH_NO_PHOTO and self._samples.is_empty:
+            return "No photo has been kept. Only image files are sampled, and tensors are not"
         if self._samples.is_full and not status.last and 0 < status.photos < status.next_round_at:
             return f"The sample is full at {status.photos:,} photos, too few; raise --sample-mib"
         return None

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -20,13 +20,15 @@ from dfbnet.server.settings import Settings
 log = logging.getLogger(__name__)
 
 
-def load_models(settings: Settings) -> list[Model]:
-    """All of them or, with nothing left open, none."""
+def load_models(settings: Settings, kept: Sequence[Model] = ()) -> list[Model]:
+    """All of them or, with nothing left open, none. Those `kept` stand for their folders."""
     models: dict[str, Model] = {}
+    by_folder = {model.bundle.folder: model for model in kept}
     with ExitStack() as on_failure:
         for folder in settings.bundles:
-            model = Model.load(folder, **settings.model_options)
-            on_failure.callback(model.chain.close)
+            model = by_folder.get(folder) or Model.load(folder, **settings.model_options)
+            if folder not in by_folder:
+                on_failure.callback(model.chain.close)
             name = model.bundle.manifest.name
             if settings.learn:
                 check_learnable(model.bundle.manifest)
@@ -54,6 +56,9 @@ def deploy(
     with ExitStack() as on_failure:
         for model in models:
             old = by_folder.get(model.bundle.folder)
+            if old and old.model is model:
+                deployments.append(old)
+                continue
             held = _must_hold_exits(model, settings, old)
             served = _with_exits_closed(model) if held else model
             state = states[model.bundle.manifest.name]
@@ -66,9 +71,9 @@ def deploy(
     return ModelSet(deployments, replaced.generation + 1 if replaced else 0)
 
 
-async def retire(models: ModelSet[Deployment]) -> None:
+async def retire(models: ModelSet[Deployment], kept: Iterable[Deployment] = ()) -> None:
     await models.wait_until_unused()
-    for deployment in models.by_name.values():
+    for deployment in {*models.by_name.values()} - {*kept}:
         await asyncio.to_thread(deployment.stop)
         deployment.close_period()
 

@@ -4,7 +4,7 @@ import asyncio
 import gc
 import logging
 import signal
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 
@@ -107,12 +107,15 @@ class LocalHost:
                 state.close()
             log.info("Stopped, after accepting %d requests", self.queue.accepted)
 
-    async def reload(self) -> None:
-        """The old models serve until all the new ones have passed their probes."""
+    async def reload(self, only: Collection[str] | None = None) -> None:
+        """The old models serve until all the new ones have passed their probes.
+
+        With `only`, models of other names go on as they are, whatever is now in their folders.
+        """
         async with self._reloading:
             try:
                 await self.check_health()
-                loaded = await asyncio.to_thread(self._load)
+                loaded = await asyncio.to_thread(self._load, only)
             except Exception as error:  # Whatever it is, it must not stop the serving.
                 log.error("The reload failed, so the old bundles stay: %s", str(error))
                 result = "failed"
@@ -124,10 +127,11 @@ class LocalHost:
                         learning.went_live(deployment.model.bundle)
                 for notify in self.on_reload:
                     await notify()
-                await retire(old)
+                await retire(old, loaded.by_name.values())
                 del old
                 for name, deployment in loaded.by_name.items():
-                    log.info("Reloaded %s, at version %s", name, deployment.version)
+                    if only is None or name in only:
+                        log.info("Reloaded %s, at version %s", name, deployment.version)
                 result = "ok"
             # A back end's weights are freed with its last reference, which may be in a cycle.
             gc.collect()
@@ -137,13 +141,15 @@ class LocalHost:
         """The chores of each second: the history, the accounts, and whatever was learnt."""
         self._close_periods()
         self._follow_with_learners()
-        states = [item.state for item in self.models.by_name.values() if item.state.samples]
+        states = {name: one.state for name, one in self.models.by_name.items() if one.state.samples}
         if states and not self._reloading.locked():
             async with self._reloading:
-                is_new = [await asyncio.to_thread(state.look) for state in states]
-            if any(is_new):
+                new = [
+                    name for name, state in states.items() if await asyncio.to_thread(state.look)
+                ]
+            if new:
                 # Not awaited, so that the history goes on while the new version loads.
-                self._start_reload()
+                self._start_reload(new)
 
     async def _keep_looking(self, stopping: asyncio.Event) -> None:
         while not stopping.is_set():
@@ -154,8 +160,8 @@ class LocalHost:
             with suppress(TimeoutError):
                 await asyncio.wait_for(stopping.wait(), _LOOK_SECONDS)
 
-    def _start_reload(self) -> None:
-        self._reloads.add(task := asyncio.create_task(self.reload()))
+    def _start_reload(self, only: Collection[str] | None = None) -> None:
+        self._reloads.add(task := asyncio.create_task(self.reload(only)))
         task.add_done_callback(self._reloads.discard)
 
     def _close_periods(self) -> None:
@@ -171,15 +177,21 @@ class LocalHost:
             if learning and learning.process and name not in self._learners:
                 self._learners[name] = asyncio.create_task(learning.process.keep_running())
 
-    def _load(self) -> ModelSet[Deployment]:
-        return self._deploy(load_models(self.settings), self.models)
+    def _load(self, only: Collection[str] | None) -> ModelSet[Deployment]:
+        live = self.models.by_name
+        kept = [item.model for name, item in live.items() if only is not None and name not in only]
+        return self._deploy(load_models(self.settings, kept), self.models, kept)
 
     def _deploy(
-        self, models: Sequence[Model], replaced: ModelSet[Deployment] | None = None
+        self,
+        models: Sequence[Model],
+        replaced: ModelSet[Deployment] | None = None,
+        kept: Sequence[Model] = (),
     ) -> ModelSet[Deployment]:
         with ExitStack() as on_failure:
             for model in models:
-                on_failure.callback(model.chain.close)
+                if not any(model is item for item in kept):
+                    on_failure.callback(model.chain.close)
             self._check([model.bundle.manifest for model in models])
             for model in models:
                 if (name := model.bundle.manifest.name) not in self._states:

@@ -3,7 +3,7 @@
 from dfbnet.engines.audit.ledger import Ledger
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.learning.traffic_folder import TrafficFolder
-from dfbnet.server.core.history import History, Period
+from dfbnet.server.core.history import History
 from dfbnet.server.core.learning import Learning
 from dfbnet.server.core.sample_folder import SampleFolder
 from dfbnet.server.settings import MIB, Settings
@@ -25,12 +25,6 @@ class ModelState:
             if settings.steers(bundle.manifest.task) and not settings.shadow:
                 accounts = folder.state
         self.ledger = Ledger(accounts)
-
-    def note(self, period: Period | None) -> None:
-        if period:
-            self.history.add(period)
-            if self.learning:
-                self.learning.observe(period)
 
     def look(self) -> bool:
         """It waits for the disk. Returns whether a new version should go live."""

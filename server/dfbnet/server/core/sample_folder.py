@@ -64,6 +64,10 @@ class SampleFolder:
         return max(self._rate, min(1, math.exp(1 - self._written / self._most_bytes)))
 
     @property
+    def is_empty(self) -> bool:
+        return not self._kept
+
+    @property
     def is_full(self) -> bool:
         return self._written >= self._most_bytes
 

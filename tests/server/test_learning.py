@@ -1,0 +1,291 @@
+"""`serve --learn`, with the learner's part played by hand."""
+
+import asyncio
+import errno
+import logging
+import random
+import shutil
+import sys
+
+import numpy as np
+import pytest
+
+from dfbnet.engines import DfbnetError
+from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.learning.notes import Brief, LearnerStatus
+from dfbnet.engines.learning.traffic_folder import TrafficFolder, unpack_scores
+from dfbnet.engines.model import Model
+from dfbnet.server.core import learner_process, learning, sample_folder, savings_watch
+from dfbnet.server.core.history import Period
+from dfbnet.server.core.loading import load_models
+from dfbnet.server.core.local_host import LocalHost
+from dfbnet.server.core.sample_folder import SampleFolder
+from dfbnet.server.settings import Settings
+from helpers import certify_by_hand, edit_manifest, encode, eventually
+
+FAST, SLOW = (0.001, 1.0, 0.0), (1.0, 0.001, 0.0)
+BLOCK = 4096
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return TrafficFolder.within(tmp_path / "sample", "tiny-fp32")
+
+
+@pytest.fixture
+def learn(own_bundle, known_costs, folder, in_process, monkeypatch):
+    """Runs a scenario against a learning server whose bound is so loose that it never bites."""
+    monkeypatch.setattr(savings_watch, "WINDOW", 100)
+    usual = {"learn": folder.path.parent, "external_learner": True, "max_disagreement": 0.99}
+    return lambda scenario, **more: in_process(Model.load(own_bundle), scenario, **usual | more)
+
+
+async def send(client, pixels, query=""):
+    files = [("file", encode(image)) for image in pixels]
+    return (await client.post(f"/classify/batch{query}", files=files)).json()["results"]
+
+
+async def until(client, condition):
+    """What /model says once that holds of it."""
+    while True:
+        await client.host.look()
+        if condition(described := (await client.get("/model")).json()):
+            return described
+        await asyncio.sleep(0.02)
+
+
+def live(version):
+    return lambda described: described["version"] == version
+
+
+def publish(bundle, thresholds):
+    certify_by_hand(bundle, thresholds)
+    return Bundle.open(bundle).manifest.version
+
+
+def test_every_photo_is_kept_and_those_that_reached_the_model_have_its_scores(
+    learn, own_bundle, folder, pixels, scores
+):
+    async def scenario(client):
+        for part, thresholds in zip(
+            np.split(np.array(pixels), 3), ("000", "110", "111"), strict=True
+        ):
+            await send(client, part, f"?thresholds={','.join(thresholds)}")
+        await client.post("/classify", content=b"not an image")
+
+    learn(scenario)
+    photos, manifest = sorted(folder.path.glob("*.png")), Bundle.open(own_bundle).manifest
+    assert [path.read_bytes() for path in photos] == [*map(encode, pixels)]
+    assert [folder.scores_of(path).exists() for path in photos] == [20 <= n < 40 for n in range(60)]
+    stored = folder.scores_of(photos[20]).read_bytes()
+    np.testing.assert_allclose(unpack_scores(stored, manifest, "quick"), scores[2, 20], atol=1e-4)
+    another = manifest.model_copy(update={"main_stream_id": "another"})
+    assert unpack_scores(stored, another, "quick") is None
+    assert unpack_scores(stored[:-4], manifest, "quick") is None
+
+
+def test_a_full_sample_draws_like_a_reservoir_and_fills_again_after_a_fall(folder, pixels):
+    samples, draw, content = (
+        SampleFolder(folder, 50 * BLOCK, 0.1, True),
+        random.Random(0),
+        encode(pixels[0]),
+    )
+    chances = []
+    for _ in range(1000):
+        chances.append(samples.chance)
+        if draw.random() < samples.chance:
+            samples.offer(lambda: content, len(content), b"")
+            samples._writer.submit(int).result()
+    assert chances[:51] == [1] * 51
+    assert chances[200] == pytest.approx(50 / 200, rel=0.35)
+    assert chances[-1] == 0.1
+    assert len(list(folder.path.glob("*.png"))) == 50
+    samples.refill(2**63)
+    samples.close()
+    assert samples.chance == 1
+
+
+def test_replicas_keep_to_one_limit_between_them(folder, pixels):
+    replicas, content = [SampleFolder(folder, 40 * BLOCK, 1, True) for _ in "ab"], encode(pixels[0])
+    for samples in replicas * 50:
+        samples.offer(lambda: content, len(content), b"scores")
+        samples._writer.submit(int).result()
+    for samples in replicas:
+        samples.close()
+    assert len(list(folder.path.glob("*.png"))) == len(list(folder.state.glob("scores/*"))) == 20
+
+
+def test_only_a_certified_version_of_the_same_model_goes_live_by_itself(
+    learn, own_bundle, replace_model, pixels
+):
+    async def stays(client, version):
+        for _ in range(3):
+            await client.host.look()
+            await asyncio.sleep(0.05)
+        assert (await client.get("/model")).json()["version"] == version
+
+    async def scenario(client):
+        first = (await client.get("/model")).json()["version"]
+        edit_manifest(own_bundle, thresholds=[0.3, 0.3, 0])
+        await stays(client, first)
+        await send(client, pixels)
+        second = publish(own_bundle, FAST)
+        assert (await until(client, live(second)))["steering"]["answers"] == len(pixels)
+        replace_model()
+        publish(own_bundle, FAST)
+        await stays(client, second)
+
+    learn(scenario)
+
+
+@pytest.mark.parametrize(("before", "after", "goes_back"), [(FAST, SLOW, 1), (SLOW, FAST, 0)])
+def test_a_version_that_saves_less_in_service_is_undone(
+    learn, own_bundle, pixels, before, after, goes_back
+):
+    first = publish(own_bundle, before)
+
+    async def scenario(client):
+        await send(client, pixels * 4)
+        second = publish(own_bundle, after)
+        await until(client, live(second))
+        await send(client, pixels * 4)
+        return second, await until(client, live(first if goes_back else second))
+
+    second, described = learn(scenario, audit_rate=1e-3, max_disagreement=0.999)
+    assert described["learning"]["rollbacks"] == goes_back
+    assert Bundle.open(own_bundle).manifest.version == (first if goes_back else second)
+
+
+def test_a_fall_in_the_savings_begins_a_new_sample(learn, own_bundle, folder, pixels):
+    publish(own_bundle, FAST)
+
+    async def scenario(client):
+        for _ in range(2):
+            await send(client, pixels * 2)
+            steady = await until(
+                client, lambda described: described["learning"]["sample_chance"] < 1
+            )
+        assert steady["learning"]["savings_fell_at"] is None
+        await send(client, pixels * 2, "?thresholds=1,1,0")
+        return await until(client, lambda described: described["learning"]["savings_fell_at"])
+
+    described = learn(scenario, sample_mib=30 * BLOCK / 2**20)
+    assert folder.read(Brief).since / 1e9 == described["learning"]["savings_fell_at"]
+    assert folder.read(Brief).max_disagreement == 0.99
+
+
+def test_every_trouble_is_reported_and_none_harms_serving(
+    learn, own_bundle, folder, pixels, monkeypatch, caplog
+):
+    def full_disk(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    async def reported(client, words):
+        await until(client, lambda described: words in (described["learning"]["problem"] or ""))
+        assert "label" in (await send(client, pixels[:1]))[0]
+        assert 'dfbnet_learning_failing{model="tiny-fp32"} 1' in (await client.get("/metrics")).text
+
+    async def scenario(client):
+        publish(own_bundle, FAST)
+        next(own_bundle.glob("segment-1.*")).write_bytes(b"cut short")
+        await reported(client, "could not be loaded")
+        assert client.host.reloads == {"ok": 0, "failed": 1}
+        folder.write(LearnerStatus(error="its process was killed", failures=1))
+        await reported(client, "its process was killed")
+        monkeypatch.setattr(learning, "_PATIENCE_SECONDS", 0)
+        await reported(client, "No learner is running")
+        monkeypatch.setattr(sample_folder, "write_atomically", full_disk)
+        await send(client, pixels[:1])
+        await reported(client, "No space left")
+
+    learn(scenario)
+    assert "its process was killed" in caplog.text
+
+
+def test_a_learner_that_dies_is_started_again(learn, monkeypatch, tmp_path, caplog):
+    program = f"""
+import os, sys
+print("warning: 50%s <odd>", file=sys.stderr)
+if not os.path.exists({str(tmp_path / "once")!r}):
+    open({str(tmp_path / "once")!r}, "w")
+    os.kill(os.getpid(), 9)
+sys.stdin.read()
+open({str(tmp_path / "stopped")!r}, "w")
+"""
+    monkeypatch.setattr(learner_process, "COMMAND", (sys.executable, "-c", program))
+    monkeypatch.setattr(learner_process, "_FIRST_WAIT", 0.3)
+
+    async def scenario(client):
+        dead = await until(client, lambda described: described["learning"]["problem"])
+        again = await until(client, lambda described: not described["learning"]["problem"])
+        return dead["learning"]["problem"], again["learning"]["restarts"]
+
+    assert learn(scenario, external_learner=False) == ("The learner was killed by SIGKILL", 1)
+    assert (
+        learner_process.__name__,
+        logging.WARNING,
+        "Learner: 50%s <odd>",
+    ) in caplog.record_tuples
+    eventually((tmp_path / "stopped").exists)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"learn": "a", "thresholds": "0,0,0"}, "--learn sets the thresholds itself"),
+        ({"learn": "a", "sample_folder": "b"}, "leave out --sample-folder"),
+        ({"external_learner": True}, "needs --learn"),
+        ({"shadow": True, "main_only": True}, "takes no --main-only"),
+    ],
+)
+def test_flags_that_conflict_are_named(bundle, options, message):
+    with pytest.raises(DfbnetError, match=message):
+        Settings(bundles=[bundle], **options)
+
+
+def verdicts(*stretches, trial_after=None):
+    """Each stretch has a number of answers, their savings, and the credit in set points."""
+    watch, found, answers = savings_watch.SavingsWatch(), {}, 0
+    counts = {"answers": [100], "watched": 100, "audits": 0, "changed": 0, "changed_by_class": {}}
+    for length, saved, level in stretches:
+        for _ in range(length // 100):
+            answers += 100
+            verdict = watch.observe(Period(ended=0, version="", saved=saved, **counts), level)
+            found.setdefault(verdict, answers)
+            if answers == trial_after:
+                watch.start_trial()
+    return {verdict: at for verdict, at in found.items() if verdict}
+
+
+def test_a_loss_that_an_unlucky_audit_may_explain_must_last():
+    good = (2000, 0.6, 0.3)
+    assert verdicts(good, (1000, 0.1, 0.3)) == {"fell": 2400}
+    assert verdicts((2000, 0.6, 1), (1000, 0.1, 0)) == {"fell": 2400}
+    assert verdicts(good, (3000, 0, -0.1), good) == {}
+    assert verdicts(good, (6000, 0, -0.1)) == {"fell": 7200}
+
+
+def test_a_new_version_gets_time_to_earn_the_old_ones_credit():
+    old = (2000, 0.7, 3)
+    assert verdicts(old, (1000, 0.6, 3), trial_after=2000) == {"worse": 3000}
+    assert verdicts(old, (3000, 0.6, 1), (3000, 0.72, 2), trial_after=2000) == {}
+    assert verdicts(old, (5900, 0.6, 1), trial_after=2000) == {"worse": 7900}
+
+
+def test_what_one_model_learns_leaves_the_others_as_they_are(own_bundle, known_costs, tmp_path):
+    edit_manifest(other := shutil.copytree(own_bundle, tmp_path / "other"), name="other")
+    settings = Settings(bundles=[own_bundle, other], learn=tmp_path / "s", external_learner=True)
+
+    async def scenario():
+        host = LocalHost(load_models(settings), settings)
+        async with host.running():
+            untouched = host.models.find("other")
+            (other / "manifest.json").write_text("half written")
+            version = publish(own_bundle, FAST)
+            while not host.reloads["ok"]:
+                await host.look()
+                await asyncio.sleep(0.02)
+            await host.check_health()
+            return host.models.find(None).version == version, host.models.find("other") is untouched
+
+    assert asyncio.run(asyncio.wait_for(scenario(), 60)) == (True, True)
