@@ -39,6 +39,13 @@ groups:
         annotations:
           summary: The exits of {{ $labels.model }} cost more than they save.
 
+      - alert: DfbnetLearningFails
+        expr: dfbnet_learning_failing == 1 or increase(dfbnet_learning_failures_total[3h]) >= 3
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} cannot learn, and serves on as it is."
+
       - alert: DfbnetReloadFailed
         expr: increase(dfbnet_reloads_total{result="failed"}[15m]) > 0
         labels: {severity: warning}
