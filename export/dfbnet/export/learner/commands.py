@@ -15,6 +15,7 @@ from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.goal import check_fractions, check_min_recall
 from dfbnet.engines.bundle.manifest import MAX_BATCH_LIMIT
 from dfbnet.engines.cli import options
+from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.learning.notes import check_learnable
 from dfbnet.engines.terminal import printable
@@ -66,7 +67,7 @@ def learn(
         train_minutes=train_minutes,
     )
     stopping = _stop_signal(supervised)
-    _give_way()
+    _give_way(shares_cores=supervised)
     manifest = Bundle.open(bundle).manifest
     check_min_recall(manifest.task, min_recall)
     check_learnable(manifest)
@@ -98,9 +99,12 @@ def _stop_signal(supervised: bool) -> Event:
     return stopping
 
 
-def _give_way() -> None:
+def _give_way(shares_cores: bool) -> None:
     """The server comes first for the cores, and last for the kernel's killer if memory runs out."""
     if hasattr(os, "nice"):
         os.nice(19)
+    if shares_cores and hasattr(os, "sched_setaffinity"):
+        # Threads that wait for each other all stall whenever the server takes a core from one.
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-max(1, usable_cores() // 2) :])
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
