@@ -3,7 +3,8 @@
 One client sends each photo once: the stream's traffic; its test photos, less those that the model's
 head was fitted on; and then all of `grocery` and `imagenet`, shuffled together. Photos arrive at
 `--rate` while the learner works. While it waits, they go as fast as they are answered, which only
-skips idle time. Every answer is compared with the model's own, which is computed apart.
+skips idle time. The last 1,500 wait for any round to end, so that its result is seen. Every answer
+is compared with the model's own, which is computed apart.
 
 The rival is a bundle that `optimize` makes from all of the stream's traffic, at its certified
 thresholds and with no audits. On the test photos, the rows that each segment ran are counted for
@@ -46,6 +47,8 @@ SAMPLE_MIB = 256
 STEP, WINDOW = 50, 1000
 # The savings are back once a window after the first new version has this share of their best since.
 BACK = 0.9
+KEPT_BACK = 1500
+_SECONDS_TO_GO_LIVE = 15
 _TIMING = Effort(seconds=30, rounds=10)
 
 
@@ -87,6 +90,12 @@ def reading(server: Server) -> dict[str, Any]:
     return kept | {"rows": rows, "learner_seconds": seconds, "time": time.time()}
 
 
+def wait_for_the_round(server: Server) -> None:
+    while server.ask("/model")["learning"]["state"] == "learning":
+        time.sleep(1)
+    time.sleep(_SECONDS_TO_GO_LIVE)
+
+
 def send(work: Path, phases: list[list[Path]], rate: float) -> dict[str, Any]:
     for stale in ("bundle", "sample", "learnt"):
         shutil.rmtree(work / stale, ignore_errors=True)
@@ -97,6 +106,8 @@ def send(work: Path, phases: list[list[Path]], rate: float) -> dict[str, Any]:
         readings[0] = latest = reading(server)
         for number, photos in enumerate(phases):
             for place, photo in enumerate(track(photos, f"Phase {number + 1}"), start=1):
+                if len(classes) == sum(map(len, phases)) - KEPT_BACK:
+                    wait_for_the_round(server)
                 due = time.monotonic() + (latest["learning"]["state"] == "learning") / rate
                 try:
                     classes.append(server.ask("/classify", photo.read_bytes())["class_id"])
