@@ -45,8 +45,8 @@ BOUND = 0.02
 SAMPLE_MIB = 256
 # Photos between two readings of the server, and those that a point of the plot averages over.
 STEP, WINDOW = 50, 1000
-# The savings are back once a window after the first new version has this share of their best since.
-BACK = 0.9
+# The savings are back once they have this share of what they were before the change.
+BACK = 0.75
 KEPT_BACK = 1500
 _SECONDS_TO_GO_LIVE = 15
 _TIMING = Effort(seconds=30, rounds=10)
@@ -101,7 +101,7 @@ def send(work: Path, phases: list[list[Path]], rate: float) -> dict[str, Any]:
         shutil.rmtree(work / stale, ignore_errors=True)
     bundle = shutil.copytree(work / "as-it-is", work / "bundle")
     flags = ("--learn", work / "sample", "--max-disagreement", BOUND, "--device", "cpu")
-    classes, failed, readings = [], 0, {}
+    classes, failed, readings = list[int](), 0, {}
     with server_process(bundle, *flags, "--threads", 1, "--sample-mib", SAMPLE_MIB) as server:
         readings[0] = latest = reading(server)
         for number, photos in enumerate(phases):
@@ -218,14 +218,13 @@ def report_learning(run: dict[str, Any], main_ms: float, change: int) -> None:
     saved, versions = 1 - trailing(costs), new_versions(run)
     print(f"New versions went live at {versions}, and the photos changed at {change:,}.")
     if later := [count for count in versions if count > change]:
-        best = saved[later[0] :].max()
-        back = later[0] + int(np.argmax(saved[later[0] :] >= BACK * best))
+        (back,) = np.nonzero(saved[later[0] :] >= BACK * saved[change - 1])
         fell = next((n for n, item in readings if item["learning"]["savings_fell_at"]), 0)
         print(
             f"After the change: the fall was seen in {fell - change:,} photos, and a version was "
             f"live in {later[0] - change:,}. The savings went from {saved[change - 1]:.0%} to "
-            f"{saved[later[0] - 1]:.0%}, and were back at {saved[back]:.0%} in {back - change:,} "
-            f"photos. They ended at {saved[-1]:.0%}."
+            f"{saved[later[0] - 1]:.0%}, and ended at {saved[-1]:.0%}. They",
+            f"were back in {later[0] + back[0] - change:,}." if len(back) else "did not come back.",
         )
     spent = np.diff([item["learner_seconds"] for _, item in readings])
     for (count, _), seconds in zip(readings[1:], spent, strict=True):

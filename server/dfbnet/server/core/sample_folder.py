@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 _SUFFIXES = {"MPO": "jpeg"}
 # Of files that wait for the disk. Past that, a slow disk loses samples and holds nothing up.
 _BACKLOG_BYTES = 64 * 2**20
-# A file takes at least a block.
+# A file takes whole blocks.
 _BLOCK_BYTES = 4096
 # Other replicas may write here too, so it looks again once it has written this share of the limit.
 _LOOK_AGAIN = 0.02
@@ -137,7 +137,7 @@ class SampleFolder:
 
 
 def _on_disk(size: int) -> int:
-    return size and max(_BLOCK_BYTES, size)
+    return math.ceil(size / _BLOCK_BYTES) * _BLOCK_BYTES
 
 
 def _size(path: Path) -> int:

@@ -9,12 +9,19 @@ const WINDOWS_BACK = 3;
 
 const number = (value) => Math.round(value).toLocaleString();
 
-function troubles({ steering, audit, learning, exits, exits_held }, saved) {
+function troubles({ steering, audit, learning, exits, exits_held }, line, periods) {
+  // The first points rest on few answers, and may be far too high.
+  let answers = 0;
+  const best = Math.max(0, ...line.filter((_, n) => (answers += count(periods[n])) >= WINDOW));
+  const saved = line.at(-1) ?? null;
   return [
     steering?.interval[0] > steering?.bound && "More answers have changed than the bound.",
     audit?.alarm && "More answers change than were certified.",
     exits_held && "The exits are closed, since this version has no certificate.",
     exits > 1 && steering?.bypassing && saved !== null && saved < 0.05 && "The exits are bypassed.",
+    saved !== null &&
+      best - saved > Math.max(0.2, best / 2) &&
+      `The savings have fallen from ${percent(best)}.`,
     saved < -0.05 && "The exits cost more than they save.",
     learning?.problem && `${learning.problem}.`,
   ].filter(Boolean);
@@ -59,7 +66,7 @@ function aboutLearning({ learning }) {
 
 export function verdict(model, periods) {
   const line = savings(periods);
-  const found = troubles(model, line.at(-1) ?? null);
+  const found = troubles(model, line, periods);
   const details = [aboutSavings(model, periods, line), aboutChanges(model), aboutLearning(model)];
   return { isWell: !found.length, headline: found.join(" ") || "All is well.", details };
 }
