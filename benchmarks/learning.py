@@ -192,7 +192,7 @@ def report_bound(run: dict[str, Any], changed: Floats, change: int) -> None:
     print(
         f"{run['failed']} of {len(changed):,} requests failed. {changed.mean():.2%} changed: "
         f"{changed[:change].mean():.2%} of the stream, {changed[change:].mean():.2%} after it.\n"
-        f"The most beyond the bound was {excess.max():.0f}, with a slack of "
+        f"The most beyond the bound was {max(0, excess.max()):.0f}, with a slack of "
         f"{steering['slack']:.0f}. The server's estimate: {steering['disagreement']:.2%}, from "
         f"{steering['audits']:,} audits."
     )
