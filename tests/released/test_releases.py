@@ -99,7 +99,9 @@ def test_a_bundle_runs_on_every_gpu_back_end(gpu, release, backend, tmp_path):
 def test_every_flag_is_still_there(offered):
     found = json.loads(json.dumps(surface.flags()))
     for command, flags in offered["flags"].items():
-        assert {flag: found[command].get(flag) for flag in flags} == flags, command
+        for flag, was in flags.items():
+            # One that had to be given may become optional, which breaks no program.
+            assert found[command].get(flag) in (was, was | {"required": False}), (command, flag)
         added = [found[command][flag] for flag in found[command].keys() - flags.keys()]
         assert not any(flag["required"] for flag in added), command
 

@@ -120,7 +120,7 @@ def test_the_operator_sees_the_history_and_the_live_thresholds(browser, own_bund
         send()
         expect(page.locator("#details")).to_contain_text("an estimate from 5 audits")
         expect(page.locator("#classes")).to_contain_text("about 5")
-        expect(first).to_have_value(str(client.get("/model").json()["thresholds"][0]))
+        expect(first).to_have_value(f"{client.get('/model').json()['thresholds'][0]:.7g}")
         expect(first).not_to_have_value("0.02")
 
         second.fill("0.5")
