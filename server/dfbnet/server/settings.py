@@ -6,8 +6,6 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
 
 from dfbnet.engines.backends.selection import DeviceChoice
-from dfbnet.engines.bundle.certificate import Resizing
-from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.bundle.task_spec import TaskSpec
 from dfbnet.engines.cli.options import (
     BACKEND_HELP,
@@ -171,9 +169,6 @@ class Settings(Limits):
 
     def steers(self, task: TaskSpec) -> bool:
         return bool(self.max_disagreement or self.learn or (self.min_recall and task.has_tags))
-
-    def resizing(self, manifest: Manifest) -> Resizing:
-        return "exact" if self.exact_resize else manifest.resizing("quick")
 
     @property
     def key_bytes(self) -> bytes | None:

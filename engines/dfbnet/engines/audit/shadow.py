@@ -1,7 +1,5 @@
 """Measures what the exits would change and save, with no effect on any answer: `serve --shadow`."""
 
-import threading
-
 import numpy as np
 from pydantic import BaseModel, Field
 
@@ -37,14 +35,13 @@ class Shadow(Auditor):
         self._by_exit = [0] * (self._exits + 1)
         # In runs of the main stream.
         self._spent = 0.0
-        self._counting = threading.Lock()
 
     def _choose(self, row: ImageRow) -> OnResult | None:
         return lambda finding: self._count(1, finding)
 
     def on_answer(self, row: ImageRow) -> None:
         would_be, outcome, cost = self._rehearse(row)
-        with self._counting:
+        with self._lock:
             self._by_exit[outcome] += 1
             self._spent += cost
         if audit := super().on_answer(would_be):
@@ -52,7 +49,7 @@ class Shadow(Auditor):
 
     def totals(self) -> tuple[list[int], float | None]:
         """The answers by exit, and their time in runs of the main stream, if that was measured."""
-        with self._counting:
+        with self._lock:
             return [*self._by_exit], self._spent if self._shares or self._exits == 1 else None
 
     def info(self) -> ShadowInfo:

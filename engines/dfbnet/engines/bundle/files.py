@@ -28,3 +28,8 @@ def sha256_of(path: Path) -> str:
 
 def cache_folder() -> Path:
     return Path(os.environ.get("DFBNET_CACHE") or platformdirs.user_cache_dir("dfbnet"))
+
+
+def cache_folder_for(kind: str, path: Path) -> Path:
+    """One that every run finds again by `path`."""
+    return cache_folder() / kind / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:16]

@@ -83,12 +83,24 @@ class Manifest(ModelCard):
         return hashlib.sha256((described + graphs + resizing).encode()).hexdigest()[:12]
 
     @property
+    def main_stream_precision(self) -> Precision:
+        return MAIN_STREAM_PRECISION.get(self.precision, self.precision)
+
+    @property
+    def network_id(self) -> str:
+        """An older bundle has no `main_stream_id`, and its graph's hash stands for one."""
+        return self.main_stream_id or self.main_stream.file.sha256
+
+    @property
     def model_id(self) -> str:
         """Versions that share it differ only in their exits: the main stream decides the same."""
         described = self.model_dump_json(include={"preprocessing", "task"})
-        precision = MAIN_STREAM_PRECISION.get(self.precision, self.precision)
-        network = self.main_stream_id or self.main_stream.file.sha256
-        return hashlib.sha256((network + precision + described).encode()).hexdigest()[:16]
+        text = self.network_id + self.main_stream_precision + described
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    def served_resizing(self, exact_resize: bool) -> Resizing:
+        """A server's, which its learner must match."""
+        return "exact" if exact_resize else self.resizing("quick")
 
     def resizing(self, uncertified: Resizing) -> Resizing:
         """What was proved is what is served."""

@@ -1,13 +1,11 @@
 """What a round is asked to do, and what it answers."""
 
-import hashlib
-import os
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from dfbnet.engines.backends.selection import DeviceChoice
-from dfbnet.engines.bundle.files import cache_folder
+from dfbnet.engines.bundle.files import cache_folder_for
 from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.learning.notes import Brief
@@ -39,8 +37,7 @@ class Request(BaseModel):
 
     @property
     def cache(self) -> Path:
-        name = hashlib.sha256(os.fsencode(self.sample.resolve())).hexdigest()[:16]
-        return cache_folder() / "learning" / name
+        return cache_folder_for("learning", self.sample)
 
     @property
     def snapshot(self) -> Path:

@@ -12,9 +12,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from dfbnet.engines.bundle.bundle import LOCK, MANIFEST, PREVIOUS, Bundle, read_manifest
-from dfbnet.engines.bundle.certificate import Resizing
 from dfbnet.engines.bundle.files import write_atomically
-from dfbnet.engines.bundle.manifest import MAIN_STREAM_PRECISION
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.learning.traffic_folder import TrafficFolder, unpack_scores
 from dfbnet.engines.runtime.task import Scores
@@ -33,7 +31,7 @@ from dfbnet.export.target import WITH_INT8
 def learn_once(request: Request) -> Result:
     present, folder = Bundle.open(request.bundle), TrafficFolder(request.sample)
     manifest, brief = present.manifest, request.brief
-    resizing: Resizing = "exact" if brief.exact_resize else manifest.resizing("quick")
+    resizing = manifest.served_resizing(brief.exact_resize)
     photos = _take_snapshot(folder, brief.since, request.snapshot)
 
     def served_scores(photo: Path) -> Scores | None:
@@ -42,7 +40,7 @@ def learn_once(request: Request) -> Result:
         return None
 
     goal = goal_of(manifest, brief)
-    floats = MAIN_STREAM_PRECISION.get(manifest.precision, manifest.precision)
+    floats = manifest.main_stream_precision
     settings = OptimizerSettings(
         str(request.bundle.absolute()),
         request.snapshot,
@@ -81,8 +79,8 @@ def _take_snapshot(folder: TrafficFolder, since: int, snapshot: Path) -> int:
 
 def _replace(present: Bundle, new: Bundle) -> Bundle:
     old = present.manifest
-    # An older bundle has no id, and its main stream's hash must go on standing for one.
-    same_model = {"main_stream_id": old.main_stream_id or old.main_stream.file.sha256}
+    # The new export would get an id of its own, which an older bundle's account does not know.
+    same_model = {"main_stream_id": old.network_id}
     with FileLock(present.folder / LOCK):
         if read_manifest(present.folder / MANIFEST).version != old.version:
             raise DfbnetError(f"{present.folder} got another version during the round")

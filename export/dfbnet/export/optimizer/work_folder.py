@@ -6,7 +6,6 @@ are never kept: they hold only for one machine, as it was at the time.
 
 import hashlib
 import logging
-import os
 import shutil
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
@@ -18,7 +17,7 @@ from typing import TypeVar
 import numpy as np
 from filelock import FileLock
 
-from dfbnet.engines.bundle.files import cache_folder
+from dfbnet.engines.bundle.files import cache_folder_for
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.runtime.task import Scores
 
@@ -90,8 +89,7 @@ def _name(key: tuple[object, ...]) -> str:
 @contextmanager
 def work_folder(out: Path, keep_scores: Path | None) -> Iterator[WorkFolder]:
     """Found by `out`, so that a run which did not finish leaves its scores to the next."""
-    name = hashlib.sha256(os.fsencode(out.resolve())).hexdigest()[:16]
-    folder = cache_folder() / "unfinished" / name
+    folder = cache_folder_for("unfinished", out)
     scores, scratch = folder / "scores", folder / "scratch"
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):

@@ -159,8 +159,10 @@ class Deployment:
         return 0 if not self._has_exits and self.workspaces[0].rows_run(0) else None
 
     def steering_info(self) -> SteeringInfo | None:
+        if not self.steering:
+            return None
         saved = self.shadow.info().compute_saved if self.shadow else self.compute_saved()
-        return self.steering.info(saved) if self.steering else None
+        return self.steering.info(saved)
 
     def flags(self) -> list[FlagInfo]:
         name, watcher = self.manifest.name, self.shadow or self.steering or self.auditor

@@ -30,7 +30,7 @@ def decode_image(
 ) -> Pixels:
     # Text must never reach `to_pixels`, which would take it for a path.
     source = _decode_base64(image) if isinstance(image, str) else image
-    resize = RESIZERS[settings.resizing(manifest)]
+    resize = RESIZERS[manifest.served_resizing(settings.exact_resize)]
     return to_pixels(source, manifest.preprocessing, settings.max_pixels, note_decoded, resize)
 
 

@@ -118,7 +118,8 @@ class InferenceService:
             and answer.exit == manifest.exits
             and not answer.fused
         ):
-            scores = pack_scores(answer.probabilities, manifest, settings.resizing(manifest))
+            resizing = manifest.served_resizing(settings.exact_resize)
+            scores = pack_scores(answer.probabilities, manifest, resizing)
         self.host.keep_sample(manifest.name, image, scores)
 
 
