@@ -21,9 +21,9 @@ from dfbnet.engines.calibration.trials import ThresholdTrial
 from dfbnet.engines.evaluation.costs import Costs, measure_costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.evaluation.scored_images import score_images
-from dfbnet.engines.images.folders import labelled_images
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.task import ONE_LABEL, Classes, Floats
+from dfbnet.engines.sources.sampling import labelled_images
 from dfbnet.engines.terminal import run_program, track
 from dfbnet.export import default_bundle
 

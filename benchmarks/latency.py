@@ -17,12 +17,12 @@ from dfbnet.engines.backends.devices.host import HostDevice
 from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.cli import options
 from dfbnet.engines.evaluation.paired import accuracy_losses, mean_and_standard_error
-from dfbnet.engines.images.folders import labelled_images
 from dfbnet.engines.images.pixels import Pixels, to_pixels
 from dfbnet.engines.images.resizing import RESIZERS
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.task import Classes, Decisions, Scores
 from dfbnet.engines.runtime.thresholds import format_thresholds
+from dfbnet.engines.sources.sampling import labelled_images
 from dfbnet.engines.terminal import run_program, track
 from dfbnet.export import default_bundle
 from paper_topology import LABEL, imposed_jobs, paper_bundle

@@ -17,9 +17,10 @@ from dfbnet.engines.audit.steering import laxest_thresholds
 from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.evaluation.costs import Costs, measure_costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
-from dfbnet.engines.images.folders import find_images, labelled_images
+from dfbnet.engines.images.folders import find_images
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.task import Floats, Scores
+from dfbnet.engines.sources.sampling import labelled_images
 from dfbnet.engines.terminal import run_program, track
 from guarantee import run_trials, show_trials
 from steering import Run, replay

@@ -25,9 +25,9 @@ from dfbnet.engines.calibration.search import candidates
 from dfbnet.engines.calibration.trials import ThresholdTrial
 from dfbnet.engines.evaluation.costs import measure_costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
-from dfbnet.engines.images.folders import shuffled_images
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.task import task_of
+from dfbnet.engines.sources.sampling import shuffled_images
 from dfbnet.engines.terminal import run_program, track
 from dfbnet.export import default_bundle
 from dfbnet.export.optimizer.candidates.kind import Body, PricedBody

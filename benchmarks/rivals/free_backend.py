@@ -1,4 +1,4 @@
-"""dfbnet with a back end that costs nothing: the most that HTTP and decoding could feed a GPU."""
+"""dfbnet with a back end that costs nothing: the most that the rest could feed a GPU."""
 
 import sys
 from pathlib import Path
@@ -27,7 +27,10 @@ def make_the_back_end_free(bundle: Path) -> None:
 
 
 if __name__ == "__main__":
-    folder, port, _, _ = arguments()
+    if sys.argv[1] == "classify":
+        folder = sys.argv[sys.argv.index("--bundle") + 1]
+    else:
+        folder, port, _, _ = arguments()
+        sys.argv[1:5] = ["serve", folder, "--host", "127.0.0.1", "--port", str(port), "--main-only"]
     make_the_back_end_free(Path(folder))
-    sys.argv[1:5] = ["serve", folder, "--host", "127.0.0.1", "--port", str(port), "--main-only"]
     main()

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import tomllib
 from importlib import metadata
 
@@ -15,18 +14,13 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from helpers import ROOT, encode, run, save_images, serving
+from local_ray import local_ray
 
 
 @pytest.mark.slow
 def test_ray_serves_on_while_it_replaces_a_killed_replica(bundle, pixels, scores, tmp_path):
     (tmp_path / "image.png").write_bytes(encode(pixels[0]))
-    # Without this file Ray asks the cloud providers' metadata addresses where it is running.
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
-    # A short path, since Ray puts its sockets there.
-    with tempfile.TemporaryDirectory() as scratch:
-        local = {"HOME": str(tmp_path), "RAY_TMPDIR": scratch, "RAY_USAGE_STATS_ENABLED": "0"}
-        # Despite its name, this keeps Ray on loopback on every system.
-        local["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    with local_ray() as local:
         # By default Ray kills a proxy that takes 5 s to start, as it does on a busy machine.
         for check in ("READY", "HEALTH"):
             local[f"RAY_SERVE_PROXY_{check}_CHECK_TIMEOUT_S"] = "60"

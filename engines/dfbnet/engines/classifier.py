@@ -2,19 +2,22 @@
 
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Self
 
+import numpy as np
 from PIL import Image
 
 from dfbnet.engines.backends.selection import DeviceChoice
-from dfbnet.engines.errors import ImageError
+from dfbnet.engines.errors import ImageError, ScoreError
 from dfbnet.engines.images.decoder_pool import CHUNK
+from dfbnet.engines.images.decoding import MAX_PIXELS, decode
 from dfbnet.engines.images.pixels import ImageSource, to_pixels
 from dfbnet.engines.images.resizing import RESIZERS
 from dfbnet.engines.model import Model
 from dfbnet.engines.prediction import Prediction
+from dfbnet.engines.runtime.image_stream import Input
 from dfbnet.engines.runtime.thresholds import Thresholds, ThresholdsLike
 
 _ONE_IMAGE = (bytes, str, Image.Image)
@@ -69,8 +72,7 @@ class Classifier:
 
         An image is encoded bytes, a path, a Pillow image, or a uint8 (height, width, 3) array.
         """
-        if isinstance(images, _ONE_IMAGE):
-            raise TypeError("classify takes a list of images; write [image] for one")
+        _require_many(images, "classify")
         model = self._model
         resolved = model.resolve(thresholds)
         preprocessing, resize = model.bundle.manifest.preprocessing, RESIZERS[model.resizing]
@@ -88,6 +90,25 @@ class Classifier:
             if len(pixels) < CHUNK:
                 return predictions
 
+    def stream(
+        self, images: Iterable[ImageSource], thresholds: ThresholdsLike = None
+    ) -> Iterator[Prediction | ImageError | ScoreError]:
+        """Like `classify`, for any number of images. An error takes the place of a bad one.
+
+        It reads ahead of the answers, by up to a few thousand images, and decodes on all cores.
+        """
+        _require_many(images, "stream")
+        return self._answers(images, self._model.resolve(thresholds))
+
+    def _answers(
+        self, images: Iterable[ImageSource], thresholds: Thresholds
+    ) -> Iterator[Prediction | ImageError | ScoreError]:
+        for row in self._model.run_files(map(_own, images), thresholds):
+            if isinstance(row.result, ImageError | ScoreError):
+                yield row.result
+            else:
+                yield self._model.predict(row)
+
     def close(self) -> None:
         """Frees the device's memory now, where garbage collection would do it later."""
         self._close()
@@ -97,3 +118,22 @@ class Classifier:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _require_many(images: Iterable[ImageSource], method: str) -> None:
+    if isinstance(images, _ONE_IMAGE):
+        raise TypeError(f"{method} takes a list of images; write [image] for one")
+
+
+def _own(image: ImageSource) -> Input:
+    """A generator may reuse its buffer, or close its file, before a decoder gets to it."""
+    if isinstance(image, np.ndarray):
+        return image.copy()
+    if isinstance(image, bytearray | memoryview):
+        return bytes(image)
+    if isinstance(image, Image.Image):
+        try:
+            return decode(image, 0, MAX_PIXELS).copy()
+        except ImageError as error:
+            return error.bare()
+    return image

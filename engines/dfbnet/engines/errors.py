@@ -78,5 +78,9 @@ def shortage(error: BaseException) -> ShortageError | None:
     return ShortageError(f"this machine is out of {lacking}; try again") if lacking else None
 
 
+def missing_extra(what: str, extra: str) -> DfbnetError:
+    return DfbnetError(f"{what} needs the {extra} extra: pip install '.[{extra}]'")
+
+
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__

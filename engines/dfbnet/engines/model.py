@@ -2,21 +2,19 @@
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Self
 
 from dfbnet.engines.backends.devices.host import HostDevice
 from dfbnet.engines.backends.selection import DeviceChoice, open_chain
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.certificate import Certificate, Resizing
-from dfbnet.engines.bundle.manifest import Graph
-from dfbnet.engines.errors import ImageError, ThresholdError
-from dfbnet.engines.images.decoder_pool import decode_files
-from dfbnet.engines.images.resizing import RESIZERS
+from dfbnet.engines.bundle.manifest import Graph, Manifest
+from dfbnet.engines.errors import ThresholdError
 from dfbnet.engines.prediction import Prediction, prediction_from
 from dfbnet.engines.runtime.chain import Chain, ImageRow
+from dfbnet.engines.runtime.image_stream import ImageStream, Input
 from dfbnet.engines.runtime.thresholds import (
     Thresholds,
     ThresholdsLike,
@@ -52,12 +50,8 @@ class Model:
     ) -> Self:
         bundle = Bundle.open(folder)
         manifest = bundle.manifest
-        defaults = resolve_thresholds(thresholds, manifest.thresholds)
-        if main_only:
-            if thresholds is not None:
-                raise ThresholdError("the main stream alone takes no thresholds")
-            defaults = leaving_at(manifest.exits - 1, manifest.exits)
-        elif manifest.certificate and defaults != manifest.thresholds:
+        defaults = default_thresholds(manifest, thresholds, main_only)
+        if not main_only and manifest.certificate and defaults != manifest.thresholds:
             log.warning("The certificate of %s does not cover these thresholds", manifest.name)
         name, chain = open_chain(bundle, _graphs(bundle, main_only), backend, device, threads)
         model = cls(
@@ -112,28 +106,38 @@ class Model:
         # Checked and then set aside, so that one client can talk to both arms of an A/B test.
         return (0.0,) if self.main_only else resolved
 
-    def run_files(self, paths: Sequence[Path], thresholds: Thresholds) -> Iterator[ImageRow]:
-        """A finished row per file, in order. That of an unreadable file holds the error."""
-        recipe, resize = self.bundle.manifest.preprocessing, RESIZERS[self.resizing]
-        for decoded in decode_files(paths, recipe, resize):
-            pixels = [item for item in decoded if not isinstance(item, ImageError)]
-            rows = iter(self.chain.complete(pixels, [thresholds] * len(pixels)))
-            for item in decoded:
-                yield ImageRow.failed(item) if isinstance(item, ImageError) else next(rows)
+    def run_files(self, images: Iterable[Input], thresholds: Thresholds) -> Iterator[ImageRow]:
+        """A finished row per image, in order. That of an unreadable one holds the error.
+
+        A row's pixels are valid until the next row is asked for.
+        """
+        with ImageStream([self.chain], self.bundle.manifest.preprocessing, self.resizing) as stream:
+            for rows in stream.run(enumerate(images), thresholds):
+                yield from (row for _, row in rows)
+
+    def exit_number(self, row: ImageRow) -> int:
+        # Under `main_only` the chain has one segment, which stands for the last exit.
+        return len(self.thresholds if self.main_only else row.scores)
 
     def predict(self, row: ImageRow) -> Prediction:
         """The answer of a finished row."""
-        # Under `main_only` the chain has one segment, which stands for the last exit.
-        exit_number = len(self.thresholds if self.main_only else row.scores)
         return prediction_from(
             self.bundle.manifest,
             self.chain.task,
             row.answer(),
             row.top,
-            exit_number,
+            self.exit_number(row),
             row.fused,
             self.thresholds if self.main_only else row.thresholds,
         )
+
+
+def default_thresholds(manifest: Manifest, given: ThresholdsLike, main_only: bool) -> Thresholds:
+    if not main_only:
+        return resolve_thresholds(given, manifest.thresholds)
+    if given is not None:
+        raise ThresholdError("the main stream alone takes no thresholds")
+    return leaving_at(manifest.exits - 1, manifest.exits)
 
 
 def _graphs(bundle: Bundle, main_only: bool) -> Sequence[Graph]:

@@ -3,41 +3,63 @@
 import logging
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeAlias, TypeVar
 
 from dfbnet.engines.errors import DfbnetError
 
 Item = TypeVar("Item")
+# Given how many are done, and of how many if that is known yet.
+ShowProgress: TypeAlias = Callable[[int, int | None], None]
 
 _SECONDS_BETWEEN_LINES = 20
 
 
-def track(items: Sequence[Item], description: str) -> Iterable[Item]:
+def track(items: Sequence[Item], description: str) -> Iterator[Item]:
+    with progress(description) as show:
+        for done, item in enumerate(items):
+            show(done, len(items))
+            yield item
+
+
+@contextmanager
+def progress(description: str) -> Iterator[ShowProgress]:
     # Imported here, since a server shows no progress and should start quickly.
-    import rich.progress
+    from rich import progress as bars
     from rich.console import Console
 
     console = Console(stderr=True)
     if not console.is_terminal:
-        return _logged(items, description)
-    return rich.progress.track(items, description, console=console, transient=True)
+        yield _ProgressLines(description).show
+        return
+    columns = bars.Progress.get_default_columns()
+    with bars.Progress(*columns, bars.MofNCompleteColumn(), console=console, transient=True) as bar:
+        task = bar.add_task(description, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
-def _logged(items: Sequence[Item], description: str) -> Iterator[Item]:
+class _ProgressLines:
     """A line now and then, for a log file."""
-    last = since = time.monotonic()
-    done_then = 0
-    for done, item in enumerate(items):
-        if (now := time.monotonic()) - last >= _SECONDS_BETWEEN_LINES and done:
-            left = duration((now - since) / (done - done_then) * (len(items) - done))
-            share = 100 * done / len(items)
-            logging.getLogger("dfbnet").info("%s: %.0f%%, %s to go", description, share, left)
-            last = now
-            # The rate is from the first line on, since the first items may have been done before.
-            if not done_then:
-                since, done_then = now, done
-        yield item
+
+    def __init__(self, description: str) -> None:
+        self._description = description
+        self._last = self._since = time.monotonic()
+        self._done_then = 0
+
+    def show(self, done: int, total: int | None) -> None:
+        now = time.monotonic()
+        if now - self._last < _SECONDS_BETWEEN_LINES or done == self._done_then:
+            return
+        text = f"{done:,} so far"
+        if total:
+            left = duration((now - self._since) / (done - self._done_then) * (total - done))
+            text = f"{done / total:.0%}, {left} to go"
+        logging.getLogger("dfbnet").info("%s: %s", self._description, text)
+        self._last = now
+        # The rate is from the first line on, since the first items may have been done before.
+        if not self._done_then:
+            self._since, self._done_then = now, done
 
 
 def duration(seconds: float) -> str:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from dfbnet.engines.errors import DfbnetError, first_line
+from dfbnet.engines.errors import DfbnetError, first_line, missing_extra
 
 
 class TensorInfo(NamedTuple):
@@ -29,7 +29,7 @@ def require_grpc_extra(flag: str) -> None:
     try:
         import tritonclient.grpc  # noqa: F401
     except (ImportError, RuntimeError) as error:
-        raise DfbnetError(f"{flag} needs the grpc extra: pip install '.[grpc]'") from error
+        raise missing_extra(flag, "grpc") from error
 
 
 def read_triton_config(path: Path) -> TritonConfig:

@@ -26,7 +26,7 @@ def export_engines(
     precision: Annotated[
         Precision | None, Option(help="By default fp16 with a GPU, fp32 without.")
     ] = None,
-    data: Annotated[Path | None, Option(help="For int8: images like those to be served.")] = None,
+    data: Annotated[str | None, Option(help="For int8: images like those to be served.")] = None,
     max_batch: Annotated[
         int, Option(min=1, max=MAX_BATCH_LIMIT, help="The most images in one launch.")
     ] = 32,

@@ -20,6 +20,7 @@ from dfbnet.engines.bundle.manifest import (
     Precision,
 )
 from dfbnet.engines.errors import BackendError, DfbnetError
+from dfbnet.engines.images.source_file import ImageFile
 from dfbnet.engines.runtime.task import task_of
 from dfbnet.export.graph_writer import GraphWriter
 from dfbnet.export.int8.quantise import MIN_AGREEMENT, Int8Sources, Quantised, quantise
@@ -46,7 +47,7 @@ def export_bundle(
     out: Path,
     precision: Precision,
     *,
-    data: Path | Sequence[Path] | None = None,
+    data: Path | str | Sequence[ImageFile] | None = None,
     max_batch: int = 32,
     name: str | None = None,
     backend: str = "auto",

@@ -21,6 +21,7 @@ from dfbnet.engines.images.digests import digest
 from dfbnet.engines.images.folders import class_folders, find_images
 from dfbnet.engines.images.pixels import Pixels, to_pixels
 from dfbnet.engines.images.resizing import RESIZERS
+from dfbnet.engines.images.source_file import ImageFile
 from dfbnet.engines.terminal import track
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ MAX_HELD_OUT = 20_000
 
 @dataclass(frozen=True)
 class Images(data.Dataset[Tensor]):
-    paths: Sequence[Path]
+    paths: Sequence[ImageFile]
     preprocessing: Preprocessing
     resizing: Resizing = "exact"
 
@@ -100,7 +101,7 @@ def load_dataset(folder: Path, preprocessing: Preprocessing) -> Dataset:
     ids = {label: index for index, label in enumerate(sorted(set(names)))}
     if len(ids) < 2:
         raise DfbnetError(f"{folder} needs one folder of images per class, and at least two")
-    name_of = dict(zip(paths, names, strict=True))
+    name_of = dict[ImageFile, str](zip(paths, names, strict=True))
     readable = {
         path: digest(pixels.tobytes()) for path, pixels in readable_images(paths, preprocessing)
     }
@@ -113,8 +114,8 @@ def load_dataset(folder: Path, preprocessing: Preprocessing) -> Dataset:
 
 
 def readable_images(
-    paths: Sequence[Path], preprocessing: Preprocessing
-) -> Iterator[tuple[Path, Pixels]]:
+    paths: Sequence[ImageFile], preprocessing: Preprocessing
+) -> Iterator[tuple[ImageFile, Pixels]]:
     """A bad file is named now, not hours into a run."""
     decoded = chain.from_iterable(decode_files(paths, preprocessing))
     for path, result in zip(track(paths, "Reading images"), decoded, strict=True):

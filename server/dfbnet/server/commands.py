@@ -53,8 +53,7 @@ def serve(
         )
     if flags["learn"] and not bundles:
         raise DfbnetError("--learn writes new versions into a bundle, so name one of your own")
-    named = flags["device"].split(",") if flags["device"] else [None]
-    flags["device"] = devices = tuple(options.parse_device(item and item.strip()) for item in named)
+    flags["device"] = devices = options.parse_devices(flags["device"])
     try:
         address = Address(**{name: flags.pop(name) for name in Address.model_fields})
         flags["bundles"] = bundles or [options.bundled_model(context, devices[0])]

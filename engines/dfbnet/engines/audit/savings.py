@@ -7,14 +7,16 @@ to compare with.
 
 import logging
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dfbnet.engines.errors import BackendError
 from dfbnet.engines.evaluation.costs import TOO_BUSY, Costs, measure_costs
-from dfbnet.engines.evaluation.timing import Effort
+from dfbnet.engines.evaluation.timing import QUICK, Effort
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.workspace import Workspace
 
@@ -54,6 +56,17 @@ class Prices:
         return cls(
             timed[max(timed)], np.array([np.interp(padded, [*per_row], ms) for ms in launches])
         )
+
+
+def quick_prices(model: Model) -> Prices | None:
+    """The main stream is loaded only for this, and the work must go on without it if need be."""
+    try:
+        main = model.load_main_stream()
+    except BackendError as error:
+        log.warning("No savings will be shown, as the main stream cannot be timed: %s", error)
+        return None
+    with closing(main.chain):
+        return Prices.measure(model, main, QUICK)
 
 
 class Savings:

@@ -25,10 +25,11 @@ from dfbnet.engines.evaluation.class_losses import (
 from dfbnet.engines.evaluation.costs import Costs, as_served, check_batch_size, measure_costs
 from dfbnet.engines.evaluation.scored_images import ScoredFolder, score_folder
 from dfbnet.engines.evaluation.table import Table
-from dfbnet.engines.images.folders import labelled_images
+from dfbnet.engines.images.source_file import ImageFile
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.task import Classes
 from dfbnet.engines.runtime.thresholds import Thresholds, format_thresholds
+from dfbnet.engines.sources.sampling import MAX_IMAGES, labelled_images
 from dfbnet.engines.terminal import printable
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,7 @@ def calibrate(
     confidence: Annotated[float, Option(help="The probability that the bound holds.")] = 0.95,
     batch_size: BatchOption = 1,
     no_labels: options.NoLabelsOption = False,
+    max_images: options.MaxImagesOption = MAX_IMAGES,
     as_json: options.JsonOption = False,
     backend: options.BackendOption = "auto",
     device: options.DeviceOption = None,
@@ -75,7 +77,7 @@ def calibrate(
         manifest, goal, certificate = model.bundle.manifest, None, None
         if speedup is None:
             goal = _goal(manifest, max_disagreement, max_accuracy_loss, min_recall, confidence)
-        paths, truth = _images_for(goal, manifest, data, no_labels)
+        paths, truth = _images_for(goal, manifest, data, no_labels, max_images)
         if goal:
             # Before the work of scoring them.
             require_images(goal, len(paths))
@@ -152,10 +154,11 @@ def _goal(
 
 
 def _images_for(
-    goal: Goal | None, manifest: Manifest, data: Path, no_labels: bool
-) -> tuple[list[Path], Classes | None]:
+    goal: Goal | None, manifest: Manifest, data: str, no_labels: bool, most: int
+) -> tuple[list[ImageFile], Classes | None]:
     needs_labels = goal is not None and goal.risk == "accuracy_loss"
-    paths, truth = labelled_images(data, manifest, no_labels or not (needs_labels or goal is None))
+    no_labels |= not (needs_labels or goal is None)
+    paths, truth = labelled_images(data, manifest, no_labels, most)
     if needs_labels and truth is None:
         raise DfbnetError(
             "--max-accuracy-loss needs labels, as one folder per class; "

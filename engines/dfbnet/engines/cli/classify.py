@@ -2,96 +2,164 @@
 
 import csv
 import json
+import logging
 import sys
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Annotated, Any
 
-from typer import Argument, Context, Exit, Option, echo
+from typer import Argument, BadParameter, Context, Exit, Option, echo
 
-from dfbnet.engines.cli.options import (
-    BackendOption,
-    DeviceOption,
-    JsonOption,
-    ThreadsOption,
-    ThresholdsOption,
-    load_model,
-    parse_device,
-)
+from dfbnet.engines.cli import options
+from dfbnet.engines.cli.batch_job import classify_into
 from dfbnet.engines.errors import DfbnetError, ImageError, ScoreError
-from dfbnet.engines.images.folders import find_images
+from dfbnet.engines.images.folders import in_order
+from dfbnet.engines.images.source_file import Skipped, SourceFile
+from dfbnet.engines.jobs.labeller import LabelSettings
+from dfbnet.engines.jobs.tables import csv_cells
 from dfbnet.engines.model import Model
+from dfbnet.engines.sources.archives import members
+from dfbnet.engines.sources.listing import MissingSourceError, SkippedFiles, Source, find_sources
 from dfbnet.engines.terminal import printable
 
+log = logging.getLogger(__name__)
+
 _COLUMNS = ("file", "label", "class_id", "confidence", "exit", "fused", "error")
+# At a speed-up of five, these audits take about 3% of a job's time.
+_AUDIT_RATE = 0.005
+_SOURCES = "Images, folders, tar files or text files of paths, each local or a URL such as s3://."
+_OUT = "A .csv, .jsonl or .parquet file or URL. The same command resumes it."
+_AUDITS = f"The share of answers to compare with the main stream's. By default {_AUDIT_RATE}."
+_DECODERS = "Processes that read and decode. By default one a core, or two for remote sources."
+
+
+def _of_a_job(text: str, *names: str, **others: Any) -> Any:
+    return Option(*names, help=text, rich_help_panel="A batch job", **others)
 
 
 def classify(
     context: Context,
-    images: Annotated[list[Path], Argument(help="Images, or folders of them.", exists=True)],
+    images: Annotated[list[str], Argument(help=_SOURCES, metavar="SOURCE...")],
     bundle: Annotated[Path | None, Option(help="By default, the bundled CIFAR-10 model.")] = None,
-    thresholds: ThresholdsOption = None,
-    top_k: Annotated[int, Option(min=1, help="How many classes the JSON lists.")] = 5,
-    as_json: JsonOption = False,
+    thresholds: options.ThresholdsOption = None,
+    main_only: Annotated[bool, Option("--main-only", help="Run the main stream alone.")] = False,
+    top_k: Annotated[int, Option(min=1, help="How many classes JSON and --out list.")] = 5,
+    as_json: options.JsonOption = False,
     as_csv: Annotated[bool, Option("--csv", help="Print a row for each file.")] = False,
-    backend: BackendOption = "auto",
-    device: DeviceOption = None,
-    threads: ThreadsOption = None,
+    max_failed: Annotated[
+        float, Option(help="The share of files that may fail, with an exit status of 0.")
+    ] = 0,
+    backend: options.BackendOption = "auto",
+    device: Annotated[
+        str | None,
+        Option(help=f"{options.DEVICE_HELP} With --out, 0,1 takes two.", metavar="N|cpu"),
+    ] = None,
+    threads: Annotated[
+        int | None, Option(min=1, help=f"{options.THREADS_HELP} With --out, all of them.")
+    ] = None,
+    out: Annotated[str | None, _of_a_job(_OUT, metavar="FILE")] = None,
+    audit_rate: Annotated[float | None, _of_a_job(_AUDITS)] = None,
+    decoders: Annotated[int | None, _of_a_job(_DECODERS, min=1, max=1024)] = None,
+    on_ray: Annotated[bool, _of_a_job("Run on a Ray cluster, an actor a GPU.", "--ray")] = False,
 ) -> None:
     """Classify images. One that cannot be read is reported, and the exit status is then 1."""
-    if as_json and as_csv:
-        raise DfbnetError("give one of --json and --csv")
-    paths = [path for item in images for path in (find_images(item) if item.is_dir() else [item])]
-    model = load_model(
-        context,
-        bundle,
-        parse_device(device),
-        backend=backend,
-        threads=threads,
-        thresholds=thresholds,
-    )
-    results, failed = [], False
-    columns = (*_COLUMNS, "tags") if model.bundle.manifest.task.has_tags else _COLUMNS
-    table = csv.DictWriter(sys.stdout, columns, extrasaction="ignore", lineterminator="\n")
-    if as_csv:
-        table.writeheader()
-    with closing(model.chain):
-        for result in _results(model, paths, top_k):
-            if "error" in result:
-                failed = True
-                echo(printable(f"{result['file']}: {result['error']['message']}"), err=True)
-            if as_json:
-                results.append(result)
-            elif as_csv:
-                table.writerow(_cells(result))
-            elif "error" not in result:
-                echo(_line(result))
-    if as_json:
-        echo(json.dumps({"results": results}, indent=2))
-    if failed:
+    devices = options.parse_devices(device)
+    for flag, share in {"--max-failed": max_failed, "--audit-rate": audit_rate or 0}.items():
+        if not 0 <= share <= 1:
+            raise DfbnetError(f"{flag} is a share from 0 to 1 (0.01 is 1%), not {share:g}")
+    if as_csv and (as_json or out is not None):
+        raise DfbnetError(f"give one of {'--json' if as_json else '--out'} and --csv")
+    if out is None and (on_ray or decoders or audit_rate is not None or len(devices) > 1):
+        raise DfbnetError("--ray, --decoders, --audit-rate and several devices need --out")
+    try:
+        sources = [source for name in images for source in find_sources(name)]
+    except MissingSourceError as error:
+        raise BadParameter(printable(str(error))) from None
+    loading = {"backend": backend, "threads": threads, "thresholds": thresholds}
+    loading |= {"main_only": main_only}
+
+    if out is None:
+        files = [file for source in sources for file in _files_in_order(source)]
+        model = options.load_model(context, bundle, devices[0], **loading)
+        with closing(model.chain):
+            failed, rows = _print(_results(model, files, top_k), model, as_json, as_csv)
+    else:
+        rate = _AUDIT_RATE if audit_rate is None else audit_rate
+        settings = LabelSettings(top_k, rate, decoders, any(item.is_remote for item in sources))
+        summary = classify_into(out, sources, context, bundle, devices, loading, settings, on_ray)
+        echo(summary.model_dump_json(indent=2) if as_json else summary)
+        failed, rows = summary.failed, summary.rows
+    if failed / rows > max_failed:
+        if out is not None:
+            log.error(
+                "%s", f"{failed:,} of {rows:,} files failed, and --max-failed is {max_failed:g}"
+            )
         raise Exit(1)
 
 
-def _results(model: Model, paths: Sequence[Path], top_k: int) -> Iterator[dict[str, Any]]:
-    for path, row in zip(paths, model.run_files(paths, model.thresholds), strict=True):
+def _files_in_order(source: Source) -> list[SourceFile]:
+    files = list(source.files())
+    if all(file.kind == "other" for file in files):
+        raise DfbnetError(f"{source.file} holds no images")
+    if source.kind == "folder":
+        files.sort(key=lambda file: in_order(PurePath(file.name)))
+    return files
+
+
+def _results(model: Model, files: Sequence[SourceFile], top_k: int) -> Iterator[dict[str, Any]]:
+    names, skipped, has_rows = deque[str](), SkippedFiles(), False
+
+    def inputs() -> Iterator[SourceFile | ImageError]:
+        for file in files:
+            try:
+                for item in members(file) if file.kind == "archive" else [file]:
+                    names.append(item.name)
+                    yield item
+            except ImageError as error:
+                names.append(file.name)
+                yield error.bare()
+
+    for row in model.run_files(inputs(), model.thresholds):
+        name = names.popleft()
+        if isinstance(row.result, Skipped):
+            skipped.add(name, str(row.result))
+            continue
+        has_rows = True
         try:
-            yield {"file": str(path), **model.predict(row).to_dict(top_k)}
+            yield {"file": name, **model.predict(row).to_dict(top_k)}
         except (ImageError, ScoreError) as error:
-            yield {"file": str(path), "error": error.to_dict()}
+            yield {"file": name, "error": error.to_dict()}
+    if skipped.counts:
+        log.info("Skipped: %s", skipped)
+    if not has_rows:
+        raise DfbnetError("there are no images among these files")
 
 
-def _cells(result: dict[str, Any]) -> dict[str, Any]:
-    result = result | {"error": result.get("error", {}).get("message", "")}
-    if "tags" in result:
-        # As JSON, since a label may hold any separator.
-        result["tags"] = json.dumps([tag["label"] for tag in result["tags"]], ensure_ascii=False)
-    texts = {name: printable(value) for name, value in result.items() if isinstance(value, str)}
-    # A spreadsheet would run these as formulas.
-    return result | {
-        name: f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
-        for name, text in texts.items()
-    }
+def _print(
+    results: Iterator[dict[str, Any]], model: Model, as_json: bool, as_csv: bool
+) -> tuple[int, int]:
+    """How many failed, of how many."""
+    kept, failed, rows = [], 0, 0
+    columns = (*_COLUMNS, "tags") if model.bundle.manifest.task.has_tags else _COLUMNS
+    table = csv.writer(sys.stdout, lineterminator="\n")
+    if as_csv:
+        table.writerow(columns)
+    for result in results:
+        rows += 1
+        if error := result.get("error", {}).get("message"):
+            failed += 1
+            echo(printable(f"{result['file']}: {error}"), err=True)
+        if as_json:
+            kept.append(result)
+        elif as_csv:
+            table.writerow(csv_cells(result | {"error": error}, columns))
+        elif not error:
+            echo(_line(result))
+    if as_json:
+        echo(json.dumps({"results": kept}, indent=2))
+    return failed, rows
 
 
 def _line(result: dict[str, Any]) -> str:

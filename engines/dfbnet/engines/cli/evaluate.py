@@ -13,12 +13,12 @@ from dfbnet.engines.cli import options
 from dfbnet.engines.evaluation.costs import as_served, check_batch_size, measure_costs
 from dfbnet.engines.evaluation.scored_images import ScoredImages, score_images
 from dfbnet.engines.evaluation.table import Table, default_sweep
-from dfbnet.engines.images.folders import labelled_images
 from dfbnet.engines.model import Model
+from dfbnet.engines.sources.sampling import MAX_IMAGES, labelled_images
 
 log = logging.getLogger(__name__)
 
-DataOption = Annotated[Path, Option(help="Images; in one folder per class, for labels.")]
+DataOption = Annotated[str, Option(help=f"{options.SOURCE_HELP} For labels, a folder per class.")]
 BatchOption = Annotated[int, Option(min=1, help="The batch size at which segments are timed.")]
 
 
@@ -32,6 +32,7 @@ def evaluate(
     report: Annotated[Path | None, Option(help="Write an HTML page here.", dir_okay=False)] = None,
     batch_size: BatchOption = 1,
     no_labels: options.NoLabelsOption = False,
+    max_images: options.MaxImagesOption = MAX_IMAGES,
     as_json: options.JsonOption = False,
     backend: options.BackendOption = "auto",
     device: options.DeviceOption = None,
@@ -43,7 +44,7 @@ def evaluate(
     with closing(model.chain):
         sets = list(map(model.resolve, thresholds or [])) or default_sweep(model.thresholds)
         check_batch_size(model, batch_size)
-        paths, truth = labelled_images(data, model.bundle.manifest, no_labels)
+        paths, truth = labelled_images(data, model.bundle.manifest, no_labels, max_images)
         sample = score_images(model, paths, truth)
         with closing((main := model.load_main_stream()).chain):
             costs = measure_costs(model, main, batch_size)

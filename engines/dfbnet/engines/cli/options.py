@@ -14,6 +14,7 @@ BACKEND_HELP = f"auto takes the fastest that works of {', '.join(BACKENDS)}."
 DEVICE_HELP = "A GPU's number, or cpu. By default GPU 0, where there is one."
 THREADS_HELP = "CPU threads for inference. By default half the cores."
 THRESHOLDS_HELP = "One per exit, such as 0.99,0.99,0.75. By default the bundle's."
+SOURCE_HELP = "A folder, a tar file or a text file of paths, local or a URL such as s3://."
 MIN_RECALL_HELP = (
     "The share of each flag's images that must keep it; by default 0.95. With many labels, the "
     "share of tags in common, in place of --max-disagreement."
@@ -28,6 +29,9 @@ ExactResizeOption: TypeAlias = Annotated[
     bool, Option("--exact-resize", help="Prove, and so serve, with Pillow's slower resizing.")
 ]
 MinRecallOption: TypeAlias = Annotated[float | None, Option(help=MIN_RECALL_HELP)]
+MaxImagesOption: TypeAlias = Annotated[
+    int, Option(min=1, help="The most images to take from --data, at random from all of it.")
+]
 JsonOption: TypeAlias = Annotated[bool, Option("--json", help="Print one JSON document.")]
 
 
@@ -39,6 +43,13 @@ def parse_device(text: str | None) -> DeviceChoice:
     if text == "cpu":
         return "cpu"
     raise BackendError(f"--device takes a GPU's number or cpu, not {text!r}")
+
+
+def parse_devices(text: str | None) -> tuple[DeviceChoice, ...]:
+    devices = tuple(parse_device(item.strip()) for item in text.split(",")) if text else (None,)
+    if len({type(device) for device in devices}) != 1:
+        raise BackendError("--device takes GPUs or the CPU, but not both")
+    return devices
 
 
 def bundled_model(context: Context, device: DeviceChoice) -> Path:

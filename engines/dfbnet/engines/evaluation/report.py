@@ -17,6 +17,7 @@ from dfbnet.engines.errors import ImageError
 from dfbnet.engines.evaluation.class_losses import ClassLosses
 from dfbnet.engines.evaluation.table import Result, Table, default_sweep
 from dfbnet.engines.images.pixels import to_image, to_pixels
+from dfbnet.engines.images.source_file import ImageFile
 from dfbnet.engines.runtime.thresholds import format_thresholds
 from dfbnet.engines.terminal import printable
 
@@ -134,7 +135,7 @@ def _changed_answers(table: Table, card: ModelCard) -> dict[str, Any]:
     return {"count": len(changed), **counts, "shown": items}
 
 
-def _thumbnail(path: Path, card: ModelCard) -> str:
+def _thumbnail(path: ImageFile, card: ModelCard) -> str:
     """What the model saw."""
     try:
         image = to_image(to_pixels(path, card.preprocessing))

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 from dfbnet.engines.errors import DfbnetError, ImageError, ScoreError
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.images.digests import digest, is_among, seen_images
+from dfbnet.engines.images.source_file import ImageFile
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.chain import ImageRow
 from dfbnet.engines.runtime.task import Classes, Decisions
@@ -21,10 +21,10 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ScoredImages:
-    paths: list[Path]
+    paths: list[ImageFile]
     record: ExitAnswers
     truth: Classes | None
-    skipped: list[Path]
+    skipped: list[ImageFile]
     # How many readable images were not used, by reason.
     left_out: dict[str, int] = field(default_factory=dict)
 
@@ -66,7 +66,7 @@ class ScoredFolder:
         )
 
 
-def score_images(model: Model, paths: Sequence[Path], truth: Classes | None) -> ScoredImages:
+def score_images(model: Model, paths: Sequence[ImageFile], truth: Classes | None) -> ScoredImages:
     folder = score_folder(model, paths, truth)
     if count := folder.trained_on.sum():
         log.warning("The branches were trained on %d of these images, which flatters them", count)
@@ -74,7 +74,7 @@ def score_images(model: Model, paths: Sequence[Path], truth: Classes | None) -> 
 
 
 def score_files(
-    model: Model, paths: Sequence[Path], on_scored: Callable[[Path, ImageRow], None]
+    model: Model, paths: Sequence[ImageFile], on_scored: Callable[[ImageFile, ImageRow], None]
 ) -> ExitAnswers:
     """Every exit's answer. A file that cannot be read or scored is logged, and has NaN as gates."""
     exits, task = model.bundle.manifest.exits, model.chain.task
@@ -94,13 +94,13 @@ def score_files(
     return ExitAnswers(gates, decisions, task)
 
 
-def score_folder(model: Model, paths: Sequence[Path], truth: Classes | None) -> ScoredFolder:
+def score_folder(model: Model, paths: Sequence[ImageFile], truth: Classes | None) -> ScoredFolder:
     seen = seen_images(model.bundle.path(model.bundle.manifest.checkpoint))
     first_with: dict[int, int] = {}
     originals: list[int] = []
     trained_on = np.zeros(len(paths), bool)
 
-    def recognise(path: Path, row: ImageRow) -> None:
+    def recognise(path: ImageFile, row: ImageRow) -> None:
         originals.append(first_with.setdefault(digest(row.pixels.tobytes()), len(originals)))
         if seen and is_among(seen, path, model.bundle.manifest.preprocessing):
             trained_on[originals[-1]] = True

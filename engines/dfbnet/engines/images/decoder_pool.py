@@ -4,7 +4,6 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -12,7 +11,7 @@ from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import ImageError, shortage
 from dfbnet.engines.images.pixels import Pixels, to_pixels
-from dfbnet.engines.images.resizing import Resize, resize_exactly
+from dfbnet.engines.images.source_file import ImageFile
 
 Source = TypeVar("Source")
 # In order. An error takes the place of an image that cannot be read.
@@ -99,11 +98,9 @@ class DecoderPool:
             del turn, batch
 
 
-def decode_files(
-    paths: Sequence[Path], preprocessing: Preprocessing, resize: Resize = resize_exactly
-) -> Iterator[Decoded]:
+def decode_files(paths: Sequence[ImageFile], preprocessing: Preprocessing) -> Iterator[Decoded]:
     """Chunk by chunk, on every core."""
-    decode = partial(to_pixels, preprocessing=preprocessing, resize=resize)
+    decode = partial(to_pixels, preprocessing=preprocessing)
     done = SimpleQueue[Decoded | Exception]()
     with closing(DecoderPool(usable_cores())) as pool:
         for start in range(0, len(paths), CHUNK):

@@ -11,6 +11,7 @@ from safetensors import safe_open
 
 from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.images.pixels import to_pixels
+from dfbnet.engines.images.source_file import ImageFile
 
 # The checkpoint's tensor of digests: the images that shaped its branches.
 SEEN = "seen_images"
@@ -25,7 +26,7 @@ def seen_images(checkpoint: Path) -> frozenset[int]:
         return frozenset(file.get_tensor(SEEN).tolist() if SEEN in file.keys() else ())  # noqa: SIM118
 
 
-def is_among(seen: frozenset[int], path: Path, preprocessing: Preprocessing) -> bool:
+def is_among(seen: frozenset[int], path: ImageFile, preprocessing: Preprocessing) -> bool:
     """The stored digests are of Pillow's resizing, whichever the model is served with."""
     file = path.read_bytes()
     return digest(file) in seen or digest(to_pixels(file, preprocessing).tobytes()) in seen

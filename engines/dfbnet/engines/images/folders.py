@@ -7,74 +7,91 @@ import os
 import stat
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePath
 
-import numpy as np
-from numpy.typing import NDArray
-
-from dfbnet.engines.bundle.card import ModelCard
-from dfbnet.engines.errors import DfbnetError
-from dfbnet.engines.images.decoding import SUFFIXES
+from dfbnet.engines.errors import DfbnetError, ImageError
+from dfbnet.engines.images.source_file import SourceFile, begins_as_image, is_hidden, kind_of
 
 log = logging.getLogger(__name__)
 
 
-def labelled_images(
-    folder: Path, card: ModelCard, no_labels: bool = False
-) -> tuple[list[Path], NDArray[np.intp] | None]:
-    """The images under a folder and, unless they lie loose, their class ids."""
-    paths = find_images(folder)
-    # One folder cannot say which tags an image has.
-    no_labels |= card.task.is_multi_label
-    try:
-        names = None if no_labels else class_folders(folder, paths)
-        if not names:
-            return paths, None
-        return paths, np.array(match_labels(names, card.labels, card.aliases), np.intp)
-    except DfbnetError as error:
-        raise DfbnetError(f"{error}. If the folders are not classes, pass --no-labels") from error
-
-
 def find_images(folder: Path) -> list[Path]:
-    """Every image under a folder, in a fixed order, without hidden and stray files.
+    """Every image that lies loose under a folder, in a fixed order."""
+    if not folder.is_dir():
+        raise DfbnetError(f"{folder} is not a folder")
+    if not (found := [Path(file.name) for file in walk(folder) if may_be_image(file)]):
+        raise DfbnetError(f"{folder} holds no images")
+    return sorted(found, key=in_order)
+
+
+def in_order(path: PurePath) -> tuple[tuple[str, ...], str]:
+    return path.parent.parts, path.name
+
+
+def may_be_image(file: SourceFile) -> bool:
+    """One that cannot be read may be, so that it is reported."""
+    try:
+        return begins_as_image(file.head()) if file.kind == "unknown" else file.kind == "image"
+    except ImageError:
+        return True
+
+
+def walk(folder: Path) -> Iterator[SourceFile]:
+    """Every file under a folder, with those that are skipped, as the disk lists them.
 
     Data sets are often assembled from links. A folder that can be reached in several ways belongs
     where it takes the fewest links, so a link from one class into another relabels nothing.
     """
-    if not folder.is_dir():
-        raise DfbnetError(f"{folder} is not a folder")
-    found: list[Path] = []
-    visited: dict[Path, Path] = {}
-    pending = [(0, 0, folder)]
+    visited: dict[str, str] = {}
+    pending = [(0, 0, str(folder), str(folder.resolve()))]
     while pending:
-        links, depth, parent = heapq.heappop(pending)
-        if (first := visited.setdefault(parent.resolve(), parent)) != parent:
+        links, depth, parent, location = heapq.heappop(pending)
+        if (first := visited.setdefault(location, parent)) != parent:
             log.warning("Skipped %s, which is %s again", parent, first)
+            yield SourceFile.skipped(parent, "a folder that was reached already")
             continue
         try:
-            entries = [entry for entry in os.scandir(parent) if _is_visible(entry.name)]
+            entries = os.scandir(Path(parent))
         except OSError as error:
             log.warning("Skipped the folder %s: %s", parent, error.strerror)
+            yield SourceFile.skipped(parent, "a folder that cannot be read")
             continue
-        for entry in entries:
-            path = parent / entry.name
-            if os.path.isdir(entry):  # noqa: PTH112, as `Path` raises where this says no.
-                heapq.heappush(pending, (links + entry.is_symlink(), depth + 1, path))
-            elif path.suffix.lower() in SUFFIXES and not _would_block(path):
-                found.append(path)
-    if not found:
-        raise DfbnetError(f"{folder} holds no images")
-    return sorted(found, key=lambda path: (path.parent.parts, path.name))
+        prefix, location = "" if parent == os.curdir else _ending(parent), _ending(location)
+        with entries:
+            for entry in entries:
+                name, where = prefix + entry.name, location + entry.name
+                if is_hidden(entry.name):
+                    yield SourceFile.skipped(name, "hidden")
+                elif (file := local_file(name, where)).content and os.path.isdir(entry):  # noqa: PTH112
+                    where = os.path.realpath(where) if entry.is_symlink() else where
+                    heapq.heappush(pending, (links + entry.is_symlink(), depth + 1, name, where))
+                else:
+                    yield file
 
 
-def shuffled_images(folder: Path) -> list[Path]:
-    """In a random order that is the same for every command."""
-    paths = find_images(folder)
-    return [paths[index] for index in np.random.default_rng(0).permutation(len(paths))]
+def local_file(name: str, location: str) -> SourceFile:
+    try:
+        status = os.stat(location)  # noqa: PTH116, for speed.
+    except OSError:
+        # It counts among the unreadable images, unless nothing says that it was one.
+        if os.path.islink(location) and kind_of(name) == "unknown":  # noqa: PTH114
+            return SourceFile.skipped(name, "a broken link")
+        return SourceFile.found(name, location, None)
+    if stat.S_ISREG(status.st_mode):
+        return SourceFile.found(name, location, status.st_size, str(status.st_mtime_ns))
+    if stat.S_ISDIR(status.st_mode):
+        return SourceFile.skipped(name, "a folder")
+    # Reading a pipe or a device would block.
+    log.warning("Skipped %s, which is not a regular file", name)
+    return SourceFile.skipped(name, "not a regular file")
 
 
-def class_folders(folder: Path, images: Sequence[Path]) -> list[str] | None:
+def _ending(folder: str) -> str:
+    return folder.rstrip(os.sep) + os.sep
+
+
+def class_folders(folder: PurePath, images: Sequence[PurePath]) -> list[str] | None:
     """The top-level folder of each image, or None if the images lie loose."""
     parts = [image.relative_to(folder).parts for image in images]
     loose = [image for image, path in zip(images, parts, strict=True) if len(path) == 1]
@@ -125,18 +142,3 @@ def _no_match(kind: str, name: str, labels: Sequence[str]) -> DfbnetError:
 def fold_name(name: str) -> str:
     # macOS stores accents as separate characters.
     return unicodedata.normalize("NFC", name).casefold()
-
-
-def _would_block(path: Path) -> bool:
-    """A pipe or a device. A broken link is kept, to be counted among the unreadable images."""
-    try:
-        is_special = not stat.S_ISREG(path.stat().st_mode)
-    except OSError:
-        return False
-    if is_special:
-        log.warning("Skipped %s, which is not a regular file", path)
-    return is_special
-
-
-def _is_visible(name: str) -> bool:
-    return not name.startswith(".") and name != "__MACOSX"

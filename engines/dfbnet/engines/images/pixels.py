@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from dfbnet.engines.bundle.card import Preprocessing
-from dfbnet.engines.errors import ImageError, shortage
+from dfbnet.engines.errors import ImageError
 from dfbnet.engines.images.decoding import MAX_PIXELS, decode
 from dfbnet.engines.images.resizing import Resize, resize_exactly
+from dfbnet.engines.images.source_file import SourceFile
 
 Pixels: TypeAlias = NDArray[np.uint8]
 ImageSource: TypeAlias = (
-    bytes | bytearray | memoryview | str | os.PathLike[str] | Image.Image | Pixels
+    bytes | bytearray | memoryview | str | os.PathLike[str] | SourceFile | Image.Image | Pixels
 )
 
 _LONGEST_ASPECT = 8
@@ -37,8 +38,10 @@ def to_pixels(
         if source.dtype == np.uint8 and source.shape == preprocessing.shape:
             return source
         source = _from_array(source)
+    elif isinstance(source, SourceFile):
+        source = source.read_bytes()
     elif isinstance(source, str | os.PathLike):
-        source = _read(Path(source))
+        source = SourceFile(name := os.fspath(source), name).read_bytes()
     elif isinstance(source, bytearray | memoryview):
         source = bytes(source)
     image = decode(source, _DRAFT_MARGIN * max(preprocessing.scaled), max_pixels)
@@ -47,6 +50,11 @@ def to_pixels(
     if preprocessing.channels == "grey":
         return np.asarray(_cut(image.convert("L"), preprocessing, resize))[:, :, None]
     return np.asarray(_cut(image, preprocessing, resize))
+
+
+def is_encoded(source: ImageSource) -> bool:
+    """Whether it is a file or a file's bytes, and so cheap to hand to another process."""
+    return isinstance(source, SourceFile | Path | str | bytes)
 
 
 def to_image(pixels: Pixels) -> Image.Image:
@@ -91,10 +99,3 @@ def _from_array(array: Pixels) -> Image.Image:
             f"pixels must be uint8 of shape (height, width, 3), not {array.dtype} {array.shape}"
         )
     return to_image(array)
-
-
-def _read(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise shortage(error) or ImageError(f"cannot read {path}: {error.strerror}") from error

@@ -10,7 +10,7 @@ from dfbnet.engines.runtime.chain import Chain, ImageRow
 
 
 class ChainPool:
-    """It takes over the chains. One whose step outlasts `step_timeout` seconds is unhealthy."""
+    """A chain whose step outlasts `step_timeout` seconds is unhealthy."""
 
     def __init__(self, chains: Sequence[Chain], step_timeout: float) -> None:
         self.workspaces = [chain.workspace for chain in chains]
@@ -28,6 +28,12 @@ class ChainPool:
     def stop(self) -> None:
         """Finishes the rows that were submitted, and frees the devices."""
         for thread in self._threads:
+            if thread.stop():
+                thread.chain.close()
+
+    def release(self) -> None:
+        """Finishes the rows that were submitted, and leaves the chains open."""
+        for thread in self._threads:
             thread.stop()
 
 
@@ -35,7 +41,7 @@ class _ChainThread:
     """There is no batching window: batches form from whatever arrives while the chain is busy."""
 
     def __init__(self, chain: Chain, step_timeout: float) -> None:
-        self._chain = chain
+        self.chain = chain
         self._step_timeout = step_timeout
         # The probes' launches are not traffic.
         chain.workspace.reset_counts()
@@ -46,32 +52,33 @@ class _ChainThread:
         self._thread.start()
 
     def backlog(self) -> int:
-        return self._chain.backlog()
+        return self.chain.backlog()
 
     def submit(self, rows: Sequence[ImageRow]) -> None:
-        self._chain.submit(rows)
+        self.chain.submit(rows)
         self._wake_up()
 
     def check_health(self) -> None:
-        if failure := self._chain.failure:
+        if failure := self.chain.failure:
             raise failure.bare()
         if self._hangs():
             raise BackendError(
                 f"the back end hangs: one batch has run for over {self._step_timeout:g} s"
             )
 
-    def stop(self) -> None:
+    def stop(self) -> bool:
+        """False if it hangs."""
         self._stopping = True
         self._wake_up()
         while self._thread.is_alive():
             # A call that never returns cannot be interrupted, nor its buffers freed.
             if self._hangs():
-                return
+                return False
             self._thread.join(0.1)
-        self._chain.close()
+        return True
 
     def _hangs(self) -> bool:
-        since = self._chain.step_started
+        since = self.chain.step_started
         return since is not None and monotonic() - since > self._step_timeout
 
     def _wake_up(self) -> None:
@@ -84,4 +91,4 @@ class _ChainThread:
         while not stopping:
             self._wake.get()
             stopping = self._stopping
-            self._chain.run()
+            self.chain.run()

@@ -33,6 +33,8 @@ Earlier: TypeAlias = tuple[Classes, Confidences] | None
 _FLAGGED_GATE = 1e-6
 # No threshold that is chosen for a task with flags is lower, so a flagged image always goes on.
 _LEAST_THRESHOLD = 1e-3
+# With more, picking the best one by one is quicker than sorting them all.
+_CLASSES_FOR_EACH_PICK = 100
 
 
 class _Tensor(Protocol):
@@ -349,8 +351,14 @@ def task_of(card: ModelCard) -> Task:
 
 def ranked(scores: Scores, count: int) -> Classes:
     """The likeliest classes, in order."""
-    # A stable sort breaks ties as argmax does, so the first is always the top class.
-    return (-scores).argsort(kind="stable")[..., :count]
+    if _CLASSES_FOR_EACH_PICK * count >= scores.shape[-1]:
+        # A stable sort breaks ties as argmax does, so the first is always the top class.
+        return (-scores).argsort(kind="stable")[..., :count]
+    left, best = scores.copy(), np.empty((*scores.shape[:-1], count), np.intp)
+    for place in range(count):
+        best[..., place] = left.argmax(-1)
+        np.put_along_axis(left, best[..., place, None], -np.inf, -1)
+    return best
 
 
 def to_logits(scores: Scores, spec: TaskSpec) -> Floats:

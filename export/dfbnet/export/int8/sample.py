@@ -10,8 +10,9 @@ import numpy as np
 
 from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.engines.images.folders import shuffled_images
 from dfbnet.engines.images.pixels import Pixels
+from dfbnet.engines.images.source_file import ImageFile
+from dfbnet.engines.sources.sampling import shuffled_images
 from dfbnet.models.dataset import readable_images
 
 BATCH = 4
@@ -29,9 +30,12 @@ class Int8Sample:
 
     @classmethod
     def of(
-        cls, data: Path | Sequence[Path], preprocessing: Preprocessing, after_a_search: bool
+        cls,
+        data: Path | str | Sequence[ImageFile],
+        preprocessing: Preprocessing,
+        after_a_search: bool,
     ) -> Self:
-        paths = shuffled_images(data) if isinstance(data, Path) else data
+        paths = shuffled_images(data) if isinstance(data, Path | str) else data
         ranging = _FOR_RANGES_AFTER_A_SEARCH if after_a_search else _FOR_RANGES
         most = IMAGES_AFTER_A_SEARCH if after_a_search else _IMAGES
         chosen = [pixels for _, pixels in islice(readable_images(paths, preprocessing), most)]

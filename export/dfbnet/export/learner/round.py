@@ -14,6 +14,7 @@ from filelock import FileLock
 from dfbnet.engines.bundle.bundle import LOCK, MANIFEST, PREVIOUS, Bundle, read_manifest
 from dfbnet.engines.bundle.files import write_atomically
 from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.images.source_file import ImageFile
 from dfbnet.engines.learning.traffic_folder import TrafficFolder, unpack_scores
 from dfbnet.engines.runtime.task import Scores
 from dfbnet.engines.terminal import run_program
@@ -34,9 +35,10 @@ def learn_once(request: Request) -> Result:
     resizing = manifest.served_resizing(brief.exact_resize)
     photos = _take_snapshot(folder, brief.since, request.snapshot)
 
-    def served_scores(photo: Path) -> Scores | None:
+    def served_scores(photo: ImageFile) -> Scores | None:
         with suppress(FileNotFoundError):
-            return unpack_scores(photo.with_suffix(".scores").read_bytes(), manifest, resizing)
+            stored = Path(str(photo)).with_suffix(".scores").read_bytes()
+            return unpack_scores(stored, manifest, resizing)
         return None
 
     goal = goal_of(manifest, brief)

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 PathLike: TypeAlias = str | os.PathLike[str]
 
 _PATHS = (
-    "data",
     "out",
     "weights",
     "labels",
@@ -59,6 +58,7 @@ def optimize(
     top_label: bool = False,
     prompts: PathLike | Sequence[str] | None = None,
     train_minutes: float | None = None,
+    max_images: int = OptimizerSettings.max_images,
     **preprocessing: Any,
 ) -> Optimized:
     """Adds early exits to a classifier, certifies them on `data`, and writes a bundle at `out`.
@@ -73,7 +73,8 @@ def optimize(
 
     given |= given.pop("preprocessing")
     given |= {key: Path(given[key]) for key in _PATHS if isinstance(given[key], str | os.PathLike)}
-    given["model"] = os.fspath(model) if isinstance(model, os.PathLike) else model
+    for key in ("model", "data"):
+        given[key] = os.fspath(given[key]) if isinstance(given[key], os.PathLike) else given[key]
     for key in ("branch_from", "flag"):
         given[key] = [given[key]] if isinstance(given[key], str) else list(given[key])
     return run(OptimizerSettings(**given))

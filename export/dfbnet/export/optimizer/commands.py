@@ -17,6 +17,7 @@ Command: TypeAlias = Callable[..., None]
 # From Python, these take more than a command line can give.
 _AS_TYPED = {
     "model": str,
+    "data": str | None,
     "labels": Path | None,
     "device": str | None,
     "tag_threshold": str | None,
@@ -47,7 +48,7 @@ def with_settings(*left_out: str) -> Callable[[Command], Command]:
 @with_settings()
 def optimize(
     data: Annotated[
-        Path | None, Option(help=f"{DATA_HELP} With none, the model is written as it is.")
+        str | None, Option(help=f"{DATA_HELP} With none, the model is written as it is.")
     ] = None,
     as_json: options.JsonOption = False,
     **flags: Any,

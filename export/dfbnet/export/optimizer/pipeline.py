@@ -74,7 +74,12 @@ def run(
             )
         # A bundle with no certificate is served with Pillow's resizing.
         is_exact = settings.exact_resize or stop_at_the_plan
-        sample = read_sample(settings.data, teacher.preprocessing, "exact" if is_exact else "quick")
+        sample = read_sample(
+            settings.data,
+            settings.max_images,
+            teacher.preprocessing,
+            "exact" if is_exact else "quick",
+        )
         if incumbent:
             work.forget_all_but(sample.digests)
 

@@ -9,7 +9,6 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -21,6 +20,7 @@ from dfbnet.engines.calibration.bounds import provable_share
 from dfbnet.engines.calibration.uncertified import expected_speedup
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
+from dfbnet.engines.images.source_file import ImageFile
 from dfbnet.engines.terminal import track
 from dfbnet.export.optimizer.branch_answers import BranchAnswers
 from dfbnet.export.optimizer.candidates.heads import FOLDS, with_best_head, with_own_head
@@ -111,7 +111,7 @@ class Search:
     tried: Sequence[Plan] = ()
     # The search took this many images from the front of the sample, and could not score these.
     used: int = 0
-    skipped: tuple[Path, ...] = ()
+    skipped: tuple[ImageFile, ...] = ()
     # The model in int8 with no cascade: what a user could do without us, and a plan of its own.
     int8_alone: Plan | None = None
 

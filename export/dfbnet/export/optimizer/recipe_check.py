@@ -42,12 +42,12 @@ _LEVELS = (
 
 
 def check_expected(
-    teacher: Teacher, file: Path | None, data: Path | None
+    teacher: Teacher, file: Path | None, data: Path | str | None
 ) -> tuple[int, int] | None:
     if file is None:
         return None
     card = teacher.card
-    expected = read_expectations(file, data or file.parent, card.labels, card.aliases)
+    expected = read_expectations(file, Path(data or file.parent), card.labels, card.aliases)
     return check_answers(teacher, expected)
 
 

@@ -1,19 +1,17 @@
-"""The sample: a folder of unlabelled images, each once, without its unreadable files."""
+"""The sample: unlabelled images, each once, without its unreadable files."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.bundle.certificate import Resizing
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.digests import digest
-from dfbnet.engines.images.folders import shuffled_images
+from dfbnet.engines.images.source_file import ImageFile
+from dfbnet.engines.sources.sampling import SourceName, shuffled_images
 from dfbnet.models.dataset import Images, readable_images
 
 MIN_IMAGES = 20
-# Training holds the model's logits and embedding of each in memory: about 0.6 GB for a ViT-B.
-MAX_IMAGES = 100_000
 
 
 class TooFewImagesError(DfbnetError):
@@ -42,18 +40,18 @@ class Sample:
         return (*self.digests[:count], *files)
 
 
-def read_sample(folder: Path, preprocessing: Preprocessing, resizing: Resizing) -> Sample:
+def read_sample(
+    source: SourceName, most: int, preprocessing: Preprocessing, resizing: Resizing
+) -> Sample:
     """Its images are resized as they will be served."""
-    distinct: dict[int, Path] = {}
+    distinct: dict[int, ImageFile] = {}
     drawn = []
-    for path, pixels in readable_images(shuffled_images(folder), preprocessing):
+    for path, pixels in readable_images(shuffled_images(source, most), preprocessing):
         drawn.append(digest(pixels.tobytes()))
         distinct.setdefault(drawn[-1], path)
-        if len(distinct) == MAX_IMAGES:
-            break
     if len(distinct) < MIN_IMAGES:
         raise TooFewImagesError(
-            f"{folder} holds {len(distinct)} different readable images; it takes at least "
+            f"{source} holds {len(distinct)} different readable images; it takes at least "
             f"{MIN_IMAGES}, and about two thousand to do well"
         )
     numbers = {key: number for number, key in enumerate(distinct)}

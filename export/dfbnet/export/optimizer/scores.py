@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache, cached_property, partial
 from itertools import compress
-from pathlib import Path
 from time import monotonic
 from typing import TypeAlias
 
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.images.source_file import ImageFile
 from dfbnet.engines.runtime.task import Scores
 from dfbnet.engines.terminal import track
 from dfbnet.export.int8.sample import IMAGES_AFTER_A_SEARCH, Int8Sample
@@ -26,7 +26,7 @@ from dfbnet.export.trial_graphs import TrialGraph
 # A network's outputs for these images of the sample, some rows at a time.
 Outputs: TypeAlias = Callable[[Sequence[int]], Iterator[Tensor]]
 # The scores that the model gave for a file in service, if it did.
-ServedScores: TypeAlias = Callable[[Path], Scores | None]
+ServedScores: TypeAlias = Callable[[ImageFile], Scores | None]
 # From normalised images to the model's logits and, if it shows one, its embedding.
 Embed: TypeAlias = Callable[[Tensor], tuple[Tensor, Tensor | None]]
 

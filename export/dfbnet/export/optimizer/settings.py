@@ -14,6 +14,7 @@ from dfbnet.engines.bundle.goal import MAX_DISAGREEMENT, check_fractions
 from dfbnet.engines.bundle.manifest import MAX_BATCH_LIMIT, Precision
 from dfbnet.engines.cli import options
 from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.sources.sampling import MAX_IMAGES
 
 if TYPE_CHECKING:
     from torch import nn
@@ -22,7 +23,7 @@ _MODEL = (
     "A timm or torchvision name; a timm or transformers hub name or folder; an .onnx, .pt2 or "
     "TorchScript file; or a bundle."
 )
-DATA_HELP = "Images like those that will be served. No labels."
+DATA_HELP = f"Images like those to be served, with no labels. {options.SOURCE_HELP}"
 _PRECISION = "By default fp16 with a GPU and fp32 without, and int8 branches if they pay."
 BRANCH_FROM_HELP = (
     "A small model to make branches of, in place of the usual ones. It can be repeated."
@@ -54,7 +55,7 @@ def _of_the_recipe(text: str, *names: str, **limits: Any) -> Any:
 @dataclass(frozen=True)
 class OptimizerSettings:
     model: Annotated["str | nn.Module", Argument(help=_MODEL)]
-    data: Annotated[Path | None, Option(help=DATA_HELP)]
+    data: Annotated[Path | str | None, Option(help=DATA_HELP)]
     out: Annotated[Path, Option(help="The bundle folder to write, or to replace.")]
     max_disagreement: Annotated[float, Option(help="The share of answers that may change.")] = (
         MAX_DISAGREEMENT
@@ -63,6 +64,7 @@ class OptimizerSettings:
     precision: Annotated[Precision | None, Option(help=_PRECISION)] = None
     report: Annotated[Path | None, Option(help="Write an HTML page here.", dir_okay=False)] = None
     exact_resize: options.ExactResizeOption = False
+    max_images: options.MaxImagesOption = MAX_IMAGES
 
     flag: Annotated[list[str] | None, _of_the_task(_FLAG, metavar="LABEL[=P]")] = None
     min_recall: Annotated[float | None, _of_the_task(options.MIN_RECALL_HELP)] = None
@@ -115,6 +117,8 @@ class OptimizerSettings:
             raise DfbnetError(f"--train-minutes must be a number from 0 up, not {minutes}")
         if self.report and self.data is None:
             raise DfbnetError("--report describes what a bundle does with images, so give --data")
+        if self.max_images < 1:
+            raise DfbnetError(f"--max-images must be at least 1, not {self.max_images}")
         if self.multi_label and self.top_label:
             raise DfbnetError("give one of --multi-label and --top-label")
         if (batch := self.batch_size) is not None and not 1 <= batch <= MAX_BATCH_LIMIT:

@@ -3,18 +3,18 @@
 import asyncio
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 
 from dfbnet.engines.audit.auditor import Findings
 from dfbnet.engines.audit.drift_auditor import DriftAuditor
-from dfbnet.engines.audit.savings import Prices, Savings
+from dfbnet.engines.audit.savings import Prices, Savings, quick_prices
 from dfbnet.engines.audit.shadow import Shadow
 from dfbnet.engines.audit.steering import Steering, SteeringInfo
-from dfbnet.engines.errors import BackendError, DfbnetError, ScoreError
-from dfbnet.engines.evaluation.timing import QUICK, THOROUGH
+from dfbnet.engines.errors import DfbnetError, ScoreError
+from dfbnet.engines.evaluation.timing import THOROUGH
 from dfbnet.engines.images.decoder_pool import countdown
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.model import Model
@@ -91,7 +91,7 @@ class Deployment:
                 groups.append([opened(copy.load_main_stream()) for copy in copies])
                 prices = prices or Prices.measure(model, groups[1][0], THOROUGH)
             elif self._has_exits:
-                prices = prices or _quick_prices(model)
+                prices = prices or quick_prices(model)
             costs = prices.costs if prices else None
             if steers:
                 bounds = (settings.max_disagreement, settings.min_recall, settings.audit_rate)
@@ -275,14 +275,3 @@ def _row_finished(unfinished: Iterator[int], done: asyncio.Future[None], _: Imag
 def _costs_the_same(*models: Model) -> bool:
     kinds = {(m.segment_hashes, m.bundle.manifest.max_batch, m.backend, m.device) for m in models}
     return len(kinds) == 1
-
-
-def _quick_prices(model: Model) -> Prices | None:
-    """The main stream is loaded only for this, and a server must start without it if need be."""
-    try:
-        main = model.load_main_stream()
-    except BackendError as error:
-        log.warning("No savings will be shown, as the main stream cannot be timed: %s", error)
-        return None
-    with closing(main.chain):
-        return Prices.measure(model, main, QUICK)

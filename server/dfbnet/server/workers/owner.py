@@ -12,6 +12,7 @@ from functools import partial
 from mmap import mmap
 
 from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.images.decoder_processes import memory_file
 from dfbnet.engines.model import Model
 from dfbnet.server.core.decoding import default_decoders
 from dfbnet.server.core.local_host import LocalHost
@@ -21,7 +22,7 @@ from dfbnet.server.listening import listeners, url_of
 from dfbnet.server.settings import Address, Settings
 from dfbnet.server.workers.dispatcher import Connection, Dispatcher
 from dfbnet.server.workers.messages import Stop
-from dfbnet.server.workers.slots import Slots, memory_file
+from dfbnet.server.workers.slots import Slots
 from dfbnet.server.workers.worker import COMMAND, WorkerConfig
 
 log = logging.getLogger(__name__)

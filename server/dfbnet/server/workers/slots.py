@@ -6,21 +6,12 @@ from mmap import ALLOCATIONGRANULARITY, mmap
 
 import numpy as np
 
+from dfbnet.engines.images.decoder_processes import memory_file
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.server.core.errors import OverloadedError
 from dfbnet.server.settings import Limits
 
 _LARGEST_SLOT = 2**32
-
-
-def memory_file(size: int) -> int:
-    """It has no name, so no kill can leave it behind, and it takes no room in /dev/shm.
-
-    Only the pages that are written take memory.
-    """
-    descriptor = os.memfd_create("dfbnet")
-    os.ftruncate(descriptor, size)
-    return descriptor
 
 
 class Slots:

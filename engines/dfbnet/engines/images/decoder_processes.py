@@ -1,0 +1,204 @@
+"""Files to pixels, in processes. Threads level off at a few thousand images a second, on the GIL.
+
+Pixels come back through shared memory, as a pipe would cost a tenth of the decoding.
+"""
+
+import math
+import mmap
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache, partial
+from multiprocessing.connection import Connection, Pipe
+from queue import SimpleQueue
+from typing import TypeAlias
+
+import numpy as np
+
+from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.bundle.certificate import Resizing
+from dfbnet.engines.errors import DfbnetError, ImageError, shortage
+from dfbnet.engines.images.decoder_pool import Decoded
+from dfbnet.engines.images.pixels import ImageSource, Pixels, to_pixels
+from dfbnet.engines.images.resizing import RESIZERS
+from dfbnet.engines.images.source_file import SourceFile
+
+# Images that go to a decoder together, and so reads from storage that it has under way at once.
+GROUP = 32
+HAS_SHARED_MEMORY = hasattr(os, "memfd_create")
+
+# By position in the group, or one fault that is no image's own.
+_Reply: TypeAlias = dict[int, ImageError] | Exception
+_Request: TypeAlias = tuple[Sequence[ImageSource], int, Callable[[Decoded | Exception], None]]
+
+
+def memory_file(size: int) -> int:
+    """It has no name, so no kill can leave it behind, and it takes no room in /dev/shm.
+
+    Only the pages that are written take memory.
+    """
+    descriptor = os.memfd_create("dfbnet")
+    os.ftruncate(descriptor, size)
+    return descriptor
+
+
+class _Slots:
+    """Each has room for one group's pixels."""
+
+    def __init__(self, descriptor: int, shape: tuple[int, ...]) -> None:
+        self.descriptor, self._shape = descriptor, (GROUP, *shape)
+        pages = -(-math.prod(self._shape) // mmap.ALLOCATIONGRANULARITY)
+        self.slot_bytes = pages * mmap.ALLOCATIONGRANULARITY
+        self.pixels = cache(self._map)
+
+    def _map(self, slot: int) -> Pixels:
+        memory = mmap.mmap(self.descriptor, self.slot_bytes, offset=slot * self.slot_bytes)
+        return np.ndarray(self._shape, np.uint8, memory)
+
+
+class DecoderProcesses:
+    """Each starts with its first group, and ends with this process, however that ends."""
+
+    def __init__(self, count: int, recipe: Preprocessing, resizing: Resizing) -> None:
+        self._settings = recipe, resizing
+        self._slots = _Slots(memory_file(0), recipe.shape)
+        self._slot_count = 0
+        # A stack, so that the same few pages are used again and again.
+        self._free: list[int] = []
+        self._requests = SimpleQueue[_Request | None]()
+        self._running: dict[Connection, subprocess.Popen[bytes]] = {}
+        self._closed = False
+        self._lock = threading.Lock()
+        self._threads = [
+            threading.Thread(target=self._work, name="dfbnet-decode", daemon=True)
+            for _ in range(count)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def submit(
+        self, sources: Sequence[ImageSource], on_done: Callable[[Decoded | Exception], None]
+    ) -> Callable[[], None]:
+        """At most `GROUP`. Their pixels are valid until the returned function is called."""
+        with self._lock:
+            if not self._free:
+                os.ftruncate(
+                    self._slots.descriptor, (self._slot_count + 1) * self._slots.slot_bytes
+                )
+                self._free.append(self._slot_count)
+                self._slot_count += 1
+            slot = self._free.pop()
+        self._requests.put((sources, slot, on_done))
+        return partial(self._free.append, slot)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for process in self._running.values():
+                process.kill()
+        for _ in self._threads:
+            self._requests.put(None)
+        for thread in self._threads:
+            thread.join()
+        self._slots.pixels.cache_clear()
+        os.close(self._slots.descriptor)
+
+    def _work(self) -> None:
+        link: Connection | None = None
+
+        def ask(sources: Sequence[ImageSource], slot: int, first: int) -> dict[int, ImageError]:
+            nonlocal link
+            link = link or self._start()
+            try:
+                link.send((sources, slot, first))
+                reply: _Reply = link.recv()
+            except (EOFError, ConnectionError):
+                status, link = self._stop(link), None
+                if len(sources) == 1:
+                    return {first: ImageError(f"the decoder died on it, with status {status}")}
+                # One at a time, so that only the image that kills a decoder is lost.
+                replies = (ask([item], slot, row) for row, item in enumerate(sources))
+                return {row: error for errors in replies for row, error in errors.items()}
+            if isinstance(reply, Exception):
+                raise reply
+            return reply
+
+        while request := self._requests.get():
+            sources, slot, on_done = request
+            try:
+                errors, pixels = ask(sources, slot, 0), self._slots.pixels(slot)
+            except Exception as error:
+                on_done(shortage(error) or error)
+            else:
+                on_done([errors.get(row) or pixels[row] for row in range(len(sources))])
+            del request, sources
+        if link:
+            self._stop(link)
+
+    def _start(self) -> Connection:
+        ours, theirs = Pipe()
+        shared = theirs.fileno(), self._slots.descriptor
+        # Not by `multiprocessing`, which would run the caller's own script again.
+        command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve{shared}"]
+        # NumPy would start a thread for every core, in every decoder.
+        settings = {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
+        with theirs, self._lock:
+            if self._closed:
+                raise DfbnetError("the decoders are closed")
+            self._running[ours] = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                pass_fds=shared,
+                env=os.environ | settings,
+                # Ctrl-C is for this process, which then ends the others.
+                process_group=0,
+            )
+        try:
+            ours.send(self._settings)
+            ours.recv()
+        except (EOFError, ConnectionError):
+            raise DfbnetError(f"a decoder did not start: status {self._stop(ours)}") from None
+        return ours
+
+    def _stop(self, link: Connection) -> int:
+        link.close()
+        with self._lock:
+            process = self._running.pop(link)
+        return process.wait()
+
+
+def serve(link_descriptor: int, memory_descriptor: int) -> None:
+    """A decoder's whole life."""
+    link, readers = Connection(link_descriptor), ThreadPoolExecutor(GROUP)
+
+    def decode(sources: Sequence[ImageSource], pixels: Pixels, first: int) -> _Reply:
+        errors: dict[int, ImageError] = {}
+        begun = [
+            readers.submit(item.read_bytes)
+            if isinstance(item, SourceFile) and item.needs_fetching
+            else item
+            for item in sources
+        ]
+        for row, item in enumerate(begun, first):
+            try:
+                source = item.result() if isinstance(item, Future) else item
+                pixels[row] = to_pixels(source, recipe, resize=RESIZERS[resizing])
+            except ImageError as error:
+                errors[row] = error.bare()
+            except Exception as error:
+                return shortage(error) or DfbnetError(f"a decoder failed: {error}")
+        return errors
+
+    with suppress(EOFError, ConnectionError):
+        recipe, resizing = link.recv()
+        slots = _Slots(memory_descriptor, recipe.shape)
+        link.send(None)
+        while True:
+            sources, slot, first = link.recv()
+            link.send(decode(sources, slots.pixels(slot), first))
+    # At once, and not after the reads that still wait for storage.
+    os._exit(0)

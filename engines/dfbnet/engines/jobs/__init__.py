@@ -1,0 +1,1 @@
+"""`classify --out`: a batch job that can be resumed. Start at `job.py`."""

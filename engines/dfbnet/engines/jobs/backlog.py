@@ -1,0 +1,107 @@
+"""What is left of a job. The sources are listed on a thread, while the work goes on."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Self
+
+from dfbnet.engines.images.source_file import SourceFile
+from dfbnet.engines.jobs.journal import Journal
+from dfbnet.engines.jobs.outcomes import Assignment, Outcome
+from dfbnet.engines.sources.listing import SkippedFiles, Source
+
+# As S3's.
+_PAGE = 1000
+# A tar file has a header for each member, and pads it by half as much on average.
+_MEMBER_OVERHEAD = 768
+
+
+class Backlog:
+    def __init__(self, journal: Journal, sources: Sequence[Source], run: int) -> None:
+        # Those that their names rule out. They never reach the journal.
+        self.skipped = SkippedFiles()
+        # In this run, with archives' members.
+        self.files_done = 0
+        self._journal, self._sources, self._run = journal, sources, run
+        self._counted, self._files, self._archive_bytes = journal.count_to_do(0)
+        self._members_done = self._member_bytes_done = 0
+        self._archives: set[int] = set()
+        self._handed_out = 0
+        self._changed = threading.Condition()
+        self._is_listed = self._is_stopped = False
+        self._fault: Exception | None = None
+        threading.Thread(target=self._list, name="dfbnet-list", daemon=True).start()
+
+    def take(self, wait: bool = True) -> Iterator[Assignment]:
+        """Each file once. With `wait`, it ends only when the listing has."""
+        while self.has_more() if wait else self._handed_out < self._counted:
+            counted = self._counted
+            if not (page := self._journal.to_do(self._handed_out)):
+                self._handed_out = counted
+            for item in page:
+                self._handed_out = item.number
+                if item.file.kind == "archive":
+                    self._archives.add(item.number)
+                yield item
+
+    def has_more(self) -> bool:
+        """It waits until that is known, and raises if the listing failed."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._is_listed or self._handed_out < self._counted)
+            if self._handed_out >= self._counted and self._fault:
+                raise self._fault
+            return self._handed_out < self._counted
+
+    def wait_for_listing(self, seconds: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._is_listed, seconds)
+
+    def finish(self, outcomes: Sequence[Outcome]) -> None:
+        self._journal.finish(outcomes)
+        for item in outcomes:
+            self.files_done += item.number not in self._archives
+            if item.member:
+                self._members_done += 1
+                self._member_bytes_done += (item.member.size or 0) + _MEMBER_OVERHEAD
+
+    def total(self) -> int | None:
+        """Of this run. Archives are taken to hold files like those seen so far."""
+        if not self._is_listed or (self._archive_bytes and not self._members_done):
+            return None
+        members = self._archive_bytes * self._members_done // (self._member_bytes_done or 1)
+        return max(self.files_done, self._files + members)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # The thread may be waiting for storage, so it is not joined.
+        with self._changed:
+            self._is_stopped = True
+
+    def _list(self) -> None:
+        page: list[SourceFile] = []
+        try:
+            for file in (file for source in self._sources for file in source.files()):
+                if file.kind == "other":
+                    self.skipped.add(file.name, str(file.content))
+                else:
+                    page.append(file)
+                if len(page) == _PAGE:
+                    self._add(page)
+                if self._is_stopped:
+                    return
+            self._add(page)
+        except Exception as error:
+            self._fault = error
+        with self._changed:
+            self._is_listed = True
+            self._changed.notify_all()
+
+    def _add(self, page: list[SourceFile]) -> None:
+        with self._changed:
+            if not self._is_stopped:
+                self._journal.add(page, self._run)
+                self._counted, files, size = self._journal.count_to_do(self._counted)
+                self._files, self._archive_bytes = self._files + files, self._archive_bytes + size
+                self._changed.notify_all()
+        page.clear()

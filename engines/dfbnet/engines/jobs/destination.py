@@ -1,0 +1,131 @@
+"""Where a job's output goes, with its journal beside it: on a disk, or in object storage."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import monotonic
+
+from dfbnet.engines import storage
+from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.jobs.journal import Journal
+
+log = logging.getLogger(__name__)
+
+_SUFFIX = ".progress"
+# Between two uploads of the journal: at least this long, and this many times the last one's time.
+_SAVE_SECONDS, _SAVE_PATIENCE = 30, 20
+
+
+class Destination:
+    """One on a disk. The output appears whole or not at all."""
+
+    def __init__(self, out: str) -> None:
+        self.out, self.journal_name = out, out + _SUFFIX
+
+    @staticmethod
+    def at(out: str) -> "Destination":
+        return _InStorage(out) if storage.is_url(out) else Destination(out)
+
+    def has_output(self) -> bool:
+        return bool(self._size(self.out))
+
+    def check(self) -> None:
+        if self.has_output() and not self._size(self.journal_name):
+            raise DfbnetError(
+                f"{self.out} exists, and without {self.journal_name} it cannot be continued; "
+                "remove it, or choose another --out"
+            )
+
+    @contextmanager
+    def journal(self) -> Iterator[Journal]:
+        Path(self.out).parent.mkdir(parents=True, exist_ok=True)
+        with closing(Journal(Path(self.journal_name))) as journal:
+            yield journal
+
+    def save_if_due(self, journal: Journal) -> None:
+        """On a disk, the journal saves itself."""
+
+    def publish(self, write: Callable[[Path], None]) -> None:
+        # Always the same name, so that the next run clears away what a kill has left.
+        unfinished = (path := Path(self.out)).with_name(f".{path.name}.partial")
+        try:
+            with self._writing(self.out):
+                write(unfinished)
+                with unfinished.open("rb") as file:
+                    os.fsync(file.fileno())
+                unfinished.replace(path)
+        finally:
+            unfinished.unlink(missing_ok=True)
+
+    def _size(self, name: str) -> int:
+        return path.stat().st_size if (path := Path(name)).exists() else 0
+
+    @contextmanager
+    def _writing(self, name: str) -> Iterator[None]:
+        try:
+            with storage.as_os_errors():
+                yield
+        except OSError as error:
+            raise DfbnetError(
+                f"cannot write {name}: {storage.reason(error)}. "
+                "The same command goes on from what has been saved"
+            ) from error
+
+
+class _InStorage(Destination):
+    """The journal is worked on here, and copied there now and then, for any machine to go on."""
+
+    @contextmanager
+    def journal(self) -> Iterator[Journal]:
+        with TemporaryDirectory(prefix="dfbnet-job-") as folder:
+            self._copy = Path(folder, "journal")
+            if self._size(self.journal_name):
+                with storage.as_os_errors():
+                    storage.filesystem(self.out).get_file(self.journal_name, str(self._copy))
+            with closing(Journal(self._copy)) as journal:
+                # At once, so that a bucket which cannot be written to costs no work.
+                self._save(journal)
+                try:
+                    yield journal
+                except BaseException:
+                    self._try_to_save(journal)
+                    raise
+                self._save(journal)
+
+    def save_if_due(self, journal: Journal) -> None:
+        if monotonic() >= self._due:
+            self._try_to_save(journal)
+
+    def publish(self, write: Callable[[Path], None]) -> None:
+        with self._writing(self.out):
+            write(local := self._copy.with_name("output"))
+        self._upload(local, self.out)
+
+    def _try_to_save(self, journal: Journal) -> None:
+        try:
+            self._save(journal)
+        except DfbnetError as error:
+            log.warning("%s", error)
+
+    def _save(self, journal: Journal) -> None:
+        started = monotonic()
+        try:
+            journal.copy_out(partial(self._upload, name=self.journal_name))
+        finally:
+            self._due = monotonic() + max(_SAVE_SECONDS, _SAVE_PATIENCE * (monotonic() - started))
+
+    def _upload(self, path: Path, name: str) -> None:
+        with self._writing(name):
+            storage.filesystem(name).put_file(str(path), name)
+
+    def _size(self, name: str) -> int:
+        try:
+            return int(storage.details_of(name)["size"])
+        except FileNotFoundError:
+            return 0
+        except OSError as error:
+            raise DfbnetError(f"cannot read {name}: {storage.reason(error)}") from error

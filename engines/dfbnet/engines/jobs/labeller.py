@@ -1,0 +1,160 @@
+"""One machine's part of a job: from files to their outcomes."""
+
+import random
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from math import prod
+
+import numpy as np
+
+from dfbnet.engines.audit.auditor import Auditor, Finding, OnResult
+from dfbnet.engines.audit.savings import quick_prices
+from dfbnet.engines.backends.devices.host import HostDevice
+from dfbnet.engines.backends.selection import DeviceChoice
+from dfbnet.engines.cores import usable_cores
+from dfbnet.engines.errors import DfbnetError, ImageError
+from dfbnet.engines.evaluation.costs import Costs
+from dfbnet.engines.images.source_file import Skipped, SourceFile, StorageError
+from dfbnet.engines.jobs.backlog import Backlog
+from dfbnet.engines.jobs.outcomes import Answer, Assignment, Audit, Outcome, member_key
+from dfbnet.engines.model import Model
+from dfbnet.engines.runtime.chain import Chain, ImageRow
+from dfbnet.engines.runtime.image_stream import ImageStream, Input
+from dfbnet.engines.runtime.scheduler import Scheduler
+from dfbnet.engines.runtime.task import ranked
+from dfbnet.engines.sources.archives import members
+
+# For each thread. A larger batch overflows a CPU's caches, and can take twice as long an image.
+_CPU_BATCH_PIXELS = 4 * 224 * 224
+
+
+@dataclass(frozen=True)
+class LabelSettings:
+    top_k: int
+    audit_rate: float
+    # Processes that read and decode, if the user has chosen.
+    decoders: int | None
+    # Then half of them are waiting for storage at any time.
+    is_remote: bool
+    # Those that it may use, if not all that it finds.
+    cores: int | None = None
+
+
+class _JobAuditor(Auditor):
+    """Samples all answers alike, and keeps each finding for the row that it belongs to."""
+
+    def __init__(self, model: Model, rate: float) -> None:
+        super().__init__(model, model.chain.task.risk)
+        self._rate = rate
+        self._found: dict[ImageRow, Future[Finding | None]] = {}
+
+    def audit_of(self, row: ImageRow) -> Audit | None:
+        """It waits for the last exit, if the row was chosen."""
+        if (chosen := self._found.pop(row, None)) and (finding := chosen.result()):
+            return Audit(1 / self._rate, finding.loss, bool(finding.lost_flags))
+        return None
+
+    def _choose(self, row: ImageRow) -> OnResult | None:
+        if random.random() >= self._rate:
+            return None
+        self._found[row] = Future()
+        return self._found[row].set_result
+
+
+class _EndOfArchive(ImageError):
+    """Follows an archive's members through the stream, so that it is done only after them."""
+
+
+class Labeller:
+    """It takes over the model, and copies it to the other devices."""
+
+    def __init__(
+        self, model: Model, other_devices: Sequence[DeviceChoice], settings: LabelSettings
+    ) -> None:
+        self._model, self._top_k = _for_a_full_queue(model), settings.top_k
+        self._has_exits = model.chain.workspace.segments > 1
+        rate = settings.audit_rate if self._has_exits else 0
+        self._auditor = _JobAuditor(model, rate) if rate else None
+        with ExitStack() as stack:
+            stack.callback(self._model.chain.close)
+            chains = [self._model.chain]
+            for device in other_devices:
+                chains.append(_for_a_full_queue(model.copy_on(device)).chain)
+                stack.callback(chains[-1].close)
+            recipe, cores = model.bundle.manifest.preprocessing, settings.cores or usable_cores()
+            decoders = settings.decoders or cores * (2 if settings.is_remote else 1)
+            # All in processes, so that a file which crashes a decoder cannot stop every run.
+            stream = ImageStream(chains, recipe, model.resizing, decoders, on_threads=0)
+            self._stream = stack.enter_context(stream)
+            self.close = stack.pop_all().close
+
+    def work_off(self, backlog: Backlog) -> Generator[list[Outcome]]:
+        return self.label(backlog.take())
+
+    def label(self, assignments: Iterable[Assignment]) -> Generator[list[Outcome]]:
+        """In order, some at a time. Several threads may call it at once."""
+        hook = self._auditor.on_answer if self._auditor else None
+        for finished in self._stream.run(_inputs(assignments), self._model.thresholds, hook):
+            answered = []
+            for outcome, row in finished:
+                if not isinstance(row.result, DfbnetError):
+                    answered.append((outcome, row))
+                elif isinstance(row.result, Skipped):
+                    outcome.skipped = str(row.result)
+                elif not isinstance(row.result, _EndOfArchive):
+                    outcome.error = str(row.result)
+                    outcome.is_outage = isinstance(row.result, StorageError)
+            if answered:
+                self._answer(answered)
+            yield [outcome for outcome, _ in finished]
+
+    def costs(self) -> Costs | None:
+        """Only once nothing is being labelled."""
+        prices = quick_prices(self._model) if self._has_exits else None
+        return prices.costs if prices else None
+
+    def _answer(self, answered: list[tuple[Outcome, ImageRow]]) -> None:
+        model, auditor, task = self._model, self._auditor, self._model.chain.task
+        scores = np.array([row.result for _, row in answered])
+        best = ranked(scores, self._top_k)
+        tops = zip(best.tolist(), np.take_along_axis(scores, best, 1).tolist(), strict=True)
+        for (outcome, row), top in zip(answered, tops, strict=True):
+            tags = task.tags(own := row.answer())
+            outcome.answer = Answer(
+                *(model.exit_number(row), row.fused, *top),
+                *(tags, own[tags].tolist() if tags else []),
+                auditor.audit_of(row) if auditor else None,
+            )
+
+
+def _inputs(assignments: Iterable[Assignment]) -> Iterator[tuple[Outcome, Input]]:
+    for item in assignments:
+        if item.file.kind != "archive":
+            yield Outcome(item.number), item.file
+            continue
+        end: ImageError = _EndOfArchive()
+        try:
+            for member in members(item.file, partial(_is_left, item)):
+                yield Outcome.of_member(member), member
+        except ImageError as error:
+            end = error.bare()
+        yield Outcome(item.number), end
+
+
+def _is_left(archive: Assignment, member: SourceFile) -> bool:
+    path = member.name.removeprefix(f"{archive.file.name}/")
+    return not archive.done or member_key(path, member.stamp) not in archive.done
+
+
+def _for_a_full_queue(model: Model) -> Model:
+    """A card is fastest at its largest batch, and a CPU is not."""
+    workspace = model.chain.workspace
+    if not isinstance(workspace.device, HostDevice):
+        return model
+    pixels = prod(model.bundle.manifest.preprocessing.cut)
+    batch = min(workspace.max_batch, max(1, workspace.device.threads * _CPU_BATCH_PIXELS // pixels))
+    scheduler = Scheduler[ImageRow](workspace.segments, batch, workspace.waste)
+    return replace(model, chain=Chain(workspace, model.chain.task, scheduler))

@@ -1,0 +1,173 @@
+"""What a job says at its end. It is about the whole output, whichever runs made it."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from pydantic import BaseModel
+
+from dfbnet.engines.jobs.outcomes import Answer
+from dfbnet.engines.jobs.tables import Layout
+from dfbnet.engines.sources.listing import SkippedFiles
+from dfbnet.engines.terminal import duration, printable
+
+_CLASSES_SHOWN, _FAILURES_SHOWN = 10, 5
+
+
+class ThisRun(BaseModel):
+    # With those that failed or turned out to be no images.
+    files: int
+    # From the first file to the last answer.
+    seconds: float
+
+
+class Changed(BaseModel):
+    """Answers that differ from the main stream's or, under a bound on tags, tags that do."""
+
+    audited: int
+    found: int
+    share: float
+    # At 95%.
+    interval: tuple[float, float]
+    lost_a_flag: int
+
+
+class Summary(BaseModel):
+    out: str
+    model: str
+    version: str
+    rows: int
+    failed: int
+    # The first few, by name.
+    failures: dict[str, str]
+    skipped: SkippedFiles
+    # By label, the commonest first: each row's top class, and its flags or tags.
+    classes: dict[str, int]
+    tags: dict[str, int] | None
+    # Fused last.
+    exit_ratios: list[float]
+    # The share of the main stream's time, net of audits.
+    compute_saved: float | None
+    changed: Changed | None
+    this_run: ThisRun
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, self._lines()))
+
+    def _lines(self) -> Iterator[str]:
+        run = self.this_run
+        yield f"Wrote {self.out}: {self.rows:,} rows, by {self.model}, version {self.version}."
+        rate = f" in {duration(run.seconds)}, {run.files / run.seconds:,.1f} a second"
+        yield (
+            f"This run: {run.files:,} files{rate}." if run.files else "This run: nothing was left."
+        )
+        for heading, counts in (("Classes", self.classes), ("Tags", self.tags)):
+            if counts is not None:
+                yield f"{heading}: {_commonest(counts)}."
+        yield f"Failed: {self.failed:,}."
+        yield from (f"  {name}: {error}" for name, error in self.failures.items())
+        yield f"Skipped: {self.skipped}."
+        if (saved := self.compute_saved) is not None:
+            yield f"Compute saved: {saved:.0%} of the main stream's time, net of audits."
+        if changed := self.changed:
+            low, high = changed.interval
+            yield (
+                f"Changed answers: {changed.share:.1%} ({low:.1%} to {high:.1%}), from "
+                f"{changed.found:,} of {changed.audited:,} audits. --audit-rate sets how many."
+            )
+            if changed.lost_a_flag:
+                yield f"Flags: {changed.lost_a_flag:,} of those audits found one that was lost."
+        elif saved is not None:
+            yield "Changed answers: none was audited. --audit-rate sets how many."
+
+
+class Tally:
+    """Counts the rows as they are written."""
+
+    def __init__(self, layout: Layout, skipped: SkippedFiles) -> None:
+        self.skipped = skipped
+        self.failed = 0
+        self._layout = layout
+        self._failures: dict[str, str] = {}
+        self._classes, self._tags = Counter[int](), Counter[int]()
+        self._by_exit = [0] * (layout.card.exits + 1)
+        self._audited_by_exit = [0] * (layout.card.exits + 1)
+        self._found = self._lost_a_flag = 0
+        # Runs may audit at different rates.
+        self._weights = self._squared_weights = self._weighted_loss = 0.0
+
+    @property
+    def rows(self) -> int:
+        return sum(self._by_exit) + self.failed
+
+    def add_failure(self, name: str, error: str) -> None:
+        self.failed += 1
+        if len(self._failures) < _FAILURES_SHOWN:
+            self._failures[name] = error
+
+    def add(self, answer: Answer) -> None:
+        self._classes[answer.classes[0]] += 1
+        for tag in answer.tags:
+            self._tags[tag] += 1
+        self._by_exit[way := answer.exit - 1 + answer.fused] += 1
+        if audit := answer.audit:
+            self._audited_by_exit[way] += 1
+            self._found += audit.loss > 0
+            self._lost_a_flag += audit.lost_a_flag
+            self._weights += audit.weight
+            self._squared_weights += audit.weight**2
+            self._weighted_loss += audit.weight * audit.loss
+
+    def summary(self, out: str, relative_costs: list[float] | None, run: ThisRun) -> Summary:
+        card, answers = self._layout.card, sum(self._by_exit)
+        return Summary(
+            out=printable(out),
+            model=card.name,
+            version=self._layout.version,
+            rows=self.rows,
+            failed=self.failed,
+            failures=self._failures,
+            skipped=self.skipped,
+            classes=self._by_label(self._classes),
+            tags=self._by_label(self._tags) if card.task.has_tags else None,
+            exit_ratios=[count / (answers or 1) for count in self._by_exit],
+            compute_saved=self._saved(relative_costs) if relative_costs and answers else None,
+            changed=self._changed() if self._weights else None,
+            this_run=run,
+        )
+
+    def _by_label(self, counts: Counter[int]) -> dict[str, int]:
+        # Two classes may have one label.
+        by_label = Counter[str]()
+        for class_id, count in counts.items():
+            by_label[self._layout.card.labels[class_id]] += count
+        return dict(by_label.most_common())
+
+    def _saved(self, costs: list[float]) -> float:
+        ways = zip(self._by_exit, self._audited_by_exit, costs, strict=True)
+        spent = sum((count - audited) * cost + audited * costs[-1] for count, audited, cost in ways)
+        return 1 - spent / sum(self._by_exit)
+
+    def _changed(self) -> Changed:
+        from scipy.special import betaincinv
+
+        share = min(1, self._weighted_loss / self._weights)
+        # Clopper and Pearson's, for as many audits of equal weight as would tell as much.
+        audits = self._weights**2 / self._squared_weights
+        changed, same = share * audits, (1 - share) * audits
+        return Changed(
+            audited=sum(self._audited_by_exit),
+            found=self._found,
+            share=share,
+            interval=(
+                betaincinv(changed, same + 1, 0.025) if changed else 0,
+                betaincinv(changed + 1, same, 0.975) if same else 1,
+            ),
+            lost_a_flag=self._lost_a_flag,
+        )
+
+
+def _commonest(counts: dict[str, int]) -> str:
+    shown = [f"{label} {count:,}" for label, count in [*counts.items()][:_CLASSES_SHOWN]]
+    if (more := len(counts) - len(shown)) > 0:
+        shown.append(f"and {more:,} more, which --json lists")
+    return ", ".join(shown) or "none"

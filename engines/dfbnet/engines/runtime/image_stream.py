@@ -1,0 +1,209 @@
+"""Any number of images, in bounded memory: decoders run ahead, and keep the chains' queues full."""
+
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from math import inf, prod
+from typing import Generic, Self, TypeAlias, TypeVar
+
+from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.bundle.certificate import Resizing
+from dfbnet.engines.cores import usable_cores
+from dfbnet.engines.errors import BackendError, ImageError
+from dfbnet.engines.images.decoder_pool import DecodeBatch, Decoded, DecoderPool, countdown
+from dfbnet.engines.images.decoder_processes import GROUP, HAS_SHARED_MEMORY, DecoderProcesses
+from dfbnet.engines.images.pixels import ImageSource, is_encoded, to_pixels
+from dfbnet.engines.images.resizing import RESIZERS
+from dfbnet.engines.images.source_file import SourceFile
+from dfbnet.engines.runtime.chain import AnswerHook, Chain, ImageRow
+from dfbnet.engines.runtime.chain_pool import ChainPool
+from dfbnet.engines.runtime.thresholds import Thresholds
+
+# The caller's name for an image, which comes back with its row.
+Key = TypeVar("Key")
+# An error keeps the place of an image that is already known to be of no use.
+Input: TypeAlias = ImageSource | ImageError
+
+# Rows behind one that waits for a deep batch to fill, before that batch is run as it is.
+_ROWS_AHEAD_OF_A_CARD, _MOST_PIXEL_BYTES = 2048, 512 << 20
+# A group ends early at so many bytes of files that are already in memory, or so many errors.
+_GROUP_BYTES, _GROUP_INPUTS = 16 << 20, 1024
+# Processes take half a second to start, which fewer images would not repay.
+_ON_THREADS = 1024
+
+
+class _Group(Generic[Key]):
+    def __init__(self) -> None:
+        self.keys: list[Key] = []
+        # For each key. None stands for the next of `rows`.
+        self.errors: list[ImageError | None] = []
+        self.rows: list[ImageRow] = []
+        self.fault: Exception | None = None
+        self.done = threading.Event()
+        self.free_pixels: Callable[[], None] = lambda: None
+
+    def results(self) -> list[tuple[Key, ImageRow]]:
+        self.done.wait()
+        if self.fault:
+            raise self.fault
+        for row in self.rows:
+            if isinstance(row.result, BackendError):
+                raise row.result.bare()
+        rows = iter(self.rows)
+        return [
+            (key, ImageRow.failed(error) if error else next(rows))
+            for key, error in zip(self.keys, self.errors, strict=True)
+        ]
+
+
+class ImageStream:
+    """It borrows the chains. Several threads may `run` at once, and then share batches."""
+
+    def __init__(
+        self,
+        chains: Sequence[Chain],
+        recipe: Preprocessing,
+        resizing: Resizing,
+        decoders: int | None = None,
+        on_threads: int = _ON_THREADS,
+    ) -> None:
+        """Files after the first `on_threads` of a run are decoded in processes."""
+        decoders = decoders or usable_cores()
+        self._decode = partial(to_pixels, preprocessing=recipe, resize=RESIZERS[resizing])
+        self._on_threads = on_threads
+        self._threads = DecoderPool(decoders)
+        self._processes = (
+            DecoderProcesses(decoders, recipe, resizing) if HAS_SHARED_MEMORY else None
+        )
+        # One group in each decoder's hands, and one for it to take next.
+        self._undecoded = threading.Semaphore(2 * decoders)
+        self._chains = ChainPool(chains, step_timeout=inf)
+        self._window = 2 * decoders + sum(_groups_ahead(chain, recipe) for chain in chains)
+
+    def run(
+        self,
+        images: Iterable[tuple[Key, Input]],
+        thresholds: Thresholds,
+        on_answer: AnswerHook | None = None,
+    ) -> Iterator[list[tuple[Key, ImageRow]]]:
+        """Finished rows, in order, some at a time. That of an unreadable image holds the error.
+
+        Their pixels are valid until the next are asked for. If `images` raises, those before it
+        are finished first.
+        """
+        under_way = deque[_Group[Key]]()
+        abandoned, started = threading.Event(), 0
+
+        def oldest() -> Iterator[list[tuple[Key, ImageRow]]]:
+            yield under_way[0].results()
+            under_way.popleft().free_pixels()
+
+        def on_decoded(group: _Group[Key], decoded: Decoded | Exception) -> None:
+            self._undecoded.release()
+            if isinstance(decoded, Exception):
+                group.fault = group.fault or decoded
+                group.done.set()
+            elif not abandoned.is_set():
+                self._to_chains(group, decoded, thresholds, on_answer)
+
+        try:
+            for group, sources in _groups(images):
+                under_way.append(group)
+                if sources:
+                    self._to_decoders(group, sources, started, partial(on_decoded, group))
+                    started += len(sources)
+                else:
+                    group.done.set()
+                while under_way and (len(under_way) >= self._window or under_way[0].done.is_set()):
+                    yield from oldest()
+            while under_way:
+                yield from oldest()
+        finally:
+            abandoned.set()
+            for row in (row for group in under_way for row in group.rows):
+                row.unwanted = True
+
+    def close(self) -> None:
+        # A generator that was left unfinished is closed this late, when threads run no more.
+        if sys.is_finalizing():
+            return
+        self._threads.close()
+        if self._processes:
+            self._processes.close()
+        self._chains.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _to_decoders(
+        self,
+        group: _Group[Key],
+        sources: list[ImageSource],
+        earlier: int,
+        on_done: Callable[[Decoded | Exception], None],
+    ) -> None:
+        self._undecoded.acquire()
+        if self._processes and earlier >= self._on_threads and all(map(is_encoded, sources)):
+            group.free_pixels = self._processes.submit(sources, on_done)
+        else:
+            self._threads.submit(DecodeBatch(sources, self._decode, on_done))
+
+    def _to_chains(
+        self, group: _Group[Key], decoded: Decoded, thresholds: Thresholds, hook: AnswerHook | None
+    ) -> None:
+        # Not a method of the group, whose rows would then wait for the garbage collector.
+        reply = partial(_row_finished, countdown(_count_pixels(decoded)), group.done)
+        group.rows = [
+            ImageRow.failed(item)
+            if isinstance(item, ImageError)
+            else ImageRow(item, thresholds, reply, hook)
+            for item in decoded
+        ]
+        if rows := [row for row in group.rows if row.result is None]:
+            self._chains.submit(rows)
+        else:
+            group.done.set()
+
+
+def _count_pixels(decoded: Decoded) -> int:
+    return sum(not isinstance(item, ImageError) for item in decoded)
+
+
+def _row_finished(unfinished: Iterator[int], done: threading.Event, _: ImageRow) -> None:
+    if not next(unfinished):
+        done.set()
+
+
+def _groups(images: Iterable[tuple[Key, Input]]) -> Iterator[tuple[_Group[Key], list[ImageSource]]]:
+    group, held = _Group[Key](), 0
+    sources: list[ImageSource] = []
+    try:
+        for key, source in images:
+            content = source.content if isinstance(source, SourceFile) else source
+            group.keys.append(key)
+            group.errors.append(content if isinstance(content, ImageError) else None)
+            if not isinstance(content, ImageError):
+                assert not isinstance(source, ImageError)
+                sources.append(source)
+                held += len(content) if isinstance(content, bytes) else 0
+            if len(sources) == GROUP or held >= _GROUP_BYTES or len(group.keys) == _GROUP_INPUTS:
+                yield group, sources
+                group, sources, held = _Group[Key](), [], 0
+    except Exception as error:
+        yield group, sources
+        group, sources = _Group[Key](), []
+        group.fault = error
+    if group.keys or group.fault:
+        yield group, sources
+
+
+def _groups_ahead(chain: Chain, recipe: Preprocessing) -> int:
+    rows = 2 * chain.workspace.max_batch
+    if chain.workspace.device.gpu is not None:
+        rows = max(rows, min(_ROWS_AHEAD_OF_A_CARD, _MOST_PIXEL_BYTES // prod(recipe.shape)))
+    return 1 + -(-rows // GROUP)

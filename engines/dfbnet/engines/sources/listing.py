@@ -1,0 +1,150 @@
+"""What a source names, and the files in it."""
+
+import glob
+import os
+import re
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from msgspec.structs import replace
+
+from dfbnet.engines import storage
+from dfbnet.engines.errors import DfbnetError, ImageError
+from dfbnet.engines.images.folders import local_file, walk
+from dfbnet.engines.images.source_file import SourceFile, begins_as_image, is_hidden, kind_of
+from dfbnet.engines.sources.path_lists import listed_paths
+from dfbnet.engines.terminal import printable
+
+# WebDataset's way to name its shards.
+_RANGE = re.compile(r"\{(\d{1,6})\.\.(\d{1,6})\}")
+_LISTS = (".txt", ".lst", ".list")
+
+
+class MissingSourceError(DfbnetError):
+    pass
+
+
+@dataclass(frozen=True)
+class SkippedFiles:
+    """By reason: how many, and the first one's name."""
+
+    counts: dict[str, int] = field(default_factory=dict)
+    examples: dict[str, str] = field(default_factory=dict)
+
+    def add(self, name: str, reason: str) -> None:
+        if reason not in self.counts:
+            self.examples[reason] = printable(name)
+        self.counts[reason] = self.counts.get(reason, 0) + 1
+
+    def __str__(self) -> str:
+        found = (f"{n:,} ({why}, such as {self.examples[why]})" for why, n in self.counts.items())
+        return "; ".join(found) or "0"
+
+
+@dataclass(frozen=True)
+class Source:
+    kind: Literal["folder", "list", "file"]
+    file: SourceFile
+
+    @property
+    def is_remote(self) -> bool:
+        return storage.is_url(self.file.location)
+
+    def files(self) -> Iterator[SourceFile]:
+        """All of them, those that are skipped too, in no order. An archive is one file."""
+        try:
+            if self.kind == "file":
+                yield self.file
+            elif self.kind == "list":
+                yield from map(_listed, listed_paths(self.file))
+            elif self.is_remote:
+                yield from _objects_under(self.file.location)
+            else:
+                yield from walk(Path(self.file.name))
+        except OSError as error:
+            raise DfbnetError(f"cannot list {self.file}: {storage.reason(error)}") from error
+
+
+def find_sources(given: str | os.PathLike[str]) -> list[Source]:
+    """One, unless it is a pattern, with `*` or a range such as `{000..099}`."""
+    name = os.fspath(given)
+    try:
+        try:
+            return [_source(name)]
+        except (FileNotFoundError, NotADirectoryError):
+            if span := _RANGE.search(name):
+                numbers = range(int(span[1]), int(span[2]) + 1)
+                names = [_RANGE.sub(str(n).zfill(len(span[1])), name, count=1) for n in numbers]
+            elif "*" not in name:
+                names = []
+            else:
+                matching = storage.urls_matching if storage.is_url(name) else _paths_matching
+                names = matching(name)
+    except (OSError, ImageError) as error:
+        raise DfbnetError(f"cannot read {name}: {storage.reason(error)}") from error
+    if not names:
+        raise MissingSourceError(f"{name} does not exist")
+    return [source for item in names for source in find_sources(item)]
+
+
+def _paths_matching(pattern: str) -> list[str]:
+    return sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207, as it may be absolute.
+
+
+def _source(name: str) -> Source:
+    if storage.is_url(name):
+        details = storage.details_of(name)
+        is_folder, mark = details["type"] == "directory", storage.change_mark(details)
+        name = location = name.rstrip("/")
+        size = details["size"]
+    else:
+        status = (path := Path(name)).stat()
+        is_folder, mark = stat.S_ISDIR(status.st_mode), str(status.st_mtime_ns)
+        if not (is_folder or stat.S_ISREG(status.st_mode)):
+            # A pipe can be read only once, and only by this process.
+            return _by_content(SourceFile(name, name, content=path.read_bytes()))
+        whole = path.resolve() if is_folder else path.parent.resolve() / path.name
+        name, location, size = str(path), str(whole), status.st_size
+    # One that is named is never skipped: if it is nothing of use, it fails as an image.
+    kind, file = kind_of(name), SourceFile(name, location, "image", size, str(size))
+    if is_folder or name.lower().endswith(_LISTS):
+        return Source("folder" if is_folder else "list", file)
+    if kind == "unknown":
+        return _by_content(file)
+    return Source(
+        "file", SourceFile.found(name, location, size, mark) if kind == "archive" else file
+    )
+
+
+def _by_content(file: SourceFile) -> Source:
+    head = file.head()
+    if head[257:262] == b"ustar" and file.content is None:
+        return Source("file", replace(file, kind="archive"))
+    is_text = head and b"\0" not in head and not begins_as_image(head)
+    return Source("list" if is_text else "file", file)
+
+
+def _objects_under(url: str) -> Iterator[SourceFile]:
+    for path, details in storage.files_under(url):
+        name = f"{url}/{path}"
+        if is_hidden(path):
+            yield SourceFile.skipped(name, "hidden")
+        else:
+            yield SourceFile.found(name, name, details["size"], storage.change_mark(details))
+
+
+def _listed(name: str) -> SourceFile:
+    if not storage.is_url(name):
+        return local_file(name, os.path.abspath(name))  # noqa: PTH100, for speed.
+    # An image is not worth a request of its own, but a shard may have been replaced.
+    if kind_of(name) == "archive":
+        try:
+            details = storage.details_of(name)
+        except OSError:
+            pass  # Reading it will give the reason.
+        else:
+            return SourceFile.found(name, name, details["size"], storage.change_mark(details))
+    return SourceFile.found(name, name, None)

@@ -1,0 +1,208 @@
+"""A uniform sample of all the images in a source, for the steps that read each several times."""
+
+import heapq
+import itertools
+import logging
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path, PurePath
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dfbnet.engines import storage
+from dfbnet.engines.bundle.card import ModelCard
+from dfbnet.engines.errors import DfbnetError, ImageError
+from dfbnet.engines.images.digests import digest
+from dfbnet.engines.images.folders import class_folders, in_order, match_labels, may_be_image
+from dfbnet.engines.images.source_file import ImageFile, Skipped, SourceFile, StorageError
+from dfbnet.engines.sources.archives import members
+from dfbnet.engines.sources.listing import Source, find_sources
+from dfbnet.engines.terminal import progress, track
+
+log = logging.getLogger(__name__)
+
+SourceName: TypeAlias = str | os.PathLike[str]
+
+# Training holds the model's logits and embedding of each in memory: about 0.6 GB for a ViT-B.
+MAX_IMAGES = 100_000
+_DOWNLOADS = 32
+
+
+class _Scratch:
+    """A folder of copies, which lasts as long as any of them is held."""
+
+    def __init__(self) -> None:
+        self.folder = Path(tempfile.mkdtemp(prefix="dfbnet-sample-"))
+        weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
+
+
+class _Copy(SourceFile, frozen=True):
+    """An image from storage or from an archive, on this disk under its own name."""
+
+    scratch: _Scratch | None = None
+
+
+class _Drawn(NamedTuple):
+    # The sample is the files of the highest ranks.
+    rank: int
+    number: int
+    file: SourceFile
+    # Where it would lie if its archive were unpacked. None for a loose file.
+    unpacked: str | None
+
+
+def shuffled_images(source: SourceName, most: int = MAX_IMAGES) -> list[ImageFile]:
+    """In a random order that is the same for every command."""
+    images = [_as_image(item.file) for item in _Sampler(source, most).draw()]
+    return [images[index] for index in np.random.default_rng(0).permutation(len(images))]
+
+
+def labelled_images(
+    source: SourceName, card: ModelCard, no_labels: bool = False, most: int = MAX_IMAGES
+) -> tuple[list[ImageFile], NDArray[np.intp] | None]:
+    """The images and, unless they lie loose, their class ids."""
+    drawn, truth = (sampler := _Sampler(source, most)).draw(), None
+    # One folder cannot say which tags an image has.
+    if not (no_labels or card.task.is_multi_label):
+        loose = [item for item in drawn if item.unpacked is None]
+        try:
+            if names := _classes(sampler.sources, loose or drawn):
+                truth = np.array(match_labels(names, card.labels, card.aliases), np.intp)
+        except DfbnetError as error:
+            hint = "If the folders are not classes, pass --no-labels"
+            raise DfbnetError(f"{error}. {hint}") from error
+        if names and 0 < len(loose) < len(drawn):
+            log.warning("Skipped the archives in %s, as its images have class folders", source)
+            drawn = loose
+    return [_as_image(item.file) for item in drawn], truth
+
+
+def _classes(sources: list[Source], drawn: list[_Drawn]) -> list[str] | None:
+    if [source.kind for source in sources] == ["folder"] and drawn[0].unpacked is None:
+        names = [PurePath(item.file.name) for item in drawn]
+        return class_folders(PurePath(sources[0].file.name), names)
+    # The classes are the first folders in which the paths differ.
+    places = [PurePath("/", item.unpacked or _absolute(item.file.name)) for item in drawn]
+    return class_folders(PurePath(os.path.commonpath(place.parent for place in places)), places)
+
+
+def _absolute(name: str) -> str:
+    return name if storage.is_url(name) else str(Path(name).absolute())
+
+
+def _as_image(file: SourceFile) -> ImageFile:
+    return file if isinstance(file, _Copy) or file.content else Path(file.name)
+
+
+class _Sampler:
+    """A file's rank is a hash of its name, so its place in a listing or a shard is no matter."""
+
+    def __init__(self, source: SourceName, most: int) -> None:
+        self.sources = find_sources(source)
+        self._name, self._most = os.fspath(source), most
+        self._heap: list[_Drawn] = []
+        self._held: set[str] = set()
+        self._seen = 0
+        self._numbers = itertools.count()
+
+    def draw(self) -> list[_Drawn]:
+        with progress("Listing images") as show:
+            for file, unpacked in self._candidates():
+                self._keep(file, unpacked)
+                show(self._seen, None)
+        if self._seen > len(self._heap) == self._most:
+            log.info(
+                "%s",
+                f"Took {self._most:,} of the {self._seen:,} images in {self._name}, at random; "
+                "--max-images sets how many",
+            )
+        drawn = sorted(self._heap, key=lambda item: in_order(PurePath(item.file.name)))
+        if not (drawn := self._on_this_disk(drawn)):
+            raise DfbnetError(f"{self._name} holds no images")
+        return drawn
+
+    def _candidates(self) -> Iterator[tuple[SourceFile, str | None]]:
+        for file in (file for source in self.sources for file in source.files()):
+            if file.kind != "archive":
+                if self._is_wanted(file):
+                    yield file, None
+                continue
+            try:
+                for member in members(file, self._is_wanted):
+                    if isinstance(member.content, bytes):
+                        yield member, member.name.removeprefix(f"{file.name}/")
+            except StorageError as error:
+                raise _outage(error) from error
+            except ImageError as error:
+                log.warning("Skipped the rest of %s: %s", file, error)
+
+    def _is_wanted(self, file: SourceFile) -> bool:
+        if file.kind not in ("image", "unknown") or file.name in self._held:
+            return False
+        self._seen += 1
+        return len(self._heap) < self._most or _rank(file) > self._heap[0].rank
+
+    def _keep(self, file: SourceFile, unpacked: str | None) -> None:
+        if unpacked is not None:
+            file = self._copy(file)
+        heapq.heappush(self._heap, _Drawn(_rank(file), next(self._numbers), file, unpacked))
+        self._held.add(file.name)
+        if len(self._heap) > self._most:
+            self._held.remove((dropped := heapq.heappop(self._heap).file).name)
+            if isinstance(dropped, _Copy):
+                Path(dropped.location).unlink()
+
+    def _on_this_disk(self, drawn: list[_Drawn]) -> list[_Drawn]:
+        remote = [item.file for item in drawn if item.file.needs_fetching]
+        copies: dict[str, SourceFile | None] = {}
+        if remote:
+            assert self._scratch  # Made now, before threads could each make one.
+            pool = ThreadPoolExecutor(_DOWNLOADS)
+            try:
+                names = (file.name for file in track(remote, "Fetching the sample"))
+                copies = dict(zip(names, pool.map(self._download, remote), strict=True))
+            finally:
+                pool.shutdown(cancel_futures=True)
+        found = ((item, copies.get(item.file.name, item.file)) for item in drawn)
+        return [item._replace(file=file) for item, file in found if file and may_be_image(file)]
+
+    def _download(self, file: SourceFile) -> SourceFile | None:
+        try:
+            return self._copy(file)
+        except Skipped:
+            return None
+        except StorageError as error:
+            raise _outage(error) from error
+        except ImageError as error:
+            # It keeps its place, and is reported as any unreadable image is.
+            return SourceFile(file.name, file.location, content=error.bare())
+
+    def _copy(self, file: SourceFile) -> _Copy:
+        content, path = file.read_bytes(), self._scratch.folder / str(next(self._numbers))
+        try:
+            path.write_bytes(content)
+        except OSError as error:
+            raise DfbnetError(
+                f"cannot copy the sample to {path.parent}: {error.strerror}. "
+                "Set TMPDIR to a folder with more room, or lower --max-images"
+            ) from error
+        return _Copy(file.name, str(path), scratch=self._scratch)
+
+    @cached_property
+    def _scratch(self) -> _Scratch:
+        return _Scratch()
+
+
+def _outage(error: StorageError) -> DfbnetError:
+    return DfbnetError(f"{error}. Without it the sample would not be of the whole, so try again")
+
+
+def _rank(file: SourceFile) -> int:
+    return digest(os.fsencode(file.name))
