@@ -141,8 +141,9 @@ def speedup(
     for arm, own in totals.items():
         each = ", ".join(f"{count / seconds:.2f}" for count, seconds, _ in own)
         around = median(whole - seconds for _, seconds, whole in own)
+        ratio = rates[arm] / rates["--main-only"]
         print(
-            f"{arm:12}{rates[arm]:7.2f} a second ({each}) {rates[arm] / rates['--main-only']:5.2f}x, "
+            f"{arm:12}{rates[arm]:7.2f} a second ({each}) {ratio:5.2f}x, "
             f"and {around:.0f} s to start and end"
         )
 
@@ -171,9 +172,7 @@ def growth(bundle: Path, data: Data, files: Annotated[int, typer.Option(min=10)]
                 sleep(0.2)
             seconds = monotonic() - started
             assert json.loads(process.communicate()[0])["rows"] == count
-            print(
-                f"{count:9,} files: {seconds:6.1f} s, {1e6 * seconds / count:.0f} us each, {peak} MB"
-            )
+            print(f"{count:9,} files: {seconds:6.1f} s, {count / seconds:.0f} a second, {peak} MB")
 
         job = (*_FREE, *_job(folder, bundle, work / "killed.parquet"), "--main-only")
         process = _start(*job)

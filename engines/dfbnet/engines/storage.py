@@ -1,19 +1,21 @@
 """Object storage, and whatever else fsspec reaches by URL. It is imported only for a URL."""
 
 import io
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import IO, Any, TypeAlias
+from typing import Any, TypeAlias
 
-from dfbnet.engines.errors import DfbnetError, first_line, missing_extra
+from dfbnet.engines.errors import DfbnetError, ImageError, first_line, missing_extra
 
 # What fsspec says of a file. The keys that all file systems have are name, size and type.
 Details: TypeAlias = dict[str, Any]
 
 _ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://[^/]*")
 _S3 = ("s3://", "s3a://")
+_HTTP_REFUSALS = (400, 401, 403, 410, 451)
 _CHANGE_MARKS = ("ETag", "etag", "mtime", "last_modified")
 
 
@@ -32,14 +34,19 @@ def _filesystem(origin: str) -> Any:
     """By the host alone, since fsspec would take a `::` in a file's name for its own syntax."""
     import fsspec
 
+    # Else Python would print the traceback of each failed read, which is also raised.
+    logging.getLogger("fsspec").addHandler(logging.NullHandler())
     try:
-        return fsspec.url_to_fs(origin, use_listings_cache=False)[0]
+        system = fsspec.url_to_fs(origin, skip_instance_cache=True)[0]
     except ImportError as error:
         if origin.startswith(_S3):
             raise missing_extra(origin, "s3") from error
         raise DfbnetError(f"cannot use {origin}: {error}") from error
     except ValueError as error:
-        raise DfbnetError(f"cannot use {origin}: {error}") from error
+        # A slip in one line of a list, which must not end the others.
+        raise ImageError(f"cannot use {origin}: {error}") from error
+    system.dircache.use_listings_cache = False
+    return system
 
 
 @contextmanager
@@ -50,7 +57,8 @@ def as_os_errors() -> Iterator[None]:
     except (OSError, DfbnetError, MemoryError):
         raise
     except Exception as error:
-        raise OSError(first_line(error)) from error
+        is_refusal = getattr(error, "status", None) in _HTTP_REFUSALS
+        raise (PermissionError if is_refusal else OSError)(first_line(error)) from error
 
 
 def reason(error: BaseException) -> str:
@@ -76,7 +84,7 @@ def read_url(url: str, most: int | None = None) -> bytes:
     return content
 
 
-def open_location(location: str) -> IO[bytes]:
+def open_location(location: str) -> io.BufferedReader:
     """A path or a URL, to be read from start to end."""
     if not is_url(location):
         return open(location, "rb")  # noqa: PTH123
@@ -96,12 +104,12 @@ def files_under(url: str) -> Iterator[tuple[str, Details]]:
             yield from ((item["name"].removeprefix(root), item) for item in files.values())
 
 
-def urls_matching(pattern: str) -> list[str]:
+def urls_matching(pattern: str) -> dict[str, Details]:
     system = filesystem(pattern)
     with as_os_errors():
         # The part that fsspec leaves out of the names that it gives.
         start = pattern.removesuffix(system._strip_protocol(pattern))
-        return [start + path for path in sorted(system.glob(pattern))]
+        return {start + path: item for path, item in system.glob(pattern, detail=True).items()}
 
 
 def _objects_under(system: Any, root: str) -> Iterator[tuple[str, Details]]:

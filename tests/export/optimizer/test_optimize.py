@@ -21,6 +21,7 @@ from dfbnet.export.optimizer.runner import Runner
 from dfbnet.export.optimizer.settings import OptimizerSettings
 from dfbnet.export.optimizer.summary import summarise_optimize
 from helpers import build_plans
+from stored_images import tar_of
 
 
 @pytest.mark.slow
@@ -145,3 +146,13 @@ def test_what_cannot_be_optimised_is_refused_with_the_reason(network, folder, tm
         shutil.copy(folder / "0.png", tmp_path / f"{number}.png")
     with pytest.raises(DfbnetError, match="holds 1 different readable images"):
         optimize(network, tmp_path, tmp_path / "b", **RECIPE)
+
+
+@pytest.mark.slow
+def test_the_sample_may_be_a_part_of_a_shard(run_job, folder, costs, only_small, tmp_path):
+    files = {path.name: path.read_bytes() for path in folder.glob("*.png")}
+    (shard := tmp_path / "photos.tar.gz").write_bytes(tar_of(files, "w:gz"))
+    costs.by_word["small"] = 0.05
+    result = run_job(data=str(shard), max_images=len(files) - 50, report=tmp_path / "report.html")
+    assert result.certificate.sample_size == len(files) - 50
+    assert "dfbnet-sample" not in (tmp_path / "report.html").read_text()

@@ -31,6 +31,7 @@ _COLUMNS = ("file", "label", "class_id", "confidence", "exit", "fused", "error")
 _AUDIT_RATE = 0.005
 _SOURCES = "Images, folders, tar files or text files of paths, each local or a URL such as s3://."
 _OUT = "A .csv, .jsonl or .parquet file or URL. The same command resumes it."
+_MAX_FAILED = "The share of files that may fail, with an exit status of 0."
 _AUDITS = f"The share of answers to compare with the main stream's. By default {_AUDIT_RATE}."
 _DECODERS = "Processes that read and decode. By default one a core, or two for remote sources."
 
@@ -48,9 +49,6 @@ def classify(
     top_k: Annotated[int, Option(min=1, help="How many classes JSON and --out list.")] = 5,
     as_json: options.JsonOption = False,
     as_csv: Annotated[bool, Option("--csv", help="Print a row for each file.")] = False,
-    max_failed: Annotated[
-        float, Option(help="The share of files that may fail, with an exit status of 0.")
-    ] = 0,
     backend: options.BackendOption = "auto",
     device: Annotated[
         str | None,
@@ -60,6 +58,7 @@ def classify(
         int | None, Option(min=1, help=f"{options.THREADS_HELP} With --out, all of them.")
     ] = None,
     out: Annotated[str | None, _of_a_job(_OUT, metavar="FILE")] = None,
+    max_failed: Annotated[float, _of_a_job(_MAX_FAILED)] = 0,
     audit_rate: Annotated[float | None, _of_a_job(_AUDITS)] = None,
     decoders: Annotated[int | None, _of_a_job(_DECODERS, min=1, max=1024)] = None,
     on_ray: Annotated[bool, _of_a_job("Run on a Ray cluster, an actor a GPU.", "--ray")] = False,
@@ -71,8 +70,8 @@ def classify(
             raise DfbnetError(f"{flag} is a share from 0 to 1 (0.01 is 1%), not {share:g}")
     if as_csv and (as_json or out is not None):
         raise DfbnetError(f"give one of {'--json' if as_json else '--out'} and --csv")
-    if out is None and (on_ray or decoders or audit_rate is not None or len(devices) > 1):
-        raise DfbnetError("--ray, --decoders, --audit-rate and several devices need --out")
+    if out is None and (max_failed or audit_rate or decoders or on_ray or len(devices) > 1):
+        raise DfbnetError("the flags of a batch job, and several devices, need --out")
     try:
         sources = [source for name in images for source in find_sources(name)]
     except MissingSourceError as error:
@@ -84,19 +83,15 @@ def classify(
         files = [file for source in sources for file in _files_in_order(source)]
         model = options.load_model(context, bundle, devices[0], **loading)
         with closing(model.chain):
-            failed, rows = _print(_results(model, files, top_k), model, as_json, as_csv)
-    else:
-        rate = _AUDIT_RATE if audit_rate is None else audit_rate
-        settings = LabelSettings(top_k, rate, decoders, any(item.is_remote for item in sources))
-        summary = classify_into(out, sources, context, bundle, devices, loading, settings, on_ray)
-        echo(summary.model_dump_json(indent=2) if as_json else summary)
-        failed, rows = summary.failed, summary.rows
-    if failed / rows > max_failed:
-        if out is not None:
-            log.error(
-                "%s", f"{failed:,} of {rows:,} files failed, and --max-failed is {max_failed:g}"
-            )
-        raise Exit(1)
+            if not _print(_results(model, files, top_k), model, as_json, as_csv):
+                raise Exit(1)
+        return
+    rate = _AUDIT_RATE if audit_rate is None else audit_rate
+    settings = LabelSettings(top_k, rate, decoders, any(item.is_remote for item in sources))
+    summary = classify_into(out, sources, context, bundle, devices, loading, settings, on_ray)
+    echo(summary.model_dump_json(indent=2) if as_json else summary)
+    if excess := summary.too_many_failed(max_failed):
+        raise DfbnetError(f"{excess}, and --max-failed is {max_failed:g}")
 
 
 def _files_in_order(source: Source) -> list[SourceFile]:
@@ -121,7 +116,7 @@ def _results(model: Model, files: Sequence[SourceFile], top_k: int) -> Iterator[
                 names.append(file.name)
                 yield error.bare()
 
-    for row in model.run_files(inputs(), model.thresholds):
+    for row in model.run_files(inputs(), model.resolve(None)):
         name = names.popleft()
         if isinstance(row.result, Skipped):
             skipped.add(name, str(row.result))
@@ -137,19 +132,16 @@ def _results(model: Model, files: Sequence[SourceFile], top_k: int) -> Iterator[
         raise DfbnetError("there are no images among these files")
 
 
-def _print(
-    results: Iterator[dict[str, Any]], model: Model, as_json: bool, as_csv: bool
-) -> tuple[int, int]:
-    """How many failed, of how many."""
-    kept, failed, rows = [], 0, 0
+def _print(results: Iterator[dict[str, Any]], model: Model, as_json: bool, as_csv: bool) -> bool:
+    """Returns whether all have an answer."""
+    kept, failed = [], False
     columns = (*_COLUMNS, "tags") if model.bundle.manifest.task.has_tags else _COLUMNS
     table = csv.writer(sys.stdout, lineterminator="\n")
     if as_csv:
         table.writerow(columns)
     for result in results:
-        rows += 1
         if error := result.get("error", {}).get("message"):
-            failed += 1
+            failed = True
             echo(printable(f"{result['file']}: {error}"), err=True)
         if as_json:
             kept.append(result)
@@ -159,7 +151,7 @@ def _print(
             echo(_line(result))
     if as_json:
         echo(json.dumps({"results": kept}, indent=2))
-    return failed, rows
+    return not failed
 
 
 def _line(result: dict[str, Any]) -> str:

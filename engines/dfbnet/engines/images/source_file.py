@@ -22,7 +22,7 @@ _ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 # What often lies beside photos, and so is not worth a request. Raw photos would pass for TIFFs.
 _OTHERS = """
     cls csv db html idx ini json jsonl log md npy npz parquet pdf progress progress-wal pt pth py
-    scores tsv txt xml xmp yaml yml zip avi mov mp4 wav arw cr2 cr3 dng nef orf pef raf rw2 srw
+    pkl scores tsv txt xml xmp yaml yml zip avi mov mp4 wav arw cr2 cr3 dng nef orf pef raf rw2 srw
 """
 _KINDS: dict[str, Kind] = dict.fromkeys(_OTHERS.split(), "other")
 _KINDS |= {suffix[1:]: "image" for suffix in SUFFIXES}

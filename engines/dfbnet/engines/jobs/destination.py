@@ -25,6 +25,7 @@ class Destination:
 
     def __init__(self, out: str) -> None:
         self.out, self.journal_name = out, out + _SUFFIX
+        self.location = out if storage.is_url(out) else str(Path(out).resolve())
 
     @staticmethod
     def at(out: str) -> "Destination":

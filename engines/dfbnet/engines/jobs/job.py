@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from time import monotonic
@@ -10,9 +10,10 @@ from typing import Protocol
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation.costs import Costs
+from dfbnet.engines.images.digests import digest
 from dfbnet.engines.jobs.backlog import Backlog
 from dfbnet.engines.jobs.destination import Destination
-from dfbnet.engines.jobs.journal import JobRecord, Journal
+from dfbnet.engines.jobs.journal import JobRecord, Journal, Result
 from dfbnet.engines.jobs.outcomes import Outcome
 from dfbnet.engines.jobs.summary import Summary, Tally, ThisRun
 from dfbnet.engines.jobs.tables import Layout, Row, writer_for
@@ -38,19 +39,26 @@ def run_job(
     sources: Sequence[Source], destination: Destination, layout: Layout, workers: Workers
 ) -> Summary:
     with destination.journal() as journal:
-        record = _begin(journal, sources, destination, layout)
-        with Backlog(journal, sources, record.runs) as backlog:
-            run = _label(backlog, workers, journal, destination)
-        journal.forget_failures_that_are_gone(record.runs, record.sources == record.all_sources)
+        record = _record_to_go_on_with(journal, destination, layout)
+        has_all_sources = _note_sources(record, sources, destination)
+        listing = digest(repr([(item.file.location, item.file.stamp) for item in sources]).encode())
+        failed_before = journal.begin_run(keep_listing=listing == record.listing)
+        record.listing, record.runs, record.is_finished = listing, record.runs + 1, False
+        journal.store(record)
 
-        tally = Tally(layout, backlog.skipped)
+        with Backlog(journal, sources, record.runs) as backlog:
+            # Those that failed before are tried again side by side, which is no outage.
+            run = _label(backlog, workers, journal, destination, failed_before + _LONGEST_OUTAGE)
+        journal.forget_failures_that_are_gone(record.runs, of_earlier_runs=has_all_sources)
+
+        tally = Tally(layout, backlog.skipped, *journal.count_archives())
 
         def write(path: Path) -> None:
-            writer_for(destination.out)(path, layout, _rows(journal, layout, tally))
+            with closing(journal.results()) as results:
+                writer_for(destination.out)(path, layout, _rows(results, layout, tally))
             if not tally.rows:
-                raise DfbnetError(
-                    f"{', '.join(item.file.name for item in sources)} holds no images"
-                )
+                names = ", ".join(item.file.name for item in sources)
+                raise DfbnetError(f"{names} holds no images")
 
         destination.publish(write)
         record.is_finished = True
@@ -62,35 +70,44 @@ def run_job(
     return tally.summary(destination.out, record.relative_costs, run)
 
 
-def _begin(
-    journal: Journal, sources: Sequence[Source], destination: Destination, layout: Layout
-) -> JobRecord:
+def _record_to_go_on_with(journal: Journal, destination: Destination, layout: Layout) -> JobRecord:
     record = journal.record()
-    if record and (record.version, record.top_k) != (layout.version, layout.top_k):
-        # To remove a finished output is to ask for a new one.
-        is_removed = record.is_finished and not destination.has_output()
-        if journal.has_answers() and not is_removed:
-            raise _mixture(record, destination, layout)
-        journal.forget_all()
-        record = None
-    if record:
+    if record and (record.version, record.top_k) == (layout.version, layout.top_k):
         log.info("Going on from %s", destination.journal_name)
-    record = record or JobRecord(layout.version, layout.top_k)
-    locations = frozenset(os.fsencode(source.file.location) for source in sources)
-    journal.begin_run(keep_listing=locations == record.sources)
-    record.sources, record.all_sources = locations, record.all_sources | locations
-    record.runs, record.is_finished = record.runs + 1, False
-    journal.store(record)
-    return record
+        return record
+    # To remove a finished output is to ask for a new one.
+    if record and journal.has_answers() and (destination.has_output() or not record.is_finished):
+        difference = f"with --top-k {record.top_k}, and this run has {layout.top_k}"
+        if record.version != layout.version:
+            difference = (
+                f"by version {record.version} of a model, and this bundle, with these thresholds, "
+                f"is {layout.version}"
+            )
+        raise _mixture(destination, difference)
+    journal.forget_all()
+    return JobRecord(layout.version, layout.top_k)
 
 
-def _mixture(record: JobRecord, destination: Destination, layout: Layout) -> DfbnetError:
-    difference = f"with --top-k {record.top_k}, and this run has {layout.top_k}"
-    if record.version != layout.version:
-        difference = (
-            f"by version {record.version} of a model, and this bundle, with these thresholds, "
-            f"is {layout.version}"
+def _note_sources(record: JobRecord, sources: Sequence[Source], destination: Destination) -> bool:
+    """Returns whether these are all that the job has ever had."""
+    given = {os.fsencode(item.file.name): os.fsencode(item.file.location) for item in sources}
+    has_moved = record.out != (out := os.fsencode(destination.location))
+    for name, location in given.items():
+        before = record.sources.get(name, location)
+        # The files of the two would have the same names, and be taken for each other.
+        if before != location and not has_moved and Path(os.fsdecode(before)).exists():
+            was, now = map(os.fsdecode, (before, location))
+            raise _mixture(destination, f"when {os.fsdecode(name)} was {was}, and now it is {now}")
+    record.sources, record.out = record.sources | given, out
+    others = {*record.sources.values()} - {*given.values()}
+    if others:
+        log.info(
+            "The output keeps its rows from other sources, such as %s", os.fsdecode(min(others))
         )
+    return not others
+
+
+def _mixture(destination: Destination, difference: str) -> DfbnetError:
     return DfbnetError(
         f"{destination.out} was begun {difference}. One output never mixes the two: "
         f"choose another --out, or remove it and {destination.journal_name} to start again"
@@ -98,7 +115,7 @@ def _mixture(record: JobRecord, destination: Destination, layout: Layout) -> Dfb
 
 
 def _label(
-    backlog: Backlog, workers: Workers, journal: Journal, destination: Destination
+    backlog: Backlog, workers: Workers, journal: Journal, destination: Destination, patience: int
 ) -> ThisRun:
     started, outage = monotonic(), 0
     with progress("Classifying") as show, closing(workers.work_off(backlog)) as results:
@@ -108,7 +125,7 @@ def _label(
             destination.save_if_due(journal)
             for item in outcomes:
                 outage = outage + 1 if item.is_outage else 0
-                if outage == _LONGEST_OUTAGE:
+                if outage == patience:
                     raise DfbnetError(
                         f"storage has failed {outage} reads in a row ({item.error}). "
                         "What was done is kept, and the same command goes on from there"
@@ -116,8 +133,8 @@ def _label(
     return ThisRun(files=backlog.files_done, seconds=monotonic() - started)
 
 
-def _rows(journal: Journal, layout: Layout, tally: Tally) -> Iterator[Row]:
-    for name, answer, error, skipped in journal.results():
+def _rows(results: Iterable[Result], layout: Layout, tally: Tally) -> Iterator[Row]:
+    for name, answer, error, skipped in results:
         if skipped:
             tally.skipped.add(name, skipped)
             continue

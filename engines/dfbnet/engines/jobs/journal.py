@@ -7,16 +7,20 @@ the source is spelt, and after the folder has moved with its job.
 import os
 import sqlite3
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 from time import monotonic
+from typing import TypeAlias
 
 import msgspec
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.source_file import SourceFile
 from dfbnet.engines.jobs.outcomes import Answer, Assignment, Outcome, member_key
+
+# A file's name, and then its answer, its error, or the reason for skipping it.
+Result: TypeAlias = tuple[str, Answer | None, str | None, str | None]
 
 _FORMAT = 1
 # Names are bytes, as a file's need not be UTF-8. `run` is the last that listed the file, and NULL
@@ -46,9 +50,11 @@ class JobRecord(msgspec.Struct):
     # All rows of one output share these.
     version: str
     top_k: int
-    # The locations of the latest run's sources, and of those of all runs.
-    sources: frozenset[bytes] = frozenset()
-    all_sources: frozenset[bytes] = frozenset()
+    # Of all runs: each source's location, by its name. And where the output was at the time.
+    sources: dict[bytes, bytes] = {}
+    out: bytes = b""
+    # It differs if the latest run had other sources, or a list has been edited since.
+    listing: int = 0
     runs: int = 0
     # The latest run wrote the output.
     is_finished: bool = False
@@ -63,8 +69,12 @@ class Journal:
         self.path = path
         self._lock = threading.RLock()
         self._committed = monotonic()
-        with self._errors():
+        # It is for good. SQLite may have undone what other threads wrote, and reuse their numbers.
+        self._failure: DfbnetError | None = None
+        try:
             self._database = sqlite3.connect(path, timeout=0, check_same_thread=False)
+        except sqlite3.Error as error:
+            raise _explained(error, path) from error
         try:
             self._prepare()
         except BaseException:
@@ -83,12 +93,13 @@ class Journal:
             )
             database.commit()
 
-    def begin_run(self, keep_listing: bool) -> None:
-        """With `keep_listing`, the files that an earlier run left can be begun at once."""
+    def begin_run(self, keep_listing: bool) -> int:
+        """Returns how many had failed. With `keep_listing`, what was left can be begun at once."""
         with self._use() as database:
-            database.execute(f"UPDATE files SET stamp = ? WHERE {_FAILED}", [_RETRY])
+            failed = database.execute(f"UPDATE files SET stamp = ? WHERE {_FAILED}", [_RETRY])
             if not keep_listing:
                 database.execute(f"DELETE FROM files WHERE number IN (SELECT number {_TO_DO})", [0])
+            return failed.rowcount
 
     def has_answers(self) -> bool:
         with self._use() as database:
@@ -120,11 +131,11 @@ class Journal:
         """Of the files after this number: the last number, the loose ones, and archives' bytes."""
         with self._use() as database:
             last, files, size = database.execute(
-                "SELECT max(number), total(kind != 'archive'), "
+                "SELECT (SELECT max(number) FROM files), total(kind != 'archive'), "
                 f"total(size * (kind = 'archive')) {_TO_DO}",
                 [after],
             ).fetchone()
-        return last or after, int(files), int(size)
+        return max(last or 0, after), int(files), int(size)
 
     def to_do(self, after: int) -> list[Assignment]:
         """A page of them, by number. An archive ends the page, as its members take memory."""
@@ -136,7 +147,7 @@ class Journal:
             for number, name, location, kind, size in database.execute(query, [after]).fetchall():
                 file = SourceFile(os.fsdecode(name), os.fsdecode(location), kind, size)
                 if kind == "archive":
-                    return [*page, Assignment(number, file, self._members_done(name, location))]
+                    return [*page, Assignment(number, file, self._reopen(name, location))]
                 page.append(Assignment(number, file))
         return page
 
@@ -165,15 +176,25 @@ class Journal:
                 [run, of_earlier_runs, _RETRY],
             )
 
-    def results(self) -> Iterator[tuple[str, Answer | None, str | None, str | None]]:
-        """By name: each file's answer, error, or reason for being skipped."""
-        with self._use() as database:
-            for name, answer, error, skipped in database.execute(
-                "SELECT name, answer, error, skipped FROM files JOIN outcomes USING (number) "
-                "WHERE coalesce(answer, error, skipped) IS NOT NULL ORDER BY name"
-            ):
+    def results(self) -> Generator[Result]:
+        """In the order of their names."""
+        query = (
+            "SELECT name, answer, error, skipped FROM files JOIN outcomes USING (number) "
+            "WHERE coalesce(answer, error, skipped) IS NOT NULL ORDER BY name"
+        )
+        with self._use() as database, closing(database.execute(query)) as rows:
+            for name, answer, error, skipped in rows:
                 answer, error = answer and _decode_answer(answer), error and os.fsdecode(error)
                 yield os.fsdecode(name), answer, error, skipped
+
+    def count_archives(self) -> tuple[int, int]:
+        """All of them, and those that could not be read to their end."""
+        with self._use() as database:
+            archives, failed = database.execute(
+                "SELECT count(*), count(error) FROM files JOIN outcomes USING (number) "
+                "WHERE kind = 'archive'"
+            ).fetchone()
+        return archives, failed
 
     def copy_out(self, copy: Callable[[Path], None]) -> None:
         """While `copy` runs, the file is whole and does not change."""
@@ -183,11 +204,11 @@ class Journal:
             copy(self.path)
 
     def close(self) -> None:
-        with self._use() as database:
-            try:
-                database.commit()
-            finally:
-                database.close()
+        with self._lock, closing(self._database):
+            if not self._failure:
+                with self._use() as database:
+                    database.commit()
+            self._failure = DfbnetError(f"{self.path} is closed")
 
     def _prepare(self) -> None:
         with self._use() as database:
@@ -205,15 +226,16 @@ class Journal:
             elif stored != _FORMAT:
                 raise DfbnetError(f"{self.path} is from a newer release of dfbnet; upgrade")
 
-    def _members_done(self, name: bytes, location: bytes) -> frozenset[int]:
+    def _reopen(self, name: bytes, location: bytes) -> frozenset[int]:
+        """The members of an archive that are done. Those that failed are forgotten."""
         done: set[int] = set()
         for column, archive in (("name", name), ("location", location)):
+            inside = f"FROM files JOIN outcomes USING (number) WHERE {column} > ? AND {column} < ?"
             # "0" is the byte after "/".
-            found = self._database.execute(
-                f"SELECT {column}, stamp FROM files JOIN outcomes USING (number) "
-                f"WHERE {column} > ? AND {column} < ? AND error IS NULL",
-                [archive + b"/", archive + b"0"],
-            )
+            bounds = archive + b"/", archive + b"0"
+            failed = f"SELECT number {inside} AND error IS NOT NULL"
+            self._database.execute(f"DELETE FROM files WHERE number IN ({failed})", bounds)
+            found = self._database.execute(f"SELECT {column}, stamp {inside}", bounds)
             start = len(archive) + 1
             done.update(member_key(os.fsdecode(path[start:]), stamp) for path, stamp in found)
         return frozenset(done)
@@ -225,20 +247,23 @@ class Journal:
 
     @contextmanager
     def _use(self) -> Iterator[sqlite3.Connection]:
-        with self._lock, self._errors():
-            yield self._database
+        with self._lock:
+            if self._failure:
+                raise self._failure.bare()
+            try:
+                yield self._database
+            except sqlite3.Error as error:
+                self._failure = _explained(error, self.path)
+                raise self._failure from error
 
-    @contextmanager
-    def _errors(self) -> Iterator[None]:
-        try:
-            yield
-        except sqlite3.Error as error:
-            advice = "What was done is kept, and the same command goes on from there"
-            if "locked" in str(error):
-                advice = "Another job is writing this output"
-            elif type(error) is sqlite3.DatabaseError:
-                advice = "To start again, remove it and the output"
-            raise DfbnetError(f"cannot keep progress in {self.path}: {error}. {advice}") from error
+
+def _explained(error: sqlite3.Error, path: Path) -> DfbnetError:
+    advice = "What was done is kept, and the same command goes on from there"
+    if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+        advice = "Another job is writing this output"
+    elif type(error) is sqlite3.DatabaseError:
+        advice = "To start again, remove it and the output"
+    return DfbnetError(f"cannot keep progress in {path}: {error}. {advice}")
 
 
 def _row(

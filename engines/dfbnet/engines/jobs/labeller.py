@@ -97,7 +97,7 @@ class Labeller:
     def label(self, assignments: Iterable[Assignment]) -> Generator[list[Outcome]]:
         """In order, some at a time. Several threads may call it at once."""
         hook = self._auditor.on_answer if self._auditor else None
-        for finished in self._stream.run(_inputs(assignments), self._model.thresholds, hook):
+        for finished in self._stream.run(_inputs(assignments), self._model.resolve(None), hook):
             answered = []
             for outcome, row in finished:
                 if not isinstance(row.result, DfbnetError):

@@ -40,6 +40,9 @@ class Summary(BaseModel):
     # The first few, by name.
     failures: dict[str, str]
     skipped: SkippedFiles
+    # Each that could not be read to its end is also one of the rows that failed.
+    archives: int
+    failed_archives: int
     # By label, the commonest first: each row's top class, and its flags or tags.
     classes: dict[str, int]
     tags: dict[str, int] | None
@@ -49,6 +52,17 @@ class Summary(BaseModel):
     compute_saved: float | None
     changed: Changed | None
     this_run: ThisRun
+
+    def too_many_failed(self, share: float) -> str | None:
+        """An archive may hide any number of files, so archives are held to the share as well."""
+        counts = {
+            "files": (self.failed, self.rows),
+            "archives": (self.failed_archives, self.archives),
+        }
+        for kind, (failed, total) in counts.items():
+            if failed and failed / total > share:
+                return f"{failed:,} of {total:,} {kind} failed"
+        return None
 
     def __str__(self) -> str:
         return "\n".join(map(printable, self._lines()))
@@ -83,7 +97,10 @@ class Summary(BaseModel):
 class Tally:
     """Counts the rows as they are written."""
 
-    def __init__(self, layout: Layout, skipped: SkippedFiles) -> None:
+    def __init__(
+        self, layout: Layout, skipped: SkippedFiles, archives: int, failed_archives: int
+    ) -> None:
+        self._archives, self._failed_archives = archives, failed_archives
         self.skipped = skipped
         self.failed = 0
         self._layout = layout
@@ -127,6 +144,8 @@ class Tally:
             failed=self.failed,
             failures=self._failures,
             skipped=self.skipped,
+            archives=self._archives,
+            failed_archives=self._failed_archives,
             classes=self._by_label(self._classes),
             tags=self._by_label(self._tags) if card.task.has_tags else None,
             exit_ratios=[count / (answers or 1) for count in self._by_exit],

@@ -2,7 +2,11 @@
 
 import os
 import tarfile
+import zlib
 from collections.abc import Callable, Iterator
+from gzip import BadGzipFile
+from io import BufferedReader
+from lzma import LZMAError
 from typing import Any, Self
 
 from msgspec.structs import replace
@@ -40,23 +44,26 @@ def members(
 ) -> Iterator[SourceFile]:
     """Each that is `wanted`, with its content. It raises `ImageError` where the archive fails."""
     try:
-        with (
-            storage.open_location(archive.location) as stream,
-            tarfile.open(fileobj=stream, tarinfo=_StrictHeader) as tar,
-        ):
+        with storage.open_location(archive.location) as stream, _opened(stream) as tar:
             while header := tar.next():
                 # It would keep them all.
                 tar.members.clear()  # type: ignore[attr-defined]
                 path = os.path.normpath(header.name).lstrip("/")
                 kind = "other" if is_hidden(path) or not header.isfile() else kind_of(path)
                 names = f"{archive.name}/{path}", f"{archive.location}/{path}"
-                member = SourceFile(*names, kind, header.size, str(header.size))
+                member = SourceFile(*names, kind, header.size, f"{header.size} {header.mtime}")
                 if not header.isdir() and wanted(member):
                     yield replace(member, content=_content(tar, header, path))
-    except (tarfile.TarError, EOFError) as error:
+    except (tarfile.TarError, EOFError, BadGzipFile, LZMAError, zlib.error) as error:
         raise ImageError("the archive is damaged, cut short or no tar file") from error
-    except Exception as error:  # Each decompressor and each storage library has its own types.
+    except Exception as error:  # Each storage library has its own types.
         raise read_failure(archive, error) from error
+
+
+def _opened(stream: BufferedReader) -> tarfile.TarFile:
+    # Now, since tarfile would take a failed read for another kind of compression.
+    stream.peek()
+    return tarfile.open(fileobj=stream, tarinfo=_StrictHeader)
 
 
 def _content(tar: tarfile.TarFile, header: tarfile.TarInfo, path: str) -> bytes | ImageError:

@@ -5,6 +5,7 @@ import os
 import re
 import stat
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -14,12 +15,13 @@ from msgspec.structs import replace
 from dfbnet.engines import storage
 from dfbnet.engines.errors import DfbnetError, ImageError
 from dfbnet.engines.images.folders import local_file, walk
-from dfbnet.engines.images.source_file import SourceFile, begins_as_image, is_hidden, kind_of
+from dfbnet.engines.images.source_file import Kind, SourceFile, begins_as_image, is_hidden, kind_of
 from dfbnet.engines.sources.path_lists import listed_paths
 from dfbnet.engines.terminal import printable
 
 # WebDataset's way to name its shards.
 _RANGE = re.compile(r"\{(\d{1,6})\.\.(\d{1,6})\}")
+_REQUESTS = 32
 _LISTS = (".txt", ".lst", ".list")
 
 
@@ -75,28 +77,29 @@ def find_sources(given: str | os.PathLike[str]) -> list[Source]:
         try:
             return [_source(name)]
         except (FileNotFoundError, NotADirectoryError):
-            if span := _RANGE.search(name):
-                numbers = range(int(span[1]), int(span[2]) + 1)
-                names = [_RANGE.sub(str(n).zfill(len(span[1])), name, count=1) for n in numbers]
-            elif "*" not in name:
-                names = []
-            else:
-                matching = storage.urls_matching if storage.is_url(name) else _paths_matching
-                names = matching(name)
-    except (OSError, ImageError) as error:
+            if sources := _matching(name):
+                return sources
+    except OSError as error:
         raise DfbnetError(f"cannot read {name}: {storage.reason(error)}") from error
-    if not names:
-        raise MissingSourceError(f"{name} does not exist")
-    return [source for item in names for source in find_sources(item)]
+    raise MissingSourceError(f"{name} does not exist")
 
 
-def _paths_matching(pattern: str) -> list[str]:
-    return sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207, as it may be absolute.
+def _matching(pattern: str) -> list[Source]:
+    if span := _RANGE.search(pattern):
+        numbers = (str(n).zfill(len(span[1])) for n in range(int(span[1]), int(span[2]) + 1))
+        names = (_RANGE.sub(number, pattern, count=1) for number in numbers)
+        with ThreadPoolExecutor(_REQUESTS) as pool:
+            return [source for found in pool.map(find_sources, names) for source in found]
+    if "*" not in pattern:
+        return []
+    if storage.is_url(pattern):
+        return [_source(*item) for item in sorted(storage.urls_matching(pattern).items())]
+    return list(map(_source, sorted(glob.glob(pattern))))  # noqa: PTH207, as it may be absolute.
 
 
-def _source(name: str) -> Source:
+def _source(name: str, details: storage.Details | None = None) -> Source:
     if storage.is_url(name):
-        details = storage.details_of(name)
+        details = details or storage.details_of(name)
         is_folder, mark = details["type"] == "directory", storage.change_mark(details)
         name = location = name.rstrip("/")
         size = details["size"]
@@ -108,23 +111,28 @@ def _source(name: str) -> Source:
             return _by_content(SourceFile(name, name, content=path.read_bytes()))
         whole = path.resolve() if is_folder else path.parent.resolve() / path.name
         name, location, size = str(path), str(whole), status.st_size
+    if is_folder:
+        return Source("folder", SourceFile(name, location))
     # One that is named is never skipped: if it is nothing of use, it fails as an image.
-    kind, file = kind_of(name), SourceFile(name, location, "image", size, str(size))
-    if is_folder or name.lower().endswith(_LISTS):
-        return Source("folder" if is_folder else "list", file)
-    if kind == "unknown":
-        return _by_content(file)
-    return Source(
-        "file", SourceFile.found(name, location, size, mark) if kind == "archive" else file
-    )
+    file = SourceFile(name, location, "image", size, f"{size} {mark}")
+    if name.lower().endswith(_LISTS):
+        return Source("list", file)
+    return _by_content(file) if kind_of(name) == "unknown" else _one(file, kind_of(name))
 
 
 def _by_content(file: SourceFile) -> Source:
     head = file.head()
     if head[257:262] == b"ustar" and file.content is None:
-        return Source("file", replace(file, kind="archive"))
+        return _one(file, "archive")
     is_text = head and b"\0" not in head and not begins_as_image(head)
-    return Source("list" if is_text else "file", file)
+    return Source("list", file) if is_text else _one(file, "image")
+
+
+def _one(file: SourceFile, kind: Kind) -> Source:
+    """With the stamp that it would have in its folder."""
+    if kind == "archive":
+        return Source("file", replace(file, kind=kind))
+    return Source("file", replace(file, stamp=str(file.size or "")))
 
 
 def _objects_under(url: str) -> Iterator[SourceFile]:
@@ -143,7 +151,7 @@ def _listed(name: str) -> SourceFile:
     if kind_of(name) == "archive":
         try:
             details = storage.details_of(name)
-        except OSError:
+        except (OSError, ImageError):
             pass  # Reading it will give the reason.
         else:
             return SourceFile.found(name, name, details["size"], storage.change_mark(details))

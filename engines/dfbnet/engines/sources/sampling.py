@@ -102,7 +102,7 @@ def _as_image(file: SourceFile) -> ImageFile:
 
 
 class _Sampler:
-    """A file's rank is a hash of its name, so its place in a listing or a shard is no matter."""
+    """A file's rank is a hash of its path, so its place in a listing or a shard is no matter."""
 
     def __init__(self, source: SourceName, most: int) -> None:
         self.sources = find_sources(source)
@@ -131,7 +131,8 @@ class _Sampler:
     def _candidates(self) -> Iterator[tuple[SourceFile, str | None]]:
         for file in (file for source in self.sources for file in source.files()):
             if file.kind != "archive":
-                if self._is_wanted(file):
+                # A remote one of unknown kind is looked at only if it is drawn.
+                if (file.needs_fetching or may_be_image(file)) and self._is_wanted(file):
                     yield file, None
                 continue
             try:
@@ -150,9 +151,8 @@ class _Sampler:
         return len(self._heap) < self._most or _rank(file) > self._heap[0].rank
 
     def _keep(self, file: SourceFile, unpacked: str | None) -> None:
-        if unpacked is not None:
-            file = self._copy(file)
-        heapq.heappush(self._heap, _Drawn(_rank(file), next(self._numbers), file, unpacked))
+        kept = file if unpacked is None else self._copy(file)
+        heapq.heappush(self._heap, _Drawn(_rank(file), next(self._numbers), kept, unpacked))
         self._held.add(file.name)
         if len(self._heap) > self._most:
             self._held.remove((dropped := heapq.heappop(self._heap).file).name)
@@ -171,7 +171,7 @@ class _Sampler:
             finally:
                 pool.shutdown(cancel_futures=True)
         found = ((item, copies.get(item.file.name, item.file)) for item in drawn)
-        return [item._replace(file=file) for item, file in found if file and may_be_image(file)]
+        return [item._replace(file=file) for item, file in found if file]
 
     def _download(self, file: SourceFile) -> SourceFile | None:
         try:
@@ -205,4 +205,4 @@ def _outage(error: StorageError) -> DfbnetError:
 
 
 def _rank(file: SourceFile) -> int:
-    return digest(os.fsencode(file.name))
+    return digest(os.fsencode(file.location))

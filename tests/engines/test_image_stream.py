@@ -1,0 +1,135 @@
+"""`Classifier.stream`, and the decoders that run ahead of it."""
+
+import itertools
+import os
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import closing
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from dfbnet.engines import BackendError, Classifier, ImageError, ThresholdError
+from dfbnet.engines.images import decoder_processes
+from dfbnet.engines.model import Model
+from dfbnet.engines.runtime.image_stream import ImageStream
+from dfbnet.engines.runtime.task import ranked
+from helpers import CAT, MAX_BATCH, PREPROCESSING, encode, reference_answer
+
+MIXED = (0.45, 0.4, 0)
+
+
+@pytest.fixture
+def classifier(bundle):
+    with Classifier.load(bundle, device="cpu") as loaded:
+        yield loaded
+
+
+def test_a_bad_image_keeps_its_place_on_threads_and_in_processes(classifier, pixels, scores):
+    files = [*map(encode, pixels), b"junk", "absent.png"]
+    rounds = 2000 // len(files)
+    answers = list(classifier.stream(iter(files * rounds), MIXED))
+    expected = [reference_answer(own, MIXED) for own in scores.swapaxes(0, 1)]
+    for start in range(0, rounds * len(files), len(files)):
+        *good, junk, absent = answers[start : start + len(files)]
+        assert [item.exit for item in good] == [number for number, *_ in expected]
+        found = [item.probabilities for item in good]
+        np.testing.assert_allclose(found, [own for *_, own in expected], atol=1e-3)
+        assert isinstance(junk, ImageError) and "cannot read absent.png" in str(absent)
+
+
+def test_it_reads_only_so_far_ahead_and_can_be_left(classifier, pixels):
+    taken, threads = itertools.count(), threading.active_count()
+    with closing(classifier.stream(pixels[0] for _ in taken)) as answers:
+        next(answers)
+    assert next(taken) <= 32 * (2 * os.cpu_count() + 2)
+    assert threading.active_count() == threads
+    assert len(classifier.classify(pixels)) == len(pixels)
+
+
+def test_a_generator_may_reuse_its_buffer_close_its_file_and_fail(classifier, pixels, scores):
+    def frames():
+        buffer = np.empty_like(pixels[0])
+        for image in pixels:
+            buffer[:] = image
+            yield buffer
+        with Image.open(CAT) as photo:
+            yield photo
+        raise LookupError
+
+    answers = []
+    with pytest.raises(LookupError):
+        answers.extend(classifier.stream(frames(), "0,0,0"))
+    *found, cat = (answer.probabilities for answer in answers)
+    np.testing.assert_allclose(found, scores[0], atol=1e-3)
+    np.testing.assert_allclose(cat, classifier.classify([CAT], "0,0,0")[0].probabilities, atol=1e-4)
+
+
+def test_mistakes_are_raised_at_the_call_and_a_dead_back_end_ends_it(classifier, pixels):
+    with pytest.raises(TypeError, match="list of images"):
+        classifier.stream("cat.png")
+    with pytest.raises(ThresholdError):
+        classifier.stream(pixels, "1")
+    classifier.close()
+    with pytest.raises(BackendError, match="closed"):
+        next(classifier.stream(pixels))
+
+
+@pytest.mark.slow
+def test_a_script_needs_no_main_guard_and_may_end_in_the_middle(bundle):
+    script = f"""
+import itertools
+from dfbnet.engines import Classifier
+print("started")
+answers = Classifier.load({str(bundle)!r}).stream(itertools.repeat({str(CAT)!r}))
+print(len(list(itertools.islice(answers, 1200))))
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, timeout=120, check=True
+    )
+    assert (done.stdout.split(), done.stderr) == ([b"started", b"1200"], b"")
+
+
+class Fatal(bytes):
+    """It kills the decoder that receives it."""
+
+    def __reduce__(self):
+        return signal.raise_signal, (signal.SIGKILL,)
+
+
+@pytest.mark.skipif(not decoder_processes.HAS_SHARED_MEMORY, reason="needs Linux")
+def test_an_image_that_kills_its_decoder_is_the_only_one_lost(bundle, pixels, scores):
+    files = [*map(encode, pixels[:3]), Fatal(), encode(pixels[3])]
+    chain = Model.load(bundle, device="cpu").chain
+    with closing(chain), ImageStream([chain], PREPROCESSING, "exact", 1, on_threads=0) as stream:
+        (rows,) = stream.run(enumerate(files), (0, 0, 0))
+    assert "the decoder died on it" in str(rows.pop(3)[1].result)
+    np.testing.assert_allclose([row.answer() for _, row in rows], scores[0, :4], atol=1e-3)
+
+
+@pytest.mark.slow
+def test_two_chains_on_a_card_share_the_work_in_full_batches(gpu, bundle, pixels, scores):
+    first = Model.load(bundle, backend="onnxruntime", device=0)
+    chains = [first.chain, first.copy_on(0).chain]
+    with ImageStream(chains, PREPROCESSING, "exact") as stream:
+        rows = [row for done in stream.run(enumerate(pixels * 32), MIXED) for _, row in done]
+    for chain in chains:
+        chain.close()
+    expected = [reference_answer(own, MIXED)[2] for own in scores.swapaxes(0, 1)]
+    np.testing.assert_allclose([row.answer() for row in rows], expected * 32, atol=1e-3)
+    launches = np.array([chain.workspace.launches_by_size[0] for chain in chains])
+    assert launches[:, MAX_BATCH].all()
+    assert launches.sum() == len(rows) / MAX_BATCH
+
+
+@given(st.integers(1, 1500), st.integers(1, 8), st.integers(0, 100))
+def test_classes_are_ranked_as_a_stable_sort_ranks_them(classes, count, seed):
+    scores = np.random.default_rng(seed).integers(0, classes, (3, classes)).astype(np.float32)
+    expected = (-scores).argsort(kind="stable")[:, :count]
+    np.testing.assert_array_equal(ranked(scores, count), expected)
+    np.testing.assert_array_equal(ranked(scores[0], count), expected[0])
