@@ -6,7 +6,7 @@ import logging
 import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, redirect_stdout
 from pathlib import Path, PurePath
 from typing import Annotated, Any
 
@@ -88,7 +88,9 @@ def classify(
         return
     rate = _AUDIT_RATE if audit_rate is None else audit_rate
     settings = LabelSettings(top_k, rate, decoders, any(item.is_remote for item in sources))
-    summary = classify_into(out, sources, context, bundle, devices, loading, settings, on_ray)
+    # Ray prints its warnings, which must not be taken for the summary.
+    with redirect_stdout(sys.stderr):
+        summary = classify_into(out, sources, context, bundle, devices, loading, settings, on_ray)
     echo(summary.model_dump_json(indent=2) if as_json else summary)
     if excess := summary.too_many_failed(max_failed):
         raise DfbnetError(f"{excess}, and --max-failed is {max_failed:g}")

@@ -1,0 +1,43 @@
+"""How a job is laid out on a Ray cluster. `test_batch_jobs.py` runs one."""
+
+from pathlib import Path
+
+import pytest
+import ray
+
+from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.jobs.labeller import LabelSettings
+from dfbnet.engines.jobs.ray_workers import RayWorkers
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def plan_for(own_bundle, monkeypatch):
+    monkeypatch.setattr(ray, "init", lambda **_: None)
+    for name in ("put", "get"):
+        monkeypatch.setattr(ray, name, lambda content: content)
+
+    def plan(*nodes, device=None):
+        lost = {"Alive": False, "Resources": {"CPU": 1, "GPU": 8}}
+        alive = [{"Alive": True, "Resources": node} for node in nodes]
+        monkeypatch.setattr(ray, "nodes", lambda: [lost, *alive])
+        options, settings = {"device": device, "threads": None}, LabelSettings(5, 0, None, False)
+        return RayWorkers(Bundle.open(own_bundle), options, settings)._plan()
+
+    return plan
+
+
+def test_each_gpu_gets_an_actor_and_its_share_of_the_cores(plan_for):
+    nodes = {"CPU": 8}, {"CPU": 48, "GPU": 4}, {"CPU": 16, "GPU": 1}
+    count, resources, (_, options, settings) = plan_for(*nodes)
+    assert (count, resources["num_gpus"], options["device"], settings.cores) == (5, 1, 0, 12)
+    count, resources, (_, options, _) = plan_for({}, *nodes, device="cpu")
+    assert (count, resources, options["threads"]) == (9, {"num_gpus": 0, "num_cpus": 8}, 8)
+
+
+def test_a_node_without_the_bundle_gets_a_whole_copy(plan_for, own_bundle):
+    *_, (shipped, _, _) = plan_for({"CPU": 1})
+    assert shipped.on_this_node() == own_bundle
+    manifest = Bundle.open(own_bundle.rename(Path(f"{own_bundle}-elsewhere"))).manifest
+    assert Bundle.open(shipped.on_this_node()).manifest == manifest
