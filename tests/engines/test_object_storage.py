@@ -58,6 +58,18 @@ def test_reads_that_fail_are_tried_again_and_then_left_to_the_next_run(bucket, j
     assert [rows[name]["confidence"] for name in files] == pytest.approx(scores[2].max(1), abs=1e-3)
 
 
+def test_one_decoder_has_a_whole_group_of_reads_under_way(bucket, job):
+    together, met = threading.Barrier(32), []
+
+    def wait_for_the_others(method, path, _):
+        if method == "GET" and path.endswith(".png") and not met:
+            met.append(together.wait(30))
+
+    bucket.fault = wait_for_the_others
+    classify(*job, "--out", "out.csv")
+    assert len(met) == 32
+
+
 def test_a_listing_that_fails_gives_no_output_that_seems_whole(bucket, job, files, tmp_path):
     bucket.fault = lambda _, __, query: 500 if "continuation-token" in query else None
     done = run("dfbnet", "classify", *job, "--out", "out.csv", status=1)

@@ -3,6 +3,7 @@
 import io
 import logging
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -13,8 +14,12 @@ from dfbnet.engines.errors import DfbnetError, ImageError, first_line, missing_e
 # What fsspec says of a file. The keys that all file systems have are name, size and type.
 Details: TypeAlias = dict[str, Any]
 
+# What one process has under way, to hide each request's wait.
+REQUESTS_AT_ONCE = 32
+
 _ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://[^/]*")
 _S3 = ("s3://", "s3a://")
+_OPENING = threading.Lock()
 _HTTP_REFUSALS = (400, 401, 403, 410, 451)
 _CHANGE_MARKS = ("ETag", "etag", "mtime", "last_modified")
 
@@ -26,7 +31,9 @@ def is_url(source: str) -> bool:
 def filesystem(url: str) -> Any:
     origin = _ORIGIN.match(url)
     assert origin is not None
-    return _filesystem(origin[0])
+    # Or each thread that reads would open a session of its own, which takes seconds in all.
+    with _OPENING:
+        return _filesystem(origin[0])
 
 
 @cache
@@ -46,6 +53,8 @@ def _filesystem(origin: str) -> Any:
         # A slip in one line of a list, which must not end the others.
         raise ImageError(f"cannot use {origin}: {error}") from error
     system.dircache.use_listings_cache = False
+    if origin.startswith(_S3):
+        system.config_kwargs = {"max_pool_connections": REQUESTS_AT_ONCE} | system.config_kwargs
     return system
 
 

@@ -26,8 +26,9 @@ from dfbnet.engines.images.decoder_pool import Decoded
 from dfbnet.engines.images.pixels import ImageSource, Pixels, to_pixels
 from dfbnet.engines.images.resizing import RESIZERS
 from dfbnet.engines.images.source_file import SourceFile
+from dfbnet.engines.storage import REQUESTS_AT_ONCE
 
-# Images that go to a decoder together, and so reads from storage that it has under way at once.
+# Images that go to a decoder together.
 GROUP = 32
 HAS_SHARED_MEMORY = hasattr(os, "memfd_create")
 
@@ -173,7 +174,7 @@ class DecoderProcesses:
 
 def serve(link_descriptor: int, memory_descriptor: int) -> None:
     """A decoder's whole life."""
-    link, readers = Connection(link_descriptor), ThreadPoolExecutor(GROUP)
+    link, readers = Connection(link_descriptor), ThreadPoolExecutor(REQUESTS_AT_ONCE)
 
     def decode(sources: Sequence[ImageSource], pixels: Pixels, first: int) -> _Reply:
         errors: dict[int, ImageError] = {}

@@ -65,7 +65,7 @@ class Backlog:
 
     def total(self) -> int | None:
         """Of this run. Archives are taken to hold files like those seen so far."""
-        if not self._is_listed or (self._archive_bytes and not self._members_done):
+        if not self._is_listed or not (self._files or self._members_done):
             return None
         members = self._archive_bytes * self._members_done // (self._member_bytes_done or 1)
         return max(self.files_done, self._files + members)

@@ -21,7 +21,6 @@ from dfbnet.engines.terminal import printable
 
 # WebDataset's way to name its shards.
 _RANGE = re.compile(r"\{(\d{1,6})\.\.(\d{1,6})\}")
-_REQUESTS = 32
 _LISTS = (".txt", ".lst", ".list")
 
 
@@ -88,7 +87,7 @@ def _matching(pattern: str) -> list[Source]:
     if span := _RANGE.search(pattern):
         numbers = (str(n).zfill(len(span[1])) for n in range(int(span[1]), int(span[2]) + 1))
         names = (_RANGE.sub(number, pattern, count=1) for number in numbers)
-        with ThreadPoolExecutor(_REQUESTS) as pool:
+        with ThreadPoolExecutor(storage.REQUESTS_AT_ONCE) as pool:
             return [source for found in pool.map(find_sources, names) for source in found]
     if "*" not in pattern:
         return []

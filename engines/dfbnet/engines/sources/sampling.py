@@ -32,7 +32,6 @@ SourceName: TypeAlias = str | os.PathLike[str]
 
 # Training holds the model's logits and embedding of each in memory: about 0.6 GB for a ViT-B.
 MAX_IMAGES = 100_000
-_DOWNLOADS = 32
 
 
 class _Scratch:
@@ -164,7 +163,7 @@ class _Sampler:
         copies: dict[str, SourceFile | None] = {}
         if remote:
             assert self._scratch  # Made now, before threads could each make one.
-            pool = ThreadPoolExecutor(_DOWNLOADS)
+            pool = ThreadPoolExecutor(storage.REQUESTS_AT_ONCE)
             try:
                 names = (file.name for file in track(remote, "Fetching the sample"))
                 copies = dict(zip(names, pool.map(self._download, remote), strict=True))
