@@ -51,4 +51,4 @@ def _lines(file: SourceFile) -> Iterator[str]:
             line = line.strip()
             # As spreadsheets and "Copy as path" write them.
             if line := line[1:-1] if line.startswith('"') and line.endswith('"') else line:
-                yield line
+                yield os.fsdecode(line.encode(errors="surrogateescape"))
