@@ -85,28 +85,21 @@ def overhead(
     bundle: Path,
     data: Data,
     enlarge: EnlargeOption = False,
-    files: Annotated[int, typer.Option(min=1)] = 50_000,
+    files: Annotated[int, typer.Option(min=1)] = 100_000,
     rounds: Rounds = 3,
 ) -> None:
     """With a back end that costs nothing, against a pool that only decodes and resizes."""
-    rates = defaultdict[str, list[float]](list)
+    ratios = []
     with _scratch() as work:
-        paths = _fill(
-            folder := work / "photos", read_photos(data, _DIFFERENT_PHOTOS, enlarge), files
-        )
-        pool = (*_RIVAL, "bare_pool", _listed(paths, work / "list.txt"), bundle)
+        photos = read_photos(data, _DIFFERENT_PHOTOS, enlarge)
+        listed = _listed(_fill(folder := work / "photos", photos, files), work / "list.txt")
         for number in range(rounds):
             job = _job(folder, bundle, work / f"{number}.parquet")
-            for arm, command in {
-                "the bare pool": pool,
-                "dfbnet, to Parquet": (*_FREE, *job, "--main-only"),
-                "the pool, resizing with Pillow": (*pool, "pillow"),
-            }.items():
-                rates[arm].append(files / _timed(*command)[1])
-    for arm, own in rates.items():
-        ratios = [rate / bare for rate, bare in zip(own, rates["the bare pool"], strict=True)]
-        each = ", ".join(f"{ratio:.2f}" for ratio in ratios)
-        print(f"{arm:32}{median(own):8.0f} a second {median(ratios):6.2f}x ({each})")
+            bare = files / _timed(*_RIVAL, "bare_pool", listed, bundle)[1]
+            ours = files / _timed(*_FREE, *job, "--main-only")[1]
+            ratios.append(ours / bare)
+            print(f"The pool {bare:.0f} a second, dfbnet {ours:.0f}: {ratios[-1]:.2f}x", flush=True)
+    print(f"The median is {median(ratios):.2f}x")
 
 
 @program.command()

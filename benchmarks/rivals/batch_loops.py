@@ -30,10 +30,10 @@ def _decode(paths: Sequence[str], recipe: Preprocessing, resize: Resize) -> None
         to_pixels(Path(path).read_bytes(), recipe, resize=resize)
 
 
-def bare_pool(paths: list[str], bundle: str, resizing: str = "") -> float:
+def bare_pool(paths: list[str], bundle: str) -> float:
     """A process for each core, with dfbnet's own decoding. The pixels are thrown away."""
     manifest = read_manifest(Path(bundle, MANIFEST))
-    resize = RESIZERS["exact" if resizing == "pillow" else manifest.resizing("exact")]
+    resize = RESIZERS[manifest.resizing("exact")]
     chunks = (paths[start : start + _CHUNK] for start in range(0, len(paths), _CHUNK))
     started = monotonic()
     with ProcessPoolExecutor(usable_cores()) as pool:
