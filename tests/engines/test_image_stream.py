@@ -1,5 +1,6 @@
 """`Classifier.stream`, and the decoders that run ahead of it."""
 
+import io
 import itertools
 import os
 import signal
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import ExifTags, Image
 
 from dfbnet.engines import BackendError, Classifier, ImageError, ThresholdError
 from dfbnet.engines.images import decoder_processes
@@ -53,12 +54,15 @@ def test_it_reads_only_so_far_ahead_and_can_be_left(classifier, pixels):
 
 
 def test_a_generator_may_reuse_its_buffer_close_its_file_and_fail(classifier, pixels, scores):
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
+    sideways = encode(Image.open(CAT), exif=exif)
+
     def frames():
         buffer = np.empty_like(pixels[0])
         for image in pixels:
             buffer[:] = image
             yield buffer
-        with Image.open(CAT) as photo:
+        with Image.open(io.BytesIO(sideways)) as photo:
             yield photo
         raise LookupError
 
@@ -67,7 +71,9 @@ def test_a_generator_may_reuse_its_buffer_close_its_file_and_fail(classifier, pi
         answers.extend(classifier.stream(frames(), "0,0,0"))
     *found, cat = (answer.probabilities for answer in answers)
     np.testing.assert_allclose(found, scores[0], atol=1e-3)
-    np.testing.assert_allclose(cat, classifier.classify([CAT], "0,0,0")[0].probabilities, atol=1e-4)
+    np.testing.assert_allclose(
+        cat, classifier.classify([sideways], "0,0,0")[0].probabilities, atol=1e-4
+    )
 
 
 def test_mistakes_are_raised_at_the_call_and_a_dead_back_end_ends_it(classifier, pixels):

@@ -133,7 +133,10 @@ def _own(image: ImageSource) -> Input:
         return bytes(image)
     if isinstance(image, Image.Image):
         try:
-            return decode(image, 0, MAX_PIXELS).copy()
+            upright = decode(image, 0, MAX_PIXELS).copy()
         except ImageError as error:
             return error.bare()
+        # Or its orientation would be applied a second time.
+        upright.info = {}
+        return upright
     return image

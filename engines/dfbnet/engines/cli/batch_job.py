@@ -1,5 +1,6 @@
 """`dfbnet classify --out`. Ray is imported only for `--ray`."""
 
+import gc
 import signal
 import sys
 from collections.abc import Sequence
@@ -62,6 +63,8 @@ def classify_into(
         workers = Labeller(model, devices[1:], settings)
     # Other thresholds give other answers, and so are another version.
     manifest = bundle.manifest.model_copy(update={"thresholds": thresholds})
+    # Or each full collection would walk all that has been imported.
+    gc.freeze()
     with closing(workers):
         layout = Layout(manifest, manifest.version, min(settings.top_k, len(manifest.labels)))
         return run_job(sources, destination, layout, workers)

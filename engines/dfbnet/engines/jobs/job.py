@@ -135,12 +135,11 @@ def _label(
 
 def _rows(results: Iterable[Result], layout: Layout, tally: Tally) -> Iterator[Row]:
     for name, answer, error, skipped in results:
-        if skipped:
-            tally.skipped.add(name, skipped)
-            continue
-        row = layout.row(name, answer, error)
         if answer:
             tally.add(answer)
+            yield layout.row(name, answer)
+        elif error:
+            tally.add_failure(row := layout.failed_row(name, error))
+            yield row
         else:
-            tally.add_failure(row["file"], row["error"])
-        yield row
+            tally.skipped.add(name, str(skipped))

@@ -108,6 +108,27 @@ class RayWorkers:
         self._bundle = _ShippedBundle(bundle.folder.resolve(), bundle.manifest, files)
 
     def work_off(self, backlog: Backlog) -> Generator[list[Outcome]]:
+        try:
+            yield from self._rounds(backlog)
+        except ray.exceptions.RayError as error:
+            cause = str(error).strip().rpartition("\n")[2]
+            raise DfbnetError(
+                f"Ray failed: {cause}. Every node needs this version of dfbnet. "
+                "What was done is kept, and the same command goes on from there"
+            ) from error
+
+    def costs(self) -> Costs | None:
+        if self._options["main_only"] or self._bundle.manifest.exits == 1:
+            return None
+        _, resources, arguments = self._plan()
+        timing = ray.remote(lambda: _Actor(*arguments).costs()).options(**resources)
+        costs: Costs | None = ray.get(timing.remote())
+        return costs
+
+    def close(self) -> None:
+        ray.shutdown()
+
+    def _rounds(self, backlog: Backlog) -> Iterator[list[Outcome]]:
         while backlog.has_more():
             backlog.wait_for_listing(_LISTING_SECONDS)
             count, resources, arguments = self._plan()
@@ -142,17 +163,6 @@ class RayWorkers:
                     if isinstance(result, DfbnetError):
                         raise result
                     yield result
-
-    def costs(self) -> Costs | None:
-        if self._options["main_only"] or self._bundle.manifest.exits == 1:
-            return None
-        _, resources, arguments = self._plan()
-        timing = ray.remote(lambda: _Actor(*arguments).costs()).options(**resources)
-        costs: Costs | None = ray.get(timing.remote())
-        return costs
-
-    def close(self) -> None:
-        ray.shutdown()
 
     def _plan(self) -> tuple[int, dict[str, int], tuple[Any, ...]]:
         """How many actors there is room for, what each takes, and its arguments."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pydantic import BaseModel
 
 from dfbnet.engines.jobs.outcomes import Answer
-from dfbnet.engines.jobs.tables import Layout
+from dfbnet.engines.jobs.tables import Layout, Row
 from dfbnet.engines.sources.listing import SkippedFiles
 from dfbnet.engines.terminal import duration, printable
 
@@ -70,10 +70,9 @@ class Summary(BaseModel):
     def _lines(self) -> Iterator[str]:
         run = self.this_run
         yield f"Wrote {self.out}: {self.rows:,} rows, by {self.model}, version {self.version}."
+        files = "1 file" if run.files == 1 else f"{run.files:,} files"
         rate = f" in {duration(run.seconds)}, {run.files / run.seconds:,.1f} a second"
-        yield (
-            f"This run: {run.files:,} files{rate}." if run.files else "This run: nothing was left."
-        )
+        yield (f"This run: {files}{rate}." if run.files else "This run: nothing was left.")
         for heading, counts in (("Classes", self.classes), ("Tags", self.tags)):
             if counts is not None:
                 yield f"{heading}: {_commonest(counts)}."
@@ -116,10 +115,10 @@ class Tally:
     def rows(self) -> int:
         return sum(self._by_exit) + self.failed
 
-    def add_failure(self, name: str, error: str) -> None:
+    def add_failure(self, row: Row) -> None:
         self.failed += 1
         if len(self._failures) < _FAILURES_SHOWN:
-            self._failures[name] = error
+            self._failures[row.file] = str(row.error)
 
     def add(self, answer: Answer) -> None:
         self._classes[answer.classes[0]] += 1

@@ -2,82 +2,67 @@
 
 import csv
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import msgspec
+from msgspec import UNSET, Struct, UnsetType
 
 from dfbnet.engines.bundle.card import ModelCard
 from dfbnet.engines.errors import DfbnetError, missing_extra
 from dfbnet.engines.jobs.outcomes import Answer
 from dfbnet.engines.terminal import printable
 
-Row: TypeAlias = dict[str, Any]
-
-_COLUMNS = (
-    "file",
-    "label",
-    "class_id",
-    "confidence",
-    "exit",
-    "fused",
-    "top",
-    "tags",
-    "version",
-    "error",
-)
 # A spreadsheet would run a cell that begins with one.
 _FORMULA_MARKS = ("=", "+", "-", "@")
 # Controls, line breaks, marks that reverse text, and bytes that were not UTF-8.
 _UNSAFE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 # Classes in one row group of Parquet, which is built in memory.
 _GROUP_CLASSES = 100_000
-_JSON = msgspec.json.Encoder().encode
+_JSON = msgspec.json.Encoder()
 
 
-@dataclass(frozen=True)
+class Listed(Struct, gc=False):
+    label: str
+    class_id: int
+    probability: float
+
+
+class Row(Struct, gc=False):
+    file: str
+    label: str | None = None
+    class_id: int | None = None
+    confidence: float | None = None
+    exit: int | None = None
+    fused: bool | None = None
+    top: list[Listed] | None = None
+    # Unset for a model that has none.
+    tags: list[Listed] | UnsetType | None = UNSET
+    version: str = ""
+    error: str | None = None
+
+
 class Layout:
-    card: ModelCard
-    version: str
-    top_k: int
+    def __init__(self, card: ModelCard, version: str, top_k: int) -> None:
+        self.card, self.version, self.top_k = card, version, top_k
+        self._label_of, self._has_tags = card.labels.__getitem__, card.task.has_tags
+        self.columns = [name for name in Row.__struct_fields__ if name != "tags" or self._has_tags]
 
-    @property
-    def columns(self) -> list[str]:
-        return [name for name in _COLUMNS if name != "tags" or self.card.task.has_tags]
-
-    def row(self, name: str, answer: Answer | None, error: str | None) -> Row:
-        if answer is None:
-            known = {
-                "file": _unicode(name),
-                "version": self.version,
-                "error": _unicode(error or ""),
-            }
-            return dict.fromkeys(self.columns) | known
+    def row(self, name: str, answer: Answer) -> Row:
         top = self._listed(answer.classes, answer.probabilities)
-        row = {
-            "file": _unicode(name),
-            "label": top[0]["label"],
-            "class_id": answer.classes[0],
-            "confidence": answer.probabilities[0],
-            "exit": answer.exit,
-            "fused": answer.fused,
-            "top": top,
-        }
-        if self.card.task.has_tags:
-            row["tags"] = self._listed(answer.tags, answer.tag_probabilities)
-        row["version"], row["error"] = self.version, None
-        return row
+        tags = self._listed(answer.tags, answer.tag_probabilities) if self._has_tags else UNSET
+        best = top[0].label, top[0].class_id, top[0].probability
+        return Row(_unicode(name), *best, answer.exit, answer.fused, top, tags, self.version)
 
-    def _listed(self, classes: list[int], probabilities: list[float]) -> list[Row]:
-        labels = self.card.labels
-        return [
-            {"label": labels[class_id], "class_id": class_id, "probability": probability}
-            for class_id, probability in zip(classes, probabilities, strict=True)
-        ]
+    def failed_row(self, name: str, error: str) -> Row:
+        tags = None if self._has_tags else UNSET
+        return Row(_unicode(name), tags=tags, version=self.version, error=_unicode(error))
+
+    def _listed(self, classes: list[int], probabilities: list[float]) -> list[Listed]:
+        return list(map(Listed, map(self._label_of, classes), classes, probabilities))
 
 
 Writer: TypeAlias = Callable[[Path, Layout, Iterable[Row]], None]
@@ -92,13 +77,15 @@ def writer_for(out: str) -> Writer:
     return writers[suffix]
 
 
-def csv_cells(row: Row, columns: Iterable[str]) -> list[object]:
+def csv_cells(row: Mapping[str, Any], columns: Iterable[str]) -> list[object]:
     cells = []
     for column in columns:
         cell = row.get(column)
         if isinstance(cell, list):
             # As JSON, since a label may hold any separator.
-            cell = _JSON([tag["label"] for tag in cell] if column == "tags" else cell).decode()
+            cell = _JSON.encode(
+                [tag["label"] for tag in cell] if column == "tags" else cell
+            ).decode()
         if isinstance(cell, str):
             if not cell.isprintable():
                 cell = _UNSAFE.sub(lambda found: printable(found[0]), cell)
@@ -111,27 +98,31 @@ def _write_csv(path: Path, layout: Layout, rows: Iterable[Row]) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         table = csv.writer(file, lineterminator="\n")
         table.writerow(columns := layout.columns)
-        table.writerows(csv_cells(row, columns) for row in rows)
+        table.writerows(csv_cells(msgspec.to_builtins(row), columns) for row in rows)
 
 
 def _write_json_lines(path: Path, _: Layout, rows: Iterable[Row]) -> None:
     with path.open("wb") as file:
-        file.writelines(_JSON(row) + b"\n" for row in rows)
+        file.writelines(_JSON.encode(row) + b"\n" for row in rows)
 
 
 def _write_parquet(path: Path, layout: Layout, rows: Iterable[Row]) -> None:
     import pyarrow as pa
-    from pyarrow import parquet
+    from pyarrow import json, parquet
 
     text, whole, share = pa.string(), pa.int32(), pa.float32()
     listed = pa.list_(pa.struct({"label": text, "class_id": whole, "probability": share}))
     types = {"class_id": whole, "confidence": share, "exit": whole, "fused": pa.bool_()}
     types |= {"top": listed, "tags": listed}
     schema = pa.schema({name: types.get(name, text) for name in layout.columns})
+    typed = json.ParseOptions(explicit_schema=schema)
     remaining, at_once = iter(rows), max(1, _GROUP_CLASSES // (layout.top_k + 4))
     with path.open("wb") as file, parquet.ParquetWriter(file, schema) as table:
         while group := list(islice(remaining, at_once)):
-            table.write_table(pa.Table.from_pylist(group, schema))
+            # Arrow reads JSON several times as fast as it reads Python's objects.
+            lines = _JSON.encode_lines(group)
+            at_one_go = json.ReadOptions(block_size=len(lines))
+            table.write_table(json.read_json(pa.py_buffer(lines), at_one_go, typed))
 
 
 def _unicode(text: str) -> str:
