@@ -8,12 +8,15 @@ import stat
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path, PurePath
 
 from dfbnet.engines.errors import DfbnetError, ImageError
 from dfbnet.engines.images.source_file import SourceFile, begins_as_image, is_hidden, kind_of
 
 log = logging.getLogger(__name__)
+
+_SORTED_AT_ONCE = 2**17
 
 
 def find_images(folder: Path) -> list[Path]:
@@ -38,7 +41,7 @@ def may_be_image(file: SourceFile) -> bool:
 
 
 def walk(folder: Path) -> Iterator[SourceFile]:
-    """Every file under a folder, with those that are skipped, as the disk lists them.
+    """Every file under a folder, with those that are skipped.
 
     Data sets are often assembled from links. A folder that can be reached in several ways belongs
     where it takes the fewest links, so a link from one class into another relabels nothing.
@@ -59,15 +62,22 @@ def walk(folder: Path) -> Iterator[SourceFile]:
             continue
         prefix, location = "" if parent == os.curdir else _ending(parent), _ending(location)
         with entries:
-            for entry in entries:
-                name, where = prefix + entry.name, location + entry.name
-                if is_hidden(entry.name):
+            for entry in _mostly_sorted(entry.name for entry in entries):
+                name, where = prefix + entry, location + entry
+                if is_hidden(entry):
                     yield SourceFile.skipped(name, "hidden")
-                elif (file := local_file(name, where)).content and os.path.isdir(entry):  # noqa: PTH112
-                    where = os.path.realpath(where) if entry.is_symlink() else where
-                    heapq.heappush(pending, (links + entry.is_symlink(), depth + 1, name, where))
+                elif (file := local_file(name, where)).content and os.path.isdir(where):  # noqa: PTH112
+                    is_link = Path(where).is_symlink()
+                    where = os.path.realpath(where) if is_link else where
+                    heapq.heappush(pending, (links + is_link, depth + 1, name, where))
                 else:
                     yield file
+
+
+def _mostly_sorted(names: Iterator[str]) -> Iterator[str]:
+    """A disk lists names by their hashes, and reads files faster in the order of their writing."""
+    while some := sorted(islice(names, _SORTED_AT_ONCE)):
+        yield from some
 
 
 def local_file(name: str, location: str) -> SourceFile:
