@@ -8,7 +8,7 @@ from dfbnet.engines.bundle.certificate import Resizing
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.digests import digest
 from dfbnet.engines.images.source_file import ImageFile
-from dfbnet.engines.sources.sampling import SourceName, shuffled_images
+from dfbnet.engines.sources.sampling import MAX_IMAGES, SourceName, shuffled_images
 from dfbnet.models.dataset import Images, readable_images
 
 MIN_IMAGES = 20
@@ -41,7 +41,7 @@ class Sample:
 
 
 def read_sample(
-    source: SourceName, most: int, preprocessing: Preprocessing, resizing: Resizing
+    source: SourceName, preprocessing: Preprocessing, resizing: Resizing, most: int = MAX_IMAGES
 ) -> Sample:
     """Its images are resized as they will be served."""
     distinct: dict[int, ImageFile] = {}
