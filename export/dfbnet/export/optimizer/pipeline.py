@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from typing import Literal, overload
 
 from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.bundle.certificate import Resizing
 from dfbnet.engines.bundle.goal import Goal
 from dfbnet.export.optimizer import export, proof
 from dfbnet.export.optimizer.candidates import KINDS
@@ -73,13 +74,8 @@ def run(
                 bundle, target, Search(), None, NO_DATA, checked, teacher.assumes_softmax, False
             )
         # A bundle with no certificate is served with Pillow's resizing.
-        is_exact = settings.exact_resize or stop_at_the_plan
-        sample = read_sample(
-            settings.data,
-            settings.max_images,
-            teacher.preprocessing,
-            "exact" if is_exact else "quick",
-        )
+        resizing: Resizing = "exact" if settings.exact_resize or stop_at_the_plan else "quick"
+        sample = read_sample(settings.data, teacher.preprocessing, resizing, settings.max_images)
         if incumbent:
             work.forget_all_but(sample.digests)
 
