@@ -13,6 +13,7 @@ from dfbnet.engines.cli.options import (
     MIN_RECALL_HELP,
     THREADS_HELP,
     THRESHOLDS_HELP,
+    require_one_kind,
 )
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.decoding import MAX_PIXELS
@@ -163,8 +164,7 @@ class Settings(Limits):
 
     @model_validator(mode="after")
     def _one_kind_of_device(self) -> Self:
-        if len({type(device) for device in self.devices}) != 1:
-            raise DfbnetError("--device takes GPUs or the CPU, but not both")
+        require_one_kind(self.devices)
         return self
 
     def steers(self, task: TaskSpec) -> bool:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeAlias
 from typer import Context, Option
 
 from dfbnet.engines.backends.selection import BACKENDS, DeviceChoice
-from dfbnet.engines.errors import BackendError
+from dfbnet.engines.errors import BackendError, DfbnetError
 from dfbnet.engines.model import Model
 
 BACKEND_HELP = f"auto takes the fastest that works of {', '.join(BACKENDS)}."
@@ -47,9 +47,13 @@ def parse_device(text: str | None) -> DeviceChoice:
 
 def parse_devices(text: str | None) -> tuple[DeviceChoice, ...]:
     devices = tuple(parse_device(item.strip()) for item in text.split(",")) if text else (None,)
-    if len({type(device) for device in devices}) != 1:
-        raise BackendError("--device takes GPUs or the CPU, but not both")
+    require_one_kind(devices)
     return devices
+
+
+def require_one_kind(devices: tuple[DeviceChoice, ...]) -> None:
+    if len({type(device) for device in devices}) != 1:
+        raise DfbnetError("--device takes GPUs or the CPU, but not both")
 
 
 def bundled_model(context: Context, device: DeviceChoice) -> Path:

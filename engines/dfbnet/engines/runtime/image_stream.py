@@ -156,8 +156,9 @@ class ImageStream:
     def _to_chains(
         self, group: _Group[Key], decoded: Decoded, thresholds: Thresholds, hook: AnswerHook | None
     ) -> None:
+        readable = sum(not isinstance(item, ImageError) for item in decoded)
         # Not a method of the group, whose rows would then wait for the garbage collector.
-        reply = partial(_row_finished, countdown(_count_pixels(decoded)), group.done)
+        reply = partial(_row_finished, countdown(readable), group.done)
         group.rows = [
             ImageRow.failed(item)
             if isinstance(item, ImageError)
@@ -168,10 +169,6 @@ class ImageStream:
             self._chains.submit(rows)
         else:
             group.done.set()
-
-
-def _count_pixels(decoded: Decoded) -> int:
-    return sum(not isinstance(item, ImageError) for item in decoded)
 
 
 def _row_finished(unfinished: Iterator[int], done: threading.Event, _: ImageRow) -> None:
