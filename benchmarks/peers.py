@@ -1,4 +1,7 @@
-"""dfbnet against FastAPI, LitServe and Mosec on a CPU. Needs wrk and the `peers` extra."""
+"""dfbnet against FastAPI, LitServe, Mosec and Triton on a CPU.
+
+Needs wrk, the `peers` extra, and the Triton that `local_triton.py` installs.
+"""
 
 import base64
 import json
@@ -19,18 +22,22 @@ from matplotlib.figure import Figure
 from dfbnet.engines import DfbnetError
 from dfbnet.engines.terminal import run_program, track
 from dfbnet.export import default_bundle
+from dfbnet.server.kserve.messages import as_binary
 from photos import EnlargeOption, read_photos
-from raw_http import at_fixed_rate, post
+from raw_http import at_fixed_rate, infer_request, post
 from rivals.contender import Contender, start
+from rivals.on_triton import NAME
 
 CONNECTIONS = (1, 8, 64)
-PEERS = ("FastAPI", "LitServe", "Mosec")
+PEERS = ("FastAPI", "LitServe", "Mosec", "Triton")
 # By name: how to start it, and the batch sizes to try. The best counts at each load.
 SERVERS = {
     "FastAPI": ("on_fastapi", (1,)),
     "LitServe": ("on_litserve", (1, 8, 32)),
     "Mosec": ("on_mosec", (1, 8, 32)),
     "Mosec, the cascade": ("on_mosec cascade", (1, 8, 32)),
+    "Triton": ("on_triton", (1, 8, 32)),
+    "Triton, dfbnet package": ("on_triton package", (1,)),
     "dfbnet --main-only": ("--main-only --device cpu", (1,)),
     "dfbnet": ("--device cpu", (1,)),
     "dfbnet, free back end": ("free_backend", (1,)),
@@ -45,7 +52,10 @@ Results = dict[str, dict[int, dict[str, float]]]
 
 
 def requests_for(name: str, images: list[bytes]) -> list[bytes]:
-    """The raw file, but for LitServe, which takes only JSON or a form."""
+    """The raw file, but for LitServe, which takes only JSON or a form, and Triton, a tensor."""
+    if name.startswith("Triton"):
+        tensors = (as_binary(np.array([image], object)) for image in images)
+        return [infer_request(NAME, "image", "BYTES", (1, 1), tensor) for tensor in tensors]
     if name == "LitServe":
         bodies = (json.dumps({"image": base64.b64encode(image).decode()}) for image in images)
         return [

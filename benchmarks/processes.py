@@ -3,7 +3,6 @@
 Few cores cannot show how a server scales, but these times say how many a card needs. Needs wrk.
 """
 
-import json
 import os
 from collections import defaultdict
 from pathlib import Path
@@ -20,7 +19,7 @@ from dfbnet.engines.images.pixels import Pixels, to_pixels
 from dfbnet.engines.images.resizing import resize_quickly
 from dfbnet.engines.terminal import run_program
 from photos import EnlargeOption, read_photos
-from raw_http import post
+from raw_http import infer_request, post
 from rivals.contender import start
 from server_process import children_of
 
@@ -42,14 +41,7 @@ def decoding_alone(photos: list[bytes], recipe: Preprocessing) -> float:
 
 def tensor_request(model: str, images: list[Pixels]) -> bytes:
     values = np.array(images)
-    tensor = {"name": "pixels", "datatype": "UINT8", "shape": values.shape}
-    message = {
-        "inputs": [tensor | {"parameters": {"binary_data_size": values.nbytes}}],
-        "outputs": [{"name": "label"}],
-    }
-    text = json.dumps(message).encode()
-    length = f"Inference-Header-Content-Length: {len(text)}"
-    return post(f"/v2/models/{model}/infer", text + values.tobytes(), length)
+    return infer_request(model, "pixels", "UINT8", values.shape, values.tobytes())
 
 
 def processes(

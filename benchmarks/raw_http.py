@@ -2,8 +2,9 @@
 
 import asyncio
 import gc
+import json
 import re
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from time import perf_counter
@@ -15,6 +16,18 @@ _LENGTH = re.compile(rb"content-length: (\d+)", re.IGNORECASE)
 def post(target: str, body: bytes, *headers: str) -> bytes:
     lines = [f"POST {target} HTTP/1.1", "Host: localhost", f"Content-Length: {len(body)}", *headers]
     return "\r\n".join([*lines, "", ""]).encode() + body
+
+
+def infer_request(model: str, name: str, datatype: str, shape: Sequence[int], data: bytes) -> bytes:
+    """In the Open Inference Protocol: one binary tensor, for its labels."""
+    tensor = {"name": name, "datatype": datatype, "shape": shape}
+    message = {
+        "inputs": [tensor | {"parameters": {"binary_data_size": len(data)}}],
+        "outputs": [{"name": "label"}],
+    }
+    text = json.dumps(message).encode()
+    length = f"Inference-Header-Content-Length: {len(text)}"
+    return post(f"/v2/models/{model}/infer", text + data, length)
 
 
 @dataclass(frozen=True)

@@ -89,19 +89,32 @@ def start(
     if kind.startswith("--"):
         command = [Path(sysconfig.get_path("scripts"), "dfbnet"), "serve", bundle, *kind.split()]
         command += ["--host", "127.0.0.1", "--port", port, "--threads", len(cores)]
-    process = subprocess.Popen(
-        ["taskset", "-c", ",".join(map(str, cores)), *map(str, command)],
-        cwd=_FOLDER.parent,
-        env=os.environ | ({"PYTHONPATH": os.pathsep.join(parts)} if checkout else {}),
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-    )
-    try:
-        contender = Contender(kind, port, process.pid, requests)
-        with contender.awake():
-            pass
-        yield contender
-    finally:
+    environment = os.environ | ({"PYTHONPATH": os.pathsep.join(parts)} if checkout else {})
+    with tempfile.TemporaryDirectory() as scratch:
+        process = subprocess.Popen(
+            ["taskset", "-c", ",".join(map(str, cores)), *map(str, command)],
+            cwd=_FOLDER.parent,
+            env=environment | {"TMPDIR": scratch},
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        try:
+            contender = Contender(kind, port, process.pid, requests)
+            with contender.awake():
+                pass
+            yield contender
+        finally:
+            _stop(process, gently="triton" in kind)
+
+
+def _stop(process: subprocess.Popen[bytes], gently: bool) -> None:
+    """Triton removes its shared memory only if it is asked to stop."""
+    if gently:
+        os.killpg(process.pid, signal.SIGCONT)
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(30)
+    with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+    process.wait()

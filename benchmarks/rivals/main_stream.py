@@ -39,8 +39,8 @@ class Network(ABC):
 
 
 class MainStream(Network):
-    def __init__(self) -> None:
-        bundle = Bundle.open(arguments()[0])
+    def __init__(self, folder: str = "") -> None:
+        bundle = Bundle.open(folder or arguments()[0])
         super().__init__(bundle.manifest)
         file = self.manifest.main_stream.file_for(on_cpu=True)
         self._session = cpu_session(bundle.path(file), threads=1)

@@ -15,6 +15,7 @@ from dfbnet.export import default_bundle
 from dfbnet.export.doctor.commands import doctor
 from dfbnet.export.learner.commands import learn
 from dfbnet.export.optimizer.commands import attach, optimize
+from dfbnet.export.packaging.commands import package
 from dfbnet.models.training.commands import train
 from dfbnet.server.commands import serve
 
@@ -35,6 +36,7 @@ def main() -> None:
         evaluate,
         calibrate,
         rollback,
+        package,
         attach,
         train,
         doctor,

@@ -10,9 +10,8 @@ from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.model import Model
 from dfbnet.engines.prediction import prediction_from
 from dfbnet.engines.runtime.task import ONE_LABEL
-from dfbnet.engines.triton_config import read_triton_config
-from dfbnet.server.kserve.messages import Input, Output
-from dfbnet.server.kserve.original_signature import OriginalSignature
+from dfbnet.engines.triton.config import TensorInfo, read_triton_config
+from dfbnet.engines.triton.original_signature import OriginalSignature
 from dfbnet.server.listening import free_port
 from helpers import PREPROCESSING
 
@@ -116,16 +115,14 @@ def test_unbatched_channels_last_half_bgr_and_probabilities(bundle, pixels, scor
     bgr = {"preprocessing": PREPROCESSING.model_copy(update={"channels": "bgr"})}
     manifest = Bundle.open(bundle).manifest.model_copy(update=bgr)
     signature = signature_for(text.replace("\n", "\r\n"), manifest, tmp_path, gives_logits=False)
-    content = normalised(pixels[:1])[0, ::-1].transpose(1, 2, 0).astype(np.float16).tobytes()
-    size = {"binary_data_size": len(content)}
-    given = Input(name="input__0", datatype="FP16", shape=[12, 12, 3], parameters=size)
-    assert signature.count_images(given) == 1
-    np.testing.assert_array_equal(signature.read_images(given, content), pixels[:1])
+    given = normalised(pixels[:1])[0, ::-1].transpose(1, 2, 0).astype(np.float16)
+    assert signature.count_images(TensorInfo("input__0", "FP16", given.shape)) == 1
+    np.testing.assert_array_equal(signature.images_in("input__0", given), pixels[:1])
     answer = prediction_from(manifest, ONE_LABEL, scores[0, 0], 0, 1, False, (0, 0, 0))
-    got = signature.output_values(Output(name="output__0"), [answer])
+    got = signature.output_values("output__0", [answer])
     np.testing.assert_array_equal(got, scores[0, 0].astype(np.float16).reshape(1, 6, 1, 1))
     for count in (0, 2):
-        got = signature.output_values(Output(name="output__0"), [answer] * count)
+        got = signature.output_values("output__0", [answer] * count)
         assert got.shape == (count, 1, 6, 1, 1)
 
 

@@ -7,17 +7,20 @@ from itertools import islice
 from typing import Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image
 
 from dfbnet.engines.backends.selection import DeviceChoice
 from dfbnet.engines.errors import ImageError, ScoreError
 from dfbnet.engines.images.decoder_pool import CHUNK
 from dfbnet.engines.images.decoding import MAX_PIXELS, decode
+from dfbnet.engines.images.normalised import from_normalised
 from dfbnet.engines.images.pixels import ImageSource, to_pixels
 from dfbnet.engines.images.resizing import RESIZERS
 from dfbnet.engines.model import Model
 from dfbnet.engines.prediction import Prediction
 from dfbnet.engines.runtime.image_stream import Input
+from dfbnet.engines.runtime.task import Scores, to_logits
 from dfbnet.engines.runtime.thresholds import Thresholds, ThresholdsLike
 
 _ONE_IMAGE = (bytes, str, Image.Image)
@@ -89,6 +92,28 @@ class Classifier:
             predictions += map(model.predict, rows)
             if len(pixels) < CHUNK:
                 return predictions
+
+    def logits(self, images: ArrayLike, thresholds: ThresholdsLike = None) -> Scores:
+        """Stands in for the model's `forward`: a batch of normalised NCHW images to logits.
+
+        Their softmax, or their sigmoids, are the probabilities of the exit that answered.
+        """
+        manifest, batch = self._model.bundle.manifest, np.asarray(images)
+        height, width, channels = manifest.preprocessing.shape
+        if batch.shape[1:] != (channels, height, width) or batch.dtype.kind != "f":
+            raise ImageError(
+                f"logits takes floats of shape (N, {channels}, {height}, {width}), "
+                f"not {batch.dtype} of shape {batch.shape}"
+            )
+        pixels = []
+        try:
+            for image in batch:
+                pixels.append(from_normalised(image, manifest.preprocessing, channels_last=False))
+        except ImageError as error:
+            raise ImageError(f"images[{len(pixels)}]: {error}") from error
+        scores = [answer.probabilities for answer in self.classify(pixels, thresholds)]
+        rows = np.array(scores, np.float32).reshape(-1, len(manifest.labels))
+        return to_logits(rows, manifest.task).astype(np.float32)
 
     def stream(
         self, images: Iterable[ImageSource], thresholds: ThresholdsLike = None

@@ -36,6 +36,12 @@ class ImageTooLargeError(ImageError):
     code = "image_too_large"
 
 
+class TensorError(DfbnetError):
+    """A request names a tensor that the model lacks, or gives one of another type or shape."""
+
+    code = "bad_request"
+
+
 class ThresholdError(DfbnetError):
     """Thresholds are malformed, or do not fit the model."""
 

@@ -91,10 +91,8 @@ class Model:
 
     @property
     def certificate(self) -> Certificate | None:
-        found = self.bundle.manifest.certificate
-        if found is None or found.segments != self.segment_hashes:
-            return None
-        return found if found.thresholds == self.thresholds else None
+        found = self.bundle.manifest.certificate_for(self.gpu is None)
+        return found if found and found.thresholds == self.thresholds else None
 
     @property
     def device(self) -> str:

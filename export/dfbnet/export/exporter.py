@@ -7,9 +7,7 @@ from pathlib import Path
 
 import torch
 
-from dfbnet.engines.backends.devices.discovery import find_card, open_driver
-from dfbnet.engines.backends.selection import DeviceChoice, candidates, open_chain
-from dfbnet.engines.backends.tensorrt.library import NotInstalledError, import_tensorrt
+from dfbnet.engines.backends.selection import DeviceChoice
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.manifest import (
     MAIN_STREAM_PRECISION,
@@ -19,9 +17,10 @@ from dfbnet.engines.bundle.manifest import (
     Manifest,
     Precision,
 )
-from dfbnet.engines.errors import BackendError, DfbnetError
+from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.source_file import ImageFile
 from dfbnet.engines.runtime.task import task_of
+from dfbnet.export.first_run import places_to_run, run_once
 from dfbnet.export.graph_writer import GraphWriter
 from dfbnet.export.int8.quantise import MIN_AGREEMENT, Int8Sources, Quantised, quantise
 from dfbnet.export.int8.sample import Int8Sample
@@ -57,7 +56,7 @@ def export_bundle(
     """If this fails, or is killed, a bundle that was at `out` is still whole."""
     if (precision in QUANTISED) != (data is not None):
         raise DfbnetError("int8 needs --data, images to set its ranges; fp32 and fp16 take none")
-    places = _places_to_run(backend, device, precision)
+    places = places_to_run(backend, device, precision)
     checkpoint = Checkpoint.load(source)
     card = checkpoint.description
     sample = (
@@ -77,6 +76,7 @@ def export_bundle(
             task=card.task,
             gate=card.gate,
             thresholds=card.thresholds,
+            onnx_signature=card.onnx_signature,
             precision=floats,
             tolerance=TOLERANCES[floats],
             max_batch=max_batch,
@@ -94,7 +94,7 @@ def export_bundle(
         if sample is not None:
             quantised = quantise(staged, sources, sample, precision, 0 if chosen else min_agreement)
             staged = Bundle(folder, quantised.manifest)
-        ran_with = _run_once(staged, places)
+        ran_with = run_once(staged, places)
         return Exported(publish(staged, out), ran_with, quantised)
 
 
@@ -124,34 +124,3 @@ def _int8_sources(
         graph: Int8Sources(computing_in("fp16", index).file, computing_in("fp32", index).file)
         for index, graph in graphs.items()
     }
-
-
-def _places_to_run(
-    backend: str, device: DeviceChoice, precision: Precision
-) -> list[tuple[str, DeviceChoice]]:
-    """Where to run the new bundle, best first. Running it with TensorRT builds its engines."""
-    best, gpu = candidates(backend, device)[0]
-    if backend != "auto" or gpu is None:
-        return [(best, "cpu" if gpu is None else gpu)]
-    on_cpu: list[tuple[str, DeviceChoice]] = [("onnxruntime", "cpu")]
-    try:
-        import_tensorrt(find_card(open_driver(), gpu), precision)
-    except BackendError as error:
-        if not isinstance(error, NotInstalledError):
-            log.warning("No engines are built: %s", error)
-        return on_cpu
-    return [(best, gpu), *on_cpu]
-
-
-def _run_once(bundle: Bundle, places: Sequence[tuple[str, DeviceChoice]]) -> str:
-    """Returns the back end that reproduced the probes."""
-    (backend, device), *others = places
-    try:
-        for graphs in (bundle.manifest.segments, (bundle.manifest.main_stream,)):
-            open_chain(bundle, graphs, backend, device, threads=None)[1].close()
-    except BackendError as error:
-        if not others:
-            raise
-        log.warning("No engines are built: %s", error)
-        return _run_once(bundle, others)
-    return backend

@@ -13,7 +13,7 @@ from fastapi_offline import FastAPIOffline
 
 import dfbnet.server.kserve.http as kserve
 from dfbnet.engines.model import Model
-from dfbnet.engines.triton_config import TritonConfig
+from dfbnet.engines.triton.config import TritonConfig
 from dfbnet.server.core.local_host import LocalHost
 from dfbnet.server.core.service import InferenceService
 from dfbnet.server.http import routes

@@ -17,7 +17,7 @@ from dfbnet.engines.cli import options
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.model import Model
-from dfbnet.engines.triton_config import require_grpc_extra
+from dfbnet.engines.triton.config import require_grpc_extra
 from dfbnet.engines.validation import first_problem
 from dfbnet.server.core.loading import load_models
 from dfbnet.server.flags import flags_from

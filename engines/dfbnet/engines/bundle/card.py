@@ -4,6 +4,7 @@ from typing import Any, Literal, Self, TypeAlias
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
+from dfbnet.engines.bundle.onnx_signature import OnnxSignature
 from dfbnet.engines.bundle.task_spec import GateSpec, TaskSpec
 from dfbnet.engines.validation import Fraction, Frozen
 
@@ -70,10 +71,16 @@ class ModelCard(Frozen):
     task: TaskSpec = written_unless(TaskSpec())
     gate: GateSpec = written_unless(GateSpec())
     thresholds: tuple[Fraction, ...] = Field(min_length=1)
+    onnx_signature: OnnxSignature | None = written_unless(None)
 
     @property
     def exits(self) -> int:
         return len(self.thresholds)
+
+    @property
+    def is_binary(self) -> bool:
+        """Whether the second class's probability says all."""
+        return len(self.labels) == 2 and not self.task.has_sigmoids
 
     @model_validator(mode="after")
     def _aliases_fit(self) -> Self:

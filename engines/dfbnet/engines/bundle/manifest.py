@@ -109,6 +109,11 @@ class Manifest(ModelCard):
     def segment_hashes(self, on_cpu: bool) -> tuple[str, ...]:
         return tuple(graph.file_for(on_cpu).sha256 for graph in self.segments)
 
+    def certificate_for(self, on_cpu: bool) -> Certificate | None:
+        """In int8 each kind of device has its own graphs, and a proof is of one kind's."""
+        found = self.certificate
+        return found if found and found.segments == self.segment_hashes(on_cpu) else None
+
     def differences_from(self, certificate: Certificate) -> list[str]:
         """What is no longer as it was when the certificate was made."""
         same = {

@@ -29,11 +29,12 @@ def own_evidence(scores: NDArray[np.float32]) -> Floats:
 
 def with_earlier(own: Floats, same_top: NDArray[np.bool_] | bool, gates: Floats | float) -> Floats:
     """Adds whether the exit before had the same top class and, if so, its gate as log-odds."""
-    same = np.broadcast_to(same_top, own.shape[:-1])
+    same = np.ones_like(own[..., 0]) * same_top
     odds = np.log(np.maximum(gates, 1e-15) / np.maximum(1 - gates, 1e-15))
     return np.concatenate([own, np.stack([same, same * odds], axis=-1)], axis=-1)
 
 
 def chance(evidence: Floats, weights: Floats) -> Floats:
     """That the main stream has the same top class. `weights` are in the order of `GateWeights`."""
-    return np.asarray(1 / (1 + np.exp(-(evidence @ weights).clip(-_SUREST, _SUREST))))
+    chances: Floats = 1 / (1 + np.exp(-(evidence @ weights).clip(-_SUREST, _SUREST)))
+    return chances

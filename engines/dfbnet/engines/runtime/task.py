@@ -3,11 +3,14 @@
 A *decision* is what the user's code acts on, and so what a bound is about. An exit's *gate* says
 how sure it is of its decision; `decision.py` compares that with the exit's threshold.
 Classes lie along the last axis, and any axes before it are a batch.
+
+`dfbnet package` traces `gate_at` and `to_logits` into ONNX, so they read no value or size of a
+batch in Python, and never call `np.asarray`.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Protocol, Self, TypeAlias, TypeVar, final
+from typing import Any, Protocol, Self, TypeAlias, TypeVar, cast, final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -100,11 +103,7 @@ class Task(ABC):
     def gate_at(
         self, scores: Scores, exit_index: int, is_last: bool, earlier: Earlier = None
     ) -> Confidences:
-        gates = self.gate(scores, self.sharpness(exit_index))
-        if is_last and self.flag_labels:
-            # From here an image would go on to fusion, which could outvote the main stream's flag.
-            return gates + (1 - gates) * self.flagged(self.decide(scores)).any(axis=-1)
-        return gates
+        return self.gate(scores, self.sharpness(exit_index))
 
     def top_and_gate(
         self, batch: Scores, exit_index: int, is_last: bool, rows: Sequence[_Row]
@@ -190,7 +189,7 @@ class LearnedOneLabel(OneLabel):
             return self.gate(scores)
         tops, gates = earlier or (-1, 0.0)
         own = learned_gate.own_evidence(scores)
-        evidence = learned_gate.with_earlier(own, self.decide(scores) == tops, gates)
+        evidence = learned_gate.with_earlier(own, scores.argmax(-1) == tops, gates)
         return learned_gate.chance(evidence, self._weights[exit_index])
 
 
@@ -230,8 +229,17 @@ class Tagging(Task):
         odds = self._odds_of_a_change(scores, log_odds, sharpness)
         if self.flag_labels:
             odds = odds + np.exp(log_odds[..., self.flag_tests]) @ self.flag_weights
-            odds += self._raises(scores)[..., self.flag_tests].any(axis=-1) / _FLAGGED_GATE
+            odds = odds + self._raises_a_flag(scores) / _FLAGGED_GATE
         gates: Confidences = np.maximum(1 / (1 + odds), _FLAGGED_GATE)
+        return gates
+
+    def gate_at(
+        self, scores: Scores, exit_index: int, is_last: bool, earlier: Earlier = None
+    ) -> Confidences:
+        gates = super().gate_at(scores, exit_index, is_last)
+        if is_last and self.flag_labels:
+            # From here an image would go on to fusion, which could outvote the main stream's flag.
+            return gates + (1 - gates) * self._raises_a_flag(scores)
         return gates
 
     @abstractmethod
@@ -260,6 +268,9 @@ class Tagging(Task):
         above = scores[..., self.tested] > self._cutoffs
         return np.where(self.on_top, scores.argmax(-1, keepdims=True) == self.tested, above)
 
+    def _raises_a_flag(self, scores: Scores) -> Mask:
+        return cast(Mask, self._raises(scores)[..., self.flag_tests].any(axis=-1))
+
     def _raised(self, decisions: Decisions) -> Mask:
         return np.unpackbits(decisions["raised"], axis=-1, count=len(self.tested)).view(bool)
 
@@ -276,7 +287,7 @@ class Tagging(Task):
     def _chances_of_top(self, scores: Scores, sharpness: float) -> Floats:
         logits = to_logits(scores, self.spec)
         weights: Floats = np.exp(sharpness * (logits - logits.max(axis=-1, keepdims=True)))
-        return np.asarray(weights / weights.sum(axis=-1, keepdims=True))
+        return cast(Floats, weights / weights.sum(axis=-1, keepdims=True))
 
 
 @final
@@ -287,7 +298,7 @@ class TopWithFlags(Tagging):
         super().__init__(card, {flag.class_id: flag.above for flag in card.task.flags})
 
     def _odds_of_a_change(self, scores: Scores, log_odds: Floats, sharpness: float) -> Floats:
-        return np.asarray(1 / self._chances_of_top(scores, sharpness).max(axis=-1) - 1)
+        return cast(Floats, 1 / self._chances_of_top(scores, sharpness).max(axis=-1) - 1)
 
     def log_likelihood(self, scores: Scores, main: Decisions, sharpness: float) -> float:
         chances = np.take_along_axis(
@@ -313,11 +324,11 @@ class ManyLabels(Tagging):
 
     def _odds_of_a_change(self, scores: Scores, log_odds: Floats, sharpness: float) -> Floats:
         if self.gate_spec.kind == "same-decision":
-            return np.asarray(np.exp(-np.abs(log_odds)).sum(axis=-1))
+            return cast(Floats, np.exp(-np.abs(log_odds)).sum(axis=-1))
         # The tags expected of only one of the two, to those of both. None at all is a full match.
         raised, flips = log_odds > 0, _sigmoid(-np.abs(log_odds))
         both = np.where(raised.any(axis=-1), (raised * (1 - flips)).sum(axis=-1), 1)
-        return np.asarray(flips.sum(axis=-1) / both)
+        return cast(Floats, flips.sum(axis=-1) / both)
 
     def losses(self, these: Decisions, those: Decisions, risk: Risk) -> Floats:
         if risk != "tag_mismatch":
@@ -371,13 +382,13 @@ def _is_set(bytes_: NDArray[np.uint8], places: Classes) -> Mask:
 
 
 def _positive(chances: NDArray[np.floating]) -> Floats:
-    return np.asarray(np.maximum(chances, 1e-38, dtype=np.float64))
+    return cast(Floats, np.maximum(chances, 1e-38, dtype=np.float64))
 
 
 def _logit(chances: NDArray[np.floating]) -> Floats:
     """Finite also where a score in float32 has rounded to 0 or to 1."""
-    return np.asarray(np.log(_positive(chances) / np.maximum(1 - chances, 3e-8)))
+    return cast(Floats, np.log(_positive(chances) / np.maximum(1 - chances, 3e-8)))
 
 
 def _sigmoid(log_odds: Floats) -> Floats:
-    return np.asarray(1 / (1 + np.exp(-log_odds)))
+    return cast(Floats, 1 / (1 + np.exp(-log_odds)))

@@ -61,6 +61,9 @@ class Teacher:
             aliases = stored.aliases
         task = asked.task(names, aliases, activations, stored.task if stored else None)
         self.assumes_softmax = not (activations or task.has_sigmoids)
+        signature = model.onnx_signature
+        if signature and self.to_logits and self.to_logits.ends_in:
+            signature = signature.model_copy(update={"output_kind": "probabilities"})
         self.card = ModelCard(
             name=model.name,
             labels=names,
@@ -69,6 +72,7 @@ class Teacher:
             task=task,
             gate=asked.gate(task),
             thresholds=(0,),
+            onnx_signature=signature,
         )
         self.task = task_of(self.card)
 
@@ -123,13 +127,13 @@ def _labels_and_prompts(given: Path | Sequence[str] | None) -> tuple[tuple[str, 
 class _ToLogits(nn.Module):
     def __init__(self, ends_in: Activation | None) -> None:
         super().__init__()
-        self._ends_in = ends_in
+        self.ends_in = ends_in
 
     def forward(self, output: Tensor) -> Tensor:
         scores = output.reshape(output.shape[0], -1).float()
-        if self._ends_in == "sigmoid" and scores.shape[1] > 1:
+        if self.ends_in == "sigmoid" and scores.shape[1] > 1:
             return scores.clamp(min=1e-30).log() - (1 - scores).clamp(min=1e-30).log()
-        if self._ends_in:
+        if self.ends_in:
             both = torch.cat([1 - scores, scores], dim=1) if scores.shape[1] == 1 else scores
             return both.clamp(min=1e-30).log()
         # The softmax of (0, z) is the sigmoid of z.
@@ -138,7 +142,7 @@ class _ToLogits(nn.Module):
 
 def _to_logits(
     model: Pretrained, traced: Interpreter, example: Tensor, wants_sigmoids: bool
-) -> tuple[nn.Module | None, tuple[Activation, ...]]:
+) -> tuple[_ToLogits | None, tuple[Activation, ...]]:
     """What makes logits of its output, if need be; and what may make scores of those."""
     if model.manifest:
         return None, model.activations

@@ -16,4 +16,5 @@ def load_bundle(request: ModelRequest) -> Pretrained:
         manifest.labels,
         activations=("sigmoid" if manifest.task.has_sigmoids else "softmax",),
         manifest=manifest,
+        onnx_signature=manifest.onnx_signature,
     )

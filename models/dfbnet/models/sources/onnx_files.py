@@ -12,6 +12,7 @@ import torch
 from onnx import TensorProto, helper
 from torch import nn
 
+from dfbnet.engines.bundle.onnx_signature import OnnxSignature, OutputKind
 from dfbnet.engines.errors import DfbnetError, first_line
 from dfbnet.models.sources.onnx_shapes import free_the_batch, multiply_adds
 from dfbnet.models.sources.pretrained import Activation, ModelRequest, Pretrained
@@ -19,7 +20,18 @@ from dfbnet.models.sources.recipes import FROM_0_TO_1, FROM_0_TO_255, IMAGENET, 
 from dfbnet.models.tracing.onnx_operator import OnnxNetwork, open_session
 
 _SCORES = re.compile("logit|prob|score|softmax|pred", re.IGNORECASE)
+_FLOATS: dict[int, Any] = {
+    TensorProto.FLOAT: "float32",
+    TensorProto.FLOAT16: "float16",
+    TensorProto.DOUBLE: "float64",
+}
+_INPUT_TYPES: dict[int, Any] = _FLOATS | {TensorProto.UINT8: "uint8"}
 _KEEP_VALUES = ("Identity", "Reshape", "Flatten", "Squeeze", "Cast")
+# By the last operator. Probabilities from any other are known by their sum.
+_OUTPUT_KINDS: dict[str, OutputKind] = {
+    "Sigmoid": "probabilities",
+    "LogSoftmax": "log-probabilities",
+}
 
 
 def load_onnx(request: ModelRequest) -> Pretrained:
@@ -51,7 +63,8 @@ def describe_onnx(name: str, model: onnx.ModelProto, flags: RecipeFlags) -> Pret
             "lacks; use the file as it was before an optimiser for one runtime changed it"
         )
     source = _image_input(name, model.graph)
-    _keep_only_scores(name, model.graph)
+    output_names = [item.name for item in model.graph.output]
+    result = _keep_only_scores(name, model.graph)
 
     batch, *sides = (item.dim_value or None for item in source.type.tensor_type.shape.dim)
     batch = batch if batch and batch > 0 else None
@@ -64,18 +77,35 @@ def describe_onnx(name: str, model: onnx.ModelProto, flags: RecipeFlags) -> Pret
     recipe = flags.over_assumed(name, shape, levels)
 
     row = (recipe.shape[2], *recipe.cut)
-    ends_in_sigmoid = _take_off_sigmoid(model.graph)
+    last = _last_operator(model.graph)
+    output_kind = _OUTPUT_KINDS.get(last.op_type, "logits")
+    activations: tuple[Activation, ...] = ()
+    if last.op_type == "Sigmoid":
+        # One probability cannot be told from one logit by its value, so it is made a logit.
+        last.op_type, activations = "Identity", ("sigmoid",)
     _give_standard_ends(model.graph, channels_last)
-    as_given = _run(name, model, torch.zeros(batch or 1, *row))
+    as_given = _run(name, model, torch.zeros(batch or 1, *row), result.name)
+    signature = OnnxSignature(
+        input_name=source.name,
+        input_dtype=_INPUT_TYPES[source.type.tensor_type.elem_type],
+        channels_last=channels_last,
+        output_name=result.name,
+        output_dtype=as_given.dtype.name,
+        output_shape=as_given.shape[1:],
+        output_kind=output_kind,
+        other_outputs=tuple(item for item in output_names if item != result.name),
+        metadata=metadata,
+    )
     work = multiply_adds(model, (batch or 1, *row)) / (batch or 1) / math.prod(recipe.cut)
     if batch:
         model = free_the_batch(model, (batch, *row))
-    network = OnnxNetwork(model, as_given.shape[1], work)
+    network = OnnxNetwork(model, math.prod(as_given.shape[1:]), work)
     _check_any_batch(name, network, row)
     names = ast.literal_eval(metadata["names"]) if metadata.get("author") == "Ultralytics" else {}
     labels = tuple(names[index] for index in sorted(names))
-    activations: tuple[Activation, ...] = ("sigmoid",) if ends_in_sigmoid else ()
-    return Pretrained(name, network, recipe, labels, activations=activations)
+    return Pretrained(
+        name, network, recipe, labels, activations=activations, onnx_signature=signature
+    )
 
 
 def _image_input(name: str, graph: onnx.GraphProto) -> onnx.ValueInfoProto:
@@ -87,15 +117,17 @@ def _image_input(name: str, graph: onnx.GraphProto) -> onnx.ValueInfoProto:
         raise DfbnetError(
             f"{name} must take one batch of images, NCHW or NHWC, but takes {found}; export it so"
         )
+    source: onnx.ValueInfoProto = inputs[0]
+    if source.type.tensor_type.elem_type not in _INPUT_TYPES:
+        found = helper.printable_value_info(source)
+        raise DfbnetError(f"{name} must take floats or uint8, but takes {found}; export it so")
     del graph.input[:]
-    graph.input.extend(inputs)
-    source: onnx.ValueInfoProto = graph.input[0]
+    graph.input.append(source)
     return source
 
 
-def _keep_only_scores(name: str, graph: onnx.GraphProto) -> None:
-    floats = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
-    outputs = [item for item in graph.output if item.type.tensor_type.elem_type in floats]
+def _keep_only_scores(name: str, graph: onnx.GraphProto) -> onnx.ValueInfoProto:
+    outputs = [item for item in graph.output if item.type.tensor_type.elem_type in _FLOATS]
     if len(outputs) > 1:
         outputs = [item for item in outputs if _SCORES.search(item.name)][:1]
     if not outputs:
@@ -106,18 +138,17 @@ def _keep_only_scores(name: str, graph: onnx.GraphProto) -> None:
         )
     del graph.output[:]
     graph.output.extend(outputs)
+    result: onnx.ValueInfoProto = outputs[0]
+    return result
 
 
-def _take_off_sigmoid(graph: onnx.GraphProto) -> bool:
-    """One probability cannot be told from one logit by its value, so it is made a logit."""
+def _last_operator(graph: onnx.GraphProto) -> onnx.NodeProto:
+    """The last that changes any value."""
     makers = {output: node for node in graph.node for output in node.output}
     node = makers.get(graph.output[0].name)
     while node and node.op_type in _KEEP_VALUES:
         node = makers.get(node.input[0])
-    if node is None or node.op_type != "Sigmoid":
-        return False
-    node.op_type = "Identity"
-    return True
+    return node or onnx.NodeProto()
 
 
 def _give_standard_ends(graph: onnx.GraphProto, channels_last: bool) -> None:
@@ -145,15 +176,19 @@ def _give_standard_ends(graph: onnx.GraphProto, channels_last: bool) -> None:
     )
 
 
-def _run(name: str, model: onnx.ModelProto, images: torch.Tensor) -> Any:
+def _run(name: str, model: onnx.ModelProto, images: torch.Tensor, result: str) -> Any:
+    """The file's own output, which the standard ends hide."""
+    model.graph.output.add(name=result)
     try:
         session = open_session(model.SerializeToString())
-        return session.run(None, {"dfbnet_images": images.numpy()})[0]
+        return session.run([result], {"dfbnet_images": images.numpy()})[0]
     except Exception as error:  # ONNX Runtime has a type for each status.
         raise DfbnetError(
             f"{name} does not run on images of {tuple(images.shape[1:])}; check --size. "
             f"{first_line(error)}"
         ) from error
+    finally:
+        model.graph.output.pop()
 
 
 def _check_any_batch(name: str, network: nn.Module, row: tuple[int, ...]) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.bundle.manifest import Manifest
+from dfbnet.engines.bundle.onnx_signature import OnnxSignature
 from dfbnet.models.sources.recipes import RecipeFlags
 
 Activation: TypeAlias = Literal["softmax", "sigmoid"]
@@ -38,6 +39,8 @@ class Pretrained:
     activations: tuple[Activation, ...] = ()
     # Of the bundle that it came from. `network` then gives a logit for each class.
     manifest: Manifest | None = None
+    # Of the ONNX file that it came from, at first or second hand.
+    onnx_signature: OnnxSignature | None = None
 
 
 class FirstOutput(nn.Module):

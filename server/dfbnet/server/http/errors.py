@@ -14,6 +14,7 @@ from dfbnet.engines.errors import (
     ImageTooLargeError,
     ScoreError,
     ShortageError,
+    TensorError,
     ThresholdError,
 )
 from dfbnet.server.core.errors import (
@@ -39,6 +40,7 @@ _RETRY = {"Retry-After": "1"}
 _ANSWERS: dict[type[Exception], tuple[int, dict[str, str]]] = {
     BadRequestError: (400, {}),
     ImageError: (400, {}),
+    TensorError: (400, {}),
     ThresholdError: (400, {}),
     UnauthorisedError: (401, {"WWW-Authenticate": "Bearer"}),
     UnknownModelError: (404, {}),

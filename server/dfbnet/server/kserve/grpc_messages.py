@@ -47,9 +47,11 @@ def read_request(request: Any) -> InferRequest:
 
 def binary_input(request: Any) -> bytes:
     """Triton's clients send the values raw. The protocol also has a list for each type."""
-    if request.raw_input_contents:
-        return bytes(request.raw_input_contents[0])
     (tensor,) = request.inputs
+    if request.raw_input_contents:
+        if tensor.contents.ListFields():
+            raise BadRequestError("an input has `contents` or `raw_input_contents`, but not both")
+        return bytes(request.raw_input_contents[0])
     contents = tensor.contents
     if tensor.datatype == "BYTES":
         if len(contents.bytes_contents) != tensor.shape[0]:
@@ -68,7 +70,9 @@ def write_reply(
 ) -> tuple[bytes, str]:
     """With the version of the model that answered."""
     reply = service_pb2.ModelInferResponse(
-        model_name=inference.model_name, model_version="1", id=inference.message.id
+        model_name=inference.model_name,
+        model_version=inference.model_version,
+        id=inference.message.id,
     )
     for output, values in outputs:
         datatype = DATATYPES[values.dtype.name]

@@ -8,6 +8,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from pydantic import ValidationError
 
+from dfbnet.engines.triton.signature import Signature
 from dfbnet.engines.validation import first_problem
 from dfbnet.server.core.errors import BadRequestError
 from dfbnet.server.core.service import InferenceResult
@@ -22,7 +23,6 @@ from dfbnet.server.http.openapi import inlined_schema
 from dfbnet.server.kserve.inference import Inference, Outputs
 from dfbnet.server.kserve.messages import InferRequest, ProtocolFailure, write_tensor
 from dfbnet.server.kserve.repository import TritonRepository, server_metadata
-from dfbnet.server.kserve.signature import Signature
 from dfbnet.server.settings import MIB
 
 _JSON_LENGTH = "Inference-Header-Content-Length"
@@ -91,7 +91,7 @@ async def infer(request: Request, name: str) -> Response:
     """One input: `image`, of encoded files, or `pixels`, already at the model's size."""
     with AdmittedRequest(request) as admitted:
         signature = _signature(request, name)
-        message, binary = await _read_message(admitted)
+        message, binary = await _read_message(admitted, signature)
         inference = Inference(service_of(request), signature, message)
         return await inference.run(
             binary, admitted.reservation, _reply, admitted.disconnects, JSON_VALUE_BYTES
@@ -107,11 +107,18 @@ def _signature(request: Request, name: str) -> Signature:
     return _repository(request).find(name, request.path_params.get("version", ""))
 
 
-async def _read_message(admitted: AdmittedRequest) -> tuple[InferRequest, bytes]:
+async def _read_message(
+    admitted: AdmittedRequest, signature: Signature
+) -> tuple[InferRequest, bytes]:
     request, limits = admitted.request, admitted.limits
     body = await admitted.body()
-    if request.headers.get("content-encoding") in ("gzip", "deflate"):
+    encoding = request.headers.get("content-encoding")
+    if encoding in ("gzip", "deflate"):
         body = await _inflate(body, admitted)
+    elif encoding in ("br", "zstd", "compress"):
+        raise BadRequestError(f"a body may be compressed with gzip or deflate, but not {encoding}")
+    if request.headers.get(_JSON_LENGTH) == "0":
+        return _raw_request(signature, len(body)), body
     length = request.headers.get(_JSON_LENGTH, str(len(body)))
     if not (
         length.isascii() and length.isdigit() and len(length) < 16 and int(length) <= len(body)
@@ -127,6 +134,18 @@ async def _read_message(admitted: AdmittedRequest) -> tuple[InferRequest, bytes]
         return await parse_json(text, InferRequest, limits, _MAX_JSON_VALUES, advice), binary
     except ValidationError as error:
         raise BadRequestError(first_problem(error)) from error
+
+
+def _raw_request(signature: Signature, size: int) -> InferRequest:
+    """With no JSON, the body is the values of one image, and the outputs are binary too."""
+    if len(signature.inputs) != 1:
+        raise BadRequestError("only a model with one input takes a request with no JSON")
+    (declared,) = signature.inputs
+    tensor = declared._asdict() | {"shape": [max(side, 1) for side in declared.shape]}
+    tensor["parameters"] = {"binary_data_size": size}
+    return InferRequest.model_validate(
+        {"inputs": [tensor], "parameters": {"binary_data_output": True}}
+    )
 
 
 async def _inflate(body: bytes, admitted: AdmittedRequest) -> bytes:
@@ -156,7 +175,7 @@ def _reply(inference: Inference, outputs: Outputs, result: InferenceResult) -> R
         has_binary |= binary
         heads.append(head)
         contents.append(content)
-    reply = {"model_name": inference.model_name, "model_version": "1"}
+    reply = {"model_name": inference.model_name, "model_version": inference.model_version}
     start = json.dumps(reply if message.id is None else {**reply, "id": message.id}).encode()
     text = b'%b,"outputs":[%b]}' % (start[:-1], b",".join(heads))
     if not has_binary:

@@ -8,12 +8,13 @@ from typing import Any, TypeAlias, TypeVar
 from numpy.typing import NDArray
 
 from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.triton.config import TensorInfo
+from dfbnet.engines.triton.signature import Signature
 from dfbnet.server.core.admission import Reservation
-from dfbnet.server.core.inputs import check_image_count
+from dfbnet.server.core.inputs import Image, check_image_count
 from dfbnet.server.core.service import InferenceResult, InferenceService
 from dfbnet.server.core.waiting import CallerLeft
-from dfbnet.server.kserve.messages import InferRequest, Output
-from dfbnet.server.kserve.signature import Signature
+from dfbnet.server.kserve.messages import InferRequest, Output, read_values
 
 Reply = TypeVar("Reply")
 Outputs: TypeAlias = Iterator[tuple[Output, NDArray[Any]]]
@@ -26,12 +27,14 @@ class Inference:
         self, service: InferenceService, signature: Signature, message: InferRequest
     ) -> None:
         self.message = message
-        self.model_name = signature.name
+        self.model_name, self.model_version = signature.name, signature.version
         (self.tensor,) = message.inputs
         self._service = service
         self._signature = signature
-        self._outputs = signature.requested(message.outputs)
-        check_image_count(signature.count_images(self.tensor), service.settings)
+        asked = {output.name: output for output in message.outputs}
+        self._outputs = [asked.get(n) or Output(name=n) for n in signature.requested([*asked])]
+        given = TensorInfo(self.tensor.name, self.tensor.datatype, tuple(self.tensor.shape))
+        check_image_count(signature.count_images(given), service.settings)
 
     async def run(
         self,
@@ -42,9 +45,13 @@ class Inference:
         bytes_per_score: int = 0,
     ) -> Reply:
         """`bytes_per_score` is the memory that `write_reply` takes, for the queue to count."""
-        signature = self._signature
-        read = partial(signature.read_images, self.tensor, binary)
-        images = await asyncio.to_thread(read) if signature.is_slow_to_read(self.tensor) else read()
+        signature, tensor = self._signature, self.tensor
+
+        def read() -> list[Image]:
+            return signature.images_in(tensor.name, read_values(tensor, binary))
+
+        is_slow = tensor.data or signature.is_slow_to_read(tensor.name)
+        images = await asyncio.to_thread(read) if is_slow else read()
         result = await self._service.classify(
             images,
             reservation,
@@ -67,4 +74,5 @@ class Inference:
                 raise type(answer)(f"image {index}: {answer}")
             predictions.append(answer)
         for output in self._outputs:
-            yield output, signature.output_values(output, predictions)
+            count = output.parameters.classification
+            yield output, signature.output_values(output.name, predictions, count)

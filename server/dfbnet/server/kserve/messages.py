@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import BaseModel, Field, NonNegativeInt, model_validator
 from pydantic_core import to_json
 
 from dfbnet.server.core.errors import BadRequestError
@@ -49,7 +49,7 @@ class Input(_Message):
 
 class OutputParameters(_Message):
     binary_data: bool | None = None
-    classification: PositiveInt | None = None
+    classification: NonNegativeInt | None = None
 
 
 class Output(_Message):

@@ -6,11 +6,11 @@ from typing import Any
 
 from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.engines.triton_config import TritonConfig, read_triton_config
+from dfbnet.engines.triton.config import TritonConfig, read_triton_config
+from dfbnet.engines.triton.original_signature import OriginalSignature
+from dfbnet.engines.triton.signature import Signature
 from dfbnet.server.core.errors import UnknownModelError
 from dfbnet.server.core.service import InferenceService
-from dfbnet.server.kserve.original_signature import OriginalSignature
-from dfbnet.server.kserve.signature import Signature
 from dfbnet.server.kserve.statistics import model_statistics
 from dfbnet.server.settings import Settings
 
@@ -50,22 +50,27 @@ class TritonRepository:
         self._originals = {config.name: (index, config) for index, config in enumerate(configs)}
 
     def find(self, name: str, model_version: str = "") -> Signature:
-        if model_version not in ("", "1"):
-            raise UnknownModelError("every model has only the version 1")
-        if name not in self._originals:
-            return Signature(self._host.models.find(name).manifest)
-        index, config = self._originals[name]
-        return OriginalSignature(self._host.models.manifests[index], config, self._gives_logits)
+        if name in self._originals:
+            index, config = self._originals[name]
+            manifest = self._host.models.manifests[index]
+            found: Signature = OriginalSignature(manifest, config, self._gives_logits)
+        else:
+            found = Signature(self._host.models.find(name).manifest)
+        if model_version not in ("", "1", found.version):
+            raise UnknownModelError(f"this model has only the version {found.version}")
+        return found
 
     def index(self) -> list[dict[str, str]]:
-        return [{"name": name, "version": "1", "state": "READY"} for name in self._names()]
+        found = map(self.find, self._names())
+        return [{"name": item.name, "version": item.version, "state": "READY"} for item in found]
 
     async def statistics(self, name: str = "", model_version: str = "") -> dict[str, Any]:
         """Without a name, of every model."""
         statistics = []
         for item in [name] if name else self._names():
-            usage = await self._host.usage(self.find(item, model_version).manifest.name)
-            statistics.append(model_statistics(item, usage))
+            found = self.find(item, model_version)
+            usage = await self._host.usage(found.manifest.name)
+            statistics.append(model_statistics(item, found.version, usage))
         return {"model_stats": statistics}
 
     def _names(self) -> list[str]:

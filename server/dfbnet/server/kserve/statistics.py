@@ -5,7 +5,7 @@ from typing import Any
 from dfbnet.server.core.counters import ModelUsage
 
 
-def model_statistics(name: str, usage: ModelUsage) -> dict[str, Any]:
+def model_statistics(name: str, version: str, usage: ModelUsage) -> dict[str, Any]:
     decode, inference = usage.decode, usage.inference
     # A stage's time includes its waiting, so none is left for the queue.
     seconds = {
@@ -20,7 +20,7 @@ def model_statistics(name: str, usage: ModelUsage) -> dict[str, Any]:
     stats |= {step: {"count": 0, "ns": 0} for step in ("cache_hit", "cache_miss")}
     return {
         "name": name,
-        "version": "1",
+        "version": version,
         "inference_count": usage.images,
         "execution_count": usage.launches,
         "inference_stats": stats,

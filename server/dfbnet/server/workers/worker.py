@@ -12,7 +12,7 @@ from mmap import mmap
 import uvloop
 
 from dfbnet.engines.terminal import run_program
-from dfbnet.engines.triton_config import TritonConfig
+from dfbnet.engines.triton.config import TritonConfig
 from dfbnet.server.app import app_around
 from dfbnet.server.core.queue_usage import QueueUsage
 from dfbnet.server.core.service import InferenceService

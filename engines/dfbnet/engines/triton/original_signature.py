@@ -7,21 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dfbnet.engines.bundle.manifest import Manifest
-from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.errors import DfbnetError, ImageError
+from dfbnet.engines.images.normalised import from_normalised
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.prediction import Prediction
 from dfbnet.engines.runtime.task import to_logits
-from dfbnet.engines.triton_config import TensorInfo, TritonConfig
-from dfbnet.server.core.errors import BadRequestError
-from dfbnet.server.core.inputs import Image
-from dfbnet.server.kserve.messages import Input, Output, read_values
-from dfbnet.server.kserve.signature import Signature, check_tensor
+from dfbnet.engines.triton.config import TensorInfo, TritonConfig
+from dfbnet.engines.triton.signature import Signature, check_tensor
 
 _FLOATS = {"FP32": np.float32, "FP16": np.float16}
-# In levels of 255. It covers a mean or a deviation that a client has rounded.
-_OVERSHOOT = 2
-# The mean distance of whole levels from a whole number, at most, even in fp16. Others have 0.25.
-_ROUNDING = 0.1
 _CHANNELS_FIRST = {"FORMAT_NCHW": (True,), "FORMAT_NHWC": (False,)}
 
 
@@ -31,6 +25,7 @@ class OriginalSignature(Signature):
     def __init__(self, manifest: Manifest, config: TritonConfig, gives_logits: bool) -> None:
         super().__init__(manifest)
         self.name, self.max_batch_size = config.name, config.max_batch_size
+        self.version = config.version
         self._config = config
         self._gives_logits = gives_logits
         self._channels_first, self._input = self._fit_input()
@@ -43,73 +38,65 @@ class OriginalSignature(Signature):
         described["input"][0]["format"] = self._config.input_format
         return described
 
-    def count_images(self, tensor: Input) -> int:
+    def count_images(self, tensor: TensorInfo) -> int:
         if tensor.name != self._input.name:
             return super().count_images(tensor)
         check_tensor(self._input, tensor)
         return tensor.shape[0] if len(tensor.shape) == 4 else 1
 
-    def is_slow_to_read(self, tensor: Input) -> bool:
-        return tensor.name == self._input.name or super().is_slow_to_read(tensor)
+    def is_slow_to_read(self, name: str) -> bool:
+        return name == self._input.name
 
-    def read_images(self, tensor: Input, binary: bytes) -> list[Image]:
-        if tensor.name != self._input.name:
-            return super().read_images(tensor, binary)
-        images = np.asarray(read_values(tensor, binary)).reshape(-1, *tensor.shape[-3:])
-        planes = images if self._channels_first else images.transpose(0, 3, 1, 2)
-        return [self._to_pixels(index, image) for index, image in enumerate(planes)]
+    def images_in(self, name: str, values: Any) -> list[bytes | str | Pixels]:
+        if name != self._input.name:
+            return super().images_in(name, values)
+        images = values.reshape(-1, *self._input.shape[-3:])
+        return [self._to_pixels(index, image) for index, image in enumerate(images)]
 
-    def output_values(self, output: Output, answers: Sequence[Prediction]) -> NDArray[Any]:
-        declared, count = self._config.output, output.parameters.classification
-        if output.name != declared.name:
-            return super().output_values(output, answers)
+    def output_values(
+        self, name: str, answers: Sequence[Prediction], class_count: int | None = None
+    ) -> NDArray[Any]:
+        declared = self._config.output
+        if name != declared.name:
+            return super().output_values(name, answers, class_count)
         scores = self._probabilities(answers)
         if self._gives_logits:
             scores = to_logits(scores, self.manifest.task).astype(np.float32)
+        if set(self._output_row) <= {1}:
+            # One value for two classes. The softmax of (a, b) is the sigmoid of b - a.
+            scores = np.diff(scores) if self._gives_logits else scores[:, 1:]
         is_unbatched = len(self._input.shape) == 3 and len(answers) == 1
-        if count:
-            ranked = self._ranked(scores, count)
+        if class_count:
+            ranked = self._ranked(scores, class_count)
             return ranked[0] if len(answers) == 1 and not self.max_batch_size else ranked
         row = [scores.shape[1] if size == -1 else size for size in self._output_row]
         shape = row if is_unbatched else [len(answers), *row]
         return scores.astype(_FLOATS[declared.datatype]).reshape(shape)
 
-    def _to_pixels(self, index: int, planes: NDArray[Any]) -> Pixels:
-        """Undoes the normalisation, which the bundle's first segment does again."""
+    def _to_pixels(self, index: int, image: NDArray[Any]) -> Pixels:
         recipe = self.manifest.preprocessing
-        planes = planes[::-1] if recipe.channels == "bgr" else planes
-        mean, std = (
-            255 * np.array(values[: len(planes)], np.float32)[:, None, None]
-            for values in (recipe.mean, recipe.std)
-        )
-        with np.errstate(over="ignore"):
-            levels = planes * std + mean
-        # Not-a-number fails every comparison.
-        fits = levels.min() >= -_OVERSHOOT and levels.max() <= 255 + _OVERSHOOT
-        is_only_scaled = 0 <= planes.min() < planes.max() <= 1 and _is_whole(
-            np.float32(255) * planes
-        )
-        if not fits or (is_only_scaled and not _is_whole(levels)):
-            raise BadRequestError(
-                f"image {index} of {self._input.name!r} has values from {planes.min():.3g} to "
-                f"{planes.max():.3g}, which were not made by this model's recipe: "
-                f"(pixel / 255 - {recipe.mean}) / {recipe.std}"
-            )
-        return np.ascontiguousarray(np.rint(levels).clip(0, 255).transpose(1, 2, 0), np.uint8)
+        if self._input.datatype == "UINT8":
+            # Such a model normalised for itself, as the bundle's first segment does.
+            pixels = image.transpose(1, 2, 0) if self._channels_first else image
+            return np.ascontiguousarray(pixels[..., ::-1] if recipe.channels == "bgr" else pixels)
+        try:
+            return from_normalised(image, recipe, not self._channels_first)
+        except ImageError as error:
+            raise ImageError(f"image {index} of {self._input.name!r}: {error}") from error
 
     def _fit_input(self) -> tuple[bool, TensorInfo]:
         """Whether the channels come first, and the tensor with the model's size filled in."""
         declared = self._config.input
         height, width, channels = self.manifest.preprocessing.shape
-        if declared.datatype in _FLOATS and len(declared.shape) in (3, 4):
+        if declared.datatype in (*_FLOATS, "UINT8") and len(declared.shape) in (3, 4):
             for first in _CHANNELS_FIRST.get(self._config.input_format, (True, False)):
                 image = (channels, height, width) if first else (height, width, channels)
                 if all(a in (-1, b) for a, b in zip(declared.shape[-3:], image, strict=True)):
                     return first, declared._replace(shape=(*declared.shape[:-3], *image))
         raise DfbnetError(
             f"{self._config.path} has the input {declared.datatype} {[*declared.shape]}, and "
-            f"{self.manifest.name} takes FP32 or FP16 images of {[channels, height, width]} or "
-            f"{[height, width, channels]}"
+            f"{self.manifest.name} takes FP32, FP16 or UINT8 images of "
+            f"{[channels, height, width]} or {[height, width, channels]}"
         )
 
     def _fit_output(self) -> tuple[int, ...]:
@@ -117,13 +104,10 @@ class OriginalSignature(Signature):
         declared, classes = self._config.output, len(self.manifest.labels)
         per_image = declared.shape[1:] if len(self._input.shape) == 4 else declared.shape
         sizes = [size for size in per_image if size != 1]
-        if declared.datatype not in _FLOATS or sizes not in ([classes], [-1]):
+        fits = sizes in ([classes], [-1]) or (not sizes and self.manifest.is_binary)
+        if declared.datatype not in _FLOATS or not fits:
             raise DfbnetError(
                 f"{self._config.path} has the output {declared.datatype} {[*declared.shape]}, and "
                 f"{self.manifest.name} gives {classes} scores for each image, in FP32 or FP16"
             )
         return per_image
-
-
-def _is_whole(levels: NDArray[Any]) -> bool:
-    return bool(abs(levels - np.rint(levels)).mean() < _ROUNDING)

@@ -8,28 +8,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dfbnet.engines.bundle.manifest import Manifest
+from dfbnet.engines.errors import TensorError
+from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.prediction import Prediction
 from dfbnet.engines.runtime.task import ranked
-from dfbnet.engines.triton_config import TensorInfo
-from dfbnet.server.core.errors import BadRequestError
-from dfbnet.server.core.inputs import Image
-from dfbnet.server.kserve.messages import Input, Output, read_values
+from dfbnet.engines.triton.config import TensorInfo
 
 
-def check_tensor(declared: TensorInfo, tensor: Input) -> None:
+def check_tensor(declared: TensorInfo, tensor: TensorInfo) -> None:
     fits = len(tensor.shape) == len(declared.shape) and all(
         ours in (-1, theirs) for ours, theirs in zip(declared.shape, tensor.shape, strict=True)
     )
     if tensor.datatype != declared.datatype or not fits:
-        raise BadRequestError(
+        raise TensorError(
             f"the input {declared.name!r} is {declared.datatype} of shape {[*declared.shape]}, "
-            f"not {tensor.datatype} of shape {tensor.shape}"
+            f"not {tensor.datatype} of shape {[*tensor.shape]}"
         )
 
 
 class Signature:
     # Which is Triton's way to say that a tensor's `dims` include the batch.
     max_batch_size = 0
+    version = "1"
 
     def __init__(self, manifest: Manifest) -> None:
         self.manifest = manifest
@@ -58,7 +58,7 @@ class Signature:
             side: [item._asdict() | {"shape": [*item.shape]} for item in items]
             for side, items in (("inputs", self.inputs), ("outputs", self.outputs))
         }
-        return {"name": self.name, "versions": ["1"], "platform": "dfbnet", **tensors}
+        return {"name": self.name, "versions": [self.version], "platform": "dfbnet", **tensors}
 
     def config(self) -> dict[str, Any]:
         def described(tensor: TensorInfo) -> dict[str, Any]:
@@ -75,17 +75,17 @@ class Signature:
             "output": [described(item) for item in self.outputs],
         }
 
-    def requested(self, outputs: Sequence[Output]) -> Sequence[Output]:
-        """To name none is to ask for all."""
-        for output in outputs:
-            if output.name not in self._output_names:
-                raise _unknown("output", output.name, self.outputs)
-        return outputs or [Output(name=item.name) for item in self.outputs]
+    def requested(self, names: Sequence[str]) -> Sequence[str]:
+        """To name no output is to ask for all."""
+        for name in names:
+            if name not in self._output_names:
+                raise _unknown("output", name, self.outputs)
+        return names or [item.name for item in self.outputs]
 
-    def count_images(self, tensor: Input) -> int:
+    def count_images(self, tensor: TensorInfo) -> int:
         """It also checks the tensor's name, type and shape."""
         if tensor.name == self._files.name:
-            is_a_column = tensor.shape[1:] == [1]
+            is_a_column = tensor.shape[1:] == (1,)
             check_tensor(
                 self._files._replace(shape=(-1, 1)) if is_a_column else self._files, tensor
             )
@@ -95,22 +95,24 @@ class Signature:
             raise _unknown("input", tensor.name, self.inputs)
         return tensor.shape[0]
 
-    def is_slow_to_read(self, tensor: Input) -> bool:
-        return bool(tensor.data)
+    def is_slow_to_read(self, name: str) -> bool:
+        return False
 
-    def read_images(self, tensor: Input, binary: bytes) -> list[Image]:
-        return list(read_values(tensor, binary))
+    def images_in(self, name: str, values: Any) -> list[bytes | str | Pixels]:
+        """Files, or pixels. `values` has an image in each row."""
+        return list(values)
 
-    def output_values(self, output: Output, answers: Sequence[Prediction]) -> NDArray[Any]:
-        count = output.parameters.classification
-        if output.name == "scores":
-            return self._ranked(self._probabilities(answers), count)
-        if count:
-            raise BadRequestError(f"the output {output.name!r} takes no class count")
-        if output.name == "tags":
+    def output_values(
+        self, name: str, answers: Sequence[Prediction], class_count: int | None = None
+    ) -> NDArray[Any]:
+        if name == "scores":
+            return self._ranked(self._probabilities(answers), class_count)
+        if class_count:
+            raise TensorError(f"the output {name!r} takes no class count")
+        if name == "tags":
             return self._tags(answers)
-        dtype = {"label": object, "exit": np.int32, "fused": np.bool_}[output.name]
-        return np.array([getattr(answer, output.name) for answer in answers], dtype)
+        dtype = {"label": object, "exit": np.int32, "fused": np.bool_}[name]
+        return np.array([getattr(answer, name) for answer in answers], dtype)
 
     def _probabilities(self, answers: Sequence[Prediction]) -> NDArray[np.float32]:
         rows = np.array([answer.probabilities for answer in answers], np.float32)
@@ -135,6 +137,6 @@ class Signature:
         return np.array(texts, object).reshape(best.shape)
 
 
-def _unknown(side: str, name: str, known: Sequence[TensorInfo]) -> BadRequestError:
+def _unknown(side: str, name: str, known: Sequence[TensorInfo]) -> TensorError:
     names = ", ".join(item.name for item in known)
-    return BadRequestError(f"there is no {side} {name[:80]!r}; this model has {names}")
+    return TensorError(f"there is no {side} {name[:80]!r}; this model has {names}")

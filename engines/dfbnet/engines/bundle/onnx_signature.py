@@ -1,0 +1,27 @@
+"""The input and output of the ONNX file that a model came from, for a package to take its place."""
+
+from typing import Literal, TypeAlias
+
+from pydantic import Field, PositiveInt
+
+from dfbnet.engines.validation import Frozen
+
+FloatType: TypeAlias = Literal["float16", "float32", "float64"]
+OutputKind: TypeAlias = Literal["logits", "probabilities", "log-probabilities"]
+
+
+class OnnxSignature(Frozen):
+    """The defaults are for a model that came in another form."""
+
+    input_name: str = "images"
+    input_dtype: FloatType | Literal["uint8"] = "float32"
+    channels_last: bool = False
+    output_name: str = "logits"
+    output_dtype: FloatType = "float32"
+    # For one image. It has a value for each class or, of two classes, maybe only the second's.
+    output_shape: tuple[PositiveInt, ...]
+    output_kind: OutputKind = "logits"
+    # No exit can give these.
+    other_outputs: tuple[str, ...] = ()
+    # The file's own, which a loader such as Ultralytics' reads.
+    metadata: dict[str, str] = Field(default_factory=dict)

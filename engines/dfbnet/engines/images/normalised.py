@@ -1,0 +1,60 @@
+"""Back from the tensors that a user's model takes to the pixels that a bundle takes."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.errors import ImageError
+from dfbnet.engines.images.pixels import Pixels
+
+# In levels of 255. It covers a mean or a deviation that a client has rounded.
+_OVERSHOOT = 2
+# The mean distance of whole levels from a whole number, at most, even in fp16. Others have 0.25.
+_ROUNDING = 0.1
+
+
+def to_levels(images: NDArray[Any], recipe: Preprocessing, channels_last: bool) -> NDArray[Any]:
+    """A batch as NHWC floats from 0 to 255, in RGB. `dfbnet package` traces this into ONNX."""
+    images = images.astype(np.float32)
+    if not channels_last:
+        images = images.transpose(0, 2, 3, 1)
+    if recipe.channels == "bgr":
+        images = images[..., np.array([2, 1, 0])]
+    # For a whole row of pixels, which is many times quicker than three numbers at a time.
+    _, width, channels = recipe.shape
+    mean, std = (
+        np.array([values[:channels]] * width, np.float32) * 255
+        for values in (recipe.mean, recipe.std)
+    )
+    levels: NDArray[Any] = images * std + mean
+    return levels
+
+
+def from_normalised(image: NDArray[Any], recipe: Preprocessing, channels_last: bool) -> Pixels:
+    """One image's pixels. It is refused if the recipe cannot have made it."""
+    with np.errstate(over="ignore"):
+        (levels,) = to_levels(image[None], recipe, channels_last)
+    # Not-a-number fails every comparison.
+    fits = levels.min() >= -_OVERSHOOT and levels.max() <= 255 + _OVERSHOOT
+    is_only_scaled = 0 <= image.min() < image.max() <= 1 and _is_whole(np.float32(255) * image)
+    if not fits or (is_only_scaled and not _is_whole(levels)):
+        raise ImageError(
+            f"its values, from {image.min():.3g} to {image.max():.3g}, were not made by this "
+            f"model's recipe: (pixel / 255 - {recipe.mean}) / {recipe.std}"
+        )
+    return np.ascontiguousarray(np.rint(levels).clip(0, 255), np.uint8)
+
+
+def normalise(pixels: Pixels, recipe: Preprocessing, channels_last: bool) -> NDArray[np.float32]:
+    """The other way: a batch as the user's own code would prepare it."""
+    channels = recipe.shape[2]
+    mean, std = (np.array(values[:channels], np.float32) for values in (recipe.mean, recipe.std))
+    images = (pixels.astype(np.float32) / 255 - mean) / std
+    images = images[..., ::-1] if recipe.channels == "bgr" else images
+    return np.ascontiguousarray(images if channels_last else images.transpose(0, 3, 1, 2))
+
+
+def _is_whole(levels: NDArray[Any]) -> bool:
+    return bool(abs(levels - np.rint(levels)).mean() < _ROUNDING)

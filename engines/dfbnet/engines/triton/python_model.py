@@ -1,0 +1,194 @@
+"""The chain as a model of Triton's Python back end. `dfbnet package --as triton` puts it there.
+
+It must run under NumPy 1.26, which the Python back end of many Triton releases requires.
+"""
+
+import json
+import logging
+import re
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from dfbnet.engines.backends.selection import DeviceChoice
+from dfbnet.engines.cores import usable_cores
+from dfbnet.engines.errors import (
+    BackendError,
+    DfbnetError,
+    ImageError,
+    TensorError,
+    ThresholdError,
+)
+from dfbnet.engines.images.base64_text import decode_base64
+from dfbnet.engines.images.pixels import Pixels, to_pixels
+from dfbnet.engines.images.resizing import RESIZERS
+from dfbnet.engines.model import Model
+from dfbnet.engines.prediction import Prediction
+from dfbnet.engines.runtime.chain import ImageRow
+from dfbnet.engines.runtime.thresholds import Thresholds
+from dfbnet.engines.terminal import show_logs
+from dfbnet.engines.triton.config import TritonConfig
+from dfbnet.engines.triton.original_signature import OriginalSignature
+from dfbnet.engines.triton.signature import Signature
+
+# Triton hands over a JSON string as bytes. No image file begins like this.
+_TEXT = re.compile(rb"data:|https?://|[\w+/=-]{16}")
+
+
+@dataclass(eq=False)
+class _Call:
+    """A request on its way."""
+
+    request: Any
+    pixels: Future[list[Pixels]] = field(default_factory=Future)
+    thresholds: Thresholds = ()
+    rows: list[ImageRow] = field(default_factory=list)
+    answered: int = 0
+    # Returned to Triton, which counts as a success whatever is sent ahead of the batch.
+    refusal: Any = None
+
+    @contextmanager
+    def refusing(self) -> Iterator[None]:
+        """A fault fails this request, and not the others of its batch."""
+        try:
+            yield
+        except DfbnetError as error:
+            failure = pb_utils.TritonError(str(error), _code_of(error))
+            self.refusal = pb_utils.InferenceResponse(error=failure)
+
+
+class _ExitCounters:
+    def __init__(self, model: str, version: str, exits: int) -> None:
+        # It must outlive its metrics.
+        self._family = pb_utils.MetricFamily(
+            "dfbnet_answers_total", "Images answered.", pb_utils.MetricFamily.COUNTER
+        )
+        self._metrics = {
+            name: self._family.Metric({"model": model, "version": version, "exit": name})
+            for name in (*map(str, range(1, exits + 1)), "fused")
+        }
+        self._counts = Counter[str]()
+
+    def add(self, answers: Sequence[Prediction]) -> None:
+        self._counts.update("fused" if answer.fused else str(answer.exit) for answer in answers)
+
+    def report(self) -> None:
+        """Once for a batch, since each increment is a round trip to the server's process."""
+        while self._counts:
+            name, count = self._counts.popitem()
+            self._metrics[name].increment(count)
+
+
+class TritonPythonModel:
+    """Triton knows the class and its public methods by their names."""
+
+    def initialize(self, args: dict[str, str]) -> None:
+        show_logs(logging.INFO)
+        config, folder = json.loads(args["model_config"]), Path(args["model_repository"])
+        settings = {name: item["string_value"] for name, item in config["parameters"].items()}
+        self._model = Model.load(
+            folder / args["model_version"] / "bundle",
+            backend=settings.get("backend", "auto"),
+            device=_device_of(args),
+            threads=int(settings["threads"]) if "threads" in settings else None,
+        )
+        manifest = self._model.bundle.manifest
+        self._signature = Signature(manifest)
+        if "output" in settings:
+            original = TritonConfig.of(config, folder / "config.pbtxt")
+            self._signature = OriginalSignature(manifest, original, settings["output"] == "logits")
+        self._resize = RESIZERS[manifest.served_resizing(exact_resize=False)]
+        self._decoders = ThreadPoolExecutor(usable_cores(), "dfbnet-decode")
+        self._counters = _ExitCounters(args["model_name"], args["model_version"], manifest.exits)
+
+    def execute(self, requests: Sequence[Any]) -> list[Any]:
+        """Each request is answered once its own images have left, not when the batch ends."""
+        calls, finished = [_Call(request) for request in requests], deque[_Call]()
+        for call in calls:
+            with call.refusing():
+                self._begin_reading(call)
+        for call in (call for call in calls if not call.refusal):
+            with call.refusing():
+                reply = partial(_count_down, call, finished)
+                call.rows = [
+                    ImageRow(item, call.thresholds, reply) for item in call.pixels.result()
+                ]
+                self._model.chain.submit(call.rows)
+        for _ in [call for call in calls if call.rows]:
+            self._model.chain.run(until=lambda: bool(finished))
+            with (call := finished.popleft()).refusing():
+                self._answer(call)
+        self._counters.report()
+        return [call.refusal for call in calls]
+
+    def is_ready(self) -> bool:
+        return self._model.chain.failure is None
+
+    def finalize(self) -> None:
+        self._decoders.shutdown()
+        self._model.chain.close()
+
+    def _begin_reading(self, call: _Call) -> None:
+        if len(tensors := call.request.inputs()) != 1:
+            names = " or ".join(item.name for item in self._signature.inputs)
+            raise TensorError(f"a request takes one input, {names}, and this has {len(tensors)}")
+        given = json.loads(call.request.parameters()).get("thresholds")
+        call.thresholds = self._model.resolve(None if given is None else str(given))
+        call.pixels = self._decoders.submit(self._read, tensors[0].name(), tensors[0].as_numpy())
+
+    def _read(self, name: str, values: Any) -> list[Pixels]:
+        if not values.size:
+            raise TensorError(f"the input {name!r} has no image")
+        recipe, pixels = self._model.bundle.manifest.preprocessing, []
+        rows = values.ravel() if values.dtype == object else values
+        for index, image in enumerate(self._signature.images_in(name, rows)):
+            try:
+                if isinstance(image, bytes) and _TEXT.match(image):
+                    image = decode_base64(image.decode("latin-1"))
+                pixels.append(to_pixels(image, recipe, resize=self._resize))
+            except ImageError as error:
+                raise ImageError(f"image {index}: {error}") from error
+        return pixels
+
+    def _answer(self, call: _Call) -> None:
+        # Each row's reply refers to the call, and the cycle would keep their pixels.
+        rows, call.rows = call.rows, []
+        answers = [self._model.predict(row) for row in rows]
+        names = self._signature.requested(call.request.requested_output_names())
+        response = pb_utils.InferenceResponse([self._tensor(name, answers) for name in names])
+        final = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+        call.request.get_response_sender().send(response, flags=final)
+        self._counters.add(answers)
+
+    def _tensor(self, name: str, answers: Sequence[Prediction]) -> Any:
+        values = self._signature.output_values(name, answers)
+        # A model that Triton batches has at least one axis after the batch.
+        is_column = values.ndim == 1 and not isinstance(self._signature, OriginalSignature)
+        return pb_utils.Tensor(name, values[:, None] if is_column else values)
+
+
+def _device_of(args: dict[str, str]) -> DeviceChoice:
+    kind = args["model_instance_kind"]
+    if kind == "GPU":
+        return int(args["model_instance_device_id"])
+    return "cpu" if kind == "CPU" else None
+
+
+def _count_down(call: _Call, finished: deque[_Call], _: ImageRow) -> None:
+    call.answered += 1
+    if call.answered == len(call.rows):
+        finished.append(call)
+
+
+def _code_of(error: DfbnetError) -> Any:
+    codes = pb_utils.TritonError
+    if isinstance(error, ImageError | TensorError | ThresholdError):
+        return codes.INVALID_ARG
+    return codes.UNAVAILABLE if isinstance(error, BackendError) else codes.INTERNAL

@@ -1,0 +1,1 @@
+"""`dfbnet package`: a bundle in the form that another runtime serves."""

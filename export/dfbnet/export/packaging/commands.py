@@ -1,0 +1,159 @@
+"""`dfbnet package`. ONNX is imported only once it runs, and torch only for `--like`."""
+
+import logging
+import shlex
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Context, Option, echo
+
+from dfbnet.engines.backends.selection import DeviceChoice, check_backend_name, gpu_obstacle
+from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.bundle.manifest import Manifest
+from dfbnet.engines.bundle.onnx_signature import OnnxSignature
+from dfbnet.engines.cli import options
+from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.runtime.thresholds import format_thresholds
+from dfbnet.engines.terminal import printable
+
+log = logging.getLogger(__name__)
+
+_ONNX, _TRITON = "With --as onnx", "With --as triton"
+
+
+def package(
+    context: Context,
+    form: Annotated[
+        Literal["onnx", "triton"], Option("--as", help="One ONNX file, or a model for Triton.")
+    ],
+    out: Annotated[Path, Option(help="The ONNX file to write, or Triton's model repository.")],
+    bundle: Annotated[Path | None, Argument(help="By default, the bundled CIFAR-10 model.")] = None,
+    like: Annotated[
+        Path | None,
+        Option(
+            help="Your ONNX file, whose place it takes. By default, the one that optimize got.",
+            exists=True,
+            dir_okay=False,
+            rich_help_panel=_ONNX,
+        ),
+    ] = None,
+    triton_config: Annotated[
+        Path | None,
+        Option(
+            help="Your config.pbtxt, so that clients stay as they are.", rich_help_panel=_TRITON
+        ),
+    ] = None,
+    triton_output: Annotated[
+        Literal["logits", "probabilities"] | None,
+        Option(
+            help="What its output holds. By default as your ONNX file's did, or else logits.",
+            rich_help_panel=_TRITON,
+        ),
+    ] = None,
+    backend: options.BackendOption = "auto",
+    device: Annotated[
+        str | None, Option(help="Where it will run: a GPU's number, or cpu.", metavar="N|cpu")
+    ] = None,
+) -> None:
+    """Write the cascade for the ONNX Runtime or the Triton that you already run."""
+    check_backend_name(backend)
+    misplaced = {
+        "--like is for --as onnx": like and form != "onnx",
+        "--triton-config is for --as triton": triton_config and form != "triton",
+        "--triton-output describes --triton-config": triton_output and not triton_config,
+        "--as onnx is for onnxruntime": form == "onnx" and backend not in ("auto", "onnxruntime"),
+    }
+    if problems := [message for message, applies in misplaced.items() if applies]:
+        raise DfbnetError(problems[0])
+    place = options.parse_device(device)
+    opened = Bundle.open(bundle or options.bundled_model(context, place))
+    manifest, on_cpu = opened.manifest, _is_for_cpu(opened.manifest, place)
+    if form == "onnx":
+        lines = _as_onnx(opened, out, like, on_cpu)
+    else:
+        lines = _as_triton(opened, out, triton_config, triton_output, backend, place)
+
+    thresholds = format_thresholds(manifest.thresholds)
+    if manifest.exits > 1:
+        if not manifest.certificate_for(on_cpu):
+            log.warning("No certificate covers it on this device; `dfbnet calibrate` makes one")
+        lines += [
+            f"Its thresholds are fixed at {thresholds}, and nothing audits or steers them.",
+            "Check them now and then, on recent photos:",
+            f"  dfbnet evaluate {shlex.quote(str(opened.folder))} --data PHOTOS "
+            f"--thresholds {thresholds}",
+        ]
+    else:
+        log.warning("This bundle has no early exit, so it saves nothing; give `optimize` --data")
+    echo("\n".join(map(printable, lines)))
+
+
+def _is_for_cpu(manifest: Manifest, device: DeviceChoice) -> bool:
+    """It matters in int8, which has graphs for each kind. By default, those that were certified."""
+    if device is not None:
+        return device == "cpu"
+    if manifest.certificate:
+        return manifest.certificate_for(on_cpu=True) is not None
+    return gpu_obstacle() is not None
+
+
+def _as_onnx(bundle: Bundle, out: Path, like: Path | None, on_cpu: bool) -> list[str]:
+    from dfbnet.export.packaging.cascade_graph import extra_tensors, input_shape
+    from dfbnet.export.packaging.onnx_package import require_free, write_onnx
+
+    require_free(out)
+    manifest, signature = bundle.manifest, bundle.manifest.onnx_signature
+    if like:
+        from dfbnet.export.packaging.like_file import signature_of
+
+        signature = signature_of(like, bundle)
+    if signature is None:
+        log.info("If you serve this model from an ONNX file, pass --like FILE to get its tensors")
+        signature = OnnxSignature(output_shape=(len(manifest.labels),))
+    if signature.other_outputs:
+        log.warning("No exit can give your file's outputs %s", ", ".join(signature.other_outputs))
+    files = write_onnx(bundle, out, signature, on_cpu)
+
+    def tensor(name: str, dtype: str, row: tuple[int, ...]) -> str:
+        return f"{name}: {dtype} [{', '.join(map(str, ('N', *row)))}]"
+
+    extra = extra_tensors(signature)
+    taken = tensor(signature.input_name, signature.input_dtype, input_shape(manifest, signature))
+    given = tensor(signature.output_name, signature.output_dtype, signature.output_shape)
+    lines = [
+        f"Wrote {' and '.join(map(str, files))}, which gives the bundle's answers on its probes.",
+        f"  in   {taken}, and optionally {extra.thresholds}: float32 [{manifest.exits}]",
+        f"  out  {given} ({signature.output_kind}), and {tensor(extra.exit, 'int32', ())}",
+        "It is for ONNX Runtime. As one TensorRT engine it would save nothing.",
+    ]
+    if manifest.segment_hashes(on_cpu=True) != manifest.segment_hashes(on_cpu=False):
+        kind, other = ("a CPU", "0") if on_cpu else ("a GPU", "cpu")
+        lines.append(f"Its int8 exits are those for {kind}; --device {other} takes the others.")
+    return lines
+
+
+def _as_triton(
+    bundle: Bundle,
+    out: Path,
+    config: Path | None,
+    output: str | None,
+    backend: str,
+    device: DeviceChoice,
+) -> list[str]:
+    from dfbnet.export.packaging.triton_package import write_triton
+    from dfbnet.export.packaging.triton_settings import TritonSettings
+
+    manifest, tensors = bundle.manifest, "the tensors of dfbnet's own server"
+    if config:
+        own_kind = manifest.onnx_signature and manifest.onnx_signature.output_kind
+        output = output or ("probabilities" if own_kind == "probabilities" else "logits")
+        settings = TritonSettings.like(config, manifest, output, backend, device)
+        tensors = f"the tensors of {config}, and gives {output}"
+    else:
+        settings = TritonSettings.own(manifest, backend, device)
+    folder = write_triton(bundle, out, settings, backend, device)
+    return [
+        f"Wrote {folder}. It has {tensors}. Where Triton runs:",
+        f"  pip install -r {shlex.quote(str(folder / 'requirements.txt'))}",
+        f"  tritonserver --model-repository {shlex.quote(str(out))}",
+    ]

@@ -1,0 +1,35 @@
+"""`--like`: the signature of an ONNX file that the bundle does not record."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.bundle.manifest import TOLERANCES
+from dfbnet.engines.bundle.onnx_signature import OnnxSignature
+from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.images.normalised import normalise
+from dfbnet.engines.runtime.probes import Probes
+from dfbnet.export.optimizer.task_choice import TaskFlags
+from dfbnet.export.optimizer.teacher import Teacher
+from dfbnet.models.sources.onnx_files import load_onnx
+from dfbnet.models.sources.pretrained import ModelRequest
+from dfbnet.models.sources.recipes import RecipeFlags
+
+
+@torch.no_grad()
+def signature_of(path: Path, bundle: Bundle) -> OnnxSignature:
+    """The file must be the bundle's main stream, or a package would change what its callers get."""
+    manifest, probes = bundle.manifest, Probes.read(bundle)
+    model = load_onnx(ModelRequest(str(path), recipe=RecipeFlags.of(manifest.preprocessing)))
+    teacher = Teacher(model, None, manifest.labels, TaskFlags(top_label=manifest.task.has_sigmoids))
+    images = normalise(probes.pixels, manifest.preprocessing, channels_last=False)
+    scores = teacher.task.scores(teacher.network(torch.from_numpy(images))).numpy()
+    if not (gap := np.abs(scores - probes.scores[-1]).max()) <= TOLERANCES["fp16"]:
+        raise DfbnetError(
+            f"{path} is not the model of {bundle.folder}, or takes images that are normalised "
+            f"otherwise: its probabilities are up to {gap:.2g} away from the main stream's"
+        )
+    assert teacher.card.onnx_signature is not None
+    return teacher.card.onnx_signature

@@ -1,0 +1,69 @@
+"""`--as onnx`: the cascade as one file, which takes the place of the user's own."""
+
+import json
+import logging
+import tempfile
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.bundle.manifest import Manifest
+from dfbnet.engines.bundle.onnx_signature import OnnxSignature
+from dfbnet.engines.errors import DfbnetError
+from dfbnet.export.packaging.cascade_graph import PRODUCER, cascade_model
+from dfbnet.export.packaging.onnx_check import check_against_bundle
+
+log = logging.getLogger(__name__)
+
+# Protobuf holds 2 GB. The rest is room for the nodes and the metadata.
+MAX_FILE_BYTES = onnx.checker.MAXIMUM_PROTOBUF - 2**26
+_METADATA = ("name", "labels", "preprocessing", "task", "thresholds", "precision", "certificate")
+
+
+def write_onnx(bundle: Bundle, out: Path, signature: OnnxSignature, on_cpu: bool) -> list[Path]:
+    """Returns the files. If this fails, or is killed, what was at `out` is still whole."""
+    segments = tuple(
+        graph.model_copy(update={"file": graph.file_for(on_cpu), "cpu_file": None})
+        for graph in bundle.manifest.segments
+    )
+    chosen = Bundle(bundle.folder, bundle.manifest.model_copy(update={"segments": segments}))
+    size = sum(bundle.path(graph.file).stat().st_size for graph in segments)
+    # Named for its version, so that it never overwrites the weights of the file in service.
+    weights = f"{out.name}.{chosen.manifest.version}.data" if size > MAX_FILE_BYTES else None
+
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".staging-", dir=out.parent) as folder:
+        staged = Path(folder, out.name)
+        model = cascade_model(chosen, signature)
+        model.metadata_props.update(signature.metadata | _metadata(bundle.manifest, on_cpu))
+        ir.save(model, staged, "protobuf", external_data=weights)
+        del model
+        log.info("Checking it against the bundle")
+        check_against_bundle(staged, chosen, signature)
+        names = [name for name in (weights, out.name) if name]
+        return [Path(folder, name).replace(out.with_name(name)) for name in names][::-1]
+
+
+def require_free(out: Path) -> None:
+    """The file that a package stands in for may be the only copy of the user's model."""
+    if out.is_dir():
+        raise DfbnetError(f"{out} is a folder; --as onnx writes a file, such as cascade.onnx")
+    if out.exists():
+        ours = onnx.ModelProto(producer_name=PRODUCER).SerializeToString()
+        with out.open("rb") as file:
+            # The producer comes second, after the two bytes of the IR version.
+            if not file.read(64)[2:].startswith(ours):
+                raise DfbnetError(
+                    f"{out} was not written by dfbnet; move it away, or choose another --out"
+                )
+
+
+def _metadata(manifest: Manifest, on_cpu: bool) -> dict[str, str]:
+    """Each value is JSON, as the manifest has it."""
+    stored = manifest.model_dump(mode="json") | {"task": manifest.task.model_dump(mode="json")}
+    if not manifest.certificate_for(on_cpu):
+        stored["certificate"] = None
+    fields = {name: stored[name] for name in _METADATA} | {"version": manifest.version}
+    return {f"dfbnet.{name}": json.dumps(value) for name, value in fields.items()}

@@ -1,0 +1,71 @@
+"""A bundle's segment, made ready to be the body of an `If`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import onnx
+import onnx_ir as ir
+from onnx import version_converter
+
+
+def opset_of(model: onnx.ModelProto) -> int:
+    return next(int(item.version) for item in model.opset_import if not item.domain)
+
+
+@dataclass(frozen=True)
+class SegmentGraph:
+    """`graph` has no inputs or outputs of its own."""
+
+    graph: ir.Graph
+    source: ir.Value
+    features: ir.Value | None
+    scores: ir.Value
+
+    @classmethod
+    def of(cls, model: onnx.ModelProto, opset: int, prefix: str) -> Self:
+        if opset_of(model) < opset:
+            model = version_converter.convert_version(model, opset)
+        graph = ir.from_proto(model).graph
+        _add_prefix(graph, prefix)
+        (source,), (*features, scores) = graph.inputs, graph.outputs
+        graph.inputs.clear()
+        graph.outputs.clear()
+        return cls(graph, source, features[0] if features else None, scores)
+
+    def scores_input(self) -> ir.Value:
+        """What `Task.scores` gave to its softmax or, for sigmoids, to its exponential."""
+        node = self.scores.producer()
+        while node and node.inputs[0]:
+            if node.op_type in ("Softmax", "Exp"):
+                return node.inputs[0]
+            node = node.inputs[0].producer()
+        raise AssertionError("every segment ends in `Task.scores`")
+
+
+def read_segments(paths: list[Path], prefix: str) -> tuple[list[SegmentGraph], int]:
+    """With the opset that they now share."""
+    models = [onnx.load(path) for path in paths]
+    opset = max(map(opset_of, models))
+    segments = [
+        SegmentGraph.of(model, opset, f"{prefix}segment_{number}/")
+        for number, model in enumerate(models, start=1)
+    ]
+    return segments, opset
+
+
+def _add_prefix(graph: ir.Graph, prefix: str) -> None:
+    """To sizes too: a runtime takes those of one name as equal, and `batch` differs by segment."""
+    values = []
+    for own in (graph, *graph.subgraphs()):
+        values += [*own.inputs, *own.initializers.values()]
+        for node in own:
+            node.name = node.name and prefix + node.name
+            values += node.outputs
+    for value in dict.fromkeys(values):
+        value.name = value.name and prefix + value.name
+        if value.shape is not None:
+            value.shape = ir.Shape(
+                size if isinstance(size, int) else size.value and prefix + size.value
+                for size in value.shape
+            )
