@@ -134,7 +134,7 @@ def packages(
         print(_HEADINGS)
         for batch in BATCHES:
             seconds, outputs = race(runtimes, given, pixels, batch)
-            reference, best = outputs["bundle"], np.divide(*seconds["bundle"])
+            reference, best = outputs["bundle"], seconds["bundle"][0] / seconds["bundle"][1]
             for name, (alone, own) in seconds.items():
                 scores = outputs[name]
                 scores = scores if name == "bundle" else as_scores(scores, manifest, signature)
