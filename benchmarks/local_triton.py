@@ -16,7 +16,7 @@ import time
 import venv
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -35,6 +35,7 @@ class Triton:
     http: int
     grpc: int
     metrics: int
+    pid: int = 0
 
 
 def is_installed() -> bool:
@@ -63,8 +64,8 @@ def command(repository: Path, ports: Triton) -> list[str]:
     if not is_installed():
         raise DfbnetError(f"there is no Triton at {HOME}; run benchmarks/local_triton.py")
     flags = [f"--model-repository={repository}", f"--backend-directory={_SERVER / 'backends'}"]
-    for service, port in vars(ports).items():
-        flags += [f"--{service}-address=127.0.0.1", f"--{service}-port={port}"]
+    for service in ("http", "grpc", "metrics"):
+        flags += [f"--{service}-address=127.0.0.1", f"--{service}-port={getattr(ports, service)}"]
     return [str(_SERVER / "bin" / "tritonserver"), *flags]
 
 
@@ -91,7 +92,7 @@ def triton_process(repository: Path, *flags: str) -> Iterator[Triton]:
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise DfbnetError(f"Triton did not start: {Path(log.name).read_text()}")
                 time.sleep(0.1)
-            yield ports
+            yield replace(ports, pid=process.pid)
         finally:
             # Asked first, so that it removes its shared memory.
             process.terminate()

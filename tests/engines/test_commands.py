@@ -4,12 +4,13 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from PIL import Image
 
 from dfbnet.engines import BackendError, Classifier, ImageError
 from dfbnet.engines.backends.selection import gpu_obstacle
-from helpers import encode, run
+from helpers import PREPROCESSING, encode, forcing, run
 
 SMALL_PRESET = """
 base = "cifar10"
@@ -110,3 +111,17 @@ def test_onnx_runtime_is_told_not_to_send_telemetry(monkeypatch):
     code = "import dfbnet.engines, os, sys\nassert 'onnxruntime' not in sys.modules\n"
     code += "print(os.environ['ORT_DISABLE_TELEMETRY'])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "1\n"
+
+
+def test_logits_stand_in_for_a_modules_forward(bundle, pixels, scores):
+    images = np.float32((np.array(pixels) / 255 - PREPROCESSING.mean) / PREPROCESSING.std)
+    images = images.transpose(0, 3, 1, 2)
+    with Classifier.load(bundle) as classifier:
+        for index in range(3):
+            logits = classifier.logits(images, forcing(index))
+            np.testing.assert_allclose(np.exp(logits), scores[index], atol=1e-5, strict=True)
+        assert classifier.logits(images[:0]).shape == (0, 6)
+        with pytest.raises(ImageError, match=r"\(N, 3, 12, 12\), not uint8 of shape"):
+            classifier.logits(pixels)
+        with pytest.raises(ImageError, match=r"images\[1\].*recipe"):
+            classifier.logits([images[0], 100 * images[1]])

@@ -138,3 +138,15 @@ def test_unbatched_channels_last_half_bgr_and_probabilities(bundle, pixels, scor
 def test_a_config_that_does_not_fit_says_how(bundle, tmp_path, old, new, message):
     with pytest.raises(DfbnetError, match=message):
         signature_for(CONFIG.replace(old, new), Bundle.open(bundle).manifest, tmp_path)
+
+
+@pytest.mark.parametrize(("gives_logits", "expected"), [(True, np.log(3)), (False, 0.75)])
+def test_one_value_stands_for_two_classes(bundle, tmp_path, gives_logits, expected):
+    manifest = Bundle.open(bundle).manifest.model_copy(update={"labels": ("no", "yes")})
+    signature = signature_for(CONFIG.replace("[6]", "[1]"), manifest, tmp_path, gives_logits)
+    answer = prediction_from(manifest, ONE_LABEL, np.float32([0.25, 0.75]), 1, 1, False, (0,))
+    np.testing.assert_allclose(signature.output_values("output__0", [answer]), [[expected]], 1e-6)
+    assert signature.output_values("output__0", [answer], 1).item().endswith(":0:yes")
+    no_batch = CONFIG.replace("size: 8", "size: 0").replace("[3,", "[1, 3,").replace("[6]", "[2]")
+    with pytest.raises(DfbnetError, match="gives 2 scores"):
+        signature_for(no_batch, manifest, tmp_path)

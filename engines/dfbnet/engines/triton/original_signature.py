@@ -30,6 +30,7 @@ class OriginalSignature(Signature):
         self._gives_logits = gives_logits
         self._channels_first, self._input = self._fit_input()
         self._output_row = self._fit_output()
+        self.gives_one_value = set(self._output_row) <= {1}
         self.inputs, self.outputs = [self._input], [config.output]
         self._output_names.add(config.output.name)
 
@@ -62,8 +63,8 @@ class OriginalSignature(Signature):
         scores = self._probabilities(answers)
         if self._gives_logits:
             scores = to_logits(scores, self.manifest.task).astype(np.float32)
-        if set(self._output_row) <= {1}:
-            # One value for two classes. The softmax of (a, b) is the sigmoid of b - a.
+        if self.gives_one_value:
+            # The softmax of (a, b) is the sigmoid of b - a.
             scores = np.diff(scores) if self._gives_logits else scores[:, 1:]
         is_unbatched = len(self._input.shape) == 3 and len(answers) == 1
         if class_count:
@@ -104,7 +105,8 @@ class OriginalSignature(Signature):
         declared, classes = self._config.output, len(self.manifest.labels)
         per_image = declared.shape[1:] if len(self._input.shape) == 4 else declared.shape
         sizes = [size for size in per_image if size != 1]
-        fits = sizes in ([classes], [-1]) or (not sizes and self.manifest.is_binary)
+        is_one_value = not sizes and set(declared.shape) <= {1, -1}
+        fits = sizes in ([classes], [-1]) or (is_one_value and self.manifest.is_binary)
         if declared.datatype not in _FLOATS or not fits:
             raise DfbnetError(
                 f"{self._config.path} has the output {declared.datatype} {[*declared.shape]}, and "

@@ -5,6 +5,7 @@ It must run under NumPy 1.26, which the Python back end of many Triton releases 
 
 import json
 import logging
+import os
 import re
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
@@ -38,6 +39,8 @@ from dfbnet.engines.triton.config import TritonConfig
 from dfbnet.engines.triton.original_signature import OriginalSignature
 from dfbnet.engines.triton.signature import Signature
 
+log = logging.getLogger(__name__)
+
 # Triton hands over a JSON string as bytes. No image file begins like this.
 _TEXT = re.compile(rb"data:|https?://|[\w+/=-]{16}")
 
@@ -59,7 +62,9 @@ class _Call:
         """A fault fails this request, and not the others of its batch."""
         try:
             yield
-        except DfbnetError as error:
+        except Exception as error:
+            if not isinstance(error, DfbnetError):
+                log.exception("Request failed")
             failure = pb_utils.TritonError(str(error), _code_of(error))
             self.refusal = pb_utils.InferenceResponse(error=failure)
 
@@ -70,8 +75,10 @@ class _ExitCounters:
         self._family = pb_utils.MetricFamily(
             "dfbnet_answers_total", "Images answered.", pb_utils.MetricFamily.COUNTER
         )
+        # Each instance has its own series: one that is unloaded may free those that it shares.
+        labels = {"model": model, "version": version, "process": str(os.getpid())}
         self._metrics = {
-            name: self._family.Metric({"model": model, "version": version, "exit": name})
+            name: self._family.Metric(labels | {"exit": name})
             for name in (*map(str, range(1, exits + 1)), "fused")
         }
         self._counts = Counter[str]()
@@ -144,7 +151,9 @@ class TritonPythonModel:
         call.pixels = self._decoders.submit(self._read, tensors[0].name(), tensors[0].as_numpy())
 
     def _read(self, name: str, values: Any) -> list[Pixels]:
-        if not values.size:
+        # Triton has checked the type. It lets any size through where the user's `dims` have -1.
+        declared = next(item for item in self._signature.inputs if item.name == name)
+        if not self._signature.count_images(declared._replace(shape=values.shape)):
             raise TensorError(f"the input {name!r} has no image")
         recipe, pixels = self._model.bundle.manifest.preprocessing, []
         rows = values.ravel() if values.dtype == object else values
@@ -187,7 +196,7 @@ def _count_down(call: _Call, finished: deque[_Call], _: ImageRow) -> None:
         finished.append(call)
 
 
-def _code_of(error: DfbnetError) -> Any:
+def _code_of(error: Exception) -> Any:
     codes = pb_utils.TritonError
     if isinstance(error, ImageError | TensorError | ThresholdError):
         return codes.INVALID_ARG

@@ -128,7 +128,8 @@ class Signature:
         """With a count, the best classes as Triton's classification extension words them."""
         if not count:
             return scores
-        labels, best = self.manifest.labels, ranked(scores, count)
+        # Of two classes, one score is the second's.
+        labels, best = self.manifest.labels[-scores.shape[1] :], ranked(scores, count)
         texts = [
             f"{row[index]:f}:{index}:{labels[index]}"
             for row, indices in zip(scores, best.tolist(), strict=True)

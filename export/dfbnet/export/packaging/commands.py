@@ -153,7 +153,8 @@ def _as_triton(
         settings = TritonSettings.own(manifest, backend, device)
     folder = write_triton(bundle, out, settings, backend, device)
     return [
-        f"Wrote {folder}. It has {tensors}. Where Triton runs:",
+        f"Wrote {folder}, as version {settings.version}. It has {tensors}.",
+        "Where Triton runs, with Python 3.11 or later:",
         f"  pip install -r {shlex.quote(str(folder / 'requirements.txt'))}",
         f"  tritonserver --model-repository {shlex.quote(str(out))}",
     ]

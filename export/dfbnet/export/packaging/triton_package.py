@@ -6,19 +6,28 @@
 It carries the code that runs it, so Triton's environment needs neither dfbnet nor PyTorch.
 """
 
+import logging
 import re
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import requires
 from pathlib import Path
 
+from filelock import FileLock
+
 from dfbnet import engines
-from dfbnet.engines.backends.selection import DeviceChoice
-from dfbnet.engines.bundle.bundle import ENGINES, Bundle
+from dfbnet.engines.backends.selection import DeviceChoice, gpu_obstacle
+from dfbnet.engines.bundle.bundle import ENGINES, LOCK, MANIFEST, Bundle
+from dfbnet.engines.bundle.files import write_atomically
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.export.first_run import places_to_run, run_once
-from dfbnet.export.packaging.triton_settings import HEADER, TritonSettings
+from dfbnet.export.packaging.triton_settings import TritonSettings
 
+log = logging.getLogger(__name__)
+
+_STAGING = ".staging-"
 _MODEL = '''"""Runs ./bundle with the copy of dfbnet.engines beside it."""
 
 import sys
@@ -47,45 +56,76 @@ _LIBRARIES = {
 def write_triton(
     bundle: Bundle, out: Path, settings: TritonSettings, backend: str, device: DeviceChoice
 ) -> Path:
-    """Adds the model to the repository at `out`, or replaces it. Returns its folder."""
+    """Adds the model to the repository at `out`, or replaces an earlier package of it."""
     if backend == "torch":
         raise DfbnetError("a Triton package has no torch back end; use tensorrt or onnxruntime")
-    places, folder = places_to_run(backend, device, bundle.precision), out / settings.name
+    folder = out / settings.name
     _require_free(out, folder)
-    out.mkdir(parents=True, exist_ok=True)
-    # Triton passes over a hidden folder.
-    with tempfile.TemporaryDirectory(prefix=".staging-", dir=out) as staging:
-        staged = Path(staging, "new")
-        version = staged / settings.version
-        run_once(_copy(bundle, version / "bundle"), places)
+    # It may be meant for a card that this machine lacks.
+    is_here = device == "cpu" or not gpu_obstacle(device or 0)
+    places = places_to_run(*((backend, device) if is_here else ("auto", "cpu")), bundle.precision)
+    with _staging_folder(folder) as staging:
+        version = staging / settings.version
+        run_once(copy := _copy(bundle, version / "bundle"), places)
         code, not_code = Path(engines.__file__).parent, shutil.ignore_patterns("__pycache__")
         shutil.copytree(code, version / "dfbnet" / "engines", ignore=not_code)
         (version / "model.py").write_text(_MODEL)
-        (staged / "requirements.txt").write_text("".join(f"{line}\n" for line in requirements()))
-        for name, content in settings.label_files.items():
-            (staged / name).write_bytes(content)
-        (staged / "config.pbtxt").write_text(settings.text, encoding="utf-8")
-        if folder.exists():
-            folder.rename(Path(staging, "old"))
-        return staged.rename(folder)
+
+        needed = requirements(backend == "tensorrt" or (copy.folder / ENGINES).exists())
+        files = settings.label_files | {"requirements.txt": "\n".join([*needed, ""]).encode()}
+        for name, content in (files | {"config.pbtxt": settings.text.encode()}).items():
+            _replace_text(folder / name, content)
+        for old in _versions_in(folder):
+            old.rename(staging / f"old-{old.name}")
+        version.rename(folder / settings.version)
+    return folder
 
 
-def requirements() -> list[str]:
+def requirements(with_tensorrt: bool = False) -> list[str]:
     """In the versions that dfbnet itself asks for."""
-    return [line for line in requires("dfbnet") or () if re.split("[<>=;]", line)[0] in _LIBRARIES]
+    names = _LIBRARIES | ({"tensorrt"} if with_tensorrt else set())
+    lines = (line.partition("; extra ==")[0] for line in requires("dfbnet") or ())
+    return [line for line in lines if re.split("[<>=;]", line)[0] in names]
 
 
 def _require_free(out: Path, folder: Path) -> None:
     if out.is_file() or (out / "config.pbtxt").exists():
         raise DfbnetError(f"{out} is not a model repository, which has a folder for each model")
-    config = folder / "config.pbtxt"
-    if folder.exists() and not (
-        config.is_file() and HEADER.strip().encode() in config.read_bytes()
-    ):
-        raise DfbnetError(
-            f"{folder} was not written by dfbnet, and may hold your only copy of that model; "
-            "move it out of the repository, or choose another --out"
-        )
+    for version in _versions_in(folder):
+        if not (version / "bundle" / MANIFEST).is_file() or not (version / "dfbnet").is_dir():
+            raise DfbnetError(
+                f"{version} was not written by dfbnet, and may be your only copy of that model; "
+                f"move {folder} out of the repository, or choose another --out"
+            )
+
+
+def _versions_in(folder: Path) -> list[Path]:
+    return [path for path in folder.glob("*") if path.name.isdecimal()]
+
+
+@contextmanager
+def _staging_folder(model: Path) -> Iterator[Path]:
+    """Inside the model's folder. Beside it, Triton would take it for a model, and fail to start."""
+    is_new = not model.exists()
+    model.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(model / LOCK):
+            for left_by_a_kill in model.glob(f"{_STAGING}*"):
+                shutil.rmtree(left_by_a_kill)
+            with tempfile.TemporaryDirectory(prefix=_STAGING, dir=model) as folder:
+                yield Path(folder)
+    except BaseException:
+        if is_new:
+            shutil.rmtree(model)
+        raise
+
+
+def _replace_text(path: Path, content: bytes) -> None:
+    """The user may have edited what is there."""
+    if path.exists() and (before := path.read_bytes()) != content:
+        write_atomically(kept := path.with_name(f"{path.name}.previous"), before)
+        log.warning("%s has changed; what it held is in %s", path, kept.name)
+    write_atomically(path, content)
 
 
 def _copy(bundle: Bundle, folder: Path) -> Bundle:

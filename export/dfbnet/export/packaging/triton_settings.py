@@ -16,7 +16,7 @@ from dfbnet.engines.triton.signature import Signature
 
 log = logging.getLogger(__name__)
 
-HEADER = "# Written by dfbnet package.\n"
+_HEADER = "# Written by dfbnet package.\n"
 # As many as a request to dfbnet's own server may have. The chain cuts them into its own batches.
 _MAX_BATCH_SIZE = 256
 # The user's other settings were for the back end that ran their model.
@@ -44,7 +44,9 @@ class TritonSettings:
         lines.append(_tensor("output", scores, ' label_filename: "labels.txt"'))
         lines += (*(_tensor("output", item) for item in others), "dynamic_batching { }", "")
         text = "\n".join(lines) + _for_dfbnet(device, backend=backend)
-        return cls(name, signature.version, HEADER + text, {"labels.txt": _labels_of(manifest)})
+        return cls(
+            name, signature.version, _HEADER + text, {"labels.txt": _as_lines(manifest.labels)}
+        )
 
     @classmethod
     def like(
@@ -52,7 +54,7 @@ class TritonSettings:
     ) -> Self:
         """With the name, the version and the tensors that the user's clients know."""
         config = TritonConfig.of(fields := read_fields(path), path)
-        OriginalSignature(manifest, config, gives_logits=True)
+        signature = OriginalSignature(manifest, config, gives_logits=True)
         for name in (config.name, config.label_filename):
             if Path(name).name != name or name.startswith("."):
                 raise DfbnetError(f"{path} has the name {name!r}, which must be a plain file name")
@@ -67,8 +69,8 @@ class TritonSettings:
             kept.setdefault("dynamic_batching", {})
         else:
             log.warning("Triton will not batch requests, since %s has no max_batch_size", path)
-        if device is not None:
-            kept.pop("instance_group", None)
+        if device is not None and kept.pop("instance_group", None):
+            log.info("--device takes the place of the instance_group in %s", path)
         for group in kept.get("instance_group", []):
             # Only Triton's TensorRT back end takes these.
             group.pop("profile", None)
@@ -76,9 +78,10 @@ class TritonSettings:
         labels = {}
         if name := config.label_filename:
             theirs = path.with_name(name)
-            labels[name] = theirs.read_bytes() if theirs.is_file() else _labels_of(manifest)
+            ours = manifest.labels[1:] if signature.gives_one_value else manifest.labels
+            labels[name] = theirs.read_bytes() if theirs.is_file() else _as_lines(ours)
         text = _as_text(kept) + _for_dfbnet(device, backend=backend, output=output)
-        return cls(config.name, config.version, HEADER + text, labels)
+        return cls(config.name, config.version, _HEADER + text, labels)
 
 
 def _for_dfbnet(device: DeviceChoice, **parameters: str) -> str:
@@ -108,5 +111,5 @@ def _as_text(fields: dict[str, Any]) -> str:
     return str(text_format.MessageToString(config, use_short_repeated_primitives=True))
 
 
-def _labels_of(manifest: Manifest) -> bytes:
-    return "".join(" ".join(label.splitlines()) + "\n" for label in manifest.labels).encode()
+def _as_lines(labels: tuple[str, ...]) -> bytes:
+    return "".join(" ".join(label.splitlines()) + "\n" for label in labels).encode()

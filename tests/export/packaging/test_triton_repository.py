@@ -1,0 +1,118 @@
+"""What `dfbnet package --as triton` writes. test_real_triton.py runs it."""
+
+import json
+
+import pytest
+
+from dfbnet.engines.backends.selection import gpu_obstacle
+from dfbnet.engines.model import Model
+from dfbnet.engines.triton.config import read_fields
+from helpers import edit_manifest
+
+THEIRS = """
+name: "shoes"
+platform: "tensorrt_plan"
+default_model_filename: "shoes.plan"
+max_batch_size: 16
+input { name: "x" data_type: TYPE_FP32 dims: [3, 12, 12] reshape { shape: [432] } }
+output { name: "y" data_type: TYPE_FP32 dims: [6] label_filename: "names.txt" }
+version_policy { specific { versions: [2, 7] } }
+instance_group { count: 2 kind: KIND_GPU gpus: [1] profile: "0" }
+dynamic_batching { max_queue_delay_microseconds: 500 }
+"""
+
+
+@pytest.fixture
+def package(command, own_bundle, tmp_path):
+    def call(*flags, config=None, **options):
+        if config:
+            (tmp_path / "config.pbtxt").write_text(config)
+            flags = (*flags, "--triton-config", tmp_path / "config.pbtxt")
+        out = ("--out", tmp_path / "models")
+        return command("package", own_bundle, "--as", "triton", *out, *flags, **options)
+
+    return call
+
+
+def test_what_clients_and_operators_chose_is_kept_and_the_old_back_ends_is_not(package, tmp_path):
+    (tmp_path / "names.txt").write_text("their names")
+    assert "your model's: default_model_filename" in package(config=THEIRS).err
+    folder = tmp_path / "models" / "shoes"
+    fields = read_fields(folder / "config.pbtxt")
+    assert (fields["backend"], fields["max_batch_size"]) == ("python", 16)
+    assert fields["dynamic_batching"] == {"max_queue_delay_microseconds": "500"}
+    assert fields["instance_group"] == [{"count": 2, "kind": "KIND_GPU", "gpus": [1]}]
+    assert not {"platform", "default_model_filename", "reshape"} & {*fields, *fields["input"][0]}
+    assert (folder / "names.txt").read_text() == "their names"
+    assert (folder / "7" / "model.py").is_file()
+    package("--device", "cpu", config=THEIRS)
+    assert read_fields(folder / "config.pbtxt")["instance_group"] == [{"kind": "KIND_CPU"}]
+
+
+def test_the_output_means_what_the_onnx_files_did(package, own_bundle):
+    assert "gives logits" in package(config=THEIRS).out
+    edit_manifest(own_bundle, onnx_signature={"output_shape": [6], "output_kind": "probabilities"})
+    assert "gives probabilities" in package(config=THEIRS).out
+    assert "gives logits" in package("--triton-output", "logits", config=THEIRS).out
+
+
+def test_only_a_model_that_dfbnet_wrote_is_replaced(package, tmp_path, own_bundle):
+    (theirs := tmp_path / "models" / "shoes" / "1").mkdir(parents=True)
+    assert "out of the repository" in package(config=THEIRS, status=1).err
+    package()
+    edit_manifest(own_bundle, thresholds=[0.1, 0.2, 0.3])
+    package()
+    assert sorted(path.name for path in theirs.parents[1].iterdir()) == ["shoes", "tiny-fp32"]
+    manifest = theirs.parents[1] / "tiny-fp32" / "1" / "bundle" / "manifest.json"
+    assert json.loads(manifest.read_text())["thresholds"] == [0.1, 0.2, 0.3]
+
+
+def test_what_a_user_added_or_edited_outlasts_another_package(package, tmp_path):
+    package()
+    folder = tmp_path / "models" / "tiny-fp32"
+    (folder / "environment.tar.gz").touch()
+    (folder / "config.pbtxt").write_text(edited := "instance_group { count: 3 }")
+    assert "what it held is in config.pbtxt.previous" in package().err
+    assert (folder / "config.pbtxt.previous").read_text() == edited
+    assert (folder / "environment.tar.gz").exists()
+
+
+@pytest.mark.skipif(not gpu_obstacle(), reason="needs a machine with no GPU")
+def test_it_may_be_for_a_card_that_is_elsewhere(package, tmp_path):
+    package("--device", "1", "--backend", "tensorrt")
+    fields = read_fields(tmp_path / "models" / "tiny-fp32" / "config.pbtxt")
+    assert fields["instance_group"] == [{"kind": "KIND_GPU", "gpus": [1]}]
+    assert fields["parameters"] == {"backend": {"string_value": "tensorrt"}}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"shoes"', '"../shoes"', "must be a plain file name"),
+        ('"names.txt"', '"../names.txt"', "must be a plain file name"),
+        ("dims: [6]", "dims: [1000]", "gives 6 scores"),
+    ],
+)
+def test_a_config_that_does_not_fit_writes_nothing(package, tmp_path, old, new, message):
+    assert message in package(config=THEIRS.replace(old, new), status=1).err
+    assert not (tmp_path / "models").exists()
+
+
+def test_a_name_with_slashes_becomes_one_folder(package, own_bundle, tmp_path):
+    edit_manifest(own_bundle, name='../acme/"shoes"')
+    package()
+    (folder,) = (tmp_path / "models").iterdir()
+    assert read_fields(folder / "config.pbtxt")["name"] == folder.name == "_._acme_shoes_"
+
+
+@pytest.mark.slow
+def test_tensorrt_engines_travel_with_it(stand_in, package, own_bundle, tmp_path):
+    stand_in("cuda-bindings")
+    Model.load(own_bundle, backend="tensorrt").chain.close()
+    built = {path.name: path.read_bytes() for path in own_bundle.glob("engines/*.plan")}
+    assert "Building segment" not in package("--device", "0").err
+    folder = tmp_path / "models" / "tiny-fp32"
+    assert len(built) == 3
+    assert "tensorrt>=10.1" in (folder / "requirements.txt").read_text().splitlines()
+    assert {n: (folder / "1/bundle/engines" / n).read_bytes() for n in built} == built
+    assert read_fields(folder / "config.pbtxt")["instance_group"][0]["gpus"] == [0]
