@@ -17,19 +17,17 @@ _ROUNDING = 0.1
 
 def to_levels(images: NDArray[Any], recipe: Preprocessing, channels_last: bool) -> NDArray[Any]:
     """A batch as NHWC floats from 0 to 255, in RGB. `dfbnet package` traces this into ONNX."""
-    images = images.astype(np.float32)
-    if not channels_last:
-        images = images.transpose(0, 2, 3, 1)
-    if recipe.channels == "bgr":
-        images = images[..., np.array([2, 1, 0])]
-    # For a whole row of pixels, which is many times quicker than three numbers at a time.
     _, width, channels = recipe.shape
+    order = np.arange(channels)[:: -1 if recipe.channels == "bgr" else 1]
     mean, std = (
-        np.array([values[:channels]] * width, np.float32) * 255
-        for values in (recipe.mean, recipe.std)
+        # A whole row or plane at a time is many times quicker than three numbers at a time.
+        np.tile(values, (width, 1)) if channels_last else values[:, None, None]
+        for values in 255 * np.array([recipe.mean, recipe.std], np.float32)[:, order]
     )
-    levels: NDArray[Any] = images * std + mean
-    return levels
+    levels: NDArray[Any] = images.astype(np.float32, copy=False) * std
+    levels += mean
+    levels = levels if channels_last else levels.transpose(0, 2, 3, 1)
+    return levels[..., order] if recipe.channels == "bgr" else levels
 
 
 def from_normalised(image: NDArray[Any], recipe: Preprocessing, channels_last: bool) -> Pixels:
@@ -44,7 +42,9 @@ def from_normalised(image: NDArray[Any], recipe: Preprocessing, channels_last: b
             f"its values, from {image.min():.3g} to {image.max():.3g}, were not made by this "
             f"model's recipe: (pixel / 255 - {recipe.mean}) / {recipe.std}"
         )
-    return np.ascontiguousarray(np.rint(levels).clip(0, 255), np.uint8)
+    # In place and in the image's own order, then by planes: a fresh or strided copy costs more.
+    pixels = np.rint(levels, out=levels).clip(0, 255, out=levels).astype(np.uint8)
+    return np.stack([pixels[..., channel] for channel in range(pixels.shape[2])], axis=-1)
 
 
 def normalise(pixels: Pixels, recipe: Preprocessing, channels_last: bool) -> NDArray[np.float32]:

@@ -120,7 +120,11 @@ class Traced(NDArrayOperatorsMixin):
                 return self._same_type("Gather", np.asarray(index, np.int64), axis=-1)
         raise TypeError(f"the index {key} cannot be traced")
 
-    def astype(self, dtype: DTypeLike) -> Any:
+    def __iadd__(self, other: Any) -> Any:
+        """It gives a new value, so another name for this array would keep the old one."""
+        return self + other
+
+    def astype(self, dtype: DTypeLike, copy: bool = True) -> Any:
         return self.tracer.as_type(self, dtype)
 
     def transpose(self, *axes: int) -> Any:
