@@ -38,9 +38,10 @@ def spread_over_exits(bundle, pixels, **changes):
         task, thresholds = task_of(Bundle.open(bundle).manifest), []
         remaining = np.ones(len(pixels), bool)
         for gates in ExitAnswers.from_scores(scores, task).confidences:
-            # Midway between two gates, so that there is no tie.
+            # In the widest gap around the top third, so that there is no near tie.
             different = np.unique(gates[remaining])
-            thresholds.append(float(different[len(different) * 2 // 3 - 1 :][:2].mean()))
+            near = different[len(different) * 2 // 3 - 2 :][:4]
+            thresholds.append(float(near[np.diff(near).argmax() :][:2].mean()))
             remaining &= gates <= thresholds[-1]
         answers = classifier.classify(pixels, thresholds)
     edit_manifest(bundle, thresholds=thresholds)

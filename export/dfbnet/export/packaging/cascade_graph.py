@@ -1,20 +1,21 @@
 """A bundle's chain as one ONNX graph.
 
-Each segment is the body of an `If`, and holds that of the next:
+Each segment is the body of an `If`, which runs only if some row has not left:
 
-    if any row arrives:
-        run the segment on those rows, and take its answers for them
-        the next segment, for the rows that do not pass the gate
-        write the answers over those of the segment before
+    run the segment on those rows, and write its answers over theirs
+    keep the rows that do not pass the gate
+
+The `If`s follow one another. Nested, each would cost ONNX Runtime a copy of all the weights in it.
 """
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.card import ModelCard
@@ -54,6 +55,17 @@ def cascade_model(bundle: Bundle, signature: OnnxSignature) -> ir.Model:
     return _Cascade(bundle, signature).model()
 
 
+class _Survivors(NamedTuple):
+    """The rows that have not left, as one `If` hands them to the next."""
+
+    # In the batch.
+    places: Any
+    features: Any
+    # At the exit before, and at each so far.
+    gates: Any
+    scores: list[Any]
+
+
 class _Cascade:
     def __init__(self, bundle: Bundle, signature: OnnxSignature) -> None:
         self._manifest = manifest = bundle.manifest
@@ -81,10 +93,12 @@ class _Cascade:
 
     def model(self) -> ir.Model:
         op, signature = self._tracer.op, self._signature
-        count = op("Shape", np.int64, self._images, end=1)
-        exits = op("Expand", np.int32, np.int32(0), count)
-        blank = exits[..., None].astype(np.float32) + np.zeros(len(self._manifest.labels), "f")
-        answers, exits = self._run_if_any(0, exits == 0, self._images, [], None, blank, exits)
+        exits = op("Expand", np.int32, np.int32(0), op("Shape", np.int64, self._images, end=1))
+        answers = exits[..., None].astype(np.float32) + np.zeros(len(self._manifest.labels), "f")
+        survivors = _Survivors(self._places(exits == 0), self._images, None, [])
+        for index in range(self._manifest.exits):
+            answers, exits, *rest = self._run_if_any(index, survivors, [answers, exits])
+            survivors = _Survivors(rest[0], rest[1], rest[2], rest[3:]) if rest else survivors
 
         outputs = {
             signature.output_name: (self._as_the_original(answers), signature.output_shape),
@@ -99,45 +113,37 @@ class _Cascade:
         version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", self._opset)])
         return ir.Model(self._graph, ir_version=version, producer_name=PRODUCER)
 
-    def _run_if_any(
-        self,
-        index: int,
-        arriving: Any,
-        source: Any,
-        scores_so_far: list[Any],
-        earlier: tuple[Any, Any] | None,
-        *results: Any,
-    ) -> list[Any]:
-        """`results` are answers and exits. Those of the rows that arrive are written over."""
+    def _run_if_any(self, index: int, survivors: _Survivors, results: list[Any]) -> list[Any]:
+        """The batch's answers and exits and, but for the last segment, the new survivors."""
         tracer, body = self._tracer, self._segments[index].graph
-        rows = tracer.op("NonZero", np.int64, arriving).transpose(1, 0)
         with tracer.inside(body):
-            taken = rows[..., 0]
-            earlier = earlier and (earlier[0][taken], earlier[1][taken])
-            own = self._run(index, source[taken], [item[taken] for item in scores_so_far], earlier)
-            for old, new in zip(results, own, strict=True):
-                body.outputs.append(tracer.op("ScatterND", old.dtype, old, rows, new).value)
+            own, going_on = self._run(index, survivors)
+            outputs = [
+                tracer.op("ScatterND", old.dtype, old, survivors.places[..., None], new)
+                for old, new in zip(results, own, strict=True)
+            ]
+            outputs += going_on
+            body.outputs.extend(item.value for item in outputs)
         with tracer.inside(skip := ir.Graph([], [], nodes=[], name=f"skip_{index + 1}")):
             skip.outputs.extend(tracer.op("Identity", old.dtype, old).value for old in results)
-        any_arrive = tracer.op("Size", np.int64, rows) > 0
-        dtypes = [item.dtype for item in results]
-        return tracer.ops("If", dtypes, any_arrive, then_branch=body, else_branch=skip)
+            skip.outputs.extend(tracer.as_type(item).value for item in self._no_survivors(index))
+        any_left = tracer.op("Size", np.int64, survivors.places) > 0
+        dtypes = [item.dtype for item in outputs]
+        return tracer.ops("If", dtypes, any_left, then_branch=body, else_branch=skip)
 
-    def _run(
-        self, index: int, source: Any, scores_so_far: list[Any], earlier: tuple[Any, Any] | None
-    ) -> list[Any]:
-        """The answers and exits of rows that have all reached this segment."""
+    def _run(self, index: int, survivors: _Survivors) -> tuple[list[Any], list[Any]]:
+        """Their answers and exits; and the tensors of those that go on."""
         segment, task, tracer = self._segments[index], self._task, self._tracer
-        fed = source if index else self._as_pixels(source)
-        ir.convenience.replace_all_uses_with(segment.source, fed.value)
+        source = survivors.features if index else self._as_pixels(survivors.features)
+        ir.convenience.replace_all_uses_with(segment.source, source.value)
         scores: Any = Traced(tracer, segment.scores)
-        scores_so_far = [*scores_so_far, scores]
-        answers = scores
+        answers, scores_so_far = scores, [*survivors.scores, scores]
         if not self._gives_probabilities:
             # From the graph, not from the scores, so that the main stream's are the original's.
             logits = Traced(tracer, segment.scores_input())
             answers = -logits if task.spec.has_sigmoids else logits
 
+        earlier = (survivors.scores[-1].argmax(-1), survivors.gates) if index else None
         gates = task.gate_at(scores, index, segment.features is None, earlier)
         left: Any = passes(gates, self._thresholds[..., index])
         exits = np.ones_like(gates, np.int32) * (index + 1)
@@ -145,9 +151,23 @@ class _Cascade:
             fused = fuse(scores_so_far)
             if not self._gives_probabilities:
                 fused = to_logits(fused, task.spec).astype(np.float32)
-            return [np.where(left[..., None], answers, fused), exits]
-        features, earlier = Traced(tracer, segment.features), (scores.argmax(-1), gates)
-        return self._run_if_any(index + 1, ~left, features, scores_so_far, earlier, answers, exits)
+            return [np.where(left[..., None], answers, fused), exits], []
+        tensors = (survivors.places, Traced(tracer, segment.features), gates, *scores_so_far)
+        going_on = self._places(~left)
+        return [answers, exits], [item[going_on] for item in tensors]
+
+    def _no_survivors(self, index: int) -> list[NDArray[Any]]:
+        """In the shapes of real ones, so that a runtime still knows those of the next segment."""
+        graph = self._manifest.segments[index]
+        if graph.features is None:
+            return []
+        features, scores = (
+            np.empty((0, *t.shape), t.dtype) for t in (graph.features, graph.scores)
+        )
+        return [np.empty(0, np.int64), features, np.empty(0), *[scores] * (index + 1)]
+
+    def _places(self, mask: Any) -> Any:
+        return self._tracer.op("NonZero", np.int64, mask).transpose(1, 0)[..., 0]
 
     def _as_pixels(self, images: Any) -> Any:
         """In floats, which the first segment's cast takes as well as it takes uint8."""
