@@ -50,7 +50,10 @@ def package(
             rich_help_panel=_TRITON,
         ),
     ] = None,
-    backend: options.BackendOption = "auto",
+    backend: Annotated[
+        str,
+        Option(help="tensorrt or onnxruntime; auto takes the fastest.", rich_help_panel=_TRITON),
+    ] = "auto",
     device: Annotated[
         str | None, Option(help="Where it will run: a GPU's number, or cpu.", metavar="N|cpu")
     ] = None,

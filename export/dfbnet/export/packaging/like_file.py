@@ -23,7 +23,11 @@ def signature_of(path: Path, bundle: Bundle) -> OnnxSignature:
     """The file must be the bundle's main stream, or a package would change what its callers get."""
     manifest, probes = bundle.manifest, Probes.read(bundle)
     model = load_onnx(ModelRequest(str(path), recipe=RecipeFlags.of(manifest.preprocessing)))
-    teacher = Teacher(model, None, manifest.labels, TaskFlags(top_label=manifest.task.has_sigmoids))
+    try:
+        asked = TaskFlags(top_label=manifest.task.has_sigmoids)
+        teacher = Teacher(model, None, manifest.labels, asked)
+    except DfbnetError as error:
+        raise DfbnetError(f"{path} is not the model of {bundle.folder}: {error}") from error
     images = normalise(probes.pixels, manifest.preprocessing, channels_last=False)
     scores = teacher.task.scores(teacher.network(torch.from_numpy(images))).numpy()
     if not (gap := np.abs(scores - probes.scores[-1]).max()) <= TOLERANCES["fp16"]:
