@@ -106,7 +106,7 @@ def open_loop(
 
 
 def draw(results: Results, path: Path) -> None:
-    figure = Figure((7, 4), layout="constrained")
+    figure = Figure((7, 4.6), layout="constrained")
     axes = figure.subplots()
     for name, by_load in results.items():
         if "free" not in name:
@@ -116,7 +116,7 @@ def draw(results: Results, path: Path) -> None:
             axes.plot(rates, tails, "o-" if "dfbnet" in name else "o--", label=name)
     axes.set(xlabel="Images per second", ylabel="p99, ms", yscale="log", xlim=(0, None))
     axes.set_title("At 1, 8 and 64 connections. Lower and further right is better")
-    axes.legend()
+    figure.legend(loc="outside lower center", ncols=3)
     figure.savefig(path)
 
 
