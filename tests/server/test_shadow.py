@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
+from dfbnet.engines.audit.auditor import Findings
+from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.model import Model
-from dfbnet.server.core.history import History, Period
+from dfbnet.server.core.history import History, Meter, Period, Totals
 from helpers import certify_by_hand, encode, reference_answer
 
 COSTS = (0.2, 0.4, 1.1, 1.1)
@@ -78,6 +80,14 @@ def test_a_trial_is_no_traffic(bundle, pixels, known_costs, tmp_path, in_process
     assert described["answers"] == period["answers"] == [1, 0, 0, 0]
     assert described["compute_saved"] == period["saved"] == pytest.approx(1 - COSTS[0])
     assert len(list(tmp_path.rglob("*.png"))) == 1
+
+
+def test_time_spent_while_no_answer_is_counted_goes_to_the_next_answers(bundle):
+    meter = Meter(Bundle.open(bundle).manifest, Totals([0], (0, 0), Findings()))
+    mid_batch = meter.period_until(Totals([0], (20, 100), Findings(audits=1)))
+    answered = meter.period_until(Totals([100], (30, 100), Findings(audits=1)))
+    assert (mid_batch.count, mid_batch.audits, mid_batch.saved) == (0, 1, None)
+    assert (answered.count, answered.audits, answered.saved) == (100, 0, pytest.approx(0.7))
 
 
 def test_a_long_history_gets_coarser_and_loses_no_answer_and_no_version():

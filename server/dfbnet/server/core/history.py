@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, zip_longest
 from operator import sub
 from typing import Self
@@ -84,8 +84,11 @@ class Meter:
     def period_until(self, now: Totals) -> Period | None:
         """None if it was idle."""
         last, found, found_then = self._last, now.findings, self._last.findings
-        if now.by_exit == last.by_exit and found.audits == found_then.audits:
-            return None
+        if now.by_exit == last.by_exit:
+            if found.audits == found_then.audits:
+                return None
+            # Savings are weighed by answers, so this time waits for a period that has some.
+            now = replace(now, times=last.times)
         self._last, saved, by_label = now, None, Counter[str]()
         if now.times and last.times and (alone := now.times[1] - last.times[1]) > 0:
             saved = 1 - (now.times[0] - last.times[0]) / alone
