@@ -148,7 +148,9 @@ def test_a_version_that_saves_less_in_service_is_undone(
         await send(client, pixels * 4)
         second = publish(own_bundle, after)
         await until(client, live(second))
-        await send(client, pixels * 4)
+        # After an unlucky audit, the verdict waits for five windows of answers.
+        for _ in range(3):
+            await send(client, pixels * 4)
         return second, await until(client, live(first if goes_back else second))
 
     second, described = learn(scenario, audit_rate=1e-3, max_disagreement=0.999)
