@@ -10,7 +10,8 @@ from unittest.mock import patch
 from dfbnet.engines.backends.devices.cuda import CudaDevice
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.model import Model
-from dfbnet.engines.runtime.chain import ImageRow
+from dfbnet.engines.runtime.interfaces import DeviceImage, Lane
+from dfbnet.engines.runtime.row import ImageRow
 from dfbnet.engines.runtime.thresholds import Thresholds
 
 BATCHES = (1, 8, 32)
@@ -53,19 +54,20 @@ def _rows(
     model: Model, main: Model, jobs: Sequence[ImageWithThresholds], has_graphs: bool
 ) -> Iterator[dict[str, Any]]:
     workspace = model.chain.workspace
-    upload, clock, spent = workspace.upload, workspace.device.clock, dict[str, float]()
+    upload, clock, spent = workspace._bring_in, workspace.device.clock, dict[str, float]()
 
-    def timed_upload(rows: Sequence[ImageRow]) -> None:
+    def timed_upload(rows: list[ImageRow], lane: Lane) -> list[DeviceImage]:
         started = clock()
-        upload(rows)
+        decoded = upload(rows, lane)
         # In service the copy is only queued, and its time would fall to the first segment.
         if isinstance(workspace.device, CudaDevice):
             workspace.device.synchronize()
         spent["upload_ms"] += clock() - started
+        return decoded
 
     for size in (size for size in BATCHES if size <= workspace.max_batch):
         spent = dict.fromkeys(("upload_ms", "ms", "main_ms"), 0.0)
-        with patch.object(workspace, "upload", timed_upload):
+        with patch.object(workspace, "_bring_in", timed_upload):
             _seconds(model, [(pixels, (1.0,) * len(p)) for pixels, p in jobs[:1]] * size, size)
             spent["upload_ms"], busy = 0, list(workspace.busy_seconds)
             count, endless = 0, cycle(jobs)

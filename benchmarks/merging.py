@@ -16,7 +16,8 @@ from dfbnet.engines.backends.devices.cuda import gpu_buckets
 from dfbnet.engines.cli import options
 from dfbnet.engines.evaluation.timing import Load, time_in_turns
 from dfbnet.engines.model import Model
-from dfbnet.engines.runtime.chain import Chain, ImageRow
+from dfbnet.engines.runtime.chain import Chain
+from dfbnet.engines.runtime.row import ImageRow
 from dfbnet.engines.runtime.scheduler import MIN_WAIT, Scheduler
 from dfbnet.engines.terminal import run_program
 from dfbnet.export import default_bundle
@@ -66,7 +67,7 @@ def simulate(cost: LaunchCost, shares: Sequence[float], wait: float | None = Non
         return [(now, depth) for depth in draw.choices(range(len(shares)), shares, k=count)]
 
     least = MIN_WAIT if wait is None else wait
-    scheduler = Scheduler[tuple[float, int]](len(shares), BATCH, waste, least, lambda: now)
+    scheduler = Scheduler[tuple[float, int]]([BATCH] * len(shares), waste, least, lambda: now)
     scheduler.add(arrivals(_IN_FLIGHT))
     while len(waits) < _SIMULATED_IMAGES and (step := scheduler.next_step()):
         now += cost(step.segment, len(step.rows))
@@ -88,7 +89,7 @@ def measure(model: Model, data: Path) -> list[float]:
         len(row.scores) - 1 for row in merging.complete(images, [model.thresholds] * len(images))
     ]
     # Survivors that may not wait are always overdue, and so go on alone.
-    impatient = Scheduler[ImageRow](workspace.segments, workspace.max_batch, lambda *_: 0, 0)
+    impatient = Scheduler[ImageRow](workspace.batches, lambda *_: 0, 0)
     chains = (merging, Chain(workspace, merging.task, impatient))
     loads = [Load.through(chain, images, exits, len(exits)) for chain in chains]
     merged, apart = time_in_turns(workspace.device, loads).ms

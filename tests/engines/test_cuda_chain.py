@@ -64,7 +64,8 @@ def test_a_device_error_fails_every_waiting_row_and_all_later_ones(gpu, chain, p
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_segment_is_one_graph_launch(gpu, bundle, pixels, backend):
     with Classifier.load(bundle, backend=backend) as classifier:
-        assert len(gpu.graphs) == 3 * len(gpu_buckets(MAX_BATCH))
+        batches = classifier._model.chain.workspace.batches
+        assert len(gpu.graphs) == sum(len(gpu_buckets(batch)) for batch in batches)
         gpu.forget()
         classifier.classify(pixels[:3], forcing(3))
         assert gpu.graph_launches == len(gpu.launches) == 3

@@ -25,7 +25,9 @@ class TableBackend:
         scores = TensorSpec(name="scores", dtype="float32", shape=table.shape[2:])
         inputs = [TensorSpec(name=str(n), dtype="uint8", shape=(1,)) for n in range(len(table))]
         graphs = [Graph(file=file, input=spec, features=None, scores=scores) for spec in inputs]
-        self.chain = Chain(Workspace(graphs, self, self.device, max_batch), ONE_LABEL)
+        self.chain = Chain(
+            Workspace(graphs, self, self.device, [max_batch] * len(graphs)), ONE_LABEL
+        )
 
     def prepare(self, binding, batch):
         segment, arrays = int(binding.input.spec.name), self.device.arrays
@@ -80,8 +82,8 @@ def test_stored_scores_follow_the_rule(case):
 @given(cases())
 def test_the_chains_quick_way_to_the_gate_is_the_one_that_is_proved(case):
     for batch in case[0]:
-        quick = ONE_LABEL.top_and_gate(batch, 0, False, [])
-        assert quick == Task.top_and_gate(ONE_LABEL, batch, 0, False, [])
+        quick = ONE_LABEL.judge_one(batch[0], 0, False, None)
+        assert quick == Task.judge_one(ONE_LABEL, batch[0], 0, False, None)
 
 
 def test_a_threshold_of_one_never_passes():
@@ -109,7 +111,7 @@ def test_the_chain_works_again_after_ctrl_c(monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(backend.chain.workspace, "compact", interrupt)
+        patch.setattr(backend.chain.workspace, "forget", interrupt)
         with pytest.raises(KeyboardInterrupt):
             backend.complete([forcing(3)] * 9)
     backend.runs.clear()

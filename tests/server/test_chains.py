@@ -15,8 +15,8 @@ from helpers import encode
 def hold_up(model, monkeypatch):
     """Its next launch waits for the event that this returns."""
     workspace, release = model.chain.workspace, threading.Event()
-    run = workspace.run
-    monkeypatch.setattr(workspace, "run", lambda *step: release.wait(60) and run(*step))
+    launch = workspace.launch
+    monkeypatch.setattr(workspace, "launch", lambda *step: release.wait(60) and launch(*step))
     return release
 
 

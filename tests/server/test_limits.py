@@ -12,7 +12,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.model import Model
-from dfbnet.engines.runtime.chain import Chain, ImageRow
+from dfbnet.engines.runtime.chain import Chain
+from dfbnet.engines.runtime.row import ImageRow
 from dfbnet.engines.runtime.scheduler import Scheduler
 from dfbnet.engines.runtime.task import ONE_LABEL
 from dfbnet.server.core.admission import Admission
@@ -157,14 +158,14 @@ def test_the_queue_is_bounded_in_bytes_but_a_lone_request_fits():
 
 def held_up(model, monkeypatch):
     """Makes the device wait until the event is set. Also returns the size of each launch."""
-    run_segment, release, launches = model.chain.workspace.run, threading.Event(), []
+    launch, release, launches = model.chain.workspace.launch, threading.Event(), []
 
-    def slow_run(segment, count, upcoming):
-        launches.append(count)
+    def slow_launch(segment, rows):
+        launches.append(len(rows))
         assert release.wait(60)
-        return run_segment(segment, count, upcoming)
+        launch(segment, rows)
 
-    monkeypatch.setattr(model.chain.workspace, "run", slow_run)
+    monkeypatch.setattr(model.chain.workspace, "launch", slow_launch)
     return release, launches
 
 
@@ -223,14 +224,12 @@ def test_a_request_whose_client_has_gone_is_never_computed(
 
 def test_survivors_are_safe_when_a_whole_new_batch_is_unwanted(bundle, pixels, scores):
     workspace = Model.load(bundle).chain.workspace
-    chain = Chain(
-        workspace, ONE_LABEL, Scheduler(3, workspace.max_batch, workspace.waste, min_wait=60)
-    )
+    chain = Chain(workspace, ONE_LABEL, Scheduler(workspace.batches, workspace.waste, min_wait=60))
     rows = [ImageRow(image, forcing(2), lambda _: None) for image in pixels[:2]]
     unwanted = ImageRow(pixels[5], forcing(0), lambda _: None, unwanted=True)
     for row in (rows[0], unwanted, rows[1]):
         chain.submit([row])
-        chain.run(until=iter([False, True]).__next__)
+        chain.run(until=iter([False, False, True]).__next__)
     chain.run()
     np.testing.assert_allclose([row.answer() for row in rows], scores[2, :2], atol=1e-4)
     assert unwanted.scores == []
@@ -240,14 +239,14 @@ def test_scores_that_overflow_fail_only_their_own_image(
     bundle, png, known_costs, monkeypatch, in_process
 ):
     model = Model.load(bundle)
-    run_segment = model.chain.workspace.run
+    collect = model.chain.workspace.collect
 
-    def overflowing(*arguments):
-        scores = run_segment(*arguments)
+    def overflowing():
+        segment, rows, scores = collect()
         scores[0] = np.nan
-        return scores
+        return segment, rows, scores
 
-    monkeypatch.setattr(model.chain.workspace, "run", overflowing)
+    monkeypatch.setattr(model.chain.workspace, "collect", overflowing)
 
     async def scenario(client):
         batch = await client.post("/classify/batch?thresholds=0,0,0", files=[("file", png)] * 2)

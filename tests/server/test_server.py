@@ -189,7 +189,7 @@ def test_requests_that_arrive_during_a_launch_share_the_next(
     gpu, bundle, png, known_costs, monkeypatch, in_process
 ):
     model = Model.load(bundle)
-    run_segment, submit = model.chain.workspace.run, model.chain.submit
+    run_segment, submit = model.chain.workspace.launch, model.chain.submit
     busy, release, submitted = threading.Event(), threading.Event(), []
 
     def slow_run(*arguments):
@@ -197,7 +197,7 @@ def test_requests_that_arrive_during_a_launch_share_the_next(
         assert release.wait(60)
         return run_segment(*arguments)
 
-    monkeypatch.setattr(model.chain.workspace, "run", slow_run)
+    monkeypatch.setattr(model.chain.workspace, "launch", slow_run)
     monkeypatch.setattr(model.chain, "submit", lambda rows: submitted.append(submit(rows)))
 
     async def scenario(client):

@@ -7,7 +7,7 @@ or about speed.
 import dfbnet.engines  # noqa: F401  (Before ONNX Runtime loads, to turn its telemetry off.)
 
 # isort: split
-from standin import cuda_bindings, onnxruntime_cuda, pycuda_driver, tensorrt_runtime
+from standin import cuda_bindings, nvimgcodec, onnxruntime_cuda, pycuda_driver, tensorrt_runtime
 from standin.gpu import Gpu
 
 DRIVER_LIBRARIES = ("cuda-bindings", "pycuda")
@@ -18,7 +18,7 @@ def install(monkeypatch, driver_library):
     from standin import torch_cuda
 
     gpu = Gpu()
-    for library in (cuda_bindings, tensorrt_runtime, onnxruntime_cuda, torch_cuda):
+    for library in (cuda_bindings, nvimgcodec, tensorrt_runtime, onnxruntime_cuda, torch_cuda):
         library.install(gpu, monkeypatch)
     if driver_library == "pycuda":
         pycuda_driver.install(gpu, monkeypatch)

@@ -6,12 +6,13 @@ import inspect
 import numpy as np
 import pytest
 
-from standin.gpu import DriverError, Queue
+from standin import own_kernels
+from standin.gpu import DriverError, Event, Queue
 
 
 def install(gpu, monkeypatch):
     cuda = pytest.importorskip("cuda.bindings.driver")
-    for calls in (card_calls, memory_calls, graph_calls):
+    for calls in (card_calls, memory_calls, graph_calls, kernel_calls):
         for call in calls(gpu, cuda):
             real = inspect.signature(getattr(cuda, call.__name__))
             assert list(real.parameters) == list(inspect.signature(call).parameters)
@@ -61,7 +62,7 @@ def card_calls(gpu, cuda):
 def memory_calls(gpu, cuda):
     success = cuda.CUresult.CUDA_SUCCESS
     # Unlike pycuda's, nothing here goes with its last reference.
-    streams, pinned = {}, {}
+    streams, events, pinned = {}, {}, {}
 
     def host_bytes(array, size):
         return np.frombuffer((ctypes.c_uint8 * size).from_address(array.ctypes.data), np.uint8)
@@ -80,18 +81,38 @@ def memory_calls(gpu, cuda):
         gpu.require(streams.pop(int(hStream), None), "not a stream")
         return (success,)
 
-    def cuStreamSynchronize(hStream):
+    def waited(wait):
         try:
-            gpu.stream(int(hStream)).wait()
+            wait()
         except DriverError:
             if gpu.has_failed:
                 return (cuda.CUresult.CUDA_ERROR_ILLEGAL_ADDRESS,)
             raise
         return (success,)
 
-    def cuStreamQuery(hStream):
-        idle = gpu.stream(int(hStream)).is_idle()
-        return (success if idle else cuda.CUresult.CUDA_ERROR_NOT_READY,)
+    def cuStreamSynchronize(hStream):
+        return waited(gpu.stream(int(hStream)).wait)
+
+    def cuEventCreate(Flags):
+        event = Event(gpu)
+        events[id(event)] = event
+        return success, cuda.CUevent(id(event))
+
+    def cuEventDestroy(hEvent):
+        gpu.require_context()
+        gpu.require(events.pop(int(hEvent), None), "not an event")
+        return (success,)
+
+    def cuEventRecord(hEvent, hStream):
+        events[int(hEvent)].record(gpu.stream(int(hStream)))
+        return (success,)
+
+    def cuEventSynchronize(hEvent):
+        return waited(events[int(hEvent)].wait)
+
+    def cuStreamWaitEvent(hStream, hEvent, Flags):
+        events[int(hEvent)].hold_up(gpu.stream(int(hStream)))
+        return (success,)
 
     def cuMemAlloc(bytesize):
         return success, cuda.CUdeviceptr(gpu.allocate(bytesize))
@@ -169,6 +190,56 @@ def graph_calls(gpu, cuda):
     def cuGraphExecDestroy(hGraphExec):
         find(hGraphExec, cuda.CUgraphExec)
         del gpu.graphs[int(hGraphExec)]
+        return (success,)
+
+    return [call for name, call in locals().items() if name.startswith("cu") and call is not cuda]
+
+
+def kernel_calls(gpu, cuda):
+    success, functions = cuda.CUresult.CUDA_SUCCESS, {}
+    gpu.loads_kernels = True
+
+    def cuModuleLoadData(image):
+        gpu.require_context()
+        gpu.require(image.startswith(b"\x7fELF"), "not machine code")
+        if not (gpu.loads_kernels and own_kernels.library()):
+            return cuda.CUresult.CUDA_ERROR_INVALID_IMAGE, None
+        handle = len(functions) + 1
+        functions[handle] = image
+        gpu.modules.add(handle)
+        return success, cuda.CUmodule(handle)
+
+    def cuModuleUnload(hmod):
+        gpu.require_context()
+        gpu.modules.remove(int(hmod))
+        return (success,)
+
+    def cuModuleGetFunction(hmod, name):
+        gpu.require(b".text." + name in functions[int(hmod)], "no such kernel")
+        handle = len(functions) + 1
+        functions[handle] = int(hmod), name.decode()
+        return success, cuda.CUfunction(handle)
+
+    def cuLaunchKernel(
+        f,
+        gridDimX,
+        gridDimY,
+        gridDimZ,
+        blockDimX,
+        blockDimY,
+        blockDimZ,
+        sharedMemBytes,
+        hStream,
+        kernelParams,
+        extra,
+    ):
+        module, name = functions[int(f)]
+        gpu.require(module in gpu.modules, "the kernel's module was unloaded")
+        fits = gridDimX > 0 and 0 < gridDimY < 2**16 and 0 < blockDimX <= 1024
+        gpu.require(fits and gridDimZ == blockDimY == blockDimZ == 1, "an invalid grid")
+        gpu.kernel_launches.append(name)
+        work = own_kernels.bound(name, gridDimX, gridDimY, blockDimX, kernelParams)
+        gpu.stream(int(hStream)).enqueue(work)
         return (success,)
 
     return [call for name, call in locals().items() if name.startswith("cu") and call is not cuda]

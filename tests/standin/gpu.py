@@ -1,8 +1,10 @@
 """Memory, contexts and streams, with every rule that the real ones enforce, or punish later."""
 
 import math
+import mmap
 import threading
 import weakref
+from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +12,8 @@ import numpy as np
 ALIGNMENT = 256
 # As a float of either width this is NaN.
 POISON = 0xFF
+# On both sides of an allocation, so that an overrun lands in no other.
+MARGIN = 1 << 16
 
 
 class DriverError(Exception):
@@ -29,12 +33,14 @@ class Gpu:
         self.allocations = {}
         self.pinned = weakref.WeakValueDictionary()
         self.streams = weakref.WeakValueDictionary()
-        self.graphs = {}
+        self.graphs, self.modules = {}, set()
+        self.events = weakref.WeakValueDictionary()
         # A test may change these, to make another card or a fault.
         self.count, self.compute_capability, self.driver_version = 1, (8, 9), 13000
-        self.free_memory, self.polls_per_step = 8 << 30, 2
+        self.free_memory = 8 << 30
         self.has_failed = self.is_taken = self.spoils_captures = False
-        self._next_address = 1 << 40
+        # Kept to the end, so that no address is given out twice.
+        self._mappings = {}
         self._thread = threading.local()
         self.forget()
 
@@ -42,6 +48,7 @@ class Gpu:
         """Starts the records afresh."""
         self.uploaded, self.downloaded, self.copied, self.launches = [], [], [], []
         self.graph_launches = self.waits = 0
+        self.kernel_launches, self.decoded = [], []
 
     def require(self, condition, rule):
         if not condition:
@@ -58,15 +65,24 @@ class Gpu:
     def allocate(self, size):
         self.require_context()
         self.require(size > 0, "an allocation of no bytes")
-        address = self._next_address
-        # The gap keeps an overrun from landing in the next allocation.
-        self._next_address += (size // ALIGNMENT + 4096) * ALIGNMENT
-        self.allocations[address] = np.full(size, POISON, np.uint8)
+        # The address is a real one, so that our own kernels can run on it.
+        memory = mmap.mmap(-1, size + 2 * MARGIN, mmap.MAP_PRIVATE)
+        block = np.frombuffer(memory, np.uint8, size, MARGIN)
+        block.fill(POISON)
+        self.allocations[address := block.ctypes.data] = block
+        self._mappings[address] = memory
         return address
 
     def free(self, address):
         self.require_context()
+        self.drop(address)
+
+    def drop(self, address):
         self.require(self.allocations.pop(address, None) is not None, "freed twice")
+        memory = self._mappings[address]
+        margins = np.frombuffer(memory[:MARGIN] + memory[-MARGIN:], np.uint8)
+        memory.madvise(mmap.MADV_DONTNEED)
+        self.require(not margins.any(), "a kernel wrote out of range")
 
     def bytes_at(self, address, size):
         self.require(type(address) is int and type(size) is int, "addresses and sizes are ints")
@@ -121,7 +137,8 @@ class Gpu:
         self.launches.append(Launch(input_name, rows.copy()))
 
     def leaks(self):
-        return [*self.allocations, *self.pinned, *self.streams, *self.graphs, *self.context_stack]
+        held = self.allocations, self.pinned, self.streams, self.events, self.graphs, self.modules
+        return [*(item for kind in held for item in kind), *self.context_stack]
 
 
 def flat(array):
@@ -134,29 +151,49 @@ class Queue:
     def __init__(self, gpu):
         gpu.require_context()
         self.gpu = gpu
-        self.pending = []
+        self.pending = deque()
         self.captured = None
-        self.polls = 0
+        self.done = 0
         gpu.streams[id(self)] = self
 
     def enqueue(self, work):
         self.gpu.require_context()
         (self.pending if self.captured is None else self.captured).append(work)
 
-    def is_idle(self):
-        """Busy until it has been asked `gpu.polls_per_step` times."""
-        self.gpu.require_context()
-        self.polls += 1
-        if self.polls > self.gpu.polls_per_step:
-            self.wait()
-        return not self.pending
+    def position(self):
+        return self.done + len(self.pending)
 
-    def wait(self):
+    def wait(self, position=None):
         self.gpu.require_context()
         self.gpu.require(self.captured is None, "a wait during capture")
         self.gpu.waits += 1
-        pending, self.pending, self.polls = self.pending, [], 0
         if self.gpu.has_failed:
+            self.done = self.position()
+            self.pending.clear()
             raise DriverError("cuStreamSynchronize failed: ILLEGAL_ADDRESS")
-        for work in pending:
-            work()
+        self.run_to(self.position() if position is None else position)
+
+    def run_to(self, position):
+        while self.done < position:
+            self.done += 1
+            self.pending.popleft()()
+
+
+class Event:
+    def __init__(self, gpu):
+        gpu.require_context()
+        self.gpu, self.place = gpu, None
+        gpu.events[id(self)] = self
+
+    def record(self, queue):
+        self.gpu.require_context()
+        self.place = queue, queue.position()
+
+    def wait(self):
+        self.gpu.require(self.place, "an event that was never recorded")
+        self.place[0].wait(self.place[1])
+
+    def hold_up(self, queue):
+        self.gpu.require(self.place, "an event that was never recorded")
+        other, position = self.place
+        queue.enqueue(lambda: other.run_to(position))

@@ -4,6 +4,7 @@ import sys
 from types import ModuleType
 
 from standin.gpu import DriverError, Queue
+from standin.gpu import Event as QueueEvent
 
 
 def install(gpu, monkeypatch):
@@ -64,8 +65,18 @@ def pycuda_driver(gpu):
         def synchronize(self):
             self._queue.wait()
 
-        def is_done(self):
-            return self._queue.is_idle()
+        def wait_for_event(self, evt):
+            evt._event.hold_up(self._queue)
+
+    class Event:
+        def __init__(self, flags=0):
+            self._event = QueueEvent(gpu)
+
+        def record(self, stream=None):
+            self._event.record(gpu.stream(stream and stream.handle))
+
+        def synchronize(self):
+            self._event.wait()
 
     class DeviceAllocation:
         def __init__(self, address):
@@ -76,7 +87,7 @@ def pycuda_driver(gpu):
 
         def __del__(self):
             # As in pycuda, the memory goes with the last reference.
-            gpu.allocations.pop(self._address, None)
+            gpu.drop(self._address)
 
     def mem_get_info():
         gpu.require_context()

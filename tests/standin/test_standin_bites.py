@@ -9,26 +9,40 @@ import pytest
 from dfbnet.engines import BackendError, Classifier
 from dfbnet.engines.backends.devices.cuda import CudaDevice
 from dfbnet.engines.backends.devices.cuda_graphs import GraphRecorder
+from dfbnet.engines.backends.devices.cuda_lane import CudaLane
 from dfbnet.engines.backends.devices.pycuda_driver import PycudaDriver
 from dfbnet.engines.backends.tensorrt import builder
 from dfbnet.engines.backends.tensorrt.backend import TensorRtBackend, _RtxCompiler
 from dfbnet.engines.runtime.chain import Chain
-from dfbnet.engines.runtime.prefetch import Prefetcher
+from dfbnet.engines.runtime.placement import Placement
 from dfbnet.engines.runtime.workspace import Workspace
 
 WRONG_SCORES = "away from the bundle's stored"
 
 BREAKS = {
-    "no wait before reading": (CudaDevice.download, "self.synchronize()", "pass", WRONG_SCORES),
-    "no context": (Chain.run, "with self.workspace.device:", "if True:", "no context is current"),
+    "no wait before reading": (
+        CudaLane.wait,
+        "self._driver.synchronize(self._stream)",
+        "pass",
+        WRONG_SCORES,
+    ),
+    "no wait for a launch that others follow": (
+        *(CudaLane.wait, "self._driver.await_event(self._done)", "pass", WRONG_SCORES),
+    ),
+    "no context": (Chain.run, "with workspace.device:", "if True:", "no context is current"),
     "pageable memory": (
-        *(CudaDevice.allocate, "allocate_pinned(size)", "allocate_pinned(size).copy()", "pageable"),
+        *(
+            CudaLane.upload,
+            "view = staged.data",
+            "view = (staged := staged.copy()).data",
+            "pageable",
+        ),
     ),
     "the default stream": (TensorRtBackend.__init__, "device.stream", "0", "the default stream"),
     "a short buffer": (
         CudaDevice.allocate,
-        ".allocate(size)",
-        ".allocate(size - 1)",
+        "rows * spec.row_bytes",
+        "rows * spec.row_bytes - 1",
         "out of range",
     ),
     "a misaligned tensor": (
@@ -43,17 +57,23 @@ BREAKS = {
     ),
     "lazy kernels": (_RtxCompiler.__init__, ".EAGER", ".LAZY", "fallback kernels"),
     "the wrong profile": (
-        *(TensorRtBackend.prepare, "self._buckets.index(batch)", "0", "outside the profile"),
+        *(TensorRtBackend.prepare, "buckets.index(batch)", "0", "outside the profile"),
     ),
     "scratch for the smallest engine": (
         *(TensorRtBackend.__init__, "max(1, ", "min(", "too little scratch"),
     ),
-    "no wait for pixels that were fetched ahead": (
-        *(Prefetcher.take, "self._device.await_uploads_aside()", "pass", WRONG_SCORES),
+    "no wait for pixels that go up beside a launch": (
+        *(CudaLane.upload, "driver.queue_wait(self._stream, self._landed)", "pass", WRONG_SCORES),
     ),
-    "no compaction": (Workspace.compact, "if row != hole", "if False", WRONG_SCORES),
+    "no compaction": (
+        Placement.read,
+        "return parking, filling",
+        "return parking, ()",
+        WRONG_SCORES,
+    ),
+    "no parking": (Placement.write, "return moves", "return ()", WRONG_SCORES),
     "a launch too small": (
-        *(Workspace.run, "bisect_left(self.buckets, count)", "0", WRONG_SCORES),
+        *(Workspace.launch, "bisect_left(self.buckets, len(rows))", "0", WRONG_SCORES),
     ),
 }
 PYCUDA_BREAKS = {
@@ -101,11 +121,6 @@ def test_a_capture_with_no_first_run_is_caught(unchecked_gpu, bundle, monkeypatc
 
 
 def test_a_harmless_rewrite_still_loads(gpu, bundle, monkeypatch):
-    rewrite(
-        monkeypatch,
-        CudaDevice.download,
-        "self.synchronize()",
-        "self.driver.synchronize(self.stream)",
-    )
+    rewrite(monkeypatch, CudaLane.wait, "return self._downloaded", "return self._downloaded[:]")
     with Classifier.load(bundle, backend="tensorrt") as classifier:
         assert classifier.backend == "tensorrt"

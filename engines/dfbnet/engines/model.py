@@ -13,8 +13,9 @@ from dfbnet.engines.bundle.certificate import Certificate, Resizing
 from dfbnet.engines.bundle.manifest import Graph, Manifest
 from dfbnet.engines.errors import ThresholdError
 from dfbnet.engines.prediction import Prediction, prediction_from
-from dfbnet.engines.runtime.chain import Chain, ImageRow
+from dfbnet.engines.runtime.chain import Chain
 from dfbnet.engines.runtime.image_stream import ImageStream, Input
+from dfbnet.engines.runtime.row import ImageRow
 from dfbnet.engines.runtime.thresholds import (
     Thresholds,
     ThresholdsLike,

@@ -110,7 +110,7 @@ class TrialGraphs:
             device = (
                 HostDevice(threads or target.threads) if gpu is None else CudaDevice(gpu, buckets)
             )
-            workspace = open_workspace(graphs, backend, device, buckets[-1])
+            workspace = open_workspace(graphs, backend, device, [buckets[-1]] * len(graphs))
         except Exception as error:  # Each library has its own types, and none is documented.
             raise BackendError(f"{target} cannot run {row[0].name}: {first_line(error)}") from error
         with closing(device):

@@ -12,7 +12,7 @@ import numpy as np
 from dfbnet.engines.bundle.certificate import Risk
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.model import Model
-from dfbnet.engines.runtime.chain import NO_PIXELS, ImageRow
+from dfbnet.engines.runtime.row import NO_PIXELS, ImageRow
 from dfbnet.engines.runtime.task import Scores
 from dfbnet.engines.runtime.thresholds import leaving_at
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from dfbnet.engines.audit.auditor import Auditor, Finding, OnResult
 from dfbnet.engines.audit.drift import DriftMonitor
 from dfbnet.engines.model import Model
-from dfbnet.engines.runtime.chain import ImageRow
+from dfbnet.engines.runtime.row import ImageRow
 
 log = logging.getLogger(__name__)
 

@@ -114,7 +114,9 @@ class Savings:
         """The time spent, and what the main stream would have taken for the same batches."""
         segments, main = self._launch_ms[:-1], self._launch_ms[-1]
         launches = np.sum([item.launches_by_size for item in self._cascades], axis=0)
-        bypassed = sum(main @ item.launches_by_size[0] for item in self._bypasses)
+        bypassed = sum(
+            main[: item.max_batch + 1] @ item.launches_by_size[0] for item in self._bypasses
+        )
         spent, alone = (segments * launches).sum(), main @ launches[0]
         spent, alone = (np.array([spent, alone]) + bypassed - self._set_aside).round(9).tolist()
         return spent, alone

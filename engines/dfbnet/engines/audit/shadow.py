@@ -8,8 +8,8 @@ from dfbnet.engines.audit.steering import Steering
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.model import Model
-from dfbnet.engines.runtime.chain import ImageRow
 from dfbnet.engines.runtime.decision import fuse, outcomes
+from dfbnet.engines.runtime.row import ImageRow
 
 
 class ShadowInfo(BaseModel):

@@ -13,7 +13,7 @@ from dfbnet.engines.bundle.certificate import Risk
 from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.model import Model
-from dfbnet.engines.runtime.chain import ImageRow
+from dfbnet.engines.runtime.row import ImageRow
 from dfbnet.engines.runtime.thresholds import Thresholds
 
 log = logging.getLogger(__name__)

@@ -129,13 +129,13 @@ def open_workspace(
     graphs: Sequence[Graph],
     backend_on: Callable[[HostDevice | CudaDevice], Backend],
     device: HostDevice | CudaDevice,
-    max_batch: int,
+    batches: Sequence[int],
 ) -> Workspace:
     """Not yet checked against the probes. If it fails, the device is closed."""
     with ExitStack() as on_failure:
         on_failure.callback(device.close)
         with device:
-            workspace = Workspace(graphs, backend_on(device), device, max_batch)
+            workspace = Workspace(graphs, backend_on(device), device, batches)
         on_failure.pop_all()
     return workspace
 
@@ -145,7 +145,8 @@ def _open(
 ) -> Chain:
     device = HostDevice(threads) if gpu is None else CudaDevice(gpu)
     backend_on = partial(open_backend, name, bundle, graphs)
-    workspace = open_workspace(graphs, backend_on, device, bundle.manifest.max_batch)
+    batches = [bundle.max_batch if gpu is None else bundle.largest_batch(item) for item in graphs]
+    workspace = open_workspace(graphs, backend_on, device, batches)
     chain = Chain(workspace, task_of(bundle.manifest))
     try:
         Probes.read(bundle).verify(chain, bundle.manifest.tolerances)

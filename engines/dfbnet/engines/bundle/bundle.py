@@ -13,7 +13,7 @@ from safetensors import safe_open
 
 from dfbnet.engines.bundle.certificate import Certificate
 from dfbnet.engines.bundle.files import sha256_of, write_together
-from dfbnet.engines.bundle.manifest import FORMAT_VERSION, Manifest, Precision, StoredFile
+from dfbnet.engines.bundle.manifest import FORMAT_VERSION, Graph, Manifest, Precision, StoredFile
 from dfbnet.engines.bundle.versioning import parse_stored
 from dfbnet.engines.errors import BundleError
 
@@ -34,6 +34,9 @@ class GraphFolder:
     folder: Path
     precision: Precision
     max_batch: int
+
+    def largest_batch(self, graph: Graph) -> int:
+        return self.max_batch
 
     def path(self, file: StoredFile) -> Path:
         return self.folder / file.name
@@ -74,6 +77,9 @@ class Bundle:
     @property
     def max_batch(self) -> int:
         return self.manifest.max_batch
+
+    def largest_batch(self, graph: Graph) -> int:
+        return self.manifest.largest_batch(graph)
 
     def has_exported_thresholds(self) -> bool:
         """Whether they are still the checkpoint's, which no one chose for this bundle."""

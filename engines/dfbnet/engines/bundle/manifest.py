@@ -14,6 +14,8 @@ from dfbnet.engines.validation import Frozen
 
 FORMAT_VERSION = 3
 MAX_BATCH_LIMIT = 1024
+# On a GPU an early exit may take up to so many times `max_batch`, in a buffer of so many bytes.
+_MOST_BATCHES, _MOST_BATCH_BYTES = 4, 64 << 20
 
 Precision: TypeAlias = Literal["fp32", "fp16", "int8", "int8-branches", "int8-branches-fp16"]
 QUANTISED: tuple[Precision, ...] = ("int8", "int8-branches", "int8-branches-fp16")
@@ -106,6 +108,24 @@ class Manifest(ModelCard):
         described = self.model_dump_json(include={"preprocessing", "task"})
         text = self.network_id + self.main_stream_precision + described
         return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    def largest_batch(self, graph: Graph) -> int:
+        """On a GPU. A cheap exit takes more images, and still no longer than the full model.
+
+        Its launches are short, so the host's time for each would otherwise leave the GPU waiting.
+        """
+        batch, work = _MOST_BATCHES * self.max_batch, 0
+        for segment in self.segments[:-1]:
+            work += segment.multiply_adds
+            row_bytes = max(item.row_bytes for item in (segment.input, segment.features) if item)
+            while batch > self.max_batch and not (
+                0 < batch * work <= self.max_batch * self.main_stream.multiply_adds
+                and batch <= min(MAX_BATCH_LIMIT, _MOST_BATCH_BYTES // row_bytes)
+            ):
+                batch //= 2
+            if segment == graph:
+                return batch
+        return self.max_batch
 
     def served_resizing(self, exact_resize: bool) -> Resizing:
         """A server's, which its learner must match."""

@@ -6,8 +6,7 @@ import numpy as np
 
 from dfbnet.engines.evaluation.timing import Load, Times, time_in_turns
 from dfbnet.engines.images.pixels import Pixels
-from dfbnet.engines.runtime.chain import Chain, ImageRow
-from dfbnet.engines.runtime.scheduler import Scheduler
+from dfbnet.engines.runtime.chain import Chain
 from dfbnet.engines.runtime.task import Task
 from dfbnet.engines.runtime.workspace import Workspace
 
@@ -49,9 +48,9 @@ def time_full_queue(
     images = [pixels[row % len(pixels)].copy() for row in range(_DIFFERENT_IMAGES)]
 
     def load(workspace: Workspace, leaving: Sequence[int]) -> Load:
-        scheduler = Scheduler[ImageRow](workspace.segments, batch_size, workspace.waste)
         at_once = 1 if batch_size == 1 else len(leaving)
-        return Load.through(Chain(workspace, task, scheduler), images, leaving, at_once)
+        chain = Chain(workspace, task).with_batch_size(batch_size)
+        return Load.through(chain, images, leaving, at_once)
 
     # Whole batches. All of a rival's images cost the same, so on a CPU a few will do.
     plain = [0] * (batch_size * -(-4 // batch_size) if on_cpu else len(exits))

@@ -12,7 +12,7 @@ from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.images.digests import digest, is_among, seen_images
 from dfbnet.engines.images.source_file import ImageFile
 from dfbnet.engines.model import Model
-from dfbnet.engines.runtime.chain import ImageRow
+from dfbnet.engines.runtime.row import ImageRow
 from dfbnet.engines.runtime.task import Classes, Decisions
 from dfbnet.engines.terminal import track
 

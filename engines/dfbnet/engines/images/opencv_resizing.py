@@ -18,16 +18,14 @@ Taps: TypeAlias = tuple[NDArray[np.intp], NDArray[Any]]
 
 PREFIX = "opencv-"
 # Its linear weights are whole numbers, out of this.
-_ONE = 2048
+LINEAR_ONE = 2048
 
 
 def resize_as_opencv(image: Image.Image, size: Size, method: str, kept: Box) -> Image.Image:
     """Only the box `kept` of the result is computed."""
     left, top, right, bottom = kept
     x_scale, y_scale = (1 / (new / old) for new, old in zip(size, image.size, strict=True))
-    taps = _TAPS[method.removeprefix(PREFIX)]
-    if taps is _area and min(x_scale, y_scale) < 1:
-        taps = _enlarged_area
+    taps = taps_for(method, grows=min(x_scale, y_scale) < 1)
     columns, across = taps(np.arange(left, right), x_scale)
     rows, down = taps(np.arange(top, bottom), y_scale)
     columns, rows = columns.clip(0, image.width - 1), rows.clip(0, image.height - 1)
@@ -50,6 +48,12 @@ def resize_as_opencv(image: Image.Image, size: Size, method: str, kept: Box) -> 
     return Image.frombytes(image.mode, (right - left, bottom - top), result.astype(np.uint8, "C"))
 
 
+def taps_for(method: str, grows: bool) -> Callable[[NDArray[np.intp], float], Taps]:
+    """From places in the result and the scale, to their taps. Either side may be what `grows`."""
+    taps = _TAPS[method.removeprefix(PREFIX)]
+    return _enlarged_area if taps is _area and grows else taps
+
+
 def _weighted(lines: Any, columns: NDArray[np.intp], weights: NDArray[Any]) -> Any:
     return sum(lines.take(own, 1) * by for own, by in zip(columns.T, weights.T.copy(), strict=True))
 
@@ -67,7 +71,7 @@ def _nearest(places: NDArray[np.intp], scale: float) -> Taps:
 
 def _linear(places: NDArray[np.intp], scale: float) -> Taps:
     pixels, distances = _around(places, scale, 2)
-    return pixels, ((1 - distances) * _ONE).round().astype(np.int32)
+    return pixels, ((1 - distances) * LINEAR_ONE).round().astype(np.int32)
 
 
 def _cubic(places: NDArray[np.intp], scale: float) -> Taps:
@@ -94,7 +98,7 @@ def _enlarged_area(places: NDArray[np.intp], scale: float) -> Taps:
     """What `area` turns into, on both sides, once either grows."""
     first = (places * scale).astype(np.intp)
     share = (places + 1 - (first + 1) / scale).astype(np.float32).clip(0) % 1
-    weights = (np.stack([1 - share, share], axis=1) * _ONE).round().astype(np.int32)
+    weights = (np.stack([1 - share, share], axis=1) * LINEAR_ONE).round().astype(np.int32)
     return first[:, None] + np.arange(2), weights
 
 

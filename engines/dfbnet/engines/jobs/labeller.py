@@ -21,9 +21,8 @@ from dfbnet.engines.images.source_file import Skipped, SourceFile, StorageError
 from dfbnet.engines.jobs.backlog import Backlog
 from dfbnet.engines.jobs.outcomes import Answer, Assignment, Audit, Outcome, member_key
 from dfbnet.engines.model import Model
-from dfbnet.engines.runtime.chain import Chain, ImageRow
 from dfbnet.engines.runtime.image_stream import ImageStream, Input
-from dfbnet.engines.runtime.scheduler import Scheduler
+from dfbnet.engines.runtime.row import ImageRow
 from dfbnet.engines.runtime.task import ranked
 from dfbnet.engines.sources.archives import members
 
@@ -155,6 +154,5 @@ def _for_a_full_queue(model: Model) -> Model:
     if not isinstance(workspace.device, HostDevice):
         return model
     pixels = prod(model.bundle.manifest.preprocessing.cut)
-    batch = min(workspace.max_batch, max(1, workspace.device.threads * _CPU_BATCH_PIXELS // pixels))
-    scheduler = Scheduler[ImageRow](workspace.segments, batch, workspace.waste)
-    return replace(model, chain=Chain(workspace, model.chain.task, scheduler))
+    batch = max(1, workspace.device.threads * _CPU_BATCH_PIXELS // pixels)
+    return replace(model, chain=model.chain.with_batch_size(batch))

@@ -2,73 +2,23 @@
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
 from math import isfinite
 from time import monotonic
-from typing import Self, TypeAlias
 
 import numpy as np
 
-from dfbnet.engines.errors import BackendError, DfbnetError, ScoreError, first_line
+from dfbnet.engines.errors import BackendError, ScoreError, first_line
 from dfbnet.engines.images.pixels import Pixels
-from dfbnet.engines.runtime.decision import leaves
-from dfbnet.engines.runtime.scheduler import Scheduler, SegmentBatch
+from dfbnet.engines.runtime.decision import fuse, passes
+from dfbnet.engines.runtime.interfaces import JpegDecoder
+from dfbnet.engines.runtime.row import ImageRow
+from dfbnet.engines.runtime.scheduler import Scheduler
 from dfbnet.engines.runtime.task import Scores, Task
 from dfbnet.engines.runtime.thresholds import Thresholds
 from dfbnet.engines.runtime.workspace import Workspace
 
 log = logging.getLogger(__name__)
-
-# Sees a row's answer before its reply. It may return a row to go on in that one's place, or that
-# very row, which then goes on with no answer yet.
-AnswerHook: TypeAlias = Callable[["ImageRow"], "ImageRow | None"]
-NO_PIXELS = np.empty(0, np.uint8)
-
-
-@dataclass(slots=True, eq=False)
-class ImageRow:
-    """One image on its way through the chain."""
-
-    pixels: Pixels
-    thresholds: Thresholds
-    # Called once, on whichever thread is running the chain. It must not block or raise.
-    reply: Callable[["ImageRow"], None]
-    on_answer: AnswerHook | None = None
-    # One entry for each exit that has run.
-    scores: list[Scores] = field(default_factory=list)
-    result: Scores | DfbnetError | None = None
-    fused: bool = False
-    # At the exit that ran last; and of the result, once there is one.
-    top: int = -1
-    gate: float = 0
-    # Another row went on from here, to the last exit.
-    followed: bool = False
-    # Set from any thread, when no one waits for the answer any more.
-    unwanted: bool = False
-
-    @classmethod
-    def failed(cls, error: DfbnetError) -> Self:
-        """Holds the place of an image that never reached the chain."""
-        return cls(NO_PIXELS, (), lambda _: None, result=error)
-
-    def finish(self, result: Scores | DfbnetError) -> None:
-        self.result = result
-        self.reply(self)
-
-    def dropped(self) -> bool:
-        """Finishes the row if it is unwanted."""
-        if self.unwanted:
-            self.finish(DfbnetError("the request was given up"))
-            return True
-        return False
-
-    def answer(self) -> Scores:
-        """The probabilities of a finished row, or the error that it met."""
-        if isinstance(self.result, DfbnetError):
-            raise self.result.bare()
-        assert self.result is not None
-        return self.result
 
 
 class Chain:
@@ -86,14 +36,22 @@ class Chain:
     ) -> None:
         self.workspace = workspace
         self.task = task
+        # On the same device, once it has passed its probes.
+        self.decoder: JpegDecoder | None = None
         # Once set, every row gets it: after a device error no later result can be trusted.
         self.failure: BackendError | None = None
         # When the step that is running began, by `monotonic`.
         self.step_started: float | None = None
-        self._scheduler = scheduler or Scheduler[ImageRow](
-            workspace.segments, workspace.max_batch, workspace.waste
-        )
+        self._scheduler = scheduler or Scheduler[ImageRow](workspace.batches, workspace.waste)
         self._lock = threading.Lock()
+
+    def with_batch_size(self, batch_size: int) -> "Chain":
+        """One that shares the workspace, and so must not run at the same time."""
+        workspace = self.workspace
+        if batch_size >= workspace.max_batch:
+            return self
+        batches = [batch_size] * workspace.segments
+        return Chain(workspace, self.task, Scheduler(batches, workspace.waste))
 
     def submit(self, rows: Sequence[ImageRow]) -> None:
         self._scheduler.add(rows)
@@ -103,28 +61,39 @@ class Chain:
         return self._scheduler.unstarted() + (self.step_started is not None)
 
     def run(self, until: Callable[[], bool] = lambda: False) -> None:
-        """Takes steps until no row waits, or `until` holds."""
+        """Takes steps until no row waits, or `until` holds.
+
+        It launches whatever is due before it waits for a result, so a GPU works while it decides.
+        """
+        workspace, next_step = self.workspace, self._scheduler.next_step
         with self._lock:
-            step = None
+            # In neither the scheduler's hands nor the workspace's.
+            rows: list[ImageRow] = []
             try:
                 if self.failure is None:
-                    with self.workspace.device:
-                        while not until() and (step := self._scheduler.next_step()):
-                            self.step_started = monotonic()
-                            self._take(step)
+                    with workspace.device:
+                        while not until():
+                            self.step_started, is_busy = monotonic(), workspace.is_busy
+                            if workspace.can_launch and (step := next_step(is_busy)):
+                                self._launch(step.segment, rows := step.rows)
+                            elif is_busy:
+                                segment, rows, scores = workspace.collect()
+                                self._settle(segment, rows, scores)
+                            else:
+                                break
             except Exception as error:
                 log.error("The back end failed, and must be loaded again: %s", first_line(error))
                 log.debug("It failed here", exc_info=True)
                 self.failure = BackendError(f"the back end failed: {error}")
-                self._abandon(step, self.failure)
+                self._abandon(self.failure, rows)
             except BaseException:
                 # Ctrl-C can land between two copies. The buffers are suspect; the device is not.
-                self._abandon(step, BackendError("the chain was interrupted"))
+                self._abandon(BackendError("the chain was interrupted"), rows)
                 raise
             finally:
                 self.step_started = None
             if self.failure is not None:
-                self._abandon(None, self.failure)
+                self._abandon(self.failure)
 
     def complete(
         self, pixels: Sequence[Pixels], thresholds: Sequence[Thresholds]
@@ -141,60 +110,73 @@ class Chain:
     def close(self) -> None:
         with self._lock:
             self.failure = BackendError("the classifier is closed")
-            self._abandon(None, self.failure)
+            self._abandon(self.failure)
             self.workspace.device.close()
 
-    def _take(self, step: SegmentBatch[ImageRow]) -> None:
-        workspace, segment, rows = self.workspace, step.segment, step.rows
-        if step.park:
-            workspace.park(segment + 1, step.park)
+    def _launch(self, segment: int, rows: list[ImageRow]) -> None:
         if segment == 0:
             rows[:] = [row for row in rows if not row.dropped()]
-            workspace.upload(rows)
-            if not rows:
-                return
-        if step.unpark:
-            workspace.unpark(segment, step.unpark, len(rows) - len(step.unpark))
-        scores = workspace.run(segment, len(rows), self._scheduler.upcoming)
-        survivors = self._settle(segment, rows, scores)
-        if survivors:
-            order = workspace.compact(segment + 1, survivors)
-            self._scheduler.advance(segment, [rows[position] for position in order])
+        if rows:
+            self.workspace.launch(segment, rows)
 
-    def _settle(self, segment: int, rows: list[ImageRow], scores: Scores) -> list[int]:
-        """Answers the rows that leave here, and returns the positions of the others."""
-        task, is_last = self.task, segment == self.workspace.segments - 1
-        judged = task.top_and_gate(scores, segment, is_last, rows)
-        survivors = []
-        for position, row in enumerate(rows):
-            row.scores.append(scores[position])
-            row.top, row.gate = judged[position]
-            if not isfinite(row.gate):
+    def _decide(
+        self, segment: int, is_last: bool, rows: list[ImageRow], scores: Scores
+    ) -> Iterable[tuple[ImageRow, Scores, int, float, bool]]:
+        """Each row with its scores, its top class, its gate, and whether that passes."""
+        if len(rows) == 1:
+            # The same on plain numbers, since each call of NumPy would show in its latency.
+            row, own = rows[0], scores[0]
+            top, gate = self.task.judge_one(own, segment, is_last, row)
+            return [(row, own, top, gate, passes(gate, row.thresholds[segment]))]
+        tops, gates = self.task.judge(scores, segment, is_last, rows)
+        passing = passes(gates, np.array([row.thresholds[segment] for row in rows]))
+        return zip(rows, scores, tops.tolist(), gates.tolist(), passing.tolist(), strict=True)
+
+    def _settle(self, segment: int, rows: list[ImageRow], scores: Scores) -> None:
+        """Answers the rows that leave here, and queues the others."""
+        is_last = segment == self.workspace.segments - 1
+        survivors, gone = [], []
+        for row, own, top, gate, has_passed in self._decide(segment, is_last, rows, scores):
+            row.scores.append(own)
+            row.top, row.gate, follower = top, gate, None
+            if not isfinite(gate):
                 row.finish(
                     ScoreError(
                         f"the scores at exit {segment + 1} are not finite; "
                         "if the bundle is fp16, export it with --precision fp32"
                     )
                 )
-            elif answer := leaves(row.scores, row.gate, row.thresholds):
-                row.result, row.fused = answer
-                if row.fused:
-                    ((row.top, row.gate),) = task.top_and_gate(
-                        row.result[None], segment, True, [row]
-                    )
-                # The pixels of an unwanted row may already be those of another image.
-                if row.on_answer and not row.unwanted and (follower := row.on_answer(row)):
-                    survivors.append(position)
-                    if follower is row:
-                        row.result = None
-                        continue
-                    rows[position], row.followed = follower, True
-                row.reply(row)
+            elif has_passed:
+                follower = self._answer(segment, row, own)
+            elif is_last:
+                row.fused, fused = True, fuse(row.scores)
+                row.top, row.gate = self.task.judge_one(fused, segment, True, row)
+                follower = self._answer(segment, row, fused)
             elif not row.dropped():
-                survivors.append(position)
-        return survivors
+                follower = row
+            if follower:
+                survivors.append(follower)
+            else:
+                gone.append(row)
+        self.workspace.forget(segment, gone)
+        if survivors:
+            self._scheduler.advance(segment, survivors)
 
-    def _abandon(self, step: SegmentBatch[ImageRow] | None, error: BackendError) -> None:
-        for row in (*(step.rows if step else ()), *self._scheduler.clear()):
+    def _answer(self, segment: int, row: ImageRow, scores: Scores) -> ImageRow | None:
+        """Returns the row that its hook sends on to the next segment, if any."""
+        row.result = scores
+        # The pixels of an unwanted row may already be those of another image.
+        follower = row.on_answer(row) if row.on_answer and not row.unwanted else None
+        if follower is row:
+            row.result = None
+            return row
+        if follower:
+            row.followed = True
+            self.workspace.hand_over(segment, row, follower)
+        row.reply(row)
+        return follower
+
+    def _abandon(self, error: BackendError, in_hand: Sequence[ImageRow] = ()) -> None:
+        for row in (*in_hand, *self.workspace.abandon(), *self._scheduler.clear()):
             if row.result is None:
                 row.finish(error)

@@ -1,20 +1,31 @@
 """Several chains of one model, such as one for each card, each on a thread of its own."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from time import monotonic
 
 from dfbnet.engines.errors import BackendError
-from dfbnet.engines.runtime.chain import Chain, ImageRow
+from dfbnet.engines.images.jpeg import Jpeg
+from dfbnet.engines.images.pixels import Pixels
+from dfbnet.engines.runtime.chain import Chain
+from dfbnet.engines.runtime.decoder_thread import DecoderThread
+from dfbnet.engines.runtime.row import ImageRow
 
 
 class ChainPool:
     """A chain whose step outlasts `step_timeout` seconds is unhealthy."""
 
-    def __init__(self, chains: Sequence[Chain], step_timeout: float) -> None:
+    def __init__(
+        self,
+        chains: Sequence[Chain],
+        step_timeout: float,
+        on_cpu: Callable[[bytes], Pixels] | None = None,
+    ) -> None:
+        """With `on_cpu`, a row may hold a `Jpeg`. That decodes any which a GPU declines."""
         self.workspaces = [chain.workspace for chain in chains]
-        self._threads = [_ChainThread(chain, step_timeout) for chain in chains]
+        self._threads = [_ChainThread(chain, step_timeout, on_cpu) for chain in chains]
+        self.decoders = [thread.decoder for thread in self._threads if thread.decoder]
 
     def submit(self, rows: Sequence[ImageRow]) -> None:
         """From any thread, to the chain with the least work ahead of it."""
@@ -40,7 +51,9 @@ class ChainPool:
 class _ChainThread:
     """There is no batching window: batches form from whatever arrives while the chain is busy."""
 
-    def __init__(self, chain: Chain, step_timeout: float) -> None:
+    def __init__(
+        self, chain: Chain, step_timeout: float, on_cpu: Callable[[bytes], Pixels] | None
+    ) -> None:
         self.chain = chain
         self._step_timeout = step_timeout
         # The probes' launches are not traffic.
@@ -50,13 +63,16 @@ class _ChainThread:
         self._stopping = False
         self._thread = threading.Thread(target=self._work, name="dfbnet-chain", daemon=True)
         self._thread.start()
+        self.decoder = DecoderThread(chain.decoder, on_cpu, self._to_chain) if on_cpu else None
 
     def backlog(self) -> int:
-        return self.chain.backlog()
+        return self.chain.backlog() + (self.decoder.backlog() if self.decoder else 0)
 
     def submit(self, rows: Sequence[ImageRow]) -> None:
-        self.chain.submit(rows)
-        self._wake_up()
+        if self.decoder and (files := [row for row in rows if isinstance(row.pixels, Jpeg)]):
+            rows = [row for row in rows if not isinstance(row.pixels, Jpeg)]
+            self.decoder.submit(files)
+        self._to_chain(rows)
 
     def check_health(self) -> None:
         if failure := self.chain.failure:
@@ -68,17 +84,32 @@ class _ChainThread:
 
     def stop(self) -> bool:
         """False if it hangs."""
+        if self.decoder:
+            self.decoder.stop()
+            if not self._join(self.decoder.thread):
+                return False
         self._stopping = True
         self._wake_up()
-        while self._thread.is_alive():
+        return self._join(self._thread)
+
+    def _to_chain(self, rows: Sequence[ImageRow]) -> None:
+        if rows:
+            self.chain.submit(rows)
+            self._wake_up()
+
+    def _join(self, thread: threading.Thread) -> bool:
+        while thread.is_alive():
             # A call that never returns cannot be interrupted, nor its buffers freed.
             if self._hangs():
                 return False
-            self._thread.join(0.1)
+            thread.join(0.1)
         return True
 
     def _hangs(self) -> bool:
         since = self.chain.step_started
+        if since is None and self.decoder:
+            # Otherwise the decoder may only be waiting for the chain to make room.
+            since = self.decoder.batch_started
         return since is not None and monotonic() - since > self._step_timeout
 
     def _wake_up(self) -> None:

@@ -7,6 +7,7 @@ So a threshold of 0 always exits, 1 never does, and 0 at the last exit turns fus
 
 from collections.abc import Sequence
 from functools import reduce
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,8 @@ from numpy.typing import NDArray
 from dfbnet.engines.runtime.task import Confidences, Scores
 
 
-def passes(confidences: Confidences | float, threshold: float) -> NDArray[np.bool_] | bool:
+def passes(confidences: Any, threshold: Any) -> Any:
+    """Whether images leave at an exit. Each argument is one number, or an array of them."""
     # The second test is for a GPU's fast division, which can round a probability to just above 1.
     return (confidences > threshold) & (threshold < 1)
 
@@ -24,19 +26,8 @@ def fuse(scores_by_exit: Sequence[Scores] | Scores) -> Scores:
     return total / np.float32(len(scores_by_exit))
 
 
-def leaves(
-    scores_so_far: Sequence[Scores], gate: float, thresholds: Sequence[float]
-) -> tuple[Scores, bool] | None:
-    """For one image, after an exit: its scores and whether they are fused, or None to go on."""
-    if passes(gate, thresholds[len(scores_so_far) - 1]):
-        return scores_so_far[-1], False
-    if len(scores_so_far) == len(thresholds):
-        return fuse(scores_so_far), True
-    return None
-
-
 def outcomes(confidences: Confidences, thresholds: Sequence[float]) -> NDArray[np.intp]:
-    """`leaves` for stored (exits, images) confidences: each exit from 0, or `exits` for fusion."""
+    """For stored (exits, images) confidences: each image's exit from 0, or `exits` for fusion."""
     exits, images = confidences.shape
     taken = np.full(images, exits, np.intp)
     for index in reversed(range(exits)):

@@ -17,8 +17,9 @@ from dfbnet.engines.images.decoder_processes import GROUP, HAS_SHARED_MEMORY, De
 from dfbnet.engines.images.pixels import ImageSource, is_encoded, to_pixels
 from dfbnet.engines.images.resizing import RESIZERS
 from dfbnet.engines.images.source_file import SourceFile
-from dfbnet.engines.runtime.chain import AnswerHook, Chain, ImageRow
+from dfbnet.engines.runtime.chain import Chain
 from dfbnet.engines.runtime.chain_pool import ChainPool
+from dfbnet.engines.runtime.row import AnswerHook, ImageRow
 from dfbnet.engines.runtime.thresholds import Thresholds
 
 # The caller's name for an image, which comes back with its row.

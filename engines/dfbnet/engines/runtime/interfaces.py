@@ -1,24 +1,26 @@
-"""The two seams below the chain: where rows live, and what executes a graph on them."""
+"""The seams below the chain: where rows live, what runs a graph on them, and what decodes there."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias, runtime_checkable
-
-from numpy.typing import NDArray
+from typing import Protocol, TypeAlias
 
 from dfbnet.engines.bundle.manifest import Graph, TensorSpec
+from dfbnet.engines.images.jpeg import Jpeg
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.runtime.task import Scores
 
 # Starts one graph, at one batch size, on fixed buffers. It may return before the work is done.
 Launch: TypeAlias = Callable[[], None]
+# Pairs of a row to write and a row to read. No row is both.
+Moves: TypeAlias = Sequence[tuple[int, int]]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Buffer:
-    """Room for a batch of rows, at an address that never changes. Its device owns it."""
+    """Room for some rows, at an address that never changes. Its device owns it."""
 
     spec: TensorSpec
+    rows: int
     address: int
     row_bytes: int
 
@@ -35,13 +37,27 @@ class Binding:
         return (self.scores,) if self.features is None else (self.features, self.scores)
 
 
+class Lane(Protocol):
+    """Carries one launch's pixels to the device and its scores back, and then the next one's."""
+
+    def upload(self, rows: Sequence[Pixels], overlap: bool) -> None:
+        """To the front of the first segment's input. With `overlap`, earlier work still runs."""
+
+    def download(self, count: int) -> None:
+        """Queues the scores' way back."""
+
+    def mark(self) -> None:
+        """Before other work is queued behind this lane's, so that `wait` need not wait for that."""
+
+    def wait(self) -> Scores:
+        """The result is valid until the lane is used again."""
+
+
 class Device(Protocol):
     """Memory, and an ordered queue of work. A thread enters the device before it uses it."""
 
     name: str
     gpu: int | None
-    # The host's side of each buffer that has one.
-    arrays: dict[Buffer, NDArray[Any]]
 
     def __enter__(self) -> None: ...
 
@@ -50,38 +66,23 @@ class Device(Protocol):
     def clock(self) -> float:
         """In seconds, for timing the calling thread's work on this device."""
 
-    def buckets(self, max_batch: int) -> Sequence[int]:
-        """The batch sizes to launch with, ascending. A batch is padded up to the next."""
+    def buckets(self, max_batch: int, largest: int) -> Sequence[int]:
+        """The batch sizes to launch with, ascending. A batch is padded up to the next.
 
-    def allocate(self, spec: TensorSpec, rows: int, host_visible: bool = False) -> Buffer:
-        """Only a `host_visible` buffer can be uploaded to, or downloaded."""
+        `largest` is `max_batch` times a power of two.
+        """
+
+    def allocate(self, spec: TensorSpec, rows: int) -> Buffer: ...
+
+    def lanes(self, pixels: Buffer, scores: Buffer) -> Sequence[Lane]:
+        """One for each launch that may be in flight."""
 
     def record(self, launch: Launch, name: str) -> Launch:
         """The same work, in the form that is quickest to start again and again."""
 
-    def upload(self, buffer: Buffer, rows: Sequence[Pixels], first_row: int) -> None: ...
-
-    def download(self, buffer: Buffer, count: int) -> Scores:
-        """Waits for all queued work. The result is valid until the next launch."""
-
-    def copy_rows(
-        self, target: Buffer, to_row: int, source: Buffer, from_row: int, count: int
-    ) -> None:
-        """The two ranges must not overlap."""
+    def move_rows(self, target: Buffer, source: Buffer, moves: Moves) -> None: ...
 
     def close(self) -> None: ...
-
-
-@runtime_checkable
-class AsyncDevice(Device, Protocol):
-    """A device that works while the host does."""
-
-    def is_idle(self) -> bool: ...
-
-    def upload_aside(self, buffer: Buffer, rows: Sequence[Pixels], first_row: int) -> None:
-        """It does not wait for the work that is queued, nor does later work wait for it."""
-
-    def await_uploads_aside(self) -> None: ...
 
 
 class Backend(Protocol):
@@ -89,3 +90,26 @@ class Backend(Protocol):
 
     def prepare(self, binding: Binding, batch: int) -> Launch:
         """Does everything that need not be done again for each launch."""
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceImage:
+    """Pixels that were decoded on the device, and wait there for the first segment."""
+
+    buffer: Buffer
+    row: int
+    # Gives a row back to the decoder. Any thread may call it.
+    release: Callable[[int], None]
+
+    def free(self) -> None:
+        self.release(self.row)
+
+
+class JpegDecoder(Protocol):
+    """For one thread at a time, which need not be the chain's."""
+
+    # The most files that one call takes.
+    batch_size: int
+
+    def decode(self, jpegs: Sequence[Jpeg]) -> list[DeviceImage | None]:
+        """None for a file that it declines. It waits until earlier images have left it room."""

@@ -38,8 +38,8 @@ class Probes:
             # Each bucket has its own kernels and its own CUDA graph.
             for size in chain.workspace.buckets[1:]:
                 batches[f"a batch of {size}"] = [(row % count, exits) for row in range(size)]
-            # Pixels are fetched ahead, and survivors parked and merged.
-            queue = range(2 * chain.workspace.max_batch + 1)
+            # Several launches are in flight, and survivors are parked and merged.
+            queue = range(3 * chain.workspace.batches[0] + 1)
             batches["a long queue"] = [(row // exits % count, 1 + row % exits) for row in queue]
 
         largest = np.zeros(exits, np.float32)

@@ -105,13 +105,20 @@ class Task(ABC):
     ) -> Confidences:
         return self.gate(scores, self.sharpness(exit_index))
 
-    def top_and_gate(
+    def judge(
         self, batch: Scores, exit_index: int, is_last: bool, rows: Sequence[_Row]
-    ) -> list[tuple[int, float]]:
-        """For each row, as the Python numbers that the chain's loop wants."""
-        earlier = np.array([row.top for row in rows]), np.array([row.gate for row in rows])
-        gates = self.gate_at(batch, exit_index, is_last, earlier if exit_index else None)
-        return list(zip(batch.argmax(1).tolist(), gates.tolist(), strict=True))
+    ) -> tuple[Classes, Confidences]:
+        """The top class and the gate of each of the chain's rows."""
+        earlier = None
+        if exit_index:
+            earlier = np.array([row.top for row in rows]), np.array([row.gate for row in rows])
+        return batch.argmax(1), self.gate_at(batch, exit_index, is_last, earlier)
+
+    def judge_one(
+        self, scores: Scores, exit_index: int, is_last: bool, row: _Row
+    ) -> tuple[int, float]:
+        tops, gates = self.judge(scores[None], exit_index, is_last, [row])
+        return tops.item(), gates.item()
 
     def differ(self, these: Decisions, those: Decisions) -> Mask:
         """Whether an answer has changed, for each pair of decisions."""
@@ -165,18 +172,19 @@ class OneLabel(Task):
         top: Confidences = np.maximum.reduce(scores, axis=-1).astype(np.float64)
         return top
 
-    def top_and_gate(
-        self, batch: Scores, exit_index: int, is_last: bool, rows: Sequence[_Row]
-    ) -> list[tuple[int, float]]:
+    def judge_one(
+        self, scores: Scores, exit_index: int, is_last: bool, row: _Row
+    ) -> tuple[int, float]:
         # Not by `gate`, whose longer code is slow in the caches that a segment has just flushed.
-        return [(top, batch.item(row, top)) for row, top in enumerate(batch.argmax(1).tolist())]
+        top = int(scores.argmax())
+        return top, scores.item(top)
 
 
 @final
 class LearnedOneLabel(OneLabel):
     """The same, with a learned gate at each early exit."""
 
-    top_and_gate = Task.top_and_gate
+    judge_one = Task.judge_one
 
     def __init__(self, gate: GateSpec) -> None:
         self.gate_spec = gate

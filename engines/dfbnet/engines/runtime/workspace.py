@@ -1,87 +1,149 @@
-"""The buffers of a chain, and the launches that are bound to them."""
+"""The buffers of a chain, the launches that are bound to them, and those that are in flight."""
 
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Sequence
 from math import inf
+from typing import NamedTuple, cast
 
 from dfbnet.engines.bundle.manifest import Graph
-from dfbnet.engines.runtime.interfaces import AsyncDevice, Backend, Binding, Device
-from dfbnet.engines.runtime.prefetch import HasPixels, Prefetcher, Upcoming
+from dfbnet.engines.images.pixels import Pixels
+from dfbnet.engines.runtime.interfaces import Backend, Binding, Device, DeviceImage, Lane
+from dfbnet.engines.runtime.placement import Placement
+from dfbnet.engines.runtime.row import ImageRow
 from dfbnet.engines.runtime.task import Scores
 
 
-class Workspace:
-    """A segment's output buffer is the next one's input buffer, so features stay where they are.
+class _Flight(NamedTuple):
+    segment: int
+    rows: list[ImageRow]
+    bucket: int
+    lane: Lane
+    started: float
+    # No other launch was in flight then.
+    was_first: bool
+    # The device may still be reading these.
+    decoded: Sequence[DeviceImage]
 
-    The device must be entered around every call but `replay`.
+
+class Workspace:
+    """A segment's output buffer is the next one's input buffer, so features stay on the device.
+
+    The device must be entered around `launch` and `collect`.
     """
 
     def __init__(
-        self, graphs: Sequence[Graph], backend: Backend, device: Device, max_batch: int
+        self, graphs: Sequence[Graph], backend: Backend, device: Device, batches: Sequence[int]
     ) -> None:
+        """`batches` has each segment's largest, and none is larger than the one before it."""
         self.device = device
         self.segments = len(graphs)
-        self.max_batch = max_batch
-        self.buckets = device.buckets(max_batch)
+        self.batches = batches
+        # The full model's.
+        self.max_batch = batches[-1]
+        # The first segment's, of which the others have the smaller ones.
+        self.buckets = device.buckets(self.max_batch, batches[0])
         self.reset_counts()
         # By segment and bucket. On a GPU the probes try every one before any traffic does.
         self._fastest = [[inf] * len(self.buckets) for _ in graphs]
+        self._collected = 0.0
 
-        self._inputs = [device.allocate(graphs[0].input, max_batch, host_visible=True)]
-        self._inputs += (device.allocate(graph.input, max_batch) for graph in graphs[1:])
-        self._pools = {
-            segment: device.allocate(graphs[segment].input, max_batch)
-            for segment in range(1, self.segments)
-        }
-        self._scores = device.allocate(graphs[0].scores, max_batch, host_visible=True)
-        self._prefetcher = (
-            Prefetcher(device, self._inputs[0], max_batch)
-            if isinstance(device, AsyncDevice)
-            else None
-        )
-        outputs = [*self._inputs[1:], None]
+        self._inputs = [device.allocate(graphs[0].input, batches[0])]
+        scores = device.allocate(graphs[0].scores, batches[0])
+        self._idle_lanes = [*device.lanes(self._inputs[0], scores)]
+        self._flights = deque[_Flight]()
+        # Of the features that each segment but the last writes.
+        self._outputs: list[Placement[ImageRow]] = []
+        for graph, front in zip(graphs[1:], batches, strict=False):
+            # Less than a full batch waits when a segment is launched, in any of the lanes.
+            parking = self.max_batch + len(self._idle_lanes) * front
+            self._inputs.append(device.allocate(graph.input, front + parking))
+            self._outputs.append(Placement(front, parking))
         self._launches = [
             [
                 device.record(
-                    backend.prepare(Binding(graph, source, features, self._scores), bucket),
+                    backend.prepare(Binding(graph, source, features, scores), bucket),
                     graph.file.name,
                 )
-                for bucket in self.buckets
+                for bucket in device.buckets(self.max_batch, batch)
             ]
-            for graph, source, features in zip(graphs, self._inputs, outputs, strict=True)
+            for graph, source, features, batch in zip(
+                graphs, self._inputs, [*self._inputs[1:], None], batches, strict=True
+            )
         ]
 
     def reset_counts(self) -> None:
-        # From launch until the scores are on the host, in all, by segment.
+        # While a launch was the oldest in flight, in all, by segment.
         self.busy_seconds = [0.0] * self.segments
-        self.launches_by_size = [[0] * (self.max_batch + 1) for _ in range(self.segments)]
+        self.launches_by_size = [[0] * (self.batches[0] + 1) for _ in range(self.segments)]
 
     def rows_run(self, segment: int) -> int:
         return sum(size * count for size, count in enumerate(self.launches_by_size[segment]))
 
-    def upload(self, rows: Sequence[HasPixels]) -> None:
-        fetched = self._prefetcher.take(rows) if self._prefetcher else 0
-        if fetched < len(rows):
-            self.device.upload(self._inputs[0], [row.pixels for row in rows[fetched:]], fetched)
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._flights)
 
-    def run(self, segment: int, count: int, upcoming: Upcoming) -> Scores:
-        """Scores for the first `count` rows. Any rows that pad the launch are never read."""
-        bucket, clock = bisect_left(self.buckets, count), self.device.clock
-        started = clock()
+    @property
+    def can_launch(self) -> bool:
+        return bool(self._idle_lanes)
+
+    def launch(self, segment: int, rows: list[ImageRow]) -> None:
+        """Queues a segment behind those in flight. It sorts `rows` as they lie in its input."""
+        device, lane, decoded = self.device, self._idle_lanes[-1], list[DeviceImage]()
+        if self._flights:
+            self._flights[-1].lane.mark()
+        if segment:
+            for moves in self._outputs[segment - 1].read(rows):
+                if moves:
+                    device.move_rows(self._inputs[segment], self._inputs[segment], moves)
+        else:
+            decoded = self._bring_in(rows, lane)
+        if segment < self.segments - 1 and (moves := self._outputs[segment].write(rows)):
+            device.move_rows(self._inputs[segment + 1], self._inputs[segment + 1], moves)
+        bucket = bisect_left(self.buckets, len(rows))
+        started, is_first = device.clock(), not self._flights
+        self._flights.append(_Flight(segment, rows, bucket, lane, started, is_first, decoded))
+        self._idle_lanes.pop()
         self._launches[segment][bucket]()
-        if self._prefetcher:
-            self._prefetcher.fill(upcoming)
-        scores = self.device.download(self._scores, count)
-        seconds = clock() - started
-        self.busy_seconds[segment] += seconds
-        if seconds < self._fastest[segment][bucket]:
-            self._fastest[segment][bucket] = seconds
-        self.launches_by_size[segment][count] += 1
-        return scores.copy()
+        lane.download(len(rows))
+
+    def collect(self) -> tuple[int, list[ImageRow], Scores]:
+        """Waits for the oldest launch. Any rows that padded it are never read."""
+        segment, rows, bucket, lane, started, was_first, _ = self._flights[0]
+        scores = lane.wait().copy()
+        self._land()
+        before, self._collected = self._collected, self.device.clock()
+        if was_first:
+            self.busy_seconds[segment] += (seconds := self._collected - started)
+            self._fastest[segment][bucket] = min(self._fastest[segment][bucket], seconds)
+        else:
+            # It was queued behind another, so this says little of its own cost.
+            self.busy_seconds[segment] += self._collected - before
+        self.launches_by_size[segment][len(rows)] += 1
+        return segment, rows, scores
+
+    def forget(self, segment: int, rows: list[ImageRow]) -> None:
+        """Frees the features of rows that have left at this segment's exit."""
+        if segment < self.segments - 1:
+            self._outputs[segment].remove(rows)
+
+    def hand_over(self, segment: int, row: ImageRow, follower: ImageRow) -> None:
+        """Gives one row's features to another."""
+        self._outputs[segment].replace(row, follower)
+
+    def abandon(self) -> list[ImageRow]:
+        """Forgets all features, and returns the rows that were in flight."""
+        rows = [row for flight in self._flights for row in flight.rows]
+        while self._flights:
+            self._land()
+        for placement in self._outputs:
+            placement.clear()
+        return rows
 
     def waste(self, segment: int, count: int) -> float:
         """The seconds that a launch of `count` rows takes beyond their share of a full one."""
-        fastest = self._fastest[segment]
+        fastest = self._fastest[segment][: bisect_left(self.buckets, self.max_batch) + 1]
         # A CPU pays for every row, so waiting for more would only add latency.
         if self.device.gpu is None or fastest[-1] == inf:
             return 0
@@ -92,30 +154,29 @@ class Workspace:
     def replay(self, segment: int, count: int, repeats: int = 1) -> None:
         """Runs a launch back to back, on whatever its buffer holds, and waits for the last."""
         launch = self._launches[segment][bisect_left(self.buckets, count)]
+        lane = self._idle_lanes[-1]
         with self.device:
             for _ in range(repeats):
                 launch()
-            self.device.download(self._scores, 1)
+            lane.download(1)
+            lane.wait()
 
-    def compact(self, segment: int, survivors: list[int]) -> list[int]:
-        """Brings these rows of a segment's input to the front, and returns their new order.
+    def _bring_in(self, rows: list[ImageRow], lane: Lane) -> list[DeviceImage]:
+        """Fills the first segment's input, and returns the images that it took from the decoder."""
+        decoded = [row.decoded for row in rows if row.decoded]
+        uploads = [cast(Pixels, row.pixels) for row in rows if not row.decoded]
+        if uploads:
+            lane.upload(uploads, overlap=bool(self._flights))
+        if decoded:
+            rows.sort(key=lambda row: row.decoded is not None)
+            moves = [(place, image.row) for place, image in enumerate(decoded, len(uploads))]
+            self.device.move_rows(self._inputs[0], decoded[0].buffer, moves)
+            for row in rows:
+                row.decoded = None
+        return decoded
 
-        Holes are filled from the tail, so no copy overwrites a row that another has yet to read.
-        """
-        count = len(survivors)
-        if survivors[-1] < count:
-            return survivors
-        buffer, staying, tail = self._inputs[segment], set(survivors), reversed(survivors)
-        order = [row if row in staying else next(tail) for row in range(count)]
-        for hole, row in enumerate(order):
-            if row != hole:
-                self.device.copy_rows(buffer, hole, buffer, row, 1)
-        return order
-
-    def park(self, segment: int, slots: range) -> None:
-        pool, buffer = self._pools[segment], self._inputs[segment]
-        self.device.copy_rows(pool, slots.start, buffer, 0, len(slots))
-
-    def unpark(self, segment: int, slots: range, first_row: int) -> None:
-        pool, buffer = self._pools[segment], self._inputs[segment]
-        self.device.copy_rows(buffer, first_row, pool, slots.start, len(slots))
+    def _land(self) -> None:
+        flight = self._flights.popleft()
+        self._idle_lanes.append(flight.lane)
+        for image in flight.decoded:
+            image.free()

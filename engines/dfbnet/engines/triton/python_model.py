@@ -32,7 +32,7 @@ from dfbnet.engines.images.pixels import Pixels, to_pixels
 from dfbnet.engines.images.resizing import RESIZERS
 from dfbnet.engines.model import Model
 from dfbnet.engines.prediction import Prediction
-from dfbnet.engines.runtime.chain import ImageRow
+from dfbnet.engines.runtime.row import ImageRow
 from dfbnet.engines.runtime.thresholds import Thresholds
 from dfbnet.engines.terminal import show_logs
 from dfbnet.engines.triton.config import TritonConfig

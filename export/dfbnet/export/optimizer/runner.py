@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dfbnet.engines.runtime.chain import ImageRow
+from dfbnet.engines.runtime.row import ImageRow
 from dfbnet.engines.runtime.task import Scores
 from dfbnet.engines.runtime.workspace import Workspace
 from dfbnet.export.int8.sample import BATCH, IMAGES_AFTER_A_SEARCH
@@ -59,8 +59,8 @@ class Runner:
         outputs = []
         with workspace.device:
             for start in range(0, len(rows), workspace.max_batch):
-                workspace.upload(batch := rows[start : start + workspace.max_batch])
-                outputs.append(workspace.run(0, len(batch), lambda *_: ()))
+                workspace.launch(0, rows[start : start + workspace.max_batch])
+                outputs.append(workspace.collect()[-1])
         return np.concatenate(outputs)
 
     def seconds_per_image(self, workspace: Workspace) -> float:

@@ -19,8 +19,8 @@ from dfbnet.engines.images.decoder_pool import countdown
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.model import Model
 from dfbnet.engines.prediction import Prediction
-from dfbnet.engines.runtime.chain import AnswerHook, ImageRow
 from dfbnet.engines.runtime.chain_pool import ChainPool
+from dfbnet.engines.runtime.row import AnswerHook, ImageRow
 from dfbnet.engines.runtime.thresholds import (
     PartialThresholds,
     Thresholds,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dfbnet.engines.backends.devices.driver import NON_BLOCKING
+from dfbnet.engines.backends.devices.driver import NON_BLOCKING, SLEEPING_EVENT
 from dfbnet.engines.errors import BackendError
 
 
@@ -76,12 +76,19 @@ class BindingsDriver:
     def synchronize(self, stream: int) -> None:
         checked(self._cuda.cuStreamSynchronize(stream))
 
-    def is_idle(self, stream: int) -> bool:
-        result = self._cuda.cuStreamQuery(stream)
-        if result[0] == self._cuda.CUresult.CUDA_ERROR_NOT_READY:
-            return False
-        checked(result)
-        return True
+    def create_event(self) -> int:
+        event = checked(self._cuda.cuEventCreate(SLEEPING_EVENT))
+        self._owned.callback(self._cuda.cuEventDestroy, event)
+        return int(event)
+
+    def record_event(self, event: int, stream: int) -> None:
+        checked(self._cuda.cuEventRecord(event, stream))
+
+    def await_event(self, event: int) -> None:
+        checked(self._cuda.cuEventSynchronize(event))
+
+    def queue_wait(self, stream: int, event: int) -> None:
+        checked(self._cuda.cuStreamWaitEvent(stream, event, 0))
 
     def allocate(self, size: int) -> int:
         address = checked(self._cuda.cuMemAlloc(size))

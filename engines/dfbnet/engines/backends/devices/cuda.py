@@ -1,18 +1,26 @@
 """Rows in a GPU's memory, and the stream on which a chain's work is queued."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from time import perf_counter
-from typing import Any
 
-from numpy.typing import NDArray
+import numpy as np
 
 from dfbnet.engines.backends.devices.cuda_graphs import GraphRecorder
+from dfbnet.engines.backends.devices.cuda_lane import CudaLane
 from dfbnet.engines.backends.devices.discovery import find_card, open_driver
+from dfbnet.engines.backends.devices.kernels import Kernels
 from dfbnet.engines.bundle.manifest import TensorSpec
-from dfbnet.engines.images.pixels import Pixels
-from dfbnet.engines.runtime.interfaces import Buffer, Launch
-from dfbnet.engines.runtime.task import Scores
+from dfbnet.engines.errors import BackendError
+from dfbnet.engines.runtime.interfaces import Buffer, Lane, Launch, Moves
+
+log = logging.getLogger(__name__)
+
+# One launch runs while the host prepares the next. The third covers a launch that is too short.
+_LANES = 3
+# With more copies than this, one kernel is quicker. Its `Moves` holds so many rows.
+_MOST_COPIES, _ROWS_IN_A_KERNEL = 3, 256
 
 
 class CudaDevice:
@@ -26,13 +34,13 @@ class CudaDevice:
         self.card = find_card(self.driver, index)
         self.gpu = index
         self.name = f"cuda:{index} ({self.card.name})"
-        self.arrays: dict[Buffer, NDArray[Any]] = {}
         # Whatever must be released while the context is current, last in first out.
         self.resources = ExitStack()
         self._closed = False
         with self:
             self.stream = self.driver.create_stream()
-            self._side_stream = self.driver.create_stream()
+            self._upload_stream = self.driver.create_stream()
+            self._kernels = self._load_kernels()
         self.recorder = GraphRecorder(self.stream, self.resources)
 
     def __enter__(self) -> None:
@@ -41,52 +49,39 @@ class CudaDevice:
     def __exit__(self, *_: object) -> None:
         self.driver.pop_context()
 
-    def buckets(self, max_batch: int) -> Sequence[int]:
-        return self._only_buckets or gpu_buckets(max_batch)
+    def buckets(self, max_batch: int, largest: int) -> Sequence[int]:
+        larger = (max_batch << power for power in range(1, (largest // max_batch).bit_length()))
+        return self._only_buckets or (*gpu_buckets(max_batch), *larger)
 
-    def allocate(self, spec: TensorSpec, rows: int, host_visible: bool = False) -> Buffer:
-        size = rows * spec.row_bytes
-        buffer = Buffer(spec, self.driver.allocate(size), spec.row_bytes)
-        if host_visible:
-            # Pinned, so that copies are queued on the stream and do not block the host.
-            pinned = self.driver.allocate_pinned(size)
-            self.arrays[buffer] = pinned.view(spec.dtype).reshape(rows, *spec.shape)
-        return buffer
+    def allocate(self, spec: TensorSpec, rows: int) -> Buffer:
+        return Buffer(spec, rows, self.driver.allocate(rows * spec.row_bytes), spec.row_bytes)
+
+    def lanes(self, pixels: Buffer, scores: Buffer) -> Sequence[Lane]:
+        lanes = []
+        for _ in range(_LANES):
+            lanes.append(CudaLane(self.driver, self.stream, self._upload_stream, pixels, scores))
+            self.resources.callback(lanes[-1].close)
+        return lanes
 
     def record(self, launch: Launch, name: str) -> Launch:
         return self.recorder.record(launch, name)
 
-    def upload(self, buffer: Buffer, rows: Sequence[Pixels], first_row: int) -> None:
-        # The last upload is over: every step ends in `download`, which waits for the stream.
-        self._upload(buffer, rows, first_row, self.stream)
-
-    def upload_aside(self, buffer: Buffer, rows: Sequence[Pixels], first_row: int) -> None:
-        self._upload(buffer, rows, first_row, self._side_stream)
-
-    def await_uploads_aside(self) -> None:
-        self.driver.synchronize(self._side_stream)
-
-    def download(self, buffer: Buffer, count: int) -> Scores:
-        pinned = self.arrays[buffer][:count]
-        self.driver.copy_to_host(pinned, buffer.address, self.stream)
-        self.synchronize()
-        return pinned
-
-    def copy_rows(
-        self, target: Buffer, to_row: int, source: Buffer, from_row: int, count: int
-    ) -> None:
-        self.driver.copy_on_device(
-            target.address + to_row * target.row_bytes,
-            source.address + from_row * source.row_bytes,
-            count * source.row_bytes,
-            self.stream,
-        )
+    def move_rows(self, target: Buffer, source: Buffer, moves: Moves) -> None:
+        size, runs = source.row_bytes, _runs(moves)
+        if len(runs) <= _MOST_COPIES or not self._kernels:
+            for to_row, from_row, count in runs:
+                places = target.address + to_row * size, source.address + from_row * size
+                self.driver.copy_on_device(*places, count * size, self.stream)
+            return
+        for start in range(0, len(moves), _ROWS_IN_A_KERNEL):
+            some = moves[start : start + _ROWS_IN_A_KERNEL]
+            table = np.zeros((_ROWS_IN_A_KERNEL, 2), np.uint16)
+            table[: len(some)] = some
+            arguments = target.address, source.address, size, table
+            self._kernels.launch("move_rows", size, len(some), self.stream, *arguments)
 
     def synchronize(self) -> None:
         self.driver.synchronize(self.stream)
-
-    def is_idle(self) -> bool:
-        return self.driver.is_idle(self.stream)
 
     def close(self) -> None:
         if self._closed:
@@ -96,21 +91,31 @@ class CudaDevice:
             # A device that has failed has no work in flight.
             with suppress(self.driver.error):
                 self.synchronize()
-                self.await_uploads_aside()
+                self.driver.synchronize(self._upload_stream)
             self.resources.close()
-            self.arrays.clear()
             self.driver.release()
 
-    def _upload(self, buffer: Buffer, rows: Sequence[Pixels], first_row: int, stream: int) -> None:
-        size = buffer.row_bytes
-        pinned = self.arrays[buffer][first_row : first_row + len(rows)]
-        # Not NumPy's own copy, which gives up the GIL for each row, and must wait to get it back.
-        staging = pinned.reshape(-1).data
-        for position, row in enumerate(rows):
-            staging[position * size : (position + 1) * size] = row.ravel().data
-        self.driver.copy_to_device(buffer.address + first_row * size, pinned, stream)
+    def _load_kernels(self) -> Kernels | None:
+        """A driver for CUDA 12 cannot load them, and must still serve."""
+        try:
+            return Kernels(self.card, self.resources)
+        except BackendError as error:
+            log.debug("Rows are moved by one copy each: %s", error)
+            return None
 
 
 def gpu_buckets(max_batch: int) -> tuple[int, ...]:
     """Powers of two, then `max_batch`."""
     return (*(1 << power for power in range((max_batch - 1).bit_length())), max_batch)
+
+
+def _runs(moves: Moves) -> list[list[int]]:
+    """Moves of neighbouring rows as one: the first to write, the first to read, and how many."""
+    runs, following = list[list[int]](), (-1, -1)
+    for move in moves:
+        if move == following:
+            runs[-1][2] += 1
+        else:
+            runs.append([*move, 1])
+        following = move[0] + 1, move[1] + 1
+    return runs

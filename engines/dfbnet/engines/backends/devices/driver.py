@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 # CU_STREAM_NON_BLOCKING: no hidden waits on the default stream, which would also break a capture.
 NON_BLOCKING = 1
+# CU_EVENT_BLOCKING_SYNC and CU_EVENT_DISABLE_TIMING: a thread that waits for it does not spin.
+SLEEPING_EVENT = 1 | 2
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Card:
 
 
 class Driver(Protocol):
-    """Streams and device memory are named by plain integers. A failed call raises `error`."""
+    """Streams, events and device memory are plain integers. A failed call raises `error`."""
 
     library: str
     error: type[Exception]
@@ -51,7 +53,16 @@ class Driver(Protocol):
 
     def synchronize(self, stream: int) -> None: ...
 
-    def is_idle(self, stream: int) -> bool: ...
+    def create_event(self) -> int: ...
+
+    def record_event(self, event: int, stream: int) -> None:
+        """It happens once the work that is queued by now is done."""
+
+    def await_event(self, event: int) -> None:
+        """The calling thread sleeps until it has happened."""
+
+    def queue_wait(self, stream: int, event: int) -> None:
+        """Later work on the stream waits for it, and the host does not."""
 
     def allocate(self, size: int) -> int:
         """Aligned to the 256 bytes that TensorRT asks for."""
@@ -66,4 +77,4 @@ class Driver(Protocol):
     def copy_on_device(self, target: int, source: int, size: int, stream: int) -> None: ...
 
     def release(self) -> None:
-        """Frees every stream and allocation that this object made."""
+        """Frees every stream, event and allocation that this object made."""

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from dfbnet.engines.bundle.manifest import TensorSpec
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.images.pixels import Pixels
-from dfbnet.engines.runtime.interfaces import Buffer, Launch
+from dfbnet.engines.runtime.interfaces import Buffer, Lane, Launch, Moves
 from dfbnet.engines.runtime.task import Scores
 
 
@@ -31,32 +31,45 @@ class HostDevice:
     def __exit__(self, *_: object) -> None:
         pass
 
-    def buckets(self, max_batch: int) -> Sequence[int]:
+    def buckets(self, max_batch: int, largest: int) -> Sequence[int]:
         # A CPU pays for every row, so nothing is padded.
-        return tuple(range(1, max_batch + 1))
+        return tuple(range(1, largest + 1))
 
-    def allocate(self, spec: TensorSpec, rows: int, host_visible: bool = False) -> Buffer:
+    def allocate(self, spec: TensorSpec, rows: int) -> Buffer:
         array = np.empty((rows, *spec.shape), spec.dtype)
-        buffer = Buffer(spec, array.ctypes.data, spec.row_bytes)
+        buffer = Buffer(spec, rows, array.ctypes.data, spec.row_bytes)
         self.arrays[buffer] = array
         return buffer
+
+    def lanes(self, pixels: Buffer, scores: Buffer) -> Sequence[Lane]:
+        # A launch returns only when it is done, so there is never a second in flight.
+        return [_HostLane(self.arrays[pixels], self.arrays[scores])]
 
     def record(self, launch: Launch, name: str) -> Launch:
         return launch
 
-    def upload(self, buffer: Buffer, rows: Sequence[Pixels], first_row: int) -> None:
-        array = self.arrays[buffer]
-        for position, row in enumerate(rows, first_row):
-            array[position] = row
-
-    def download(self, buffer: Buffer, count: int) -> Scores:
-        return self.arrays[buffer][:count]
-
-    def copy_rows(
-        self, target: Buffer, to_row: int, source: Buffer, from_row: int, count: int
-    ) -> None:
-        rows = self.arrays[source][from_row : from_row + count]
-        self.arrays[target][to_row : to_row + count] = rows
+    def move_rows(self, target: Buffer, source: Buffer, moves: Moves) -> None:
+        to_rows, from_rows = self.arrays[target], self.arrays[source]
+        for to_row, from_row in moves:
+            to_rows[to_row] = from_rows[from_row]
 
     def close(self) -> None:
         self.arrays.clear()
+
+
+class _HostLane:
+    def __init__(self, pixels: Pixels, scores: Scores) -> None:
+        self._pixels, self._scores, self._count = pixels, scores, 0
+
+    def upload(self, rows: Sequence[Pixels], overlap: bool) -> None:
+        for position, row in enumerate(rows):
+            self._pixels[position] = row
+
+    def download(self, count: int) -> None:
+        self._count = count
+
+    def mark(self) -> None:
+        pass
+
+    def wait(self) -> Scores:
+        return self._scores[: self._count]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dfbnet.engines.backends.devices.driver import NON_BLOCKING
+from dfbnet.engines.backends.devices.driver import NON_BLOCKING, SLEEPING_EVENT
 
 
 class PycudaDriver:
@@ -18,6 +18,7 @@ class PycudaDriver:
         self.error: type[Exception] = self._cuda.Error
         # pycuda frees each thing with its last reference.
         self._streams: dict[int, Any] = {}
+        self._events: list[Any] = []
         self._allocations: list[Any] = []
 
     def version(self) -> int:
@@ -53,8 +54,18 @@ class PycudaDriver:
     def synchronize(self, stream: int) -> None:
         self._streams[stream].synchronize()
 
-    def is_idle(self, stream: int) -> bool:
-        return bool(self._streams[stream].is_done())
+    def create_event(self) -> int:
+        self._events.append(self._cuda.Event(SLEEPING_EVENT))
+        return len(self._events) - 1
+
+    def record_event(self, event: int, stream: int) -> None:
+        self._events[event].record(self._streams[stream])
+
+    def await_event(self, event: int) -> None:
+        self._events[event].synchronize()
+
+    def queue_wait(self, stream: int, event: int) -> None:
+        self._streams[stream].wait_for_event(self._events[event])
 
     def allocate(self, size: int) -> int:
         self._allocations.append(allocation := self._cuda.mem_alloc(size))
@@ -75,6 +86,7 @@ class PycudaDriver:
 
     def release(self) -> None:
         self._allocations.clear()
+        self._events.clear()
         self._streams.clear()
 
 

@@ -19,7 +19,6 @@ class TensorRtBackend:
     ) -> None:
         self._trt = trt = import_tensorrt(device.card, bundle.precision)
         self._stream = device.stream
-        self._buckets = device.buckets(bundle.max_batch)
         self._caches = {graph: EngineCache(trt, bundle, graph, device) for graph in graphs}
         self._engines: dict[Graph, Any] = {}
         self._compilers: dict[Graph, _RtxCompiler] = {}
@@ -47,7 +46,8 @@ class TensorRtBackend:
         # A CUDA graph points into the context, which must outlive it.
         self._contexts.append(context)
 
-        profile = self._buckets.index(batch)
+        buckets = self._caches[binding.graph].buckets
+        profile = buckets.index(batch)
         _require(context.set_optimization_profile_async(profile, stream), "select a profile")
         context.set_device_memory(self._scratch, self._scratch_size)
         source = binding.input.spec
@@ -67,7 +67,7 @@ class TensorRtBackend:
         if compiler:
             # The first launch is what compiles the kernels for this shape.
             launch()
-            if batch == self._buckets[-1]:
+            if batch == buckets[-1]:
                 compiler.save()
         return launch
 

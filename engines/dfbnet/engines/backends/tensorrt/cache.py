@@ -24,10 +24,10 @@ class EngineCache:
         self, trt: Any, bundle: Bundle | GraphFolder, graph: Graph, device: CudaDevice
     ) -> None:
         self._trt, self._bundle, self._graph, self._device = trt, bundle, graph, device
-        self._buckets = device.buckets(bundle.max_batch)
+        self.buckets = device.buckets(bundle.max_batch, bundle.largest_batch(graph))
         card = device.card
         platform = _digest(trt.__name__, trt.__version__, card.architecture, card.name)
-        key = _digest(graph.file.sha256, platform, tuple(self._buckets), BUILD_REVISION)
+        key = _digest(graph.file.sha256, platform, tuple(self.buckets), BUILD_REVISION)
         self._stem = f"{Path(graph.file.name).stem}.{card.architecture}.{key}"
 
         self._inside, outside = bundle.folder / ENGINES, cache_folder() / ENGINES
@@ -47,7 +47,7 @@ class EngineCache:
             file, card = self._graph.file, self._device.card
             log.info("Building %s for %s; this can take minutes, once", file.name, card.name)
             free = self._device.driver.free_memory()
-            target = BuildTarget(self._buckets, card.compute_capability, free, self._timings)
+            target = BuildTarget(self.buckets, card.compute_capability, free, self._timings)
             plan = build_plan(self._trt, self._bundle.path(file), self._graph, target)
             self._write("plan", plan)
             return plan

@@ -1,0 +1,1 @@
+"""Decoding and resizing JPEGs on a GPU."""

@@ -1,0 +1,109 @@
+"""JPEG files to rows of pixels in a GPU's memory, on a stream of its own beside the chain's."""
+
+import logging
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack
+from queue import SimpleQueue
+
+import numpy as np
+
+from dfbnet.engines.backends.decoding.codec import Codec
+from dfbnet.engines.backends.decoding.gpu_resizer import GpuResizer
+from dfbnet.engines.backends.devices.cuda import CudaDevice
+from dfbnet.engines.backends.devices.discovery import open_driver
+from dfbnet.engines.backends.devices.kernels import Kernels
+from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.bundle.manifest import TensorSpec
+from dfbnet.engines.errors import first_line
+from dfbnet.engines.images.jpeg import Jpeg
+from dfbnet.engines.images.pixels import Pixels
+from dfbnet.engines.runtime.interfaces import Buffer, DeviceImage
+
+log = logging.getLogger(__name__)
+
+# Decoded images that may wait for the first segment, within so many bytes.
+_MOST_ROWS, _MOST_BYTES = 512, 128 << 20
+
+
+class GpuDecoder:
+    """It is closed with its device, if not before."""
+
+    def __init__(self, device: CudaDevice, recipe: Preprocessing) -> None:
+        self._device = device
+        spec = TensorSpec(name="pixels", dtype="uint8", shape=recipe.shape)
+        rows = max(8, min(_MOST_ROWS, _MOST_BYTES // spec.row_bytes))
+        # So that the chain can hold some batches while the next is decoded.
+        self.batch_size = rows // 4
+        self._free = SimpleQueue[int]()
+        for row in range(rows):
+            self._free.put(row)
+        self._lock = threading.Lock()
+        self._has_failed = False
+        with device, ExitStack() as owned:
+            # One of its own, so that all its memory can be freed while the chain's stays.
+            self._driver = driver = open_driver()
+            owned.callback(driver.release)
+            self._stream, self._done = driver.create_stream(), driver.create_event()
+            self._buffer = Buffer(
+                spec, rows, driver.allocate(rows * spec.row_bytes), spec.row_bytes
+            )
+            self._steps: tuple[Codec, GpuResizer] | None = (
+                Codec(device.card),
+                GpuResizer(driver, Kernels(device.card, owned), self._stream, recipe),
+            )
+            self._owned = owned.pop_all()
+        device.resources.callback(self.close)
+
+    def decode(self, jpegs: Sequence[Jpeg]) -> list[DeviceImage | None]:
+        # Not under the lock: closing the chain is what would free them.
+        rows = [DeviceImage(self._buffer, self._free.get(), self._free.put) for _ in jpegs]
+        done: list[bool] = []
+        try:
+            with self._lock:
+                if self._steps:
+                    with self._device:
+                        for batch in self._steps[1].batches(jpegs):
+                            done += self._decode(*self._steps, batch, rows[len(done) :])
+        except Exception as error:  # Such as a full GPU. The CPU gives these their answers.
+            level = logging.DEBUG if self._has_failed else logging.WARNING
+            log.log(level, "The GPU's decoder failed, so the CPU steps in: %s", first_line(error))
+            self._has_failed = True
+        images: list[DeviceImage | None] = [None] * len(rows)
+        for place, row in enumerate(rows):
+            if place < len(done) and done[place]:
+                images[place] = row
+            else:
+                row.free()
+        return images
+
+    def read(self, image: DeviceImage) -> Pixels:
+        """Its pixels, for a check. The row is freed."""
+        with self._device:
+            pinned = self._driver.allocate_pinned(self._buffer.row_bytes)
+            self._driver.copy_to_host(pinned, self._address(image), self._stream)
+            self._driver.synchronize(self._stream)
+        image.free()
+        return np.array(pinned).reshape(self._buffer.spec.shape)
+
+    def close(self) -> None:
+        with self._lock, self._device:
+            self._steps = None
+            self._owned.close()
+
+    def _decode(
+        self, codec: Codec, resizer: GpuResizer, batch: list[Jpeg], rows: list[DeviceImage]
+    ) -> list[bool]:
+        images = codec.decode(batch, self._stream)
+        jobs = zip(batch, images, map(self._address, rows), strict=False)
+        try:
+            if taken := [(jpeg, image, target) for jpeg, image, target in jobs if image]:
+                resizer.resize(taken)
+        finally:
+            # The chain's stream then needs no event, and this thread sleeps meanwhile.
+            self._driver.record_event(self._done, self._stream)
+            self._driver.await_event(self._done)
+        return [image is not None for image in images]
+
+    def _address(self, image: DeviceImage) -> int:
+        return self._buffer.address + image.row * self._buffer.row_bytes

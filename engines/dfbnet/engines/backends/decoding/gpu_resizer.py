@@ -1,0 +1,134 @@
+"""Sets decoded images upright, scales them and cuts them, in two launches for a whole batch."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from PIL.Image import Transpose
+
+from dfbnet.engines.backends.decoding.codec import RgbImage
+from dfbnet.engines.backends.devices.driver import Driver
+from dfbnet.engines.backends.devices.kernels import Kernels
+from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.images.jpeg import LONGEST_SIDE, MOST_PIXELS, Jpeg
+from dfbnet.engines.images.opencv_resizing import PREFIX
+from dfbnet.engines.images.taps import Table, tables_for
+
+# Whether a turn swaps the sides, and whether it then mirrors the upright image across, and down.
+_TURNS = {
+    None: (False, False, False),
+    Transpose.FLIP_LEFT_RIGHT: (False, True, False),
+    Transpose.FLIP_TOP_BOTTOM: (False, False, True),
+    Transpose.ROTATE_180: (False, True, True),
+    Transpose.TRANSPOSE: (True, False, False),
+    Transpose.ROTATE_270: (True, True, False),
+    Transpose.ROTATE_90: (True, False, True),
+    Transpose.TRANSVERSE: (True, True, True),
+}
+# The size of `Resize` in kernels.cu, whose fields all have 64 bits.
+_RESIZE_BYTES = 13 * 8
+# For one batch: its `Resize`s with their tables, and its results between the two passes.
+_TABLE_BYTES, _LINE_BYTES = 8 << 20, 64 << 20
+
+
+class _Plan(NamedTuple):
+    """All that follows from an image's size and orientation."""
+
+    width: int
+    height: int
+    across: Table
+    down: Table
+    # The lines of the upright image that the result reads.
+    lines: range
+
+
+class GpuResizer:
+    """Made and used with the context current."""
+
+    def __init__(
+        self, driver: Driver, kernels: Kernels, stream: int, recipe: Preprocessing
+    ) -> None:
+        self._driver, self._kernels, self._stream, self._recipe = driver, kernels, stream, recipe
+        height, width, channels = recipe.shape
+        # OpenCV neither rounds nor clips between its passes.
+        kept_bits = 6 if recipe.interpolation.startswith(PREFIX) else 0
+        self._shared = np.array([width, height, channels, kept_bits], np.int64)
+        self._line_bytes = 2 * width * channels
+        self._most_lines = max(_LINE_BYTES // self._line_bytes, LONGEST_SIDE)
+        self._lines = driver.allocate(self._most_lines * self._line_bytes)
+        self._tables = driver.allocate(_TABLE_BYTES)
+        self._staged = driver.allocate_pinned(_TABLE_BYTES)
+
+    def batches(self, jpegs: Sequence[Jpeg]) -> Iterator[list[Jpeg]]:
+        """In order, as many at a time as fit the buffers and the limit on decoded pixels."""
+        batch, pixels, lines, tables = list[Jpeg](), 0, 0, 0
+        for jpeg in jpegs:
+            plan = self._plan(jpeg)
+            own = _RESIZE_BYTES + plan.across.nbytes + plan.down.nbytes
+            pixels, lines = pixels + jpeg.width * jpeg.height, lines + len(plan.lines)
+            tables += own
+            if pixels > MOST_PIXELS or lines > self._most_lines or tables > _TABLE_BYTES:
+                yield batch
+                batch, pixels, lines, tables = [], jpeg.width * jpeg.height, len(plan.lines), own
+            batch.append(jpeg)
+        if batch:
+            yield batch
+
+    def resize(self, batch: Sequence[tuple[Jpeg, RgbImage, int]]) -> None:
+        """Queues each image's way to the address beside it. The batch before must be done."""
+        end, line, longest = len(batch) * _RESIZE_BYTES, 0, 0
+        staged: dict[int, tuple[Table, int]] = {}
+
+        def address_of(table: Table) -> int:
+            nonlocal end
+            if id(table) not in staged:
+                self._staged[end : end + table.nbytes] = table.ravel().view(np.uint8)
+                staged[id(table)], end = (table, self._tables + end), end + table.nbytes
+            return staged[id(table)][1]
+
+        resizes = []
+        for jpeg, image, target in batch:
+            width, height, across, down, lines = self._plan(jpeg)
+            resizes.append(
+                (
+                    *(*_upright(image, jpeg.turn, width, height), width, height),
+                    *(address_of(across), address_of(down), across.shape[1] - 1, down.shape[1] - 1),
+                    *(self._lines + line * self._line_bytes, lines.start, len(lines), target),
+                )
+            )
+            line, longest = line + len(lines), max(longest, len(lines))
+        self._staged[: len(batch) * _RESIZE_BYTES].view(np.int64)[:] = np.ravel(resizes)
+        self._driver.copy_to_device(self._tables, self._staged[:end], self._stream)
+        height, width, channels = self._recipe.shape
+        passes = {"resize_across": longest * width, "resize_down": height * width * channels}
+        for name, count in passes.items():
+            self._kernels.launch(name, count, len(batch), self._stream, self._tables, self._shared)
+
+    def _plan(self, jpeg: Jpeg) -> _Plan:
+        return _plan(jpeg.width, jpeg.height, jpeg.turn, jpeg.reduction, self._recipe)
+
+
+@lru_cache(maxsize=256)
+def _plan(
+    width: int, height: int, turn: Transpose | None, reduction: int, recipe: Preprocessing
+) -> _Plan:
+    swaps, *mirrored = _TURNS[turn]
+    width, height = (height, width) if swaps else (width, height)
+    across, down = tables_for((width, height), recipe, reduction, tuple(mirrored))
+    first, last = np.clip([down[0, 0], down[-1, 0] + down.shape[1] - 2], 0, height - 1).tolist()
+    return _Plan(width, height, across, down, range(first, last + 1))
+
+
+def _upright(image: RgbImage, turn: Transpose | None, width: int, height: int) -> tuple[int, ...]:
+    """The address of the upright image's top left pixel, and the steps across and down."""
+    swaps, mirrors_across, mirrors_down = _TURNS[turn]
+    origin, (across, down) = (
+        image.address,
+        (image.line_bytes, 3) if swaps else (3, image.line_bytes),
+    )
+    if mirrors_across:
+        origin, across = origin + (width - 1) * across, -across
+    if mirrors_down:
+        origin, down = origin + (height - 1) * down, -down
+    return origin, across, down

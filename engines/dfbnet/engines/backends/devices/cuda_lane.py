@@ -1,0 +1,62 @@
+"""One launch's way to a GPU and back: pinned memory for its pixels and scores, and two events."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dfbnet.engines.backends.devices.driver import Driver
+from dfbnet.engines.images.pixels import Pixels
+from dfbnet.engines.runtime.interfaces import Buffer
+from dfbnet.engines.runtime.task import Scores
+
+
+class CudaLane:
+    def __init__(
+        self, driver: Driver, stream: int, upload_stream: int, pixels: Buffer, scores: Buffer
+    ) -> None:
+        self._driver, self._stream, self._upload_stream = driver, stream, upload_stream
+        self._pixels, self._scores = pixels, scores
+        # Pinned, so that copies are queued on a stream and do not block the host.
+        self._staged = driver.allocate_pinned(pixels.rows * pixels.row_bytes)
+        pinned = driver.allocate_pinned(scores.rows * scores.row_bytes)
+        self._all_scores = pinned.view(np.float32).reshape(scores.rows, *scores.spec.shape)
+        self._downloaded = self._all_scores[:0]
+        # For pixels that go up while an earlier launch still reads the segment's input.
+        self._landing = driver.allocate(pixels.rows * pixels.row_bytes)
+        self._landed, self._done = driver.create_event(), driver.create_event()
+        self._is_marked = False
+
+    def upload(self, rows: Sequence[Pixels], overlap: bool) -> None:
+        driver, size = self._driver, self._pixels.row_bytes
+        staged = self._staged[: len(rows) * size]
+        # Not NumPy's own copy, which gives up the GIL for each row, and must wait to get it back.
+        view = staged.data
+        for position, row in enumerate(rows):
+            view[position * size : (position + 1) * size] = row.ravel().data
+        if not overlap:
+            driver.copy_to_device(self._pixels.address, staged, self._stream)
+            return
+        driver.copy_to_device(self._landing, staged, self._upload_stream)
+        driver.record_event(self._landed, self._upload_stream)
+        driver.queue_wait(self._stream, self._landed)
+        driver.copy_on_device(self._pixels.address, self._landing, staged.size, self._stream)
+
+    def download(self, count: int) -> None:
+        self._downloaded, self._is_marked = self._all_scores[:count], False
+        self._driver.copy_to_host(self._downloaded, self._scores.address, self._stream)
+
+    def mark(self) -> None:
+        self._driver.record_event(self._done, self._stream)
+        self._is_marked = True
+
+    def wait(self) -> Scores:
+        if self._is_marked:
+            # The GPU has more to do, so this thread can sleep, and leave its core to the decoders.
+            self._driver.await_event(self._done)
+        else:
+            self._driver.synchronize(self._stream)
+        return self._downloaded
+
+    def close(self) -> None:
+        """pycuda frees pinned memory with its last reference."""
+        del self._staged, self._all_scores, self._downloaded

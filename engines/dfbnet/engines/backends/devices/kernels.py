@@ -1,0 +1,71 @@
+"""Compiling `kernels.cu` with NVRTC, and launching what it holds. pycuda would need nvcc."""
+
+import importlib
+from contextlib import ExitStack
+from functools import cache
+from importlib import resources
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dfbnet.engines.backends.devices.bindings_driver import checked, import_bindings
+from dfbnet.engines.backends.devices.driver import Card
+from dfbnet.engines.backends.libraries import check_build
+from dfbnet.engines.errors import BackendError, first_line
+
+SOURCE = resources.files(__package__) / "kernels.cu"
+_THREADS = 256
+# Along a grid's x. Each thread then takes several elements.
+_MOST_BLOCKS = 64
+
+
+class Kernels:
+    """Made with the context current. It raises `BackendError` if they cannot run on this GPU."""
+
+    def __init__(self, card: Card, owner: ExitStack) -> None:
+        self._cuda = import_bindings()
+        module = checked(self._cuda.cuModuleLoadData(_compiled(card)))
+        owner.callback(self._cuda.cuModuleUnload, module)
+        self._functions = {
+            name: checked(self._cuda.cuModuleGetFunction(module, name.encode()))
+            for name in ("move_rows", "resize_across", "resize_down")
+        }
+
+    def launch(
+        self, name: str, elements: int, rows: int, stream: int, *arguments: int | NDArray[Any]
+    ) -> None:
+        """Over up to `elements` in each of `rows`. An array is a struct, and an int has 64 bits."""
+        values = [
+            np.array(item, np.uint64) if isinstance(item, int) else item for item in arguments
+        ]
+        pointers = np.array([value.ctypes.data for value in values], np.uint64)
+        grid = min(-(-elements // _THREADS), _MOST_BLOCKS), rows, 1
+        function, block = self._functions[name], (_THREADS, 1, 1)
+        checked(
+            self._cuda.cuLaunchKernel(function, *grid, *block, 0, stream, pointers.ctypes.data, 0)
+        )
+
+
+@cache
+def _compiled(card: Card) -> bytes:
+    """Machine code, since a driver refuses the PTX of a CUDA that is newer than its own."""
+    try:
+        nvrtc = importlib.import_module("cuda.bindings.nvrtc")
+        _, major, _ = nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError) as error:
+        raise BackendError(
+            f"NVRTC did not load ({first_line(error)}); `pip install nvidia-cuda-nvrtc`"
+        ) from error
+    check_build("NVRTC", major, card)
+    program = checked(nvrtc.nvrtcCreateProgram(SOURCE.read_bytes(), b"kernels.cu", 0, [], []))
+    try:
+        option = "--gpu-architecture=sm_{}{}".format(*card.compute_capability).encode()
+        (status,) = nvrtc.nvrtcCompileProgram(program, 1, [option])
+        if status:
+            raise BackendError(f"NVRTC cannot compile for the {card.name}: {status.name}")
+        code = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
+        checked(nvrtc.nvrtcGetCUBIN(program, code))
+        return bytes(code)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

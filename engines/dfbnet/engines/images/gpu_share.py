@@ -1,0 +1,46 @@
+"""Which files go to the GPU's decoder, and which stay with the CPU's cores.
+
+The cores cost nothing more, while decoding on the GPU can take time from the model. So the GPU
+gets a file only when the cores have fallen behind, and only while it keeps up itself.
+"""
+
+import threading
+from collections.abc import Sequence
+
+from dfbnet.engines.images.jpeg import DecodeOn
+
+# Of files that one GPU has been given and has not answered. Each counts as at least the second.
+_ROOM_BYTES, _LEAST_CLAIM = 128 << 20, 256 << 10
+# The CPU decodes a smaller file in about the time that handing it over takes.
+_SMALLEST_FILE = 16 << 10
+
+
+class GpuShare:
+    """Threads may share it."""
+
+    def __init__(self, decode_on: DecodeOn, gpus: float = 1) -> None:
+        """`gpus` is a fraction where several processes share them."""
+        self.decode_on = decode_on
+        self._room = int(gpus * _ROOM_BYTES)
+        self._lock = threading.Lock()
+
+    @property
+    def is_overfull(self) -> bool:
+        """Under `gpu` no file is turned away, so whoever reads ahead must wait."""
+        return self.decode_on == "gpu" and self._room <= 0
+
+    def claim(self, sizes: Sequence[int | None], cpus_are_behind: bool) -> int:
+        """Room for files of these sizes, to `release` once they are answered. 0 means the CPU."""
+        if self.decode_on == "cpu":
+            return 0
+        is_worth_it = cpus_are_behind and any(not size or size >= _SMALLEST_FILE for size in sizes)
+        with self._lock:
+            if self.decode_on == "auto" and not (is_worth_it and self._room > 0):
+                return 0
+            claimed = sum(max(size or 0, _LEAST_CLAIM) for size in sizes)
+            self._room -= claimed
+        return claimed
+
+    def release(self, claimed: int) -> None:
+        with self._lock:
+            self._room += claimed

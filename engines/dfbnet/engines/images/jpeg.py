@@ -1,0 +1,70 @@
+"""The JPEG files that a GPU may decode. Only their headers are read here."""
+
+import io
+from contextlib import suppress
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+from PIL import Image, JpegImagePlugin
+
+from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.images.decoding import MAX_PIXELS
+from dfbnet.engines.images.decoding import _turn as upright_turn
+from dfbnet.engines.images.framing import least_side
+from dfbnet.engines.images.pixels import Pixels
+
+DecodeOn: TypeAlias = Literal["auto", "cpu", "gpu"]
+
+# Within what decoding hardware takes, and what the decoder holds at a time.
+LONGEST_SIDE, MOST_PIXELS = 2**14, 2**26
+_LONGEST_ASPECT = 16
+_START, _END = b"\xff\xd8\xff", b"\xff\xd9"
+# Of the luma, across and down: 4:4:4, 4:2:2 and 4:2:0. The probes cover these.
+_SAMPLINGS = ((1, 1), (2, 1), (2, 2))
+
+
+class Jpeg(Struct, frozen=True, array_like=True, gc=False):
+    """A file that is still to be decoded, with all that the CPU would have read in its header."""
+
+    content: bytes
+    # As it is stored.
+    width: int
+    height: int
+    # What sets it upright.
+    turn: Image.Transpose | None
+    # The CPU would decode it at one over this of its size, which averages as many pixels.
+    reduction: int
+
+
+# What a CPU's decoder hands on.
+Prepared: TypeAlias = Pixels | Jpeg
+
+
+def for_gpu(content: bytes, recipe: Preprocessing, max_pixels: int = MAX_PIXELS) -> Jpeg | None:
+    """None for any file on which a GPU might differ from the CPU, which then judges it as always.
+
+    Above all, nvJPEG may paint a file that was cut short to its end, and say nothing.
+    """
+    if not (content.startswith(_START) and content.endswith(_END)):
+        return None
+    with suppress(Exception):  # Pillow raises a dozen types on damaged files.
+        image = Image.open(io.BytesIO(content), formats=["JPEG"])
+        assert isinstance(image, JpegImagePlugin.JpegImageFile)
+        (width, height), (shorter, longer) = image.size, sorted(image.size)
+        fits = longer <= min(LONGEST_SIDE, _LONGEST_ASPECT * shorter)
+        if fits and width * height <= min(max_pixels, MOST_PIXELS) and _is_ordinary(image):
+            least = least_side(recipe, max_pixels)
+            drafted = image.draft(None, (least, least))
+            reduction = round(width / drafted[1][2]) if drafted else 1
+            return Jpeg(content, width, height, upright_turn(image), reduction)
+    return None
+
+
+def _is_ordinary(image: JpegImagePlugin.JpegImageFile) -> bool:
+    """Not progressive, which decoding hardware does not take; and grey, or else YCbCr."""
+    if "progressive" in image.info or image.mode not in ("L", "RGB"):
+        return False
+    names = bytes(name for name, *_ in image.layer)
+    luma, *chroma = ((across, down) for _, across, down, _ in image.layer)
+    is_ycbcr = names != b"RGB" and image.info.get("adobe_transform") != 0
+    return not chroma or (is_ycbcr and luma in _SAMPLINGS and chroma == [(1, 1)] * 2)

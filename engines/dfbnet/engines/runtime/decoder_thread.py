@@ -1,0 +1,78 @@
+"""Takes rows that are still JPEG files through a GPU's decoder, and on to its chain."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
+from time import monotonic
+from typing import cast
+
+from dfbnet.engines.errors import DfbnetError, shortage
+from dfbnet.engines.images.jpeg import Jpeg
+from dfbnet.engines.images.pixels import Pixels
+from dfbnet.engines.runtime.interfaces import JpegDecoder
+from dfbnet.engines.runtime.row import ImageRow
+
+
+class DecoderThread:
+    """As in the chain, a batch is whatever arrived while the last one was decoded."""
+
+    def __init__(
+        self,
+        decoder: JpegDecoder | None,
+        on_cpu: Callable[[bytes], Pixels],
+        forward: Callable[[Sequence[ImageRow]], None],
+    ) -> None:
+        """`on_cpu` is for the files that the decoder declines, or for all if there is none."""
+        self._decoder, self._on_cpu, self._forward = decoder, on_cpu, forward
+        self.on_gpu = self.declined = 0
+        # When the batch that is being decoded began, by `monotonic`.
+        self.batch_started: float | None = None
+        self._rows = deque[ImageRow]()
+        # False asks it to end.
+        self._wake = SimpleQueue[bool]()
+        self.thread = threading.Thread(target=self._work, name="dfbnet-gpu-decode", daemon=True)
+        self.thread.start()
+
+    def backlog(self) -> int:
+        return len(self._rows)
+
+    def submit(self, rows: Sequence[ImageRow]) -> None:
+        self._rows.extend(rows)
+        if self._wake.empty():
+            self._wake.put(True)
+
+    def stop(self) -> None:
+        """The thread ends once it has passed on the rows that were submitted."""
+        self._wake.put(False)
+
+    def _work(self) -> None:
+        goes_on, size = True, self._decoder.batch_size if self._decoder else 1
+        while goes_on:
+            goes_on = self._wake.get()
+            while self._rows:
+                self._decode([self._rows.popleft() for _ in range(min(size, len(self._rows)))])
+
+    def _decode(self, rows: list[ImageRow]) -> None:
+        rows = [row for row in rows if not row.dropped()]
+        jpegs = [cast(Jpeg, row.pixels) for row in rows]
+        self.batch_started = monotonic()
+        images = self._decoder.decode(jpegs) if self._decoder else [None] * len(jpegs)
+        self.batch_started = None
+        declined = []
+        for row, jpeg, image in zip(rows, jpegs, images, strict=True):
+            row.decoded = image
+            if image is None:
+                declined.append((row, jpeg))
+        self.on_gpu += len(rows) - len(declined)
+        self.declined += len(declined)
+        self._forward([row for row in rows if row.decoded])
+        for row, jpeg in declined:
+            try:
+                row.pixels = self._on_cpu(jpeg.content)
+            except DfbnetError as error:
+                row.finish(error.bare())
+            except Exception as error:
+                row.finish(shortage(error) or DfbnetError(f"a decoder failed: {error}"))
+            else:
+                self._forward([row])

@@ -1,0 +1,66 @@
+"""One image on its way through the chain."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Self, TypeAlias
+
+import numpy as np
+
+from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.images.jpeg import Prepared
+from dfbnet.engines.runtime.interfaces import DeviceImage
+from dfbnet.engines.runtime.task import Scores
+from dfbnet.engines.runtime.thresholds import Thresholds
+
+# Sees a row's answer before its reply. It may return a row to go on in that one's place, or that
+# very row, which then goes on with no answer yet.
+AnswerHook: TypeAlias = Callable[["ImageRow"], "ImageRow | None"]
+NO_PIXELS = np.empty(0, np.uint8)
+
+
+@dataclass(slots=True, eq=False)
+class ImageRow:
+    # A `Jpeg` is decoded on its way to the chain, which only a `ChainPool` does.
+    pixels: Prepared
+    thresholds: Thresholds
+    # Called once, on whichever thread is running the chain. It must not block or raise.
+    reply: Callable[["ImageRow"], None]
+    on_answer: AnswerHook | None = None
+    # One entry for each exit that has run.
+    scores: list[Scores] = field(default_factory=list)
+    result: Scores | DfbnetError | None = None
+    fused: bool = False
+    # At the exit that ran last; and of the result, once there is one.
+    top: int = -1
+    gate: float = 0
+    # Another row went on from here, to the last exit.
+    followed: bool = False
+    # Set from any thread, when no one waits for the answer any more.
+    unwanted: bool = False
+    # The pixels of a `Jpeg`, from the GPU's decoder until the first segment takes them.
+    decoded: DeviceImage | None = None
+
+    @classmethod
+    def failed(cls, error: DfbnetError) -> Self:
+        """Holds the place of an image that never reached the chain."""
+        return cls(NO_PIXELS, (), lambda _: None, result=error)
+
+    def finish(self, result: Scores | DfbnetError) -> None:
+        if self.decoded:
+            self.decoded.free()
+        self.result, self.decoded = result, None
+        self.reply(self)
+
+    def dropped(self) -> bool:
+        """Finishes the row if it is unwanted."""
+        if self.unwanted:
+            self.finish(DfbnetError("the request was given up"))
+            return True
+        return False
+
+    def answer(self) -> Scores:
+        """The probabilities of a finished row, or the error that it met."""
+        if isinstance(self.result, DfbnetError):
+            raise self.result.bare()
+        assert self.result is not None
+        return self.result
