@@ -15,7 +15,7 @@ class CardClock:
             recorded = record(device, launch, name)
 
             def run():
-                self._per_row = seconds
+                gpu.stream(device.stream).enqueue(lambda: setattr(self, "_per_row", seconds))
                 recorded()
 
             return run

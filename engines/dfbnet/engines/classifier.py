@@ -14,6 +14,7 @@ from dfbnet.engines.backends.selection import DeviceChoice
 from dfbnet.engines.errors import ImageError, ScoreError
 from dfbnet.engines.images.decoder_pool import CHUNK
 from dfbnet.engines.images.decoding import MAX_PIXELS, decode
+from dfbnet.engines.images.jpeg import DecodeOn
 from dfbnet.engines.images.normalised import from_normalised
 from dfbnet.engines.images.pixels import ImageSource, to_pixels
 from dfbnet.engines.images.resizing import RESIZERS
@@ -43,13 +44,22 @@ class Classifier:
         device: DeviceChoice = None,
         threads: int | None = None,
         main_only: bool = False,
+        decode_on: DecodeOn = "auto",
     ) -> Self:
         """Opens a bundle on a back end that reproduces its stored scores.
 
-        `device` is a GPU's number or "cpu". `threads` counts only on a CPU.
+        `device` is a GPU's number or "cpu". `threads` counts only on a CPU. `decode_on` says where
+        `stream` decodes JPEGs: with "auto", on the GPU too whenever the CPU's cores fall behind.
         """
         return cls(
-            Model.load(bundle, backend=backend, device=device, threads=threads, main_only=main_only)
+            Model.load(
+                bundle,
+                backend=backend,
+                device=device,
+                threads=threads,
+                main_only=main_only,
+                decode_on=decode_on,
+            )
         )
 
     @property

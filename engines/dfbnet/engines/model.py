@@ -6,12 +6,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+from dfbnet.engines.backends.decoding.selection import add_decoder, check_decode_on
 from dfbnet.engines.backends.devices.host import HostDevice
 from dfbnet.engines.backends.selection import DeviceChoice, open_chain
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.certificate import Certificate, Resizing
 from dfbnet.engines.bundle.manifest import Graph, Manifest
 from dfbnet.engines.errors import ThresholdError
+from dfbnet.engines.images.jpeg import DecodeOn
 from dfbnet.engines.prediction import Prediction, prediction_from
 from dfbnet.engines.runtime.chain import Chain
 from dfbnet.engines.runtime.image_stream import ImageStream, Input
@@ -36,6 +38,8 @@ class Model:
     thresholds: Thresholds
     # For the files that it reads itself.
     resizing: Resizing
+    # "cpu" also where a GPU's decoder was wanted, and cannot be used.
+    decode_on: DecodeOn = "cpu"
 
     @classmethod
     def load(
@@ -48,7 +52,9 @@ class Model:
         thresholds: ThresholdsLike = None,
         main_only: bool = False,
         resizing: Resizing | None = None,
+        decode_on: DecodeOn = "cpu",
     ) -> Self:
+        check_decode_on(decode_on)
         bundle = Bundle.open(folder)
         manifest = bundle.manifest
         defaults = default_thresholds(manifest, thresholds, main_only)
@@ -66,13 +72,24 @@ class Model:
                 "`dfbnet calibrate` proves it here",
                 *(manifest.name, proved_with, name),
             )
-        return model
+        objection = None
+        if manifest.certificate and not manifest.certificate.decoder:
+            objection = (
+                f"the certificate of {manifest.name} covers only the CPU's decoder; "
+                "`dfbnet calibrate` on this GPU proves both"
+            )
+        return model._with_decoder(decode_on, objection)
 
-    def load_main_stream(self) -> Self:
+    def for_gpu_proof(self, decode_on: DecodeOn) -> Self | None:
+        """The same chain, with every JPEG that it takes decoded on its GPU. None if none will be."""
+        model = self._with_decoder(decode_on)
+        return None if model.decode_on == "cpu" else replace(model, decode_on="gpu")
+
+    def load_main_stream(self, decode_on: DecodeOn = "cpu") -> Self:
         """The baseline: the main stream alone, on the same back end, device and threads."""
         exits = self.bundle.manifest.exits
         alone = replace(self, main_only=True, thresholds=leaving_at(exits - 1, exits))
-        return alone.copy_on("cpu" if self.gpu is None else self.gpu)
+        return replace(alone, decode_on=decode_on).copy_on("cpu" if self.gpu is None else self.gpu)
 
     def copy_on(self, device: DeviceChoice) -> Self:
         """The same model with a chain of its own, on the same back end."""
@@ -80,7 +97,18 @@ class Model:
         threads = own.threads if isinstance(own, HostDevice) else None
         graphs = _graphs(self.bundle, self.main_only)
         _, chain = open_chain(self.bundle, graphs, self.backend, device, threads)
+        # If this GPU's decoder fails its probes, its JPEGs are declined, and so go to the CPU.
+        replace(self, chain=chain)._with_decoder(self.decode_on)
         return replace(self, chain=chain)
+
+    def _with_decoder(self, decode_on: DecodeOn, objection: str | None = None) -> Self:
+        """If it raises, the chain is closed."""
+        recipe = self.bundle.manifest.preprocessing
+        try:
+            return replace(self, decode_on=add_decoder(self.chain, recipe, decode_on, objection))
+        except BaseException:
+            self.chain.close()
+            raise
 
     @property
     def gpu(self) -> int | None:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 from dfbnet.engines.audit.auditor import Auditor, Finding, OnResult
 from dfbnet.engines.audit.drift import DriftMonitor
+from dfbnet.engines.images.jpeg import Jpeg
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.row import ImageRow
 
@@ -73,7 +74,8 @@ class DriftAuditor(Auditor):
         if random.random() >= self._rate:
             return None
         self._pending += 1
-        return partial(self._note_result, hash(row.pixels.tobytes()), len(row.scores) < self._exits)
+        image = row.pixels.content if isinstance(row.pixels, Jpeg) else row.pixels.tobytes()
+        return partial(self._note_result, hash(image), len(row.scores) < self._exits)
 
     def _note_result(self, image: int, was_early: bool, finding: Finding | None) -> None:
         self._pending -= 1

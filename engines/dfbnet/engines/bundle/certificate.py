@@ -52,3 +52,5 @@ class Certificate(Frozen):
     resizing: Resizing = written_unless("exact")
     # What ran the proof. Another back end differs from it by rounding.
     backend: str | None = written_unless(None)
+    # The GPU's JPEG decoder, if the proof covers it as well as the CPU's. From format 4.
+    decoder: str | None = written_unless(None)

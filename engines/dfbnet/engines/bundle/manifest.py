@@ -12,7 +12,7 @@ from dfbnet.engines.bundle.card import ModelCard, written_unless
 from dfbnet.engines.bundle.certificate import Certificate, Resizing
 from dfbnet.engines.validation import Frozen
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MAX_BATCH_LIMIT = 1024
 # On a GPU an early exit may take up to so many times `max_batch`, in a buffer of so many bytes.
 _MOST_BATCHES, _MOST_BATCH_BYTES = 4, 64 << 20
@@ -91,7 +91,8 @@ class Manifest(ModelCard):
         graphs = "".join(self.segment_hashes(on_cpu=False))
         # Pillow's adds nothing, which leaves a bundle of an earlier format its version.
         resizing = "" if self.resizing("exact") == "exact" else "quick"
-        return hashlib.sha256((described + graphs + resizing).encode()).hexdigest()[:12]
+        decoder = (self.certificate and self.certificate.decoder) or ""
+        return hashlib.sha256((described + graphs + resizing + decoder).encode()).hexdigest()[:12]
 
     @property
     def main_stream_precision(self) -> Precision:

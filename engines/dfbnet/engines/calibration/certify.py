@@ -43,7 +43,9 @@ class Proof:
     # The classes for whose sake the fastest thresholds that were proved were passed over.
     guarded: list[int]
 
-    def certificate(self, goal: Goal, model: Model, sample_size: int) -> Certificate:
+    def certificate(
+        self, goal: Goal, model: Model, sample_size: int, decoder: str | None
+    ) -> Certificate:
         manifest = model.bundle.manifest
         return Certificate(
             **vars(goal),
@@ -60,6 +62,7 @@ class Proof:
             gate=manifest.gate,
             resizing=model.resizing,
             backend=model.backend,
+            decoder=decoder,
         )
 
     @property
@@ -133,7 +136,7 @@ def prove(
     chosen = next((item for item in fastest_first if not guard.collapsing(item)), closed)
     best = ThresholdTrial.run(chosen, record, truth)
     observed = max(float(best.losses[images].mean()) for images in tests)
-    flags = record.select(fresh).flag_counts(best.outcomes[fresh])
+    flags = record.select(fresh).count_flags(best.lost_flags[fresh])
     return Proof(chosen, len(fresh), observed, flags, guard, guard.collapsing(fastest_first[0]))
 
 

@@ -33,7 +33,17 @@ class ThresholdTrial:
         else:
             tops = record.task.top(record.decisions)
             losses = accuracy_losses(tops[answered], tops[record.exits - 1], truth)
-        return cls(thresholds, taken, losses, record.lost_flags[answered])
+        lost_flags = record.lost_flags[answered]
+        if record.gpu_decoded is not None:
+            # The load decides which decoder an image meets, so the worse of the two counts.
+            task, (_, answers) = record.task, record.gpu_decoded.replay(thresholds)
+            if truth is None:
+                others = task.losses(answers, record.main_answers, record.risk)
+            else:
+                others = accuracy_losses(task.top(answers), task.top(record.main_answers), truth)
+            losses = np.maximum(losses, others)
+            lost_flags = lost_flags | (record.flagged & ~task.flagged(answers))
+        return cls(thresholds, taken, losses, lost_flags)
 
 
 def until_one_fails(

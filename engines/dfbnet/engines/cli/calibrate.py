@@ -23,8 +23,9 @@ from dfbnet.engines.evaluation.class_losses import (
     collapse_warning,
 )
 from dfbnet.engines.evaluation.costs import Costs, as_served, check_batch_size, measure_costs
-from dfbnet.engines.evaluation.scored_images import ScoredFolder, score_folder
+from dfbnet.engines.evaluation.scored_images import ScoredFolder, score_folder, with_gpu_decoding
 from dfbnet.engines.evaluation.table import Table
+from dfbnet.engines.images.jpeg import DecodeOn
 from dfbnet.engines.images.source_file import ImageFile
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.task import Classes
@@ -57,12 +58,14 @@ def calibrate(
     device: options.DeviceOption = None,
     threads: options.ThreadsOption = None,
     exact_resize: options.ExactResizeOption = False,
+    decode_on: options.ProveDecoderOption = "auto",
 ) -> None:
     """Find the fastest thresholds that provably keep a bound, and store them in the bundle."""
     from dfbnet.engines.calibration.certify import require_images
     from dfbnet.engines.calibration.uncertified import reach_speedup
 
     _check_flags(max_disagreement, max_accuracy_loss, speedup, min_recall, confidence)
+    decode_on = options.decode_on_with(exact_resize, decode_on)
     model = Model.load(
         bundle,
         backend=backend,
@@ -86,7 +89,7 @@ def calibrate(
         with closing((main := model.load_main_stream()).chain):
             costs = measure_costs(model, main, batch_size)
             if goal:
-                certificate, worst = _certified(goal, model, folder, costs)
+                certificate, worst = _certified(goal, model, folder, costs, decode_on)
                 thresholds: Thresholds = certificate.thresholds
             else:
                 assert speedup is not None
@@ -168,22 +171,25 @@ def _images_for(
 
 
 def _certified(
-    goal: Goal, model: Model, folder: ScoredFolder, costs: Costs
+    goal: Goal, model: Model, folder: ScoredFolder, costs: Costs, decode_on: DecodeOn
 ) -> tuple[Certificate, tuple[ClassLoss, ...]]:
     from dfbnet.engines.calibration.certify import certify
     from dfbnet.engines.calibration.parts import Parts
 
     parts = Parts.at_random(folder.originals, folder.trained_on)
     images = len(parts.ordering) + len(parts.distinct)
-    proof = certify(folder.everything.record, folder.everything.truth, costs, goal, parts)
+    scored = folder.everything
+    record, decoder = with_gpu_decoding(scored.record, model, scored.paths, decode_on)
+    proof = certify(record, scored.truth, costs, goal, parts)
     if proof is None:
         raise DfbnetError(
             f"no early exit can be certified for {goal} on these {images} images, so "
             "the bundle is unchanged; more images or a looser bound may do it"
+            + (", or --decode-on cpu" if decoder else "")
         )
     worst = proof.worst_classes(model.bundle.manifest.labels)
     if not proof.opens_an_exit:
         raise DfbnetError(
             f"the bundle is unchanged, as any early exit would collapse {collapse_warning(worst)}"
         )
-    return proof.certificate(goal, model, images), worst
+    return proof.certificate(goal, model, images, decoder), worst

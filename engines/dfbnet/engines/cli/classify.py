@@ -57,6 +57,7 @@ def classify(
     threads: Annotated[
         int | None, Option(min=1, help=f"{options.THREADS_HELP} With --out, all of them.")
     ] = None,
+    decode_on: options.DecodeOnOption = "auto",
     out: Annotated[str | None, _of_a_job(_OUT, metavar="FILE")] = None,
     max_failed: Annotated[float, _of_a_job(_MAX_FAILED)] = 0,
     audit_rate: Annotated[float | None, _of_a_job(_AUDITS)] = None,
@@ -77,7 +78,7 @@ def classify(
     except MissingSourceError as error:
         raise BadParameter(printable(str(error))) from None
     loading = {"backend": backend, "threads": threads, "thresholds": thresholds}
-    loading |= {"main_only": main_only}
+    loading |= {"main_only": main_only, "decode_on": decode_on}
 
     if out is None:
         files = [file for source in sources for file in _files_in_order(source)]

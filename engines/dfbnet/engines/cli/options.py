@@ -8,12 +8,14 @@ from typer import Context, Option
 
 from dfbnet.engines.backends.selection import BACKENDS, DeviceChoice
 from dfbnet.engines.errors import BackendError, DfbnetError
+from dfbnet.engines.images.jpeg import DecodeOn
 from dfbnet.engines.model import Model
 
 BACKEND_HELP = f"auto takes the fastest that works of {', '.join(BACKENDS)}."
 DEVICE_HELP = "A GPU's number, or cpu. By default GPU 0, where there is one."
 THREADS_HELP = "CPU threads for inference. By default half the cores."
 THRESHOLDS_HELP = "One per exit, such as 0.99,0.99,0.75. By default the bundle's."
+DECODE_ON_HELP = "Where JPEGs are decoded. auto adds the GPU when the CPU's cores fall behind."
 SOURCE_HELP = "A folder, a tar file or a text file of paths, local or a URL such as s3://."
 MIN_RECALL_HELP = (
     "The share of each flag's images that must keep it; by default 0.95. With many labels, the "
@@ -27,6 +29,10 @@ ThresholdsOption: TypeAlias = Annotated[str | None, Option(help=THRESHOLDS_HELP)
 NoLabelsOption: TypeAlias = Annotated[bool, Option("--no-labels", help="Folders are not classes.")]
 ExactResizeOption: TypeAlias = Annotated[
     bool, Option("--exact-resize", help="Prove, and so serve, with Pillow's slower resizing.")
+]
+DecodeOnOption: TypeAlias = Annotated[DecodeOn, Option(help=DECODE_ON_HELP)]
+ProveDecoderOption: TypeAlias = Annotated[
+    DecodeOn, Option(help="With auto, the proof also covers a GPU's JPEG decoder, if that works.")
 ]
 MinRecallOption: TypeAlias = Annotated[float | None, Option(help=MIN_RECALL_HELP)]
 MaxImagesOption: TypeAlias = Annotated[
@@ -54,6 +60,12 @@ def parse_devices(text: str | None) -> tuple[DeviceChoice, ...]:
 def require_one_kind(devices: tuple[DeviceChoice, ...]) -> None:
     if len({type(device) for device in devices}) != 1:
         raise DfbnetError("--device takes GPUs or the CPU, but not both")
+
+
+def decode_on_with(exact_resize: bool, decode_on: DecodeOn) -> DecodeOn:
+    if exact_resize and decode_on == "gpu":
+        raise DfbnetError("--exact-resize asks for Pillow's pixels, so it takes no --decode-on gpu")
+    return "cpu" if exact_resize else decode_on
 
 
 def bundled_model(context: Context, device: DeviceChoice) -> Path:

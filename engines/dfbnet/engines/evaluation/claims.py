@@ -29,6 +29,10 @@ def certificate_facts(certificate: Certificate, is_of_these_images: bool) -> dic
             f"at least {certificate.min_recall * 100:g}% of each flag's images keep it, in the "
             f"same proof ({', '.join(map(str, certificate.flags))} did)"
         )
+    if certificate.decoder:
+        facts["Decoders"] = (
+            f"the CPU's and {certificate.decoder}; a change under either was counted"
+        )
     return facts
 
 

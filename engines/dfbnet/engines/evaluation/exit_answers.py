@@ -21,6 +21,8 @@ class ExitAnswers:
     task: Task
     # What `losses` measures.
     risk: Risk = "disagreement"
+    # The same images as a GPU's decoder gave them. They too are judged by this one's full model.
+    gpu_decoded: "ExitAnswers | None" = None
 
     @classmethod
     def from_scores(cls, scores: Scores, task: Task) -> Self:
@@ -37,12 +39,13 @@ class ExitAnswers:
 
     def select(self, images: Classes) -> Self:
         confidences, decisions = self.confidences.take(images, 1), self.decisions.take(images, 1)
-        return replace(self, confidences=confidences, decisions=decisions)
+        other = None if self.gpu_decoded is None else self.gpu_decoded.select(images)
+        return replace(self, confidences=confidences, decisions=decisions, gpu_decoded=other)
 
     def followed_by(self, *others: Self) -> Self:
         confidences = np.hstack([record.confidences for record in (self, *others)])
         decisions = np.hstack([record.decisions for record in (self, *others)])
-        return replace(self, confidences=confidences, decisions=decisions)
+        return replace(self, confidences=confidences, decisions=decisions, gpu_decoded=None)
 
     @property
     def exits(self) -> int:
@@ -74,7 +77,11 @@ class ExitAnswers:
 
     def flag_counts(self, taken: Classes) -> tuple[FlagCount, ...]:
         """`taken` has each image's outcome."""
-        lost = self.lost_flags[taken, np.arange(len(taken))].sum(axis=0).tolist()
+        return self.count_flags(self.lost_flags[taken, np.arange(len(taken))])
+
+    def count_flags(self, lost_flags: Mask) -> tuple[FlagCount, ...]:
+        """`lost_flags` has the shape (images, flags)."""
+        lost = lost_flags.sum(axis=0).tolist()
         counts = zip(self.task.flag_labels, self.flagged.sum(axis=0).tolist(), lost, strict=True)
         return tuple(FlagCount(label=label, flagged=n, lost=k) for label, n, k in counts)
 

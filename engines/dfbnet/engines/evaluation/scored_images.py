@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from dfbnet.engines.errors import DfbnetError, ImageError, ScoreError
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.images.digests import digest, is_among, seen_images
+from dfbnet.engines.images.jpeg import DecodeOn
 from dfbnet.engines.images.source_file import ImageFile
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.row import ImageRow
@@ -94,6 +95,18 @@ def score_files(
     return ExitAnswers(gates, decisions, task)
 
 
+def with_gpu_decoding(
+    record: ExitAnswers, model: Model, paths: Sequence[ImageFile], decode_on: DecodeOn
+) -> tuple[ExitAnswers, str | None]:
+    """Adds what these images give from the GPU's decoder, if it will be used, and names that."""
+    if (on_gpu := model.for_gpu_proof(decode_on)) is None:
+        return record, None
+    assert on_gpu.chain.decoder
+    log.info("Scoring the images again, as the GPU decodes them")
+    answers = score_files(on_gpu, paths, lambda *_: None)
+    return replace(record, gpu_decoded=answers), on_gpu.chain.decoder.name
+
+
 def score_folder(model: Model, paths: Sequence[ImageFile], truth: Classes | None) -> ScoredFolder:
     seen = seen_images(model.bundle.path(model.bundle.manifest.checkpoint))
     first_with: dict[int, int] = {}
@@ -101,6 +114,7 @@ def score_folder(model: Model, paths: Sequence[ImageFile], truth: Classes | None
     trained_on = np.zeros(len(paths), bool)
 
     def recognise(path: ImageFile, row: ImageRow) -> None:
+        assert isinstance(row.pixels, np.ndarray), "the model must decode on the CPU"
         originals.append(first_with.setdefault(digest(row.pixels.tobytes()), len(originals)))
         if seen and is_among(seen, path, model.bundle.manifest.preprocessing):
             trained_on[originals[-1]] = True

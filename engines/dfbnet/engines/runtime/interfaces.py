@@ -108,6 +108,8 @@ class DeviceImage:
 class JpegDecoder(Protocol):
     """For one thread at a time, which need not be the chain's."""
 
+    # The library and its version, for a certificate.
+    name: str
     # The most files that one call takes.
     batch_size: int
 

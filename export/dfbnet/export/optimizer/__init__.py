@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from dfbnet.engines.backends.selection import DeviceChoice
 from dfbnet.engines.bundle.manifest import Precision
+from dfbnet.engines.images.jpeg import DecodeOn
 from dfbnet.export.optimizer.result import Optimized
 from dfbnet.export.optimizer.settings import OptimizerSettings
 
@@ -60,6 +61,7 @@ def optimize(
     train_minutes: float | None = None,
     max_images: int = OptimizerSettings.max_images,
     output_name: str | None = None,
+    decode_on: DecodeOn = "auto",
     **preprocessing: Any,
 ) -> Optimized:
     """Adds early exits to a classifier, certifies them on `data`, and writes a bundle at `out`.

@@ -82,7 +82,7 @@ def optimize(
     echo(result.model_dump_json(indent=2) if as_json else summarise_optimize(result))
 
 
-@with_settings("max_disagreement", "confidence", "report", "exact_resize")
+@with_settings("max_disagreement", "confidence", "report", "exact_resize", "decode_on")
 def attach(
     out: Annotated[Path, Option(help="The checkpoint to write.")],
     precision: Annotated[

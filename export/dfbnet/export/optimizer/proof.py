@@ -21,8 +21,9 @@ from dfbnet.engines.errors import BackendError, DfbnetError
 from dfbnet.engines.evaluation.class_losses import ClassLoss, ClassLosses, collapse_warning
 from dfbnet.engines.evaluation.costs import TOO_BUSY, as_served, measure_costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
-from dfbnet.engines.evaluation.scored_images import ScoredImages, score_folder
+from dfbnet.engines.evaluation.scored_images import ScoredImages, score_folder, with_gpu_decoding
 from dfbnet.engines.evaluation.table import Table
+from dfbnet.engines.images.jpeg import DecodeOn
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.task import Scores
 from dfbnet.engines.runtime.thresholds import leaving_at
@@ -78,7 +79,13 @@ def require_images(count: int, goal: Goal) -> None:
 
 
 def certify(
-    staged: Bundle, scorer: Scorer, search: Search, prices: CostSource, goal: Goal, work: WorkFolder
+    staged: Bundle,
+    scorer: Scorer,
+    search: Search,
+    prices: CostSource,
+    goal: Goal,
+    work: WorkFolder,
+    decode_on: DecodeOn,
 ) -> Trial:
     plan, target, sample = search.plan, scorer.runner.target, scorer.runner.sample
     assert plan is not None
@@ -90,6 +97,8 @@ def certify(
     by_the_model = sum(np.isfinite(row).all() for row in scorer.model_scores(numbers.tolist()))
     with closing((model := load(threads=usable_cores())).chain):
         record = exit_answers(model, scorer, numbers.tolist(), work)
+        files = sample.select(numbers).paths
+        record, decoder = with_gpu_decoding(record, model, files, decode_on)
     del model
     is_scored = np.isfinite(record.confidences.sum(axis=0))
     for path in (failed := sample.select(numbers[~is_scored]).paths):
@@ -115,7 +124,9 @@ def certify(
         # too, as a rare class has few enough answers in the whole sample.
         guard = ClassGuard(plan.record.followed_by(scored.record))
         proof = prove(candidates(plan.record, costs), record, None, tests, costs, goal, guard)
-        certificate = proof.certificate(goal, model, len(sample) - len(skipped)) if proof else None
+        certificate = (
+            proof.certificate(goal, model, len(sample) - len(skipped), decoder) if proof else None
+        )
         thresholds = proof.thresholds if proof else model.thresholds
         int8 = search.int8_alone.branches[0].priced.graph if search.int8_alone else None
         costs = prices.in_service(model, costs, scored.record.replay(thresholds)[0], int8)

@@ -65,6 +65,7 @@ class OptimizerSettings:
     precision: Annotated[Precision | None, Option(help=_PRECISION)] = None
     report: Annotated[Path | None, Option(help="Write an HTML page here.", dir_okay=False)] = None
     exact_resize: options.ExactResizeOption = False
+    decode_on: options.ProveDecoderOption = "auto"
     max_images: options.MaxImagesOption = MAX_IMAGES
 
     flag: Annotated[list[str] | None, _of_the_task(_FLAG, metavar="LABEL[=P]")] = None
@@ -126,6 +127,7 @@ class OptimizerSettings:
         check_fractions(shares | {"min-recall": self.min_recall})
         if (minutes := self.train_minutes) is not None and not 0 <= minutes < math.inf:
             raise DfbnetError(f"--train-minutes must be a number from 0 up, not {minutes}")
+        options.decode_on_with(self.exact_resize, self.decode_on)
         if self.report and self.data is None:
             raise DfbnetError("--report describes what a bundle does with images, so give --data")
         if self.max_images < 1:

@@ -2,14 +2,16 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import TypeAlias
 
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.decoder_pool import DecodeBatch, Decoded, DecoderPool
-from dfbnet.engines.images.pixels import Pixels
+from dfbnet.engines.images.gpu_share import GpuShare
+from dfbnet.engines.images.jpeg import Prepared
 from dfbnet.server.core.inputs import Image
 from dfbnet.server.core.waiting import call_from_thread, resolve
 
@@ -33,20 +35,42 @@ class Decoding:
     A photo flushes the core's caches, so a loop that woke for each would run several times slower.
     """
 
-    def __init__(self, threads: int | None) -> None:
-        self._pool = DecoderPool(threads or default_decoders())
+    def __init__(self, threads: int | None, gpu: GpuShare) -> None:
+        threads = threads or default_decoders()
+        self._pool, self._gpu = DecoderPool(threads), gpu
+        # One in each thread's hands, and one for it to take next.
+        self._enough = 0 if gpu.decode_on == "gpu" else 2 * threads
+        # The images that are the threads' own to decode, by request. The threads remove entries.
+        self._own: dict[asyncio.Future[_Outcome], int] = {}
         self._finished = deque[tuple[asyncio.Future[_Outcome], _Outcome]]()
         self._gathering: asyncio.TimerHandle | None = None
         self._has_progressed = True
 
-    async def decode(self, images: Sequence[Image], decode: Callable[[Image], Pixels]) -> Decoded:
+    @contextmanager
+    def sharing(self, images: Sequence[Image]) -> Iterator[int]:
+        """How many of these the CPU keeps. The GPU has room for the others, within this block."""
+        kept = max(0, self._enough - sum([*self._own.values()]))
+        sizes = [len(image) for image in images[kept:] if isinstance(image, bytes | str)]
+        claimed = self._gpu.claim(sizes, cpus_are_behind=True)
+        try:
+            yield kept if claimed else len(images)
+        finally:
+            self._gpu.release(claimed)
+
+    async def decode(
+        self, images: Sequence[Image], prepare: Callable[[Image, bool], Prepared], kept: int
+    ) -> Decoded:
+        """`prepare` is told, for each image after the first `kept`, to leave it to the GPU."""
         if not images:
             return []
         loop = asyncio.get_running_loop()
         done: asyncio.Future[_Outcome] = loop.create_future()
+        jobs = [(image, place >= kept) for place, image in enumerate(images)]
         batch = DecodeBatch(
-            images, partial(self._noting_progress, decode), partial(self._on_done, done)
+            jobs, partial(self._noting_progress, prepare), partial(self._on_done, done)
         )
+        if kept:
+            self._own[done] = kept
         self._pool.submit(batch)
         if not self._gathering:
             self._gather_if_behind()
@@ -54,6 +78,7 @@ class Decoding:
             decoded = await done
         finally:
             batch.cancelled = True
+            self._own.pop(done, None)
         if isinstance(decoded, Exception):
             raise decoded.bare() if isinstance(decoded, DfbnetError) else decoded
         return decoded
@@ -67,12 +92,15 @@ class Decoding:
     def close(self) -> None:
         self._pool.close()
 
-    def _noting_progress(self, decode: Callable[[Image], Pixels], image: Image) -> Pixels:
+    def _noting_progress(
+        self, prepare: Callable[[Image, bool], Prepared], job: tuple[Image, bool]
+    ) -> Prepared:
         self._has_progressed = True
-        return decode(image)
+        return prepare(*job)
 
     def _on_done(self, done: asyncio.Future[_Outcome], outcome: _Outcome) -> None:
         """On a decoder's thread. It adds before it looks, and the timer clears before it takes."""
+        self._own.pop(done, None)
         self._finished.append((done, outcome))
         if not self._gathering or self._pool.backlog() < _BACKLOG:
             call_from_thread(done.get_loop(), self._deliver)

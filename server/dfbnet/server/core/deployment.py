@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -13,10 +13,9 @@ from dfbnet.engines.audit.drift_auditor import DriftAuditor
 from dfbnet.engines.audit.savings import Prices, Savings, quick_prices
 from dfbnet.engines.audit.shadow import Shadow
 from dfbnet.engines.audit.steering import Steering, SteeringInfo
-from dfbnet.engines.errors import DfbnetError, ScoreError
+from dfbnet.engines.errors import DfbnetError, ImageError, ScoreError
 from dfbnet.engines.evaluation.timing import THOROUGH
-from dfbnet.engines.images.decoder_pool import countdown
-from dfbnet.engines.images.pixels import Pixels
+from dfbnet.engines.images.jpeg import Prepared
 from dfbnet.engines.model import Model
 from dfbnet.engines.prediction import Prediction
 from dfbnet.engines.runtime.chain_pool import ChainPool
@@ -30,9 +29,11 @@ from dfbnet.engines.runtime.thresholds import (
 )
 from dfbnet.server.core.counters import AnswerCounters
 from dfbnet.server.core.history import Meter, Totals
+from dfbnet.server.core.inputs import decode_image
 from dfbnet.server.core.model_info import FlagInfo, ModelInfo
 from dfbnet.server.core.model_state import ModelState
-from dfbnet.server.core.waiting import call_from_thread, resolve
+from dfbnet.server.core.pending import Outcome, Pending
+from dfbnet.server.core.waiting import Mailbox, resolve
 from dfbnet.server.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -61,6 +62,8 @@ class Deployment:
         self.manifest = manifest = model.bundle.manifest
         self.version = manifest.version
         self.exits_held = exits_held
+        self.decodes_on_gpu = model.decode_on != "cpu"
+        self._finished = Mailbox(Pending.settle)
         self.auditor: DriftAuditor | None = None
         self.steering: Steering | None = None
         self.shadow: Shadow | None = None
@@ -88,7 +91,7 @@ class Deployment:
             groups = [copies]
             steers = settings.steers(manifest.task)
             if steers and self._has_exits and not settings.shadow:
-                groups.append([opened(copy.load_main_stream()) for copy in copies])
+                groups.append([opened(copy.load_main_stream(model.decode_on)) for copy in copies])
                 prices = prices or Prices.measure(model, groups[1][0], THOROUGH)
             elif self._has_exits:
                 prices = prices or quick_prices(model)
@@ -101,8 +104,12 @@ class Deployment:
             if settings.shadow:
                 self.shadow = Shadow(model, costs, self.steering or self.auditor)
             # The cascade and, under steering, the main stream that bypasses it.
+            on_cpu = partial(decode_image, manifest, settings) if self.decodes_on_gpu else None
             self._running = [
-                _Running(group[0], ChainPool([copy.chain for copy in group], settings.step_timeout))
+                _Running(
+                    group[0],
+                    ChainPool([copy.chain for copy in group], settings.step_timeout, on_cpu),
+                )
                 for group in groups
             ]
             on_failure.pop_all()
@@ -113,26 +120,40 @@ class Deployment:
         self._meter = Meter(manifest, self._totals())
 
     async def infer(
-        self, pixels: Sequence[Pixels], thresholds: PartialThresholds | None, trial: bool = False
+        self, images: Sequence[Prepared], thresholds: PartialThresholds | None, trial: bool = False
     ) -> list[Prediction | DfbnetError]:
-        self.check_health()
-        if not pixels:
-            return []
-        running, resolved, on_answer = self._route(thresholds, trial)
-        done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        reply = partial(_row_finished, countdown(len(pixels)), done)
-        rows = [ImageRow(image, resolved, reply, on_answer) for image in pixels]
-        running.chains.submit(rows)
+        done: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+        cancel = self.submit(images, thresholds, trial, partial(resolve, done))
         try:
-            await done
-        except asyncio.CancelledError:
-            for row in rows:
-                row.unwanted = True
-            raise
-        # Steering bypasses exits that do not pay, so it needs no warning.
-        if self._savings and not (self.steering or self.shadow or trial):
-            self._savings.note(len(rows))
-        return [self._answer(running.model, row, trial) for row in rows]
+            outcome = await done
+        finally:
+            cancel()
+        if isinstance(outcome, Exception):
+            raise outcome.bare() if isinstance(outcome, DfbnetError) else outcome
+        return outcome
+
+    def submit(
+        self,
+        images: Sequence[Prepared],
+        thresholds: PartialThresholds | None,
+        trial: bool,
+        on_done: Callable[[Outcome], None],
+    ) -> Callable[[], None]:
+        """`infer` with no task to pay for. The function that it returns gives the images up."""
+        self.check_health()
+        running, resolved, on_answer = self._route(thresholds, trial)
+        on_rows = partial(self._conclude, running.model, trial, on_done)
+        pending = Pending(images, resolved, on_answer, self._finished, on_rows)
+        if images:
+            running.chains.submit(pending.rows)
+        else:
+            on_done([])
+        return pending.cancel
+
+    def gpu_decoded(self) -> tuple[int, int]:
+        """Since the load: the JPEGs that the GPUs decoded, and those that they declined."""
+        threads = [thread for running in self._running for thread in running.chains.decoders]
+        return sum(item.on_gpu for item in threads), sum(item.declined for item in threads)
 
     @property
     def sample_chance(self) -> float:
@@ -200,6 +221,7 @@ class Deployment:
             compute_saved=self.compute_saved(),
             backend=model.backend,
             device=", ".join(workspace.device.name for workspace in self.workspaces),
+            decode_on=model.decode_on,
             precision=manifest.precision,
             main_only=model.main_only,
             max_batch=manifest.max_batch,
@@ -246,9 +268,22 @@ class Deployment:
         bypass = self._running[-1]
         return bypass, (0.0,), steering.on_bypassed
 
-    def _answer(self, model: Model, row: ImageRow, trial: bool) -> Prediction | ScoreError:
+    def _conclude(
+        self, model: Model, trial: bool, on_done: Callable[[Outcome], None], rows: list[ImageRow]
+    ) -> None:
+        try:
+            # Steering bypasses exits that do not pay, so it needs no warning.
+            if self._savings and not (self.steering or self.shadow or trial):
+                self._savings.note(len(rows))
+            answers = [self._answer(model, row, trial) for row in rows]
+        except Exception as error:  # It is this request's, and must not stop the others' replies.
+            on_done(error)
+        else:
+            on_done(answers)
+
+    def _answer(self, model: Model, row: ImageRow, trial: bool) -> Prediction | DfbnetError:
         """It also counts the answer."""
-        if isinstance(row.result, ScoreError):
+        if isinstance(row.result, ScoreError | ImageError):
             return row.result
         answer, counters = model.predict(row), self._counters
         if trial:
@@ -265,11 +300,6 @@ class Deployment:
         work = self._work_up_to[-1 if row.followed else answer.exit - 1]
         counters.work[name,] += main_work if model.main_only else work
         return answer
-
-
-def _row_finished(unfinished: Iterator[int], done: asyncio.Future[None], _: ImageRow) -> None:
-    if not next(unfinished):
-        call_from_thread(done.get_loop(), resolve, done, None)
 
 
 def _costs_the_same(*models: Model) -> bool:

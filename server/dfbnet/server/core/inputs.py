@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.images.base64_text import decode_base64
+from dfbnet.engines.images.jpeg import Prepared, for_gpu
 from dfbnet.engines.images.pixels import Pixels, to_pixels
 from dfbnet.engines.images.resizing import RESIZERS
 from dfbnet.server.core.errors import TooLargeError
@@ -22,13 +23,27 @@ def check_image_count(count: int, limits: Limits) -> None:
 def decode_image(
     manifest: Manifest,
     settings: Settings,
+    image: bytes | Pixels,
+    note_decoded: Callable[[int], None] | None = None,
+) -> Pixels:
+    resize = RESIZERS[manifest.served_resizing(settings.exact_resize)]
+    return to_pixels(image, manifest.preprocessing, settings.max_pixels, note_decoded, resize)
+
+
+def prepare_image(
+    manifest: Manifest,
+    settings: Settings,
     note_decoded: Callable[[int], None],
     image: Image,
-) -> Pixels:
+    to_gpu: bool,
+) -> Prepared:
     # Text must never reach `to_pixels`, which would take it for a path.
     source = decode_base64(image) if isinstance(image, str) else image
-    resize = RESIZERS[manifest.served_resizing(settings.exact_resize)]
-    return to_pixels(source, manifest.preprocessing, settings.max_pixels, note_decoded, resize)
+    if to_gpu and isinstance(source, bytes):
+        jpeg = for_gpu(source, manifest.preprocessing, settings.max_pixels)
+        if jpeg:
+            return jpeg
+    return decode_image(manifest, settings, source, note_decoded)
 
 
 def as_file(image: bytes | str) -> bytes:

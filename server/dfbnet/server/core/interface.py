@@ -7,7 +7,7 @@ from typing import Generic, Protocol, Self, TypeVar
 
 from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.engines.images.pixels import Pixels
+from dfbnet.engines.images.jpeg import Prepared
 from dfbnet.engines.prediction import Prediction
 from dfbnet.engines.runtime.thresholds import PartialThresholds, Thresholds
 from dfbnet.server.core.counters import ModelUsage, RequestCounters
@@ -20,6 +20,8 @@ from dfbnet.server.core.queue_usage import QueueUsage
 class ServedModel(Protocol):
     manifest: Manifest
     version: str
+    # Whether `infer` takes a `Jpeg`.
+    decodes_on_gpu: bool
 
     @property
     def thresholds(self) -> Thresholds:
@@ -30,7 +32,7 @@ class ServedModel(Protocol):
         """Of keeping an image, as far as this process knows it."""
 
     async def infer(
-        self, pixels: Sequence[Pixels], thresholds: PartialThresholds | None, trial: bool = False
+        self, images: Sequence[Prepared], thresholds: PartialThresholds | None, trial: bool = False
     ) -> list[Prediction | DfbnetError]:
         """A result for each image, in order. With no thresholds, the model's live ones apply.
 

@@ -7,6 +7,7 @@ from dfbnet.engines.audit.shadow import ShadowInfo
 from dfbnet.engines.audit.steering import SteeringInfo
 from dfbnet.engines.bundle.certificate import Certificate
 from dfbnet.engines.bundle.task_spec import TaskSpec
+from dfbnet.engines.images.jpeg import DecodeOn
 from dfbnet.server.core.learning import LearningInfo
 
 
@@ -35,6 +36,7 @@ class ModelInfo(BaseModel):
     compute_saved: float | None = Field(description="In time, net of branches and audits.")
     backend: str
     device: str
+    decode_on: DecodeOn = Field(description="cpu also if the GPU's decoder cannot be used.")
     precision: str
     main_only: bool
     max_batch: int

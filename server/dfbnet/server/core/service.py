@@ -4,19 +4,21 @@ import asyncio
 import logging
 import random
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
 
 from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.errors import DfbnetError, ImageError, ThresholdError
+from dfbnet.engines.images.gpu_share import GpuShare
+from dfbnet.engines.images.jpeg import Jpeg
 from dfbnet.engines.learning.traffic_folder import pack_scores
 from dfbnet.engines.prediction import Prediction
 from dfbnet.engines.runtime.thresholds import ThresholdsLike, parse_thresholds
 from dfbnet.server.core.admission import Admission, Reservation
 from dfbnet.server.core.decoding import Decoding
-from dfbnet.server.core.inputs import Image, check_image_count, decode_image
+from dfbnet.server.core.inputs import Image, check_image_count, prepare_image
 from dfbnet.server.core.interface import ModelHost
 from dfbnet.server.core.waiting import CallerLeft, Deadline, Watchdog
 from dfbnet.server.settings import Settings
@@ -37,13 +39,16 @@ class InferenceResult:
 class InferenceService:
     """All that a transport sees of the server. For the event loop only."""
 
-    def __init__(self, host: ModelHost, settings: Settings) -> None:
+    def __init__(self, host: ModelHost, settings: Settings, workers: int = 1) -> None:
+        """`workers` is how many processes like this one share the GPUs."""
         self.host = host
         self.settings = settings
         self.admission = Admission(settings, host.queue)
         # Set when the server begins to stop, for every transport to stop accepting.
         self.closing = asyncio.Event()
-        self.decoding = Decoding(settings.decoders)
+        self.decoding = Decoding(
+            settings.decoders, GpuShare(settings.decode_on, len(settings.devices) / workers)
+        )
         self._watchdog = Watchdog()
 
     @asynccontextmanager
@@ -77,11 +82,17 @@ class InferenceService:
             own = None if thresholds is None else parse_thresholds(thresholds, served.thresholds)
             if trial and (own is None or None in own):
                 raise ThresholdError("a trial is outside the bound, so give all its thresholds")
-            decode = partial(decode_image, manifest, settings, admission.note_decoded)
+            prepare = partial(prepare_image, manifest, settings, admission.note_decoded)
             seconds_left = settings.deadline if deadline is None else deadline
-            with admission.working_on(count), Deadline(self._watchdog, seconds_left, caller_left):
+            with (
+                admission.working_on(count),
+                Deadline(self._watchdog, seconds_left, caller_left),
+                self.decoding.sharing(images)
+                if served.decodes_on_gpu
+                else nullcontext(count) as kept,
+            ):
                 started = perf_counter()
-                decoded = await self.decoding.decode(images, decode)
+                decoded = await self.decoding.decode(images, prepare, kept)
                 decoded_at = perf_counter()
                 pixels = [item for item in decoded if not isinstance(item, ImageError)]
                 # Before inference, so that neither an exit nor a deadline has a say in the sample.
@@ -91,7 +102,9 @@ class InferenceService:
                     answers = await served.infer(pixels, own, trial)
                 finally:
                     for place, image in drawn.items():
-                        self._keep(manifest, image, answers[place] if answers else None)
+                        # The learner takes these scores for those of the CPU's pixels.
+                        is_exact = answers and not isinstance(pixels[place], Jpeg)
+                        self._keep(manifest, image, answers[place] if is_exact else None)
         if len(pixels) < count:
             good = iter(answers)
             answers = [item if isinstance(item, ImageError) else next(good) for item in decoded]

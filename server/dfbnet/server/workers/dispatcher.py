@@ -9,10 +9,12 @@ from typing import assert_never
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.prediction import Prediction
+from dfbnet.server.core.deployment import Deployment
 from dfbnet.server.core.errors import DeadlineError
 from dfbnet.server.core.local_host import LocalHost
+from dfbnet.server.core.pending import Outcome
 from dfbnet.server.workers import messages
-from dfbnet.server.workers.link import Link
+from dfbnet.server.workers.link import Link, Respond
 from dfbnet.server.workers.messages import Reply, ToOwner, ToWorker
 from dfbnet.server.workers.slots import Slots
 
@@ -27,7 +29,9 @@ class Connection:
 
     def __init__(self, dispatcher: "Dispatcher", slots: Slots) -> None:
         self.slots = slots
-        self.link = Link[ToOwner, ToWorker](ToOwner, partial(dispatcher.handle, self))
+        self.link = Link[ToOwner, ToWorker](
+            ToOwner, partial(dispatcher.handle, self), partial(dispatcher.begin, self)
+        )
         self.ready = asyncio.Event()
         self.flushing: asyncio.Task[None] | None = None
         # It must close the link.
@@ -56,17 +60,23 @@ class Dispatcher:
         self._connections.remove(connection)
         connection.link.close()
 
+    def begin(
+        self, caller: Connection, message: ToOwner, respond: Respond
+    ) -> Callable[[], None] | None:
+        """Takes on the call that every request makes, for which a task would double the cost."""
+        if not isinstance(message, messages.Infer):
+            return None
+        model = self._generations[message.generation].find(message.model)
+        shape = model.manifest.preprocessing.shape
+        images = [caller.slots.read(place, shape) for place in message.slots]
+        on_done = partial(_respond_with, respond, model)
+        return model.submit(images, message.thresholds, message.trial, on_done)
+
     async def handle(self, caller: Connection, message: ToOwner) -> Reply | None:
         host = self._host
         match message:
-            case messages.Infer(generation, name, slots, thresholds, trial):
-                model = self._generations[generation].find(name)
-                shape = model.manifest.preprocessing.shape
-                pixels = [caller.slots.pixels(slot, shape) for slot in slots]
-                answers = await model.infer(pixels, thresholds, trial)
-                return messages.Inferred(
-                    [_as_message(answer) for answer in answers], model.sample_chance
-                )
+            case messages.Infer():
+                raise AssertionError("`begin` takes it")
             case messages.CheckHealth():
                 await host.check_health()
             case messages.Describe(name):
@@ -92,7 +102,8 @@ class Dispatcher:
     def _use_models(self) -> messages.UseModels:
         models = self._generations[max(self._generations)]
         chances = [model.sample_chance for model in models.by_name.values()]
-        return messages.UseModels(models.generation, models.manifests, chances)
+        on_gpu = [model.decodes_on_gpu for model in models.by_name.values()]
+        return messages.UseModels(models.generation, models.manifests, chances, on_gpu)
 
     async def _switch_models(self) -> None:
         """Returns once no worker has a request for the old models."""
@@ -124,6 +135,13 @@ class Dispatcher:
                 connection.flushing = asyncio.create_task(flush(connection))
         if asked := [item.flushing for item in self._connections if item.flushing]:
             await asyncio.wait(asked, timeout=_COUNTS_SECONDS)
+
+
+def _respond_with(respond: Respond, model: Deployment, outcome: Outcome) -> None:
+    if isinstance(outcome, Exception):
+        respond(outcome)
+    else:
+        respond(messages.Inferred([*map(_as_message, outcome)], model.sample_chance))
 
 
 def _as_message(answer: Prediction | DfbnetError) -> messages.ImageAnswer | messages.Failed:

@@ -1,16 +1,17 @@
 """Typed calls between the owner and one of its workers, over a socket pair, in MessagePack.
 
-Calls begin in the order in which they were made. Those that pile up go in one write.
+Calls that pile up go in one write. They begin in the order in which they were made, except that
+one which needs no task begins as soon as it is read.
 """
 
 import asyncio
 import logging
 import socket
 import struct
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from functools import partial
 from itertools import count
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 import msgspec
 from pydantic import BaseModel
@@ -24,6 +25,8 @@ log = logging.getLogger(__name__)
 Incoming = TypeVar("Incoming")
 Outgoing = TypeVar("Outgoing")
 Expected = TypeVar("Expected", bound=Reply)
+# Takes the reply to a call, or what it raised.
+Respond: TypeAlias = Callable[[Reply | Exception], None]
 
 _LENGTH = struct.Struct("<Q")
 _CANCELLED = Failed.of(DfbnetError("the call was cancelled"))
@@ -34,11 +37,17 @@ class Link(asyncio.Protocol, Generic[Incoming, Outgoing]):
     """For the event loop only."""
 
     def __init__(
-        self, incoming: object, handle: Callable[[Incoming], Awaitable[Reply | None]]
+        self,
+        incoming: object,
+        handle: Callable[[Incoming], Coroutine[Any, Any, Reply | None]],
+        begin: Callable[[Incoming, Respond], Callable[[], None] | None] = lambda *_: None,
     ) -> None:
-        """`incoming` is the union of the messages that `handle` takes."""
+        """`incoming` is the union of the messages that `handle` takes.
+
+        `begin` sees each first. If it takes one on, which saves a task, it returns what cancels it.
+        """
         self.closed = asyncio.Event()
-        self._handle = handle
+        self._handle, self._begin = handle, begin
         self._loop = asyncio.get_running_loop()
         self._encoder = msgspec.msgpack.Encoder(enc_hook=_from_pydantic)
         frame: Any = list[tuple[int, incoming | Reply | Cancel]]  # type: ignore[valid-type]
@@ -48,8 +57,10 @@ class Link(asyncio.Protocol, Generic[Incoming, Outgoing]):
         self._numbers = count(1)
         # Ours, until the other end is done with them.
         self._calls: dict[int, tuple[asyncio.Future[Reply], Callable[[], None] | None]] = {}
-        # Theirs.
-        self._handlers: dict[int, asyncio.Task[None]] = {}
+        # Theirs, until they have a reply: what cancels each.
+        self._open: dict[int, Callable[[], object]] = {}
+        # The loop holds tasks only weakly.
+        self._tasks: set[asyncio.Task[Reply | None]] = set()
 
     async def open(self, end: socket.socket) -> None:
         await self._loop.create_unix_connection(lambda: self, sock=end)
@@ -104,8 +115,8 @@ class Link(asyncio.Protocol, Generic[Incoming, Outgoing]):
         self.closed.set()
         for number in list(self._calls):
             self._settle(number, _GONE)
-        for handler in self._handlers.values():
-            handler.cancel()
+        for cancel in [*self._open.values()]:
+            cancel()
 
     def data_received(self, data: bytes) -> None:
         unread = self._unread
@@ -123,29 +134,40 @@ class Link(asyncio.Protocol, Generic[Incoming, Outgoing]):
         if isinstance(message, Reply):
             self._settle(number, message)
         elif not isinstance(message, Cancel):
-            self._handlers[number] = handler = self._loop.create_task(self._serve(number, message))
-            handler.add_done_callback(partial(self._on_handled, number))
-        elif number in self._handlers:
-            self._handlers[number].cancel()
+            self._serve(number, message)
+        elif number in self._open:
+            self._open[number]()
 
-    async def _serve(self, number: int, message: Incoming) -> None:
+    def _serve(self, number: int, message: Incoming) -> None:
         """Whatever a handler raises fails its own call, and nothing else."""
+        # Now, since `begin` may respond before it returns.
+        self._open[number], respond = _nothing, partial(self._respond, number)
         try:
-            self._reply(number, await self._handle(message) or Done())
+            give_up = self._begin(message, respond)
         except Exception as error:
-            if isinstance(error := shortage(error) or error, DfbnetError):
-                self._reply(number, Failed.of(error))
-            else:
-                log.exception("A call between the server's processes failed")
-                self._reply(number, Crashed(ascii(error)))
+            respond(error)
+            return
+        if give_up is None:
+            self._tasks.add(task := self._loop.create_task(self._handle(message)))
+            task.add_done_callback(partial(self._on_handled, number))
+            self._open[number] = task.cancel
+        elif number in self._open:
+            self._open[number] = partial(self._cancel, number, give_up)
 
-    def _on_handled(self, number: int, handler: asyncio.Task[None]) -> None:
-        del self._handlers[number]
-        # Not in `_serve`, which never runs if it is cancelled before it starts.
-        if handler.cancelled():
-            self._reply(number, _CANCELLED)
+    def _cancel(self, number: int, give_up: Callable[[], None]) -> None:
+        give_up()
+        self._respond(number, _CANCELLED)
 
-    def _reply(self, number: int, reply: Reply) -> None:
+    def _on_handled(self, number: int, task: asyncio.Task[Reply | None]) -> None:
+        self._tasks.remove(task)
+        try:
+            self._respond(number, _CANCELLED if task.cancelled() else task.result() or Done())
+        except Exception as error:
+            self._respond(number, error)
+
+    def _respond(self, number: int, outcome: Reply | Exception) -> None:
+        self._open.pop(number, None)
+        reply = _as_reply(outcome) if isinstance(outcome, Exception) else outcome
         if number > 0:
             self._send(number, reply)
 
@@ -167,6 +189,17 @@ class Link(asyncio.Protocol, Generic[Incoming, Outgoing]):
         if messages and not self._transport.is_closing():
             content = self._encoder.encode(messages)
             self._transport.write(_LENGTH.pack(len(content)) + content)
+
+
+def _nothing() -> None:
+    pass
+
+
+def _as_reply(error: Exception) -> Reply:
+    if isinstance(known := shortage(error) or error, DfbnetError):
+        return Failed.of(known)
+    log.error("A call between the server's processes failed", exc_info=error)
+    return Crashed(ascii(error))
 
 
 def _from_pydantic(document: BaseModel) -> object:

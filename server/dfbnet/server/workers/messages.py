@@ -5,14 +5,18 @@ from typing import Self, TypeAlias
 from msgspec import Struct
 
 from dfbnet.engines.bundle.manifest import Manifest
-from dfbnet.engines.errors import BackendError, DfbnetError, ScoreError, ShortageError
+from dfbnet.engines.errors import BackendError, DfbnetError, ImageError, ScoreError, ShortageError
+from dfbnet.engines.images.jpeg import Jpeg
 from dfbnet.engines.runtime.thresholds import PartialThresholds, Thresholds
 from dfbnet.server.core.counters import Durations, Labels, ModelUsage
 from dfbnet.server.core.errors import UnknownModelError
 from dfbnet.server.core.history import History
 from dfbnet.server.core.model_info import ModelInfo
 
-_ERRORS = {kind.code: kind for kind in (BackendError, ScoreError, ShortageError, UnknownModelError)}
+_ERRORS = {
+    kind.code: kind
+    for kind in (BackendError, ImageError, ScoreError, ShortageError, UnknownModelError)
+}
 
 
 class _Message(Struct, tag=True, array_like=True):
@@ -49,11 +53,18 @@ class Cancel(_Message):
 # A worker's calls, each before its reply: `ServedModel.infer`, and then `ModelHost`.
 
 
+class JpegSlot(Struct, array_like=True):
+    slot: int
+    size: int
+    # With no content, which is in the slot.
+    header: Jpeg
+
+
 class Infer(_Message):
     generation: int
     model: str
-    # Where the pixels are.
-    slots: list[int]
+    # Where the pixels are, or the file that the GPU is to decode.
+    slots: list[int | JpegSlot]
     thresholds: PartialThresholds | None
     trial: bool = False
 
@@ -134,6 +145,7 @@ class UseModels(_Message):
     generation: int
     manifests: list[Manifest]
     sample_chances: list[float]
+    decode_on_gpu: list[bool]
 
 
 class FlushCounts(_Message):

@@ -1,18 +1,16 @@
 """A worker's way to the models: each call of the interface crosses the link to the owner."""
 
 import asyncio
-import math
 import socket
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, closing
-from functools import partial
 from typing import assert_never
 
 import numpy as np
 
 from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.engines.images.pixels import Pixels
+from dfbnet.engines.images.jpeg import Prepared
 from dfbnet.engines.prediction import Prediction, prediction_from
 from dfbnet.engines.runtime.task import task_of
 from dfbnet.engines.runtime.thresholds import PartialThresholds
@@ -36,6 +34,7 @@ class RemoteModel:
         self,
         manifest: Manifest,
         sample_chance: float,
+        decodes_on_gpu: bool,
         generation: int,
         link: Link[ToWorker, ToOwner],
         slots: Slots,
@@ -44,22 +43,18 @@ class RemoteModel:
         self.version = manifest.version
         self.thresholds = manifest.thresholds
         self.sample_chance = sample_chance
+        self.decodes_on_gpu = decodes_on_gpu
         self._task = task_of(manifest)
         self._generation = generation
         self._link = link
         self._slots = slots
-        self._shape = manifest.preprocessing.shape
-        self._size = math.prod(self._shape)
 
     async def infer(
-        self, pixels: Sequence[Pixels], thresholds: PartialThresholds | None, trial: bool = False
+        self, images: Sequence[Prepared], thresholds: PartialThresholds | None, trial: bool = False
     ) -> list[Prediction | DfbnetError]:
-        slots = self._slots.take(len(pixels), self._size)
-        for slot, image in zip(slots, pixels, strict=True):
-            self._slots.pixels(slot, self._shape)[:] = image
+        slots, free = self._slots.write(images)
         call = messages.Infer(self._generation, self.manifest.name, slots, thresholds, trial)
         # Images that were given up keep their slots until the owner has marked them unwanted.
-        free = partial(self._slots.free, slots, self._size)
         reply = await self._link.call(call, messages.Inferred, free)
         self.sample_chance = reply.sample_chance
         return [self._result(answer) for answer in reply.answers]
@@ -132,10 +127,10 @@ class RemoteHost:
 
     async def _handle(self, message: ToWorker) -> messages.Pong | None:
         match message:
-            case messages.UseModels(generation, manifests, chances):
+            case messages.UseModels(generation, manifests, chances, on_gpu):
                 models = (
                     RemoteModel(*each, generation, self._link, self._slots)
-                    for each in zip(manifests, chances, strict=True)
+                    for each in zip(manifests, chances, on_gpu, strict=True)
                 )
                 old, self.models = self.models, ModelSet(models, generation)
                 self._has_models.set()

@@ -34,6 +34,7 @@ class Codec:
     def __init__(self, card: Card) -> None:
         library = import_nvimgcodec()
         check_build("nvImageCodec", library.__cuda_version__ // 1000, card)
+        self.name = f"nvImageCodec {library.__version__}"
         self._decoder = library.Decoder(
             device_id=card.index,
             max_num_cpu_threads=min(usable_cores(), _MOST_THREADS),

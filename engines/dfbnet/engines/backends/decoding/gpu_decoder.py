@@ -49,10 +49,11 @@ class GpuDecoder:
                 spec, rows, driver.allocate(rows * spec.row_bytes), spec.row_bytes
             )
             self._steps: tuple[Codec, GpuResizer] | None = (
-                Codec(device.card),
+                codec := Codec(device.card),
                 GpuResizer(driver, Kernels(device.card, owned), self._stream, recipe),
             )
             self._owned = owned.pop_all()
+        self.name = codec.name
         device.resources.callback(self.close)
 
     def decode(self, jpegs: Sequence[Jpeg]) -> list[DeviceImage | None]:

@@ -2,6 +2,7 @@
 
 import logging
 from importlib import resources
+from typing import get_args
 
 import numpy as np
 
@@ -19,6 +20,11 @@ log = logging.getLogger(__name__)
 PROBES = resources.files(__package__) / "probes"
 # In levels of 255, at any pixel. Two sound decoders differ by 3, which a filter may sharpen.
 TOLERANCE = 6
+
+
+def check_decode_on(decode_on: str) -> None:
+    if decode_on not in get_args(DecodeOn):
+        raise BackendError(f"decode_on must be auto, cpu or gpu, not {decode_on!r}")
 
 
 def add_decoder(
