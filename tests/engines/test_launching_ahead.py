@@ -9,7 +9,7 @@ from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.row import ImageRow
 from helpers import MAX_BATCH, forcing
-from standin import own_kernels
+from standin import can_decode, own_kernels
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def test_the_next_batch_is_launched_before_the_last_is_answered(gpu, chain, pixe
     assert sorted({*launched_by_then}) == [3, 4, 5]
 
 
-@pytest.mark.skipif(not own_kernels.library(), reason="needs a C++ compiler")
+@can_decode
 def test_scattered_survivors_move_in_one_call(gpu, chain, pixels):
     count = chain.workspace.batches[0]
     chain.complete([pixels[0]] * count, [forcing(row % 2) for row in range(count)])

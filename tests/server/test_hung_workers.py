@@ -17,6 +17,7 @@ from probes import CLOSE, metric
 from raw_grpc import CHECK
 
 from dfbnet.engines import BackendError
+from dfbnet.engines.images.gpu_share import GpuShare
 from dfbnet.server.core.decoding import Decoding
 from dfbnet.server.listening import free_port
 from dfbnet.server.settings import Settings
@@ -64,14 +65,14 @@ def test_a_worker_that_answers_is_hung_only_if_its_decoders_stay_stalled():
 def test_decoders_are_stalled_only_while_images_wait_and_none_begins():
     begun, may_end = threading.Semaphore(0), threading.Semaphore(0)
 
-    def decode(image):
+    def decode(image, to_gpu):
         begun.release()
         may_end.acquire(timeout=60)
 
     async def main():
-        with closing(Decoding(1)) as decoding:
+        with closing(Decoding(1, GpuShare("cpu"))) as decoding:
             assert [decoding.is_stalled(), decoding.is_stalled()] == [False, False]
-            decoded = asyncio.create_task(decoding.decode([b""] * 3, decode))
+            decoded = asyncio.create_task(decoding.decode([b""] * 3, decode, kept=3))
             for is_any_left in (True, True, False):
                 await asyncio.to_thread(begun.acquire)
                 assert [decoding.is_stalled(), decoding.is_stalled()] == [False, is_any_left]

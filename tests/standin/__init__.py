@@ -4,12 +4,20 @@ It shows that the calls are right and in the right order. It says nothing about 
 or about speed.
 """
 
+import shutil
+import sys
+
+import pytest
+
 import dfbnet.engines  # noqa: F401  (Before ONNX Runtime loads, to turn its telemetry off.)
 
 # isort: split
 from standin import cuda_bindings, nvimgcodec, onnxruntime_cuda, pycuda_driver, tensorrt_runtime
 from standin.gpu import Gpu
 
+can_decode = pytest.mark.skipif(
+    sys.platform != "linux" or not shutil.which("c++"), reason="needs Linux and a C++ compiler"
+)
 DRIVER_LIBRARIES = ("cuda-bindings", "pycuda")
 
 

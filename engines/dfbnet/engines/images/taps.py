@@ -1,6 +1,7 @@
 """A recipe's resizing as tables of weights, which one pair of GPU kernels can apply.
 
 With Pillow's filters the result is Pillow's to the last bit, and with OpenCV's within a level.
+The width is always scaled first, as in `resize_quickly`. Pillow may not, for a tall image.
 """
 
 import math

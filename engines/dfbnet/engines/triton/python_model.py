@@ -5,15 +5,17 @@ It must run under NumPy 1.26, which the Python back end of many Triton releases 
 
 import json
 import logging
+import math
 import os
 import re
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
@@ -28,10 +30,14 @@ from dfbnet.engines.errors import (
     ThresholdError,
 )
 from dfbnet.engines.images.base64_text import decode_base64
-from dfbnet.engines.images.pixels import Pixels, to_pixels
+from dfbnet.engines.images.decoder_pool import countdown
+from dfbnet.engines.images.gpu_share import GpuShare
+from dfbnet.engines.images.jpeg import Prepared, for_gpu
+from dfbnet.engines.images.pixels import to_pixels
 from dfbnet.engines.images.resizing import RESIZERS
 from dfbnet.engines.model import Model
 from dfbnet.engines.prediction import Prediction
+from dfbnet.engines.runtime.chain_pool import ChainPool
 from dfbnet.engines.runtime.row import ImageRow
 from dfbnet.engines.runtime.thresholds import Thresholds
 from dfbnet.engines.terminal import show_logs
@@ -50,10 +56,11 @@ class _Call:
     """A request on its way."""
 
     request: Any
-    pixels: Future[list[Pixels]] = field(default_factory=Future)
+    images: Future[list[Prepared]] = field(default_factory=Future)
     thresholds: Thresholds = ()
     rows: list[ImageRow] = field(default_factory=list)
-    answered: int = 0
+    # Of the room in the GPU's decoder.
+    claimed: int = 0
     # Returned to Triton, which counts as a success whatever is sent ahead of the batch.
     refusal: Any = None
 
@@ -105,33 +112,38 @@ class TritonPythonModel:
             backend=settings.get("backend", "auto"),
             device=_device_of(args),
             threads=int(settings["threads"]) if "threads" in settings else None,
+            decode_on=settings.get("decode_on", "auto"),
         )
         manifest = self._model.bundle.manifest
         self._signature = Signature(manifest)
         if "output" in settings:
             original = TritonConfig.of(config, folder / "config.pbtxt")
             self._signature = OriginalSignature(manifest, original, settings["output"] == "logits")
-        self._resize = RESIZERS[manifest.served_resizing(exact_resize=False)]
+        self._recipe, resize = manifest.preprocessing, RESIZERS[manifest.served_resizing(False)]
+        self._to_pixels = partial(to_pixels, preprocessing=self._recipe, resize=resize)
         self._decoders = ThreadPoolExecutor(usable_cores(), "dfbnet-decode")
+        self._gpu = GpuShare(self._model.decode_on)
+        on_cpu = None if self._model.decode_on == "cpu" else self._to_pixels
+        self._chain = ChainPool([self._model.chain], math.inf, on_cpu)
         self._counters = _ExitCounters(args["model_name"], args["model_version"], manifest.exits)
 
     def execute(self, requests: Sequence[Any]) -> list[Any]:
         """Each request is answered once its own images have left, not when the batch ends."""
-        calls, finished = [_Call(request) for request in requests], deque[_Call]()
-        for call in calls:
+        calls, finished = [_Call(request) for request in requests], SimpleQueue[_Call]()
+        for place, call in enumerate(calls):
             with call.refusing():
-                self._begin_reading(call)
+                self._begin_reading(call, place // usable_cores())
         for call in (call for call in calls if not call.refusal):
             with call.refusing():
-                reply = partial(_count_down, call, finished)
-                call.rows = [
-                    ImageRow(item, call.thresholds, reply) for item in call.pixels.result()
-                ]
-                self._model.chain.submit(call.rows)
+                images = call.images.result()
+                reply = partial(_count_down, countdown(len(images)), call, finished)
+                call.rows = [ImageRow(image, call.thresholds, reply) for image in images]
+        # Together, so that they fill batches.
+        self._chain.submit([row for call in calls for row in call.rows])
         for _ in [call for call in calls if call.rows]:
-            self._model.chain.run(until=lambda: bool(finished))
-            with (call := finished.popleft()).refusing():
+            with (call := finished.get()).refusing():
                 self._answer(call)
+        self._gpu.release(sum(call.claimed for call in calls))
         self._counters.report()
         return [call.refusal for call in calls]
 
@@ -140,31 +152,39 @@ class TritonPythonModel:
 
     def finalize(self) -> None:
         self._decoders.shutdown()
-        self._model.chain.close()
+        self._chain.stop()
 
-    def _begin_reading(self, call: _Call) -> None:
+    def _begin_reading(self, call: _Call, turn: int) -> None:
+        """`turn` is how many requests its decoder takes before it."""
         if len(tensors := call.request.inputs()) != 1:
             names = " or ".join(item.name for item in self._signature.inputs)
             raise TensorError(f"a request takes one input, {names}, and this has {len(tensors)}")
         given = json.loads(call.request.parameters()).get("thresholds")
         call.thresholds = self._model.resolve(None if given is None else str(given))
-        call.pixels = self._decoders.submit(self._read, tensors[0].name(), tensors[0].as_numpy())
+        name, values = tensors[0].name(), tensors[0].as_numpy()
+        call.images = self._decoders.submit(self._read, call, name, values, turn)
 
-    def _read(self, name: str, values: Any) -> list[Pixels]:
+    def _read(self, call: _Call, name: str, values: Any, turn: int) -> list[Prepared]:
         # Triton has checked the type. It lets any size through where the user's `dims` have -1.
         declared = next(item for item in self._signature.inputs if item.name == name)
         if not self._signature.count_images(declared._replace(shape=values.shape)):
             raise TensorError(f"the input {name!r} has no image")
-        recipe, pixels = self._model.bundle.manifest.preprocessing, []
+        images: list[Prepared] = []
         rows = values.ravel() if values.dtype == object else values
         for index, image in enumerate(self._signature.images_in(name, rows)):
             try:
                 if isinstance(image, bytes) and _TEXT.match(image):
                     image = decode_base64(image.decode("latin-1"))
-                pixels.append(to_pixels(image, recipe, resize=self._resize))
+                jpeg = None
+                # Each core keeps the first two images that come its way.
+                if isinstance(image, bytes) and (
+                    room := self._gpu.claim([len(image)], turn + index > 1)
+                ):
+                    call.claimed, jpeg = call.claimed + room, for_gpu(image, self._recipe)
+                images.append(jpeg or self._to_pixels(image))
             except ImageError as error:
                 raise ImageError(f"image {index}: {error}") from error
-        return pixels
+        return images
 
     def _answer(self, call: _Call) -> None:
         # Each row's reply refers to the call, and the cycle would keep their pixels.
@@ -190,10 +210,11 @@ def _device_of(args: dict[str, str]) -> DeviceChoice:
     return "cpu" if kind == "CPU" else None
 
 
-def _count_down(call: _Call, finished: deque[_Call], _: ImageRow) -> None:
-    call.answered += 1
-    if call.answered == len(call.rows):
-        finished.append(call)
+def _count_down(
+    unfinished: Iterator[int], call: _Call, finished: SimpleQueue[_Call], _: ImageRow
+) -> None:
+    if not next(unfinished):
+        finished.put(call)
 
 
 def _code_of(error: Exception) -> Any:

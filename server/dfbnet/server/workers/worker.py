@@ -59,7 +59,7 @@ async def _serve(config: WorkerConfig) -> None:
     queue = QueueUsage(mmap(config.queue, 0), config.index)
     slots = Slots(settings, config.slots)
     host = RemoteHost(socket.socket(fileno=config.link), slots, queue, settings)
-    service = InferenceService(host, settings)
+    service = InferenceService(host, settings, config.address.workers or 1)
     grpc = socket.socket(fileno=config.grpc_listener) if config.grpc_listener else None
     app = app_around(service, config.address, config.triton_configs, grpc, host.tell_ready)
     server = HttpServer(app, config.address, logging.WARNING)
