@@ -258,10 +258,15 @@ def test_a_journal_with_a_damaged_row_is_named(job, photos, damage):
         job("photos")
 
 
-def test_a_disk_that_fills_at_the_end_loses_nothing(job, photos, files):
-    Path(".out.jsonl.partial").symlink_to("/dev/full")
-    with pytest.raises(DfbnetError, match=r"cannot write out\.jsonl: No space left"):
-        job("photos")
+def test_a_disk_that_fills_at_the_end_loses_nothing(job, photos, files, monkeypatch):
+    def on_a_full_disk(path, *rows):
+        path.symlink_to("/dev/full")
+        tables.writer_for("out.jsonl")(path, *rows)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("dfbnet.engines.jobs.job.writer_for", lambda _: on_a_full_disk)
+        with pytest.raises(DfbnetError, match=r"cannot write out\.jsonl: No space left"):
+            job("photos")
     summary = job("photos")
     assert (summary.rows, summary.this_run.files) == (len(files), 0)
     assert sorted(map(str, Path().iterdir())) == ["out.jsonl", "out.jsonl.progress", "photos"]

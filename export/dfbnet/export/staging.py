@@ -6,52 +6,43 @@ replacing the manifest is the one step that switches over.
 
 import hashlib
 import logging
-import re
-import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
 
-from dfbnet.engines.bundle.bundle import (
-    ENGINES,
-    LOCK,
-    MANIFEST,
-    PREVIOUS,
-    Bundle,
-    readable_manifest,
-)
+from dfbnet.engines.bundle.bundle import LOCK, MANIFEST, PREVIOUS, Bundle, readable_manifest
+from dfbnet.engines.bundle.contents import engines_built_from, files_in_use, own_files
 from dfbnet.engines.bundle.files import write_atomically
 from dfbnet.engines.bundle.manifest import Manifest, StoredFile
+from dfbnet.engines.bundle.ownership import record_files, scratch_folder
 from dfbnet.engines.errors import BundleError, writing
 
 log = logging.getLogger(__name__)
 
-_STAGING = ".staging-"
-# The start of the name of a stored file, and of any plan that was built from it.
-_OUR_STEM = re.compile(
-    r"(checkpoint|probes|weights|main-stream|segment-\d+)(-cpu)?\.[0-9a-f]{12}(?=\.)"
-)
-
 
 @contextmanager
 def staging_folder(out: Path) -> Iterator[Path]:
-    """Inside `out`, so that it is on the same file system even if `out` is a mount."""
+    """For a bundle that is to be published at `out`."""
     if out.exists() and not out.is_dir():
         raise BundleError(f"{out} is a file, and a bundle is a folder")
-    if (out / MANIFEST).exists() and b"dfbnet-bundle" not in (out / MANIFEST).read_bytes():
-        raise BundleError(f"{out / MANIFEST} is not dfbnet's; choose another --out, or remove it")
+    for path in (out / MANIFEST, out / PREVIOUS):
+        if path.exists() and b"dfbnet-bundle" not in path.read_bytes():
+            raise BundleError(f"{path} is not dfbnet's; choose another --out, or remove it")
+    with locked_scratch(out) as folder:
+        yield folder
+
+
+@contextmanager
+def locked_scratch(out: Path) -> Iterator[Path]:
+    """Inside `out`, so that it is on the same file system even if `out` is a mount."""
     created = not out.exists()
     with writing(out):
         out.mkdir(parents=True, exist_ok=True)
     try:
-        with FileLock(out / LOCK):
-            for left_by_a_kill in out.glob(f"{_STAGING}*"):
-                shutil.rmtree(left_by_a_kill)
-            with tempfile.TemporaryDirectory(prefix=_STAGING, dir=out) as folder:
-                yield Path(folder)
+        with FileLock(out / LOCK), scratch_folder(out, "export") as folder:
+            yield folder
     except BaseException:
         if created:
             with suppress(OSError):
@@ -68,18 +59,22 @@ def store(folder: Path, role: str, suffix: str, content: bytes | memoryview) -> 
 
 
 def publish(staged: Bundle, out: Path) -> Bundle:
-    for path in _our_files(staged.folder):
+    """The caller holds the lock of `out`."""
+    new = {file.name for file in staged.manifest.files}
+    record_files(out, ours := own_files(out) | new)
+    for path in (*(staged.folder / name for name in new), *engines_built_from(staged.folder, new)):
         target = out / path.relative_to(staged.folder)
         target.parent.mkdir(exist_ok=True)
         path.replace(target)
     published = Bundle(out, _keeping_calibration(staged.manifest, out))
     published.write_manifest()
 
-    versions = filter(None, (published.manifest, readable_manifest(out / PREVIOUS)))
-    in_use = tuple(Path(file.name).stem for manifest in versions for file in manifest.files)
-    for path in _our_files(out):
-        if not path.name.startswith(in_use):
-            path.unlink()
+    stale = ours - (in_use := files_in_use(out))
+    for path in (*engines_built_from(out, stale), *(out / name for name in stale)):
+        path.unlink(missing_ok=True)
+    # The new version is live by now, and a longer record does no harm.
+    with suppress(OSError):
+        record_files(out, in_use)
     return published
 
 
@@ -102,8 +97,3 @@ def _keeping_calibration(manifest: Manifest, out: Path) -> Manifest:
         return manifest
     log.info("The calibrated thresholds and their certificate still hold, and are kept")
     return kept
-
-
-def _our_files(folder: Path) -> list[Path]:
-    paths = (*folder.glob("*"), *folder.glob(f"{ENGINES}/*"))
-    return [path for path in paths if _OUR_STEM.match(path.name)]

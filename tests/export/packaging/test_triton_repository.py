@@ -1,13 +1,16 @@
 """What `dfbnet package --as triton` writes. test_real_triton.py runs it."""
 
 import json
+import shutil
 
 import pytest
 
 from dfbnet.engines.backends.selection import gpu_obstacle
+from dfbnet.engines.bundle.ownership import RECORD
 from dfbnet.engines.model import Model
 from dfbnet.engines.triton.config import read_fields
-from helpers import edit_manifest
+from helpers import ROOT, edit_manifest
+from stored_images import write_files
 
 THEIRS = """
 name: "shoes"
@@ -75,6 +78,37 @@ def test_what_a_user_added_or_edited_outlasts_another_package(package, tmp_path)
     assert "what it held is in config.pbtxt.previous" in package().err
     assert (folder / "config.pbtxt.previous").read_text() == edited
     assert (folder / "environment.tar.gz").exists()
+    (folder / "config.pbtxt").write_text("another edit")
+    assert "what it held is in config.pbtxt.previous-2" in package().err
+    assert (folder / "config.pbtxt.previous").read_text() == edited
+
+
+@pytest.mark.parametrize("has_record", [True, False], ids=["now", "5f0f3d1"])
+def test_only_dfbnets_own_files_leave_a_version(package, tmp_path, own_bundle, has_record):
+    package()
+    folder = tmp_path / "models" / "tiny-fp32"
+    theirs = ("1/notes.txt", "1/bundle/weights.202501150930.h5", ".staging-photos/cat.jpg")
+    write_files(folder, dict.fromkeys(theirs, b"mine"))
+    old = next(folder.glob("1/bundle/checkpoint.*"))
+    if not has_record:
+        (folder / "1" / RECORD).unlink()
+    other = ROOT / "tests/released/a5c0561/fp32"
+    edit_manifest(shutil.copytree(other, own_bundle, dirs_exist_ok=True), name="tiny-fp32")
+    package()
+    assert not old.exists()
+    package()
+    assert [(folder / name).read_bytes() for name in theirs] == [b"mine"] * 3
+
+
+@pytest.mark.parametrize("has_record", [True, False], ids=["now", "5f0f3d1"])
+def test_a_version_that_the_user_copied_is_theirs(package, tmp_path, has_record):
+    package()
+    folder = tmp_path / "models" / "tiny-fp32"
+    if not has_record:
+        (folder / "1" / RECORD).unlink()
+    copy = shutil.copytree(folder / "1", folder / "2")
+    assert f"{copy} was not written by dfbnet" in package(status=1).err
+    assert (copy / "model.py").exists()
 
 
 @pytest.mark.skipif(not gpu_obstacle(), reason="needs a machine with no GPU")

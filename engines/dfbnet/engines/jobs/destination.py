@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,6 +11,7 @@ from time import monotonic
 
 from dfbnet.engines import storage
 from dfbnet.engines.bundle.files import require_writable
+from dfbnet.engines.bundle.ownership import scratch_folder
 from dfbnet.engines.errors import DfbnetError, writing
 from dfbnet.engines.jobs.journal import Journal
 
@@ -52,17 +53,13 @@ class Destination:
         """On a disk, the journal saves itself."""
 
     def publish(self, write: Callable[[Path], None]) -> None:
-        # Always the same name, so that the next run clears away what a kill has left.
-        unfinished = (path := Path(self.out)).with_name(f".{path.name}.partial")
-        try:
-            with self._writing(self.out):
-                write(unfinished)
-                with unfinished.open("rb") as file:
-                    os.fsync(file.fileno())
-                unfinished.replace(path)
-        finally:
-            with suppress(OSError):
-                unfinished.unlink()
+        """The caller has the journal open, which keeps out any other job with this output."""
+        path = Path(self.out)
+        with self._writing(self.out), scratch_folder(path.parent, f"job {path.name}") as folder:
+            write(unfinished := folder / "output")
+            with unfinished.open("rb") as file:
+                os.fsync(file.fileno())
+            unfinished.replace(path)
 
     def _size(self, name: str) -> int:
         return path.stat().st_size if (path := Path(name)).exists() else 0
