@@ -1,4 +1,4 @@
-# This one holds TensorRT 11.0. Any with 10.1 or later, and Python 3.11 or later, will do.
+# This one holds TensorRT 11.0. Any with CUDA 13 will do, which is 25.08 or later.
 ARG TENSORRT_RELEASE=26.06
 
 # Only the export needs PyTorch, so it stays behind in this stage.
@@ -11,9 +11,9 @@ RUN pip wheel --no-cache-dir --no-deps --wheel-dir /opt/wheel . \
 
 # It brings TensorRT's Python package.
 FROM nvcr.io/nvidia/tensorrt:${TENSORRT_RELEASE}-py3
-COPY docker/requirements.txt docker/healthcheck.py /opt/dfbnet/
+COPY docker/requirements.txt docker/requirements-gpu.txt docker/healthcheck.py /opt/dfbnet/
 RUN --mount=from=build,source=/opt/wheel,target=/opt/wheel \
-    pip install --no-cache-dir -r /opt/dfbnet/requirements.txt 'cuda-bindings>=12.9' \
+    pip install --no-cache-dir -r /opt/dfbnet/requirements.txt -r /opt/dfbnet/requirements-gpu.txt \
     && pip install --no-cache-dir --no-deps /opt/wheel/dfbnet-*.whl \
     && useradd --uid 10001 --create-home dfbnet \
     && install --directory --owner dfbnet /var/cache/dfbnet

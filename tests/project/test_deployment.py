@@ -49,8 +49,8 @@ def test_ray_serves_on_while_it_replaces_a_killed_replica(bundle, pixels, scores
     assert list(seen["after"]) == [label]
 
 
-def requirements():
-    lines = (ROOT / "docker/requirements.txt").read_text().splitlines()
+def requirements(name="requirements.txt"):
+    lines = (ROOT / "docker" / name).read_text().splitlines()
     return {line for line in lines if not line.startswith("#")}
 
 
@@ -58,6 +58,14 @@ def test_the_images_install_the_versions_that_the_project_asks_for():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extra = set(project["optional-dependencies"]["grpc"])
     assert extra <= requirements() <= {*project["dependencies"], *extra}
+
+
+def test_the_gpu_image_installs_the_projects_cuda_libraries():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lines = (line.partition(";")[0] for line in project["dependencies"])
+    wanted = {line for line in lines if line.startswith(("cuda-", "nvidia-"))}
+    assert requirements("requirements-gpu.txt") == wanted
+    assert "-r /opt/dfbnet/requirements-gpu.txt" in (ROOT / "docker/gpu.Dockerfile").read_text()
 
 
 def distributions_needed_by(lines):

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from packaging.requirements import Requirement
 
 from dfbnet.engines.backends.selection import gpu_obstacle
 from dfbnet.engines.bundle.ownership import RECORD
@@ -109,6 +110,21 @@ def test_a_version_that_the_user_copied_is_theirs(package, tmp_path, has_record)
     copy = shutil.copytree(folder / "1", folder / "2")
     assert f"{copy} was not written by dfbnet" in package(status=1).err
     assert (copy / "model.py").exists()
+
+
+def test_unless_it_is_for_a_cpu_it_requires_cudas_libraries(package, tmp_path):
+    def required(*flags):
+        package(*flags)
+        lines = (tmp_path / "models/tiny-fp32/requirements.txt").read_text().splitlines()
+        found = (Requirement(line) for line in lines if not line.startswith("#"))
+        linux = {"sys_platform": "linux", "platform_machine": "x86_64"}
+        return {r.name: r.extras for r in found if not r.marker or r.marker.evaluate(linux)}
+
+    on_gpu, on_cpu = required(), required("--device", "cpu")
+    assert (on_gpu["onnxruntime-gpu"], on_cpu["onnxruntime-gpu"]) == ({"cuda", "cudnn"}, set())
+    decoder = {"nvidia-cuda-nvrtc", "nvidia-nvimgcodec-cu13", "nvidia-nvjpeg"}
+    assert on_gpu.keys() - on_cpu.keys() == decoder
+    assert not any("heif" in name for name in on_gpu)
 
 
 @pytest.mark.skipif(not gpu_obstacle(), reason="needs a machine with no GPU")

@@ -5,17 +5,17 @@ import math
 from contextlib import suppress
 from functools import partial
 
-import pi_heif
 from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 
 from dfbnet.engines.errors import DfbnetError, ImageError, ImageTooLargeError, shortage
 from dfbnet.engines.images.av1 import largest_frame
+from dfbnet.engines.images.heic import is_heic, open_heic
 from dfbnet.engines.images.levels import to_rgb
 from dfbnet.engines.images.repairs import jpeg_with_its_end, png_without_metadata
 
 MAX_PIXELS = 64_000_000
 # Pillow knows many more, and some of those (EPS) hand the bytes to another program.
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM")
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff"}
     | {".avif", ".heic", ".heif", ".ppm", ".pgm", ".pbm", ".pnm"}
@@ -29,7 +29,6 @@ _OVERHANG = 2**20
 # Pillow reads a PPM in text, or with an unusual maximum, pixel by pixel in Python.
 _MOST_SLOW_PIXELS = 2**19
 
-pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 # Now, since Pillow would take a plugin that it cannot import later for an unknown format.
 Image.init()
 
@@ -40,12 +39,12 @@ def decode(source: bytes | Image.Image, least: int, max_pixels: int) -> Image.Im
         raise ImageError("the image is empty")
     try:
         if isinstance(source, bytes):
-            image = _load(source, least, max_pixels)
+            image = load(source, least, max_pixels)
         else:
             _check_size(image := source, max_pixels)
             image.load()
-        turn, image = _turn(image), to_rgb(image)
-        return image if turn is None else image.transpose(turn)
+        turn, image = _TURNS.get(orientation(image)), to_rgb(image)
+        return image.transpose(Image.Transpose[turn]) if turn else image
     except Image.DecompressionBombError as error:
         raise ImageTooLargeError(
             f"the image, as it is stored, has more than {max_pixels:,} pixels; scale it down"
@@ -59,15 +58,18 @@ def decode(source: bytes | Image.Image, least: int, max_pixels: int) -> Image.Im
         raise blame from error
 
 
-def _load(content: bytes, least: int, max_pixels: int, repair: bool = True) -> Image.Image:
-    again, image = partial(_load, least=least, max_pixels=max_pixels, repair=False), None
+def load(content: bytes, least: int, max_pixels: int, repair: bool = True) -> Image.Image:
+    """The image as it is stored: not turned, and in its own mode. Errors are Pillow's."""
+    again, image = partial(load, least=least, max_pixels=max_pixels, repair=False), None
     try:
-        image = Image.open(io.BytesIO(content), formats=FORMATS)
+        image = _open(content)
         # Only the header has been read so far.
         _check_size(image, max_pixels)
         if _stored_pixels(image, content) > 1.25 * max_pixels + _OVERHANG:
             raise Image.DecompressionBombError
-        image.draft(None, (least, least))
+        # For a HEIC, this would take the thumbnail, which is another picture.
+        if image.format != "HEIF":
+            image.draft(None, (least, least))
         image.load()
     except (OSError, ValueError) as error:
         if repair and "MAX_TEXT" in str(error):
@@ -78,6 +80,12 @@ def _load(content: bytes, least: int, max_pixels: int, repair: bool = True) -> I
         return image
     is_progressive, image = "progressive" in image.info, None
     return jpeg_with_its_end(content, is_progressive, again)
+
+
+def _open(content: bytes) -> Image.Image:
+    if is_heic(content):
+        return open_heic(content)
+    return Image.open(io.BytesIO(content), formats=FORMATS)
 
 
 def _check_size(image: Image.Image, max_pixels: int) -> None:
@@ -101,12 +109,16 @@ def _stored_pixels(image: Image.Image, content: bytes) -> int:
     )
 
 
-def _turn(image: Image.Image) -> Image.Transpose | None:
-    """`exif_transpose` also rewrites the other tags, and fails on a sound photo with an odd one."""
+def orientation(image: Image.Image) -> int:
+    """As EXIF numbers it, from 1 for upright to 8.
+
+    `exif_transpose` also rewrites the other tags, and fails on a sound photo with an odd one.
+    """
     # With none, or an unreadable one, viewers take it as upright too.
     with suppress(Exception):
-        return Image.Transpose[_TURNS[image.getexif()[ExifTags.Base.Orientation]]]
-    return None
+        if (found := image.getexif()[ExifTags.Base.Orientation]) in _TURNS:
+            return int(found)
+    return 1
 
 
 def _why_unknown(source: bytes | Image.Image) -> str:
@@ -123,4 +135,4 @@ def _why_unknown(source: bytes | Image.Image) -> str:
                 f"a TIFF with {channels} channels of these {bits}-bit samples is not supported; "
                 "save it as 8-bit RGB, or as a PNG"
             )
-    return f"not an image in a supported format ({', '.join(FORMATS)})"
+    return f"not an image in a supported format ({', '.join(FORMATS)}, HEIC)"

@@ -18,6 +18,7 @@ from dfbnet.engines.bundle.bundle import ENGINES, Bundle
 from dfbnet.engines.bundle.contents import engines_built_from
 from dfbnet.engines.bundle.files import copy_file, write_atomically, write_together
 from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.images import heic
 from dfbnet.export.first_run import places_to_run, run_once
 from dfbnet.export.packaging.triton_settings import TritonSettings
 from dfbnet.export.packaging.triton_versions import copy_users_files, own_version, record_version
@@ -42,12 +43,13 @@ _LIBRARIES = {
     "msgspec",
     "onnxruntime",
     "onnxruntime-gpu",
-    "pi-heif",
     "pillow",
     "platformdirs",
     "pydantic",
     "safetensors",
 }
+_GPU_LIBRARIES = {"nvidia-cuda-nvrtc", "nvidia-nvimgcodec-cu13", "nvidia-nvjpeg"}
+_HEIC_NOTE = f"# For HEIC images, add {heic.REQUIREMENT}, whose wheels include GPL code."
 
 
 def write_triton(
@@ -75,8 +77,9 @@ def write_triton(
         if old:
             copy_users_files(old, version)
 
-        needed = requirements(backend == "tensorrt" or (copy.folder / ENGINES).exists())
-        files = settings.label_files | {"requirements.txt": "\n".join([*needed, ""]).encode()}
+        with_tensorrt = backend == "tensorrt" or (copy.folder / ENGINES).exists()
+        needed = [_HEIC_NOTE, *requirements(device != "cpu", with_tensorrt), ""]
+        files = settings.label_files | {"requirements.txt": "\n".join(needed).encode()}
         _replace_texts(folder, files | {"config.pbtxt": settings.text.encode()})
         if old:
             old.rename(staging / "old")
@@ -84,11 +87,15 @@ def write_triton(
     return folder
 
 
-def requirements(with_tensorrt: bool = False) -> list[str]:
+def requirements(for_gpu: bool = False, with_tensorrt: bool = False) -> list[str]:
     """In the versions that dfbnet itself asks for."""
-    names = _LIBRARIES | ({"tensorrt"} if with_tensorrt else set())
-    lines = (line.partition("; extra ==")[0] for line in requires("dfbnet") or ())
-    return [line for line in lines if re.split("[<>=;]", line)[0] in names]
+    names = _LIBRARIES | (_GPU_LIBRARIES if for_gpu else set())
+    names |= {"tensorrt"} if with_tensorrt else set()
+    lines = [line.partition("; extra ==")[0] for line in requires("dfbnet") or ()]
+    # A full install has CUDA's libraries from PyTorch, which Triton's environment lacks.
+    runtime = "onnxruntime-gpu[cuda,cudnn]" if for_gpu else "onnxruntime-gpu"
+    wanted = (line for line in lines if re.split("[<>=;]", line)[0] in names)
+    return [line.replace("onnxruntime-gpu", runtime) for line in wanted]
 
 
 def _replace_texts(folder: Path, texts: dict[str, bytes]) -> None:
