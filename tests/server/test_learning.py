@@ -12,10 +12,11 @@ import pytest
 
 from dfbnet.engines import DfbnetError
 from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.learning import photo_store
 from dfbnet.engines.learning.notes import Brief, LearnerStatus
 from dfbnet.engines.learning.traffic_folder import TrafficFolder, unpack_scores
 from dfbnet.engines.model import Model
-from dfbnet.server.core import learner_process, learning, sample_folder, savings_watch
+from dfbnet.server.core import learner_process, learning, savings_watch
 from dfbnet.server.core.history import Period
 from dfbnet.server.core.loading import load_models
 from dfbnet.server.core.local_host import LocalHost
@@ -196,7 +197,7 @@ def test_every_trouble_is_reported_and_none_harms_serving(
         await reported(client, "its process was killed")
         monkeypatch.setattr(learning, "_PATIENCE_SECONDS", 0)
         await reported(client, "No learner is running")
-        monkeypatch.setattr(sample_folder, "write_atomically", full_disk)
+        monkeypatch.setattr(photo_store, "write_private", full_disk)
         await send(client, pixels[:1])
         await reported(client, "No space left")
 

@@ -20,6 +20,7 @@ from dfbnet.engines.images.decoding import MAX_PIXELS
 from dfbnet.engines.validation import Frozen
 
 MIB = 2**20
+DAY = 24 * 3600
 _PORT = 8000
 _FixedPort = Annotated[int, Field(ge=1, le=65535)]
 
@@ -99,6 +100,7 @@ class Settings(Limits):
         default=0.01, gt=0, le=1, description="The share to keep. With --learn, the least."
     )
     sample_mib: float = _positive(1024, "The size of the sample.")
+    sample_days: float = _positive(30, "Days after which a sampled photo is deleted.")
     backend: str = Field(default="auto", description=BACKEND_HELP)
     device: DeviceChoice | tuple[DeviceChoice, ...] = Field(
         default=None, description=f"{DEVICE_HELP} 0,1 takes two, and 0,0 runs two chains on one."

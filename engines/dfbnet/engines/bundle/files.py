@@ -1,4 +1,4 @@
-"""Writing files so that a crash never leaves half of one."""
+"""Writing files so that a crash never leaves half of one, and keeping private ones private."""
 
 import hashlib
 import os
@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import platformdirs
 
@@ -38,11 +39,34 @@ def write_together(contents: Mapping[Path, bytes | memoryview]) -> None:
                 partial.unlink()
 
 
+def write_private(path: Path, content: bytes) -> None:
+    """Only its owner can read it, from the first byte. It is not atomic."""
+    with writing(path), _create(path, 0o600) as file:
+        file.write(content)
+
+
+def make_private_folder(folder: Path) -> None:
+    """For photos: no other account can enter it, and git ignores all that it holds."""
+    with writing(folder):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        folder.chmod(0o700)
+        ignore = folder / ".gitignore"
+        rules = ignore.read_bytes().splitlines() if ignore.exists() else []
+        if b"*" not in rules:
+            write_atomically(ignore, b"\n".join([*rules, b"*\n"]))
+
+
 def copy_file(source: Path, target: Path) -> None:
+    """As with `cp`, the copy of a private file is private."""
     with source.open("rb") as original, writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
-        with target.open("wb") as copy:
+        is_shared = os.fstat(original.fileno()).st_mode & 0o044
+        with _create(target, 0o666 if is_shared else 0o600) as copy:
             shutil.copyfileobj(original, copy)
+
+
+def _create(path: Path, mode: int) -> BinaryIO:
+    return open(path, "wb", opener=lambda name, flags: os.open(name, flags, mode))
 
 
 def require_writable(path: Path) -> None:
@@ -63,5 +87,7 @@ def cache_folder() -> Path:
 
 
 def cache_folder_for(kind: str, path: Path) -> Path:
-    """One that every run finds again by `path`."""
-    return cache_folder() / kind / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:16]
+    """One that every run finds again by `path`. It is private, for photos and their features."""
+    folder = cache_folder() / kind / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:16]
+    make_private_folder(folder)
+    return folder

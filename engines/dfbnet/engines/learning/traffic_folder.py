@@ -1,7 +1,8 @@
 """Where things lie in one model's sample folder.
 
-for-NAME/sample-TIME.jpeg               a photo, as it was sent
+for-NAME/sample-TIME.jpeg               a photo, without its metadata
 for-NAME/.dfbnet/scores/sample-TIME     the main stream's scores, if it reached that
+for-NAME/.dfbnet/photos/                a record of each photo; see photo_store.py
 for-NAME/.dfbnet/                       the two notes, the learner's lock, replicas' accounts
 """
 

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from dfbnet.engines import storage
 from dfbnet.engines.bundle.card import ModelCard
+from dfbnet.engines.bundle.files import make_private_folder, write_private
 from dfbnet.engines.errors import DfbnetError, ImageError
 from dfbnet.engines.images.digests import digest
 from dfbnet.engines.images.folders import class_folders, in_order, match_labels, may_be_image
@@ -40,6 +41,7 @@ class _Scratch:
     def __init__(self) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="dfbnet-sample-"))
         weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
+        make_private_folder(self.folder)
 
 
 class _Copy(SourceFile, frozen=True):
@@ -186,7 +188,7 @@ class _Sampler:
     def _copy(self, file: SourceFile) -> _Copy:
         content, path = file.read_bytes(), self._scratch.folder / str(next(self._numbers))
         try:
-            path.write_bytes(content)
+            write_private(path, content)
         except OSError as error:
             raise DfbnetError(
                 f"cannot copy the sample to {path.parent}: {error.strerror}. "

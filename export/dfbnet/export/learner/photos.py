@@ -1,5 +1,6 @@
 """Finding the photos to learn from, in a server's sample or in any folder of images."""
 
+import os
 from pathlib import Path
 
 from dfbnet.engines.errors import DfbnetError
@@ -10,6 +11,9 @@ from dfbnet.engines.learning.traffic_folder import MODEL_PREFIX, TrafficFolder, 
 def locate_sample(data: Path, model: str) -> TrafficFolder | None:
     """`data` is that of `serve --learn`, or the photos' own folder. None until that shows."""
     own = TrafficFolder.within(data, model)
+    for folder in (data, own.path):
+        if folder.is_dir() and not os.access(folder, os.R_OK | os.X_OK):
+            raise DfbnetError(f"{folder} is private; run `dfbnet learn` under the server's account")
     if own.path.is_dir():
         return own
     names = (path.name for path in data.iterdir()) if data.is_dir() else ()

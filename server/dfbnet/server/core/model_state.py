@@ -6,7 +6,7 @@ from dfbnet.engines.learning.traffic_folder import TrafficFolder
 from dfbnet.server.core.history import History
 from dfbnet.server.core.learning import Learning
 from dfbnet.server.core.sample_folder import SampleFolder
-from dfbnet.server.settings import MIB, Settings
+from dfbnet.server.settings import DAY, MIB, Settings
 
 
 class ModelState:
@@ -18,7 +18,9 @@ class ModelState:
         if parent := settings.learn or settings.sample_folder:
             folder = TrafficFolder.within(parent, bundle.manifest.name)
             each = settings.sample_mib * MIB / len(settings.bundles)
-            self.samples = SampleFolder(folder, each, settings.sample_rate, bool(settings.learn))
+            self.samples = SampleFolder(
+                folder, each, settings.sample_rate, bool(settings.learn), settings.sample_days * DAY
+            )
             if settings.learn:
                 self.learning = Learning(bundle, self.samples, settings)
             # A shadow changes no answer, and must not spend the real account.
@@ -29,6 +31,8 @@ class ModelState:
     def look(self) -> bool:
         """It waits for the disk. Returns whether a new version should go live."""
         self.ledger.flush()
+        if self.samples:
+            self.samples.expire()
         return bool(self.learning and self.learning.look())
 
     def close(self) -> None:

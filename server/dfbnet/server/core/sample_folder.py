@@ -1,55 +1,66 @@
-"""Keeps a random sample of recent images as they were sent, for `optimize` or the learner."""
+"""Keeps a random sample of recent images, for `optimize` or the learner."""
 
-import io
 import logging
 import math
 import time
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from threading import Lock
 from typing import NamedTuple
 
-from PIL import Image
-
-from dfbnet.engines.bundle.files import write_atomically
+from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.images.metadata import without_metadata
+from dfbnet.engines.learning.photo_store import PhotoStore, StoredPhoto
 from dfbnet.engines.learning.traffic_folder import TrafficFolder, kept_at
 
 log = logging.getLogger(__name__)
 
-# A phone's JPEG with a second picture inside is an MPO to Pillow.
-_SUFFIXES = {"MPO": "jpeg"}
 # Of files that wait for the disk. Past that, a slow disk loses samples and holds nothing up.
 _BACKLOG_BYTES = 64 * 2**20
 # A file takes whole blocks.
 _BLOCK_BYTES = 4096
 # Other replicas may write here too, so it looks again once it has written this share of the limit.
 _LOOK_AGAIN = 0.02
+# And after this long, for the photos of a replica that has stopped.
+_LOOK_AGAIN_SECONDS = 3600
 
 
 class _Kept(NamedTuple):
-    time_ns: int
-    photo: Path
+    photo: StoredPhoto
     # With its scores.
     size: int
 
 
 class SampleFolder:
-    """When it is full, the oldest samples make room. It never touches any other file."""
+    """Photos go when they are too old, and the oldest go when it is full. No other file does."""
 
-    def __init__(self, folder: TrafficFolder, most_bytes: float, rate: float, fills: bool) -> None:
+    def __init__(
+        self,
+        folder: TrafficFolder,
+        most_bytes: float,
+        rate: float,
+        fills: bool,
+        most_seconds: float = math.inf,
+    ) -> None:
         """It keeps the share `rate`. If it `fills`, it keeps every image until it is full."""
-        folder.path.mkdir(parents=True, exist_ok=True)
+        folder.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        folder.path.mkdir(0o700, exist_ok=True)
         self.folder = folder
         # Why the last sample could not be kept.
         self.problem: str | None = None
         self._most_bytes, self._rate, self._fills = most_bytes, rate, fills
         # When it began to fill, and what has been written since.
         self._since = self._written = 0
-        self._look()
-        self._backlog = 0
+        self._store, self._most_seconds = PhotoStore(folder), most_seconds
+        self._kept = deque[_Kept]()
+        self._bytes = self._unseen = self._backlog = 0
+        self._looked = -math.inf
+        self._expiry: Future[None] | None = None
+        # A full disk must not keep a server from starting.
+        self._expire()
         self._lock = Lock()
         self._writer = ThreadPoolExecutor(1, "dfbnet-samples")
 
@@ -81,6 +92,11 @@ class SampleFolder:
 
         self._writer.submit(start_again)
 
+    def expire(self) -> None:
+        """Call it often, whether or not images come. It does not wait for the disk."""
+        if not self._expiry or self._expiry.done():
+            self._expiry = self._writer.submit(self._expire)
+
     def offer(self, read: Callable[[], bytes], size: int, scores: bytes) -> None:
         with self._lock:
             # Its own size has no say, or large images would be lost first.
@@ -94,46 +110,60 @@ class SampleFolder:
 
     def _keep(self, read: Callable[[], bytes], scores: bytes, held: int) -> None:
         try:
-            self._write(read(), scores)
-            self.problem = None
-        except OSError as error:
-            problem = f"Samples cannot be kept in {self.folder.path}: {error.strerror or error}"
-            if not self.problem:
-                log.warning("%s", problem)
-            self.problem = problem
+            with self._noting_problems():
+                self._write(*without_metadata(read()), scores)
+                self.problem = None
+        except DfbnetError as error:
+            log.warning("An image is left out of the sample: %s", error)
         finally:
             with self._lock:
                 self._backlog -= held
 
-    def _write(self, content: bytes, scores: bytes) -> None:
+    def _write(self, content: bytes, suffix: str, scores: bytes) -> None:
         if (size := _on_disk(len(content)) + _on_disk(len(scores))) > self._most_bytes:
             return
         if self._unseen > _LOOK_AGAIN * self._most_bytes:
             self._look()
         while self._bytes + size > self._most_bytes:
-            oldest = self._kept.popleft()
-            self._bytes -= oldest.size
-            self.folder.scores_of(oldest.photo).unlink(missing_ok=True)
-            oldest.photo.unlink(missing_ok=True)
-        kind, now = Image.open(io.BytesIO(content)).format or "", time.time_ns()
-        photo = self.folder.photo(now, _SUFFIXES.get(kind, kind.lower()))
-        write_atomically(photo, content)
-        self._kept.append(_Kept(now, photo, size))
+            self._remove_oldest()
+        self._kept.append(_Kept(self._store.add(content, suffix, scores), size))
         self._bytes += size
         self._written += size
         self._unseen += size
-        if scores:
-            write_atomically(self.folder.scores_of(photo), scores)
+
+    def _expire(self) -> None:
+        with self._noting_problems():
+            if time.monotonic() - self._looked > min(_LOOK_AGAIN_SECONDS, self._most_seconds):
+                self._look()
+            cutoff = time.time_ns() - self._most_seconds * 1e9
+            while self._kept and self._kept[0].photo.since_ns < cutoff:
+                self._remove_oldest()
+                # There is room again, which the chance must rise to fill.
+                self._written = min(self._written, self._bytes)
+
+    def _remove_oldest(self) -> None:
+        self._bytes -= (oldest := self._kept.popleft()).size
+        self._store.remove(oldest.photo)
 
     def _look(self) -> None:
         self._kept = deque(
-            _Kept(time_ns, photo, _size(photo) + _size(self.folder.scores_of(photo)))
-            for photo in sorted(self.folder.path.iterdir())
-            if (time_ns := kept_at(photo))
+            _Kept(photo, _size(photo.path) + _size(self.folder.scores_of(photo.path)))
+            for photo in self._store.photos()
         )
         self._bytes, self._unseen = sum(item.size for item in self._kept), 0
-        fresh = sum(item.size for item in self._kept if item.time_ns >= self._since)
-        self._written = max(self._written, fresh)
+        self._looked = time.monotonic()
+        fresh = (item.size for item in self._kept if (kept_at(item.photo.path) or 0) >= self._since)
+        self._written = max(self._written, sum(fresh))
+
+    @contextmanager
+    def _noting_problems(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            problem = f"Samples cannot be kept in {self.folder.path}: {error.strerror or error}"
+            if not self.problem:
+                log.warning("%s", problem)
+            self.problem = problem
 
 
 def _on_disk(size: int) -> int:
