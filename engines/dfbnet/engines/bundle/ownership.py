@@ -44,7 +44,8 @@ def scratch_folder(parent: Path, purpose: str) -> Iterator[Path]:
             (folder / _SCRATCH_MARK).write_bytes(os.fsencode(purpose))
         yield folder
     finally:
-        _remove_scratch(folder)
+        with suppress(FileNotFoundError):
+            _remove_scratch(folder)
 
 
 def remove_scratch_folders(parent: Path, purpose: str) -> None:
