@@ -1,5 +1,7 @@
 """The images that the pinned files were made from: noise with a tint for each class."""
 
+import os
+
 import numpy as np
 from PIL import Image
 
@@ -17,3 +19,9 @@ def write_images(folder, images):
         (folder / LABELS[number % 3]).mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(folder / LABELS[number % 3] / f"{number}.png")
     return folder
+
+
+def set_modification_times(folder):
+    """A job labels a file again if its time has changed, and git does not keep times."""
+    for path in folder.iterdir():
+        os.utime(path, (1_700_000_000, 1_700_000_000))

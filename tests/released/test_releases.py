@@ -20,8 +20,8 @@ from helpers import encode, forcing, serving
 from networks import reference_scores
 from released import surface
 
-RELEASES = [Path(__file__).with_name(name) for name in ("a5c0561", "9629bfa")]
-FIRST, SECOND = RELEASES
+RELEASES = [Path(__file__).with_name(name) for name in ("a5c0561", "9629bfa", "5f0f3d1")]
+FIRST, SECOND, THIRD = RELEASES
 BUNDLES = sorted(path.parent for item in RELEASES for path in item.glob("*/manifest.json"))
 SCORES = {item: safetensors.numpy.load_file(item / "scores.safetensors") for item in RELEASES}
 # Another CPU rounds otherwise, and in int8 that can tip a value to the next level.
@@ -63,6 +63,19 @@ def test_a_checkpoint_that_optimize_wrote_opens_whole_and_exports(tmp_path):
     export_bundle(path, tmp_path, "fp32", max_batch=2, device="cpu")
     found = scores_of(SECOND, tmp_path, device="cpu")
     np.testing.assert_allclose(found[-1], SCORES[SECOND]["int8-branches"][-1], atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("precision", "gate"), [("fp16", "learned"), ("fp32", "same-decision")])
+def test_a_checkpoint_of_format_3_keeps_its_task_and_gate(precision, gate, tmp_path):
+    manifest = Bundle.open(THIRD / precision).manifest
+    path = THIRD / precision / manifest.checkpoint.name
+    assert (manifest.format_version, manifest.gate.kind) == (3, gate)
+    assert len(Checkpoint.load(path).seen) > 0
+    again = export_bundle(path, tmp_path, "fp32", max_batch=2, device="cpu").bundle.manifest
+    assert (again.task, again.gate) == (manifest.task, manifest.gate)
+    found = scores_of(THIRD, tmp_path, device="cpu")
+    np.testing.assert_allclose(found, SCORES[THIRD][precision], atol=ALLOWED[precision])
 
 
 @pytest.mark.parametrize("bundle", BUNDLES, ids=lambda path: f"{path.parent.name}-{path.name}")
@@ -132,6 +145,7 @@ def test_every_route_and_metric_is_still_there(offered):
         assert client.post(f"{versioned}/infer", json={}).status_code == 400
 
 
-def test_optimize_still_gives_every_key():
-    offered = json.loads((SECOND / "surface.json").read_text())
+@pytest.mark.parametrize("release", RELEASES[1:], ids=lambda release: release.name)
+def test_optimize_still_gives_every_key(release):
+    offered = json.loads((release / "surface.json").read_text())
     assert set(Optimized.model_fields) >= set(offered["optimize"])

@@ -1,0 +1,94 @@
+"""A job, a sample and an account that release 5f0f3d1 left behind go on where they stopped."""
+
+import json
+import shutil
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from dfbnet.engines import Classifier
+from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.learning.notes import Brief
+from dfbnet.engines.learning.traffic_folder import TrafficFolder, unpack_scores
+from dfbnet.engines.model import Model
+from dfbnet.export.learner.photos import recent_photos
+from dfbnet.server.settings import DAY
+from helpers import run_in_process
+from released.images import set_modification_times
+from stored_images import classify, read_rows
+
+RELEASE = Path(__file__).with_name("5f0f3d1")
+BUNDLE = RELEASE / "fp32"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    sample = shutil.copytree(RELEASE / "sample", tmp_path / "sample")
+    return TrafficFolder.within(sample, Bundle.open(BUNDLE).manifest.name)
+
+
+@pytest.fixture
+def serve(folder):
+    """Starts a server as the release was started, and returns its /model."""
+
+    async def scenario(client):
+        await client.host.look()
+        return (await client.get("/model")).json()
+
+    options = {"learn": folder.path.parent, "external_learner": True, "max_disagreement": 0.05}
+    return lambda: run_in_process("alone", Model.load(BUNDLE, device="cpu"), scenario, **options)
+
+
+@pytest.mark.slow
+def test_a_job_that_stopped_inside_a_shard_does_only_the_rest(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(RELEASE / "job", tmp_path / "job"))
+    set_modification_times(Path("photos"))
+    options = ("--bundle", BUNDLE, "--top-k", 2, "--device", "cpu")
+    summary = classify("photos", *options, "--out", "labels.jsonl")
+    assert (summary["rows"], summary["this_run"]["files"]) == (12, 3)
+    found, expected = read_rows("labels.jsonl"), read_rows("finished.jsonl")
+    assert found.keys() == expected.keys()
+    for name, row in expected.items():
+        assert found[name].keys() >= row.keys()
+        assert (found[name]["label"], found[name]["exit"]) == (row["label"], row["exit"])
+        assert found[name]["confidence"] == pytest.approx(row["confidence"], abs=1e-4)
+
+
+def test_the_learner_finds_every_photo_with_its_scores_and_the_goal(folder):
+    photos, manifest = [*recent_photos(folder, 0)], Bundle.open(BUNDLE).manifest
+    assert photos == sorted(folder.path.glob("sample-*"))
+    scored = [photo for photo in photos if folder.scores_of(photo).exists()]
+    assert 0 < len(scored) < len(photos)
+    stored = [unpack_scores(folder.scores_of(p).read_bytes(), manifest, "quick") for p in scored]
+    with Classifier.load(BUNDLE, main_only=True, device="cpu") as classifier:
+        expected = [answer.probabilities for answer in classifier.classify(scored)]
+    np.testing.assert_allclose(stored, expected, atol=1e-4)
+    assert folder.read(Brief).max_disagreement == 0.05
+
+
+def test_the_photos_become_private_and_their_age_counts_from_the_upgrade(
+    folder, serve, monkeypatch
+):
+    def photos_on_day(day):
+        monkeypatch.setattr(time, "time_ns", lambda: now() + day * DAY * 10**9)
+        serve()
+        return {path: path.read_bytes() for path in folder.path.glob("sample-*")}
+
+    now, before = time.time_ns, {path: path.read_bytes() for path in folder.path.glob("sample-*")}
+    assert photos_on_day(1000) == before != {}
+    assert {path.stat().st_mode & 0o777 for path in before} == {0o600}
+    assert folder.path.stat().st_mode & 0o777 == 0o700
+    assert (folder.path / ".gitignore").read_text() == "*\n"
+    assert photos_on_day(1029) == before
+    assert photos_on_day(1031) == {}
+    assert not any(folder.path.rglob("*sample-*"))
+
+
+def test_the_account_goes_on(serve):
+    was, now = json.loads((RELEASE / "steering.json").read_text()), serve()["steering"]
+    for name in ("answers", "audits", "changed", "credit"):
+        assert now[name] == pytest.approx(was[name]), name
+    for name in ("kept", "lost", "credit"):
+        assert now["flags"][0][name] == pytest.approx(was["flags"][0][name]), name
