@@ -95,7 +95,7 @@ def test_copies_are_private_too(start, folder, tmp_path):
     (tmp_path / "a.tar").write_bytes(tar_of({"cat.png": CAT.read_bytes()}))
     (image,) = shuffled_images(tmp_path / "a.tar")
     unpacked = Path(image.location)
-    for file, parent in ((copy, copy.parents[1]), (unpacked, unpacked.parent)):
+    for file, parent in ((copy, copy.parents[1]), (unpacked, unpacked.parents[1])):
         assert (mode(file), mode(parent)) == (0o600, 0o700)
         assert not git_would_add(parent)
 

@@ -51,7 +51,8 @@ def blank_metadata(content: bytes) -> bytes:
     for box in _boxes(content, listing.data + (8 if content[listing.data] else 6), listing.end):
         width = 4 if content[box.data] > 2 else 2
         # The item's number, two bytes, its type, and then its name.
-        item, name = int.from_bytes(content[box.data + 4 :][:width]), box.data + 10 + width
+        item = int.from_bytes(content[box.data + 4 : box.data + 4 + width])
+        name = box.data + 10 + width
         bare[name : box.end] = bytes(box.end - name)
         if item not in needed:
             # Decoders pass over an unknown type, and would refuse EXIF that is all zeros.

@@ -1,6 +1,6 @@
 """The photos that servers have kept in a sample folder: private, and each on record.
 
-A record is an empty file, `.dfbnet/photos/SINCE-PHOTO`, so replicas need no lock to share them.
+A record is an empty file, `.dfbnet/photos/SINCE-PHOTO.record`, so replicas need no lock.
 SINCE is when the photo's age counts from. A file with no record is the user's, and is left alone.
 """
 
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from dfbnet.engines.bundle.files import make_private_folder, write_private
 from dfbnet.engines.learning.traffic_folder import TrafficFolder, kept_at
 
-_RECORD = re.compile(r"(\d+)-(sample-\d{19}\.\w+)")
+_RECORD = re.compile(r"(\d+)-(sample-\d{19}\.\w+)\.record")
 # Those that release 5f0f3d1 gave its photos, of which it kept no record.
 _SUFFIXES = {".jpeg", ".png", ".webp", ".gif", ".bmp", ".tiff", ".avif", ".heif", ".ppm"}
 _MINUTE_NS = 60 * 10**9
@@ -84,7 +84,7 @@ class PhotoStore:
             folder.chmod(0o700)
 
     def _record_of(self, photo: StoredPhoto) -> Path:
-        return self._records / f"{photo.since_ns}-{photo.path.name}"
+        return self._records / f"{photo.since_ns}-{photo.path.name}.record"
 
     def _partial_of(self, photo: StoredPhoto) -> Path:
         """Found from the record, so that what a kill leaves expires too."""

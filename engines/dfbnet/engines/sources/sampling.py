@@ -39,9 +39,11 @@ class _Scratch:
     """A folder of copies, which lasts as long as any of them is held."""
 
     def __init__(self) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="dfbnet-sample-"))
-        weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
-        make_private_folder(self.folder)
+        private = Path(tempfile.mkdtemp(prefix="dfbnet-sample-"))
+        weakref.finalize(self, shutil.rmtree, private, ignore_errors=True)
+        make_private_folder(private)
+        self.folder = private / "copies"
+        self.folder.mkdir()
 
 
 class _Copy(SourceFile, frozen=True):
