@@ -1,22 +1,24 @@
 """`dfbnet classify --out`: what it costs beside decoding, what it saves, and how it grows.
 
 Every arm is a command of its own, and the arms take turns. `speedup` times the work, from the
-first file to the last answer; the others time whole commands. Linux only.
+first file to the last answer; `shards` counts CPU time; the others time whole commands. Linux only.
 """
 
+import io
 import json
 import os
 import random
 import subprocess
 import sys
+import tarfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import cycle
+from itertools import cycle, islice
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
-from time import monotonic, sleep
+from time import monotonic, sleep, time
 from typing import Annotated, Any
 
 import typer
@@ -25,11 +27,14 @@ from dfbnet.engines.images.folders import find_images
 from dfbnet.engines.terminal import run_program
 from local_ray import local_ray
 from photos import EnlargeOption, read_photos
+from processes import cpu_seconds
 from server_process import children_of
 
 _DFBNET, _FREE = ("-m", "dfbnet.cli"), ("-m", "rivals.free_backend")
 _RIVAL = ("-m", "rivals.batch_loops")
 _DIFFERENT_PHOTOS = 2000
+_SHARD_SAMPLES, _SHARDS_IN_THE_SMALL_JOB = 1000, 2
+_PARTS = ("engines", "models", "export", "server")
 
 program = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 Rounds = Annotated[int, typer.Option(min=1, max=20)]
@@ -37,7 +42,9 @@ Data = Annotated[Path, typer.Option(help="Photos.")]
 
 
 def _start(*arguments: object, **environment: str) -> subprocess.Popen[str]:
-    path = os.pathsep.join([str(Path(__file__).resolve().parent), *sys.path])
+    """A `PYTHONPATH` in `environment` goes before this process's own."""
+    first = environment.get("PYTHONPATH", "").split(os.pathsep)
+    path = os.pathsep.join(filter(None, [str(Path(__file__).resolve().parent), *first, *sys.path]))
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         env=os.environ | environment | {"PYTHONPATH": path},
@@ -139,6 +146,72 @@ def speedup(
             f"{arm:12}{rates[arm]:7.2f} a second ({each}) {ratio:5.2f}x, "
             f"and {around:.0f} s to start and end"
         )
+
+
+def _write_shard(path: Path, photos: Sequence[bytes]) -> None:
+    """As webdataset's writer does. Its times have fractions, so each member has a PAX header."""
+    with tarfile.open(path, "w") as tar:
+        for number, photo in enumerate(islice(cycle(photos), _SHARD_SAMPLES)):
+            details = json.dumps({"key": f"{number:09}", "width": 500, "height": 375}).encode()
+            for suffix, content in {"cls": b"7", "jpg": photo, "json": details}.items():
+                header = tarfile.TarInfo(f"{number:09}.{suffix}")
+                header.size, header.mtime, header.mode = len(content), time(), 0o444
+                header.uname = header.gname = "bigdata"
+                tar.addfile(header, io.BytesIO(content))
+
+
+def _main_process_seconds(tree: Path, shard: Path, copies: int, bundle: Path) -> float:
+    """The CPU time of all its threads, and none of its children, in a job on copies of a shard."""
+    with _scratch() as work:
+        (folder := work / "shards").mkdir()
+        for number in range(copies):
+            (folder / f"shard-{number:06}.tar").hardlink_to(shard)
+        path = os.pathsep.join(str(tree.resolve() / part) for part in _PARTS)
+        job = _job(folder, bundle, work / "labels.parquet")
+        with _start(*_FREE, *job, "--main-only", PYTHONPATH=path) as process:
+            assert process.stdout
+            printed = process.stdout.read()
+            # Until it is reaped, /proc has its own times apart from its children's.
+            os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+            seconds = cpu_seconds([process.pid])
+    assert process.returncode == 0 and json.loads(printed)["rows"] == copies * _SHARD_SAMPLES
+    return seconds
+
+
+@program.command()
+def shards(
+    bundle: Path,
+    data: Data,
+    against: Annotated[Path | None, typer.Option(help="Another source tree of dfbnet.")] = None,
+    count: Annotated[int, typer.Option(min=1, help="Shards of 1,000 samples to measure.")] = 40,
+    rounds: Rounds = 5,
+) -> None:
+    """The main process's CPU time for a WebDataset sample, with a back end that costs nothing.
+
+    A sample is a JPEG of 500 by 375, a .cls and a .json. The time is that of a job with `count`
+    more shards than a small one, less the small one's, so that start-up is left out.
+    """
+    trees = {"this tree": Path(__file__).resolve().parents[1]}
+    if against:
+        if not all((against / part / "dfbnet").is_dir() for part in _PARTS):
+            raise typer.BadParameter(f"{against} is not a source tree of dfbnet")
+        trees[str(against)] = against
+    micros = defaultdict[str, list[float]](list)
+    with _scratch() as work:
+        _write_shard(shard := work / "shard.tar", read_photos(data, _SHARD_SAMPLES, enlarge=True))
+        for number in range(rounds):
+            for name, tree in [*trees.items()][:: -1 if number % 2 else 1]:
+                small, large = (
+                    _main_process_seconds(tree, shard, _SHARDS_IN_THE_SMALL_JOB + more, bundle)
+                    for more in (0, count)
+                )
+                micros[name].append(1e6 * (large - small) / (count * _SHARD_SAMPLES))
+                print(f"{name}: {micros[name][-1]:.0f} us a sample", flush=True)
+    for name, own in micros.items():
+        print(f"The median of {name} is {median(own):.0f} us ({min(own):.0f} to {max(own):.0f})")
+    if against:
+        ours, theirs = map(median, micros.values())
+        print(f"This tree takes 1/{theirs / ours:.1f} of the other's time")
 
 
 def _memory(pid: int) -> int:

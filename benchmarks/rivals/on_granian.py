@@ -16,7 +16,7 @@ from rivals.main_stream import arguments
 
 def application() -> Middleware:
     settings = Settings(bundles=(Path(arguments()[0]),), main_only=True, device="cpu")
-    make_the_back_end_free(settings.bundles[0])
+    make_the_back_end_free()
     tune_interpreter()
     return create_app(load_models(settings), settings)
 
