@@ -6,14 +6,11 @@ Pixels come back through shared memory, as a pipe would cost a tenth of the deco
 import math
 import mmap
 import os
-import subprocess
-import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from functools import cache, partial
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import TypeAlias
 
@@ -21,10 +18,12 @@ import numpy as np
 
 from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.bundle.certificate import Resizing
-from dfbnet.engines.errors import DfbnetError, ImageError, shortage, writing
+from dfbnet.engines.errors import DfbnetError, ImageError, shortage
+from dfbnet.engines.images.child_process import LINK_ERRORS, ChildProcess
 from dfbnet.engines.images.decoder_pool import Decoded
 from dfbnet.engines.images.pixels import ImageSource, Pixels, to_pixels
 from dfbnet.engines.images.resizing import RESIZERS
+from dfbnet.engines.images.shared_files import PagePool, SharedFile, grow
 from dfbnet.engines.images.source_file import SourceFile
 from dfbnet.engines.storage import REQUESTS_AT_ONCE
 
@@ -32,9 +31,10 @@ from dfbnet.engines.storage import REQUESTS_AT_ONCE
 GROUP = 32
 HAS_SHARED_MEMORY = hasattr(os, "memfd_create")
 
+Undecoded: TypeAlias = ImageSource | SharedFile
 # By position in the group, or one fault that is no image's own.
 _Reply: TypeAlias = dict[int, ImageError] | Exception
-_Request: TypeAlias = tuple[Sequence[ImageSource], int, Callable[[Decoded | Exception], None]]
+_Request: TypeAlias = tuple[Sequence[Undecoded], int, Callable[[Decoded | Exception], None]]
 
 
 def memory_file(size: int) -> int:
@@ -68,10 +68,12 @@ class DecoderProcesses:
         self._settings = recipe, resizing
         self._slots = _Slots(memory_file(0), recipe.shape)
         self._slot_count = 0
+        # For files that other processes read for the decoders.
+        self.pages = PagePool(memory_file(0))
         # A stack, so that the same few pages are used again and again.
         self._free: list[int] = []
         self._requests = SimpleQueue[_Request | None]()
-        self._running: dict[Connection, subprocess.Popen[bytes]] = {}
+        self._running: set[ChildProcess] = set()
         self._closed = False
         self._lock = threading.Lock()
         self._threads = [
@@ -82,14 +84,12 @@ class DecoderProcesses:
             thread.start()
 
     def submit(
-        self, sources: Sequence[ImageSource], on_done: Callable[[Decoded | Exception], None]
+        self, sources: Sequence[Undecoded], on_done: Callable[[Decoded | Exception], None]
     ) -> Callable[[], None]:
         """At most `GROUP`. Their pixels are valid until the returned function is called."""
         with self._lock:
             if not self._free:
-                size = (self._slot_count + 1) * self._slots.slot_bytes
-                with writing(f"the decoders' shared memory, a file of {size:,} bytes"):
-                    os.ftruncate(self._slots.descriptor, size)
+                grow(self._slots.descriptor, (self._slot_count + 1) * self._slots.slot_bytes)
                 self._free.append(self._slot_count)
                 self._slot_count += 1
             slot = self._free.pop()
@@ -99,26 +99,27 @@ class DecoderProcesses:
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            for process in self._running.values():
-                process.kill()
+            for decoder in self._running:
+                decoder.kill()
         for _ in self._threads:
             self._requests.put(None)
         for thread in self._threads:
             thread.join()
         self._slots.pixels.cache_clear()
         os.close(self._slots.descriptor)
+        os.close(self.pages.descriptor)
 
     def _work(self) -> None:
-        link: Connection | None = None
+        decoder: ChildProcess | None = None
 
-        def ask(sources: Sequence[ImageSource], slot: int, first: int) -> dict[int, ImageError]:
-            nonlocal link
-            link = link or self._start()
+        def ask(sources: Sequence[Undecoded], slot: int, first: int) -> dict[int, ImageError]:
+            nonlocal decoder
+            decoder = decoder or self._start()
             try:
-                link.send((sources, slot, first))
-                reply: _Reply = link.recv()
-            except (EOFError, ConnectionError):
-                status, link = self._stop(link), None
+                decoder.link.send((sources, slot, first))
+                reply: _Reply = decoder.link.recv()
+            except LINK_ERRORS:
+                status, decoder = self._stop(decoder), None
                 if len(sources) == 1:
                     return {first: ImageError(f"the decoder died on it, with status {status}")}
                 # One at a time, so that only the image that kills a decoder is lost.
@@ -137,44 +138,31 @@ class DecoderProcesses:
             else:
                 on_done([errors.get(row) or pixels[row] for row in range(len(sources))])
             del request, sources
-        if link:
-            self._stop(link)
+        if decoder:
+            self._stop(decoder)
 
-    def _start(self) -> Connection:
-        ours, theirs = Pipe()
-        shared = theirs.fileno(), self._slots.descriptor
-        # Not by `multiprocessing`, which would run the caller's own script again.
-        command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve{shared}"]
-        # NumPy would start a thread for every core, in every decoder.
-        settings = {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
-        with theirs, self._lock:
+    def _start(self) -> ChildProcess:
+        with self._lock:
             if self._closed:
                 raise DfbnetError("the decoders are closed")
-            self._running[ours] = subprocess.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                pass_fds=shared,
-                env=os.environ | settings,
-                # Ctrl-C is for this process, which then ends the others.
-                process_group=0,
-            )
+            decoder = ChildProcess(_serve, self._slots.descriptor, self.pages.descriptor)
+            self._running.add(decoder)
         try:
-            ours.send(self._settings)
-            ours.recv()
-        except (EOFError, ConnectionError):
-            raise DfbnetError(f"a decoder did not start: status {self._stop(ours)}") from None
-        return ours
+            decoder.link.send(self._settings)
+            decoder.link.recv()
+        except LINK_ERRORS:
+            raise DfbnetError(f"a decoder did not start: status {self._stop(decoder)}") from None
+        return decoder
 
-    def _stop(self, link: Connection) -> int:
-        link.close()
+    def _stop(self, decoder: ChildProcess) -> int:
         with self._lock:
-            process = self._running.pop(link)
-        return process.wait()
+            self._running.remove(decoder)
+        return decoder.stop()
 
 
-def serve(link_descriptor: int, memory_descriptor: int) -> None:
-    """A decoder's whole life."""
-    link, readers = Connection(link_descriptor), ThreadPoolExecutor(REQUESTS_AT_ONCE)
+def _serve(link: Connection, slots_descriptor: int, _pages_descriptor: int) -> None:
+    """A `SharedFile` is read from the pages as it is received."""
+    readers = ThreadPoolExecutor(REQUESTS_AT_ONCE)
 
     def decode(sources: Sequence[ImageSource], pixels: Pixels, first: int) -> _Reply:
         errors: dict[int, ImageError] = {}
@@ -194,12 +182,9 @@ def serve(link_descriptor: int, memory_descriptor: int) -> None:
                 return shortage(error) or DfbnetError(f"a decoder failed: {error}")
         return errors
 
-    with suppress(EOFError, ConnectionError):
-        recipe, resizing = link.recv()
-        slots = _Slots(memory_descriptor, recipe.shape)
-        link.send(None)
-        while True:
-            sources, slot, first = link.recv()
-            link.send(decode(sources, slots.pixels(slot), first))
-    # At once, and not after the reads that still wait for storage.
-    os._exit(0)
+    recipe, resizing = link.recv()
+    slots = _Slots(slots_descriptor, recipe.shape)
+    link.send(None)
+    while True:
+        sources, slot, first = link.recv()
+        link.send(decode(sources, slots.pixels(slot), first))

@@ -61,7 +61,7 @@ class Backlog:
             self.files_done += item.number not in self._archives
             if item.member:
                 self._members_done += 1
-                self._member_bytes_done += (item.member.size or 0) + _MEMBER_OVERHEAD
+                self._member_bytes_done += item.member.size + _MEMBER_OVERHEAD
 
     def total(self) -> int | None:
         """Of this run. Archives are taken to hold files like those seen so far."""

@@ -14,6 +14,7 @@ from time import monotonic
 from typing import TypeAlias
 
 import msgspec
+from msgspec.structs import astuple
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.source_file import SourceFile
@@ -144,28 +145,20 @@ class Journal:
             query = (
                 f"SELECT number, name, location, kind, size {_TO_DO} ORDER BY number LIMIT {_PAGE}"
             )
-            for number, name, location, kind, size in database.execute(query, [after]).fetchall():
+            # Row by row, as the search for a whole page may pass over every member that is done.
+            for number, name, location, kind, size in (rows := database.execute(query, [after])):
                 file = SourceFile(os.fsdecode(name), os.fsdecode(location), kind, size)
                 if kind == "archive":
+                    rows.close()
                     return [*page, Assignment(number, file, self._reopen(name, location))]
                 page.append(Assignment(number, file))
         return page
 
     def finish(self, outcomes: Sequence[Outcome]) -> None:
         """A kill loses what was finished in the last second."""
-        rows = []
         with self._use() as database:
-            for item in outcomes:
-                number = item.number
-                if item.member:
-                    insert = "INSERT OR REPLACE INTO files VALUES (NULL, ?, ?, ?, ?, ?, ?)"
-                    number = database.execute(insert, _row(item.member, None)).lastrowid
-                answer, error = (
-                    item.answer and _encode(item.answer),
-                    item.error and os.fsencode(item.error),
-                )
-                rows.append((number, answer, error, item.skipped))
-            database.executemany("INSERT OR REPLACE INTO outcomes VALUES (?, ?, ?, ?)", rows)
+            for start in range(0, len(outcomes), _PAGE):
+                _record(database, outcomes[start : start + _PAGE])
             self._commit_if_due()
 
     def forget_failures_that_are_gone(self, run: int, of_earlier_runs: bool) -> None:
@@ -266,8 +259,33 @@ def _explained(error: Exception, path: Path) -> DfbnetError:
     return DfbnetError(f"cannot keep progress in {path}: {error}. {advice}")
 
 
-def _row(
-    file: SourceFile, run: int | None
-) -> tuple[bytes, bytes, str, int | None, str, int | None]:
+def _record(database: sqlite3.Connection, outcomes: Sequence[Outcome]) -> None:
+    members: list[object] = []
+    for item in outcomes:
+        if item.member:
+            members += astuple(item.member)
+    # The rows of one statement get consecutive numbers.
+    added = iter(_replace(database, "files", "(NULL, ?, ?, 'image', ?, ?, NULL)", members))
+    values: list[object] = []
+    for item in outcomes:
+        values += (
+            next(added) if item.member else item.number,
+            item.answer and _encode(item.answer),
+            item.error and os.fsencode(item.error),
+            item.skipped,
+        )
+    _replace(database, "outcomes", "(?, ?, ?, ?)", values)
+
+
+def _replace(database: sqlite3.Connection, table: str, row: str, values: list[object]) -> range:
+    """Inserts rows in one statement, since each statement gives up the GIL and waits for it."""
+    if not (count := len(values) // row.count("?")):
+        return range(0)
+    statement = f"INSERT OR REPLACE INTO {table} VALUES {', '.join([row] * count)}"
+    last = database.execute(statement, values).lastrowid or 0
+    return range(last - count + 1, last + 1)
+
+
+def _row(file: SourceFile, run: int) -> tuple[bytes, bytes, str, int | None, str, int]:
     name, location = os.fsencode(file.name), os.fsencode(file.location)
     return name, location, file.kind, file.size, file.stamp, run

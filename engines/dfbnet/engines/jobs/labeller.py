@@ -1,11 +1,10 @@
 """One machine's part of a job: from files to their outcomes."""
 
 import random
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from functools import partial
 from math import prod
 
 import numpy as np
@@ -15,16 +14,16 @@ from dfbnet.engines.audit.savings import quick_prices
 from dfbnet.engines.backends.devices.host import HostDevice
 from dfbnet.engines.backends.selection import DeviceChoice
 from dfbnet.engines.cores import usable_cores
-from dfbnet.engines.errors import DfbnetError, ImageError
+from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation.costs import Costs
-from dfbnet.engines.images.source_file import Skipped, SourceFile, StorageError
+from dfbnet.engines.images.source_file import Skipped, StorageError
 from dfbnet.engines.jobs.backlog import Backlog
-from dfbnet.engines.jobs.outcomes import Answer, Assignment, Audit, Outcome, member_key
+from dfbnet.engines.jobs.outcomes import Answer, Assignment, Audit, Outcome
+from dfbnet.engines.jobs.shard_readers import NothingToDecode, ShardReaders
 from dfbnet.engines.model import Model
-from dfbnet.engines.runtime.image_stream import ImageStream, Input
+from dfbnet.engines.runtime.image_stream import ImageStream
 from dfbnet.engines.runtime.row import ImageRow
 from dfbnet.engines.runtime.task import ranked
-from dfbnet.engines.sources.archives import members
 
 # For each thread. A larger batch overflows a CPU's caches, and can take twice as long an image.
 _CPU_BATCH_PIXELS = 4 * 224 * 224
@@ -63,10 +62,6 @@ class _JobAuditor(Auditor):
         return self._found[row].set_result
 
 
-class _EndOfArchive(ImageError):
-    """Follows an archive's members through the stream, so that it is done only after them."""
-
-
 class Labeller:
     """It takes over the model, and copies it to the other devices."""
 
@@ -88,32 +83,41 @@ class Labeller:
             # All in processes, so that a file which crashes a decoder cannot stop every run.
             stream = ImageStream(chains, recipe, model.resizing, decoders, on_threads=0)
             self._stream = stack.enter_context(stream)
+            # A reader keeps two or three decoders busy.
+            self._readers = ShardReaders(stream.pages, shards_at_once=1 + decoders // 2)
+            stack.callback(self._readers.close)
             self.close = stack.pop_all().close
 
     def work_off(self, backlog: Backlog) -> Generator[list[Outcome]]:
         return self.label(backlog.take())
 
     def label(self, assignments: Iterable[Assignment]) -> Generator[list[Outcome]]:
-        """In order, some at a time. Several threads may call it at once."""
+        """Some at a time, and a shard after its members. Several threads may call it at once."""
         hook = self._auditor.on_answer if self._auditor else None
-        for finished in self._stream.run(_inputs(assignments), self._model.resolve(None), hook):
-            answered = []
-            for outcome, row in finished:
-                if not isinstance(row.result, DfbnetError):
-                    answered.append((outcome, row))
-                elif isinstance(row.result, Skipped):
-                    outcome.skipped = str(row.result)
-                elif not isinstance(row.result, _EndOfArchive):
-                    outcome.error = str(row.result)
-                    outcome.is_outage = isinstance(row.result, StorageError)
-            if answered:
-                self._answer(answered)
-            yield [outcome for outcome, _ in finished]
+        with closing(self._readers.samples(assignments)) as samples:
+            for finished in self._stream.run(samples, self._model.resolve(None), hook):
+                yield self._outcomes(finished)
 
     def costs(self) -> Costs | None:
         """Only once nothing is being labelled."""
         prices = quick_prices(self._model) if self._has_exits else None
         return prices.costs if prices else None
+
+    def _outcomes(self, finished: list[tuple[list[Outcome], ImageRow]]) -> list[Outcome]:
+        outcomes, answered = [], []
+        for sample, row in finished:
+            outcomes += sample
+            outcome = sample[-1]
+            if not isinstance(row.result, DfbnetError):
+                answered.append((outcome, row))
+            elif isinstance(row.result, Skipped):
+                outcome.skipped = str(row.result)
+            elif not isinstance(row.result, NothingToDecode):
+                outcome.error = str(row.result)
+                outcome.is_outage = isinstance(row.result, StorageError)
+        if answered:
+            self._answer(answered)
+        return outcomes
 
     def _answer(self, answered: list[tuple[Outcome, ImageRow]]) -> None:
         model, auditor, task = self._model, self._auditor, self._model.chain.task
@@ -127,25 +131,6 @@ class Labeller:
                 *(tags, own[tags].tolist() if tags else []),
                 auditor.audit_of(row) if auditor else None,
             )
-
-
-def _inputs(assignments: Iterable[Assignment]) -> Iterator[tuple[Outcome, Input]]:
-    for item in assignments:
-        if item.file.kind != "archive":
-            yield Outcome(item.number), item.file
-            continue
-        end: ImageError = _EndOfArchive()
-        try:
-            for member in members(item.file, partial(_is_left, item)):
-                yield Outcome.of_member(member), member
-        except ImageError as error:
-            end = error.bare()
-        yield Outcome(item.number), end
-
-
-def _is_left(archive: Assignment, member: SourceFile) -> bool:
-    path = member.name.removeprefix(f"{archive.file.name}/")
-    return not archive.done or member_key(path, member.stamp) not in archive.done
 
 
 def _for_a_full_queue(model: Model) -> Model:

@@ -1,7 +1,6 @@
 """What a job hands to those who label, and what comes back."""
 
 import os
-from typing import Self
 
 from msgspec import Struct
 
@@ -36,23 +35,26 @@ class Answer(Struct, array_like=True, gc=False):
     audit: Audit | None = None
 
 
-class Outcome(Struct, gc=False):
+class Member(Struct, array_like=True, gc=False):
+    """Of an archive, as the journal stores it."""
+
+    name: bytes
+    location: bytes
+    size: int
+    stamp: str
+
+
+class Outcome(Struct, array_like=True, gc=False):
     """It has an answer, an error or a reason for skipping. With none, an archive has ended."""
 
     # None for an archive's member, which the journal learns of only now.
     number: int | None
-    member: SourceFile | None = None
+    member: Member | None = None
     answer: Answer | None = None
     error: str | None = None
     skipped: str | None = None
     # The error is the storage's.
     is_outage: bool = False
-
-    @classmethod
-    def of_member(cls, member: SourceFile) -> Self:
-        return cls(
-            None, SourceFile(member.name, member.location, "image", member.size, member.stamp)
-        )
 
 
 def member_key(path_in_archive: str, stamp: str) -> int:

@@ -13,9 +13,15 @@ from dfbnet.engines.bundle.certificate import Resizing
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import BackendError, ImageError
 from dfbnet.engines.images.decoder_pool import DecodeBatch, Decoded, DecoderPool, countdown
-from dfbnet.engines.images.decoder_processes import GROUP, HAS_SHARED_MEMORY, DecoderProcesses
-from dfbnet.engines.images.pixels import ImageSource, is_encoded, to_pixels
+from dfbnet.engines.images.decoder_processes import (
+    GROUP,
+    HAS_SHARED_MEMORY,
+    DecoderProcesses,
+    Undecoded,
+)
+from dfbnet.engines.images.pixels import Pixels, is_encoded, to_pixels
 from dfbnet.engines.images.resizing import RESIZERS
+from dfbnet.engines.images.shared_files import SharedFile
 from dfbnet.engines.images.source_file import SourceFile
 from dfbnet.engines.runtime.chain import Chain
 from dfbnet.engines.runtime.chain_pool import ChainPool
@@ -25,7 +31,7 @@ from dfbnet.engines.runtime.thresholds import Thresholds
 # The caller's name for an image, which comes back with its row.
 Key = TypeVar("Key")
 # An error keeps the place of an image that is already known to be of no use.
-Input: TypeAlias = ImageSource | ImageError
+Input: TypeAlias = Undecoded | ImageError
 
 # Rows behind one that waits for a deep batch to fill, before that batch is run as it is.
 _ROWS_AHEAD_OF_A_CARD, _MOST_PIXEL_BYTES = 2048, 512 << 20
@@ -72,12 +78,14 @@ class ImageStream:
     ) -> None:
         """Files after the first `on_threads` of a run are decoded in processes."""
         decoders = decoders or usable_cores()
-        self._decode = partial(to_pixels, preprocessing=recipe, resize=RESIZERS[resizing])
+        self._to_pixels = partial(to_pixels, preprocessing=recipe, resize=RESIZERS[resizing])
         self._on_threads = on_threads
         self._threads = DecoderPool(decoders)
         self._processes = (
             DecoderProcesses(decoders, recipe, resizing) if HAS_SHARED_MEMORY else None
         )
+        # Where other processes may put files for the decoders.
+        self.pages = self._processes.pages if self._processes else None
         # One group in each decoder's hands, and one for it to take next.
         self._undecoded = threading.Semaphore(2 * decoders)
         self._chains = ChainPool(chains, step_timeout=inf)
@@ -144,15 +152,18 @@ class ImageStream:
     def _to_decoders(
         self,
         group: _Group[Key],
-        sources: list[ImageSource],
+        sources: list[Undecoded],
         earlier: int,
         on_done: Callable[[Decoded | Exception], None],
     ) -> None:
         self._undecoded.acquire()
-        if self._processes and earlier >= self._on_threads and all(map(is_encoded, sources)):
+        if self._processes and earlier >= self._on_threads and all(map(_is_file, sources)):
             group.free_pixels = self._processes.submit(sources, on_done)
         else:
             self._threads.submit(DecodeBatch(sources, self._decode, on_done))
+
+    def _decode(self, source: Undecoded) -> Pixels:
+        return self._to_pixels(source.read_bytes() if isinstance(source, SharedFile) else source)
 
     def _to_chains(
         self, group: _Group[Key], decoded: Decoded, thresholds: Thresholds, hook: AnswerHook | None
@@ -172,14 +183,18 @@ class ImageStream:
             group.done.set()
 
 
+def _is_file(source: Undecoded) -> bool:
+    return isinstance(source, SharedFile) or is_encoded(source)
+
+
 def _row_finished(unfinished: Iterator[int], done: threading.Event, _: ImageRow) -> None:
     if not next(unfinished):
         done.set()
 
 
-def _groups(images: Iterable[tuple[Key, Input]]) -> Iterator[tuple[_Group[Key], list[ImageSource]]]:
+def _groups(images: Iterable[tuple[Key, Input]]) -> Iterator[tuple[_Group[Key], list[Undecoded]]]:
     group, held = _Group[Key](), 0
-    sources: list[ImageSource] = []
+    sources: list[Undecoded] = []
     try:
         for key, source in images:
             content = source.content if isinstance(source, SourceFile) else source
@@ -188,7 +203,10 @@ def _groups(images: Iterable[tuple[Key, Input]]) -> Iterator[tuple[_Group[Key], 
             if not isinstance(content, ImageError):
                 assert not isinstance(source, ImageError)
                 sources.append(source)
-                held += len(content) if isinstance(content, bytes) else 0
+                if isinstance(content, SharedFile):
+                    held += content.size
+                elif isinstance(content, bytes):
+                    held += len(content)
             if len(sources) == GROUP or held >= _GROUP_BYTES or len(group.keys) == _GROUP_INPUTS:
                 yield group, sources
                 group, sources, held = _Group[Key](), [], 0

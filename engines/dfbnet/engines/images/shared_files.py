@@ -1,0 +1,83 @@
+"""Files' bytes on their way from one child process to another, without passing through this one."""
+
+import mmap
+import os
+import threading
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
+
+from msgspec import Struct
+
+from dfbnet.engines.errors import writing
+
+# A larger page is rare, so its memory goes back to the system after each use.
+PAGE_BYTES = 8 << 20
+
+
+class Page:
+    """A range of the memory file. It is reused once nothing refers to it, and so never too soon."""
+
+    def __init__(self, descriptor: int, offset: int) -> None:
+        self.descriptor, self.offset = descriptor, offset
+
+
+class SharedFile(Struct, gc=False):
+    """A file in a page. Sent to a process that inherited the memory file, it arrives as bytes."""
+
+    page: Page
+    start: int
+    size: int
+
+    def __reduce__(self) -> tuple[Callable[[int, int, int], bytes], tuple[int, int, int]]:
+        return os.pread, (self.page.descriptor, self.size, self.page.offset + self.start)
+
+    def read_bytes(self) -> bytes:
+        read, arguments = self.__reduce__()
+        return read(*arguments)
+
+
+class PagePool:
+    """It borrows a memory file, which grows to the most pages that are in use at once."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self._end = 0
+        # Offsets, by the pages' size.
+        self._free = defaultdict[int, list[int]](list)
+        # A page may be dropped on any thread, even one that holds the lock.
+        self._dropped = deque[tuple[int, int]]()
+        self._lock = threading.Lock()
+
+    def take(self, least_bytes: int) -> Page:
+        size = max(PAGE_BYTES, 1 << (least_bytes - 1).bit_length())
+        with self._lock:
+            while self._dropped:
+                self._reclaim(*self._dropped.popleft())
+            if not self._free[size]:
+                grow(self.descriptor, self._end + size)
+                self._free[size].append(self._end)
+                self._end += size
+            page = Page(self.descriptor, self._free[size].pop())
+        weakref.finalize(page, self._dropped.append, (page.offset, size))
+        return page
+
+    def _reclaim(self, offset: int, size: int) -> None:
+        if size > PAGE_BYTES:
+            with mmap.mmap(self.descriptor, size, offset=offset) as memory:
+                memory.madvise(mmap.MADV_REMOVE)
+        self._free[size].append(offset)
+
+
+def grow(descriptor: int, size: int) -> None:
+    with writing(f"the decoders' shared memory, a file of {size:,} bytes"):
+        os.ftruncate(descriptor, size)
+
+
+def write_page(descriptor: int, offset: int, files: Iterable[bytes]) -> None:
+    """End to end. Not at the file's position, which all processes share."""
+    for file in files:
+        left = memoryview(file)
+        while left:
+            written = os.pwrite(descriptor, left, offset)
+            left, offset = left[written:], offset + written

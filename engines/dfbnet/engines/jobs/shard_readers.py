@@ -1,0 +1,174 @@
+"""A job's files as the stream's inputs. Shards are read in processes, several at a time.
+
+A reader sends a batch's names, is told a page, writes the images there, and reads the next batch.
+So its next message also says that the page is written. Readers move only when the stream asks for
+more inputs, which bounds the pages in use.
+"""
+
+import threading
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import suppress
+from itertools import accumulate, repeat
+from multiprocessing.connection import Connection, wait
+from typing import TypeAlias
+
+import msgspec
+
+from dfbnet.engines.errors import DfbnetError, ImageError, shortage
+from dfbnet.engines.images.child_process import LINK_ERRORS, ChildProcess
+from dfbnet.engines.images.shared_files import Page, PagePool, SharedFile, write_page
+from dfbnet.engines.jobs.outcomes import Assignment, Outcome
+from dfbnet.engines.jobs.shard_batches import ShardBatch, shard_batches
+from dfbnet.engines.runtime.image_stream import Input
+
+# The last outcome is the input's own. Those before it are complete, and only keep their order.
+Sample: TypeAlias = tuple[list[Outcome], Input]
+# An encoded batch; or the shard's end, with the error if there is one.
+_Reply: TypeAlias = bytes | DfbnetError | None
+
+# It is several times as fast as pickle.
+_decode_batch = msgspec.msgpack.Decoder(ShardBatch).decode
+
+
+class NothingToDecode(ImageError):
+    """Takes complete outcomes through the stream, so that a shard ends only after its members."""
+
+
+class _OpenShard:
+    def __init__(self, shard: Assignment, reader: ChildProcess, pages: PagePool) -> None:
+        self.reader, self.has_ended = reader, False
+        self._shard, self._pages = shard, pages
+        self._being_written: tuple[ShardBatch, Page] | None = None
+        self._send(shard)
+
+    def receive(self) -> list[Sample]:
+        try:
+            reply: _Reply = self.reader.link.recv()
+        except LINK_ERRORS:
+            self.has_ended = True
+            death = ImageError(f"the reader died on it, with status {self.reader.stop()}")
+            return [_end_of(self._shard, death)]
+        samples = []
+        if self._being_written:
+            batch, page = self._being_written
+            starts = accumulate(batch.sizes, initial=0)
+            samples += _samples_of(batch, map(SharedFile, repeat(page), starts, batch.sizes))
+        if isinstance(reply, bytes):
+            batch = _decode_batch(reply)
+            self._being_written = batch, (page := self._pages.take(sum(batch.sizes)))
+            self._send(page.offset)
+            return samples
+        if reply and not isinstance(reply, ImageError):
+            raise reply
+        self.has_ended = True
+        return [*samples, _end_of(self._shard, reply)]
+
+    def _send(self, message: Assignment | int) -> None:
+        # If the reader has died, `receive` finds that out.
+        with suppress(*LINK_ERRORS):
+            self.reader.link.send(message)
+
+
+class ShardReaders:
+    """Without `pages`, shards are read by the caller, one after another."""
+
+    def __init__(self, pages: PagePool | None, shards_at_once: int) -> None:
+        self._pages, self._shards_at_once = pages, shards_at_once
+        self._idle: list[ChildProcess] = []
+        self._busy: set[ChildProcess] = set()
+        self._closed = False
+        self._lock = threading.Lock()
+
+    def samples(self, assignments: Iterable[Assignment]) -> Generator[Sample]:
+        """Each shard's are in order. Several threads may call it at once."""
+        shards: list[_OpenShard] = []
+        try:
+            for item in assignments:
+                if item.file.kind != "archive":
+                    yield [Outcome(item.number)], item.file
+                elif self._pages is None:
+                    yield from _read_here(item)
+                else:
+                    shards.append(self._open(item, self._pages))
+                    while len(shards) == self._shards_at_once:
+                        yield from self._receive(shards)
+            while shards:
+                yield from self._receive(shards)
+        finally:
+            # Before their pages are dropped, to which they may still be writing.
+            for shard in shards:
+                shard.reader.kill()
+                shard.reader.stop()
+                self._release(shard.reader)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for reader in (*self._busy, *self._idle):
+                reader.kill()
+            while self._idle:
+                self._idle.pop().stop()
+
+    def _open(self, shard: Assignment, pages: PagePool) -> _OpenShard:
+        with self._lock:
+            if self._closed:
+                raise DfbnetError("the shards' readers are closed")
+            while self._idle and not self._idle[-1].is_alive():
+                self._idle.pop().stop()
+            try:
+                reader = self._idle.pop() if self._idle else ChildProcess(_serve, pages.descriptor)
+            except OSError as error:
+                raise shortage(error) or error from None
+            self._busy.add(reader)
+        return _OpenShard(shard, reader, pages)
+
+    def _receive(self, shards: list[_OpenShard]) -> Iterator[Sample]:
+        """From each that has a message. Those that end are taken off the list."""
+        ready = wait([shard.reader.link for shard in shards])
+        for shard in [shard for shard in shards if shard.reader.link in ready]:
+            samples = shard.receive()
+            if shard.has_ended:
+                shards.remove(shard)
+                self._release(shard.reader)
+            yield from samples
+
+    def _release(self, reader: ChildProcess) -> None:
+        with self._lock:
+            self._busy.remove(reader)
+            if self._closed:
+                reader.stop()
+            else:
+                self._idle.append(reader)
+
+
+def _read_here(shard: Assignment) -> Iterator[Sample]:
+    failure = None
+    try:
+        for batch, images in shard_batches(shard):
+            yield from _samples_of(batch, images)
+    except ImageError as error:
+        failure = error.bare()
+    yield _end_of(shard, failure)
+
+
+def _samples_of(batch: ShardBatch, images: Iterable[Input]) -> list[Sample]:
+    samples = list(zip(batch.samples, images, strict=True))
+    return [*samples, (batch.rest, NothingToDecode())] if batch.rest else samples
+
+
+def _end_of(shard: Assignment, failure: ImageError | None) -> Sample:
+    return [Outcome(shard.number)], failure or NothingToDecode()
+
+
+def _serve(link: Connection, memory_descriptor: int) -> None:
+    while True:
+        shard, end = link.recv(), None
+        try:
+            for batch, images in shard_batches(shard):
+                link.send(msgspec.msgpack.encode(batch))
+                write_page(memory_descriptor, link.recv(), images)
+        except DfbnetError as error:
+            end = error.bare()
+        except (OSError, MemoryError) as error:
+            end = shortage(error) or DfbnetError(f"a shard's reader failed: {error}")
+        link.send(end)
