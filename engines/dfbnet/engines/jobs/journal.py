@@ -157,6 +157,7 @@ class Journal:
     def finish(self, outcomes: Sequence[Outcome]) -> None:
         """A kill loses what was finished in the last second."""
         with self._use() as database:
+            # SQLite limits the values in one statement.
             for start in range(0, len(outcomes), _PAGE):
                 _record(database, outcomes[start : start + _PAGE])
             self._commit_if_due()
@@ -270,11 +271,12 @@ def _record(database: sqlite3.Connection, outcomes: Sequence[Outcome]) -> None:
     for item in outcomes:
         values += (
             next(added) if item.member else item.number,
-            item.answer and _encode(item.answer),
-            item.error and os.fsencode(item.error),
-            item.skipped,
+            bytearray(_encode(item.answer)) if item.answer else 0,
+            os.fsencode(item.error) if item.error else 0,
+            item.skipped or 0,
         )
-    _replace(database, "outcomes", "(?, ?, ?, ?)", values)
+    # sqlite3 binds None and bytes only after a slow search for an adapter.
+    _replace(database, "outcomes", "(?, nullif(?, 0), nullif(?, 0), nullif(?, 0))", values)
 
 
 def _replace(database: sqlite3.Connection, table: str, row: str, values: list[object]) -> range:

@@ -38,8 +38,9 @@ class Answer(Struct, array_like=True, gc=False):
 class Member(Struct, array_like=True, gc=False):
     """Of an archive, as the journal stores it."""
 
-    name: bytes
-    location: bytes
+    # Not bytes, which sqlite3 is slow to bind.
+    name: bytearray
+    location: bytearray
     size: int
     stamp: str
 

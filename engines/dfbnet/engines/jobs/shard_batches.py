@@ -50,7 +50,7 @@ def shard_batches(shard: Assignment) -> Iterator[tuple[ShardBatch, list[bytes]]]
 
 
 def _outcome_of(member: SourceFile) -> Outcome:
-    name, location = os.fsencode(member.name), os.fsencode(member.location)
+    name, location = (bytearray(os.fsencode(path)) for path in (member.name, member.location))
     return Outcome(None, Member(name, location, member.size or 0, member.stamp))
 
 
