@@ -17,13 +17,14 @@ from scipy.stats import binomtest
 
 from dfbnet.engines import DfbnetError, storage
 from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.images.decoder_processes import HAS_SHARED_MEMORY
 from dfbnet.engines.images.source_file import SourceFile
 from dfbnet.engines.jobs import labeller, tables
 from dfbnet.engines.jobs.backlog import Backlog
 from dfbnet.engines.jobs.destination import Destination
 from dfbnet.engines.jobs.job import run_job
 from dfbnet.engines.jobs.journal import JobRecord, Journal
-from dfbnet.engines.jobs.outcomes import Outcome
+from dfbnet.engines.jobs.outcomes import Answer, Member, Outcome
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime import image_stream
 from dfbnet.engines.sources.listing import find_sources
@@ -179,6 +180,29 @@ def test_a_job_goes_on_with_what_is_left(job, interrupted, files, source):
     assert job(source).this_run.files == 0
 
 
+@pytest.mark.slow
+def test_shards_that_processes_read_are_resumed_with_the_right_rows(
+    job, interrupted, files, scores, monkeypatch
+):
+    monkeypatch.setattr(image_stream, "HAS_SHARED_MEMORY", HAS_SHARED_MEMORY)
+    samples = {
+        f"{copy}-{name}{suffix}": content
+        for copy in "abc"
+        for name, image in files.items()
+        for suffix, content in {".cls": b"1", "": image, ".json": b"{}"}.items()
+    }
+    shards = {"0.tar": tar_of(samples), "1.tgz": tar_of(samples, "w:gz"), "2.tar": tar_of(samples)}
+    write_files(Path("in"), shards)
+    interrupted("in", thresholds="0,0,0")
+    summary = job("in", thresholds="0,0,0")
+    # The first group ended with its 32nd image, before that one's .json.
+    assert summary.this_run.files == 3 * len(samples) - (3 * 32 - 1)
+    assert (summary.rows, summary.archives) == (len(samples), 3)
+    assert summary.skipped.counts == {"not an image": 2 * len(samples)}
+    for name, row in read_rows("out.jsonl").items():
+        assert row["confidence"] == pytest.approx(scores[0, int(name[-6:-4])].max(), abs=1e-3)
+
+
 def test_the_next_night_has_the_new_the_replaced_and_the_mended(job, photos, files, scores):
     first, second = files["00.png"], files["01.png"] + b"other"
     write_files(
@@ -281,6 +305,36 @@ def test_after_one_write_has_failed_no_other_is_kept():
         # Its number was undone with the rest, and would go to another file.
         with pytest.raises(DfbnetError, match="full"):
             journal.finish([Outcome(1, error="any")])
+
+
+def member(name):
+    return Member(bytearray(name), bytearray(b"/" + name), 5, "5 0")
+
+
+def test_each_outcome_is_stored_with_its_own_file_and_a_repeated_name_keeps_its_last():
+    answer = Answer(1, False, [3], [0.5], [], [])
+    # More values than SQLite takes in one statement.
+    many = [Outcome(None, member(b"z/%05d" % n), error=str(n)) for n in range(70_000)]
+    with closing(Journal(Path("journal"))) as journal:
+        journal.add([SourceFile("b.png", "/b.png")], 1)
+        journal.finish(
+            [
+                Outcome(None, member(b"a/0"), skipped="a link"),
+                Outcome(1, error="damaged"),
+                Outcome(None, member(b"a/\xe9"), skipped="hidden"),
+                Outcome(None, member(b"a/0"), answer),
+                *many,
+            ]
+        )
+        assert list(journal.results()) == [
+            ("a/0", answer, None, None),
+            (os.fsdecode(b"a/\xe9"), None, None, "hidden"),
+            ("b.png", None, "damaged", None),
+            *((f"z/{n:05}", None, str(n), None) for n in range(len(many))),
+        ]
+    with closing(sqlite3.connect("journal")) as database:
+        stored = database.execute("SELECT * FROM files WHERE name = ?", [b"a/0"]).fetchone()
+    assert stored[1:] == (b"a/0", b"/a/0", "image", 5, "5 0", None)
 
 
 def test_listing_what_is_done_does_not_count_it_again():

@@ -17,6 +17,7 @@ from PIL import ExifTags, Image
 
 from dfbnet.engines import BackendError, Classifier, ImageError, ThresholdError
 from dfbnet.engines.images import decoder_processes
+from dfbnet.engines.images.shared_files import SharedFile, write_page
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.image_stream import ImageStream
 from dfbnet.engines.runtime.task import ranked
@@ -115,6 +116,26 @@ def test_an_image_that_kills_its_decoder_is_the_only_one_lost(bundle, pixels, sc
     with closing(chain), ImageStream([chain], PREPROCESSING, "exact", 1, on_threads=0) as stream:
         (rows,) = stream.run(enumerate(files), (0, 0, 0))
     assert "the decoder died on it" in str(rows.pop(3)[1].result)
+    np.testing.assert_allclose([row.answer() for _, row in rows], scores[0, :4], atol=1e-3)
+
+
+@pytest.mark.skipif(not decoder_processes.HAS_SHARED_MEMORY, reason="needs Linux")
+@pytest.mark.parametrize("on_threads", [0, 1024])
+def test_shared_files_outlast_a_decoder_and_can_be_read_on_threads(
+    bundle, pixels, scores, on_threads
+):
+    chain = Model.load(bundle, device="cpu").chain
+
+    def files():
+        for image in map(encode, pixels[:4]):
+            page = stream.pages.take(len(image))
+            write_page(page.descriptor, page.offset, [b"pad", image])
+            yield SharedFile(page, 3, len(image))
+        yield Fatal()
+
+    with closing(chain), ImageStream([chain], PREPROCESSING, "exact", 1, on_threads) as stream:
+        ((*rows, (_, lost)),) = stream.run(enumerate(files()), (0, 0, 0))
+    assert ("the decoder died on it" in str(lost.result)) == (not on_threads)
     np.testing.assert_allclose([row.answer() for _, row in rows], scores[0, :4], atol=1e-3)
 
 
