@@ -58,7 +58,7 @@ class _OpenShard:
             self._being_written = batch, (page := self._pages.take(sum(batch.sizes)))
             self._send(page.offset)
             return samples
-        if reply and not isinstance(reply, ImageError):
+        if reply is not None and not isinstance(reply, ImageError):
             raise reply
         self.has_ended = True
         return [*samples, _end_of(self._shard, reply)]
