@@ -5,6 +5,7 @@ Each figure is taken in a process of its own, and is the median of the rounds.
 
 import asyncio
 import json
+import logging
 import os
 import socket
 import subprocess
@@ -20,6 +21,8 @@ import numpy as np
 import typer
 import uvloop
 
+from dfbnet.engines.images import decoder_processes
+from dfbnet.engines.images.decoder_processes import GROUP
 from dfbnet.engines.model import Model
 from dfbnet.engines.terminal import run_program
 from dfbnet.server.core.local_host import LocalHost
@@ -36,15 +39,24 @@ _QUEUE, _LONE, _REQUESTS = 16_384, 3_000, 20_000
 _DIFFERENT_IMAGES = 512
 
 
-def _loaded(bundle: Path, scale: float) -> tuple[TimedGpu, Model, list[Any]]:
+def _loaded(
+    bundle: Path, scale: float, is_shared: bool = True
+) -> tuple[TimedGpu, Model, list[Any]]:
+    """Shared images lie where a job's decoders leave them, and the others where threads would."""
     (gpu := TimedGpu(scale)).install()
     images = np.random.default_rng(0).integers(0, 256, (_DIFFERENT_IMAGES, *SHAPE), np.uint8)
-    return gpu, Model.load(bundle, backend="tensorrt", device=0), list(images)
+    rows = list(images)
+    if is_shared:
+        slots = decoder_processes._Slots(decoder_processes.memory_file(2 * images.nbytes), SHAPE)
+        rows = [row for slot in range(len(images) // GROUP) for row in slots.pixels(slot)]
+        for row, image in zip(rows, images, strict=True):
+            row[:] = image
+    return gpu, Model.load(bundle, backend="tensorrt", device=0), rows
 
 
-def _full_queue(bundle: Path, scale: float) -> tuple[float, float, float, float]:
+def _full_queue(bundle: Path, scale: float, is_shared: bool = True) -> tuple[float, ...]:
     """For each image: the seconds in all, in the networks and on the host; and the driver calls."""
-    gpu, model, images = _loaded(bundle, scale)
+    gpu, model, images = _loaded(bundle, scale, is_shared)
     queue = images * (_QUEUE // len(images))
     gpu.busy_seconds, gpu.calls, started, used = 0, 0, perf_counter(), process_time()
     model.chain.complete(queue, [model.thresholds] * _QUEUE)
@@ -62,8 +74,13 @@ def chain(bundle: Path) -> dict[str, float]:
     return {"Host time an image, µs": 1e6 * host, "Driver calls for 32 images": 32 * calls}
 
 
+def unshared(bundle: Path) -> dict[str, float]:
+    _, _, host, _ = _full_queue(bundle, 0, is_shared=False)
+    return {"Host time an image that must be copied, µs": 1e6 * host}
+
+
 def lone(bundle: Path) -> dict[str, float]:
-    _, model, images = _loaded(bundle, 0)
+    _, model, images = _loaded(bundle, 0, is_shared=False)
     started = process_time()
     for number in range(_LONE):
         model.chain.complete([images[number % len(images)]], [model.thresholds])
@@ -93,6 +110,8 @@ def _owner_seconds(bundle: Path, in_flight: int, requests: int) -> float:
             assert host.answers.by_exit.total() == requests
             return (process_time() - started) / requests
 
+    # Here the exits cannot pay, and the owner would say so.
+    logging.disable(logging.WARNING)
     if not os.fork():
         uvloop.run(work())
         os._exit(0)
@@ -112,7 +131,7 @@ def idle_owner(bundle: Path) -> dict[str, float]:
 
 
 MEASURES: dict[str, Callable[[Path], dict[str, float]]] = {
-    measure.__name__: measure for measure in (busy, chain, lone, owner, idle_owner)
+    measure.__name__: measure for measure in (busy, chain, unshared, lone, owner, idle_owner)
 }
 
 

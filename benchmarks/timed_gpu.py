@@ -14,6 +14,7 @@ from typing import Any
 from unittest.mock import patch
 
 import numpy as np
+from cuda.bindings import driver as bindings
 from numpy.typing import NDArray
 
 from dfbnet.engines.backends import selection
@@ -24,7 +25,7 @@ from dfbnet.engines.runtime.probes import Probes
 # `stream`'s plan, by timm's table: MobileNetV4 at 160 pixels answers 77%, and ViT-B/16 the rest.
 EARLY_SECONDS, FULL_SECONDS, EARLY_SHARE = (160 / 224) ** 2 / 55_113, 1 / 3_376, 0.77
 SHAPE, CLASSES = (224, 224, 3), 6
-# Bytes a second: PCIe 4.0 with 16 lanes, and half of an RTX 4090's memory, as a copy reads and writes.
+# Bytes a second: 16 lanes of PCIe 4.0, and an RTX 4090's memory for a copy.
 _BUS, _MEMORY = 25e9, 500e9
 _DRAWN_ROWS = 100_003
 
@@ -52,6 +53,8 @@ class TimedGpu:
         patch.object(selection, "library_obstacle", lambda *_: None).start()
         patch.object(selection, "open_backend", self._open_backend).start()
         patch.object(cuda, "Kernels", lambda *_: self, create=True).start()
+        patch.object(bindings, "cuMemHostRegister", lambda *_: (0,)).start()
+        patch.object(bindings, "cuDevicePrimaryCtxRetain", lambda *_: (0, None)).start()
         patch.object(Probes, "verify", _time_each_bucket).start()
 
     def _queue(self, stream: int, seconds: float) -> None:

@@ -1,5 +1,6 @@
 """dfbnet with a back end that costs nothing: the most that the rest could feed a GPU."""
 
+import os
 import sys
 from collections.abc import Sequence
 from unittest.mock import patch
@@ -7,10 +8,11 @@ from unittest.mock import patch
 import numpy as np
 
 from dfbnet.cli import main
+from dfbnet.engines.backends.devices.host import HostDevice
 from dfbnet.engines.backends.selection import BACKENDS
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.manifest import Graph
-from dfbnet.engines.runtime.interfaces import Binding, Device, Launch
+from dfbnet.engines.runtime.interfaces import Binding, Launch
 from dfbnet.engines.runtime.probes import Probes
 from rivals.main_stream import arguments
 
@@ -18,17 +20,17 @@ from rivals.main_stream import arguments
 class FreeBackend:
     """It is certain of the first class. The chain still copies the pixels in and the scores out."""
 
-    def __init__(self, bundle: Bundle, graphs: Sequence[Graph], device: Device) -> None:
+    def __init__(self, bundle: Bundle, graphs: Sequence[Graph], device: HostDevice) -> None:
         self._device = device
 
     def prepare(self, binding: Binding, batch: int) -> Launch:
-        certain = np.zeros((batch, *binding.scores.spec.shape), binding.scores.spec.dtype)
-        certain[:, 0] = 1
-        self._device.upload(binding.scores, list(certain), 0)
+        scores = self._device.arrays[binding.scores]
+        scores[:] = np.eye(1, scores.shape[1])
         return lambda: None
 
 
 def make_the_back_end_free() -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     BACKENDS.update(dict.fromkeys(BACKENDS, "rivals.free_backend:FreeBackend"))
     patch.object(Probes, "verify").start()
 

@@ -131,6 +131,20 @@ def memory_calls(gpu, cuda):
         gpu.require(pinned.pop(p, None) is not None, "not pinned memory")
         return (success,)
 
+    def cuMemHostRegister(p, bytesize, Flags):
+        gpu.require_context()
+        gpu.require(p not in gpu.registered, "this memory is registered already")
+        if not gpu.registers_memory:
+            return (cuda.CUresult.CUDA_ERROR_NOT_SUPPORTED,)
+        gpu.registered[p] = np.ctypeslib.as_array((ctypes.c_uint8 * bytesize).from_address(p))
+        return (success,)
+
+    def cuMemHostUnregister(p):
+        gpu.require_context()
+        # It would crash if the memory were unmapped by now.
+        gpu.registered.pop(p).max()
+        return (success,)
+
     def cuMemcpyHtoDAsync(dstDevice, srcHost, ByteCount, hStream):
         gpu.copy_to_device(dstDevice, host_bytes(srcHost, ByteCount), int(hStream))
         return (success,)

@@ -33,11 +33,11 @@ class Gpu:
         self.allocations = {}
         self.pinned = weakref.WeakValueDictionary()
         self.streams = weakref.WeakValueDictionary()
-        self.graphs, self.modules = {}, set()
+        self.graphs, self.modules, self.registered = {}, set(), {}
         self.events = weakref.WeakValueDictionary()
         # A test may change these, to make another card or a fault.
         self.count, self.compute_capability, self.driver_version = 1, (8, 9), 13000
-        self.free_memory = 8 << 30
+        self.free_memory, self.registers_memory = 8 << 30, True
         self.has_failed = self.is_taken = self.spoils_captures = False
         # Kept to the end, so that no address is given out twice.
         self._mappings = {}
@@ -126,7 +126,8 @@ class Gpu:
         )
 
     def require_pinned(self, array):
-        pinned = any(np.shares_memory(array, block) for block in self.pinned.copy().values())
+        blocks = *self.pinned.copy().values(), *self.registered.copy().values()
+        pinned = any(np.shares_memory(array, block) for block in blocks)
         self.require(pinned and array.flags.c_contiguous, "an async copy of pageable memory")
 
     def stream(self, handle):
@@ -138,7 +139,7 @@ class Gpu:
 
     def leaks(self):
         held = self.allocations, self.pinned, self.streams, self.events, self.graphs, self.modules
-        return [*(item for kind in held for item in kind), *self.context_stack]
+        return [*(item for kind in held for item in kind), *self.registered, *self.context_stack]
 
 
 def flat(array):

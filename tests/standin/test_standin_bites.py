@@ -32,9 +32,9 @@ BREAKS = {
     "no context": (Chain.run, "with workspace.device:", "if True:", "no context is current"),
     "pageable memory": (
         *(
-            CudaLane.upload,
-            "view = staged.data",
-            "view = (staged := staged.copy()).data",
+            CudaLane._sources,
+            "self._staged[start:end]",
+            "self._staged[start:end].copy()",
             "pageable",
         ),
     ),

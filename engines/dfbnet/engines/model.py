@@ -81,7 +81,7 @@ class Model:
         return model._with_decoder(decode_on, objection)
 
     def for_gpu_proof(self, decode_on: DecodeOn) -> Self | None:
-        """The same chain, with every JPEG that it takes decoded on its GPU. None if none will be."""
+        """The same chain, with every JPEG decoded on its GPU. None if that will decode none."""
         model = self._with_decoder(decode_on)
         return None if model.decode_on == "cpu" else replace(model, decode_on="gpu")
 
@@ -138,7 +138,8 @@ class Model:
 
         A row's pixels are valid until the next row is asked for.
         """
-        with ImageStream([self.chain], self.bundle.manifest.preprocessing, self.resizing) as stream:
+        recipe = self.bundle.manifest.preprocessing
+        with ImageStream([self.chain], recipe, self.resizing, decode_on=self.decode_on) as stream:
             for rows in stream.run(enumerate(images), thresholds):
                 yield from (row for _, row in rows)
 

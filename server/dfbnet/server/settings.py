@@ -9,14 +9,17 @@ from dfbnet.engines.backends.selection import DeviceChoice
 from dfbnet.engines.bundle.task_spec import TaskSpec
 from dfbnet.engines.cli.options import (
     BACKEND_HELP,
+    DECODE_ON_HELP,
     DEVICE_HELP,
     MIN_RECALL_HELP,
     THREADS_HELP,
     THRESHOLDS_HELP,
+    decode_on_with,
     require_one_kind,
 )
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.decoding import MAX_PIXELS
+from dfbnet.engines.images.jpeg import DecodeOn
 from dfbnet.engines.validation import Frozen
 
 MIB = 2**20
@@ -109,6 +112,7 @@ class Settings(Limits):
     worker_timeout: float = _positive(5, "Seconds after which a worker that hangs is replaced.")
     threads: int | None = _positive(None, THREADS_HELP)
     decoders: int | None = _positive(None, "Each worker's threads for images. One per core, to 8.")
+    decode_on: DecodeOn = Field(default="auto", description=DECODE_ON_HELP)
     exact_resize: bool = Field(
         default=False, description="Resize with Pillow, to the last bit, whatever was certified."
     )
@@ -192,4 +196,5 @@ class Settings(Limits):
     def model_options(self) -> dict[str, Any]:
         """For `Model.load`."""
         options = self.model_dump(include={"backend", "threads", "thresholds", "main_only"})
-        return options | {"device": self.devices[0]}
+        decode_on = decode_on_with(self.exact_resize, self.decode_on)
+        return options | {"device": self.devices[0], "decode_on": decode_on}

@@ -17,7 +17,7 @@ from dfbnet.engines.cli.batch_job import classify_into
 from dfbnet.engines.errors import DfbnetError, ImageError, ScoreError
 from dfbnet.engines.images.folders import in_order
 from dfbnet.engines.images.source_file import Skipped, SourceFile
-from dfbnet.engines.jobs.labeller import LabelSettings
+from dfbnet.engines.jobs.labeller import AUDIT_RATE, LabelSettings
 from dfbnet.engines.jobs.tables import csv_cells
 from dfbnet.engines.model import Model
 from dfbnet.engines.sources.archives import members
@@ -27,12 +27,10 @@ from dfbnet.engines.terminal import printable
 log = logging.getLogger(__name__)
 
 _COLUMNS = ("file", "label", "class_id", "confidence", "exit", "fused", "error")
-# At a speed-up of five, these audits take about 3% of a job's time.
-_AUDIT_RATE = 0.005
 _SOURCES = "Images, folders, tar files or text files of paths, each local or a URL such as s3://."
 _OUT = "A .csv, .jsonl or .parquet file or URL. The same command resumes it."
 _MAX_FAILED = "The share of files that may fail, with an exit status of 0."
-_AUDITS = f"The share of answers to compare with the main stream's. By default {_AUDIT_RATE}."
+_AUDITS = f"The share of answers to compare with the main stream's. By default {AUDIT_RATE}."
 _DECODERS = "Processes that read and decode. By default one a core, or two for remote sources."
 
 
@@ -87,7 +85,7 @@ def classify(
             if not _print(_results(model, files, top_k), model, as_json, as_csv):
                 raise Exit(1)
         return
-    rate = _AUDIT_RATE if audit_rate is None else audit_rate
+    rate = AUDIT_RATE if audit_rate is None else audit_rate
     settings = LabelSettings(top_k, rate, decoders, any(item.is_remote for item in sources))
     # Ray prints its warnings, which must not be taken for the summary.
     with redirect_stdout(sys.stderr):

@@ -5,17 +5,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import ImageError, shortage
+from dfbnet.engines.images.jpeg import Prepared
 from dfbnet.engines.images.pixels import Pixels, to_pixels
 from dfbnet.engines.images.source_file import ImageFile
 
 Source = TypeVar("Source")
 # In order. An error takes the place of an image that cannot be read.
-Decoded: TypeAlias = list[Pixels | ImageError]
+Decoded: TypeAlias = list[Prepared | ImageError]
 
 # Images decoded ahead of the chain: enough to fill the deeper batches, in bounded memory.
 CHUNK = 256
@@ -32,7 +33,7 @@ class DecodeBatch(Generic[Source]):
     def __init__(
         self,
         sources: Sequence[Source],
-        decode: Callable[[Source], Pixels],
+        decode: Callable[[Source], Prepared],
         on_done: Callable[[Decoded | Exception], None],
     ) -> None:
         """`on_done` gets the images, or a fault that is no image's own, on a decoder's thread."""
@@ -98,7 +99,9 @@ class DecoderPool:
             del turn, batch
 
 
-def decode_files(paths: Sequence[ImageFile], preprocessing: Preprocessing) -> Iterator[Decoded]:
+def decode_files(
+    paths: Sequence[ImageFile], preprocessing: Preprocessing
+) -> Iterator[list[Pixels | ImageError]]:
     """Chunk by chunk, on every core."""
     decode = partial(to_pixels, preprocessing=preprocessing)
     done = SimpleQueue[Decoded | Exception]()
@@ -107,4 +110,4 @@ def decode_files(paths: Sequence[ImageFile], preprocessing: Preprocessing) -> It
             pool.submit(DecodeBatch(paths[start : start + CHUNK], decode, done.put))
             if isinstance(decoded := done.get(), Exception):
                 raise decoded
-            yield decoded
+            yield cast(list[Pixels | ImageError], decoded)

@@ -3,6 +3,7 @@
 Pixels come back through shared memory, as a pipe would cost a tenth of the decoding.
 """
 
+import itertools
 import math
 import mmap
 import os
@@ -11,16 +12,16 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 from multiprocessing.connection import Connection
-from queue import SimpleQueue
+from queue import PriorityQueue
 from typing import TypeAlias
-
-import numpy as np
 
 from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.bundle.certificate import Resizing
 from dfbnet.engines.errors import DfbnetError, ImageError, shortage
 from dfbnet.engines.images.child_process import LINK_ERRORS, ChildProcess
 from dfbnet.engines.images.decoder_pool import Decoded
+from dfbnet.engines.images.jpeg import Jpeg, prepare
+from dfbnet.engines.images.pixel_memory import PixelMemory
 from dfbnet.engines.images.pixels import ImageSource, Pixels, to_pixels
 from dfbnet.engines.images.resizing import RESIZERS
 from dfbnet.engines.images.shared_files import PagePool, SharedFile, grow
@@ -32,9 +33,11 @@ GROUP = 32
 HAS_SHARED_MEMORY = hasattr(os, "memfd_create")
 
 Undecoded: TypeAlias = ImageSource | SharedFile
-# By position in the group, or one fault that is no image's own.
-_Reply: TypeAlias = dict[int, ImageError] | Exception
-_Request: TypeAlias = tuple[Sequence[Undecoded], int, Callable[[Decoded | Exception], None]]
+# By position in the group: the images that have no pixels in the slot.
+_Others: TypeAlias = dict[int, ImageError | Jpeg]
+# Or one fault that is no image's own.
+_Reply: TypeAlias = _Others | Exception
+_Request: TypeAlias = tuple[Sequence[Undecoded], int, bool, Callable[[Decoded | Exception], None]]
 
 
 def memory_file(size: int) -> int:
@@ -57,8 +60,8 @@ class _Slots:
         self.pixels = cache(self._map)
 
     def _map(self, slot: int) -> Pixels:
-        memory = mmap.mmap(self.descriptor, self.slot_bytes, offset=slot * self.slot_bytes)
-        return np.ndarray(self._shape, np.uint8, memory)
+        memory = PixelMemory(self.descriptor, self.slot_bytes, offset=slot * self.slot_bytes)
+        return memory.array(self._shape)
 
 
 class DecoderProcesses:
@@ -72,7 +75,9 @@ class DecoderProcesses:
         self.pages = PagePool(memory_file(0))
         # A stack, so that the same few pages are used again and again.
         self._free: list[int] = []
-        self._requests = SimpleQueue[_Request | None]()
+        # Groups for the GPU go first: they take a moment, and it would wait for them.
+        self._requests = PriorityQueue[tuple[bool, int, _Request | None]]()
+        self._numbers = itertools.count()
         self._running: set[ChildProcess] = set()
         self._closed = False
         self._lock = threading.Lock()
@@ -84,7 +89,10 @@ class DecoderProcesses:
             thread.start()
 
     def submit(
-        self, sources: Sequence[Undecoded], on_done: Callable[[Decoded | Exception], None]
+        self,
+        sources: Sequence[Undecoded],
+        to_gpu: bool,
+        on_done: Callable[[Decoded | Exception], None],
     ) -> Callable[[], None]:
         """At most `GROUP`. Their pixels are valid until the returned function is called."""
         with self._lock:
@@ -93,7 +101,7 @@ class DecoderProcesses:
                 self._free.append(self._slot_count)
                 self._slot_count += 1
             slot = self._free.pop()
-        self._requests.put((sources, slot, on_done))
+        self._requests.put((not to_gpu, next(self._numbers), (sources, slot, to_gpu, on_done)))
         return partial(self._free.append, slot)
 
     def close(self) -> None:
@@ -102,7 +110,7 @@ class DecoderProcesses:
             for decoder in self._running:
                 decoder.kill()
         for _ in self._threads:
-            self._requests.put(None)
+            self._requests.put((True, next(self._numbers), None))
         for thread in self._threads:
             thread.join()
         self._slots.pixels.cache_clear()
@@ -112,31 +120,32 @@ class DecoderProcesses:
     def _work(self) -> None:
         decoder: ChildProcess | None = None
 
-        def ask(sources: Sequence[Undecoded], slot: int, first: int) -> dict[int, ImageError]:
+        def ask(sources: Sequence[Undecoded], slot: int, first: int, to_gpu: bool) -> _Others:
             nonlocal decoder
             decoder = decoder or self._start()
             try:
-                decoder.link.send((sources, slot, first))
+                decoder.link.send((sources, slot, first, to_gpu))
                 reply: _Reply = decoder.link.recv()
             except LINK_ERRORS:
                 status, decoder = self._stop(decoder), None
                 if len(sources) == 1:
                     return {first: ImageError(f"the decoder died on it, with status {status}")}
                 # One at a time, so that only the image that kills a decoder is lost.
-                replies = (ask([item], slot, row) for row, item in enumerate(sources))
-                return {row: error for errors in replies for row, error in errors.items()}
+                replies = (ask([item], slot, row, to_gpu) for row, item in enumerate(sources))
+                return {row: item for others in replies for row, item in others.items()}
             if isinstance(reply, Exception):
                 raise reply
             return reply
 
-        while request := self._requests.get():
-            sources, slot, on_done = request
+        while request := self._requests.get()[-1]:
+            sources, slot, to_gpu, on_done = request
             try:
-                errors, pixels = ask(sources, slot, 0), self._slots.pixels(slot)
+                others, pixels = ask(sources, slot, 0, to_gpu), self._slots.pixels(slot)
             except Exception as error:
                 on_done(shortage(error) or error)
             else:
-                on_done([errors.get(row) or pixels[row] for row in range(len(sources))])
+                on_done([others.get(row) or pixels[row] for row in range(len(sources))])
+                del others
             del request, sources
         if decoder:
             self._stop(decoder)
@@ -164,8 +173,8 @@ def _serve(link: Connection, slots_descriptor: int, _pages_descriptor: int) -> N
     """A `SharedFile` is read from the pages as it is received."""
     readers = ThreadPoolExecutor(REQUESTS_AT_ONCE)
 
-    def decode(sources: Sequence[ImageSource], pixels: Pixels, first: int) -> _Reply:
-        errors: dict[int, ImageError] = {}
+    def decode(sources: Sequence[ImageSource], pixels: Pixels, first: int, to_gpu: bool) -> _Reply:
+        others: _Others = {}
         begun = [
             readers.submit(item.read_bytes)
             if isinstance(item, SourceFile) and item.needs_fetching
@@ -175,16 +184,20 @@ def _serve(link: Connection, slots_descriptor: int, _pages_descriptor: int) -> N
         for row, item in enumerate(begun, first):
             try:
                 source = item.result() if isinstance(item, Future) else item
-                pixels[row] = to_pixels(source, recipe, resize=RESIZERS[resizing])
+                if isinstance(image := prepare(source, recipe, on_cpu, to_gpu), Jpeg):
+                    others[row] = image
+                else:
+                    pixels[row] = image
             except ImageError as error:
-                errors[row] = error.bare()
+                others[row] = error.bare()
             except Exception as error:
                 return shortage(error) or DfbnetError(f"a decoder failed: {error}")
-        return errors
+        return others
 
     recipe, resizing = link.recv()
+    on_cpu = partial(to_pixels, preprocessing=recipe, resize=RESIZERS[resizing])
     slots = _Slots(slots_descriptor, recipe.shape)
     link.send(None)
     while True:
-        sources, slot, first = link.recv()
-        link.send(decode(sources, slots.pixels(slot), first))
+        sources, slot, first, to_gpu = link.recv()
+        link.send(decode(sources, slots.pixels(slot), first, to_gpu))

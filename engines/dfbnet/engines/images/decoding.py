@@ -43,8 +43,8 @@ def decode(source: bytes | Image.Image, least: int, max_pixels: int) -> Image.Im
         else:
             _check_size(image := source, max_pixels)
             image.load()
-        turn, image = _TURNS.get(orientation(image)), to_rgb(image)
-        return image.transpose(Image.Transpose[turn]) if turn else image
+        turn, image = upright_turn(image), to_rgb(image)
+        return image if turn is None else image.transpose(turn)
     except Image.DecompressionBombError as error:
         raise ImageTooLargeError(
             f"the image, as it is stored, has more than {max_pixels:,} pixels; scale it down"
@@ -119,6 +119,10 @@ def orientation(image: Image.Image) -> int:
         if (found := image.getexif()[ExifTags.Base.Orientation]) in _TURNS:
             return int(found)
     return 1
+
+
+def upright_turn(image: Image.Image) -> Image.Transpose | None:
+    return Image.Transpose[name] if (name := _TURNS.get(orientation(image))) else None
 
 
 def _why_unknown(source: bytes | Image.Image) -> str:

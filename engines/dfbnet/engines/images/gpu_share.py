@@ -25,15 +25,23 @@ class GpuShare:
         self._lock = threading.Lock()
 
     @property
+    def cpu_turns(self) -> int:
+        """How much work each core takes before the GPU gets any: one in hand, and one to follow."""
+        return 0 if self.decode_on == "gpu" else 2
+
+    @property
     def is_overfull(self) -> bool:
         """Under `gpu` no file is turned away, so whoever reads ahead must wait."""
         return self.decode_on == "gpu" and self._room <= 0
 
-    def claim(self, sizes: Sequence[int | None], cpus_are_behind: bool) -> int:
-        """Room for files of these sizes, to `release` once they are answered. 0 means the CPU."""
+    def claim(self, sizes: Sequence[int | None]) -> int:
+        """Room for files that would wait for a core, to `release` once they are answered.
+
+        0 leaves them to the CPU.
+        """
         if self.decode_on == "cpu":
             return 0
-        is_worth_it = cpus_are_behind and any(not size or size >= _SMALLEST_FILE for size in sizes)
+        is_worth_it = any(not size or size >= _SMALLEST_FILE for size in sizes)
         with self._lock:
             if self.decode_on == "auto" and not (is_worth_it and self._room > 0):
                 return 0

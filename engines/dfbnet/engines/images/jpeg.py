@@ -1,6 +1,7 @@
 """The JPEG files that a GPU may decode. Only their headers are read here."""
 
 import io
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Literal, TypeAlias
 
@@ -8,10 +9,9 @@ from msgspec import Struct
 from PIL import Image, JpegImagePlugin
 
 from dfbnet.engines.bundle.card import Preprocessing
-from dfbnet.engines.images.decoding import MAX_PIXELS
-from dfbnet.engines.images.decoding import _turn as upright_turn
+from dfbnet.engines.images.decoding import MAX_PIXELS, upright_turn
 from dfbnet.engines.images.framing import least_side
-from dfbnet.engines.images.pixels import Pixels
+from dfbnet.engines.images.pixels import ImageSource, Pixels, read_source
 
 DecodeOn: TypeAlias = Literal["auto", "cpu", "gpu"]
 
@@ -58,6 +58,18 @@ def for_gpu(content: bytes, recipe: Preprocessing, max_pixels: int = MAX_PIXELS)
             reduction = round(width / drafted[1][2]) if drafted else 1
             return Jpeg(content, width, height, upright_turn(image), reduction)
     return None
+
+
+def prepare(
+    source: ImageSource,
+    recipe: Preprocessing,
+    decode: Callable[[ImageSource], Pixels],
+    to_gpu: bool,
+) -> Prepared:
+    """With `to_gpu`, a JPEG that suits the GPU is left as it is."""
+    if to_gpu and isinstance(source := read_source(source), bytes):
+        return for_gpu(source, recipe) or decode(source)
+    return decode(source)
 
 
 def _is_ordinary(image: JpegImagePlugin.JpegImageFile) -> bool:

@@ -31,22 +31,25 @@ def to_pixels(
     resize: Resize = resize_exactly,
 ) -> Pixels:
     """The upright centre of an image, at the model's size: uint8 RGB, or one channel of grey."""
-    if isinstance(source, np.ndarray):
+    if isinstance(source := read_source(source), np.ndarray):
         if source.dtype == np.uint8 and source.shape == preprocessing.shape:
             return source
         source = _from_array(source)
-    elif isinstance(source, SourceFile):
-        source = source.read_bytes()
-    elif isinstance(source, str | os.PathLike):
-        source = SourceFile(name := os.fspath(source), name).read_bytes()
-    elif isinstance(source, bytearray | memoryview):
-        source = bytes(source)
     image = decode(source, least_side(preprocessing, max_pixels), max_pixels)
     if note_decoded:
         note_decoded(image.width * image.height)
     if preprocessing.channels == "grey":
         return np.asarray(_cut(image.convert("L"), preprocessing, resize))[:, :, None]
     return np.asarray(_cut(image, preprocessing, resize))
+
+
+def read_source(source: ImageSource) -> bytes | Image.Image | Pixels:
+    """A file's bytes, however it was named. What is no file is left as it is."""
+    if isinstance(source, str | os.PathLike):
+        source = SourceFile(name := os.fspath(source), name)
+    if isinstance(source, SourceFile):
+        return source.read_bytes()
+    return bytes(source) if isinstance(source, bytearray | memoryview) else source
 
 
 def is_encoded(source: ImageSource) -> bool:

@@ -25,6 +25,8 @@ from dfbnet.engines.runtime.image_stream import ImageStream
 from dfbnet.engines.runtime.row import ImageRow
 from dfbnet.engines.runtime.task import ranked
 
+# By default. At a speed-up of five, these audits take about 3% of a job's time.
+AUDIT_RATE = 0.005
 # For each thread. A larger batch overflows a CPU's caches, and can take twice as long an image.
 _CPU_BATCH_PIXELS = 4 * 224 * 224
 
@@ -81,7 +83,9 @@ class Labeller:
             recipe, cores = model.bundle.manifest.preprocessing, settings.cores or usable_cores()
             decoders = settings.decoders or cores * (2 if settings.is_remote else 1)
             # All in processes, so that a file which crashes a decoder cannot stop every run.
-            stream = ImageStream(chains, recipe, model.resizing, decoders, on_threads=0)
+            stream = ImageStream(
+                chains, recipe, model.resizing, decoders, on_threads=0, decode_on=model.decode_on
+            )
             self._stream = stack.enter_context(stream)
             # A reader keeps two or three decoders busy.
             self._readers = ShardReaders(stream.pages, shards_at_once=1 + decoders // 2)
@@ -97,6 +101,9 @@ class Labeller:
         with closing(self._readers.samples(assignments)) as samples:
             for finished in self._stream.run(samples, self._model.resolve(None), hook):
                 yield self._outcomes(finished)
+
+    def gpu_decoded(self) -> int:
+        return self._stream.gpu_decoded()
 
     def costs(self) -> Costs | None:
         """Only once nothing is being labelled."""

@@ -11,7 +11,7 @@ from typing import Generic, Self, TypeAlias, TypeVar
 from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.bundle.certificate import Resizing
 from dfbnet.engines.cores import usable_cores
-from dfbnet.engines.errors import BackendError, ImageError
+from dfbnet.engines.errors import BackendError, ImageError, ShortageError
 from dfbnet.engines.images.decoder_pool import DecodeBatch, Decoded, DecoderPool, countdown
 from dfbnet.engines.images.decoder_processes import (
     GROUP,
@@ -19,13 +19,15 @@ from dfbnet.engines.images.decoder_processes import (
     DecoderProcesses,
     Undecoded,
 )
-from dfbnet.engines.images.pixels import Pixels, is_encoded, to_pixels
+from dfbnet.engines.images.gpu_share import GpuShare
+from dfbnet.engines.images.jpeg import DecodeOn, Jpeg, Prepared, prepare
+from dfbnet.engines.images.pixels import is_encoded, to_pixels
 from dfbnet.engines.images.resizing import RESIZERS
 from dfbnet.engines.images.shared_files import SharedFile
 from dfbnet.engines.images.source_file import SourceFile
 from dfbnet.engines.runtime.chain import Chain
 from dfbnet.engines.runtime.chain_pool import ChainPool
-from dfbnet.engines.runtime.row import AnswerHook, ImageRow
+from dfbnet.engines.runtime.row import NO_PIXELS, AnswerHook, ImageRow
 from dfbnet.engines.runtime.thresholds import Thresholds
 
 # The caller's name for an image, which comes back with its row.
@@ -50,13 +52,15 @@ class _Group(Generic[Key]):
         self.fault: Exception | None = None
         self.done = threading.Event()
         self.free_pixels: Callable[[], None] = lambda: None
+        # Of the room in the GPU's decoder.
+        self.claimed = 0
 
     def results(self) -> list[tuple[Key, ImageRow]]:
         self.done.wait()
         if self.fault:
             raise self.fault
         for row in self.rows:
-            if isinstance(row.result, BackendError):
+            if isinstance(row.result, BackendError | ShortageError):
                 raise row.result.bare()
         rows = iter(self.rows)
         return [
@@ -75,10 +79,12 @@ class ImageStream:
         resizing: Resizing,
         decoders: int | None = None,
         on_threads: int = _ON_THREADS,
+        decode_on: DecodeOn = "cpu",
     ) -> None:
         """Files after the first `on_threads` of a run are decoded in processes."""
         decoders = decoders or usable_cores()
         self._to_pixels = partial(to_pixels, preprocessing=recipe, resize=RESIZERS[resizing])
+        self._recipe, self._gpu = recipe, GpuShare(decode_on, len(chains))
         self._on_threads = on_threads
         self._threads = DecoderPool(decoders)
         self._processes = (
@@ -88,7 +94,7 @@ class ImageStream:
         self.pages = self._processes.pages if self._processes else None
         # One group in each decoder's hands, and one for it to take next.
         self._undecoded = threading.Semaphore(2 * decoders)
-        self._chains = ChainPool(chains, step_timeout=inf)
+        self._chains = ChainPool(chains, inf, None if decode_on == "cpu" else self._to_pixels)
         self._window = 2 * decoders + sum(_groups_ahead(chain, recipe) for chain in chains)
 
     def run(
@@ -110,12 +116,16 @@ class ImageStream:
             under_way.popleft().free_pixels()
 
         def on_decoded(group: _Group[Key], decoded: Decoded | Exception) -> None:
-            self._undecoded.release()
+            if not group.claimed:
+                self._undecoded.release()
+            finish = partial(self._finish, group.claimed, group.done)
             if isinstance(decoded, Exception):
                 group.fault = group.fault or decoded
-                group.done.set()
-            elif not abandoned.is_set():
-                self._to_chains(group, decoded, thresholds, on_answer)
+                finish()
+            elif abandoned.is_set():
+                finish()
+            else:
+                self._to_chains(group, decoded, thresholds, on_answer, finish)
 
         try:
             for group, sources in _groups(images):
@@ -125,7 +135,7 @@ class ImageStream:
                     started += len(sources)
                 else:
                     group.done.set()
-                while under_way and (len(under_way) >= self._window or under_way[0].done.is_set()):
+                while under_way and (self._is_full(under_way) or under_way[0].done.is_set()):
                     yield from oldest()
             while under_way:
                 yield from oldest()
@@ -133,6 +143,10 @@ class ImageStream:
             abandoned.set()
             for row in (row for group in under_way for row in group.rows):
                 row.unwanted = True
+
+    def gpu_decoded(self) -> int:
+        """How many files the GPUs have decoded."""
+        return sum(thread.on_gpu for thread in self._chains.decoders)
 
     def close(self) -> None:
         # A generator that was left unfinished is closed this late, when threads run no more.
@@ -156,21 +170,36 @@ class ImageStream:
         earlier: int,
         on_done: Callable[[Decoded | Exception], None],
     ) -> None:
-        self._undecoded.acquire()
+        """A group goes to the GPU if every decoder has one in hand and one waiting already."""
+        has_turn = self._gpu.cpu_turns and self._undecoded.acquire(blocking=False)
+        if not has_turn:
+            group.claimed = self._gpu.claim([*map(_size, sources)])
+        if not (has_turn or group.claimed):
+            self._undecoded.acquire()
+        to_gpu = bool(group.claimed)
         if self._processes and earlier >= self._on_threads and all(map(_is_file, sources)):
-            group.free_pixels = self._processes.submit(sources, on_done)
+            group.free_pixels = self._processes.submit(sources, to_gpu, on_done)
         else:
-            self._threads.submit(DecodeBatch(sources, self._decode, on_done))
+            self._threads.submit(DecodeBatch(sources, partial(self._prepare, to_gpu), on_done))
 
-    def _decode(self, source: Undecoded) -> Pixels:
-        return self._to_pixels(source.read_bytes() if isinstance(source, SharedFile) else source)
+    def _is_full(self, under_way: deque[_Group[Key]]) -> bool:
+        return len(under_way) >= self._window or self._gpu.is_overfull
+
+    def _prepare(self, to_gpu: bool, source: Undecoded) -> Prepared:
+        source = source.read_bytes() if isinstance(source, SharedFile) else source
+        return prepare(source, self._recipe, self._to_pixels, to_gpu)
 
     def _to_chains(
-        self, group: _Group[Key], decoded: Decoded, thresholds: Thresholds, hook: AnswerHook | None
+        self,
+        group: _Group[Key],
+        decoded: Decoded,
+        thresholds: Thresholds,
+        hook: AnswerHook | None,
+        finish: Callable[[], None],
     ) -> None:
         readable = sum(not isinstance(item, ImageError) for item in decoded)
         # Not a method of the group, whose rows would then wait for the garbage collector.
-        reply = partial(_row_finished, countdown(readable), group.done)
+        reply = partial(_row_finished, countdown(readable), finish)
         group.rows = [
             ImageRow.failed(item)
             if isinstance(item, ImageError)
@@ -180,16 +209,30 @@ class ImageStream:
         if rows := [row for row in group.rows if row.result is None]:
             self._chains.submit(rows)
         else:
-            group.done.set()
+            finish()
+
+    def _finish(self, claimed: int, done: threading.Event) -> None:
+        if not done.is_set():
+            self._gpu.release(claimed)
+            done.set()
+
+
+def _size(source: Undecoded) -> int | None:
+    if isinstance(source, SharedFile | SourceFile):
+        return source.size
+    return len(source) if isinstance(source, bytes) else None
 
 
 def _is_file(source: Undecoded) -> bool:
     return isinstance(source, SharedFile) or is_encoded(source)
 
 
-def _row_finished(unfinished: Iterator[int], done: threading.Event, _: ImageRow) -> None:
+def _row_finished(unfinished: Iterator[int], finish: Callable[[], None], row: ImageRow) -> None:
+    if isinstance(row.pixels, Jpeg):
+        # The row may wait long for those before it, and a file can have megabytes.
+        row.pixels = NO_PIXELS
     if not next(unfinished):
-        done.set()
+        finish()
 
 
 def _groups(images: Iterable[tuple[Key, Input]]) -> Iterator[tuple[_Group[Key], list[Undecoded]]]:

@@ -41,7 +41,10 @@ class Lane(Protocol):
     """Carries one launch's pixels to the device and its scores back, and then the next one's."""
 
     def upload(self, rows: Sequence[Pixels], overlap: bool) -> None:
-        """To the front of the first segment's input. With `overlap`, earlier work still runs."""
+        """To the front of the first segment's input. With `overlap`, earlier work still runs.
+
+        The device may read `rows` at any time until `wait` returns.
+        """
 
     def download(self, count: int) -> None:
         """Queues the scores' way back."""

@@ -32,7 +32,7 @@ from dfbnet.engines.errors import (
 from dfbnet.engines.images.base64_text import decode_base64
 from dfbnet.engines.images.decoder_pool import countdown
 from dfbnet.engines.images.gpu_share import GpuShare
-from dfbnet.engines.images.jpeg import Prepared, for_gpu
+from dfbnet.engines.images.jpeg import Prepared, prepare
 from dfbnet.engines.images.pixels import to_pixels
 from dfbnet.engines.images.resizing import RESIZERS
 from dfbnet.engines.model import Model
@@ -175,13 +175,10 @@ class TritonPythonModel:
             try:
                 if isinstance(image, bytes) and _TEXT.match(image):
                     image = decode_base64(image.decode("latin-1"))
-                jpeg = None
-                # Each core keeps the first two images that come its way.
-                if isinstance(image, bytes) and (
-                    room := self._gpu.claim([len(image)], turn + index > 1)
-                ):
-                    call.claimed, jpeg = call.claimed + room, for_gpu(image, self._recipe)
-                images.append(jpeg or self._to_pixels(image))
+                claimed = 0
+                if isinstance(image, bytes) and turn + index >= self._gpu.cpu_turns:
+                    call.claimed += (claimed := self._gpu.claim([len(image)]))
+                images.append(prepare(image, self._recipe, self._to_pixels, to_gpu=claimed > 0))
             except ImageError as error:
                 raise ImageError(f"image {index}: {error}") from error
         return images

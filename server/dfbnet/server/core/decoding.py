@@ -38,8 +38,7 @@ class Decoding:
     def __init__(self, threads: int | None, gpu: GpuShare) -> None:
         threads = threads or default_decoders()
         self._pool, self._gpu = DecoderPool(threads), gpu
-        # One in each thread's hands, and one for it to take next.
-        self._enough = 0 if gpu.decode_on == "gpu" else 2 * threads
+        self._enough = gpu.cpu_turns * threads
         # The images that are the threads' own to decode, by request. The threads remove entries.
         self._own: dict[asyncio.Future[_Outcome], int] = {}
         self._finished = deque[tuple[asyncio.Future[_Outcome], _Outcome]]()
@@ -51,7 +50,7 @@ class Decoding:
         """How many of these the CPU keeps. The GPU has room for the others, within this block."""
         kept = max(0, self._enough - sum([*self._own.values()]))
         sizes = [len(image) for image in images[kept:] if isinstance(image, bytes | str)]
-        claimed = self._gpu.claim(sizes, cpus_are_behind=True)
+        claimed = self._gpu.claim(sizes)
         try:
             yield kept if claimed else len(images)
         finally:

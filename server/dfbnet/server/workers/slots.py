@@ -5,7 +5,6 @@ import os
 import resource
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from mmap import mmap
 
 import numpy as np
 from msgspec.structs import replace
@@ -13,6 +12,7 @@ from msgspec.structs import replace
 from dfbnet.engines.errors import ShortageError
 from dfbnet.engines.images.decoder_processes import memory_file
 from dfbnet.engines.images.jpeg import Jpeg, Prepared
+from dfbnet.engines.images.pixel_memory import PixelMemory
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.server.core.errors import OverloadedError
 from dfbnet.server.settings import Limits
@@ -30,15 +30,15 @@ class Slots:
         # A request that is alone always fits.
         self._most = max(limits.max_queue, limits.max_images)
         self.descriptor = descriptor or memory_file(0)
-        self._memory = np.empty(0, np.uint8)
-        self._taken = self._end = 0
+        self._memory: PixelMemory | None = None
+        self._taken = self._end = self._size = 0
         # By their size. Stacks, so that the same few pages are used again and again.
         self._free = defaultdict[int, list[int]](list)
 
     def pixels(self, slot: int, shape: tuple[int, ...]) -> Pixels:
-        if slot + math.prod(shape) > len(self._memory):
-            self._map()
-        return np.ndarray(shape, np.uint8, self._memory, slot)
+        if self._memory is None or slot + math.prod(shape) > len(self._memory):
+            self._memory = PixelMemory(self.descriptor, 0)
+        return self._memory.array(shape, slot)
 
     def write(self, images: Sequence[Prepared]) -> tuple[list[int | JpegSlot], Callable[[], None]]:
         """In the worker. Returns where they are, and the function that frees their slots."""
@@ -76,7 +76,7 @@ class Slots:
         free = self._free[size]
         if count > len(free):
             end = self._end + (count - len(free)) * size
-            if end > len(self._memory):
+            if end > self._size:
                 self._grow(end)
             free += range(self._end, end, size)
             self._end = end
@@ -94,7 +94,7 @@ class Slots:
     def close(self) -> None:
         """A mapping goes with the last row that lies in it."""
         os.close(self.descriptor)
-        self._memory = np.empty(0, np.uint8)
+        self._memory = None
 
     def _grow(self, size: int) -> None:
         limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
@@ -106,8 +106,5 @@ class Slots:
                 f"limited to {limit:,}; try again with fewer, or raise the server's `ulimit -f`"
             )
         # With room to spare, so that it is seldom mapped again.
-        os.ftruncate(self.descriptor, min(2 * size, limit))
-        self._map()
-
-    def _map(self) -> None:
-        self._memory = np.frombuffer(mmap(self.descriptor, 0), np.uint8)
+        os.ftruncate(self.descriptor, grown := min(2 * size, limit))
+        self._size = grown

@@ -57,9 +57,9 @@ class CudaDevice:
         return Buffer(spec, rows, self.driver.allocate(rows * spec.row_bytes), spec.row_bytes)
 
     def lanes(self, pixels: Buffer, scores: Buffer) -> Sequence[Lane]:
-        lanes = []
+        lanes, streams = [], (self.stream, self._upload_stream)
         for _ in range(_LANES):
-            lanes.append(CudaLane(self.driver, self.stream, self._upload_stream, pixels, scores))
+            lanes.append(CudaLane(self.driver, self.card.index, *streams, pixels, scores))
             self.resources.callback(lanes[-1].close)
         return lanes
 

@@ -5,17 +5,28 @@ from collections.abc import Sequence
 import numpy as np
 
 from dfbnet.engines.backends.devices.driver import Driver
+from dfbnet.engines.backends.devices.pinning import pinned_address
+from dfbnet.engines.images.pixel_memory import PixelMemory, memory_of
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.runtime.interfaces import Buffer
 from dfbnet.engines.runtime.task import Scores
 
+# In bytes. A smaller row is copied in less time than a call of the driver takes.
+_WORTH_A_CALL = 32 << 10
+
 
 class CudaLane:
     def __init__(
-        self, driver: Driver, stream: int, upload_stream: int, pixels: Buffer, scores: Buffer
+        self,
+        driver: Driver,
+        gpu: int,
+        stream: int,
+        upload_stream: int,
+        pixels: Buffer,
+        scores: Buffer,
     ) -> None:
         self._driver, self._stream, self._upload_stream = driver, stream, upload_stream
-        self._pixels, self._scores = pixels, scores
+        self._gpu, self._pixels, self._scores = gpu, pixels, scores
         # Pinned, so that copies are queued on a stream and do not block the host.
         self._staged = driver.allocate_pinned(pixels.rows * pixels.row_bytes)
         pinned = driver.allocate_pinned(scores.rows * scores.row_bytes)
@@ -27,19 +38,17 @@ class CudaLane:
         self._is_marked = False
 
     def upload(self, rows: Sequence[Pixels], overlap: bool) -> None:
-        driver, size = self._driver, self._pixels.row_bytes
-        staged = self._staged[: len(rows) * size]
-        # Not NumPy's own copy, which gives up the GIL for each row, and must wait to get it back.
-        view = staged.data
-        for position, row in enumerate(rows):
-            view[position * size : (position + 1) * size] = row.ravel().data
-        if not overlap:
-            driver.copy_to_device(self._pixels.address, staged, self._stream)
-            return
-        driver.copy_to_device(self._landing, staged, self._upload_stream)
-        driver.record_event(self._landed, self._upload_stream)
-        driver.queue_wait(self._stream, self._landed)
-        driver.copy_on_device(self._pixels.address, self._landing, staged.size, self._stream)
+        driver, end = self._driver, 0
+        target = self._landing if overlap else self._pixels.address
+        for source in self._sources(rows):
+            driver.copy_to_device(
+                target + end, source, self._upload_stream if overlap else self._stream
+            )
+            end += source.size
+        if overlap:
+            driver.record_event(self._landed, self._upload_stream)
+            driver.queue_wait(self._stream, self._landed)
+            driver.copy_on_device(self._pixels.address, self._landing, end, self._stream)
 
     def download(self, count: int) -> None:
         self._downloaded, self._is_marked = self._all_scores[:count], False
@@ -60,3 +69,25 @@ class CudaLane:
     def close(self) -> None:
         """pycuda frees pinned memory with its last reference."""
         del self._staged, self._all_scores, self._downloaded
+
+    def _sources(self, rows: Sequence[Pixels]) -> list[Pixels]:
+        """Pinned bytes that make up these rows, in as few pieces as they lie in."""
+        size, staging = self._pixels.row_bytes, self._staged.data
+        # Each has its memory, which is None for this lane's own, and its start and end there.
+        runs: list[tuple[PixelMemory | None, int, int]] = []
+        for position, row in enumerate(rows):
+            memory = memory_of(row) if size >= _WORTH_A_CALL else None
+            if memory is not None and (address := pinned_address(memory, self._gpu)):
+                start = row.ctypes.data - address
+            else:
+                # Not NumPy's own copy, which gives up the GIL, and must wait to get it back.
+                memory, start = None, position * size
+                staging[start : start + size] = row.ravel().data
+            if runs and runs[-1][0] is memory and runs[-1][2] == start:
+                runs[-1] = memory, runs[-1][1], start + size
+            else:
+                runs.append((memory, start, start + size))
+        return [
+            self._staged[start:end] if memory is None else memory.array((end - start,), start)
+            for memory, start, end in runs
+        ]

@@ -1,0 +1,43 @@
+"""Pins the decoders' shared memory, once for the whole process."""
+
+import logging
+import threading
+import weakref
+from typing import Any
+
+from dfbnet.engines.backends.devices.bindings_driver import import_bindings
+from dfbnet.engines.images.pixel_memory import PixelMemory
+
+log = logging.getLogger(__name__)
+
+# CU_MEMHOSTREGISTER_PORTABLE: for every GPU, and not only the current one.
+_PORTABLE = 1
+_ADDRESSES = weakref.WeakKeyDictionary[PixelMemory, int | None]()
+_LOCK = threading.Lock()
+
+
+def pinned_address(memory: PixelMemory, gpu: int) -> int | None:
+    """With the GPU's context current. None if the driver will not pin it."""
+    with _LOCK:
+        if memory not in _ADDRESSES:
+            _ADDRESSES[memory] = _pin(memory, gpu)
+        return _ADDRESSES[memory]
+
+
+def _pin(memory: PixelMemory, gpu: int) -> int | None:
+    cuda, address = import_bindings(), memory.array((1,)).ctypes.data
+    (status,) = cuda.cuMemHostRegister(address, len(memory), _PORTABLE)
+    if status:
+        log.debug("Pixels are copied on their way to the GPU: %s", status.name)
+        return None
+    # It runs before the memory is unmapped, and so before anything else can get its address.
+    weakref.finalize(memory, _unpin, cuda, address, gpu).atexit = False
+    return address
+
+
+def _unpin(cuda: Any, address: int, gpu: int) -> None:
+    """On any thread. A failure can only mean that the context is lost, and the pin with it."""
+    _, context = cuda.cuDevicePrimaryCtxRetain(cuda.CUdevice(gpu))
+    if context is not None and not cuda.cuCtxPushCurrent(context)[0]:
+        cuda.cuMemHostUnregister(address)
+        cuda.cuCtxPopCurrent()

@@ -1,0 +1,21 @@
+"""Shared memory in which other processes leave decoded pixels."""
+
+import mmap
+
+import numpy as np
+
+from dfbnet.engines.images.pixels import Pixels
+
+
+class PixelMemory(mmap.mmap):
+    """It lasts and is reused, so it pays to pin it. A GPU then reads it where it lies."""
+
+    def array(self, shape: tuple[int, ...], offset: int = 0) -> Pixels:
+        return np.ndarray(shape, np.uint8, self, offset)
+
+
+def memory_of(pixels: Pixels) -> PixelMemory | None:
+    """Of an `array`, or of a view of one."""
+    owner: object = pixels.base
+    owner = owner.base if isinstance(owner, np.ndarray) else owner
+    return owner if isinstance(owner, PixelMemory) and pixels.flags.c_contiguous else None
