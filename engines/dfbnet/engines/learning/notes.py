@@ -14,6 +14,8 @@ class Brief(BaseModel):
     max_disagreement: float | None = None
     min_recall: float | None = None
     exact_resize: bool = False
+    # Exits that pay on one kind of device may not on the other. None if no server has said.
+    on_gpu: bool | None = None
     # When the savings last fell, in nanoseconds. Older photos are of traffic that has passed.
     since: int = 0
 

@@ -8,12 +8,13 @@ from dfbnet.engines.backends.selection import DeviceChoice
 from dfbnet.engines.bundle.files import cache_folder_for
 from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.bundle.manifest import Manifest
+from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.learning.notes import Brief
 from dfbnet.export.optimizer.settings import OptimizerSettings
 
 
 class Tuning(BaseModel):
-    """The flags that go on to the optimiser as they are."""
+    """The options that go on to the optimiser."""
 
     backend: str = "auto"
     device: DeviceChoice = None
@@ -29,6 +30,21 @@ class Request(BaseModel):
     brief: Brief
     tuning: Tuning
     allows_int8: bool
+
+    def device(self) -> DeviceChoice:
+        """Of the kind that serves. Left open, it would be the CPU whenever the GPU is full."""
+        given, on_gpu = self.tuning.device, self.brief.on_gpu
+        if on_gpu is None:
+            return given
+        if given is None:
+            return 0 if on_gpu else "cpu"
+        if on_gpu == (given == "cpu"):
+            kind = "a GPU" if on_gpu else "a CPU"
+            raise DfbnetError(
+                f"the servers run on {kind}, so --device {given} would choose exits by the wrong "
+                f"costs; run `dfbnet learn` on {kind}"
+            )
+        return given
 
     @property
     def candidate(self) -> Path:

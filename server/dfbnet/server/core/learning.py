@@ -43,6 +43,8 @@ class Learning:
     """`look` does all the reading and writing, so it belongs on a thread. No two calls overlap."""
 
     def __init__(self, bundle: Bundle, samples: SampleFolder, settings: Settings) -> None:
+        """`settings` name the device that the bundle was loaded on."""
+        self._on_gpu = settings.devices[0] != "cpu"
         self._live, self._samples, self._folder = bundle, samples, samples.folder
         self._served = {bundle.manifest.version}
         self._before: str | None = None
@@ -55,7 +57,7 @@ class Learning:
         # The last version that a reload was asked for, and when.
         self._asked_for = ("", 0.0)
         goal = settings.model_dump(include={"max_disagreement", "min_recall", "exact_resize"})
-        self._brief = Brief(**goal, since=self._folder.read(Brief).since)
+        self._brief = Brief(**goal, on_gpu=self._on_gpu, since=self._folder.read(Brief).since)
         self._has_briefed = False
         samples.refill(self._brief.since)
         self.process = _own_learner(bundle, samples, settings)
@@ -151,12 +153,13 @@ class Learning:
             self._learner_seen = time.monotonic()
 
     def _has_new_version(self) -> bool:
-        """Another model, or thresholds that no one proved, wait for SIGHUP as ever."""
+        """Another model, or thresholds that no one proved for this device, wait for SIGHUP."""
         live, found = self._live.manifest, readable_manifest(self._live.folder / MANIFEST)
         if not found or found.version == live.version:
             self._asked_for = ("", 0)
             return False
-        is_trusted = found.certificate or found.version in self._served or found.exits == 1
+        is_proved = found.certificate_for(on_cpu=not self._on_gpu)
+        is_trusted = is_proved or found.version in self._served or found.exits == 1
         version, asked_at = self._asked_for
         is_due = version != found.version or time.monotonic() - asked_at > _RELOAD_AGAIN_SECONDS
         if wanted := bool(is_trusted and is_due and found.model_id == live.model_id):

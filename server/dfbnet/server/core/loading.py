@@ -20,13 +20,20 @@ from dfbnet.server.settings import Settings
 log = logging.getLogger(__name__)
 
 
-def load_models(settings: Settings, kept: Sequence[Model] = ()) -> list[Model]:
-    """All of them or, with nothing left open, none. Those `kept` stand for their folders."""
+def load_models(
+    settings: Settings, kept: Sequence[Model] = (), live: Sequence[Model] = ()
+) -> list[Model]:
+    """All of them or, with nothing left open, none. Those `kept` stand for their folders.
+
+    A folder that is `live` loads on the device that it has, or fails.
+    """
     models: dict[str, Model] = {}
     by_folder = {model.bundle.folder: model for model in kept}
+    pinned = {model.bundle.folder: on_device_of(model, settings) for model in live}
     with ExitStack() as on_failure:
         for folder in settings.bundles:
-            model = by_folder.get(folder) or Model.load(folder, **settings.model_options)
+            options = pinned.get(folder, settings).model_options
+            model = by_folder.get(folder) or Model.load(folder, **options)
             if folder not in by_folder:
                 on_failure.callback(model.chain.close)
             name = model.bundle.manifest.name
@@ -40,6 +47,13 @@ def load_models(settings: Settings, kept: Sequence[Model] = ()) -> list[Model]:
             check_min_recall(model.bundle.manifest.task, settings.min_recall)
         on_failure.pop_all()
     return list(models.values())
+
+
+def on_device_of(model: Model, settings: Settings) -> Settings:
+    """With the device named, since one that is left open falls back to the CPU on a full GPU."""
+    if settings.device is not None:
+        return settings
+    return settings.model_copy(update={"device": "cpu" if model.gpu is None else model.gpu})
 
 
 def deploy(

@@ -17,7 +17,7 @@ from dfbnet.server.core.deployment import Deployment
 from dfbnet.server.core.history import History
 from dfbnet.server.core.inputs import as_file
 from dfbnet.server.core.interface import ModelSet
-from dfbnet.server.core.loading import deploy, load_models, retire
+from dfbnet.server.core.loading import deploy, load_models, on_device_of, retire
 from dfbnet.server.core.metrics import ServerMetrics
 from dfbnet.server.core.model_info import ModelInfo
 from dfbnet.server.core.model_state import ModelState
@@ -178,9 +178,9 @@ class LocalHost:
                 self._learners[name] = asyncio.create_task(learning.process.keep_running())
 
     def _load(self, only: Collection[str] | None) -> ModelSet[Deployment]:
-        live = self.models.by_name
-        kept = [item.model for name, item in live.items() if only is not None and name not in only]
-        return self._deploy(load_models(self.settings, kept), self.models, kept)
+        live = {name: item.model for name, item in self.models.by_name.items()}
+        kept = [model for name, model in live.items() if only is not None and name not in only]
+        return self._deploy(load_models(self.settings, kept, [*live.values()]), self.models, kept)
 
     def _deploy(
         self,
@@ -195,7 +195,9 @@ class LocalHost:
             self._check([model.bundle.manifest for model in models])
             for model in models:
                 if (name := model.bundle.manifest.name) not in self._states:
-                    self._states[name] = ModelState(model.bundle, self.settings)
+                    self._states[name] = ModelState(
+                        model.bundle, on_device_of(model, self.settings)
+                    )
             deployed = deploy(models, self.settings, self.answers, self._states, replaced)
             on_failure.pop_all()
         return deployed

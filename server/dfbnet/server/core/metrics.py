@@ -107,6 +107,8 @@ class ServerMetrics(Collector):
         yield self._stage_seconds()
         yield self._batch_sizes()
         yield from _versions(deployments, counters.by_version)
+        places = {(name, it.model.backend, it.model.device): 1 for name, it in deployments.items()}
+        yield _gauge("device_info", "Where it runs.", ["model", "backend", "device"], places)
         audits = {name: item.auditor.info() for name, item in deployments.items() if item.auditor}
         yield from _estimates("audit", audits, _AUDIT_COUNTERS, _AUDIT_GAUGES)
         steered = {name: info for name, one in deployments.items() if (info := one.steering_info())}
