@@ -1,5 +1,9 @@
 """How a job is laid out on a Ray cluster. `test_batch_jobs.py` runs one."""
 
+import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,6 +12,8 @@ import ray
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.jobs.labeller import LabelSettings
 from dfbnet.engines.jobs.ray_workers import RayWorkers
+from helpers import save_images
+from local_ray import local_ray
 
 pytestmark = pytest.mark.slow
 
@@ -41,3 +47,37 @@ def test_a_node_without_the_bundle_gets_a_whole_copy(plan_for, own_bundle):
     assert shipped.on_this_node() == own_bundle
     manifest = Bundle.open(own_bundle.rename(Path(f"{own_bundle}-elsewhere"))).manifest
     assert Bundle.open(shipped.on_this_node()).manifest == manifest
+
+
+# The cluster only declares its GPU, so the actor that Ray gives it to computes on the CPU.
+WITH_A_DECLARED_GPU = """
+import ray
+from dfbnet.cli import main
+from dfbnet.engines.jobs.ray_workers import RayWorkers
+
+def on_the_cpu(workers, plan=RayWorkers._plan):
+    count, resources, (bundle, options, settings) = plan(workers)
+    assert resources["num_gpus"] == 1
+    return count, resources, (bundle, options | {"device": "cpu"}, settings)
+
+RayWorkers._plan = on_the_cpu
+ray.init("local", num_cpus=1, num_gpus=1, object_store_memory=2**28, include_dashboard=False)
+main()
+"""
+
+
+def test_a_job_runs_on_a_cluster_with_a_gpu(bundle, pixels, tmp_path):
+    (photos := tmp_path / "photos").mkdir()
+    job = ("classify", save_images(pixels, photos), "--bundle", bundle, "--ray")
+    with local_ray() as environment:
+        done = subprocess.run(
+            [sys.executable, "-c", WITH_A_DECLARED_GPU, *job, "--out", tmp_path / "out.jsonl"],
+            env=os.environ | environment,
+            capture_output=True,
+            text=True,
+            timeout=600,
+            check=False,
+        )
+    assert done.returncode == 0, done.stderr
+    rows = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    assert [row["error"] for row in rows] == [None] * len(pixels)

@@ -151,7 +151,8 @@ class RayWorkers:
             results = ray.data.from_arrow_refs(blocks).map_batches(
                 _Actor,
                 fn_constructor_args=arguments,
-                batch_size=None,
+                # A row is a whole task. Ray refuses to give a GPU to batches of no stated size.
+                batch_size=1,
                 batch_format="pyarrow",
                 compute=actors,
                 **resources,
