@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation.full_queue import mixed_exits, time_full_queue
+from dfbnet.engines.evaluation.time_slices import Replay
 from dfbnet.engines.evaluation.timing import THOROUGH, Effort, Load, time_in_turns
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.probes import Probes
@@ -60,7 +61,8 @@ def measure_costs(model: Model, main: Model, batch_size: int, effort: Effort = T
     # As in service: the deeper segments run now and then, on cold caches, and the main stream
     # runs again and again.
     turns = [arm for deeper in range(exits) for arm in (0, 0, deeper)] + [exits] * 4
-    times = time_in_turns(model.chain.workspace.device, loads, turns, effort)
+    workspace = model.chain.workspace
+    times = time_in_turns(workspace.device, loads, turns, effort, Replay(workspace, rows=1))
     *by_exit, main_ms = times.ms
     # A deeper exit cannot cost less, whatever the noise says.
     costs = Costs(np.maximum.accumulate([*by_exit, by_exit[-1]]), main_ms, times.is_steady)

@@ -2,17 +2,19 @@
 
 A wall clock would not do: a short run often fits between two preemptions, and a long one never
 does. So a CPU is timed by the thread's own clock. A GPU goes on while its thread is preempted, but
-is steady otherwise, so there the fastest run counts.
+is steady otherwise, so there the fastest run counts, less other processes' time slices.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 from time import monotonic
 from typing import Self
 
 import numpy as np
 
+from dfbnet.engines.evaluation.time_slices import MANY_SLICES, Replay
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.runtime.chain import Chain
 from dfbnet.engines.runtime.interfaces import Device
@@ -57,6 +59,12 @@ class Load:
 
         return cls(run, len(images))
 
+    @classmethod
+    def replaying(cls, replay: Replay) -> Self:
+        """On a GPU, a cheap graph's run is as long as an expensive one's, and so loses as much."""
+        launches = 1 if replay.workspace.device.gpu is None else replay.launches_in(MANY_SLICES)
+        return cls(partial(replay.run, launches), launches * replay.rows)
+
 
 @dataclass(frozen=True)
 class Times:
@@ -69,11 +77,20 @@ class Times:
 
 
 def time_in_turns(
-    device: Device, loads: Sequence[Load], turns: Sequence[int] = (), effort: Effort = THOROUGH
+    device: Device,
+    loads: Sequence[Load],
+    turns: Sequence[int] = (),
+    effort: Effort = THOROUGH,
+    shortest: Replay | None = None,
 ) -> Times:
-    """`turns` is the order of the loads, if not each once. The last load is the yardstick."""
+    """`turns` is the order of the loads, if not each once. The last load is the yardstick.
+
+    Loads that differ in length need `shortest`, the launch that shows what time slices add to each.
+    """
     order, seconds = turns or range(len(loads)), effort.seconds / effort.rounds
-    rounds = np.array([_round(device, loads, order, seconds) for _ in range(effort.rounds)])
+    rounds = np.array(
+        [_round(device, loads, order, seconds, shortest) for _ in range(effort.rounds)]
+    )
     low, middle, high = np.quantile(rounds / rounds[:, -1:], (0.25, 0.5, 0.75), axis=0)
     # Ratios within a round, since the machine's speed drifts from one to the next.
     ms = middle * np.median(rounds[:, -1])
@@ -82,7 +99,11 @@ def time_in_turns(
 
 
 def _round(
-    device: Device, loads: Sequence[Load], turns: Sequence[int], seconds: float
+    device: Device,
+    loads: Sequence[Load],
+    turns: Sequence[int],
+    seconds: float,
+    shortest: Replay | None,
 ) -> list[float]:
     taken: list[list[float]] = [[] for _ in loads]
     ends, repeats = monotonic() + seconds, 0
@@ -96,4 +117,9 @@ def _round(
             loads[turn].run()
             taken[turn].append(1000 * (device.clock() - started) / loads[turn].images)
         repeats += 1
-    return [fmean(own) if device.gpu is None else min(own) for own in taken]
+    if device.gpu is None:
+        return [fmean(own) for own in taken]
+    return [
+        min(own) / (shortest.slowdown(min(own) * load.images / 1000, len(own)) if shortest else 1)
+        for load, own in zip(loads, taken, strict=True)
+    ]

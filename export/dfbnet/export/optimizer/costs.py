@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation.costs import Costs, as_served, measure_costs
+from dfbnet.engines.evaluation.time_slices import Replay
 from dfbnet.engines.evaluation.timing import Effort, Load, time_in_turns
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.task import Classes
@@ -44,7 +44,7 @@ class BackendCosts:
             for workspace in (body, main):
                 runner.run(workspace, [row % len(runner.sample) for row in range(rows)])
             # Without the upload, which a chain makes once, however many exits it has.
-            loads = [Load(partial(item.replay, 0, rows), rows) for item in (body, main)]
+            loads = [Load.replaying(Replay(item, rows)) for item in (body, main)]
             # As in service, the branch runs a few times for each run of the main stream.
             own, whole = time_in_turns(main.device, loads, (1, 0, 0, 0), _EFFORT).ms
         return own / whole
