@@ -219,7 +219,7 @@ def test_a_bundle_and_a_package_of_it_give_the_same(form, path, tmp_path, caplog
     assert_same(served_from(bundle.folder), own)
     assert (bundle.manifest.tolerances[-1] >= 0.05) == (form != "loop")
 
-    write_onnx(bundle, package := tmp_path / "cascade.onnx", bundle.manifest.onnx_signature, True)
+    write_onnx(bundle, package := tmp_path / "cascade.onnx", bundle.manifest.onnx_signature)
     session = onnxruntime.InferenceSession(package, providers=["CPUExecutionProvider"])
     assert_same(softmax(session.run(["logits"], {"image": NORMALISED})[0], axis=1), own)
 
@@ -250,7 +250,7 @@ def test_weights_too_large_for_one_file_lie_beside_it(options, path, tmp_path, m
     assert_same(served_from(bundle.folder), own)
     (weights,) = bundle.folder.glob("weights.*")
     assert bundle.manifest.main_stream.weights_file.name == weights.name
-    write_onnx(bundle, tmp_path / "cascade.onnx", bundle.manifest.onnx_signature, True)
+    write_onnx(bundle, tmp_path / "cascade.onnx", bundle.manifest.onnx_signature)
 
     # The checkpoint is whole by itself. In fp16 the weights fit, and their file is cleared away.
     for _ in range(2):

@@ -17,6 +17,7 @@ from torch import nn
 
 from dfbnet.engines.backends.ort import cpu_session
 from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.bundle.certificate import Certificate
 from dfbnet.export import optimize
 from dfbnet.export.packaging import cascade_graph, onnx_package
 from helpers import ROOT, certify_by_hand, edit_manifest
@@ -191,11 +192,39 @@ def test_its_metadata_and_its_advice(own_bundle, package, out):
 @pytest.mark.parametrize("device", ["cpu", "0"])
 @pytest.mark.parametrize("bundle", RELEASED, ids=lambda path: f"{path.parent.name} {path.name}")
 def test_released_bundles_in_every_precision(bundle, device, package, out):
+    manifest = Bundle.open(bundle).manifest
+    if device == "0" and "int8" in manifest.precision:
+        assert "--as triton" in package(bundle, "--device", device, status=1).err
+        assert not out.exists()
+        return
     package(bundle, "--device", device)
-    manifest, content = Bundle.open(bundle).manifest, out.read_bytes()
-    for graph in manifest.segments:
-        weights = onnx.load(bundle / graph.file_for(device == "cpu").name).graph.initializer
+    assert_has_the_cpus_graphs(out, bundle)
+
+
+def assert_has_the_cpus_graphs(out, bundle):
+    content = out.read_bytes()
+    for graph in Bundle.open(bundle).manifest.segments:
+        weights = onnx.load(bundle / graph.file_for(on_cpu=True).name).graph.initializer
         assert all(weight.raw_data in content for weight in weights)
+
+
+def test_tensorrts_int8_is_not_written_by_default_either(stand_in, package, out, tmp_path):
+    stand_in("cuda-bindings")
+    bundle = shutil.copytree(ROOT / "tests/released/9629bfa/int8-branches", tmp_path / "b")
+    edit_manifest(bundle, certificate=None)
+    package(bundle)
+    assert_has_the_cpus_graphs(out, bundle)
+
+    manifest = Bundle.open(bundle).manifest
+    proved_on_a_gpu = Certificate(
+        **manifest.model_dump(include={"thresholds", "precision", "preprocessing", "task", "gate"}),
+        **{"risk": "disagreement", "bound": 0.05, "confidence": 0.95, "observed": 0},
+        **{"sample_size": 100, "tested": 80, "segments": manifest.segment_hashes(on_cpu=False)},
+    )
+    Bundle.open(bundle).set_defaults(manifest.thresholds, proved_on_a_gpu)
+    before = out.read_bytes()
+    assert "--precision fp16" in package(bundle, status=1).err
+    assert out.read_bytes() == before
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,11 @@ from dfbnet.engines.terminal import printable
 log = logging.getLogger(__name__)
 
 _ONNX, _TRITON = "With --as onnx", "With --as triton"
+_INT8_NEEDS_TENSORRT = (
+    "on a GPU this bundle's int8 exits need TensorRT, and would be slow in one ONNX file. For a "
+    "GPU, use --as triton, or make the bundle again with --precision fp16. For a CPU, give "
+    "--device cpu to `dfbnet calibrate`, and then to this command"
+)
 
 
 def package(
@@ -70,7 +75,7 @@ def package(
         raise DfbnetError(problems[0])
     place = options.parse_device(device)
     opened = Bundle.open(bundle or options.bundled_model(context, place))
-    manifest, on_cpu = opened.manifest, _is_for_cpu(opened.manifest, place)
+    manifest, on_cpu = opened.manifest, _is_for_cpu(opened.manifest, place, form)
     if form == "onnx":
         lines = _as_onnx(opened, out, like, on_cpu)
     else:
@@ -91,13 +96,13 @@ def package(
     echo("\n".join(map(printable, lines)))
 
 
-def _is_for_cpu(manifest: Manifest, device: DeviceChoice) -> bool:
+def _is_for_cpu(manifest: Manifest, device: DeviceChoice, form: str) -> bool:
     """It matters in int8, which has graphs for each kind. By default, those that were certified."""
     if device is not None:
         return device == "cpu"
     if manifest.certificate:
         return manifest.certificate_for(on_cpu=True) is not None
-    return gpu_obstacle() is not None
+    return form == "onnx" or gpu_obstacle() is not None
 
 
 def _as_onnx(bundle: Bundle, out: Path, like: Path | None, on_cpu: bool) -> list[str]:
@@ -106,6 +111,9 @@ def _as_onnx(bundle: Bundle, out: Path, like: Path | None, on_cpu: bool) -> list
 
     require_free(out)
     manifest, signature = bundle.manifest, bundle.manifest.onnx_signature
+    has_int8 = manifest.segment_hashes(on_cpu=True) != manifest.segment_hashes(on_cpu=False)
+    if has_int8 and not on_cpu:
+        raise DfbnetError(_INT8_NEEDS_TENSORRT)
     if like:
         from dfbnet.export.packaging.like_file import signature_of
 
@@ -117,7 +125,7 @@ def _as_onnx(bundle: Bundle, out: Path, like: Path | None, on_cpu: bool) -> list
         log.warning("No exit can give your file's outputs %s", ", ".join(signature.other_outputs))
     if signature.has_other_form:
         log.warning("Your file's tensors have a form that the package's, listed below, do not")
-    files = write_onnx(bundle, out, signature, on_cpu)
+    files = write_onnx(bundle, out, signature)
 
     def tensor(name: str, dtype: str, row: tuple[int, ...]) -> str:
         return f"{name}: {dtype} [{', '.join(map(str, ('N', *row)))}]"
@@ -131,9 +139,8 @@ def _as_onnx(bundle: Bundle, out: Path, like: Path | None, on_cpu: bool) -> list
         f"  out  {given} ({signature.output_kind}), and {tensor(extra.exit, 'int32', ())}",
         "It is for ONNX Runtime. As one TensorRT engine it would save nothing.",
     ]
-    if manifest.segment_hashes(on_cpu=True) != manifest.segment_hashes(on_cpu=False):
-        kind, other = ("a CPU", "0") if on_cpu else ("a GPU", "cpu")
-        lines.append(f"Its int8 exits are those for {kind}; --device {other} takes the others.")
+    if has_int8:
+        lines.append("Its int8 exits are for a CPU, and would be slow on a GPU.")
     return lines
 
 

@@ -22,10 +22,11 @@ log = logging.getLogger(__name__)
 _METADATA = ("name", "labels", "preprocessing", "task", "thresholds", "precision", "certificate")
 
 
-def write_onnx(bundle: Bundle, out: Path, signature: OnnxSignature, on_cpu: bool) -> list[Path]:
+def write_onnx(bundle: Bundle, out: Path, signature: OnnxSignature) -> list[Path]:
     """Returns the files. If this fails, or is killed, what was at `out` is still whole."""
+    # The other int8 graphs are TensorRT's.
     segments = tuple(
-        graph.model_copy(update={"file": graph.file_for(on_cpu), "cpu_file": None})
+        graph.model_copy(update={"file": graph.file_for(on_cpu=True), "cpu_file": None})
         for graph in bundle.manifest.segments
     )
     chosen = Bundle(bundle.folder, bundle.manifest.model_copy(update={"segments": segments}))
@@ -38,7 +39,7 @@ def write_onnx(bundle: Bundle, out: Path, signature: OnnxSignature, on_cpu: bool
     with tempfile.TemporaryDirectory(prefix=".staging-", dir=out.parent) as folder:
         staged = Path(folder, out.name)
         model = cascade_model(chosen, signature)
-        model.metadata_props.update(signature.metadata | _metadata(bundle.manifest, on_cpu))
+        model.metadata_props.update(signature.metadata | _metadata(bundle.manifest))
         with writing(out):
             ir.save(model, staged, "protobuf", external_data=weights)
         del model
@@ -62,10 +63,10 @@ def require_free(out: Path) -> None:
                 )
 
 
-def _metadata(manifest: Manifest, on_cpu: bool) -> dict[str, str]:
+def _metadata(manifest: Manifest) -> dict[str, str]:
     """Each value is JSON, as the manifest has it."""
     stored = manifest.model_dump(mode="json") | {"task": manifest.task.model_dump(mode="json")}
-    if not manifest.certificate_for(on_cpu):
+    if not manifest.certificate_for(on_cpu=True):
         stored["certificate"] = None
     fields = {name: stored[name] for name in _METADATA} | {"version": manifest.version}
     return {f"dfbnet.{name}": json.dumps(value) for name, value in fields.items()}
