@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Self
@@ -12,6 +13,11 @@ _LACKING = {
     errno.ENFILE: "file descriptors",
     errno.ENOSPC: "disk space",
 }
+# In lower case, from the CUDA driver, PyTorch, pycuda, cuBLAS, cuDNN and ONNX Runtime's arena.
+_GPU_IS_FULL = re.compile(
+    r"cu(da|[a-z]+ failed).*out.of.memory|_status_\w*alloc\w*_failed"
+    r"|failed to allocate memory for requested buffer"
+)
 
 
 class DfbnetError(Exception):
@@ -108,6 +114,13 @@ def shortage(error: BaseException) -> ShortageError | None:
     if words == "can't start new thread":
         lacking = "threads"
     return ShortageError(f"this machine is out of {lacking}; try again") if lacking else None
+
+
+def is_out_of_gpu_memory(error: BaseException | None) -> bool:
+    """Of work on a GPU. Most libraries say it only in words, which may be those of a cause."""
+    while error and not _GPU_IS_FULL.search(str(error).lower()):
+        error = error.__cause__
+    return error is not None
 
 
 def missing_extra(what: str, extra: str) -> DfbnetError:

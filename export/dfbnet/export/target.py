@@ -1,18 +1,21 @@
 """How a bundle will be served, which is how everything is timed."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self, TypeVar
 
 from dfbnet.engines.backends.devices.discovery import find_card, open_driver
 from dfbnet.engines.backends.selection import DeviceChoice, candidates, library_obstacle
 from dfbnet.engines.bundle.manifest import MAIN_STREAM_PRECISION, Precision
-from dfbnet.engines.errors import BackendError, DfbnetError
+from dfbnet.engines.errors import BackendError, DfbnetError, ShortageError, is_out_of_gpu_memory
 
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
+
+_OR_THE_CPU = "To make a bundle for a CPU instead, give --device cpu"
 
 MAX_BATCH = 32
 WITH_INT8 = {floats: mixed for mixed, floats in MAIN_STREAM_PRECISION.items()}
@@ -39,7 +42,10 @@ class ServingTarget:
         batch_size: int | None = None,
         threads: int | None = None,
     ) -> list[Self]:
-        """In the order that `serve` would try, without those that are known not to work."""
+        """In the order that `serve` would try, without those that are known not to work.
+
+        They are all on one device. A plan for a CPU is no stand-in for one that a GPU will serve.
+        """
         if precision == "int8":
             raise DfbnetError(
                 "int8 would change the main stream's own answers; use int8-branches on a CPU, or "
@@ -47,8 +53,13 @@ class ServingTarget:
             )
         wants_int8 = precision in MAIN_STREAM_PRECISION if precision else int8_by_default
         asked = precision and MAIN_STREAM_PRECISION.get(precision, precision)
-        found, obstacles = [], []
+        if device is None:
+            _require_that_any_gpu_takes_work()
+        found: list[Self] = []
+        obstacles = []
         for name, gpu in candidates(backend, device):
+            if found and found[0].gpu != gpu:
+                break
             floats = asked or ("fp32" if gpu is None else "fp16")
             if reason := _obstacle(name, gpu, floats):
                 obstacles.append(reason)
@@ -85,10 +96,39 @@ def on_first_that_works(
         if failures:
             log.warning("Using %s, since %s", target, failures[-1])
         try:
-            return attempt(target)
+            with needing_memory_on(target.gpu):
+                return attempt(target)
         except BackendError as error:
             failures.append(str(error))
-    raise BackendError("; and ".join(failures))
+    remedy = "" if targets[0].gpu is None else f". {_OR_THE_CPU}"
+    raise BackendError("; and ".join(failures) + remedy)
+
+
+@contextmanager
+def needing_memory_on(gpu: int | None) -> Iterator[None]:
+    """A full GPU ends the run. Going on with a slower back end would spoil the plan for good."""
+    try:
+        yield
+    except Exception as error:  # Each library has its own types.
+        if gpu is None or not is_out_of_gpu_memory(error):
+            raise
+        raise ShortageError(
+            f"GPU {gpu} ran out of memory. Free some (nvidia-smi shows what holds it), name "
+            "another GPU with --device, or ask for less with a smaller --batch-size or "
+            "--train-minutes 0. The output is as it was, and the next run reuses the scores so far"
+        ) from error
+
+
+def _require_that_any_gpu_takes_work() -> None:
+    """One that is full takes no new process, which `candidates` treats as having no GPU."""
+    try:
+        driver = open_driver()
+    except BackendError:
+        return
+    try:
+        find_card(driver, 0)
+    except BackendError as error:
+        raise BackendError(f"{error}. {_OR_THE_CPU}") from error
 
 
 def _obstacle(backend: str, gpu: int | None, precision: Precision) -> str | None:

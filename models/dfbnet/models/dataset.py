@@ -41,9 +41,10 @@ class Images(data.Dataset[Tensor]):
 
     def __getitem__(self, rows: Sequence[int]) -> Tensor:
         """uint8 NHWC."""
-        resize = RESIZERS[self.resizing]
-        pixels = [to_pixels(self.paths[row], self.preprocessing, resize=resize) for row in rows]
-        return torch.from_numpy(np.stack(pixels))
+        return torch.from_numpy(np.stack([self.pixels(row) for row in rows]))
+
+    def pixels(self, row: int) -> Pixels:
+        return to_pixels(self.paths[row], self.preprocessing, resize=RESIZERS[self.resizing])
 
     def batches(
         self, batches: Sequence[Tensor], workers: int = 0, pinned: bool = False

@@ -92,12 +92,6 @@ def test_with_time_to_spare_the_model_scores_the_views(run_job, monkeypatch, cap
     assert len(re.findall(r"; about \d+ (s|min) left", caplog.text)) == 4
 
 
-@pytest.mark.parametrize(("size", "workers"), [(224, 4), (299, 3), (384, 1), (1024, 0)])
-def test_the_workers_batches_fit_in_a_containers_shared_memory(size, workers, monkeypatch):
-    monkeypatch.setattr(distillation, "usable_cores", lambda: 16)
-    assert distillation._workers((size, size, 3)) == workers
-
-
 @pytest.mark.slow
 def test_a_batch_with_more_flagged_images_weighs_more(run_job, monkeypatch):
     weights, loss = [], Student.loss

@@ -1,7 +1,7 @@
 """The optimiser, from end to end. `attach` is the same line, stopped once there is a plan."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from typing import Literal, overload
 
 from dfbnet.engines.bundle.bundle import Bundle
@@ -14,6 +14,7 @@ from dfbnet.export.optimizer.candidates import KINDS
 from dfbnet.export.optimizer.candidates.kind import Context
 from dfbnet.export.optimizer.candidates.small_networks import load_small_networks
 from dfbnet.export.optimizer.costs import BackendCosts, CostSource
+from dfbnet.export.optimizer.pixel_store import PixelStore
 from dfbnet.export.optimizer.plan import Search, choose_plan
 from dfbnet.export.optimizer.processor_check import check_processor
 from dfbnet.export.optimizer.race import Incumbent, require_faster
@@ -30,7 +31,7 @@ from dfbnet.export.optimizer.time_left import TimeLeft
 from dfbnet.export.optimizer.training_budget import TrainingBudget
 from dfbnet.export.optimizer.work_folder import work_folder
 from dfbnet.export.staging import publish, staging_folder
-from dfbnet.export.target import ServingTarget, on_first_that_works
+from dfbnet.export.target import ServingTarget, needing_memory_on, on_first_that_works
 from dfbnet.models.sources.recipes import RecipeFlags
 
 
@@ -65,12 +66,14 @@ def run(
     with (
         nullcontext(out) if stop_at_the_plan else staging_folder(out) as staging,
         work_folder(out, settings.keep_scores) as work,
+        ExitStack() as resources,
     ):
         # 1. The sample, and the model that is to teach.
         teacher = Teacher.load(settings, targets[0].gpu)
         bounds = (settings.max_disagreement, settings.min_recall, settings.confidence)
         goal = Goal.for_task(teacher.card.task, *bounds)
-        checked = check_expected(teacher, settings.expect, settings.data)
+        with needing_memory_on(targets[0].gpu):
+            checked = check_expected(teacher, settings.expect, settings.data)
 
         def check_own_processor(photos: Sequence[ImageFile] = ()) -> None:
             # The answers of the user's pipeline outrank it.
@@ -88,6 +91,7 @@ def run(
         resizing: Resizing = "exact" if settings.exact_resize or stop_at_the_plan else "quick"
         sample = read_sample(settings.data, teacher.preprocessing, resizing, settings.max_images)
         check_own_processor(sample.images.paths)
+        pixels = resources.enter_context(closing(PixelStore(sample.images, work.scratch)))
         if incumbent:
             work.forget_all_but(sample.digests)
 
@@ -101,7 +105,7 @@ def run(
 
                 # 2. Scores, by the back end. An image is scored only once a step asks for it.
                 served = incumbent.scores if incumbent else None
-                scorer = Scorer(Runner(target, sample, work.scratch), teacher, work, served)
+                scorer = Scorer(Runner(target, sample, pixels, work.scratch), teacher, work, served)
                 target = scorer.runner.target
                 if not stop_at_the_plan:
                     require_flagged(teacher.task, scorer.logits, len(sample), goal)

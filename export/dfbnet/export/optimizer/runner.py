@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.runtime.row import ImageRow
 from dfbnet.engines.runtime.task import Scores
 from dfbnet.engines.runtime.workspace import Workspace
 from dfbnet.export.int8.sample import BATCH, IMAGES_AFTER_A_SEARCH
+from dfbnet.export.optimizer.pixel_store import PixelStore
 from dfbnet.export.optimizer.sample import Sample
 from dfbnet.export.target import ServingTarget
 from dfbnet.export.trial_graphs import TrialGraph, TrialGraphs
@@ -24,12 +26,15 @@ from dfbnet.models.tracing.onnx_operator import copy_network
 
 
 class Runner:
-    def __init__(self, target: ServingTarget, sample: Sample, scratch: Path) -> None:
+    def __init__(
+        self, target: ServingTarget, sample: Sample, pixels: PixelStore, scratch: Path
+    ) -> None:
         # The ranges must come from images that the search would have used in any case.
         if len(sample) < (needed := 2 * IMAGES_AFTER_A_SEARCH) and not target.int8_obstacle:
             target = replace(target, int8_obstacle=f"int8 takes {needed} images")
         self.target = target
         self.sample = sample
+        self.pixels = pixels
         self._graphs = TrialGraphs(target, scratch)
 
     @torch.no_grad()
@@ -53,9 +58,10 @@ class Runner:
         most = max(BATCH, batch) if self.target.gpu is None else batch
         return self._graphs.opened([graph], [most], threads)
 
-    def run(self, workspace: Workspace, numbers: Sequence[int]) -> Scores:
-        """The graph's output for these images of the sample."""
-        rows = [ImageRow(item, (), lambda _: None) for item in self.sample.images[numbers].numpy()]
+    def run(self, workspace: Workspace, images: Sequence[int] | Pixels) -> Scores:
+        """The graph's output for these images of the sample, or for a batch of other pixels."""
+        pixels = images if isinstance(images, np.ndarray) else self.pixels.read(images)
+        rows = [ImageRow(item, (), lambda _: None) for item in pixels]
         outputs = []
         with workspace.device:
             for start in range(0, len(rows), workspace.max_batch):

@@ -15,6 +15,7 @@ from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.source_file import ImageFile
 from dfbnet.engines.runtime.task import Scores
+from dfbnet.engines.runtime.workspace import Workspace
 from dfbnet.engines.terminal import track
 from dfbnet.export.int8.sample import IMAGES_AFTER_A_SEARCH, Int8Sample
 from dfbnet.export.optimizer.forks import choose_forks, tapped_model
@@ -27,8 +28,6 @@ from dfbnet.export.trial_graphs import TrialGraph
 Outputs: TypeAlias = Callable[[Sequence[int]], Iterator[Tensor]]
 # The scores that the model gave for a file in service, if it did.
 ServedScores: TypeAlias = Callable[[ImageFile], Scores | None]
-# From normalised images to the model's logits and, if it shows one, its embedding.
-Embed: TypeAlias = Callable[[Tensor], tuple[Tensor, Tensor | None]]
 
 
 class Scorer:
@@ -45,7 +44,7 @@ class Scorer:
             runner.run(workspace, (0, 1))
             self.seconds_to_build = monotonic() - started
             self.seconds_per_image = runner.seconds_per_image(workspace)
-        widths = [part.shape[1] for part in tapped.parts(teacher.example)]
+        self._widths = widths = [part.shape[1] for part in tapped.parts(teacher.example)]
 
         def part(index: int, numbers: Sequence[int]) -> Iterator[Tensor]:
             # A copy, so that no one holds on to the other columns.
@@ -83,16 +82,14 @@ class Scorer:
         """How many images of the sample the model has yet to see."""
         return len({*self.runner.sample.digests} - self._work.images(self._key(self.main_stream)))
 
-    def in_pytorch(self) -> Embed:
-        """The model on the device that trains, for images that are not in the sample."""
-        tapped = tapped_model(self._teacher, ()).to(self._teacher.device)
+    def score_pixels(self, model: Workspace, pixels: Tensor) -> list[Tensor]:
+        """The logits and any embedding, for images that are not in the sample.
 
-        @torch.no_grad()
-        def embed(images: Tensor) -> tuple[Tensor, Tensor | None]:
-            logits, *embedding = tapped.parts(images)
-            return logits, next(iter(embedding), None)
-
-        return embed
+        `model` is `main_stream`, opened. PyTorch would run a model that came as ONNX on the CPU.
+        """
+        rows = torch.from_numpy(self.runner.run(model, pixels.cpu().numpy())).to(pixels.device)
+        logits, *others = rows.split(self._widths, dim=1)
+        return [logits, *others[len(self._forks) :]]
 
     def _key(self, graph: TrialGraph) -> tuple[object, ...]:
         target, resizing = self.runner.target, self.runner.sample.images.resizing

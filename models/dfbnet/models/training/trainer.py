@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +19,7 @@ from dfbnet.models.training.descent import descend
 from dfbnet.models.training.distributed import TrainingProcesses
 from dfbnet.models.training.objective import Objective
 from dfbnet.models.training.optimisers import make_optimisers
+from dfbnet.models.training.precision import MixedPrecision
 from dfbnet.models.training.presets.recipe import Phase, Preset
 from dfbnet.models.training.resume import ResumeFile
 
@@ -52,13 +52,7 @@ class Trainer:
         # On a CPU, workers would only take cores from the network.
         spare_cores = min(8, usable_cores() // torch.cuda.device_count()) if on_gpu else 0
         self._workers = spare_cores if hardware.workers is None else hardware.workers
-        mixed = on_gpu if hardware.mixed_precision is None else hardware.mixed_precision
-        # Before Ampere there is only fp16, whose small gradients need scaling.
-        fp16 = on_gpu and not torch.cuda.is_bf16_supported(including_emulation=False)
-        self._autocast = partial(
-            torch.autocast, self._device.type, torch.float16 if fp16 else torch.bfloat16, mixed
-        )
-        self._scaler = torch.GradScaler(self._device.type, enabled=mixed and fp16)
+        self._precision = MixedPrecision(self._device, hardware.mixed_precision)
 
         self._steps = math.ceil(len(training) / preset.batch_size)
         if len(training) // self._steps < 2 * processes.size:
@@ -144,12 +138,12 @@ class Trainer:
         def loss_on(rows: Tensor) -> Tensor:
             pixels = next(loaded).to(self._device, non_blocking=True)
             pixels = augment(pixels, flipped[rows], self._preset.augmentation)
-            with self._autocast():
+            with self._precision.autocast():
                 loss: Tensor = objective(pixels, self._training.classes[rows].to(self._device))
             return loss
 
         losses = map(loss_on, track(batches, title) if processes.is_leader else batches)
-        descend(losses, self._steps, optimisers, phase, epoch_of_phase, self._scaler)
+        descend(losses, self._steps, optimisers, phase, epoch_of_phase, self._precision.scaler)
 
     def _report(self, phase: Phase, epoch: int) -> None:
         correct = self.held_out_logits().argmax(dim=2) == self._held_out.classes

@@ -6,10 +6,9 @@ bolder, and training can go on far longer without learning the sample by heart (
 """
 
 import logging
-import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from itertools import count
 from time import monotonic
 
 import torch
@@ -17,24 +16,22 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from dfbnet.engines.cores import usable_cores
-from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.errors import DfbnetError, first_line, is_out_of_gpu_memory
+from dfbnet.engines.runtime.workspace import Workspace
 from dfbnet.engines.terminal import track
 from dfbnet.export.optimizer.candidates.heads import with_head
 from dfbnet.export.optimizer.candidates.kind import Body, Candidate, Context, Lesson
 from dfbnet.export.optimizer.candidates.student import Student
-from dfbnet.export.optimizer.candidates.views import random_views
-from dfbnet.export.optimizer.scores import Embed
+from dfbnet.export.optimizer.candidates.views import random_pixel_views
 from dfbnet.export.optimizer.targets import Targets
 from dfbnet.models.networks.network import Normalise
 from dfbnet.models.training.descent import take_step
+from dfbnet.models.training.precision import MixedPrecision
 from dfbnet.models.training.process_settings import reusing_freed_memory
 
 log = logging.getLogger(__name__)
 
 _BATCH = 32
-_MOST_WORKERS = 4
-# A container has 64 MiB by default, and the workers' batches pass through it.
-_SHARED_BYTES = 60 * 2**20
 _WARM_UP = 0.1
 # Of an image's sides: for stored outputs, and for views that the model scores.
 _SLIGHT_CROP, _BOLD_CROP = 0.8, 0.5
@@ -67,6 +64,8 @@ def distil(
         with reusing_freed_memory():
             trainer.run(optimisers, started + seconds, name)
     except DfbnetError as error:
+        if is_out_of_gpu_memory(error):
+            raise
         log.warning("Not trying %s: %s", name, error)
         return
     finally:
@@ -76,17 +75,12 @@ def distil(
     yield with_head(context.price(body), student.head, lesson.held_out, method)
 
 
-def _workers(image_shape: Sequence[int]) -> int:
-    """Each keeps two batches ready, beside the one in use."""
-    batches = _SHARED_BYTES // (_BATCH * math.prod(image_shape))
-    return max(0, min(_MOST_WORKERS, usable_cores() - 1, (batches - 1) // 2))
-
-
 class _Trainer:
     def __init__(self, context: Context, targets: Targets, student: Student, fork: int) -> None:
         teacher, scorer = context.teacher, context.scorer
         self._context, self._targets, self._student = context, targets, student
         self._device = teacher.device
+        self._precision = MixedPrecision(self._device)
         # Of all images: one batch's own mean would cancel the weight of a rare flag in it.
         self._mean_weight = targets.weights().mean().item()
         self._normalise = Normalise(teacher.preprocessing).to(self._device)
@@ -99,54 +93,71 @@ class _Trainer:
     def run(self, optimisers: Sequence[Optimizer], deadline: float, name: str) -> None:
         """The schedule follows the clock or the passes, whichever would run out first."""
         most, batches = self._context.budget.epochs * len(self._targets), self._batches()
-        score_views = self._model_if_there_is_time(most, deadline)
-        most *= _PATIENCE if score_views else 1
-        started, views, done = monotonic(), 0, 0.0
-        for percent in track(range(1, 101), f"Training {name}"):
-            while done < percent / 100:
-                loss = self._loss(*next(batches), score_views)
-                take_step(loss, optimisers, min(done / _WARM_UP, (1 - done) / (1 - _WARM_UP)))
-                views += min(_BATCH, len(self._targets))
-                done = max(views / most, (monotonic() - started) / max(deadline - started, 1e-3))
-            if not loss.isfinite():
-                raise DfbnetError("training diverged, as the loss is not finite")
-        scored = ", each scored by the model" if score_views else ""
+        with self._model_if_there_is_time(most, deadline) as model:
+            most *= _PATIENCE if model else 1
+            started, views, done = monotonic(), 0, 0.0
+            for percent in track(range(1, 101), f"Training {name}"):
+                while done < percent / 100:
+                    loss = self._loss(next(batches), model)
+                    rate_share = min(done / _WARM_UP, (1 - done) / (1 - _WARM_UP))
+                    take_step(loss, optimisers, rate_share, self._precision.scaler)
+                    views += min(_BATCH, len(self._targets))
+                    elapsed = (monotonic() - started) / max(deadline - started, 1e-3)
+                    done = max(views / most, elapsed)
+                if not loss.isfinite():
+                    raise DfbnetError("training diverged, as the loss is not finite")
+        scored = ", each scored by the model" if model else ""
         log.info("Trained %s on %d views of %d images%s", name, views, len(self._targets), scored)
 
-    def _batches(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """The rows of the targets, and their pixels, without end."""
-        images = self._context.sample.select(self._targets.images)
-        workers = _workers(images.preprocessing.shape) if self._device.type == "cuda" else 0
-        # Starting the workers takes time, so a small sample goes round several times.
-        passes = math.ceil(1000 * _BATCH / len(images))
-        for _ in count():
-            order = torch.cat([torch.randperm(len(images)) for _ in range(passes)])
-            rows = order.split(min(_BATCH, len(images)))[:-1]
-            yield from zip(rows, images.batches(rows, workers), strict=True)
+    def _batches(self) -> Iterator[Tensor]:
+        """Rows of the targets, without end. A batch is filled from the next pass if need be."""
+        count = len(self._targets)
+        size, order = min(_BATCH, count), torch.empty(0, dtype=torch.long)
+        while True:
+            if len(order) < size:
+                order = torch.cat([order, torch.randperm(count)])
+            rows, order = order[:size], order[size:]
+            yield rows
 
-    def _loss(self, rows: Tensor, pixels: Tensor, score_views: Embed | None) -> Tensor:
-        device, wanted = self._device, self._targets[rows]
-        images = self._normalise(pixels.to(device))
-        views = random_views(images, _BOLD_CROP if score_views else _SLIGHT_CROP)
-        if score_views:
-            logits, embeddings = score_views(views)
-            logits = wanted.in_columns(logits)
-        else:
-            logits = wanted.logits.to(device)
-            embeddings = None if self._embeddings is None else self._embeddings[rows].to(device)
+    def _loss(self, rows: Tensor, model: Workspace | None) -> Tensor:
+        device, scorer, wanted = self._device, self._context.scorer, self._targets[rows]
+        pixels = torch.from_numpy(scorer.runner.pixels.read(wanted.images)).to(device)
+        views = random_pixel_views(pixels, _BOLD_CROP if model else _SLIGHT_CROP)
+        logits = wanted.logits.to(device)
+        embeddings = None if self._embeddings is None else self._embeddings[rows].to(device)
+        if model:
+            own_logits, *own_embeddings = scorer.score_pixels(model, views)
+            logits = _where_finite(wanted.in_columns(own_logits), logits)
+            if embeddings is not None:
+                embeddings = _where_finite(own_embeddings[0], embeddings)
         wanted = replace(wanted, logits=logits)
         importance = wanted.weights() / self._mean_weight
-        return self._student.loss(self._trunk(views), wanted, importance, embeddings)
+        return self._student.loss(self._features(views), wanted, importance, embeddings)
 
-    def _model_if_there_is_time(self, views: int, deadline: float) -> Embed | None:
+    def _features(self, views: Tensor) -> Tensor:
+        """Only these are in mixed precision. The head and the loss cost little in fp32."""
+        try:
+            with self._precision.autocast():
+                features: Tensor = self._student.body(self._trunk(self._normalise(views)))
+        except RuntimeError as error:
+            if not self._precision.enabled or is_out_of_gpu_memory(error):
+                raise
+            # A network that was traced in fp32 may have an operator that takes no mix of types.
+            log.info("Training goes on in fp32, as mixed precision failed: %s", first_line(error))
+            self._precision.enabled = False
+            return self._features(views)
+        return features.float()
+
+    def _model_if_there_is_time(
+        self, views: int, deadline: float
+    ) -> AbstractContextManager[Workspace | None]:
         """If it could score as many views as would be seen without it, in half the time."""
-        scorer, spare = self._context.scorer, (deadline - monotonic()) / 2
-        if views * scorer.seconds_per_image > spare:
-            return None
-        model = scorer.in_pytorch()
-        images = self._context.teacher.example[:1].repeat(_BATCH, 1, 1, 1).to(self._device)
-        # The first call is slow, and reading a result waits for the device.
-        for _ in range(2):
-            started = monotonic()
-            model(images)[0].sum().item()
-        return model if views * (monotonic() - started) / _BATCH <= spare else None
+        scorer = self._context.scorer
+        if views * scorer.seconds_per_image > (deadline - monotonic()) / 2:
+            return nullcontext()
+        return scorer.runner.opened(scorer.main_stream, usable_cores())
+
+
+def _where_finite(of_views: Tensor, stored: Tensor) -> Tensor:
+    """In fp16 the model may overflow on a view. The whole image's row then stands in."""
+    return torch.where(of_views.isfinite().all(dim=1, keepdim=True), of_views, stored)

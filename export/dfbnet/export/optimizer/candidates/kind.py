@@ -8,7 +8,7 @@ from typing import Protocol, Self
 
 from torch import nn
 
-from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.errors import DfbnetError, is_out_of_gpu_memory
 from dfbnet.export.optimizer.branch_answers import BranchAnswers
 from dfbnet.export.optimizer.costs import CostSource
 from dfbnet.export.optimizer.result import BodyProfile
@@ -127,6 +127,9 @@ class Context:
             try:
                 yield self.price(body)
             except DfbnetError as error:
+                # That is no fault of this body, and the plan would be the worse without it.
+                if is_out_of_gpu_memory(error):
+                    raise
                 log.warning("Not trying %s: %s", body.description, error)
 
 

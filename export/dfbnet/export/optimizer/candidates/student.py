@@ -52,12 +52,11 @@ class Student(nn.Module):
         return cls(body, head, embedder).to(context.teacher.device)
 
     def loss(
-        self, source: Tensor, wanted: Targets, importance: Tensor, embeddings: Tensor | None
+        self, features: Tensor, wanted: Targets, importance: Tensor, embeddings: Tensor | None
     ) -> Tensor:
-        """`wanted` is on this device."""
-        features = self.body(source)
-        logits = wanted.in_columns(self.head(features).float())
-        loss = importance @ wanted.cross_entropy(logits, wanted.logits, _TEMPERATURE) / len(source)
+        """`wanted` is on this device, and `features` are the body's, in fp32."""
+        logits = wanted.in_columns(self.head(features))
+        loss = importance @ wanted.cross_entropy(logits, wanted.logits, _TEMPERATURE) / len(logits)
         if self.embedder and embeddings is not None:
             loss = loss + _EMBEDDING_WEIGHT * self.embedder.loss(features, embeddings)
         return loss
@@ -100,7 +99,7 @@ class _Embedder(nn.Module):
         self.layer.weight.copy_(weight.T)
 
     def loss(self, features: Tensor, embeddings: Tensor) -> Tensor:
-        guessed = self.layer(self.in_front(features)).float()
+        guessed = self.layer(self.in_front(features))
         return functional.mse_loss(guessed, self.standardise(embeddings.float()))
 
 

@@ -1,10 +1,16 @@
-"""Random views of a batch of normalised images."""
+"""Random views of a batch of images."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 _ASPECT = 0.15
+
+
+def random_pixel_views(pixels: Tensor, closest: float) -> Tensor:
+    """From and to uint8 NHWC, which is what a back end takes."""
+    views = random_views(pixels.permute(0, 3, 1, 2).float(), closest)
+    return views.permute(0, 2, 3, 1).round().byte()
 
 
 def random_views(images: Tensor, closest: float) -> Tensor:
