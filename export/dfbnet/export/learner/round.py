@@ -32,7 +32,7 @@ def learn_once(request: Request) -> Result:
     present, folder = Bundle.open(request.bundle), TrafficFolder(request.sample)
     manifest, brief = present.manifest, request.brief
     resizing = manifest.served_resizing(brief.exact_resize)
-    tuning = dict(request.tuning, device=request.device())
+    tuning = request.tuning.model_copy(update={"device": request.device()})
     photos = _take_snapshot(folder, brief.since, request.snapshot)
 
     def served_scores(photo: ImageFile) -> Scores | None:
@@ -52,7 +52,7 @@ def learn_once(request: Request) -> Result:
         precision=WITH_INT8[floats] if request.allows_int8 else floats,
         exact_resize=resizing == "exact",
         keep_scores=request.cache / "scores",
-        **tuning,
+        **dict(tuning),
     )
     try:
         result = run(settings, None, Incumbent(present, served_scores))
