@@ -58,9 +58,11 @@ class Runner:
         most = max(BATCH, batch) if self.target.gpu is None else batch
         return self._graphs.opened([graph], [most], threads)
 
-    def run(self, workspace: Workspace, images: Sequence[int] | Pixels) -> Scores:
-        """The graph's output for these images of the sample, or for a batch of other pixels."""
-        pixels = images if isinstance(images, np.ndarray) else self.pixels.read(images)
+    def run(self, workspace: Workspace, numbers: Sequence[int]) -> Scores:
+        """The graph's output for these images of the sample."""
+        return self.run_pixels(workspace, self.pixels.read(numbers))
+
+    def run_pixels(self, workspace: Workspace, pixels: Pixels) -> Scores:
         rows = [ImageRow(item, (), lambda _: None) for item in pixels]
         outputs = []
         with workspace.device:

@@ -87,8 +87,8 @@ class Scorer:
 
         `model` is `main_stream`, opened. PyTorch would run a model that came as ONNX on the CPU.
         """
-        rows = torch.from_numpy(self.runner.run(model, pixels.cpu().numpy())).to(pixels.device)
-        logits, *others = rows.split(self._widths, dim=1)
+        rows = torch.from_numpy(self.runner.run_pixels(model, pixels.cpu().numpy()))
+        logits, *others = rows.to(pixels.device).split(self._widths, dim=1)
         return [logits, *others[len(self._forks) :]]
 
     def _key(self, graph: TrialGraph) -> tuple[object, ...]:
