@@ -8,12 +8,15 @@ from threading import Thread
 import pytest
 
 from dfbnet.engines import DfbnetError
+from dfbnet.engines.bundle.files import cache_folder_for
 from dfbnet.engines.bundle.goal import Goal
+from dfbnet.engines.bundle.ownership import scratch_folder
 from dfbnet.engines.learning.notes import Attempt, Brief, LearnerStatus
 from dfbnet.engines.learning.traffic_folder import TrafficFolder
 from dfbnet.export.learner import loop, schedule
 from dfbnet.export.learner.loop import Learner
 from dfbnet.export.learner.photos import locate_sample
+from dfbnet.export.learner.request import CANDIDATE
 from helpers import eventually
 
 ROUND = """
@@ -126,3 +129,14 @@ def test_data_may_be_the_servers_folder_or_the_photos_own(tmp_path):
     assert locate_sample(tmp_path, "m").path == tmp_path
     (own := tmp_path / "for-m").mkdir()
     assert locate_sample(tmp_path, "m").path == locate_sample(own, "m").path == own
+
+
+def test_a_learner_starts_by_clearing_what_a_killed_one_left_and_no_more(own_bundle, tmp_path):
+    folder, killed = TrafficFolder(tmp_path / "photos"), scratch_folder(own_bundle, CANDIDATE)
+    left = [killed.__enter__(), cache_folder_for("learning", folder.path) / "photos"]
+    for path in (left[1], theirs := own_bundle / ".candidate"):
+        path.mkdir()
+    learner = loop.Learner(own_bundle, folder)
+    learner.stopping.set()
+    learner._lead(once=False)
+    assert [path.exists() for path in (*left, theirs)] == [False, False, True]

@@ -71,8 +71,8 @@ def test_old_versions_and_their_engines_go_and_the_users_files_stay(out):
 
 def test_a_version_that_calibrating_displaced_is_still_cleared(out):
     write(SECOND, out)
-    # As `calibrate` does, after which no manifest names the first version's files.
-    shutil.copy(out / "manifest.json", out / "previous.json")
+    (out / RECORD).unlink()
+    Bundle.open(out).set_defaults((0.5, 0.0), None)
     write(THIRD, out)
     assert found(out) == stored(SECOND, THIRD)
 

@@ -14,6 +14,7 @@ from safetensors import safe_open
 from dfbnet.engines.bundle.certificate import Certificate
 from dfbnet.engines.bundle.files import sha256_of, write_together
 from dfbnet.engines.bundle.manifest import FORMAT_VERSION, Graph, Manifest, Precision, StoredFile
+from dfbnet.engines.bundle.ownership import record_files, recorded_files
 from dfbnet.engines.bundle.versioning import parse_stored
 from dfbnet.engines.errors import BundleError
 
@@ -96,6 +97,10 @@ class Bundle:
             is_halfway = outgoing.segments == self.manifest.segments
             if outgoing.certificate or not (previous and (previous.certificate or is_halfway)):
                 contents[self.folder / PREVIOUS] = (self.folder / MANIFEST).read_bytes()
+                if previous:
+                    # No manifest will name them, and the next export is to clear them.
+                    displaced = {file.name for file in previous.files}
+                    record_files(self.folder, recorded_files(self.folder) | displaced)
         text = self.manifest.model_dump_json(indent=2) + "\n"
         write_together(contents | {self.folder / MANIFEST: text.encode()})
 

@@ -15,13 +15,14 @@ from typing import Any
 from filelock import Timeout
 
 from dfbnet.engines.bundle.bundle import MANIFEST, read_manifest
+from dfbnet.engines.bundle.ownership import remove_scratch_folders
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.learning.notes import Attempt, Brief, LearnerStatus
 from dfbnet.engines.learning.traffic_folder import TrafficFolder
 from dfbnet.engines.terminal import duration
 from dfbnet.export.learner import schedule
 from dfbnet.export.learner.photos import recent_photos
-from dfbnet.export.learner.request import Request, Result, Tuning, goal_of
+from dfbnet.export.learner.request import CANDIDATE, Request, Result, Tuning, goal_of
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +62,7 @@ class Learner:
         return None
 
     def _lead(self, once: bool) -> str | None:
+        _clear_away(self._request(self._brief()))
         status = self.folder.read(LearnerStatus)
         if status.state == "learning":
             self._note_failure(status, "the learner was cut off")
@@ -84,6 +86,15 @@ class Learner:
     def _brief(self) -> Brief:
         return self.folder.read(Brief).model_copy(update=self.overrides)
 
+    def _request(self, brief: Brief) -> Request:
+        return Request(
+            bundle=self.bundle,
+            sample=self.folder.path,
+            brief=brief,
+            tuning=self.tuning,
+            allows_int8=self.allows_int8,
+        )
+
     def _count(self, status: LearnerStatus) -> Attempt:
         """Brings the status up to date, and returns the round that could begin now."""
         manifest, brief = read_manifest(self.bundle / MANIFEST), self._brief()
@@ -98,13 +109,7 @@ class Learner:
 
     def _learn(self, status: LearnerStatus, attempt: Attempt) -> None:
         log.info("Learning from %s photos", f"{attempt.photos:,}")
-        request = Request(
-            bundle=self.bundle,
-            sample=self.folder.path,
-            brief=attempt.brief,
-            tuning=self.tuning,
-            allows_int8=self.allows_int8,
-        )
+        request = self._request(attempt.brief)
         status.state = "learning"
         self.folder.write(status)
         try:
@@ -153,6 +158,6 @@ class Learner:
 
 
 def _clear_away(request: Request) -> None:
-    """Before a round too, since a killed learner leaves these behind."""
-    for folder in (request.candidate, request.snapshot):
-        shutil.rmtree(folder, ignore_errors=True)
+    """At the start too: a killed learner leaves these behind, and its copies would never expire."""
+    remove_scratch_folders(request.bundle, CANDIDATE)
+    shutil.rmtree(request.snapshot, ignore_errors=True)

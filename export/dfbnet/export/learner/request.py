@@ -12,6 +12,9 @@ from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.learning.notes import Brief
 from dfbnet.export.optimizer.settings import OptimizerSettings
 
+# The purpose of the scratch folder in the bundle that holds a new version until it has won.
+CANDIDATE = "learner"
+
 
 class Tuning(BaseModel):
     """The options that go on to the optimiser."""
@@ -45,11 +48,6 @@ class Request(BaseModel):
                 f"costs; run `dfbnet learn` on {kind}"
             )
         return given
-
-    @property
-    def candidate(self) -> Path:
-        """The new version, until it has won. It is on the bundle's own file system."""
-        return self.bundle / ".candidate"
 
     @property
     def cache(self) -> Path:

@@ -11,14 +11,16 @@ from pathlib import Path
 from filelock import FileLock
 
 from dfbnet.engines.bundle.bundle import LOCK, MANIFEST, PREVIOUS, Bundle, read_manifest
+from dfbnet.engines.bundle.contents import own_files
 from dfbnet.engines.bundle.files import copy_file, write_atomically
+from dfbnet.engines.bundle.ownership import record_files, scratch_folder
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.source_file import ImageFile
 from dfbnet.engines.learning.traffic_folder import TrafficFolder, unpack_scores
 from dfbnet.engines.runtime.task import Scores
 from dfbnet.engines.terminal import run_program
 from dfbnet.export.learner.photos import recent_photos
-from dfbnet.export.learner.request import Request, Result, goal_of
+from dfbnet.export.learner.request import CANDIDATE, Request, Result, goal_of
 from dfbnet.export.optimizer.pipeline import run
 from dfbnet.export.optimizer.race import Incumbent
 from dfbnet.export.optimizer.result import NoGainError
@@ -29,6 +31,11 @@ from dfbnet.export.target import WITH_INT8
 
 
 def learn_once(request: Request) -> Result:
+    with scratch_folder(request.bundle, CANDIDATE) as candidate:
+        return _learn(request, candidate)
+
+
+def _learn(request: Request, candidate: Path) -> Result:
     present, folder = Bundle.open(request.bundle), TrafficFolder(request.sample)
     manifest, brief = present.manifest, request.brief
     resizing = manifest.served_resizing(brief.exact_resize)
@@ -46,7 +53,7 @@ def learn_once(request: Request) -> Result:
     settings = OptimizerSettings(
         str(request.bundle.absolute()),
         request.snapshot,
-        request.candidate,
+        candidate,
         max_disagreement=goal.bound,
         min_recall=brief.min_recall if manifest.task.is_multi_label else goal.min_recall,
         precision=WITH_INT8[floats] if request.allows_int8 else floats,
@@ -56,7 +63,7 @@ def learn_once(request: Request) -> Result:
     )
     try:
         result = run(settings, None, Incumbent(present, served_scores))
-        new = _replace(present, Bundle.open(request.candidate))
+        new = _replace(present, Bundle.open(candidate))
     except (NoGainError, TooFewImagesError) as reason:
         return Result(outcome=f"No new version from {photos:,} photos: {reason}", photos=photos)
     outcome = (
@@ -86,6 +93,8 @@ def _replace(present: Bundle, new: Bundle) -> Bundle:
     with FileLock(present.folder / LOCK):
         if read_manifest(present.folder / MANIFEST).version != old.version:
             raise DfbnetError(f"{present.folder} got another version during the round")
+        # While the previous manifest still names its files.
+        record_files(present.folder, own_files(present.folder))
         # The way back must lead to the version that was beaten, even if that has no certificate.
         write_atomically(present.folder / PREVIOUS, (present.folder / MANIFEST).read_bytes())
         new = replace(new, manifest=new.manifest.model_copy(update=same_model))
