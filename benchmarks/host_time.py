@@ -4,6 +4,7 @@ Each figure is taken in a process of its own, and is the median of the rounds.
 """
 
 import asyncio
+import gc
 import json
 import logging
 import os
@@ -27,6 +28,7 @@ from dfbnet.engines.model import Model
 from dfbnet.engines.terminal import run_program
 from dfbnet.server.core.local_host import LocalHost
 from dfbnet.server.core.queue_usage import QueueUsage
+from dfbnet.server.listening import tune_interpreter
 from dfbnet.server.settings import Settings
 from dfbnet.server.workers.dispatcher import Dispatcher
 from dfbnet.server.workers.remote_host import RemoteHost
@@ -105,6 +107,9 @@ def _owner_seconds(bundle: Path, in_flight: int, requests: int) -> float:
 
     async def own() -> float:
         async with (host := LocalHost([model], settings)).running():
+            # As `dfbnet serve` does.
+            tune_interpreter()
+            gc.freeze()
             started = process_time()
             await (await Dispatcher(host).connect(ours, slots)).link.closed.wait()
             assert host.answers.by_exit.total() == requests

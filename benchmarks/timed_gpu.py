@@ -14,11 +14,11 @@ from typing import Any
 from unittest.mock import patch
 
 import numpy as np
-from cuda.bindings import driver as bindings
 from numpy.typing import NDArray
 
 from dfbnet.engines.backends import selection
 from dfbnet.engines.backends.devices import cuda, discovery
+from dfbnet.engines.backends.devices.bindings_driver import import_bindings
 from dfbnet.engines.bundle.task_spec import GateWeights
 from dfbnet.engines.runtime.probes import Probes
 
@@ -48,6 +48,7 @@ class TimedGpu:
         self._drawn = 0
 
     def install(self) -> None:
+        bindings = import_bindings()
         os.environ["DFBNET_CUDA_GRAPHS"] = "0"
         patch.object(discovery, "_load_driver", lambda: self).start()
         patch.object(selection, "library_obstacle", lambda *_: None).start()

@@ -33,8 +33,8 @@ BREAKS = {
     "pageable memory": (
         *(
             CudaLane._sources,
-            "self._staged[start:end]",
-            "self._staged[start:end].copy()",
+            "len(some)) * size])",
+            "len(some)) * size].copy())",
             "pageable",
         ),
     ),

@@ -50,6 +50,8 @@ def small(tmp_path_factory):
 def brief_timings(monkeypatch, shared_exports):
     for module in (cost_sources, proof):
         monkeypatch.setattr(module, "measure_costs", partial(measure_costs, effort=QUICK))
+    # It starts processes. test_throughput.py has it.
+    monkeypatch.setattr(pipeline, "time_a_job", lambda *_: None)
     # These networks are so quick that they would otherwise train as on a GPU.
     monkeypatch.setattr(distillation, "_PATIENCE", 1)
 

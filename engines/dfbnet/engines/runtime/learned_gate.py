@@ -20,10 +20,11 @@ def own_evidence(scores: NDArray[np.float32]) -> Floats:
     """A constant, and four measures in logits, along the last axis in place of the classes."""
     rising = np.partition(np.maximum(scores, _SMALLEST_SCORE), -2, axis=-1)
     logits = np.log(rising)
-    top, mean = logits[..., -1], logits.mean(axis=-1)
+    top, centred = logits[..., -1], logits - logits.mean(axis=-1, keepdims=True)
     # Not by 1 - top, which rounds to nothing for a sure exit.
     odds = top - np.log(rising[..., :-1].sum(axis=-1))
-    margin, lead, spread = top - logits[..., -2], top - mean, logits.std(axis=-1)
+    margin, lead = top - logits[..., -2], centred[..., -1]
+    spread = np.sqrt((centred * centred).mean(axis=-1))
     return np.stack([np.ones_like(top), odds, margin, lead, spread], axis=-1, dtype=np.float64)
 
 

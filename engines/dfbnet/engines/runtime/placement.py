@@ -35,6 +35,9 @@ class Placement(Generic[Item]):
         The first round parks the others that lie where it must go, and the second fills the holes.
         """
         count, in_front = len(batch), self._in_front
+        if count == len(in_front) and all(in_front.get(item) == n for n, item in enumerate(batch)):
+            in_front.clear()
+            return (), ()
         lying = {in_front.pop(item): item for item in batch if item in in_front}
         parking = self._park([item for item, row in in_front.items() if row < count])
         if len(lying) < count:

@@ -8,6 +8,8 @@ from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.certificate import Resizing
 from dfbnet.engines.bundle.files import require_writable
 from dfbnet.engines.bundle.goal import Goal
+from dfbnet.engines.cli.options import decode_on_with
+from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.source_file import ImageFile
 from dfbnet.export.optimizer import export, proof
 from dfbnet.export.optimizer.candidates import KINDS
@@ -27,6 +29,7 @@ from dfbnet.export.optimizer.scores import Scorer
 from dfbnet.export.optimizer.settings import OptimizerSettings
 from dfbnet.export.optimizer.summary import NO_DATA, Attached, describe, write_report
 from dfbnet.export.optimizer.teacher import Teacher
+from dfbnet.export.optimizer.throughput import time_a_job
 from dfbnet.export.optimizer.time_left import TimeLeft
 from dfbnet.export.optimizer.training_budget import TrainingBudget
 from dfbnet.export.optimizer.work_folder import work_folder
@@ -54,7 +57,7 @@ def run(
 
     With an `incumbent`, it writes a bundle that beats that one, or raises `NoGainError`.
     """
-    out = settings.out
+    out, decode_on = settings.out, decode_on_with(settings.exact_resize, settings.decode_on)
     if settings.report:
         require_writable(settings.report)
     targets = ServingTarget.choices(
@@ -63,6 +66,8 @@ def run(
         batch_size=settings.batch_size,
         threads=settings.threads,
     )
+    if decode_on == "gpu" and targets[0].gpu is None:
+        raise DfbnetError("--decode-on gpu needs a GPU, and this run is on the CPU")
     with (
         nullcontext(out) if stop_at_the_plan else staging_folder(out) as staging,
         work_folder(out, settings.keep_scores) as work,
@@ -132,7 +137,7 @@ def run(
                 time_left.begin("Exporting")
                 staged = export.stage(teacher, sample, search, target, work, staging)
                 time_left.begin("Proving")
-                trial = proof.certify(staged, scorer, search, costs, goal, work)
+                trial = proof.certify(staged, scorer, search, costs, goal, work, decode_on)
                 staged = trial.certified(staged, goal)
                 if incumbent:
                     require_faster(staged, incumbent.bundle, scorer, search.used, goal, work)
@@ -146,8 +151,12 @@ def run(
                     trial = proof.evaluate(bundle, target, sample)
 
             # 8. The summary, of what is now at `out`.
+            timed = None
+            # A learner would time its server's load too, and a forecast is for another machine.
+            if trial and bundle.manifest.certificate and not (incumbent or prices):
+                timed = time_a_job(bundle, target, trial.table, decode_on)
             result = describe(
-                bundle, target, search, trial, obstacle, checked, teacher, bool(prices)
+                bundle, target, search, trial, obstacle, checked, teacher, bool(prices), timed
             )
             if settings.report and trial:
                 write_report(settings.report, result, bundle, trial.table)

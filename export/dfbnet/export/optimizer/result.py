@@ -8,6 +8,7 @@ from dfbnet.engines.bundle.certificate import Certificate
 from dfbnet.engines.bundle.task_spec import TaskSpec
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation.class_losses import ClassLoss
+from dfbnet.engines.jobs.end_to_end import EndToEnd
 from dfbnet.engines.validation import Frozen
 
 
@@ -42,6 +43,9 @@ class Optimized(Frozen):
     # Against the model as it is; and against the model in int8 alone, where that could be timed.
     speedup: float
     speedup_over_int8: float | None = None
+    # The first again, from the sample's files to answers on this machine. None if it was not timed.
+    end_to_end_speedup: float | None = None
+    end_to_end: EndToEnd | None = None
     # The share of images that never reach the model or a copy of it, on any hardware.
     # It is not known of an earlier bundle.
     spared: float | None = 0

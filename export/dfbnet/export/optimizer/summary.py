@@ -17,6 +17,7 @@ from dfbnet.engines.evaluation.class_losses import class_facts
 from dfbnet.engines.evaluation.costs import TOO_BUSY
 from dfbnet.engines.evaluation.report import render_report
 from dfbnet.engines.evaluation.table import Table
+from dfbnet.engines.jobs.end_to_end import EndToEnd
 from dfbnet.engines.terminal import printable
 from dfbnet.export.optimizer.plan import Search
 from dfbnet.export.optimizer.proof import Trial
@@ -24,6 +25,7 @@ from dfbnet.export.optimizer.result import BranchSummary, Optimized, spared_shar
 from dfbnet.export.optimizer.settings import OptimizerSettings
 from dfbnet.export.optimizer.task_choice import SOFTMAX_ASSUMED
 from dfbnet.export.optimizer.teacher import Teacher
+from dfbnet.export.optimizer.throughput import throughput_facts
 from dfbnet.export.target import ServingTarget
 
 log = logging.getLogger(__name__)
@@ -53,6 +55,7 @@ def describe(
     expected_answers: tuple[int, int] | None,
     teacher: Teacher,
     has_given_costs: bool,
+    timed: EndToEnd | None = None,
 ) -> Optimized:
     """If `bundle` is certified, `trial` is its own."""
     manifest, plan = bundle.manifest, None if obstacle else search.plan
@@ -66,6 +69,8 @@ def describe(
         thresholds=manifest.thresholds,
         speedup=row.speedup if row else 1.0,
         speedup_over_int8=int8_ms / row.ms if row and int8_ms else None,
+        end_to_end_speedup=(timed.speedup if timed else None) if row else 1.0,
+        end_to_end=timed,
         spared=None if is_earlier else spared_share(profiles, ratios),
         int8_disagreement=search.int8_alone.branches[0].disagreement if search.int8_alone else None,
         int8_obstacle=target.int8_obstacle,
@@ -134,7 +139,8 @@ def summarise_optimize(result: Optimized) -> str:
             facts["Warning"] = TOO_BUSY
         facts["Compute saved"] = f"{1 - 1 / result.speedup:.0%}"
         if result.device != "cpu":
-            facts["GPUs needed"] = f"{10 / result.speedup:.1f} for every 10 in use now"
+            gain = result.end_to_end_speedup or result.speedup
+            facts["GPUs needed"] = f"{10 / gain:.1f} for every 10 in use now"
     facts["Your answers"] = _checked(result.expected_answers)
     facts["Serve it"] = f"dfbnet serve {shlex.quote(str(result.bundle))}"
     if result.obstacle == NO_DATA:
@@ -159,7 +165,7 @@ def _notices(result: Optimized) -> dict[str, str]:
 
 def _comparisons(result: Optimized) -> dict[str, str]:
     """What a certified bundle's speed-up leaves unsaid."""
-    facts = {}
+    facts = throughput_facts(result.end_to_end) if result.end_to_end else {}
     if result.int8_alone:
         facts["Int8 alone"] = (
             "your model in int8 keeps the bound and no cascade beats it, so the bundle serves that"

@@ -139,10 +139,6 @@ class Traced(NDArrayOperatorsMixin):
     def any(self, axis: int) -> Any:
         return self.astype(np.float32).max(axis) > 0
 
-    def std(self, axis: int) -> Any:
-        deviations = self - self.mean(axis, keepdims=True)
-        return np.sqrt((deviations * deviations).mean(axis))
-
     def _reduce(self, operator: str, axis: int, keepdims: bool = False) -> Any:
         return self._same_type(operator, [axis], keepdims=int(keepdims))
 

@@ -109,6 +109,14 @@ class ServerMetrics(Collector):
         yield from _versions(deployments, counters.by_version)
         places = {(name, it.model.backend, it.model.device): 1 for name, it in deployments.items()}
         yield _gauge("device_info", "Where it runs.", ["model", "backend", "device"], places)
+        decoded = {
+            (name, result): count
+            for name, it in deployments.items()
+            for result, count in zip(("decoded", "declined"), it.gpu_decoded(), strict=True)
+        }
+        yield _counter(
+            "gpu_jpegs", "Given to the GPU, since the load.", ["model", "result"], decoded
+        )
         audits = {name: item.auditor.info() for name, item in deployments.items() if item.auditor}
         yield from _estimates("audit", audits, _AUDIT_COUNTERS, _AUDIT_GAUGES)
         steered = {name: info for name, one in deployments.items() if (info := one.steering_info())}

@@ -1,8 +1,9 @@
 """Rows in a GPU's memory, and the stream on which a chain's work is queued."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
+from itertools import chain, islice
 from time import perf_counter
 
 import numpy as np
@@ -67,7 +68,8 @@ class CudaDevice:
         return self.recorder.record(launch, name)
 
     def move_rows(self, target: Buffer, source: Buffer, moves: Moves) -> None:
-        size, runs = source.row_bytes, _runs(moves)
+        size = source.row_bytes
+        runs = [*islice(_runs(moves), _MOST_COPIES + 1 if self._kernels else None)]
         if len(runs) <= _MOST_COPIES or not self._kernels:
             for to_row, from_row, count in runs:
                 places = target.address + to_row * size, source.address + from_row * size
@@ -76,7 +78,7 @@ class CudaDevice:
         for start in range(0, len(moves), _ROWS_IN_A_KERNEL):
             some = moves[start : start + _ROWS_IN_A_KERNEL]
             table = np.zeros((_ROWS_IN_A_KERNEL, 2), np.uint16)
-            table[: len(some)] = some
+            table.flat[: 2 * len(some)] = [*chain.from_iterable(some)]
             arguments = target.address, source.address, size, table
             self._kernels.launch("move_rows", size, len(some), self.stream, *arguments)
 
@@ -109,13 +111,10 @@ def gpu_buckets(max_batch: int) -> tuple[int, ...]:
     return (*(1 << power for power in range((max_batch - 1).bit_length())), max_batch)
 
 
-def _runs(moves: Moves) -> list[list[int]]:
+def _runs(moves: Moves) -> Iterator[tuple[int, int, int]]:
     """Moves of neighbouring rows as one: the first to write, the first to read, and how many."""
-    runs, following = list[list[int]](), (-1, -1)
-    for move in moves:
-        if move == following:
-            runs[-1][2] += 1
-        else:
-            runs.append([*move, 1])
-        following = move[0] + 1, move[1] + 1
-    return runs
+    first = 0
+    for end, (to_row, from_row) in enumerate(moves, 1):
+        if end == len(moves) or moves[end] != (to_row + 1, from_row + 1):
+            yield *moves[first], end - first
+            first = end

@@ -1,12 +1,13 @@
 """One launch's way to a GPU and back: pinned memory for its pixels and scores, and two events."""
 
 from collections.abc import Sequence
+from itertools import groupby, pairwise
 
 import numpy as np
 
 from dfbnet.engines.backends.devices.driver import Driver
 from dfbnet.engines.backends.devices.pinning import pinned_address
-from dfbnet.engines.images.pixel_memory import PixelMemory, memory_of
+from dfbnet.engines.images.pixel_memory import memory_of
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.runtime.interfaces import Buffer
 from dfbnet.engines.runtime.task import Scores
@@ -72,22 +73,19 @@ class CudaLane:
 
     def _sources(self, rows: Sequence[Pixels]) -> list[Pixels]:
         """Pinned bytes that make up these rows, in as few pieces as they lie in."""
-        size, staging = self._pixels.row_bytes, self._staged.data
-        # Each has its memory, which is None for this lane's own, and its start and end there.
-        runs: list[tuple[PixelMemory | None, int, int]] = []
-        for position, row in enumerate(rows):
-            memory = memory_of(row) if size >= _WORTH_A_CALL else None
+        size, sources, done = self._pixels.row_bytes, [], 0
+        for memory, group in groupby(rows, memory_of) if size >= _WORTH_A_CALL else [(None, rows)]:
+            some = [*group]
             if memory is not None and (address := pinned_address(memory, self._gpu)):
-                start = row.ctypes.data - address
+                starts = [row.ctypes.data - address for row in some]
+                cuts = [n for n in range(1, len(some)) if starts[n] != starts[n - 1] + size]
+                for first, end in pairwise([0, *cuts, len(some)]):
+                    sources.append(memory.array(((end - first) * size,), starts[first]))
             else:
+                sources.append(staged := self._staged[done * size : (done + len(some)) * size])
                 # Not NumPy's own copy, which gives up the GIL, and must wait to get it back.
-                memory, start = None, position * size
-                staging[start : start + size] = row.ravel().data
-            if runs and runs[-1][0] is memory and runs[-1][2] == start:
-                runs[-1] = memory, runs[-1][1], start + size
-            else:
-                runs.append((memory, start, start + size))
-        return [
-            self._staged[start:end] if memory is None else memory.array((end - start,), start)
-            for memory, start, end in runs
-        ]
+                view = staged.data
+                for position, row in enumerate(some):
+                    view[position * size : (position + 1) * size] = row.ravel().data
+            done += len(some)
+        return sources

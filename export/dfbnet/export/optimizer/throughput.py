@@ -1,0 +1,58 @@
+"""What the user will get from the bundle, from their own files to answers, and how that is said."""
+
+import logging
+
+from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.cores import usable_cores
+from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.evaluation.table import Table
+from dfbnet.engines.images.jpeg import DecodeOn
+from dfbnet.engines.jobs.end_to_end import EndToEnd, evenly_mixed, measure_end_to_end
+from dfbnet.engines.model import Model
+from dfbnet.export.target import ServingTarget
+
+log = logging.getLogger(__name__)
+
+
+def time_a_job(
+    bundle: Bundle, target: ServingTarget, table: Table, decode_on: DecodeOn
+) -> EndToEnd | None:
+    """On the images of `table`. The bundle is in place by now, and a failure here leaves it so."""
+    log.info("Timing a batch job, from the files to their answers")
+    outcomes, _ = table.sample.record.replay(bundle.manifest.thresholds)
+    try:
+        model = Model.load(
+            bundle.folder,
+            backend=target.backend,
+            device=target.device,
+            threads=target.threads or usable_cores(),
+            decode_on=decode_on,
+        )
+        files = evenly_mixed(table.sample.paths, outcomes)
+        return measure_end_to_end(model, files, table.results[0].ms)
+    except (DfbnetError, OSError) as error:
+        log.warning("The bundle is ready, but a job could not be timed: %s", error)
+        return None
+
+
+def throughput_facts(timed: EndToEnd) -> dict[str, str]:
+    """For a summary, by heading."""
+    before, after = timed.before, timed.after
+    cores = "1 core" if timed.cores == 1 else f"{timed.cores} cores"
+    hours = f"{before.core_hours:.3g} core-hours before, and {after.core_hours:.3g} after"
+    if before.gpu_hours and after.gpu_hours:
+        hours = f"{before.gpu_hours:.3g} GPU-hours before, and {after.gpu_hours:.3g} after; {hours}"
+    decoding = f"{timed.decode_ms:.2g} ms of a core for a file"
+    if after.gpu_decoded:
+        decoding += f", and the GPU took {after.gpu_decoded:.0%} of them"
+    if timed.cores_needed:
+        decoding += f". It is the limit here: about {timed.cores_needed} cores would lift it"
+    return {
+        "End to end": (
+            f"{timed.speedup:.2f}x from your files to answers, as a batch job on {cores}: "
+            f"{after.images_per_second:,.1f} images a second, "
+            f"against {before.images_per_second:,.1f}"
+        ),
+        "Per million": hours,
+        "Decoding": decoding,
+    }
