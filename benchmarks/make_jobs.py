@@ -1,8 +1,9 @@
-"""Builds the jobs `stream`, `rare`, `zero-shot` and `tags` for `jobs.py`, beside its `scenes`.
+"""Builds the jobs `stream`, `rare`, `zero-shot` and `tags` beside `scenes`, and `clothing`.
 
 It takes two public sets of photos, neither of which states a licence, so neither is in the project:
 Intel's scene classification challenge (luangtatipsy/intel-image-classification on GitHub), and
 Zhou and Zhang's 2,000 scenes with five tags (itanvir/miml-classification). Splits are seeded.
+`clothing` takes Alexey Grigorev's product photos (alexeygrigorev/clothing-dataset, CC0).
 """
 
 import csv
@@ -26,7 +27,7 @@ from dfbnet.engines.terminal import run_program, track
 
 RARE_CLASS, RARE_SHARE = "street", 0.02
 _RARE_TRAFFIC, _FITTING = 13_000, 600
-_STREAM_TEST = 2_000
+_STREAM_TEST, _CLOTHING_TRAFFIC = 2_000, 2_400
 _VIT = "google/vit-base-patch16-224"
 _PROMPTS = {
     "buildings": "This is a photo of buildings.",
@@ -57,11 +58,24 @@ def make_live_model(stream: Path) -> None:
     """ResNet-50, as ViT-B is too slow for a live server on a CPU."""
     photos = random.Random(0).sample(sorted(stream.glob("test/*/*.jpg")), _FITTING)
     (stream / "fitted-on.txt").write_text("".join(f"{path.name}\n" for path in photos))
-    labels = sorted({path.parent.name for path in photos})
-    model, features = _resnet_features(photos)
-    wanted = torch.tensor([labels.index(path.parent.name) for path in photos])
-    head = _logistic_regression(features, functional.one_hot(wanted).float(), one_label=True)
-    _save_onnx(nn.Sequential(model, head), labels, stream)
+    _save_fitted_resnet({path: path.parent.name for path in photos}, stream)
+
+
+def make_clothing(clone: Path, out: Path) -> None:
+    """ResNet-50 with a head for the garments. `test` has all photos but its and the traffic's."""
+    with (clone / "images.csv").open() as file:
+        labels = {
+            clone / f"images/{row['image']}.jpg": row["label"] for row in csv.DictReader(file)
+        }
+    photos = sorted(path for path in labels if path.exists())
+    random.Random(0).shuffle(photos)
+    fitting = [path for path in photos if labels[path] not in ("Not sure", "Other", "Skip")][
+        :_FITTING
+    ]
+    rest = [path for path in photos if path not in fitting]
+    _copy(rest[:_CLOTHING_TRAFFIC], out / "traffic")
+    _copy(rest[_CLOTHING_TRAFFIC:], out / "test")
+    _save_fitted_resnet({path: labels[path] for path in fitting}, out)
 
 
 def make_rare(intel: Path, out: Path) -> None:
@@ -121,6 +135,14 @@ def _resnet_features(photos: Sequence[Path]) -> tuple[nn.Module, Tensor]:
     return model, _features(photos, lambda image: model(prepare(image)[None]))
 
 
+def _save_fitted_resnet(labelled: dict[Path, str], out: Path) -> None:
+    labels = sorted({*labelled.values()})
+    model, features = _resnet_features([*labelled])
+    wanted = torch.tensor([labels.index(label) for label in labelled.values()])
+    head = _logistic_regression(features, functional.one_hot(wanted).float(), one_label=True)
+    _save_onnx(nn.Sequential(model, head), labels, out)
+
+
 def _save_onnx(model: nn.Module, labels: Sequence[str], out: Path) -> None:
     torch.onnx.export(
         model.eval(),
@@ -152,21 +174,25 @@ def _logistic_regression(features: Tensor, wanted: Tensor, one_label: bool = Fal
 
 def make_jobs(
     data: Annotated[Path, typer.Option(help="The folder of jobs, which has scenes/.")],
-    intel: Annotated[Path, typer.Option(help="A clone of Intel's photos.")],
-    miml: Annotated[Path, typer.Option(help="A clone of Zhou and Zhang's photos.")],
+    intel: Annotated[Path | None, typer.Option(help="A clone of Intel's photos.")] = None,
+    miml: Annotated[Path | None, typer.Option(help="A clone of Zhou and Zhang's photos.")] = None,
+    clothing: Annotated[Path | None, typer.Option(help="A clone of the clothing photos.")] = None,
 ) -> None:
-    """Add the jobs with many photos, flags, tags and prompts to a folder of jobs."""
+    """Add to a folder of jobs those whose photos are given."""
     torch.manual_seed(0)
-    prompts = (f"{label}\t{prompt}\n" for label, prompt in _PROMPTS.items())
-    (data / "scenes/prompts.txt").write_text("".join(prompts))
-    if not (data / "stream/model").exists():
+    if (data / "scenes").exists():
+        prompts = (f"{label}\t{prompt}\n" for label, prompt in _PROMPTS.items())
+        (data / "scenes/prompts.txt").write_text("".join(prompts))
+    if intel and not (data / "stream/model").exists():
         make_stream(intel, data / "scenes/model", data / "stream")
-    if not (data / "stream/labels.txt").exists():
+    if intel and not (data / "stream/labels.txt").exists():
         make_live_model(data / "stream")
-    if not (data / "rare/labels.txt").exists():
+    if intel and not (data / "rare/labels.txt").exists():
         make_rare(intel, data / "rare")
-    if not (data / "scenes/tagger").exists():
+    if miml and not (data / "scenes/tagger").exists():
         make_tagger(miml, data / "scenes/tagger")
+    if clothing and not (data / "clothing/labels.txt").exists():
+        make_clothing(clothing, data / "clothing")
 
 
 if __name__ == "__main__":

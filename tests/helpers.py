@@ -59,6 +59,14 @@ def encode(image, kind="PNG", **options):
     return file.getvalue()
 
 
+def jpegs_of(images, side=40):
+    """With noise, so that no two are alike and none is small."""
+    random = np.random.default_rng(0)
+    larger = (np.asarray(Image.fromarray(image).resize((side + 9, side))) for image in images)
+    noisy = (image ^ random.integers(0, 32, image.shape, np.uint8) for image in larger)
+    return [encode(image, "JPEG", quality=95) for image in noisy]
+
+
 def run(program, *arguments, status=0):
     """Runs an installed command, or a script of this repository."""
     start = [sys.executable, ROOT / program] if program.endswith(".py") else [SCRIPTS / program]

@@ -5,7 +5,9 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from dfbnet.engines.backends.devices import cuda_lane
 from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.images.pixel_memory import PixelMemory
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.row import ImageRow
 from helpers import MAX_BATCH, forcing
@@ -94,3 +96,19 @@ def test_an_array_that_is_not_contiguous_is_uploaded_as_it_reads(chain, pixels, 
     planar = [np.ascontiguousarray(image.transpose(2, 0, 1)).transpose(1, 2, 0) for image in pixels]
     rows = chain.complete(planar, [forcing(0)] * len(planar))
     np.testing.assert_allclose([row.answer() for row in rows], scores[0], atol=1e-4)
+
+
+@pytest.mark.parametrize(("can_pin", "pieces"), [(True, [3, 1, 1, 2]), (False, [4, 1, 2])])
+def test_pixels_in_shared_memory_go_up_from_where_they_lie(
+    gpu, chain, pixels, scores, monkeypatch, can_pin, pieces
+):
+    monkeypatch.setattr(cuda_lane, "_WORTH_A_CALL", 0)
+    gpu.registers_memory, size = can_pin, pixels[0].nbytes
+    shared = PixelMemory(-1, 16 * size).array((16, *pixels[0].shape))
+    shared[:] = pixels[:16]
+    numbers = [2, 3, 4, 9, 20, 0, 1]
+    rows = chain.complete([shared[n] if n < 16 else pixels[n] for n in numbers], [forcing(0)] * 7)
+    np.testing.assert_allclose([row.answer() for row in rows], scores[0, numbers], atol=1e-4)
+    assert (gpu.uploaded, len(gpu.registered)) == ([size * count for count in pieces], can_pin)
+    del shared, rows
+    assert not gpu.registered

@@ -16,6 +16,8 @@ def install(gpu, monkeypatch):
     real_decoder = real.Decoder
     # A test may change these: which files nvJPEG declines, and whether it ignores our options.
     gpu.declines, gpu.upsamples_crudely = lambda content: False, False
+    # By file: another, whose pixels it gets instead.
+    gpu.mistakes = {}
 
     class Image:
         def __init__(self, pixels, queue):
@@ -41,7 +43,8 @@ def install(gpu, monkeypatch):
 
         def decode(self, srcs, *, params, cuda_stream):
             gpu.require_context()
-            queue, images = gpu.stream(cuda_stream), self._real.decode(srcs, params=params)
+            files = [gpu.mistakes.get(content, content) for content in srcs]
+            queue, images = gpu.stream(cuda_stream), self._real.decode(files, params=params)
             gpu.decoded += srcs
             return [
                 None if image is None or gpu.declines(content) else Image(np.array(image), queue)

@@ -1,6 +1,8 @@
 """Shared memory in which other processes leave decoded pixels."""
 
 import mmap
+import sys
+from collections.abc import Callable
 
 import numpy as np
 
@@ -9,6 +11,13 @@ from dfbnet.engines.images.pixels import Pixels
 
 class PixelMemory(mmap.mmap):
     """It lasts and is reused, so it pays to pin it. A GPU then reads it where it lies."""
+
+    unpin: Callable[[], None] | None = None
+
+    def __del__(self) -> None:
+        # Not by `weakref.finalize`, which `mmap` calls only after it has unmapped the memory.
+        if self.unpin and not sys.is_finalizing():
+            self.unpin()
 
     def array(self, shape: tuple[int, ...], offset: int = 0) -> Pixels:
         return np.ndarray(shape, np.uint8, self, offset)

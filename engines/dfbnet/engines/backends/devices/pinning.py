@@ -3,6 +3,7 @@
 import logging
 import threading
 import weakref
+from functools import partial
 from typing import Any
 
 from dfbnet.engines.backends.devices.bindings_driver import import_bindings
@@ -30,8 +31,7 @@ def _pin(memory: PixelMemory, gpu: int) -> int | None:
     if status:
         log.debug("Pixels are copied on their way to the GPU: %s", status.name)
         return None
-    # It runs before the memory is unmapped, and so before anything else can get its address.
-    weakref.finalize(memory, _unpin, cuda, address, gpu).atexit = False
+    memory.unpin = partial(_unpin, cuda, address, gpu)
     return address
 
 

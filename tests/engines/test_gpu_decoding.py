@@ -1,0 +1,225 @@
+"""Files through the GPU's decoder, in a stream and a job, against the CPU's answers."""
+
+import json
+import sys
+import tarfile
+import threading
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from dfbnet.engines import BackendError, Classifier, ImageError
+from dfbnet.engines.backends.decoding import codec, gpu_decoder
+from dfbnet.engines.backends.decoding.selection import add_decoder
+from dfbnet.engines.backends.devices import cuda_lane
+from dfbnet.engines.images import gpu_share
+from dfbnet.engines.images.gpu_share import GpuShare
+from dfbnet.engines.model import Model
+from dfbnet.engines.runtime.image_stream import ImageStream
+from helpers import PREPROCESSING, certify_by_hand, encode, forcing, jpegs_of
+from standin import can_decode
+from torch_fixtures import command  # noqa: F401
+
+pytestmark = can_decode
+
+
+@pytest.fixture(scope="module")
+def files(pixels):
+    return jpegs_of(pixels)
+
+
+@pytest.fixture
+def card(stand_in):
+    return stand_in("cuda-bindings")
+
+
+def results(bundle, files, gpu=None, **options):
+    """For each file, its probabilities or its error."""
+    with Classifier.load(bundle, backend="onnxruntime", **options) as classifier:
+        if gpu:
+            gpu.forget()
+        answers = [*classifier.stream(files, forcing(2))]
+    return [str(item) if isinstance(item, ImageError) else item.probabilities for item in answers]
+
+
+def assert_same(found, expected):
+    for own, wanted in zip(found, expected, strict=True):
+        if isinstance(wanted, str):
+            assert own == wanted
+        else:
+            np.testing.assert_allclose(own, wanted, atol=1e-4)
+
+
+def test_a_mixed_stream_gets_the_cpus_answers_and_errors(gpu, bundle, files, pixels):
+    huge = files[0].replace(b"\x00\x28\x00\x31", b"\x30\x00\x30\x00")
+    others = [encode(pixels[0]), pixels[1], b"", files[0][:-300], huge, "missing.jpg"]
+    others.append(encode(pixels[2], "JPEG", progressive=True))
+    mixed = [*files[:20], *others, *files[20:]]
+    expected = results(bundle, mixed, device="cpu")
+    assert sum(isinstance(item, str) for item in expected) == 4
+    assert_same(results(bundle, mixed, gpu, decode_on="gpu"), expected)
+    assert sorted(gpu.decoded) == sorted(files)
+    # All of them shared the first segment's batches.
+    assert (
+        sum(len(launch.rows) for launch in gpu.launches if launch.input_name == "pixels")
+        >= len(files) + 3
+    )
+
+
+def test_a_file_that_the_gpu_declines_is_the_cpus_to_answer_or_refuse(card, bundle, files):
+    # Its header is sound, but names a table that it does not hold.
+    start = files[1].index(b"\xff\xda") + 6
+    broken = files[1][:start] + b"\x33" + files[1][start + 1 :]
+    some = [files[0], broken, *files[2:6]]
+    expected = results(bundle, some, device="cpu")
+    assert "damaged" in expected[1]
+    card.declines = lambda content: content == files[3]
+    assert_same(results(bundle, some, card, decode_on="gpu"), expected)
+    assert sorted(card.decoded) == sorted(some)
+
+
+def test_a_decoder_that_fails_loses_no_answer_and_no_row(card, bundle, files, monkeypatch, caplog):
+    def full(*_):
+        raise RuntimeError("out of memory")
+
+    monkeypatch.setattr(gpu_decoder, "_MOST_ROWS", 8)
+    expected = results(bundle, files, device="cpu")
+    with Classifier.load(bundle, backend="onnxruntime", decode_on="gpu") as classifier:
+        with monkeypatch.context() as patch:
+            patch.setattr(codec.Codec, "decode", full)
+            failing = [item.probabilities for item in classifier.stream(files, forcing(2))]
+        card.forget()
+        after = [item.probabilities for item in classifier.stream(files, forcing(2))]
+    assert_same(failing + after, expected * 2)
+    assert len(card.decoded) == len(files)
+    assert caplog.text.count("The GPU's decoder failed") == 1
+
+
+def test_a_stream_that_is_left_gives_the_decoder_its_rows_back(card, bundle, files, monkeypatch):
+    monkeypatch.setattr(gpu_decoder, "_MOST_ROWS", 8)
+    with Classifier.load(bundle, backend="onnxruntime", decode_on="gpu") as classifier:
+        for _ in range(3):
+            with closing(classifier.stream(files * 5)) as answers:
+                next(answers)
+        assert classifier._model.chain.decoder._free.qsize() == 8
+
+
+def test_auto_leaves_the_gpu_alone_until_the_cores_fall_behind(card, bundle, files, monkeypatch):
+    monkeypatch.setattr(gpu_share, "_SMALLEST_FILE", 0)
+    model = Model.load(bundle, backend="onnxruntime", decode_on="auto")
+    queue, may_go_on = [files[n % len(files)] for n in range(160)], threading.Event()
+    with (
+        closing(model.chain),
+        ImageStream([model.chain], PREPROCESSING, "exact", 1, decode_on="auto") as stream,
+    ):
+        assert sum(map(len, stream.run(enumerate(queue[:64]), forcing(0)))) == 64
+        assert stream.gpu_decoded() == 0
+
+        def read_far_ahead():
+            yield from enumerate(queue)
+            may_go_on.set()
+
+        on_cpu = stream._to_pixels
+        stream._to_pixels = lambda source: may_go_on.wait(60) and on_cpu(source)
+        assert sum(map(len, stream.run(read_far_ahead(), forcing(0)))) == 160
+        assert stream.gpu_decoded() == 96
+
+
+def test_the_gpu_gets_no_more_than_it_has_room_for():
+    share = GpuShare("auto")
+    assert share.claim([1000] * 32) == 0
+    claims = [share.claim([50 << 20]) for _ in range(4)]
+    assert claims == [50 << 20] * 3 + [0]
+    share.release(claims[0])
+    assert share.claim([None])
+    assert GpuShare("cpu").claim([1 << 20]) == 0
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ({"upsamples_crudely": True}, r"420\.jpg are \d+ levels away from the CPU's"),
+        ({"declines": lambda _: True}, "declined the probe"),
+        ({"driver_version": 12_040}, "built for CUDA 13"),
+        ({"loads_kernels": False}, "INVALID_IMAGE"),
+    ],
+)
+def test_a_decoder_that_fails_its_probes_is_not_used(card, bundle_in, files, caplog, fault, reason):
+    recipe = PREPROCESSING.model_copy(update={"size": 64})
+    with closing(Model.load(bundle_in["fp32"], backend="onnxruntime").chain) as chain:
+        vars(card).update(fault)
+        device, held = chain.workspace.device, len(card.allocations)
+        device.card = type(device.card)(0, "Stand-in", (8, 9), divmod(card.driver_version, 1000))
+        assert (add_decoder(chain, recipe, "auto"), chain.decoder) == ("cpu", None)
+        assert len(card.allocations) == held
+        with pytest.raises(BackendError, match=f"cannot decode on the GPU: .*{reason}") as refusal:
+            add_decoder(chain, recipe, "gpu")
+    assert f"Decoding stays on the CPU: {str(refusal.value).partition(': ')[2]}" in caplog.text
+
+
+def test_without_the_library_decoding_stays_on_the_cpu(card, bundle, files, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "nvidia.nvimgcodec", None)
+    monkeypatch.setattr(codec, "import_nvimgcodec", codec.import_nvimgcodec.__wrapped__)
+    assert len(results(bundle, files[:3])) == 3
+    assert "pip install nvidia-nvimgcodec-cu13" in caplog.text
+
+
+def test_a_gpus_decoder_cannot_be_asked_of_a_cpu(bundle):
+    with pytest.raises(BackendError, match="the model runs on the CPU"):
+        Classifier.load(bundle, device="cpu", decode_on="gpu")
+    with pytest.raises(BackendError, match="auto, cpu or gpu"):
+        Classifier.load(bundle, decode_on="cuda")
+
+
+@pytest.mark.parametrize(("decoder", "used"), [(None, "cpu"), ("nvImageCodec 0.9.0", "auto")])
+def test_only_a_decoder_that_the_certificate_names_is_used(card, own_bundle, decoder, used):
+    certify_by_hand(own_bundle, (0.5, 0.5, 0), decoder=decoder)
+    with closing((model := Model.load(own_bundle, backend="onnxruntime", decode_on="auto")).chain):
+        assert model.decode_on == used
+    if not decoder:
+        with pytest.raises(BackendError, match="dfbnet calibrate"):
+            Model.load(own_bundle, backend="onnxruntime", decode_on="gpu")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("can_pin", [True, False])
+def test_a_job_takes_loose_files_and_shards_to_the_gpu(
+    card,
+    bundle,
+    files,
+    pixels,
+    tmp_path,
+    command,  # noqa: F811
+    monkeypatch,
+    can_pin,
+):
+    monkeypatch.setattr(cuda_lane, "_WORTH_A_CALL", 0)
+    monkeypatch.setattr("gc.freeze", lambda: None)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr("sys.setswitchinterval", lambda _: None)
+    card.registers_memory = can_pin
+    (photos := tmp_path / "photos").mkdir()
+    contents = {f"{n:02}.jpg": file for n, file in enumerate(files)} | {"cut.jpg": files[0][:-300]}
+    for name, content in (contents | {"other.png": encode(pixels[0])}).items():
+        (photos / name).write_bytes(content)
+    with tarfile.open(tmp_path / "shard.tar", "w") as tar:
+        tar.add(photos, "inside")
+
+    def rows(place):
+        card.forget()
+        job = (photos, tmp_path / "shard.tar", "--bundle", bundle, "--backend", "onnxruntime")
+        out = tmp_path / f"{place}.jsonl"
+        command("classify", *job, "--out", out, "--decode-on", place, "--max-failed", 0.1)
+        return [json.loads(line) for line in out.read_text().splitlines()]
+
+    expected = rows("cpu")
+    assert card.decoded == []
+    for own, wanted in zip(rows("gpu"), expected, strict=True):
+        assert (own["file"], own["label"], own["error"]) == (
+            wanted["file"],
+            wanted["label"],
+            wanted["error"],
+        )
+        assert own["confidence"] == pytest.approx(wanted["confidence"], abs=1e-4)
+    assert sum(file in files for file in card.decoded) == 2 * len(files)

@@ -1,0 +1,105 @@
+"""From files to answers: the proof of the GPU's decoder, and the figure that `optimize` prints."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+from dfbnet.engines.backends.decoding.selection import PROBES
+from dfbnet.engines.calibration.trials import ThresholdTrial
+from dfbnet.engines.evaluation.exit_answers import ExitAnswers
+from dfbnet.engines.evaluation.timing import Effort
+from dfbnet.engines.jobs import end_to_end
+from dfbnet.engines.jobs.end_to_end import EndToEnd, Throughput, cores_needed, evenly_mixed
+from dfbnet.engines.runtime.task import task_of
+from dfbnet.export.optimizer import pipeline, throughput
+from dfbnet.export.optimizer.summary import summarise_optimize
+from helpers import card_of, encode
+from standin import can_decode
+
+
+@pytest.fixture
+def jpegs(photos, tmp_path):
+    (folder := tmp_path / "jpegs").mkdir()
+    for number, photo in enumerate(photos):
+        (folder / f"{number}.jpg").write_bytes(encode(photo, "JPEG", quality=95))
+    return folder
+
+
+@can_decode
+@pytest.mark.slow
+def test_the_proof_counts_what_the_gpus_decoder_changes(
+    stand_in, run_job, jpegs, costs, only_small, photos, tmp_path
+):
+    gpu, costs.by_word["small"] = stand_in("cuda-bindings"), 0.05
+    job = partial(run_job, data=jpegs, backend="onnxruntime", max_disagreement=0.2)
+    sound = job().certificate
+    assert sound.decoder.startswith("nvImageCodec")
+
+    # A decoder that passes its probes, and takes every tenth red photo for a green one.
+    probes = [probe.read_bytes() for probe in PROBES.iterdir()]
+    wrong = [(jpegs / f"{number}.jpg").read_bytes() for number in range(0, len(photos), 30)]
+    gpu.mistakes = dict.fromkeys(wrong, (jpegs / "1.jpg").read_bytes())
+    gpu.forget()
+    faulty = job(out=tmp_path / "faulty").certificate
+    tested = [file for file in gpu.decoded if file not in probes]
+    assert len(tested) == faulty.tested
+    assert faulty.observed == pytest.approx(sound.observed + np.isin(tested, wrong).mean())
+    assert faulty.observed > sound.observed
+
+    on_cpu = job(out=tmp_path / "cpu", decode_on="cpu").certificate
+    assert (on_cpu.decoder, on_cpu.observed) == (None, sound.observed)
+
+
+def test_an_image_counts_once_if_either_decoder_changes_it_or_loses_its_flag():
+    task = task_of(card_of(2, flags=[{"class_id": 1, "above": 0.5}]))
+    no, yes = [0.9, 0.1], [0.1, 0.9]
+    on_cpu = ExitAnswers.from_scores(np.float32([[no, no, yes, no], [no, yes, yes, yes]]), task)
+    on_gpu = ExitAnswers.from_scores(np.float32([[no, yes, no, no], [no, yes, no, yes]]), task)
+    record = ExitAnswers(on_cpu.confidences, on_cpu.decisions, task, gpu_decoded=on_gpu)
+    # Its own full model agrees with the GPU's third answer, but the user's does not.
+    trial = ThresholdTrial.run((0, 0), record, None)
+    assert trial.losses.tolist() == trial.lost_flags[:, 0].tolist() == [0, 1, 1, 1]
+    assert ThresholdTrial.run((1, 0), record.select(np.array([2, 3])), None).losses.tolist() == [
+        1,
+        0,
+    ]
+
+
+@pytest.mark.slow
+def test_optimize_times_both_jobs_on_the_samples_files(
+    run_job, jpegs, costs, only_small, monkeypatch
+):
+    brief = partial(end_to_end.measure_end_to_end, effort=Effort(seconds=0, rounds=2))
+    monkeypatch.setattr(throughput, "measure_end_to_end", brief)
+    monkeypatch.setattr(pipeline, "time_a_job", throughput.time_a_job)
+    # By this clock, each run of the full model takes three seconds, and each of the cascade one.
+    ticks = iter(np.cumsum([0, 3, 0, 1] * 3).tolist())
+    monkeypatch.setattr(end_to_end, "perf_counter", lambda: next(ticks))
+    costs.by_word["small"] = 0.05
+    result = run_job(data=jpegs)
+    assert (result.end_to_end_speedup, result.end_to_end.after.images_per_second) == (3, 16)
+    assert result.end_to_end.after.gpu_hours is result.end_to_end.cores_needed is None
+    assert "End to end      3.00x from your files to answers" in summarise_optimize(result)
+
+
+def test_the_summary_names_the_cores_that_would_end_the_wait_for_decoding():
+    def job(rate):
+        return Throughput(
+            images_per_second=rate, gpu_hours=1e6 / 3600 / rate, core_hours=1, gpu_decoded=0.5
+        )
+
+    # Four cores decode 800 a second and the GPU as many, for a chain that could take 10,000.
+    assert cores_needed(job(1600), 4, 0.005, 10_000) == 47
+    assert cores_needed(job(9000), 4, 0.005, 10_000) is None
+    assert cores_needed(job(1600), 64, 0.005, 10_000) is None
+    timed = EndToEnd(before=job(1000), after=job(1600), cores=4, decode_ms=5, cores_needed=47)
+    facts = throughput.throughput_facts(timed)
+    assert facts["Per million"].startswith("0.278 GPU-hours before, and 0.174 after")
+    assert facts["Decoding"].endswith("It is the limit here: about 47 cores would lift it")
+
+
+def test_any_stretch_of_the_timed_files_has_the_samples_mix_of_exits():
+    outcomes = np.repeat([0, 1], [770, 230])
+    mixed = np.array(evenly_mixed(outcomes.tolist(), outcomes))
+    assert {*np.convolve(mixed, np.ones(100, int), "valid").tolist()} <= {22, 23, 24}
