@@ -16,7 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 from time import perf_counter, process_time
-from typing import Annotated, Any
+from typing import Annotated, Any, get_type_hints
 
 import numpy as np
 import typer
@@ -32,7 +32,6 @@ from dfbnet.server.listening import tune_interpreter
 from dfbnet.server.settings import Settings
 from dfbnet.server.workers.dispatcher import Dispatcher
 from dfbnet.server.workers.remote_host import RemoteHost
-from dfbnet.server.workers.slots import Slots
 from timed_gpu import SHAPE, TimedGpu, write_bundle
 
 _PARTS = ("engines", "models", "export", "server")
@@ -93,7 +92,8 @@ def _owner_seconds(bundle: Path, in_flight: int, requests: int) -> float:
     """All the owner's threads, while a worker that does nothing else sends it one image a call."""
     settings, (ours, theirs) = Settings(bundles=(bundle,), device=0), socket.socketpair()
     _, model, images = _loaded(bundle, 0)
-    slots = Slots(settings)
+    # Whichever class this source has for them.
+    slots = get_type_hints(Dispatcher.connect)["slots"](settings)
 
     async def work() -> None:
         host, numbers = RemoteHost(theirs, slots, QueueUsage(), settings), iter(range(requests))

@@ -28,8 +28,8 @@ from dfbnet.server.core.service import InferenceService
 from dfbnet.server.kserve.repository import check_fit, read_configs
 from dfbnet.server.settings import Address, Settings
 from dfbnet.server.workers.dispatcher import Dispatcher
+from dfbnet.server.workers.image_slots import ImageSlots
 from dfbnet.server.workers.remote_host import RemoteHost
-from dfbnet.server.workers.slots import Slots
 from server_process import server_process
 
 ROOT = Path(__file__).parent.parent
@@ -65,6 +65,12 @@ def jpegs_of(images, side=40):
     larger = (np.asarray(Image.fromarray(image).resize((side + 9, side))) for image in images)
     noisy = (image ^ random.integers(0, 32, image.shape, np.uint8) for image in larger)
     return [encode(image, "JPEG", quality=95) for image in noisy]
+
+
+def with_no_table(jpeg):
+    """Its markers are all in order, but its scan names a table that it does not hold."""
+    start = jpeg.index(b"\xff\xda") + 6
+    return jpeg[:start] + b"\x33" + jpeg[start + 1 :]
 
 
 def run(program, *arguments, status=0):
@@ -151,10 +157,12 @@ async def running_service(model, mode, **options):
         host = local
         if mode == "workers":
             await stack.enter_async_context(local.running())
-            slots = stack.enter_context(closing(Slots(settings)))
+            slots = stack.enter_context(closing(ImageSlots(settings)))
             ours, theirs = socket.socketpair()
             await Dispatcher(local).connect(ours, slots)
-            host = RemoteHost(theirs, Slots(settings, slots.descriptor), local.queue, settings)
+            host = RemoteHost(
+                theirs, ImageSlots(settings, slots.descriptors), local.queue, settings
+            )
         service = InferenceService(host, settings)
         service.local = local
         await stack.enter_async_context(service.running())

@@ -4,7 +4,9 @@ import json
 import sys
 import tarfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,11 +15,14 @@ from dfbnet.engines import BackendError, Classifier, ImageError
 from dfbnet.engines.backends.decoding import codec, gpu_decoder
 from dfbnet.engines.backends.decoding.selection import add_decoder
 from dfbnet.engines.backends.devices import cuda_lane
+from dfbnet.engines.backends.devices.cuda import CudaDevice
 from dfbnet.engines.images import gpu_share
 from dfbnet.engines.images.gpu_share import GpuShare
+from dfbnet.engines.images.jpeg import for_gpu
+from dfbnet.engines.images.pixels import to_pixels
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.image_stream import ImageStream
-from helpers import PREPROCESSING, certify_by_hand, encode, forcing, jpegs_of
+from helpers import PREPROCESSING, certify_by_hand, encode, forcing, jpegs_of, with_no_table
 from standin import can_decode
 from torch_fixtures import command  # noqa: F401
 
@@ -68,10 +73,7 @@ def test_a_mixed_stream_gets_the_cpus_answers_and_errors(gpu, bundle, files, pix
 
 
 def test_a_file_that_the_gpu_declines_is_the_cpus_to_answer_or_refuse(card, bundle, files):
-    # Its header is sound, but names a table that it does not hold.
-    start = files[1].index(b"\xff\xda") + 6
-    broken = files[1][:start] + b"\x33" + files[1][start + 1 :]
-    some = [files[0], broken, *files[2:6]]
+    some = [files[0], with_no_table(files[1]), *files[2:6]]
     expected = results(bundle, some, device="cpu")
     assert "damaged" in expected[1]
     card.declines = lambda content: content == files[3]
@@ -158,6 +160,32 @@ def test_a_decoder_that_fails_its_probes_is_not_used(card, bundle_in, files, cap
     assert f"Decoding stays on the CPU: {str(refusal.value).partition(': ')[2]}" in caplog.text
 
 
+@pytest.mark.parametrize("hardware", ["sound", "crude"])
+def test_decoding_hardware_is_used_if_it_passes_and_a_bad_file_spoils_no_batch(
+    card, files, hardware
+):
+    card.decoding_hardware, recipe = hardware, PREPROCESSING.model_copy(update={"size": 64})
+    with closing(device := CudaDevice(0)):
+        chain = SimpleNamespace(workspace=SimpleNamespace(device=device))
+        add_decoder(chain, recipe, "gpu")
+        assert chain.decoder.codec.uses_hardware == (hardware == "sound")
+        images = chain.decoder.decode(
+            [for_gpu(file, recipe) for file in (files[0], with_no_table(files[1]))]
+        )
+        assert (chain.decoder.read(images[0]) == to_pixels(files[0], recipe)).all()
+        assert images[1] is None
+
+
+def test_many_streams_share_one_decoder(card, bundle, files, monkeypatch):
+    monkeypatch.setattr(gpu_decoder, "_MOST_ROWS", 8)
+    with (
+        ThreadPoolExecutor(8) as threads,
+        Classifier.load(bundle, backend="onnxruntime", decode_on="gpu") as classifier,
+    ):
+        counts = threads.map(lambda _: len([*classifier.stream(files)]), range(8), timeout=120)
+        assert [*counts] == [len(files)] * 8
+
+
 def test_without_the_library_decoding_stays_on_the_cpu(card, bundle, files, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "nvidia.nvimgcodec", None)
     monkeypatch.setattr(codec, "import_nvimgcodec", codec.import_nvimgcodec.__wrapped__)
@@ -172,12 +200,16 @@ def test_a_gpus_decoder_cannot_be_asked_of_a_cpu(bundle):
         Classifier.load(bundle, decode_on="cuda")
 
 
-@pytest.mark.parametrize(("decoder", "used"), [(None, "cpu"), ("nvImageCodec 0.9.0", "auto")])
+@pytest.mark.parametrize(
+    ("decoder", "used"), [(None, "cpu"), ("nvImageCodec 0.1", "cpu"), ("ours", "auto")]
+)
 def test_only_a_decoder_that_the_certificate_names_is_used(card, own_bundle, decoder, used):
-    certify_by_hand(own_bundle, (0.5, 0.5, 0), decoder=decoder)
+    certify_by_hand(
+        own_bundle, (0.5, 0.5, 0), decoder=codec.codec_name() if decoder == "ours" else decoder
+    )
     with closing((model := Model.load(own_bundle, backend="onnxruntime", decode_on="auto")).chain):
         assert model.decode_on == used
-    if not decoder:
+    if used == "cpu":
         with pytest.raises(BackendError, match="dfbnet calibrate"):
             Model.load(own_bundle, backend="onnxruntime", decode_on="gpu")
 

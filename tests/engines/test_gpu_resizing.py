@@ -129,9 +129,17 @@ def test_only_files_on_which_the_decoders_must_agree_go_to_the_gpu():
     sound = jpeg_of(image)
     assert for_gpu(sound, recipe, max_pixels=64 * 48)
     assert not for_gpu(sound, recipe, max_pixels=64 * 48 - 1)
+    # Phones append a depth map or a film.
+    assert for_gpu(sound + b"and more", recipe).content == sound
+    assert for_gpu(jpeg_of(image, restart_marker_rows=1), recipe)
     others = {
         "cut short": sound[:-200],
         "no header": sound[:20] + sound[-2:],
+        "cut, and then another": sound[:-200] + sound,
+        "a marker in its scan": sound[:-200] + b"\xff\xc0" + sound[-200:],
+        "no scan": sound[: sound.index(b"\xff\xda") + 14] + sound[-2:],
+        "no quantisers": sound.replace(b"\xff\xdb", b"\xff\xfe"),
+        "lossless": sound.replace(b"\xff\xc0", b"\xff\xc3"),
         "progressive": jpeg_of(image, progressive=True),
         "CMYK": jpeg_of(image.convert("CMYK")),
         "stored as RGB": jpeg_of(image, keep_rgb=True),

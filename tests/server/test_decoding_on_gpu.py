@@ -9,7 +9,7 @@ from dfbnet.engines.backends.devices import cuda_lane
 from dfbnet.engines.images import gpu_share
 from dfbnet.engines.model import Model
 from dfbnet.server.settings import Settings
-from helpers import encode, jpegs_of
+from helpers import encode, jpegs_of, with_no_table
 from standin import can_decode
 
 pytestmark = can_decode
@@ -32,8 +32,7 @@ def served(stand_in, bundle, known_costs, in_process, monkeypatch):
 
 def test_each_image_gets_the_cpus_answer_or_its_error(served, bundle, pixels):
     files = jpegs_of(pixels[:6])
-    start = files[1].index(b"\xff\xda") + 6
-    broken = files[1][:start] + b"\x33" + files[1][start + 1 :]
+    broken = with_no_table(files[1])
     (large,) = jpegs_of(pixels[:1], side=60)
     images = [*files, encode(pixels[0]), broken, large]
 
@@ -69,7 +68,8 @@ def test_the_cores_keep_a_lone_photo_and_their_share_of_many(served, pixels, mon
     assert sorted(served(scenario, decoders=2)) == sorted(files[4:] * 2)
 
 
-def test_exact_resize_keeps_decoding_on_the_cpu(bundle):
+def test_exact_resize_and_a_bound_keep_decoding_on_the_cpu(bundle):
+    assert Settings(bundles=[bundle], max_disagreement=0.02).model_options["decode_on"] == "cpu"
     assert Settings(bundles=[bundle], exact_resize=True).model_options["decode_on"] == "cpu"
     with pytest.raises(DfbnetError, match="takes no --decode-on gpu"):
         _ = Settings(bundles=[bundle], exact_resize=True, decode_on="gpu").model_options

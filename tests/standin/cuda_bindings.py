@@ -121,6 +121,16 @@ def memory_calls(gpu, cuda):
         gpu.free(int(dptr))
         return (success,)
 
+    def cuDeviceGetDefaultMemPool(dev):
+        return success, cuda.CUmemoryPool(1)
+
+    def cuMemPoolGetAttribute(pool, attr):
+        return success, cuda.cuuint64_t(0)
+
+    def cuMemPoolSetAttribute(pool, attr, value):
+        gpu.require(type(value) is cuda.cuuint64_t, "this attribute is a cuuint64_t")
+        return (success,)
+
     def cuMemHostAlloc(bytesize, Flags):
         array = gpu.allocate_pinned(bytesize, np.uint8)
         pinned[array.ctypes.data] = array

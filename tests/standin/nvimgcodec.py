@@ -18,6 +18,8 @@ def install(gpu, monkeypatch):
     gpu.declines, gpu.upsamples_crudely = lambda content: False, False
     # By file: another, whose pixels it gets instead.
     gpu.mistakes = {}
+    # None, "sound" or "crude".
+    gpu.decoding_hardware = None
 
     class Image:
         def __init__(self, pixels, queue):
@@ -35,9 +37,16 @@ def install(gpu, monkeypatch):
     class Decoder:
         def __init__(self, *, device_id, backends, options, **others):
             gpu.require(0 <= device_id < gpu.count, "invalid device ordinal")
-            on_cpu = real.BackendKind.CPU_ONLY
-            gpu.require(on_cpu not in [item.backend_kind for item in backends], "a CPU back end")
-            is_fancy = ":fancy_upsampling=1" in options.split() and not gpu.upsamples_crudely
+            gpu.require(len(backends) == 1, "a fallback from the hardware can crash")
+            on_cpu, kind = real.BackendKind.CPU_ONLY, backends[0].backend_kind
+            gpu.require(kind != on_cpu, "a CPU back end")
+            self._is_hardware = kind == real.BackendKind.HW_GPU_ONLY
+            if self._is_hardware and not gpu.decoding_hardware:
+                raise RuntimeError("Could not create decoder")
+            is_crude = (
+                gpu.decoding_hardware == "crude" if self._is_hardware else gpu.upsamples_crudely
+            )
+            is_fancy = ":fancy_upsampling=1" in options.split() and not is_crude
             others |= {"options": f":fancy_upsampling={is_fancy:d}"}
             self._real = real_decoder(NO_DEVICE, backends=[real.Backend(on_cpu)], **others)
 
@@ -46,6 +55,8 @@ def install(gpu, monkeypatch):
             files = [gpu.mistakes.get(content, content) for content in srcs]
             queue, images = gpu.stream(cuda_stream), self._real.decode(files, params=params)
             gpu.decoded += srcs
+            if self._is_hardware and any(image is None for image in images):
+                return [None] * len(srcs)
             return [
                 None if image is None or gpu.declines(content) else Image(np.array(image), queue)
                 for content, image in zip(srcs, images, strict=True)

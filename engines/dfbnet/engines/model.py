@@ -72,13 +72,7 @@ class Model:
                 "`dfbnet calibrate` proves it here",
                 *(manifest.name, proved_with, name),
             )
-        objection = None
-        if manifest.certificate and not manifest.certificate.decoder:
-            objection = (
-                f"the certificate of {manifest.name} covers only the CPU's decoder; "
-                "`dfbnet calibrate` on this GPU proves both"
-            )
-        return model._with_decoder(decode_on, objection)
+        return model._with_decoder(decode_on, manifest.certificate)
 
     def for_gpu_proof(self, decode_on: DecodeOn) -> Self | None:
         """The same chain, with every JPEG decoded on its GPU. None if that will decode none."""
@@ -101,11 +95,11 @@ class Model:
         replace(self, chain=chain)._with_decoder(self.decode_on)
         return replace(self, chain=chain)
 
-    def _with_decoder(self, decode_on: DecodeOn, objection: str | None = None) -> Self:
+    def _with_decoder(self, decode_on: DecodeOn, certificate: Certificate | None = None) -> Self:
         """If it raises, the chain is closed."""
         recipe = self.bundle.manifest.preprocessing
         try:
-            return replace(self, decode_on=add_decoder(self.chain, recipe, decode_on, objection))
+            return replace(self, decode_on=add_decoder(self.chain, recipe, decode_on, certificate))
         except BaseException:
             self.chain.close()
             raise

@@ -197,4 +197,7 @@ class Settings(Limits):
         """For `Model.load`."""
         options = self.model_dump(include={"backend", "threads", "thresholds", "main_only"})
         decode_on = decode_on_with(self.exact_resize, self.decode_on)
+        if decode_on == "auto" and (self.max_disagreement or self.min_recall or self.learn):
+            # An audit runs on the image's own pixels, and cannot see what their decoder changed.
+            decode_on = "cpu"
         return options | {"device": self.devices[0], "decode_on": decode_on}

@@ -47,6 +47,10 @@ def test_the_proof_counts_what_the_gpus_decoder_changes(
     assert faulty.observed == pytest.approx(sound.observed + np.isin(tested, wrong).mean())
     assert faulty.observed > sound.observed
 
+    # On a full GPU the CPU decodes in its place, which proves nothing of it.
+    gpu.declines = lambda file: file not in probes
+    assert job(out=tmp_path / "full").certificate.decoder is None
+
     on_cpu = job(out=tmp_path / "cpu", decode_on="cpu").certificate
     assert (on_cpu.decoder, on_cpu.observed) == (None, sound.observed)
 

@@ -19,6 +19,8 @@ from dfbnet.engines.terminal import track
 
 log = logging.getLogger(__name__)
 
+_DECODED_FOR_EACH_DECLINED = 10
+
 
 @dataclass(frozen=True)
 class ScoredImages:
@@ -101,10 +103,18 @@ def with_gpu_decoding(
     """Adds what these images give from the GPU's decoder, if it will be used, and names that."""
     if (on_gpu := model.for_gpu_proof(decode_on)) is None:
         return record, None
-    assert on_gpu.chain.decoder
+    decoder = on_gpu.chain.decoder
+    assert decoder
     log.info("Scoring the images again, as the GPU decodes them")
     answers = score_files(on_gpu, paths, lambda *_: None)
-    return replace(record, gpu_decoded=answers), on_gpu.chain.decoder.name
+    # Else the CPU's decoder has stood in for it, and would be proved in its name.
+    if decoder.decoded <= _DECODED_FOR_EACH_DECLINED * decoder.declined:
+        counts = decoder.decoded, decoder.declined
+        log.info(
+            "Decoding will stay on the CPU: the GPU decoded %d files, and declined %d", *counts
+        )
+        return record, None
+    return replace(record, gpu_decoded=answers), decoder.name
 
 
 def score_folder(model: Model, paths: Sequence[ImageFile], truth: Classes | None) -> ScoredFolder:

@@ -1,6 +1,7 @@
 """The JPEG files that a GPU may decode. Only their headers are read here."""
 
 import io
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Literal, TypeAlias
@@ -19,6 +20,12 @@ DecodeOn: TypeAlias = Literal["auto", "cpu", "gpu"]
 LONGEST_SIDE, MOST_PIXELS = 2**14, 2**26
 _LONGEST_ASPECT = 16
 _START, _END = b"\xff\xd8\xff", b"\xff\xd9"
+_BASELINE, _HUFFMAN_TABLE, _QUANTISERS, _SCAN = 0xC0, 0xC4, 0xDB, 0xDA
+# A restart interval, the application segments and a comment.
+_OPTIONAL = {0xDD, *range(0xE0, 0xF0), 0xFE}
+_MOST_SEGMENTS = 256
+# In a scan, 0xFF is followed by a zero or is a restart marker. Anything else ends the scan.
+_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7]")
 # Of the luma, across and down: 4:4:4, 4:2:2 and 4:2:0. The probes cover these.
 _SAMPLINGS = ((1, 1), (2, 1), (2, 2))
 
@@ -41,11 +48,8 @@ Prepared: TypeAlias = Pixels | Jpeg
 
 
 def for_gpu(content: bytes, recipe: Preprocessing, max_pixels: int = MAX_PIXELS) -> Jpeg | None:
-    """None for any file on which a GPU might differ from the CPU, which then judges it as always.
-
-    Above all, nvJPEG may paint a file that was cut short to its end, and say nothing.
-    """
-    if not (content.startswith(_START) and content.endswith(_END)):
+    """None for a file on which a GPU might differ from the CPU, which then judges it as always."""
+    if not (end := _end_of_baseline(content)):
         return None
     with suppress(Exception):  # Pillow raises a dozen types on damaged files.
         image = Image.open(io.BytesIO(content), formats=["JPEG"])
@@ -56,7 +60,7 @@ def for_gpu(content: bytes, recipe: Preprocessing, max_pixels: int = MAX_PIXELS)
             least = least_side(recipe, max_pixels)
             drafted = image.draft(None, (least, least))
             reduction = round(width / drafted[1][2]) if drafted else 1
-            return Jpeg(content, width, height, upright_turn(image), reduction)
+            return Jpeg(content[:end], width, height, upright_turn(image), reduction)
     return None
 
 
@@ -72,9 +76,28 @@ def prepare(
     return decode(source)
 
 
+def _end_of_baseline(content: bytes) -> int | None:
+    """Where a baseline JPEG of one whole scan ends, which is all that decoding hardware takes.
+
+    Given a file that is cut short or lacks a table, nvJPEG may paint a picture and say nothing.
+    """
+    if not content.startswith(_START):
+        return None
+    at, kinds = 2, list[int]()
+    while _SCAN not in kinds[-1:]:
+        if at + 4 > len(content) or content[at] != 0xFF or len(kinds) == _MOST_SEGMENTS:
+            return None
+        kinds.append(content[at + 1])
+        at += 2 + int.from_bytes(content[at + 2 : at + 4])
+    is_baseline = {*kinds} - _OPTIONAL == {_BASELINE, _HUFFMAN_TABLE, _QUANTISERS, _SCAN}
+    if is_baseline and kinds.count(_BASELINE) == 1 and (marker := _MARKER.search(content, at)):
+        return marker.end() if marker[0] == _END and marker.start() > at else None
+    return None
+
+
 def _is_ordinary(image: JpegImagePlugin.JpegImageFile) -> bool:
-    """Not progressive, which decoding hardware does not take; and grey, or else YCbCr."""
-    if "progressive" in image.info or image.mode not in ("L", "RGB"):
+    """Grey, or else YCbCr with a usual sampling."""
+    if image.mode not in ("L", "RGB"):
         return False
     names = bytes(name for name, *_ in image.layer)
     luma, *chroma = ((across, down) for _, across, down, _ in image.layer)

@@ -25,7 +25,7 @@ class ChainPool:
         """With `on_cpu`, a row may hold a `Jpeg`. That decodes any which a GPU declines."""
         self.workspaces = [chain.workspace for chain in chains]
         self._threads = [_ChainThread(chain, step_timeout, on_cpu) for chain in chains]
-        self.decoders = [thread.decoder for thread in self._threads if thread.decoder]
+        self.decoders = [chain.decoder for chain in chains if chain.decoder]
 
     def submit(self, rows: Sequence[ImageRow]) -> None:
         """From any thread, to the chain with the least work ahead of it."""

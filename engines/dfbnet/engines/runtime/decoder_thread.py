@@ -3,10 +3,12 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from time import monotonic
 from typing import cast
 
+from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError, shortage
 from dfbnet.engines.images.jpeg import Jpeg
 from dfbnet.engines.images.pixels import Pixels
@@ -25,7 +27,8 @@ class DecoderThread:
     ) -> None:
         """`on_cpu` is for the files that the decoder declines, or for all if there is none."""
         self._decoder, self._on_cpu, self._forward = decoder, on_cpu, forward
-        self.on_gpu = self.declined = 0
+        # Its threads start only once they are needed.
+        self._cpus = ThreadPoolExecutor(usable_cores(), "dfbnet-decode")
         # When the batch that is being decoded began, by `monotonic`.
         self.batch_started: float | None = None
         self._rows = deque[ImageRow]()
@@ -52,6 +55,7 @@ class DecoderThread:
             goes_on = self._wake.get()
             while self._rows:
                 self._decode([self._rows.popleft() for _ in range(min(size, len(self._rows)))])
+        self._cpus.shutdown()
 
     def _decode(self, rows: list[ImageRow]) -> None:
         rows = [row for row in rows if not row.dropped()]
@@ -59,20 +63,20 @@ class DecoderThread:
         self.batch_started = monotonic()
         images = self._decoder.decode(jpegs) if self._decoder else [None] * len(jpegs)
         self.batch_started = None
-        declined = []
         for row, jpeg, image in zip(rows, jpegs, images, strict=True):
             row.decoded = image
             if image is None:
-                declined.append((row, jpeg))
-        self.on_gpu += len(rows) - len(declined)
-        self.declined += len(declined)
-        self._forward([row for row in rows if row.decoded])
-        for row, jpeg in declined:
-            try:
-                row.pixels = self._on_cpu(jpeg.content)
-            except DfbnetError as error:
-                row.finish(error.bare())
-            except Exception as error:
-                row.finish(shortage(error) or DfbnetError(f"a decoder failed: {error}"))
-            else:
-                self._forward([row])
+                self._cpus.submit(self._decode_on_cpu, row, jpeg)
+        self._forward([row for row, image in zip(rows, images, strict=True) if image])
+
+    def _decode_on_cpu(self, row: ImageRow, jpeg: Jpeg) -> None:
+        if row.dropped():
+            return
+        try:
+            row.pixels = self._on_cpu(jpeg.content)
+        except DfbnetError as error:
+            row.finish(error.bare())
+        except Exception as error:
+            row.finish(shortage(error) or DfbnetError(f"a decoder failed: {error}"))
+        else:
+            self._forward([row])

@@ -146,7 +146,7 @@ class ImageStream:
 
     def gpu_decoded(self) -> int:
         """How many files the GPUs have decoded."""
-        return sum(thread.on_gpu for thread in self._chains.decoders)
+        return sum(decoder.decoded for decoder in self._chains.decoders)
 
     def close(self) -> None:
         # A generator that was left unfinished is closed this late, when threads run no more.

@@ -109,12 +109,15 @@ class DeviceImage:
 
 
 class JpegDecoder(Protocol):
-    """For one thread at a time, which need not be the chain's."""
+    """Any threads may call it."""
 
     # The library and its version, for a certificate.
     name: str
     # The most files that one call takes.
     batch_size: int
+    # Files, since its probes.
+    decoded: int
+    declined: int
 
     def decode(self, jpegs: Sequence[Jpeg]) -> list[DeviceImage | None]:
         """None for a file that it declines. It waits until earlier images have left it room."""

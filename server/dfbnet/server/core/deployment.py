@@ -152,8 +152,8 @@ class Deployment:
 
     def gpu_decoded(self) -> tuple[int, int]:
         """Since the load: the JPEGs that the GPUs decoded, and those that they declined."""
-        threads = [thread for running in self._running for thread in running.chains.decoders]
-        return sum(item.on_gpu for item in threads), sum(item.declined for item in threads)
+        decoders = [decoder for running in self._running for decoder in running.chains.decoders]
+        return sum(item.decoded for item in decoders), sum(item.declined for item in decoders)
 
     @property
     def sample_chance(self) -> float:

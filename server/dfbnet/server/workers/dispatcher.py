@@ -14,9 +14,9 @@ from dfbnet.server.core.errors import DeadlineError
 from dfbnet.server.core.local_host import LocalHost
 from dfbnet.server.core.pending import Outcome
 from dfbnet.server.workers import messages
+from dfbnet.server.workers.image_slots import ImageSlots
 from dfbnet.server.workers.link import Link, Respond
 from dfbnet.server.workers.messages import Reply, ToOwner, ToWorker
-from dfbnet.server.workers.slots import Slots
 
 # For a busy worker's counts. Those that come later are in the next reading.
 _COUNTS_SECONDS = 0.25
@@ -27,7 +27,7 @@ _MARGIN_SECONDS = 10
 class Connection:
     """What the owner has of one worker."""
 
-    def __init__(self, dispatcher: "Dispatcher", slots: Slots) -> None:
+    def __init__(self, dispatcher: "Dispatcher", slots: ImageSlots) -> None:
         self.slots = slots
         self.link = Link[ToOwner, ToWorker](
             ToOwner, partial(dispatcher.handle, self), partial(dispatcher.begin, self)
@@ -49,7 +49,7 @@ class Dispatcher:
         self._connections: set[Connection] = set()
         host.on_reload.append(self._switch_models)
 
-    async def connect(self, end: socket.socket, slots: Slots) -> Connection:
+    async def connect(self, end: socket.socket, slots: ImageSlots) -> Connection:
         connection = Connection(self, slots)
         await connection.link.open(end)
         self._connections.add(connection)

@@ -22,8 +22,8 @@ from dfbnet.server.listening import Listeners, listeners, url_of
 from dfbnet.server.settings import Address, Settings
 from dfbnet.server.workers.dispatcher import Connection, Dispatcher
 from dfbnet.server.workers.heartbeat import until_hung
+from dfbnet.server.workers.image_slots import ImageSlots
 from dfbnet.server.workers.messages import Ping, Pong, Stop
-from dfbnet.server.workers.slots import Slots
 from dfbnet.server.workers.worker import COMMAND, WorkerConfig
 
 log = logging.getLogger(__name__)
@@ -77,7 +77,7 @@ class Owner:
             self._stopping.set()
 
     async def _run_worker(self, index: int, sockets: Listeners) -> None:
-        with closing(Slots(self._host.settings)) as slots:
+        with closing(ImageSlots(self._host.settings)) as slots:
             process, connection = await self._start(index, sockets, slots)
             announcing = asyncio.create_task(self._announce(index, connection, sockets))
             stopping = asyncio.create_task(self._stop_with_the_server(process, connection, sockets))
@@ -95,20 +95,20 @@ class Owner:
             log.warning("A worker ended with status %d, and is being replaced", status)
 
     async def _start(
-        self, index: int, sockets: Listeners, slots: Slots
+        self, index: int, sockets: Listeners, slots: ImageSlots
     ) -> tuple[Process, Connection]:
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            inherited = (sockets.http.fileno(), theirs.fileno(), slots.descriptor, self._queue_file)
+            inherited = (sockets.http.fileno(), theirs.fileno(), self._queue_file)
             grpc = sockets.grpc.fileno() if sockets.grpc else None
-            passed = (*inherited, grpc) if grpc else inherited
+            passed = (*inherited, *slots.descriptors, *([grpc] if grpc else []))
             process = await asyncio.create_subprocess_exec(*COMMAND, stdin=PIPE, pass_fds=passed)
             connection = await self._dispatcher.connect(socket.socket(fileno=ours.detach()), slots)
         connection.on_hang = partial(_kill, process, "has not taken up the new models")
         known = (self._address, self._worker_settings, self._triton_configs)
         assert process.stdin
         process.stdin.write(
-            pickle.dumps(WorkerConfig(*known, index, *inherited, grpc_listener=grpc))
+            pickle.dumps(WorkerConfig(*known, index, *inherited, slots.descriptors, grpc))
         )
         process.stdin.close()
         return process, connection

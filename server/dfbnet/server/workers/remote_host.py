@@ -21,9 +21,9 @@ from dfbnet.server.core.model_info import ModelInfo
 from dfbnet.server.core.queue_usage import QueueUsage
 from dfbnet.server.settings import Limits
 from dfbnet.server.workers import messages
+from dfbnet.server.workers.image_slots import ImageSlots
 from dfbnet.server.workers.link import Link
 from dfbnet.server.workers.messages import ToOwner, ToWorker
-from dfbnet.server.workers.slots import Slots
 
 # In seconds. Questions about the server must not fail for a short deadline on images.
 _LEAST_TIMEOUT = 5
@@ -37,7 +37,7 @@ class RemoteModel:
         decodes_on_gpu: bool,
         generation: int,
         link: Link[ToWorker, ToOwner],
-        slots: Slots,
+        slots: ImageSlots,
     ) -> None:
         self.manifest = manifest
         self.version = manifest.version
@@ -75,7 +75,9 @@ class RemoteModel:
 
 
 class RemoteHost:
-    def __init__(self, end: socket.socket, slots: Slots, queue: QueueUsage, limits: Limits) -> None:
+    def __init__(
+        self, end: socket.socket, slots: ImageSlots, queue: QueueUsage, limits: Limits
+    ) -> None:
         self.queue = queue
         self.requests = RequestCounters()
         self.models = ModelSet[RemoteModel]((), generation=-1)

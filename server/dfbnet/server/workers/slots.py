@@ -4,19 +4,13 @@ import math
 import os
 import resource
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-
-import numpy as np
-from msgspec.structs import replace
 
 from dfbnet.engines.errors import ShortageError
 from dfbnet.engines.images.decoder_processes import memory_file
-from dfbnet.engines.images.jpeg import Jpeg, Prepared
 from dfbnet.engines.images.pixel_memory import PixelMemory
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.server.core.errors import OverloadedError
 from dfbnet.server.settings import Limits
-from dfbnet.server.workers.messages import JpegSlot
 
 
 class Slots:
@@ -39,36 +33,6 @@ class Slots:
         if self._memory is None or slot + math.prod(shape) > len(self._memory):
             self._memory = PixelMemory(self.descriptor, 0)
         return self._memory.array(shape, slot)
-
-    def write(self, images: Sequence[Prepared]) -> tuple[list[int | JpegSlot], Callable[[], None]]:
-        """In the worker. Returns where they are, and the function that frees their slots."""
-        places, taken = list[int | JpegSlot](), list[tuple[list[int], int]]()
-
-        def free() -> None:
-            for item in taken:
-                self.free(*item)
-
-        try:
-            for image in images:
-                data = np.frombuffer(image.content, np.uint8) if isinstance(image, Jpeg) else image
-                # Files come in few sizes of slot, so that one which is freed is soon taken again.
-                size = 1 << data.size.bit_length() if isinstance(image, Jpeg) else data.size
-                taken.append((slots := self.take(1, size), size))
-                self.pixels(slots[0], data.shape)[:] = data
-                if isinstance(image, Jpeg):
-                    places.append(JpegSlot(slots[0], data.size, replace(image, content=b"")))
-                else:
-                    places += slots
-        except BaseException:
-            free()
-            raise
-        return places, free
-
-    def read(self, place: int | JpegSlot, shape: tuple[int, ...]) -> Prepared:
-        """In the owner."""
-        if isinstance(place, int):
-            return self.pixels(place, shape)
-        return replace(place.header, content=self.pixels(place.slot, (place.size,)).tobytes())
 
     def take(self, count: int, size: int) -> list[int]:
         if self._taken + count > self._most:

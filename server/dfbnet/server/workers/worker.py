@@ -20,8 +20,8 @@ from dfbnet.server.http.server import HttpServer
 from dfbnet.server.json_logs import log_as_json
 from dfbnet.server.listening import tune_interpreter
 from dfbnet.server.settings import Address, Settings
+from dfbnet.server.workers.image_slots import ImageSlots
 from dfbnet.server.workers.remote_host import RemoteHost
-from dfbnet.server.workers.slots import Slots
 
 # -P keeps the working folder off the import path.
 COMMAND = (sys.executable, "-P", "-c", f"import {__name__}; {__name__}.main()")
@@ -38,8 +38,8 @@ class WorkerConfig:
     # The file descriptors that it inherits.
     listener: int
     link: int
-    slots: int
     queue: int
+    slots: tuple[int, int]
     grpc_listener: int | None
 
 
@@ -57,7 +57,7 @@ async def _serve(config: WorkerConfig) -> None:
     gc.freeze()
     tune_interpreter()
     queue = QueueUsage(mmap(config.queue, 0), config.index)
-    slots = Slots(settings, config.slots)
+    slots = ImageSlots(settings, config.slots)
     host = RemoteHost(socket.socket(fileno=config.link), slots, queue, settings)
     service = InferenceService(host, settings, config.address.workers or 1)
     grpc = socket.socket(fileno=config.grpc_listener) if config.grpc_listener else None

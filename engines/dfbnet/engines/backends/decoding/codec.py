@@ -3,10 +3,11 @@
 import importlib
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple
 
+from dfbnet.engines.backends.devices.bindings_driver import import_bindings
 from dfbnet.engines.backends.devices.driver import Card
 from dfbnet.engines.backends.libraries import check_build
 from dfbnet.engines.cores import usable_cores
@@ -15,8 +16,8 @@ from dfbnet.engines.images.jpeg import Jpeg
 
 # Without it, nvJPEG repeats each colour sample, and is up to 79 levels away from libjpeg-turbo.
 _OPTIONS = ":fancy_upsampling=1"
-# Not its CPU back ends: what the GPU declines goes to our own decoders, with their limits.
-_ON_THE_GPU = ("HW_GPU_ONLY", "GPU_ONLY", "HYBRID_CPU_GPU")
+# Freed images that the GPU's memory pool keeps. By default it returns all at each wait.
+_POOL_BYTES = 256 << 20
 # For the part of the work that a GPU with no decoding hardware leaves to the host.
 _MOST_THREADS = 4
 
@@ -34,13 +35,24 @@ class Codec:
     def __init__(self, card: Card) -> None:
         library = import_nvimgcodec()
         check_build("nvImageCodec", library.__cuda_version__ // 1000, card)
-        self.name = f"nvImageCodec {library.__version__}"
-        self._decoder = library.Decoder(
-            device_id=card.index,
-            max_num_cpu_threads=min(usable_cores(), _MOST_THREADS),
-            backends=[library.Backend(getattr(library.BackendKind, kind)) for kind in _ON_THE_GPU],
-            options=_OPTIONS,
-        )
+
+        def decoder_on(kind: Any) -> Any:
+            # One kind each. In one decoder, a batch that fails in hardware can crash the fallback,
+            # and the first batch's size caps the hardware's share of all later ones.
+            return library.Decoder(
+                device_id=card.index,
+                max_num_cpu_threads=min(usable_cores(), _MOST_THREADS),
+                backends=[library.Backend(kind)],
+                options=_OPTIONS,
+            )
+
+        # Never its CPU back ends: what the GPU declines goes to our decoders, with their limits.
+        self._in_cuda = decoder_on(library.BackendKind.HYBRID_CPU_GPU)
+        self._in_hardware = None
+        with suppress(RuntimeError):  # Not every GPU has it.
+            self._in_hardware = decoder_on(library.BackendKind.HW_GPU_ONLY)
+        self.uses_hardware = self._in_hardware is not None
+        _keep_freed_memory(card)
         # The orientation is the one that Pillow read, which also looks in XMP.
         self._params = library.DecodeParams(
             apply_exif_orientation=False, color_spec=library.ColorSpec.SRGB
@@ -48,9 +60,19 @@ class Codec:
 
     def decode(self, jpegs: Sequence[Jpeg], stream: int) -> list[RgbImage | None]:
         """They are ready for later work on the stream. None for a file that it declines."""
-        files = [jpeg.content for jpeg in jpegs]
-        images = self._decoder.decode(files, params=self._params, cuda_stream=stream)
-        return [_checked(*pair) for pair in zip(jpegs, images, strict=True)]
+        images: list[RgbImage | None] = [None] * len(jpegs)
+        for decoder in (self._in_hardware if self.uses_hardware else None, self._in_cuda):
+            left = [place for place, image in enumerate(images) if image is None]
+            if decoder is not None and left:
+                files = [jpegs[place].content for place in left]
+                decoded = decoder.decode(files, params=self._params, cuda_stream=stream)
+                for place, image in zip(left, decoded, strict=True):
+                    images[place] = _checked(jpegs[place], image)
+        return images
+
+
+def codec_name() -> str:
+    return f"nvImageCodec {import_nvimgcodec().__version__}"
 
 
 @cache
@@ -78,6 +100,15 @@ def _without_stderr() -> Iterator[None]:
         os.dup2(kept, 2)
         os.close(kept)
         os.close(nowhere)
+
+
+def _keep_freed_memory(card: Card) -> None:
+    """Only speed rests on it, so a failure is passed over."""
+    cuda = import_bindings()
+    threshold = cuda.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+    status, pool = cuda.cuDeviceGetDefaultMemPool(cuda.CUdevice(card.index))
+    if not status and int(cuda.cuMemPoolGetAttribute(pool, threshold)[1] or 0) < _POOL_BYTES:
+        cuda.cuMemPoolSetAttribute(pool, threshold, cuda.cuuint64_t(_POOL_BYTES))
 
 
 def _checked(jpeg: Jpeg, image: Any) -> RgbImage | None:

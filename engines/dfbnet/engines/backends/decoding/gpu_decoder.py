@@ -8,7 +8,7 @@ from queue import SimpleQueue
 
 import numpy as np
 
-from dfbnet.engines.backends.decoding.codec import Codec
+from dfbnet.engines.backends.decoding.codec import Codec, codec_name
 from dfbnet.engines.backends.decoding.gpu_resizer import GpuResizer
 from dfbnet.engines.backends.devices.cuda import CudaDevice
 from dfbnet.engines.backends.devices.discovery import open_driver
@@ -38,7 +38,8 @@ class GpuDecoder:
         self._free = SimpleQueue[int]()
         for row in range(rows):
             self._free.put(row)
-        self._lock = threading.Lock()
+        self._lock, self._taking_rows = threading.Lock(), threading.Lock()
+        self.decoded = self.declined = 0
         self._has_failed = False
         with device, ExitStack() as owned:
             # One of its own, so that all its memory can be freed while the chain's stays.
@@ -49,16 +50,23 @@ class GpuDecoder:
                 spec, rows, driver.allocate(rows * spec.row_bytes), spec.row_bytes
             )
             self._steps: tuple[Codec, GpuResizer] | None = (
-                codec := Codec(device.card),
+                Codec(device.card),
                 GpuResizer(driver, Kernels(device.card, owned), self._stream, recipe),
             )
             self._owned = owned.pop_all()
-        self.name = codec.name
+        self.name = codec_name()
         device.resources.callback(self.close)
 
+    @property
+    def codec(self) -> Codec:
+        assert self._steps
+        return self._steps[0]
+
     def decode(self, jpegs: Sequence[Jpeg]) -> list[DeviceImage | None]:
-        # Not under the lock: closing the chain is what would free them.
-        rows = [DeviceImage(self._buffer, self._free.get(), self._free.put) for _ in jpegs]
+        # Not under the other lock, since closing the chain is what would free them. And by one
+        # thread at a time, or several could each hold a part of what they need.
+        with self._taking_rows:
+            rows = [DeviceImage(self._buffer, self._free.get(), self._free.put) for _ in jpegs]
         done: list[bool] = []
         try:
             with self._lock:
@@ -76,6 +84,9 @@ class GpuDecoder:
                 images[place] = row
             else:
                 row.free()
+        with self._lock:
+            self.decoded += sum(done)
+            self.declined += len(rows) - sum(done)
         return images
 
     def read(self, image: DeviceImage) -> Pixels:
@@ -84,8 +95,11 @@ class GpuDecoder:
             pinned = self._driver.allocate_pinned(self._buffer.row_bytes)
             self._driver.copy_to_host(pinned, self._address(image), self._stream)
             self._driver.synchronize(self._stream)
+            # pycuda frees it with its last reference, for which it needs the context.
+            pixels = np.array(pinned).reshape(self._buffer.spec.shape)
+            del pinned
         image.free()
-        return np.array(pinned).reshape(self._buffer.spec.shape)
+        return pixels
 
     def close(self) -> None:
         with self._lock, self._device:

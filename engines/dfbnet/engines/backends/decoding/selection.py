@@ -1,14 +1,17 @@
 """Whether a chain gets a decoder on its GPU. It must first reproduce the CPU's pixels."""
 
 import logging
+from contextlib import ExitStack
 from importlib import resources
 from typing import get_args
 
 import numpy as np
 
+from dfbnet.engines.backends.decoding.codec import codec_name
 from dfbnet.engines.backends.decoding.gpu_decoder import GpuDecoder
 from dfbnet.engines.backends.devices.cuda import CudaDevice
 from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.bundle.certificate import Certificate
 from dfbnet.engines.errors import BackendError, first_line
 from dfbnet.engines.images.jpeg import DecodeOn, for_gpu
 from dfbnet.engines.images.pixels import to_pixels
@@ -28,50 +31,62 @@ def check_decode_on(decode_on: str) -> None:
 
 
 def add_decoder(
-    chain: Chain, recipe: Preprocessing, decode_on: DecodeOn, objection: str | None = None
+    chain: Chain, recipe: Preprocessing, decode_on: DecodeOn, certificate: Certificate | None = None
 ) -> DecodeOn:
-    """Returns where its JPEGs will be decoded. What was asked for by name has no fallback.
-
-    An `objection` is the caller's reason to stay on the CPU.
-    """
+    """Returns where its JPEGs will be decoded. What was asked for by name has no fallback."""
     device = chain.workspace.device
     if decode_on == "cpu" or (decode_on == "auto" and device.gpu is None):
         return "cpu"
     try:
         if not isinstance(device, CudaDevice):
             raise BackendError("the model runs on the CPU")
-        if objection:
-            raise BackendError(objection)
-        chain.decoder = _probed(GpuDecoder(device, recipe), recipe)
+        if certificate and certificate.decoder != (name := codec_name()):
+            raise BackendError(
+                f"the certificate does not cover {name}; `dfbnet calibrate` on this GPU proves it"
+            )
+        with ExitStack() as on_failure:
+            on_failure.callback((decoder := GpuDecoder(device, recipe)).close)
+            _probe_both_ways(decoder, recipe)
+            on_failure.pop_all()
     except Exception as error:  # Each library has its own types, and none is documented.
         if decode_on == "gpu":
             raise BackendError(f"cannot decode on the GPU: {first_line(error)}") from error
-        level = logging.INFO if objection else logging.WARNING
-        log.log(level, "Decoding stays on the CPU: %s", first_line(error))
+        log.warning("Decoding stays on the CPU: %s", first_line(error))
         return "cpu"
+    chain.decoder, decoder.decoded, decoder.declined = decoder, 0, 0
     when = "" if decode_on == "gpu" else ", whenever the CPU's cores fall behind"
     log.info("JPEGs are decoded on %s%s", device.name, when)
     return decode_on
 
 
-def _probed(decoder: GpuDecoder, recipe: Preprocessing) -> GpuDecoder:
-    try:
-        for probe in sorted(PROBES.iterdir(), key=lambda file: file.name):
-            jpeg = for_gpu(content := probe.read_bytes(), recipe)
-            # Twice in one batch, so that a second image's place is tried too.
-            for image in decoder.decode([jpeg] * 2) if jpeg else [None]:
-                if image is None:
-                    raise BackendError(
-                        f"nvImageCodec declined the probe {probe.name}; it needs nvidia-nvjpeg, "
-                        "and says more with PYNVIMGCODEC_VERBOSITY=2"
-                    )
-                pixels = decoder.read(image).astype(np.int16)
-                if (gap := abs(pixels - to_pixels(content, recipe)).max()) > TOLERANCE:
-                    raise BackendError(
-                        f"the GPU's pixels for the probe {probe.name} are {gap} levels away from "
-                        f"the CPU's, and {TOLERANCE} are allowed"
-                    )
-    except BaseException:
-        decoder.close()
-        raise
-    return decoder
+def _probe_both_ways(decoder: GpuDecoder, recipe: Preprocessing) -> None:
+    """In CUDA, which must pass; and then with the decoding hardware, which may be left out."""
+    codec = decoder.codec
+    has_hardware, codec.uses_hardware = codec.uses_hardware, False
+    _probe(decoder, recipe)
+    if has_hardware:
+        codec.uses_hardware = True
+        try:
+            _probe(decoder, recipe)
+        except BackendError as error:
+            log.info("The GPU's decoding hardware is not used: %s", error)
+            codec.uses_hardware = False
+
+
+def _probe(decoder: GpuDecoder, recipe: Preprocessing) -> None:
+    for probe in sorted(PROBES.iterdir(), key=lambda file: file.name):
+        jpeg = for_gpu(content := probe.read_bytes(), recipe)
+        # Twice in one batch, so that a second image's place is tried too.
+        results = [
+            decoder.read(image) for image in decoder.decode([jpeg] * 2 if jpeg else []) if image
+        ]
+        if len(results) < 2:
+            raise BackendError(
+                f"nvImageCodec declined the probe {probe.name}; it needs nvidia-nvjpeg, "
+                "and says more with PYNVIMGCODEC_VERBOSITY=2"
+            )
+        if (gap := abs(np.array(results, np.int16) - to_pixels(content, recipe)).max()) > TOLERANCE:
+            raise BackendError(
+                f"the GPU's pixels for the probe {probe.name} are {gap} levels away from the "
+                f"CPU's, and {TOLERANCE} are allowed"
+            )

@@ -1,0 +1,58 @@
+"""How a worker's images reach the owner: as pixels, or as the JPEG files that a GPU will decode."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from msgspec.structs import replace
+
+from dfbnet.engines.images.jpeg import Jpeg, Prepared
+from dfbnet.engines.images.pixels import Pixels
+from dfbnet.server.settings import Limits
+from dfbnet.server.workers.messages import JpegSlot
+from dfbnet.server.workers.slots import Slots
+
+
+class ImageSlots:
+    def __init__(self, limits: Limits, descriptors: Sequence[int | None] = (None, None)) -> None:
+        # Apart, since the memory of the pixels is pinned whole, and files can make theirs large.
+        self._pixels, self._files = (Slots(limits, descriptor) for descriptor in descriptors)
+        self.descriptors = self._pixels.descriptor, self._files.descriptor
+
+    def write(self, images: Sequence[Prepared]) -> tuple[list[int | JpegSlot], Callable[[], None]]:
+        """In the worker. Returns where they are, and the function that frees their slots."""
+        taken: list[tuple[Slots, list[int], int]] = []
+
+        def put(slots: Slots, data: Pixels, size: int) -> int:
+            taken.append((slots, own := slots.take(1, size), size))
+            slots.pixels(own[0], data.shape)[:] = data
+            return own[0]
+
+        def place(image: Prepared) -> int | JpegSlot:
+            if not isinstance(image, Jpeg):
+                return put(self._pixels, image, image.size)
+            data = np.frombuffer(image.content, np.uint8)
+            # In few sizes of slot, so that one which is freed is soon taken again.
+            slot = put(self._files, data, 1 << data.size.bit_length())
+            return JpegSlot(slot, data.size, replace(image, content=b""))
+
+        def free() -> None:
+            for slots, own, size in taken:
+                slots.free(own, size)
+
+        try:
+            return [*map(place, images)], free
+        except BaseException:
+            free()
+            raise
+
+    def read(self, place: int | JpegSlot, shape: tuple[int, ...]) -> Prepared:
+        """In the owner."""
+        if isinstance(place, int):
+            return self._pixels.pixels(place, shape)
+        return replace(
+            place.header, content=self._files.pixels(place.slot, (place.size,)).tobytes()
+        )
+
+    def close(self) -> None:
+        self._pixels.close()
+        self._files.close()
