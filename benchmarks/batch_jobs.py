@@ -29,9 +29,10 @@ from local_ray import local_ray
 from photos import EnlargeOption, read_photos
 from processes import cpu_seconds
 from server_process import children_of
+from timed_gpu import write_bundle
 
 _DFBNET, _FREE = ("-m", "dfbnet.cli"), ("-m", "rivals.free_backend")
-_RIVAL = ("-m", "rivals.batch_loops")
+_TIMED, _RIVAL = ("-m", "timed_gpu"), ("-m", "rivals.batch_loops")
 _DIFFERENT_PHOTOS = 2000
 _SHARD_SAMPLES, _SHARDS_IN_THE_SMALL_JOB = 1000, 2
 _PARTS = ("engines", "models", "export", "server")
@@ -160,15 +161,19 @@ def _write_shard(path: Path, photos: Sequence[bytes]) -> None:
                 tar.addfile(header, io.BytesIO(content))
 
 
-def _main_process_seconds(tree: Path, shard: Path, copies: int, bundle: Path) -> float:
+def _main_process_seconds(tree: Path, shard: Path, copies: int, bundle: Path | None) -> float:
     """The CPU time of all its threads, and none of its children, in a job on copies of a shard."""
     with _scratch() as work:
         (folder := work / "shards").mkdir()
         for number in range(copies):
             (folder / f"shard-{number:06}.tar").hardlink_to(shard)
         path = os.pathsep.join(str(tree.resolve() / part) for part in _PARTS)
-        job = _job(folder, bundle, work / "labels.parquet")
-        with _start(*_FREE, *job, "--main-only", PYTHONPATH=path) as process:
+        if not bundle:
+            write_bundle(work)
+        job = _job(folder, bundle or work, work / "labels.parquet")
+        with _start(
+            *(_FREE if bundle else _TIMED), *job, "--main-only", PYTHONPATH=path
+        ) as process:
             assert process.stdout
             printed = process.stdout.read()
             # Until it is reaped, /proc has its own times apart from its children's.
@@ -180,8 +185,10 @@ def _main_process_seconds(tree: Path, shard: Path, copies: int, bundle: Path) ->
 
 @program.command()
 def shards(
-    bundle: Path,
     data: Data,
+    bundle: Annotated[
+        Path | None, typer.Argument(help="To run on the CPU, and not on timed_gpu.py.")
+    ] = None,
     against: Annotated[Path | None, typer.Option(help="Another source tree of dfbnet.")] = None,
     count: Annotated[int, typer.Option(min=1, help="Shards of 1,000 samples to measure.")] = 40,
     rounds: Rounds = 5,

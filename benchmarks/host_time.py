@@ -18,12 +18,9 @@ from statistics import median
 from time import perf_counter, process_time
 from typing import Annotated, Any, get_type_hints
 
-import numpy as np
 import typer
 import uvloop
 
-from dfbnet.engines.images import decoder_processes
-from dfbnet.engines.images.decoder_processes import GROUP
 from dfbnet.engines.model import Model
 from dfbnet.engines.terminal import run_program
 from dfbnet.server.core.local_host import LocalHost
@@ -32,27 +29,17 @@ from dfbnet.server.listening import tune_interpreter
 from dfbnet.server.settings import Settings
 from dfbnet.server.workers.dispatcher import Dispatcher
 from dfbnet.server.workers.remote_host import RemoteHost
-from timed_gpu import SHAPE, TimedGpu, write_bundle
+from timed_gpu import TimedGpu, decoded_images, write_bundle
 
 _PARTS = ("engines", "models", "export", "server")
 _QUEUE, _LONE, _REQUESTS = 16_384, 3_000, 20_000
-# Far more than a core's caches hold, as decoders would leave them.
-_DIFFERENT_IMAGES = 512
 
 
 def _loaded(
     bundle: Path, scale: float, is_shared: bool = True
 ) -> tuple[TimedGpu, Model, list[Any]]:
-    """Shared images lie where a job's decoders leave them, and the others where threads would."""
     (gpu := TimedGpu(scale)).install()
-    images = np.random.default_rng(0).integers(0, 256, (_DIFFERENT_IMAGES, *SHAPE), np.uint8)
-    rows = list(images)
-    if is_shared:
-        slots = decoder_processes._Slots(decoder_processes.memory_file(2 * images.nbytes), SHAPE)
-        rows = [row for slot in range(len(images) // GROUP) for row in slots.pixels(slot)]
-        for row, image in zip(rows, images, strict=True):
-            row[:] = image
-    return gpu, Model.load(bundle, backend="tensorrt", device=0), rows
+    return gpu, Model.load(bundle, backend="tensorrt", device=0), decoded_images(is_shared)
 
 
 def _full_queue(bundle: Path, scale: float, is_shared: bool = True) -> tuple[float, ...]:

@@ -20,6 +20,8 @@ from dfbnet.engines.backends import selection
 from dfbnet.engines.backends.devices import cuda, discovery
 from dfbnet.engines.backends.devices.bindings_driver import import_bindings
 from dfbnet.engines.bundle.task_spec import GateWeights
+from dfbnet.engines.images.decoder_processes import GROUP, _Slots, memory_file
+from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.runtime.probes import Probes
 
 # `stream`'s plan, by timm's table: MobileNetV4 at 160 pixels answers 77%, and ViT-B/16 the rest.
@@ -28,6 +30,8 @@ SHAPE, CLASSES = (224, 224, 3), 6
 # Bytes a second: 16 lanes of PCIe 4.0, and an RTX 4090's memory for a copy.
 _BUS, _MEMORY = 25e9, 500e9
 _DRAWN_ROWS = 100_003
+# Far more than a core's caches hold, as decoders would leave them.
+_DIFFERENT_IMAGES = 512
 
 
 class TimedGpu:
@@ -144,6 +148,18 @@ def _time_each_bucket(probes: Probes, chain: Any, _: object) -> None:
         chain.complete([probes.pixels[0]] * size, [(1.0,) * chain.workspace.segments] * size)
 
 
+def decoded_images(is_shared: bool = True) -> list[Pixels]:
+    """Shared ones lie where a job's decoders leave them, and the others where threads would."""
+    images = np.random.default_rng(0).integers(0, 256, (_DIFFERENT_IMAGES, *SHAPE), np.uint8)
+    if not is_shared:
+        return list(images)
+    slots = _Slots(memory_file(2 * images.nbytes), SHAPE)
+    rows = [row for slot in range(len(images) // GROUP) for row in slots.pixels(slot)]
+    for row, image in zip(rows, images, strict=True):
+        row[:] = image
+    return rows
+
+
 def write_bundle(folder: Path) -> None:
     """In format 3, which earlier releases read too. Its graphs are empty files."""
 
@@ -178,3 +194,11 @@ def write_bundle(folder: Path) -> None:
         "main_stream": graph("main", pixels, None, 17e9),
     }
     (folder / "manifest.json").write_text(json.dumps(manifest))
+
+
+if __name__ == "__main__":
+    from dfbnet.cli import main
+
+    # It has no decoder, which `--decode-on auto` then reports.
+    TimedGpu(scale=0).install()
+    main()

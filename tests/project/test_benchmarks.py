@@ -13,8 +13,9 @@ from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.scheduler import MIN_WAIT
 from dfbnet.export.doctor.report import CostTable, NetworkCost
 from dfbnet.export.optimizer.result import BodyProfile
+from end_to_end_forecast import job_rate
 from gpu_forecast import forecast, read_costs
-from helpers import encode, forcing
+from helpers import ROOT, encode, forcing, run
 from merging import LARGE_SECONDS, LARGE_SHARES, by_padded_size, nearly_flat, simulate
 from paper_topology import imposed_jobs
 from served import compare, requests_of
@@ -99,3 +100,20 @@ def test_the_served_comparison_counts_each_photo_once_on_each_side(bundle, pixel
         result = compare((cascade.port, main.port), turns, connections=2)
     changed = (scores[0, :14].argmax(axis=1) != scores[2, :14].argmax(axis=1)).mean()
     assert (result["photos"], result["exit_ratios"], result["changed"]) == (14, [1], changed)
+
+
+def test_a_forecast_job_runs_at_the_slowest_of_its_parts():
+    assert (
+        job_rate(chain=12_000, main_process=20_000, decode_seconds=0.005, cores=16, gpu=1000)
+        == 4000
+    )
+    assert job_rate(12_000, 20_000, 0.001, 16, 1000) == 12_000
+    assert job_rate(12_000, 9_000, 0.001, 16, 1000) == 9_000
+
+
+@pytest.mark.slow
+def test_the_timed_gpu_runs_the_real_chain_and_the_real_owner():
+    measures = ("--only", "busy", "--only", "idle_owner")
+    printed = run("benchmarks/host_time.py", "--against", ROOT, "--rounds", 1, *measures).stdout
+    assert 0 < float(printed.split()[3]) <= 100
+    assert len(printed.splitlines()) == 3
