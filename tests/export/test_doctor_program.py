@@ -30,3 +30,16 @@ def test_it_needs_no_fastapi_and_checks_every_precision():
 @pytest.mark.skipif(not gpu_obstacle(), reason="needs a machine with no GPU")
 def test_a_gpu_that_was_asked_for_and_is_not_there_is_a_problem():
     assert "Problem: cannot use GPU 0" in run("dfbnet", "doctor", "--device", 0, status=1).stdout
+
+
+@pytest.mark.slow
+def test_a_step_alone_prints_one_document_and_saves_the_same(bundle, tmp_path):
+    given = "--only", "costs", "--device", "cpu", "--out", (out := tmp_path / "results.json")
+    done = run("dfbnet", "doctor", "--bench", bundle, *given, "--json")
+    assert (report := json.loads(done.stdout)) == json.loads(out.read_text())
+    assert (report["steps"]["costs"]["verdict"], report["agreement"]) == ("ok", [])
+    assert "segment 1" in done.stderr
+
+
+def test_the_options_of_bench_need_it():
+    assert "are for --bench" in run("dfbnet", "doctor", "--only", "job", status=1).stderr

@@ -1,98 +1,94 @@
-"""`doctor --bench`: the README's table and each candidate's cost, on this machine."""
+"""`doctor --bench`: short steps, whose rows are printed and saved as they come."""
 
-import logging
-import math
-from collections.abc import Sequence
-from concurrent.futures import Executor
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from time import monotonic
+from typing import TypeAlias
 
-from dfbnet.export.doctor.isolation import TaskError, TaskTimeoutError, isolated
-from dfbnet.export.doctor.parts import Part, baselines_of, segments_of
-from dfbnet.export.doctor.report import Benchmark, CostTable, Verdict
-from dfbnet.export.doctor.timing import ExportedParts, export_part, time_networks, time_workload
-from dfbnet.export.doctor.workloads import Network, Workload
-from dfbnet.export.target import ServingTarget
+from dfbnet.engines.backends.selection import DeviceChoice
+from dfbnet.engines.sources.listing import find_sources
+from dfbnet.export.doctor import text
+from dfbnet.export.doctor.bench_text import TITLES, ending_line, section_lines
+from dfbnet.export.doctor.bundles import working_copy
+from dfbnet.export.doctor.examination import examine
+from dfbnet.export.doctor.isolation import TaskError, TaskSkippedError, TaskTimeoutError, streamed
+from dfbnet.export.doctor.report import Report, Section, StepResult, StepVerdict
+from dfbnet.export.doctor.results_file import ResultsFile, read_results
+from dfbnet.export.doctor.step_names import Step
+from dfbnet.export.doctor.steps.context import StepContext, run_step
 
-log = logging.getLogger(__name__)
+Show: TypeAlias = Callable[[str], None]
 
-# To build the last candidate, and then to time them all.
-_LAST_NETWORK_SECONDS = 45
+STEP_SECONDS = 120.0
 
 
 @dataclass(frozen=True)
-class Bench:
-    target: ServingTarget
-    scratch: Path
-    pool: Executor
-    # By `monotonic`. What is not done by then is skipped.
-    deadline: float
-
-    def run(
-        self, workloads: Sequence[Workload], networks: Sequence[Network]
-    ) -> tuple[list[Benchmark], CostTable]:
-        has_int8 = self.target.int8_obstacle is None
-        if not has_int8:
-            workloads = [item.without_int8() for item in workloads]
-            networks = [item for item in networks if not item.int8]
-        parts = [
-            part for item in workloads for part in segments_of(item) + baselines_of(item, has_int8)
-        ]
-        # Exports first: nothing else may run while anything is timed.
-        exported = self._export(parts)
-        benchmarks = [self._benchmark(item, exported) for item in workloads]
-        others = self._export([Part(item) for item in networks if Part(item) not in exported])
-        return benchmarks, self._costs(networks, {**exported, **others})
-
-    def _export(self, parts: Sequence[Part]) -> ExportedParts:
-        # Its modules cannot leave the process that made them.
-        if self.target.backend == "torch":
-            return {}
-        parts = list(dict.fromkeys(parts))
-        log.info("Exporting %d graphs", len(parts))
-        tasks = (partial(export_part, self.target, self.scratch, part) for part in parts)
-        futures = [self.pool.submit(isolated, task, math.inf, self.deadline) for task in tasks]
-        # One that failed is tried again where it is needed, which reports why.
-        done = zip(parts, futures, strict=True)
-        return {part: future.result() for part, future in done if not future.exception()}
-
-    def _benchmark(self, workload: Workload, exported: ExportedParts) -> Benchmark:
-        result = partial(
-            Benchmark,
-            job=workload.job,
-            network=workload.model.name,
-            weights="random",
-            branches=tuple(str(network) for network, _ in workload.branches),
-            imposed_exit_ratios=workload.exit_ratios,
-            backend=self.target.backend,
-            precision=self.target.precision,
-        )
-        if not workload.branches:
-            return result(
-                verdict="skipped", reason=f"its plan is int8, and {self.target.int8_obstacle}"
-            )
-        log.info("Timing %s on %s", workload.model.name, workload.job)
-        try:
-            task = partial(time_workload, self.target, self.scratch, exported, workload)
-            timings, cuda_graphs = isolated(task, math.inf, self.deadline)
-        except TaskError as error:
-            return result(verdict=_verdict(error), reason=str(error))
-        return result(verdict="ok", cuda_graphs=cuda_graphs, timings=tuple(timings))
-
-    def _costs(self, networks: Sequence[Network], exported: ExportedParts) -> CostTable:
-        result = partial(CostTable, backend=self.target.backend, precision=self.target.precision)
-        log.info("Timing %d networks by themselves", len(networks))
-        last_start = self.deadline - _LAST_NETWORK_SECONDS
-        try:
-            task = partial(time_networks, self.target, self.scratch, exported, networks, last_start)
-            rows = isolated(task, math.inf, self.deadline)
-        except TaskError as error:
-            return result(verdict=_verdict(error), reason=str(error))
-        left_out = len(networks) - len(rows)
-        reason = f"the time was up before the last {left_out}" if left_out else None
-        return result(verdict="ok", reason=reason, networks=tuple(rows))
+class BenchRequest:
+    bundle: Path | None
+    data: str | None
+    # With none, it runs every step and then the checks.
+    only: Sequence[Step]
+    backend: str
+    device: DeviceChoice
+    out: Path
 
 
-def _verdict(error: TaskError) -> Verdict:
-    return "skipped" if isinstance(error, TaskTimeoutError) else "failed"
+def run_bench(request: BenchRequest, scratch: Path, show: Show) -> tuple[Report, tuple[str, ...]]:
+    """All that the file now holds, and the problems of this run alone."""
+    earlier = read_results(request.out)
+    bundle = request.bundle and working_copy(request.bundle, scratch / "bundle")
+    if request.data:
+        find_sources(request.data)
+    machine = examine(request.device, scratch, precisions=())
+    show("\n".join(text.machine_lines(machine)))
+    # A GPU that was asked for by number is never swapped for the CPU.
+    if request.device not in (None, machine.device):
+        show("\n".join(text.problem_lines(machine.problems)))
+        return machine, machine.problems
+
+    results = ResultsFile(request.out, machine, earlier)
+    steps = [*dict.fromkeys(request.only or Step)]
+    for step in steps:
+        show(f"\n{step}: {TITLES[step]}, on {text.device_name(machine)}")
+        (folder := scratch / step).mkdir()
+        deadline = monotonic() + STEP_SECONDS
+        given = bundle, request.data, request.backend, machine.device
+        _run(step, StepContext(*given, folder, deadline), results, show)
+    if not request.only:
+        results.record_checks(checked := examine(request.device, scratch, seconds=STEP_SECONDS))
+        show("\n".join(text.agreement_lines(checked)))
+    problems = results.problems(steps, with_checks=not request.only)
+    show("\n".join([*text.problem_lines(problems), f"The results are in {request.out}"]))
+    return results.report, problems
+
+
+def _run(step: Step, context: StepContext, results: ResultsFile, show: Show) -> None:
+    started, shown = monotonic(), list[str]()
+    latest: Section | None = None
+
+    def record(verdict: StepVerdict, reason: str | None) -> StepResult:
+        seconds = round(monotonic() - started, 1)
+        result = StepResult(verdict=verdict, reason=reason, seconds=seconds)
+        results.record(step, result, latest)
+        return result
+
+    def receive(section: Section) -> None:
+        nonlocal latest
+        latest = section
+        # The file says this for good if the command is killed.
+        record("partial", "it did not run to its end")
+        for line in section_lines(section):
+            if line not in shown:
+                shown.append(line)
+                show(line)
+
+    try:
+        streamed(partial(run_step, step, context), receive, context.seconds_left())
+        result = record("ok", None)
+    except (TaskTimeoutError, TaskSkippedError) as error:
+        result = record("partial" if latest else "skipped", str(error))
+    except TaskError as error:
+        result = record("failed", str(error))
+    show(ending_line(result))

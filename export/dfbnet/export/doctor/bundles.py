@@ -1,12 +1,17 @@
-"""Exports the bundles that the doctor checks. torch is imported only once that starts."""
+"""The bundles that the doctor checks and times. torch is imported only once an export starts."""
 
+import hashlib
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from PIL import Image
 
-from dfbnet.engines.bundle.manifest import QUANTISED, Precision
-from dfbnet.engines.errors import writing
+from dfbnet.engines.bundle.bundle import ENGINES, MANIFEST, Bundle
+from dfbnet.engines.bundle.files import cache_folder, copy_file
+from dfbnet.engines.bundle.manifest import FORMAT_VERSION, QUANTISED, Precision
+from dfbnet.engines.errors import BundleError, writing
+from dfbnet.export.doctor import workloads
 
 _INT8_IMAGES = 40
 _MAX_BATCH = 8
@@ -31,3 +36,30 @@ def export_for_checks(preset: str, precision: Precision, out: Path) -> None:
         export_bundle(
             source, out, precision, data=data, max_batch=_MAX_BATCH, device="cpu", min_agreement=0
         )
+
+
+def built_in_bundle(precision: Precision) -> Path:
+    """With random weights. It is cached, so that a later step spends its time on timing."""
+    design = workloads.MODEL, workloads.BRANCH, workloads.PHOTO, FORMAT_VERSION
+    key = hashlib.sha256(repr(design).encode()).hexdigest()[:12]
+    out = cache_folder() / "doctor" / f"{precision}-{key}"
+    with suppress(BundleError):
+        return Bundle.open(out).folder
+
+    from dfbnet.export.doctor.networks import random_checkpoint
+    from dfbnet.export.exporter import export_bundle
+
+    with tempfile.TemporaryDirectory() as scratch:
+        source = Path(scratch, "checkpoint.safetensors")
+        random_checkpoint(workloads.MODEL, workloads.BRANCH).save(source)
+        # Engines are built at the first load, and so each is kept even if the step is stopped.
+        return export_bundle(source, out, precision, device="cpu").bundle.folder
+
+
+def working_copy(source: Path, folder: Path) -> Path:
+    """Of the user's bundle, to which a load would add engines and a lock."""
+    bundle = Bundle.open(source)
+    files = source / MANIFEST, *map(bundle.path, bundle.manifest.files)
+    for path in (*files, *filter(Path.is_file, (source / ENGINES).glob("*"))):
+        copy_file(path, folder / path.relative_to(source))
+    return folder

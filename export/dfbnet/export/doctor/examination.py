@@ -1,8 +1,9 @@
 """The order of the checks. Whatever one of them does, the others keep their results."""
 
 import logging
+import math
 import platform
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -11,17 +12,14 @@ from time import monotonic
 from typing import Literal, TypeAlias, get_args
 
 from dfbnet.engines.backends.devices.discovery import has_a_driver
-from dfbnet.engines.backends.selection import BACKENDS, DeviceChoice, check_backend_name
+from dfbnet.engines.backends.selection import BACKENDS, DeviceChoice
 from dfbnet.engines.bundle.manifest import QUANTISED, Precision
 from dfbnet.engines.cores import usable_cores
 from dfbnet.export.doctor import machine
 from dfbnet.export.doctor.agreement import measure_agreement
-from dfbnet.export.doctor.bench import Bench
 from dfbnet.export.doctor.bundles import export_for_checks
-from dfbnet.export.doctor.isolation import TaskError, isolated
-from dfbnet.export.doctor.report import Agreement, Benchmark, CostTable, GpuInfo, Report
-from dfbnet.export.doctor.workloads import CANDIDATES, Workload
-from dfbnet.export.target import ServingTarget
+from dfbnet.export.doctor.isolation import TaskError, TaskTimeoutError, isolated
+from dfbnet.export.doctor.report import Agreement, GpuInfo, Report
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +28,6 @@ Obstacles: TypeAlias = dict[str, dict[Precision | None, str | None]]
 
 # An export can take 2 GB, and a check holds a CUDA context.
 _MOST_PROCESSES = 8
-# A card is often rented by the minute. The rest of eight minutes is for the start and the end.
-_SECONDS_ON_GPU, _SECONDS_AT_LEISURE = 465, 7200
 _ON_CPU: Obstacles = {
     "tensorrt": {None: "it needs a GPU"},
     "onnxruntime": {},
@@ -42,35 +38,25 @@ _ON_CPU: Obstacles = {
 def examine(
     choice: DeviceChoice,
     scratch: Path,
-    workloads: Sequence[Workload] = (),
     precisions: Sequence[Precision] = get_args(Precision),
     preset: str = "cifar10",
-    backend: str = "auto",
+    seconds: float = math.inf,
 ) -> Report:
-    """Every back end is checked. Only `backend` is timed."""
-    check_backend_name(backend)
-    started, index = monotonic(), choice if isinstance(choice, int) else 0
+    """With no `precisions`, it only describes the machine. Checks past `seconds` are skipped."""
+    deadline, index = monotonic() + seconds, choice if isinstance(choice, int) else 0
     gpu, obstacle, obstacles = _inspect_gpu(index)
     device: int | Literal["cpu"] = "cpu" if obstacle or choice == "cpu" else index
     problems = []
     if obstacle and choice != "cpu" and (choice is not None or gpu or has_a_driver()):
         problems.append(f"cannot use GPU {index}: {obstacle}")
 
-    agreement, benchmarks, costs = list[Agreement](), list[Benchmark](), None
+    agreement = list[Agreement]()
     # A GPU that was asked for by number is never swapped for the CPU.
-    if choice in (None, device):
-        with ThreadPoolExecutor(min(usable_cores(), _MOST_PROCESSES)) as pool:
-            limit = _SECONDS_ON_GPU if workloads and device != "cpu" else _SECONDS_AT_LEISURE
+    if precisions and choice in (None, device):
+        with _pool() as pool:
             found = _ON_CPU if device == "cpu" else obstacles
-            checks = _Checks(device, found, scratch, pool, deadline := started + limit)
-            agreement = checks.run(preset, precisions)
-            if workloads and (target := _target(backend, device, agreement)):
-                benchmarks, costs = Bench(target, scratch, pool, deadline).run(
-                    workloads, CANDIDATES
-                )
-            elif workloads:
-                problems.append(f"nothing was timed, as --backend {backend} passed no check")
-        problems += _problems(agreement, benchmarks, costs)
+            agreement = _Checks(device, found, scratch, pool, deadline).run(preset, precisions)
+    problems += filter(None, (check.problem for check in agreement))
     return Report(
         python=platform.python_version(),
         platform=platform.platform(),
@@ -81,10 +67,12 @@ def examine(
         device=device,
         backend_obstacles={name: found[None] for name, found in obstacles.items()},
         agreement=tuple(agreement),
-        benchmarks=tuple(benchmarks),
-        costs=costs,
         problems=tuple(problems),
     )
+
+
+def _pool() -> Executor:
+    return ThreadPoolExecutor(min(usable_cores(), _MOST_PROCESSES))
 
 
 def _inspect_gpu(index: int) -> tuple[GpuInfo | None, str | None, Obstacles]:
@@ -93,41 +81,18 @@ def _inspect_gpu(index: int) -> tuple[GpuInfo | None, str | None, Obstacles]:
         gpu = isolated(partial(machine.describe_gpu, index))
     except TaskError as error:
         return None, str(error), {name: {None: "there is no GPU to use"} for name in BACKENDS}
-    obstacles: Obstacles = {}
-    for backend in BACKENDS:
-        try:
-            obstacles[backend] = isolated(partial(machine.backend_obstacles, backend, index))
-        except TaskError as error:
-            obstacles[backend] = {None: f"{backend} does not load: {error}"}
+    with _pool() as pool:
+        each = pool.map(partial(_backend_obstacles, index), BACKENDS)
+        obstacles = dict(zip(BACKENDS, each, strict=True))
     is_useless = all(found[None] for found in obstacles.values())
     return gpu, "no back end suits it" if is_useless else None, obstacles
 
 
-def _target(
-    backend: str, device: int | Literal["cpu"], agreement: Sequence[Agreement]
-) -> ServingTarget | None:
-    """What `optimize` would take."""
-    served = "fp32" if device == "cpu" else "fp16"
-    for check in agreement:
-        if (check.precision, check.verdict) == (served, "ok") and backend in (
-            "auto",
-            check.backend,
-        ):
-            return isolated(partial(ServingTarget.choices, check.backend, device))[0]
-    return None
-
-
-def _problems(
-    agreement: list[Agreement], benchmarks: list[Benchmark], costs: CostTable | None
-) -> Iterator[str]:
-    for check in agreement:
-        if check.verdict == "failed":
-            yield f"{check.backend} failed in {check.precision}"
-    for benchmark in benchmarks:
-        if benchmark.verdict == "failed":
-            yield f"{benchmark.backend} failed on {benchmark.network}"
-    if costs and costs.verdict == "failed":
-        yield f"{costs.backend} failed on a candidate network"
+def _backend_obstacles(index: int, backend: str) -> dict[Precision | None, str | None]:
+    try:
+        return isolated(partial(machine.backend_obstacles, backend, index))
+    except TaskError as error:
+        return {None: f"{backend} does not load: {error}"}
 
 
 @dataclass(frozen=True)
@@ -157,7 +122,7 @@ class _Checks:
             task = partial(export_for_checks, preset, precision, out := self.scratch / precision)
             isolated(task, deadline=self.deadline)
         except TaskError as error:
-            raise TaskError(f"the export failed: {error}") from error
+            raise type(error)(f"the export failed: {error}") from error
         return out
 
     def _agreement(
@@ -171,5 +136,7 @@ class _Checks:
             log.info("Checking %s in %s", backend, precision)
             difference, tolerance = isolated(task, deadline=self.deadline)
         except TaskError as error:
+            if isinstance(error, TaskTimeoutError) and monotonic() >= self.deadline:
+                return result(verdict="skipped", reason="the time was up; run `dfbnet doctor`")
             return result(verdict="failed", reason=str(error))
         return result(verdict="ok", difference=difference, tolerance=tolerance)

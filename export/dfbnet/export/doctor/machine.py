@@ -13,7 +13,7 @@ from dfbnet.export.doctor.report import GpuInfo
 
 _PACKAGES = (
     *("dfbnet", "torch", "onnx", "onnxruntime", "onnxruntime-gpu", "cuda-bindings", "pycuda"),
-    *("tensorrt", "tensorrt-cu12", "tensorrt-rtx"),
+    *("tensorrt", "tensorrt-cu12", "tensorrt-rtx", "nvidia-nvimgcodec-cu13"),
 )
 
 

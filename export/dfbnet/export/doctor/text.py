@@ -1,9 +1,9 @@
 """The report as plain text, to paste into a bug report."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from dfbnet.engines.terminal import printable
-from dfbnet.export.doctor.report import Agreement, Benchmark, CostTable, Report
+from dfbnet.export.doctor.report import Agreement, Report
 
 
 def machine_lines(report: Report) -> Iterator[str]:
@@ -32,58 +32,24 @@ def agreement_line(check: Agreement) -> str:
     return f"{check.backend:13}{check.precision:20}{verdict:9}{printable(grounds)}"
 
 
-def report_lines(report: Report) -> Iterator[str]:
-    yield from machine_lines(report)
-    where = "the CPU" if report.device == "cpu" else f"GPU {report.device}"
+def agreement_lines(report: Report) -> Iterator[str]:
     if report.agreement:
-        yield f"\nProbabilities on {where}, against PyTorch's in fp32 on the CPU:"
+        yield f"\nProbabilities on {device_name(report)}, against PyTorch's in fp32 on the CPU:"
         yield from map(agreement_line, report.agreement)
-    if report.benchmarks:
-        yield f"\nMilliseconds per image on {where}. The exit ratios are imposed, not measured."
-        for benchmark in report.benchmarks:
-            yield from _benchmark_lines(benchmark)
-    if report.costs:
-        yield from _cost_lines(report.costs)
+
+
+def device_name(report: Report) -> str:
+    return "the CPU" if report.device == "cpu" else f"GPU {report.device}"
+
+
+def problem_lines(problems: Sequence[str]) -> Iterator[str]:
     yield ""
-    yield from (f"Problem: {printable(problem)}" for problem in report.problems)
-    if not report.problems:
+    yield from (f"Problem: {printable(problem)}" for problem in problems)
+    if not problems:
         yield "No problems found."
 
 
-def _benchmark_lines(benchmark: Benchmark) -> Iterator[str]:
-    how = f"{benchmark.backend}, {benchmark.precision}" + ", CUDA graphs" * benchmark.cuda_graphs
-    yield f"\n{benchmark.network} on {benchmark.job}, with {how}"
-    exits = zip((*benchmark.branches, "the model"), benchmark.imposed_exit_ratios, strict=True)
-    yield "  " + "; ".join(f"{name}: {share:.0%}" for name, share in exits)
-    if benchmark.verdict != "ok":
-        yield _why_not(benchmark)
-        return
-    names = ("cascade", "model", "speed-up", "over int8", "device busy")
-    yield f"  {'batch':16}" + "".join(f"{name:>13}" for name in names)
-    for timing in benchmark.timings:
-        load = str(timing.batch) + ", full queue" * timing.full_queue
-        over_int8 = f"{timing.speedup_over_int8:.2f}x" if timing.speedup_over_int8 else "-"
-        yield (
-            f"  {load:16}{timing.ms:13.4f}{timing.main_ms:13.4f}{timing.speedup:12.2f}x"
-            f"{over_int8:>13}{timing.device_busy:13.0%}"
-        ) + "  (the machine was too busy to tell)" * (not timing.is_steady)
-
-
-def _cost_lines(costs: CostTable) -> Iterator[str]:
-    yield f"\nEach network by itself, with {costs.backend}"
-    if costs.verdict != "ok":
-        yield _why_not(costs)
-        return
-    yield f"  {'network':26}{'pixels':>7}{'precision':>11}{'batch':>7}{'ms':>10}{'images/s':>10}"
-    for row in costs.networks:
-        yield (
-            f"  {row.network:26}{row.size:7}{'int8' if row.int8 else costs.precision:>11}"
-            f"{row.batch:7}{row.ms:10.4f}{1000 / row.ms:10,.0f}"
-        )
-    if costs.reason:
-        yield _why_not(costs)
-
-
-def _why_not(result: Benchmark | CostTable) -> str:
-    verdict = "FAILED" if result.verdict == "failed" else "Skipped"
-    return f"  {verdict}: {printable(result.reason or '')}"
+def report_lines(report: Report) -> Iterator[str]:
+    yield from machine_lines(report)
+    yield from agreement_lines(report)
+    yield from problem_lines(report.problems)

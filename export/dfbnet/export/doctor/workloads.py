@@ -1,7 +1,8 @@
-"""The real jobs of docs/results.md: the plans that were chosen on a CPU, and each exit's share."""
+"""The networks that `--bench` times when it is given no bundle."""
 
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass
+
+from dfbnet.engines.bundle.card import Preprocessing
 
 
 @dataclass(frozen=True)
@@ -15,63 +16,25 @@ class Network:
         return f"{self.name} at {self.size}" + " in int8" * self.int8
 
 
-@dataclass(frozen=True)
-class Workload:
-    job: str
-    model: Network
-    # Each branch forks at the pixels, and answers this share of the images.
-    branches: tuple[tuple[Network, float], ...]
-
-    @property
-    def exit_ratios(self) -> tuple[float, ...]:
-        shares = [share for _, share in self.branches]
-        return (*shares, round(1 - sum(shares), 6))
-
-    def without_int8(self) -> Self:
-        """The model's int8 copy would be the model again, so its images go on to that."""
-        floats = ((replace(network, int8=False), share) for network, share in self.branches)
-        return replace(self, branches=tuple(item for item in floats if item[0] != self.model))
-
-
 _MOBILENET_V4, _MOBILENET_V3 = "mobilenetv4_conv_small", "mobilenetv3_large_100"
 _EFFICIENTNET, _RESNET_18 = "efficientnet_b0", "resnet18"
 _VIT, _RESNET_50, _DENSENET = "vit_base_patch16_224", "resnet50", "densenet121"
 
-WORKLOADS = (
-    Workload(
-        "scenes",
-        Network(_VIT),
-        (
-            (Network(_MOBILENET_V3), 0.675),
-            (Network(_EFFICIENTNET), 0.115),
-            (Network(_VIT, int8=True), 0.205),
-        ),
-    ),
-    Workload(
-        "imagenet",
-        Network(_RESNET_50),
-        ((Network(_MOBILENET_V3, 160), 0.57), (Network(_RESNET_50, int8=True), 0.27)),
-    ),
-    Workload(
-        "imagenet",
-        Network(_VIT),
-        ((Network(_EFFICIENTNET), 0.69), (Network(_VIT, int8=True), 0.28)),
-    ),
-    Workload(
-        "grocery",
-        Network(_RESNET_50),
-        ((Network(_MOBILENET_V4), 0.37), (Network(_RESNET_50, int8=True), 0.42)),
-    ),
-    Workload("imagenet", Network(_DENSENET), ((Network(_MOBILENET_V3), 0.69),)),
-)
+PHOTO = Preprocessing(size=224, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 
-# What the search makes branches of, and the models beside them.
+# The first exit of the plan that ResNet-50 got for ImageNet in docs/results.md, and its share.
+MODEL, BRANCH, EARLY_SHARE = Network(_RESNET_50), Network(_MOBILENET_V3, 160), 0.57
+
+_SMALL = (_MOBILENET_V4, _MOBILENET_V3, _EFFICIENTNET, _RESNET_18)
+# The first is the baseline. A forecast can do without the last ones, if the time runs out.
 CANDIDATES = (
-    *(
-        Network(name, size)
-        for name in (_MOBILENET_V4, _MOBILENET_V3, _EFFICIENTNET, _RESNET_18, _RESNET_50, _VIT)
-        for size in (224, 160)
-    ),
+    *map(Network, (_RESNET_50, *_SMALL, _VIT)),
+    *(Network(name, 160) for name in _SMALL),
     Network(_DENSENET),
+    *(Network(name, 160) for name in (_RESNET_50, _VIT)),
     *(Network(name, int8=True) for name in (_RESNET_18, _RESNET_50, _VIT)),
 )
+
+# The model and the small network of a short `optimize`. A CPU has no time for a larger model.
+TO_OPTIMIZE_ON_GPU = Network(_RESNET_50), Network(_MOBILENET_V4)
+TO_OPTIMIZE_ON_CPU = Network(_RESNET_18, 128), Network("test_convnext", 160)
