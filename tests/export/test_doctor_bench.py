@@ -18,7 +18,7 @@ from dfbnet.engines.bundle.files import sha256_of
 from dfbnet.engines.errors import BackendError, DfbnetError
 from dfbnet.engines.evaluation import full_queue
 from dfbnet.engines.evaluation.timing import Effort, time_in_turns
-from dfbnet.export.doctor import bench, examination, isolation, workloads
+from dfbnet.export.doctor import bench, bundles, examination, isolation, workloads
 from dfbnet.export.doctor.bench import BenchRequest, run_bench
 from dfbnet.export.doctor.isolation import TaskError, TaskTimeoutError
 from dfbnet.export.doctor.photos import drawn_photos
@@ -76,6 +76,7 @@ def run_here(monkeypatch, tmp_path, out, shown):
     monkeypatch.setattr(workloads, "MODEL", MODEL)
     monkeypatch.setattr(workloads, "BRANCH", SMALL)
     monkeypatch.setattr(workloads, "CANDIDATES", (SMALL, replace(MODEL, int8=True)))
+    monkeypatch.setattr(bundles, "MAX_BATCH", 2)
     monkeypatch.setattr(subject, "PHOTO_SIZE", (96, 80))
     monkeypatch.setattr(decoding, "SIZES", ((96, 80), (300, 200)))
     monkeypatch.setattr(decoding, "_SECONDS", 0.001)
@@ -119,7 +120,7 @@ def test_on_a_gpu_the_best_back_end_is_timed_with_no_checks(gpu, run_here, shown
     assert (timed.backend, timed.precision, timed.cuda_graphs) == ("tensorrt", "fp16", True)
     assert timed.imposed_exit_ratios == pytest.approx((0.57, 0.43), abs=0.03)
     loads = [(item.batch, item.full_queue, item.speedup_over_int8 > 0) for item in timed.timings]
-    assert loads == [(1, False, True), (32, True, True)]
+    assert loads == [(1, False, True), (bundles.MAX_BATCH, True, True)]
     assert "says nothing of accuracy" in "\n".join(shown)
 
 
@@ -201,10 +202,10 @@ def test_optimize_reports_its_stages_and_leaves_nothing_in_the_cache(run_here, m
     def stop(*_):
         raise TaskTimeoutError("it was stopped")
 
-    monkeypatch.setattr(pipeline, "choose_plan", stop)
+    monkeypatch.setattr(pipeline, "BackendCosts", stop)
     report, problems = run_here("optimize", backend="torch", device="cpu")
     assert (verdicts(report), problems) == ({"optimize": "partial"}, ())
-    assert [*report.optimize.stage_seconds] == ["Scoring the sample", "Building candidates"]
+    assert [*report.optimize.stage_seconds] == ["Scoring the sample"]
     assert set(cache.rglob("*")) == before
 
 

@@ -1,6 +1,7 @@
 """The bundles that the doctor checks and times. torch is imported only once an export starts."""
 
 import hashlib
+import logging
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +13,9 @@ from dfbnet.engines.bundle.files import cache_folder, copy_file
 from dfbnet.engines.bundle.manifest import FORMAT_VERSION, QUANTISED, Precision
 from dfbnet.engines.errors import BundleError, writing
 from dfbnet.export.doctor import workloads
+from dfbnet.export.target import MAX_BATCH
+
+log = logging.getLogger(__name__)
 
 _INT8_IMAGES = 40
 _MAX_BATCH = 8
@@ -49,11 +53,11 @@ def built_in_bundle(precision: Precision) -> Path:
     from dfbnet.export.doctor.networks import random_checkpoint
     from dfbnet.export.exporter import export_bundle
 
-    with tempfile.TemporaryDirectory() as scratch:
-        source = Path(scratch, "checkpoint.safetensors")
+    log.info("Exporting a bundle with random weights. If the time runs out, run the step again")
+    # Tracing is half of the work. It is kept, as each engine is, for a step that is run again.
+    if not (source := out.with_name(f"{key}.safetensors")).exists():
         random_checkpoint(workloads.MODEL, workloads.BRANCH).save(source)
-        # Engines are built at the first load, and so each is kept even if the step is stopped.
-        return export_bundle(source, out, precision, device="cpu").bundle.folder
+    return export_bundle(source, out, precision, max_batch=MAX_BATCH, device="cpu").bundle.folder
 
 
 def working_copy(source: Path, folder: Path) -> Path:

@@ -112,6 +112,7 @@ def _work(task: Sender[Any], sender: Connection) -> None:
     # What a library prints must not land in the report.
     os.dup2(2, 1)
     show_logs(logging.WARNING)
+    logging.getLogger(__package__).setLevel(logging.INFO)
     failure = None
     try:
         task(lambda result: sender.send((False, result)))
