@@ -1,5 +1,6 @@
 """`dfbnet doctor`."""
 
+import os
 import signal
 import sys
 import tempfile
@@ -51,6 +52,8 @@ def doctor(
     try:
         with tempfile.TemporaryDirectory(prefix="dfbnet-doctor-") as scratch:
             if bench:
+                # A step that is stopped leaves its locks to Python's tracker, which would complain.
+                os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")
                 request = BenchRequest(bundle, data, only or (), backend, choice, out or _RESULTS)
                 report, problems = run_bench(request, Path(scratch), partial(echo, err=as_json))
             else:

@@ -25,7 +25,7 @@ from dfbnet.export.optimizer import optimize, throughput, time_left
 from dfbnet.export.target import ServingTarget
 from dfbnet.models.networks.network import Normalise
 
-_PHOTO_SIZE, _PHOTO_COUNT, _EXAMPLES = (500, 375), 400, 32
+_PHOTO_SIZE, _PHOTO_COUNT, _EXAMPLES = (500, 375), 240, 32
 # A bound that so few photos can prove.
 _MAX_DISAGREEMENT = 0.1
 _TRAIN_MINUTES = 0.05
@@ -45,7 +45,7 @@ def _measure(context: StepContext, publish: Publish, target: ServingTarget) -> N
     recipe = workloads.PHOTO.model_copy(update={"size": large.size})
     drawn = drawn_photos(_PHOTO_SIZE, _EXAMPLES, context.scratch).files
     examples = Normalise(recipe)(torch.from_numpy(np.stack([to_pixels(f, recipe) for f in drawn])))
-    save_for_hf(settled(seeded(small.name), examples), folder := context.scratch / small.name)
+    save_for_hf(settled(seeded(small.name), examples), folder := str(context.scratch / small.name))
 
     model: Path | nn.Module
     options: dict[str, Any] = {}
@@ -71,7 +71,7 @@ def _measure(context: StepContext, publish: Publish, target: ServingTarget) -> N
             photos.files[0].parent,
             context.scratch / f"optimized-{target.backend}",
             max_disagreement=_MAX_DISAGREEMENT,
-            branch_from=str(folder),
+            branch_from=folder,
             train_minutes=_TRAIN_MINUTES,
             # Each candidate in int8 would be one more build.
             precision=target.precision,

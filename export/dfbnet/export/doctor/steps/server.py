@@ -23,6 +23,8 @@ from dfbnet.export.target import ServingTarget
 _ROUNDS, _TURN_SECONDS, _WARM_UP_SECONDS = 3, 3.0, 1.0
 # Enough to fill a GPU's batches. On a CPU, more would only wait.
 _CONNECTIONS_ON_GPU, _CONNECTIONS_A_CORE = 256, 2
+# In flight at once: half of what a server accepts, so that large photos are not refused.
+_MOST_BYTES = 256 << 20
 _STOP_SECONDS = 5
 # Every other variable of ours is an option of `serve`, such as a key or a folder to learn in.
 _PASSED_ON = ("DFBNET_CACHE", "DFBNET_CUDA_GRAPHS")
@@ -43,6 +45,7 @@ def _measure(context: StepContext, publish: Publish, target: ServingTarget) -> N
     arms["full_model"] = ["--main-only"]
     photos, exits = [path.read_bytes() for path in subject.files], len(model.thresholds)
     connections = _CONNECTIONS_A_CORE * usable_cores() if model.gpu is None else _CONNECTIONS_ON_GPU
+    connections = max(1, min(connections, _MOST_BYTES * len(photos) // sum(map(len, photos))))
     with ExitStack() as stack:
         logs = {name: context.scratch / f"{name}.log" for name in arms}
         servers = {name: _start(stack, [*common, *arms[name]], logs[name]) for name in arms}
