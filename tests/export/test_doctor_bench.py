@@ -31,7 +31,7 @@ from dfbnet.export.optimizer import pipeline
 from gpu_forecast import read_costs
 from standin import can_decode
 
-SMALL, MODEL = Network("test_resnet", 32), Network("test_resnet", 64)
+SMALL, MODEL = Network("test_resnet", 16), Network("test_resnet", 32)
 BRIEFLY = Effort(seconds=0, rounds=1)
 ROW = NetworkCost(network="resnet50", size=224, int8=False, batch=1, ms=2)
 TABLE = CostTable(backend="torch", precision="fp32", verdict="ok", networks=(ROW,))
@@ -72,7 +72,7 @@ def run_here(monkeypatch, tmp_path, out, shown):
     monkeypatch.setenv("TMPDIR", tempfile.gettempdir())
     monkeypatch.setenv("DFBNET_CACHE", os.environ["DFBNET_CACHE"])
 
-    monkeypatch.setattr(workloads, "PHOTO", workloads.PHOTO.model_copy(update={"size": 64}))
+    monkeypatch.setattr(workloads, "PHOTO", workloads.PHOTO.model_copy(update={"size": 32}))
     monkeypatch.setattr(workloads, "MODEL", MODEL)
     monkeypatch.setattr(workloads, "BRANCH", SMALL)
     monkeypatch.setattr(workloads, "CANDIDATES", (SMALL, replace(MODEL, int8=True)))
@@ -84,7 +84,11 @@ def run_here(monkeypatch, tmp_path, out, shown):
     monkeypatch.setattr(job, "STEADY", Effort(seconds=0.001, rounds=1))
     monkeypatch.setattr(server, "_TURN_SECONDS", 0)
     monkeypatch.setattr(server, "_WARM_UP_SECONDS", 0)
+    monkeypatch.setattr(subject, "PHOTO_COUNT", 30)
     monkeypatch.setattr(full_queue, "_BATCHES_ON_GPU", 4)
+    monkeypatch.setattr(full_queue, "_IMAGES_ON_CPU", 8)
+    monkeypatch.setattr(costs, "_LAUNCHES_ON_GPU", 1)
+    monkeypatch.setattr(cascade, "_REPEATS", 1)
     for module in (full_queue, cascade, costs, job):
         monkeypatch.setattr(
             module, "time_in_turns", lambda *given, **_: time_in_turns(*given, effort=BRIEFLY)
@@ -115,7 +119,7 @@ def test_on_a_gpu_the_best_back_end_is_timed_with_no_checks(gpu, run_here, shown
     report, problems = run_here("costs", "cascade")
     assert (report.device, problems, report.agreement) == (0, (), ())
     rows = [(row.size, row.int8, row.batch, row.ms > 0) for row in report.costs.networks]
-    assert rows == [(32, False, 32, True), (64, True, 32, True)]
+    assert rows == [(16, False, 32, True), (32, True, 32, True)]
     (timed,) = report.benchmarks
     assert (timed.backend, timed.precision, timed.cuda_graphs) == ("tensorrt", "fp16", True)
     assert timed.imposed_exit_ratios == pytest.approx((0.57, 0.43), abs=0.03)

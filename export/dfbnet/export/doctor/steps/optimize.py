@@ -28,7 +28,8 @@ from dfbnet.models.networks.network import Normalise
 _PHOTO_SIZE, _PHOTO_COUNT, _EXAMPLES = (500, 375), 240, 32
 # A bound that so few photos can prove.
 _MAX_DISAGREEMENT = 0.1
-_TRAIN_MINUTES = 0.05
+# A CPU has no time to train a branch, and to build it then.
+_TRAIN_MINUTES_ON_GPU = 0.05
 # Between the logit of a photo's own tint and the others.
 _MARGIN = 6
 
@@ -72,7 +73,7 @@ def _measure(context: StepContext, publish: Publish, target: ServingTarget) -> N
             context.scratch / f"optimized-{target.backend}",
             max_disagreement=_MAX_DISAGREEMENT,
             branch_from=folder,
-            train_minutes=_TRAIN_MINUTES,
+            train_minutes=0 if on_cpu else _TRAIN_MINUTES_ON_GPU,
             # Each candidate in int8 would be one more build.
             precision=target.precision,
             backend=target.backend,
