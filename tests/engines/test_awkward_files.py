@@ -148,8 +148,13 @@ def test_csv_has_a_row_for_each_file_and_no_formula(bundle, tmp_path, monkeypatc
 
 def test_the_scores_of_finished_rows_do_not_wait_for_the_collector(bundle, pixels, monkeypatch):
     model = Model.load(bundle)
-    wide = lambda _, count, __: np.ones((count, 20_000), np.float32)  # noqa: E731
-    monkeypatch.setattr(model.chain.workspace, "run", wide)
+    collect = model.chain.workspace.collect
+
+    def wide():
+        segment, rows, _ = collect()
+        return segment, rows, np.ones((len(rows), 20_000), np.float32)
+
+    monkeypatch.setattr(model.chain.workspace, "collect", wide)
     gc.disable()
     tracemalloc.start()
     try:

@@ -150,8 +150,9 @@ def test_two_chains_on_a_card_share_the_work_in_full_batches(gpu, bundle, pixels
     expected = [reference_answer(own, MIXED)[2] for own in scores.swapaxes(0, 1)]
     np.testing.assert_allclose([row.answer() for row in rows], expected * 32, atol=1e-3)
     launches = np.array([chain.workspace.launches_by_size[0] for chain in chains])
-    assert launches[:, MAX_BATCH].all()
-    assert launches.sum() == len(rows) / MAX_BATCH
+    largest = first.chain.workspace.batches[0]
+    assert largest > MAX_BATCH and launches[:, largest].all()
+    assert launches.sum() == len(rows) / largest
 
 
 @given(st.integers(1, 1500), st.integers(1, 8), st.integers(0, 100))

@@ -132,11 +132,12 @@ def test_kernels_are_compiled_once_for_a_driver(gpu, own_bundle):
         load(own_bundle)
         return gpu.compilations
 
-    assert [compiled_by_a_load(), compiled_by_a_load()] == [12, 0]
-    next(own_bundle.glob("engines/*.kernels")).write_bytes(b"damaged")
+    # Four buckets for each segment, and a larger one for the first.
+    assert [compiled_by_a_load(), compiled_by_a_load()] == [13, 0]
+    next(own_bundle.glob("engines/segment-3.*.kernels")).write_bytes(b"damaged")
     assert [compiled_by_a_load(), compiled_by_a_load()] == [4, 0]
     gpu.driver_version += 10
-    assert [compiled_by_a_load(), compiled_by_a_load()] == [12, 0]
+    assert [compiled_by_a_load(), compiled_by_a_load()] == [13, 0]
 
 
 @pytest.mark.slow

@@ -123,7 +123,7 @@ def test_a_back_end_that_misses_the_probes_never_serves(own_bundle, backend):
         (lambda b: next(b.glob("probes*")).unlink(), r"probes.*is missing"),
         (lambda b: (b / "manifest.json").write_text("{"), r"manifest\.json is damaged"),
         (lambda b: (b / "manifest.json").unlink(), "is not a bundle"),
-        (lambda b: edit_manifest(b, format_version=4), "upgrade dfbnet"),
+        (lambda b: edit_manifest(b, format_version=5), "upgrade dfbnet"),
         (lambda b: edit_manifest(b, thresholds=[0.5]), "do not fit 3 segments"),
         (lambda b: edit_manifest(b, labels=["a", "b"]), "2 labels do not fit"),
         (lambda b: edit_manifest(b, probes={"name": "../x", "sha256": ""}), r"probes\.name"),

@@ -27,7 +27,8 @@ def card(stand_in):
 def serve(card, own_bundle, known_costs):
     def run(scenario, **options):
         async def main():
-            settings = Settings(bundles=[own_bundle], **options)
+            # As `dfbnet serve` gives a device that was not named.
+            settings = Settings(bundles=[own_bundle], **{"device": (None,)} | options)
             host = LocalHost(load_models(settings), settings)
             async with host.running():
                 return await scenario(host)

@@ -84,7 +84,7 @@ def test_optimize_times_both_jobs_on_the_samples_files(
     result = run_job(data=jpegs)
     assert (result.end_to_end_speedup, result.end_to_end.after.images_per_second) == (3, 16)
     assert result.end_to_end.after.gpu_hours is result.end_to_end.cores_needed is None
-    assert "End to end      3.00x from your files to answers" in summarise_optimize(result)
+    assert "End to end      3.00x from files to answers" in summarise_optimize(result)
 
 
 def test_the_summary_names_the_cores_that_would_end_the_wait_for_decoding():

@@ -109,8 +109,7 @@ def _decoding_lines(row: DecodeTiming) -> Iterator[str]:
 def _job_lines(job: JobTiming) -> Iterator[str]:
     yield from _setup_lines(job.setup)
     for heading, fact in throughput_facts(job.end_to_end).items():
-        # The photos may be drawn ones.
-        yield f"--decode-on {job.decode_on:6}{heading:13}{fact.replace('your files', 'files')}"
+        yield f"--decode-on {job.decode_on:6}{heading:13}{fact}"
 
 
 def _server_lines(timing: ServerTiming) -> Iterator[str]:

@@ -49,7 +49,7 @@ def throughput_facts(timed: EndToEnd) -> dict[str, str]:
         decoding += f". It is the limit here: about {timed.cores_needed} cores would lift it"
     return {
         "End to end": (
-            f"{timed.speedup:.2f}x from your files to answers, as a batch job on {cores}: "
+            f"{timed.speedup:.2f}x from files to answers, as a batch job on {cores}: "
             f"{after.images_per_second:,.1f} images a second, "
             f"against {before.images_per_second:,.1f}"
         ),

@@ -51,7 +51,7 @@ def load_models(
 
 def on_device_of(model: Model, settings: Settings) -> Settings:
     """With the device named, since one that is left open falls back to the CPU on a full GPU."""
-    if settings.device is not None:
+    if settings.devices[0] is not None:
         return settings
     return settings.model_copy(update={"device": "cpu" if model.gpu is None else model.gpu})
 

@@ -53,6 +53,7 @@ class GpuDecoder:
                 Codec(device.card),
                 GpuResizer(driver, Kernels(device.card, owned), self._stream, recipe),
             )
+            self._read_back = driver.allocate_pinned(spec.row_bytes)
             self._owned = owned.pop_all()
         self.name = codec_name()
         device.resources.callback(self.close)
@@ -63,6 +64,7 @@ class GpuDecoder:
         return self._steps[0]
 
     def decode(self, jpegs: Sequence[Jpeg]) -> list[DeviceImage | None]:
+        assert len(jpegs) <= self._buffer.rows, "it would wait for rows that it holds itself"
         # Not under the other lock, since closing the chain is what would free them. And by one
         # thread at a time, or several could each hold a part of what they need.
         with self._taking_rows:
@@ -92,18 +94,15 @@ class GpuDecoder:
     def read(self, image: DeviceImage) -> Pixels:
         """Its pixels, for a check. The row is freed."""
         with self._device:
-            pinned = self._driver.allocate_pinned(self._buffer.row_bytes)
-            self._driver.copy_to_host(pinned, self._address(image), self._stream)
+            self._driver.copy_to_host(self._read_back, self._address(image), self._stream)
             self._driver.synchronize(self._stream)
-            # pycuda frees it with its last reference, for which it needs the context.
-            pixels = np.array(pinned).reshape(self._buffer.spec.shape)
-            del pinned
         image.free()
-        return pixels
+        return np.array(self._read_back).reshape(self._buffer.spec.shape)
 
     def close(self) -> None:
         with self._lock, self._device:
-            self._steps = None
+            # pycuda frees pinned memory with its last reference, for which it needs the context.
+            self._steps, self._read_back = None, np.empty(0, np.uint8)
             self._owned.close()
 
     def _decode(
