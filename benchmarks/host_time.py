@@ -39,7 +39,10 @@ def _loaded(
     bundle: Path, scale: float, is_shared: bool = True
 ) -> tuple[TimedGpu, Model, list[Any]]:
     (gpu := TimedGpu(scale)).install()
-    return gpu, Model.load(bundle, backend="tensorrt", device=0), decoded_images(is_shared)
+    model, images = Model.load(bundle, backend="tensorrt", device=0), decoded_images(is_shared)
+    # As a job and a server do, so that no collection walks all that was imported.
+    gc.freeze()
+    return gpu, model, images
 
 
 def _full_queue(bundle: Path, scale: float, is_shared: bool = True) -> tuple[float, ...]:
@@ -96,7 +99,6 @@ def _owner_seconds(bundle: Path, in_flight: int, requests: int) -> float:
         async with (host := LocalHost([model], settings)).running():
             # As `dfbnet serve` does.
             tune_interpreter()
-            gc.freeze()
             started = process_time()
             await (await Dispatcher(host).connect(ours, slots)).link.closed.wait()
             assert host.answers.by_exit.total() == requests

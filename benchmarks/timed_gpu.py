@@ -199,6 +199,6 @@ def write_bundle(folder: Path) -> None:
 if __name__ == "__main__":
     from dfbnet.cli import main
 
-    # It has no decoder, which `--decode-on auto` then reports.
+    # With no driver, nvImageCodec makes no decoder, and the CPU decodes.
     TimedGpu(scale=0).install()
     main()

@@ -1,5 +1,6 @@
 """Shared memory in which other processes leave decoded pixels."""
 
+import ctypes
 import mmap
 import sys
 from collections.abc import Callable
@@ -21,6 +22,11 @@ class PixelMemory(mmap.mmap):
 
     def array(self, shape: tuple[int, ...], offset: int = 0) -> Pixels:
         return np.ndarray(shape, np.uint8, self, offset)
+
+
+def address_of(pixels: Pixels) -> int:
+    """Of an `array`, or of a view of one. `pixels.ctypes.data` takes three times as long."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(pixels.data))
 
 
 def memory_of(pixels: Pixels) -> PixelMemory | None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from dfbnet.engines.backends.devices.driver import Driver
 from dfbnet.engines.backends.devices.pinning import pinned_address
-from dfbnet.engines.images.pixel_memory import memory_of
+from dfbnet.engines.images.pixel_memory import address_of, memory_of
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.runtime.interfaces import Buffer
 from dfbnet.engines.runtime.task import Scores
@@ -77,7 +77,7 @@ class CudaLane:
         for memory, group in groupby(rows, memory_of) if size >= _WORTH_A_CALL else [(None, rows)]:
             some = [*group]
             if memory is not None and (address := pinned_address(memory, self._gpu)):
-                starts = [row.ctypes.data - address for row in some]
+                starts = [address_of(row) - address for row in some]
                 cuts = [n for n in range(1, len(some)) if starts[n] != starts[n - 1] + size]
                 for first, end in pairwise([0, *cuts, len(some)]):
                     sources.append(memory.array(((end - first) * size,), starts[first]))

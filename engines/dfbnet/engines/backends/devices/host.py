@@ -1,5 +1,6 @@
 """Rows in the CPU's memory."""
 
+import mmap
 from collections.abc import Sequence
 from time import thread_time
 from typing import Any
@@ -36,7 +37,11 @@ class HostDevice:
         return tuple(range(1, largest + 1))
 
     def allocate(self, spec: TensorSpec, rows: int) -> Buffer:
-        array = np.empty((rows, *spec.shape), spec.dtype)
+        # On a page's boundary, as shared memory is. NumPy's own arrays begin 16 bytes past one, and
+        # some AMD cores copy three times as slowly between addresses that are so nearly aligned.
+        memory = np.empty((size := rows * spec.row_bytes) + mmap.PAGESIZE, np.uint8)
+        start = -memory.ctypes.data % mmap.PAGESIZE
+        array = memory[start : start + size].view(spec.dtype).reshape(rows, *spec.shape)
         buffer = Buffer(spec, rows, array.ctypes.data, spec.row_bytes)
         self.arrays[buffer] = array
         return buffer

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from dfbnet.engines.backends.devices.bindings_driver import import_bindings
-from dfbnet.engines.images.pixel_memory import PixelMemory
+from dfbnet.engines.images.pixel_memory import PixelMemory, address_of
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ def pinned_address(memory: PixelMemory, gpu: int) -> int | None:
 
 
 def _pin(memory: PixelMemory, gpu: int) -> int | None:
-    cuda, address = import_bindings(), memory.array((1,)).ctypes.data
+    cuda, address = import_bindings(), address_of(memory.array((1,)))
     (status,) = cuda.cuMemHostRegister(address, len(memory), _PORTABLE)
     if status:
         log.debug("Pixels are copied on their way to the GPU: %s", status.name)
