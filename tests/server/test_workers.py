@@ -77,8 +77,8 @@ def test_the_queue_is_the_whole_servers_and_a_killed_worker_gives_its_room_back(
     assert len(set(server.workers()) - set(killed)) == 2
     descriptors = Path(f"/proc/{server.pid}/fd").iterdir()
     memory = {path.stat().st_ino for path in descriptors if "memfd" in str(path.resolve())}
-    # The queue's usage, and each worker's slots.
-    assert len(memory) == 3
+    # The queue's usage, and each worker's slots for pixels and for JPEGs.
+    assert len(memory) == 5
 
 
 @pytest.mark.slow
