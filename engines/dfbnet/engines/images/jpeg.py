@@ -69,10 +69,11 @@ def prepare(
     recipe: Preprocessing,
     decode: Callable[[ImageSource], Pixels],
     to_gpu: bool,
+    max_pixels: int = MAX_PIXELS,
 ) -> Prepared:
     """With `to_gpu`, a JPEG that suits the GPU is left as it is."""
     if to_gpu and isinstance(source := read_source(source), bytes):
-        return for_gpu(source, recipe) or decode(source)
+        return for_gpu(source, recipe, max_pixels) or decode(source)
     return decode(source)
 
 

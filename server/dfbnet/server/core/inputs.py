@@ -1,12 +1,13 @@
 """The images of a request, in the forms in which clients send them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeAlias
 
 from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.images.base64_text import decode_base64
-from dfbnet.engines.images.jpeg import Prepared, for_gpu
-from dfbnet.engines.images.pixels import Pixels, to_pixels
+from dfbnet.engines.images.jpeg import Prepared, prepare
+from dfbnet.engines.images.pixels import ImageSource, Pixels, to_pixels
 from dfbnet.engines.images.resizing import RESIZERS
 from dfbnet.server.core.errors import TooLargeError
 from dfbnet.server.settings import Limits, Settings
@@ -23,7 +24,7 @@ def check_image_count(count: int, limits: Limits) -> None:
 def decode_image(
     manifest: Manifest,
     settings: Settings,
-    image: bytes | Pixels,
+    image: ImageSource,
     note_decoded: Callable[[int], None] | None = None,
 ) -> Pixels:
     resize = RESIZERS[manifest.served_resizing(settings.exact_resize)]
@@ -39,11 +40,8 @@ def prepare_image(
 ) -> Prepared:
     # Text must never reach `to_pixels`, which would take it for a path.
     source = decode_base64(image) if isinstance(image, str) else image
-    if to_gpu and isinstance(source, bytes):
-        jpeg = for_gpu(source, manifest.preprocessing, settings.max_pixels)
-        if jpeg:
-            return jpeg
-    return decode_image(manifest, settings, source, note_decoded)
+    decode = partial(decode_image, manifest, settings, note_decoded=note_decoded)
+    return prepare(source, manifest.preprocessing, decode, to_gpu, settings.max_pixels)
 
 
 def as_file(image: bytes | str) -> bytes:
