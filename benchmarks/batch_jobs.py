@@ -29,13 +29,13 @@ from local_ray import local_ray
 from photos import EnlargeOption, read_photos
 from processes import cpu_seconds
 from server_process import children_of
+from source_tree import PARTS, python_path
 from timed_gpu import write_bundle
 
 _DFBNET, _FREE = ("-m", "dfbnet.cli"), ("-m", "rivals.free_backend")
 _TIMED, _RIVAL = ("-m", "timed_gpu"), ("-m", "rivals.batch_loops")
 _DIFFERENT_PHOTOS = 2000
 _SHARD_SAMPLES, _SHARDS_IN_THE_SMALL_JOB = 1000, 2
-_PARTS = ("engines", "models", "export", "server")
 
 program = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 Rounds = Annotated[int, typer.Option(min=1, max=20)]
@@ -167,7 +167,7 @@ def _main_process_seconds(tree: Path, shard: Path, copies: int, bundle: Path | N
         (folder := work / "shards").mkdir()
         for number in range(copies):
             (folder / f"shard-{number:06}.tar").hardlink_to(shard)
-        path = os.pathsep.join(str(tree.resolve() / part) for part in _PARTS)
+        path = python_path(tree)
         if not bundle:
             write_bundle(work)
         job = _job(folder, bundle or work, work / "labels.parquet")
@@ -200,7 +200,7 @@ def shards(
     """
     trees = {"this tree": Path(__file__).resolve().parents[1]}
     if against:
-        if not all((against / part / "dfbnet").is_dir() for part in _PARTS):
+        if not all((against / part / "dfbnet").is_dir() for part in PARTS):
             raise typer.BadParameter(f"{against} is not a source tree of dfbnet")
         trees[str(against)] = against
     micros = defaultdict[str, list[float]](list)

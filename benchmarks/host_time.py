@@ -29,9 +29,9 @@ from dfbnet.server.listening import tune_interpreter
 from dfbnet.server.settings import Settings
 from dfbnet.server.workers.dispatcher import Dispatcher
 from dfbnet.server.workers.remote_host import RemoteHost
+from source_tree import python_path
 from timed_gpu import TimedGpu, decoded_images, write_bundle
 
-_PARTS = ("engines", "models", "export", "server")
 _QUEUE, _LONE, _REQUESTS = 16_384, 3_000, 20_000
 
 
@@ -130,12 +130,11 @@ MEASURES: dict[str, Callable[[Path], dict[str, float]]] = {
 
 
 def _measured(name: str, bundle: str, source: Path) -> dict[str, float]:
-    path = os.pathsep.join(str(source / part) for part in _PARTS)
     code = f"import host_time as h; print(h.json.dumps(h.{name}(h.Path({bundle!r}))))"
     output = subprocess.check_output(
         [sys.executable, "-c", code],
         cwd=Path(__file__).parent,
-        env=os.environ | {"PYTHONPATH": path},
+        env=os.environ | {"PYTHONPATH": python_path(source)},
     )
     figures: dict[str, float] = json.loads(output)
     return figures

@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Self
 
 from dfbnet.engines import DfbnetError
+from source_tree import python_path
 
 _FOLDER = Path(__file__).parent
-_PARTS = ("engines", "models", "export", "server")
 _START_SECONDS = 120
 _SETTLE_SECONDS = 0.2
 
@@ -81,7 +81,6 @@ def start(
 
     With a `checkout`, the server's code comes from there.
     """
-    parts = (str(checkout / part) for part in _PARTS) if checkout else ()
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     module, *own = kind.split()
@@ -89,7 +88,7 @@ def start(
     if kind.startswith("--"):
         command = [Path(sysconfig.get_path("scripts"), "dfbnet"), "serve", bundle, *kind.split()]
         command += ["--host", "127.0.0.1", "--port", port, "--threads", len(cores)]
-    environment = os.environ | ({"PYTHONPATH": os.pathsep.join(parts)} if checkout else {})
+    environment = os.environ | ({"PYTHONPATH": python_path(checkout)} if checkout else {})
     with tempfile.TemporaryDirectory() as scratch:
         process = subprocess.Popen(
             ["taskset", "-c", ",".join(map(str, cores)), *map(str, command)],
