@@ -12,7 +12,7 @@ from filelock import FileLock
 from hypothesis import settings
 
 import standin
-from dfbnet.engines.audit import savings
+from dfbnet.engines.evaluation import savings
 from dfbnet.engines.evaluation.costs import Costs
 from standin.clock import CardClock
 

@@ -2,15 +2,18 @@
 
 import os
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import islice
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
 from dfbnet.engines.backends.selection import DeviceChoice
+from dfbnet.engines.budget.auditor import Auditor, route_of
+from dfbnet.engines.budget.info import budget_info
 from dfbnet.engines.errors import ImageError, ScoreError
 from dfbnet.engines.images.decoder_pool import CHUNK
 from dfbnet.engines.images.decoding import MAX_PIXELS, decode
@@ -21,8 +24,9 @@ from dfbnet.engines.images.resizing import RESIZERS
 from dfbnet.engines.model import Model
 from dfbnet.engines.prediction import Prediction
 from dfbnet.engines.runtime.image_stream import Input
+from dfbnet.engines.runtime.row import ImageRow, Route, Routing
 from dfbnet.engines.runtime.task import Scores, to_logits
-from dfbnet.engines.runtime.thresholds import Thresholds, ThresholdsLike
+from dfbnet.engines.runtime.thresholds import Thresholds, ThresholdsLike, parse_thresholds
 
 _ONE_IMAGE = (bytes, str, Image.Image)
 
@@ -30,10 +34,10 @@ _ONE_IMAGE = (bytes, str, Image.Image)
 class Classifier:
     """Classifies images with a bundle. Threads may share one, and then share batches."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, auditor: Auditor | None = None) -> None:
         """Use `Classifier.load`."""
-        self._model = model
-        self._close = weakref.finalize(self, model.chain.close)
+        self._model, self._auditor = model, auditor
+        self._close = weakref.finalize(self, _close, model, auditor)
 
     @classmethod
     def load(
@@ -45,22 +49,25 @@ class Classifier:
         threads: int | None = None,
         main_only: bool = False,
         decode_on: DecodeOn = "auto",
+        fixed_thresholds: bool = False,
     ) -> Self:
         """Opens a bundle on a back end that reproduces its stored scores.
 
         `device` is a GPU's number or "cpu". `threads` counts only on a CPU. `decode_on` says where
         `stream` decodes JPEGs: with "auto", on the GPU too whenever the CPU's cores fall behind.
+
+        Exits that were added to a model, or certified, run under an error budget, which audits some
+        images at random and moves the thresholds. `fixed_thresholds` gives that bound up.
         """
-        return cls(
-            Model.load(
-                bundle,
-                backend=backend,
-                device=device,
-                threads=threads,
-                main_only=main_only,
-                decode_on=decode_on,
-            )
+        model = Model.load(
+            bundle,
+            backend=backend,
+            device=device,
+            threads=threads,
+            main_only=main_only,
+            decode_on=decode_on,
         )
+        return cls(model, None if fixed_thresholds else Auditor.by_default(model, "local"))
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -68,7 +75,14 @@ class Classifier:
 
     @property
     def thresholds(self) -> Thresholds:
-        return self._model.thresholds
+        """Those that the next image would get."""
+        return self._auditor.route().thresholds if self._auditor else self._model.thresholds
+
+    @property
+    def error_budget(self) -> dict[str, Any] | None:
+        """What a server shows as `steering` in `/model`. None if no budget holds a bound."""
+        info = self._auditor and budget_info(self._auditor)
+        return info.model_dump() if info else None
 
     @property
     def backend(self) -> str:
@@ -86,8 +100,7 @@ class Classifier:
         An image is encoded bytes, a path, a Pillow image, or a uint8 (height, width, 3) array.
         """
         _require_many(images, "classify")
-        model = self._model
-        resolved = model.resolve(thresholds)
+        model, next_route = self._model, self._routing(thresholds)
         preprocessing, resize = model.bundle.manifest.preprocessing, RESIZERS[model.resizing]
         predictions: list[Prediction] = []
         remaining = iter(images)
@@ -98,8 +111,9 @@ class Classifier:
                     pixels.append(to_pixels(image, preprocessing, resize=resize))
             except ImageError as error:
                 raise type(error)(f"images[{len(predictions) + len(pixels)}]: {error}") from error
-            rows = model.chain.complete(pixels, [resolved] * len(pixels))
-            predictions += map(model.predict, rows)
+            route = next_route()
+            rows = model.chain.complete(pixels, [route.thresholds] * len(pixels), route.on_answer)
+            predictions += map(self._predict, rows)
             if len(pixels) < CHUNK:
                 return predictions
 
@@ -133,16 +147,24 @@ class Classifier:
         It reads ahead of the answers, by up to a few thousand images, and decodes on all cores.
         """
         _require_many(images, "stream")
-        return self._answers(images, self._model.resolve(thresholds))
+        return self._answers(images, self._routing(thresholds))
+
+    def _routing(self, thresholds: ThresholdsLike) -> Callable[[], Route]:
+        """It checks them now."""
+        own = None if thresholds is None else parse_thresholds(thresholds, self._model.thresholds)
+        return partial(route_of, self._model, self._auditor, own)
+
+    def _predict(self, row: ImageRow) -> Prediction:
+        return self._model.predict(row, has_budget=self._auditor is not None)
 
     def _answers(
-        self, images: Iterable[ImageSource], thresholds: Thresholds
+        self, images: Iterable[ImageSource], routing: Routing
     ) -> Iterator[Prediction | ImageError | ScoreError]:
-        for row in self._model.run_files(map(_own, images), thresholds):
+        for row in self._model.run_files(map(_own, images), routing):
             if isinstance(row.result, ImageError | ScoreError):
                 yield row.result
             else:
-                yield self._model.predict(row)
+                yield self._predict(row)
 
     def close(self) -> None:
         """Frees the device's memory now, where garbage collection would do it later."""
@@ -153,6 +175,12 @@ class Classifier:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _close(model: Model, auditor: Auditor | None) -> None:
+    model.chain.close()
+    if auditor:
+        auditor.close()
 
 
 def _require_many(images: Iterable[ImageSource], method: str) -> None:

@@ -17,7 +17,7 @@ from dfbnet.engines.images.jpeg import DecodeOn
 from dfbnet.engines.prediction import Prediction, prediction_from
 from dfbnet.engines.runtime.chain import Chain
 from dfbnet.engines.runtime.image_stream import ImageStream, Input
-from dfbnet.engines.runtime.row import ImageRow
+from dfbnet.engines.runtime.row import ImageRow, Routing
 from dfbnet.engines.runtime.thresholds import (
     Thresholds,
     ThresholdsLike,
@@ -127,21 +127,21 @@ class Model:
         # Checked and then set aside, so that one client can talk to both arms of an A/B test.
         return (0.0,) if self.main_only else resolved
 
-    def run_files(self, images: Iterable[Input], thresholds: Thresholds) -> Iterator[ImageRow]:
+    def run_files(self, images: Iterable[Input], routing: Routing) -> Iterator[ImageRow]:
         """A finished row per image, in order. That of an unreadable one holds the error.
 
         A row's pixels are valid until the next row is asked for.
         """
         recipe = self.bundle.manifest.preprocessing
         with ImageStream([self.chain], recipe, self.resizing, decode_on=self.decode_on) as stream:
-            for rows in stream.run(enumerate(images), thresholds):
+            for rows in stream.run(enumerate(images), routing):
                 yield from (row for _, row in rows)
 
     def exit_number(self, row: ImageRow) -> int:
         # Under `main_only` the chain has one segment, which stands for the last exit.
         return len(self.thresholds if self.main_only else row.scores)
 
-    def predict(self, row: ImageRow) -> Prediction:
+    def predict(self, row: ImageRow, has_budget: bool = False) -> Prediction:
         """The answer of a finished row."""
         return prediction_from(
             self.bundle.manifest,
@@ -151,6 +151,7 @@ class Model:
             self.exit_number(row),
             row.fused,
             self.thresholds if self.main_only else row.thresholds,
+            outside_bound=has_budget and row.on_answer is None,
         )
 
 

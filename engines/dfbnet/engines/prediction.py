@@ -21,6 +21,8 @@ class Prediction:
     probabilities: Scores = field(repr=False)
     _labels: tuple[str, ...] = field(repr=False)
     _task: Task = field(default=ONE_LABEL, repr=False)
+    # The caller's own thresholds took it out of the error budget.
+    outside_bound: bool = False
 
     @property
     def tag_ids(self) -> list[int]:
@@ -44,6 +46,8 @@ class Prediction:
             "thresholds": list(self.thresholds),
             "model": self.model,
         }
+        if self.outside_bound:
+            answer["outside_bound"] = True
         return answer | {"tags": self.tags} if self._task.spec.has_tags else answer
 
     def _listed(self, classes: list[int]) -> list[dict[str, Any]]:
@@ -65,6 +69,7 @@ def prediction_from(
     exit_number: int,
     fused: bool,
     thresholds: Thresholds,
+    outside_bound: bool = False,
 ) -> Prediction:
     return Prediction(
         card.labels[class_id],
@@ -77,4 +82,5 @@ def prediction_from(
         probabilities,
         card.labels,
         task,
+        outside_bound,
     )

@@ -6,11 +6,14 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
 
 from dfbnet.engines.backends.selection import DeviceChoice
-from dfbnet.engines.bundle.task_spec import TaskSpec
+from dfbnet.engines.budget.policy import default_goal, goal_of
+from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.cli.options import (
     BACKEND_HELP,
     DECODE_ON_HELP,
     DEVICE_HELP,
+    FIXED_THRESHOLDS_HELP,
     MIN_RECALL_HELP,
     THREADS_HELP,
     THRESHOLDS_HELP,
@@ -74,15 +77,14 @@ class Limits(Frozen):
 class Settings(Limits):
     bundles: tuple[Path, ...] = Field(min_length=1)
     thresholds: str | None = Field(default=None, description=THRESHOLDS_HELP)
+    fixed_thresholds: bool = Field(default=False, description=FIXED_THRESHOLDS_HELP)
     main_only: bool = Field(default=False, description="Serve the main stream alone.")
     max_disagreement: float | None = Field(
-        default=None, gt=0, lt=1, description="Steer the thresholds to change at most this share."
+        default=None, gt=0, lt=1, description="The bound to hold. By default the certificate's."
     )
-    min_recall: float | None = Field(
-        default=None, gt=0, lt=1, description=f"Steer to hold it. {MIN_RECALL_HELP}"
-    )
+    min_recall: float | None = Field(default=None, gt=0, lt=1, description=MIN_RECALL_HELP)
     audit_rate: float = Field(
-        default=0, ge=0, le=1, description="The share of answers to check against the main stream."
+        default=0, ge=0, le=1, description="The least chance that an answer is audited."
     )
     allow_uncertified: bool = Field(
         default=False, description="Let a reload put a new export's exits live uncertified."
@@ -154,9 +156,10 @@ class Settings(Limits):
             "--learn": self.learn,
         }
         flag = next((flag for flag, value in steering.items() if value), None)
-        if flag and (self.thresholds or self.main_only):
+        if flag and self._opts_out:
             raise DfbnetError(
-                f"{flag} sets the thresholds itself, so it takes no --thresholds or --main-only"
+                f"{flag} sets the thresholds itself, so it takes no --thresholds, "
+                "--fixed-thresholds or --main-only"
             )
         if self.shadow and self.main_only:
             raise DfbnetError("--shadow runs the exits to measure them, so it takes no --main-only")
@@ -177,8 +180,16 @@ class Settings(Limits):
         require_one_kind(self.devices)
         return self
 
-    def steers(self, task: TaskSpec) -> bool:
-        return bool(self.max_disagreement or self.learn or (self.min_recall and task.has_tags))
+    def goal_for(self, bundle: Bundle) -> Goal | None:
+        """What its error budget holds, if it has one."""
+        has_tags = bundle.manifest.task.has_tags
+        if self.max_disagreement or self.learn or (self.min_recall and has_tags):
+            return goal_of(bundle, self.max_disagreement, self.min_recall)
+        return None if self._opts_out else default_goal(bundle)
+
+    @property
+    def _opts_out(self) -> bool:
+        return bool(self.thresholds or self.fixed_thresholds or self.main_only)
 
     @property
     def key_bytes(self) -> bytes | None:
@@ -197,7 +208,7 @@ class Settings(Limits):
         """For `Model.load`."""
         options = self.model_dump(include={"backend", "threads", "thresholds", "main_only"})
         decode_on = decode_on_with(self.exact_resize, self.decode_on)
-        if decode_on == "auto" and (self.max_disagreement or self.min_recall or self.learn):
-            # An audit runs on the image's own pixels, and cannot see what their decoder changed.
+        if decode_on == "auto" and (self.learn or self.shadow):
+            # Each takes an answer's scores for the full model's own, on the CPU's pixels.
             decode_on = "cpu"
         return options | {"device": self.devices[0], "decode_on": decode_on}

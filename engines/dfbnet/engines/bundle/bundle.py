@@ -47,6 +47,8 @@ class GraphFolder:
 class Bundle:
     folder: Path
     manifest: Manifest
+    # One that the manifest holds, and that is no longer for this bundle.
+    dropped_certificate: Certificate | None = None
 
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> Self:
@@ -57,7 +59,9 @@ class Bundle:
                 f"{folder} is not a bundle, which is a folder with a {MANIFEST}; "
                 "`export-engines` makes one from a checkpoint"
             )
-        bundle = cls(Path(folder), read_manifest(path))
+        stored = parse_stored(path.read_bytes(), Manifest, path)
+        manifest = _without_a_stale_certificate(stored, path)
+        bundle = cls(Path(folder), manifest, None if manifest.certificate else stored.certificate)
         bundle.check_files()
         return bundle
 
@@ -143,7 +147,10 @@ def readable_manifest(path: Path) -> Manifest | None:
 
 
 def read_manifest(path: Path) -> Manifest:
-    manifest = parse_stored(path.read_bytes(), Manifest, path)
+    return _without_a_stale_certificate(parse_stored(path.read_bytes(), Manifest, path), path)
+
+
+def _without_a_stale_certificate(manifest: Manifest, path: Path) -> Manifest:
     if manifest.certificate and (changed := manifest.differences_from(manifest.certificate)):
         log.warning(
             "The certificate in %s is dropped: the %s changed. `dfbnet calibrate` makes a new one",

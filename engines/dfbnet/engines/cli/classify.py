@@ -6,12 +6,14 @@ import logging
 import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import closing, redirect_stdout
+from contextlib import closing, nullcontext, redirect_stdout
+from functools import partial
 from pathlib import Path, PurePath
 from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Context, Exit, Option, echo
 
+from dfbnet.engines.budget.auditor import Auditor, route_of
 from dfbnet.engines.cli import options
 from dfbnet.engines.cli.batch_job import classify_into
 from dfbnet.engines.errors import DfbnetError, ImageError, ScoreError
@@ -43,6 +45,7 @@ def classify(
     images: Annotated[list[str], Argument(help=_SOURCES, metavar="SOURCE...")],
     bundle: Annotated[Path | None, Option(help="By default, the bundled CIFAR-10 model.")] = None,
     thresholds: options.ThresholdsOption = None,
+    fixed_thresholds: options.FixedThresholdsOption = False,
     main_only: Annotated[bool, Option("--main-only", help="Run the main stream alone.")] = False,
     top_k: Annotated[int, Option(min=1, help="How many classes JSON and --out list.")] = 5,
     as_json: options.JsonOption = False,
@@ -77,12 +80,14 @@ def classify(
         raise BadParameter(printable(str(error))) from None
     loading = {"backend": backend, "threads": threads, "thresholds": thresholds}
     loading |= {"main_only": main_only, "decode_on": decode_on}
+    is_fixed = fixed_thresholds or thresholds is not None
 
     if out is None:
         files = [file for source in sources for file in _files_in_order(source)]
         model = options.load_model(context, bundle, devices[0], **loading)
-        with closing(model.chain):
-            if not _print(_results(model, files, top_k), model, as_json, as_csv):
+        auditor = None if is_fixed else Auditor.by_default(model, "local")
+        with closing(auditor) if auditor else nullcontext(), closing(model.chain):
+            if not _print(_results(model, auditor, files, top_k), model, as_json, as_csv):
                 raise Exit(1)
         return
     rate = AUDIT_RATE if audit_rate is None else audit_rate
@@ -104,7 +109,9 @@ def _files_in_order(source: Source) -> list[SourceFile]:
     return files
 
 
-def _results(model: Model, files: Sequence[SourceFile], top_k: int) -> Iterator[dict[str, Any]]:
+def _results(
+    model: Model, auditor: Auditor | None, files: Sequence[SourceFile], top_k: int
+) -> Iterator[dict[str, Any]]:
     names, skipped, has_rows = deque[str](), SkippedFiles(), False
 
     def inputs() -> Iterator[SourceFile | ImageError]:
@@ -117,7 +124,7 @@ def _results(model: Model, files: Sequence[SourceFile], top_k: int) -> Iterator[
                 names.append(file.name)
                 yield error.bare()
 
-    for row in model.run_files(inputs(), model.resolve(None)):
+    for row in model.run_files(inputs(), partial(route_of, model, auditor)):
         name = names.popleft()
         if isinstance(row.result, Skipped):
             skipped.add(name, str(row.result))

@@ -16,6 +16,7 @@ DEVICE_HELP = "A GPU's number, or cpu. By default GPU 0, where there is one."
 THREADS_HELP = "CPU threads for inference. By default half the cores."
 THRESHOLDS_HELP = "One per exit, such as 0.99,0.99,0.75. By default the bundle's."
 DECODE_ON_HELP = "Where JPEGs are decoded. auto adds the GPU when the CPU's cores fall behind."
+FIXED_THRESHOLDS_HELP = "Keep the bundle's thresholds, with no error budget, and so no bound."
 SOURCE_HELP = "A folder, a tar file or a text file of paths, local or a URL such as s3://."
 MIN_RECALL_HELP = (
     "The share of each flag's images that must keep it; by default 0.95. With many labels, the "
@@ -29,6 +30,9 @@ ThresholdsOption: TypeAlias = Annotated[str | None, Option(help=THRESHOLDS_HELP)
 NoLabelsOption: TypeAlias = Annotated[bool, Option("--no-labels", help="Folders are not classes.")]
 ExactResizeOption: TypeAlias = Annotated[
     bool, Option("--exact-resize", help="Prove, and so serve, with Pillow's slower resizing.")
+]
+FixedThresholdsOption: TypeAlias = Annotated[
+    bool, Option("--fixed-thresholds", help=FIXED_THRESHOLDS_HELP)
 ]
 DecodeOnOption: TypeAlias = Annotated[DecodeOn, Option(help=DECODE_ON_HELP)]
 ProveDecoderOption: TypeAlias = Annotated[

@@ -32,7 +32,10 @@ class ExitAnswers:
             earlier = (scores[index - 1].argmax(-1), gates[-1]) if index else None
             gates.append(task.gate_at(own, index, index == len(scores) - 1, earlier))
         decisions = np.vstack([task.decide(scores), task.decide(fuse(scores))])
-        return cls(np.array(gates), decisions, task)
+        confidences = np.array(gates)
+        # As in the chain, a branch whose scores are not finite passes the image on.
+        np.nan_to_num(confidences[:-1], copy=False, nan=0, posinf=0, neginf=0)
+        return cls(confidences, decisions, task)
 
     def __len__(self) -> int:
         return len(self.decisions[0])

@@ -2,27 +2,26 @@
 
 import random
 from collections.abc import Generator, Iterable, Sequence
-from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from math import prod
 
 import numpy as np
 
-from dfbnet.engines.audit.auditor import Auditor, Finding, OnResult
-from dfbnet.engines.audit.savings import quick_prices
 from dfbnet.engines.backends.devices.host import HostDevice
 from dfbnet.engines.backends.selection import DeviceChoice
+from dfbnet.engines.budget.findings import Finding
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation.costs import Costs
+from dfbnet.engines.evaluation.savings import quick_prices
 from dfbnet.engines.images.source_file import Skipped, StorageError
 from dfbnet.engines.jobs.backlog import Backlog
 from dfbnet.engines.jobs.outcomes import Answer, Assignment, Audit, Outcome
 from dfbnet.engines.jobs.shard_readers import NothingToDecode, ShardReaders
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.image_stream import ImageStream
-from dfbnet.engines.runtime.row import ImageRow
+from dfbnet.engines.runtime.row import ImageRow, Route
 from dfbnet.engines.runtime.task import ranked
 
 # By default. At a speed-up of five, these audits take about 3% of a job's time.
@@ -43,27 +42,6 @@ class LabelSettings:
     cores: int | None = None
 
 
-class _JobAuditor(Auditor):
-    """Samples all answers alike, and keeps each finding for the row that it belongs to."""
-
-    def __init__(self, model: Model, rate: float) -> None:
-        super().__init__(model, model.chain.task.risk)
-        self._rate = rate
-        self._found: dict[ImageRow, Future[Finding | None]] = {}
-
-    def audit_of(self, row: ImageRow) -> Audit | None:
-        """It waits for the last exit, if the row was chosen."""
-        if (chosen := self._found.pop(row, None)) and (finding := chosen.result()):
-            return Audit(1 / self._rate, finding.loss, bool(finding.lost_flags))
-        return None
-
-    def _choose(self, row: ImageRow) -> OnResult | None:
-        if random.random() >= self._rate:
-            return None
-        self._found[row] = Future()
-        return self._found[row].set_result
-
-
 class Labeller:
     """It takes over the model, and copies it to the other devices."""
 
@@ -72,8 +50,7 @@ class Labeller:
     ) -> None:
         self._model, self._top_k = _for_a_full_queue(model), settings.top_k
         self._has_exits = model.chain.workspace.segments > 1
-        rate = settings.audit_rate if self._has_exits else 0
-        self._auditor = _JobAuditor(model, rate) if rate else None
+        self._audit_rate = settings.audit_rate if self._has_exits else 0
         with ExitStack() as stack:
             stack.callback(self._model.chain.close)
             chains = [self._model.chain]
@@ -97,9 +74,9 @@ class Labeller:
 
     def label(self, assignments: Iterable[Assignment]) -> Generator[list[Outcome]]:
         """Some at a time, and a shard after its members. Several threads may call it at once."""
-        hook = self._auditor.on_answer if self._auditor else None
+        route = Route(self._model.resolve(None), lambda _: random.random() < self._audit_rate)
         with closing(self._readers.samples(assignments)) as samples:
-            for finished in self._stream.run(samples, self._model.resolve(None), hook):
+            for finished in self._stream.run(samples, lambda: route):
                 yield self._outcomes(finished)
 
     def gpu_decoded(self) -> int:
@@ -127,7 +104,7 @@ class Labeller:
         return outcomes
 
     def _answer(self, answered: list[tuple[Outcome, ImageRow]]) -> None:
-        model, auditor, task = self._model, self._auditor, self._model.chain.task
+        model, task = self._model, self._model.chain.task
         scores = np.array([row.result for _, row in answered])
         best = ranked(scores, self._top_k)
         tops = zip(best.tolist(), np.take_along_axis(scores, best, 1).tolist(), strict=True)
@@ -136,8 +113,15 @@ class Labeller:
             outcome.answer = Answer(
                 *(model.exit_number(row), row.fused, *top),
                 *(tags, own[tags].tolist() if tags else []),
-                auditor.audit_of(row) if auditor else None,
+                self._audit_of(row),
             )
+
+    def _audit_of(self, row: ImageRow) -> Audit | None:
+        if not row.withheld:
+            return None
+        task = self._model.chain.task
+        finding = Finding.of(task, task.risk, row.withheld.scores, row.answer())
+        return Audit(1 / self._audit_rate, finding.loss, bool(finding.lost_flags))
 
 
 def _for_a_full_queue(model: Model) -> Model:

@@ -9,16 +9,21 @@ from time import monotonic
 import numpy as np
 
 from dfbnet.engines.errors import BackendError, ScoreError, first_line
+from dfbnet.engines.images.jpeg import Jpeg
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.runtime.decision import fuse, passes
 from dfbnet.engines.runtime.interfaces import JpegDecoder
-from dfbnet.engines.runtime.row import ImageRow
+from dfbnet.engines.runtime.row import AnswerHook, ImageRow, Withheld
 from dfbnet.engines.runtime.scheduler import Scheduler
 from dfbnet.engines.runtime.task import Scores, Task
 from dfbnet.engines.runtime.thresholds import Thresholds
 from dfbnet.engines.runtime.workspace import Workspace
 
 log = logging.getLogger(__name__)
+
+_NOT_FINITE = (
+    "the full model's scores are not finite; if the bundle is fp16, export it with --precision fp32"
+)
 
 
 class Chain:
@@ -38,6 +43,8 @@ class Chain:
         self.task = task
         # On the same device, once it has passed its probes.
         self.decoder: JpegDecoder | None = None
+        # Whoever submits a `Jpeg` sets this. It submits the row again, with the CPU's pixels.
+        self.decode_again: Callable[[ImageRow], None]
         # Once set, every row gets it: after a device error no later result can be trusted.
         self.failure: BackendError | None = None
         # When the step that is running began, by `monotonic`.
@@ -54,7 +61,8 @@ class Chain:
         return Chain(workspace, self.task, Scheduler(batches, workspace.waste))
 
     def submit(self, rows: Sequence[ImageRow]) -> None:
-        self._scheduler.add(rows)
+        # An audit that starts again goes first, as answers are being given meanwhile.
+        self._scheduler.add(rows, first=len(rows) == 1 and rows[0].withheld is not None)
 
     def backlog(self) -> int:
         """The rows that wait for the first segment, and one more while a step runs."""
@@ -96,13 +104,16 @@ class Chain:
                 self._abandon(self.failure)
 
     def complete(
-        self, pixels: Sequence[Pixels], thresholds: Sequence[Thresholds]
+        self,
+        pixels: Sequence[Pixels],
+        thresholds: Sequence[Thresholds],
+        on_answer: AnswerHook | None = None,
     ) -> list[ImageRow]:
         """Runs images to their end, each with its own thresholds."""
         # Not the rows themselves: in a cycle, their scores would wait for the collector.
         finished: list[None] = []
         jobs = zip(pixels, thresholds, strict=True)
-        rows = [ImageRow(*job, lambda _: finished.append(None)) for job in jobs]
+        rows = [ImageRow(*job, lambda _: finished.append(None), on_answer) for job in jobs]
         self.submit(rows)
         self.run(until=lambda: len(finished) == len(rows))
         return rows
@@ -135,46 +146,44 @@ class Chain:
     def _settle(self, segment: int, rows: list[ImageRow], scores: Scores) -> None:
         """Answers the rows that leave here, and queues the others."""
         is_last = segment == self.workspace.segments - 1
-        survivors, gone = [], []
+        survivors, gone, to_decode = list[ImageRow](), list[ImageRow](), list[ImageRow]()
         for row, own, top, gate, has_passed in self._decide(segment, is_last, rows, scores):
             row.scores.append(own)
-            row.top, row.gate, follower = top, gate, None
+            row.top, row.gate = top, gate
+            if not (is_last or (has_passed and isfinite(gate) and not row.withheld)):
+                (gone if row.dropped() else survivors).append(row)
+                continue
             if not isfinite(gate):
-                row.finish(
-                    ScoreError(
-                        f"the scores at exit {segment + 1} are not finite; "
-                        "if the bundle is fp16, export it with --precision fp32"
-                    )
-                )
-            elif has_passed:
-                follower = self._answer(segment, row, own)
-            elif is_last:
-                row.fused, fused = True, fuse(row.scores)
-                row.top, row.gate = self.task.judge_one(fused, segment, True, row)
-                follower = self._answer(segment, row, fused)
-            elif not row.dropped():
-                follower = row
-            if follower:
-                survivors.append(follower)
-            else:
-                gone.append(row)
+                row.finish(ScoreError(_NOT_FINITE))
+            elif not self._answer(segment, row, is_fused=not (has_passed or row.withheld)):
+                if isinstance(row.pixels, Jpeg):
+                    to_decode.append(row)
+                elif not is_last:
+                    survivors.append(row)
+                    continue
+                else:
+                    row.top, row.gate = top, gate
+                    row.finish(own)
+            gone.append(row)
         self.workspace.forget(segment, gone)
         if survivors:
             self._scheduler.advance(segment, survivors)
+        for row in to_decode:
+            row.scores = []
+            self.decode_again(row)
 
-    def _answer(self, segment: int, row: ImageRow, scores: Scores) -> ImageRow | None:
-        """Returns the row that its hook sends on to the next segment, if any."""
-        row.result = scores
+    def _answer(self, segment: int, row: ImageRow, is_fused: bool) -> bool:
+        """False if the answer is withheld for an audit."""
+        row.result = answer = fuse(row.scores) if is_fused else row.scores[-1]
+        if is_fused:
+            row.fused = True
+            row.top, row.gate = self.task.judge_one(answer, segment, True, row)
         # The pixels of an unwanted row may already be those of another image.
-        follower = row.on_answer(row) if row.on_answer and not row.unwanted else None
-        if follower is row:
-            row.result = None
-            return row
-        if follower:
-            row.followed = True
-            self.workspace.hand_over(segment, row, follower)
+        if row.on_answer and not (row.withheld or row.unwanted) and row.on_answer(row):
+            row.withheld, row.result, row.fused = Withheld(answer, segment, row.gate), None, False
+            return False
         row.reply(row)
-        return follower
+        return True
 
     def _abandon(self, error: BackendError, in_hand: Sequence[ImageRow] = ()) -> None:
         for row in (*in_hand, *self.workspace.abandon(), *self._scheduler.clear()):

@@ -64,6 +64,8 @@ class _ChainThread:
         self._thread = threading.Thread(target=self._work, name="dfbnet-chain", daemon=True)
         self._thread.start()
         self.decoder = DecoderThread(chain.decoder, on_cpu, self._to_chain) if on_cpu else None
+        if self.decoder:
+            chain.decode_again = self.decoder.decode_on_cpu
 
     def backlog(self) -> int:
         return self.chain.backlog() + (self.decoder.backlog() if self.decoder else 0)

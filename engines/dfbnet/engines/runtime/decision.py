@@ -22,8 +22,9 @@ def passes(confidences: Any, threshold: Any) -> Any:
 
 
 def fuse(scores_by_exit: Sequence[Scores] | Scores) -> Scores:
-    total: Scores = reduce(np.add, scores_by_exit)
-    return total / np.float32(len(scores_by_exit))
+    """Where a branch's scores are not finite, the last exit's stand alone."""
+    mean = reduce(np.add, scores_by_exit) / np.float32(len(scores_by_exit))
+    return np.where(mean < np.inf, mean, scores_by_exit[-1])
 
 
 def outcomes(confidences: Confidences, thresholds: Sequence[float]) -> NDArray[np.intp]:

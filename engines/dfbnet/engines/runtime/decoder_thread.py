@@ -41,9 +41,20 @@ class DecoderThread:
         return len(self._rows)
 
     def submit(self, rows: Sequence[ImageRow]) -> None:
-        self._rows.extend(rows)
+        for row in rows:
+            (self.decode_on_cpu if row.cpu_only else self._rows.append)(row)
         if self._wake.empty():
             self._wake.put(True)
+
+    def decode_on_cpu(self, row: ImageRow) -> None:
+        jpeg = cast(Jpeg, row.pixels)
+        # An audit outlives a request that is given up, whose memory then goes to another.
+        content = bytes(jpeg.content) if row.withheld else jpeg.content
+        try:
+            self._cpus.submit(self._decode_on_cpu, row, content)
+        except RuntimeError:
+            # This has been stopped, and the chain is finishing its last rows.
+            self._decode_on_cpu(row, content)
 
     def stop(self) -> None:
         """The thread ends once it has passed on the rows that were submitted."""
@@ -63,17 +74,17 @@ class DecoderThread:
         self.batch_started = monotonic()
         images = self._decoder.decode(jpegs) if self._decoder else [None] * len(jpegs)
         self.batch_started = None
-        for row, jpeg, image in zip(rows, jpegs, images, strict=True):
+        for row, image in zip(rows, images, strict=True):
             row.decoded = image
             if image is None:
-                self._cpus.submit(self._decode_on_cpu, row, jpeg)
+                self.decode_on_cpu(row)
         self._forward([row for row, image in zip(rows, images, strict=True) if image])
 
-    def _decode_on_cpu(self, row: ImageRow, jpeg: Jpeg) -> None:
+    def _decode_on_cpu(self, row: ImageRow, content: bytes) -> None:
         if row.dropped():
             return
         try:
-            row.pixels = self._on_cpu(jpeg.content)
+            row.pixels = self._on_cpu(content)
         except DfbnetError as error:
             row.finish(error.bare())
         except Exception as error:

@@ -27,8 +27,7 @@ from dfbnet.engines.images.shared_files import SharedFile
 from dfbnet.engines.images.source_file import SourceFile
 from dfbnet.engines.runtime.chain import Chain
 from dfbnet.engines.runtime.chain_pool import ChainPool
-from dfbnet.engines.runtime.row import NO_PIXELS, AnswerHook, ImageRow
-from dfbnet.engines.runtime.thresholds import Thresholds
+from dfbnet.engines.runtime.row import NO_PIXELS, ImageRow, Route, Routing
 
 # The caller's name for an image, which comes back with its row.
 Key = TypeVar("Key")
@@ -98,10 +97,7 @@ class ImageStream:
         self._window = 2 * decoders + sum(_groups_ahead(chain, recipe) for chain in chains)
 
     def run(
-        self,
-        images: Iterable[tuple[Key, Input]],
-        thresholds: Thresholds,
-        on_answer: AnswerHook | None = None,
+        self, images: Iterable[tuple[Key, Input]], routing: Routing
     ) -> Iterator[list[tuple[Key, ImageRow]]]:
         """Finished rows, in order, some at a time. That of an unreadable image holds the error.
 
@@ -125,7 +121,8 @@ class ImageStream:
             elif abandoned.is_set():
                 finish()
             else:
-                self._to_chains(group, decoded, thresholds, on_answer, finish)
+                route = routing() if callable(routing) else Route(routing)
+                self._to_chains(group, decoded, route, finish)
 
         try:
             for group, sources in _groups(images):
@@ -190,20 +187,13 @@ class ImageStream:
         return prepare(source, self._recipe, self._to_pixels, to_gpu)
 
     def _to_chains(
-        self,
-        group: _Group[Key],
-        decoded: Decoded,
-        thresholds: Thresholds,
-        hook: AnswerHook | None,
-        finish: Callable[[], None],
+        self, group: _Group[Key], decoded: Decoded, route: Route, finish: Callable[[], None]
     ) -> None:
         readable = sum(not isinstance(item, ImageError) for item in decoded)
         # Not a method of the group, whose rows would then wait for the garbage collector.
         reply = partial(_row_finished, countdown(readable), finish)
         group.rows = [
-            ImageRow.failed(item)
-            if isinstance(item, ImageError)
-            else ImageRow(item, thresholds, reply, hook)
+            ImageRow.failed(item) if isinstance(item, ImageError) else route.row(item, reply)
             for item in decoded
         ]
         if rows := [row for row in group.rows if row.result is None]:

@@ -55,10 +55,6 @@ class Placement(Generic[Item]):
             if self._in_front.pop(item, None) is None:
                 self._free.append(self._parked.pop(item))
 
-    def replace(self, item: Item, successor: Item) -> None:
-        rows = self._in_front if item in self._in_front else self._parked
-        rows[successor] = rows.pop(item)
-
     def _park(self, items: list[Item]) -> Moves:
         slots = {item: self._free.pop() for item in items}
         self._parked |= slots

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Self, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -12,10 +12,18 @@ from dfbnet.engines.runtime.interfaces import DeviceImage
 from dfbnet.engines.runtime.task import Scores
 from dfbnet.engines.runtime.thresholds import Thresholds
 
-# Sees a row's answer before its reply. It may return a row to go on in that one's place, or that
-# very row, which then goes on with no answer yet.
-AnswerHook: TypeAlias = Callable[["ImageRow"], "ImageRow | None"]
+# Sees a row's answer before its reply. True asks for an audit: that answer is withheld, and the row
+# gets the full model's, on pixels that the CPU decoded.
+AnswerHook: TypeAlias = Callable[["ImageRow"], bool]
 NO_PIXELS = np.empty(0, np.uint8)
+
+
+class Withheld(NamedTuple):
+    """The answer that an audited row would have had."""
+
+    scores: Scores
+    exit_index: int
+    gate: float
 
 
 @dataclass(slots=True, eq=False)
@@ -26,6 +34,8 @@ class ImageRow:
     # Called once, on whichever thread is running the chain. It must not block or raise.
     reply: Callable[["ImageRow"], None]
     on_answer: AnswerHook | None = None
+    # No GPU may decode it.
+    cpu_only: bool = False
     # One entry for each exit that has run.
     scores: list[Scores] = field(default_factory=list)
     result: Scores | DfbnetError | None = None
@@ -33,8 +43,7 @@ class ImageRow:
     # At the exit that ran last; and of the result, once there is one.
     top: int = -1
     gate: float = 0
-    # Another row went on from here, to the last exit.
-    followed: bool = False
+    withheld: Withheld | None = None
     # Set from any thread, when no one waits for the answer any more.
     unwanted: bool = False
     # The pixels of a `Jpeg`, from the GPU's decoder until the first segment takes them.
@@ -52,8 +61,8 @@ class ImageRow:
         self.reply(self)
 
     def dropped(self) -> bool:
-        """Finishes the row if it is unwanted."""
-        if self.unwanted:
+        """Finishes the row if it is unwanted. An audit goes on, or deadlines would bias them."""
+        if self.unwanted and not self.withheld:
             self.finish(DfbnetError("the request was given up"))
             return True
         return False
@@ -64,3 +73,18 @@ class ImageRow:
             raise self.result.bare()
         assert self.result is not None
         return self.result
+
+
+class Route(NamedTuple):
+    """How rows are to be run."""
+
+    thresholds: Thresholds
+    on_answer: AnswerHook | None = None
+    cpu_only: bool = False
+
+    def row(self, pixels: Prepared, reply: Callable[[ImageRow], None]) -> ImageRow:
+        return ImageRow(pixels, self.thresholds, reply, self.on_answer, self.cpu_only)
+
+
+# Fixed thresholds, or what gives the route of each batch when its turn comes.
+Routing: TypeAlias = Thresholds | Callable[[], Route]

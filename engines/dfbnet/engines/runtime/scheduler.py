@@ -54,8 +54,8 @@ class Scheduler(Generic[Item]):
         self._first_came = [0.0] * segments
         self._last_came = [0.0] * segments
 
-    def add(self, rows: Iterable[Item]) -> None:
-        self._queues[0].extend(rows)
+    def add(self, rows: Iterable[Item], first: bool = False) -> None:
+        (self._queues[0].extendleft if first else self._queues[0].extend)(rows)
 
     def unstarted(self) -> int:
         return len(self._queues[0])

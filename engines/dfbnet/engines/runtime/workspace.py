@@ -128,10 +128,6 @@ class Workspace:
         if segment < self.segments - 1:
             self._outputs[segment].remove(rows)
 
-    def hand_over(self, segment: int, row: ImageRow, follower: ImageRow) -> None:
-        """Gives one row's features to another."""
-        self._outputs[segment].replace(row, follower)
-
     def abandon(self) -> list[ImageRow]:
         """Forgets all features, and returns the rows that were in flight."""
         rows = [row for flight in self._flights for row in flight.rows]

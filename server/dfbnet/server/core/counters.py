@@ -55,6 +55,7 @@ class AnswerCounters:
         self.by_exit = Counter[Labels]()
         self.by_version = Counter[Labels]()
         self.by_flag = Counter[Labels]()
+        self.outside_bound = Counter[tuple[str]]()
         # In multiply-adds: what its answers and audits took, and what the main stream would have.
         self.work = Counter[tuple[str]]()
         self.main_work = Counter[tuple[str]]()

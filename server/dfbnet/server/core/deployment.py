@@ -1,4 +1,4 @@
-"""One bundle in service: its chains, and whatever watches or steers its answers."""
+"""One bundle in service: its chains, its error budget, and the counts of its answers."""
 
 import asyncio
 import logging
@@ -8,31 +8,26 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 
-from dfbnet.engines.audit.auditor import Findings
-from dfbnet.engines.audit.drift_auditor import DriftAuditor
-from dfbnet.engines.audit.savings import Prices, Savings, quick_prices
-from dfbnet.engines.audit.shadow import Shadow
-from dfbnet.engines.audit.steering import Steering, SteeringInfo
-from dfbnet.engines.errors import DfbnetError, ImageError, ScoreError
-from dfbnet.engines.evaluation.timing import THOROUGH
+from dfbnet.engines.budget.auditor import Auditor, route_of
+from dfbnet.engines.budget.budget_file import BudgetFile
+from dfbnet.engines.budget.findings import Findings
+from dfbnet.engines.budget.info import AuditInfo, audit_info, budget_info
+from dfbnet.engines.errors import BackendError, DfbnetError, ImageError, ScoreError
+from dfbnet.engines.evaluation.savings import Prices, Savings, quick_prices
 from dfbnet.engines.images.jpeg import Prepared
 from dfbnet.engines.model import Model
 from dfbnet.engines.prediction import Prediction
 from dfbnet.engines.runtime.chain_pool import ChainPool
-from dfbnet.engines.runtime.row import AnswerHook, ImageRow
-from dfbnet.engines.runtime.thresholds import (
-    PartialThresholds,
-    Thresholds,
-    leave_defaults,
-    leaving_at,
-    resolve_thresholds,
-)
+from dfbnet.engines.runtime.row import ImageRow, Route
+from dfbnet.engines.runtime.thresholds import PartialThresholds, Thresholds, leaving_at
 from dfbnet.server.core.counters import AnswerCounters
 from dfbnet.server.core.history import Meter, Totals
 from dfbnet.server.core.inputs import decode_image
-from dfbnet.server.core.model_info import FlagInfo, ModelInfo
+from dfbnet.server.core.model_info import FlagInfo, ModelInfo, SteeringInfo
 from dfbnet.server.core.model_state import ModelState
 from dfbnet.server.core.pending import Outcome, Pending
+from dfbnet.server.core.shadow import Shadow
+from dfbnet.server.core.time_budget import TimeBudget
 from dfbnet.server.core.waiting import Mailbox, resolve
 from dfbnet.server.settings import Settings
 
@@ -64,8 +59,7 @@ class Deployment:
         self.exits_held = exits_held
         self.decodes_on_gpu = model.decode_on != "cpu"
         self._finished = Mailbox(Pending.settle)
-        self.auditor: DriftAuditor | None = None
-        self.steering: Steering | None = None
+        self.auditor: Auditor | None = None
         self.shadow: Shadow | None = None
         self.state = state
         self._counters = counters
@@ -89,21 +83,21 @@ class Deployment:
 
             copies = [opened(model), *map(opened, map(model.copy_on, settings.devices[1:]))]
             groups = [copies]
-            steers = settings.steers(manifest.task)
-            if steers and self._has_exits and not settings.shadow:
-                groups.append([opened(copy.load_main_stream(model.decode_on)) for copy in copies])
-                prices = prices or Prices.measure(model, groups[1][0], THOROUGH)
+            goal = settings.goal_for(model.bundle)
+            if goal and self._has_exits and not settings.shadow:
+                groups += _bypasses(copies, on_failure)
+            if len(groups) > 1:
+                prices = prices or Prices.measure(model, groups[1][0])
             elif self._has_exits:
                 prices = prices or quick_prices(model)
-            costs = prices.costs if prices else None
-            if steers:
-                bounds = (settings.max_disagreement, settings.min_recall, settings.audit_rate)
-                self.steering = Steering(model, costs, *bounds, state.ledger)
-            elif settings.audit_rate and not model.main_only:
-                self.auditor = DriftAuditor(model, settings.audit_rate)
+            self._time = TimeBudget(prices.costs) if prices else None
+            if goal or (settings.audit_rate and not model.main_only):
+                file = state.budget_file(model.bundle, goal) if goal else BudgetFile()
+                self.auditor = Auditor(model, goal, file, settings.audit_rate, len(copies))
+            self._budget = self.auditor.budget if self.auditor else None
             if settings.shadow:
-                self.shadow = Shadow(model, costs, self.steering or self.auditor)
-            # The cascade and, under steering, the main stream that bypasses it.
+                self.shadow = Shadow(model, self._time, self.auditor)
+            # The cascade and, under a budget, the full model that bypasses it.
             on_cpu = partial(decode_image, manifest, settings) if self.decodes_on_gpu else None
             self._running = [
                 _Running(
@@ -141,9 +135,9 @@ class Deployment:
     ) -> Callable[[], None]:
         """`infer` with no task to pay for. The function that it returns gives the images up."""
         self.check_health()
-        running, resolved, on_answer = self._route(thresholds, trial)
+        running, route = self._route(thresholds, trial)
         on_rows = partial(self._conclude, running.model, trial, on_done)
-        pending = Pending(images, resolved, on_answer, self._finished, on_rows)
+        pending = Pending(images, route, self._finished, on_rows)
         if images:
             running.chains.submit(pending.rows)
         else:
@@ -163,15 +157,15 @@ class Deployment:
         """Adds what has happened since the last call to the model's history."""
         if period := self._meter.period_until(self._totals()):
             self.state.history.add(period)
-            if self.state.learning and self.steering:
-                self.state.learning.observe(period, self.steering.level())
+            if self.state.learning and self._budget:
+                self.state.learning.observe(period, self._budget.level())
 
     @property
     def thresholds(self) -> Thresholds:
         """Those that a request without its own would get now."""
-        if not self.steering:
+        if not self._budget:
             return self.model.thresholds
-        return self.steering.thresholds() or self._closed
+        return self._closed if self._is_bypassing else self._budget.thresholds()
 
     def compute_saved(self) -> float | None:
         """The share of the main stream's time since the load, net of branches and audits."""
@@ -180,22 +174,30 @@ class Deployment:
         return 0 if not self._has_exits and self.workspaces[0].rows_run(0) else None
 
     def steering_info(self) -> SteeringInfo | None:
-        if not self.steering:
+        if not (info := self.auditor and budget_info(self.auditor)):
             return None
-        saved = self.shadow.info().compute_saved if self.shadow else self.compute_saved()
-        return self.steering.info(saved)
+        return SteeringInfo(
+            **dict(info),
+            bypassing=self._is_bypassing or not self._has_exits,
+            outside_bound=self._counters.outside_bound[self.manifest.name,],
+            compute_saved=self.shadow.info().compute_saved if self.shadow else self.compute_saved(),
+        )
+
+    def audit_info(self) -> AuditInfo | None:
+        return audit_info(self.auditor, self.model.certificate) if self.auditor else None
 
     def flags(self) -> list[FlagInfo]:
-        name, watcher = self.manifest.name, self.shadow or self.steering or self.auditor
+        name, labels = self.manifest.name, self.model.chain.task.flag_labels
+        lost = self._totals().findings.lost_flags if self.shadow or self.auditor else None
         return [
             FlagInfo(
                 label=label,
                 above=flag.above,
                 raised=self._counters.by_flag[name, label],
-                found_lost=watcher.flags_lost[label] if watcher else None,
+                found_lost=None if lost is None else lost[number],
             )
-            for flag, label in zip(
-                self.manifest.task.flags, self.model.chain.task.flag_labels, strict=True
+            for number, (flag, label) in enumerate(
+                zip(self.manifest.task.flags, labels, strict=True)
             )
         ]
 
@@ -211,7 +213,7 @@ class Deployment:
             thresholds=list(self.thresholds),
             certificate=model.certificate,
             exits_held=self.exits_held,
-            audit=self.auditor.info() if self.auditor else None,
+            audit=self.audit_info(),
             steering=self.steering_info(),
             shadow=self.shadow.info() if self.shadow else None,
             learning=self.state.learning.info() if self.state.learning else None,
@@ -237,43 +239,43 @@ class Deployment:
         for running in self._running:
             running.chains.stop()
 
+    @property
+    def _is_bypassing(self) -> bool:
+        can_bypass = self.shadow or len(self._running) > 1
+        return bool(
+            can_bypass and self._budget and self._time and self._time.bypasses(self._budget)
+        )
+
     def _totals(self) -> Totals:
-        watcher = self.shadow or self.steering or self.auditor
-        findings = watcher.findings() if watcher else Findings()
         if self.shadow:
-            by_exit, spent = self.shadow.totals()
+            by_exit, spent, findings = self.shadow.totals()
             return Totals(by_exit, None if spent is None else (spent, sum(by_exit)), findings)
+        findings = Findings()
+        if self.auditor:
+            with self.auditor.lock:
+                findings = self.auditor.findings.copy()
         times: tuple[float, float] | None = (sum(self._by_exit),) * 2
         if self._has_exits:
             times = self._savings.totals() if self._savings else None
         return Totals([*self._by_exit], times, findings)
 
-    def _route(
-        self, own: PartialThresholds | None, trial: bool
-    ) -> tuple[_Running, Thresholds, AnswerHook | None]:
-        """Where a request goes, with which thresholds, and what watches its answers."""
-        cascade, steering = self._running[0], self.steering
+    def _route(self, own: PartialThresholds | None, trial: bool) -> tuple[_Running, Route]:
+        cascade = self._running[0]
         if trial:
-            return cascade, self.model.resolve(own), None
+            return cascade, Route(self.model.resolve(own))
         if self.shadow:
-            return cascade, self._closed, self.shadow.on_answer
-        if not steering:
-            resolved = self.model.resolve(own)
-            auditor = self.auditor if resolved == self.model.thresholds else None
-            return cascade, resolved, auditor.on_answer if auditor else None
-        if own is not None and not leave_defaults(own):
-            return cascade, resolve_thresholds(own, self.thresholds), None
-        if live := steering.thresholds():
-            return cascade, live, steering.on_answer
-        bypass = self._running[-1]
-        return bypass, (0.0,), steering.on_bypassed
+            return cascade, Route(self._closed, self.shadow.on_answer)
+        route = route_of(self.model, self.auditor, own)
+        if self.auditor and route.on_answer and self._is_bypassing:
+            return self._running[1], Route((0.0,), self.auditor.on_bypassed, route.cpu_only)
+        return cascade, route
 
     def _conclude(
         self, model: Model, trial: bool, on_done: Callable[[Outcome], None], rows: list[ImageRow]
     ) -> None:
         try:
-            # Steering bypasses exits that do not pay, so it needs no warning.
-            if self._savings and not (self.steering or self.shadow or trial):
+            # Under a budget, exits that do not pay are bypassed, which needs no warning.
+            if self._savings and not (self._budget or self.shadow or trial):
                 self._savings.note(len(rows))
             answers = [self._answer(model, row, trial) for row in rows]
         except Exception as error:  # It is this request's, and must not stop the others' replies.
@@ -285,21 +287,41 @@ class Deployment:
         """It also counts the answer."""
         if isinstance(row.result, ScoreError | ImageError):
             return row.result
-        answer, counters = model.predict(row), self._counters
+        has_budget = self._budget is not None and not self.shadow
+        answer, counters = model.predict(row, has_budget=has_budget), self._counters
         if trial:
             if self._savings:
                 self._savings.set_aside(len(row.scores))
             return answer
-        self._by_exit[answer.exit - 1 + row.fused] += 1
+        self._by_exit[outcome := answer.exit - 1 + row.fused] += 1
+        if answer.outside_bound:
+            counters.outside_bound[answer.model,] += 1
+        elif has_budget and self._time:
+            self._time.pay(None if model.main_only else outcome)
         name, main_work = answer.model, self.manifest.main_stream.multiply_adds
         counters.by_exit[name, "fused" if row.fused else str(answer.exit)] += 1
         counters.by_version[name, self.version] += 1
         for flag in (task := model.chain.task).flags_of(answer.probabilities):
             counters.by_flag[name, task.flag_labels[flag]] += 1
         counters.main_work[name,] += main_work
-        work = self._work_up_to[-1 if row.followed else answer.exit - 1]
+        work = self._work_up_to[answer.exit - 1]
         counters.work[name,] += main_work if model.main_only else work
         return answer
+
+
+def _bypasses(copies: Sequence[Model], on_failure: ExitStack) -> list[list[Model]]:
+    """The full model alone on each device, as one group. With no room for it, no group."""
+    try:
+        with ExitStack() as opened:
+            group = []
+            for copy in copies:
+                group.append(copy.load_main_stream(copy.decode_on))
+                opened.callback(group[-1].chain.close)
+            on_failure.push(opened.pop_all())
+    except BackendError as error:
+        log.warning("Exits that do not pay cannot be bypassed: %s", error)
+        return []
+    return [group]
 
 
 def _costs_the_same(*models: Model) -> bool:

@@ -9,7 +9,7 @@ from typing import Self
 
 from pydantic import BaseModel, Field
 
-from dfbnet.engines.audit.auditor import Findings
+from dfbnet.engines.budget.findings import Findings
 from dfbnet.engines.bundle.manifest import Manifest
 
 # Past this many periods, the older half is made coarser; and past this age, they go.

@@ -80,8 +80,8 @@ def deploy(
             on_failure.callback(deployments[-1].stop)
         on_failure.pop_all()
     for deployment in deployments:
-        if deployment.steering:
-            deployment.steering.go_live()
+        if deployment.auditor:
+            deployment.auditor.go_live()
     return ModelSet(deployments, replaced.generation + 1 if replaced else 0)
 
 
@@ -96,8 +96,8 @@ def _must_hold_exits(model: Model, settings: Settings, old: Deployment | None) -
     """A reload is never refused for want of a certificate: the new model's answers must go live."""
     manifest = model.bundle.manifest
     was_certified = old is not None and (old.model.certificate is not None or old.exits_held)
-    is_steered = settings.steers(manifest.task)
-    is_safe = model.certificate or is_steered or set(model.thresholds[:-1]) <= {1}
+    has_budget = settings.goal_for(model.bundle) is not None
+    is_safe = model.certificate or has_budget or set(model.thresholds[:-1]) <= {1}
     if is_safe or not was_certified:
         return False
     if settings.allow_uncertified or not model.bundle.has_exported_thresholds():

@@ -138,7 +138,7 @@ class LocalHost:
             self.reloads[result] += 1
 
     async def look(self) -> None:
-        """The chores of each second: the history, the accounts, and whatever was learnt."""
+        """The chores of each second: the history, the sample, and whatever was learnt."""
         self._close_periods()
         self._follow_with_learners()
         states = {name: one.state for name, one in self.models.by_name.items() if one.state.samples}

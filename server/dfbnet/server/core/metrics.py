@@ -15,44 +15,45 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from dfbnet.engines.audit.drift_auditor import AuditInfo
-from dfbnet.engines.audit.steering import SteeringInfo
+from dfbnet.engines.budget.info import AuditInfo
 from dfbnet.server.core.counters import SECONDS, AnswerCounters, RequestCounters
 from dfbnet.server.core.deployment import Deployment
+from dfbnet.server.core.model_info import SteeringInfo
 from dfbnet.server.core.queue_usage import QueueUsage
 
 _BATCH_BOUNDS = [2**power for power in range(11)]
 _AUDIT_COUNTERS = {
     "sampled": "Answers that were compared with the main stream's.",
-    "audited": "Early answers that were sent through the main stream.",
+    "audited": "Answers that were withheld for the full model's.",
     "disagreements": "Sampled answers that differ from the main stream's.",
     "dropped": "Audits that were given up, as the main stream failed.",
 }
 _AUDIT_GAUGES = {
-    "pending": "Sampled answers that are on their way to the last exit.",
-    "disagreement": "The share of all answers that differ from the main stream's.",
+    "pending": "Audits that are on their way to the last exit.",
+    "disagreement": "The share of the sampled answers that differ from the full model's.",
     "disagreement_low": "The lower end of its 95% interval.",
     "disagreement_high": "The upper end of its 95% interval.",
-    "bound": "The certified bound on disagreement.",
-    "alarm": "1 once disagreement has passed the certified bound.",
+    "bound": "The bound on disagreement.",
+    "alarm": "1 from when audits empty the error budget until it is half full again.",
 }
 _STEERING_COUNTERS = {
     "answers": "Answers that the bound covers.",
     "bypassed": "Those that went straight to the main stream.",
+    "outside_bound": "Answers at a request's own thresholds, which it does not cover.",
     "audits": "Early ones that went on to the last exit.",
     "changed": "Those that differ from the main stream's, as the audits estimate it.",
 }
 _STEERING_GAUGES = {
     "bound": "The share of answers that may change.",
-    "credit": "Changed answers in hand. At 0 the exits close.",
+    "credit": "The error budget's balance, in changed answers. At 0 the exits close.",
     "disagreement": "The estimated share of answers that changed.",
     "disagreement_low": "The lower end of its 95% interval, which holds at all times.",
     "disagreement_high": "The upper end of that interval.",
 }
 _FLAG_STEERING_GAUGES = {
-    "min_recall": "The recall that steering holds.",
+    "min_recall": "The recall that the error budget holds.",
     "slack": "The images that the flag may lose beyond that, and besides those in flight.",
-    "credit": "Lost flags in hand. At 0 the exits close.",
+    "credit": "Its balance, in lost flags. At 0 the exits close.",
     "recall": "The flag's recall, as the audits estimate it.",
 }
 _SHADOW_COUNTERS = {
@@ -86,9 +87,6 @@ class ServerMetrics(Collector):
         deployments, counters = self.deployments, self.answers
         images, bytes_ = self.queue.held()
         reloads = {(result,): count for result, count in self.reloads.items()}
-        saved = {
-            key: 1 - counters.work[key] / main for key, main in counters.main_work.items() if main
-        }
         yield _counter(
             "requests", "Requests answered.", ["route", "status"], self.requests.statuses
         )
@@ -101,7 +99,6 @@ class ServerMetrics(Collector):
             ["model"],
             counters.main_work,
         )
-        yield _gauge("compute_saved_ratio", "The share of that which was saved.", ["model"], saved)
         yield _gauge("queue_images", "Images accepted, not yet answered.", [], {(): images})
         yield _gauge("queue_bytes", "The size of their requests.", [], {(): bytes_})
         yield self._stage_seconds()
@@ -117,7 +114,7 @@ class ServerMetrics(Collector):
         yield _counter(
             "gpu_jpegs", "Given to the GPU, since the load.", ["model", "result"], decoded
         )
-        audits = {name: item.auditor.info() for name, item in deployments.items() if item.auditor}
+        audits = {name: found for name, one in deployments.items() if (found := one.audit_info())}
         yield from _estimates("audit", audits, _AUDIT_COUNTERS, _AUDIT_GAUGES)
         steered = {name: info for name, one in deployments.items() if (info := one.steering_info())}
         yield from _estimates("steering", steered, _STEERING_COUNTERS, _STEERING_GAUGES)
@@ -165,7 +162,8 @@ def _versions(
     yield _counter("version_answers", "Images answered.", ["model", "version"], answers)
     yield _gauge("model_info", "The live version.", ["model", "version", "certified"], live)
     yield _gauge("exits_held", "1 if a reload lost the certificate.", ["model"], held)
-    yield _gauge("time_saved_ratio", "Of the main stream's time, net of audits.", ["model"], saved)
+    for metric in ("time_saved_ratio", "compute_saved_ratio"):
+        yield _gauge(metric, "Of the full model's time, net of audits.", ["model"], saved)
     yield _gauge("threshold", "The live thresholds.", ["model", "exit"], thresholds)
 
 

@@ -2,13 +2,12 @@
 
 from pydantic import BaseModel, Field
 
-from dfbnet.engines.audit.drift_auditor import AuditInfo
-from dfbnet.engines.audit.shadow import ShadowInfo
-from dfbnet.engines.audit.steering import SteeringInfo
+from dfbnet.engines.budget.info import AuditInfo, BudgetInfo
 from dfbnet.engines.bundle.certificate import Certificate
 from dfbnet.engines.bundle.task_spec import TaskSpec
 from dfbnet.engines.images.jpeg import DecodeOn
 from dfbnet.server.core.learning import LearningInfo
+from dfbnet.server.core.shadow import ShadowInfo
 
 
 class FlagInfo(BaseModel):
@@ -16,6 +15,12 @@ class FlagInfo(BaseModel):
     above: float | None
     raised: int = Field(description="Answers that raised it, since the start.")
     found_lost: int | None = Field(description="Audits that found it lost, since the last reload.")
+
+
+class SteeringInfo(BudgetInfo):
+    bypassing: bool = Field(description="Requests now go straight to the full model.")
+    outside_bound: int = Field(description="Answers at their own thresholds, since the start.")
+    compute_saved: float | None = Field(description="The model's or, under --shadow, the shadow's.")
 
 
 class ModelInfo(BaseModel):
@@ -28,8 +33,8 @@ class ModelInfo(BaseModel):
     thresholds: list[float]
     certificate: Certificate | None
     exits_held: bool = Field(description="A reload lost the certificate, so the exits are closed.")
-    audit: AuditInfo | None
-    steering: SteeringInfo | None = Field(description="Under --max-disagreement.")
+    audit: AuditInfo | None = Field(description="Under a budget, or --audit-rate.")
+    steering: SteeringInfo | None = Field(description="The error budget, if one holds a bound.")
     shadow: ShadowInfo | None = Field(description="Under --shadow.")
     learning: LearningInfo | None = Field(description="Under --learn.")
     answers: list[int] = Field(description="How many each exit gave, with fusion last.")

@@ -1,7 +1,8 @@
 """What a served model keeps from one version to the next."""
 
-from dfbnet.engines.audit.ledger import Ledger
+from dfbnet.engines.budget.budget_file import BudgetFile, subject_of
 from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.learning.traffic_folder import TrafficFolder
 from dfbnet.server.core.history import History
 from dfbnet.server.core.learning import Learning
@@ -14,7 +15,8 @@ class ModelState:
         self.history = History()
         self.samples: SampleFolder | None = None
         self.learning: Learning | None = None
-        accounts = None
+        self._is_shadow = settings.shadow
+        self._budgets: dict[str, BudgetFile] = {}
         if parent := settings.learn or settings.sample_folder:
             folder = TrafficFolder.within(parent, bundle.manifest.name)
             each = settings.sample_mib * MIB / len(settings.bundles)
@@ -23,14 +25,18 @@ class ModelState:
             )
             if settings.learn:
                 self.learning = Learning(bundle, self.samples, settings)
-            # A shadow changes no answer, and must not spend the real account.
-            if settings.steers(bundle.manifest.task) and not settings.shadow:
-                accounts = folder.state
-        self.ledger = Ledger(accounts)
+
+    def budget_file(self, bundle: Bundle, goal: Goal) -> BudgetFile:
+        """Versions share one for as long as the full model and the goal stay the same."""
+        if (subject := subject_of(bundle.manifest, goal)) not in self._budgets:
+            sample = self.samples.folder.state if self.samples else None
+            kept = BudgetFile.of("serve", bundle.folder, bundle.manifest, goal, sample)
+            # A shadow changes no answer, and must not spend the real budget.
+            self._budgets[subject] = BudgetFile() if self._is_shadow else kept
+        return self._budgets[subject]
 
     def look(self) -> bool:
         """It waits for the disk. Returns whether a new version should go live."""
-        self.ledger.flush()
         if self.samples:
             self.samples.expire()
         return bool(self.learning and self.learning.look())
@@ -38,4 +44,5 @@ class ModelState:
     def close(self) -> None:
         if self.samples:
             self.samples.close()
-        self.ledger.close()
+        for file in self._budgets.values():
+            file.close()

@@ -8,8 +8,7 @@ from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.decoder_pool import countdown
 from dfbnet.engines.images.jpeg import Prepared
 from dfbnet.engines.prediction import Prediction
-from dfbnet.engines.runtime.row import AnswerHook, ImageRow
-from dfbnet.engines.runtime.thresholds import Thresholds
+from dfbnet.engines.runtime.row import ImageRow, Route
 from dfbnet.server.core.waiting import Mailbox
 
 # A result for each image, or a fault of the whole request.
@@ -24,14 +23,13 @@ class Pending:
     def __init__(
         self,
         images: Sequence[Prepared],
-        thresholds: Thresholds,
-        on_answer: AnswerHook | None,
+        route: Route,
         mailbox: Mailbox["Pending"],
         on_rows: Callable[[list[ImageRow]], None],
     ) -> None:
         self._loop, self._mailbox, self._on_rows = asyncio.get_running_loop(), mailbox, on_rows
         self._unfinished = countdown(len(images))
-        self.rows = [ImageRow(image, thresholds, self._reply, on_answer) for image in images]
+        self.rows = [route.row(image, self._reply) for image in images]
 
     def cancel(self) -> None:
         for row in self._take():

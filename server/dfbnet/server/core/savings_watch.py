@@ -1,7 +1,7 @@
 """Notices when a version's savings fall, and when a new one saves less than the one before.
 
-Savings also rise and fall with steering's credit, which one unlucky audit can empty. So where the
-credit may be the cause, a verdict waits to see whether the loss lasts.
+Savings also rise and fall with the error budget, which a few unlucky audits can empty. So where
+that may be the cause, a verdict waits to see whether the loss lasts.
 """
 
 from collections import deque
@@ -20,16 +20,16 @@ _PATIENCE = 5
 _FALL, _LEAST_FALL = 0.25, 0.1
 # A new version is worse if an answer takes this many times as long. Less may be the timing's error.
 _WORSE = 1.1
-# In set points of credit: too little to keep the exits open, and what two heavy audits take.
-_NEARLY_CLOSED, _BAD_LUCK = 0.15, 0.6
-# A new version with this share of the old one's credit has had a fair trial.
+# In halves of the cap: too little to keep the exits open, and what two heavy audits take.
+_NEARLY_CLOSED, _BAD_LUCK = 0.15, 1.5
+# A new version with this share of the old one's balance has had a fair trial.
 _FAIR = 0.75
 
 
 @dataclass(frozen=True)
 class _Window:
     saved: float
-    # The lowest that the credit was, in set points.
+    # The lowest that the balance was, in halves of the cap.
     level: float
 
 
@@ -65,9 +65,9 @@ class SavingsWatch:
             self._answers -= self._recent.popleft()[0].count
         if self._answers < WINDOW:
             return None
-        verdict, may_be_the_credit = self._judge(self._window())
+        verdict, may_be_the_budget = self._judge(self._window())
         self._waited = self._waited + period.count if verdict else 0
-        if may_be_the_credit and self._waited < _PATIENCE * WINDOW:
+        if may_be_the_budget and self._waited < _PATIENCE * WINDOW:
             return None
         self._to_beat = None
         return verdict

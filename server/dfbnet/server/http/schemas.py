@@ -51,6 +51,9 @@ class Answer(BaseModel):
     top: list[RankedClass]
     thresholds: list[float]
     model: str
+    outside_bound: bool = Field(
+        default=False, description="Present if its own thresholds took it out of the error budget."
+    )
     tags: list[RankedClass] = Field(
         default=[], description="Those that are raised. Only a model with flags or tags has it."
     )

@@ -75,6 +75,7 @@ class ImageAnswer(_Message):
     exit: int
     fused: bool
     thresholds: Thresholds
+    outside_bound: bool
 
 
 class Inferred(_Message):

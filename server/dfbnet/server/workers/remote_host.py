@@ -71,6 +71,7 @@ class RemoteModel:
             answer.exit,
             answer.fused,
             answer.thresholds,
+            answer.outside_bound,
         )
 
 

@@ -3,7 +3,7 @@
 An answer is audited with a chance of at least p, and a change that is found counts as one over its
 chance. With D the true number and E that estimate, exp(s E - g(s) D) is a supermartingale for
 every s, where g(s) = log(1 - p + p exp(s / p)). By Ville's inequality it stays under 1 / risk for
-ever, except with that risk. Only the server's own dice are random here, so traffic may be anything.
+ever, except with that risk. Only the audits' dice are random here, so traffic may be anything.
 A loss that is a fraction keeps all this true, since the logarithm is convex in it.
 """
 
@@ -12,24 +12,18 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-RISK = 0.05
+from dfbnet.engines.budget.rule import CONFIDENCE
+
 # As multiples of p. Each suits another number of changes, from a few to many millions.
 _STAKES = np.geomspace(0.002, 2, 7)
 
 
 def interval(least: float, most: float, chance: float) -> tuple[float, float]:
     """For D, where E is between `least` and `most`. It holds at all times together."""
-    stakes, evidence = chance * _STAKES, math.log(2 * len(_STAKES) / RISK)
+    stakes, evidence = chance * _STAKES, math.log(2 * len(_STAKES) / (1 - CONFIDENCE))
     low = (stakes * least - evidence) / _growth(stakes, chance)
     high = (stakes * most + evidence) / -_growth(-stakes, chance)
     return max(0, float(low.max())), float(high.min())
-
-
-def linear_slack(chance: float, share: float) -> float:
-    """The S for which D <= E / share + S, at all times together."""
-    stakes = chance * np.geomspace(1e-3, 30, 2000)
-    rates = -_growth(-stakes, chance)
-    return math.log(1 / RISK) / float(rates[rates >= share * stakes].max())
 
 
 def _growth(stakes: NDArray[np.float64], chance: float) -> NDArray[np.float64]:

@@ -1,4 +1,4 @@
-"""The one account of the time that the exits save, net of branches and audits.
+"""The one figure for the time that the exits save, net of branches and audits.
 
 Every launch is counted, and priced as it was timed at the load, in turns with the main stream
 alone. A clock in service would not do: it also counts the waits for a core, and has no main stream
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from dfbnet.engines.errors import BackendError
 from dfbnet.engines.evaluation.costs import TOO_BUSY, Costs, measure_costs
-from dfbnet.engines.evaluation.timing import QUICK, Effort
+from dfbnet.engines.evaluation.timing import QUICK
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.workspace import Workspace
 
@@ -34,11 +34,11 @@ class Prices:
     launch_ms: NDArray[np.float64]
 
     @classmethod
-    def measure(cls, model: Model, main: Model, effort: Effort) -> Self:
+    def measure(cls, model: Model, main: Model) -> Self:
         workspace = model.chain.workspace
         # A CPU pays the same for every row.
         batches = [1] if model.gpu is None else sorted({1, workspace.max_batch})
-        timed = {batch: measure_costs(model, main, batch, effort) for batch in batches}
+        timed = {batch: measure_costs(model, main, batch, QUICK) for batch in batches}
         if not all(costs.is_steady for costs in timed.values()):
             log.info("The savings of %s will be rough: %s", model.bundle.manifest.name, TOO_BUSY)
         return cls.of(timed, workspace.buckets)
@@ -66,7 +66,7 @@ def quick_prices(model: Model) -> Prices | None:
         log.warning("No savings will be shown, as the main stream cannot be timed: %s", error)
         return None
     with closing(main.chain):
-        return Prices.measure(model, main, QUICK)
+        return Prices.measure(model, main)
 
 
 class Savings:
@@ -104,7 +104,7 @@ class Savings:
         if saved < 0 and not self._losing:
             log.warning(
                 "The exits of %s now cost about %.0f%% more than the main stream alone would. "
-                "Calibrate on recent traffic, or serve with --max-disagreement or --main-only",
+                "Calibrate on recent traffic, or serve under an error budget or with --main-only",
                 *(self._name, -100 * saved),
             )
         # So that a share around zero does not warn again and again.

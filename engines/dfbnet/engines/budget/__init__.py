@@ -1,0 +1,1 @@
+"""The error budget, which holds the bound on changed answers whatever the traffic is."""

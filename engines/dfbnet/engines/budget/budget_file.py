@@ -1,0 +1,144 @@
+"""Keeps an error budget across restarts, in the cache folder. No answer waits for the disk."""
+
+import hashlib
+import logging
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from itertools import count
+from pathlib import Path
+from typing import Self
+
+import msgspec
+from filelock import FileLock, Timeout
+
+from dfbnet.engines.budget.released_account import take_released_account
+from dfbnet.engines.budget.rule import BudgetState
+from dfbnet.engines.bundle.files import cache_folder, write_atomically
+from dfbnet.engines.bundle.goal import Goal
+from dfbnet.engines.bundle.manifest import Manifest
+from dfbnet.engines.errors import DfbnetError
+
+log = logging.getLogger(__name__)
+
+_SAVE_SECONDS = 1
+# How long `close` waits for a disk that hangs. The next start then finds the file in use.
+_CLOSE_SECONDS = 3
+
+
+class _Record(msgspec.Struct):
+    state: BudgetState
+    # Until its process has written the last of it. A start that finds this starts closed.
+    in_use: bool
+    format: int = 1
+
+
+class BudgetFile:
+    """A process takes the first file in the folder that no other holds, so it needs no name."""
+
+    def __init__(
+        self, folder: Path | None = None, subject: str = "", sample: Path | None = None
+    ) -> None:
+        """With no folder, the budget lasts as long as this does.
+
+        `sample` is where release 5f0f3d1 may have left an account of this `subject`.
+        """
+        # For the state, which two versions of a model share while one replaces the other.
+        self.lock = threading.Lock()
+        self._folder, self._subject, self._sample = folder, subject, sample
+        self._state: BudgetState | None = None
+        self._path: Path | None = None
+        self._held = ExitStack()
+        self._written = b""
+        self._due = threading.Event()
+        self._is_closing = self._has_warned = False
+        self._writer = threading.Thread(target=self._keep_saving, name="dfbnet-budget", daemon=True)
+
+    @classmethod
+    def of(
+        cls, user: str, place: Path, manifest: Manifest, goal: Goal, sample: Path | None = None
+    ) -> Self:
+        """One for each kind of `user`, bundle's `place`, full model and goal."""
+        subject = subject_of(manifest, goal)
+        key = hashlib.sha256(os.fsencode(f"{place.absolute()}\0{subject}")).hexdigest()[:16]
+        return cls(cache_folder() / "budgets" / f"{user}-{key}", subject, sample)
+
+    def begin(self, new: BudgetState) -> BudgetState:
+        """The state so far, or `new` if there has been none. The first call waits for the disk."""
+        if self._state is None:
+            self._state = new
+            if self._folder:
+                self._resume(new)
+                self._writer.start()
+        return self._state
+
+    def save_soon(self) -> None:
+        self._due.set()
+
+    def close(self) -> None:
+        self._is_closing = True
+        self._due.set()
+        if self._writer.is_alive() and self._writer is not threading.current_thread():
+            self._writer.join(_CLOSE_SECONDS)
+
+    def _resume(self, state: BudgetState) -> None:
+        try:
+            path, is_whole = self._claim(), True
+            if path.exists():
+                record = msgspec.json.decode(path.read_bytes(), type=_Record)
+                state, is_whole = record.state, not record.in_use
+            elif self._sample:
+                state = take_released_account(self._sample, self._subject, self._held) or state
+            self._state, state.pending = state, 0
+            if not is_whole:
+                log.info("The last run did not save its error budget, so the exits start closed")
+                state.limit_balances(0)
+            self._save(in_use=True)
+        except (OSError, DfbnetError, msgspec.DecodeError) as error:
+            # What cannot be read, or would not be written, may have spent the credit.
+            log.warning("The error budget cannot be resumed, so the exits start closed: %s", error)
+            self._has_warned = True
+            state.limit_balances(0)
+
+    def _claim(self) -> Path:
+        """Again, if the folder has been deleted."""
+        if not (self._path and self._path.with_suffix(".lock").exists()):
+            assert self._folder
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._path = next(self._free_files(self._folder))
+        return self._path
+
+    def _free_files(self, folder: Path) -> Iterator[Path]:
+        for number in count(1):
+            with suppress(Timeout):
+                lock = FileLock(folder / f"{number}.lock", timeout=0, thread_local=False)
+                self._held.enter_context(lock)
+                yield folder / f"{number}.json"
+
+    def _save(self, in_use: bool) -> None:
+        assert self._state
+        with self.lock:
+            record = msgspec.json.encode(_Record(self._state, in_use or self._state.pending > 0))
+        path = self._claim()
+        if record != self._written or not path.exists():
+            write_atomically(path, record)
+            self._written = record
+
+    def _keep_saving(self) -> None:
+        with self._held:
+            in_use = True
+            while in_use:
+                self._due.wait(_SAVE_SECONDS)
+                self._due.clear()
+                try:
+                    self._save(in_use := not self._is_closing)
+                except (OSError, DfbnetError) as error:
+                    if not self._has_warned:
+                        log.warning("The error budget cannot be saved for a restart: %s", error)
+                    self._has_warned = True
+
+
+def subject_of(manifest: Manifest, goal: Goal) -> str:
+    """What a budget is for. Versions that differ only in their exits share one."""
+    return f"{manifest.model_id} {goal}"

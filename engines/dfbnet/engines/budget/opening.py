@@ -1,0 +1,44 @@
+"""Where a model's error budget starts: its thresholds, and whether they are certified."""
+
+from dfbnet.engines.budget.budget_file import BudgetFile
+from dfbnet.engines.budget.rule import ErrorBudget, Terms, new_state
+from dfbnet.engines.bundle.goal import Goal
+from dfbnet.engines.model import Model
+from dfbnet.engines.runtime.thresholds import Thresholds
+
+# With no certificate, the odds of a change at the usual threshold, over the bound. They may be well
+# above it, as most early answers are far surer than the threshold.
+_UNCERTIFIED_ODDS = 12
+
+
+def budget_of(model: Model, goal: Goal, file: BudgetFile, audit_rate: float | None) -> ErrorBudget:
+    """It goes on from what `file` holds. Only a certificate gets starting credit, and once."""
+    terms, flags = Terms.of(goal, audit_rate), len(model.chain.task.flag_labels)
+    state = file.begin(new_state(terms, flags, is_certified(model, goal)))
+    return ErrorBudget(goal, terms, state, usual_thresholds(model, goal), laxest_thresholds(model))
+
+
+def is_certified(model: Model, goal: Goal) -> bool:
+    """For this goal, or a stricter one, and on this device."""
+    if not (proved := model.certificate):
+        return False
+    # An answer with the same tags has them all in common.
+    is_comparable = proved.risk in (goal.risk, "disagreement")
+    keeps_flags = (proved.min_recall or 0) >= (goal.min_recall or 0)
+    return is_comparable and proved.bound <= goal.bound and keeps_flags
+
+
+def usual_thresholds(model: Model, goal: Goal) -> Thresholds:
+    """A certificate for another bound or device is still the best guess."""
+    manifest = model.bundle.manifest
+    if (proved := manifest.certificate) and proved.risk != "accuracy_loss":
+        scale = goal.bound / proved.bound
+        return tuple(max(0, 1 - scale * (1 - threshold)) for threshold in proved.thresholds)
+    return (1 / (1 + _UNCERTIFIED_ODDS * goal.bound),) * manifest.exits
+
+
+def laxest_thresholds(model: Model) -> Thresholds:
+    """Below these a class would collapse, or an exit could answer with a flag of its own."""
+    manifest, least = model.bundle.manifest, model.chain.task.least_threshold
+    guarded = manifest.certificate and manifest.certificate.laxest_thresholds
+    return tuple(max(least, item) for item in guarded or (0.0,) * manifest.exits)
