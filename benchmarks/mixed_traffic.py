@@ -46,7 +46,7 @@ class MixedTraffic:
     def __init__(self, bundle: Path) -> None:
         self._random = random.Random(0)
         self.images = [_blotches(seed) for seed in range(_IMAGES)]
-        with Classifier.load(bundle) as classifier:
+        with Classifier.load(bundle, fixed_thresholds=True) as classifier:
             exits = len(classifier.thresholds)
             self._known = {
                 format_thresholds(thresholds): classifier.classify(self.images, thresholds)

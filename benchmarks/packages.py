@@ -87,6 +87,7 @@ def in_triton(client: Any, model: str, name: str, images: NDArray[Any]) -> NDArr
 
 def package(bundle: Path, form: str, *flags: object) -> None:
     command = [Path(sysconfig.get_path("scripts"), "dfbnet"), "package", bundle, "--as", form]
+    command.append("--fixed-thresholds")
     subprocess.run([*map(str, (*command, *flags)), "--device", "cpu"], check=True, stdout=2)
 
 

@@ -4,18 +4,20 @@ groups:
     rules:
       - alert: DfbnetDrift
         expr: dfbnet_audit_alarm == 1
-        labels: {severity: critical}
+        for: 10m
+        labels: {severity: warning}
         annotations:
-          summary: More answers of {{ $labels.model }} change than its certificate allows.
+          summary: The traffic of {{ $labels.model }} is no longer like its certificate's sample.
 
-      # The alarm counts a repeated image once. This counts it each time.
+      # Only where no error budget holds the bound.
       - alert: DfbnetAnswersChanging
         expr: |
           increase(dfbnet_audit_disagreements_total[1h]) / increase(dfbnet_audit_sampled_total[1h])
             > 1.5 * dfbnet_audit_bound
           and increase(dfbnet_audit_disagreements_total[1h]) >= 30
+          unless dfbnet_steering_bound
         for: 10m
-        labels: {severity: warning}
+        labels: {severity: critical}
         annotations:
           summary: "{{ $value | humanizePercentage }} of the audited answers of {{ $labels.model }} changed."
 

@@ -3,6 +3,8 @@ name: dfbnet
 x-server: &server
   ports: ["127.0.0.1:8000:8000", "127.0.0.1:8001:8001"]
   environment: [DFBNET_API_KEY, DFBNET_GRPC_PORT=8001]
+  # TensorRT's engines, and the error budget.
+  volumes: ["engines:/var/cache/dfbnet"]
   restart: unless-stopped
   # The default upload timeout and deadline, after which no accepted request is left.
   stop_grace_period: 65s
@@ -17,7 +19,6 @@ services:
     <<: *server
     profiles: [gpu]
     build: { context: .., dockerfile: docker/gpu.Dockerfile }
-    volumes: ["engines:/var/cache/dfbnet"]
     deploy:
       resources:
         reservations:

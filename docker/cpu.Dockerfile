@@ -11,11 +11,13 @@ COPY docker/requirements.txt docker/healthcheck.py /opt/dfbnet/
 RUN --mount=from=build,source=/opt/wheel,target=/opt/wheel \
     pip install --no-cache-dir -r /opt/dfbnet/requirements.txt 'onnxruntime>=1.27' \
     && pip install --no-cache-dir --no-deps /opt/wheel/dfbnet-*.whl \
-    && useradd --uid 10001 --create-home dfbnet
+    && useradd --uid 10001 --create-home dfbnet \
+    && install --directory --owner dfbnet /var/cache/dfbnet
 COPY --from=build /opt/bundle /opt/bundle
 
 USER 10001
-ENV DFBNET_BUNDLES=/opt/bundle DFBNET_HOST=0.0.0.0 DFBNET_DEVICE=cpu
+ENV DFBNET_BUNDLES=/opt/bundle DFBNET_HOST=0.0.0.0 DFBNET_DEVICE=cpu \
+    DFBNET_CACHE=/var/cache/dfbnet
 # gRPC is served once DFBNET_GRPC_PORT is set.
 EXPOSE 8000 8001
 HEALTHCHECK --interval=10s --timeout=5s --start-period=30s \

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import random
 import shutil
 from importlib import import_module
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ from filelock import FileLock
 from hypothesis import settings
 
 import standin
+from dfbnet.engines.bundle.files import cache_folder
 from dfbnet.engines.evaluation import savings
 from dfbnet.engines.evaluation.costs import Costs
 from standin.clock import CardClock
@@ -62,6 +64,13 @@ def private_environment(tmp_path_factory):
             patch.delenv(name)
         patch.setenv("DFBNET_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def private_budgets(private_environment):
+    """Each test starts with new error budgets, and with the same dice for their audits."""
+    shutil.rmtree(cache_folder() / "budgets", ignore_errors=True)
+    random.seed(0)
 
 
 @pytest.fixture(scope="session")
@@ -148,6 +157,14 @@ def pixels(tiny_model):
 @pytest.fixture(scope="session")
 def scores(tiny_model):
     return np.load(tiny_model / "scores.npy")
+
+
+@pytest.fixture(scope="session")
+def hard(pixels, scores):
+    """The `pixels` that exit 1 is surest of and answers differently, and the model's `class_id`."""
+    early, _, full = scores.argmax(axis=2)
+    image = (scores[0].max(axis=1) * (early != full)).argmax()
+    return SimpleNamespace(pixels=pixels[image], class_id=full[image])
 
 
 @pytest.fixture(params=standin.DRIVER_LIBRARIES)

@@ -10,6 +10,7 @@ import pytest
 
 from dfbnet.engines import Classifier
 from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.bundle.files import cache_folder
 from dfbnet.engines.learning.notes import Brief
 from dfbnet.engines.learning.traffic_folder import TrafficFolder, unpack_scores
 from dfbnet.engines.model import Model
@@ -86,9 +87,16 @@ def test_the_photos_become_private_and_their_age_counts_from_the_upgrade(
     assert not any(folder.path.rglob("*sample-*"))
 
 
-def test_the_account_goes_on(serve):
+def test_the_account_goes_on_and_gives_its_credit_once(serve):
     was, now = json.loads((RELEASE / "steering.json").read_text()), serve()["steering"]
-    for name in ("answers", "audits", "changed", "credit"):
+    for name in ("answers", "audits", "changed"):
         assert now[name] == pytest.approx(was[name]), name
     for name in ("kept", "lost", "credit"):
         assert now["flags"][0][name] == pytest.approx(was["flags"][0][name]), name
+    # More would not fit in today's slack.
+    assert now["credit"] == now["cap"] < was["credit"]
+    assert serve()["steering"] == now
+
+    shutil.rmtree(cache_folder() / "budgets")
+    again = serve()["steering"]
+    assert (again["answers"], again["credit"], again["flags"][0]["credit"]) == (600, 0, 0)

@@ -1,32 +1,17 @@
-"""Flags and tags on every route, in the metrics, and under steering."""
-
-import asyncio
-from functools import partial
+"""Flags and tags on every route, in the metrics, and under the error budget."""
 
 import numpy as np
 import pytest
 
 from dfbnet.engines import DfbnetError
-from dfbnet.engines.audit import steering
-from dfbnet.engines.audit.controller import Controller
-from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.model import Model
-from dfbnet.engines.runtime.task import task_of
 from dfbnet.server.core.loading import load_models
 from dfbnet.server.settings import Settings
-from helpers import add_flag, card_of, certify_by_hand, encode, rare_class_scores
-from promises import with_disguised_flags
-from steering import replay
+from helpers import add_flag, certify_by_hand, encode
 
 TRITON_CONFIG = """name: "theirs" max_batch_size: 8
 input [{name: "in" data_type: TYPE_FP32 dims: [3, 12, 12]}]
 output [{name: "out" data_type: TYPE_FP32 dims: [6]}]"""
-
-
-async def settled(client):
-    while (described := (await client.get("/model")).json())["steering"]["pending"]:
-        await asyncio.sleep(0.005)
-    return described
 
 
 def test_every_route_gives_the_tags(tagger, pixels, known_costs, in_process, tmp_path):
@@ -61,9 +46,8 @@ def test_every_route_gives_the_tags(tagger, pixels, known_costs, in_process, tmp
 
 
 def test_a_server_counts_its_flags_and_closes_its_exits_for_those_that_it_loses(
-    own_bundle, pixels, scores, known_costs, monkeypatch, in_process
+    own_bundle, pixels, scores, known_costs, in_process
 ):
-    monkeypatch.setattr(steering, "Controller", partial(Controller, seed=0))
     # Exit 1 cannot see this flag on most of its images.
     class_id = int((scores[2] - scores[0]).mean(axis=0).argmax())
     above = float(np.median(scores[2, :, class_id]))
@@ -74,66 +58,43 @@ def test_a_server_counts_its_flags_and_closes_its_exits_for_those_that_it_loses(
 
     async def scenario(client):
         rounds = []
-        for _ in range(5):
+        for _ in range(12):
             rounds.append((await client.post("/classify/batch", files=files)).json()["results"])
-            described = await settled(client)
-        return rounds, described, (await client.get("/metrics")).text
+        return rounds, (await client.get("/model")).json(), (await client.get("/metrics")).text
 
-    options = {"max_disagreement": 0.99, "audit_rate": 1}
+    options = {"max_disagreement": 0.99}
     rounds, described, metrics = in_process(Model.load(own_bundle), scenario, **options)
     raised = np.array([[bool(answer["tags"]) for answer in answers] for answers in rounds])
     assert all(a["exit"] == 3 for answers in rounds for a in answers if a["tags"])
     kept, lost = raised.sum(), (of_main & ~raised).sum()
     (flag,), (steered,) = described["flags"], described["steering"]["flags"]
-    assert (
-        (flag["raised"], flag["found_lost"]) == (steered["kept"], steered["lost"]) == (kept, lost)
-    )
-    assert 25 <= lost <= 0.1 * (kept + lost) + steered["slack"] + of_main.sum()
-    assert (steered["min_recall"], (raised[-1] == of_main).all()) == (0.9, True)
+    assert flag["raised"] == steered["kept"] == kept
+    assert 25 <= lost <= 0.1 * (kept + lost) + steered["slack"]
+    assert (flag["found_lost"] > 0, lost / 2 < steered["lost"] < 2 * lost) == (True, True)
+    assert (steered["min_recall"], described["steering"]["alarm"]) == (0.9, True)
+    assert (of_main & ~raised[-4:]).sum() < lost / 5
     labels = f'{{flag="{flag["label"]}",model="tiny-fp32"}}'
     assert f"dfbnet_flags_total{labels} {kept:.1f}" in metrics
-    assert f"dfbnet_flags_lost_total{labels} {lost:.1f}" in metrics
-    assert f"dfbnet_steering_flag_recall{labels} {kept / (kept + lost)}" in metrics
+    assert f"dfbnet_flags_lost_total{labels} {flag['found_lost']:.1f}" in metrics
+    assert f"dfbnet_steering_flag_recall{labels} {steered['recall']}" in metrics
 
 
-def test_steering_counts_a_share_of_the_tags_under_min_recall(
+def test_a_certificate_for_tags_in_common_gets_a_budget_in_shares_of_tags(
     tagger, pixels, known_costs, in_process
 ):
-    certify_by_hand(tagger.bundle, (0.001, 0.001, 0.0))
+    certify_by_hand(tagger.bundle, (0.001, 0.001, 0.0), risk="tag_mismatch", bound=0.9)
 
     async def scenario(client):
         await client.post("/classify/batch", files=[("file", encode(image)) for image in pixels])
-        return (await settled(client))["steering"]
+        return (await client.get("/model")).json()["steering"], client.host.models.find(None)
 
-    state = in_process(Model.load(tagger.bundle), scenario, min_recall=0.9, audit_rate=1)
+    state, served = in_process(Model.load(tagger.bundle), scenario, audit_rate=1)
     early, _, main = tagger.raised
     mismatch = (early ^ main).sum(axis=1) / np.maximum((early | main).sum(axis=1), 1)
-    assert (state["risk"], state["bound"]) == ("tag_mismatch", 0.1)
-    assert state["changed"] == pytest.approx(mismatch.sum())
+    assert (state["risk"], state["bound"], state["changed"]) == ("tag_mismatch", 0.9, 0)
+    assert served.auditor.budget.state.found == pytest.approx(mismatch.sum())
 
 
 def test_min_recall_needs_flags_or_tags(bundle):
     with pytest.raises(DfbnetError, match="--min-recall is for flags and tags"):
         load_models(Settings(bundles=[bundle], min_recall=0.9))
-
-
-def test_steering_holds_a_recall_when_the_flag_comes_to_look_like_nothing():
-    task = task_of(card_of(2, flags=[{"class_id": 1, "above": 0.2}], weights=[40], sharpness=[2]))
-    scores = rare_class_scores(count := 20_000)
-    scores = with_disguised_flags(scores, scores[1, :, 1] > 0.2, np.ones(count))
-    record = ExitAnswers.from_scores(scores, task)
-    chances = np.array([task.flag_chance(own, 0) for own in scores])
-
-    def run(flags):
-        controller = Controller(0.02, (0.1, 1.1), (0.4, 0), seed=0, flags=1, min_recall=0.95)
-        for account in [] if flags else controller.account.flags:
-            account.credit = np.inf
-            controller.note_flags = lambda _: None
-        phases = [np.arange(count), count + np.arange(count)]
-        return replay(controller, [0.1, 1.1], record, phases, chances), controller.flag_slack
-
-    held, slack = run(flags=True)
-    assert held.worst_flag_excess <= slack <= 100
-    assert held.cost[0] < 0.4
-    # The bound on changed answers would not have done it.
-    assert run(flags=False)[0].worst_flag_excess > 2 * slack

@@ -1,10 +1,8 @@
 """The savings that a server shows, against the time that a card really spends."""
 
-import asyncio
-
 import pytest
 
-from dfbnet.engines.audit import savings
+from dfbnet.engines.evaluation import savings
 from dfbnet.engines.model import Model
 from helpers import encode, forcing
 
@@ -21,8 +19,6 @@ def serve(card_clock, bundle, pixels, monkeypatch, in_process):
         started = card_clock()
         for _ in range(3):
             await client.post("/classify/batch", files=files)
-        while ((await client.get("/model")).json()["audit"] or {}).get("pending"):
-            await asyncio.sleep(0.005)
         return card_clock() - started, (await client.get("/model")).json()["compute_saved"]
 
     def serve(audit_rate=0, **options):

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from dfbnet.engines.audit.auditor import Findings
+from dfbnet.engines.budget.findings import Findings
 from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.bundle.files import cache_folder
 from dfbnet.engines.model import Model
 from dfbnet.server.core.history import History, Meter, Period, Totals
 from helpers import certify_by_hand, encode, reference_answer
@@ -33,7 +34,9 @@ def test_a_shadow_gives_the_models_own_answers_and_counts_what_exits_would_do(
         described, metrics = (await client.get("/model")).json(), await client.get("/metrics")
         return reply.json()["results"], described, metrics.text, await periods_of(client)
 
-    results, described, metrics, past = in_process(Model.load(own_bundle), scenario, shadow=True)
+    results, described, metrics, past = in_process(
+        Model.load(own_bundle), scenario, shadow=True, fixed_thresholds=True
+    )
     assert [(item["class_id"], item["exit"]) for item in results] == [(n, 3) for n in main]
     shadow = described["shadow"]
     assert shadow["answers"] == np.bincount(outcomes, minlength=4).tolist()
@@ -44,8 +47,8 @@ def test_a_shadow_gives_the_models_own_answers_and_counts_what_exits_would_do(
     assert f'dfbnet_shadow_changed_total{{model="tiny-fp32"}} {changed:.1f}' in metrics
 
 
-def test_a_shadow_steers_as_in_earnest_but_leaves_the_real_account_alone(
-    own_bundle, pixels, scores, known_costs, tmp_path, in_process
+def test_a_shadow_keeps_a_budget_as_in_service_but_leaves_the_real_one_alone(
+    own_bundle, pixels, scores, known_costs, in_process
 ):
     certify_by_hand(own_bundle, (0.02, 0.02, 0.0))
     hard = (scores[0].argmax(axis=1) != scores[2].argmax(axis=1)).argmax()
@@ -54,13 +57,14 @@ def test_a_shadow_steers_as_in_earnest_but_leaves_the_real_account_alone(
         reply = await client.post("/classify/batch", files=[("file", encode(pixels[hard]))] * 250)
         return reply.json()["results"], (await client.get("/model")).json()
 
-    options = {"max_disagreement": 0.05, "audit_rate": 1, "sample_folder": tmp_path / "sample"}
-    results, described = in_process(Model.load(own_bundle), scenario, shadow=True, **options)
+    results, described = in_process(Model.load(own_bundle), scenario, shadow=True)
     assert {item["class_id"] for item in results} == {scores[2, hard].argmax()}
-    steering = described["steering"]
-    assert steering["answers"] == 250
-    assert 0 < steering["changed"] == described["shadow"]["changed"] < 200
-    assert not list(tmp_path.rglob("account-*"))
+    assert not any("outside_bound" in item for item in results)
+    steering, shadow = described["steering"], described["shadow"]
+    assert (steering["answers"], steering["alarm"]) == (250, True)
+    assert 0 < shadow["changed"] == shadow["answers"][0] < 200
+    assert steering["compute_saved"] == shadow["compute_saved"]
+    assert not (cache_folder() / "budgets").exists()
 
 
 def test_a_trial_is_no_traffic(bundle, pixels, known_costs, tmp_path, in_process):

@@ -87,8 +87,9 @@ class Terms:
 
     @classmethod
     def of(cls, goal: Goal, audit_rate: float | None = None) -> Self:
+        """An `audit_rate` can only add audits, and so never widens the slack."""
         usual = _AUDIT_RATE * math.sqrt(max(1, _USUAL_BOUND / goal.bound))
-        rate = min(1, audit_rate or max(usual, _FLAG_AUDIT_RATE if goal.min_recall else 0))
+        rate = min(1, max(audit_rate or 0, usual, _FLAG_AUDIT_RATE if goal.min_recall else 0))
         return cls(rate, _CAP_IN_AUDITS / rate, _STAKE * rate)
 
     @property

@@ -6,9 +6,7 @@ It must run under NumPy 1.26, which the Python back end of many Triton releases 
 import json
 import logging
 import math
-import os
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -21,6 +19,7 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from dfbnet.engines.backends.selection import DeviceChoice
+from dfbnet.engines.budget.auditor import Auditor, route_of
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import (
     BackendError,
@@ -38,10 +37,10 @@ from dfbnet.engines.images.resizing import RESIZERS
 from dfbnet.engines.model import Model
 from dfbnet.engines.prediction import Prediction
 from dfbnet.engines.runtime.chain_pool import ChainPool
-from dfbnet.engines.runtime.row import ImageRow
-from dfbnet.engines.runtime.thresholds import Thresholds
+from dfbnet.engines.runtime.row import ImageRow, Route
 from dfbnet.engines.terminal import show_logs
 from dfbnet.engines.triton.config import TritonConfig
+from dfbnet.engines.triton.metrics import Metrics
 from dfbnet.engines.triton.original_signature import OriginalSignature
 from dfbnet.engines.triton.signature import Signature
 
@@ -57,7 +56,7 @@ class _Call:
 
     request: Any
     images: Future[list[Prepared]] = field(default_factory=Future)
-    thresholds: Thresholds = ()
+    route: Route = field(default=Route(()))
     rows: list[ImageRow] = field(default_factory=list)
     # Of the room in the GPU's decoder.
     claimed: int = 0
@@ -74,30 +73,6 @@ class _Call:
                 log.exception("Request failed")
             failure = pb_utils.TritonError(str(error), _code_of(error))
             self.refusal = pb_utils.InferenceResponse(error=failure)
-
-
-class _ExitCounters:
-    def __init__(self, model: str, version: str, exits: int) -> None:
-        # It must outlive its metrics.
-        self._family = pb_utils.MetricFamily(
-            "dfbnet_answers_total", "Images answered.", pb_utils.MetricFamily.COUNTER
-        )
-        # Each instance has its own series: one that is unloaded may free those that it shares.
-        labels = {"model": model, "version": version, "process": str(os.getpid())}
-        self._metrics = {
-            name: self._family.Metric(labels | {"exit": name})
-            for name in (*map(str, range(1, exits + 1)), "fused")
-        }
-        self._counts = Counter[str]()
-
-    def add(self, answers: Sequence[Prediction]) -> None:
-        self._counts.update("fused" if answer.fused else str(answer.exit) for answer in answers)
-
-    def report(self) -> None:
-        """Once for a batch, since each increment is a round trip to the server's process."""
-        while self._counts:
-            name, count = self._counts.popitem()
-            self._metrics[name].increment(count)
 
 
 class TritonPythonModel:
@@ -125,7 +100,11 @@ class TritonPythonModel:
         self._gpu = GpuShare(self._model.decode_on)
         on_cpu = None if self._model.decode_on == "cpu" else self._to_pixels
         self._chain = ChainPool([self._model.chain], math.inf, on_cpu)
-        self._counters = _ExitCounters(args["model_name"], args["model_version"], manifest.exits)
+        is_fixed = settings.get("fixed_thresholds", "false").lower() == "true"
+        # By the model's folder, so that a new version goes on with the same budget.
+        self._auditor = None if is_fixed else Auditor.by_default(self._model, "triton", folder)
+        budget = self._auditor.budget if self._auditor else None
+        self._metrics = Metrics(args["model_name"], args["model_version"], manifest.exits, budget)
 
     def execute(self, requests: Sequence[Any]) -> list[Any]:
         """Each request is answered once its own images have left, not when the batch ends."""
@@ -137,14 +116,14 @@ class TritonPythonModel:
             with call.refusing():
                 images = call.images.result()
                 reply = partial(_count_down, countdown(len(images)), call, finished)
-                call.rows = [ImageRow(image, call.thresholds, reply) for image in images]
+                call.rows = [call.route.row(image, reply) for image in images]
         # Together, so that they fill batches.
         self._chain.submit([row for call in calls for row in call.rows])
         for _ in [call for call in calls if call.rows]:
             with (call := finished.get()).refusing():
                 self._answer(call)
         self._gpu.release(sum(call.claimed for call in calls))
-        self._counters.report()
+        self._metrics.report()
         return [call.refusal for call in calls]
 
     def is_ready(self) -> bool:
@@ -153,6 +132,8 @@ class TritonPythonModel:
     def finalize(self) -> None:
         self._decoders.shutdown()
         self._chain.stop()
+        if self._auditor:
+            self._auditor.close()
 
     def _begin_reading(self, call: _Call, turn: int) -> None:
         """`turn` is how many requests its decoder takes before it."""
@@ -160,7 +141,7 @@ class TritonPythonModel:
             names = " or ".join(item.name for item in self._signature.inputs)
             raise TensorError(f"a request takes one input, {names}, and this has {len(tensors)}")
         given = json.loads(call.request.parameters()).get("thresholds")
-        call.thresholds = self._model.resolve(None if given is None else str(given))
+        call.route = route_of(self._model, self._auditor, None if given is None else str(given))
         name, values = tensors[0].name(), tensors[0].as_numpy()
         call.images = self._decoders.submit(self._read, call, name, values, turn)
 
@@ -186,12 +167,12 @@ class TritonPythonModel:
     def _answer(self, call: _Call) -> None:
         # Each row's reply refers to the call, and the cycle would keep their pixels.
         rows, call.rows = call.rows, []
-        answers = [self._model.predict(row) for row in rows]
+        answers = [self._model.predict(row, self._auditor is not None) for row in rows]
         names = self._signature.requested(call.request.requested_output_names())
         response = pb_utils.InferenceResponse([self._tensor(name, answers) for name in names])
         final = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
         call.request.get_response_sender().send(response, flags=final)
-        self._counters.add(answers)
+        self._metrics.add(answers)
 
     def _tensor(self, name: str, answers: Sequence[Prediction]) -> Any:
         values = self._signature.output_values(name, answers)

@@ -8,7 +8,9 @@ from typing import Annotated, Literal
 from typer import Argument, Context, Option, echo
 
 from dfbnet.engines.backends.selection import DeviceChoice, check_backend_name, gpu_obstacle
+from dfbnet.engines.budget.policy import default_goal
 from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.bundle.onnx_signature import OnnxSignature
 from dfbnet.engines.cli import options
@@ -33,6 +35,7 @@ def package(
     ],
     out: Annotated[Path, Option(help="The ONNX file to write, or Triton's model repository.")],
     bundle: Annotated[Path | None, Argument(help="By default, the bundled CIFAR-10 model.")] = None,
+    fixed_thresholds: options.FixedThresholdsOption = False,
     like: Annotated[
         Path | None,
         Option(
@@ -76,17 +79,24 @@ def package(
     place = options.parse_device(device)
     opened = Bundle.open(bundle or options.bundled_model(context, place))
     manifest, on_cpu = opened.manifest, _is_for_cpu(opened.manifest, place, form)
+    goal = default_goal(opened)
     if form == "onnx":
-        lines = _as_onnx(opened, out, like, on_cpu)
+        lines = _as_onnx(opened, out, like, on_cpu, goal, fixed_thresholds)
     else:
-        lines = _as_triton(opened, out, triton_config, triton_output, backend, place)
+        lines = _as_triton(
+            opened, out, triton_config, triton_output, backend, place, fixed_thresholds
+        )
 
     thresholds = format_thresholds(manifest.thresholds)
-    if manifest.exits > 1:
+    if goal and not fixed_thresholds:
+        lines.append(f"Each instance keeps an error budget, which holds {goal}.")
+        if not manifest.certificate_for(on_cpu):
+            lines.append("No certificate covers it on this device, so its exits start closed.")
+    elif manifest.exits > 1:
         if not manifest.certificate_for(on_cpu):
             log.warning("No certificate covers it on this device; `dfbnet calibrate` makes one")
         lines += [
-            f"Its thresholds are fixed at {thresholds}, and nothing audits or steers them.",
+            f"Its thresholds are fixed at {thresholds}, and no error budget holds a bound.",
             "Check them now and then, on recent photos:",
             f"  dfbnet evaluate {shlex.quote(str(opened.folder))} --data PHOTOS "
             f"--thresholds {thresholds}",
@@ -105,7 +115,27 @@ def _is_for_cpu(manifest: Manifest, device: DeviceChoice, form: str) -> bool:
     return form == "onnx" or gpu_obstacle() is not None
 
 
-def _as_onnx(bundle: Bundle, out: Path, like: Path | None, on_cpu: bool) -> list[str]:
+def _require_consent(bundle: Bundle, goal: Goal, fixed_thresholds: bool) -> None:
+    """An ONNX file keeps no state, so its certificate is all that stands behind it."""
+    certificate, missing = bundle.manifest.certificate_for(on_cpu=True), []
+    if not certificate or certificate.provisional:
+        reason = "the learner's certificate cannot stand alone" if certificate else "it has none"
+        missing.append(
+            f"get a certificate, since {reason}: `dfbnet calibrate "
+            f"{shlex.quote(str(bundle.folder))} --data PHOTOS` with a bound and new photos"
+        )
+    if not fixed_thresholds:
+        missing.append("pass --fixed-thresholds, to accept a bound only on photos like the sample")
+    if missing:
+        raise DfbnetError(
+            f"an ONNX file cannot keep the error budget that holds {goal} as traffic changes. "
+            f"Use --as triton, which can, or {'; and '.join(missing)}"
+        )
+
+
+def _as_onnx(
+    bundle: Bundle, out: Path, like: Path | None, on_cpu: bool, goal: Goal | None, is_fixed: bool
+) -> list[str]:
     from dfbnet.export.packaging.cascade_graph import extra_tensors, input_shape
     from dfbnet.export.packaging.onnx_package import require_free, write_onnx
 
@@ -114,6 +144,8 @@ def _as_onnx(bundle: Bundle, out: Path, like: Path | None, on_cpu: bool) -> list
     has_int8 = manifest.segment_hashes(on_cpu=True) != manifest.segment_hashes(on_cpu=False)
     if has_int8 and not on_cpu:
         raise DfbnetError(_INT8_NEEDS_TENSORRT)
+    if goal:
+        _require_consent(bundle, goal, is_fixed)
     if like:
         from dfbnet.export.packaging.like_file import signature_of
 
@@ -151,6 +183,7 @@ def _as_triton(
     output: str | None,
     backend: str,
     device: DeviceChoice,
+    is_fixed: bool,
 ) -> list[str]:
     from dfbnet.export.packaging.triton_package import write_triton
     from dfbnet.export.packaging.triton_settings import TritonSettings
@@ -163,6 +196,7 @@ def _as_triton(
         tensors = f"the tensors of {config}, and gives {output}"
     else:
         settings = TritonSettings.own(manifest, backend, device)
+    settings = settings.with_fixed_thresholds() if is_fixed else settings
     folder = write_triton(bundle, out, settings, backend, device)
     return [
         f"Wrote {folder}, as version {settings.version}. It has {tensors}.",

@@ -115,5 +115,7 @@ def _copy(bundle: Bundle, folder: Path) -> Bundle:
         copy_file(bundle.path(file), folder / file.name)
         for built in engines_built_from(bundle.folder, [file.name]):
             copy_file(built, folder / ENGINES / built.name)
-    (copy := Bundle(folder, bundle.manifest)).write_manifest()
-    return copy
+    # One that was dropped is dropped again at each load, and so still asks for an error budget.
+    certificate = bundle.manifest.certificate or bundle.dropped_certificate
+    Bundle(folder, bundle.manifest.model_copy(update={"certificate": certificate})).write_manifest()
+    return Bundle(folder, bundle.manifest)

@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -83,15 +83,21 @@ class TritonSettings:
         text = _as_text(kept) + _for_dfbnet(device, backend=backend, output=output)
         return cls(config.name, config.version, _HEADER + text, labels)
 
+    def with_fixed_thresholds(self) -> Self:
+        return replace(self, text=f"{self.text}{_parameter('fixed_thresholds', 'true')}\n")
+
 
 def _for_dfbnet(device: DeviceChoice, **parameters: str) -> str:
     lines = ['backend: "python"']
     if device is not None:
         place = "KIND_CPU" if device == "cpu" else f"KIND_GPU gpus: [{device}]"
         lines.append(f"instance_group {{ kind: {place} }}")
-    for key, value in parameters.items():
-        lines.append(f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}')
+    lines += (_parameter(key, value) for key, value in parameters.items())
     return "\n".join(lines) + "\n"
+
+
+def _parameter(key: str, value: str) -> str:
+    return f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}'
 
 
 def _tensor(side: str, tensor: TensorInfo, more: str = "") -> str:
