@@ -95,11 +95,23 @@ def test_a_threshold_is_not_rounded_to_float32():
     assert passes(ONE_LABEL.gate(np.float32([[0.99, 0.01]])), 0.99).all()
 
 
-def test_scores_that_are_not_finite_fail_their_own_row_only():
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("batch", [1, 4])
+def test_a_branch_that_is_not_finite_passes_its_image_on(bad, batch):
+    table = np.tile(np.float32([[[0.6, 0.4]], [[0.7, 0.3]], [[0.2, 0.8]]]), (1, 3, 1))
+    table[1, 1:] = bad
+    thresholds = [forcing(1), forcing(1), forcing(3)]
+    rows = TableBackend(table, batch).complete(thresholds)
+    assert [row.answer()[0] for row in rows] == pytest.approx([0.7, 0.2, 0.2])
+    record = ExitAnswers.from_scores(table, ONE_LABEL)
+    assert [record.replay(own)[1][n] for n, own in enumerate(thresholds)] == [0, 1, 1]
+
+
+def test_a_full_model_that_is_not_finite_fails_its_own_row_only():
     table = np.full((3, 3, 2), 0.5, np.float32)
-    table[1, 1] = np.nan
-    first, bad, last = TableBackend(table, 4).complete([forcing(3), forcing(1), forcing(2)])
-    with pytest.raises(ScoreError, match="exit 2"):
+    table[2, 1] = np.nan
+    first, bad, last = TableBackend(table, 4).complete([forcing(3), forcing(2), forcing(2)])
+    with pytest.raises(ScoreError, match="the full model's scores are not finite"):
         bad.answer()
     assert first.answer().tolist() == last.answer().tolist() == [0.5, 0.5]
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from filelock import FileLock
 
 from dfbnet.engines import Classifier
 from dfbnet.engines.bundle.bundle import Bundle
@@ -85,6 +86,11 @@ def test_the_photos_become_private_and_their_age_counts_from_the_upgrade(
     assert photos_on_day(1029) == before
     assert photos_on_day(1031) == {}
     assert not any(folder.path.rglob("*sample-*"))
+
+
+def test_an_account_that_its_replica_still_holds_leaves_no_credit_for_the_next(folder, serve):
+    with FileLock(folder.state / "account-1.lock"):
+        assert serve()["steering"]["credit"] == 0
 
 
 def test_the_account_goes_on_and_gives_its_credit_once(serve):

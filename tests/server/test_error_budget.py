@@ -4,11 +4,12 @@ import os
 import shutil
 import signal
 import threading
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
 
-from dfbnet.engines import BackendError, DfbnetError
+from dfbnet.engines import BackendError, Classifier, DfbnetError
 from dfbnet.engines.budget import budget_file
 from dfbnet.engines.bundle.files import cache_folder
 from dfbnet.engines.evaluation.costs import Costs
@@ -119,13 +120,13 @@ def test_exits_that_do_not_pay_are_bypassed_and_probed(own_bundle, pixels, monke
     certify_by_hand(own_bundle, (1.0, 1.0, 0.0))
 
     async def scenario(client):
-        for _ in range(100):
+        for _ in range(150):
             await send(client, pixels[0], 10)
         return (await describe(client))["steering"]
 
     state = run_in_process("alone", Model.load(own_bundle), scenario)
-    # The first 100 runs' time that it may lose are gone within 40 answers.
-    assert 40 < state["answers"] - state["bypassed"] <= 60
+    # The time of 100 runs is lost within 40 answers. A request of ten then takes 1,500 to earn.
+    assert state["answers"] - state["bypassed"] == 50
 
 
 def test_it_holds_the_bound_with_no_room_for_the_bypass(certified, hard, monkeypatch):
@@ -179,6 +180,28 @@ def test_each_replica_has_its_own_and_a_damaged_one_gives_no_credit(certified, b
         assert credit() == 0
     assert "cannot be resumed" in caplog.text
     assert credit() == 75
+
+
+def test_replicas_keep_their_own_files_through_a_deletion_and_a_new_one_inherits_debts(
+    certified, hard, budgets
+):
+    with Classifier.load(certified) as first, Classifier.load(certified) as second:
+        shutil.rmtree(budgets)
+        first.classify([hard.pixels] * 250)
+        second.close()
+    spent = first.error_budget["credit"]
+    with ExitStack() as stack:
+        replicas = [stack.enter_context(Classifier.load(certified)) for _ in range(3)]
+        assert [item.error_budget["credit"] for item in replicas] == [spent, 75, spent]
+    assert spent < 75
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_gets_none_of_the_credit(certified):
+    with Classifier.load(certified) as classifier:
+        if not (child := os.fork()):
+            os._exit(int(classifier.error_budget["credit"]))
+        assert (os.waitpid(child, 0)[1], classifier.error_budget["credit"]) == (0, 75)
 
 
 def test_a_cache_that_cannot_be_written_gives_no_credit(certified, tmp_path, monkeypatch):

@@ -179,7 +179,7 @@ def test_a_signature_outlasts_another_optimize_and_like_stands_for_a_missing_one
 def test_its_metadata_and_its_advice(own_bundle, package, out):
     assert "No certificate covers it" in package(own_bundle).err
     certify_by_hand(own_bundle, (0.5, 0.75, 0))
-    printed = package(own_bundle)
+    printed = package(own_bundle, "--fixed-thresholds")
     assert "No certificate" not in printed.err
     assert "fixed at 0.5,0.75,0" in printed.out
     assert f"dfbnet evaluate {own_bundle} --data PHOTOS --thresholds 0.5,0.75,0" in printed.out
@@ -197,8 +197,23 @@ def test_released_bundles_in_every_precision(bundle, device, package, out):
         assert "--as triton" in package(bundle, "--device", device, status=1).err
         assert not out.exists()
         return
-    package(bundle, "--device", device)
+    package(bundle, "--device", device, "--fixed-thresholds")
     assert_has_the_cpus_graphs(out, bundle)
+
+
+def test_a_bundle_with_a_budget_needs_a_certificate_and_fixed_thresholds(package, out, tmp_path):
+    bundle = shutil.copytree(ROOT / "tests/released/5f0f3d1/fp32", tmp_path / "b")
+
+    def asks_for(*flags):
+        message = package(bundle, *flags, status=1).err
+        return "dfbnet calibrate" in message, "pass --fixed-thresholds" in message
+
+    assert asks_for() == (False, True)
+    certificate = json.loads((bundle / "manifest.json").read_text())["certificate"]
+    edit_manifest(bundle, certificate=certificate | {"provisional": True})
+    assert asks_for("--fixed-thresholds") == (True, False)
+    edit_manifest(bundle, certificate=None)
+    assert (asks_for(), out.exists()) == ((True, True), False)
 
 
 def assert_has_the_cpus_graphs(out, bundle):
@@ -211,8 +226,7 @@ def assert_has_the_cpus_graphs(out, bundle):
 def test_tensorrts_int8_is_not_written_by_default_either(stand_in, package, out, tmp_path):
     stand_in("cuda-bindings")
     bundle = shutil.copytree(ROOT / "tests/released/9629bfa/int8-branches", tmp_path / "b")
-    edit_manifest(bundle, certificate=None)
-    package(bundle)
+    package(bundle, "--fixed-thresholds")
     assert_has_the_cpus_graphs(out, bundle)
 
     manifest = Bundle.open(bundle).manifest

@@ -23,7 +23,7 @@ from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.export.packaging.triton_package import write_triton
 from dfbnet.export.packaging.triton_settings import TritonSettings
 from dfbnet.server.listening import free_port
-from helpers import encode, eventually, serving
+from helpers import certify_by_hand, edit_manifest, encode, eventually, serving
 from server_process import children_of
 
 pytestmark = [
@@ -66,6 +66,12 @@ def servers(bundle, checkpoint_file, shared, pixels, tmp_path_factory):
         (config := work / name / "config.pbtxt").write_text(text)
         output = "logits" if name == "shoes" else "probabilities"
         settings = TritonSettings.like(config, opened.manifest, output, "auto", None)
+        write_triton(opened, work / "models", settings, "auto", "cpu")
+    certify_by_hand(certified := shutil.copytree(bundle, work / "certified"), (0.02, 0.02, 0.0))
+    for name in ("bounded", "fixed"):
+        edit_manifest(certified, name=name)
+        settings = TritonSettings.own((opened := Bundle.open(certified)).manifest, "auto", None)
+        settings = settings.with_fixed_thresholds() if name == "fixed" else settings
         write_triton(opened, work / "models", settings, "auto", "cpu")
     # As a package that was killed leaves it.
     (work / "models" / "own" / ".staging-0").mkdir()
@@ -120,6 +126,16 @@ def test_files_and_pixels_get_the_bundles_answers(servers, infer, pixels, model)
     if model == "tagger":
         tags = [set(np.flatnonzero(row)) for row in output("tags")]
         assert tags == [set(answer.tag_ids) for answer in answers]
+
+
+def test_a_certified_bundle_keeps_its_bound_unless_its_thresholds_are_fixed(servers, infer, hard):
+    def changed(model):
+        scores = infer(model, "pixels", np.array([hard.pixels] * 250))("scores")
+        return (scores.argmax(axis=1) != hard.class_id).sum()
+
+    assert sum(changed("bounded") for _ in range(4)) <= 0.05 * 1000 + 351 + 250
+    assert changed("fixed") == 250
+    eventually(lambda: metrics(servers, "dfbnet_steering_credit", "bounded")[None] < 20)
 
 
 def test_clients_of_the_original_stay_as_they_are(servers, infer, pixels):

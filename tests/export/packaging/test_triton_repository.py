@@ -10,7 +10,7 @@ from dfbnet.engines.backends.selection import gpu_obstacle
 from dfbnet.engines.bundle.ownership import RECORD
 from dfbnet.engines.model import Model
 from dfbnet.engines.triton.config import read_fields
-from helpers import ROOT, edit_manifest
+from helpers import ROOT, certify_by_hand, edit_manifest
 from stored_images import write_files
 
 THEIRS = """
@@ -51,6 +51,15 @@ def test_what_clients_and_operators_chose_is_kept_and_the_old_back_ends_is_not(p
     assert (folder / "7" / "model.py").is_file()
     package("--device", "cpu", config=THEIRS)
     assert read_fields(folder / "config.pbtxt")["instance_group"] == [{"kind": "KIND_CPU"}]
+
+
+@pytest.mark.parametrize("flags", [(), ("--fixed-thresholds",)])
+def test_only_fixed_thresholds_keep_the_response_cache(package, own_bundle, tmp_path, flags):
+    certify_by_hand(own_bundle, (0.5, 0.5, 0.0))
+    printed = package(*flags, config=THEIRS + "response_cache { enable: true }")
+    fields, is_fixed = read_fields(tmp_path / "models" / "shoes" / "config.pbtxt"), bool(flags)
+    assert ("response_cache" in fields) == ("fixed_thresholds" in fields["parameters"]) == is_fixed
+    assert ("keeps an error budget" in printed.out) != is_fixed
 
 
 def test_the_output_means_what_the_onnx_files_did(package, own_bundle):

@@ -3,6 +3,7 @@
 import logging
 import random
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -67,8 +68,6 @@ class Auditor:
         self.risk = goal.risk if goal else "disagreement"
         self.audit_rate = self.budget.terms.audit_rate if self.budget else audit_rate or 0
         self.in_flight = _BATCHES_IN_FLIGHT * model.chain.workspace.batches[0] * chains
-        # Held around all that follows, and the budget.
-        self.lock = file.lock
         self.findings, self.sample = Findings(), SampleCounts()
         # The oldest first, each with what `_unaudited` was when it began.
         self.pending: dict[Audit, int] = {}
@@ -82,6 +81,11 @@ class Auditor:
         file = BudgetFile.of(user, place or model.bundle.folder, model.bundle.manifest, goal)
         (auditor := cls(model, goal, file)).go_live()
         return auditor
+
+    @property
+    def lock(self) -> AbstractContextManager[bool]:
+        """Held around the budget, the findings, the sample and what is pending."""
+        return self._file.lock
 
     def go_live(self) -> None:
         """Not sooner, as a reload that fails must leave the budget as it was."""
@@ -191,8 +195,10 @@ class Auditor:
     ) -> None:
         assert row.withheld
         full = None if isinstance(row.result, DfbnetError) else row.result
-        self.settle(audit, row.withheld.scores, full)
-        reply(row)
+        try:
+            self.settle(audit, row.withheld.scores, full)
+        finally:
+            reply(row)
 
 
 def route_of(model: Model, auditor: Auditor | None, own: ThresholdsLike = None) -> Route:

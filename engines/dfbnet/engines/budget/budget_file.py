@@ -4,9 +4,8 @@ import hashlib
 import logging
 import os
 import threading
-from collections.abc import Iterator
+import weakref
 from contextlib import ExitStack, suppress
-from itertools import count
 from pathlib import Path
 from typing import Self
 
@@ -48,12 +47,13 @@ class BudgetFile:
         self.lock = threading.Lock()
         self._folder, self._subject, self._sample = folder, subject, sample
         self._state: BudgetState | None = None
-        self._path: Path | None = None
+        self._number, self._locked_inode = 1, -1
         self._held = ExitStack()
         self._written = b""
         self._due = threading.Event()
         self._is_closing = self._has_warned = False
         self._writer = threading.Thread(target=self._keep_saving, name="dfbnet-budget", daemon=True)
+        _FILES.add(self)
 
     @classmethod
     def of(
@@ -84,16 +84,19 @@ class BudgetFile:
 
     def _resume(self, state: BudgetState) -> None:
         try:
-            path, is_whole = self._claim(), True
-            if path.exists():
-                record = msgspec.json.decode(path.read_bytes(), type=_Record)
-                state, is_whole = record.state, not record.in_use
-            elif self._sample:
-                state = take_released_account(self._sample, self._subject, self._held) or state
+            if (path := self._claim()).exists():
+                record = _read(path)
+                self._state = state = record.state
+                if record.in_use:
+                    log.info("The last run did not save its error budget, so it starts empty")
+                    state.limit_balances(0)
+            else:
+                # This may be the successor of one that is still running, as in Triton's reloads.
+                for other in path.parent.glob("*.json"):
+                    state.inherit_debts(_read(other).state)
+                if self._sample:
+                    state = take_released_account(self._sample, self._subject, self._held, state)
             self._state, state.pending = state, 0
-            if not is_whole:
-                log.info("The last run did not save its error budget, so the exits start closed")
-                state.limit_balances(0)
             self._save(in_use=True)
         except (OSError, DfbnetError, msgspec.DecodeError) as error:
             # What cannot be read, or would not be written, may have spent the credit.
@@ -102,19 +105,25 @@ class BudgetFile:
             state.limit_balances(0)
 
     def _claim(self) -> Path:
-        """Again, if the folder has been deleted."""
-        if not (self._path and self._path.with_suffix(".lock").exists()):
-            assert self._folder
+        """The same one again, if the folder has been deleted."""
+        assert self._folder
+        while True:
+            lock = self._folder / f"{self._number}.lock"
+            with suppress(FileNotFoundError):
+                if lock.stat().st_ino == self._locked_inode:
+                    return lock.with_suffix(".json")
             self._folder.mkdir(parents=True, exist_ok=True)
-            self._path = next(self._free_files(self._folder))
-        return self._path
+            try:
+                self._held.enter_context(FileLock(lock, timeout=0, thread_local=False))
+                self._locked_inode = lock.stat().st_ino
+            except Timeout:
+                self._number += 1
 
-    def _free_files(self, folder: Path) -> Iterator[Path]:
-        for number in count(1):
-            with suppress(Timeout):
-                lock = FileLock(folder / f"{number}.lock", timeout=0, thread_local=False)
-                self._held.enter_context(lock)
-                yield folder / f"{number}.json"
+    def _after_a_fork(self) -> None:
+        """A child cannot save what it spends, so it earns its own balance."""
+        self.lock = threading.Lock()
+        if self._state:
+            self._state.limit_balances(0)
 
     def _save(self, in_use: bool) -> None:
         assert self._state
@@ -137,6 +146,20 @@ class BudgetFile:
                     if not self._has_warned:
                         log.warning("The error budget cannot be saved for a restart: %s", error)
                     self._has_warned = True
+
+
+def _after_a_fork() -> None:
+    for file in _FILES:
+        file._after_a_fork()
+
+
+_FILES = weakref.WeakSet[BudgetFile]()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_a_fork)
+
+
+def _read(path: Path) -> _Record:
+    return msgspec.json.decode(path.read_bytes(), type=_Record)
 
 
 def subject_of(manifest: Manifest, goal: Goal) -> str:

@@ -32,23 +32,30 @@ class _Account(msgspec.Struct):
     exits: str
 
 
-def take_released_account(folder: Path, subject: str, held: ExitStack) -> BudgetState | None:
-    """The first of this subject that no replica holds. It stays locked for as long as `held`."""
+def take_released_account(
+    folder: Path, subject: str, held: ExitStack, new: BudgetState
+) -> BudgetState:
+    """The first of this subject that no replica holds, or else `new`. `held` gets its lock."""
     for path in sorted(folder.glob("account-*.json")):
-        with suppress(Timeout), ExitStack() as lock:
-            lock.enter_context(FileLock(path.with_suffix(".lock"), timeout=0, thread_local=False))
-            record = path.read_bytes()
-            account = msgspec.json.decode(record, type=_Account) if record else None
-            if account and account.subject == subject:
-                state = _as_state(account)
-                # Or a replica whose cache does not last would get this credit at every start.
-                account.credit = min(account.credit, 0)
-                for flag in account.flags:
-                    flag.credit = min(flag.credit, 0)
-                write_atomically(path, msgspec.json.encode(account))
-                held.push(lock.pop_all())
-                return state
-    return None
+        if not (account := _read(path)) or account.subject != subject:
+            continue
+        # Even if its replica is still running, it has had the starting credit.
+        new.limit_balances(0)
+        with suppress(Timeout):
+            held.enter_context(FileLock(path.with_suffix(".lock"), timeout=0, thread_local=False))
+            state = _as_state(account := _read(path) or account)
+            # Or a replica whose cache does not last would get this credit at every start.
+            account.credit = min(account.credit, 0)
+            for flag in account.flags:
+                flag.credit = min(flag.credit, 0)
+            write_atomically(path, msgspec.json.encode(account))
+            return state
+    return new
+
+
+def _read(path: Path) -> _Account | None:
+    record = path.read_bytes()
+    return msgspec.json.decode(record, type=_Account) if record else None
 
 
 def _as_state(account: _Account) -> BudgetState:

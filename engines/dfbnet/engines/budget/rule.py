@@ -71,6 +71,11 @@ class BudgetState(Struct):
     has_opened: bool = False
     alarm: bool = False
 
+    def inherit_debts(self, other: "BudgetState") -> None:
+        self.balance = min(self.balance, other.balance)
+        for flag, theirs in zip(self.flags, other.flags, strict=True):
+            flag.balance = min(flag.balance, theirs.balance)
+
     def limit_balances(self, most: float) -> None:
         self.balance = min(self.balance, most)
         for flag in self.flags:

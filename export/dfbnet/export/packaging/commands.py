@@ -192,7 +192,8 @@ def _as_triton(
     if config:
         own_kind = manifest.onnx_signature and manifest.onnx_signature.output_kind
         output = output or ("probabilities" if own_kind == "probabilities" else "logits")
-        settings = TritonSettings.like(config, manifest, output, backend, device)
+        has_budget = not is_fixed and default_goal(bundle) is not None
+        settings = TritonSettings.like(config, manifest, output, backend, device, has_budget)
         tensors = f"the tensors of {config}, and gives {output}"
     else:
         settings = TritonSettings.own(manifest, backend, device)

@@ -50,7 +50,13 @@ class TritonSettings:
 
     @classmethod
     def like(
-        cls, path: Path, manifest: Manifest, output: str, backend: str, device: DeviceChoice
+        cls,
+        path: Path,
+        manifest: Manifest,
+        output: str,
+        backend: str,
+        device: DeviceChoice,
+        has_budget: bool = False,
     ) -> Self:
         """With the name, the version and the tensors that the user's clients know."""
         config = TritonConfig.of(fields := read_fields(path), path)
@@ -65,6 +71,8 @@ class TritonSettings:
             kept[side] = [{k: v for k, v in fields[side][0].items() if k in _KEPT_OF_A_TENSOR}]
         if dropped := [name for name in fields if name not in (*_KEPT, *_REPLACED)]:
             log.info("Left out of config.pbtxt, as they were your model's: %s", ", ".join(dropped))
+        if has_budget and kept.pop("response_cache", None):
+            log.info("response_cache is left out, as it would repeat answers that no audit sees")
         if config.max_batch_size:
             kept.setdefault("dynamic_batching", {})
         else:

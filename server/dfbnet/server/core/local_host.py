@@ -104,7 +104,7 @@ class LocalHost:
             async with self._reloading:
                 await retire(self.models)
             for state in self._states.values():
-                state.close()
+                await asyncio.to_thread(state.close)
             log.info("Stopped, after accepting %d requests", self.queue.accepted)
 
     async def reload(self, only: Collection[str] | None = None) -> None:
