@@ -29,8 +29,10 @@ from dfbnet.engines.runtime.task import Classes, Floats, Mask, Scores
 from dfbnet.engines.terminal import run_program, track
 
 GROUP = 32
+# While an audit is on its way, the rest of its group and the next one are answered.
+IN_FLIGHT = 2 * GROUP
 # Images: of unchanged traffic; of easy traffic that fills the budget; and of what follows it.
-UNCHANGED, EASY, TURNED = 100_000, 10_000, 10_000
+UNCHANGED, EASY, TURNED = 50_000, 10_000, 10_000
 # The shares of the surest answers that turn wrong.
 WRONG = (0.1, 0.5, 1)
 
@@ -75,10 +77,9 @@ def replay(
     return Run(exits, losses, record.flagged[images], lost_flags, float(np.mean(alarms)))
 
 
-def worst_stretch(excess: Floats) -> float:
-    """The largest sum of any run of consecutive items."""
-    totals = np.append(0, excess.cumsum())
-    return float((totals - np.minimum.accumulate(totals)).max())
+def most_past(bound: float, losses: Floats) -> float:
+    """The most changed answers beyond the bound, at any moment from the first of these."""
+    return float((losses - bound).cumsum().max(initial=0))
 
 
 def with_another_images_exits(scores: Scores, lenders: Classes) -> Scores:
@@ -151,11 +152,11 @@ class Subject:
 
         for share in WRONG:
             runs = self.runs(record, partial(draw, share))
-            excess = np.array([worst_stretch(run.losses - budget.goal.bound) for run in runs])
+            excess = np.array([most_past(budget.goal.bound, run.losses[EASY:]) for run in runs])
             print(
                 f"{share:.0%} confidently wrong: a median of {np.median(excess):.0f} changes past "
-                f"the bound. {(excess > budget.terms.slack + GROUP).sum()} of {self.seeds} runs "
-                f"passed the slack of {budget.terms.slack:.0f} and the {GROUP} in flight"
+                f"the bound. {(excess > budget.terms.slack + IN_FLIGHT).sum()} of {self.seeds} runs "
+                f"passed the slack of {budget.terms.slack:.0f} and the {IN_FLIGHT} in flight"
             )
 
     def show_disguises(self) -> None:

@@ -10,7 +10,7 @@ from dfbnet.engines.budget.sampling_bounds import interval
 from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.runtime.task import ONE_LABEL, task_of
-from error_budget import GROUP, replay, with_disguised_flags, worst_stretch
+from error_budget import IN_FLIGHT, most_past, replay, with_disguised_flags
 from helpers import card_of, rare_class_scores
 
 GOAL = Goal("disagreement", 0.02, 0.95)
@@ -85,11 +85,11 @@ def test_the_promise_holds_from_a_full_budget_when_confidence_means_nothing(reco
         budget.state.balance = budget.terms.cap
         run = replay(budget, record, stream(seed, (TREACHEROUS, 1500)), seed)
         assert budget.state.alarm
-        return worst_stretch(run.losses - GOAL.bound)
+        return most_past(GOAL.bound, run.losses)
 
     found = np.array([excess(seed) for seed in range(400)])
-    assert 0 < (found > Terms.of(GOAL).slack + GROUP).mean() <= 0.05
-    assert np.median(found) <= 200
+    assert (found > Terms.of(GOAL).slack + IN_FLIGHT).mean() <= 0.05
+    assert 100 < np.median(found) <= 200
 
 
 def test_the_alarm_is_for_a_budget_that_was_open_and_lasts_until_it_is_again():

@@ -71,7 +71,7 @@ def test_a_server_counts_its_flags_and_closes_its_exits_for_those_that_it_loses(
     assert flag["raised"] == steered["kept"] == kept
     assert 25 <= lost <= 0.1 * (kept + lost) + steered["slack"]
     assert (flag["found_lost"] > 0, lost / 2 < steered["lost"] < 2 * lost) == (True, True)
-    assert (steered["min_recall"], described["steering"]["alarm"]) == (0.9, True)
+    assert (steered["min_recall"], steered["credit"] < 20) == (0.9, True)
     assert (of_main & ~raised[-4:]).sum() < lost / 5
     labels = f'{{flag="{flag["label"]}",model="tiny-fp32"}}'
     assert f"dfbnet_flags_total{labels} {kept:.1f}" in metrics

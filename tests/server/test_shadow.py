@@ -61,7 +61,7 @@ def test_a_shadow_keeps_a_budget_as_in_service_but_leaves_the_real_one_alone(
     assert {item["class_id"] for item in results} == {scores[2, hard].argmax()}
     assert not any("outside_bound" in item for item in results)
     steering, shadow = described["steering"], described["shadow"]
-    assert (steering["answers"], steering["alarm"]) == (250, True)
+    assert (steering["answers"], steering["credit"] < 20) == (250, True)
     assert 0 < shadow["changed"] == shadow["answers"][0] < 200
     assert steering["compute_saved"] == shadow["compute_saved"]
     assert not (cache_folder() / "budgets").exists()
