@@ -4,12 +4,16 @@ export const access = { key: "" };
 const asBytes = (text) => String.fromCharCode(...new TextEncoder().encode(text));
 const failure = (message, status) => Object.assign(new Error(message), { status });
 
+// A request is then given up, as its connection may be dead for good. An image may upload slowly.
+const [READ_MS, CLASSIFY_MS] = [20_000, 120_000];
+
 // An error's `status` is 0 if nothing answered.
 export async function ask(path, body) {
   const headers = access.key ? { Authorization: `Bearer ${asBytes(access.key)}` } : {};
   let response, answer;
   try {
-    response = await fetch(path, { method: body ? "POST" : "GET", body, headers });
+    const signal = AbortSignal.timeout(body ? CLASSIFY_MS : READ_MS);
+    response = await fetch(path, { method: body ? "POST" : "GET", body, headers, signal });
     answer = await response.json();
   } catch (error) {
     if (!(error instanceof SyntaxError)) throw failure("The server does not answer.", 0);

@@ -1,13 +1,15 @@
 // A card for each dropped image, with the path that it takes.
 
 import { classify } from "./api.js";
-import { copyOf, find, percent, row } from "./dom.js";
+import { copyOf, find, listed, percent, row, write } from "./dom.js";
 
 // A time is the least of this many, since any one may have waited for something else.
 const ROUNDS = 5;
 // After these, an image is sent again, with a pause that doubles each time.
 const TRANSIENT = [0, 401, 408, 429, 502, 503, 504];
 const FIRST_PAUSE_MS = 500;
+// Live thresholds move with every answer. A card is sent again once one has moved by this much.
+const DRIFT = 0.01;
 
 const cards = new Set();
 let refreshing = false;
@@ -43,6 +45,15 @@ function decision({ task }, { label, confidence, tags = [] }, format = () => "")
   return label + format(confidence) + (raised && ` ⚑ ${raised}`);
 }
 
+function aboutThresholds({ model, thresholds, moved }) {
+  if (model.main_only) return "";
+  const at = model.shadow ? "What-if, at" : "At";
+  const time = new Date().toLocaleTimeString();
+  if (!moved) return `${at} the server's thresholds of ${time}: ${listed(thresholds)}`;
+  const outside = model.steering || model.certificate ? ", outside the bound" : "";
+  return `${at} your own thresholds${outside}: ${listed(thresholds)}`;
+}
+
 function show({ element, exits }, model, answer) {
   const withShare = (share) => ` ${percent(share)}`;
   const step = (name, opinion, answered) =>
@@ -55,20 +66,20 @@ function show({ element, exits }, model, answer) {
       : row(`exit ${index + 1}`, "not run", { className: "skipped" }),
   );
   if (answer.fused || model.main_only) {
-    path.push(step(answer.fused ? "fusion" : "main stream", answer, true));
+    path.push(step(answer.fused ? "fusion" : "full model", answer, true));
   }
   const top = answer.top.map(({ label, probability }) =>
     row(label, percent(probability), { share: probability }),
   );
   const [own, whole] = [exits[answer.exit - 1] ?? exits[0], exits.at(-1)];
   const others = model.main_only ? "" : `; ${whole.ms.toFixed(2)} ms through every exit`;
-  find(".label", element).textContent = decision(model, answer);
+  write(find(".label", element), decision(model, answer));
   find(".time", element).textContent = `${own.ms.toFixed(2)} ms${others} (best of ${ROUNDS})`;
   find(".path", element).replaceChildren(...path);
   find(".top", element).replaceChildren(...top);
 }
 
-async function update(card, { model, thresholds }) {
+async function update(card, { model, thresholds: [...thresholds], moved }) {
   const { element } = card;
   let problem = "";
   try {
@@ -79,6 +90,8 @@ async function update(card, { model, thresholds }) {
       card.identity = identity;
     }
     show(card, model, await classify(model, card.image, thresholds));
+    write(find(".used", element), aboutThresholds({ model, thresholds, moved }));
+    card.used = thresholds;
   } catch ({ status, message }) {
     problem = message;
     if (TRANSIENT.includes(status)) {
@@ -87,10 +100,12 @@ async function update(card, { model, thresholds }) {
       card.stale = true;
       card.due = performance.now() + FIRST_PAUSE_MS * 2 ** card.failures++;
     } else {
-      for (const part of [".label", ".time", ".path", ".top"]) find(part, element).replaceChildren();
+      const parts = [".label", ".time", ".path", ".used", ".top"];
+      for (const part of parts) find(part, element).replaceChildren();
+      card.used = null;
     }
   }
-  find(".problem", element).textContent = problem;
+  write(find(".problem", element), problem);
   element.ariaBusy = card.stale;
 }
 
@@ -99,7 +114,7 @@ function reveal({ element }) {
 }
 
 // One request at a time, so that the times are not those of a queue of our own making.
-export async function catchUp(state) {
+async function catchUp(state) {
   if (refreshing) return;
   refreshing = true;
   const now = performance.now();
@@ -121,6 +136,15 @@ export function refresh(state, stale = cards) {
     card.element.ariaBusy = true;
   }
   catchUp(state);
+}
+
+// An exit that has just closed counts as moved, however near to 1 its threshold was.
+export function follow(state) {
+  const hasMoved = (then, index) => {
+    const now = state.thresholds[index];
+    return Math.abs(now - then) > DRIFT || (now === 1) !== (then === 1);
+  };
+  refresh(state, [...cards].filter(({ stale, used }) => !stale && used?.some(hasMoved)));
 }
 
 export function add(state, files) {

@@ -1,10 +1,7 @@
 // The recent history, drawn with uPlot. Its axis is answers, so that idle hours take no room.
 
 import { find, percent } from "./dom.js";
-
-// Answers that each point averages over. A change is rare, and is estimated from a few audits.
-export const WINDOW = 500;
-export const WINDOW_OF_CHANGES = 5000;
+import { count, savings, trailing, WINDOW, WINDOW_OF_CHANGES } from "./periods.js";
 
 const HEIGHT = 150;
 const COLOURS = ["#0b9a6a", "#3b82c4", "#d9912b", "#9467bd", "#8a94a6"];
@@ -13,32 +10,11 @@ const plots = new Map();
 // Where each new version went live.
 let marks = [];
 
-export const count = (period) => period.answers.reduce((sum, answers) => sum + answers, 0);
-
-// For each period: the sum of `part` over the sum of `whole`, back over `span` of `whole`.
-export function trailing(periods, span, part, whole) {
-  let [first, parts, wholes] = [0, 0, 0];
-  return periods.map((period) => {
-    parts += part(period);
-    wholes += whole(period);
-    for (; wholes - whole(periods[first]) >= span; first++) {
-      parts -= part(periods[first]);
-      wholes -= whole(periods[first]);
-    }
-    return wholes ? parts / wholes : null;
-  });
-}
-
-export function savings(periods) {
-  const timed = (period) => (period.saved === null ? 0 : count(period));
-  return trailing(periods, WINDOW, (period) => period.saved * timed(period), timed);
-}
-
-// The main stream comes first, so that it keeps its colour when a version has more exits.
+// The full model comes first, so that it keeps its colour when a version has more exits.
 function exitShares(periods) {
   const most = Math.max(...periods.map(({ answers }) => answers.length - 2));
   const share = (part) => trailing(periods, WINDOW, part, count);
-  const lines = [{ label: "Main stream", values: share(({ answers }) => answers.at(-2)) }];
+  const lines = [{ label: "Full model", values: share(({ answers }) => answers.at(-2)) }];
   for (let exit = 0; exit < most; exit++) {
     const values = share(({ answers }) => (exit < answers.length - 2 ? answers[exit] : 0));
     lines.push({ label: `Exit ${exit + 1}`, values });

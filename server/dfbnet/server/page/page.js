@@ -1,12 +1,24 @@
 import { access, ask, curlLine } from "./api.js";
-import { add, catchUp, refresh } from "./cards.js";
-import { copyOf, find } from "./dom.js";
-import { showTraffic } from "./traffic.js";
+import { add, follow, refresh } from "./cards.js";
+import { copyOf, find, write } from "./dom.js";
+import { showStale, showTraffic } from "./traffic.js";
 
 const POLL_MS = 1500;
+// A server that is silent for this long is shown as frozen, while the page goes on waiting.
+const FROZEN_MS = 3000;
+const DOWN = "The server is down or frozen.";
 
 // Until a threshold is moved, they follow the server's live ones.
 const state = { name: "", model: null, thresholds: [], moved: false };
+
+function aboutSliders({ model, moved }) {
+  const { main_only, shadow, steering, audit, certificate } = model;
+  if (main_only) return "With --main-only, thresholds have no effect.";
+  if (shadow) return "In shadow mode, they change only the images that you drop here.";
+  if (!moved) return `These are the server's ${steering ? "live" : "fixed"} thresholds.`;
+  if (!(steering || audit || certificate)) return "These are your own thresholds.";
+  return "Your own thresholds are outside the bound: a request that sends them is never audited.";
+}
 
 function showSliders() {
   const { model, thresholds, moved } = state;
@@ -18,8 +30,11 @@ function showSliders() {
       input.disabled = model.main_only;
     }
   });
-  // Steered thresholds that were copied into a request would be outside the bound.
-  find("#curl").textContent = curlLine(model, model.steering && !moved ? null : thresholds);
+  write(find("#whose"), aboutSliders(state));
+  find("#whose").classList.toggle("own", moved);
+  // Live thresholds that were copied into a request would be outside the bound.
+  const sends = !model.shadow && (moved || !model.steering);
+  write(find("#curl"), curlLine(model, sends ? thresholds : null));
 }
 
 function showThresholds() {
@@ -58,15 +73,11 @@ function showModel(model) {
   }
   const isAnother = name !== old?.name || exits !== old.exits;
   if (isAnother) find("#sliders").replaceChildren(...model.thresholds.map((_, n) => slider(n)));
-  const follows = !state.moved && `${model.thresholds}` !== `${state.thresholds}`;
-  if (isAnother || (follows && !model.steering)) return resetThresholds();
-  if (follows) {
-    // A steering server's thresholds move all the time, and the cards would never rest.
-    state.thresholds = [...model.thresholds];
-    showSliders();
-  }
-  if (version !== old.version) refresh(state);
-  else catchUp(state);
+  if (isAnother) return resetThresholds();
+  if (!state.moved) state.thresholds = [...model.thresholds];
+  showSliders();
+  if (version !== old.version || !model.shadow !== !old.shadow) refresh(state);
+  else follow(state);
 }
 
 // A word processor or a chat puts in curly quotes, dashes and spaces that cannot be seen.
@@ -77,27 +88,41 @@ function wrongKey() {
 
 async function look() {
   const { name } = state;
+  const frozen = setTimeout(() => {
+    write(find("#problem"), "The server does not answer. (still waiting…)");
+    showStale("problem", DOWN);
+  }, FROZEN_MS);
   try {
     const query = name ? `?${new URLSearchParams({ model: name })}` : "";
-    const [model, history] = await Promise.all([ask(`model${query}`), ask(`history${query}`)]);
+    // A server whose back end has failed still gives its figures.
+    const [model, history, unready] = await Promise.all([
+      ask(`model${query}`),
+      ask(`history${query}`),
+      ask("health/ready").then(() => "", ({ message }) => message),
+    ]);
     find("#problem").textContent = "";
     find("#key").hidden = true;
     find("main").hidden = false;
     if (name !== state.name) return;
     showModel(model);
-    showTraffic(model, history);
+    showTraffic(model, history, unready);
   } catch ({ status, message }) {
     if (status === 401) find("#key").hidden = false;
     // A reload may have taken the model away.
     if (status === 404) state.name = "";
-    find("#problem").textContent =
-      status !== 401 ? `${message} (trying again…)` : access.key && wrongKey();
+    const problem = status !== 401 ? `${message} (trying again…)` : access.key && wrongKey();
+    write(find("#problem"), problem);
+    showStale("problem", status === 0 ? DOWN : "The server's figures cannot be read.");
+  } finally {
+    clearTimeout(frozen);
   }
 }
 
 async function keepLooking() {
   const awaitsKey = !find("#key").hidden && !access.key;
-  if (!document.hidden && !awaitsKey) await look();
+  // A hidden tab asks nothing, and must not show an old verdict when it comes back.
+  if (document.hidden) showStale("unchecked", "The page was paused while it was hidden.");
+  else if (!awaitsKey) await look();
   setTimeout(keepLooking, POLL_MS);
 }
 

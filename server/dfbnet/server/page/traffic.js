@@ -1,25 +1,44 @@
 // The operator's view: how things stand, and how they got there.
 
 import { drawHistory } from "./charts.js";
-import { find, percent, row } from "./dom.js";
-import { verdict } from "./verdict.js";
+import { find, listed, number, percent, row, write } from "./dom.js";
+import { sum } from "./periods.js";
+import { boundOf, hasExits, verdict } from "./verdict.js";
 
 const MOST_ROWS = 5;
+const STATE_NAMES = {
+  ok: "OK",
+  unchecked: "Not checked",
+  whatif: "What-if",
+  warning: "Warning",
+  problem: "Problem",
+};
 
-function facts({ answers, compute_saved, steering, shadow, thresholds, flags }) {
-  const rows = [row("Answers", answers.reduce((sum, count) => sum + count).toLocaleString())];
-  const saved = (shadow ?? { compute_saved }).compute_saved;
-  if (saved !== null) rows.push(row("Compute saved by this version", percent(saved)));
-  if (steering) {
-    const live = thresholds.map((value) => Number(value.toFixed(4))).join(", ");
-    rows.push(row("Live thresholds", steering.bypassing ? "bypassed" : live));
+// When the figures on show were read, and whether they are those of --shadow.
+let shown = null;
+
+function facts(model) {
+  const { answers, steering, shadow, thresholds, flags } = model;
+  const whatIf = (name, value) => row(shadow ? `What-if: ${name}` : name, value);
+  const rows = [row("Answers since the server started", number(sum(answers)))];
+  if (steering?.outside_bound) {
+    rows.push(row("Of those, outside the bound", number(steering.outside_bound)));
+  }
+  const saved = (shadow ?? model).compute_saved;
+  if (saved !== null && hasExits(model)) {
+    rows.push(whatIf("Time saved since this version was loaded", percent(saved)));
+  }
+  if (steering && hasExits(model)) {
+    const { credit, cap, bypassing } = steering;
+    rows.push(whatIf("Error budget left", `${number(Math.max(0, credit))} of ${number(cap)}`));
+    rows.push(whatIf("Live thresholds", bypassing ? "bypassed" : listed(thresholds)));
   }
   for (const { label, raised, found_lost } of flags) {
-    const lost = found_lost === null ? "" : `, ${found_lost.toLocaleString()} found lost`;
-    rows.push(row(`⚑ ${label}`, raised.toLocaleString() + lost));
+    rows.push(row(`⚑ ${label}`, number(raised)));
+    if (found_lost !== null) rows.push(whatIf(`⚑ ${label} found lost`, number(found_lost)));
   }
   for (const { label, recall } of steering?.flags ?? []) {
-    if (recall !== null) rows.push(row(`Recall of ${label}`, percent(recall)));
+    rows.push(whatIf(`Recall of ${label}`, recall === null ? "none seen yet" : percent(recall)));
   }
   return rows;
 }
@@ -41,14 +60,32 @@ function versions(marks) {
   return rows.slice(-MOST_ROWS).reverse();
 }
 
-export function showTraffic(model, { periods }) {
-  const { isWell, headline, details } = verdict(model, periods);
-  Object.assign(find("#verdict"), { textContent: headline, className: isWell ? "good" : "bad" });
-  find("#details").textContent = details.filter(Boolean).join(" ");
+function showVerdict({ state, headline, details }, isStale) {
+  find("#summary").dataset.state = state;
+  write(find("#state"), STATE_NAMES[state]);
+  write(find("#verdict"), headline);
+  write(find("#details"), details.join("\n"));
+  find("main").classList.toggle("stale", isStale);
+  const marks = [shown.isShadow && "what-if", isStale && "out of date"].filter(Boolean).join(", ");
+  for (const mark of document.querySelectorAll(".mark")) write(mark, marks);
+}
+
+// The figures stay, as they may tell what led up to it.
+export function showStale(state, headline) {
+  if (!shown) return;
+  const details = [`These figures are out of date: they were read at ${shown.at.toLocaleString()}.`];
+  showVerdict({ state, headline, details }, true);
+}
+
+export function showTraffic(model, { periods }, unready) {
+  shown = { at: new Date(), isShadow: Boolean(model.shadow) };
+  showVerdict(verdict(model, periods, unready), false);
   find("#facts").replaceChildren(...facts(model));
   find("#history").hidden = !periods.length;
   if (!periods.length) return;
-  const marks = drawHistory(periods, (model.steering ?? model.audit ?? model.certificate)?.bound);
+  // An empty chart or list would read as "nothing has changed".
+  find("#changes").hidden = find("#by-class").hidden = !periods.some(({ watched }) => watched);
+  const marks = drawHistory(periods, boundOf(model));
   find("#classes").replaceChildren(...classes(periods));
   find("#versions").replaceChildren(...versions(marks));
 }
