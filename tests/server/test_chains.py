@@ -9,7 +9,7 @@ import pytest
 from dfbnet.engines import DfbnetError
 from dfbnet.engines.model import Model
 from dfbnet.server.settings import Settings
-from helpers import encode
+from helpers import encode, eventually
 
 
 def hold_up(model, monkeypatch):
@@ -54,6 +54,8 @@ def test_a_step_that_hangs_fails_health_and_does_not_hold_up_the_stop(
         assert (await client.get("/health/live")).status_code == 200
         expired = await client.post("/classify", content=encode(pixels[0]))
         assert expired.json()["error"]["code"] == "deadline_exceeded"
+        eventually(lambda: model.chain.step_started)
+        assert (await client.get("/model")).json()["step_seconds"] > 0
         while (await client.get("/v2/health/ready")).is_success:
             await asyncio.sleep(0.01)
         return await client.get("/health/live"), await client.post("/classify", content=b"any")

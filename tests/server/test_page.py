@@ -400,6 +400,7 @@ FLAGS = [{"label": "cat", "above": None, "raised": 90, "found_lost": 3}]
 SHADOW = {"answers": [10_000, 0, 0, 0], "changed": 90, "disagreement": 0.009, "compute_saved": 0.61}
 PAST = {"disagreement": 0.28, "interval": [0.2, 0.4]}
 VERDICTS = {
+    "a batch that hangs": ({"step_seconds": 9}, "Warning", "may be frozen"),
     "within the bound": ({}, "OK", "within the error budget"),
     "a flag within its bound": ({"steering": {"flags": [flag(0.97)]}}, "OK", "within"),
     "an audit shows the bound": ({"steering": None}, "OK", "at fixed thresholds"),

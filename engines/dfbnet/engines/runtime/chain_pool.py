@@ -36,6 +36,10 @@ class ChainPool:
         for thread in self._threads:
             thread.check_health()
 
+    def step_seconds(self) -> float:
+        """How long the oldest batch that is running has taken so far."""
+        return max(thread.step_seconds() for thread in self._threads)
+
     def stop(self) -> None:
         """Finishes the rows that were submitted, and frees the devices."""
         for thread in self._threads:
@@ -108,11 +112,14 @@ class _ChainThread:
         return True
 
     def _hangs(self) -> bool:
+        return self.step_seconds() > self._step_timeout
+
+    def step_seconds(self) -> float:
         since = self.chain.step_started
         if since is None and self.decoder:
             # Otherwise the decoder may only be waiting for the chain to make room.
             since = self.decoder.batch_started
-        return since is not None and monotonic() - since > self._step_timeout
+        return 0 if since is None else monotonic() - since
 
     def _wake_up(self) -> None:
         # A call that is not yet taken will start a run that sees whatever has come by now.

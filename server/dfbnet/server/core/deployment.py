@@ -221,6 +221,7 @@ class Deployment:
                 by_exit[manifest.name, str(n)] for n in (*range(1, manifest.exits + 1), "fused")
             ],
             compute_saved=self.compute_saved(),
+            step_seconds=max(running.chains.step_seconds() for running in self._running),
             backend=model.backend,
             device=", ".join(workspace.device.name for workspace in self.workspaces),
             decode_on=model.decode_on,

@@ -24,11 +24,11 @@ class Period(BaseModel):
     ended: float = Field(description="In seconds since 1970.")
     version: str
     answers: list[int] = Field(description="How many each exit gave, with fusion last.")
-    saved: float | None = Field(description="A share of the main stream's time, net of audits.")
+    saved: float | None = Field(description="A share of the full model's time, net of audits.")
     watched: int = Field(description="The answers that could have been audited.")
     audits: int
     changed: float = Field(description="How many of `watched` changed, as the audits estimate it.")
-    changed_by_class: dict[str, int] = Field(description="The same, by the main stream's label.")
+    changed_by_class: dict[str, int] = Field(description="The same, by the full model's label.")
 
     @property
     def count(self) -> int:

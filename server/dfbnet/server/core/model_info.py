@@ -39,6 +39,7 @@ class ModelInfo(BaseModel):
     learning: LearningInfo | None = Field(description="Under --learn.")
     answers: list[int] = Field(description="How many each exit gave, with fusion last.")
     compute_saved: float | None = Field(description="In time, net of branches and audits.")
+    step_seconds: float = Field(description="How long the batch that is running has taken so far.")
     backend: str
     device: str
     decode_on: DecodeOn = Field(description="cpu also if the GPU's decoder cannot be used.")

@@ -5,6 +5,8 @@ import { count, lastOf, savings, sum, WINDOW, WINDOW_OF_CHANGES } from "./period
 
 // The worst first.
 const STATES = ["problem", "warning", "unchecked", "whatif", "ok"];
+// Readiness fails only after --step-timeout, by default two minutes.
+const LONGEST_STEP_SECONDS = 5;
 
 // A headline has no figure that moves, since a screen reader says it again whenever it changes.
 const finding = (state, headline, detail = "") => ({ state, headline, detail });
@@ -166,6 +168,12 @@ export function verdict(model, periods, unready) {
   const { steering, shadow, learning } = model;
   const found = [
     unready && finding("problem", "The server is not ready.", `Its health check says: ${unready}`),
+    model.step_seconds > LONGEST_STEP_SECONDS &&
+      finding(
+        "warning",
+        "The model may be frozen.",
+        `One batch has been running for ${number(model.step_seconds)} seconds.`,
+      ),
     shadow &&
       finding(
         "whatif",
