@@ -3,6 +3,9 @@
 A bundle's scores on a folder stand for all traffic, and each early exit for a branch's features.
 Each draw takes a sample from them, with replacement, and runs the real search and proof on that.
 Nothing is trained, quantised or exported.
+
+With --test, the two folders are pooled and split again at random, and the exits keep their heads.
+That shows how unusual the share of changed answers on the real test folder is.
 """
 
 import logging
@@ -21,18 +24,21 @@ from dfbnet.engines.bundle.card import ModelCard
 from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.calibration.certify import prove
 from dfbnet.engines.calibration.class_guard import ClassGuard
+from dfbnet.engines.calibration.evidence import Evidence
 from dfbnet.engines.calibration.search import candidates
 from dfbnet.engines.calibration.trials import ThresholdTrial
 from dfbnet.engines.evaluation.costs import measure_costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.model import Model
-from dfbnet.engines.runtime.task import task_of
+from dfbnet.engines.runtime.task import Classes, Floats, task_of
 from dfbnet.engines.sources.sampling import shuffled_images
 from dfbnet.engines.terminal import run_program, track
 from dfbnet.export import default_bundle
+from dfbnet.export.optimizer.candidates.heads import with_own_head
 from dfbnet.export.optimizer.candidates.kind import Body, PricedBody
-from dfbnet.export.optimizer.plan import compare_bodies
+from dfbnet.export.optimizer.plan import Plan, compare_bodies
 from dfbnet.export.optimizer.scarce_flags import search_share
+from dfbnet.export.optimizer.targets import Targets
 
 GOAL = Goal("disagreement", 0.02, 0.95)
 
@@ -57,17 +63,48 @@ def run_draw(
     share = search_share(card, of_main, size, GOAL)
     found = compare_bodies(list(bodies), share, of_main, size, GOAL)
     plan = found.plans[0]
+    trial = proved(card, plan, bodies, main, drawn[found.used :])
+    return (float(trial.losses.mean()), plan.costs.speedup(trial.outcomes)) if trial else None
+
+
+@torch.no_grad()
+def split_again(
+    card: ModelCard, logits: Tensor, costs: list[float], size: int, seed: int
+) -> tuple[float, float] | None:
+    """The disagreement on all the images, and on those that were not among the `size` drawn."""
+    drawn, test = np.split(np.random.default_rng(seed).permutation(logits.shape[1]), [size])
+    *early, main = logits
+    body, searched = Body("", nn.Identity(), own_head=nn.Identity()), drawn[: size // 4]
+    bodies = {
+        PricedBody(body, partial(stored_rows, rows[searched]), cost): rows
+        for rows, cost in zip(early, costs, strict=True)
+    }
+    targets = Targets.of(task_of(card), partial(stored_rows, main[searched]), range(len(searched)))
+    branches = [item for priced in bodies if (item := with_own_head(priced, targets))]
+    trial = proved(card, Plan.of(branches, targets, GOAL.bound), bodies, main, drawn[size // 4 :])
+    return (float(trial.losses.mean()), float(trial.losses[test].mean())) if trial else None
+
+
+def proved(
+    card: ModelCard, plan: Plan, bodies: dict[PricedBody, Tensor], main: Tensor, unused: Classes
+) -> ThresholdTrial | None:
+    """What the thresholds that the `unused` images prove do on all the images."""
     exits = [*(branch.head()(bodies[branch.priced]) for branch in plan.branches), main]
     task = task_of(card.model_copy(update={"gate": plan.gate}))
     everything = ExitAnswers.from_scores(task.scores(torch.stack(exits)).numpy(), task)
-    unused = drawn[found.used :]
     guard = ClassGuard(plan.record.followed_by(everything.select(unused)))
-    in_order = candidates(plan.record, plan.costs)
-    proof = prove(in_order, everything, None, [unused], plan.costs, GOAL, guard)
-    if proof is None:
-        return None
-    trial = ThresholdTrial.run(proof.thresholds, everything, None)
-    return float(trial.losses.mean()), plan.costs.speedup(trial.outcomes)
+    in_order, tests = candidates(plan.record, plan.costs), [Evidence.independent(unused)]
+    proof = prove(in_order, everything, None, tests, plan.costs, GOAL, guard)
+    return ThresholdTrial.run(proof.thresholds, everything, None) if proof else None
+
+
+def show_splits(on_all: Floats, on_test: Floats, draws: int, seen: float) -> None:
+    print(
+        f"{GOAL}: of {draws} splits, {len(on_all)} certified and {(on_all > GOAL.bound).sum()} "
+        f"broke it on the pool. The test images were over it in {(on_test > GOAL.bound).sum()}, "
+        f"and at {seen:.2%} or more in {(on_test >= seen).sum()}; their median was "
+        f"{np.median(on_test):.2%}, and their most {on_test.max():.2%}"
+    )
 
 
 def search_guarantee(
@@ -75,11 +112,14 @@ def search_guarantee(
     bundle: Annotated[Path | None, typer.Argument(help="By default, the bundled model.")] = None,
     draws: Annotated[int, typer.Option(min=1)] = 1000,
     size: Annotated[int, typer.Option(help="Images in each draw.")] = 2400,
+    test: Annotated[Path | None, typer.Option(help="Other images, to pool with --data.")] = None,
+    seen: Annotated[float, typer.Option(help="The share that changed on --test.")] = GOAL.bound,
 ) -> None:
     """Test the guarantee of `optimize` on real scores."""
     model = Model.load(bundle or default_bundle())
     with closing(model.chain):
-        rows = model.run_files(shuffled_images(data), (1.0,) * len(model.thresholds))
+        paths = [*shuffled_images(data), *(shuffled_images(test) if test else ())]
+        rows = model.run_files(paths, (1.0,) * len(model.thresholds))
         scores = torch.from_numpy(np.stack([row.scores for row in rows if row.scores], axis=1))
         with closing((main := model.load_main_stream()).chain):
             timed = measure_costs(model, main, batch_size=1)
@@ -87,10 +127,13 @@ def search_guarantee(
     # The fits are too small to share between threads.
     torch.set_num_threads(1)
     logging.getLogger("dfbnet.export").setLevel(logging.WARNING)
-    draw = partial(
-        run_draw, model.bundle.manifest, scores.clamp(min=1e-30).log(), costs.tolist(), size
-    )
-    changed, speedups = np.array(list(filter(None, map(draw, track(range(draws), "Drawing"))))).T
+    logits, run = scores.clamp(min=1e-30).log(), split_again if test else run_draw
+    draw = partial(run, model.bundle.manifest, logits, costs.tolist(), size)
+    results = np.array(list(filter(None, map(draw, track(range(draws), "Drawing"))))).T
+    if test:
+        show_splits(results[0], results[1], draws, seen)
+        return
+    changed, speedups = results
     print(
         f"{GOAL}: broken in {(changed > GOAL.bound).sum()} of {draws} draws of {size} images; "
         f"{len(speedups)} certified, at a median {np.median(speedups):.2f}x"

@@ -41,7 +41,7 @@ def test_the_bound_breaks_no_more_often_than_allowed(world, risk, monkeypatch):
     assert np.median(trials.speedups) > 2
 
     # The same count condemns a procedure that trusts what it sees.
-    monkeypatch.setattr(calibration, "is_proved", lambda _, lost, bound, __: lost.mean() <= bound)
+    monkeypatch.setattr(calibration, "is_proved", lambda _, lost, bound, *__: lost.mean() <= bound)
     assert run_trials(*world, goal, draws=60, size=600).broken > 0.2 * 60
 
 
@@ -168,8 +168,8 @@ def test_a_folder_that_was_copied_proves_no_more_than_one_copy():
     record, _, costs = simulated_model(2, 500)
     files = np.tile(np.arange(500), 8)
     parts = Parts.at_random(files)
-    assert sorted([*parts.ordering, *parts.distinct]) == list(range(500))
+    assert sorted(files[[*parts.ordering.one_of_each, *parts.fresh.one_of_each]]) == [*range(500)]
     proof = certify(record.select(files), None, costs, Goal("disagreement", 0.02, 0.95), parts)
     changed = record.replay(proof.thresholds)[1] != record.main_answers
     # The most that 400 different images allow.
-    assert (proof.tested, changed[parts.distinct].sum() <= 3) == (400, True)
+    assert (proof.tested_groups, changed[files[parts.fresh.one_of_each]].sum() <= 3) == (400, True)

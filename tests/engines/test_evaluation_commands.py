@@ -11,7 +11,7 @@ from dfbnet.engines import Classifier
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.model import Model
 from dfbnet.export.exporter import export_bundle
-from helpers import certify_by_hand, edit_manifest, encode, reference_answer, run
+from helpers import certify_by_hand, edit_manifest, encode, reference_answer, run, save_images
 from torch_fixtures import command, quick_tracing  # noqa: F401
 
 # An untrained branch agrees with its main stream only by chance, so the bounds here are loose.
@@ -98,11 +98,41 @@ def test_calibrate_stores_what_it_reports(calibrated):
     certificate = result["certificate"]
     assert certificate == manifest.certificate.model_dump(mode="json")
     assert [certificate[key] for key in ("bound", "sample_size", "tested")] == [LOOSE, 60, 48]
+    assert (result["groups"], certificate["groups"], certificate["tested_groups"]) == (60, 60, 48)
     assert (
         [*Classifier.load(folder).thresholds] == result["thresholds"] == certificate["thresholds"]
     )
     assert result["thresholds"][-1] == 0
     assert "Fusion is off" in done.stderr
+
+
+def test_a_burst_is_one_piece_of_evidence(certified, pixels, tmp_path, command):  # noqa: F811
+    random = np.random.default_rng(0)
+    frames = np.repeat(pixels[:20], 10, axis=0)
+    frames = np.clip(frames + random.integers(-3, 4, frames.shape), 0, 255).astype(np.uint8)
+    (folder := tmp_path / "bursts").mkdir()
+    flags = ("--data", save_images(frames, folder), "--max-disagreement", 0.1)
+    refusal = " ".join(command("calibrate", certified, *flags, status=1).err.split())
+    assert "needs at least 36 groups of near-duplicates" in refusal
+    assert "the 200 images form only 20 groups" in refusal
+
+
+def test_evaluate_fails_on_images_that_contradict_the_certificate(own_bundle, data, command):  # noqa: F811
+    def evaluate(*flags, status):
+        done = command("evaluate", own_bundle, "--data", data, "--json", *flags, status=status)
+        return json.loads(done.out), done.err
+
+    certify_by_hand(own_bundle, (0, 0, 0))
+    result, error = evaluate(status=1)
+    row = result["rows"][0]
+    low, high = row["disagreement_interval"]
+    assert 0.05 < low < row["disagreement"] < high
+    found = f"{row['disagreement']:.2%} of answers change, where it allows 5%"
+    assert (result["contradictions"], "contradict the certificate" in error) == ([found], True)
+    # It says nothing of other thresholds, and chance explains a little more than its bound.
+    assert evaluate("--thresholds", "0.01,0,0", status=0)[0]["contradictions"] == []
+    certify_by_hand(own_bundle, (0, 0, 0), bound=row["disagreement"] - 0.02)
+    assert evaluate(status=0)[0]["contradictions"] == []
 
 
 @pytest.mark.slow

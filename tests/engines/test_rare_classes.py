@@ -97,7 +97,7 @@ def test_a_recall_breaks_no_more_often_than_allowed(monkeypatch):
     assert trials.recall_broken <= 0.2 * 40 < len(trials.speedups) - 20
 
     # The same count condemns a procedure that trusts what it sees.
-    monkeypatch.setattr(calibration, "is_recall_proved", lambda lost, r, _: lost.mean() <= 1 - r)
+    monkeypatch.setattr(calibration, "is_recall_proved", lambda lost, r, *_: lost.mean() <= 1 - r)
     assert run_trials(FLAGGED, None, COSTS, goal, draws=40, size=4000).recall_broken > 0.2 * 40
 
 

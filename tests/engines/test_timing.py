@@ -89,7 +89,9 @@ def test_no_speed_up_is_above_what_the_exit_shares_allow(bundle, caplog):
 
 
 def test_no_row_of_a_table_is_either(scores):
-    sample = ScoredImages([], ExitAnswers.from_scores(scores, ONE_LABEL), None, [])
+    sample = ScoredImages(
+        [], ExitAnswers.from_scores(scores, ONE_LABEL), None, [], np.arange(scores.shape[1])
+    )
     scaled_for_another_row = Costs(np.array([3, 12, 42, 42]), main_ms=50)
     early, closed = Table.of([forcing(0), forcing(2)], sample, scaled_for_another_row).results
     assert (early.speedup, closed.speedup) == pytest.approx((50 / 3, 1))

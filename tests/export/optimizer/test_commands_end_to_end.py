@@ -109,4 +109,4 @@ def test_attach_export_and_calibrate_in_a_row(
     done = command("calibrate", bundle, "--data", copies, "--max-disagreement", 0.2, "--json")
     report = json.loads(done.out)
     assert (report["trained_on"], report["duplicates"]) == (300, 150)
-    assert report["certificate"]["sample_size"] == 150
+    assert (report["certificate"]["sample_size"], report["certificate"]["groups"]) == (300, 150)

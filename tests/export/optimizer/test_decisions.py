@@ -72,10 +72,10 @@ def test_a_task_that_cannot_be_is_refused(asked, problem):
 def test_too_few_flags_are_told_long_before_the_sample_is_scored():
     asked = []
     with pytest.raises(NoGainError, match=r"about 21 of all 4,000.* takes 79\. At least 58 more"):
-        require_flagged(task_of(CARD), outputs_of(one_flag_in(200, 4000), asked), 4000, GOAL)
+        require_flagged(task_of(CARD), outputs_of(one_flag_in(200, 4000), asked), 4000, 4000, GOAL)
     assert max(asked) == 750
     asked.clear()
-    require_flagged(task_of(CARD), outputs_of(one_flag_in(50, 13_000), asked), 13_000, GOAL)
+    require_flagged(task_of(CARD), outputs_of(one_flag_in(50, 13_000), asked), 13_000, 13_000, GOAL)
     assert max(asked) < 13_000 / 4
 
 

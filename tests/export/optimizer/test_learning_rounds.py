@@ -12,6 +12,7 @@ import torch
 from colours import FLAGS, RECIPE, assert_main_stream_is, normalised, save_program
 
 from dfbnet.engines.bundle.bundle import Bundle, roll_back
+from dfbnet.engines.evaluation.claims import certificate_facts
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.learning.notes import Brief
 from dfbnet.engines.learning.traffic_folder import TrafficFolder, pack_scores
@@ -81,6 +82,7 @@ def test_a_round_publishes_a_certified_version_of_the_same_model(
     assert "is certified for at most 10%" in one_round()
     after = Bundle.open(as_it_is).manifest
     assert (after.exits, after.model_id) == (2, before.model_id)
+    assert "Provisional" in certificate_facts(after.certificate, True)
     assert_main_stream_is(network, as_it_is, photos)
     assert roll_back(as_it_is) == before
 

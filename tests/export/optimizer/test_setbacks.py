@@ -9,7 +9,7 @@ from colours import FLAGS, RECIPE, GivenCosts, convolutional, save_program
 from torch import nn
 
 from dfbnet.engines import DfbnetError
-from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.bundle.bundle import Bundle, roll_back
 from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.export.optimizer import pipeline
 from dfbnet.export.optimizer.candidates.small_networks import SmallNetworks
@@ -71,26 +71,49 @@ def earlier(certified, tmp_path):
     return Bundle.open(shutil.copytree(certified.bundle, tmp_path / "b"))
 
 
-def test_a_run_that_finds_nothing_keeps_the_certified_bundle(earlier, run_job, tmp_path):
-    result = run_job(max_disagreement=0.001, report=tmp_path / "r")
+@pytest.fixture
+def few(folder, order, tmp_path):
+    """Too few photos to prove anything, and none that the earlier bundle learnt from."""
+    (few := tmp_path / "few").mkdir()
+    for number in order[-30:]:
+        shutil.copy(folder / f"{number}.png", few)
+    return few
+
+
+@pytest.mark.parametrize(
+    ("asked", "provisional"),
+    [({"max_disagreement": 0.001}, False), ({"confidence": 0.99}, False), ({}, True)],
+)
+def test_a_bundle_that_does_not_prove_the_goal_is_not_kept(
+    asked, provisional, earlier, few, run_job
+):
+    certificate = earlier.manifest.certificate.model_copy(update={"provisional": provisional})
+    earlier.set_defaults(certificate.thresholds, certificate)
+    result = run_job(data=few, **asked)
+    manifest = Bundle.open(result.bundle).manifest
+    assert (result.kept_earlier_bundle, manifest.certificate, manifest.exits) == (False, None, 1)
+    assert roll_back(result.bundle).certificate == certificate
+
+
+def test_a_run_that_finds_nothing_keeps_the_certified_bundle(earlier, few, run_job, tmp_path):
+    result = run_job(data=few, report=tmp_path / "r")
     assert Bundle.open(result.bundle) == earlier
     assert (result.kept_earlier_bundle, result.certificate) == (True, earlier.manifest.certificate)
     assert (result.thresholds, result.exit_ratios) == (earlier.manifest.thresholds, (1, 0, 0))
     for text in (summarise_optimize(result), (tmp_path / "r").read_text()):
-        assert "takes at least 5990 different images" in text
+        assert "takes at least 58 different images" in text
         assert "the certified bundle of this model that was already there" in text
         assert "at most 10% of answers change" in text
-    # Those that the kept branch did not learn from.
-    assert "on 150 images of the sample" in text
+    assert "on 30 images of the sample" in text
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("other", ["weights", "labels"])
-def test_the_certified_bundle_of_another_model_is_replaced(other, earlier, network, run_job):
+def test_the_certified_bundle_of_another_model_is_replaced(other, earlier, network, few, run_job):
     retrained = copy.deepcopy(network)
     retrained[0].bias.data[0] += 1e-3
     change = {"model": retrained} if other == "weights" else {"labels": ["r", "g", "b"]}
-    result = run_job(max_disagreement=0.001, **change)
+    result = run_job(data=few, **change)
     assert (result.kept_earlier_bundle, result.certificate) == (False, None)
     assert Bundle.open(result.bundle).manifest.thresholds == (0,)
 
@@ -124,6 +147,8 @@ def test_a_cascade_that_is_no_faster_is_not_what_the_report_describes(
     assert Bundle.open(result.bundle) == earlier
     report = (tmp_path / "r").read_text()
     assert "at most 10% of answers change" in report
+    # Those that the kept branch did not learn from.
+    assert "on 150 images of the sample" in report
     assert f"<b>{result.speedup:.2f}\N{MULTIPLICATION SIGN}</b>" in report
 
 
@@ -139,28 +164,29 @@ def test_images_whose_scores_are_not_finite_are_skipped_and_counted(
     costs.by_word["small"] = 0.05
     result = run_job(data=marked((*IN_THE_SEARCH, *IN_THE_PROOF)), **upset)
     certificate = result.certificate
-    assert (result.skipped_images, certificate.tested, certificate.sample_size) == (5, 147, 295)
+    # In the proof, an image that a branch cannot score passes on, as it does in service.
+    skipped = (*IN_THE_SEARCH, *(IN_THE_PROOF if fails == "model" else ()))
+    assert (result.skipped_images, certificate.sample_size) == (len(skipped), 300 - len(skipped))
+    assert certificate.tested == (147 if fails == "model" else 150)
     assert (result.tried[0].agreement, certificate.observed) == (1, 0)
-    assert "Skipped         5 of the images" in summarise_optimize(result)
-    for place in (*IN_THE_SEARCH, *IN_THE_PROOF):
+    assert f"Skipped         {len(skipped)} of the images" in summarise_optimize(result)
+    for place in skipped:
         assert f"/{order[place]}.png: " in caplog.text
     # The branch that fails has no finite gradient either.
     assert ("fine-tuned: training diverged" in caplog.text) == (fails == "branch")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fails", ["model", "branch"])
-def test_a_branch_that_fails_on_many_images_of_the_proof_is_not_certified(
-    fails, network, marked, run_job, costs, only_small, tmp_path
+def test_a_branch_that_fails_on_many_images_of_the_proof_passes_them_on(
+    marked, run_job, costs, only_small, tmp_path
 ):
-    upset = {"model": Upset(network, by_nan=True)}
-    if fails == "branch":
-        branch = Upset(convolutional(depth=1, classes=7, seed=1), by_nan=True)
-        upset = {"branch_from": save_program(branch, tmp_path / "small.pt2")}
+    branch = Upset(convolutional(depth=1, classes=7, seed=1), by_nan=True)
     costs.by_word["small"] = 0.05
-    result = run_job(data=marked(range(270, 300)), **upset)
-    assert bool(result.certificate) == (fails == "model")
-    assert ("not finite for 30 images that the model can" in result.obstacle) == (fails == "branch")
+    result = run_job(
+        data=marked(range(270, 300)), branch_from=save_program(branch, tmp_path / "small.pt2")
+    )
+    assert (result.certificate.tested, result.certificate.observed) == (150, 0)
+    assert result.exit_ratios == (0.8, 0.2, 0)
 
 
 @pytest.mark.slow

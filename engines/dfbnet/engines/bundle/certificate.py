@@ -36,6 +36,12 @@ class Certificate(Frozen):
     # The part of the sample that the proof rests on, and the risk that was seen there.
     tested: PositiveInt
     observed: float
+    # The groups of near-duplicates in each, which are the units of evidence. From format 4.
+    groups: PositiveInt | None = written_unless(None)
+    tested_groups: PositiveInt | None = written_unless(None)
+    # One of the learner's repeated attempts, each of which has the whole chance of being wrong. So
+    # `confidence` holds for no run of them, and only an error budget makes it safe to serve.
+    provisional: bool = written_unless(False)
     min_recall: Fraction | None = written_unless(None)
     flags: tuple[FlagCount, ...] = written_unless(())
     # Steering goes no lower, since the sample showed a class to collapse there.

@@ -1,48 +1,107 @@
-"""p-values for "the risk is above the bound". Both are exact at any sample size."""
+"""p-values for "the risk is above the bound", and for its opposite.
+
+A loss is the mean of one independent group of images, and its weight is the group's size. With no
+weights, each image is a group, and the tests are exact at any sample size.
+"""
 
 import math
 from bisect import bisect_left
 
 import numpy as np
-from scipy.special import bdtr
+from scipy.special import bdtr, betainc, betaincc, betaincinv
 
 from dfbnet.engines.bundle.certificate import Risk
-from dfbnet.engines.runtime.task import Floats, Mask
+from dfbnet.engines.runtime.task import Floats
 
-# The most of its capital that the bettor stakes on one image.
+# The most of its capital that the bettor stakes on one group.
 _MAX_STAKE = 0.9
+# A large group is one that is at least as large as those of this share of the images.
+_LARGE = 0.9
 
 
-def is_proved(risk: Risk, losses: Floats, bound: float, confidence: float) -> bool:
+def is_proved(
+    risk: Risk, losses: Floats, bound: float, confidence: float, weights: Floats | None = None
+) -> bool:
     level = 1 - confidence
     if risk == "disagreement":
-        return binomial_p_value(losses, bound) <= level
-    return betting_p_value(losses, bound, level) <= level
+        return binomial_p_value(losses, bound, weights) <= level
+    return betting_p_value(losses, bound, level, weights) <= level
 
 
-def is_recall_proved(lost: Mask, min_recall: float, confidence: float) -> bool:
-    """`lost` has an entry for each image that the main stream flags."""
-    return binomial_p_value(lost, 1 - min_recall) <= 1 - confidence
+def is_recall_proved(lost: Floats, min_recall: float, confidence: float, weights: Floats) -> bool:
+    """Of the images that the full model flags."""
+    return binomial_p_value(lost, 1 - min_recall, weights) <= 1 - confidence
 
 
-def binomial_p_value(losses: Floats | Mask, bound: float) -> float:
-    """For losses of 0 or 1."""
-    return float(bdtr(np.count_nonzero(losses), len(losses), bound))
+def is_refuted(
+    risk: Risk, losses: Floats, bound: float, confidence: float, weights: Floats
+) -> bool:
+    """Whether the risk is shown to be above the bound."""
+    level = 1 - confidence
+    if risk == "disagreement":
+        return bool(losses.any() and betainc(*_lower_beta(losses, weights), bound) <= level)
+    return betting_p_value(-losses, -bound, level, weights) <= level
 
 
-def betting_p_value(losses: Floats, bound: float, level: float) -> float:
+def share_interval(losses: Floats, weights: Floats, confidence: float) -> tuple[float, float]:
+    """Two-sided, for losses from 0 to 1. For single images it is Clopper and Pearson's."""
+    tail = (1 - confidence) / 2
+    low = betaincinv(*_lower_beta(losses, weights), tail) if losses.any() else 0
+    high = betaincinv(*_upper_beta(losses, weights), 1 - tail) if losses.min() < 1 else 1
+    return float(low), float(high)
+
+
+def binomial_p_value(losses: Floats, bound: float, weights: Floats | None = None) -> float:
+    """For losses from 0 to 1."""
+    if losses.min(initial=1) == 1:
+        return 1
+    weights = np.ones(len(losses)) if weights is None else weights
+    return float(betaincc(*_upper_beta(losses, weights), bound))
+
+
+def _upper_beta(losses: Floats, weights: Floats) -> tuple[float, float]:
+    """The beta distribution whose quantiles are upper limits of the share.
+
+    Clopper and Pearson's counts one more loss than was seen. After Fay and Feuer (1997), that is
+    here the loss of a large group: large groups are few, and may all have been lucky.
+    """
+    lost, ordered = float(weights @ losses), np.sort(weights)
+    large = ordered[np.searchsorted(ordered.cumsum(), _LARGE * weights.sum())]
+    more = max(large, weights @ weights / weights.sum())
+    unit = (_design_effect(losses, weights) * lost + more**2) / (lost + more)
+    return (lost + more) / unit, float(weights @ (1 - losses)) / unit
+
+
+def _lower_beta(losses: Floats, weights: Floats) -> tuple[float, float]:
+    unit = _design_effect(losses, weights)
+    return float(weights @ losses) / unit, float(weights @ (1 - losses)) / unit + 1
+
+
+def _design_effect(losses: Floats, weights: Floats) -> float:
+    """How many images are worth one that is independent (Kish; Korn and Graubard, 1998).
+
+    It takes each group to be lost as a whole, and is higher still if the large ones were lost.
+    """
+    lost = weights * losses
+    return float(max(weights @ weights / weights.sum(), lost @ lost / (lost.sum() or 1)))
+
+
+def betting_p_value(
+    losses: Floats, bound: float, level: float, weights: Floats | None = None
+) -> float:
     """For losses from -1 to 1, in random order (after Waudby-Smith and Ramdas).
 
-    Image by image, bet that the loss is below the bound. If it is not, on average, then by Ville's
+    Group by group, bet that the loss is below the bound. If it is not, on average, then by Ville's
     inequality the capital ever reaches 1/p with probability at most p. The bets follow the
     variance, which is small because two good classifiers mostly agree.
     """
-    # Each bet may depend on earlier images only.
-    earlier = np.cumsum(losses**2) - losses**2
-    variance = (1 + earlier) / np.arange(1, len(losses) + 1)
+    shares = np.ones(len(losses)) if weights is None else weights / weights.max(initial=1)
+    squares = (shares * losses) ** 2
+    # Each bet may depend on earlier groups only.
+    variance = (1 + np.cumsum(squares) - squares) / np.arange(1, len(losses) + 1)
     bets = np.sqrt(2 * math.log(1 / level) / (len(losses) * variance))
     bets = np.minimum(bets, _MAX_STAKE / (1 - bound))
-    log_capital = np.cumsum(np.log1p(bets * (bound - losses)))
+    log_capital = np.cumsum(np.log1p(bets * shares * (bound - losses)))
     return math.exp(-log_capital.max(initial=0))
 
 
@@ -53,7 +112,7 @@ def provable_share(tested: int, bound: float, confidence: float) -> float:
 
 
 def fewest_tested(risk: Risk, bound: float, confidence: float) -> int:
-    """How many images the proof needs even if no answer changes."""
+    """How many groups the proof needs even if no answer changes."""
     exact = math.ceil(math.log1p(-confidence) / math.log1p(-bound))
     if risk == "disagreement":
         return exact
@@ -70,5 +129,5 @@ def fewest_tested(risk: Risk, bound: float, confidence: float) -> int:
 
 
 def fewest_flagged(min_recall: float, confidence: float) -> int:
-    """How many flagged images the proof needs even if none is lost."""
+    """How many groups with a flag the proof needs even if none is lost."""
     return fewest_tested("disagreement", 1 - min_recall, confidence)

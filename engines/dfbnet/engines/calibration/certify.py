@@ -9,6 +9,7 @@ do several promises divide the confidence between them.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from dfbnet.engines.calibration.bounds import (
     is_recall_proved,
 )
 from dfbnet.engines.calibration.class_guard import ClassGuard
+from dfbnet.engines.calibration.evidence import Evidence
 from dfbnet.engines.calibration.parts import ORDERING, Parts
 from dfbnet.engines.calibration.search import candidates
 from dfbnet.engines.calibration.trials import ThresholdTrial, until_one_fails
@@ -37,6 +39,7 @@ from dfbnet.engines.runtime.thresholds import Thresholds, leaving_at
 class Proof:
     thresholds: Thresholds
     tested: int
+    tested_groups: int
     observed: float
     flags: tuple[FlagCount, ...]
     guard: ClassGuard
@@ -44,13 +47,15 @@ class Proof:
     guarded: list[int]
 
     def certificate(
-        self, goal: Goal, model: Model, sample_size: int, decoder: str | None
+        self, goal: Goal, model: Model, sample_size: int, groups: int, decoder: str | None
     ) -> Certificate:
         manifest = model.bundle.manifest
         return Certificate(
             **vars(goal),
             sample_size=sample_size,
+            groups=groups,
             tested=self.tested,
+            tested_groups=self.tested_groups,
             observed=self.observed,
             flags=self.flags,
             laxest_thresholds=self.guard.laxest(self.thresholds),
@@ -81,9 +86,8 @@ def certify(
     If all that can would collapse a class, the proof is of closed exits.
     """
     parts = parts or Parts.at_random(np.arange(len(record)))
-    usable = np.concatenate([parts.ordering, parts.distinct])
-    require_images(goal, len(usable))
-    if shortage := flag_shortage(record.select(parts.distinct), goal, len(usable)):
+    require_images(goal, parts.images, parts.groups)
+    if shortage := flag_shortage(record, parts.fresh, goal, parts.images, parts.groups):
         raise DfbnetError(shortage)
     assert truth is not None or goal.risk != "accuracy_loss"
     truth = truth if goal.risk == "accuracy_loss" else None
@@ -92,8 +96,8 @@ def certify(
     def part(images: Classes) -> tuple[ExitAnswers, Classes | None]:
         return record.select(images), None if truth is None else truth[images]
 
-    ordering, labels = part(parts.ordering)
-    guard = ClassGuard(*part(usable))
+    ordering, labels = part(parts.ordering.images)
+    guard = ClassGuard(*part(np.concatenate([parts.ordering.one_of_each, parts.fresh.one_of_each])))
     return prove(
         candidates(ordering, costs, labels), record, truth, parts.tests, costs, goal, guard
     )
@@ -103,24 +107,26 @@ def prove(
     in_order: Sequence[Thresholds],
     record: ExitAnswers,
     truth: Classes | None,
-    tests: Sequence[Classes],
+    tests: Sequence[Evidence],
     costs: Costs,
     goal: Goal,
     guard: ClassGuard,
 ) -> Proof | None:
     """A candidate must pass on each of `tests`, of which the first has shaped nothing."""
-    record, fresh = replace(record, risk=goal.risk), tests[0]
+    record, fresh = replace(record, risk=goal.risk), tests[0].images
+    flagged = [[test.among(mask) for mask in record.flagged.T] for test in tests]
 
-    def passes(trial: ThresholdTrial, images: Classes) -> bool:
-        by_flag = zip(trial.lost_flags[images].T, record.flagged[images].T, strict=True)
-        return is_proved(goal.risk, trial.losses[images], goal.bound, goal.confidence) and all(
-            is_recall_proved(lost[flagged], goal.min_recall, goal.confidence)
-            for lost, flagged in by_flag
+    def passes(trial: ThresholdTrial, test: Evidence, by_flag: list[Evidence]) -> bool:
+        losses, weights = test.by_group(trial.losses)
+        recalls = map(Evidence.by_group, by_flag, trial.lost_flags.T)
+        return is_proved(goal.risk, losses, goal.bound, goal.confidence, weights) and all(
+            is_recall_proved(lost, goal.min_recall, goal.confidence, sizes)
+            for lost, sizes in recalls
             if goal.min_recall
         )
 
     proved = until_one_fails(
-        in_order, record, truth, lambda trial: all(passes(trial, images) for images in tests)
+        in_order, record, truth, lambda trial: all(map(partial(passes, trial), tests, flagged))
     )
     # All that passed are proved together, so choosing among them is free. Of equals, thresholds
     # of 0 are the best, since the first exit then needs nothing behind it.
@@ -135,48 +141,69 @@ def prove(
     closed = leaving_at(record.exits - 1, record.exits)
     chosen = next((item for item in fastest_first if not guard.collapsing(item)), closed)
     best = ThresholdTrial.run(chosen, record, truth)
-    observed = max(float(best.losses[images].mean()) for images in tests)
+    observed = max(float(best.losses[test.images].mean()) for test in tests)
     flags = record.select(fresh).count_flags(best.lost_flags[fresh])
-    return Proof(chosen, len(fresh), observed, flags, guard, guard.collapsing(fastest_first[0]))
+    guarded = guard.collapsing(fastest_first[0])
+    return Proof(chosen, len(fresh), len(tests[0]), observed, flags, guard, guarded)
 
 
-def require_images(goal: Goal, count: int) -> None:
+def require_images(goal: Goal, images: int, groups: int) -> None:
     tested = fewest_tested(goal.risk, goal.bound, goal.confidence)
     needed = max(ORDERING, tested + (tested - 1) // (ORDERING - 1))
-    if count < needed:
+    if groups < needed:
         raise DfbnetError(
-            f"proving {goal} needs at least {needed} images in all ({tested} to test on, the "
-            f"rest to order the candidates), and there are {count}; more give more speed"
+            f"proving {goal} needs at least {needed} {_units(images, groups)} in all ({tested} to "
+            f"test on, the rest to order the candidates), and {there_are(images, groups)}; more "
+            "give more speed"
         )
 
 
-def flag_shortage(tested: ExitAnswers, goal: Goal, sample_size: int) -> str | None:
-    """Why the scarcest flag cannot be proved on these images, if it cannot."""
+def there_are(images: int, groups: int) -> str:
+    """For a message that they are too few."""
+    if groups == images:
+        return f"there are {images}"
+    return (
+        f"the {images} images form only {groups} group{'s' * (groups > 1)}: a burst, a video or "
+        "the copies of a photo count once, so add photos of other scenes"
+    )
+
+
+def _units(images: int, groups: int) -> str:
+    return "images" if groups == images else "groups of near-duplicates"
+
+
+def flag_shortage(
+    record: ExitAnswers, fresh: Evidence, goal: Goal, images: int, groups: int
+) -> str | None:
+    """Why the scarcest flag cannot be proved on the fresh groups, if it cannot."""
     if not goal.min_recall:
         return None
-    counts = tested.flagged.sum(axis=0)
-    if (count := int(counts.min())) >= fewest_flagged(goal.min_recall, goal.confidence):
+    counts = [len(fresh.among(mask)) for mask in record.flagged.T]
+    if (count := min(counts)) >= fewest_flagged(goal.min_recall, goal.confidence):
         return None
-    label = tested.task.flag_labels[counts.argmin()]
-    return too_few_flagged(label, count, len(tested), len(tested), sample_size, goal)
+    label, tested = record.task.flag_labels[counts.index(count)], len(fresh)
+    return too_few_flagged(label, count, tested, tested, groups, images, goal)
 
 
 def too_few_flagged(
-    label: str, flagged: int, scored: int, tested: int, sample_size: int, goal: Goal
+    label: str, flagged: int, scored: int, tested: int, groups: int, images: int, goal: Goal
 ) -> str:
-    """`flagged` of `scored` images had the flag, and the proof gets `tested` of the sample."""
+    """`flagged` of `scored` groups had the flag, and the proof gets `tested` of all `groups`."""
     assert goal.min_recall
-    needed = math.ceil(fewest_flagged(goal.min_recall, goal.confidence) * sample_size / tested)
-    expected = flagged * sample_size / scored
+    needed = math.ceil(fewest_flagged(goal.min_recall, goal.confidence) * groups / tested)
+    expected = flagged * groups / scored
     more = max(1, math.ceil(needed - expected))
+    units, why = "photos", ""
+    if groups < images:
+        units, why = "groups", f". Near-duplicates among the {images:,} photos count as one group"
     advice = (
-        f", which is about {math.ceil(more * scored / flagged):,} more photos like these"
+        f", which is about {math.ceil(more * scored / flagged):,} more {units} like these"
         if flagged
         else ""
     )
     return (
-        f"the model flags {label!r} in {flagged:,} of the {scored:,} photos that were checked, so "
-        f"in about {expected:,.0f} of all {sample_size:,}, and proving {goal.min_recall * 100:g}% "
-        f"recall takes {needed:,}. At least {more:,} more flagged photos are needed{advice}; "
+        f"the model flags {label!r} in {flagged:,} of the {scored:,} {units} that were checked, so "
+        f"in about {expected:,.0f} of all {groups:,}, and proving {goal.min_recall * 100:g}% "
+        f"recall takes {needed:,}{why}. At least {more:,} more flagged {units} are needed{advice}; "
         "three times as many in all give far more speed. A lower --min-recall takes fewer"
     )

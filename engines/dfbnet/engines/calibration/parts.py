@@ -1,50 +1,58 @@
-"""Dividing a sample between ordering the candidates and testing them, when it has repeats.
+"""Dividing a sample between ordering the candidates and testing them, a group at a time.
 
-A repeated image may be real traffic, where it counts each time, or a folder that was copied twice,
-where it counts once. Nothing tells the two apart, so a candidate must pass both ways.
+A group of near-duplicates may be one event, which is one piece of evidence, or an image that keeps
+coming back, which counts each time wherever it fell. Nothing tells the two apart, so a candidate
+must pass both ways.
 """
 
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from dfbnet.engines.runtime.task import Classes
+from dfbnet.engines.calibration.evidence import Evidence
+from dfbnet.engines.runtime.task import Classes, Mask
 
 _SEED = 0
-# One image in this many orders the candidates.
+# One group in this many orders the candidates.
 ORDERING = 5
 
 
 @dataclass(frozen=True)
 class Parts:
-    """Each holds numbers of images."""
-
-    ordering: Classes
-    # The other images, once each.
-    distinct: Classes
-    # All that was drawn after the last of `ordering`: repeats too, and of any image.
-    with_repeats: Classes
+    ordering: Evidence
+    # The groups that have shaped nothing.
+    fresh: Evidence
+    # The numbers of the other groups' images, except the first of each.
+    repeats: Classes
 
     @classmethod
-    def after(cls, drawn: Classes, used: int, usable: NDArray[np.bool_] | None = None) -> Self:
-        """`drawn` is in random order, and its first `used` different images do the ordering."""
-        firsts = np.sort(np.unique(drawn, return_index=True)[1])
-        firsts = firsts if usable is None else firsts[usable[drawn[firsts]]]
-        rest = firsts[used - 1] + 1 if used else 0
-        return cls(drawn[firsts[:used]], drawn[firsts[used:]], drawn[rest:])
+    def of(cls, groups: Classes, ordering: Classes, fresh: Classes) -> Self:
+        """`groups` has each image's group. The others list groups, in random order."""
+        is_repeat = ~np.isin(groups, fresh)
+        is_repeat[np.unique(groups, return_index=True)[1]] = False
+        repeats = np.flatnonzero(is_repeat)
+        return cls(Evidence.of(groups, ordering), Evidence.of(groups, fresh), repeats)
 
     @classmethod
-    def at_random(cls, originals: Classes, trained_on: NDArray[np.bool_] | None = None) -> Self:
-        """`originals` has, for each file, the number of the first with the same image."""
-        is_first = originals == np.arange(len(originals))
-        usable = np.ones(len(originals), bool) if trained_on is None else ~trained_on
-        # Training took one copy of an image. Any others are still traffic.
-        drawn = np.random.default_rng(_SEED).permutation(originals[usable | ~is_first])
-        return cls.after(drawn, int((usable & is_first).sum()) // ORDERING, usable)
+    def at_random(cls, groups: Classes, trained_on: Mask | None = None) -> Self:
+        """A group's size has no say in its part, or the test would get the small ones."""
+        usable = np.setdiff1d(groups, [] if trained_on is None else groups[trained_on])
+        shuffled = np.random.default_rng(_SEED).permutation(usable)
+        return cls.of(groups, *np.split(shuffled, [len(usable) // ORDERING]))
 
     @property
-    def tests(self) -> tuple[Classes, ...]:
-        has_repeats = len(self.with_repeats) > len(self.distinct)
-        return (self.distinct, self.with_repeats) if has_repeats else (self.distinct,)
+    def images(self) -> int:
+        return len(self.ordering.images) + len(self.fresh.images)
+
+    @property
+    def groups(self) -> int:
+        return len(self.ordering) + len(self.fresh)
+
+    @property
+    def tests(self) -> tuple[Evidence, ...]:
+        images = np.concatenate([self.fresh.images, self.repeats])
+        if len(images) == len(self.fresh):
+            return (self.fresh,)
+        shuffled = np.random.default_rng(_SEED).permutation(images)
+        return self.fresh, Evidence.independent(shuffled)

@@ -83,7 +83,7 @@ def calibrate(
         paths, truth = _images_for(goal, manifest, data, no_labels, max_images)
         if goal:
             # Before the work of scoring them.
-            require_images(goal, len(paths))
+            require_images(goal, len(paths), len(paths))
         folder = score_folder(model, paths, truth)
         sample = folder.fresh()
         with closing((main := model.load_main_stream()).chain):
@@ -176,20 +176,19 @@ def _certified(
     from dfbnet.engines.calibration.certify import certify
     from dfbnet.engines.calibration.parts import Parts
 
-    parts = Parts.at_random(folder.originals, folder.trained_on)
-    images = len(parts.ordering) + len(parts.distinct)
     scored = folder.everything
+    parts = Parts.at_random(scored.groups, folder.trained_on)
     record, decoder = with_gpu_decoding(scored.record, model, scored.paths, decode_on)
     proof = certify(record, scored.truth, costs, goal, parts)
     if proof is None:
         raise DfbnetError(
-            f"no early exit can be certified for {goal} on these {images} images, so "
-            "the bundle is unchanged; more images or a looser bound may do it"
-            + (", or --decode-on cpu" if decoder else "")
+            f"no early exit can be certified for {goal} on these {parts.images} images, in "
+            f"{parts.groups} groups of near-duplicates, so the bundle is unchanged; more groups or "
+            "a looser bound may do it" + (", or --decode-on cpu" if decoder else "")
         )
     worst = proof.worst_classes(model.bundle.manifest.labels)
     if not proof.opens_an_exit:
         raise DfbnetError(
             f"the bundle is unchanged, as any early exit would collapse {collapse_warning(worst)}"
         )
-    return proof.certificate(goal, model, images, decoder), worst
+    return proof.certificate(goal, model, parts.images, parts.groups, decoder), worst

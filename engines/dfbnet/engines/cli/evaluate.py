@@ -1,4 +1,4 @@
-"""`dfbnet evaluate`. Matplotlib is imported only for a report."""
+"""`dfbnet evaluate`. SciPy is imported only once it runs, and Matplotlib only for a report."""
 
 import json
 import logging
@@ -10,10 +10,12 @@ from typer import Argument, Context, Option, echo
 
 from dfbnet.engines.bundle.files import require_writable, write_atomically
 from dfbnet.engines.cli import options
+from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation.costs import as_served, check_batch_size, measure_costs
 from dfbnet.engines.evaluation.scored_images import ScoredImages, score_images
 from dfbnet.engines.evaluation.table import Table, default_sweep
 from dfbnet.engines.model import Model
+from dfbnet.engines.runtime.thresholds import format_thresholds
 from dfbnet.engines.sources.sampling import MAX_IMAGES, labelled_images
 
 log = logging.getLogger(__name__)
@@ -38,7 +40,16 @@ def evaluate(
     device: options.DeviceOption = None,
     threads: options.ThreadsOption = None,
 ) -> None:
-    """Show error, speed-up and the share of each exit, by thresholds, on your images."""
+    """Show error, speed-up and the share of each exit, by thresholds, on your images.
+
+    It fails if they contradict the bundle's certificate.
+    """
+    from dfbnet.engines.calibration.contradictions import (
+        INTERVAL_CONFIDENCE,
+        contradictions,
+        disagreement_interval,
+    )
+
     if report:
         require_writable(report)
     place = options.parse_device(device)
@@ -54,19 +65,40 @@ def evaluate(
 
     table = Table.of(sets, sample, costs)
     setting = describe_run(model, table.sample, batch_size)
-    echo(json.dumps(table.to_dict(), indent=2) if as_json else f"{setting}\n\n{table}")
+    certificate = model.certificate
+    is_covered = certificate and certificate.thresholds in sets
+    found = list(contradictions(certificate, sample)) if certificate and is_covered else []
+    if as_json:
+        document = table.to_dict()
+        document["contradictions"] = found
+        for row in document["rows"]:
+            row["disagreement_interval"] = disagreement_interval(row["thresholds"], sample)
+        echo(json.dumps(document, indent=2))
+    else:
+        low, high = disagreement_interval(sets[0], sample)
+        echo(f"{setting}\n\n{table}\n")
+        echo(
+            f"At {format_thresholds(sets[0])}, {table.results[0].disagreement:.2%} of answers "
+            f"change ({INTERVAL_CONFIDENCE:.0%} interval: {low:.2%} to {high:.2%})."
+        )
     if report:
         from dfbnet.engines.evaluation.report import render_report
 
-        page = render_report(table, model.bundle.manifest, model.certificate, setting, bundle)
+        page = render_report(table, model.bundle.manifest, certificate, setting, bundle)
         write_atomically(report, page.encode())
         log.info("Wrote %s", report)
+    if found:
+        raise DfbnetError(
+            f"these images contradict the certificate: {'; and '.join(found)}. If they are your "
+            "traffic, run `dfbnet calibrate` or `dfbnet optimize` on them"
+        )
 
 
 def describe_run(model: Model, sample: ScoredImages, batch_size: int) -> str:
     manifest = model.bundle.manifest
     kind = "unlabelled" if sample.truth is None else "labelled"
     return (
-        f"{manifest.name} on {len(sample.paths)} {kind} images; timed with {model.backend} on "
-        f"{model.device}, in {manifest.precision}, at batch {batch_size}"
+        f"{manifest.name} on {len(sample.paths)} {kind} images, in {sample.group_count} groups of "
+        f"near-duplicates; timed with {model.backend} on {model.device}, in {manifest.precision}, "
+        f"at batch {batch_size}"
     )

@@ -24,6 +24,16 @@ def certificate_facts(certificate: Certificate, is_of_these_images: bool) -> dic
         "Certified": f"{bound_claim(certificate)}, at {certificate.confidence * 100:g}% confidence,"
         f" on images {images} ({certificate.observed:.1%} of {certificate.tested:,} did)"
     }
+    if certificate.groups:
+        facts["Groups"] = (
+            f"{certificate.groups:,} among {certificate.sample_size:,} images, of which the proof "
+            f"had {certificate.tested_groups:,}; near-duplicates count as one"
+        )
+    if certificate.provisional:
+        facts["Provisional"] = (
+            "it is one of the learner's repeated attempts, so it relies on the error budget. "
+            "`dfbnet calibrate` on new photos gives a certificate that stands alone"
+        )
     if certificate.min_recall:
         facts["Recall"] = (
             f"at least {certificate.min_recall * 100:g}% of each flag's images keep it, in the "

@@ -9,8 +9,10 @@ from numpy.typing import NDArray
 
 from dfbnet.engines.errors import DfbnetError, ImageError, ScoreError
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
-from dfbnet.engines.images.digests import digest, is_among, seen_images
+from dfbnet.engines.images.digests import is_among, seen_images
+from dfbnet.engines.images.groups import group_files, thumbnail
 from dfbnet.engines.images.jpeg import DecodeOn
+from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.images.source_file import ImageFile
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.row import ImageRow
@@ -28,8 +30,14 @@ class ScoredImages:
     record: ExitAnswers
     truth: Classes | None
     skipped: list[ImageFile]
-    # How many readable images were not used, by reason.
-    left_out: dict[str, int] = field(default_factory=dict)
+    # For each image, a number that it shares with its near-duplicates.
+    groups: Classes
+    # How many readable images were no new evidence, by reason.
+    discounted: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def group_count(self) -> int:
+        return len(np.unique(self.groups))
 
     def is_wrong(self, answers: Decisions) -> NDArray[np.bool_]:
         """By the labels or, without them, by the main stream."""
@@ -40,32 +48,28 @@ class ScoredImages:
 
 @dataclass(frozen=True)
 class ScoredFolder:
-    """Every readable file, with what would void a certificate: repeats, and training images."""
+    """Every readable file, with what would void a certificate: training images."""
 
     everything: ScoredImages
-    # For each image, the number of the first one with the same pixels.
-    originals: Classes
+    # The image, or a near-duplicate of it.
     trained_on: NDArray[np.bool_]
 
     def fresh(self) -> ScoredImages:
-        whole, is_first = self.everything, self.originals == np.arange(len(self.originals))
-        left_out = {
-            "trained_on": int(self.trained_on.sum()),
-            "duplicates": int((~is_first & ~self.trained_on).sum()),
-        }
-        if any(left_out.values()):
-            log.info(
-                "The branches were trained on %d of the images, and %d others are duplicates",
-                *left_out.values(),
+        whole, trained_on = self.everything, int(self.trained_on.sum())
+        if not len(kept := np.flatnonzero(~self.trained_on)):
+            raise DfbnetError(
+                "the branches were trained on all these images, or on near-duplicates; use others"
             )
-        if not len(kept := np.flatnonzero(is_first & ~self.trained_on)):
-            raise DfbnetError("the branches were trained on all these images; use others")
+        if trained_on:
+            log.info("Skipped %d images that trained the branches, or are near them", trained_on)
+        groups = whole.groups[kept]
         return ScoredImages(
             [whole.paths[index] for index in kept.tolist()],
             whole.record.select(kept),
             None if whole.truth is None else whole.truth[kept],
             whole.skipped,
-            left_out,
+            groups,
+            {"trained_on": trained_on, "duplicates": len(kept) - len(np.unique(groups))},
         )
 
 
@@ -119,15 +123,13 @@ def with_gpu_decoding(
 
 def score_folder(model: Model, paths: Sequence[ImageFile], truth: Classes | None) -> ScoredFolder:
     seen = seen_images(model.bundle.path(model.bundle.manifest.checkpoint))
-    first_with: dict[int, int] = {}
-    originals: list[int] = []
-    trained_on = np.zeros(len(paths), bool)
+    thumbnails: list[Pixels] = []
+    is_seen: list[bool] = []
 
     def recognise(path: ImageFile, row: ImageRow) -> None:
         assert isinstance(row.pixels, np.ndarray), "the model must decode on the CPU"
-        originals.append(first_with.setdefault(digest(row.pixels.tobytes()), len(originals)))
-        if seen and is_among(seen, path, model.bundle.manifest.preprocessing):
-            trained_on[originals[-1]] = True
+        thumbnails.append(thumbnail(row.pixels))
+        is_seen.append(bool(seen) and is_among(seen, path, model.bundle.manifest.preprocessing))
 
     record = score_files(model, paths, recognise)
     scored = np.isfinite(record.confidences[0])
@@ -136,10 +138,13 @@ def score_folder(model: Model, paths: Sequence[ImageFile], truth: Classes | None
         raise DfbnetError(f"none of the {len(paths)} images could be scored")
     if len(skipped):
         log.warning("Skipped %d of %d images", len(skipped), len(paths))
+    readable = [paths[index] for index in kept.tolist()]
+    groups = group_files(readable, thumbnails)
     everything = ScoredImages(
-        [paths[index] for index in kept.tolist()],
+        readable,
         record.select(kept),
         None if truth is None else truth[kept],
         [paths[index] for index in skipped.tolist()],
+        groups,
     )
-    return ScoredFolder(everything, np.array(originals), trained_on[originals])
+    return ScoredFolder(everything, np.isin(groups, groups[is_seen]))

@@ -116,8 +116,9 @@ class Table:
     def to_dict(self) -> dict[str, Any]:
         return {
             "images": len(self.sample.paths),
+            "groups": self.sample.group_count,
             "skipped": list(map(str, self.sample.skipped)),
-            **self.sample.left_out,
+            **self.sample.discounted,
             "main_error": self.main_wrong if self.labelled else None,
             "main_ms": self.costs.main_ms,
             "rows": [result.to_dict(self.labelled) for result in self.results],

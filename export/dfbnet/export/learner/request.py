@@ -67,6 +67,6 @@ class Result(BaseModel):
 
 
 def goal_of(manifest: Manifest, brief: Brief) -> Goal:
-    """The one that steering holds."""
+    """The one that the error budget holds."""
     bounds = (brief.max_disagreement, brief.min_recall, OptimizerSettings.confidence)
     return Goal.for_task(manifest.task, *bounds, manifest.certificate)

@@ -67,8 +67,8 @@ def _learn(request: Request, candidate: Path) -> Result:
     except (NoGainError, TooFewImagesError) as reason:
         return Result(outcome=f"No new version from {photos:,} photos: {reason}", photos=photos)
     outcome = (
-        f"Version {new.manifest.version}, from {photos:,} photos, is certified for {goal}, and "
-        f"gives {result.speedup:.2f}x"
+        f"Version {new.manifest.version}, from {photos:,} photos, is certified for {goal} "
+        f"(provisionally, as one of repeated attempts), and gives {result.speedup:.2f}x"
     )
     return Result(outcome=outcome, photos=photos)
 
@@ -80,7 +80,8 @@ def _take_snapshot(folder: TrafficFolder, since: int, snapshot: Path) -> int:
     for photo in recent_photos(folder, since):
         # It may have made room meanwhile, and most have no scores.
         with suppress(FileNotFoundError):
-            copy_file(photo, copy := snapshot / f"{count}{photo.suffix}")
+            # Names keep their order, by which bursts are found.
+            copy_file(photo, copy := snapshot / f"{count:09}{photo.suffix}")
             count += 1
             copy_file(folder.scores_of(photo), copy.with_suffix(".scores"))
     return count

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.bundle.certificate import Certificate
+from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.calibration.uncertified import fastest_within
 from dfbnet.engines.errors import BundleError
 from dfbnet.engines.runtime.thresholds import Thresholds, leaving_at
@@ -62,19 +64,32 @@ def stage(
     ).bundle
 
 
-def certified_bundle_of(teacher: Teacher, folder: Path) -> Bundle | None:
-    """What is in `folder`, if it is whole and certified, and its main stream is this very model."""
+def certified_bundle_of(
+    teacher: Teacher, folder: Path, goal: Goal, target: ServingTarget
+) -> Bundle | None:
+    """What is in `folder`, if it is whole, of this very model, and proves `goal` on `target`."""
     try:
         manifest = (bundle := Bundle.open(folder)).manifest
         fields = {"labels", "preprocessing", "task"}
         is_alike = manifest.model_dump(include=fields) == teacher.card.model_dump(include=fields)
-        if not (manifest.certificate and is_alike):
+        certificate = manifest.certificate_for(on_cpu=target.gpu is None)
+        if not (is_alike and certificate and _proves(certificate, goal)):
             return None
         stored = Checkpoint.load(bundle.path(manifest.checkpoint))
     except BundleError:
         return None
     own = _checkpoint(teacher, None, Search())
     return bundle if stored.main_stream_id() == own.main_stream_id() else None
+
+
+def _proves(certificate: Certificate, goal: Goal) -> bool:
+    return (
+        not certificate.provisional
+        and certificate.risk == goal.risk
+        and certificate.bound <= goal.bound
+        and certificate.confidence >= goal.confidence
+        and (certificate.min_recall or 0) >= (goal.min_recall or 0)
+    )
 
 
 @torch.no_grad()

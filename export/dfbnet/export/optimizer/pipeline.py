@@ -55,7 +55,8 @@ def run(
 ) -> Optimized | Attached:
     """Costs are timed on the back end that will serve, unless `prices` gives them.
 
-    With an `incumbent`, it writes a bundle that beats that one, or raises `NoGainError`.
+    With an `incumbent`, it writes a bundle that beats that one, or raises `NoGainError`. The
+    learner tries again until it wins, so that certificate is provisional.
     """
     out, decode_on = settings.out, decode_on_with(settings.exact_resize, settings.decode_on)
     if settings.report:
@@ -104,7 +105,7 @@ def run(
             search, trial, obstacle = Search(), None, ""
             try:
                 if not stop_at_the_plan:
-                    proof.require_images(len(sample), goal)
+                    proof.require_images(sample, goal)
                 small_networks = load_small_networks(settings.branch_from)
                 teacher.use_gpu(target.gpu)
 
@@ -113,7 +114,9 @@ def run(
                 scorer = Scorer(Runner(target, sample, pixels, work.scratch), teacher, work, served)
                 target = scorer.runner.target
                 if not stop_at_the_plan:
-                    require_flagged(teacher.task, scorer.logits, len(sample), goal)
+                    require_flagged(
+                        teacher.task, scorer.logits, len(sample), len(sample.drawn), goal
+                    )
                 share = search_share(teacher.card, scorer.logits, len(sample), goal)
                 budget = TrainingBudget.of(settings.train_minutes, settings.epochs, share.images)
                 time_left = TimeLeft(scorer, budget, share.images)
@@ -138,7 +141,7 @@ def run(
                 staged = export.stage(teacher, sample, search, target, work, staging)
                 time_left.begin("Proving")
                 trial = proof.certify(staged, scorer, search, costs, goal, work, decode_on)
-                staged = trial.certified(staged, goal)
+                staged = trial.certified(staged, goal, provisional=incumbent is not None)
                 if incumbent:
                     require_faster(staged, incumbent.bundle, scorer, search.used, goal, work)
                 bundle = publish(staged, out)
@@ -146,7 +149,7 @@ def run(
                 if stop_at_the_plan or incumbent:
                     raise
                 obstacle = str(reason)
-                bundle = export.certified_bundle_of(teacher, out) or as_it_is(target)
+                bundle = export.certified_bundle_of(teacher, out, goal, target) or as_it_is(target)
                 if bundle.manifest.certificate or settings.report:
                     trial = proof.evaluate(bundle, target, sample)
 

@@ -12,7 +12,7 @@ from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.certificate import Certificate
 from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.calibration.bounds import fewest_tested
-from dfbnet.engines.calibration.certify import flag_shortage, prove
+from dfbnet.engines.calibration.certify import flag_shortage, prove, there_are
 from dfbnet.engines.calibration.class_guard import ClassGuard
 from dfbnet.engines.calibration.parts import Parts
 from dfbnet.engines.calibration.search import candidates
@@ -29,7 +29,7 @@ from dfbnet.engines.runtime.task import Scores
 from dfbnet.engines.runtime.thresholds import leaving_at
 from dfbnet.engines.terminal import track
 from dfbnet.export.optimizer.costs import CostSource
-from dfbnet.export.optimizer.plan import Search, most_failures
+from dfbnet.export.optimizer.plan import Search
 from dfbnet.export.optimizer.result import NoGainError
 from dfbnet.export.optimizer.sample import Sample
 from dfbnet.export.optimizer.scores import Scorer
@@ -54,11 +54,12 @@ class Trial:
     device: str
     class_losses: tuple[ClassLoss, ...]
 
-    def certified(self, staged: Bundle, goal: Goal) -> Bundle:
+    def certified(self, staged: Bundle, goal: Goal, provisional: bool) -> Bundle:
         """Raises if it is not worth serving."""
         if self.certificate is None:
             raise NoGainError(
-                f"no early exit could be proved to keep {goal}. More images may change that"
+                f"no early exit could be proved to keep {goal}. More images of other scenes "
+                "may change that"
             )
         if (speedup := self.table.results[0].speedup) < LEAST_MEASURED_GAIN:
             doubt = "" if self.table.costs.is_steady else f", though {TOO_BUSY}"
@@ -67,14 +68,16 @@ class Trial:
             raise NoGainError(
                 f"the thresholds that could be proved give only {speedup:.2f}x{doubt}{why}"
             )
-        changes = {"thresholds": self.certificate.thresholds, "certificate": self.certificate}
+        certificate = self.certificate.model_copy(update={"provisional": provisional})
+        changes = {"thresholds": certificate.thresholds, "certificate": certificate}
         return replace(staged, manifest=staged.manifest.model_copy(update=changes))
 
 
-def require_images(count: int, goal: Goal) -> None:
-    if count < (needed := 2 * fewest_tested(goal.risk, goal.bound, goal.confidence)):
+def require_images(sample: Sample, goal: Goal) -> None:
+    if len(sample) < (needed := 2 * fewest_tested(goal.risk, goal.bound, goal.confidence)):
         raise NoGainError(
-            f"proving {goal} takes at least {needed} different images, and there are {count}"
+            f"proving {goal} takes at least {needed} different images, and "
+            f"{there_are(len(sample.drawn), len(sample))}"
         )
 
 
@@ -91,42 +94,37 @@ def certify(
     assert plan is not None
     load = partial(Model.load, staged.folder, backend=target.backend, device=target.device)
     load = partial(load, resizing=sample.images.resizing)
-    parts = Parts.after(np.array(sample.drawn), search.used)
-    numbers = np.unique(parts.with_repeats)
+    drawn, groups = np.array(sample.drawn), np.array(sample.groups)
+    parts = Parts.of(groups[drawn], *np.split(np.arange(len(sample)), [search.used]))
+    numbers = np.unique(drawn[parts.tests[-1].images])
     # Now, so that the model and the bundle are not in memory together.
-    by_the_model = sum(np.isfinite(row).all() for row in scorer.model_scores(numbers.tolist()))
+    is_scored = np.array([np.isfinite(row).all() for row in scorer.model_scores(numbers.tolist())])
     with closing((model := load(threads=usable_cores())).chain):
         record = exit_answers(model, scorer, numbers.tolist(), work)
         files = sample.select(numbers).paths
         record, decoder = with_gpu_decoding(record, model, files, decode_on)
     del model
-    is_scored = np.isfinite(record.confidences.sum(axis=0))
     for path in (failed := sample.select(numbers[~is_scored]).paths):
         log.warning("Skipped %s: its scores are not finite", path)
-    # The bound leaves them out, so a branch must not fail on many that the model answers.
-    if (count := by_the_model - is_scored.sum()) > most_failures(len(numbers), goal):
-        raise NoGainError(
-            f"a branch's scores are not finite for {count} images that the model can score; "
-            "--precision fp32 may change that"
-        )
-    tests = [rows[is_scored[rows]] for rows in map(numbers.searchsorted, parts.tests)]
-    if not len(tests[0]):
-        raise NoGainError("the exits' scores are not finite for any image of the proof")
+    rows = numbers.searchsorted(drawn)
+    tests = [replace(test, images=rows[test.images]).among(is_scored) for test in parts.tests]
+    if not len(fresh := tests[0]):
+        raise NoGainError("the model's scores are not finite for any image of the proof")
     skipped = list(dict.fromkeys([*search.skipped, *failed]))
-    paths = list(sample.select(numbers[tests[0]]).paths)
-    scored = ScoredImages(paths, record.select(tests[0]), None, skipped)
-    if shortage := flag_shortage(scored.record, goal, len(sample)):
+    paths = [files[row] for row in fresh.images.tolist()]
+    scored = ScoredImages(paths, record.select(fresh.images), None, skipped, fresh.groups)
+    # Of images, and of groups.
+    counts = len(drawn) - len(skipped), search.used - len(search.skipped) + len(fresh)
+    if shortage := flag_shortage(record, fresh, goal, *counts):
         raise NoGainError(shortage)
 
     with closing((model := load(threads=target.threads)).chain):
         costs = prices.of_exits(model, plan.costs)
         # The search's cross-validated answers put the thresholds in order. The guard reads them
         # too, as a rare class has few enough answers in the whole sample.
-        guard = ClassGuard(plan.record.followed_by(scored.record))
+        guard = ClassGuard(plan.record.followed_by(record.select(fresh.one_of_each)))
         proof = prove(candidates(plan.record, costs), record, None, tests, costs, goal, guard)
-        certificate = (
-            proof.certificate(goal, model, len(sample) - len(skipped), decoder) if proof else None
-        )
+        certificate = proof.certificate(goal, model, *counts, decoder) if proof else None
         thresholds = proof.thresholds if proof else model.thresholds
         int8 = search.int8_alone.branches[0].priced.graph if search.int8_alone else None
         costs = prices.in_service(model, costs, scored.record.replay(thresholds)[0], int8)
@@ -142,7 +140,8 @@ def evaluate(bundle: Bundle, target: ServingTarget, sample: Sample) -> Trial:
     )
     with closing(model.chain), closing((main := model.load_main_stream()).chain):
         # From the back, since a search learns from the front.
-        folder = score_folder(model, sample.images.paths[-_IMAGES_TO_EVALUATE:], None)
+        last = sample.select(range(len(sample))[-_IMAGES_TO_EVALUATE:])
+        folder = score_folder(model, last.paths, None)
         scored = folder.everything if folder.trained_on.all() else folder.fresh()
         outcomes, _ = scored.record.replay(model.thresholds)
         costs = as_served(measure_costs(model, main, batch), outcomes, model, main, batch)
@@ -167,7 +166,8 @@ def exit_answers(
             if isinstance(row.result, BackendError):
                 raise row.result
             if not isinstance(row.result, DfbnetError):
-                own[:] = row.scores
+                # Where the last branch's are not finite, the full model has run as well.
+                own[:] = row.scores[:early]
         return scores
 
     records = []

@@ -34,7 +34,7 @@ class Incumbent:
 def require_faster(
     new: Bundle, present: Bundle, scorer: Scorer, searched: int, goal: Goal, work: WorkFolder
 ) -> None:
-    """Both may change the same share of answers, as under steering.
+    """Both may change the same share of answers, as under the error budget.
 
     Their stored thresholds would not do: after a drift, the present ones may be fast and wrong.
     """
@@ -42,14 +42,17 @@ def require_faster(
         return  # The proof has timed that race.
     sample, target = scorer.runner.sample, scorer.runner.target
     seen = seen_images(present.path(present.manifest.checkpoint))
-    numbers = [
-        number
-        for number in range(searched, min(len(sample), searched + _MOST_IMAGES))
-        if not is_among(seen, sample.images.paths[number], present.manifest.preprocessing)
-    ]
+    fresh = range(searched, min(len(sample), searched + _MOST_IMAGES))
+    known = {
+        group
+        for group, path in zip(sample.groups, sample.images.paths, strict=True)
+        if group in fresh and is_among(seen, path, present.manifest.preprocessing)
+    }
+    numbers = [group for group in fresh if group not in known]
     if len(numbers) < fewest_tested(goal.risk, goal.bound, goal.confidence):
         raise NoGainError(
-            f"only {len(numbers)} images are new to both versions, too few to compare"
+            f"only {len(numbers)} groups of near-duplicates are new to both versions, too few to "
+            "compare"
         )
 
     def speedup(bundle: Bundle) -> float:
@@ -64,7 +67,7 @@ def require_faster(
             costs = measure_costs(model, main, min(target.batch_size, present.max_batch))
             record = exit_answers(model, scorer, numbers, work)
         scored = np.flatnonzero(np.isfinite(record.confidences.sum(axis=0)))
-        # Steering bypasses exits that do not pay.
+        # The server bypasses exits that do not pay.
         return max(1, expected_speedup(record.select(scored), costs, goal.bound))
 
     ours, theirs = speedup(new), speedup(present)

@@ -59,7 +59,7 @@ class Optimized(Frozen):
     # The speed-ups come from a table of costs, and were not timed.
     is_forecast: bool = False
     # If no new exit pays, `obstacle` says why. The bundle is then the model alone, with no
-    # certificate, or else the certified one that was there, whose figures these then are.
+    # certificate, or else the one that was there, if it proves this goal. These are its figures.
     certificate: Certificate | None
     obstacle: str
     kept_earlier_bundle: bool = False

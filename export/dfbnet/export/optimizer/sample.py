@@ -1,15 +1,22 @@
-"""The sample: unlabelled images, each once, without its unreadable files."""
+"""The sample: unlabelled images, in groups of near-duplicates, without its unreadable files."""
 
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.bundle.certificate import Resizing
+from dfbnet.engines.calibration.certify import there_are
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.digests import digest
+from dfbnet.engines.images.groups import group_files, thumbnail
 from dfbnet.engines.images.source_file import ImageFile
 from dfbnet.engines.sources.sampling import MAX_IMAGES, SourceName, shuffled_images
 from dfbnet.models.dataset import Images, readable_images
+
+log = logging.getLogger(__name__)
 
 MIN_IMAGES = 20
 
@@ -20,40 +27,60 @@ class TooFewImagesError(DfbnetError):
 
 @dataclass(frozen=True)
 class Sample:
-    """In random order. The search takes images from the front; the proof gets all the others."""
+    """Its length is its number of groups, which are in random order.
 
+    Image n stands for group n. The search takes those from the front, so no fold or held-out part
+    of it can divide a group. The proof gets all the other groups, with all their images.
+    """
+
+    # Each once. The groups' further images come last.
     images: Images
-    # Of each image's pixels.
+    # Of each image: the digest of its pixels, and its group.
     digests: tuple[int, ...]
+    groups: tuple[int, ...]
     # For each file that was read, the number of its image.
     drawn: tuple[int, ...]
 
     def __len__(self) -> int:
-        return len(self.digests)
+        return max(self.groups) + 1
 
     def select(self, numbers: Iterable[int]) -> Images:
         return replace(self.images, paths=[self.images.paths[n] for n in numbers])
 
     def seen(self, count: int) -> tuple[int, ...]:
-        """What a checkpoint stores of the images that shaped it."""
-        files = (digest(path.read_bytes()) for path in self.images.paths[:count])
-        return (*self.digests[:count], *files)
+        """What a checkpoint stores of the first groups, which shaped it."""
+        numbers = [number for number, group in enumerate(self.groups) if group < count]
+        files = (digest(path.read_bytes()) for path in self.select(numbers).paths)
+        return (*(self.digests[number] for number in numbers), *files)
 
 
 def read_sample(
     source: SourceName, preprocessing: Preprocessing, resizing: Resizing, most: int = MAX_IMAGES
 ) -> Sample:
     """Its images are resized as they will be served."""
-    distinct: dict[int, ImageFile] = {}
-    drawn = []
+    paths: list[ImageFile] = []
+    digests, thumbnails = [], []
     for path, pixels in readable_images(shuffled_images(source, most), preprocessing):
-        drawn.append(digest(pixels.tobytes()))
-        distinct.setdefault(drawn[-1], path)
-    if len(distinct) < MIN_IMAGES:
+        paths.append(path)
+        digests.append(digest(pixels.tobytes()))
+        thumbnails.append(thumbnail(pixels))
+    # Each group takes the place of one given file, so that a large one comes no earlier.
+    groups = np.unique(group_files(paths, thumbnails) if paths else [], return_inverse=True)[1]
+    shuffled = np.random.default_rng(0).permutation(len(paths))
+    chosen = shuffled[np.unique(groups[shuffled], return_index=True)[1]].tolist()
+    if len(chosen) < MIN_IMAGES:
         raise TooFewImagesError(
-            f"{source} holds {len(distinct)} different readable images; it takes at least "
-            f"{MIN_IMAGES}, and about two thousand to do well"
+            f"it takes at least {MIN_IMAGES} different readable images, and about two thousand to "
+            f"do well; in {source}, {there_are(len(paths), len(chosen))}"
         )
-    numbers = {key: number for number, key in enumerate(distinct)}
-    images = Images(list(distinct.values()), preprocessing, resizing)
-    return Sample(images, tuple(distinct), tuple(numbers[key] for key in drawn))
+    log.info("%s images, in %s groups of near-duplicates", f"{len(paths):,}", f"{len(chosen):,}")
+    files: dict[int, int] = {}
+    for file in (*chosen, *range(len(paths))):
+        files.setdefault(digests[file], file)
+    numbers = {key: number for number, key in enumerate(files)}
+    return Sample(
+        Images([paths[file] for file in files.values()], preprocessing, resizing),
+        tuple(files),
+        tuple(groups[list(files.values())].tolist()),
+        tuple(numbers[key] for key in digests),
+    )

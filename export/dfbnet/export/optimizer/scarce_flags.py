@@ -58,8 +58,8 @@ def search_share(card: ModelCard, logits: Outputs, images: int, goal: Goal) -> S
     return SearchShare(task_of(card.model_copy(update={"gate": gate})), taken)
 
 
-def require_flagged(task: Task, logits: Outputs, images: int, goal: Goal) -> None:
-    """It scores images only until it is clear whether there are enough."""
+def require_flagged(task: Task, logits: Outputs, images: int, files: int, goal: Goal) -> None:
+    """It scores `images`, one for each group of `files`, only until the answer is clear."""
     if not goal.min_recall:
         return
     tested = images - _least_share(images)
@@ -76,7 +76,7 @@ def require_flagged(task: Task, logits: Outputs, images: int, goal: Goal) -> Non
             return
         if count + high * rest < needed:
             label = task.flag_labels[counts.argmin()]
-            raise NoGainError(too_few_flagged(label, count, scored, tested, images, goal))
+            raise NoGainError(too_few_flagged(label, count, scored, tested, images, files, goal))
 
 
 def _least_share(images: int) -> int:

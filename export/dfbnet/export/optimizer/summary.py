@@ -41,7 +41,8 @@ class Attached:
     search: Search
     has_open_exits: bool
     target: ServingTarget
-    images: int
+    # Of near-duplicates.
+    groups: int
     expected_answers: tuple[int, int] | None
     teacher: Teacher
 
@@ -196,6 +197,7 @@ def summarise_attach(attached: Attached, settings: OptimizerSettings) -> str:
                 f"Expect about {speedup:.2f}x where {limit:.0%} of {RISKS[plan.record.risk]}."
             )
         lines += ["A proved bound needs a margin, so it gives somewhat less.", ""]
+    lines.append(f"The images form {attached.groups:,} groups; near-duplicates count as one.")
     if search.skipped:
         lines.append(f"Skipped {_skipped(len(search.skipped))}.")
     lines += (f"Your model: {note}." for note in attached.teacher.model.notes)
@@ -203,14 +205,14 @@ def summarise_attach(attached: Attached, settings: OptimizerSettings) -> str:
         lines.append(f"Scores: {SOFTMAX_ASSUMED}.")
     lines += [f"Your answers: {_checked(attached.expected_answers)}.", f"Wrote {out}."]
     precision = attached.target.bundle_precision(bool(plan and plan.has_int8))
-    folder, unused_images = shlex.quote(str(settings.data)), attached.images - search.used
+    folder, unused_groups = shlex.quote(str(settings.data)), attached.groups - search.used
     export = f"  export-engines {shlex.quote(str(out))} --out bundle"
     export += f" --precision {precision} --data {folder}" if precision in QUANTISED else ""
     if attached.has_open_exits:
         provable = (
             f"{folder} --max-disagreement {bound:g}"
             for bound in _BOUNDS
-            if unused_images >= _ROOM_TO_SPARE * fewest_tested("disagreement", bound, 0.95)
+            if unused_groups >= _ROOM_TO_SPARE * fewest_tested("disagreement", bound, 0.95)
         )
         goal = next(provable, "MORE_IMAGES --max-disagreement 0.02")
         if plan and settings.min_recall:

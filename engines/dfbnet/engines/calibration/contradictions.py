@@ -1,0 +1,56 @@
+"""What other images show of a certificate, beyond what chance explains."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from dfbnet.engines.bundle.certificate import Certificate, Risk
+from dfbnet.engines.calibration.bounds import is_refuted, share_interval
+from dfbnet.engines.calibration.evidence import Evidence
+from dfbnet.engines.calibration.trials import ThresholdTrial
+from dfbnet.engines.evaluation.claims import RISKS
+from dfbnet.engines.evaluation.scored_images import ScoredImages
+from dfbnet.engines.runtime.task import Floats, Mask
+from dfbnet.engines.runtime.thresholds import Thresholds
+
+INTERVAL_CONFIDENCE = 0.95
+
+
+def contradictions(certificate: Certificate, sample: ScoredImages) -> Iterator[str]:
+    """If the certificate is true, the chance of any is at most one minus its confidence."""
+    risk, record = certificate.risk, replace(sample.record, risk=certificate.risk)
+    truth = sample.truth if risk == "accuracy_loss" else None
+    trial, evidence = ThresholdTrial.run(certificate.thresholds, record, truth), _evidence(sample)
+    flags = record.task.flag_labels if certificate.min_recall else ()
+    confidence = 1 - (1 - certificate.confidence) / (1 + len(flags))
+
+    def excess(risk: Risk, losses: Floats | Mask, among: Evidence, bound: float) -> float | None:
+        if not len(among) or (seen := float(losses[among.images].mean())) <= bound:
+            return None
+        means, weights = among.by_group(losses)
+        return seen if is_refuted(risk, means, bound, confidence, weights) else None
+
+    can_tell = risk != "accuracy_loss" or truth is not None
+    if can_tell and (seen := excess(risk, trial.losses, evidence, certificate.bound)):
+        yield f"{seen:.2%} of {RISKS[risk]}, where it allows {certificate.bound * 100:g}%"
+    recall = certificate.min_recall or 0
+    for flag, label in enumerate(flags):
+        flagged = evidence.among(record.flagged[:, flag])
+        if seen := excess("disagreement", trial.lost_flags[:, flag], flagged, 1 - recall):
+            yield (
+                f"the flag {label} is kept on {1 - seen:.1%} of its images, where it promises "
+                f"{recall * 100:g}%"
+            )
+
+
+def disagreement_interval(thresholds: Thresholds, sample: ScoredImages) -> tuple[float, float]:
+    changed = sample.record.changed(sample.record.replay(thresholds)[1])
+    low, high = share_interval(*_evidence(sample).by_group(changed), INTERVAL_CONFIDENCE)
+    # The largest groups weigh less in the interval than in the share.
+    return min(low, float(changed.mean())), max(high, float(changed.mean()))
+
+
+def _evidence(sample: ScoredImages) -> Evidence:
+    shuffled = np.random.default_rng(0).permutation(np.unique(sample.groups))
+    return Evidence.of(sample.groups, shuffled)
