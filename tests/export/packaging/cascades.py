@@ -13,13 +13,29 @@ _WEIGHTS |= {"same_top": 0.5, "earlier_odds": 0.4}
 _FLAGS = [{"class_id": 1, "above": 0.6}, {"class_id": 4}]
 _SAME = {"kind": "same-decision", "sharpness": [0.7, 1.3]}
 _TAGS = {"kind": "multi-label", "tag_thresholds": [0.6]}
+_GUARD = {
+    "classes": [{"class_id": 0, "cut": 0.25}, {"class_id": 3, "cut": 0.3}],
+    "floors": [0.3, 0],
+}
 # Changes to a manifest. Those with a `kind` are for the tagger, whose graphs end in sigmoids.
 TASKS = {
     "one label": {},
     "learned": {"gate": {"kind": "learned", "weights": [_WEIGHTS] * 2}},
+    "guarded": {
+        "gate": {
+            "kind": "learned",
+            "weights": [_WEIGHTS] * 2,
+            "sharpness": [2, 0.6],
+            "guard": _GUARD,
+        }
+    },
     "flags": {"task": {"flags": _FLAGS}, "gate": _SAME | {"flag_weights": [2, 3]}},
     "top sigmoid": {"task": {"kind": "top-sigmoid"}, "gate": _SAME},
     "tags": {"task": _TAGS, "gate": _SAME},
+    "tags, guarded": {
+        "task": _TAGS,
+        "gate": _SAME | {"guard": _GUARD | {"classes": [{"class_id": 3, "cut": 0.5}]}},
+    },
     "tags, a flag": {"task": _TAGS | {"flags": [{"class_id": 1, "above": 0.9}]}, "gate": _SAME},
     "tag overlap": {"task": _TAGS, "gate": _SAME | {"kind": "tag-overlap"}},
 }

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self, TypeAlias
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from dfbnet.engines.bundle.onnx_signature import OnnxSignature
-from dfbnet.engines.bundle.task_spec import GateSpec, TaskSpec
+from dfbnet.engines.bundle.task_spec import GateSpec, GuardSpec, TaskSpec
 from dfbnet.engines.validation import Fraction, Frozen
 
 Interpolation: TypeAlias = Literal[
@@ -95,6 +95,9 @@ class ModelCard(Frozen):
         """Whether the second class's probability says all."""
         return len(self.labels) == 2 and not self.task.has_sigmoids
 
+    def with_guard(self, guard: GuardSpec | None) -> Self:
+        return self.model_copy(update={"gate": self.gate.with_guard(guard)})
+
     @model_validator(mode="after")
     def _aliases_fit(self) -> Self:
         if len(self.aliases) not in (0, len(self.labels)):
@@ -116,4 +119,8 @@ class ModelCard(Frozen):
             raise ValueError("there must be one weight per flag, or none")
         if len(gate.weights) != (self.exits - 1 if gate.kind == "learned" else 0):
             raise ValueError("a learned gate, and no other, has weights for each early exit")
+        if gate.guard and max(gate.guard.cuts) >= classes:
+            raise ValueError(f"a guarded class is not among the {classes} labels")
+        if gate.guard and len(gate.guard.floors) != self.exits - 1:
+            raise ValueError("a guard has one floor for each early exit")
         return self

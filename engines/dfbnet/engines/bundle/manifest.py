@@ -144,6 +144,14 @@ class Manifest(ModelCard):
         found = self.certificate
         return found if found and found.segments == self.segment_hashes(on_cpu) else None
 
+    def calibrated(self, thresholds: tuple[float, ...], certificate: Certificate | None) -> Self:
+        """A guard was chosen for its thresholds, so it comes and goes with their certificate."""
+        guarded = self.with_guard(certificate.gate.guard if certificate else None)
+        changes: dict[str, object] = {"thresholds": thresholds, "certificate": certificate}
+        if certificate:
+            changes["format_version"] = FORMAT_VERSION
+        return guarded.model_copy(update=changes)
+
     def differences_from(self, certificate: Certificate) -> list[str]:
         """What is no longer as it was when the certificate was made."""
         same = {

@@ -59,13 +59,36 @@ class GateWeights(Frozen):
     earlier_odds: FiniteFloat
 
 
+class GuardedClass(Frozen):
+    class_id: NonNegativeInt
+    # An early exit passes an image on if it scores this class so high, and does not answer with it.
+    cut: Fraction
+
+
+class GuardSpec(Frozen):
+    """The classes that a sample showed to collapse. `calibration/class_guard.py` chooses them."""
+
+    classes: tuple[GuardedClass, ...] = Field(min_length=1)
+    # For each early exit. An image whose gate is no higher is left for the next exit to judge.
+    floors: tuple[Fraction, ...]
+
+    @property
+    def cuts(self) -> dict[int, float]:
+        return {item.class_id: item.cut for item in self.classes}
+
+
 class GateSpec(Frozen):
     """What an exit's threshold is compared with."""
 
     kind: GateKind = "top-probability"
-    # For each early exit: the factor that turns its margins, in logits, into log-odds of agreeing.
+    # For each early exit: the factor by which the gate multiplies its margins, in logits.
     sharpness: tuple[PositiveFloat, ...] = ()
     # For each flag: how many changed answers it is worth to keep one.
     flag_weights: tuple[PositiveFloat, ...] = ()
     # For each early exit, if the gate is learned.
     weights: tuple[GateWeights, ...] = Field(default=(), exclude_if=lambda weights: not weights)
+    # Only in a bundle, from format 4.
+    guard: GuardSpec | None = Field(default=None, exclude_if=lambda guard: guard is None)
+
+    def with_guard(self, guard: GuardSpec | None) -> Self:
+        return self.model_copy(update={"guard": guard})

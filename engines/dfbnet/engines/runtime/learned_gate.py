@@ -12,14 +12,21 @@ from numpy.typing import NDArray
 Floats: TypeAlias = NDArray[np.float64]
 
 _SMALLEST_SCORE = np.float32(1e-30)
+_LOWEST_LOGIT = np.log(_SMALLEST_SCORE)
 # So that a gate is neither 0 nor 1.
 _SUREST = 30
 
 
-def own_evidence(scores: NDArray[np.float32]) -> Floats:
-    """A constant, and four measures in logits, along the last axis in place of the classes."""
+def own_evidence(scores: NDArray[np.float32], sharpness: float = 1) -> Floats:
+    """A constant, and four measures in logits, along the last axis in place of the classes.
+
+    They are those of the scores that the logits would give if multiplied by `sharpness`.
+    """
     rising = np.partition(np.maximum(scores, _SMALLEST_SCORE), -2, axis=-1)
     logits = np.log(rising)
+    if sharpness != 1:
+        logits = np.maximum(sharpness * (logits - logits[..., -1][..., None]), _LOWEST_LOGIT)
+        rising = np.exp(logits)
     top, centred = logits[..., -1], logits - logits.mean(axis=-1, keepdims=True)
     # Not by 1 - top, which rounds to nothing for a sure exit.
     odds = top - np.log(rising[..., :-1].sum(axis=-1))

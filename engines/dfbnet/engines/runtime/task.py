@@ -10,6 +10,7 @@ batch in Python, and never call `np.asarray`.
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, Protocol, Self, TypeAlias, TypeVar, cast, final
 
 import numpy as np
@@ -32,10 +33,11 @@ Confidences: TypeAlias = Floats
 # Each image's top class and gate at the exit before. A first exit has none.
 Earlier: TypeAlias = tuple[Classes, Confidences] | None
 
-# The gate of an early exit that raises a flag. It is above 0, since a threshold of 0 always exits.
-_FLAGGED_GATE = 1e-6
-# No threshold that is chosen for a task with flags is lower, so a flagged image always goes on.
-_LEAST_THRESHOLD = 1e-3
+# The gate of an early exit that raises a flag, or that the guard closes. It is above 0, since a
+# threshold of 0 always exits.
+_CLOSED_GATE = 1e-6
+# With flags or a guard, no threshold that is chosen is lower, so such an image always goes on.
+LEAST_THRESHOLD = 1e-3
 # With more, picking the best one by one is quicker than sorting them all.
 _CLASSES_FOR_EACH_PICK = 100
 
@@ -74,7 +76,10 @@ class Task(ABC):
     spec, gate_spec = TaskSpec(), GateSpec()
     flag_labels: tuple[str, ...] = ()
     flag_weights: Floats = np.ones(0)
-    least_threshold = 0.0
+
+    @property
+    def least_threshold(self) -> float:
+        return LEAST_THRESHOLD if self.flag_labels or self.gate_spec.guard else 0
 
     def scores(self, logits: Tensor) -> Tensor:
         """This is traced into each exported graph, so a back end returns scores."""
@@ -103,7 +108,42 @@ class Task(ABC):
     def gate_at(
         self, scores: Scores, exit_index: int, is_last: bool, earlier: Earlier = None
     ) -> Confidences:
+        gates = self._unguarded_gate_at(scores, exit_index, is_last, earlier)
+        if is_last:
+            return gates
+        return self.guarded(gates, scores, exit_index, earlier[1] if earlier else None)
+
+    def _unguarded_gate_at(
+        self, scores: Scores, exit_index: int, is_last: bool, earlier: Earlier
+    ) -> Confidences:
         return self.gate(scores, self.sharpness(exit_index))
+
+    def guarded(
+        self, gates: Confidences, scores: Scores, exit_index: int, earlier: Confidences | None
+    ) -> Confidences:
+        """An early exit's gates, closed for the images that a guarded class may lose there.
+
+        Every later gate stays closed too, so that the full model answers. The certificate rests
+        on that: see `calibration/class_guard.py`.
+        """
+        if not (guard := self.gate_spec.guard):
+            return gates
+        classes, cuts = self._guard_arrays
+        may_lose = (scores[..., classes] >= cuts) & ~self._answers_with(scores, classes)
+        is_closed = may_lose.any(axis=-1) & (gates > guard.floors[exit_index])
+        if earlier is not None:
+            is_closed = is_closed | ~(earlier > LEAST_THRESHOLD)
+        # By the minimum, which keeps a NaN.
+        return np.where(is_closed, np.minimum(gates, _CLOSED_GATE), gates)
+
+    @cached_property
+    def _guard_arrays(self) -> tuple[Classes, Floats]:
+        cuts = self.gate_spec.guard.cuts if self.gate_spec.guard else {}
+        return np.array([*cuts], np.intp), np.array([*cuts.values()])
+
+    def _answers_with(self, scores: Scores, classes: Classes) -> Mask:
+        """With these classes along the last axis."""
+        return cast(Mask, scores.argmax(-1, keepdims=True) == classes)
 
     def judge(
         self, batch: Scores, exit_index: int, is_last: bool, rows: Sequence[_Row]
@@ -138,6 +178,16 @@ class Task(ABC):
     def gives(self, decisions: Decisions, images: Classes, classes: Classes) -> Mask:
         """Whether a row of decisions gives each of these classes for the image beside it."""
         return np.asarray(self.top(decisions)[images] == classes)
+
+    def missed_scores(self, scores: Scores, decisions: Decisions, main: Decisions) -> Floats:
+        """For each image, an exit's lowest score for a class that only the full model gives.
+
+        It is 1 where there is none. `decisions` is the row that these `scores` give.
+        """
+        images, classes = self.classes_in(main)
+        is_missed, lowest = ~self.gives(decisions, images, classes), np.ones(len(main))
+        np.fmin.at(lowest, images[is_missed], scores[images[is_missed], classes[is_missed]])
+        return lowest
 
     def flagged(self, decisions: Decisions) -> Mask:
         """With the flags along a new last axis."""
@@ -182,7 +232,7 @@ class OneLabel(Task):
 
 @final
 class LearnedOneLabel(OneLabel):
-    """The same, with a learned gate at each early exit."""
+    """The same, with a learned gate at each early exit, or a guard, or both."""
 
     judge_one = Task.judge_one
 
@@ -190,13 +240,13 @@ class LearnedOneLabel(OneLabel):
         self.gate_spec = gate
         self._weights = [np.array([*item.model_dump().values()]) for item in gate.weights]
 
-    def gate_at(
-        self, scores: Scores, exit_index: int, is_last: bool, earlier: Earlier = None
+    def _unguarded_gate_at(
+        self, scores: Scores, exit_index: int, is_last: bool, earlier: Earlier
     ) -> Confidences:
-        if is_last:
+        if is_last or not self._weights:
             return self.gate(scores)
         tops, gates = earlier or (-1, 0.0)
-        own = learned_gate.own_evidence(scores)
+        own = learned_gate.own_evidence(scores, self.sharpness(exit_index))
         evidence = learned_gate.with_earlier(own, scores.argmax(-1) == tops, gates)
         return learned_gate.chance(evidence, self._weights[exit_index])
 
@@ -215,7 +265,6 @@ class Tagging(Task):
         flags = [flag.class_id for flag in card.task.flags]
         self.flag_labels = tuple(card.labels[class_id] for class_id in flags)
         self.flag_weights = np.array(card.gate.flag_weights or [1.0] * len(flags))
-        self.least_threshold = _LEAST_THRESHOLD if flags else 0
         self.tested = np.array([*cutoffs], np.intp)
         self.on_top = np.array([cutoff is None for cutoff in cutoffs.values()], bool)
         self._cutoffs = np.array([0.5 if item is None else item for item in cutoffs.values()])
@@ -237,14 +286,14 @@ class Tagging(Task):
         odds = self._odds_of_a_change(scores, log_odds, sharpness)
         if self.flag_labels:
             odds = odds + np.exp(log_odds[..., self.flag_tests]) @ self.flag_weights
-            odds = odds + self._raises_a_flag(scores) / _FLAGGED_GATE
-        gates: Confidences = np.maximum(1 / (1 + odds), _FLAGGED_GATE)
+            odds = odds + self._raises_a_flag(scores) / _CLOSED_GATE
+        gates: Confidences = np.maximum(1 / (1 + odds), _CLOSED_GATE)
         return gates
 
-    def gate_at(
-        self, scores: Scores, exit_index: int, is_last: bool, earlier: Earlier = None
+    def _unguarded_gate_at(
+        self, scores: Scores, exit_index: int, is_last: bool, earlier: Earlier
     ) -> Confidences:
-        gates = super().gate_at(scores, exit_index, is_last)
+        gates = super()._unguarded_gate_at(scores, exit_index, is_last, earlier)
         if is_last and self.flag_labels:
             # From here an image would go on to fusion, which could outvote the main stream's flag.
             return gates + (1 - gates) * self._raises_a_flag(scores)
@@ -355,6 +404,9 @@ class ManyLabels(Tagging):
     def gives(self, decisions: Decisions, images: Classes, classes: Classes) -> Mask:
         return _is_set(decisions["raised"][images, classes // 8], classes)
 
+    def _answers_with(self, scores: Scores, classes: Classes) -> Mask:
+        return scores[..., classes] > self._cutoffs[classes]
+
     def describe(self, decision: Decisions, labels: tuple[str, ...]) -> str:
         return self._names_raised(decision, labels) or "no tags"
 
@@ -364,7 +416,7 @@ ONE_LABEL = OneLabel()
 
 def task_of(card: ModelCard) -> Task:
     if card.task == ONE_LABEL.spec:
-        return LearnedOneLabel(card.gate) if card.gate.weights else ONE_LABEL
+        return LearnedOneLabel(card.gate) if card.gate.weights or card.gate.guard else ONE_LABEL
     return ManyLabels(card) if card.task.is_multi_label else TopWithFlags(card)
 
 

@@ -31,6 +31,7 @@ _OPERATORS: dict[np.ufunc, str] = {
     np.maximum: "Max",
     np.minimum: "Min",
     np.greater: "Greater",
+    np.greater_equal: "GreaterOrEqual",
     np.less: "Less",
     np.equal: "Equal",
     np.bitwise_and: "And",
