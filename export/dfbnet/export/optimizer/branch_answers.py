@@ -11,7 +11,8 @@ from torch import Tensor
 from dfbnet.engines.bundle.task_spec import GateWeights
 from dfbnet.engines.calibration.logistic import fit_logistic
 from dfbnet.engines.runtime import learned_gate
-from dfbnet.engines.runtime.task import Confidences, Decisions, Floats, Tagging, Task
+from dfbnet.engines.runtime.task import Classes, Confidences, Decisions, Floats, Tagging, Task
+from dfbnet.export.optimizer.score_scale import at_each_scale, at_scale, unbiased_scale
 from dfbnet.export.optimizer.targets import Targets
 
 _INVERSE_TEMPERATURES = torch.logspace(-3, 3, 25, base=2)
@@ -29,30 +30,38 @@ class BranchAnswers:
     # What each answer loses, by the task's risk; and by the weights of the flags that it misses.
     losses: Floats
     flag_losses: Floats | float = 0
-    # With one label, the scores are calibrated in the head's weights, and the gate is learned.
+    # With one label, the gate is learned, from scores at the temperature that best foretells the
+    # full model's top class.
     inverse_temperature: float = 1
     evidence: Floats | None = None
     weights: GateWeights | None = None
     # With flags or tags, the scores are left as they are.
     sharpness: float = 1
+    # The two tables of `score_scale.at_each_scale`.
+    excess: Floats | None = None
+    missed: Floats | None = None
 
     @classmethod
     def calibrated(cls, logits: Callable[[], Iterable[Tensor]], targets: Targets) -> Self:
         """A gate is then the chance that the main stream agrees. `logits` are read twice."""
         task, main = targets.task, targets.decisions
         scale = _likeliest_scale(task, _sure_of_nothing_if_not_finite(logits()), main)
-        has_tags, decided, read = isinstance(task, Tagging), [], []
+        has_tags, decided, read, tables = isinstance(task, Tagging), [], [], []
+        done = 0
         for rows in _sure_of_nothing_if_not_finite(logits()):
             scores = task.scores(rows if has_tags else rows * scale).numpy()
             decided.append(task.decide(scores))
             read.append(task.gate(scores, scale) if has_tags else learned_gate.own_evidence(scores))
+            tables.append(at_each_scale(rows, decided[-1], targets, done))
+            done += len(rows)
         decisions, found = np.concatenate(decided), np.concatenate(read)
         losses = task.losses(decisions, main, task.risk)
+        excess, missed = np.concatenate(tables, axis=1)
+        answers = cls(decisions, np.empty(0), losses, excess=excess, missed=missed)
         if has_tags:
-            missed = (task.flagged(main) & ~task.flagged(decisions)) @ task.flag_weights
-            return cls(decisions, found, losses, missed, sharpness=scale)
-        unfitted = cls(decisions, np.empty(0), losses, inverse_temperature=scale, evidence=found)
-        return unfitted.after(None)
+            lost = (task.flagged(main) & ~task.flagged(decisions)) @ task.flag_weights
+            return replace(answers, confidences=found, flag_losses=lost, sharpness=scale)
+        return replace(answers, inverse_temperature=scale, evidence=found).after(None)
 
     def __len__(self) -> int:
         return len(self.decisions)
@@ -70,6 +79,21 @@ class BranchAnswers:
         weights = _gate_weights(evidence, 1 - self.losses)
         named = GateWeights(**dict(zip(GateWeights.model_fields, weights.tolist(), strict=True)))
         return replace(self, confidences=learned_gate.chance(evidence, weights), weights=named)
+
+    def unbiased_on(self, leaving: Classes) -> Self:
+        """With scores that are the full model's, on average over these images.
+
+        The gate's sharpness undoes the change of scale, so it is as sure as it was.
+        """
+        assert self.excess is not None
+        scale = unbiased_scale(self.excess[leaving])
+        sharpness = self.sharpness * self.inverse_temperature / scale
+        return replace(self, inverse_temperature=scale, sharpness=sharpness)
+
+    @property
+    def missed_scores(self) -> Floats:
+        assert self.missed is not None
+        return at_scale(self.missed, self.inverse_temperature)
 
     @property
     def gate_loss(self) -> float:

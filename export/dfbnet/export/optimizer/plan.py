@@ -17,13 +17,20 @@ import torch
 from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.bundle.task_spec import GateSpec
 from dfbnet.engines.calibration.bounds import provable_share
+from dfbnet.engines.calibration.search import candidates as thresholds_to_try
+from dfbnet.engines.calibration.trials import ThresholdTrial, until_one_fails
 from dfbnet.engines.calibration.uncertified import expected_speedup
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.images.source_file import ImageFile
 from dfbnet.engines.terminal import track
 from dfbnet.export.optimizer.branch_answers import BranchAnswers
-from dfbnet.export.optimizer.candidates.heads import FOLDS, with_best_head, with_own_head
+from dfbnet.export.optimizer.candidates.heads import (
+    FOLDS,
+    with_answers,
+    with_best_head,
+    with_own_head,
+)
 from dfbnet.export.optimizer.candidates.kind import (
     TOO_DEAR,
     Candidate,
@@ -51,6 +58,8 @@ _BEAM_WIDTH = 4
 _GAIN_PER_BRANCH = 1.04
 # A trained branch must win by this over the root of the images that judge it: 4% for 600.
 _DOUBT_OF_TRAINING = 1
+# An exit's probabilities are fitted to at least so many images.
+_FEWEST_LEAVING = 50
 # Below this speed-up, the gain is within the error of the estimate.
 WORTHWHILE = 1.1
 
@@ -87,15 +96,43 @@ class Plan:
         speedup = expected_speedup(record, costs, budget)
         return cls(tuple(branches), tuple(answers), record, costs, speedup)
 
+    def unbiased(self, budget: float) -> Self:
+        """With each exit's probabilities fitted to the full model's, on the images it answers."""
+        record, weights = self.record, self.record.task.flag_weights
+
+        def is_within(trial: ThresholdTrial) -> bool:
+            by_flag = weights * trial.lost_flags.mean(axis=0)
+            return bool(by_flag.max(initial=trial.losses.mean()) <= budget)
+
+        taken = np.full(len(record), record.exits - 1)
+        for trial in until_one_fails(
+            thresholds_to_try(record, self.costs), record, None, is_within
+        ):
+            taken = trial.outcomes
+        answers = []
+        for index, own in enumerate(self.answers):
+            # Those that leave here, and then the surest of those that go on.
+            in_order = np.lexsort([-own.confidences, taken < index])
+            answers.append(
+                own.unbiased_on(in_order[: max((taken == index).sum(), _FEWEST_LEAVING)])
+            )
+        pairs = zip(self.branches, answers, strict=True)
+        return replace(
+            self,
+            branches=tuple(with_answers(*pair, record.task) for pair in pairs),
+            answers=tuple(answers),
+            record=replace(record, missed_scores=np.array([own.missed_scores for own in answers])),
+        )
+
     @property
     def merit(self) -> float:
         return self.speedup / _GAIN_PER_BRANCH ** len(self.branches)
 
     @property
     def gate(self) -> GateSpec:
-        if weights := tuple(item.weights for item in self.answers if item.weights):
-            return GateSpec(kind="learned", weights=weights)
         sharpness = tuple(item.sharpness for item in self.answers)
+        if weights := tuple(item.weights for item in self.answers if item.weights):
+            return GateSpec(kind="learned", sharpness=sharpness, weights=weights)
         return self.record.task.gate_spec.model_copy(update={"sharpness": sharpness})
 
     @property
@@ -187,8 +224,9 @@ def choose_plan(
     alone = _int8_alone(bodies, found.first_targets)
     # Settled before the proof, since proving both and keeping the better would void it.
     if alone and alone.branches[0].disagreement <= budget and alone.merit >= plan.merit:
-        plan = alone
-    return Search(plan, tried, used, skipped, alone)
+        alone = alone.unbiased(1)
+        return Search(alone, tried, used, skipped, alone)
+    return Search(plan.unbiased(budget), tried, used, skipped, alone)
 
 
 def compare_bodies(

@@ -6,11 +6,14 @@ must do clearly better on held-out images to be taken, so no body leaves worse t
 
 import copy
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dfbnet.engines.runtime.task import Tagging, Task
 from dfbnet.export.optimizer.branch_answers import BranchAnswers
 from dfbnet.export.optimizer.candidates.kind import Candidate, PricedBody
 from dfbnet.export.optimizer.candidates.regression import (
@@ -22,6 +25,7 @@ from dfbnet.export.optimizer.candidates.regression import (
     cross_entropy,
     ridge,
 )
+from dfbnet.export.optimizer.score_scale import Scale
 from dfbnet.export.optimizer.targets import MOST_COLUMNS, Targets
 
 FOLDS = 4
@@ -43,7 +47,11 @@ def with_best_head(priced: PricedBody, targets: Targets) -> Candidate:
         # Of very many tags, even the model's own copy seldom gets the whole set right.
         is_own_tagger = targets.task.spec.is_multi_label and not priced.body.small_network
         if is_own_tagger or own.disagreement < _KNOWS_THE_CLASSES:
-            prior = own.head()
+            # Not as sharp as its gate wants it. A fit would have to undo that, and would undo
+            # more from all the images than from the folds that its scores are judged by.
+            everywhere = own.predictions.unbiased_on(np.arange(len(targets)))
+            is_sharpened = not isinstance(targets.task, Tagging)
+            prior = (with_answers(own, everywhere, targets.task) if is_sharpened else own).head()
     # A body that gives the logits of very many classes keeps them as they are.
     if not found or next(priced.outputs(targets.images)).shape[1] <= WIDEST:
         found += _HeadProblem(priced, targets, prior).candidates()
@@ -65,26 +73,27 @@ def with_head(
 ) -> Candidate:
     """`head` has learnt nothing from `targets`."""
     found = BranchAnswers.calibrated(lambda: map(head, priced.outputs(targets.images)), targets)
-    calibrated = scaled(head, found.inverse_temperature)
+    calibrated = scaled(head, found.inverse_temperature, targets.task)
     return Candidate(priced, method, lambda _=None: calibrated, found, is_fitted)
 
 
-class _Scale(nn.Module):
-    def __init__(self, factor: float) -> None:
-        super().__init__()
-        self._factor = factor
+def with_answers(candidate: Candidate, answers: BranchAnswers, task: Task) -> Candidate:
+    """With its head at the scale of `answers`."""
+    scale = answers.inverse_temperature / candidate.predictions.inverse_temperature
 
-    def forward(self, logits: Tensor) -> Tensor:
-        return logits * self._factor
+    def head(images: int | None = None) -> nn.Module:
+        return scaled(candidate.head(images), scale, task)
+
+    return replace(candidate, head=head, predictions=answers)
 
 
 @torch.no_grad()
-def scaled(head: nn.Module, scale: float) -> nn.Module:
+def scaled(head: nn.Module, scale: float, task: Task) -> nn.Module:
     if not isinstance(head, nn.Linear):
-        return nn.Sequential(head, _Scale(scale))
+        return nn.Sequential(head, Scale(scale, task))
     head = copy.deepcopy(head)
     head.weight.mul_(scale)
-    head.bias.mul_(scale)
+    head.bias.copy_(Scale(scale, task)(head.bias))
     return head
 
 
@@ -135,7 +144,7 @@ class _HeadProblem:
         @torch.no_grad()
         def head(images: int | None = None) -> nn.Module:
             fitted = _HeadProblem(priced, targets[:images], prior).head(fits)
-            return scaled(fitted, predictions.inverse_temperature)
+            return scaled(fitted, predictions.inverse_temperature, targets.task)
 
         return Candidate(priced, method, head, predictions)
 

@@ -1,0 +1,78 @@
+"""The scale of an exit's logits at which its probabilities are the full model's, on average.
+
+Only the images that leave at an exit show its probabilities, and which those are is known only once
+there is a plan. So each candidate keeps a small table, of a few scales for each image.
+"""
+
+import numpy as np
+import torch
+from scipy.interpolate import PchipInterpolator
+from torch import Tensor, nn
+
+from dfbnet.engines.runtime.task import Decisions, Floats, Tagging, Task
+from dfbnet.export.optimizer.targets import Targets
+
+_OCTAVES = np.linspace(-3, 3, 13)
+# A mean excess under this is none. Saturated scores would otherwise be sharpened without end.
+_NEGLIGIBLE = 0.001
+# In logits. A threshold beyond it is passed always or never, at any scale.
+_FURTHEST_PIVOT = 20
+
+
+class Scale(nn.Module):
+    shift: Tensor | None
+
+    def __init__(self, factor: float, task: Task) -> None:
+        """A tag's logit is scaled about its threshold, so the same tags are raised."""
+        super().__init__()
+        self._factor = factor
+        shift = (1 - factor) * _pivots(task)
+        self.register_buffer("shift", shift if shift.any() else None)
+
+    def forward(self, logits: Tensor) -> Tensor:
+        scaled = logits * self._factor
+        return scaled if self.shift is None else scaled + self.shift
+
+
+def at_each_scale(logits: Tensor, decisions: Decisions, targets: Targets, start: int) -> Floats:
+    """(2, images, scales), for the targets from `start` on.
+
+    First, by how much the top score is surer than the full model's score for that class, or for its
+    column of the targets. Second, the logarithm of `Task.missed_scores`.
+    """
+    task, rows, top = targets.task, slice(start, start + len(logits)), logits.argmax(1, True)
+    wanted, side = targets.logits[rows].gather(1, targets.column_of[top]), torch.ones(1)
+    if task.spec.has_sigmoids:
+        # Under its threshold, the lower score is the surer.
+        wanted, side = wanted.sigmoid(), (logits - _pivots(task)).gather(1, top).sign()
+    else:
+        wanted = wanted.exp()
+    table = np.empty((2, len(logits), len(_OCTAVES)))
+    for place, octave in enumerate(_OCTAVES.tolist()):
+        scores = task.scores(Scale(2**octave, task)(logits))
+        table[0, :, place] = (side * (scores.gather(1, top) - wanted))[:, 0].numpy()
+        table[1, :, place] = task.missed_scores(scores.numpy(), decisions, targets.decisions[rows])
+    table[1] = np.log(np.maximum(table[1], 1e-45))
+    return table
+
+
+def unbiased_scale(excess: Floats) -> float:
+    """The nearest to 1 at which these rows of the first table have no excess, or else the least."""
+    octaves = np.linspace(_OCTAVES[0], _OCTAVES[-1], 601)
+    bias = np.maximum(
+        np.abs(PchipInterpolator(_OCTAVES, excess.mean(axis=0))(octaves)), _NEGLIGIBLE
+    )
+    return float(2 ** octaves[np.lexsort([np.abs(octaves), bias])[0]])
+
+
+def at_scale(missed: Floats, scale: float) -> Floats:
+    """The scores of the second table, whose logarithms are nearly linear in the scale."""
+    weights = [np.interp(scale, 2**_OCTAVES, unit) for unit in np.eye(len(_OCTAVES))]
+    return np.asarray(np.exp(missed @ weights))
+
+
+def _pivots(task: Task) -> Tensor:
+    if not (isinstance(task, Tagging) and task.spec.is_multi_label):
+        return torch.zeros(1)
+    cutoffs = torch.from_numpy(task.cutoff_logits).float()
+    return cutoffs.where(cutoffs.abs() < _FURTHEST_PIVOT, 0)
