@@ -2,14 +2,12 @@
 
 import numpy as np
 import pytest
-from scipy.stats import binomtest
 
 from dfbnet.engines import DfbnetError
 from dfbnet.engines.audit.controller import Controller
 from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.calibration import certify as calibration
 from dfbnet.engines.calibration.certify import certify
-from dfbnet.engines.calibration.class_guard import ClassGuard
 from dfbnet.engines.calibration.uncertified import expected_speedup, fastest_within
 from dfbnet.engines.evaluation.class_losses import class_facts, collapse_warning
 from dfbnet.engines.evaluation.costs import Costs
@@ -17,7 +15,6 @@ from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.runtime.task import ONE_LABEL, task_of
 from guarantee import run_trials
 from helpers import card_of, rare_class_scores
-from steering import replay
 
 COSTS = Costs(np.array([0.1, 1.1, 1.1]), main_ms=1)
 GOAL, WITH_RECALL = Goal("disagreement", 0.02, 0.95), Goal("disagreement", 0.02, 0.95, 0.95)
@@ -27,48 +24,33 @@ PLAIN, FLAGGED = (ExitAnswers.from_scores(SCORES, task) for task in (ONE_LABEL, 
 SAMPLE = np.arange(6500)
 
 
+def under_the_guard(proof, scores):
+    card = card_of(2, "top-probability").with_guard(proof.chosen.guard)
+    return ExitAnswers.from_scores(scores, task_of(card))
+
+
 def lost_of_the_class(record, thresholds):
     is_rare = record.main_answers == 1
     return int((record.replay(thresholds)[1][is_rare] != 1).sum()), int(is_rare.sum())
 
 
-def test_no_class_is_shown_to_collapse_and_the_summary_warns(monkeypatch):
+def test_a_class_that_would_collapse_is_guarded_and_the_summary_says_so():
     sample = PLAIN.select(SAMPLE)
     proof = certify(sample, None, COSTS, GOAL)
-    lost, answers = lost_of_the_class(sample, proof.thresholds)
-    assert binomtest(lost, answers, 0.15, alternative="greater").pvalue > 0.05
-    assert COSTS.speedup(sample.replay(proof.thresholds)[0]) > 5
+    guarded = under_the_guard(proof, SCORES[:, len(SAMPLE) :])
+    lost, answers = lost_of_the_class(guarded, proof.thresholds)
+    assert lost < 0.15 * answers
+    assert COSTS.speedup(guarded.replay(proof.thresholds)[0]) > 5
     facts = class_facts(proof.worst_classes(["safe", "hand gun"]))
-    assert facts["Lose most"].startswith(f"hand gun {lost} of {answers} ")
-    assert "--flag 'hand gun'" in facts["May collapse"]
-    ((attached, _),) = fastest_within(sample, COSTS, [0.02]).values()
-    assert lost_of_the_class(sample, attached)[0] < 0.25 * answers
+    assert facts["Guarded"].startswith("hand gun, ")
+    assert "--flag 'hand gun'" in facts["Guarded"]
 
     # The bound alone would let most of the class go.
-    monkeypatch.setattr(ClassGuard, "collapsing", lambda *_: [])
-    assert lost_of_the_class(sample, certify(sample, None, COSTS, GOAL).thresholds)[0] > answers / 2
-
-
-@pytest.mark.parametrize(
-    ("answers", "lost", "is_shown"),
-    [(19, 19, False), (20, 7, True), (20, 6, False), (20, 0, False)],
-)
-def test_the_guard_takes_twenty_answers_and_a_binomial_test(answers, lost, is_shown):
-    main = (np.arange(100) < answers).astype(int)
-    early = main * (np.arange(100) >= lost)
-    record = ExitAnswers(np.ones((2, 100)), np.array([early, main, main]), ONE_LABEL)
-    assert ClassGuard(record).collapsing((0, 0)) == [1] * is_shown
-
-
-def test_steering_opens_the_exits_no_further_than_the_guard_allows():
-    proof = certify(PLAIN.select(SAMPLE), None, COSTS, GOAL)
-
-    def lost_once_open(laxest):
-        controller = Controller(0.02, (0.1, 1.1), proof.thresholds, seed=0, laxest=laxest)
-        replay(controller, [0.1, 1.1], PLAIN, [np.arange(len(PLAIN))] * 2)
-        return np.divide(*lost_of_the_class(PLAIN, controller.thresholds()))
-
-    assert lost_once_open(proof.guard.laxest(proof.thresholds)) < 0.3 < lost_once_open(None)
+    lost, answers = lost_of_the_class(sample, proof.thresholds)
+    assert lost > answers / 2
+    # A checkpoint holds no guard, so its thresholds are stricter.
+    ((attached, _),) = fastest_within(sample, COSTS, [0.02]).values()
+    assert lost_of_the_class(sample, attached)[0] <= 0.15 * answers
 
 
 def test_a_flag_keeps_its_recall_and_its_images_reach_the_main_stream():
@@ -120,7 +102,7 @@ def test_a_class_that_any_exit_would_collapse_is_named():
     scores = SCORES[:, :4000].copy()
     scores[:, 40:], scores[0, :40], scores[1, :40] = (0.99, 0.01), (0.9999, 0.0001), (0.1, 0.9)
     proof = certify(ExitAnswers.from_scores(scores, ONE_LABEL), None, COSTS, GOAL)
-    assert not proof.opens_an_exit
+    assert under_the_guard(proof, scores).replay(proof.thresholds)[0].all()
     assert "--flag weapon" in collapse_warning(proof.worst_classes(["safe", "weapon"]))
 
 

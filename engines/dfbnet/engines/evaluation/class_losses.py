@@ -5,9 +5,10 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from dfbnet.engines.bundle.task_spec import GuardSpec
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.runtime.decision import outcomes
-from dfbnet.engines.runtime.task import Classes
+from dfbnet.engines.runtime.task import Classes, Floats, Mask
 from dfbnet.engines.validation import Frozen
 
 # A class that loses more than this share of its answers is collapsing.
@@ -25,9 +26,10 @@ class ClassLoss(Frozen):
     # The images that the main stream gives this class, and those of them that the cascade does not.
     answers: int
     lost: int
-    # It loses over 15%, or faster thresholds were passed over for its sake.
+    # It loses over 15%, or is guarded, or faster thresholds were passed over for its sake.
     may_collapse: bool
     is_flagged: bool
+    is_guarded: bool = False
 
     def __str__(self) -> str:
         return f"{self.label} {self.lost:,} of {self.answers:,} ({self.lost / self.answers:.0%})"
@@ -45,26 +47,54 @@ class ClassLosses:
         )
         self.answers = np.bincount(self._classes)
 
-    def lost(self, thresholds: Sequence[float]) -> Classes:
-        """By class, as `answers` is."""
-        taken = outcomes(self._record.confidences, thresholds)[self._images]
+    def lost(self, thresholds: Sequence[float], guard: GuardSpec | None = None) -> Classes:
+        """By class, as `answers` is.
+
+        Of a `guard`, only each class's own cut is counted. Another's may save a few more.
+        """
+        gates = self._record.confidences
+        taken = outcomes(gates, thresholds)[self._images]
         kept = self._kept[taken, np.arange(len(taken))]
+        if guard:
+            cuts = np.array([guard.cuts.get(n, np.inf) for n in range(len(self.answers))])
+            kept = kept | (self._missed_scores(guard.floors, taken) >= cuts[self._classes]).any(0)
         return np.bincount(self._classes[~kept], minlength=len(self.answers))
+
+    def _missed_scores(self, floors: Sequence[float], last: Classes | None = None) -> Floats:
+        """(early exits, answers), with NaN unless the exit would lose it at a gate over its floor.
+
+        `last` has each answer's last exit.
+        """
+        record, early = self._record, len(floors)
+        assert record.missed_scores is not None
+        would_lose = ~self._kept[:early]
+        would_lose &= record.confidences[:early, self._images] > np.array(floors)[:, None]
+        if last is not None:
+            would_lose &= np.arange(early)[:, None] <= last
+        return np.where(would_lose, record.missed_scores[:, self._images], np.nan)
 
     def worst(
         self,
         thresholds: Sequence[float],
         labels: Sequence[str],
-        guarded: Collection[int] = (),
+        guard: GuardSpec | None = None,
+        held_back: Collection[int] = (),
         count: int = _NAMED,
     ) -> tuple[ClassLoss, ...]:
-        """Those that may be collapsing come first. The `guarded` ones count as such."""
-        answers, lost = self.answers, self.lost(thresholds)
-        at_risk = (lost >= _FEWEST_LOST) & (lost > COLLAPSE * answers)
-        at_risk[[*guarded]] = True
+        """Every guarded class, and then those that lose most: `count`, or more that may collapse.
+
+        The thresholds were `held_back` for the sake of some classes, which count as such.
+        """
+        answers, lost, numbers = (
+            self.answers,
+            self.lost(thresholds, guard),
+            range(len(self.answers)),
+        )
+        is_guarded = np.isin(numbers, [*guard.cuts] if guard else []) & (answers > 0)
+        at_risk = collapses(lost, answers) | is_guarded | np.isin(numbers, [*held_back])
         rank = at_risk + lost / (answers + _PRIOR_ANSWERS)
         flagged = {flag.class_id for flag in self._record.task.spec.flags}
-        count = max(count, min(int(at_risk.sum()), _MOST_NAMED))
+        count = is_guarded.sum() + max(count, min((at_risk & ~is_guarded).sum(), _MOST_NAMED))
         return tuple(
             ClassLoss(
                 label=labels[n],
@@ -72,26 +102,48 @@ class ClassLosses:
                 lost=lost[n],
                 may_collapse=at_risk.item(n),
                 is_flagged=n in flagged,
+                is_guarded=is_guarded.item(n),
             )
-            for n in np.argsort(-rank, kind="stable")[:count].tolist()
+            for n in np.argsort(-rank - is_guarded, kind="stable")[:count].tolist()
             if rank[n]
         )
 
 
+def collapses(lost: Classes, answers: Classes, share: float = COLLAPSE) -> Mask:
+    return (lost >= _FEWEST_LOST) & (lost > share * answers)
+
+
 def class_facts(worst: Sequence[ClassLoss]) -> dict[str, str]:
     """For a summary, by heading."""
-    facts = {"Lose most": ", ".join(map(str, worst)) or "no class lost an answer in the sample"}
-    return facts | {"May collapse": warning} if (warning := collapse_warning(worst)) else facts
+    guarded = [item for item in worst if item.is_guarded]
+    others = [item for item in worst if not item.is_guarded]
+    none = f"no {'other ' * bool(guarded)}class lost an answer in the sample"
+    facts = {"Lose most": ", ".join(map(str, others)) or none}
+    if guarded:
+        more = f" and {len(guarded) - _MOST_NAMED:,} more" * (len(guarded) > _MOST_NAMED)
+        facts["Guarded"] = (
+            f"{_names(guarded[:_MOST_NAMED])}{more}, which would have lost over {COLLAPSE:.0%}. "
+            f"An image that may belong to one goes on to your model. {_advice(guarded)}"
+        )
+    return facts | {"May collapse": warning} if (warning := collapse_warning(others)) else facts
 
 
 def collapse_warning(worst: Sequence[ClassLoss]) -> str:
     """The classes that may be collapsing, and what to do. Empty if there are none."""
-    if not (at_risk := [item for item in worst if item.may_collapse]):
-        return ""
+    at_risk = [item for item in worst if item.may_collapse][:_MOST_NAMED]
+    return f"{_names(at_risk)}. {_advice(at_risk)}" if at_risk else ""
+
+
+def _names(classes: Sequence[ClassLoss]) -> str:
+    return ", ".join(item.label for item in classes)
+
+
+def _advice(at_risk: Sequence[ClassLoss]) -> str:
     advice = "The bound is an average, and promises nothing of one class"
-    if flags := [f"--flag {shlex.quote(item.label)}" for item in at_risk if not item.is_flagged]:
+    if unflagged := [item for item in at_risk[:_MOST_NAMED] if not item.is_flagged]:
+        flags = " ".join(f"--flag {shlex.quote(item.label)}" for item in unflagged)
         advice += (
-            f". If you act on one, prove its recall: pass {' '.join(flags)} to `dfbnet optimize`, "
+            f". If you act on one, prove its recall: pass {flags} to `dfbnet optimize`, "
             "with =P after the label if you act above a probability P"
         )
-    return f"{', '.join(item.label for item in at_risk)}. {advice}"
+    return advice
