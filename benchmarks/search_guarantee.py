@@ -62,7 +62,7 @@ def run_draw(
     of_main = partial(stored_rows, main[drawn])
     share = search_share(card, of_main, size, GOAL)
     found = compare_bodies(list(bodies), share, of_main, size, GOAL)
-    plan = found.plans[0]
+    plan = found.plans[0].unbiased(found.budget)
     trial = proved(card, plan, bodies, main, drawn[found.used :])
     return (float(trial.losses.mean()), plan.costs.speedup(trial.outcomes)) if trial else None
 

@@ -85,9 +85,7 @@ def _keeping_calibration(manifest: Manifest, out: Path) -> Manifest:
     current = readable_manifest(out / MANIFEST)
     if not (current and (certificate := current.certificate)):
         return manifest
-    kept = manifest.model_copy(
-        update={"thresholds": certificate.thresholds, "certificate": certificate}
-    )
+    kept = manifest.calibrated(certificate.thresholds, certificate)
     if changed := kept.differences_from(certificate):
         log.warning(
             "The calibrated thresholds and their certificate are dropped: the %s changed. "

@@ -13,7 +13,7 @@ from safetensors import safe_open
 
 from dfbnet.engines.bundle.certificate import Certificate
 from dfbnet.engines.bundle.files import sha256_of, write_together
-from dfbnet.engines.bundle.manifest import FORMAT_VERSION, Graph, Manifest, Precision, StoredFile
+from dfbnet.engines.bundle.manifest import Graph, Manifest, Precision, StoredFile
 from dfbnet.engines.bundle.ownership import record_files, recorded_files
 from dfbnet.engines.bundle.versioning import parse_stored
 from dfbnet.engines.errors import BundleError
@@ -113,10 +113,7 @@ class Bundle:
             current = read_manifest(self.folder / MANIFEST)
             if current.segments != self.manifest.segments:
                 raise BundleError(f"{self.folder} was exported anew meanwhile; calibrate it again")
-            changes: dict[str, object] = {"thresholds": thresholds, "certificate": certificate}
-            if certificate:
-                changes["format_version"] = FORMAT_VERSION
-            Bundle(self.folder, current.model_copy(update=changes)).write_manifest()
+            Bundle(self.folder, current.calibrated(thresholds, certificate)).write_manifest()
 
 
 def roll_back(

@@ -44,7 +44,7 @@ class Certificate(Frozen):
     provisional: bool = written_unless(False)
     min_recall: Fraction | None = written_unless(None)
     flags: tuple[FlagCount, ...] = written_unless(())
-    # Steering goes no lower, since the sample showed a class to collapse there.
+    # Only from format 3, which had no guard: the sample showed a class to collapse below these.
     laxest_thresholds: tuple[Fraction, ...] | None = written_unless(None)
 
     # It holds for exactly these.

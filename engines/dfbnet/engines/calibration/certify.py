@@ -21,7 +21,7 @@ from dfbnet.engines.calibration.bounds import (
     is_proved,
     is_recall_proved,
 )
-from dfbnet.engines.calibration.class_guard import ClassGuard
+from dfbnet.engines.calibration.class_guard import ClassGuard, GuardedThresholds
 from dfbnet.engines.calibration.evidence import Evidence
 from dfbnet.engines.calibration.parts import ORDERING, Parts
 from dfbnet.engines.calibration.search import candidates
@@ -32,19 +32,20 @@ from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.task import Classes
-from dfbnet.engines.runtime.thresholds import Thresholds, leaving_at
+from dfbnet.engines.runtime.thresholds import Thresholds
 
 
 @dataclass(frozen=True)
 class Proof:
-    thresholds: Thresholds
+    chosen: GuardedThresholds
     tested: int
     tested_groups: int
     observed: float
     flags: tuple[FlagCount, ...]
-    guard: ClassGuard
-    # The classes for whose sake the fastest thresholds that were proved were passed over.
-    guarded: list[int]
+
+    @property
+    def thresholds(self) -> Thresholds:
+        return self.chosen.thresholds
 
     def certificate(
         self, goal: Goal, model: Model, sample_size: int, groups: int, decoder: str | None
@@ -58,24 +59,19 @@ class Proof:
             tested_groups=self.tested_groups,
             observed=self.observed,
             flags=self.flags,
-            laxest_thresholds=self.guard.laxest(self.thresholds),
             segments=model.segment_hashes,
             precision=manifest.precision,
             preprocessing=manifest.preprocessing,
             thresholds=self.thresholds,
             task=manifest.task,
-            gate=manifest.gate,
+            gate=manifest.gate.with_guard(self.chosen.guard),
             resizing=model.resizing,
             backend=model.backend,
             decoder=decoder,
         )
 
-    @property
-    def opens_an_exit(self) -> bool:
-        return any(threshold < 1 for threshold in self.thresholds[:-1])
-
     def worst_classes(self, labels: Sequence[str]) -> tuple[ClassLoss, ...]:
-        return self.guard.worst(self.thresholds, labels, self.guarded)
+        return self.chosen.worst_classes(labels)
 
 
 def certify(
@@ -83,7 +79,7 @@ def certify(
 ) -> Proof | None:
     """None if nothing that lets an image leave early can be proved.
 
-    If all that can would collapse a class, the proof is of closed exits.
+    For accuracy, if all that can would collapse a class, the proof is of closed exits.
     """
     parts = parts or Parts.at_random(np.arange(len(record)))
     require_images(goal, parts.images, parts.groups)
@@ -138,13 +134,11 @@ def prove(
     fastest_first = [in_order[place] for *_, place in by_merit]
     if not fastest_first:
         return None
-    closed = leaving_at(record.exits - 1, record.exits)
-    chosen = next((item for item in fastest_first if not guard.collapsing(item)), closed)
-    best = ThresholdTrial.run(chosen, record, truth)
+    chosen = guard.choose(fastest_first, goal.bound)
+    best = ThresholdTrial.run(chosen.proved, record, truth)
     observed = max(float(best.losses[test.images].mean()) for test in tests)
     flags = record.select(fresh).count_flags(best.lost_flags[fresh])
-    guarded = guard.collapsing(fastest_first[0])
-    return Proof(chosen, len(fresh), len(tests[0]), observed, flags, guard, guarded)
+    return Proof(chosen, len(fresh), len(tests[0]), observed, flags)
 
 
 def require_images(goal: Goal, images: int, groups: int) -> None:

@@ -38,7 +38,10 @@ class ThresholdTrial:
             # The load decides which decoder an image meets, so the worse of the two counts.
             task, (_, answers) = record.task, record.gpu_decoded.replay(thresholds)
             if truth is None:
-                others = task.losses(answers, record.main_answers, record.risk)
+                # The guard may send any image on to the full model, so that answer counts too.
+                both = np.array([answers, record.gpu_decoded.main_answers])
+                others = task.losses(both, record.main_answers, record.risk).max(axis=0)
+                lost_flags = lost_flags | (record.flagged & ~record.gpu_decoded.flagged)
             else:
                 others = accuracy_losses(task.top(answers), task.top(record.main_answers), truth)
             losses = np.maximum(losses, others)

@@ -28,7 +28,7 @@ from dfbnet.engines.evaluation.table import Table
 from dfbnet.engines.images.jpeg import DecodeOn
 from dfbnet.engines.images.source_file import ImageFile
 from dfbnet.engines.model import Model
-from dfbnet.engines.runtime.task import Classes
+from dfbnet.engines.runtime.task import Classes, task_of
 from dfbnet.engines.runtime.thresholds import Thresholds, format_thresholds
 from dfbnet.engines.sources.sampling import MAX_IMAGES, labelled_images
 from dfbnet.engines.terminal import printable
@@ -62,6 +62,7 @@ def calibrate(
 ) -> None:
     """Find the fastest thresholds that provably keep a bound, and store them in the bundle."""
     from dfbnet.engines.calibration.certify import require_images
+    from dfbnet.engines.calibration.guarded_sample import under_guard
     from dfbnet.engines.calibration.uncertified import reach_speedup
 
     _check_flags(max_disagreement, max_accuracy_loss, speedup, min_recall, confidence)
@@ -80,6 +81,8 @@ def calibrate(
         manifest, goal, certificate = model.bundle.manifest, None, None
         if speedup is None:
             goal = _goal(manifest, max_disagreement, max_accuracy_loss, min_recall, confidence)
+        # A guard from an earlier run was chosen for other thresholds.
+        model.chain.task = task_of(manifest.with_guard(None))
         paths, truth = _images_for(goal, manifest, data, no_labels, max_images)
         if goal:
             # Before the work of scoring them.
@@ -91,6 +94,12 @@ def calibrate(
             if goal:
                 certificate, worst = _certified(goal, model, folder, costs, decode_on)
                 thresholds: Thresholds = certificate.thresholds
+                sample = under_guard(certificate.gate.guard, model, sample)
+                if (sample.record.replay(thresholds)[0] >= manifest.exits - 1).all():
+                    raise DfbnetError(
+                        "the bundle is unchanged, as any early exit would collapse "
+                        + collapse_warning(worst)
+                    )
             else:
                 assert speedup is not None
                 thresholds = reach_speedup(sample.record, sample.truth, costs, speedup)
@@ -187,8 +196,4 @@ def _certified(
             "a looser bound may do it" + (", or --decode-on cpu" if decoder else "")
         )
     worst = proof.worst_classes(model.bundle.manifest.labels)
-    if not proof.opens_an_exit:
-        raise DfbnetError(
-            f"the bundle is unchanged, as any early exit would collapse {collapse_warning(worst)}"
-        )
     return proof.certificate(goal, model, parts.images, parts.groups, decoder), worst

@@ -1,7 +1,7 @@
 """What every exit said about every image, reduced to what the decision rule needs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
@@ -23,6 +23,8 @@ class ExitAnswers:
     risk: Risk = "disagreement"
     # The same images as a GPU's decoder gave them. They too are judged by this one's full model.
     gpu_decoded: "ExitAnswers | None" = None
+    # (early exits, images): `Task.missed_scores`, which a class guard is chosen from.
+    missed_scores: Floats | None = None
 
     @classmethod
     def from_scores(cls, scores: Scores, task: Task) -> Self:
@@ -35,7 +37,10 @@ class ExitAnswers:
         confidences = np.array(gates)
         # As in the chain, a branch whose scores are not finite passes the image on.
         np.nan_to_num(confidences[:-1], copy=False, nan=0, posinf=0, neginf=0)
-        return cls(confidences, decisions, task)
+        missed, main = np.ones((len(scores) - 1, scores.shape[1])), decisions[-2]
+        for index, own in enumerate(scores[:-1]):
+            missed[index] = task.missed_scores(own, decisions[index], main)
+        return cls(confidences, decisions, task, missed_scores=missed)
 
     def __len__(self) -> int:
         return len(self.decisions[0])
@@ -43,12 +48,15 @@ class ExitAnswers:
     def select(self, images: Classes) -> Self:
         confidences, decisions = self.confidences.take(images, 1), self.decisions.take(images, 1)
         other = None if self.gpu_decoded is None else self.gpu_decoded.select(images)
-        return replace(self, confidences=confidences, decisions=decisions, gpu_decoded=other)
+        missed = None if self.missed_scores is None else self.missed_scores.take(images, 1)
+        return type(self)(confidences, decisions, self.task, self.risk, other, missed)
 
     def followed_by(self, *others: Self) -> Self:
         confidences = np.hstack([record.confidences for record in (self, *others)])
         decisions = np.hstack([record.decisions for record in (self, *others)])
-        return replace(self, confidences=confidences, decisions=decisions, gpu_decoded=None)
+        known = [item.missed_scores for item in (self, *others) if item.missed_scores is not None]
+        missed = np.hstack(known) if len(known) > len(others) else None
+        return type(self)(confidences, decisions, self.task, self.risk, missed_scores=missed)
 
     @property
     def exits(self) -> int:

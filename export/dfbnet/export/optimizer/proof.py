@@ -14,6 +14,7 @@ from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.calibration.bounds import fewest_tested
 from dfbnet.engines.calibration.certify import flag_shortage, prove, there_are
 from dfbnet.engines.calibration.class_guard import ClassGuard
+from dfbnet.engines.calibration.guarded_sample import under_guard
 from dfbnet.engines.calibration.parts import Parts
 from dfbnet.engines.calibration.search import candidates
 from dfbnet.engines.cores import usable_cores
@@ -69,8 +70,8 @@ class Trial:
                 f"the thresholds that could be proved give only {speedup:.2f}x{doubt}{why}"
             )
         certificate = self.certificate.model_copy(update={"provisional": provisional})
-        changes = {"thresholds": certificate.thresholds, "certificate": certificate}
-        return replace(staged, manifest=staged.manifest.model_copy(update=changes))
+        manifest = staged.manifest.calibrated(certificate.thresholds, certificate)
+        return replace(staged, manifest=manifest)
 
 
 def require_images(sample: Sample, goal: Goal) -> None:
@@ -126,6 +127,7 @@ def certify(
         proof = prove(candidates(plan.record, costs), record, None, tests, costs, goal, guard)
         certificate = proof.certificate(goal, model, *counts, decoder) if proof else None
         thresholds = proof.thresholds if proof else model.thresholds
+        scored = under_guard(proof.chosen.guard if proof else None, model, scored)
         int8 = search.int8_alone.branches[0].priced.graph if search.int8_alone else None
         costs = prices.in_service(model, costs, scored.record.replay(thresholds)[0], int8)
     worst = proof.worst_classes(staged.manifest.labels) if proof else ()
@@ -145,7 +147,8 @@ def evaluate(bundle: Bundle, target: ServingTarget, sample: Sample) -> Trial:
         scored = folder.everything if folder.trained_on.all() else folder.fresh()
         outcomes, _ = scored.record.replay(model.thresholds)
         costs = as_served(measure_costs(model, main, batch), outcomes, model, main, batch)
-    worst = ClassLosses(scored.record).worst(model.thresholds, bundle.manifest.labels)
+    labels, guard = bundle.manifest.labels, bundle.manifest.gate.guard
+    worst = ClassLosses(scored.record).worst(model.thresholds, labels, guard)
     return Trial(
         Table.of([model.thresholds], scored, costs), model.certificate, model.device, worst
     )
