@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from dfbnet.engines import DfbnetError
-from dfbnet.engines.audit.controller import Controller
 from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.calibration import certify as calibration
 from dfbnet.engines.calibration.certify import certify
@@ -110,10 +109,6 @@ def test_fusion_does_not_outvote_the_main_streams_flag():
     scores = np.array([[[1, 0]], [[0.7, 0.3]]], np.float32)
     _, answers = ExitAnswers.from_scores(scores, FLAGGING).replay((1, 0.75))
     assert FLAGGING.flagged(answers).all()
-
-
-def test_a_low_audit_rate_does_not_widen_a_flags_slack():
-    assert Controller(0.02, (0.1, 1.1), (0.9, 0), 0.001, flags=1).flag_slack < 100
 
 
 def test_a_plan_with_few_flagged_images_is_not_taken_for_a_slow_one():

@@ -325,7 +325,7 @@ def test_a_module_that_takes_bgr_is_left_as_it_was(folder, tmp_path):
     manifest = assert_served(network, expected, folder, tmp_path, size=32, channels="bgr")
     assert network.training
     stored = Checkpoint.load(tmp_path / "fp32" / manifest.checkpoint.name)
-    assert (manifest.format_version, stored.description.format_version) == (4, 3)
+    assert (manifest.format_version, stored.description.format_version) == (4, 4)
 
 
 @pytest.mark.slow

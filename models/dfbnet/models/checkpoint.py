@@ -24,7 +24,7 @@ from dfbnet.models.networks.network import BranchyNetwork
 from dfbnet.models.tracing.interpreter import Interpreter
 from dfbnet.models.tracing.program import CapturedArchitecture, Program
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _METADATA_KEY = "dfbnet"
 
 

@@ -41,4 +41,6 @@ def laxest_thresholds(model: Model) -> Thresholds:
     """Below these a class would collapse, or an exit could answer with a flag of its own."""
     manifest, least = model.bundle.manifest, model.chain.task.least_threshold
     guarded = manifest.certificate and manifest.certificate.laxest_thresholds
+    if guard := manifest.gate.guard:
+        guarded = (*guard.floors, 0)
     return tuple(max(least, item) for item in guarded or (0.0,) * manifest.exits)

@@ -40,6 +40,8 @@ _STAKE = 0.6
 _EFFORT = 3.6
 # How the largest risk that may leave early follows the balance.
 _OPENING = 0.6
+# At the cap, that risk is so many times the usual one.
+WIDEST_OPENING: float = 2**_OPENING
 
 
 class FlagState(Struct):

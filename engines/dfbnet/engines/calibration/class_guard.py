@@ -18,13 +18,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dfbnet.engines.budget.rule import WIDEST_OPENING
 from dfbnet.engines.bundle.task_spec import GuardedClass, GuardSpec
 from dfbnet.engines.evaluation.class_losses import COLLAPSE, ClassLoss, ClassLosses, collapses
 from dfbnet.engines.runtime.task import LEAST_THRESHOLD, Floats
 from dfbnet.engines.runtime.thresholds import Thresholds, leaving_at
 
 # A full error budget lets an exit take this many times its certified risk, 1 - threshold.
-_MOST_RISK = 1.52
+_MOST_RISK = math.ceil(100 * WIDEST_OPENING) / 100
 # Under a very loose bound every class loses much, so a collapse is also this many times the bound.
 _TIMES_THE_BOUND = 1.5
 # A cut lies this far under the score that set it, which another back end rounds differently.

@@ -40,6 +40,8 @@ _CLOSED_GATE = 1e-6
 LEAST_THRESHOLD = 1e-3
 # With more, picking the best one by one is quicker than sorting them all.
 _CLASSES_FOR_EACH_PICK = 100
+# By the byte. Triton's NumPy has no `bitwise_count`.
+_BITS_SET = np.array([byte.bit_count() for byte in range(256)], np.uint8)
 
 
 class _Tensor(Protocol):
@@ -391,9 +393,7 @@ class ManyLabels(Tagging):
         if risk != "tag_mismatch":
             return super().losses(these, those, risk)
         ours, theirs = these["raised"], those["raised"]
-        one, either = (
-            np.bitwise_count(bits).sum(axis=-1) for bits in (ours ^ theirs, ours | theirs)
-        )
+        one, either = (_BITS_SET[bits].sum(axis=-1) for bits in (ours ^ theirs, ours | theirs))
         return np.asarray(one / np.maximum(either, 1))
 
     def classes_in(self, decisions: Decisions) -> tuple[Classes, Classes]:

@@ -12,8 +12,6 @@ Thresholds: TypeAlias = tuple[float, ...]
 PartialThresholds: TypeAlias = tuple[float | None, ...]
 ThresholdsLike: TypeAlias = str | Sequence[float | None] | None
 
-_OPENING_ODDS = 0.01
-
 
 def resolve_thresholds(given: ThresholdsLike, defaults: Thresholds) -> Thresholds:
     """Takes "0.99,0.99,0.75" or a list. None, for the whole or for one exit, is the default."""
@@ -43,19 +41,6 @@ def parse_thresholds(
 def leaving_at(index: int, exits: int) -> Thresholds:
     """Thresholds that send every image to this exit, from 0."""
     return (1.0,) * index + (0.0,) * (exits - index)
-
-
-def with_odds_scaled(thresholds: Sequence[float], gain: float) -> Thresholds:
-    """How steering moves them: each early exit takes `gain` times the odds of a change.
-
-    Fusion is off, as it could only change answers.
-    """
-    # A closed exit has no odds to scale, so it opens by as much as the gain passes 1.
-    opening = _OPENING_ODDS * max(0, gain - 1)
-    odds = (
-        gain * (1 - item) / max(item, 0.01) if item < 1 else opening for item in thresholds[:-1]
-    )
-    return (*[round(1 / (1 + item), 7) for item in odds], 0.0)
 
 
 def leave_defaults(given: PartialThresholds) -> bool:
