@@ -16,6 +16,7 @@ from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.cli.options import bundled_model, load_model
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError, missing_extra
+from dfbnet.engines.jobs.bound.promise import Promise
 from dfbnet.engines.jobs.destination import Destination
 from dfbnet.engines.jobs.job import run_job
 from dfbnet.engines.jobs.labeller import Labeller, LabelSettings
@@ -37,6 +38,7 @@ def classify_into(
     options: dict[str, Any],
     settings: LabelSettings,
     on_ray: bool,
+    is_fixed: bool,
 ) -> Summary:
     """`options` are for `Model.load`."""
     writer_for(out)
@@ -63,11 +65,14 @@ def classify_into(
         workers = Labeller(model, devices[1:], settings)
     # Other thresholds give other answers, and so are another version.
     manifest = bundle.manifest.model_copy(update={"thresholds": thresholds})
+    promise = Promise.of(bundle)
     # Or each full collection would walk all that has been imported.
     gc.freeze()
     with closing(workers):
         layout = Layout(manifest, manifest.version, min(settings.top_k, len(manifest.labels)))
-        return run_job(sources, destination, layout, workers)
+        if is_fixed and promise:
+            return run_job(sources, destination, layout, workers, is_outside_bound=True)
+        return run_job(sources, destination, layout, workers, promise)
 
 
 def _check_for_ray(devices: Sequence[DeviceChoice], backend: str) -> None:

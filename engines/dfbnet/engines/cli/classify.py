@@ -32,7 +32,7 @@ _COLUMNS = ("file", "label", "class_id", "confidence", "exit", "fused", "error")
 _SOURCES = "Images, folders, tar files or text files of paths, each local or a URL such as s3://."
 _OUT = "A .csv, .jsonl or .parquet file or URL. The same command resumes it."
 _MAX_FAILED = "The share of files that may fail, with an exit status of 0."
-_AUDITS = f"The share of answers to compare with the main stream's. By default {AUDIT_RATE}."
+_AUDITS = f"The least share of answers to compare with the full model's. By default {AUDIT_RATE}."
 _DECODERS = "Processes that read and decode. By default one a core, or two for remote sources."
 
 
@@ -94,7 +94,9 @@ def classify(
     settings = LabelSettings(top_k, rate, decoders, any(item.is_remote for item in sources))
     # Ray prints its warnings, which must not be taken for the summary.
     with redirect_stdout(sys.stderr):
-        summary = classify_into(out, sources, context, bundle, devices, loading, settings, on_ray)
+        summary = classify_into(
+            out, sources, context, bundle, devices, loading, settings, on_ray, is_fixed or main_only
+        )
     echo(summary.model_dump_json(indent=2) if as_json else summary)
     if excess := summary.too_many_failed(max_failed):
         raise DfbnetError(f"{excess}, and --max-failed is {max_failed:g}")

@@ -6,13 +6,13 @@ from typing import Self
 
 from dfbnet.engines.images.source_file import SourceFile
 from dfbnet.engines.jobs.journal import Journal
-from dfbnet.engines.jobs.outcomes import Assignment, Outcome
+from dfbnet.engines.jobs.outcomes import Assignment, Extent, Outcome
 from dfbnet.engines.sources.listing import SkippedFiles, Source
 
 # As S3's.
 _PAGE = 1000
 # A tar file has a header for each member, and pads it by half as much on average.
-_MEMBER_OVERHEAD = 768
+MEMBER_OVERHEAD = 768
 
 
 class Backlog:
@@ -23,7 +23,7 @@ class Backlog:
         self.files_done = 0
         self._journal, self._sources, self._run = journal, sources, run
         self._counted, self._files, self._archive_bytes = journal.count_to_do(0)
-        self._members_done = self._member_bytes_done = 0
+        self._members_done = self._member_bytes_done = self._done_before = 0
         self._archives: set[int] = set()
         self._handed_out = 0
         self._changed = threading.Condition()
@@ -41,6 +41,7 @@ class Backlog:
                 self._handed_out = item.number
                 if item.file.kind == "archive":
                     self._archives.add(item.number)
+                    self._done_before += len(item.done)
                 yield item
 
     def has_more(self) -> bool:
@@ -61,7 +62,7 @@ class Backlog:
             self.files_done += item.number not in self._archives
             if item.member:
                 self._members_done += 1
-                self._member_bytes_done += item.member.size + _MEMBER_OVERHEAD
+                self._member_bytes_done += item.member.size + MEMBER_OVERHEAD
 
     def total(self) -> int | None:
         """Of this run. Archives are taken to hold files like those seen so far."""
@@ -69,6 +70,9 @@ class Backlog:
             return None
         members = self._archive_bytes * self._members_done // (self._member_bytes_done or 1)
         return max(self.files_done, self._files + members)
+
+    def extent(self) -> Extent:
+        return Extent(self._files, self._archive_bytes, self._done_before)
 
     def __enter__(self) -> Self:
         return self

@@ -49,8 +49,11 @@ class Destination:
         with closing(Journal(Path(self.journal_name))) as journal:
             yield journal
 
-    def save_if_due(self, journal: Journal) -> None:
+    def save(self, journal: Journal) -> None:
         """On a disk, the journal saves itself."""
+
+    def save_if_due(self, journal: Journal) -> None:
+        """A failure is only logged."""
 
     def publish(self, write: Callable[[Path], None]) -> None:
         """The caller has the journal open, which keeps out any other job with this output."""
@@ -88,13 +91,13 @@ class _InStorage(Destination):
                     storage.filesystem(self.out).get_file(self.journal_name, str(self._copy))
             with closing(Journal(self._copy)) as journal:
                 # At once, so that a bucket which cannot be written to costs no work.
-                self._save(journal)
+                self.save(journal)
                 try:
                     yield journal
                 except BaseException:
                     self._try_to_save(journal)
                     raise
-                self._save(journal)
+                self.save(journal)
 
     def save_if_due(self, journal: Journal) -> None:
         if monotonic() >= self._due:
@@ -107,11 +110,11 @@ class _InStorage(Destination):
 
     def _try_to_save(self, journal: Journal) -> None:
         try:
-            self._save(journal)
+            self.save(journal)
         except DfbnetError as error:
             log.warning("%s", error)
 
-    def _save(self, journal: Journal) -> None:
+    def save(self, journal: Journal) -> None:
         started = monotonic()
         try:
             journal.copy_out(partial(self._upload, name=self.journal_name))

@@ -16,14 +16,19 @@ from dfbnet.engines.evaluation.timing import Effort
 from dfbnet.engines.images.pixels import to_pixels
 from dfbnet.engines.images.resizing import RESIZERS
 from dfbnet.engines.images.source_file import ImageFile, SourceFile
+from dfbnet.engines.jobs.auditing import Auditing, Policy
+from dfbnet.engines.jobs.bound.pacer import Pace
+from dfbnet.engines.jobs.bound.promise import Promise
 from dfbnet.engines.jobs.labeller import AUDIT_RATE, Labeller, LabelSettings
-from dfbnet.engines.jobs.outcomes import Assignment
+from dfbnet.engines.jobs.outcomes import Assignment, Extent
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.task import Classes
 from dfbnet.engines.validation import Frozen
 
 # For each of the two. A run must be long beside the filling and draining of its queues.
 STEADY = Effort(seconds=7.5, rounds=3)
+# The timed files are audited as those of a job of this size are.
+JOB_FILES = 100_000
 _FEWEST_FILES, _MOST_GROWTH = 16, 8
 _FILES_TO_DECODE, _DECODING_SECONDS = 200, 1
 # A job that is this near to the chain's own rate is not held back by decoding.
@@ -58,6 +63,7 @@ class EndToEnd(Frozen):
 @dataclass
 class _Job:
     labeller: Labeller
+    auditing: Auditing
     files: Iterator[SourceFile]
     run_size: int = _FEWEST_FILES
     # In all the runs that count.
@@ -89,7 +95,7 @@ class _Job:
 
     def _label(self) -> float:
         started, files = perf_counter(), islice(self.files, self.run_size)
-        for outcomes in self.labeller.label(Assignment(0, file) for file in files):
+        for outcomes in self.labeller.label((Assignment(0, file) for file in files), self.auditing):
             if error := next((item.error for item in outcomes if item.error), None):
                 raise DfbnetError(error)
         return perf_counter() - started
@@ -106,10 +112,13 @@ def measure_end_to_end(
     with ExitStack() as stack:
         stack.callback(model.chain.close)
         decode_seconds = decoding_seconds(model, sources)
-        jobs = [
-            _Job(stack.enter_context(closing(Labeller(own, (), settings))), cycle(sources))
-            for own in (model.load_main_stream(model.decode_on), model)
-        ]
+        promise, jobs = Promise.of(model.bundle), []
+        policies: list[Policy] = ["fixed", Pace.at_start(promise) if promise else "fixed"]
+        models = model.load_main_stream(model.decode_on), model
+        for own, policy in zip(models, policies, strict=True):
+            labeller = stack.enter_context(closing(Labeller(own, (), settings)))
+            auditing = labeller.auditing(policy, lambda: Extent(JOB_FILES))
+            jobs.append(_Job(labeller, auditing, cycle(sources)))
         for job in jobs:
             job.warm_up(effort.seconds / effort.rounds)
         for job in jobs * effort.rounds:

@@ -1,43 +1,42 @@
-"""A job, from end to end: resume, list and label, write the output, and sum it up."""
+"""A job, from end to end: resume, list and label, show the bound, write, and sum it up."""
 
 import logging
 import os
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
-from time import monotonic
-from typing import Protocol
 
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.images.digests import digest
 from dfbnet.engines.jobs.backlog import Backlog
+from dfbnet.engines.jobs.bound.evidence import Evidence
+from dfbnet.engines.jobs.bound.promise import Promise
+from dfbnet.engines.jobs.bound.rounds import is_unchecked
 from dfbnet.engines.jobs.destination import Destination
 from dfbnet.engines.jobs.journal import JobRecord, Journal, Result
-from dfbnet.engines.jobs.outcomes import Outcome
-from dfbnet.engines.jobs.summary import Summary, Tally, ThisRun
+from dfbnet.engines.jobs.passes import Passes
+from dfbnet.engines.jobs.summary import Summary, Tally
 from dfbnet.engines.jobs.tables import Layout, Row, writer_for
+from dfbnet.engines.jobs.workers import Workers
 from dfbnet.engines.sources.listing import Source
-from dfbnet.engines.terminal import progress
 
 log = logging.getLogger(__name__)
 
-# Reads that storage may fail in a row. Past that, the rest would only fail as slowly.
-_LONGEST_OUTAGE = 100
-
-
-class Workers(Protocol):
-    """This machine, or a cluster."""
-
-    def work_off(self, backlog: Backlog) -> Generator[list[Outcome]]: ...
-
-    def costs(self) -> Costs | None:
-        """None where there are no exits, or the main stream cannot be timed."""
+_UNCHECKED = (
+    "its early answer is left out: the output is not shown to be within the bound with it, "
+    "and the file cannot be read again"
+)
 
 
 def run_job(
-    sources: Sequence[Source], destination: Destination, layout: Layout, workers: Workers
+    sources: Sequence[Source],
+    destination: Destination,
+    layout: Layout,
+    workers: Workers,
+    promise: Promise | None = None,
+    is_outside_bound: bool = False,
 ) -> Summary:
+    """With a `promise`, nothing is written until the output is shown to keep it."""
     with destination.journal() as journal:
         record = _record_to_go_on_with(journal, destination, layout)
         has_all_sources = _note_sources(record, sources, destination)
@@ -46,16 +45,17 @@ def run_job(
         record.listing, record.runs, record.is_finished = listing, record.runs + 1, False
         journal.store(record)
 
+        passes = Passes(journal, record, destination, layout.card, workers, promise)
         with Backlog(journal, sources, record.runs) as backlog:
-            # Those that failed before are tried again side by side, which is no outage.
-            run = _label(backlog, workers, journal, destination, failed_before + _LONGEST_OUTAGE)
+            passes.label(backlog, failed_before)
         journal.forget_failures_that_are_gone(record.runs, of_earlier_runs=has_all_sources)
 
-        tally = Tally(layout, backlog.skipped, *journal.count_archives())
+        evidence = passes.show_bound()
+        tally = Tally(layout, backlog.skipped, *journal.count_archives(), evidence)
 
         def write(path: Path) -> None:
             with closing(journal.results()) as results:
-                writer_for(destination.out)(path, layout, _rows(results, layout, tally))
+                writer_for(destination.out)(path, layout, _rows(results, layout, tally, evidence))
             if not tally.rows:
                 names = ", ".join(item.file.name for item in sources)
                 raise DfbnetError(f"{names} holds no images")
@@ -67,7 +67,7 @@ def run_job(
         if record.relative_costs is None and (costs := workers.costs()):
             record.relative_costs = (costs.outcome_ms / costs.main_ms).tolist()
             journal.store(record)
-    return tally.summary(destination.out, record.relative_costs, run)
+    return tally.summary(destination.out, record.relative_costs, passes.run, is_outside_bound)
 
 
 def _record_to_go_on_with(journal: Journal, destination: Destination, layout: Layout) -> JobRecord:
@@ -114,28 +114,15 @@ def _mixture(destination: Destination, difference: str) -> DfbnetError:
     )
 
 
-def _label(
-    backlog: Backlog, workers: Workers, journal: Journal, destination: Destination, patience: int
-) -> ThisRun:
-    started, outage = monotonic(), 0
-    with progress("Classifying") as show, closing(workers.work_off(backlog)) as results:
-        for outcomes in results:
-            backlog.finish(outcomes)
-            show(backlog.files_done, backlog.total())
-            destination.save_if_due(journal)
-            for item in outcomes:
-                outage = outage + 1 if item.is_outage else 0
-                if outage == patience:
-                    raise DfbnetError(
-                        f"storage has failed {outage} reads in a row ({item.error}). "
-                        "What was done is kept, and the same command goes on from there"
-                    )
-    return ThisRun(files=backlog.files_done, seconds=monotonic() - started)
-
-
-def _rows(results: Iterable[Result], layout: Layout, tally: Tally) -> Iterator[Row]:
+def _rows(
+    results: Iterable[Result], layout: Layout, tally: Tally, evidence: Evidence | None
+) -> Iterator[Row]:
+    needs_check = evidence is not None and not evidence.is_enough
     for name, answer, error, skipped in results:
-        if answer:
+        if answer and needs_check and is_unchecked(answer, layout.card.exits):
+            tally.add_failure(row := layout.failed_row(name, _UNCHECKED))
+            yield row
+        elif answer:
             tally.add(answer)
             yield layout.row(name, answer)
         elif error:

@@ -11,17 +11,21 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from time import monotonic
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import msgspec
 from msgspec.structs import astuple
 
+from dfbnet.engines import storage
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.engines.images.source_file import SourceFile
-from dfbnet.engines.jobs.outcomes import Answer, Assignment, Outcome, member_key
+from dfbnet.engines.images.source_file import Kind, SourceFile
+from dfbnet.engines.jobs.bound.proof import History
+from dfbnet.engines.jobs.outcomes import Answer, Assignment, Member, Outcome, member_key
 
 # A file's name, and then its answer, its error, or the reason for skipping it.
 Result: TypeAlias = tuple[str, Answer | None, str | None, str | None]
+# Whether to go back to a row, by its number and its answer.
+Wanted: TypeAlias = Callable[[int, Answer], bool]
 
 _FORMAT = 1
 # Names are bytes, as a file's need not be UTF-8. `run` is the last that listed the file, and NULL
@@ -40,6 +44,7 @@ _SCHEMA = f"""
 _RETRY = "retry"
 _FAILED = "run IS NOT NULL AND number IN (SELECT number FROM outcomes WHERE error IS NOT NULL)"
 _TO_DO = "FROM files LEFT JOIN outcomes USING (number) WHERE outcomes.number IS NULL AND number > ?"
+_DONE = "FROM files JOIN outcomes USING (number) WHERE TRUE"
 _COMMIT_SECONDS = 1.0
 _PAGE = 2048
 
@@ -61,6 +66,7 @@ class JobRecord(msgspec.Struct):
     is_finished: bool = False
     # Of an image, by the exit that answers it, as shares of the main stream's.
     relative_costs: list[float] | None = None
+    history: History = msgspec.field(default_factory=History)
 
 
 class Journal:
@@ -181,6 +187,40 @@ class Journal:
                 answer, error = answer and _decode_answer(answer), error and os.fsdecode(error)
                 yield os.fsdecode(name), answer, error, skipped
 
+    def answers(self) -> Iterator[tuple[int, Answer]]:
+        """By their numbers."""
+        return self._pages("answer", "answer IS NOT NULL")
+
+    def loose_files(self, wanted: Wanted, run: int) -> Iterator[Assignment]:
+        """Of those that have an answer."""
+        columns = "answer, name, location, kind, size, run"
+        for number, answer, *file in self._pages(columns, "answer IS NOT NULL AND run IS NOT NULL"):
+            if wanted(number, answer):
+                yield Assignment(number, _where_it_is(run, *file))
+
+    def archives(self, wanted: Wanted, run: int) -> Iterator[Assignment]:
+        """Those that have such members."""
+        columns = "answer, name, location, kind, size, run"
+        for number, _, name, location, *rest in self._pages(columns, "kind = 'archive'"):
+            with self._use():
+                keys = frozenset(
+                    key
+                    for key, member, answer in self._members(name, location)
+                    if answer and wanted(member, _decode_answer(answer))
+                )
+            if keys:
+                yield Assignment(number, _where_it_is(run, name, location, *rest), wanted=keys)
+
+    def answer_of(self, file: int | Member) -> tuple[int, Answer] | None:
+        """With its number."""
+        where, values = "number = ?", list[object]([file])
+        if isinstance(file, Member):
+            where, values = "name = ? OR location = ?", [file.name, file.location]
+        with self._use() as database:
+            query = f"SELECT number, answer {_DONE} AND answer IS NOT NULL AND ({where})"
+            row = database.execute(query, values).fetchone()
+            return (row[0], _decode_answer(row[1])) if row else None
+
     def count_archives(self) -> tuple[int, int]:
         """All of them, and those that could not be read to their end."""
         with self._use() as database:
@@ -222,17 +262,32 @@ class Journal:
 
     def _reopen(self, name: bytes, location: bytes) -> frozenset[int]:
         """The members of an archive that are done. Those that failed are forgotten."""
-        done: set[int] = set()
-        for column, archive in (("name", name), ("location", location)):
-            inside = f"FROM files JOIN outcomes USING (number) WHERE {column} > ? AND {column} < ?"
-            # "0" is the byte after "/".
-            bounds = archive + b"/", archive + b"0"
+        for _, inside, bounds in _insides(name, location):
             failed = f"SELECT number {inside} AND error IS NOT NULL"
             self._database.execute(f"DELETE FROM files WHERE number IN ({failed})", bounds)
-            found = self._database.execute(f"SELECT {column}, stamp {inside}", bounds)
-            start = len(archive) + 1
-            done.update(member_key(os.fsdecode(path[start:]), stamp) for path, stamp in found)
-        return frozenset(done)
+        return frozenset(key for key, _, _ in self._members(name, location))
+
+    def _members(self, name: bytes, location: bytes) -> Iterator[tuple[int, int, bytes | None]]:
+        """The key, number and answer of each that is done. Most come twice."""
+        for column, inside, bounds in _insides(name, location):
+            query = f"SELECT {column}, stamp, number, answer {inside}"
+            for path, stamp, number, answer in self._database.execute(query, bounds):
+                yield member_key(os.fsdecode(path[len(bounds[0]) :]), stamp), number, answer
+
+    def _pages(self, columns: str, condition: str) -> Iterator[tuple[Any, ...]]:
+        """A number, its answer and other columns. The journal is free between two pages."""
+        query = f"SELECT number, {columns} {_DONE} AND {condition} AND number > ? ORDER BY number"
+        after = 0
+        while True:
+            with self._use() as database:
+                rows = database.execute(f"{query} LIMIT {_PAGE}", [after]).fetchall()
+                page: list[tuple[Any, ...]] = [
+                    (row[0], row[1] and _decode_answer(row[1]), *row[2:]) for row in rows
+                ]
+            if not page:
+                return
+            yield from page
+            after = page[-1][0]
 
     def _commit_if_due(self) -> None:
         if monotonic() - self._committed >= _COMMIT_SECONDS:
@@ -286,6 +341,24 @@ def _replace(database: sqlite3.Connection, table: str, row: str, values: list[ob
     statement = f"INSERT OR REPLACE INTO {table} VALUES {', '.join([row] * count)}"
     last = database.execute(statement, values).lastrowid or 0
     return range(last - count + 1, last + 1)
+
+
+def _insides(name: bytes, location: bytes) -> Iterator[tuple[str, str, tuple[bytes, bytes]]]:
+    """The two ways to an archive's members: a column, the end of a query, and its values."""
+    for column, archive in (("name", name), ("location", location)):
+        # "0" is the byte after "/".
+        bounds = archive + b"/", archive + b"0"
+        yield column, f"{_DONE} AND {column} > ? AND {column} < ?", bounds
+
+
+def _where_it_is(
+    run: int, name: bytes, location: bytes, kind: Kind, size: int | None, listed_in: int
+) -> SourceFile:
+    """One that this run has listed, and that is not where it was, has moved with its job."""
+    own, place = os.fsdecode(name), os.fsdecode(location)
+    if listed_in == run and not (storage.is_url(place) or Path(place).exists()):
+        place = str(Path(own).absolute())
+    return SourceFile(own, place, kind, size)
 
 
 def _row(file: SourceFile, run: int) -> tuple[bytes, bytes, str, int | None, str, int]:

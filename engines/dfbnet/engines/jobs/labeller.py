@@ -1,7 +1,6 @@
 """One machine's part of a job: from files to their outcomes."""
 
-import random
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from math import prod
@@ -10,21 +9,21 @@ import numpy as np
 
 from dfbnet.engines.backends.devices.host import HostDevice
 from dfbnet.engines.backends.selection import DeviceChoice
-from dfbnet.engines.budget.findings import Finding
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.savings import quick_prices
 from dfbnet.engines.images.source_file import Skipped, StorageError
-from dfbnet.engines.jobs.backlog import Backlog
-from dfbnet.engines.jobs.outcomes import Answer, Assignment, Audit, Outcome
+from dfbnet.engines.jobs.auditing import Auditing, Policy, auditing_for
+from dfbnet.engines.jobs.outcomes import Answer, Assignment, Extent, Outcome
 from dfbnet.engines.jobs.shard_readers import NothingToDecode, ShardReaders
+from dfbnet.engines.jobs.workers import Work
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.image_stream import ImageStream
-from dfbnet.engines.runtime.row import ImageRow, Route
+from dfbnet.engines.runtime.row import ImageRow
 from dfbnet.engines.runtime.task import ranked
 
-# By default. At a speed-up of five, these audits take about 3% of a job's time.
+# By default, the least chance of an audit. At a speed-up of five, that takes 3% of a job's time.
 AUDIT_RATE = 0.005
 # For each thread. A larger batch overflows a CPU's caches, and can take twice as long an image.
 _CPU_BATCH_PIXELS = 4 * 224 * 224
@@ -69,15 +68,23 @@ class Labeller:
             stack.callback(self._readers.close)
             self.close = stack.pop_all().close
 
-    def work_off(self, backlog: Backlog) -> Generator[list[Outcome]]:
-        return self.label(backlog.take())
+    def work_off(self, work: Work, policy: Callable[[], Policy]) -> Generator[list[Outcome]]:
+        if work.has_more():
+            yield from self.label(work.take(), self.auditing(policy(), work.extent))
 
-    def label(self, assignments: Iterable[Assignment]) -> Generator[list[Outcome]]:
+    def auditing(self, policy: Policy, extent: Callable[[], Extent]) -> Auditing:
+        return auditing_for(policy, self._model, self._audit_rate, extent)
+
+    def label(
+        self, assignments: Iterable[Assignment], auditing: Auditing
+    ) -> Generator[list[Outcome]]:
         """Some at a time, and a shard after its members. Several threads may call it at once."""
-        route = Route(self._model.resolve(None), lambda _: random.random() < self._audit_rate)
         with closing(self._readers.samples(assignments)) as samples:
-            for finished in self._stream.run(samples, lambda: route):
-                yield self._outcomes(finished)
+            for finished in self._stream.run(auditing.watch(samples), auditing.route):
+                outcomes = self._outcomes(finished)
+                for sample, row in finished:
+                    auditing.complete(sample[-1], row)
+                yield outcomes
 
     def gpu_decoded(self) -> int:
         return self._stream.gpu_decoded()
@@ -113,15 +120,7 @@ class Labeller:
             outcome.answer = Answer(
                 *(model.exit_number(row), row.fused, *top),
                 *(tags, own[tags].tolist() if tags else []),
-                self._audit_of(row),
             )
-
-    def _audit_of(self, row: ImageRow) -> Audit | None:
-        if not row.withheld:
-            return None
-        task = self._model.chain.task
-        finding = Finding.of(task, task.risk, row.withheld.scores, row.answer())
-        return Audit(1 / self._audit_rate, finding.loss, bool(finding.lost_flags))
 
 
 def _for_a_full_queue(model: Model) -> Model:

@@ -14,14 +14,35 @@ class Assignment(Struct, frozen=True):
     file: SourceFile
     # For an archive, the members that are done, by `member_key`.
     done: frozenset[int] = frozenset()
+    # When a job goes back: the only members to read.
+    wanted: frozenset[int] | None = None
+
+
+class Extent(Struct, frozen=True):
+    """What a run has found to do so far."""
+
+    files: int = 0
+    archive_bytes: int = 0
+    # Of those archives, by earlier runs.
+    members_done: int = 0
 
 
 class Audit(Struct, array_like=True, gc=False):
-    # How many answers it stands for.
+    # How many answers it stands for, where all had the same chance.
     weight: float
     # 1 if the answer changed, or the share of its tags that did.
     loss: float
     lost_a_flag: bool
+    # The exit whose answer the full model's replaced, from 1. 0 if the row kept its answer.
+    replaced: int = 0
+    # By their numbers: flags that only the full model raised, and that only the answer did.
+    lost_flags: list[int] = []
+    false_flags: list[int] = []
+    # The image ran a second time, from its pixels on; and it was read again for that.
+    ran_twice: bool = False
+    went_back: bool = False
+    # False if the exit did not repeat its answer, so the change may be the file's.
+    is_same_file: bool = True
 
 
 class Answer(Struct, array_like=True, gc=False):
@@ -33,6 +54,11 @@ class Answer(Struct, array_like=True, gc=False):
     tags: list[int]
     tag_probabilities: list[float]
     audit: Audit | None = None
+    # Of its first answer, by `doubt_at`. Release 5f0f3d1 stored neither this nor what follows.
+    doubt: int | None = None
+    # The job's stake when it was labelled, and its chance of an audit then. 0 outside the bound.
+    stake: float = 0
+    chance: float = 0
 
 
 class Member(Struct, array_like=True, gc=False):
@@ -56,6 +82,8 @@ class Outcome(Struct, array_like=True, gc=False):
     skipped: str | None = None
     # The error is the storage's.
     is_outage: bool = False
+    # When a job goes back: each exit's top class and its probability, and last those of fusion.
+    tops: list[tuple[int, float]] | None = None
 
 
 def member_key(path_in_archive: str, stamp: str) -> int:

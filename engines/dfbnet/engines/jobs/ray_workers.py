@@ -7,7 +7,7 @@ stays with this process, so a task that Ray runs again on another node adds no s
 import logging
 import pickle
 import threading
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -22,9 +22,11 @@ from dfbnet.engines.bundle.files import cache_folder, write_atomically
 from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.errors import DfbnetError, first_line
 from dfbnet.engines.evaluation.costs import Costs
-from dfbnet.engines.jobs.backlog import Backlog
+from dfbnet.engines.jobs.auditing import Auditing, Policy
+from dfbnet.engines.jobs.bound.pacer import Pace
 from dfbnet.engines.jobs.labeller import Labeller, LabelSettings
-from dfbnet.engines.jobs.outcomes import Assignment, Outcome
+from dfbnet.engines.jobs.outcomes import Assignment, Extent, Outcome
+from dfbnet.engines.jobs.workers import Work
 from dfbnet.engines.model import Model
 
 log = logging.getLogger(__name__)
@@ -34,6 +36,7 @@ _TASK_ON_GPU, _TASK_ON_CPU = 2048, 64
 # Ray Data plans a whole data set before it starts, and starts its actors anew for each. So the
 # work goes in rounds, each of what has been listed by then.
 _TASKS_IN_A_ROUND, _LISTING_SECONDS = 4096, 5
+_NOTHING = Extent()
 
 
 @dataclass(frozen=True)
@@ -61,16 +64,23 @@ class _ShippedBundle:
 
 class _Actor:
     def __init__(
-        self, bundle: _ShippedBundle, options: dict[str, Any], settings: LabelSettings
+        self,
+        bundle: _ShippedBundle,
+        options: dict[str, Any],
+        settings: LabelSettings,
+        policy: Policy = "fixed",
+        extent: Extent = _NOTHING,
     ) -> None:
+        self._policy, self._extent = policy, extent
         self._bundle, self._options, self._settings = bundle, options, settings
-        self._labeller: Labeller | None = None
+        self._labeller: tuple[Labeller, Auditing] | None = None
         self._lock = threading.Lock()
 
     def __call__(self, batch: Any) -> Any:
         result: list[Outcome] | DfbnetError
         try:
-            done = self._opened().label(item for task in _unpacked(batch) for item in task)
+            labeller, auditing = self._opened()
+            done = labeller.label((item for task in _unpacked(batch) for item in task), auditing)
             result = [outcome for outcomes in done for outcome in outcomes]
         except DfbnetError as error:
             # As a value, since Ray would bury an exception's message under tracebacks.
@@ -78,13 +88,14 @@ class _Actor:
         return _packed(result)
 
     def costs(self) -> Costs | None:
-        return self._opened().costs()
+        return self._opened()[0].costs()
 
-    def _opened(self) -> Labeller:
+    def _opened(self) -> tuple[Labeller, Auditing]:
         with self._lock:
             if self._labeller is None:
                 model = Model.load(self._bundle.on_this_node(), **self._options)
-                self._labeller = Labeller(model, (), self._settings)
+                labeller = Labeller(model, (), self._settings)
+                self._labeller = labeller, labeller.auditing(self._policy, lambda: self._extent)
             return self._labeller
 
 
@@ -107,9 +118,9 @@ class RayWorkers:
         }
         self._bundle = _ShippedBundle(bundle.folder.resolve(), bundle.manifest, files)
 
-    def work_off(self, backlog: Backlog) -> Generator[list[Outcome]]:
+    def work_off(self, work: Work, policy: Callable[[], Policy]) -> Generator[list[Outcome]]:
         try:
-            yield from self._rounds(backlog)
+            yield from self._rounds(work, policy)
         except ray.exceptions.RayError as error:
             cause = str(error).strip().rpartition("\n")[2]
             raise DfbnetError(
@@ -128,16 +139,18 @@ class RayWorkers:
     def close(self) -> None:
         ray.shutdown()
 
-    def _rounds(self, backlog: Backlog) -> Iterator[list[Outcome]]:
-        while backlog.has_more():
-            backlog.wait_for_listing(_LISTING_SECONDS)
+    def _rounds(self, work: Work, policy: Callable[[], Policy]) -> Iterator[list[Outcome]]:
+        while work.has_more():
+            work.wait_for_listing(_LISTING_SECONDS)
             count, resources, arguments = self._plan()
             size = _TASK_ON_GPU if resources["num_gpus"] else _TASK_ON_CPU
-            tasks = islice(_tasks(backlog.take(wait=False), size), _TASKS_IN_A_ROUND)
+            tasks = islice(_tasks(work.take(wait=False), size), _TASKS_IN_A_ROUND)
             if not (blocks := [ray.put(_packed(task)) for task in tasks]):
                 continue
             count = min(count, len(blocks))
             log.info("Ray runs %d tasks on %d actors", len(blocks), count)
+            if isinstance(own := policy(), Pace):
+                own = replace(own, machines=count)
             # It goes on with fewer if a node is lost. A second call keeps the chain's queue full
             # while the first one's last images finish.
             actors = ray.data.ActorPoolStrategy(
@@ -150,7 +163,7 @@ class RayWorkers:
             )
             results = ray.data.from_arrow_refs(blocks).map_batches(
                 _Actor,
-                fn_constructor_args=arguments,
+                fn_constructor_args=(*arguments, own, work.extent()),
                 # A row is a whole task. Ray refuses to give a GPU to batches of no stated size.
                 batch_size=1,
                 batch_format="pyarrow",

@@ -55,7 +55,7 @@ def _outcome_of(member: SourceFile) -> Outcome:
 
 
 def _is_left(shard: Assignment, member: SourceFile) -> bool:
-    if not shard.done:
+    if not shard.done and shard.wanted is None:
         return True
-    path = member.name.removeprefix(f"{shard.file.name}/")
-    return member_key(path, member.stamp) not in shard.done
+    key = member_key(member.name.removeprefix(f"{shard.file.name}/"), member.stamp)
+    return key not in shard.done if shard.wanted is None else key in shard.wanted

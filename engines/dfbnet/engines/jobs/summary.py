@@ -2,9 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import asdict
 
 from pydantic import BaseModel
 
+from dfbnet.engines.bundle.certificate import Risk
+from dfbnet.engines.bundle.goal import Goal
+from dfbnet.engines.jobs.bound.evidence import Evidence
 from dfbnet.engines.jobs.outcomes import Answer
 from dfbnet.engines.jobs.tables import Layout, Row
 from dfbnet.engines.sources.listing import SkippedFiles
@@ -18,17 +22,31 @@ class ThisRun(BaseModel):
     files: int
     # From the first file to the last answer.
     seconds: float
+    # Files that were read a second time, for the full model.
+    read_again: int = 0
 
 
 class Changed(BaseModel):
-    """Answers that differ from the main stream's or, under a bound on tags, tags that do."""
+    """Answers that differ from the full model's or, under a bound on tags, tags that do."""
 
     audited: int
     found: int
     share: float
-    # At 95%.
+    # At 95%. Under a bound it is one-sided, and ends at what was shown.
     interval: tuple[float, float]
     lost_a_flag: int
+
+
+class Bound(BaseModel):
+    """What the output was held to, and what the audits show of it. All of it holds together."""
+
+    risk: Risk
+    bound: float
+    min_recall: float | None
+    confidence: float
+    changed_at_most: float
+    # By flag.
+    recall_at_least: dict[str, float]
 
 
 class Summary(BaseModel):
@@ -48,9 +66,12 @@ class Summary(BaseModel):
     tags: dict[str, int] | None
     # Fused last.
     exit_ratios: list[float]
-    # The share of the main stream's time, net of audits.
+    # The share of the full model's time, net of audits and of going back.
     compute_saved: float | None
     changed: Changed | None
+    bound: Bound | None
+    # An option took it out of the bound that it would have had.
+    outside_bound: bool
     this_run: ThisRun
 
     def too_many_failed(self, share: float) -> str | None:
@@ -73,6 +94,8 @@ class Summary(BaseModel):
         files = "1 file" if run.files == 1 else f"{run.files:,} files"
         rate = f" in {duration(run.seconds)}, {run.files / run.seconds:,.1f} a second"
         yield (f"This run: {files}{rate}." if run.files else "This run: nothing was left.")
+        if run.read_again:
+            yield f"Went back: {run.read_again:,} of the files were read again, for the full model."
         for heading, counts in (("Classes", self.classes), ("Tags", self.tags)):
             if counts is not None:
                 yield f"{heading}: {_commonest(counts)}."
@@ -80,8 +103,10 @@ class Summary(BaseModel):
         yield from (f"  {name}: {error}" for name, error in self.failures.items())
         yield f"Skipped: {self.skipped}."
         if (saved := self.compute_saved) is not None:
-            yield f"Compute saved: {saved:.0%} of the main stream's time, net of audits."
-        if changed := self.changed:
+            yield f"Compute saved: {saved:.0%} of the full model's time, net of audits."
+        if self.bound:
+            yield from self._bound_lines(self.bound)
+        elif changed := self.changed:
             low, high = changed.interval
             yield (
                 f"Changed answers: {changed.share:.1%} ({low:.1%} to {high:.1%}), from "
@@ -91,14 +116,37 @@ class Summary(BaseModel):
                 yield f"Flags: {changed.lost_a_flag:,} of those audits found one that was lost."
         elif saved is not None:
             yield "Changed answers: none was audited. --audit-rate sets how many."
+        if self.outside_bound:
+            yield (
+                "This output is outside any bound, since --fixed-thresholds, --thresholds or "
+                "--main-only was given."
+            )
+
+    def _bound_lines(self, bound: Bound) -> Iterator[str]:
+        goal = Goal(bound.risk, bound.bound, bound.confidence, bound.min_recall)
+        yield f"Within the bound: {goal}."
+        if changed := self.changed:
+            yield (
+                f"Changed answers: about {changed.share:.1%}, and at most "
+                f"{bound.changed_at_most:.2%}. {changed.audited:,} audits found and mended "
+                f"{changed.found:,}."
+            )
+        for label, recall in bound.recall_at_least.items():
+            yield f"Recall of {label}: at least {recall:.1%}."
 
 
 class Tally:
     """Counts the rows as they are written."""
 
     def __init__(
-        self, layout: Layout, skipped: SkippedFiles, archives: int, failed_archives: int
+        self,
+        layout: Layout,
+        skipped: SkippedFiles,
+        archives: int,
+        failed_archives: int,
+        evidence: Evidence | None,
     ) -> None:
+        self._evidence = evidence
         self._archives, self._failed_archives = archives, failed_archives
         self.skipped = skipped
         self.failed = 0
@@ -106,8 +154,9 @@ class Tally:
         self._failures: dict[str, str] = {}
         self._classes, self._tags = Counter[int](), Counter[int]()
         self._by_exit = [0] * (layout.card.exits + 1)
-        self._audited_by_exit = [0] * (layout.card.exits + 1)
-        self._found = self._lost_a_flag = 0
+        # The runs of the chain that were made, by where they ended.
+        self._runs_by_exit = [0] * (layout.card.exits + 1)
+        self._audited = self._found = self._lost_a_flag = 0
         # Runs may audit at different rates.
         self._weights = self._squared_weights = self._weighted_loss = 0.0
 
@@ -125,15 +174,23 @@ class Tally:
         for tag in answer.tags:
             self._tags[tag] += 1
         self._by_exit[way := answer.exit - 1 + answer.fused] += 1
-        if audit := answer.audit:
-            self._audited_by_exit[way] += 1
-            self._found += audit.loss > 0
-            self._lost_a_flag += audit.lost_a_flag
+        self._runs_by_exit[-1 if answer.audit else way] += 1
+        if not (audit := answer.audit):
+            return
+        if audit.ran_twice:
+            self._runs_by_exit[(audit.replaced or answer.exit) - 1] += 1
+        self._audited += 1
+        self._found += audit.loss > 0
+        self._lost_a_flag += audit.lost_a_flag
+        if not audit.replaced:
             self._weights += audit.weight
             self._squared_weights += audit.weight**2
             self._weighted_loss += audit.weight * audit.loss
 
-    def summary(self, out: str, relative_costs: list[float] | None, run: ThisRun) -> Summary:
+    def summary(
+        self, out: str, relative_costs: list[float] | None, run: ThisRun, is_outside_bound: bool
+    ) -> Summary:
+        bound, changed = self._shown(self._evidence) if self._evidence else (None, self._changed())
         card, answers = self._layout.card, sum(self._by_exit)
         return Summary(
             out=printable(out),
@@ -149,7 +206,9 @@ class Tally:
             tags=self._by_label(self._tags) if card.task.has_tags else None,
             exit_ratios=[count / (answers or 1) for count in self._by_exit],
             compute_saved=self._saved(relative_costs) if relative_costs and answers else None,
-            changed=self._changed() if self._weights else None,
+            changed=changed,
+            bound=bound,
+            outside_bound=is_outside_bound,
             this_run=run,
         )
 
@@ -161,11 +220,32 @@ class Tally:
         return dict(by_label.most_common())
 
     def _saved(self, costs: list[float]) -> float:
-        ways = zip(self._by_exit, self._audited_by_exit, costs, strict=True)
-        spent = sum((count - audited) * cost + audited * costs[-1] for count, audited, cost in ways)
+        spent = sum(count * cost for count, cost in zip(self._runs_by_exit, costs, strict=True))
         return 1 - spent / sum(self._by_exit)
 
-    def _changed(self) -> Changed:
+    def _shown(self, evidence: Evidence) -> tuple[Bound, Changed]:
+        card, goal, rows = self._layout.card, evidence.promise.goal, evidence.rows or 1
+        # Where it was not enough, only the full model's answers have been written.
+        changed, *lost = (evidence.most * evidence.is_enough).tolist()
+        bound = Bound(
+            **asdict(goal),
+            changed_at_most=changed / rows,
+            recall_at_least={
+                card.labels[flag.class_id]: kept / (kept + most) if most else 1
+                for flag, kept, most in zip(card.task.flags, evidence.kept, lost, strict=True)
+            },
+        )
+        return bound, Changed(
+            audited=self._audited,
+            found=self._found,
+            share=min(changed, evidence.estimate[0].sum()) / rows,
+            interval=(0, bound.changed_at_most),
+            lost_a_flag=self._lost_a_flag,
+        )
+
+    def _changed(self) -> Changed | None:
+        if not self._weights:
+            return None
         from scipy.special import betaincinv
 
         share = min(1, self._weighted_loss / self._weights)
@@ -173,7 +253,7 @@ class Tally:
         audits = self._weights**2 / self._squared_weights
         changed, same = share * audits, (1 - share) * audits
         return Changed(
-            audited=sum(self._audited_by_exit),
+            audited=self._audited,
             found=self._found,
             share=share,
             interval=(

@@ -1,0 +1,165 @@
+"""What a job's audits show about the rows that they did not reach.
+
+This is the martingale of `budget/rule.py`, with a stake lam that going back can add to. Each time
+that a changed row could be audited, with a chance pi, it multiplies the martingale by
+
+    exp(lam)                          if it is missed
+    exp(-lam * charge(pi, lam))       if it is audited, and so mended
+
+which is 1 on average. Only the dice are random, and each pi and lam may follow from whatever was
+found before. By Ville's inequality, after any number of rounds,
+
+    sum of s over the changed rows that are left <= log(1 / risk) + sum of (lam * charge - s) over
+                                                    those that were found
+
+where s is the sum of the stakes at which a row was missed. The bound is the most rows that fit.
+
+Every stake is a level times the job's stake. That is the least that any row was audited for, which
+follows from the number of files alone, so it may be settled last.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from dfbnet.engines.budget.rule import charge
+from dfbnet.engines.jobs.bound.promise import Promise
+from dfbnet.engines.jobs.bound.rounds import DOUBTS, Draw, Round, Rounds, doubt_of
+from dfbnet.engines.jobs.outcomes import Answer, Audit
+from dfbnet.engines.runtime.task import Floats
+
+
+class Evidence:
+    """Each of its arrays has the changed answers first, and then each flag's losses."""
+
+    def __init__(
+        self,
+        promise: Promise,
+        flags: Sequence[int],
+        exits: int,
+        rounds: Sequence[Round],
+        answers: Iterable[tuple[int, Answer]],
+        staked_rounds: int | None = None,
+    ) -> None:
+        """`flags` are their classes. Nothing is staked after the first `staked_rounds`."""
+        self.promise, self._flags, self._rounds = promise, flags, Rounds(rounds)
+        self._staked_rounds = len(rounds) if staked_rounds is None else staked_rounds
+        self.rows, self.last = 0, max((item.last for item in rounds), default=0)
+        self.kept = [0] * len(flags)
+        # The rows that no audit has reached, by level and doubt.
+        self.unchecked = Counter[tuple[float, int]]()
+        # Those that a round drew, and whose files could not be read again.
+        self.unread = Counter[Draw]()
+        # The losses that were found, by their draw, and whether it vouches for the file.
+        self._found = defaultdict[tuple[Draw, bool], Floats](lambda: np.zeros(1 + len(flags)))
+        # By doubt: an estimate of the losses that are left, and its variance.
+        self.estimate, self.variance = np.zeros((2, 1 + len(flags), DOUBTS))
+        stake, number = min((item.stake for item in rounds), default=math.inf), 0
+        for number, answer in answers:
+            self.rows += 1
+            if 0 < answer.stake < stake:
+                stake = answer.stake
+            for tag in answer.tags:
+                if tag in flags:
+                    self.kept[flags.index(tag)] += 1
+            if doubt := doubt_of(answer, exits):
+                self._add(number, answer, doubt)
+        self.last = max(self.last, number)
+        self.stake = min(stake, promise.stake_for(self.rows))
+
+    @property
+    def allowed(self) -> Floats:
+        of_flags = np.multiply(self.kept, self.promise.lost_per_kept)
+        return np.array([self.promise.goal.bound * self.rows, *of_flags])
+
+    @cached_property
+    def charges(self) -> Floats:
+        """The right side of the inequality, less log(1 / risk). An unread row is at its worst."""
+        worst = sum(max(0, self._charge(draw)) * count for draw, count in self.unread.items())
+        total = np.full(1 + len(self._flags), float(worst))
+        for (draw, is_same_file), losses in self._found.items():
+            own = self._charge(draw)
+            total += losses * (own if is_same_file else max(0, own))
+        return total
+
+    @property
+    def unread_by_stake(self) -> Counter[float]:
+        counts = Counter[float]()
+        for draw, count in self.unread.items():
+            counts[max(0, -self._charge(draw))] += count
+        return counts
+
+    @cached_property
+    def most(self) -> Floats:
+        """The upper bounds. They hold together, with the promise's confidence."""
+        counts = self.unread_by_stake
+        for (level, _), count in self.unchecked.items():
+            counts[self.stake * level] += count
+        return np.array([_most_rows(counts, self.promise.evidence + own) for own in self.charges])
+
+    @property
+    def is_enough(self) -> bool:
+        return bool((self.most <= self.allowed).all())
+
+    def _add(self, number: int, answer: Answer, doubt: int) -> None:
+        rounds, audit = self._rounds, answer.audit
+        is_staked = answer.stake > 0 and rounds.before(number) <= self._staked_rounds
+        path = rounds.path(number, doubt, answer.stake > 0)
+        if not (audit and audit.replaced):
+            if path.draws and (draw := rounds.draw(number, path)):
+                self.unread[self._as_staked(draw, number, is_staked)] += 1
+            else:
+                self.unchecked[self._level(path.level, number, is_staked), doubt] += 1
+        elif audit.loss:
+            if draw := rounds.draw(number, path) if audit.went_back else None:
+                draw = self._as_staked(draw, number, is_staked)
+            else:
+                draw = Draw(-1, answer.chance, 0, path.first_level * is_staked)
+            self._found[draw, audit.is_same_file] += (losses := self._losses(audit))
+            missed = path.missed * (1 - answer.chance)
+            unseen = losses * missed / (1 - missed)
+            self.estimate[:, doubt] += unseen
+            self.variance[:, doubt] += unseen**2
+
+    def _level(self, level: float, number: int, is_staked: bool) -> float:
+        """What it was when the staking stopped."""
+        rounds = self._rounds
+        if self._staked_rounds == len(rounds.all):
+            return level
+        first = rounds.path(number, 0, is_staked).first_level
+        later = rounds.all[rounds.before(number) : self._staked_rounds]
+        return min(level, max([first, *(item.level for item in later)]))
+
+    def _as_staked(self, draw: Draw, number: int, is_staked: bool) -> Draw:
+        if draw.round < self._staked_rounds:
+            return draw
+        return draw._replace(level=self._level(draw.level, number, is_staked), added=0)
+
+    def _losses(self, audit: Audit) -> Floats:
+        losses = np.zeros(1 + len(self._flags))
+        losses[0] = audit.loss
+        losses[1:][audit.lost_flags] = 1
+        # It was counted as kept, and so earned this much.
+        losses[1:][audit.false_flags] = self.promise.lost_per_kept
+        return losses
+
+    def _charge(self, draw: Draw) -> float:
+        return net_charge(draw.chance, self.stake * draw.added, self.stake * draw.level)
+
+
+def net_charge(chance: float, stake: float, earlier_stakes: float) -> float:
+    """What a change adds to the right side of the inequality, if this audit finds it."""
+    return (stake * charge(chance, stake) if stake and chance < 1 else 0) - earlier_stakes
+
+
+def _most_rows(counts: Mapping[float, int], total: float) -> float:
+    """Of rows that are counted by their stakes, the most whose stakes come to this total."""
+    rows, total = 0.0, max(0, total)
+    for stake, count in sorted(counts.items()):
+        if stake * count > total:
+            return rows + total / stake
+        rows, total = rows + count, total - stake * count
+    return rows

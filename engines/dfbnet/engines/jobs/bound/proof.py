@@ -1,0 +1,71 @@
+"""Goes back until the bound is shown."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from msgspec import Struct
+
+from dfbnet.engines.jobs.bound.evidence import Evidence
+from dfbnet.engines.jobs.bound.next_round import next_round
+from dfbnet.engines.jobs.bound.pacer import Pace
+from dfbnet.engines.jobs.bound.promise import Promise
+from dfbnet.engines.jobs.bound.rounds import Round, Rounds, top_level
+from dfbnet.engines.jobs.outcomes import Answer
+
+
+class History(Struct):
+    rounds: list[Round] = []
+    # How many of them were for earlier outputs.
+    settled: int = 0
+
+
+class Rows(Protocol):
+    """A job's journal and workers, or stored scores."""
+
+    def answers(self) -> Iterable[tuple[int, Answer]]:
+        """By their numbers, ascending."""
+
+    def go_back(self, rounds: Rounds) -> None:
+        """Gives the full model each row that they want, and whose file can be read."""
+
+    def save(self) -> None:
+        """The history."""
+
+
+@dataclass(frozen=True)
+class Proof:
+    promise: Promise
+    # Their classes.
+    flags: Sequence[int]
+    exits: int
+    history: History
+    rows: Rows
+
+    def pace(self) -> Pace:
+        return Pace.of(self._evidence(), top_level(self.history.rounds))
+
+    def complete(self) -> Evidence:
+        """If it is still not enough, the rows that are unchecked cannot be read, and must go."""
+        history, rounds = self.history, self.history.rounds
+        began, has_taken_all = history.settled, False
+        while True:
+            if rounds and not rounds[-1].is_done:
+                self.rows.go_back(Rounds(rounds))
+                rounds[-1].is_done, has_taken_all = True, rounds[-1].takes_all
+                self.rows.save()
+            evidence = self._evidence()
+            # Files may have been added since a round that was interrupted.
+            if evidence.is_enough or (has_taken_all and not evidence.unchecked):
+                break
+            rounds.append(next_round(evidence, len(rounds) - began))
+            self.rows.save()
+        history.settled = len(rounds)
+        if evidence.is_enough:
+            return evidence
+        # Rows that could not be read count at their worst, which may undo what was known before.
+        return self._evidence(min(draw.round for draw in evidence.unread))
+
+    def _evidence(self, staked_rounds: int | None = None) -> Evidence:
+        rounds, answers = self.history.rounds, self.rows.answers()
+        return Evidence(self.promise, self.flags, self.exits, rounds, answers, staked_rounds)

@@ -1,0 +1,124 @@
+"""Each time that a job goes back is a round. It says which rows get the full model's answer.
+
+A round is stored before it begins, with its dice, so a job that is killed draws the same rows.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import cache, lru_cache, partial
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from dfbnet.engines.jobs.bound.promise import chance_for
+from dfbnet.engines.jobs.outcomes import Answer
+
+# A row's doubt is its risk, 1 - gate, in steps of equal ratio. 0 is the full model's own answer.
+_LEAST_RISK, _STEPS_TO_TENFOLD = 1e-4, 8
+DOUBTS = 2 + 4 * _STEPS_TO_TENFOLD
+RISKS = np.minimum(1, _LEAST_RISK * 10 ** ((np.arange(DOUBTS) - 0.5) / _STEPS_TO_TENFOLD))
+_DICE_AT_ONCE = 4096
+
+
+def doubt_at(gate: float) -> int:
+    return 1 + int(_STEPS_TO_TENFOLD * math.log10(max(1, (1 - gate) / _LEAST_RISK)))
+
+
+def doubt_of(answer: Answer, exits: int) -> int:
+    """Release 5f0f3d1 stored no gate, and decoded every file on the CPU."""
+    if answer.doubt is not None:
+        return answer.doubt
+    return 0 if answer.exit == exits and not answer.fused else doubt_at(answer.probabilities[0])
+
+
+def is_unchecked(answer: Answer, exits: int) -> bool:
+    """Whether it may differ from the full model's."""
+    return not (answer.audit and answer.audit.replaced) and doubt_of(answer, exits) > 0
+
+
+class Round(Struct):
+    # It draws from the rows up to this number in the journal.
+    last: int
+    seed: int
+    # The job's stake at the time, and the multiple of it that each row then has in all.
+    stake: float
+    level: float
+    # Every row with at least this doubt is drawn.
+    cut: int
+    is_done: bool = False
+
+    @property
+    def takes_all(self) -> bool:
+        return self.cut <= 1
+
+    def chance(self, level: float, doubt: int) -> float:
+        return 1 if doubt >= self.cut else chance_for(self.stake * max(0, self.level - level))
+
+
+class Draw(NamedTuple):
+    round: int
+    chance: float
+    # The row's level until then, and what this round adds.
+    level: float
+    added: float
+
+
+class Path(NamedTuple):
+    """The rounds, as they are for some rows that are alike."""
+
+    # In the first pass, and at the end if no round draws the row.
+    first_level: float
+    level: float
+    draws: tuple[Draw, ...]
+    # The chance that no round draws it.
+    missed: float
+
+
+def top_level(rounds: Sequence[Round]) -> float:
+    """That of a first pass after these rounds, so that its rows are as well audited as the rest."""
+    return max([1, *(item.level for item in rounds)])
+
+
+class Rounds:
+    def __init__(self, rounds: Sequence[Round]) -> None:
+        self.all = rounds = list(rounds)
+        self._lasts = [item.last for item in rounds]
+        self._path = cache(partial(_path, rounds))
+
+    def before(self, number: int) -> int:
+        """How many were over when this row was labelled."""
+        return bisect_left(self._lasts, number)
+
+    def path(self, number: int, doubt: int, has_stake: bool) -> Path:
+        return self._path(self.before(number), doubt, has_stake)
+
+    def draw(self, number: int, path: Path) -> Draw | None:
+        """By the first round that takes this row."""
+        block, place = divmod(number, _DICE_AT_ONCE)
+        for draw in path.draws:
+            if draw.chance == 1 or _dice(self.all[draw.round].seed, block)[place] < draw.chance:
+                return draw
+        return None
+
+    def wants(self, number: int, answer: Answer, exits: int) -> bool:
+        if not is_unchecked(answer, exits):
+            return False
+        path = self.path(number, doubt_of(answer, exits), answer.stake > 0)
+        return self.draw(number, path) is not None
+
+
+def _path(rounds: Sequence[Round], before: int, doubt: int, has_stake: bool) -> Path:
+    level = first_level = top_level(rounds[:before]) if has_stake else 0
+    draws, missed = [], 1.0
+    for index, item in enumerate(rounds[before:], before):
+        if chance := item.chance(level, doubt):
+            draws.append(Draw(index, chance, level, max(0, item.level - level)))
+        level, missed = max(level, item.level), missed * (1 - chance)
+    return Path(first_level, level, tuple(draws), missed)
+
+
+@lru_cache(64)
+def _dice(seed: int, block: int) -> list[float]:
+    return list(np.random.default_rng([seed, block]).random(_DICE_AT_ONCE).tolist())

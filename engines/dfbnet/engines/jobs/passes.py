@@ -1,0 +1,94 @@
+"""A run's passes over its files: the first, and any that the bound then needs."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import replace
+from time import monotonic
+
+from dfbnet.engines.bundle.card import ModelCard
+from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.jobs.auditing import Policy
+from dfbnet.engines.jobs.backlog import Backlog
+from dfbnet.engines.jobs.bound.evidence import Evidence
+from dfbnet.engines.jobs.bound.promise import Promise
+from dfbnet.engines.jobs.bound.proof import Proof
+from dfbnet.engines.jobs.bound.rounds import Rounds
+from dfbnet.engines.jobs.destination import Destination
+from dfbnet.engines.jobs.journal import JobRecord, Journal
+from dfbnet.engines.jobs.outcomes import Answer
+from dfbnet.engines.jobs.revisit import Revisit
+from dfbnet.engines.jobs.summary import ThisRun
+from dfbnet.engines.jobs.workers import Work, Workers
+from dfbnet.engines.terminal import progress
+
+log = logging.getLogger(__name__)
+
+# Reads that storage may fail in a row. Past that, the rest would only fail as slowly.
+_LONGEST_OUTAGE = 100
+
+
+class Passes:
+    def __init__(
+        self,
+        journal: Journal,
+        record: JobRecord,
+        destination: Destination,
+        card: ModelCard,
+        workers: Workers,
+        promise: Promise | None,
+    ) -> None:
+        self.run = ThisRun(files=0, seconds=0)
+        self._journal, self._record, self._destination = journal, record, destination
+        self._card, self._workers = card, workers
+        flags = [flag.class_id for flag in card.task.flags]
+        self._proof = promise and Proof(promise, flags, card.exits, record.history, self)
+        self._earlier_rows: int | None = None
+
+    def label(self, backlog: Backlog, failed_before: int) -> None:
+        # Those that failed before are tried again side by side, which is no outage.
+        self._work_off("Classifying", backlog, self._first_policy, failed_before)
+        self.run.files = backlog.files_done
+
+    def show_bound(self) -> Evidence | None:
+        return self._proof.complete() if self._proof else None
+
+    def answers(self) -> Iterator[tuple[int, Answer]]:
+        return self._journal.answers()
+
+    def go_back(self, rounds: Rounds) -> None:
+        assert self._proof
+        risk = self._proof.promise.goal.risk
+        revisit = Revisit(self._journal, self._record.runs, rounds, self._card, risk)
+        log.info("Going back to %s files, to show the bound", f"{revisit.total():,}")
+        self._work_off("Going back", revisit, lambda: "full", 0)
+        self.run.read_again += revisit.files_done
+
+    def save(self) -> None:
+        self._journal.store(self._record)
+        # Or the next machine would draw other rows.
+        self._destination.save(self._journal)
+
+    def _first_policy(self) -> Policy:
+        if not self._proof:
+            return "fixed"
+        pace = self._proof.pace()
+        if self._earlier_rows is None:
+            self._earlier_rows = pace.rows
+        return replace(pace, earlier_rows=self._earlier_rows)
+
+    def _work_off(self, title: str, work: Work, policy: Callable[[], Policy], excused: int) -> None:
+        started, outage = monotonic(), 0
+        with progress(title) as show, closing(self._workers.work_off(work, policy)) as results:
+            for outcomes in results:
+                work.finish(outcomes)
+                show(work.files_done, work.total())
+                self._destination.save_if_due(self._journal)
+                for item in outcomes:
+                    outage = outage + 1 if item.is_outage else 0
+                    if outage == excused + _LONGEST_OUTAGE:
+                        raise DfbnetError(
+                            f"storage has failed {outage} reads in a row ({item.error}). "
+                            "What was done is kept, and the same command goes on from there"
+                        )
+        self.run.seconds += monotonic() - started

@@ -1,0 +1,76 @@
+"""The rows that a job goes back to, and putting the full model's answers in their place."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import chain
+
+import numpy as np
+
+from dfbnet.engines.bundle.card import ModelCard
+from dfbnet.engines.bundle.certificate import Risk
+from dfbnet.engines.jobs.auditing import audit_of
+from dfbnet.engines.jobs.bound.rounds import Rounds, doubt_of
+from dfbnet.engines.jobs.journal import Journal
+from dfbnet.engines.jobs.outcomes import Answer, Assignment, Extent, Outcome
+from dfbnet.engines.runtime.task import Scores, task_of
+
+# Another device or decoder moves a probability by less. Another picture seldom does.
+_SAME_PROBABILITY = 0.05
+
+
+class Revisit:
+    """A row whose file cannot be read stays as it is. Only shards with such rows are opened."""
+
+    def __init__(
+        self, journal: Journal, run: int, rounds: Rounds, card: ModelCard, risk: Risk
+    ) -> None:
+        self.files_done = 0
+        self._journal, self._card, self._task, self._risk = journal, card, task_of(card), risk
+        self._wants = wants = partial(rounds.wants, exits=card.exits)
+        self._total = sum(wants(*row) for row in journal.answers())
+        self._left = chain(journal.loose_files(wants, run), journal.archives(wants, run))
+        self._next = next(self._left, None)
+
+    def take(self, wait: bool = True) -> Iterator[Assignment]:
+        while item := self._next:
+            self._next = next(self._left, None)
+            yield item
+
+    def has_more(self) -> bool:
+        return self._next is not None
+
+    def wait_for_listing(self, seconds: float) -> None:
+        pass
+
+    def finish(self, outcomes: Sequence[Outcome]) -> None:
+        mended = []
+        for item in outcomes:
+            found = item.answer and self._journal.answer_of(item.member or item.number or 0)
+            # Ray may repeat a task.
+            if found and self._wants(*found):
+                mended.append(Outcome(found[0], answer=self._in_place_of(found[1], item)))
+        self._journal.finish(mended)
+        self.files_done += len(mended)
+
+    def total(self) -> int:
+        return self._total
+
+    def extent(self) -> Extent:
+        return Extent(self._total)
+
+    def _in_place_of(self, early: Answer, outcome: Outcome) -> Answer:
+        assert outcome.answer and outcome.tops
+        full, (top, probability) = outcome.answer, outcome.tops[early.exit - 1 + early.fused]
+        audit = audit_of(self._task, self._risk, self._scores(early), self._scores(full), 1)
+        audit.replaced, audit.ran_twice, audit.went_back = early.exit, True, True
+        is_near = abs(probability - early.probabilities[0]) <= _SAME_PROBABILITY
+        audit.is_same_file = top == early.classes[0] and is_near
+        full.audit, full.doubt = audit, doubt_of(early, self._card.exits)
+        full.stake, full.chance = early.stake, early.chance
+        return full
+
+    def _scores(self, answer: Answer) -> Scores:
+        """As many as its decision rests on."""
+        scores = np.zeros(len(self._card.labels), np.float32)
+        scores[answer.classes + answer.tags] = answer.probabilities + answer.tag_probabilities
+        return scores
