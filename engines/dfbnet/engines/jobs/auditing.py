@@ -94,9 +94,12 @@ class _Fixed(Auditing):
         return doubt_at(1) if isinstance(row.pixels, Jpeg) else 0
 
     def _draw(self, row: ImageRow, doubt: int, chance: float) -> bool:
+        is_drawn = random.random() < chance
+        if not (is_drawn or doubt):
+            return False
         first = _FirstAnswer(doubt, chance, row.fused, isinstance(row.pixels, Jpeg))
         self._first_answers[row] = first
-        if is_drawn := random.random() < chance:
+        if is_drawn:
             row.reply = partial(self._compare_and_reply, first, row.reply)
         return is_drawn
 

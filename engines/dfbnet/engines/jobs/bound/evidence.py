@@ -27,7 +27,7 @@ import numpy as np
 
 from dfbnet.engines.budget.rule import charge
 from dfbnet.engines.jobs.bound.promise import Promise
-from dfbnet.engines.jobs.bound.rounds import DOUBTS, Draw, Round, Rounds, doubt_of
+from dfbnet.engines.jobs.bound.rounds import DOUBTS, Draw, Round, Rounds, doubt_of, top_level
 from dfbnet.engines.jobs.outcomes import Answer, Audit
 from dfbnet.engines.runtime.task import Floats
 
@@ -57,18 +57,8 @@ class Evidence:
         self._found = defaultdict[tuple[Draw, bool], Floats](lambda: np.zeros(1 + len(flags)))
         # By doubt: an estimate of the losses that are left, and its variance.
         self.estimate, self.variance = np.zeros((2, 1 + len(flags), DOUBTS))
-        stake, number = min((item.stake for item in rounds), default=math.inf), 0
-        for number, answer in answers:
-            self.rows += 1
-            if 0 < answer.stake < stake:
-                stake = answer.stake
-            for tag in answer.tags:
-                if tag in flags:
-                    self.kept[flags.index(tag)] += 1
-            if doubt := doubt_of(answer, exits):
-                self._add(number, answer, doubt)
-        self.last = max(self.last, number)
-        self.stake = min(stake, promise.stake_for(self.rows))
+        least = self._count(answers, exits)
+        self.stake = min(least, promise.stake_for(self.rows), *(item.stake for item in rounds))
 
     @property
     def allowed(self) -> Floats:
@@ -104,8 +94,33 @@ class Evidence:
     def is_enough(self) -> bool:
         return bool((self.most <= self.allowed).all())
 
+    def _count(self, answers: Iterable[tuple[int, Answer]], exits: int) -> float:
+        """Returns the least stake of any row."""
+        flags, stake, number, rows = self._flags, math.inf, 0, 0
+        # Most rows are of this kind, which is counted quickly: no round or audit has met them.
+        last, plain = self.last, [[0] * DOUBTS, [0] * DOUBTS]
+        for number, answer in answers:
+            rows += 1
+            if 0 < answer.stake < stake:
+                stake = answer.stake
+            for tag in answer.tags:
+                if tag in flags:
+                    self.kept[flags.index(tag)] += 1
+            if answer.audit or number <= last or answer.doubt is None:
+                if doubt := doubt_of(answer, exits):
+                    self._add(number, answer, doubt)
+            else:
+                plain[answer.stake > 0][answer.doubt] += 1
+        level = top_level(self._rounds.all) * (self._staked_rounds == len(self._rounds.all))
+        for own, counts in zip((0, level), plain, strict=True):
+            self.unchecked.update({(own, at): n for at, n in enumerate(counts) if at and n})
+        self.rows, self.last = rows, max(last, number)
+        return stake
+
     def _add(self, number: int, answer: Answer, doubt: int) -> None:
         rounds, audit = self._rounds, answer.audit
+        if audit and audit.replaced and not audit.loss:
+            return
         is_staked = answer.stake > 0 and rounds.before(number) <= self._staked_rounds
         path = rounds.path(number, doubt, answer.stake > 0)
         if not (audit and audit.replaced):
@@ -113,7 +128,7 @@ class Evidence:
                 self.unread[self._as_staked(draw, number, is_staked)] += 1
             else:
                 self.unchecked[self._level(path.level, number, is_staked), doubt] += 1
-        elif audit.loss:
+        else:
             if draw := rounds.draw(number, path) if audit.went_back else None:
                 draw = self._as_staked(draw, number, is_staked)
             else:

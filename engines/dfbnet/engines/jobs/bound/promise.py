@@ -13,7 +13,7 @@ from dfbnet.engines.bundle.goal import Goal
 _STAKE = 0.6
 # The stake times the allowed changes is so many times the evidence, and so many times their root.
 # Audits cost in proportion to the stake, and the room that it leaves unused in inverse proportion.
-_LEAST_ROOM, _GROWTH = 1.5, 0.25
+_LEAST_ROOM, _GROWTH = 2, 0.2
 # Where no certificate tells. It errs high, as going back can add audits, and nothing refunds them.
 _FLAGGED_SHARE = 0.1
 

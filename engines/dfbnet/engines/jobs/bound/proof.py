@@ -61,10 +61,11 @@ class Proof:
             rounds.append(next_round(evidence, len(rounds) - began))
             self.rows.save()
         history.settled = len(rounds)
-        if evidence.is_enough:
-            return evidence
         # Rows that could not be read count at their worst, which may undo what was known before.
-        return self._evidence(min(draw.round for draw in evidence.unread))
+        staked_rounds = len(rounds)
+        while staked_rounds and not evidence.is_enough:
+            evidence = self._evidence(staked_rounds := staked_rounds - 1)
+        return evidence
 
     def _evidence(self, staked_rounds: int | None = None) -> Evidence:
         rounds, answers = self.history.rounds, self.rows.answers()
