@@ -161,7 +161,19 @@ def _write_shard(path: Path, photos: Sequence[bytes]) -> None:
                 tar.addfile(header, io.BytesIO(content))
 
 
-def _main_process_seconds(tree: Path, shard: Path, copies: int, bundle: Path | None) -> float:
+def _write_certified_bundle(folder: Path) -> None:
+    write_bundle(folder)
+    manifest = json.loads((path := folder / "manifest.json").read_text())
+    claim = {"risk": "disagreement", "bound": 0.02, "confidence": 0.95, "observed": 0}
+    claim |= {"sample_size": 1000, "tested": 1000}
+    claim |= {"segments": [item["file"]["sha256"] for item in manifest["segments"]]}
+    claim |= {key: manifest[key] for key in ("thresholds", "precision", "preprocessing", "gate")}
+    path.write_text(json.dumps(manifest | {"certificate": claim}))
+
+
+def _main_process_seconds(
+    tree: Path, shard: Path, copies: int, bundle: Path | None, cascade: bool
+) -> float:
     """The CPU time of all its threads, and none of its children, in a job on copies of a shard."""
     with _scratch() as work:
         (folder := work / "shards").mkdir()
@@ -169,11 +181,10 @@ def _main_process_seconds(tree: Path, shard: Path, copies: int, bundle: Path | N
             (folder / f"shard-{number:06}.tar").hardlink_to(shard)
         path = python_path(tree)
         if not bundle:
-            write_bundle(work)
+            _write_certified_bundle(work)
         job = _job(folder, bundle or work, work / "labels.parquet")
-        with _start(
-            *(_FREE if bundle else _TIMED), *job, "--main-only", PYTHONPATH=path
-        ) as process:
+        job += () if cascade else ("--main-only",)
+        with _start(*(_FREE if bundle else _TIMED), *job, PYTHONPATH=path) as process:
             assert process.stdout
             printed = process.stdout.read()
             # Until it is reaped, /proc has its own times apart from its children's.
@@ -192,6 +203,7 @@ def shards(
     against: Annotated[Path | None, typer.Option(help="Another source tree of dfbnet.")] = None,
     count: Annotated[int, typer.Option(min=1, help="Shards of 1,000 samples to measure.")] = 40,
     rounds: Rounds = 5,
+    cascade: Annotated[bool, typer.Option(help="A default job, and not --main-only.")] = False,
 ) -> None:
     """The main process's CPU time for a WebDataset sample, with a back end that costs nothing.
 
@@ -209,7 +221,9 @@ def shards(
         for number in range(rounds):
             for name, tree in [*trees.items()][:: -1 if number % 2 else 1]:
                 small, large = (
-                    _main_process_seconds(tree, shard, _SHARDS_IN_THE_SMALL_JOB + more, bundle)
+                    _main_process_seconds(
+                        tree, shard, _SHARDS_IN_THE_SMALL_JOB + more, bundle, cascade
+                    )
                     for more in (0, count)
                 )
                 micros[name].append(1e6 * (large - small) / (count * _SHARD_SAMPLES))

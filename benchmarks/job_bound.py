@@ -1,7 +1,7 @@
 """What the bound costs a batch job, and how often an output is past it, on a bundle's real scores.
 
-A job's files are drawn with replacement from `--data`. A drifted file keeps the full model's scores,
-and has another photo's at the early exits. The bundle is calibrated as it is, on other photos.
+A job's files are drawn with replacement from `--data`. A drifted file keeps the full model's
+scores, and has another photo's at the early exits. The bundle stays as it was calibrated.
 """
 
 import random
@@ -129,7 +129,7 @@ def _report(title: str, runs: Iterator[tuple[float, ...]]) -> None:
 
 def job_bound(
     bundle: Path,
-    data: Annotated[Path, typer.Option(help="Photos that the bundle has not seen.")],
+    data: Annotated[Path, typer.Option(help="Photos.")],
     keep_scores: Annotated[Path | None, typer.Option(help="An .npz file to reuse.")] = None,
     branch_cost: Annotated[
         list[float] | None,

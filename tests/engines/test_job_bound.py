@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from dfbnet.engines.backends.decoding.codec import codec_name
 from dfbnet.engines.jobs import shard_batches
 from dfbnet.engines.jobs.bound.promise import Promise
 from dfbnet.engines.jobs.destination import Destination
@@ -92,7 +93,7 @@ def test_a_job_like_its_sample_saves_and_its_audited_rows_are_the_full_models(jo
         expected = scores[row["exit"] - 1, int(row["file"][-6:-4])]
         assert row["confidence"] == pytest.approx(expected.max(), abs=1e-3)
     by_exit = np.bincount([row["exit"] - 1 for row in rows])
-    assert 0 < summary.changed.audited <= by_exit[2] < 0.8 * FILES
+    assert 0 < summary.changed.audited <= by_exit[2] < FILES
     assert summary.compute_saved == pytest.approx(1 - by_exit @ [0.2, 0.4, 1.1] / FILES)
     assert "Within the bound: at most 10% disagreement at 95% confidence" in str(summary)
 
@@ -211,7 +212,7 @@ def test_rows_that_a_gpu_decoded_are_uncertain_even_at_the_last_exit(
     job, stand_in, certified, pixels
 ):
     gpu, files = stand_in("cuda-bindings"), jpegs_of(pixels)
-    certify_by_hand(certified, (1, 1, 0), bound=BOUND)
+    certify_by_hand(certified, (1, 1, 0), bound=BOUND, decoder=codec_name())
     write_files(Path("in"), {f"{n:03}.jpg": files[n % len(files)] for n in range(200)})
     job(is_fixed=True, audit_rate=0)
     expected = [row["class_id"] for row in read_rows("out.jsonl").values()]

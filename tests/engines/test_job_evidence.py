@@ -1,4 +1,4 @@
-"""A job's proof, replayed on made-up scores: it holds whatever the files, and it is not wasteful."""
+"""A job's proof, replayed on made-up scores: it holds whatever the files, and wastes little."""
 
 import math
 import random

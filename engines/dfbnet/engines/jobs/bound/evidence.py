@@ -31,6 +31,9 @@ from dfbnet.engines.jobs.bound.rounds import DOUBTS, Draw, Round, Rounds, doubt_
 from dfbnet.engines.jobs.outcomes import Answer, Audit
 from dfbnet.engines.runtime.task import Floats
 
+# Chances are rounded down to such steps, which only adds to a charge, so that few must be kept.
+_STEPS_TO_DOUBLE = 256
+
 
 class Evidence:
     """Each of its arrays has the changed answers first, and then each flag's losses."""
@@ -132,7 +135,8 @@ class Evidence:
             if draw := rounds.draw(number, path) if audit.went_back else None:
                 draw = self._as_staked(draw, number, is_staked)
             else:
-                draw = Draw(-1, answer.chance, 0, path.first_level * is_staked)
+                steps = math.floor(_STEPS_TO_DOUBLE * math.log2(answer.chance))
+                draw = Draw(-1, 2 ** (steps / _STEPS_TO_DOUBLE), 0, path.first_level * is_staked)
             self._found[draw, audit.is_same_file] += (losses := self._losses(audit))
             missed = path.missed * (1 - answer.chance)
             unseen = losses * missed / (1 - missed)

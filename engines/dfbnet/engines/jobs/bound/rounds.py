@@ -6,12 +6,13 @@ A round is stored before it begins, with its dice, so a job that is killed draws
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
 
+from dfbnet.engines.images.digests import digest
 from dfbnet.engines.jobs.bound.promise import chance_for
 from dfbnet.engines.jobs.outcomes import Answer
 
@@ -19,7 +20,6 @@ from dfbnet.engines.jobs.outcomes import Answer
 _LEAST_RISK, _STEPS_TO_TENFOLD = 1e-4, 8
 DOUBTS = 2 + 4 * _STEPS_TO_TENFOLD
 RISKS = np.minimum(1, _LEAST_RISK * 10 ** ((np.arange(DOUBTS) - 0.5) / _STEPS_TO_TENFOLD))
-_DICE_AT_ONCE = 4096
 
 
 def doubt_at(gate: float) -> int:
@@ -96,9 +96,8 @@ class Rounds:
 
     def draw(self, number: int, path: Path) -> Draw | None:
         """By the first round that takes this row."""
-        block, place = divmod(number, _DICE_AT_ONCE)
         for draw in path.draws:
-            if draw.chance == 1 or _dice(self.all[draw.round].seed, block)[place] < draw.chance:
+            if draw.chance == 1 or _die(self.all[draw.round].seed, number) < draw.chance:
                 return draw
         return None
 
@@ -119,6 +118,5 @@ def _path(rounds: Sequence[Round], before: int, doubt: int, has_stake: bool) -> 
     return Path(first_level, level, tuple(draws), missed)
 
 
-@lru_cache(64)
-def _dice(seed: int, block: int) -> list[float]:
-    return list(np.random.default_rng([seed, block]).random(_DICE_AT_ONCE).tolist())
+def _die(seed: int, number: int) -> float:
+    return digest(b"%d %d" % (seed, number)) / 2**64 % 1
