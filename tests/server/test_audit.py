@@ -38,13 +38,13 @@ def test_a_server_stays_quiet_and_then_raises_the_alarm(own_bundle, pixels, scor
         assert (metrics["dfbnet_audit_alarm"], metrics["dfbnet_audit_dropped_total"]) == (1, 0)
 
 
-def test_a_fused_answer_that_is_audited_becomes_the_full_models(bundle, pixels, scores, in_process):
+def test_a_fused_answer_that_is_audited_stays_as_it_is(bundle, pixels, scores, in_process):
     async def scenario(client):
         return (await client.post("/classify", content=encode(pixels[0]))).json()
 
     answer = in_process(Model.load(bundle, thresholds=forcing(3)), scenario, audit_rate=1)
-    assert (answer["exit"], answer["fused"]) == (3, False)
-    assert abs(answer["confidence"] - scores[2, 0].max()) < 1e-5
+    assert (answer["exit"], answer["fused"]) == (3, True)
+    assert abs(answer["confidence"] - scores[:, 0].mean(axis=0).max()) < 1e-5
 
 
 def test_an_audit_goes_on_down_the_chain_in_the_usual_batches(bundle, pixels, scores, in_process):
@@ -57,7 +57,7 @@ def test_an_audit_goes_on_down_the_chain_in_the_usual_batches(bundle, pixels, sc
 
     results, audit, counters = in_process(model, scenario, audit_rate=1)
     assert [(item["exit"], item["class_id"]) for item in results] == [
-        (3, class_id) for class_id in scores[2].argmax(axis=1)
+        (1, class_id) for class_id in scores[0].argmax(axis=1)
     ]
     assert audit["disagreements"] == (scores[0].argmax(axis=1) != scores[2].argmax(axis=1)).sum()
     workspace = model.chain.workspace

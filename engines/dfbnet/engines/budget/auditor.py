@@ -14,7 +14,7 @@ from dfbnet.engines.budget.findings import Finding, Findings
 from dfbnet.engines.budget.opening import budget_of, is_certified
 from dfbnet.engines.budget.policy import default_goal
 from dfbnet.engines.bundle.goal import Goal
-from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.errors import BackendError, DfbnetError
 from dfbnet.engines.images.jpeg import Jpeg
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.row import ImageRow, Route
@@ -51,7 +51,7 @@ class SampleCounts:
 
 
 class Auditor:
-    """Chains may share one. With no goal it only measures, and the thresholds stay as they are."""
+    """Chains may share one. With no goal it only measures, and changes no threshold or answer."""
 
     def __init__(
         self,
@@ -197,6 +197,8 @@ class Auditor:
         full = None if isinstance(row.result, DfbnetError) else row.result
         try:
             self.settle(audit, row.withheld.scores, full)
+            if not (self.budget or isinstance(row.result, BackendError)):
+                row.restore()
         finally:
             reply(row)
 

@@ -180,7 +180,8 @@ class Chain:
             row.top, row.gate = self.task.judge_one(answer, segment, True, row)
         # The pixels of an unwanted row may already be those of another image.
         if row.on_answer and not (row.withheld or row.unwanted) and row.on_answer(row):
-            row.withheld, row.result, row.fused = Withheld(answer, segment, row.gate), None, False
+            row.withheld = Withheld(answer, segment, row.top, is_fused)
+            row.result, row.fused = None, False
             return False
         row.reply(row)
         return True

@@ -23,7 +23,8 @@ class Withheld(NamedTuple):
 
     scores: Scores
     exit_index: int
-    gate: float
+    top: int
+    fused: bool
 
 
 @dataclass(slots=True, eq=False)
@@ -59,6 +60,12 @@ class ImageRow:
             self.decoded.free()
         self.result, self.decoded = result, None
         self.reply(self)
+
+    def restore(self) -> None:
+        """Gives an audited row its withheld answer after all, where audits only measure."""
+        assert self.withheld
+        self.result, exit_index, self.top, self.fused = self.withheld
+        del self.scores[exit_index + 1 :]
 
     def dropped(self) -> bool:
         """Finishes the row if it is unwanted. An audit goes on, or deadlines would bias them."""

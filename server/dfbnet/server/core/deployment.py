@@ -305,7 +305,7 @@ class Deployment:
         for flag in (task := model.chain.task).flags_of(answer.probabilities):
             counters.by_flag[name, task.flag_labels[flag]] += 1
         counters.main_work[name,] += main_work
-        work = self._work_up_to[answer.exit - 1]
+        work = self._work_up_to[-1 if row.withheld else answer.exit - 1]
         counters.work[name,] += main_work if model.main_only else work
         return answer
 

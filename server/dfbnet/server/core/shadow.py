@@ -42,9 +42,9 @@ class Shadow:
     def on_answer(self, row: ImageRow) -> bool:
         risk = self._auditor.risk if self._auditor else "disagreement"
         with self._lock:
-            answer, outcome = self._rehearse(row)
-            self._by_exit[self._last if outcome is None else outcome] += 1
-            self._spent += self._time.pay(outcome) if self._time else 1
+            answer, outcome, reached = self._rehearse(row)
+            self._by_exit[outcome] += 1
+            self._spent += self._time.pay(reached) if self._time else 1
             self._findings.answers += 1
             self._findings.add(Finding.of(self._model.chain.task, risk, answer, row.answer()), 1)
         return False
@@ -65,13 +65,13 @@ class Shadow:
             compute_saved=1 - spent / answers if answers and spent is not None else None,
         )
 
-    def _rehearse(self, row: ImageRow) -> tuple[Scores, int | None]:
-        """The answer that the row would have had, and its outcome: None for the bypass."""
+    def _rehearse(self, row: ImageRow) -> tuple[Scores, int, int | None]:
+        """Its answer as it would have been, its outcome, and how far it ran: None if bypassed."""
         auditor, last, full = self._auditor, self._last, row.answer()
         if auditor and auditor.budget and self._time and self._time.bypasses(auditor.budget):
             auditor.note_bypassed()
             auditor.choose(full, last, row.gate, is_exact=True)
-            return full, None
+            return full, last, None
         task, scores = self._model.chain.task, np.array(row.scores)[:, None]
         gates = ExitAnswers.from_scores(scores, task).confidences
         thresholds = auditor.route().thresholds if auditor else self._model.thresholds
@@ -82,5 +82,5 @@ class Shadow:
         )
         if auditor and (audit := auditor.choose(answer, index, gates.item(index), outcome == last)):
             auditor.settle(audit, answer, full)
-            return full, last
-        return answer, outcome
+            return (full, last, last) if auditor.budget else (answer, outcome, last)
+        return answer, outcome, outcome
