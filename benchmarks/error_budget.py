@@ -153,9 +153,10 @@ class Subject:
         for share in WRONG:
             runs = self.runs(record, partial(draw, share))
             excess = np.array([most_past(budget.goal.bound, run.losses[EASY:]) for run in runs])
+            passed = (excess > budget.terms.slack + IN_FLIGHT).sum()
             print(
                 f"{share:.0%} confidently wrong: a median of {np.median(excess):.0f} changes past "
-                f"the bound. {(excess > budget.terms.slack + IN_FLIGHT).sum()} of {self.seeds} runs "
+                f"the bound. {passed} of {self.seeds} runs "
                 f"passed the slack of {budget.terms.slack:.0f} and the {IN_FLIGHT} in flight"
             )
 
