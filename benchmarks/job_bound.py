@@ -68,7 +68,7 @@ class Traffic:
         count = int(is_past.argmax()) + 1 if is_past.any() else len(files)
         files = np.concatenate([files[count:], others[:count]])
         if _ORDERS[order] == "by class":
-            return files[self.images.scores[-1].argmax(1)[files].argsort(kind="stable")]
+            files = files[self.images.scores[-1].argmax(1)[files].argsort(kind="stable")]
         return dice.permutation(files) if _ORDERS[order] == "shuffled" else files
 
 
@@ -109,7 +109,7 @@ def _runs(
         evidence = (job := new_job()).run(files.tolist())
         losses = job.losses()
         yield (
-            *((losses > evidence.allowed).any(), losses[0] / len(files)),
+            *(float((losses > evidence.allowed).any()), losses[0] / len(files)),
             *(traffic.losses[files, 0].mean(), costs[traffic.taken[files]].mean()),
             *(job.cost(costs), len(job.history.rounds), job.read_again / len(files)),
         )
