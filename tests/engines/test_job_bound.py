@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from dfbnet.engines import DfbnetError
 from dfbnet.engines.backends.decoding.codec import codec_name
 from dfbnet.engines.jobs import shard_batches
+from dfbnet.engines.jobs.backlog import Backlog
 from dfbnet.engines.jobs.bound.promise import Promise
 from dfbnet.engines.jobs.destination import Destination
 from dfbnet.engines.jobs.job import run_job
@@ -20,6 +22,7 @@ from dfbnet.engines.jobs.revisit import Revisit
 from dfbnet.engines.jobs.tables import Layout
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime import image_stream
+from dfbnet.engines.runtime.workspace import Workspace
 from dfbnet.engines.sources.listing import find_sources
 from helpers import certify_by_hand, encode, jpegs_of, run
 from local_ray import local_ray
@@ -165,6 +168,52 @@ def test_rows_that_cannot_be_checked_fail_and_come_back_with_their_files(job, ph
     assert sum(before[number] == answer for number, answer in answers().items()) == 100
     write_files(Path("in"), files)
     assert (job().failed, changed()) == (0, 0)
+
+
+def test_storage_that_is_gone_for_good_stops_only_one_run(job, photos, changed, monkeypatch):
+    write_files(Path("old"), photos(150, 150))
+    job("old", is_fixed=True, audit_rate=0)
+    write_files(Path("in"), photos(0, 10))
+    finish = Revisit.finish
+
+    def in_an_outage(revisit, outcomes):
+        for item in outcomes:
+            item.answer, item.error, item.is_outage = None, "the host is down", True
+        finish(revisit, outcomes)
+
+    monkeypatch.setattr(Revisit, "finish", in_an_outage)
+    with pytest.raises(DfbnetError, match="100 reads in a row"):
+        job()
+    assert (job().failed, changed()) == (150, 0)
+
+
+def test_it_goes_back_into_a_shard_that_was_left_unfinished(job, photos, changed, monkeypatch):
+    write_files(Path("old"), {"a.tar": tar_of(photos(200, 200))})
+    write_files(Path("in"), photos(0, 10))
+    finish = Backlog.finish
+
+    def and_stop(backlog, outcomes):
+        finish(backlog, [item for item in outcomes if item.member])
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Backlog, "finish", and_stop)
+        job("old", is_fixed=True, audit_rate=0)
+    summary = job()
+    assert ([*summary.failures], summary.rows > 11, changed()) == (["old/a.tar"], True, 0)
+    assert (job("old").failed, len(read_rows("out.jsonl"))) == (0, 210)
+
+
+def test_an_audit_that_only_measures_cannot_fail_its_row(job, photos, monkeypatch):
+    collect = Workspace.collect
+
+    def overflowing(workspace):
+        segment, rows, scores = collect(workspace)
+        return segment, rows, scores * (np.nan if segment == 2 and rows[0].withheld else 1)
+
+    monkeypatch.setattr(Workspace, "collect", overflowing)
+    write_files(Path("in"), photos(0, 10))
+    assert job(is_fixed=True, audit_rate=1).exit_ratios[0] == 1
 
 
 def test_a_few_deleted_files_keep_their_rows(job, photos):

@@ -44,18 +44,25 @@ def serve(folder):
 
 
 @pytest.mark.slow
-def test_a_job_that_stopped_inside_a_shard_does_only_the_rest(tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_fixed", [True, False])
+def test_a_job_that_stopped_inside_a_shard_does_only_the_rest(tmp_path, monkeypatch, is_fixed):
     monkeypatch.chdir(shutil.copytree(RELEASE / "job", tmp_path / "job"))
     set_modification_times(Path("photos"))
     options = ("--bundle", BUNDLE, "--top-k", 2, "--device", "cpu")
+    options += ("--fixed-thresholds",) * is_fixed
     summary = classify("photos", *options, "--out", "labels.jsonl")
     assert (summary["rows"], summary["this_run"]["files"]) == (12, 3)
     found, expected = read_rows("labels.jsonl"), read_rows("finished.jsonl")
     assert found.keys() == expected.keys()
     for name, row in expected.items():
         assert found[name].keys() >= row.keys()
-        assert (found[name]["label"], found[name]["exit"]) == (row["label"], row["exit"])
-        assert found[name]["confidence"] == pytest.approx(row["confidence"], abs=1e-4)
+        assert (found[name]["label"], found[name]["version"]) == (row["label"], row["version"])
+        # Twelve rows are too few for a sample, so the bound takes each to the full model.
+        assert found[name]["exit"] == (row["exit"] if is_fixed else 2)
+        if found[name]["exit"] == row["exit"]:
+            assert found[name]["confidence"] == pytest.approx(row["confidence"], abs=1e-4)
+    # Of the nine rows that were done, so many had left early.
+    assert summary["this_run"]["read_again"] == (0 if is_fixed else 5)
 
 
 def test_the_learner_finds_every_photo_with_its_scores_and_the_goal(folder):

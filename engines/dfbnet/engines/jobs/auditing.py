@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 from dfbnet.engines.budget.findings import Finding
 from dfbnet.engines.budget.opening import laxest_thresholds, usual_thresholds
 from dfbnet.engines.bundle.certificate import Risk
-from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.errors import BackendError, DfbnetError
 from dfbnet.engines.images.jpeg import Jpeg
 from dfbnet.engines.jobs.backlog import MEMBER_OVERHEAD
 from dfbnet.engines.jobs.bound.pacer import Pace, Pacer
@@ -63,7 +63,6 @@ class Auditing:
 class _FirstAnswer:
     doubt: int
     chance: float
-    is_fused: bool
     is_gpu_decoded: bool
     audit: Audit | None = None
 
@@ -97,7 +96,7 @@ class _Fixed(Auditing):
         is_drawn = random.random() < chance
         if not (is_drawn or doubt):
             return False
-        first = _FirstAnswer(doubt, chance, row.fused, isinstance(row.pixels, Jpeg))
+        first = _FirstAnswer(doubt, chance, isinstance(row.pixels, Jpeg))
         self._first_answers[row] = first
         if is_drawn:
             row.reply = partial(self._compare_and_reply, first, row.reply)
@@ -110,13 +109,12 @@ class _Fixed(Auditing):
             answer, full = row.withheld.scores, row.answer()
             first.audit = audit_of(self._task, self._risk, answer, full, first.chance)
             first.audit.ran_twice = first.is_gpu_decoded
-            self._settle(row, first, first.audit)
+        self._settle(row, first)
         reply(row)
 
-    def _settle(self, row: ImageRow, first: _FirstAnswer, audit: Audit) -> None:
-        assert row.withheld
-        row.result, row.fused = row.withheld.scores, first.is_fused
-        del row.scores[row.withheld.exit_index + 1 :]
+    def _settle(self, row: ImageRow, first: _FirstAnswer) -> None:
+        if not isinstance(row.result, BackendError):
+            row.restore()
 
 
 class _Bounded(_Fixed):
@@ -169,8 +167,9 @@ class _Bounded(_Fixed):
         budget.earn(self._task.flags_of(row.answer()) if index == self._last else ())
         return False
 
-    def _settle(self, row: ImageRow, first: _FirstAnswer, audit: Audit) -> None:
-        assert row.withheld
+    def _settle(self, row: ImageRow, first: _FirstAnswer) -> None:
+        if not (row.withheld and (audit := first.audit)):
+            return
         audit.replaced = row.withheld.exit_index + 1
         self._pacer.budget.earn(self._task.flags_of(row.answer()))
         self._pacer.budget.settle(first.chance, audit.loss, audit.lost_flags)

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 _UNCHECKED = (
     "its early answer is left out: the output is not shown to be within the bound with it, "
-    "and the file cannot be read again"
+    "and the file cannot be read again or scored by the full model"
 )
 
 

@@ -45,6 +45,7 @@ _RETRY = "retry"
 _FAILED = "run IS NOT NULL AND number IN (SELECT number FROM outcomes WHERE error IS NOT NULL)"
 _TO_DO = "FROM files LEFT JOIN outcomes USING (number) WHERE outcomes.number IS NULL AND number > ?"
 _DONE = "FROM files JOIN outcomes USING (number) WHERE TRUE"
+_UNFINISHED = "an earlier run stopped inside this archive; give it as a source to finish it"
 _COMMIT_SECONDS = 1.0
 _PAGE = 2048
 
@@ -105,6 +106,7 @@ class Journal:
         with self._use() as database:
             failed = database.execute(f"UPDATE files SET stamp = ? WHERE {_FAILED}", [_RETRY])
             if not keep_listing:
+                self._fail_unfinished_archives()
                 database.execute(f"DELETE FROM files WHERE number IN (SELECT number {_TO_DO})", [0])
             return failed.rowcount
 
@@ -266,6 +268,15 @@ class Journal:
             failed = f"SELECT number {inside} AND error IS NOT NULL"
             self._database.execute(f"DELETE FROM files WHERE number IN ({failed})", bounds)
         return frozenset(key for key, _, _ in self._members(name, location))
+
+    def _fail_unfinished_archives(self) -> None:
+        """This run may not list them, and going back to their members must still find them."""
+        query = f"SELECT number, name, location {_TO_DO} AND kind = 'archive'"
+        for number, name, location in self._database.execute(query, [0]).fetchall():
+            if any(self._members(name, location)):
+                _record(self._database, [Outcome(number, error=_UNFINISHED)])
+                update = "UPDATE files SET stamp = ? WHERE number = ?"
+                self._database.execute(update, [_RETRY, number])
 
     def _members(self, name: bytes, location: bytes) -> Iterator[tuple[int, int, bytes | None]]:
         """The key, number and answer of each that is done. Most come twice."""

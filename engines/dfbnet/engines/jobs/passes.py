@@ -44,6 +44,8 @@ class Passes:
         flags = [flag.class_id for flag in card.task.flags]
         self._proof = promise and Proof(promise, flags, card.exits, record.history, self)
         self._earlier_rows: int | None = None
+        # If an outage stopped it, that storage may be gone for good, and must not stop every run.
+        self._resumes_a_round = not all(item.is_done for item in record.history.rounds)
 
     def label(self, backlog: Backlog, failed_before: int) -> None:
         # Those that failed before are tried again side by side, which is no outage.
@@ -61,7 +63,11 @@ class Passes:
         risk = self._proof.promise.goal.risk
         revisit = Revisit(self._journal, self._record.runs, rounds, self._card, risk)
         log.info("Going back to %s files, to show the bound", f"{revisit.total():,}")
-        self._work_off("Going back", revisit, lambda: "full", 0)
+        self._work_off(
+            "Going back", revisit, lambda: "full", revisit.total() * self._resumes_a_round
+        )
+        if revisit.errors:
+            log.warning("Going back failed for %d files: %s", revisit.errors, revisit.first_error)
         self.run.read_again += revisit.files_done
 
     def save(self) -> None:

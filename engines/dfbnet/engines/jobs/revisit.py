@@ -24,7 +24,8 @@ class Revisit:
     def __init__(
         self, journal: Journal, run: int, rounds: Rounds, card: ModelCard, risk: Risk
     ) -> None:
-        self.files_done = 0
+        self.files_done = self.errors = 0
+        self.first_error: str | None = None
         self._journal, self._card, self._task, self._risk = journal, card, task_of(card), risk
         self._wants = wants = partial(rounds.wants, exits=card.exits)
         self._total = sum(wants(*row) for row in journal.answers())
@@ -45,6 +46,8 @@ class Revisit:
     def finish(self, outcomes: Sequence[Outcome]) -> None:
         mended = []
         for item in outcomes:
+            self.errors += item.error is not None
+            self.first_error = self.first_error or item.error
             found = item.answer and self._journal.answer_of(item.member or item.number or 0)
             # Ray may repeat a task.
             if found and self._wants(*found):

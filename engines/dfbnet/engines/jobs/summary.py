@@ -115,7 +115,7 @@ class Summary(BaseModel):
             if changed.lost_a_flag:
                 yield f"Flags: {changed.lost_a_flag:,} of those audits found one that was lost."
         elif saved is not None:
-            yield "Changed answers: none was audited. --audit-rate sets how many."
+            yield "Changed answers: not measured. --audit-rate sets how many."
         if self.outside_bound:
             yield (
                 "This output is outside any bound, since --fixed-thresholds, --thresholds or "
@@ -157,6 +157,8 @@ class Tally:
         # The runs of the chain that were made, by where they ended.
         self._runs_by_exit = [0] * (layout.card.exits + 1)
         self._audited = self._found = self._lost_a_flag = 0
+        # Of those, the ones that left their row as it was.
+        self._measured = self._measured_changes = 0
         # Runs may audit at different rates.
         self._weights = self._squared_weights = self._weighted_loss = 0.0
 
@@ -183,6 +185,8 @@ class Tally:
         self._found += audit.loss > 0
         self._lost_a_flag += audit.lost_a_flag
         if not audit.replaced:
+            self._measured += 1
+            self._measured_changes += audit.loss > 0
             self._weights += audit.weight
             self._squared_weights += audit.weight**2
             self._weighted_loss += audit.weight * audit.loss
@@ -253,8 +257,8 @@ class Tally:
         audits = self._weights**2 / self._squared_weights
         changed, same = share * audits, (1 - share) * audits
         return Changed(
-            audited=self._audited,
-            found=self._found,
+            audited=self._measured,
+            found=self._measured_changes,
             share=share,
             interval=(
                 betaincinv(changed, same + 1, 0.025) if changed else 0,

@@ -7,7 +7,7 @@ from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation.table import Table
 from dfbnet.engines.images.jpeg import DecodeOn
-from dfbnet.engines.jobs.end_to_end import EndToEnd, evenly_mixed, measure_end_to_end
+from dfbnet.engines.jobs.end_to_end import JOB_FILES, EndToEnd, evenly_mixed, measure_end_to_end
 from dfbnet.engines.model import Model
 from dfbnet.export.target import ServingTarget
 
@@ -49,7 +49,8 @@ def throughput_facts(timed: EndToEnd) -> dict[str, str]:
         decoding += f". It is the limit here: about {timed.cores_needed} cores would lift it"
     return {
         "End to end": (
-            f"{timed.speedup:.2f}x from files to answers, as a batch job on {cores}: "
+            f"{timed.speedup:.2f}x from files to answers, as a batch job on {cores}, "
+            f"audited as one of {JOB_FILES:,} files is: "
             f"{after.images_per_second:,.1f} images a second, "
             f"against {before.images_per_second:,.1f}"
         ),
