@@ -28,7 +28,8 @@ from dfbnet.engines.runtime.thresholds import Thresholds
 CONFIDENCE = 0.95
 
 # The least chance of an audit. The cap and the slack are in inverse proportion to it.
-_AUDIT_RATE, _FLAG_AUDIT_RATE = 0.025, 0.025
+# Flags are few, so theirs is as high as leaves most of the speed.
+_AUDIT_RATE, _FLAG_AUDIT_RATE = 0.025, 0.04
 # A tighter bound earns more slowly, so it takes more audits, and lighter charges, by the root.
 _USUAL_BOUND = 0.02
 # The cap, in audits at the least chance. With a few, one that is unlucky does not close the exits.

@@ -201,10 +201,6 @@ class Task(ABC):
             return []
         return list(np.flatnonzero(self.flagged(self.decide(scores))).tolist())
 
-    def flag_chance(self, scores: Scores, exit_index: int) -> Floats:
-        """An exit's estimate that the main stream raises a flag: that of the likeliest."""
-        return np.zeros(scores.shape[:-1])
-
     def tags(self, scores: Scores) -> list[int]:
         """The classes that one image raises, the likeliest first."""
         return []
@@ -314,10 +310,6 @@ class Tagging(Task):
 
     def flagged(self, decisions: Decisions) -> Mask:
         return _is_set(decisions["raised"][..., self.flag_tests // 8], self.flag_tests)
-
-    def flag_chance(self, scores: Scores, exit_index: int) -> Floats:
-        log_odds = self._log_odds(scores, self.sharpness(exit_index))[..., self.flag_tests]
-        return np.asarray(_sigmoid(log_odds).max(axis=-1, initial=0))
 
     def tags(self, scores: Scores) -> list[int]:
         raised = self.tested[self._raises(scores)]
