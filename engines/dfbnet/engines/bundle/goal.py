@@ -1,4 +1,4 @@
-"""What is to be promised: proved by `optimize` and `calibrate`, or held by steering."""
+"""What is to be promised: proved by `optimize` and `calibrate`, or held by an error budget."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
