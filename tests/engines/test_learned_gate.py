@@ -55,10 +55,13 @@ def test_a_later_exit_counts_the_one_before_only_where_it_concurs():
 
 
 def test_a_gate_lies_between_0_and_1_and_shows_scores_that_are_not_finite():
-    scores = [[[1, 0, 0], [np.nan, 0.5, 0.5]]] * 2
+    scores = np.array([[1, 0, 0], [np.nan, 0.5, 0.5]], np.float32)
     for weight in (100, -100):
-        sure, broken = gates(scores, {"odds": weight})[0]
+        task = LearnedOneLabel(GateSpec(**gate_of({"odds": weight})))
+        sure, broken = task.gate_at(scores, 0, is_last=False)
         assert (0 < sure < 1, np.isnan(broken)) == (True, True)
+        # Stored scores pass such an image on, as the chain does.
+        assert gates([scores, scores], {"odds": weight})[0].tolist() == [sure, 0]
 
 
 @pytest.mark.parametrize("batch", [1, 64])

@@ -7,7 +7,7 @@ from colours import RECIPE
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.images.digests import digest, seen_images
-from dfbnet.export.optimizer.sample import TooFewImagesError, read_sample
+from dfbnet.export.optimizer.sample import read_sample
 from dfbnet.export.optimizer.summary import summarise_optimize
 from helpers import save_images
 
@@ -24,10 +24,14 @@ def test_one_image_stands_for_each_group_and_long_bursts_come_no_earlier(photos,
     assert sum(group < 100 for group in sample.groups) == pytest.approx(450, abs=60)
 
 
-def test_it_is_groups_that_are_too_few(photos, tmp_path):
-    folder = save_images(bursts_of(photos[:10], 8), tmp_path)
-    with pytest.raises(TooFewImagesError, match="the 80 images form only 10 groups"):
-        read_sample(folder, Preprocessing(**RECIPE), "quick")
+@pytest.mark.slow
+@pytest.mark.parametrize(("bound", "step"), [(0.02, "proving"), (0.5, "choosing exits")])
+def test_too_few_groups_give_the_model_as_it_is(bound, step, photos, run_job, tmp_path):
+    (folder := tmp_path / "bursts").mkdir()
+    result = run_job(data=save_images(bursts_of(photos[:15], 8), folder), max_disagreement=bound)
+    assert result.certificate is None
+    assert result.obstacle.startswith(step)
+    assert "the 120 images form only 15 groups" in result.obstacle
 
 
 @pytest.mark.slow

@@ -144,7 +144,7 @@ def test_what_cannot_be_optimised_is_refused_with_the_reason(network, folder, tm
         optimize(network, folder, tmp_path / "b", max_disagreement=2)
     for number in range(30):
         shutil.copy(folder / "0.png", tmp_path / f"{number}.png")
-    with pytest.raises(DfbnetError, match="the 30 images form only 1 group:"):
+    with pytest.raises(DfbnetError, match="holds 1 different readable images"):
         optimize(network, tmp_path, tmp_path / "b", **RECIPE)
 
 

@@ -106,6 +106,7 @@ def run(
             try:
                 if not stop_at_the_plan:
                     proof.require_images(sample, goal)
+                sample.require_enough_to_search()
                 small_networks = load_small_networks(settings.branch_from)
                 teacher.use_gpu(target.gpu)
 

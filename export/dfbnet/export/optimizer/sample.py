@@ -14,6 +14,7 @@ from dfbnet.engines.images.digests import digest
 from dfbnet.engines.images.groups import group_files, thumbnail
 from dfbnet.engines.images.source_file import ImageFile
 from dfbnet.engines.sources.sampling import MAX_IMAGES, SourceName, shuffled_images
+from dfbnet.export.optimizer.result import NoGainError
 from dfbnet.models.dataset import Images, readable_images
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,13 @@ class Sample:
     def __len__(self) -> int:
         return max(self.groups) + 1
 
+    def require_enough_to_search(self) -> None:
+        if len(self) < MIN_IMAGES:
+            raise NoGainError(
+                f"choosing exits takes at least {MIN_IMAGES} different images, and "
+                f"{there_are(len(self.drawn), len(self))}"
+            )
+
     def select(self, numbers: Iterable[int]) -> Images:
         return replace(self.images, paths=[self.images.paths[n] for n in numbers])
 
@@ -64,15 +72,15 @@ def read_sample(
         paths.append(path)
         digests.append(digest(pixels.tobytes()))
         thumbnails.append(thumbnail(pixels))
+    if (different := len(set(digests))) < MIN_IMAGES:
+        raise TooFewImagesError(
+            f"{source} holds {different} different readable images; it takes at least "
+            f"{MIN_IMAGES}, and about two thousand to do well"
+        )
     # Each group takes the place of one given file, so that a large one comes no earlier.
-    groups = np.unique(group_files(paths, thumbnails) if paths else [], return_inverse=True)[1]
+    groups = np.unique(group_files(paths, thumbnails), return_inverse=True)[1]
     shuffled = np.random.default_rng(0).permutation(len(paths))
     chosen = shuffled[np.unique(groups[shuffled], return_index=True)[1]].tolist()
-    if len(chosen) < MIN_IMAGES:
-        raise TooFewImagesError(
-            f"it takes at least {MIN_IMAGES} different readable images, and about two thousand to "
-            f"do well; in {source}, {there_are(len(paths), len(chosen))}"
-        )
     log.info("%s images, in %s groups of near-duplicates", f"{len(paths):,}", f"{len(chosen):,}")
     files: dict[int, int] = {}
     for file in (*chosen, *range(len(paths))):
