@@ -107,6 +107,8 @@ def _owner_seconds(bundle: Path, in_flight: int, requests: int) -> float:
     # Here the exits cannot pay, and the owner would say so.
     logging.disable(logging.WARNING)
     if not os.fork():
+        # Or it would wait for ever on an owner that has failed.
+        ours.close()
         uvloop.run(work())
         os._exit(0)
     theirs.close()

@@ -15,6 +15,7 @@ from unittest.mock import patch
 
 import numpy as np
 from numpy.typing import NDArray
+from safetensors.numpy import save
 
 from dfbnet.engines.backends import selection
 from dfbnet.engines.backends.devices import cuda, discovery
@@ -161,7 +162,7 @@ def decoded_images(is_shared: bool = True) -> list[Pixels]:
 
 
 def write_bundle(folder: Path) -> None:
-    """In format 3, which earlier releases read too. Its graphs are empty files."""
+    """In format 3, which earlier releases read too. Its graphs and weights are empty."""
 
     def stored(name: str, content: bytes = b"") -> dict[str, str]:
         (folder / name).write_bytes(content)
@@ -188,7 +189,7 @@ def write_bundle(folder: Path) -> None:
         "precision": "fp16",
         "tolerance": 0.02,
         "max_batch": 32,
-        "checkpoint": stored("checkpoint"),
+        "checkpoint": stored("checkpoint", save({})),
         "probes": stored("probes", probes.to_bytes()),
         "segments": [graph("early", pixels, features, 1e8), graph("full", features, None, 17e9)],
         "main_stream": graph("main", pixels, None, 17e9),

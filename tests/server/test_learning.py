@@ -247,7 +247,7 @@ def test_flags_that_conflict_are_named(bundle, options, message):
 
 
 def verdicts(*stretches, trial_after=None):
-    """Each stretch has a number of answers, their savings, and the credit in set points."""
+    """Each stretch has a number of answers, their savings, and the balance in halves of the cap."""
     watch, found, answers = savings_watch.SavingsWatch(), {}, 0
     counts = {"answers": [100], "watched": 100, "audits": 0, "changed": 0, "changed_by_class": {}}
     for length, saved, level in stretches:
@@ -263,12 +263,14 @@ def verdicts(*stretches, trial_after=None):
 def test_a_loss_that_an_unlucky_audit_may_explain_must_last():
     good = (2000, 0.6, 0.3)
     assert verdicts(good, (1000, 0.1, 0.3)) == {"fell": 2400}
-    assert verdicts((2000, 0.6, 1), (1000, 0.1, 0)) == {"fell": 2400}
+    # Two audits at the least chance empty half the cap, and it takes more to empty all of it.
+    assert verdicts((2000, 0.6, 1), (1000, 0.1, 0)) == {}
+    assert verdicts((2000, 0.6, 2), (1000, 0.1, 0)) == {"fell": 2400}
     assert verdicts(good, (3000, 0, -0.1), good) == {}
     assert verdicts(good, (6000, 0, -0.1)) == {"fell": 7200}
 
 
-def test_a_new_version_gets_time_to_earn_the_old_ones_credit():
+def test_a_new_version_gets_time_to_earn_the_old_ones_balance():
     old = (2000, 0.7, 3)
     assert verdicts(old, (1000, 0.6, 3), trial_after=2000) == {"worse": 3000}
     assert verdicts(old, (3000, 0.6, 1), (3000, 0.72, 2), trial_after=2000) == {}

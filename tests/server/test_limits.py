@@ -289,7 +289,7 @@ def test_a_fault_of_ours_is_a_json_500_that_names_its_log_line(
     bundle, png, monkeypatch, caplog, in_process
 ):
     model = Model.load(bundle)
-    monkeypatch.setattr(Model, "predict", lambda *_: 1 / 0)
+    monkeypatch.setattr(Model, "predict", lambda *_, **__: 1 / 0)
 
     async def scenario(client):
         return [
