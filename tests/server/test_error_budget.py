@@ -8,12 +8,14 @@ from contextlib import ExitStack
 
 import numpy as np
 import pytest
+from tritonclient import grpc, http
 
 from dfbnet.engines import BackendError, Classifier, DfbnetError
 from dfbnet.engines.budget import budget_file
 from dfbnet.engines.bundle.files import cache_folder
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.model import Model
+from dfbnet.server.listening import free_port
 from dfbnet.server.settings import Settings
 from helpers import certify_by_hand, encode, eventually, run_in_process, serving
 
@@ -76,6 +78,22 @@ def test_by_default_it_closes_its_exits_and_says_so(certified, hard, in_process,
         "compute_saved_ratio": state["compute_saved"],
     }.items():
         assert f'dfbnet_{name}{{model="tiny-fp32"}} {value}' in metrics
+
+
+@pytest.mark.slow
+def test_a_kserve_reply_says_when_it_is_outside_the_bound(certified, hard):
+    def reply(protocol, port, **parameters):
+        batch = hard.pixels[None]
+        tensor = protocol.InferInput("pixels", batch.shape, "UINT8").set_data_from_numpy(batch)
+        with protocol.InferenceServerClient(f"127.0.0.1:{port}") as client:
+            return client.infer("tiny-fp32", [tensor], parameters=parameters).get_response()
+
+    with serving(certified, "--grpc-port", grpc_port := free_port("127.0.0.1", 0)) as server:
+        port = server.base_url.port
+        assert reply(http, port, thresholds="0,0,0")["parameters"] == {"outside_bound": True}
+        assert reply(grpc, grpc_port, thresholds="0,0,0").parameters["outside_bound"].bool_param
+        assert "parameters" not in reply(http, port)
+        assert not reply(grpc, grpc_port).parameters
 
 
 @pytest.mark.parametrize("option", [{"fixed_thresholds": True}, {"thresholds": "0.02,0.02,0"}])

@@ -35,6 +35,10 @@ class InferenceResult:
     # By stage, waiting included.
     seconds: dict[str, float]
 
+    @property
+    def outside_bound(self) -> bool:
+        return any(isinstance(item, Prediction) and item.outside_bound for item in self.answers)
+
 
 class InferenceService:
     """All that a transport sees of the server. For the event loop only."""

@@ -62,6 +62,8 @@ def write_reply(inference: Inference, outputs: Outputs, result: InferenceResult)
     reply = service_pb2.ModelInferResponse(
         model_name=inference.model_name, model_version=inference.model_version
     )
+    if result.outside_bound:
+        reply.parameters["outside_bound"].bool_param = True
     for output, values in outputs:
         datatype = DATATYPES[values.dtype.name]
         reply.outputs.add(name=output.name, datatype=datatype, shape=values.shape)

@@ -156,7 +156,9 @@ def _reply(inference: Inference, outputs: Outputs, result: InferenceResult) -> R
         heads.append(head)
         contents.append(content)
     reply = {"model_name": inference.model_name, "model_version": inference.model_version}
-    start = json.dumps(reply if message.id is None else {**reply, "id": message.id}).encode()
+    request_id = {} if message.id is None else {"id": message.id}
+    parameters = {"parameters": {"outside_bound": True}} if result.outside_bound else {}
+    start = json.dumps({**reply, **request_id, **parameters}).encode()
     text = b'%b,"outputs":[%b]}' % (start[:-1], b",".join(heads))
     if not has_binary:
         return ResultResponse(text, result)
