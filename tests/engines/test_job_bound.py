@@ -105,7 +105,7 @@ def test_a_job_like_its_sample_saves_and_its_audited_rows_are_the_full_models(jo
 def test_files_that_contradict_the_certificate_end_within_the_bound(job, photos, changed, wrong):
     write_files(Path("in"), {"a.tar": tar_of(photos(wrong))})
     summary = job()
-    assert changed() <= summary.bound.changed_at_most * FILES <= BOUND * FILES
+    assert changed() / FILES <= summary.bound.changed_at_most <= BOUND
     before = Path("out.jsonl").read_bytes()
     again = job()
     assert (again.this_run.files, again.this_run.read_again, again.bound) == (0, 0, summary.bound)
@@ -304,4 +304,4 @@ def test_on_ray_a_job_audits_and_goes_back(certified, photos, changed):
         summary = classify(*job, "--ray")
     assert (summary["this_run"]["files"], summary["outside_bound"]) == (FILES, False)
     assert summary["this_run"]["read_again"] > 0
-    assert changed() <= summary["bound"]["changed_at_most"] * 600 <= BOUND * 600
+    assert changed() / 600 <= summary["bound"]["changed_at_most"] <= BOUND
