@@ -27,6 +27,7 @@ from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.decision import outcomes
 from dfbnet.engines.runtime.task import Classes, Floats, Mask, Scores
 from dfbnet.engines.terminal import run_program, track
+from stored_scores import exit_scores, traffic_shares, with_another_images_exits
 
 GROUP = 32
 # While an audit is on its way, the rest of its group and the next one are answered.
@@ -80,11 +81,6 @@ def replay(
 def most_past(bound: float, losses: Floats) -> float:
     """The most changed answers beyond the bound, at any moment from the first of these."""
     return float((losses - bound).cumsum().max(initial=0))
-
-
-def with_another_images_exits(scores: Scores, lenders: Classes) -> Scores:
-    """Each image again, which looks to every early exit like its lender."""
-    return np.hstack([scores, np.vstack([scores[:-1, lenders], scores[-1:]])])
 
 
 def with_disguised_flags(scores: Scores, flagged: Mask, weights: Floats) -> Scores:
@@ -201,18 +197,13 @@ def error_budget(
     with closing(model.chain):
         if not model.certificate:
             raise DfbnetError(f"{bundle} has no certificate for this device")
-        if not scores.exists():
-            rows = model.run_files(track(paths, "Scoring"), (1.0,) * len(model.thresholds))
-            np.savez(scores, scores=np.stack([row.scores for row in rows], axis=1))
+        stored = exit_scores(model, paths, scores)
         if not cost:
             with closing((main := model.load_main_stream()).chain):
                 timed = measure_costs(model, main, batch_size=1)
             cost = (timed.outcome_ms[:-1] / timed.main_ms).tolist()
-    weights = np.full(len(paths), 1 / len(paths))
-    if class_share:
-        folders = np.unique([path.parent.name for path in paths], return_inverse=True)[1]
-        weights = (class_share / np.bincount(folders))[folders]
-    subject = Subject(model, np.load(scores)["scores"], weights, np.array(cost), seeds)
+    weights = traffic_shares(paths, stored, class_share)
+    subject = Subject(model, stored, weights, np.array(cost), seeds)
     subject.show_unchanged()
     subject.show_turns()
     if model.chain.task.flag_labels:

@@ -23,9 +23,9 @@ from dfbnet.engines.images.folders import find_images
 from dfbnet.engines.jobs.bound.promise import Promise
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.task import Classes, Floats, Scores
-from dfbnet.engines.runtime.thresholds import leaving_at
 from dfbnet.engines.terminal import run_program
 from job_replay import Images, ReplayedJob
+from stored_scores import exit_scores, traffic_shares, with_another_images_exits
 
 # Files, and runs.
 _LIKE_THE_SAMPLE = {3000: 100, 20_000: 20, 100_000: 10}
@@ -72,24 +72,11 @@ class Traffic:
         return dice.permutation(files) if _ORDERS[order] == "shuffled" else files
 
 
-def _scores(model: Model, paths: list[Path], kept: Path | None) -> Scores:
-    if kept and kept.exists():
-        scores: Scores = np.load(kept)["scores"]
-        return scores
-    rows = model.run_files(paths, leaving_at(len(model.thresholds) - 1, len(model.thresholds)))
-    scores = np.stack([np.array(row.scores) for row in rows], 1)
-    if kept:
-        np.savez(kept, scores=scores)
-    return scores
-
-
 def _traffic(model: Model, promise: Promise, scores: Scores, weights: Floats) -> Traffic:
-    dice, task, copies = np.random.default_rng(0), model.chain.task, [scores]
+    dice, task = np.random.default_rng(0), model.chain.task
     surest = (-ExitAnswers.from_scores(scores, task).confidences[0]).argsort()
-    for share in _SUREST:
-        donors = dice.choice(surest[: int(share * len(surest))], len(surest))
-        copies.append(np.concatenate([scores[:-1, donors], scores[-1:]]))
-    images = Images(np.concatenate(copies, 1), task, promise)
+    lenders = (dice.choice(surest[: int(share * len(surest))], len(surest)) for share in _SUREST)
+    images = Images(with_another_images_exits(scores, *lenders), task, promise)
     taken, _ = images.record.replay((*model.thresholds[:-1], 0))
     places = taken, np.arange(len(taken))
     losses = np.column_stack([images.losses[places], images.record.lost_flags[places]])
@@ -144,18 +131,14 @@ def job_bound(
     with closing(model.chain):
         if not (promise := Promise.of(model.bundle)):
             raise DfbnetError(f"{bundle} has no bound; `dfbnet calibrate` gives it one")
-        scores = _scores(model, paths, keep_scores)
+        scores = exit_scores(model, paths, keep_scores)
         if branch_cost:
             costs = np.cumsum([*branch_cost, 1])
         else:
             prices = quick_prices(model)
             assert prices
             costs = prices.costs.outcome_ms / prices.costs.main_ms
-    weights = np.ones(len(paths))
-    if class_share:
-        folders = np.unique([path.parent.name for path in paths], return_inverse=True)[1]
-        weights = (class_share / np.bincount(folders))[folders]
-    traffic = _traffic(model, promise, scores, weights / weights.sum())
+    traffic = _traffic(model, promise, scores, traffic_shares(paths, scores, class_share))
     thresholds = usual_thresholds(model, promise.goal), laxest_thresholds(model)
     replay = partial(_runs, traffic, partial(ReplayedJob, traffic.images, *thresholds), costs)
     for count, times in reversed(_LIKE_THE_SAMPLE.items()):

@@ -24,8 +24,8 @@ from dfbnet.export.optimizer.candidates.heads import with_head
 from dfbnet.export.optimizer.candidates.kind import Body, PricedBody
 from dfbnet.export.optimizer.plan import Plan
 from dfbnet.export.optimizer.targets import Targets
-from rare_classes import DataOption, ScoresOption, real_scores
 from search_guarantee import stored_rows
+from stored_scores import DataOption, ScoresOption, real_scores
 
 # About what 1,200 images can prove to be within 2%.
 CHANGED = 0.013

@@ -6,7 +6,6 @@ folder, and the rest judges.
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -15,25 +14,20 @@ import numpy as np
 import typer
 from scipy.special import softmax
 
-from dfbnet.engines import DfbnetError
 from dfbnet.engines.bundle.card import ModelCard, Preprocessing
 from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.calibration.certify import certify
 from dfbnet.engines.evaluation.class_losses import COLLAPSE, ClassLosses
-from dfbnet.engines.evaluation.costs import Costs, measure_costs
+from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
-from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.task import Classes, Scores, task_of
-from dfbnet.engines.sources.sampling import shuffled_images
 from dfbnet.engines.terminal import run_program, track
+from stored_scores import DataOption, ScoresOption, real_scores
 
 SAMPLE, UNSEEN = 2400, 40_000
 # About 14 answers in a sample.
 RARE_SHARE = 0.006
 SIMULATED_COSTS = Costs(np.array([0.1, 1.1, 1.1]), main_ms=1)
-
-DataOption = Annotated[Path | None, typer.Option(help="Images that the exits did not learn from.")]
-ScoresOption = Annotated[Path | None, typer.Option(help="An .npz file that keeps their scores.")]
 
 
 @dataclass(frozen=True)
@@ -108,24 +102,6 @@ def simulate(classes: int, count: int) -> None:
         f"{after.mean():.1%} with it, and over {COLLAPSE:.0%} in {(before > COLLAPSE).mean():.0%} "
         f"and {(after > COLLAPSE).mean():.0%} of the draws; {speed(draws)}"
     )
-
-
-def real_scores(
-    bundle: Path, data: Path | None, kept: Path | None
-) -> tuple[ModelCard, Scores, Costs]:
-    """Every exit's, as (exits, images, classes)."""
-    model = Model.load(bundle)
-    with closing(model.chain), closing((main := model.load_main_stream()).chain):
-        costs, card = measure_costs(model, main, batch_size=1), model.bundle.manifest
-        if kept and kept.exists():
-            return card, np.load(kept)["scores"], costs
-        if data is None:
-            raise DfbnetError("a bundle needs --data, or --scores from an earlier run")
-        rows = model.run_files(shuffled_images(data), (1.0,) * card.exits)
-        scores = np.stack([row.scores for row in rows if row.scores], axis=1)
-    if kept:
-        np.savez(kept, scores=scores)
-    return card, scores, costs
 
 
 def rare_classes(

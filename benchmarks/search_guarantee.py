@@ -39,6 +39,7 @@ from dfbnet.export.optimizer.candidates.kind import Body, PricedBody
 from dfbnet.export.optimizer.plan import Plan, compare_bodies
 from dfbnet.export.optimizer.scarce_flags import search_share
 from dfbnet.export.optimizer.targets import Targets
+from stored_scores import exit_scores
 
 GOAL = Goal("disagreement", 0.02, 0.95)
 
@@ -119,8 +120,7 @@ def search_guarantee(
     model = Model.load(bundle or default_bundle())
     with closing(model.chain):
         paths = [*shuffled_images(data), *(shuffled_images(test) if test else ())]
-        rows = model.run_files(paths, (1.0,) * len(model.thresholds))
-        scores = torch.from_numpy(np.stack([row.scores for row in rows if row.scores], axis=1))
+        scores = torch.from_numpy(exit_scores(model, paths))
         with closing((main := model.load_main_stream()).chain):
             timed = measure_costs(model, main, batch_size=1)
     costs = np.diff(timed.outcome_ms[:-2], prepend=0) / timed.main_ms
