@@ -1,6 +1,6 @@
 """What all validated settings and stored documents share."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -11,6 +11,11 @@ class Frozen(BaseModel):
     """Validated once, at the edge. An unknown field is an error, never dropped."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+def written_unless(default: object) -> Any:
+    """For a field that an older format lacks, so that its files are rewritten as they were."""
+    return Field(default, exclude_if=lambda value: value == default)
 
 
 def first_problem(error: ValidationError) -> str:

@@ -13,11 +13,12 @@ from pydantic import Field, PositiveInt, model_validator
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from dfbnet.engines.bundle.card import ModelCard, written_unless
+from dfbnet.engines.bundle.card import ModelCard
 from dfbnet.engines.bundle.files import require_writable, write_atomically
 from dfbnet.engines.bundle.versioning import parse_stored
 from dfbnet.engines.errors import BundleError
 from dfbnet.engines.images.digests import SEEN
+from dfbnet.engines.validation import written_unless
 from dfbnet.models.networks.architecture import Architecture
 from dfbnet.models.networks.builder import build_network
 from dfbnet.models.networks.network import BranchyNetwork

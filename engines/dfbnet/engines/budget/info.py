@@ -105,12 +105,8 @@ def budget_info(auditor: Auditor) -> BudgetInfo | None:
 
 def audit_info(auditor: Auditor, certificate: Certificate | None) -> AuditInfo:
     with auditor.lock:
-        sample, audited, pending = (
-            deepcopy(auditor.sample),
-            auditor.findings.audits,
-            len(auditor.pending),
-        )
-        answers = auditor.findings.answers
+        sample, pending = deepcopy(auditor.sample), len(auditor.pending)
+        answers, audited = auditor.findings.answers, auditor.findings.audits
     # Not over `sampled`, which would take the images to be independent.
     rate, found = auditor.audit_rate, sample.disagreements / auditor.audit_rate
     low, high = (min(1, end / (answers or 1)) for end in interval(found, found, rate))

@@ -11,8 +11,8 @@ from dfbnet.engines.images.digests import SEEN
 
 def default_goal(bundle: Bundle) -> Goal | None:
     """None for a model with one exit, and for the paper's networks until they are certified."""
-    is_bounded = _claim_of(bundle) or _has_added_exits(bundle)
-    return goal_of(bundle) if bundle.manifest.exits > 1 and is_bounded else None
+    is_bounded = bundle.manifest.exits > 1 and (_claim_of(bundle) or _has_added_exits(bundle))
+    return goal_of(bundle) if is_bounded else None
 
 
 def goal_of(

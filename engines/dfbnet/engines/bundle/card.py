@@ -1,12 +1,12 @@
 """What checkpoints and bundles both say about a model."""
 
-from typing import Any, Literal, Self, TypeAlias
+from typing import Literal, Self, TypeAlias
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from dfbnet.engines.bundle.onnx_signature import OnnxSignature
 from dfbnet.engines.bundle.task_spec import GateSpec, GuardSpec, TaskSpec
-from dfbnet.engines.validation import Fraction, Frozen
+from dfbnet.engines.validation import Fraction, Frozen, written_unless
 
 Interpolation: TypeAlias = Literal[
     "nearest",
@@ -22,11 +22,6 @@ Interpolation: TypeAlias = Literal[
 ]
 Channels: TypeAlias = Literal["rgb", "bgr", "grey"]
 Rounding: TypeAlias = Literal["nearest", "down"]
-
-
-def written_unless(default: object) -> Any:
-    """For a field that an older format lacks, so that its files are rewritten as they were."""
-    return Field(default, exclude_if=lambda value: value == default)
 
 
 class Preprocessing(Frozen):

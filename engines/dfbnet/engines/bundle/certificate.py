@@ -4,9 +4,9 @@ from typing import Literal, TypeAlias
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from dfbnet.engines.bundle.card import Preprocessing, written_unless
+from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.bundle.task_spec import GateSpec, TaskSpec
-from dfbnet.engines.validation import Fraction, Frozen
+from dfbnet.engines.validation import Fraction, Frozen, written_unless
 
 # The last is the share of the tags that either gives which not both give.
 Risk: TypeAlias = Literal["disagreement", "accuracy_loss", "tag_mismatch"]

@@ -8,9 +8,9 @@ from typing import Literal, Self, TypeAlias
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from dfbnet.engines.bundle.card import ModelCard, written_unless
+from dfbnet.engines.bundle.card import ModelCard
 from dfbnet.engines.bundle.certificate import Certificate, Resizing
-from dfbnet.engines.validation import Frozen
+from dfbnet.engines.validation import Frozen, written_unless
 
 FORMAT_VERSION = 4
 MAX_BATCH_LIMIT = 1024

@@ -4,7 +4,7 @@ from typing import Literal, Self, TypeAlias
 
 from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveFloat, model_validator
 
-from dfbnet.engines.validation import Fraction, Frozen
+from dfbnet.engines.validation import Fraction, Frozen, written_unless
 
 # Softmax and the top class; sigmoids and the top class; sigmoids and a set of tags.
 TaskKind: TypeAlias = Literal["one-label", "top-sigmoid", "multi-label"]
@@ -86,9 +86,9 @@ class GateSpec(Frozen):
     # For each flag: how many changed answers it is worth to keep one.
     flag_weights: tuple[PositiveFloat, ...] = ()
     # For each early exit, if the gate is learned.
-    weights: tuple[GateWeights, ...] = Field(default=(), exclude_if=lambda weights: not weights)
+    weights: tuple[GateWeights, ...] = written_unless(())
     # Only in a bundle, from format 4.
-    guard: GuardSpec | None = Field(default=None, exclude_if=lambda guard: guard is None)
+    guard: GuardSpec | None = written_unless(None)
 
     def with_guard(self, guard: GuardSpec | None) -> Self:
         return self.model_copy(update={"guard": guard})

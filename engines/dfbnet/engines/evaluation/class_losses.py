@@ -85,11 +85,8 @@ class ClassLosses:
 
         The thresholds were `held_back` for the sake of some classes, which count as such.
         """
-        answers, lost, numbers = (
-            self.answers,
-            self.lost(thresholds, guard),
-            range(len(self.answers)),
-        )
+        answers, lost = self.answers, self.lost(thresholds, guard)
+        numbers = range(len(answers))
         is_guarded = np.isin(numbers, [*guard.cuts] if guard else []) & (answers > 0)
         at_risk = collapses(lost, answers) | is_guarded | np.isin(numbers, [*held_back])
         rank = at_risk + lost / (answers + _PRIOR_ANSWERS)

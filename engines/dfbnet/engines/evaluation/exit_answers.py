@@ -29,18 +29,11 @@ class ExitAnswers:
     @classmethod
     def from_scores(cls, scores: Scores, task: Task) -> Self:
         """`scores` has the shape (exits, images, classes)."""
-        gates: list[Confidences] = []
-        for index, own in enumerate(scores):
-            earlier = (scores[index - 1].argmax(-1), gates[-1]) if index else None
-            gates.append(task.gate_at(own, index, index == len(scores) - 1, earlier))
         decisions = np.vstack([task.decide(scores), task.decide(fuse(scores))])
-        confidences = np.array(gates)
-        # As in the chain, a branch whose scores are not finite passes the image on.
-        np.nan_to_num(confidences[:-1], copy=False, nan=0, posinf=0, neginf=0)
         missed, main = np.ones((len(scores) - 1, scores.shape[1])), decisions[-2]
         for index, own in enumerate(scores[:-1]):
             missed[index] = task.missed_scores(own, decisions[index], main)
-        return cls(confidences, decisions, task, missed_scores=missed)
+        return cls(gates_of(scores, task), decisions, task, missed_scores=missed)
 
     def __len__(self) -> int:
         return len(self.decisions[0])
@@ -100,3 +93,14 @@ class ExitAnswers:
         """Each image's outcome and answer, as the chain would give them."""
         taken = outcomes(self.confidences, thresholds)
         return taken, self.decisions[taken, np.arange(len(taken))]
+
+
+def gates_of(scores: Scores, task: Task) -> Confidences:
+    """(exits, images). As in the chain, a branch that is not finite passes the image on."""
+    gates: list[Confidences] = []
+    for index, own in enumerate(scores):
+        earlier = (scores[index - 1].argmax(-1), gates[-1]) if index else None
+        gates.append(task.gate_at(own, index, index == len(scores) - 1, earlier))
+    confidences = np.array(gates)
+    np.nan_to_num(confidences[:-1], copy=False, nan=0, posinf=0, neginf=0)
+    return confidences

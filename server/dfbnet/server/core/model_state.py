@@ -30,9 +30,12 @@ class ModelState:
         """Versions share one for as long as the full model and the goal stay the same."""
         if (subject := subject_of(bundle.manifest, goal)) not in self._budgets:
             sample = self.samples.folder.state if self.samples else None
-            kept = BudgetFile.of("serve", bundle.folder, bundle.manifest, goal, sample)
             # A shadow changes no answer, and must not spend the real budget.
-            self._budgets[subject] = BudgetFile() if self._is_shadow else kept
+            self._budgets[subject] = (
+                BudgetFile()
+                if self._is_shadow
+                else BudgetFile.of("serve", bundle.folder, bundle.manifest, goal, sample)
+            )
         return self._budgets[subject]
 
     def look(self) -> bool:

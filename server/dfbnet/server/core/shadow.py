@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from dfbnet.engines.budget.auditor import Auditor
 from dfbnet.engines.budget.findings import Finding, Findings
-from dfbnet.engines.evaluation.exit_answers import ExitAnswers
+from dfbnet.engines.evaluation.exit_answers import gates_of
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.decision import fuse, outcomes
 from dfbnet.engines.runtime.row import ImageRow
@@ -72,14 +72,11 @@ class Shadow:
             auditor.note_bypassed()
             auditor.choose(full, last, row.gate, is_exact=True)
             return full, last, None
-        task, scores = self._model.chain.task, np.array(row.scores)[:, None]
-        gates = ExitAnswers.from_scores(scores, task).confidences
+        gates = gates_of(np.array(row.scores)[:, None], self._model.chain.task)
         thresholds = auditor.route().thresholds if auditor else self._model.thresholds
         outcome = int(outcomes(gates, thresholds)[0])
-        answer, index = (
-            fuse(row.scores) if outcome > last else row.scores[outcome],
-            min(outcome, last),
-        )
+        answer = fuse(row.scores) if outcome > last else row.scores[outcome]
+        index = min(outcome, last)
         if auditor and (audit := auditor.choose(answer, index, gates.item(index), outcome == last)):
             auditor.settle(audit, answer, full)
             return (full, last, last) if auditor.budget else (answer, outcome, last)
