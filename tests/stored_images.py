@@ -1,12 +1,15 @@
 """Images as they are stored for a batch job: in shards, and in a real S3 server on loopback."""
 
 import csv
+import errno
 import io
 import json
 import logging
+import os
 import tarfile
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from helpers import run
@@ -28,6 +31,18 @@ def write_files(folder, files):
     return folder
 
 
+def close_folder(monkeypatch, name):
+    """Permissions would not keep root out."""
+    scandir = os.scandir
+
+    def refusing(path="."):
+        if not isinstance(path, int) and Path(path).name == name:
+            raise PermissionError(errno.EACCES, "Permission denied", os.fspath(path))
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", refusing)
+
+
 def read_rows(path):
     """By file. It fails if one has two rows."""
     if (path := Path(path)).suffix == ".parquet":
@@ -45,6 +60,42 @@ def read_rows(path):
 def classify(*arguments, status=0):
     """The summary of a job."""
     return json.loads(run("dfbnet", "classify", *arguments, "--json", status=status).stdout)
+
+
+class _WebHandler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        site = self.server
+        site.requests.append(self.path)
+        content = site.files.get(self.path)
+        status, headers = site.faults.pop(0) if site.faults else (200, {})
+        if content is None or status != 200:
+            status, content = 404 if status == 200 else status, b""
+        elif site.has_ranges and (span := self.headers["Range"]):
+            start, end = map(int, span.removeprefix("bytes=").split("-"))
+            status, headers = 206, {"Content-Range": f"bytes {start}-{end}/{len(content)}"}
+            content = content[start : end + 1]
+        self.send_response(status)
+        for name, value in ({"Content-Length": len(content)} | headers).items():
+            self.send_header(name, value)
+        self.end_headers()
+        with suppress(ConnectionError):
+            self.wfile.write(content)
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def web_site():
+    """It has `files` by their exact paths and queries, and first answers with its `faults`."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), _WebHandler) as site:
+        site.files, site.faults, site.requests, site.has_ranges = {}, [], [], True
+        site.url = f"http://127.0.0.1:{site.server_port}"
+        threading.Thread(target=site.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield site
+        finally:
+            site.shutdown()
 
 
 class Bucket:

@@ -163,9 +163,17 @@ def test_classes_are_the_folders_in_any_source(tmp_path, source):
     assert ([str(image)[-5:] for image in images], truth.tolist()) == (["a.jpg", "b.jpg"], [0, 2])
 
 
-def test_an_archive_beside_class_folders_is_not_of_the_data(tmp_path, caplog):
-    files = {"class 0/a.jpg": JPEG, "class 1/b.jpg": JPEG}
-    write_files(tmp_path, files | {"download.tgz": tar_of(files, "w:gz")})
-    images, truth = labelled_images(tmp_path, card_of(2, "top-probability"))
-    assert (images, truth.tolist()) == ([tmp_path / name for name in files], [0, 1])
-    assert "Skipped the archives" in caplog.text
+def test_archives_beside_class_folders_are_not_left_out(tmp_path):
+    write_files(tmp_path, {"class 0/a.jpg": JPEG, "class 1/b.jpg": JPEG})
+    write_files(tmp_path, {"class 1/more.tgz": tar_of({"c.jpg": JPEG}, "w:gz")})
+    card = card_of(2, "top-probability")
+    with pytest.raises(DfbnetError, match=r"both class folders and tar files.*more\.tgz/c\.jpg"):
+        labelled_images(tmp_path, card)
+    with pytest.raises(DfbnetError, match=r"more\.tgz is a tar file; unpack it"):
+        find_images(tmp_path)
+    assert len(labelled_images(tmp_path, card, no_labels=True)[0]) == 3
+
+
+def test_a_sample_has_the_last_member_of_a_name(tmp_path):
+    write_files(tmp_path, {"a.tar": tar_of({"0.jpg": b"old", "1.jpg": b"1", "./0.jpg": b"new"})})
+    assert sorted(file.read_bytes() for file in shuffled_images("a.tar")) == [b"1", b"new"]

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import threading
 from collections import Counter
+from urllib.parse import unquote
 
 import pytest
 
@@ -123,6 +124,19 @@ def test_evaluate_and_calibrate_fetch_a_sample_once(bucket, files, scores, own_b
     assert json.loads(run("dfbnet", "calibrate", *flags).stdout)["images"] == len(files)
     bucket.fault = lambda method, path, _: 500 if method == "GET" and "tar" in path else None
     assert "not be of the whole" in run("dfbnet", "calibrate", *flags, status=1).stderr
+
+
+def test_credentials_that_expire_stop_a_sample_or_a_pattern(bucket, job, bundle, tmp_path):
+    bucket.put({"photos/empty.png": b"", "shards/a/0.tar": b"", "shards/b/0.tar": b""})
+    (tmp_path / "list.txt").write_text("s3://bucket/photos/empty.png\ns3://bucket/photos/00.png")
+    assert "Skipped 1 of 2" in run("dfbnet", "evaluate", bundle, "--data", "list.txt").stderr
+    bucket.fault = lambda _, path, query: (
+        403 if "07.png" in path or "shards/b" in unquote(query) else None
+    )
+    done = run("dfbnet", "evaluate", bundle, "--data", job[0], status=1)
+    assert "07.png: AccessDenied. Without it" in done.stderr
+    done = run("dfbnet", "classify", "s3://bucket/shards/*/*.tar", "--bundle", bundle, status=1)
+    assert "AccessDenied" in done.stderr
 
 
 def test_a_bucket_that_is_absent_or_closed_is_named(bucket, job):

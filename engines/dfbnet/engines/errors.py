@@ -45,6 +45,10 @@ class ImageTooLargeError(ImageError):
     code = "image_too_large"
 
 
+class UnreadableError(ImageError):
+    """A file's bytes or a folder's names cannot be had, which says nothing of the images there."""
+
+
 class TensorError(DfbnetError):
     """A request names a tensor that the model lacks, or gives one of another type or shape."""
 

@@ -6,10 +6,12 @@ import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from functools import cache
+from http.client import responses
 from typing import Any, TypeAlias
 
-from dfbnet.engines.errors import DfbnetError, ImageError, first_line, missing_extra
+from dfbnet.engines.errors import DfbnetError, UnreadableError, first_line, missing_extra
 
 # What fsspec says of a file. The keys that all file systems have are name, size and type.
 Details: TypeAlias = dict[str, Any]
@@ -19,13 +21,27 @@ REQUESTS_AT_ONCE = 32
 
 _ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://[^/]*")
 _S3 = ("s3://", "s3a://")
+_WEB = ("http://", "https://")
+# A URL's user and password, and its query, which may be a signature.
+_USER, _QUERY = re.compile(r"(?<=://)[^/?\s]*@"), re.compile(r"(https?://[^?]*)\?\S*")
+_WILDCARD = re.compile(r"[*?[]")
 _OPENING = threading.Lock()
 _HTTP_REFUSALS = (400, 401, 403, 410, 451)
-_CHANGE_MARKS = ("ETag", "etag", "mtime", "last_modified")
+_CHANGE_MARKS = ("ETag", "etag", "mtime", "last_modified", "Last-Modified")
 
 
 def is_url(source: str) -> bool:
     return _ORIGIN.match(source) is not None
+
+
+def without_query(name: str) -> str:
+    """In a path or a bucket's key, a question mark is part of the name."""
+    return name.partition("#")[0].partition("?")[0] if name.startswith(_WEB) else name
+
+
+def redacted(text: str) -> str:
+    """For a message or a log."""
+    return _QUERY.sub(r"\1?...", _USER.sub("", text))
 
 
 def filesystem(url: str) -> Any:
@@ -44,14 +60,18 @@ def _filesystem(origin: str) -> Any:
     # Else Python would print the traceback of each failed read, which is also raised.
     logging.getLogger("fsspec").addHandler(logging.NullHandler())
     try:
+        if origin.startswith(_WEB):
+            from dfbnet.engines.web import WebFileSystem
+
+            return WebFileSystem()
         system = fsspec.url_to_fs(origin, skip_instance_cache=True)[0]
     except ImportError as error:
         if origin.startswith(_S3):
-            raise missing_extra(origin, "s3") from error
-        raise DfbnetError(f"cannot use {origin}: {error}") from error
+            raise missing_extra(redacted(origin), "s3") from error
+        raise DfbnetError(redacted(f"cannot use {origin}: {error}")) from error
     except ValueError as error:
         # A slip in one line of a list, which must not end the others.
-        raise ImageError(f"cannot use {origin}: {error}") from error
+        raise UnreadableError(redacted(f"cannot use {origin}: {error}")) from error
     system.dircache.use_listings_cache = False
     if origin.startswith(_S3):
         system.config_kwargs = {"max_pool_connections": REQUESTS_AT_ONCE} | system.config_kwargs
@@ -67,13 +87,16 @@ def as_os_errors() -> Iterator[None]:
         raise
     except Exception as error:
         is_refusal = getattr(error, "status", None) in _HTTP_REFUSALS
-        raise (PermissionError if is_refusal else OSError)(first_line(error)) from error
+        raise (PermissionError if is_refusal else OSError)(reason(error)) from error
 
 
 def reason(error: BaseException) -> str:
     if isinstance(error, FileNotFoundError):
         return "No such file or directory"
-    return getattr(error, "strerror", None) or first_line(error)
+    if (status := getattr(error, "status", None)) in responses:
+        hint = "; check the URL's signature or credentials" if status in (401, 403) else ""
+        return f"the server answered {status} {responses[status]}{hint}"
+    return redacted(getattr(error, "strerror", None) or first_line(error))
 
 
 def details_of(url: str) -> Details:
@@ -87,9 +110,15 @@ def change_mark(details: Details) -> str:
     return next((str(details[key]) for key in _CHANGE_MARKS if key in details), "")
 
 
-def read_url(url: str, most: int | None = None) -> bytes:
-    with as_os_errors():
-        content: bytes = filesystem(url).cat_file(url, start=0 if most else None, end=most)
+def read_url(url: str, most: int) -> bytes:
+    try:
+        with as_os_errors():
+            content: bytes = filesystem(url).cat_file(url, start=0, end=most)
+    except OSError as error:
+        # What S3 says of an empty object.
+        if "InvalidRange" in str(error.__cause__):
+            return b""
+        raise
     return content
 
 
@@ -109,16 +138,35 @@ def files_under(url: str) -> Iterator[tuple[str, Details]]:
         if url.startswith(_S3):
             yield from _objects_under(system, root)
             return
-        for _, _, files in system.walk(url, detail=True, on_error="raise"):
-            yield from ((item["name"].removeprefix(root), item) for item in files.values())
+        for path, item in _matches(system, root.rstrip("/"), ["**"]):
+            if item["type"] != "directory":
+                yield path.removeprefix(root), item
 
 
 def urls_matching(pattern: str) -> dict[str, Details]:
     system = filesystem(pattern)
     with as_os_errors():
+        path = system._strip_protocol(pattern)
+        root = _WILDCARD.split(path)[0].rpartition("/")[0]
         # The part that fsspec leaves out of the names that it gives.
-        start = pattern.removesuffix(system._strip_protocol(pattern))
-        return {start + path: item for path, item in system.glob(pattern, detail=True).items()}
+        start = pattern.rstrip("/").removesuffix(path.rstrip("/"))
+        parts = path.removeprefix(root).strip("/").split("/")
+        return {start + name: item for name, item in _matches(system, root, parts)}
+
+
+def _matches(system: Any, folder: str, parts: list[str]) -> Iterator[tuple[str, Details]]:
+    """fsspec's `walk` and `glob` pass over a subfolder that they cannot list, whatever is asked."""
+    part, *rest = parts
+    if part == "**" and rest:
+        yield from _matches(system, folder, rest)
+    for item in system.ls(folder, detail=True):
+        path = item["name"].rstrip("/")
+        if path == folder or not fnmatchcase(path.rpartition("/")[2], part):
+            continue
+        if not rest:
+            yield path, item
+        if item["type"] == "directory" and (deeper := parts if part == "**" else rest):
+            yield from _matches(system, path, deeper)
 
 
 def _objects_under(system: Any, root: str) -> Iterator[tuple[str, Details]]:

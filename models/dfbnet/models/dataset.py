@@ -15,10 +15,10 @@ from torch.utils import data
 
 from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.bundle.certificate import Resizing
-from dfbnet.engines.errors import DfbnetError, ImageError
+from dfbnet.engines.errors import DfbnetError, ImageError, UnreadableError
 from dfbnet.engines.images.decoder_pool import decode_files
 from dfbnet.engines.images.digests import digest
-from dfbnet.engines.images.folders import class_folders, find_images
+from dfbnet.engines.images.folders import class_folders, find_images, left_out
 from dfbnet.engines.images.pixels import Pixels, to_pixels
 from dfbnet.engines.images.resizing import RESIZERS
 from dfbnet.engines.images.source_file import ImageFile
@@ -117,9 +117,11 @@ def load_dataset(folder: Path, preprocessing: Preprocessing) -> Dataset:
 def readable_images(
     paths: Sequence[ImageFile], preprocessing: Preprocessing
 ) -> Iterator[tuple[ImageFile, Pixels]]:
-    """A bad file is named now, not hours into a run."""
+    """A bad file is named now, not hours into a run. One that cannot be read at all stops it."""
     decoded = chain.from_iterable(decode_files(paths, preprocessing))
     for path, result in zip(track(paths, "Reading images"), decoded, strict=True):
+        if isinstance(result, UnreadableError):
+            raise left_out(path, result)
         if isinstance(result, ImageError):
             log.warning("Skipped %s: %s", path, result)
         else:

@@ -9,10 +9,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, nullcontext, redirect_stdout
 from functools import partial
 from pathlib import Path, PurePath
-from typing import Annotated, Any
+from tempfile import SpooledTemporaryFile
+from typing import Annotated, Any, TypeAlias
 
+from msgspec.structs import replace
 from typer import Argument, BadParameter, Context, Exit, Option, echo
 
+from dfbnet.engines import storage
 from dfbnet.engines.budget.auditor import Auditor, route_of
 from dfbnet.engines.cli import options
 from dfbnet.engines.cli.batch_job import classify_into
@@ -20,6 +23,7 @@ from dfbnet.engines.errors import DfbnetError, ImageError, ScoreError
 from dfbnet.engines.images.folders import in_order
 from dfbnet.engines.images.source_file import Skipped, SourceFile
 from dfbnet.engines.jobs.labeller import AUDIT_RATE, LabelSettings
+from dfbnet.engines.jobs.shard_readers import NothingToDecode
 from dfbnet.engines.jobs.tables import csv_cells
 from dfbnet.engines.model import Model
 from dfbnet.engines.sources.archives import members
@@ -29,11 +33,16 @@ from dfbnet.engines.terminal import printable
 log = logging.getLogger(__name__)
 
 _COLUMNS = ("file", "label", "class_id", "confidence", "exit", "fused", "error")
+# Rows that wait for a checksum go to a temporary file past this size.
+_HELD_BYTES = 16 << 20
 _SOURCES = "Images, folders, tar files or text files of paths, each local or a URL such as s3://."
 _OUT = "A .csv, .jsonl or .parquet file or URL. The same command resumes it."
 _MAX_FAILED = "The share of files that may fail, with an exit status of 0."
 _AUDITS = f"The least share of answers to compare with the full model's. By default {AUDIT_RATE}."
 _DECODERS = "Processes that read and decode. By default one a core, or two for remote sources."
+
+
+_Result: TypeAlias = dict[str, Any]
 
 
 def _of_a_job(text: str, *names: str, **others: Any) -> Any:
@@ -87,7 +96,9 @@ def classify(
         model = options.load_model(context, bundle, devices[0], **loading)
         auditor = None if is_fixed else Auditor.by_default(model, "local")
         with closing(auditor) if auditor else nullcontext(), closing(model.chain):
-            if not _print(_results(model, auditor, files, top_k), model, as_json, as_csv):
+            if not _print(
+                _verified(_results(model, auditor, files, top_k)), model, as_json, as_csv
+            ):
                 raise Exit(1)
         return
     rate = AUDIT_RATE if audit_rate is None else audit_rate
@@ -113,36 +124,56 @@ def _files_in_order(source: Source) -> list[SourceFile]:
 
 def _results(
     model: Model, auditor: Auditor | None, files: Sequence[SourceFile], top_k: int
-) -> Iterator[dict[str, Any]]:
-    names, skipped, has_rows = deque[str](), SkippedFiles(), False
+) -> Iterator[tuple[SourceFile, _Result | None]]:
+    """An archive comes after its members, with a result only if it failed."""
+    under_way, skipped, has_rows = deque[SourceFile](), SkippedFiles(), False
 
     def inputs() -> Iterator[SourceFile | ImageError]:
         for file in files:
             try:
-                for item in members(file) if file.kind == "archive" else [file]:
-                    names.append(item.name)
-                    yield item
+                for member in members(file) if file.kind == "archive" else ():
+                    under_way.append(replace(member, content=None))
+                    yield member
+                last: SourceFile | ImageError = (
+                    NothingToDecode() if file.kind == "archive" else file
+                )
             except ImageError as error:
-                names.append(file.name)
-                yield error.bare()
+                last = error.bare()
+            under_way.append(file)
+            yield last
 
     for row in model.run_files(inputs(), partial(route_of, model, auditor)):
-        name = names.popleft()
-        if isinstance(row.result, Skipped):
-            skipped.add(name, str(row.result))
-            continue
-        has_rows = True
-        try:
-            yield {"file": name, **model.predict(row).to_dict(top_k)}
-        except (ImageError, ScoreError) as error:
-            yield {"file": name, "error": error.to_dict()}
+        file = under_way.popleft()
+        if isinstance(row.result, NothingToDecode):
+            yield file, None
+        elif isinstance(row.result, Skipped):
+            skipped.add(file.name, str(row.result))
+        else:
+            has_rows = True
+            try:
+                yield file, {"file": file.name, **model.predict(row).to_dict(top_k)}
+            except (ImageError, ScoreError) as error:
+                yield file, {"file": file.name, "error": error.to_dict()}
     if skipped.counts:
         log.info("Skipped: %s", skipped)
     if not has_rows:
         raise DfbnetError("there are no images among these files")
 
 
-def _print(results: Iterator[dict[str, Any]], model: Model, as_json: bool, as_csv: bool) -> bool:
+def _verified(results: Iterator[tuple[SourceFile, _Result | None]]) -> Iterator[_Result]:
+    """A compressed archive's rows wait for its end, and are dropped if it fails."""
+    with SpooledTemporaryFile(_HELD_BYTES, "w+") as held:
+        for file, result in results:
+            if file.awaits_checksum:
+                print(json.dumps(result), file=held)
+                continue
+            held.seek(0)
+            yield from [result] if result else map(json.loads, held)
+            held.seek(0)
+            held.truncate()
+
+
+def _print(results: Iterator[_Result], model: Model, as_json: bool, as_csv: bool) -> bool:
     """Returns whether all have an answer."""
     kept, failed = [], False
     columns = (*_COLUMNS, "tags") if model.bundle.manifest.task.has_tags else _COLUMNS
@@ -152,7 +183,7 @@ def _print(results: Iterator[dict[str, Any]], model: Model, as_json: bool, as_cs
     for result in results:
         if error := result.get("error", {}).get("message"):
             failed = True
-            echo(printable(f"{result['file']}: {error}"), err=True)
+            echo(printable(f"{storage.redacted(result['file'])}: {error}"), err=True)
         if as_json:
             kept.append(result)
         elif as_csv:
@@ -164,7 +195,7 @@ def _print(results: Iterator[dict[str, Any]], model: Model, as_json: bool, as_cs
     return not failed
 
 
-def _line(result: dict[str, Any]) -> str:
+def _line(result: _Result) -> str:
     way = "fused" if result["fused"] else f"exit {result['exit']}"
     cells = [result["file"], result["label"], f"{result['confidence']:.3f}", way]
     if "tags" in result:

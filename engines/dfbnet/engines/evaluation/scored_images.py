@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from dfbnet.engines.errors import DfbnetError, ImageError, ScoreError
+from dfbnet.engines.errors import DfbnetError, ImageError, ScoreError, UnreadableError
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.images.digests import is_among, seen_images
+from dfbnet.engines.images.folders import left_out
 from dfbnet.engines.images.groups import group_files, thumbnail
 from dfbnet.engines.images.jpeg import DecodeOn
 from dfbnet.engines.images.pixels import Pixels
@@ -83,7 +84,7 @@ def score_images(model: Model, paths: Sequence[ImageFile], truth: Classes | None
 def score_files(
     model: Model, paths: Sequence[ImageFile], on_scored: Callable[[ImageFile, ImageRow], None]
 ) -> ExitAnswers:
-    """Every exit's answer. A file that cannot be read or scored is logged, and has NaN as gates."""
+    """Every exit's answer. A file that cannot be decoded or scored is logged, with NaN gates."""
     exits, task = model.bundle.manifest.exits, model.chain.task
     # Filled image by image, so that memory does not grow with the number of classes.
     gates = np.full((exits, len(paths)), np.nan)
@@ -93,6 +94,8 @@ def score_files(
     for index, row in zip(numbers, model.run_files(paths, (1.0,) * exits), strict=True):
         try:
             row.answer()
+        except UnreadableError as error:
+            raise left_out(paths[index], error) from error
         except (ImageError, ScoreError) as error:
             log.warning("Skipped %s: %s", paths[index], error)
             continue

@@ -8,6 +8,7 @@ import math
 import mmap
 import os
 import threading
+import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
@@ -35,9 +36,12 @@ HAS_SHARED_MEMORY = hasattr(os, "memfd_create")
 Undecoded: TypeAlias = ImageSource | SharedFile
 # By position in the group: the images that have no pixels in the slot.
 _Others: TypeAlias = dict[int, ImageError | Jpeg]
+# By position in the group: the CRC of each local `SourceFile` that was read.
+Crcs: TypeAlias = dict[int, int]
 # Or one fault that is no image's own.
-_Reply: TypeAlias = _Others | Exception
-_Request: TypeAlias = tuple[Sequence[Undecoded], int, bool, Callable[[Decoded | Exception], None]]
+_Reply: TypeAlias = tuple[_Others, Crcs] | Exception
+_OnDone: TypeAlias = Callable[[Decoded | Exception], None]
+_Request: TypeAlias = tuple[Sequence[Undecoded], int, bool, Crcs, _OnDone]
 
 
 def memory_file(size: int) -> int:
@@ -89,19 +93,17 @@ class DecoderProcesses:
             thread.start()
 
     def submit(
-        self,
-        sources: Sequence[Undecoded],
-        to_gpu: bool,
-        on_done: Callable[[Decoded | Exception], None],
+        self, sources: Sequence[Undecoded], to_gpu: bool, on_done: _OnDone, crcs: Crcs | None = None
     ) -> Callable[[], None]:
-        """At most `GROUP`. Their pixels are valid until the returned function is called."""
+        """At most `GROUP`. It fills `crcs`. Pixels are valid until the result is called."""
         with self._lock:
             if not self._free:
                 grow(self._slots.descriptor, (self._slot_count + 1) * self._slots.slot_bytes)
                 self._free.append(self._slot_count)
                 self._slot_count += 1
             slot = self._free.pop()
-        self._requests.put((not to_gpu, next(self._numbers), (sources, slot, to_gpu, on_done)))
+        request = sources, slot, to_gpu, {} if crcs is None else crcs, on_done
+        self._requests.put((not to_gpu, next(self._numbers), request))
         return partial(self._free.append, slot)
 
     def close(self) -> None:
@@ -135,10 +137,11 @@ class DecoderProcesses:
                 return {row: item for others in replies for row, item in others.items()}
             if isinstance(reply, Exception):
                 raise reply
-            return reply
+            crcs.update(reply[1])
+            return reply[0]
 
         while request := self._requests.get()[-1]:
-            sources, slot, to_gpu, on_done = request
+            sources, slot, to_gpu, crcs, on_done = request
             try:
                 others, pixels = ask(sources, slot, 0, to_gpu), self._slots.pixels(slot)
             except Exception as error:
@@ -175,6 +178,7 @@ def _serve(link: Connection, slots_descriptor: int, _pages_descriptor: int) -> N
 
     def decode(sources: Sequence[ImageSource], pixels: Pixels, first: int, to_gpu: bool) -> _Reply:
         others: _Others = {}
+        crcs: Crcs = {}
         begun = [
             readers.submit(item.read_bytes)
             if isinstance(item, SourceFile) and item.needs_fetching
@@ -184,6 +188,8 @@ def _serve(link: Connection, slots_descriptor: int, _pages_descriptor: int) -> N
         for row, item in enumerate(begun, first):
             try:
                 source = item.result() if isinstance(item, Future) else item
+                if isinstance(source, SourceFile):
+                    crcs[row] = zlib.crc32(source := source.read_bytes())
                 if isinstance(image := prepare(source, recipe, on_cpu, to_gpu), Jpeg):
                     others[row] = image
                 else:
@@ -192,7 +198,7 @@ def _serve(link: Connection, slots_descriptor: int, _pages_descriptor: int) -> N
                 others[row] = error.bare()
             except Exception as error:
                 return shortage(error) or DfbnetError(f"a decoder failed: {error}")
-        return others
+        return others, crcs
 
     recipe, resizing = link.recv()
     on_cpu = partial(to_pixels, preprocessing=recipe, resize=RESIZERS[resizing])

@@ -1,6 +1,7 @@
 """Finding images in folders, and the classes that the folders name."""
 
 import difflib
+import errno
 import heapq
 import logging
 import os
@@ -11,19 +12,33 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path, PurePath
 
-from dfbnet.engines.errors import DfbnetError, ImageError
-from dfbnet.engines.images.source_file import SourceFile, begins_as_image, is_hidden, kind_of
+from dfbnet.engines.errors import DfbnetError, UnreadableError
+from dfbnet.engines.images.source_file import (
+    RETRY,
+    Skipped,
+    SourceFile,
+    is_hidden,
+    kind_of,
+    require_image,
+)
 
 log = logging.getLogger(__name__)
 
 _SORTED_AT_ONCE = 2**17
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 
 def find_images(folder: Path) -> list[Path]:
-    """Every image that lies loose under a folder, in a fixed order."""
+    """Every image under a folder, in a fixed order. It raises if any may be out of its reach."""
     if not folder.is_dir():
         raise DfbnetError(f"{folder} is not a folder")
-    if not (found := [Path(file.name) for file in walk(folder) if may_be_image(file)]):
+    found = []
+    for file in walk(folder):
+        if file.kind == "archive":
+            raise UnreadableError(f"{file} is a tar file; unpack it, or move it out of {folder}")
+        if may_be_image(file):
+            found.append(Path(file.name))
+    if not found:
         raise DfbnetError(f"{folder} holds no images")
     return sorted(found, key=in_order)
 
@@ -33,11 +48,26 @@ def in_order(path: PurePath) -> tuple[tuple[str, ...], str]:
 
 
 def may_be_image(file: SourceFile) -> bool:
-    """One that cannot be read may be, so that it is reported."""
+    """It raises for a folder that cannot be listed. A file that cannot be read may be an image."""
+    if isinstance(file.content, UnreadableError):
+        raise left_out(file, file.content)
+    if file.kind != "unknown":
+        return file.kind == "image"
     try:
-        return begins_as_image(file.head()) if file.kind == "unknown" else file.kind == "image"
-    except ImageError:
+        require_image(file.head())
+    except UnreadableError:
         return True
+    except Skipped:
+        return False
+    return True
+
+
+def left_out(file: object, error: UnreadableError) -> UnreadableError:
+    """Stops a command that reads a sample or a data set."""
+    cause = str(error) if str(file) in str(error) else f"{file}: {error}"
+    return UnreadableError(
+        f"{cause}. Without it the images would not be of the whole, so mend it or take it out"
+    )
 
 
 def walk(folder: Path) -> Iterator[SourceFile]:
@@ -51,19 +81,13 @@ def walk(folder: Path) -> Iterator[SourceFile]:
     while pending:
         links, depth, parent, location = heapq.heappop(pending)
         if (first := visited.setdefault(location, parent)) != parent:
-            log.warning("Skipped %s, which is %s again", parent, first)
+            log.info("Skipped %s, which is %s again", parent, first)
             yield SourceFile.skipped(parent, "a folder that was reached already")
             continue
+        prefix, inside = "" if parent == os.curdir else _ending(parent), _ending(location)
         try:
-            entries = os.scandir(Path(parent))
-        except OSError as error:
-            log.warning("Skipped the folder %s: %s", parent, error.strerror)
-            yield SourceFile.skipped(parent, "a folder that cannot be read")
-            continue
-        prefix, location = "" if parent == os.curdir else _ending(parent), _ending(location)
-        with entries:
-            for entry in _mostly_sorted(entry.name for entry in entries):
-                name, where = prefix + entry, location + entry
+            for entry in _mostly_sorted(parent):
+                name, where = prefix + entry, inside + entry
                 if is_hidden(entry):
                     yield SourceFile.skipped(name, "hidden")
                 elif (file := local_file(name, where)).content and os.path.isdir(where):  # noqa: PTH112
@@ -72,29 +96,51 @@ def walk(folder: Path) -> Iterator[SourceFile]:
                     heapq.heappush(pending, (links + is_link, depth + 1, name, where))
                 else:
                     yield file
+        except OSError as error:
+            # Every ext4 volume has one, which only root may list.
+            if Path(parent).name == "lost+found":
+                yield SourceFile.skipped(parent, "hidden")
+            else:
+                yield SourceFile.unlisted_folder(parent, location, error)
 
 
-def _mostly_sorted(names: Iterator[str]) -> Iterator[str]:
+def _mostly_sorted(folder: str) -> Iterator[str]:
     """A disk lists names by their hashes, and reads files faster in the order of their writing."""
-    while some := sorted(islice(names, _SORTED_AT_ONCE)):
-        yield from some
+    with os.scandir(Path(folder)) as entries:
+        while some := sorted(entry.name for entry in islice(entries, _SORTED_AT_ONCE)):
+            yield from some
 
 
 def local_file(name: str, location: str) -> SourceFile:
     try:
         status = os.stat(location)  # noqa: PTH116, for speed.
-    except OSError:
-        # It counts among the unreadable images, unless nothing says that it was one.
-        if os.path.islink(location) and kind_of(name) == "unknown":  # noqa: PTH114
-            return SourceFile.skipped(name, "a broken link")
-        return SourceFile.found(name, location, None)
+    except OSError as error:
+        return _unreachable(name, location, error)
     if stat.S_ISREG(status.st_mode):
-        return SourceFile.found(name, location, status.st_size, str(status.st_mtime_ns))
+        return SourceFile.found(name, location, status.st_size, change_mark(status))
     if stat.S_ISDIR(status.st_mode):
         return SourceFile.skipped(name, "a folder")
     # Reading a pipe or a device would block.
     log.warning("Skipped %s, which is not a regular file", name)
     return SourceFile.skipped(name, "not a regular file")
+
+
+def _unreachable(name: str, location: str, error: OSError) -> SourceFile:
+    """It counts among the unreadable images, unless nothing says that it was one."""
+    kind = kind_of(name)
+    if error.errno in _ABSENT or kind == "other":
+        if kind == "unknown" and os.path.islink(location):  # noqa: PTH114
+            return SourceFile.skipped(name, "a broken link")
+        return SourceFile.found(name, location, None)
+    # It may be a folder, and hide any number of files.
+    if kind == "unknown":
+        return SourceFile.unlisted_folder(name, location, error)
+    return SourceFile(name, location, kind, stamp=RETRY)
+
+
+def change_mark(status: os.stat_result) -> str:
+    """With the time of the inode's change, since `cp -p`, rsync and tar set the other one."""
+    return f"{status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def _ending(folder: str) -> str:

@@ -2,23 +2,35 @@
 
 import os
 import re
+import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal, Self, TypeAlias
 
 from msgspec import Struct
 
 from dfbnet.engines import storage
-from dfbnet.engines.errors import DfbnetError, ImageError, ImageTooLargeError, shortage
+from dfbnet.engines.errors import (
+    DfbnetError,
+    ImageError,
+    ImageTooLargeError,
+    UnreadableError,
+    shortage,
+)
 from dfbnet.engines.images.decoding import SUFFIXES
 
-# Only its first bytes can tell what an unknown file is.
-Kind: TypeAlias = Literal["image", "archive", "unknown", "other"]
+# Only its first bytes can tell what an unknown file is. A folder is one that cannot be listed.
+Kind: TypeAlias = Literal["image", "archive", "unknown", "other", "folder"]
 
 MAX_FILE_BYTES = 2**30
 HEAD_BYTES = 512
 NOT_AN_IMAGE = "not an image"
+# The stamp of a file that a job must read again in its next run, whatever it is then.
+RETRY = "retry"
 
-_ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+# With those that cannot be decompressed, which then fail and are not passed over.
+_ARCHIVES: tuple[str, ...] = (".tar", ".tgz", ".tbz", ".tbz2", ".txz", ".tzst")
+_ARCHIVES += tuple(f".tar.{suffix}" for suffix in ("gz", "bz2", "xz", "zst", "lz4", "lzma"))
 # What often lies beside photos, and so is not worth a request. Raw photos would pass for TIFFs.
 _OTHERS = """
     cls csv db html idx ini json jsonl log md npy npz parquet pdf progress progress-wal pt pth py
@@ -41,7 +53,7 @@ class Skipped(ImageError):
     code = "skipped"
 
 
-class StorageError(ImageError):
+class StorageError(UnreadableError):
     """Remote storage failed, through no fault of the file."""
 
     code = "storage_failed"
@@ -58,21 +70,29 @@ class SourceFile(Struct, frozen=True):
     stamp: str = ""
     # An archive's member comes with its bytes, and a file that cannot be used with the reason.
     content: bytes | ImageError | None = None
+    # A member of a compressed archive, whose checksum comes only at its end.
+    awaits_checksum: bool = False
 
     @classmethod
     def found(cls, name: str, location: str, size: int | None, change_mark: str = "") -> Self:
         if (kind := kind_of(name)) == "other":
             return cls.skipped(name, NOT_AN_IMAGE)
-        # Not a photo's time, which changes when a folder is copied, and would have all done again.
-        stamp = "" if size is None else f"{size} {change_mark}" if kind == "archive" else str(size)
+        stamp = "" if size is None else f"{size} {change_mark}"
         return cls(name, location, kind, size, stamp)
 
     @classmethod
     def skipped(cls, name: str, reason: str) -> Self:
         return cls(name, name, "other", content=Skipped(reason))
 
+    @classmethod
+    def unlisted_folder(cls, name: str, location: str, error: OSError) -> Self:
+        if failure := shortage(error):
+            raise failure from error
+        reason = UnreadableError(f"cannot list {name}: {storage.reason(error)}")
+        return cls(name, location, "folder", stamp=RETRY, content=reason)
+
     def __str__(self) -> str:
-        return self.name
+        return storage.redacted(self.name)
 
     @property
     def needs_fetching(self) -> bool:
@@ -82,11 +102,11 @@ class SourceFile(Struct, frozen=True):
         """It raises `ImageError`, and `Skipped` if an unknown file turns out to be no image."""
         is_large = (self.size or 0) > _WORTH_A_LOOK_FIRST
         if self.kind == "unknown" and is_large:
-            _require_image(self.head())
-        check_size(self.size or 0)
+            require_image(self.head())
+        _check_size(self.size or 0)
         content = self._read(None)
         if self.kind == "unknown":
-            _require_image(content)
+            require_image(content)
         return content
 
     def head(self) -> bytes:
@@ -106,13 +126,18 @@ class SourceFile(Struct, frozen=True):
             raise read_failure(self, error) from error
 
     def _fetch(self, most: int | None) -> bytes:
-        if self.size is None:
-            return storage.read_url(self.location, most)
-        if not self.size:
+        if self.size == 0:
             return b""
-        # Without an end, s3fs would first ask for the size. One byte more shows if it has grown.
-        content = storage.read_url(self.location, most or self.size + 1)
-        return content if len(content) <= self.size else storage.read_url(self.location, most)
+        # Without an end, s3fs would first ask for the size. One byte more shows if there is more.
+        expected = self.size or _WORTH_A_LOOK_FIRST
+        content = storage.read_url(self.location, most or expected + 1)
+        if most or len(content) <= expected:
+            return content
+        if self.kind == "unknown":
+            require_image(content)
+        _check_size(storage.details_of(self.location)["size"] or 0)
+        _check_size(len(content := storage.read_url(self.location, MAX_FILE_BYTES + 1)))
+        return content
 
 
 # What the steps that read a sample again and again hold of each image.
@@ -120,6 +145,14 @@ ImageFile: TypeAlias = Path | SourceFile
 
 
 def kind_of(name: str) -> Kind:
+    if (path := storage.without_query(name)) == name:
+        return _by_suffix(name)
+    # A query may name the file, or ask for an image of something that is none.
+    kinds = (kind for kind in map(_by_suffix, (path, name)) if kind in ("image", "archive"))
+    return next(kinds, "unknown")
+
+
+def _by_suffix(name: str) -> Kind:
     if (name := name.lower()).endswith(_ARCHIVES):
         return "archive"
     _, dot, suffix = name.rpartition(".")
@@ -138,17 +171,28 @@ def begins_as_image(content: bytes) -> bool:
     return _SIGNATURE.match(content) is not None
 
 
-def check_size(size: int) -> None:
+def begins_as_archive(content: bytes) -> bool:
+    head = content[:HEAD_BYTES]
+    with suppress(zlib.error):
+        head = zlib.decompressobj(wbits=16 + zlib.MAX_WBITS).decompress(head, HEAD_BYTES)
+    return head[257:262] == b"ustar"
+
+
+def _check_size(size: int) -> None:
     if size > MAX_FILE_BYTES:
         raise ImageTooLargeError(f"the file has {size:,} bytes, and the limit is 1 GiB")
 
 
 def read_failure(file: SourceFile, error: Exception) -> DfbnetError:
     is_refusal = isinstance(error, FileNotFoundError | PermissionError)
-    kind = StorageError if storage.is_url(file.location) and not is_refusal else ImageError
+    kind = StorageError if storage.is_url(file.location) and not is_refusal else UnreadableError
     return shortage(error) or kind(f"cannot read {file}: {storage.reason(error)}")
 
 
-def _require_image(content: bytes) -> None:
-    if not begins_as_image(content):
-        raise Skipped(NOT_AN_IMAGE)
+def require_image(content: bytes) -> None:
+    """Of a file whose name does not say what it is."""
+    if begins_as_image(content):
+        return
+    if begins_as_archive(content):
+        raise UnreadableError("a tar file needs the suffix .tar, or to be a source of its own")
+    raise Skipped(NOT_AN_IMAGE)

@@ -136,7 +136,7 @@ class _Bounded(_Fixed):
     def watch(self, samples: Iterable[Sample]) -> Iterator[Sample]:
         for sample in samples:
             for outcome in sample[0]:
-                if member := outcome.member:
+                if (member := outcome.member) and not outcome.is_unchanged:
                     self._member_bytes += member.size + MEMBER_OVERHEAD
                     self._images += not outcome.skipped
             yield sample

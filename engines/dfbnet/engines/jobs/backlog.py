@@ -1,13 +1,18 @@
 """What is left of a job. The sources are listed on a thread, while the work goes on."""
 
 import threading
+import zlib
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import compress
 from typing import Self
 
+from dfbnet.engines.errors import ImageError
 from dfbnet.engines.images.source_file import SourceFile
 from dfbnet.engines.jobs.journal import Journal
 from dfbnet.engines.jobs.outcomes import Assignment, Extent, Outcome
 from dfbnet.engines.sources.listing import SkippedFiles, Source
+from dfbnet.engines.storage import REQUESTS_AT_ONCE
 
 # As S3's.
 _PAGE = 1000
@@ -58,7 +63,7 @@ class Backlog:
 
     def finish(self, outcomes: Sequence[Outcome]) -> None:
         self._journal.finish(outcomes)
-        for item in outcomes:
+        for item in (item for item in outcomes if not item.is_unchanged):
             self.files_done += item.number not in self._archives
             if item.member:
                 self._members_done += 1
@@ -102,10 +107,21 @@ class Backlog:
             self._changed.notify_all()
 
     def _add(self, page: list[SourceFile]) -> None:
+        # A copy or a `chmod` changes every file's times, and reading costs less than labelling.
+        touched = self._journal.touched(page, self._run) if self._run > 1 else {}
+        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+            same = set(compress(touched, pool.map(_has_crc, touched, touched.values())))
         with self._changed:
             if not self._is_stopped:
-                self._journal.add(page, self._run)
+                self._journal.add(page, self._run, same)
                 self._counted, files, size = self._journal.count_to_do(self._counted)
                 self._files, self._archive_bytes = self._files + files, self._archive_bytes + size
                 self._changed.notify_all()
         page.clear()
+
+
+def _has_crc(file: SourceFile, crc: int) -> bool:
+    try:
+        return zlib.crc32(file.read_bytes()) == crc
+    except ImageError:
+        return False

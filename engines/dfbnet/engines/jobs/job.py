@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
+from dfbnet.engines import storage
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.digests import digest
 from dfbnet.engines.jobs.backlog import Backlog
@@ -48,16 +49,18 @@ def run_job(
         passes = Passes(journal, record, destination, layout.card, workers, promise)
         with Backlog(journal, sources, record.runs) as backlog:
             passes.label(backlog, failed_before)
-        journal.forget_failures_that_are_gone(record.runs, of_earlier_runs=has_all_sources)
+        folders = [item.file.location for item in sources if item.kind == "folder"]
+        journal.forget_failures_that_are_gone(record.runs, None if has_all_sources else folders)
+        journal.forget_unverified_members()
 
         evidence = passes.show_bound()
-        tally = Tally(layout, backlog.skipped, *journal.count_archives(), evidence)
+        tally = Tally(layout, backlog.skipped, journal.count_containers(), evidence)
 
         def write(path: Path) -> None:
             with closing(journal.results()) as results:
                 writer_for(destination.out)(path, layout, _rows(results, layout, tally, evidence))
             if not tally.rows:
-                names = ", ".join(item.file.name for item in sources)
+                names = ", ".join(str(item.file) for item in sources)
                 raise DfbnetError(f"{names} holds no images")
 
         destination.publish(write)
@@ -101,9 +104,8 @@ def _note_sources(record: JobRecord, sources: Sequence[Source], destination: Des
     record.sources, record.out = record.sources | given, out
     others = {*record.sources.values()} - {*given.values()}
     if others:
-        log.info(
-            "The output keeps its rows from other sources, such as %s", os.fsdecode(min(others))
-        )
+        other = storage.redacted(os.fsdecode(min(others)))
+        log.info("The output keeps its rows from other sources, such as %s", other)
     return not others
 
 

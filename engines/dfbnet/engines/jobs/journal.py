@@ -2,32 +2,39 @@
 
 A file is known by its name and by its location, and either is enough. So it has one row however
 the source is spelt, and after the folder has moved with its job.
+
+Every statement must run on SQLite 3.34, which RHEL 9 has.
 """
 
 import os
 import sqlite3
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from time import monotonic
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
-from msgspec.structs import astuple
 
-from dfbnet.engines import storage
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.engines.images.source_file import Kind, SourceFile
+from dfbnet.engines.images.source_file import RETRY, Kind, SourceFile
 from dfbnet.engines.jobs.bound.proof import History
-from dfbnet.engines.jobs.outcomes import Answer, Assignment, Member, Outcome, member_key
+from dfbnet.engines.jobs.outcomes import (
+    Answer,
+    Assignment,
+    Member,
+    Outcome,
+    header_stamp,
+    member_key,
+)
 
 # A file's name, and then its answer, its error, or the reason for skipping it.
 Result: TypeAlias = tuple[str, Answer | None, str | None, str | None]
 # Whether to go back to a row, by its number and its answer.
 Wanted: TypeAlias = Callable[[int, Answer], bool]
 
-_FORMAT = 1
+_FORMAT = 2
 # Names are bytes, as a file's need not be UTF-8. `run` is the last that listed the file, and NULL
 # for an archive's member. A file that is to be done again gets a new number, and so has no outcome.
 _SCHEMA = f"""
@@ -40,11 +47,22 @@ _SCHEMA = f"""
     PRAGMA user_version = {_FORMAT};
     COMMIT;
 """
-# The stamp of a file that failed in an earlier run. Its next listing then replaces it.
-_RETRY = "retry"
+# Format 1 could take a damaged archive for a whole one, so each is read once more.
+_FROM_FORMAT_1 = f"""
+    BEGIN;
+    UPDATE files SET stamp = '{RETRY}' WHERE kind = 'archive';
+    PRAGMA user_version = {_FORMAT};
+    COMMIT;
+"""
+# A member's kind. One of a compressed archive is verified once the reading in which it was seen
+# has passed the checksum at the end. If that reading is interrupted, the next must see it again.
+_VERIFIED, _SEEN, _UNSEEN = "image", "seen", "unseen"
+# For `_row`'s values. A file that this run has listed already may be under way, so it is left.
+_LISTED_BEFORE = "(name = ?1 OR location = ?2) AND coalesce(run, 0) < ?6"
 _FAILED = "run IS NOT NULL AND number IN (SELECT number FROM outcomes WHERE error IS NOT NULL)"
 _TO_DO = "FROM files LEFT JOIN outcomes USING (number) WHERE outcomes.number IS NULL AND number > ?"
 _DONE = "FROM files JOIN outcomes USING (number) WHERE TRUE"
+_FILE = "answer, name, location, kind, size"
 _UNFINISHED = "an earlier run stopped inside this archive; give it as a source to finish it"
 _COMMIT_SECONDS = 1.0
 _PAGE = 2048
@@ -68,6 +86,13 @@ class JobRecord(msgspec.Struct):
     # Of an image, by the exit that answers it, as shares of the main stream's.
     relative_costs: list[float] | None = None
     history: History = msgspec.field(default_factory=History)
+
+
+class Containers(NamedTuple):
+    archives: int
+    # Those that could not be read to their end.
+    failed_archives: int
+    unlisted_folders: int
 
 
 class Journal:
@@ -102,12 +127,15 @@ class Journal:
             database.commit()
 
     def begin_run(self, keep_listing: bool) -> int:
-        """Returns how many had failed. With `keep_listing`, what was left can be begun at once."""
+        """Returns how many had failed. With `keep_listing`, loose files can be begun at once.
+
+        An archive waits until it is listed, or a change to it would have it read twice at a time.
+        """
         with self._use() as database:
-            failed = database.execute(f"UPDATE files SET stamp = ? WHERE {_FAILED}", [_RETRY])
-            if not keep_listing:
-                self._fail_unfinished_archives()
-                database.execute(f"DELETE FROM files WHERE number IN (SELECT number {_TO_DO})", [0])
+            failed = database.execute(f"UPDATE files SET stamp = ? WHERE {_FAILED}", [RETRY])
+            self._fail_unfinished_archives()
+            left = f"SELECT number {_TO_DO} AND (kind = 'archive' OR NOT ?)"
+            database.execute(f"DELETE FROM files WHERE number IN ({left})", [0, keep_listing])
             return failed.rowcount
 
     def has_answers(self) -> bool:
@@ -119,20 +147,47 @@ class Journal:
             for table in ("job", "files", "outcomes"):
                 database.execute(f"DELETE FROM {table}")
 
-    def add(self, files: Sequence[SourceFile], run: int) -> None:
-        """Those that are new, have changed or have failed are then to do."""
+    def touched(self, files: Sequence[SourceFile], run: int) -> dict[SourceFile, int]:
+        """Those with the size that they were labelled at but other times, and their CRCs then."""
+        query = (
+            f"SELECT answer {_DONE} AND answer IS NOT NULL AND {_LISTED_BEFORE} "
+            "AND size = ?4 AND stamp != ?5"
+        )
+        with self._use() as database:
+            return {
+                file: crc
+                for file in files
+                for (answer,) in database.execute(query, _row(file, run))
+                if (crc := _decode_answer(answer).crc) is not None
+            }
+
+    def add(self, files: Sequence[SourceFile], run: int, same: Collection[SourceFile] = ()) -> None:
+        """Those that are new, failed, or changed and not the `same`, are then to do."""
         rows = [_row(file, run) for file in files]
         with self._use() as database:
             if run > 1:
+                # Format 1 has only a loose file's size, with which its stamp now begins.
                 database.executemany(
-                    "DELETE FROM files WHERE (name = ? OR location = ?) "
-                    f"AND (stamp = '{_RETRY}' OR '' NOT IN (stamp, ?3) AND stamp != ?3)",
-                    [(name, location, stamp) for name, location, _, _, stamp, _ in rows],
+                    f"DELETE FROM files WHERE {_LISTED_BEFORE} AND (stamp = '{RETRY}' "
+                    "OR '' NOT IN (stamp, ?5) AND instr(?5 || ' ', stamp || ' ') != 1)",
+                    [row for file, row in zip(files, rows, strict=True) if file not in same],
+                )
+                database.executemany(
+                    "UPDATE OR IGNORE files SET run = ?6, location = ?2, "
+                    f"stamp = coalesce(nullif(?5, ''), stamp) WHERE {_LISTED_BEFORE}",
+                    rows,
                 )
             database.executemany(
-                "INSERT INTO files VALUES (NULL, ?, ?, ?, ?, ?, ?) "
-                "ON CONFLICT DO UPDATE SET run = excluded.run",
-                rows,
+                "INSERT OR IGNORE INTO files VALUES (NULL, ?, ?, ?, ?, ?, ?)", rows
+            )
+            database.executemany(
+                "INSERT OR REPLACE INTO outcomes (number, error) "
+                "SELECT number, ? FROM files WHERE location = ?",
+                [
+                    (os.fsencode(str(file.content)), os.fsencode(file.location))
+                    for file in files
+                    if file.kind == "folder"
+                ],
             )
             self._commit_if_due()
 
@@ -155,7 +210,7 @@ class Journal:
             )
             # Row by row, as the search for a whole page may pass over every member that is done.
             for number, name, location, kind, size in (rows := database.execute(query, [after])):
-                file = SourceFile(os.fsdecode(name), os.fsdecode(location), kind, size)
+                file = _file(name, location, kind, size)
                 if kind == "archive":
                     rows.close()
                     return [*page, Assignment(number, file, self._reopen(name, location))]
@@ -165,18 +220,36 @@ class Journal:
     def finish(self, outcomes: Sequence[Outcome]) -> None:
         """A kill loses what was finished in the last second."""
         with self._use() as database:
+            _note_unchanged(
+                database, [item.member for item in outcomes if item.member and item.is_unchanged]
+            )
+            new = [item for item in outcomes if not item.is_unchanged]
             # SQLite limits the values in one statement.
-            for start in range(0, len(outcomes), _PAGE):
-                _record(database, outcomes[start : start + _PAGE])
+            for start in range(0, len(new), _PAGE):
+                _record(database, new[start : start + _PAGE])
+            for item in new:
+                if item.is_corrupt or not (
+                    item.member or item.answer or item.error or item.skipped
+                ):
+                    self._end_archive(item)
             self._commit_if_due()
 
-    def forget_failures_that_are_gone(self, run: int, of_earlier_runs: bool) -> None:
-        """After a whole listing. A file that it lacks was deleted, or taken off its list."""
+    def forget_failures_that_are_gone(self, run: int, folders: Sequence[str] | None) -> None:
+        """After a whole listing. A file that it lacks was deleted, or taken off its list.
+
+        With `folders`, earlier runs had other sources too, so only their failures in these go.
+        """
+        delete = f"DELETE FROM files WHERE {_FAILED} AND run < ?"
         with self._use() as database:
-            database.execute(
-                f"DELETE FROM files WHERE {_FAILED} AND run < ? AND (? OR stamp != ?)",
-                [run, of_earlier_runs, _RETRY],
-            )
+            database.execute(f"{delete} AND (? OR stamp != ?)", [run, folders is None, RETRY])
+            for folder in map(os.fsencode, folders or ()):
+                inside = "location = ? OR location > ? AND location < ?"
+                database.execute(f"{delete} AND ({inside})", [run, folder, *_bounds(folder)])
+
+    def forget_unverified_members(self) -> None:
+        """Once no archive is being read. Their own archives have failed, or no longer hold them."""
+        with self._use() as database:
+            database.execute("DELETE FROM files WHERE kind IN (?, ?)", [_SEEN, _UNSEEN])
 
     def results(self) -> Generator[Result]:
         """In the order of their names."""
@@ -193,44 +266,44 @@ class Journal:
         """By their numbers."""
         return self._pages("answer", "answer IS NOT NULL")
 
-    def loose_files(self, wanted: Wanted, run: int) -> Iterator[Assignment]:
+    def loose_files(self, wanted: Wanted) -> Iterator[Assignment]:
         """Of those that have an answer."""
-        columns = "answer, name, location, kind, size, run"
-        for number, answer, *file in self._pages(columns, "answer IS NOT NULL AND run IS NOT NULL"):
+        for number, answer, *file in self._pages(_FILE, "answer IS NOT NULL AND run IS NOT NULL"):
             if wanted(number, answer):
-                yield Assignment(number, _where_it_is(run, *file))
+                yield Assignment(number, _file(*file))
 
-    def archives(self, wanted: Wanted, run: int) -> Iterator[Assignment]:
+    def archives(self, wanted: Wanted) -> Iterator[Assignment]:
         """Those that have such members."""
-        columns = "answer, name, location, kind, size, run"
-        for number, _, name, location, *rest in self._pages(columns, "kind = 'archive'"):
+        for number, _, name, location, *rest in self._pages(_FILE, "kind = 'archive'"):
             with self._use():
                 keys = frozenset(
-                    key
-                    for key, member, answer in self._members(name, location)
+                    member_key(path, header_stamp(stamp))
+                    for path, stamp, member, answer in self._members(name, location)
                     if answer and wanted(member, _decode_answer(answer))
                 )
             if keys:
-                yield Assignment(number, _where_it_is(run, name, location, *rest), wanted=keys)
+                yield Assignment(number, _file(name, location, *rest), wanted=keys)
 
     def answer_of(self, file: int | Member) -> tuple[int, Answer] | None:
-        """With its number."""
+        """With its number. A member has it only if it holds the bytes that were labelled."""
         where, values = "number = ?", list[object]([file])
         if isinstance(file, Member):
-            where, values = "name = ? OR location = ?", [file.name, file.location]
+            where = "(name = ? OR location = ?) AND stamp IN (?, ?)"
+            # Format 1 has no CRC, so nothing would vouch for a member that awaits its checksum.
+            older = None if file.awaits_checksum else header_stamp(file.stamp)
+            values = [file.name, file.location, file.stamp, older]
         with self._use() as database:
-            query = f"SELECT number, answer {_DONE} AND answer IS NOT NULL AND ({where})"
+            query = f"SELECT number, answer {_DONE} AND answer IS NOT NULL AND {where}"
             row = database.execute(query, values).fetchone()
             return (row[0], _decode_answer(row[1])) if row else None
 
-    def count_archives(self) -> tuple[int, int]:
-        """All of them, and those that could not be read to their end."""
+    def count_containers(self) -> Containers:
         with self._use() as database:
-            archives, failed = database.execute(
-                "SELECT count(*), count(error) FROM files JOIN outcomes USING (number) "
-                "WHERE kind = 'archive'"
+            counts = database.execute(
+                "SELECT total(kind = 'archive'), total(kind = 'archive' AND error IS NOT NULL), "
+                f"total(kind = 'folder') {_DONE} AND kind IN ('archive', 'folder')"
             ).fetchone()
-        return archives, failed
+        return Containers(*map(int, counts))
 
     def copy_out(self, copy: Callable[[Path], None]) -> None:
         """While `copy` runs, the file is whole and does not change."""
@@ -259,6 +332,8 @@ class Journal:
             (stored,) = database.execute("PRAGMA user_version").fetchone()
             if not stored:
                 database.executescript(_SCHEMA)
+            elif stored == 1:
+                database.executescript(_FROM_FORMAT_1)
             elif stored != _FORMAT:
                 raise DfbnetError(f"{self.path} is from a newer release of dfbnet; upgrade")
 
@@ -267,7 +342,25 @@ class Journal:
         for _, inside, bounds in _insides(name, location):
             failed = f"SELECT number {inside} AND error IS NOT NULL"
             self._database.execute(f"DELETE FROM files WHERE number IN ({failed})", bounds)
-        return frozenset(key for key, _, _ in self._members(name, location))
+        self._set_kind(name, location, _UNSEEN, f"kind = '{_SEEN}'")
+        return frozenset(member_key(*member[:2]) for member in self._members(name, location))
+
+    def _end_archive(self, end: Outcome) -> None:
+        query = "SELECT name, location FROM files WHERE number = ?"
+        for name, location in self._database.execute(query, [end.number]).fetchall():
+            if end.is_corrupt:
+                # Those with no CRC are from format 1, which looked at no checksum.
+                self._set_kind(name, location, _UNSEEN, "stamp NOT LIKE '% % %'")
+            else:
+                self._set_kind(name, location, _VERIFIED, f"kind = '{_SEEN}'")
+
+    def _set_kind(self, name: bytes, location: bytes, kind: str, condition: str) -> None:
+        """Of some of an archive's members."""
+        for _, inside, bounds in _insides(name, location):
+            members = f"SELECT number {inside} AND {condition}"
+            self._database.execute(
+                f"UPDATE files SET kind = ? WHERE number IN ({members})", [kind, *bounds]
+            )
 
     def _fail_unfinished_archives(self) -> None:
         """This run may not list them, and going back to their members must still find them."""
@@ -276,14 +369,16 @@ class Journal:
             if any(self._members(name, location)):
                 _record(self._database, [Outcome(number, error=_UNFINISHED)])
                 update = "UPDATE files SET stamp = ? WHERE number = ?"
-                self._database.execute(update, [_RETRY, number])
+                self._database.execute(update, [RETRY, number])
 
-    def _members(self, name: bytes, location: bytes) -> Iterator[tuple[int, int, bytes | None]]:
-        """The key, number and answer of each that is done. Most come twice."""
+    def _members(
+        self, name: bytes, location: bytes
+    ) -> Iterator[tuple[str, str, int, bytes | None]]:
+        """The path, stamp, number and answer of each that is done. Most come twice."""
         for column, inside, bounds in _insides(name, location):
             query = f"SELECT {column}, stamp, number, answer {inside}"
             for path, stamp, number, answer in self._database.execute(query, bounds):
-                yield member_key(os.fsdecode(path[len(bounds[0]) :]), stamp), number, answer
+                yield os.fsdecode(path[len(bounds[0]) :]), stamp, number, answer
 
     def _pages(self, columns: str, condition: str) -> Iterator[tuple[Any, ...]]:
         """A number, its answer and other columns. The journal is free between two pages."""
@@ -329,10 +424,10 @@ def _explained(error: Exception, path: Path) -> DfbnetError:
 def _record(database: sqlite3.Connection, outcomes: Sequence[Outcome]) -> None:
     members: list[object] = []
     for item in outcomes:
-        if item.member:
-            members += astuple(item.member)
+        if member := item.member:
+            members += member.name, member.location, _kind(member), member.size, member.stamp
     # The rows of one statement get consecutive numbers.
-    added = iter(_replace(database, "files", "(NULL, ?, ?, 'image', ?, ?, NULL)", members))
+    added = iter(_replace(database, "files", "(NULL, ?, ?, ?, ?, ?, NULL)", members))
     values: list[object] = []
     for item in outcomes:
         values += (
@@ -343,6 +438,19 @@ def _record(database: sqlite3.Connection, outcomes: Sequence[Outcome]) -> None:
         )
     # sqlite3 binds None and bytes only after a slow search for an adapter.
     _replace(database, "outcomes", "(?, nullif(?, 0), nullif(?, 0), nullif(?, 0))", values)
+
+
+def _note_unchanged(database: sqlite3.Connection, members: Sequence[Member]) -> None:
+    """One that is verified stays so. One from format 1 gets its CRC, and is judged as a new one."""
+    database.executemany(
+        "UPDATE files SET kind = ?3, stamp = ?4 WHERE (name = ?1 OR location = ?2) "
+        f"AND NOT (kind = '{_VERIFIED}' AND stamp = ?4)",
+        [(member.name, member.location, _kind(member), member.stamp) for member in members],
+    )
+
+
+def _kind(member: Member) -> str:
+    return _SEEN if member.awaits_checksum else _VERIFIED
 
 
 def _replace(database: sqlite3.Connection, table: str, row: str, values: list[object]) -> range:
@@ -357,19 +465,16 @@ def _replace(database: sqlite3.Connection, table: str, row: str, values: list[ob
 def _insides(name: bytes, location: bytes) -> Iterator[tuple[str, str, tuple[bytes, bytes]]]:
     """The two ways to an archive's members: a column, the end of a query, and its values."""
     for column, archive in (("name", name), ("location", location)):
-        # "0" is the byte after "/".
-        bounds = archive + b"/", archive + b"0"
-        yield column, f"{_DONE} AND {column} > ? AND {column} < ?", bounds
+        yield column, f"{_DONE} AND {column} > ? AND {column} < ?", _bounds(archive)
 
 
-def _where_it_is(
-    run: int, name: bytes, location: bytes, kind: Kind, size: int | None, listed_in: int
-) -> SourceFile:
-    """One that this run has listed, and that is not where it was, has moved with its job."""
-    own, place = os.fsdecode(name), os.fsdecode(location)
-    if listed_in == run and not (storage.is_url(place) or Path(place).exists()):
-        place = str(Path(own).absolute())
-    return SourceFile(own, place, kind, size)
+def _bounds(parent: bytes) -> tuple[bytes, bytes]:
+    """The names under it lie between these, as "0" is the byte after "/"."""
+    return parent + b"/", parent + b"0"
+
+
+def _file(name: bytes, location: bytes, kind: Kind, size: int | None) -> SourceFile:
+    return SourceFile(os.fsdecode(name), os.fsdecode(location), kind, size)
 
 
 def _row(file: SourceFile, run: int) -> tuple[bytes, bytes, str, int | None, str, int]:

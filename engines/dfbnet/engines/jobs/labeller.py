@@ -22,6 +22,7 @@ from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.image_stream import ImageStream
 from dfbnet.engines.runtime.row import ImageRow
 from dfbnet.engines.runtime.task import ranked
+from dfbnet.engines.sources.compression import DecompressionError
 
 # By default, the least chance of an audit. At a speed-up of five, that takes 3% of a job's time.
 AUDIT_RATE = 0.005
@@ -79,11 +80,19 @@ class Labeller:
         self, assignments: Iterable[Assignment], auditing: Auditing
     ) -> Generator[list[Outcome]]:
         """Some at a time, and a shard after its members. Several threads may call it at once."""
+        crcs: dict[int | None, int] = {}
+
+        def note_crc(sample: list[Outcome], crc: int) -> None:
+            crcs[sample[-1].number] = crc
+
         with closing(self._readers.samples(assignments)) as samples:
-            for finished in self._stream.run(auditing.watch(samples), auditing.route):
+            for finished in self._stream.run(auditing.watch(samples), auditing.route, note_crc):
                 outcomes = self._outcomes(finished)
-                for sample, row in finished:
-                    auditing.complete(sample[-1], row)
+                for (*_, own), row in finished:
+                    auditing.complete(own, row)
+                    if own.answer:
+                        own.answer.crc = crcs.get(own.number)
+                crcs.clear()
                 yield outcomes
 
     def gpu_decoded(self) -> int:
@@ -106,6 +115,7 @@ class Labeller:
             elif not isinstance(row.result, NothingToDecode):
                 outcome.error = str(row.result)
                 outcome.is_outage = isinstance(row.result, StorageError)
+                outcome.is_corrupt = isinstance(row.result, DecompressionError)
         if answered:
             self._answer(answered)
         return outcomes

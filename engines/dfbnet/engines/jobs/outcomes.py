@@ -14,7 +14,7 @@ class Assignment(Struct, frozen=True):
     file: SourceFile
     # For an archive, the members that are done, by `member_key`.
     done: frozenset[int] = frozenset()
-    # When a job goes back: the only members to read.
+    # When a job goes back: the only members to read, by the keys of their `header_stamp`.
     wanted: frozenset[int] | None = None
 
 
@@ -59,6 +59,8 @@ class Answer(Struct, array_like=True, gc=False):
     # The job's stake when it was labelled, and its chance of an audit then. 0 outside the bound.
     stake: float = 0
     chance: float = 0
+    # Of a loose local file's bytes, to know it again once its times have changed.
+    crc: int | None = None
 
 
 class Member(Struct, array_like=True, gc=False):
@@ -68,7 +70,9 @@ class Member(Struct, array_like=True, gc=False):
     name: bytearray
     location: bytearray
     size: int
+    # Its header's size and time, and then its content's CRC, which release 5f0f3d1 did not store.
     stamp: str
+    awaits_checksum: bool = False
 
 
 class Outcome(Struct, array_like=True, gc=False):
@@ -84,6 +88,14 @@ class Outcome(Struct, array_like=True, gc=False):
     is_outage: bool = False
     # When a job goes back: each exit's top class and its probability, and last those of fusion.
     tops: list[tuple[int, float]] | None = None
+    # The member is what an earlier run found, so its row stands.
+    is_unchanged: bool = False
+    # The error is an archive's that does not decompress.
+    is_corrupt: bool = False
+
+
+def header_stamp(stamp: str) -> str:
+    return " ".join(stamp.split()[:2])
 
 
 def member_key(path_in_archive: str, stamp: str) -> int:

@@ -61,13 +61,17 @@ class Passes:
     def go_back(self, rounds: Rounds) -> None:
         assert self._proof
         risk = self._proof.promise.goal.risk
-        revisit = Revisit(self._journal, self._record.runs, rounds, self._card, risk)
+        revisit = Revisit(self._journal, rounds, self._card, risk)
         log.info("Going back to %s files, to show the bound", f"{revisit.total():,}")
         self._work_off(
             "Going back", revisit, lambda: "full", revisit.total() * self._resumes_a_round
         )
         if revisit.errors:
-            log.warning("Going back failed for %d files: %s", revisit.errors, revisit.first_error)
+            log.info(
+                "%d files could not be read again (%s). The bound counts their rows as changed, "
+                "and they fail if it cannot be shown with them",
+                *(revisit.errors, revisit.first_error),
+            )
         self.run.read_again += revisit.files_done
 
     def save(self) -> None:

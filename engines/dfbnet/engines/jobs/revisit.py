@@ -21,15 +21,13 @@ _SAME_PROBABILITY = 0.05
 class Revisit:
     """A row whose file cannot be read stays as it is. Only shards with such rows are opened."""
 
-    def __init__(
-        self, journal: Journal, run: int, rounds: Rounds, card: ModelCard, risk: Risk
-    ) -> None:
+    def __init__(self, journal: Journal, rounds: Rounds, card: ModelCard, risk: Risk) -> None:
         self.files_done = self.errors = 0
         self.first_error: str | None = None
         self._journal, self._card, self._task, self._risk = journal, card, task_of(card), risk
         self._wants = wants = partial(rounds.wants, exits=card.exits)
         self._total = sum(wants(*row) for row in journal.answers())
-        self._left = chain(journal.loose_files(wants, run), journal.archives(wants, run))
+        self._left = chain(journal.loose_files(wants), journal.archives(wants))
         self._next = next(self._left, None)
 
     def take(self, wait: bool = True) -> Iterator[Assignment]:

@@ -1,6 +1,7 @@
 """A shard's members that are left to do, in batches that cost the main process little."""
 
 import os
+import zlib
 from collections.abc import Iterator
 from functools import partial
 
@@ -28,10 +29,13 @@ class ShardBatch(Struct):
 def shard_batches(shard: Assignment) -> Iterator[tuple[ShardBatch, list[bytes]]]:
     """Each with its images. Where the shard fails, it raises after the members before that."""
     batch, images, held, count = ShardBatch(), list[bytes](), 0, 0
+    is_unchanged = partial(_is_unchanged, shard, set())
     try:
-        for member in members(shard.file, partial(_is_left, shard)):
-            batch.rest.append(outcome := _outcome_of(member))
-            if isinstance(member.content, bytes):
+        for member in members(shard.file, partial(_is_wanted, shard)):
+            batch.rest.append(outcome := Outcome(None, stored := _as_stored(member)))
+            if shard.done and is_unchanged(member, stored.stamp):
+                outcome.is_unchanged = True
+            elif isinstance(member.content, bytes):
                 batch.samples.append(batch.rest)
                 batch.sizes.append(len(member.content))
                 images.append(member.content)
@@ -49,13 +53,26 @@ def shard_batches(shard: Assignment) -> Iterator[tuple[ShardBatch, list[bytes]]]
     yield batch, images
 
 
-def _outcome_of(member: SourceFile) -> Outcome:
+def _as_stored(member: SourceFile) -> Member:
     name, location = (bytearray(os.fsencode(path)) for path in (member.name, member.location))
-    return Outcome(None, Member(name, location, member.size or 0, member.stamp))
+    # Many tools give every member the same time, and every bitmap of one shape has the same size.
+    crc = zlib.crc32(member.content) if isinstance(member.content, bytes) else "-"
+    return Member(name, location, member.size or 0, f"{member.stamp} {crc}", member.awaits_checksum)
 
 
-def _is_left(shard: Assignment, member: SourceFile) -> bool:
-    if not shard.done and shard.wanted is None:
-        return True
-    key = member_key(member.name.removeprefix(f"{shard.file.name}/"), member.stamp)
-    return key not in shard.done if shard.wanted is None else key in shard.wanted
+def _is_wanted(shard: Assignment, member: SourceFile) -> bool:
+    return shard.wanted is None or _key(shard, member, member.stamp) in shard.wanted
+
+
+def _is_unchanged(shard: Assignment, replaced: set[int], member: SourceFile, stamp: str) -> bool:
+    """`replaced` gathers the names whose rows this reading replaces, as a name may come again."""
+    name = hash(member.name)
+    # Release 5f0f3d1 knew a member by its header alone.
+    keys = (_key(shard, member, known) for known in (stamp, member.stamp))
+    if name in replaced or shard.done.isdisjoint(keys):
+        replaced.add(name)
+    return name not in replaced
+
+
+def _key(shard: Assignment, member: SourceFile, stamp: str) -> int:
+    return member_key(member.name.removeprefix(f"{shard.file.name}/"), stamp)

@@ -6,9 +6,11 @@ from dataclasses import asdict
 
 from pydantic import BaseModel
 
+from dfbnet.engines import storage
 from dfbnet.engines.bundle.certificate import Risk
 from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.jobs.bound.evidence import Evidence
+from dfbnet.engines.jobs.journal import Containers
 from dfbnet.engines.jobs.outcomes import Answer
 from dfbnet.engines.jobs.tables import Layout, Row
 from dfbnet.engines.sources.listing import SkippedFiles
@@ -61,6 +63,8 @@ class Summary(BaseModel):
     # Each that could not be read to its end is also one of the rows that failed.
     archives: int
     failed_archives: int
+    # So is each of these.
+    unlisted_folders: int
     # By label, the commonest first: each row's top class, and its flags or tags.
     classes: dict[str, int]
     tags: dict[str, int] | None
@@ -76,6 +80,8 @@ class Summary(BaseModel):
 
     def too_many_failed(self, share: float) -> str | None:
         """An archive may hide any number of files, so archives are held to the share as well."""
+        if self.unlisted_folders and share < 1:
+            return f"{self.unlisted_folders:,} of the folders could not be listed"
         counts = {
             "files": (self.failed, self.rows),
             "archives": (self.failed_archives, self.archives),
@@ -142,12 +148,11 @@ class Tally:
         self,
         layout: Layout,
         skipped: SkippedFiles,
-        archives: int,
-        failed_archives: int,
+        containers: Containers,
         evidence: Evidence | None,
     ) -> None:
         self._evidence = evidence
-        self._archives, self._failed_archives = archives, failed_archives
+        self._containers = containers
         self.skipped = skipped
         self.failed = 0
         self._layout = layout
@@ -169,7 +174,7 @@ class Tally:
     def add_failure(self, row: Row) -> None:
         self.failed += 1
         if len(self._failures) < _FAILURES_SHOWN:
-            self._failures[row.file] = str(row.error)
+            self._failures[storage.redacted(row.file)] = str(row.error)
 
     def add(self, answer: Answer) -> None:
         self._classes[answer.classes[0]] += 1
@@ -204,8 +209,7 @@ class Tally:
             failed=self.failed,
             failures=self._failures,
             skipped=self.skipped,
-            archives=self._archives,
-            failed_archives=self._failed_archives,
+            **self._containers._asdict(),
             classes=self._by_label(self._classes),
             tags=self._by_label(self._tags) if card.task.has_tags else None,
             exit_ratios=[count / (answers or 1) for count in self._by_exit],

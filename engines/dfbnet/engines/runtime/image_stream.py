@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -16,6 +17,7 @@ from dfbnet.engines.images.decoder_pool import DecodeBatch, Decoded, DecoderPool
 from dfbnet.engines.images.decoder_processes import (
     GROUP,
     HAS_SHARED_MEMORY,
+    Crcs,
     DecoderProcesses,
     Undecoded,
 )
@@ -48,6 +50,7 @@ class _Group(Generic[Key]):
         # For each key. None stands for the next of `rows`.
         self.errors: list[ImageError | None] = []
         self.rows: list[ImageRow] = []
+        self.crcs: Crcs = {}
         self.fault: Exception | None = None
         self.done = threading.Event()
         self.free_pixels: Callable[[], None] = lambda: None
@@ -66,6 +69,10 @@ class _Group(Generic[Key]):
             (key, ImageRow.failed(error) if error else next(rows))
             for key, error in zip(self.keys, self.errors, strict=True)
         ]
+
+    def crcs_by_key(self) -> Iterator[tuple[Key, int]]:
+        keys = [key for key, error in zip(self.keys, self.errors, strict=True) if not error]
+        return ((keys[position], crc) for position, crc in self.crcs.items())
 
 
 class ImageStream:
@@ -97,18 +104,24 @@ class ImageStream:
         self._window = 2 * decoders + sum(_groups_ahead(chain, recipe) for chain in chains)
 
     def run(
-        self, images: Iterable[tuple[Key, Input]], routing: Routing
+        self,
+        images: Iterable[tuple[Key, Input]],
+        routing: Routing,
+        note_crc: Callable[[Key, int], None] = lambda *_: None,
     ) -> Iterator[list[tuple[Key, ImageRow]]]:
         """Finished rows, in order, some at a time. That of an unreadable image holds the error.
 
         Their pixels are valid until the next are asked for. If `images` raises, those before it
-        are finished first.
+        are finished first. Before the row of a local `SourceFile`, `note_crc` gets its bytes' CRC.
         """
         under_way = deque[_Group[Key]]()
         abandoned, started = threading.Event(), 0
 
         def oldest() -> Iterator[list[tuple[Key, ImageRow]]]:
-            yield under_way[0].results()
+            results = under_way[0].results()
+            for key, crc in under_way[0].crcs_by_key():
+                note_crc(key, crc)
+            yield results
             under_way.popleft().free_pixels()
 
         def on_decoded(group: _Group[Key], decoded: Decoded | Exception) -> None:
@@ -175,14 +188,18 @@ class ImageStream:
             self._undecoded.acquire()
         to_gpu = bool(group.claimed)
         if self._processes and earlier >= self._on_threads and all(map(_is_file, sources)):
-            group.free_pixels = self._processes.submit(sources, to_gpu, on_done)
+            group.free_pixels = self._processes.submit(sources, to_gpu, on_done, group.crcs)
         else:
-            self._threads.submit(DecodeBatch(sources, partial(self._prepare, to_gpu), on_done))
+            decode = partial(self._prepare, to_gpu, group.crcs)
+            self._threads.submit(DecodeBatch([*enumerate(sources)], decode, on_done))
 
     def _is_full(self, under_way: deque[_Group[Key]]) -> bool:
         return len(under_way) >= self._window or self._gpu.is_overfull
 
-    def _prepare(self, to_gpu: bool, source: Undecoded) -> Prepared:
+    def _prepare(self, to_gpu: bool, crcs: Crcs, numbered: tuple[int, Undecoded]) -> Prepared:
+        position, source = numbered
+        if isinstance(source, SourceFile) and not source.needs_fetching:
+            crcs[position] = zlib.crc32(source := source.read_bytes())
         source = source.read_bytes() if isinstance(source, SharedFile) else source
         return prepare(source, self._recipe, self._to_pixels, to_gpu)
 

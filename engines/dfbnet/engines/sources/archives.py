@@ -1,29 +1,40 @@
 """The members of a tar file, such as a WebDataset shard, in one pass."""
 
+import itertools
 import os
 import tarfile
-import zlib
 from collections.abc import Callable, Iterator
-from gzip import BadGzipFile
 from io import BufferedReader
-from lzma import LZMAError
 from typing import Any, Self
 
 from msgspec.structs import replace
 
 from dfbnet.engines import storage
-from dfbnet.engines.errors import ImageError
+from dfbnet.engines.errors import DfbnetError, ImageError, ImageTooLargeError, UnreadableError
 from dfbnet.engines.images.source_file import (
     HEAD_BYTES,
     NOT_AN_IMAGE,
     Skipped,
     SourceFile,
     begins_as_image,
-    check_size,
     is_hidden,
     kind_of,
     read_failure,
 )
+from dfbnet.engines.sources.compression import decompressed
+
+# A few bytes of an archive can claim any size, and a job holds several copies of several members.
+MAX_MEMBER_BYTES, MAX_SPARSE_BYTES = 128 << 20, 16 << 20
+MAX_HEADER_BYTES, MAX_NAME_LENGTH, MAX_MEMBERS = 1 << 20, 4096, 3_000_000
+
+# After the block that marks the end: a second one, and what fills the record.
+_MOST_PADDING = tarfile.RECORDSIZE
+_CHUNK = 1 << 20
+_DAMAGED = "the archive is damaged, cut short or no tar file"
+
+
+class _ZerosError(UnreadableError):
+    """They may have begun inside the member before."""
 
 
 class _StrictHeader(tarfile.TarInfo):
@@ -37,33 +48,125 @@ class _StrictHeader(tarfile.TarInfo):
             if isinstance(error, tarfile.EOFHeaderError):  # type: ignore[attr-defined]
                 raise
             raise tarfile.ReadError(str(error)) from error
+        except (ValueError, IndexError, RecursionError) as error:
+            raise tarfile.ReadError(str(error)) from error
+
+
+class _Tape:
+    """What tarfile reads from. It only goes forward, and gives no more than it is told to allow."""
+
+    def __init__(self, stream: BufferedReader) -> None:
+        self.allowance = MAX_HEADER_BYTES
+        self._stream, self._position = stream, 0
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= self.allowance:
+            raise _past_the_limit(f"a header of over {MAX_HEADER_BYTES >> 20} MiB")
+        content = self._stream.read(size)
+        self.allowance -= len(content)
+        self._position += len(content)
+        return content
+
+    def seek(self, position: int) -> None:
+        if position < self._position:
+            raise tarfile.ReadError("a size is negative")
+        if position > self._position and self._stream.seekable():
+            self._position = self._stream.seek(position)
+        while skipped := self._stream.read(min(_CHUNK, position - self._position)):
+            self._position += len(skipped)
+
+    def tell(self) -> int:
+        return self._position
+
+    def seekable(self) -> bool:
+        return True
 
 
 def members(
     archive: SourceFile, wanted: Callable[[SourceFile], bool] = lambda _: True
 ) -> Iterator[SourceFile]:
-    """Each that is `wanted`, with its content. It raises `ImageError` where the archive fails."""
+    """Each that is `wanted`, with its content. A name may come again, and then the last one holds.
+
+    It raises `UnreadableError` where the archive fails. The members that have `awaits_checksum`
+    are then void, and may be used only once the iterator has ended without an error.
+    """
     try:
-        with storage.open_location(archive.location) as stream, _opened(stream) as tar:
-            while header := tar.next():
-                # It would keep them all.
-                tar.members.clear()  # type: ignore[attr-defined]
-                path = os.path.normpath(header.name).lstrip("/")
-                kind = "other" if is_hidden(path) or not header.isfile() else kind_of(path)
-                names = f"{archive.name}/{path}", f"{archive.location}/{path}"
-                member = SourceFile(*names, kind, header.size, f"{header.size} {header.mtime}")
-                if not header.isdir() and wanted(member):
-                    yield replace(member, content=_content(tar, header, path))
-    except (tarfile.TarError, EOFError, BadGzipFile, LZMAError, zlib.error) as error:
-        raise ImageError("the archive is damaged, cut short or no tar file") from error
+        with storage.open_location(archive.location) as stream:
+            plain = decompressed(stream)
+            yield from _members(archive, _Tape(plain), wanted, is_compressed=plain is not stream)
+    except tarfile.TarError as error:
+        raise UnreadableError(_DAMAGED) from error
+    except DfbnetError:
+        raise
     except Exception as error:  # Each storage library has its own types.
         raise read_failure(archive, error) from error
 
 
-def _opened(stream: BufferedReader) -> tarfile.TarFile:
-    # Now, since tarfile would take a failed read for another kind of compression.
-    stream.peek()
-    return tarfile.open(fileobj=stream, tarinfo=_StrictHeader)
+def _members(
+    archive: SourceFile, tape: Any, wanted: Callable[[SourceFile], bool], is_compressed: bool
+) -> Iterator[SourceFile]:
+    tar = tarfile.TarFile(fileobj=tape, tarinfo=_StrictHeader)
+    # Each is held back until the header after it has been seen.
+    last: list[SourceFile] = []
+    for count in itertools.count(1):
+        try:
+            header = _next_header(tar, tape)
+        except Exception as error:
+            yield from map(_unless_zeroed, last) if isinstance(error, _ZerosError) else last
+            raise
+        yield from last
+        last.clear()
+        if header is None:
+            return
+        if count > MAX_MEMBERS:
+            raise _past_the_limit(f"over {MAX_MEMBERS:,} members")
+        path = os.path.normpath(header.name).lstrip("/")
+        kind = "other" if is_hidden(path) or not header.isfile() else kind_of(path)
+        names = f"{archive.name}/{path}", f"{archive.location}/{path}"
+        stamp = f"{header.size} {header.mtime}"
+        member = SourceFile(*names, kind, header.size, stamp, awaits_checksum=is_compressed)
+        if not header.isdir() and wanted(member):
+            tape.allowance = header.size
+            last.append(replace(member, content=_content(tar, header, path)))
+
+
+def _next_header(tar: tarfile.TarFile, tape: _Tape) -> tarfile.TarInfo | None:
+    tape.allowance = MAX_HEADER_BYTES
+    if (header := tar.next()) is None:
+        _check_the_end(tape)
+    elif len(header.name) > MAX_NAME_LENGTH:
+        raise _past_the_limit(f"a name of over {MAX_NAME_LENGTH:,} characters")
+    elif not 0 <= header.size < 2**63:
+        raise UnreadableError(_DAMAGED)
+    # It would keep them all.
+    tar.members.clear()  # type: ignore[attr-defined]
+    tar.pax_headers = {}
+    return header
+
+
+def _check_the_end(tape: _Tape) -> None:
+    """Zeros mark it. So two archives that were joined look just like one that has lost a member."""
+    rest = tape.read(_MOST_PADDING + 1)
+    if any(rest):
+        raise _ZerosError(
+            "the archive goes on after zeros that mark its end, so it is damaged, or several were "
+            "joined; fetch it again, or unpack it with `tar --ignore-zeros -xf`"
+        )
+    if len(rest) > _MOST_PADDING:
+        raise _ZerosError(
+            "the archive has more zeros than mark its end, as an unfinished download has; fetch it "
+            "again, or pack it with tar's default blocking factor"
+        )
+
+
+def _unless_zeroed(member: SourceFile) -> SourceFile:
+    if isinstance(member.content, bytes) and member.content.endswith(b"\0"):
+        return replace(member, content=UnreadableError("the archive's damage may begin in it"))
+    return member
+
+
+def _past_the_limit(what: str) -> UnreadableError:
+    return UnreadableError(f"the archive has {what}, which is the limit; unpack it")
 
 
 def _content(tar: tarfile.TarFile, header: tarfile.TarInfo, path: str) -> bytes | ImageError:
@@ -76,8 +179,12 @@ def _content(tar: tarfile.TarFile, header: tarfile.TarInfo, path: str) -> bytes 
     head = file.read(HEAD_BYTES) if kind == "unknown" else b""
     if kind == "unknown" and not begins_as_image(head):
         return Skipped(NOT_AN_IMAGE)
-    try:
-        check_size(header.size)
-    except ImageError as error:
-        return error.bare()
+    what, limit = "a member", MAX_MEMBER_BYTES
+    if header.issparse():
+        what, limit = "a sparse member", MAX_SPARSE_BYTES
+    if header.size > limit:
+        return ImageTooLargeError(
+            f"the file has {header.size:,} bytes, and the limit for {what} of an archive is "
+            f"{limit >> 20} MiB; unpack it"
+        )
     return head + file.read()

@@ -6,6 +6,7 @@ import re
 import stat
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -14,8 +15,16 @@ from msgspec.structs import replace
 
 from dfbnet.engines import storage
 from dfbnet.engines.errors import DfbnetError, ImageError
-from dfbnet.engines.images.folders import local_file, walk
-from dfbnet.engines.images.source_file import Kind, SourceFile, begins_as_image, is_hidden, kind_of
+from dfbnet.engines.images.folders import change_mark, local_file, walk
+from dfbnet.engines.images.source_file import (
+    RETRY,
+    Kind,
+    SourceFile,
+    begins_as_archive,
+    begins_as_image,
+    is_hidden,
+    kind_of,
+)
 from dfbnet.engines.sources.path_lists import listed_paths
 from dfbnet.engines.terminal import printable
 
@@ -37,7 +46,7 @@ class SkippedFiles:
 
     def add(self, name: str, reason: str) -> None:
         if reason not in self.counts:
-            self.examples[reason] = printable(name)
+            self.examples[reason] = printable(storage.redacted(name))
         self.counts[reason] = self.counts.get(reason, 0) + 1
 
     def __str__(self) -> str:
@@ -75,12 +84,16 @@ def find_sources(given: str | os.PathLike[str]) -> list[Source]:
     try:
         try:
             return [_source(name)]
-        except (FileNotFoundError, NotADirectoryError):
+        # A server may refuse a name that it does not have.
+        except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
             if sources := _matching(name):
                 return sources
+            if isinstance(error, PermissionError):
+                raise
     except OSError as error:
-        raise DfbnetError(f"cannot read {name}: {storage.reason(error)}") from error
-    raise MissingSourceError(f"{name} does not exist")
+        unread = storage.redacted(str(error.filename or name))
+        raise DfbnetError(f"cannot read {unread}: {storage.reason(error)}") from error
+    raise MissingSourceError(f"{storage.redacted(name)} does not exist")
 
 
 def _matching(pattern: str) -> list[Source]:
@@ -89,22 +102,34 @@ def _matching(pattern: str) -> list[Source]:
         names = (_RANGE.sub(number, pattern, count=1) for number in numbers)
         with ThreadPoolExecutor(storage.REQUESTS_AT_ONCE) as pool:
             return [source for found in pool.map(find_sources, names) for source in found]
-    if "*" not in pattern:
+    if "*" not in storage.without_query(pattern):
         return []
     if storage.is_url(pattern):
         return [_source(*item) for item in sorted(storage.urls_matching(pattern).items())]
-    return list(map(_source, sorted(glob.glob(pattern))))  # noqa: PTH207, as it may be absolute.
+    return list(map(_source, sorted(_paths_matching(pattern))))
+
+
+def _paths_matching(pattern: str) -> list[str]:
+    """glob passes over a folder that it cannot read, so each is tried first."""
+    for part in (Path(pattern), *Path(pattern).parents):
+        for folder in map(Path, glob.glob(str(part.parent))):  # noqa: PTH207
+            with suppress(FileNotFoundError, NotADirectoryError):
+                if glob.has_magic(part.name):
+                    os.scandir(folder).close()
+                else:
+                    (folder / part.name).lstat()
+    return glob.glob(pattern)  # noqa: PTH207, as it may be absolute.
 
 
 def _source(name: str, details: storage.Details | None = None) -> Source:
     if storage.is_url(name):
         details = details or storage.details_of(name)
-        is_folder, mark = details["type"] == "directory", storage.change_mark(details)
-        name = location = name.rstrip("/")
-        size = details["size"]
+        is_folder, size = details["type"] == "directory", details["size"]
+        name = location = name.rstrip("/") if is_folder else name
+        stamp = _stamp(details)
     else:
         status = (path := Path(name)).stat()
-        is_folder, mark = stat.S_ISDIR(status.st_mode), str(status.st_mtime_ns)
+        is_folder, stamp = stat.S_ISDIR(status.st_mode), f"{status.st_size} {change_mark(status)}"
         if not (is_folder or stat.S_ISREG(status.st_mode)):
             # A pipe can be read only once, and only by this process.
             return _by_content(SourceFile(name, name, content=path.read_bytes()))
@@ -113,25 +138,27 @@ def _source(name: str, details: storage.Details | None = None) -> Source:
     if is_folder:
         return Source("folder", SourceFile(name, location))
     # One that is named is never skipped: if it is nothing of use, it fails as an image.
-    file = SourceFile(name, location, "image", size, f"{size} {mark}")
-    if name.lower().endswith(_LISTS):
+    file = SourceFile(name, location, "image", size, stamp)
+    if storage.without_query(name).lower().endswith(_LISTS):
         return Source("list", file)
     return _by_content(file) if kind_of(name) == "unknown" else _one(file, kind_of(name))
 
 
 def _by_content(file: SourceFile) -> Source:
     head = file.head()
-    if head[257:262] == b"ustar" and file.content is None:
+    if begins_as_archive(head) and file.content is None:
         return _one(file, "archive")
     is_text = head and b"\0" not in head and not begins_as_image(head)
     return Source("list", file) if is_text else _one(file, "image")
 
 
 def _one(file: SourceFile, kind: Kind) -> Source:
-    """With the stamp that it would have in its folder."""
-    if kind == "archive":
-        return Source("file", replace(file, kind=kind))
-    return Source("file", replace(file, stamp=str(file.size or "")))
+    return Source("file", replace(file, kind=kind) if kind == "archive" else file)
+
+
+def _stamp(details: storage.Details) -> str:
+    """A size alone does not show that a file is still the same."""
+    return f"{details['size']} {mark}" if (mark := storage.change_mark(details)) else RETRY
 
 
 def _objects_under(url: str) -> Iterator[SourceFile]:
@@ -147,11 +174,13 @@ def _listed(name: str) -> SourceFile:
     if not storage.is_url(name):
         return local_file(name, os.path.abspath(name))  # noqa: PTH100, for speed.
     # An image is not worth a request of its own, but a shard may have been replaced.
-    if kind_of(name) == "archive":
-        try:
-            details = storage.details_of(name)
-        except (OSError, ImageError):
-            pass  # Reading it will give the reason.
-        else:
-            return SourceFile.found(name, name, details["size"], storage.change_mark(details))
-    return SourceFile.found(name, name, None)
+    if kind_of(name) != "archive":
+        return SourceFile.found(name, name, None)
+    try:
+        details = storage.details_of(name)
+    except (OSError, ImageError) as error:
+        # Reading it will give the reason. One that was labelled and then deleted is no failure.
+        return SourceFile(
+            name, name, "archive", stamp="" if isinstance(error, FileNotFoundError) else RETRY
+        )
+    return SourceFile(name, name, "archive", details["size"], _stamp(details))

@@ -18,7 +18,7 @@ def listed_paths(file: SourceFile) -> Iterator[str]:
     """Relative paths start at the list's folder, unless more of them exist from the current one."""
     lines = _lines(file)
     first = list(islice(lines, _FIRST_LINES))
-    folder = os.path.dirname(file.name)  # noqa: PTH120, as it may be a URL.
+    folder = os.path.dirname(storage.without_query(file.name))  # noqa: PTH120, for a URL.
     if not storage.is_url(folder) and _existing(first, "") > _existing(first, folder):
         folder = ""
     return (_from(folder, line) for line in chain(first, lines))

@@ -19,10 +19,16 @@ from numpy.typing import NDArray
 from dfbnet.engines import storage
 from dfbnet.engines.bundle.card import ModelCard
 from dfbnet.engines.bundle.files import make_private_folder, write_private
-from dfbnet.engines.errors import DfbnetError, ImageError
+from dfbnet.engines.errors import DfbnetError, ImageError, UnreadableError
 from dfbnet.engines.images.digests import digest
-from dfbnet.engines.images.folders import class_folders, in_order, match_labels, may_be_image
-from dfbnet.engines.images.source_file import ImageFile, Skipped, SourceFile, StorageError
+from dfbnet.engines.images.folders import (
+    class_folders,
+    in_order,
+    left_out,
+    match_labels,
+    may_be_image,
+)
+from dfbnet.engines.images.source_file import ImageFile, Skipped, SourceFile, require_image
 from dfbnet.engines.sources.archives import members
 from dfbnet.engines.sources.listing import Source, find_sources
 from dfbnet.engines.terminal import progress, track
@@ -53,9 +59,6 @@ class _Copy(SourceFile, frozen=True):
 
 
 class _Drawn(NamedTuple):
-    # The sample is the files of the highest ranks.
-    rank: int
-    number: int
     file: SourceFile
     # Where it would lie if its archive were unpacked. None for a loose file.
     unpacked: str | None
@@ -82,8 +85,12 @@ def labelled_images(
             hint = "If the folders are not classes, pass --no-labels"
             raise DfbnetError(f"{error}. {hint}") from error
         if names and 0 < len(loose) < len(drawn):
-            log.warning("Skipped the archives in %s, as its images have class folders", source)
-            drawn = loose
+            member = next(item for item in drawn if item.unpacked is not None)
+            raise DfbnetError(
+                f"{sampler.name} has both class folders and tar files, with images such as "
+                f"{member.file}. Unpack them into the class folders, move them out, "
+                "or pass --no-labels"
+            )
     return [_as_image(item.file) for item in drawn], truth
 
 
@@ -109,9 +116,10 @@ class _Sampler:
 
     def __init__(self, source: SourceName, most: int) -> None:
         self.sources = find_sources(source)
-        self._name, self._most = os.fspath(source), most
-        self._heap: list[_Drawn] = []
-        self._held: set[str] = set()
+        self.name, self._most = storage.redacted(os.fspath(source)), most
+        # The sample is the files of the highest ranks.
+        self._heap: list[tuple[int, str]] = []
+        self._held: dict[str, _Drawn] = {}
         self._seen = 0
         self._numbers = itertools.count()
 
@@ -123,46 +131,56 @@ class _Sampler:
         if self._seen > len(self._heap) == self._most:
             log.info(
                 "%s",
-                f"Took {self._most:,} of the {self._seen:,} images in {self._name}, at random; "
+                f"Took {self._most:,} of the {self._seen:,} images in {self.name}, at random; "
                 "--max-images sets how many",
             )
-        drawn = sorted(self._heap, key=lambda item: in_order(PurePath(item.file.name)))
+        drawn = sorted(self._held.values(), key=lambda item: in_order(PurePath(item.file.name)))
         if not (drawn := self._on_this_disk(drawn)):
-            raise DfbnetError(f"{self._name} holds no images")
+            raise DfbnetError(f"{self.name} holds no images")
         return drawn
 
     def _candidates(self) -> Iterator[tuple[SourceFile, str | None]]:
         for file in (file for source in self.sources for file in source.files()):
             if file.kind != "archive":
                 # A remote one of unknown kind is looked at only if it is drawn.
-                if (file.needs_fetching or may_be_image(file)) and self._is_wanted(file):
+                is_unseen = file.kind == "unknown" and file.needs_fetching
+                if (is_unseen or may_be_image(file)) and self._is_wanted(file):
                     yield file, None
                 continue
             try:
                 for member in members(file, self._is_wanted):
-                    if isinstance(member.content, bytes):
+                    if not isinstance(member.content, Skipped):
                         yield member, member.name.removeprefix(f"{file.name}/")
-            except StorageError as error:
-                raise _outage(error) from error
-            except ImageError as error:
-                log.warning("Skipped the rest of %s: %s", file, error)
+            except UnreadableError as error:
+                raise left_out(file, error) from error
 
     def _is_wanted(self, file: SourceFile) -> bool:
-        if file.kind not in ("image", "unknown") or file.name in self._held:
+        if file.kind not in ("image", "unknown"):
             return False
+        # Of an archive's members with one name, the last holds.
+        if file.name in self._held:
+            return True
         self._seen += 1
-        return len(self._heap) < self._most or _rank(file) > self._heap[0].rank
+        return len(self._heap) < self._most or _rank(file) > self._heap[0][0]
 
     def _keep(self, file: SourceFile, unpacked: str | None) -> None:
-        kept = file if unpacked is None else self._copy(file)
-        heapq.heappush(self._heap, _Drawn(_rank(file), next(self._numbers), kept, unpacked))
-        self._held.add(file.name)
+        if file.name in self._held:
+            self._drop(file.name)
+        else:
+            heapq.heappush(self._heap, (_rank(file), file.name))
+        is_in_memory = unpacked is not None and isinstance(file.content, bytes)
+        self._held[file.name] = _Drawn(self._copy(file) if is_in_memory else file, unpacked)
         if len(self._heap) > self._most:
-            self._held.remove((dropped := heapq.heappop(self._heap).file).name)
-            if isinstance(dropped, _Copy):
-                Path(dropped.location).unlink()
+            self._drop(heapq.heappop(self._heap)[1])
+
+    def _drop(self, name: str) -> None:
+        if isinstance(dropped := self._held.pop(name).file, _Copy):
+            Path(dropped.location).unlink()
 
     def _on_this_disk(self, drawn: list[_Drawn]) -> list[_Drawn]:
+        for item in drawn:
+            if not item.file.needs_fetching:
+                _require_readable(item.file)
         remote = [item.file for item in drawn if item.file.needs_fetching]
         copies: dict[str, SourceFile | None] = {}
         if remote:
@@ -181,10 +199,10 @@ class _Sampler:
             return self._copy(file)
         except Skipped:
             return None
-        except StorageError as error:
-            raise _outage(error) from error
+        except UnreadableError as error:
+            raise left_out(file, error) from error
         except ImageError as error:
-            # It keeps its place, and is reported as any unreadable image is.
+            # It keeps its place, and is reported as any image that cannot be decoded is.
             return SourceFile(file.name, file.location, content=error.bare())
 
     def _copy(self, file: SourceFile) -> _Copy:
@@ -203,8 +221,15 @@ class _Sampler:
         return _Scratch()
 
 
-def _outage(error: StorageError) -> DfbnetError:
-    return DfbnetError(f"{error}. Without it the sample would not be of the whole, so try again")
+def _require_readable(file: SourceFile) -> None:
+    """Now, and not after the files before it have been scored."""
+    try:
+        if file.content is None:
+            head = file.head()
+            if file.kind == "unknown":
+                require_image(head)
+    except UnreadableError as error:
+        raise left_out(file, error) from error
 
 
 def _rank(file: SourceFile) -> int:

@@ -1,0 +1,110 @@
+"""fsspec's file system for HTTP, with URLs sent as written, retries, and each refusal's status."""
+
+import asyncio
+import random
+import string
+import time
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from http import HTTPStatus
+from typing import Any
+from urllib.parse import quote
+
+import aiohttp
+from fsspec.asyn import sync_wrapper
+from fsspec.implementations.http import HTTPFileSystem, HTTPStreamFile
+from yarl import URL
+
+_RETRIED = (408, 429, 500, 502, 503, 504)
+# Seconds before each retry, unless the server names its own.
+BACKOFF = (0.25, 0.5, 1, 2, 4)
+_LONGEST_WAIT = 120
+
+
+class WebFileSystem(HTTPFileSystem):  # type: ignore[misc]
+    cachable = False
+
+    def __init__(self) -> None:
+        settings = {
+            "middlewares": (_with_retries,),
+            "requote_redirect_url": False,
+            # Sizes and ranges are then those of the file.
+            "headers": {"Accept-Encoding": "identity"},
+            # By default it would limit a whole shard's time, and count the waits between retries.
+            "timeout": aiohttp.ClientTimeout(sock_connect=30, sock_read=120),
+        }
+        super().__init__(client_kwargs=settings)
+
+    def encode_url(self, url: str) -> URL:
+        """Only what no request may hold is quoted, since any other change can void a signature."""
+        written = URL(quote(url, string.punctuation, errors="surrogateescape"), encoded=True)
+        return written if url.isascii() else written.with_host(URL(url).host or "")
+
+    async def _info(self, url: str, **_: Any) -> dict[str, Any]:
+        """By GET, since a signature holds for one method."""
+        session = await self.set_session()
+        async with session.get(self.encode_url(url), headers={"Range": "bytes=0-0"}) as response:
+            # An empty file has no range to give.
+            if response.status != HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+                self._raise_not_found_for_status(response, url)
+            has_ranges = response.status == HTTPStatus.PARTIAL_CONTENT
+            whole = response.headers.get("Content-Range", "").rpartition("/")[2]
+            size = (
+                int(whole) if whole.isdecimal() else None if has_ranges else response.content_length
+            )
+            marks = {
+                key: mark
+                for key in ("ETag", "Last-Modified")
+                if (mark := response.headers.get(key))
+            }
+        return {"name": url, "type": "file", "size": size, "partial": has_ranges, **marks}
+
+    async def _cat_file(self, url: str, start: int, end: int) -> bytes:
+        """Its first bytes. A server may ignore a range, so the reading stops instead."""
+        assert start == 0
+        session = await self.set_session()
+        async with session.get(self.encode_url(url)) as response:
+            self._raise_not_found_for_status(response, url)
+            try:
+                content: bytes = await response.content.readexactly(end)
+            except asyncio.IncompleteReadError as whole:
+                content = whole.partial
+        return content
+
+    info, cat_file = sync_wrapper(_info), sync_wrapper(_cat_file)
+
+    def _open(self, path: str, *arguments: Any, **options: Any) -> Any:
+        file = super()._open(path, *arguments, **options)
+        if isinstance(file, HTTPStreamFile):
+            # It claims that it is.
+            file.seekable = lambda: False
+        return file
+
+
+async def _with_retries(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    for backoff in BACKOFF if request.method == "GET" else ():
+        asked = 0.0
+        try:
+            response = await send(request)
+        except aiohttp.ClientConnectorError:
+            # A host that is unknown or closed is seldom back in seconds, and a list may have many.
+            raise
+        except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError):
+            pass
+        else:
+            asked = _retry_after(response)
+            if response.status not in _RETRIED or asked > _LONGEST_WAIT:
+                return response
+            response.close()
+        await asyncio.sleep(max(asked, backoff * random.uniform(0.5, 1.5)))
+    return await send(request)
+
+
+def _retry_after(response: aiohttp.ClientResponse) -> float:
+    if (value := response.headers.get("Retry-After", "0")).isdecimal():
+        return float(value)
+    with suppress(ValueError):
+        return parsedate_to_datetime(value).timestamp() - time.time()
+    return 0
