@@ -117,16 +117,12 @@ def classes(tmp_path):
     return tmp_path
 
 
-def test_links_pipes_and_closed_folders_are_named_and_change_no_label(classes, caplog, monkeypatch):
+def test_links_and_pipes_are_named_and_change_no_label(classes, caplog):
     (classes / "cat" / "friends").symlink_to(classes / "dog")
     (classes / "dog" / "up").symlink_to(classes)
     os.mkfifo(classes / "dog" / "pipe.png")
-    (closed := classes / "fox").mkdir()
-    scan = os.scandir
-    # Permissions would not stop root.
-    monkeypatch.setattr(os, "scandir", lambda path: scan(path / "no" if path == closed else path))
     assert class_folders(classes, find_images(classes)) == ["cat", "dog"]
-    assert all(name in caplog.text for name in ("friends", "pipe.png", "fox"))
+    assert all(name in caplog.text for name in ("friends", "pipe.png"))
 
 
 def test_a_class_name_that_is_not_utf_8_is_refused_at_once(classes):

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from msgspec.structs import astuple
 from scipy.stats import binomtest
 
 from dfbnet.engines import DfbnetError, storage
@@ -495,6 +496,19 @@ def test_each_outcome_is_stored_with_its_own_file_and_a_repeated_name_keeps_its_
     with closing(sqlite3.connect("journal")) as database:
         stored = database.execute("SELECT * FROM files WHERE name = ?", [b"a/0"]).fetchone()
     assert stored[1:] == (b"a/0", b"/a/0", "image", 5, "5 0", None)
+
+
+def test_going_back_takes_a_member_only_with_the_bytes_that_were_labelled():
+    def found(stamp, awaits_checksum):
+        return bool(journal.answer_of(Member(*astuple(stored)[:3], stamp, awaits_checksum)))
+
+    answer, stored = Answer(1, False, [3], [0.5], [], []), member(b"a/0")
+    with closing(Journal(Path("journal"))) as journal:
+        journal.finish([Outcome(None, stored, answer)])
+        assert (found("5 0 77", False), found("5 0 77", True)) == (True, False)
+        stored.stamp = "5 0 77"
+        journal.finish([Outcome(None, stored, is_unchanged=True)])
+        assert (found("5 0 77", True), found("5 0 78", False)) == (True, False)
 
 
 def test_listing_what_is_done_does_not_count_it_again():

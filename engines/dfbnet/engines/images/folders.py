@@ -81,7 +81,7 @@ def walk(folder: Path) -> Iterator[SourceFile]:
     while pending:
         links, depth, parent, location = heapq.heappop(pending)
         if (first := visited.setdefault(location, parent)) != parent:
-            log.info("Skipped %s, which is %s again", parent, first)
+            log.warning("Skipped %s, which is %s again", parent, first)
             yield SourceFile.skipped(parent, "a folder that was reached already")
             continue
         prefix, inside = "" if parent == os.curdir else _ending(parent), _ending(location)

@@ -24,7 +24,7 @@ from dfbnet.engines.images.source_file import (
 from dfbnet.engines.sources.compression import decompressed
 
 # A few bytes of an archive can claim any size, and a job holds several copies of several members.
-MAX_MEMBER_BYTES, MAX_SPARSE_BYTES = 128 << 20, 16 << 20
+MAX_MEMBER_BYTES, MAX_SPARSE_BYTES = 64 << 20, 16 << 20
 MAX_HEADER_BYTES, MAX_NAME_LENGTH, MAX_MEMBERS = 1 << 20, 4096, 3_000_000
 
 # After the block that marks the end: a second one, and what fills the record.
