@@ -255,8 +255,8 @@ def test_a_photo_that_is_replaced_at_the_same_size_and_time_is_labelled_again(
 @pytest.mark.parametrize("mode", ["w", "w:gz"])
 def test_the_last_member_of_a_name_holds_in_every_run(job, twins, mode):
     (old, _), (new, confidence) = twins
-    for _ in range(3):
-        write_files(Path(), {"a.tar": tar_of({"0.png": old, "./0.png": new}, mode)})
+    for padding in (b"x", b"x", b""):
+        write_files(Path(), {"a.tar": tar_of({"0.png": old + padding, "./0.png": new}, mode)})
         job("a.tar", thresholds="0,0,0")
         assert confidences() == {"a.tar/0.png": confidence}
 
