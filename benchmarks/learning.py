@@ -39,6 +39,7 @@ from dfbnet.engines.runtime.task import Floats
 from dfbnet.engines.terminal import run_program, track
 from jobs import DFBNET, cached
 from server_process import Server, server_process
+from workloads import ONNX_OPTIONS
 
 BOUND = 0.02
 # About two thirds of the stream, so that the sample fills and turns over.
@@ -63,7 +64,7 @@ def read_phases(data: Path) -> list[list[Path]]:
 
 def optimize(data: Path, out: Path, *flags: object) -> None:
     stream = data / "stream"
-    model = (stream / "model.onnx", "--labels", stream / "labels.txt", "--resize", 224)
+    model = (stream / "model.onnx", "--labels", stream / "labels.txt", *ONNX_OPTIONS)
     command = (DFBNET, "optimize", *model, "--device", "cpu", "--out", out, *flags)
     if not (out / "manifest.json").exists():
         subprocess.run([*map(str, command)], check=True)

@@ -41,6 +41,8 @@ class Workload:
 
 
 _VIT, _CUT = "vit_base_patch16_224", ("--resize", "224")
+# The jobs' ONNX files say nothing of themselves.
+ONNX_OPTIONS = ("--preprocessing", "imagenet", *_CUT, "--one-label")
 _NO_INT8 = ("--precision", "fp32")
 WORKLOADS = {
     "scenes": Workload("scenes", "ViT-B/16, a transformers folder", _VIT, ("{}/model",)),
@@ -50,7 +52,7 @@ WORKLOADS = {
         "grocery",
         "ResNet-50, an ONNX file",
         "resnet50",
-        ("{}/model.onnx", "--labels", "{}/labels.txt", *_CUT),
+        ("{}/model.onnx", "--labels", "{}/labels.txt", *ONNX_OPTIONS),
     ),
     "densenet": Workload(
         "imagenet", "DenseNet-121", "densenet121", ("timm/densenet121.ra_in1k", *_CUT)
@@ -61,7 +63,15 @@ WORKLOADS = {
         "rare",
         "ResNet-50, with a flag",
         "resnet50",
-        ("{}/model.onnx", "--labels", "{}/labels.txt", "--flag", "street=0.2", *_CUT, *_NO_INT8),
+        (
+            "{}/model.onnx",
+            "--labels",
+            "{}/labels.txt",
+            "--flag",
+            "street=0.2",
+            *ONNX_OPTIONS,
+            *_NO_INT8,
+        ),
         class_shares=(0.98, 0.02),
     ),
     "zero-shot": Workload(

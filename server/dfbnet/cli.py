@@ -14,7 +14,7 @@ from dfbnet.export import commands as export_commands
 from dfbnet.export import default_bundle
 from dfbnet.export.doctor.commands import doctor
 from dfbnet.export.learner.commands import learn
-from dfbnet.export.optimizer.commands import WithTriples, attach, optimize
+from dfbnet.export.optimizer.commands import OptimizerCommand, attach, optimize
 from dfbnet.export.packaging.commands import package
 from dfbnet.models.training.commands import train
 from dfbnet.server.commands import serve
@@ -41,7 +41,7 @@ def main() -> None:
         train,
         doctor,
     ):
-        program.command(cls=WithTriples if command in (optimize, attach) else None)(command)
+        program.command(cls=OptimizerCommand if command in (optimize, attach) else None)(command)
     run_program(lambda: program(obj=default_bundle))
 
 

@@ -13,8 +13,9 @@ from PIL import Image
 from dfbnet.engines import Classifier
 from dfbnet.export.optimizer.teacher import Teacher
 from dfbnet.models.sources.loading import load_model
+from dfbnet.models.sources.named_recipes import IMAGENET
 from dfbnet.models.sources.pretrained import ModelRequest, prepared
-from dfbnet.models.sources.recipes import IMAGENET, RecipeFlags
+from dfbnet.models.sources.recipes import RecipeFlags
 
 node, tensor = helper.make_node, helper.make_tensor_value_info
 FLOAT = TensorProto.FLOAT
@@ -31,6 +32,8 @@ SQUASHED = np.stack([photo.resize((16, 16), Image.BILINEAR) for photo in PHOTOS]
 NORMALISED = (
     ((SQUASHED / 255 - IMAGENET["mean"]) / IMAGENET["std"]).transpose(0, 3, 1, 2).astype("f")
 )
+# What these files do not say of themselves.
+STATED = {"preprocessing": "imagenet-squash", "one_label": True}
 SOFTMAX = node("Softmax", ["logits"], ["y"])
 
 

@@ -1,6 +1,7 @@
 """What a file says of itself, in its metadata or beside it, is how it is served."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -24,8 +25,9 @@ from torchvision import transforms
 from dfbnet.engines import DfbnetError
 from dfbnet.export.optimizer.teacher import Teacher
 from dfbnet.models.sources.loading import load_model
+from dfbnet.models.sources.named_recipes import IMAGENET
 from dfbnet.models.sources.pretrained import ModelRequest
-from dfbnet.models.sources.recipes import IMAGENET, RecipeFlags
+from dfbnet.models.sources.recipes import RecipeFlags
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -47,7 +49,7 @@ def as_ultralytics_prepares(height, width):
 
 @pytest.mark.parametrize("sides", [[24, 24], [16, 40]])
 @pytest.mark.parametrize("form", ["dynamic", "fixed", "converted"])
-def test_ultralytics_in_onnx(form, sides, tmp_path, caplog):
+def test_ultralytics_in_onnx(form, sides, tmp_path):
     metadata = YOLO | {"imgsz": sides}
     if form == "converted":
         (tmp_path / "metadata.yaml").write_text(yaml.safe_dump(metadata))
@@ -56,7 +58,7 @@ def test_ultralytics_in_onnx(form, sides, tmp_path, caplog):
     path = save_model(tmp_path / "best.onnx", source=source, after=[SOFTMAX], metadata=metadata)
     card = assert_served(path, own_outputs(path, as_ultralytics_prepares(*sides).numpy()))
     assert card.labels == NAMES
-    assert "assumed" not in caplog.text
+    assert not Teacher(load_model(ModelRequest(str(path)))).questions
 
 
 def test_ultralytics_in_torchscript(tmp_path):
@@ -122,8 +124,8 @@ def test_custom_vision(order, span, lowest, highest, tmp_path):
 def test_labels_that_cannot_be_read_ask_for_others(tmp_path):
     path = save_model(tmp_path / "m.onnx", metadata=YOLO | {"names": {0: "oak", 2: "elm"}})
     model = load_model(ModelRequest(str(path)))
-    with pytest.raises(DfbnetError, match=r"the 'names' in .* none has the id 1\. Pass --labels"):
-        Teacher(model)
+    (question,) = Teacher(model).questions
+    assert re.search(r"the 'names' in .* none has the id 1\. Pass --labels", question.text)
     assert Teacher(model, labels=NAMES).card.labels == NAMES
 
 
@@ -134,9 +136,9 @@ def test_a_grey_ultralytics_model(tmp_path):
     assert load_model(ModelRequest(str(path))).preprocessing.shape == (16, 16, 1)
 
 
-def test_what_only_looks_like_a_description_is_passed_over(tmp_path, caplog):
+def test_what_only_looks_like_a_description_is_passed_over(tmp_path):
     options = {"head": HEAD[:, :2], "metadata": {"classes": 2}}
     (tmp_path / "config.json").write_text("// Another program's")
     teacher = Teacher(load_model(ModelRequest(str(save_model(tmp_path / "m.onnx", **options)))))
     assert teacher.card.labels == ("0", "1")
-    assert "config.json lies beside the model, but cannot be read" in caplog.text
+    assert "config.json lies beside the model, but cannot be read" in teacher.questions[-1].text

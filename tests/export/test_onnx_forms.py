@@ -14,6 +14,7 @@ from onnx_models import (
     NORMALISED,
     SOFTMAX,
     SQUASHED,
+    STATED,
     WIDE_HEAD,
     assert_same,
     images,
@@ -61,7 +62,7 @@ def test_a_quantised_softmax_gives_its_own_probabilities(form, path):
     own = own_outputs(quantised(save_model(path, after=[SOFTMAX], head=WIDE_HEAD), form))
     assert abs(own.sum(axis=1) - 1).max() > 0.02, "rounding must have taken them off 1"
     assert_same(scores_of(teacher := load(path)), own, HALF_A_STEP)
-    assert not teacher.assumes_softmax
+    assert not any("--one-label" in item.text for item in teacher.questions)
 
 
 @pytest.mark.parametrize("form", ["QDQ", "QOperator"])
@@ -164,7 +165,7 @@ def test_the_stack_traces_of_its_exporter_stay_out_of_the_graphs(path, tmp_path)
     model = onnx.load(save_model(path, opset=18, ir_version=10))
     model.graph.node[1].metadata_props.add(key="stack_trace", value="home/someone/train.py")
     onnx.save(model, path)
-    bundle = Bundle.open(optimize(path, None, tmp_path / "out").bundle)
+    bundle = Bundle.open(optimize(path, None, tmp_path / "out", **STATED).bundle)
     assert b"someone" not in bundle.path(bundle.manifest.main_stream.file).read_bytes()
 
 
@@ -214,7 +215,7 @@ def test_a_bundle_and_a_package_of_it_give_the_same(form, path, tmp_path, caplog
     make, cost = BUNDLED[form]
     own = softmax(own_outputs(make(path)), axis=1)
     with caplog.at_level(logging.WARNING):
-        bundle = Bundle.open(optimize(path, None, tmp_path / "fp32", squash=True).bundle)
+        bundle = Bundle.open(optimize(path, None, tmp_path / "fp32", **STATED).bundle)
     assert cost in caplog.text
     assert_same(served_from(bundle.folder), own)
     assert (bundle.manifest.tolerances[-1] >= 0.05) == (form != "loop")
@@ -234,7 +235,7 @@ def test_symmetric_int8_goes_to_tensorrt_as_it_is(path, tmp_path):
     symmetric = {"ActivationSymmetric": True, "QuantizeBias": False}
     int8 = onnxruntime.quantization.QuantType.QInt8
     quantised(save_model(path), activation_type=int8, reduce_range=False, extra_options=symmetric)
-    bundle = optimize(path, None, tmp_path / "out", squash=True, precision="fp16").bundle
+    bundle = optimize(path, None, tmp_path / "out", **STATED, precision="fp16").bundle
     np.testing.assert_allclose(served_from(bundle), softmax(own_outputs(path), axis=1), atol=0.02)
     build_plans(Bundle.open(bundle), tmp_path)
 
@@ -245,7 +246,7 @@ def test_weights_too_large_for_one_file_lie_beside_it(options, path, tmp_path, m
     save_model(path, head=WIDE_HEAD, opset=11, **options)
     onnx.save(onnx.load(path), path, save_as_external_data=True, location="m.data")
     own = softmax(own_outputs(path), axis=1)
-    bundle = Bundle.open(optimize(path, None, tmp_path / "out", squash=True).bundle)
+    bundle = Bundle.open(optimize(path, None, tmp_path / "out", **STATED).bundle)
     (tmp_path / "m.data").unlink()
     assert_same(served_from(bundle.folder), own)
     (weights,) = bundle.folder.glob("weights.*")
@@ -262,7 +263,7 @@ def test_weights_too_large_for_one_file_lie_beside_it(options, path, tmp_path, m
 
 def test_a_damaged_file_of_weights_is_refused(path, tmp_path, monkeypatch):
     monkeypatch.setattr(onnx_graph, "MAX_FILE_BYTES", 4000)
-    bundle = optimize(save_model(path, head=WIDE_HEAD), None, tmp_path / "out").bundle
+    bundle = optimize(save_model(path, head=WIDE_HEAD), None, tmp_path / "out", **STATED).bundle
     next(bundle.glob("weights.*")).write_bytes(b"")
     with pytest.raises(DfbnetError, match=r"weights\.\w+\.data is damaged"):
         Classifier.load(bundle)

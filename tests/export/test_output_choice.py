@@ -55,20 +55,36 @@ def test_nor_is_the_top_class(path):
     assert teacher.card.onnx_signature.output_name == "y"
 
 
-def test_of_two_heads_the_user_is_told_and_may_choose(path, command, tmp_path):
+def test_of_two_heads_the_user_must_choose(path, command, tmp_path):
     after = [node("MatMul", ["features", "other"], ["kind"]), node("Sigmoid", ["kind"], ["tags"])]
     save_model(
         path, after=after, outputs=untyped("logits", "tags", "maps"), other=WIDE_HEAD[:, 5:8]
     )
-    assert "'logits' [4], and not from 'tags' [3] or 'maps'" in notes(load(path))
+    refusal = command("optimize", path, "--out", tmp_path / "out", status=1).err
+    assert "the output 'logits' [4] or 'tags' [3]. Pass --output-name" in refusal
     assert_same(scores_of(load(path, "1")), own := own_outputs(path, output=1))
-    flags = ("--squash", "--output-name", "tags", "--out", tmp_path / "out")
+    flags = (
+        "--preprocessing",
+        "imagenet-squash",
+        "--output-name",
+        "tags",
+        "--out",
+        tmp_path / "out",
+    )
     assert "from the output 'tags'" in command("optimize", path, *flags).out
     assert_same(served_from(tmp_path / "out"), own)
     with pytest.raises(DfbnetError, match=r"no output 'tag'; its outputs are 'logits' \[4\], "):
         load(path, "tag")
     with pytest.raises(DfbnetError, match="no score for each class"):
         load(path, "maps")
+
+
+@pytest.mark.parametrize("order", [("logits", "y"), ("y", "logits")], ids=" ".join)
+@pytest.mark.parametrize(("last", "kind"), [("Softmax", "one-label"), ("Sigmoid", "multi-label")])
+def test_logits_and_their_probabilities_are_no_tie(order, last, kind, path):
+    teacher = load(save_model(path, after=[node(last, ["logits"], ["y"])], outputs=untyped(*order)))
+    assert [item for item in teacher.questions if not item.is_about_preprocessing] == []
+    assert (teacher.card.onnx_signature.output_name, teacher.card.task.kind) == ("y", kind)
 
 
 class FeaturesFirst(nn.Module):

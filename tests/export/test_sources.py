@@ -27,8 +27,9 @@ from dfbnet.export.optimizer.task_choice import TaskFlags
 from dfbnet.export.optimizer.teacher import Teacher
 from dfbnet.models.checkpoint import Checkpoint
 from dfbnet.models.sources.loading import load_model
+from dfbnet.models.sources.named_recipes import IMAGENET
 from dfbnet.models.sources.pretrained import ModelRequest
-from dfbnet.models.sources.recipes import IMAGENET, RecipeFlags
+from dfbnet.models.sources.recipes import RecipeFlags
 from dfbnet.models.sources.torch_files import describe_module
 from dfbnet.models.tracing.onnx_graph import OnnxGraph
 from helpers import CAT, build_plans, save_images
@@ -43,6 +44,8 @@ PHOTOS = [
 ]
 SCALE = [transforms.ToTensor(), transforms.Normalize(**IMAGENET)]
 CROP = transforms.Compose([transforms.Resize(32), transforms.CenterCrop(32), *SCALE])
+AS_CROP = {"size": 32, "squash": False, **IMAGENET}
+STATED = AS_CROP | {"one_label": True}
 PROMPTS = ["a photo of a cat", "a rocket", "horse"]
 TINY_VIT = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "patch_size": 8}
 TINY_VIT |= {"image_size": 32, "num_labels": 3, "initializer_range": 0.3}
@@ -131,9 +134,9 @@ def test_a_model_that_tells_of_its_sigmoids_is_served_with_them(folder, tmp_path
 
     many = nn.Sequential(Small(), nn.Sigmoid())
     expected = many(batch_of(CROP))
-    assert assert_served(many, expected, folder, tmp_path, size=32, resize=32).task.has_tags
+    assert assert_served(many, expected, folder, tmp_path, **AS_CROP).task.has_tags
     file = to_onnx(many, torch.zeros(1, 3, 32, 32), tmp_path / "many.onnx", True)
-    manifest = assert_served(file, expected, folder, tmp_path, resize=32, top_label=True)
+    manifest = assert_served(file, expected, folder, tmp_path, **AS_CROP, top_label=True)
     assert manifest.task.kind == "top-sigmoid"
 
 
@@ -148,7 +151,7 @@ def test_sigmoids_behind_a_clamp_do_not_get_a_second_one():
 def test_the_top_of_very_small_sigmoids_is_the_models_own(folder, tmp_path):
     network = Small()
     nn.init.constant_(network.fc.bias, -25)
-    optimize(network, folder, tmp_path, size=32, resize=32, top_label=True)
+    optimize(network, folder, tmp_path, **AS_CROP, top_label=True)
     with Classifier.load(tmp_path) as classifier:
         served = [answer.probabilities for answer in classifier.classify(PHOTOS)]
     np.testing.assert_allclose(served, network(batch_of(CROP)).sigmoid().detach(), rtol=1e-3)
@@ -190,11 +193,17 @@ def test_a_zero_shot_model_gives_its_own_scores_without_its_text_tower(
     kind, multi_label, folder, tmp_path
 ):
     logits = save_zero_shot(kind, tmp_path / "model")
-    (prompts := tmp_path / "prompts.txt").write_text("pet\t" + "\n".join(PROMPTS))
+    (prompts := tmp_path / "prompts.txt").write_text(
+        "\n".join(f"{text[-3:]}\t{text}" for text in PROMPTS)
+    )
     expected = logits.sigmoid() if multi_label else logits.softmax(dim=1)
     options = {"prompts": prompts, "multi_label": multi_label}
+    if multi_label:
+        with pytest.raises(DfbnetError, match="Pass --tag-threshold"):
+            optimize(tmp_path / "model", None, tmp_path / "out", **options)
+        options["tag_threshold"] = 0.1
     manifest = assert_served(tmp_path / "model", expected, folder, tmp_path, ["fp16"], **options)
-    assert manifest.labels == ("pet", *PROMPTS[1:])
+    assert manifest.labels == ("cat", "ket", "rse")
     weights = Checkpoint.load(tmp_path / "fp16" / manifest.checkpoint.name).network.state_dict()
     # The embeddings of the words, and of their places.
     assert not any(weight.shape == (8, 16) for weight in weights.values())
@@ -215,7 +224,7 @@ def test_a_timm_name_with_weights_that_were_trained_squashed(folder, tmp_path):
     torch.save(network.state_dict(), weights := tmp_path / "w.pth")
     expected = network(batch_of(transforms.Compose([transforms.Resize((32, 32)), *SCALE])))
     flags = {"weights": weights, "squash": True, "interpolation": "bilinear", **IMAGENET}
-    assert_served("test_vit", expected.softmax(dim=1), folder, tmp_path, **flags)
+    assert_served("test_vit", expected.softmax(dim=1), folder, tmp_path, **flags, one_label=True)
 
 
 def to_onnx(network, example, path, dynamic, **options):
@@ -243,7 +252,7 @@ def test_onnx_with_external_data_and_a_new_opset(folder, tmp_path):
     path = to_onnx(Small(), torch.zeros(2, 3, 32, 32), tmp_path / "m.onnx", True, opset_version=20)
     onnx.save(onnx.load(path), path, save_as_external_data=True, location="m.data")
     expected = run_onnx(path, batch_of(CROP)).softmax(dim=1)
-    manifest = assert_served(path, expected, folder, tmp_path, ("fp32", "fp16"))
+    manifest = assert_served(path, expected, folder, tmp_path, ("fp32", "fp16"), **STATED)
     assert manifest.main_stream.multiply_adds == 8 * 64 * 75 + 512 * 3
     with pytest.raises(DfbnetError, match="came as ONNX"):
         Classifier.load(tmp_path / "fp32", backend="torch")
@@ -270,7 +279,7 @@ def test_an_onnx_transformer_with_a_fixed_batch(exporter, folder, tmp_path):
     options = {"opset_version": 17} | exporter
     path = to_onnx(network, torch.zeros(1, 3, 32, 32), tmp_path / "m.onnx", False, **options)
     expected = run_onnx(path, batch_of(CROP)).softmax(dim=1)
-    assert_served(path, expected, folder, tmp_path, ("fp32", "fp16"))
+    assert_served(path, expected, folder, tmp_path, ("fp32", "fp16"), **STATED)
 
 
 @pytest.mark.slow
@@ -298,7 +307,7 @@ def test_a_pytorch_file(form, folder, tmp_path):
         )
         script.save(tmp_path / form)
     expected = network(batch_of(CROP)).softmax(dim=1)
-    assert_served(tmp_path / form, expected, folder, tmp_path, size=32)
+    assert_served(tmp_path / form, expected, folder, tmp_path, **STATED)
     with pytest.raises(DfbnetError, match="name it as MODEL"):
         load_model(ModelRequest("test_resnet", tmp_path / form))
 
@@ -314,6 +323,7 @@ def test_one_output_for_two_classes_of_grey_oblongs(ending, form, folder, tmp_pa
     steps = [transforms.Grayscale(), transforms.Resize((24, 40)), transforms.ToTensor()]
     yes = logit(batch_of(transforms.Compose([*steps, transforms.Normalize(0.4, 0.2)]))).sigmoid()
     recipe = {"size": 24, "width": 40, "squash": True, "mean": (0.4,) * 3, "std": (0.2,) * 3}
+    recipe["one_label"] = not isinstance(ending, nn.Sigmoid)
     expected = torch.cat([1 - yes, yes], dim=1)
     assert_served(model, expected, folder, tmp_path, labels=["ok", "flawed"], **recipe)
 
@@ -322,7 +332,7 @@ def test_one_output_for_two_classes_of_grey_oblongs(ending, form, folder, tmp_pa
 def test_a_module_that_takes_bgr_is_left_as_it_was(folder, tmp_path):
     network = Small().train()
     expected = network(batch_of(CROP).flip(1)).softmax(dim=1)
-    manifest = assert_served(network, expected, folder, tmp_path, size=32, channels="bgr")
+    manifest = assert_served(network, expected, folder, tmp_path, **STATED, channels="bgr")
     assert network.training
     stored = Checkpoint.load(tmp_path / "fp32" / manifest.checkpoint.name)
     assert (manifest.format_version, stored.description.format_version) == (4, 4)

@@ -63,6 +63,7 @@ def own_scores(network, processor):
 def assert_served(place, expected, labels=None, **flags):
     model = load_model(ModelRequest(str(place), recipe=RecipeFlags(**flags)))
     teacher = Teacher(model, labels=labels)
+    assert not teacher.questions
     np.testing.assert_allclose(scores_of(teacher), expected, atol=ROUNDING)
     return teacher.card
 
@@ -117,7 +118,7 @@ def test_a_change_that_the_user_asks_for_is_reported(tmp_path, caplog):
 def test_labels_numbered_from_one(tmp_path):
     own = own_scores(*save_vit(tmp_path, labels=dict(enumerate(NAMES, start=1))))
     with pytest.raises(DfbnetError, match=r"id2label .* from 1 to 4.*Pass --labels"):
-        assert_served(tmp_path, own)
+        optimize(tmp_path, None, tmp_path / "out")
     assert assert_served(tmp_path, own, labels=tmp_path / "config.json").labels == NAMES
 
 
@@ -189,6 +190,26 @@ def test_a_timm_wrapper(tmp_path):
     assert answers[0].label in NAMES
 
 
+@pytest.mark.parametrize(
+    ("file", "changes"),
+    [
+        ("config.json", {"model_type": "theirs", "auto_map": {"AutoConfig": "theirs.Part"}}),
+        (
+            "preprocessor_config.json",
+            {"image_processor_type": "Theirs", "auto_map": {"AutoImageProcessor": "theirs.Part"}},
+        ),
+    ],
+)
+def test_a_models_own_code_is_never_run_nor_offered(file, changes, tmp_path, monkeypatch):
+    save_vit(tmp_path)
+    (tmp_path / file).write_text(json.dumps(json.loads((tmp_path / file).read_text()) | changes))
+    (tmp_path / "theirs.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    monkeypatch.setattr("builtins.input", lambda *_: "y")
+    with pytest.raises(DfbnetError, match="custom code"):
+        load_model(ModelRequest(str(tmp_path)))
+    assert not (tmp_path / "ran").exists()
+
+
 def refusal(status):
     response = httpx.Response(status, request=httpx.Request("HEAD", "http://hub.invalid"))
     return HfHubHTTPError("refused", response=response)
@@ -198,6 +219,8 @@ def refusal(status):
     ("name", "cause", "message"),
     [
         ("runs/bets", refusal(403), r"folder at runs/bets \(did you mean runs/best\?\).*no such"),
+        ("owner/model", refusal(429), r"^owner/model is no folder here, and the hub limits.*429"),
+        ("owner/model", refusal(503), r"^owner/model is no folder here, and the hub has failed"),
         ("run/best", ConnectionError(), r"did you mean runs/best\?.*the hub cannot be reached"),
         ("runs/best/modle.onnx", None, r"did you mean runs/best/model\.onnx\?\)$"),
         ("rnus", None, r"did you mean runs\?.*neither timm nor torchvision"),

@@ -25,9 +25,8 @@ def saved(tmp_path):
         'tag,threshold\n"café, bar",0.05\nSEA,0.3\nroute 66,1.0\n',
         "\ufeffsea;0,3\nroute\u00a066;1\nCafe\u0301, bar;0,05",
         "sea\t0.3\t\nroute 66\t1\nCafé, bar\t5e-2",
-        "sea: 0.3\nroute 66 = 1\nCafé, bar 0.05",
         '{"route 66": 1, "sea": 0.3, "Café, bar": 0.05}',
-        "tag,threshold,\n,,\nsea,0.3,\nroute 66,1,\nCafé, bar,0.05,",
+        'tag,threshold,\n,,\nsea,0.3,\nroute 66,1,\n"Café, bar",0.05,',
         "[0.3, 1, 0.05]",
     ],
 )
@@ -46,7 +45,9 @@ def test_tag_thresholds(saved, text):
         ("sea,30\nroute 66,1", "threshold of 'sea' is 30"),
         ('{"sea": "high"}', "threshold of 'sea' is 'high'"),
         ("sea\nroute 66,1", "0 thresholds for 'sea'"),
-        ("route 66,1\nsea,", "no threshold in the line 'sea'"),
+        ("route 66,1\nsea,", "no threshold in 'sea'"),
+        ("sea: 0.3\nroute 66 = 1", "no threshold in 'route 66 = 1'"),
+        ("sea,0,3\nroute 66,1", "3 columns in the row of 'sea'"),
         ('{"sea": 0.3', "not valid JSON"),
     ],
 )
@@ -55,17 +56,35 @@ def test_bad_tag_thresholds(saved, text, problem):
         read_tag_thresholds(saved(text), LABELS)
 
 
-def test_a_prompt_is_its_own_label_unless_one_comes_first(saved, caplog):
-    text = '\ufeffLabel\tPrompt\ncat\t"A photo: a cat, asleep."\t\r\n\r\n  A\u00a0dog \r\n'
-    assert read_prompts(saved(text)) == (("cat", "A dog"), ("A photo: a cat, asleep.", "A dog"))
-    assert "'A dog' has no label" in caplog.text
+@pytest.mark.parametrize(
+    ("text", "labels"),
+    [
+        (
+            '\ufeffLabel\tPrompt\ncat\t"A cat, asleep."\t\r\n\r\ndog\t A\u00a0dog \r\n',
+            ("cat", "dog"),
+        ),
+        ("A cat, asleep.\nA dog", ("A cat, asleep.", "A dog")),
+        ("prompt\nA cat, asleep.\nA dog", ("A cat, asleep.", "A dog")),
+    ],
+)
+def test_a_prompt_is_its_own_label_unless_one_comes_first(saved, text, labels):
+    assert read_prompts(saved(text)) == (labels, ("A cat, asleep.", "A dog"))
+
+
+@pytest.mark.parametrize("header", ["text", "class\ttext", "label,prompt", "# Prompts", "Sätze"])
+def test_what_may_be_a_header_is_no_class(saved, header):
+    with pytest.raises(DfbnetError, match="may be a header or a class"):
+        read_prompts(saved(f"{header}\na cat\na dog"))
+    assert read_prompts(saved("prompt\ntext\nphoto"))[0] == ("text", "photo")
 
 
 def test_bad_prompts(saved, tmp_path):
     with pytest.raises(DfbnetError, match="takes a text file"):
         read_prompts(tmp_path / "prompts.csv")
-    with pytest.raises(DfbnetError, match=r"line 2 .* 3 columns"):
+    with pytest.raises(DfbnetError, match=r"the row \['b', 'c', 'd'\]"):
         read_prompts(saved("a\nb\tc\td"))
+    with pytest.raises(DfbnetError, match=r"the row \['dog a dog'"):
+        read_prompts(saved("cat\ta cat\ndog a dog"))
     with pytest.raises(DfbnetError, match="not UTF-8"):
         read_prompts(saved("a cat\na dog", "utf-16"))
     for prompts, problem in ((["a cat"], "at least two"), (["a", "b", "a"], "'a' twice")):

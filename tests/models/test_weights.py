@@ -76,6 +76,8 @@ def test_weights_that_do_not_fit_are_refused(weights, tmp_path):
         ({**weights, "extra.weight": torch.ones(1)}, "1 left over, such as extra.weight"),
         ({k: v for k, v in weights.items() if k != "fc.bias"}, "1 missing, such as fc.bias"),
         ({**weights, "bn1.bias": torch.ones(1)}, "1 of another shape"),
+        ({k.replace("fc.", "fc.2."): v for k, v in weights.items()}, "fc.2 comes after 2 layers"),
+        (prefixed(weights, "teacher.") | prefixed(zeroed(weights), "student."), "two models"),
     ]:
         torch.save(saved, path)
         with pytest.raises(DfbnetError, match=message):
@@ -178,11 +180,26 @@ def test_the_network_is_built_as_its_weights_say(name, build, shape, tmp_path):
     torch.testing.assert_close(model.network(images), network(images))
 
 
-def test_a_name_in_both_libraries_says_which_was_taken(tmp_path, caplog):
-    torch.save(timm.create_model("resnet18").state_dict(), tmp_path / "w.pth")
-    load_pretrained("resnet18", tmp_path / "w.pth")
-    assert "Taking timm's resnet18" in caplog.text
-    assert "--interpolation bilinear); for that one, name torchvision/resnet18" in caplog.text
+def test_weights_that_fit_both_libraries_need_a_recipe(tmp_path):
+    torch.save(timm.create_model("resnet18").state_dict(), path := tmp_path / "w.pth")
+    (question,) = load_pretrained("resnet18", path).questions
+    assert (
+        "bicubic) and torchvision/resnet18 (--resize 256 --interpolation bilinear)" in question.text
+    )
+    assert not load_pretrained("timm/resnet18", path).questions
+    assert not load_pretrained("resnet18", path, preprocessing="imagenet").questions
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_on", [False, True])
+def test_weights_do_not_say_whether_the_input_was_transformed(is_on, tmp_path):
+    network = torchvision.models.googlenet(transform_input=is_on, init_weights=False).eval()
+    torch.save(network.state_dict(), path := tmp_path / "w.pth")
+    assert "--no-transform-input" in load_pretrained("googlenet", path).questions[0].text
+    model = load_model(ModelRequest("googlenet", path, transform_input=is_on))
+    assert (model.questions, model.network.transform_input) == ((), is_on)
+    with pytest.raises(DfbnetError, match="--transform-input is for"):
+        load_model(ModelRequest("resnet18", path, transform_input=is_on))
 
 
 def test_an_oblong_is_cut_as_timm_cuts_it():

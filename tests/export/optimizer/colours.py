@@ -12,7 +12,9 @@ from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.models.networks.network import Normalise
 
 RECIPE = {"size": 32, "resize": 32, "mean": (0.5,) * 3, "std": (0.25,) * 3}
-FLAGS = ("--size", 32, "--resize", 32, "--mean", 0.5, 0.5, 0.5, "--std", 0.25, 0.25, 0.25)
+RECIPE_FLAGS = ("--size", 32, "--resize", 32, "--mean", 0.5, 0.5, 0.5, "--std", 0.25, 0.25, 0.25)
+# All that these networks do not say of themselves.
+STATED, FLAGS = RECIPE | {"one_label": True}, (*RECIPE_FLAGS, "--one-label")
 
 
 def draw_photos():

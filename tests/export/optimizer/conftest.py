@@ -2,7 +2,7 @@ from functools import partial
 
 import pytest
 from colours import (
-    RECIPE,
+    STATED,
     GivenCosts,
     convolutional,
     draw_photos,
@@ -78,4 +78,4 @@ def small_and_copies(monkeypatch):
 def run_job(network, folder, small, tmp_path):
     """`optimize` at a loose bound. Any argument can be changed."""
     job = {"model": network, "data": folder, "out": tmp_path / "b", "branch_from": small}
-    return partial(optimize, **job, max_disagreement=0.1, **RECIPE)
+    return partial(optimize, **job, max_disagreement=0.1, **STATED)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from colours import FLAGS, normalised, outputs_of, save_program
+from colours import RECIPE_FLAGS, normalised, outputs_of, save_program
 from torch import nn
 
 from dfbnet.engines import Classifier, DfbnetError
@@ -35,6 +35,8 @@ def one_flag_in(period, images):
         ({}, ("softmax", "sigmoid"), {}),
         ({}, ("sigmoid",), {"kind": "multi-label", "tag_thresholds": [0.5]}),
         ({"top_label": True}, ("sigmoid",), {"kind": "top-sigmoid"}),
+        ({"one_label": True}, ("sigmoid",), {"kind": "top-sigmoid"}),
+        ({"one_label": True}, (), {}),
         (
             {"multi_label": True, "tag_threshold": 0.3},
             (),
@@ -123,7 +125,8 @@ def test_a_flagged_image_carries_the_models_own_probability(
     result = run_job(labels=list("rgb"), flag="g=0.2", min_recall=0.8)
     assert (result.certificate.min_recall, result.task.flags[0].above) == (0.8, 0.2)
     summary = summarise_optimize(result)
-    assert all(words in summary for words in ("at least 80% of each flag", "softmax is assumed"))
+    assert "at least 80% of each flag" in summary
+    assert result.softmax_assumed
     with Classifier.load(result.bundle) as classifier:
         answers = classifier.classify(photos)
     own = network(normalised(photos)).softmax(dim=1)[:, 1].detach().numpy()
@@ -141,11 +144,10 @@ def test_a_tagger_that_was_saved_as_logits(
     costs.by_word["small"] = 0.05
     (tmp_path / "cutoffs.txt").write_text("2,0.9\n0,0.95\n1,0.8\n")
     model = save_program(network, tmp_path / "tagger.pt2")
-    job = ("--data", folder, "--out", tmp_path / "b", "--branch-from", small, *FLAGS)
+    job = ("--data", folder, "--out", tmp_path / "b", "--branch-from", small, *RECIPE_FLAGS)
     task = ("--multi-label", "--tag-threshold", tmp_path / "cutoffs.txt", "--min-recall", 0.9)
     summary = command("optimize", model, *job, *task, "--precision", "fp32").out
     assert "at most 10% of an image's tags change" in summary
-    assert "softmax" not in summary
     with Classifier.load(tmp_path / "b") as classifier:
         answers, of_main = (classifier.classify(photos, item) for item in (None, "1,0"))
     own = network(normalised(photos)).sigmoid().detach().numpy()

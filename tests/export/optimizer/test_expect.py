@@ -1,5 +1,9 @@
 """`--expect`: reading the user's answers, and finding the preprocessing that gave them."""
 
+import tarfile
+from dataclasses import replace
+
+import fsspec
 import numpy as np
 import pytest
 import torch
@@ -10,16 +14,25 @@ from dfbnet.engines import DfbnetError
 from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.images.pixels import to_pixels
 from dfbnet.export.optimizer import pipeline
-from dfbnet.export.optimizer.expected_answers import ExpectedAnswer, read_expectations
-from dfbnet.export.optimizer.recipe_check import check_answers
+from dfbnet.export.optimizer.expected_answers import read_expectations
+from dfbnet.export.optimizer.expected_images import find_images
+from dfbnet.export.optimizer.recipe_check import check_answers, check_expected
+from dfbnet.export.optimizer.recipe_search import ExpectedAnswer
+from dfbnet.export.optimizer.settings import OptimizerSettings
+from dfbnet.export.optimizer.task_choice import TaskFlags
 from dfbnet.export.optimizer.teacher import Teacher
 from dfbnet.models.networks.network import Normalise
+from dfbnet.models.sources.named_recipes import IMAGENET
 from dfbnet.models.sources.pretrained import Pretrained
-from dfbnet.models.sources.recipes import IMAGENET, as_flags
-from helpers import save_images
+from dfbnet.models.sources.questions import Question
+from dfbnet.models.sources.recipes import RecipeFlags, as_flags
+from helpers import card_of, save_images
 
 RECIPE = Preprocessing(size=32, resize=32, interpolation="bilinear", **IMAGENET)
-LABELS = ("cat", "tench, Tinca tinca", "crane", "crane")
+LABELS = {"labels": ("cat", "tench, Tinca tinca", "crane", "crane", "f1;mammals;;fox")}
+ONE = card_of(5, flags=[{"class_id": 0}]).model_copy(update=LABELS)
+MANY = card_of(5, kind="multi-label", tag_thresholds=[0.5]).model_copy(update=LABELS)
+NO_FLAGS = RecipeFlags()
 
 
 @pytest.fixture(scope="module")
@@ -29,18 +42,37 @@ def folder(tmp_path_factory):
     return save_images(photos, tmp_path_factory.mktemp("photos"))
 
 
-@pytest.fixture(scope="module")
-def teacher():
+@pytest.fixture
+def model():
     torch.manual_seed(0)
     network = nn.Sequential(nn.Flatten(), nn.Linear(3 * 32 * 32, 20)).eval()
-    return Teacher(Pretrained("linear", network, RECIPE))
+    # Or the scale of the pixels would change no label.
+    nn.init.normal_(network[1].bias, std=0.1)
+    return Pretrained("linear", network, RECIPE)
+
+
+@pytest.fixture
+def teacher(model):
+    return Teacher(model)
 
 
 def answers_by(recipe, teacher, folder):
     paths = sorted(folder.glob("*.png"))
     pixels = torch.from_numpy(np.stack([to_pixels(path, recipe) for path in paths]))
-    classes = teacher.network(Normalise(recipe)(pixels)).argmax(dim=1).tolist()
-    return [ExpectedAnswer(path, (item,)) for path, item in zip(paths, classes, strict=True)]
+    logits = teacher.network(Normalise(recipe)(pixels))
+    is_tagger = teacher.card.task.is_multi_label
+    raised = logits > 0 if is_tagger else logits == logits.amax(dim=1, keepdim=True)
+    answers = (frozenset(map(tuple, row.nonzero().tolist())) for row in raised)
+    return list(map(ExpectedAnswer, paths, answers))
+
+
+def shifted(item):
+    return replace(item, answer=frozenset(((n + 1) % 20,) for (n,) in item.answer))
+
+
+def read(text, card, folder):
+    (folder / "e.csv").write_bytes(text.encode())
+    return read_expectations(folder / "e.csv", card)
 
 
 @pytest.mark.parametrize(
@@ -53,14 +85,26 @@ def answers_by(recipe, teacher, folder):
         ",score,label,path\n0,0.9,cat,0.png\n1,0.8,1,1.png\n2,0.7,crane,2.png\n",
     ],
 )
-def test_a_file_as_people_save_it(text, folder, tmp_path):
-    (tmp_path / "e.csv").write_bytes(text.encode())
-    found = read_expectations(tmp_path / "e.csv", folder, LABELS, ())
-    assert [(item.image.name, item.classes) for item in found] == [
-        ("0.png", (0,)),
-        ("1.png", (1,)),
-        ("2.png", (2, 3)),
-    ]
+def test_a_file_as_people_save_it(text, tmp_path):
+    assert read(text, ONE, tmp_path) == {"0.png": {(0,)}, "1.png": {(1,)}, "2.png": {(2, 3)}}
+
+
+@pytest.mark.parametrize("text", ["a,b.png\tf1;mammals;;fox", '"a,b.png",f1;mammals;;fox'])
+def test_a_delimiter_inside_a_name(text, tmp_path):
+    assert read(text, ONE, tmp_path) == {"a,b.png": {(4,)}}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0.png,cat\n0.png,crane\n1.png,",
+        "0.png,cat crane\n1.png,",
+        "1.png\n0.png,cat|crane",
+        'file,label,tags\n0.png,cat,"[""cat"",""crane""]"\n1.png,cat,[]',
+    ],
+)
+def test_sets_of_tags(text, tmp_path):
+    assert read(text, MANY, tmp_path) == {"0.png": {(0,), (2, 3)}, "1.png": set()}
 
 
 @pytest.mark.parametrize(
@@ -69,19 +113,49 @@ def test_a_file_as_people_save_it(text, folder, tmp_path):
         ("file,label\n", "has no rows"),
         ("0.png,cat\n1.png\n", "each must be file,label"),
         ("0.png,dog\n", "the label 'dog'.*--labels"),
-        ("gone.png,cat\n", "names 'gone.png'"),
+        ("0.png,cat\n0.png,crane", "several labels for '0.png'.*--multi-label"),
+        ("gone.png,cat\n", "names 'gone.png', which is neither"),
+        ("0.png,cat\ne.csv,cat", "names 'e.csv': "),
     ],
 )
-def test_a_bad_file_is_explained(text, message, folder, tmp_path):
+def test_a_bad_file_is_explained(text, message, teacher, folder, tmp_path):
     (tmp_path / "e.csv").write_text(text)
+    teacher.card = ONE
     with pytest.raises(DfbnetError, match=message):
-        read_expectations(tmp_path / "e.csv", folder, LABELS, ())
+        check_expected(teacher, OptimizerSettings("m", folder, tmp_path, expect=tmp_path / "e.csv"))
+
+
+def test_images_in_shards_and_buckets(folder, tmp_path):
+    for shard, names in {"a.tar": ("0.png", "1.png"), "b.tar": ("1.png", "2.png")}.items():
+        with tarfile.open(tmp_path / shard, "w") as archive:
+            for name in names:
+                archive.add(folder / name, f"day/{name}")
+    fsspec.filesystem("memory").pipe(f"{tmp_path}/day/3.png", (folder / "3.png").read_bytes())
+    (scratch := tmp_path / ".scratch").mkdir()
+    for data, names in {
+        tmp_path / "a.tar": ["day/0.png", "1.png"],
+        tmp_path: ["0.png", "b.tar/day/1.png", f"{tmp_path}/b.tar/day/2.png"],
+        f"memory://{tmp_path}": ["day/3.png"],
+    }.items():
+        found = find_images(names, tmp_path / "e.csv", data, scratch)
+        own = [(folder / name[-5:]).read_bytes() for name in names]
+        assert [found[name].read_bytes() for name in names] == own
+    with pytest.raises(DfbnetError, match=r"'1\.png', which may be .* write more of its path"):
+        find_images(["1.png"], tmp_path / "e.csv", tmp_path, scratch)
 
 
 def test_a_stray_answer_is_let_pass(teacher, folder):
     first, *rest = answers_by(RECIPE, teacher, folder)
-    stray = ExpectedAnswer(first.image, ((first.classes[0] + 1) % 20,))
-    assert check_answers(teacher, [stray, *rest]) == (1, 120)
+    assert check_answers(teacher, [shifted(first), *rest], NO_FLAGS) == (1, 120)
+
+
+def test_an_extra_tag_is_a_difference(model, folder):
+    teacher = Teacher(model, asked=TaskFlags(multi_label=True))
+    expected = answers_by(RECIPE, teacher, folder)[:40]
+    assert check_answers(teacher, expected, NO_FLAGS) == (0, 40)
+    fewer = [replace(item, answer=item.answer - {min(item.answer)}) for item in expected[:26]]
+    with pytest.raises(DfbnetError, match="26 of 40 answers differ"):
+        check_answers(teacher, [*fewer, *expected[26:]], NO_FLAGS)
 
 
 @pytest.mark.parametrize(
@@ -102,20 +176,40 @@ def test_a_stray_answer_is_let_pass(teacher, folder):
     ],
     ids=str,
 )
-def test_the_flags_of_the_users_pipeline_are_found(theirs, teacher, folder):
+@pytest.mark.parametrize("has_tags", [False, True])
+def test_the_recipe_of_the_users_pipeline_is_found_and_adopted(theirs, has_tags, model, folder):
     recipe = Preprocessing(**dict(RECIPE) | theirs)
-    with pytest.raises(DfbnetError, match="With these flags 0 do") as refusal:
-        check_answers(teacher, answers_by(recipe, teacher, folder))
+    teacher = Teacher(model, asked=TaskFlags(multi_label=has_tags))
+    assert check_answers(teacher, answers_by(recipe, teacher, folder), NO_FLAGS) == (0, 120)
+    assert as_flags(teacher.card.preprocessing) == as_flags(recipe)
+
+
+def test_the_users_options_are_never_overruled(teacher, folder):
+    recipe = RECIPE.model_copy(update={"squash": True})
+    with pytest.raises(DfbnetError, match="in the place of yours, 0 do") as refusal:
+        check_answers(teacher, answers_by(recipe, teacher, folder), RecipeFlags(squash=False))
     assert str(refusal.value).endswith(as_flags(recipe))
 
 
+def test_too_few_answers_settle_no_recipe(model, folder):
+    teacher = Teacher(replace(model, questions=(Question("", is_about_preprocessing=True),)))
+    expected = answers_by(RECIPE, teacher, folder)
+    with pytest.raises(DfbnetError, match=r"the 2 answers of --expect fit both .* 150 images"):
+        check_answers(teacher, expected[:2], NO_FLAGS)
+    assert check_answers(teacher, expected, NO_FLAGS) == (0, 120)
+
+
+def test_labels_that_fit_two_scales_settle_neither(model, folder):
+    nn.init.zeros_(model.network[1].bias)
+    teacher, theirs = Teacher(model), RECIPE.model_copy(update={"mean": (0,) * 3, "std": (1,) * 3})
+    with pytest.raises(DfbnetError, match=r"fit both --std 1 1 1 and --std 0\.0039"):
+        check_answers(teacher, answers_by(theirs, teacher, folder), NO_FLAGS)
+
+
 def test_another_models_answers_get_the_closest(teacher, folder):
-    shifted = [
-        ExpectedAnswer(item.image, ((item.classes[0] + 1) % 20,))
-        for item in answers_by(RECIPE, teacher, folder)
-    ]
+    expected = list(map(shifted, answers_by(RECIPE, teacher, folder)))
     with pytest.raises(DfbnetError, match=r"no usual preprocessing mends.*order of --labels"):
-        check_answers(teacher, shifted)
+        check_answers(teacher, expected, NO_FLAGS)
 
 
 @pytest.mark.parametrize(

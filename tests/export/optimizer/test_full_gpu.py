@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from colours import RECIPE
+from colours import STATED
 
 from dfbnet.engines import DfbnetError
 from dfbnet.engines.backends.devices.bindings_driver import BindingsDriver
@@ -38,7 +38,7 @@ def card(stand_in):
 
 @pytest.fixture
 def earlier(network, shared, tmp_path):
-    made = shared("as-it-is", lambda out: optimize(network, None, out, device="cpu", **RECIPE))
+    made = shared("as-it-is", lambda out: optimize(network, None, out, device="cpu", **STATED))
     return Bundle.open(shutil.copytree(made, tmp_path / "b"))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from colours import FLAGS, RECIPE, assert_main_stream_is, normalised, save_program
+from colours import FLAGS, RECIPE, STATED, assert_main_stream_is, normalised, save_program
 
 from dfbnet.engines.bundle.bundle import Bundle, roll_back
 from dfbnet.engines.evaluation.claims import certificate_facts
@@ -31,7 +31,7 @@ from helpers import ROOT, edit_manifest, encode, run, serving
 
 @pytest.fixture
 def as_it_is(network, shared, tmp_path):
-    made = shared("as-it-is", lambda out: optimize(network, None, out, device="cpu", **RECIPE))
+    made = shared("as-it-is", lambda out: optimize(network, None, out, device="cpu", **STATED))
     return shutil.copytree(made, tmp_path / "bundle")
 
 
@@ -120,7 +120,9 @@ def test_the_proof_takes_served_scores_and_a_new_version_must_win_the_race(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", [{"flag": "1=0.3"}, {"multi_label": True, "tag_threshold": 0.7}])
+@pytest.mark.parametrize(
+    "task", [{"flag": "1=0.3", "one_label": True}, {"multi_label": True, "tag_threshold": 0.7}]
+)
 def test_a_bundle_as_the_model_keeps_its_task_and_an_onnx_graphs_embedding(
     network, photos, tmp_path, task
 ):

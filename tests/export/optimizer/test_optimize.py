@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from colours import RECIPE, assert_main_stream_is, convolutional, save_program
+from colours import STATED, assert_main_stream_is, convolutional, save_program
 from torch import nn
 
 from dfbnet.engines import DfbnetError
@@ -85,7 +85,7 @@ def test_a_table_of_costs_takes_the_back_ends_place(
 ):
     monkeypatch.delattr(pipeline, "BackendCosts")
     table = TableCosts({"colours": 100, "small": 400}, "colours", int8_gain=2, size=64)
-    job = {"branch_from": [small], "max_disagreement": 0.1, **RECIPE}
+    job = {"branch_from": [small], "max_disagreement": 0.1, **STATED}
     result = pipeline.run(OptimizerSettings(network, folder, tmp_path / "b", **job), table)
     # Four times the rate, at a quarter of the table's pixels.
     assert (result.speedup, result.speedup_over_int8) == pytest.approx((16, 8))
@@ -139,13 +139,13 @@ class WithIdleWork(nn.Module):
 
 def test_what_cannot_be_optimised_is_refused_with_the_reason(network, folder, tmp_path):
     with pytest.raises(DfbnetError, match="not a classifier"):
-        optimize(nn.Conv2d(3, 3, 1), folder, tmp_path / "b", **RECIPE)
+        optimize(nn.Conv2d(3, 3, 1), folder, tmp_path / "b", **STATED)
     with pytest.raises(DfbnetError, match="must lie between 0 and 1"):
         optimize(network, folder, tmp_path / "b", max_disagreement=2)
     for number in range(30):
         shutil.copy(folder / "0.png", tmp_path / f"{number}.png")
     with pytest.raises(DfbnetError, match="holds 1 different readable images"):
-        optimize(network, tmp_path, tmp_path / "b", **RECIPE)
+        optimize(network, tmp_path, tmp_path / "b", **STATED)
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from colours import FLAGS, RECIPE, GivenCosts, convolutional, save_program
+from colours import FLAGS, RECIPE, STATED, GivenCosts, convolutional, save_program
 from torch import nn
 
 from dfbnet.engines import DfbnetError
@@ -58,7 +58,7 @@ class Upset(nn.Module):
 
 @pytest.fixture(scope="module")
 def certified(network, folder, small, shared_exports, tmp_path_factory):
-    job = {"branch_from": [small], "max_disagreement": 0.1, "precision": "fp32", **RECIPE}
+    job = {"branch_from": [small], "max_disagreement": 0.1, "precision": "fp32", **STATED}
     out = tmp_path_factory.mktemp("certified")
     settings = OptimizerSettings(network, folder, out, train_minutes=0, **job)
     with pytest.MonkeyPatch.context() as patch:

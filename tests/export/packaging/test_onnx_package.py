@@ -96,15 +96,16 @@ def as_keras(pixels):
 
 # The network's ends, its input for one image, and the options of `optimize`.
 NCHW = np.zeros((3, 12, 18), np.float32)
+CROP, ONE_LABEL = {"preprocessing": "imagenet", "resize": 12}, {"one_label": True}
 FILES = {
-    "logits": ((same, same), NCHW, {}),
+    "logits": ((same, same), NCHW, ONE_LABEL),
     "keras": ((as_keras, nn.Softmax(1)), np.zeros((12, 18, 3), np.uint8), {}),
     "bgr, log": ((same, nn.LogSoftmax(1)), NCHW, {"channels": "bgr"}),
-    "grey, 4 axes": ((same, lambda y: y[:, :, None, None], 1), NCHW[:1], {}),
-    "half": ((torch.Tensor.float, torch.Tensor.half), NCHW.astype(np.float16), {}),
+    "grey, 4 axes": ((same, lambda y: y[:, :, None, None], 1), NCHW[:1], ONE_LABEL),
+    "half": ((torch.Tensor.float, torch.Tensor.half), NCHW.astype(np.float16), ONE_LABEL),
     "tags": ((same, torch.sigmoid), NCHW, {}),
     "tag logits": ((same, same), NCHW, {"multi_label": True}),
-    "one logit": ((same, same, 3, 1), NCHW, {}),
+    "one logit": ((same, same, 3, 1), NCHW, ONE_LABEL),
     "one probability": ((same, lambda y: y.sigmoid()[:, 0], 3, 1), NCHW, {}),
 }
 
@@ -127,7 +128,7 @@ def their_file(path, ends, image, names=("input:0", "exit"), seed=0):
 def test_it_takes_the_place_of_the_users_file(kind, tmp_path, package, out):
     ends, image, options = FILES[kind]
     file = their_file(tmp_path / "model.onnx", ends, image)
-    package(optimize(file, None, tmp_path / "bundle", precision="fp32", **options).bundle)
+    package(optimize(file, None, tmp_path / "bundle", precision="fp32", **CROP, **options).bundle)
     theirs, ours = cpu_session(file, 1), cpu_session(out, 1)
     for side in ("get_inputs", "get_outputs"):
         (wanted,), found = getattr(theirs, side)(), getattr(ours, side)()[0]
@@ -162,7 +163,7 @@ def test_a_signature_outlasts_another_optimize_and_like_stands_for_a_missing_one
     file = their_file(tmp_path / "model.onnx", (same, lambda y: (y, y + 1)), NCHW, names)
     onnx.helper.set_model_props(model := onnx.load(file), {"task": "classify"})
     onnx.save(model, file)
-    first = optimize(file, None, tmp_path / "first").bundle
+    first = optimize(file, None, tmp_path / "first", **CROP, **ONE_LABEL).bundle
     again = optimize(first, None, tmp_path / "again").bundle
     assert "No exit can give your file's outputs features" in package(again).err
     assert cpu_session(out, 1).get_modelmeta().custom_metadata_map["task"] == "classify"

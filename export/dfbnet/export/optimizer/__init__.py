@@ -13,6 +13,7 @@ from dfbnet.engines.bundle.manifest import Precision
 from dfbnet.engines.images.jpeg import DecodeOn
 from dfbnet.export.optimizer.result import Optimized
 from dfbnet.export.optimizer.settings import OptimizerSettings
+from dfbnet.models.sources.named_recipes import RecipeName
 
 if TYPE_CHECKING:
     from torch import nn
@@ -62,19 +63,22 @@ def optimize(
     max_images: int = OptimizerSettings.max_images,
     output_name: str | None = None,
     decode_on: DecodeOn = "auto",
-    **preprocessing: Any,
+    one_label: bool = False,
+    preprocessing: RecipeName | None = None,
+    transform_input: bool | None = None,
+    **recipe: Any,
 ) -> Optimized:
     """Adds early exits to a classifier, certifies them on `data`, and writes a bundle at `out`.
 
     With None for `data`, the bundle is the model as it is, for a server to learn exits for.
     The arguments are the flags of `dfbnet optimize`. `model` may also be a module, which is left
-    as it is, and `labels` and `prompts` lists. `preprocessing` takes `size`, `width`, `resize`,
+    as it is, and `labels` and `prompts` lists. `recipe` takes `size`, `width`, `resize`,
     `squash`, `interpolation`, `resize_rounding`, `crop_rounding`, `mean`, `std` and `channels`.
     """
     given = dict(locals())
     from dfbnet.export.optimizer.pipeline import run
 
-    given |= given.pop("preprocessing")
+    given |= given.pop("recipe")
     given |= {key: Path(given[key]) for key in _PATHS if isinstance(given[key], str | os.PathLike)}
     for key in ("model", "data"):
         given[key] = os.fspath(given[key]) if isinstance(given[key], os.PathLike) else given[key]

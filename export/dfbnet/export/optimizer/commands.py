@@ -2,20 +2,24 @@
 
 import inspect
 import re
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
-from typer import BadParameter, Option, echo
+from typer import BadParameter, Exit, Option, echo
 from typer.core import TyperCommand
 
 from dfbnet.engines.bundle.manifest import Precision
 from dfbnet.engines.cli import options
 from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.terminal import printable
 from dfbnet.export.optimizer.settings import DATA_HELP, OptimizerSettings
+from dfbnet.models.sources.questions import UnansweredError
 
 Command: TypeAlias = Callable[..., None]
 
+_TYPED = "dfbnet.arguments"
 # From Python, these take more than a command line can give.
 _AS_TYPED = {
     "model": str,
@@ -27,10 +31,23 @@ _AS_TYPED = {
 }
 
 
-class WithTriples(TyperCommand):
-    """Takes the three numbers of --mean and --std with commas between them, as well as spaces."""
+class OptimizerCommand(TyperCommand):
+    def invoke(self, ctx: Any) -> Any:
+        """Ends a list of questions with the user's own command, and the likeliest answers."""
+        try:
+            return super().invoke(ctx)
+        except UnansweredError as error:
+            lines = [f"error: {error.lines[0]}", *error.lines[1:]]
+            if error.likeliest:
+                words = ["dfbnet", ctx.info_name, *ctx.meta[_TYPED], *_as_options(error.likeliest)]
+                lines += ["Check the likeliest answers against your code, and run:"]
+                lines += [f"    {shlex.join(words)}"]
+            echo("\n".join(map(printable, lines)), err=True)
+            raise Exit(1) from error
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Takes the numbers of --mean and --std with commas between them, as well as spaces."""
+        ctx.meta[_TYPED] = list(args)
         words, wanted = [], 0
         for word in args:
             flag, _, value = word.partition("=")
@@ -44,6 +61,13 @@ class WithTriples(TyperCommand):
             words += parts
             wanted -= len(parts)
         return super().parse_args(ctx, words)
+
+
+def _as_options(arguments: Mapping[str, object]) -> Iterator[str]:
+    for name, value in arguments.items():
+        yield f"--{name.replace('_', '-')}"
+        if value is not True:
+            yield str(value)
 
 
 def with_settings(*left_out: str) -> Callable[[Command], Command]:

@@ -1,78 +1,95 @@
 """The CSV file of `--expect`: the answers that the user's own pipeline gives."""
 
-import csv
-import io
+import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
+from typing import TypeAlias
 
+from dfbnet.engines.bundle.card import ModelCard
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.folders import fold_name
-from dfbnet.models.sources.label_files import normalise_spaces, read_text
+from dfbnet.engines.images.source_file import kind_of
+from dfbnet.models.sources.label_files import is_literal, parse_literal
+from dfbnet.models.sources.text_files import Rows, read_table
 
-_FILE_COLUMNS = ("file", "filename", "file_name", "path", "image")
+# A label's classes: more than one, where they share a name.
+Label: TypeAlias = tuple[int, ...]
+# The top label or, with many labels, all the tags.
+Answer: TypeAlias = frozenset[Label]
+
+_FILE_COLUMNS = ("file", "filename", "file_name", "path", "image", "url")
 _LABEL_COLUMNS = ("label", "prediction", "class")
+_TAG_COLUMNS = ("tags", "tag", "labels")
+_BETWEEN_TAGS = (r"\s*[|;,]\s*", " ")
 
 
-@dataclass(frozen=True)
-class ExpectedAnswer:
-    image: Path
-    # More than one, where classes share a name.
-    classes: tuple[int, ...]
+def read_expectations(path: Path, card: ModelCard) -> dict[str, Answer]:
+    """By the name of the file."""
+    return read_table(path, _Reader(path, card).answers)
 
 
-def read_expectations(
-    path: Path, data: Path, labels: Sequence[str], aliases: Sequence[str]
-) -> list[ExpectedAnswer]:
-    """Files are looked for under `data`, beside the CSV file, and in the current folder."""
-    ids = defaultdict(list)
-    for names in (labels, aliases):
-        for index, name in enumerate(names):
-            ids[fold_name(name)].append(index)
+class _Reader:
+    def __init__(self, path: Path, card: ModelCard) -> None:
+        self._path, self._labels, self._has_tags = path, card.labels, card.task.is_multi_label
+        self._classes = defaultdict(list)
+        for names in (card.labels, card.aliases):
+            for index, name in enumerate(names):
+                self._classes[fold_name(name)].append(index)
 
-    def find(name: str) -> Path | None:
-        places = (folder / name for folder in (data, path.parent, Path()))
-        return next((place for place in places if place.is_file()), None)
-
-    def classes_of(label: str) -> list[int]:
-        by_number = [int(label)] if label.isdecimal() and int(label) < len(labels) else []
-        return ids.get(fold_name(normalise_spaces(label))) or by_number
-
-    rows, columns = _rows(path), (0, 1)
-    if rows and not find(rows[0][0]) and not classes_of(rows[0][1]):
-        header = [cell.casefold() for cell in rows.pop(0)]
-        columns = (_column(header, _FILE_COLUMNS, 0), _column(header, _LABEL_COLUMNS, 1))
-    expected = []
-    for row in rows:
-        name, label = (row[column] if column < len(row) else "" for column in columns)
-        if not (image := find(name)):
-            raise DfbnetError(f"{path} names {name!r}, which is neither under {data} nor beside it")
-        # A label with commas, as ImageNet has them, that was written without quotes.
-        if not (classes := classes_of(label) or classes_of(", ".join(row[columns[1] :]))):
-            raise DfbnetError(
-                f"{path} has the label {label!r}, and the model's are such as {labels[0]!r}; "
-                "pass --labels, or write class numbers"
+    def answers(self, rows: Rows) -> dict[str, Answer]:
+        file_column, label_column = 0, 1
+        if rows and self._is_header(rows[0]):
+            header, *rows = rows
+            titles = _TAG_COLUMNS * self._has_tags + _LABEL_COLUMNS
+            file_column, label_column = (
+                _column(header, _FILE_COLUMNS, 0),
+                _column(header, titles, 1),
             )
-        expected.append(ExpectedAnswer(image, tuple(classes)))
-    if not expected:
-        raise DfbnetError(f"{path} has no rows; write one of file,label for each image")
-    return expected
+        if not any(len(row) > 1 for row in rows):
+            raise DfbnetError(f"{self._path} has no rows of file,label; write one for each image")
+        answers: dict[str, Answer] = {}
+        for row in rows:
+            cells = row[label_column:]
+            if not (any(row[file_column : file_column + 1]) and (cells or self._has_tags)):
+                raise DfbnetError(f"{self._path} has the row {row}, and each must be file,label")
+            name = row[file_column]
+            answers[name] = answers.get(name, frozenset()) | self._answer(cells or [""])
+            if len(answers[name]) > 1 and not self._has_tags:
+                raise DfbnetError(
+                    f"{self._path} has several labels for {name!r}; if they are tags, pass "
+                    "--multi-label"
+                )
+        return answers
+
+    def _is_header(self, row: Sequence[str]) -> bool:
+        return "image" not in map(kind_of, row) and not any(map(self._label, row[1:2]))
+
+    def _answer(self, cells: Sequence[str]) -> Answer:
+        """The first reading in which every name is one of the model's."""
+        cell = cells[0]
+        # A label with commas, as ImageNet has them, may have been written without quotes.
+        readings: list[Sequence[str]] = [[cell], [", ".join(cells)]]
+        if self._has_tags:
+            if cell in ("", "[]"):
+                return frozenset()
+            readings += (re.split(mark, cell) for mark in _BETWEEN_TAGS)
+            with suppress(ValueError):
+                readings += [parse_literal(cell)] if is_literal(cell) else []
+        for names in readings:
+            if all(labels := [*map(self._label, names)]):
+                return frozenset(labels)
+        raise DfbnetError(
+            f"{self._path} has the label {cell!r}, and the model's are such as "
+            f"{self._labels[0]!r}; pass --labels, or write class numbers"
+        )
+
+    def _label(self, name: str) -> Label:
+        by_number = [int(name)] if name.isdecimal() and int(name) < len(self._labels) else []
+        return tuple(self._classes.get(fold_name(name)) or by_number)
 
 
-def _rows(path: Path) -> list[list[str]]:
-    text = read_text(path).strip()
-    # Spreadsheets use semicolons wherever the comma is the decimal mark.
-    delimiter = next((mark for mark in "\t;" if mark in text.partition("\n")[0]), ",")
-    try:
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        rows = [[cell.strip() for cell in row] for row in reader if "".join(row).strip()]
-    except csv.Error as error:
-        raise DfbnetError(f"{path} is not valid CSV: {error}") from error
-    if short := [row for row in rows if len(row) < 2]:
-        raise DfbnetError(f"{path} has the row {short[0][0]!r}, and each must be file,label")
-    return rows
-
-
-def _column(header: list[str], names: Sequence[str], usual: int) -> int:
-    return next((header.index(name) for name in names if name in header), usual)
+def _column(header: Sequence[str], names: Sequence[str], usual: int) -> int:
+    titles = [cell.casefold() for cell in header]
+    return next((titles.index(name) for name in names if name in titles), usual)

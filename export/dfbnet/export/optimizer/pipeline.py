@@ -79,7 +79,7 @@ def run(
         bounds = (settings.max_disagreement, settings.min_recall, settings.confidence)
         goal = Goal.for_task(teacher.card.task, *bounds)
         with needing_memory_on(targets[0].gpu):
-            checked = check_expected(teacher, settings.expect, settings.data)
+            checked = check_expected(teacher, settings)
 
         def check_own_processor(photos: Sequence[ImageFile] = ()) -> None:
             # The answers of the user's pipeline outrank it.

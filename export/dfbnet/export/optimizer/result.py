@@ -78,7 +78,7 @@ class Optimized(Frozen):
     # How many images were left out, as their scores were not finite.
     skipped_images: int = 0
     task: TaskSpec = TaskSpec()
-    # The model does not tell what makes scores of its logits.
+    # The model does not tell what makes scores of its logits, so `--one-label` did.
     softmax_assumed: bool = False
     # Which of its outputs was taken, and what its form costs.
     model_notes: tuple[str, ...] = ()

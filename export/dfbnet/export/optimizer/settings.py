@@ -15,6 +15,7 @@ from dfbnet.engines.bundle.manifest import MAX_BATCH_LIMIT, Precision
 from dfbnet.engines.cli import options
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.sources.sampling import MAX_IMAGES
+from dfbnet.models.sources.named_recipes import NAMED_RECIPES, RecipeName
 
 if TYPE_CHECKING:
     from torch import nn
@@ -34,9 +35,16 @@ TRAIN_MINUTES_HELP = (
 _EPOCHS = "The most passes over the images in training; 25 times this if the model scores views."
 BATCH_SIZE_HELP = "To time at. By default 32 on a GPU, and 1 on a CPU."
 _FLAG = "A class that you act on above P, or else when it is on top. It can be repeated."
+_ONE_LABEL = "The outputs are the logits of a softmax, and you take the top class."
 _MULTI_LABEL = "Each class has a sigmoid, and you take all the tags above their thresholds."
 _TAG_THRESHOLD = "One number, or a file with one for each tag. By default 0.5."
 _TOP_LABEL = "Each class has a sigmoid, and you take the top one."
+_LABELS = "A file with one per line, or JSON; or the word imagenet, or numbers."
+_EXPECT = (
+    "A CSV file of file,label from your own pipeline. It checks, and finds, the preprocessing."
+)
+_TRANSFORM_INPUT = "As torchvision's Inception or GoogLeNet had it when --weights were trained."
+_PREPROCESSING = f"One of {', '.join(NAMED_RECIPES)}. The options below change it."
 _LEVELS = "For pixels from 0 to 1. With commas or spaces."
 _PROMPTS = "For CLIP or SigLIP: a text on each line. A short label and a tab may come first."
 
@@ -45,12 +53,14 @@ def _of_the_task(text: str, *names: str, **others: Any) -> Any:
     return Option(*names, help=text, rich_help_panel="What you act on", **others)
 
 
-def _of_the_model(text: str) -> Any:
-    return Option(help=text, rich_help_panel="Your model")
+def _of_the_model(text: str, *names: str) -> Any:
+    return Option(*names, help=text, rich_help_panel="Your model")
 
 
 def _of_the_recipe(text: str, *names: str, **limits: Any) -> Any:
-    return Option(*names, help=text, rich_help_panel="If not as the model's recipe says", **limits)
+    return Option(
+        *names, help=text, rich_help_panel="Preprocessing, if the model does not say it", **limits
+    )
 
 
 @dataclass(frozen=True)
@@ -70,6 +80,7 @@ class OptimizerSettings:
 
     flag: Annotated[list[str] | None, _of_the_task(_FLAG, metavar="LABEL[=P]")] = None
     min_recall: Annotated[float | None, _of_the_task(options.MIN_RECALL_HELP)] = None
+    one_label: Annotated[bool, _of_the_task(_ONE_LABEL, "--one-label")] = False
     multi_label: Annotated[bool, _of_the_task(_MULTI_LABEL, "--multi-label")] = False
     tag_threshold: Annotated[
         float | Path | None, _of_the_task(_TAG_THRESHOLD, metavar="P|FILE")
@@ -79,12 +90,13 @@ class OptimizerSettings:
 
     weights: Annotated[Path | None, _of_the_model("Safetensors, or a state dict.")] = None
     ema: Annotated[bool, _of_the_model("Prefer the EMA weights in --weights.")] = True
-    labels: Annotated[Path | Sequence[str] | None, _of_the_model("One per line, or JSON.")] = None
+    labels: Annotated[Path | Sequence[str] | None, _of_the_model(_LABELS)] = None
     output_name: Annotated[
         str | None, _of_the_model("Of several outputs, the one with the scores: a name, or from 0.")
     ] = None
-    expect: Annotated[
-        Path | None, _of_the_model("A CSV file of file,label from your own pipeline, to check by.")
+    expect: Annotated[Path | None, _of_the_model(_EXPECT)] = None
+    transform_input: Annotated[
+        bool | None, _of_the_model(_TRANSFORM_INPUT, "--transform-input/--no-transform-input")
     ] = None
 
     branch_from: Annotated[list[str] | None, Option(help=BRANCH_FROM_HELP)] = None
@@ -100,6 +112,9 @@ class OptimizerSettings:
         Path | None, Option(help="A folder to keep the scores in, for a run with other flags.")
     ] = None
 
+    preprocessing: Annotated[RecipeName | None, _of_the_recipe(_PREPROCESSING, metavar="NAME")] = (
+        None
+    )
     size: Annotated[int | None, _of_the_recipe("The height of the crop.", min=1)] = None
     width: Annotated[int | None, _of_the_recipe("If it is not square.", min=1)] = None
     resize: Annotated[int | None, _of_the_recipe("The shorter side before the crop.", min=1)] = None
@@ -132,8 +147,11 @@ class OptimizerSettings:
             raise DfbnetError("--report describes what a bundle does with images, so give --data")
         if self.max_images < 1:
             raise DfbnetError(f"--max-images must be at least 1, not {self.max_images}")
-        if self.multi_label and self.top_label:
-            raise DfbnetError("give one of --multi-label and --top-label")
+        if self.one_label + self.multi_label + self.top_label > 1:
+            raise DfbnetError("give one of --one-label, --multi-label and --top-label")
+        if self.preprocessing not in (None, *NAMED_RECIPES):
+            names = ", ".join(NAMED_RECIPES)
+            raise DfbnetError(f"--preprocessing takes one of {names}, not {self.preprocessing!r}")
         if (batch := self.batch_size) is not None and not 1 <= batch <= MAX_BATCH_LIMIT:
             raise DfbnetError(f"--batch-size must be from 1 to {MAX_BATCH_LIMIT}, not {batch}")
         if self.weights and not isinstance(self.model, str):

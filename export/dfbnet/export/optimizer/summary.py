@@ -23,7 +23,6 @@ from dfbnet.export.optimizer.plan import Search
 from dfbnet.export.optimizer.proof import Trial
 from dfbnet.export.optimizer.result import BranchSummary, Optimized, spared_share
 from dfbnet.export.optimizer.settings import OptimizerSettings
-from dfbnet.export.optimizer.task_choice import SOFTMAX_ASSUMED
 from dfbnet.export.optimizer.teacher import Teacher
 from dfbnet.export.optimizer.throughput import throughput_facts
 from dfbnet.export.target import ServingTarget
@@ -152,8 +151,6 @@ def summarise_optimize(result: Optimized) -> str:
 
 def _notices(result: Optimized) -> dict[str, str]:
     facts = {"Skipped": _skipped(result.skipped_images)} if result.skipped_images else {}
-    if result.softmax_assumed:
-        facts["Scores"] = SOFTMAX_ASSUMED
     if result.model_notes:
         facts["Your model"] = ". Also, ".join(result.model_notes)
     if not result.certificate:
@@ -201,8 +198,6 @@ def summarise_attach(attached: Attached, settings: OptimizerSettings) -> str:
     if search.skipped:
         lines.append(f"Skipped {_skipped(len(search.skipped))}.")
     lines += (f"Your model: {note}." for note in attached.teacher.model.notes)
-    if attached.teacher.assumes_softmax:
-        lines.append(f"Scores: {SOFTMAX_ASSUMED}.")
     lines += [f"Your answers: {_checked(attached.expected_answers)}.", f"Wrote {out}."]
     precision = attached.target.bundle_precision(bool(plan and plan.has_int8))
     folder, unused_groups = shlex.quote(str(settings.data)), attached.groups - search.used
@@ -259,4 +254,4 @@ def _skipped(count: int) -> str:
 def _checked(counts: tuple[int, int] | None) -> str:
     if counts is None:
         return "not checked against your own pipeline; --expect does that"
-    return "{} of the {} in --expect differ from the main stream's".format(*counts)
+    return "{} of the {} in --expect differ from the full model's".format(*counts)

@@ -1,5 +1,6 @@
 """The task, from what the user asks for and what the model says of itself."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,12 +9,19 @@ from dfbnet.engines.bundle.goal import check_min_recall
 from dfbnet.engines.bundle.task_spec import Flag, GateSpec, TaskKind, TaskSpec
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.folders import match_labels
-from dfbnet.models.sources.pretrained import Activation
+from dfbnet.models.sources.pretrained import Activation, Pretrained
+from dfbnet.models.sources.questions import Question
 from dfbnet.models.sources.task_files import read_tag_thresholds
 
-SOFTMAX_ASSUMED = (
-    "a softmax is assumed, as the model does not tell. If each class has a sigmoid, pass "
-    "--multi-label, or --top-label if you take only the top one"
+_NO_RAW_SCORES = "Raw scores, such as a rating or an embedding, are not supported"
+_OF_ONE_OUTPUT = Question(
+    "Its output: one number, which may be a logit or a raw score. If it decides between two "
+    f"classes, by a sigmoid, pass --one-label. {_NO_RAW_SCORES}"
+)
+_OF_THE_THRESHOLD = Question(
+    "Its tags: their sigmoids are often far under 0.5, even where they apply. Pass "
+    "--tag-threshold, with the one that your code uses",
+    {"tag_threshold": 0.01},
 )
 _TAG_THRESHOLD = 0.5
 
@@ -27,6 +35,26 @@ class TaskFlags:
     multi_label: bool = False
     tag_threshold: float | Path | None = None
     top_label: bool = False
+    one_label: bool = False
+
+    @property
+    def names_a_task(self) -> bool:
+        return self.one_label or self.multi_label or self.top_label
+
+    def questions(self, model: Pretrained, is_told: bool, outputs: int) -> tuple[Question, ...]:
+        """`is_told` is whether the model shows what makes scores of its outputs."""
+        if is_told or self.names_a_task:
+            needs_one = self.multi_label and model.has_low_sigmoids and self.tag_threshold is None
+            return (_OF_THE_THRESHOLD,) * needs_one
+        if outputs == 1:
+            return (_OF_ONE_OUTPUT,)
+        is_a_tagger = self.tag_threshold is not None or re.search(r"tag(s|ger)", model.name, re.I)
+        text = (
+            f"Its outputs: {outputs} numbers, with no softmax or sigmoid. Pass --one-label for a "
+            "softmax; --multi-label for a sigmoid each, and all the tags above their thresholds; "
+            f"or --top-label for the top one of those sigmoids. {_NO_RAW_SCORES}"
+        )
+        return (Question(text, {"multi_label" if is_a_tagger else "one_label": True}),)
 
     def task(
         self,
@@ -39,7 +67,7 @@ class TaskFlags:
         kind = self._kind(activations)
         flags = [_flag(text, labels, aliases) for text in self.flag or ()]
         if stored:
-            kind = kind if self.multi_label or self.top_label else stored.kind
+            kind = kind if self.names_a_task else stored.kind
             flags = flags or [*stored.flags]
         by_class = {flag.class_id: flag for flag in flags}
         if twice := [flag for flag in flags if flag != by_class[flag.class_id]]:
@@ -61,7 +89,12 @@ class TaskFlags:
 
     def _kind(self, activations: Sequence[Activation]) -> TaskKind:
         if not (self.multi_label or self.top_label):
-            return "multi-label" if [*activations[:1]] == ["sigmoid"] else "one-label"
+            if [*activations[:1]] == ["sigmoid"]:
+                # A softmax would give other probabilities than the model's own.
+                return "top-sigmoid" if self.one_label else "multi-label"
+            # While the task is in question, a threshold is no reason to refuse.
+            has_tags = self.tag_threshold is not None and not (activations or self.one_label)
+            return "multi-label" if has_tags else "one-label"
         if activations and "sigmoid" not in activations:
             raise DfbnetError(
                 f"{'--multi-label' if self.multi_label else '--top-label'} needs a sigmoid for "

@@ -12,15 +12,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
-from dfbnet.engines.bundle.card import ModelCard
+from dfbnet.engines.bundle.card import ModelCard, Preprocessing
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.runtime.task import task_of
 from dfbnet.export.optimizer.settings import OptimizerSettings
-from dfbnet.export.optimizer.task_choice import SOFTMAX_ASSUMED, TaskFlags
+from dfbnet.export.optimizer.task_choice import TaskFlags
 from dfbnet.models.networks.network import Normalise
 from dfbnet.models.sources.labels import choose_labels
 from dfbnet.models.sources.loading import load_model
 from dfbnet.models.sources.pretrained import Activation, ModelRequest, Pretrained
+from dfbnet.models.sources.questions import UnansweredError
 from dfbnet.models.sources.recipes import RecipeFlags, as_flags
 from dfbnet.models.sources.task_files import check_prompts, read_prompts
 from dfbnet.models.sources.torch_files import describe_module
@@ -44,7 +45,6 @@ class Teacher:
         asked: TaskFlags | None = None,
     ) -> None:
         self.model = model
-        self.preprocessing = model.preprocessing
         self.use_gpu(gpu)
         self.example = Normalise(self.preprocessing)(synthetic_pixels(2, self.preprocessing))
         self.example = self.example.contiguous()
@@ -52,15 +52,20 @@ class Teacher:
         if not isinstance(traced, Interpreter):
             traced = capture(traced, self.example, model.name)
         asked = asked or TaskFlags()
-        wants_sigmoids = asked.multi_label or asked.top_label
-        self.to_logits, activations = _to_logits(model, traced, self.example, wants_sigmoids)
+        self.to_logits, activations = _to_logits(model, traced, self.example, asked.names_a_task)
         self.network = self.with_logits(traced)
         self.classes: int = self.network(self.example).shape[1]
-        names, aliases = choose_labels(self.classes, labels, model.labels, model.labels_obstacle)
+        names, aliases, of_the_labels = choose_labels(self.classes, labels, model)
         if (stored := model.manifest) and names == stored.labels:
             aliases = stored.aliases
-        task = asked.task(names, aliases, activations, stored.task if stored else None)
-        self.assumes_softmax = not (activations or task.has_sigmoids)
+        outputs = self.to_logits.inputs if self.to_logits else self.classes
+        of_the_task = asked.questions(model, bool(activations), outputs)
+        self.questions = (*model.questions, *of_the_task, *of_the_labels)
+        self.assumes_softmax = asked.one_label and not activations
+        # Flags and thresholds may name labels that are still in question.
+        asked = TaskFlags() if of_the_labels else asked
+        possible = ("softmax",) if outputs == 1 else activations
+        task = asked.task(names, aliases, possible, stored.task if stored else None)
         signature = model.onnx_signature
         if signature and self.to_logits and self.to_logits.ends_in:
             signature = signature.model_copy(update={"output_kind": "probabilities"})
@@ -83,17 +88,31 @@ class Teacher:
         short_labels, prompts = _labels_and_prompts(settings.prompts)
         if isinstance(settings.model, str):
             given = (settings.weights, recipe, settings.ema, prompts, settings.output_name)
-            model = load_model(ModelRequest(settings.model, *given))
+            model = load_model(ModelRequest(settings.model, *given, settings.transform_input))
         else:
             model = describe_module(settings.model, recipe, settings.output_name)
-        for note in model.notes:
-            log.warning("%s: %s", model.name, note)
-        log.info("Preprocessing: %s", as_flags(model.preprocessing))
         model = replace(model, labels=short_labels or model.labels)
         teacher = cls(model, gpu, settings.labels, asked)
-        if teacher.assumes_softmax:
-            log.info("Scores: %s", SOFTMAX_ASSUMED)
+        if unanswered := [
+            item
+            for item in teacher.questions
+            if not (settings.expect and item.is_about_preprocessing)
+        ]:
+            raise UnansweredError(model.name, unanswered)
+        for note in model.notes:
+            log.warning("%s: %s", model.name, note)
+        if model.has_known_preprocessing:
+            log.info("Preprocessing: %s", as_flags(model.preprocessing))
         return teacher
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return self.model.preprocessing
+
+    def use_preprocessing(self, recipe: Preprocessing) -> None:
+        """Of the same shape."""
+        self.model = replace(self.model, preprocessing=recipe)
+        self.card = self.card.model_copy(update={"preprocessing": recipe})
 
     @cached_property
     def multiply_adds(self) -> float:
@@ -127,9 +146,9 @@ def _labels_and_prompts(given: Path | Sequence[str] | None) -> tuple[tuple[str, 
 
 
 class _ToLogits(nn.Module):
-    def __init__(self, ends_in: Activation | None, is_rounded: bool) -> None:
+    def __init__(self, inputs: int, ends_in: Activation | None, is_rounded: bool) -> None:
         super().__init__()
-        self.ends_in, self._is_rounded = ends_in, is_rounded
+        self.inputs, self.ends_in, self._is_rounded = inputs, ends_in, is_rounded
 
     def forward(self, output: Tensor) -> Tensor:
         scores = output.reshape(output.shape[0], -1).float()
@@ -152,9 +171,12 @@ def _adding_up_to_one(rounded: Tensor) -> Tensor:
 
 
 def _to_logits(
-    model: Pretrained, traced: Interpreter, example: Tensor, wants_sigmoids: bool
+    model: Pretrained, traced: Interpreter, example: Tensor, is_a_classifier: bool
 ) -> tuple[_ToLogits | None, tuple[Activation, ...]]:
-    """What makes logits of its output, if need be; and what may make scores of those."""
+    """What makes logits of its output, if need be; and what may make scores of those.
+
+    `is_a_classifier` is the user's word for it. Without that, a fraction may be a rating.
+    """
     if model.manifest:
         return None, model.activations
     row = (output := traced(example)).shape[1:]
@@ -170,15 +192,18 @@ def _to_logits(
     ends_in: Activation | None = "softmax" if sums_to_one and (scores >= 0).all() else None
     ends_in = "sigmoid" if last == "sigmoid" else model.ends_in or ends_in
     # A clamp or a mean may follow them. Logits would leave this range for some input.
-    may_hide_sigmoids = wants_sigmoids and not (ends_in or model.activations)
+    may_hide_sigmoids = is_a_classifier and not (ends_in or model.activations)
     if may_hide_sigmoids and all(_are_fractions(traced(example * n)) for n in (1, -1, 8, -8)):
         log.info("The outputs of %s lie from 0 to 1, and are taken as its sigmoids", model.name)
         ends_in = "sigmoid"
     activations = (ends_in,) if ends_in else model.activations
-    if row.numel() == 1 or last == "log_softmax":
+    if last == "log_softmax":
         activations = ("softmax",)
+    elif row.numel() == 1 and len(activations) > 1:
+        # transformers takes one output with no `problem_type` for a regression as it trains.
+        activations = ()
     is_ready = len(row) == 1 and row[0] > 1 and not ends_in
-    return None if is_ready else _ToLogits(ends_in, model.is_rounded), activations
+    return None if is_ready else _ToLogits(row.numel(), ends_in, model.is_rounded), activations
 
 
 def _are_fractions(values: Tensor) -> bool:

@@ -29,7 +29,7 @@ def load_adapter(request: ModelRequest) -> Pretrained:
 
     # A head that was trained with the adapter has classes of its own, which the base cannot name.
     own_config = find_file(name, "config.json")
-    config = transformers.AutoConfig.from_pretrained(own_config or base)
+    config = transformers.AutoConfig.from_pretrained(own_config or base, trust_remote_code=False)
     heads = [v for k, v in saved.items() if _is_head(k) and "lora_" not in k]
     if is_unlabelled := bool(heads) and not own_config:
         config.num_labels = len(heads[-1])
@@ -39,6 +39,7 @@ def load_adapter(request: ModelRequest) -> Pretrained:
         dtype=torch.float32,
         ignore_mismatched_sizes=True,
         output_loading_info=True,
+        trust_remote_code=False,
     )
     unfilled = {*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])}
     if missing := unfilled - {key.replace(".base_layer", "") for key in saved}:

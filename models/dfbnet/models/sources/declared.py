@@ -11,10 +11,12 @@ from typing import Any
 import yaml
 
 from dfbnet.engines.errors import DfbnetError, first_line
-from dfbnet.models.sources.label_files import parse_labels, read_text
+from dfbnet.models.sources.label_files import lines_of, parse_literal
+from dfbnet.models.sources.named_recipes import FROM_0_TO_1, FROM_0_TO_255, FROM_MINUS_1_TO_1
 from dfbnet.models.sources.pretrained import Activation, Processor
 from dfbnet.models.sources.processors import load_processor
-from dfbnet.models.sources.recipes import FROM_0_TO_1, FROM_0_TO_255, FROM_MINUS_1_TO_1, RecipeFlags
+from dfbnet.models.sources.recipes import RecipeFlags
+from dfbnet.models.sources.text_files import read_text
 from dfbnet.models.sources.timm_models import timm_recipe
 from dfbnet.models.sources.transformers_configs import activations_of, labels_of
 
@@ -46,11 +48,11 @@ class Declared:
 def declared_by(path: Path, metadata: Mapping[str, Any], flags: RecipeFlags) -> Declared:
     said = {key.lower(): value for key, value in {**_beside_a_conversion(path), **metadata}.items()}
     if str(said.get("author")).startswith("Ultralytics") or said.keys() >= {"imgsz", "names"}:
-        declared = Declared(_ultralytics_recipe(path, said))
+        declared = Declared(_ultralytics_recipe(path, said), activations=("softmax",))
     elif any(key.startswith(("image.", "customvision.")) for key in said):
         declared = Declared(_custom_vision_recipe(said))
         if (listed := path.with_name("labels.txt")).is_file():
-            declared = _with_labels(declared, read_text(listed), listed)
+            declared = replace(declared, labels=lines_of(read_text(listed)))
     else:
         declared = _beside_an_optimum_export(path, flags)
     # YOLOv5 has names too, but no more. It takes ImageNet's mean and std.
@@ -62,26 +64,25 @@ def declared_by(path: Path, metadata: Mapping[str, Any], flags: RecipeFlags) -> 
 
 def _with_labels(declared: Declared, given: Any, place: object) -> Declared:
     try:
-        labels = parse_labels(given if isinstance(given, str) else json.dumps(given))
+        labels = parse_literal(given if isinstance(given, str) else json.dumps(given))
     except ValueError as error:
         return replace(declared, labels_obstacle=f"{place} {error}")
-    return replace(declared, labels=labels)
+    return replace(declared, labels=labels, labels_obstacle="")
 
 
 def _beside_a_conversion(path: Path) -> dict[str, Any]:
     """Ultralytics leaves this file with the forms that hold no metadata, such as TensorFlow's."""
-    said = _read(path.with_name("metadata.yaml"), yaml.safe_load)
+    said, _ = _read(path.with_name("metadata.yaml"), yaml.safe_load)
     return said if "imgsz" in said else {}
 
 
-def _read(file: Path, parse: Callable[[str], Any]) -> dict[str, Any]:
-    """It may be some other program's, and so is no reason to refuse the model."""
+def _read(file: Path, parse: Callable[[str], Any]) -> tuple[dict[str, Any], str]:
+    """Or nothing, and why. It may be another program's, and so is no reason to refuse the model."""
     try:
         found = parse(read_text(file)) if file.is_file() else {}
     except (DfbnetError, ValueError, yaml.YAMLError) as error:
-        log.warning("%s lies beside the model, but cannot be read: %s", file, first_line(error))
-        return {}
-    return found if isinstance(found, dict) else {}
+        return {}, f"{file} lies beside the model, but cannot be read: {first_line(error)}"
+    return found if isinstance(found, dict) else {}, ""
 
 
 def _ultralytics_recipe(path: Path, said: Mapping[str, Any]) -> dict[str, Any]:
@@ -111,14 +112,16 @@ def _custom_vision_recipe(said: Mapping[str, Any]) -> dict[str, Any]:
 
 def _beside_an_optimum_export(path: Path, flags: RecipeFlags) -> Declared:
     """On the hub, the graphs lie a folder further down."""
-    folder, declared = path.absolute().parent, Declared()
+    folder = path.absolute().parent
     if folder.name == "onnx" and not (folder / "config.json").exists():
         folder = folder.parent
-    config = _read(file := folder / "config.json", json.loads)
+    config, problem = _read(file := folder / "config.json", json.loads)
+    declared = Declared(labels_obstacle=problem)
     if {"model_type", "pretrained_cfg"} & config.keys():
         log.info("Reading %s, which lies beside the model", file)
         recipe = timm_recipe(config["pretrained_cfg"]) if "pretrained_cfg" in config else {}
-        declared = Declared(recipe, *labels_of(config, file), activations_of(config))
+        activations = activations_of(config) if "model_type" in config else ()
+        declared = Declared(recipe, *labels_of(config, file), activations)
     if declared.recipe or flags.is_whole or not (folder / "preprocessor_config.json").is_file():
         return declared
     processor = load_processor(folder, is_grey=config.get("num_channels") == 1)

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from dfbnet.engines.errors import DfbnetError
 from dfbnet.models.sources.weights import EMA, MisfitError, Weights
 
 log = logging.getLogger(__name__)
@@ -72,6 +73,13 @@ def _as_named_in(expected: Mapping[str, Tensor], weights: Weights) -> dict[str, 
     copies = [name.removesuffix(anchor) for name in tensors if f".{name}".endswith(f".{anchor}")]
     copies.sort(key=lambda prefix: (bool(EMA.search(prefix)) != weights.prefer_ema, len(prefix)))
     taken = copies[0] if copies else ""
+    for other in copies[1:]:
+        is_alike = bool(EMA.search(other)) == bool(EMA.search(taken))
+        if is_alike and _differ(tensors, taken, other):
+            raise DfbnetError(
+                f"the weights hold two models, under {taken!r} and {other!r}; save the state dict "
+                "of the one that you serve"
+            )
     if len(copies) > 1:
         kind = "EMA weights (--no-ema takes the others)" if EMA.search(taken) else "weights"
         log.info("Using the %s whose names begin %r", kind, taken)
@@ -81,6 +89,11 @@ def _as_named_in(expected: Mapping[str, Tensor], weights: Weights) -> dict[str, 
 
     own = {name.removeprefix(taken): tensors[name] for name in tensors if owner(name) == taken}
     return {k: v for k, v in own.items() if k in expected or not _FOR_TRAINING.search(k)}
+
+
+def _differ(tensors: Mapping[str, Tensor], one: str, other: str) -> bool:
+    twins = ((name, other + name.removeprefix(one)) for name in tensors if name.startswith(one))
+    return any(not tensors[name].equal(tensors[twin]) for name, twin in twins if twin in tensors)
 
 
 def _with_head_at(
@@ -96,6 +109,8 @@ def _with_head_at(
     if f"{layer}.weight" in tensors or len(strays) != 1:
         return tensors
     (found,) = strays
+    if (place := found.rpartition(".")[2]).isdecimal() and int(place) > 1:
+        raise MisfitError(f"{found} comes after {place} layers, and weights do not say which")
     log.info("Taking %s for the classifier %s, with only dropout before it", found, layer)
     moved = {f"{found}.{kind}": f"{layer}.{kind}" for kind in ("weight", "bias")}
     return {moved.get(name, name): value for name, value in tensors.items()}

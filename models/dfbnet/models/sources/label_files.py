@@ -1,61 +1,60 @@
-"""A file of class names, in the forms that people keep them."""
+"""A file of class names. One that has two readings is refused."""
 
 import ast
 import json
 import re
 from collections.abc import Sequence
-from contextlib import suppress
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from dfbnet.engines.errors import DfbnetError
+from dfbnet.models.sources.text_files import Rows, normalise_spaces, read_text, readings
 
-_ID_FIRST = re.compile(r"""["']?([0-9]{1,9})["']?( ?[:,;=] ?|[.)]? )(.+)""")
-_FORMS = "write a JSON list, or one label per line, in the order of the model's outputs"
+_ID_AND_COLON = re.compile(r"""(["']?)(?P<id>[0-9]{1,9})\1 ?: ?(["']?)(?P<name>.+?)\3,?""")
+# Such as "1,000 yen" and "16:9"; and "2. Liga", "0 fingers" and "0=cat".
+_IN_ONE_NUMBER = re.compile(r"([0-9]{1,9})[,:][0-9].*")
+_NUMBER_FIRST = re.compile(r"([0-9]{1,9})(?:[.)]? |=).+")
+_NUMBER = re.compile(r"-?[0-9]+(?:[.,][0-9]+)?")
+_NAME_COLUMN = re.compile(r"(class|label|tag)s?|((class|label|tag|display)[ _]?)?names?", re.I)
+_ID_COLUMN = re.compile(r"((class|label)[ _]?)?(id|idx|index)|", re.I)
+_FORMS = 'write a JSON list such as ["cat", "dog"], or lines such as `0: cat`'
 
 
 def read_labels(path: Path, classes: int) -> tuple[str, ...]:
+    text = read_text(path)
     try:
-        labels = parse_labels(read_text(path), classes)
+        if is_literal(text):
+            labels = parse_literal(text)
+        else:
+            labels = _from_lines(text, classes, is_table=path.suffix.lower() in (".csv", ".tsv"))
     except ValueError as error:
         raise DfbnetError(f"{path} {error}; {_FORMS}") from error
     if len(labels) != classes:
         raise DfbnetError(
-            f"{path} has {len(labels)} labels, and the model has {classes} classes; {_FORMS}"
+            f"{path} has {len(labels)} labels, and the model has {classes} classes; write one on "
+            "each line, in the order of the model's outputs"
         )
     return labels
 
 
-def parse_labels(text: str, classes: int | None = None) -> tuple[str, ...]:
-    """Only with `classes` can a header be told. A `ValueError` goes on from the text's name."""
-    text = text.strip()
-    return _from_literal(text) if _is_literal(text) else _from_lines(text, classes)
+def lines_of(text: str) -> tuple[str, ...]:
+    return tuple(filter(None, map(normalise_spaces, text.split("\n"))))
 
 
-def read_text(path: Path) -> str:
-    with suppress(UnicodeDecodeError):
-        if "\0" not in (text := path.read_text("utf-8-sig")):
-            return text
-    raise DfbnetError(f"{path} is not UTF-8 text; save it as UTF-8")
-
-
-def normalise_spaces(name: str) -> str:
-    """Text pasted from a page has no-break spaces, which no folder's name would match."""
-    return " ".join(name.split())
-
-
-def _is_literal(text: str) -> bool:
+def is_literal(text: str) -> bool:
     # A first label such as "[unknown]" opens no list.
-    return re.match(r"""\{|\[\s*["'\[{\d]""", text) is not None
+    return re.match(r"""\s*(\{|\[\s*["'\[{\d])""", text) is not None
 
 
-def _from_literal(text: str) -> tuple[str, ...]:
+def parse_literal(text: str) -> tuple[str, ...]:
+    """A list or a map, in JSON or Python. A `ValueError` goes on from the text's name."""
     try:
         # As pairs, since a map from label to id may have a label twice.
         parsed = json.loads(text, object_pairs_hook=tuple)
     except ValueError as error:
         try:
-            parsed = ast.literal_eval(text)
+            parsed = ast.literal_eval(text.strip())
         except (ValueError, SyntaxError):
             raise ValueError(f"is neither JSON nor a Python list or dict ({error})") from None
     if isinstance(parsed, list):
@@ -65,41 +64,88 @@ def _from_literal(text: str) -> tuple[str, ...]:
     pairs = list(parsed.items() if isinstance(parsed, dict) else parsed)
     # A transformers config.json.
     pairs = list(dict(pairs).get("id2label", pairs))
-    if all(isinstance(value, int) for _, value in pairs):
-        return _by_id([(value, key) for key, value in pairs])
-    if not all(str(key).isdecimal() for key, _ in pairs):
+    keys, values = [str(key) for key, _ in pairs], [value for _, value in pairs]
+    if all(isinstance(value, int) for value in values):
+        ids = list(map(str, values))
+        if _are_ids(keys) and not _are_ids(ids):
+            return _by_id(keys, values)
+        if _are_ids(keys) and _by_id(keys, values) != _by_id(ids, keys):
+            raise ValueError("has two readings: a map from ids to labels, or from labels to ids")
+        return _by_id(ids, keys)
+    if not all(map(str.isdecimal, keys)):
         raise ValueError("is a map, but neither from ids nor to ids")
-    return _by_id([(int(key), value) for key, value in pairs])
+    return _by_id(keys, values)
 
 
-def _from_lines(text: str, classes: int | None) -> tuple[str, ...]:
-    lines = list(filter(None, map(normalise_spaces, text.split("\n"))))
-    has_header = len(lines) - 1 == classes and not _ID_FIRST.fullmatch(lines[0])
-    matches = list(map(_ID_FIRST.fullmatch, lines[has_header:]))
-    if not all(matches):
-        return tuple(lines)
-    rows = [(int(found[1]), found[2], found[3]) for found in matches if found]
-    ids = [number for number, *_ in rows]
-    if all(separator == " " for _, separator, _ in rows) and 0 not in ids:
-        if not ids or max(ids) > len(ids):
-            # Such as "30 km/h".
-            return tuple(lines)
-        raise ValueError("has lines that begin with numbers, which may be ids or part of the names")
-    return _by_id([(number, unquoted(name)) for number, _, name in rows])
+def _from_lines(text: str, classes: int, is_table: bool) -> tuple[str, ...]:
+    lines = lines_of(text)
+    if _leading_numbers(_IN_ONE_NUMBER, lines):
+        return _unless_ids(_IN_ONE_NUMBER, lines)
+    if lines and len(found := [*filter(None, map(_ID_AND_COLON.fullmatch, lines))]) == len(lines):
+        return _by_id([item["id"] for item in found], [item["name"] for item in found])
+    for delimiter, rows in readings(text):
+        if delimiter not in text or not rows:
+            continue
+        has_header = len(rows) == classes + 1 and not any(map(_NUMBER.fullmatch, rows[0]))
+        header, body = (rows[0], rows[1:]) if has_header else ([], rows)
+        columns = [list(cells) for cells in zip_longest(*body, fillvalue="")]
+        # A name may hold commas or semicolons, but no tab, and no bare number.
+        has_numbers = any(all(map(_NUMBER.fullmatch, cells)) for cells in columns)
+        is_wide = min(map(len, rows)) > 1 and (is_table or delimiter == "\t" or has_numbers)
+        if is_wide:
+            return _from_columns(header, columns)
+        if len(columns) == 1:
+            lines = tuple(row[0] for row in rows)
+            break
+    if len(lines) == classes + 1 and _NAME_COLUMN.fullmatch(lines[0]):
+        lines = lines[1:]
+    return _unless_ids(_NUMBER_FIRST, lines)
 
 
-def _by_id(pairs: Sequence[tuple[int, Any]]) -> tuple[str, ...]:
-    names = dict(pairs)
-    first = 0 if 0 in names else 1
-    ids = range(first, first + len(pairs))
-    if missing := set(ids) - names.keys():
-        raise ValueError(f"numbers its {len(pairs)} labels, but none has the id {min(missing)}")
-    return tuple(_name(names[number]) for number in ids)
+def _from_columns(header: Sequence[str], columns: Rows) -> tuple[str, ...]:
+    titled = list(zip(header, columns, strict=False))
+    # In a wide table, only its title tells the id from a count or a rank.
+    ids = [cells for title, cells in titled if _ID_COLUMN.fullmatch(title)][:1]
+    if len(columns) == 2 and not ids:
+        ids = [cells for cells in columns if all(map(str.isdecimal, cells))]
+    others = [cells for cells in columns if not any(cells is item for item in ids)]
+    names = [cells for title, cells in titled if _NAME_COLUMN.fullmatch(title) and cells in others]
+    if len(names := names or others) != 1:
+        raise ValueError(
+            f"has {len(columns)} columns, as in {[cells[0] for cells in columns]}, and no header "
+            "that calls just one of them `name`"
+        )
+    return _by_id(ids[0], names[0]) if ids else tuple(map(_name, names[0]))
 
 
-def unquoted(name: str) -> str:
-    quoted = re.fullmatch(r"""(["'])(.*)\1,?""", name)
-    return quoted[2] if quoted else name
+def _leading_numbers(form: re.Pattern[str], lines: Sequence[str]) -> list[str]:
+    """Empty unless every line has one."""
+    numbers = [found[1] for found in map(form.fullmatch, lines) if found]
+    return numbers if len(numbers) == len(lines) else []
+
+
+def _unless_ids(form: re.Pattern[str], lines: tuple[str, ...]) -> tuple[str, ...]:
+    if _are_ids(_leading_numbers(form, lines)):
+        raise ValueError(
+            f"has two readings: the number in a line such as {lines[0]!r} may be its id, or part "
+            "of its name"
+        )
+    return lines
+
+
+def _are_ids(cells: Sequence[str]) -> bool:
+    if not (cells and all(map(str.isdecimal, cells))):
+        return False
+    return {*map(int, cells)} in ({*range(len(cells))}, {*range(1, len(cells) + 1)})
+
+
+def _by_id(ids: Sequence[str], names: Sequence[Any]) -> tuple[str, ...]:
+    by_id = {int(n): name for n, name in zip(ids, names, strict=True) if n.isdecimal()}
+    first = 0 if 0 in by_id else 1
+    wanted = range(first, first + len(names))
+    if missing := set(wanted) - by_id.keys():
+        raise ValueError(f"numbers its {len(names)} labels, but none has the id {min(missing)}")
+    return tuple(_name(by_id[number]) for number in wanted)
 
 
 def _name(item: object) -> str:

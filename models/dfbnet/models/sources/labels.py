@@ -3,42 +3,63 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from timm.data.imagenet_info import ImageNetInfo
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.models.sources.label_files import read_labels
+from dfbnet.models.sources.pretrained import Pretrained
+from dfbnet.models.sources.questions import Question
 
 log = logging.getLogger(__name__)
 
-_IMAGENET_CLASSES = 1000
+IMAGENET_CLASSES = 1000
 
 
-def choose_labels(
-    classes: int, given: Path | Sequence[str] | None, published: tuple[str, ...], obstacle: str = ""
-) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The labels, and their aliases. `obstacle` is why the published ones cannot be had."""
-    if given is None and obstacle:
-        raise DfbnetError(f"{obstacle}. Pass --labels")
+class Labels(NamedTuple):
+    names: tuple[str, ...]
+    aliases: tuple[str, ...] = ()
+    questions: tuple[Question, ...] = ()
+
+
+def choose_labels(classes: int, given: Path | Sequence[str] | None, model: Pretrained) -> Labels:
+    """In the place of a file, `given` may be the word `imagenet` or `numbers`."""
+    numbers = tuple(map(str, range(classes)))
+    if isinstance(given, Path) and given == Path("numbers") and not given.is_file():
+        return Labels(numbers)
+    if isinstance(given, Path) and given == Path("imagenet") and not given.is_file():
+        given = imagenet_labels()[0]
     if isinstance(given, Path):
-        published = read_labels(given, classes)
+        names = read_labels(given, classes)
     elif given is not None:
-        if len(published := tuple(given)) != classes:
+        if len(names := tuple(given)) != classes:
             raise DfbnetError(f"there are {len(given)} labels, and the model has {classes} classes")
-    elif len(published) == 1 and classes == 2:
-        published = (f"not {published[0]}", published[0])
-    if len(published) == classes:
-        is_imagenet = classes == _IMAGENET_CLASSES and published[0].startswith("tench")
-        _warn_of_duplicates(published)
-        return published, imagenet_labels()[1] if is_imagenet else ()
-    if published:
-        log.warning("The model has %d classes, but names %d labels", classes, len(published))
-    if classes == _IMAGENET_CLASSES:
-        log.info("The 1,000 classes are taken to be ImageNet's; if they are not, pass --labels")
-        return imagenet_labels()
-    log.warning("The %d classes are named by their numbers; --labels gives them names", classes)
-    return tuple(map(str, range(classes))), ()
+    elif len(names := model.labels) == 1 and classes == 2:
+        names = (f"not {names[0]}", names[0])
+    if len(names) != classes:
+        return Labels(numbers, questions=_questions(classes, model))
+    _warn_of_duplicates(names)
+    is_imagenet = classes == IMAGENET_CLASSES and names[0].startswith("tench")
+    return Labels(names, imagenet_labels()[1] if is_imagenet else ())
+
+
+def _questions(classes: int, model: Pretrained) -> tuple[Question, ...]:
+    ways, likeliest = "--labels FILE, or --labels numbers", "numbers"
+    if model.labels_obstacle:
+        problem = model.labels_obstacle
+    elif model.labels:
+        problem = f"it has {classes} classes, but names {len(model.labels)}"
+    elif classes == IMAGENET_CLASSES:
+        problem = "it has 1,000 classes, which may be ImageNet's or your own"
+        ways = f"--labels imagenet, {ways}"
+        likeliest = "numbers" if model.is_fine_tuned else "imagenet"
+    else:
+        log.info("The %d classes are named by their numbers; --labels gives them names", classes)
+        return ()
+    return (Question(f"Its labels: {problem}. Pass {ways}", {"labels": likeliest}),)
 
 
 def _warn_of_duplicates(labels: tuple[str, ...]) -> None:
@@ -52,6 +73,7 @@ def _warn_of_duplicates(labels: tuple[str, ...]) -> None:
         )
 
 
+@cache
 def imagenet_labels() -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Each class's usual name, and its WordNet id."""
     info = ImageNetInfo()

@@ -15,10 +15,11 @@ from dfbnet.models.sources import torchvision_models
 from dfbnet.models.sources.adapters import ADAPTER_CONFIG, load_adapter
 from dfbnet.models.sources.bundles import load_bundle
 from dfbnet.models.sources.onnx_files import load_onnx
-from dfbnet.models.sources.places import find_file, no_such_path
+from dfbnet.models.sources.places import find_file, hub_failure, no_such_path
 from dfbnet.models.sources.pretrained import ModelRequest, Pretrained
-from dfbnet.models.sources.recipes import as_flags
-from dfbnet.models.sources.timm_models import load_timm, timm_recipe
+from dfbnet.models.sources.questions import Question
+from dfbnet.models.sources.recipes import differing_flags
+from dfbnet.models.sources.timm_models import load_timm
 from dfbnet.models.sources.torch_files import load_torch_file
 from dfbnet.models.sources.transformers_models import load_transformers
 from dfbnet.models.sources.weights import MisfitError
@@ -37,10 +38,15 @@ def load_model(request: ModelRequest) -> Pretrained:
     except DfbnetError:
         raise
     except Exception as error:  # The hub, the network and each library have their own.
-        raise DfbnetError(f"{request.name} cannot be loaded: {first_line(error)}") from error
+        reason = hub_failure(error) or first_line(error)
+        raise DfbnetError(f"{request.name} cannot be loaded: {reason}") from error
 
 
 def _load(request: ModelRequest) -> Pretrained:
+    if request.transform_input is not None and not torchvision_models.is_own_inception(request):
+        raise DfbnetError(
+            "--transform-input is for torchvision's inception_v3 and googlenet, with --weights"
+        )
     path = _graph_in(Path(request.name)) or Path(request.name)
     if path.is_file():
         _refuse_prompts(request)
@@ -125,6 +131,8 @@ def _by_name(owner: str, request: ModelRequest) -> Pretrained:
     """A bare name may be in both libraries, with other names for its weights."""
     name, theirs = request.name, torchvision_models.names()
     loaders: dict[str, Loader] = {}
+    # Only torchvision has that option.
+    owner = owner or ("" if request.transform_input is None else "torchvision")
     if owner in ("", "timm") and timm.is_model(name):
         loaders["timm"] = load_timm
     if owner in ("", "torchvision") and name.partition(".")[0] in theirs:
@@ -134,36 +142,42 @@ def _by_name(owner: str, request: ModelRequest) -> Pretrained:
         hint = f"; the nearest are {', '.join(near)}" if near else ""
         folder = "" if owner else f"{_no_model_at(name)}; and "
         raise DfbnetError(f"{folder}neither timm nor torchvision has a model {name!r}{hint}")
-    misfits = []
+    if request.weights is None:
+        library, loader = next(iter(loaders.items()))
+        if len(loaders) > 1 and "." not in name:
+            log.info("Taking %s's %s; torchvision/%s has other weights", library, name, name)
+        return loader(request)
+    fitting, misfits = {}, []
     for library, loader in loaders.items():
         try:
-            model = loader(request)
+            fitting[library] = loader(request)
         except MisfitError as error:
             misfits.append(error)
-            continue
-        if len(loaders) > 1 and "." not in name and not misfits:
-            _compare_with_torchvision(request)
-        elif misfits:
-            log.info("Taking %s's %s, since the weights fit only that", library, name)
-        return model
-    raise DfbnetError(
-        f"the weights in {request.weights} do not fit {name}: {misfits[0]}. If the network is "
-        "your own design, export it to ONNX, or pass the module to dfbnet.export.optimize"
-    )
-
-
-def _compare_with_torchvision(request: ModelRequest) -> None:
-    name = request.name
-    taken = request.recipe.over(**timm_recipe(vars(timm.get_pretrained_cfg(name))))
-    other = request.recipe.over(**torchvision_models.recipe(name))
-    if taken != other:
-        log.warning(
-            "Taking timm's %s. torchvision's prepares images otherwise (%s); for that one, "
-            "name torchvision/%s",
-            *(name, " ".join(_differing_flags(as_flags(other), as_flags(taken))), name),
+        # The part after a dot names a recipe of just one library.
+        if fitting and "." in name:
+            break
+    if not fitting:
+        raise DfbnetError(
+            f"the weights in {request.weights} do not fit {name}: {misfits[0]}. If the network is "
+            "your own design, export it to ONNX, or pass the module to dfbnet.export.optimize"
         )
+    (library, model), *others = fitting.items()
+    if misfits:
+        log.info("Taking %s's %s, since the weights fit only that", library, name)
+    return _with_both_in_question(model, others[0][1]) if others else model
 
 
-def _differing_flags(flags: str, others: str) -> list[str]:
-    known = {flag.strip() for flag in others.split("--")}
-    return [f"--{flag.strip()}" for flag in flags.split("--") if flag.strip() not in known]
+def _with_both_in_question(timms: Pretrained, torchvisions: Pretrained) -> Pretrained:
+    one, other, name = timms.preprocessing, torchvisions.preprocessing, timms.name
+    # timm's Inception takes torchvision's weights too, whether or not their input was transformed.
+    timms = replace(timms, questions=(*timms.questions, *torchvisions.questions))
+    if not differing_flags(one, other) + differing_flags(other, one):
+        return timms
+    question = Question(
+        f"Its preprocessing: the weights fit both timm/{name} ({differing_flags(one, other)}) and "
+        f"torchvision/{name} ({differing_flags(other, one)}). Name one of those, or pass "
+        "--preprocessing NAME, or --expect with your own pipeline's answers",
+        {"preprocessing": "imagenet"},
+        is_about_preprocessing=True,
+    )
+    return replace(timms, questions=(*timms.questions, question))

@@ -69,14 +69,17 @@ def describe_onnx(
     """It takes over `graph`."""
     graph, declared = _tidied(graph), declared or Declared()
     source = ImageInput.of(name, graph.model.graph)
-    recipe = flags.over_assumed(name, source.shape, declared.recipe, source.levels)
+    recipe, questions = flags.over_file(
+        name, source.shape, declared.recipe, source.levels, source.channels_last
+    )
     images, rows = _trial_images(recipe), source.batch or 1
     batches = [np.repeat(image[None], rows, axis=0) for image in images]
 
     candidates = ScoresOutput.all_of(graph.model.graph)
     results = _run_as_it_is(name, graph, candidates, list(map(source.feed, batches)), recipe)
     outputs = describe_outputs(graph.model.graph, candidates, results[0], rows)
-    scores = candidates[taken := choose_output(name, outputs, output)]
+    taken, tie = choose_output(name, outputs, output)
+    scores = candidates[taken]
     own = np.stack([scores.as_rows(item[taken], rows)[0] for item in results])
     has_batch_axis = (value := results[0][taken]).shape[:1] == (rows,)
     signature = _signature(graph.model, source, candidates, scores, value, has_batch_axis)
@@ -97,19 +100,26 @@ def describe_onnx(
     work = multiply_adds(graph, batches[0]) / rows / math.prod(recipe.cut)
     graph, cost = for_any_batch(name, graph, source.batch, images, alone)
 
+    if alone.shape[1] == 1 and scores.operator == "Sigmoid" and not scores.is_a_fraction:
+        raise DfbnetError(
+            f"{name} gives one number from 0 to {1 / scores.scale:g}, and raw scores are not "
+            "supported. If it is a probability, export the model without that factor"
+        )
     activation = _ACTIVATIONS.get(scores.operator)
+    activations = ("softmax",) if scores.operator == "LogSoftmax" else declared.activations
     return Pretrained(
         name,
         OnnxNetwork(graph, alone.shape[1], work),
         recipe,
         scores.labels or declared.labels,
-        activations=("sigmoid",) if drops_sigmoid else declared.activations,
+        activations=("sigmoid",) if drops_sigmoid else activations,
         onnx_signature=signature,
         ends_in=None if drops_sigmoid else activation,
         is_rounded=scores.is_rounded,
         labels_obstacle=declared.labels_obstacle,
         processor=declared.processor,
         notes=(*note_of_choice(outputs, taken), *cost, *_notes_on_runtimes(graph)),
+        questions=(*questions, *tie),
     )
 
 

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
 from dfbnet.engines.errors import DfbnetError
+from dfbnet.models.sources.named_recipes import FROM_0_TO_255
 from dfbnet.models.sources.onnx_nodes import REARRANGE, NodeWriter
-from dfbnet.models.sources.recipes import FROM_0_TO_255
 
 IMAGES = "dfbnet_images"
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)

@@ -1,5 +1,6 @@
 """The scores behind an output of an ONNX file, and the nodes that make float32 rows of them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -36,6 +37,11 @@ class ScoresOutput:
     # Nothing but their layout and type changes after `operator`.
     is_untouched: bool = True
     labels: tuple[str, ...] = ()
+
+    @property
+    def is_a_fraction(self) -> bool:
+        """Out of 1, 100 or 255, as a probability is. A rating may be a sigmoid out of 5 or 10."""
+        return self.is_rounded or round(1 / self.scale) in (1, 100, 255)
 
     @classmethod
     def all_of(cls, graph: onnx.GraphProto) -> list[Self]:
@@ -123,7 +129,8 @@ def describe_outputs(
             shape = None if is_id else shape
         is_decision = item.tensor != item.name and not item.labels
         facts = item.origin in features, item.operator in _ACTIVATIONS, is_decision
-        described.append(Output(item.name, shape, *facts))
+        first = np.empty(0) if shape is None else item.as_rows(value, 1)[0, : math.prod(shape)]
+        described.append(Output(item.name, shape, first, *facts))
     return described
 
 

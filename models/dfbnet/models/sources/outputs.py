@@ -2,10 +2,15 @@
 
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import expit, log_softmax, softmax
 
 from dfbnet.engines.errors import DfbnetError
+from dfbnet.models.sources.questions import Question
 
 Node = TypeVar("Node", bound=Hashable)
 
@@ -18,6 +23,8 @@ class Output:
     name: str
     # For one image. None for one that holds no numbers.
     shape: tuple[int, ...] | None
+    # For one trial image.
+    values: NDArray[Any] = field(compare=False)
     # A classifier reads it to make another output, so it holds features.
     feeds_another: bool = False
     ends_in_activation: bool = False
@@ -28,12 +35,20 @@ class Output:
     def is_a_row(self) -> bool:
         return self.shape is not None and sum(side > 1 for side in self.shape) <= 1
 
+    def is_activation_of(self, other: "Output") -> bool:
+        if self.values.shape != other.values.shape:
+            return False
+        made = (function(other.values) for function in (softmax, expit, log_softmax))
+        return any(np.allclose(self.values, item, rtol=1e-2, atol=1e-4) for item in made)
+
     def __str__(self) -> str:
         return repr(self.name) + "".join(f" [{side}]" for side in self.shape or ())
 
 
-def choose_output(model: str, outputs: Sequence[Output], asked: str | None) -> int:
-    """`asked` is a name, or a position from 0."""
+def choose_output(
+    model: str, outputs: Sequence[Output], asked: str | None
+) -> tuple[int, tuple[Question, ...]]:
+    """`asked` is a name, or a position from 0. A tie goes to the first, with a question."""
     names, listed = [item.name for item in outputs], ", ".join(map(str, outputs))
     if asked is not None:
         places = {str(place): place for place in range(len(names))}
@@ -42,13 +57,32 @@ def choose_output(model: str, outputs: Sequence[Output], asked: str | None) -> i
             raise DfbnetError(f"{model} has no output {asked!r}; its outputs are {listed}")
         if not outputs[places[asked]].is_a_row:
             raise DfbnetError(f"{outputs[places[asked]]} of {model} has no score for each class")
-        return places[asked]
+        return places[asked], ()
     if not (rows := [item for item in outputs if item.is_a_row]):
         raise DfbnetError(
             f"{model} is not a classifier: for one image it gives {listed}, and dfbnet needs a "
             "score for each class"
         )
-    return outputs.index(min(rows, key=_doubts))
+    least = min(map(_doubts, rows))
+    first, *others = _distinct([item for item in rows if _doubts(item) == least])
+    question = Question(
+        f"Its scores: they may be the output {' or '.join(map(str, (first, *others)))}. "
+        "Pass --output-name",
+        {"output_name": first.name},
+    )
+    return outputs.index(first), (question,) * bool(others)
+
+
+def _distinct(outputs: Sequence[Output]) -> list[Output]:
+    """Of logits and their probabilities, the latter, since those tell the task too."""
+    kept: list[Output] = []
+    for item in outputs:
+        if not any(
+            np.array_equal(item.values, other.values) or other.is_activation_of(item)
+            for other in kept
+        ):
+            kept = [*(other for other in kept if not item.is_activation_of(other)), item]
+    return kept
 
 
 def note_of_choice(outputs: Sequence[Output], taken: int) -> tuple[str, ...]:

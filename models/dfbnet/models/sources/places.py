@@ -1,6 +1,7 @@
 """A model's files, in a folder or on the Hugging Face hub."""
 
 import difflib
+from http import HTTPStatus
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
@@ -20,11 +21,23 @@ def find_file(place: str, name: str) -> Path | None:
     except (HfHubHTTPError, LocalEntryNotFoundError, ValueError) as error:
         if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
             return None
+        if reason := hub_failure(error):
+            raise DfbnetError(f"{place} is no folder here, and {reason}") from error
         has_answered = isinstance(error.__cause__ or error, HfHubHTTPError)
         hub = "the hub has no such model, or none that you are logged in for"
         if isinstance(error, LocalEntryNotFoundError) and not has_answered:
             hub = "the hub cannot be reached to look for a model of that name"
         raise DfbnetError(f"{no_such_path(place)}; and {hub}") from error
+
+
+def hub_failure(error: BaseException | None) -> str:
+    """If the hub was too busy or broken to say whether it has a model."""
+    while error and not isinstance(error, HfHubHTTPError):
+        error = error.__cause__
+    status = error.response.status_code if isinstance(error, HfHubHTTPError) else 0
+    if status == HTTPStatus.TOO_MANY_REQUESTS:
+        return "the hub limits the rate of your requests (HTTP 429); try later, or set HF_TOKEN"
+    return f"the hub has failed (HTTP {status}); try later" if status >= 500 else ""
 
 
 def no_such_path(name: str) -> str:

@@ -14,6 +14,7 @@ from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.bundle.onnx_signature import OnnxSignature
 from dfbnet.engines.images.pixels import to_pixels
 from dfbnet.models.networks.network import Normalise
+from dfbnet.models.sources.questions import Question
 from dfbnet.models.sources.recipes import RecipeFlags
 
 Activation: TypeAlias = Literal["softmax", "sigmoid"]
@@ -32,6 +33,8 @@ class ModelRequest:
     prompts: tuple[str, ...] = ()
     # Of several outputs, the name or the position of the one with the scores.
     output: str | None = None
+    # torchvision's option of that name, which `weights` do not record.
+    transform_input: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,17 @@ class Pretrained:
     processor: Processor | None = None
     # What the user should know of how it is served.
     notes: tuple[str, ...] = ()
+    # While there are any, it runs on provisional answers, which will do only for a branch.
+    questions: tuple[Question, ...] = ()
+    # As SigLIP's are, for which 0.5 is no usual threshold.
+    has_low_sigmoids: bool = False
+    # Its weights are the user's own, in an architecture that was published with others.
+    is_fine_tuned: bool = False
+
+    @property
+    def has_known_preprocessing(self) -> bool:
+        is_in_question = any(item.is_about_preprocessing for item in self.questions)
+        return not is_in_question and (self.processor is None or self.processor.is_matched)
 
 
 class OneOutput(nn.Module):

@@ -36,7 +36,9 @@ def import_transformers(model: object) -> Any:
 
 
 def load_processor(place: str | Path, is_grey: bool = False) -> Processor:
-    own = import_transformers(place).AutoImageProcessor.from_pretrained(place)
+    own = import_transformers(place).AutoImageProcessor.from_pretrained(
+        place, trust_remote_code=False
+    )
     prepare, name = partial(_prepare, own, "L" if is_grey else "RGB"), type(own).__name__
     colours = _colours(prepare, is_grey)
     readings = [

@@ -1,7 +1,7 @@
-"""A model's preprocessing: as published or assumed, with the user's flags laid over it."""
+"""A model's preprocessing: as published, with the user's options laid over it."""
 
-import logging
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, Self
 
@@ -10,16 +10,16 @@ from pydantic import ValidationError
 from dfbnet.engines.bundle.card import Channels, Interpolation, Preprocessing, Rounding
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.validation import first_problem
-
-log = logging.getLogger(__name__)
+from dfbnet.models.sources.named_recipes import IMAGENET, NAMED_RECIPES, RecipeName
+from dfbnet.models.sources.questions import Question
 
 Triple = tuple[float, float, float]
 
-IMAGENET: dict[str, Any] = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
-FROM_0_TO_1: dict[str, Any] = {"mean": (0.0,) * 3, "std": (1.0,) * 3}
-FROM_MINUS_1_TO_1: dict[str, Any] = {"mean": (0.5,) * 3, "std": (0.5,) * 3}
-FROM_0_TO_255: dict[str, Any] = {"mean": (0.0,) * 3, "std": (1 / 255,) * 3}
-_USUAL_SIZE = 224
+# For running a model before its own is known. Options state the rest as torchvision does.
+_PROVISIONAL: dict[str, Any] = IMAGENET | {"size": 224, "interpolation": "bilinear"}
+# The likeliest recipes. Keras puts the channels last.
+_TORCHVISION = "imagenet", "Resize(256), CenterCrop(224), and ImageNet's mean and std"
+_KERAS = "keras", "tf.image.resize, and RGB from 0 to 255"
 
 
 @dataclass(frozen=True)
@@ -36,16 +36,22 @@ class RecipeFlags:
     mean: Triple | None = None
     std: Triple | None = None
     channels: Channels | None = None
+    # The fields above outrank it.
+    preprocessing: RecipeName | None = None
 
     @classmethod
     def of(cls, recipe: object) -> Self:
         """From anything that has these fields, such as a `Preprocessing`."""
-        return cls(**{name: getattr(recipe, name) for name in vars(cls())})
+        return cls(**{name: getattr(recipe, name, None) for name in vars(cls())})
 
     @property
     def is_whole(self) -> bool:
         """Whether they describe a pipeline of the user's own, and not just a change to another."""
-        return None not in (self.mean, self.std) and (self.resize, self.squash) != (None, None)
+        return (None not in (self.mean, self.std) and self.states_a_cut) or bool(self.preprocessing)
+
+    @property
+    def states_a_cut(self) -> bool:
+        return (self.resize, self.squash, self.preprocessing) != (None, None, None)
 
     def cut(self, own: tuple[int, int]) -> tuple[int, int]:
         return self.size or own[0], self.width or self.size or own[1]
@@ -54,6 +60,8 @@ class RecipeFlags:
         """`published` has the fields of a `Preprocessing`."""
         own = (published["size"], published.get("width") or published["size"])
         given = {name: value for name, value in vars(self).items() if value is not None}
+        if name := given.pop("preprocessing", None):
+            published |= NAMED_RECIPES[name].at(own[0], published.get("channels") == "grey")
         height, width = self.cut(own)
         fields: dict[str, Any] = published | {
             "size": height,
@@ -72,51 +80,67 @@ class RecipeFlags:
         except ValidationError as error:
             raise DfbnetError(f"the preprocessing is not valid: {first_problem(error)}") from error
 
-    def require_a_cut(self, name: str, reason: str) -> None:
-        if self.squash is None:
-            raise DfbnetError(
-                f"dfbnet cannot prepare images as {name} does: {reason}. To take the nearest way, "
-                "pass --crop or --squash, and --expect to see what that changes"
-            )
-
-    def over_assumed(
+    def over_file(
         self,
         name: str,
         shape: tuple[int | None, int | None, int | None],
         declared: dict[str, Any] | None = None,
         levels: dict[str, Any] | None = None,
-    ) -> Preprocessing:
+        channels_last: bool = False,
+    ) -> tuple[Preprocessing, tuple[Question, ...]]:
         """For a model that tells only its input's channels, height and width, or not even those.
 
         `declared` has any fields of a `Preprocessing` that it does tell. `levels` is the mean and
-        std that the type of its input suggests, whatever it declares of the floats behind that.
+        std that the type of its input implies, whatever is said of the floats behind that.
+        The recipe is provisional as long as there is a question.
         """
-        (channels, height, width), declared = shape, declared or {}
+        (channels, height, width), declared, levels = shape, declared or {}, levels or {}
         if channels not in (1, 3, None):
             raise DfbnetError(f"{name} takes {channels} channels, and dfbnet gives RGB or grey")
-        fields = IMAGENET | {"size": _USUAL_SIZE, "interpolation": "bilinear"} | declared
-        fields = {"resize": fields["size"]} | fields | (levels or {})
+        fields = _PROVISIONAL | declared
+        fields = {"resize": fields["size"]} | fields
         # A size that is written into the graph wins, and any margin keeps its share.
         sized = RecipeFlags(size=height, width=width, channels="grey" if channels == 1 else None)
         own = RecipeFlags().over(**fields)
         if (sized.cut(own.cut), channels or 3) != (own.cut, own.shape[2]):
             own = sized.over(**fields)
-        recipe = self.over(**dict(own))
+        flags = replace(self, **{key: getattr(self, key) or levels[key] for key in levels})
+        recipe = flags.over(**dict(own))
         given = (recipe.shape[2], *recipe.cut)
         if any(own not in (None, mine) for own, mine in zip(shape, given, strict=True)):
             raise DfbnetError(
-                f"{name} takes channels, height and width of {shape}, but the flags say {given}; "
+                f"{name} takes channels, height and width of {shape}, but the options say {given}; "
                 "leave out --size, --width and --channels"
             )
-        known = {*declared, *(field for field, value in vars(self).items() if value is not None)}
-        unknown = [] if {"mean", "std"} <= known else ["normalised"]
-        unknown += [] if {"resize", "squash"} & known else ["resized"]
-        if unknown:
-            log.warning(
-                "%s does not say how its images are %s, so that is assumed; --expect checks it",
-                *(name, " or ".join(unknown)),
-            )
-        return recipe
+        known = {*declared, *(field for field, value in vars(flags).items() if value is not None)}
+        if self.preprocessing:
+            known |= NAMED_RECIPES[self.preprocessing].states
+        return recipe, _questions(known | ({"size"} if height else set()), recipe, channels_last)
+
+
+def _questions(known: set[str], recipe: Preprocessing, channels_last: bool) -> tuple[Question, ...]:
+    questions, missing = [], {}
+    if "size" not in known:
+        text = "Its size: the model does not say what size its images have. Pass --size"
+        questions.append(Question(text, {"size": recipe.size}, is_about_preprocessing=True))
+    if not {"resize", "squash"} & known:
+        missing["resized"] = "--squash (or --resize N, for a centre crop)"
+    if not {"mean", "std"} <= known:
+        missing["normalised"] = "--mean and --std"
+    if missing:
+        name, meaning = _KERAS if channels_last else _TORCHVISION
+        text = (
+            f"Its preprocessing: the model does not say how images are {' or '.join(missing)}. "
+            f"State that with {', '.join(missing.values())}; or pass --expect with your own "
+            "pipeline's answers, and dfbnet finds it; or pass --preprocessing with one of "
+            f"{', '.join(NAMED_RECIPES)}. `{name}` is {meaning}"
+        )
+        # A named recipe would replace the levels that the file declares.
+        likeliest: dict[str, Any] = (
+            {"preprocessing": name} if "normalised" in missing else {"squash": True}
+        )
+        questions.append(Question(text, likeliest, is_about_preprocessing=True))
+    return tuple(questions)
 
 
 def as_flags(recipe: Preprocessing) -> str:
@@ -135,3 +159,9 @@ def as_flags(recipe: Preprocessing) -> str:
         f"--channels {recipe.channels}",
     ]
     return " ".join(flags)
+
+
+def differing_flags(recipe: Preprocessing, other: Preprocessing) -> str:
+    """Those of `recipe` that `other` lacks."""
+    own, others = (re.split(" (?=--)", as_flags(item)) for item in (recipe, other))
+    return " ".join(flag for flag in own if flag not in others)

@@ -1,7 +1,7 @@
 """The files of `--prompts` and `--tag-threshold`."""
 
+import csv
 import json
-import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -9,34 +9,40 @@ from pathlib import Path
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.folders import match_labels
-from dfbnet.models.sources.label_files import normalise_spaces, read_text, unquoted
+from dfbnet.models.sources.label_files import is_literal
+from dfbnet.models.sources.text_files import Rows, read_table, read_text, rows_of
 
-log = logging.getLogger(__name__)
-
-# Spreadsheets write 0,35 wherever the comma is the decimal mark.
-_THRESHOLD_LINE = re.compile(
-    r"""(?:(?P<quote>["']?)(?P<tag>.+?)(?P=quote)(?: ?[,;:=] ?| ))??"""
-    r"""["']?(?P<number>0,[0-9]+|-?[0-9]*\.?[0-9]+(?:[eE]-?[0-9]+)?)["']?"""
+_TITLES = re.compile(
+    r"(\W*(label|class|name|category|tag|prompt|text|caption|description)(e?s)?[\W_]*){1,4}", re.I
 )
-_LONGEST_LINE = 1000
-_PROMPT_FORMS = "write a prompt on each line, or a label, a tab and a prompt"
+_PROMPT_FORMS = "write a prompt on each line, or on each a label, a tab and a prompt"
 _FORMS = "write tag,threshold on each line, or one number per line in the order of the labels"
 
 
 def read_prompts(path: Path) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The labels and the prompts. A line is a prompt, or a label, a tab and a prompt."""
-    if path.suffix.lower() in (".csv", ".json"):
-        raise DfbnetError(f"--prompts takes a text file, not {path.suffix}; {_PROMPT_FORMS}")
-    rows = []
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
-        cells = [unquoted(cell) for cell in map(normalise_spaces, line.split("\t")) if cell]
-        if len(cells) > 2:
-            raise DfbnetError(f"line {number} of {path} has {len(cells)} columns; {_PROMPT_FORMS}")
-        if cells and [cell.casefold() for cell in cells] != ["label", "prompt"]:
-            rows.append(cells)
-    if 0 < len(bare := [row[0] for row in rows if len(row) == 1]) < len(rows):
-        log.warning("In %s, %r has no label as others do, and is taken as a prompt", path, bare[0])
+    """The labels and the prompts."""
+    if path.suffix.lower() in (".csv", ".json") or is_literal(text := read_text(path)):
+        raise DfbnetError(f"--prompts takes a text file, not CSV or JSON; {_PROMPT_FORMS}")
+    try:
+        rows = rows_of(text, "\t")
+    except csv.Error as error:
+        raise DfbnetError(f"{path} has a line whose quotes do not enclose it: {error}") from error
+    if rows and rows[0][-1].casefold() in ("prompt", "prompts"):
+        del rows[0]
+    elif rows and _may_be_a_header(rows[0], rows[1:]):
+        raise DfbnetError(
+            f"{path} has two readings: its first line, {' '.join(rows[0])!r}, may be a header or "
+            "a class. Delete a header; put the line `prompt` above a class"
+        )
+    for row in rows:
+        if len(row) > 2 or len(row) != len(rows[0]) or not row[0]:
+            raise DfbnetError(f"{path} has the row {row}, after {rows[0]}; {_PROMPT_FORMS}")
     return tuple(row[0] for row in rows), tuple(row[-1] for row in rows)
+
+
+def _may_be_a_header(first: list[str], others: Rows) -> bool:
+    is_the_only_word = " " not in first[-1] and all(" " in row[-1] for row in others)
+    return bool(_TITLES.fullmatch(" ".join(first))) or (len(others) > 1 and is_the_only_word)
 
 
 def check_prompts(prompts: Sequence[str]) -> None:
@@ -48,9 +54,14 @@ def check_prompts(prompts: Sequence[str]) -> None:
 
 def read_tag_thresholds(path: Path, labels: Sequence[str]) -> tuple[float, ...]:
     """In the order of the labels."""
-    text = read_text(path).strip()
-    is_json = re.match(r"\{|\[\s*[\d.]", text)
-    rows = _from_json(path, text) if is_json else _from_lines(path, text)
+    if re.match(r"\s*(\{|\[\s*[\d.])", text := read_text(path)):
+        return _in_order(path, _from_json(path, text), labels)
+    return read_table(path, lambda rows: _in_order(path, _from_rows(path, rows), labels))
+
+
+def _in_order(
+    path: Path, rows: Sequence[tuple[str, float]], labels: Sequence[str]
+) -> tuple[float, ...]:
     for tag, value in rows:
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1:
             of_tag = f" of {tag!r}" if tag else ""
@@ -79,12 +90,19 @@ def _from_json(path: Path, text: str) -> list[tuple[str, float]]:
     return [*parsed] if isinstance(parsed, tuple) else [("", value) for value in parsed]
 
 
-def _from_lines(path: Path, text: str) -> list[tuple[str, float]]:
-    rows, lines = [], (normalise_spaces(line).rstrip(",; ") for line in text.split("\n"))
-    for index, line in enumerate(filter(None, lines)):
-        if found := len(line) <= _LONGEST_LINE and _THRESHOLD_LINE.fullmatch(line):
-            rows.append((found["tag"] or "", float(found["number"].replace(",", "."))))
-        # The first may be a header. If it was a tag's, that tag is then found to have none.
-        elif index:
-            raise DfbnetError(f"{path} has no threshold in the line {line[:60]!r}; {_FORMS}")
-    return rows
+def _from_rows(path: Path, rows: Rows) -> list[tuple[str, float]]:
+    found = []
+    for index, (*tag, number) in enumerate(rows):
+        try:
+            value = float(number.replace(",", "."))
+        except ValueError:
+            # The first may be a header. If it was a tag's, that tag is then found to have none.
+            if not index:
+                continue
+            raise DfbnetError(f"{path} has no threshold in {number[:60]!r}; {_FORMS}") from None
+        if len(tag) > 1:
+            raise DfbnetError(
+                f"{path} has {len(tag) + 1} columns in the row of {tag[0]!r}; {_FORMS}"
+            )
+        found.append(("".join(tag), value))
+    return found

@@ -4,6 +4,7 @@ import copy
 import io
 import json
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.errors import DfbnetError, first_line
+from dfbnet.models.networks.network import Normalise
 from dfbnet.models.sources.declared import Declared, declared_by
 from dfbnet.models.sources.fitting import takes_grey
 from dfbnet.models.sources.onnx_files import describe_onnx
@@ -23,9 +25,11 @@ from dfbnet.models.sources.outputs import (
     read_by_a_classifier,
 )
 from dfbnet.models.sources.pretrained import ModelRequest, OneOutput, Pretrained, named_outputs
+from dfbnet.models.sources.questions import Question
 from dfbnet.models.sources.recipes import RecipeFlags
 from dfbnet.models.sources.timm_models import describe_timm
 from dfbnet.models.sources.transformers_models import describe_transformers
+from dfbnet.models.synthetic import synthetic_pixels
 from dfbnet.models.tracing.onnx_graph import OnnxGraph
 from dfbnet.models.tracing.onnx_opsets import OPSET
 from dfbnet.models.tracing.tracer_warnings import silenced_tracers
@@ -40,10 +44,10 @@ def describe_module(module: nn.Module, flags: RecipeFlags, output: str | None = 
         return _from_script(name, module, flags, output, Declared())
     if getattr(module, "pretrained_cfg", None) and output is None:
         return describe_timm(name, module, flags)
-    recipe = flags.over_assumed(name, (1 if takes_grey(module) else None, None, None))
+    recipe, questions = flags.over_file(name, (1 if takes_grey(module) else None, None, None))
     if hasattr(getattr(module, "config", None), "id2label") and output is None:
-        return describe_transformers(name, module, recipe)
-    return _with_one_output(name, module, recipe, output)
+        return replace(describe_transformers(name, module, recipe), questions=questions)
+    return _with_one_output(name, module, recipe, questions, output)
 
 
 def load_torch_file(request: ModelRequest) -> Pretrained:
@@ -82,8 +86,8 @@ def _from_program(
         exported = torch.onnx.export(program, opset_version=OPSET, verbose=False)
         assert exported is not None
         return describe_onnx(name, OnnxGraph.of(exported.model_proto), flags, output)
-    recipe = flags.over_assumed(name, (channels, height, width))
-    return _with_one_output(name, _Exported(program.module()), recipe, output)
+    recipe, questions = flags.over_file(name, (channels, height, width))
+    return _with_one_output(name, _Exported(program.module()), recipe, questions, output)
 
 
 def _from_script(
@@ -91,7 +95,7 @@ def _from_script(
 ) -> Pretrained:
     """`torch.export` cannot read TorchScript, and the older ONNX exporter can."""
     shape = (1 if takes_grey(script) else None, None, None)
-    recipe = flags.over_assumed(name, shape, declared.recipe)
+    recipe, questions = flags.over_file(name, shape, declared.recipe)
     # One image, since a trace may have that number written into it.
     example, file = torch.zeros(1, recipe.shape[2], *recipe.cut), io.BytesIO()
     with silenced_tracers():
@@ -107,14 +111,19 @@ def _from_script(
             dynamo=False,
         )
     graph = OnnxGraph(onnx.load_model_from_string(file.getvalue()))
-    return describe_onnx(name, graph, RecipeFlags.of(recipe), output, declared)
+    model = describe_onnx(name, graph, RecipeFlags.of(recipe), output, declared)
+    return replace(model, questions=(*questions, *model.questions))
 
 
 def _with_one_output(
-    name: str, module: nn.Module, recipe: Preprocessing, asked: str | None
+    name: str,
+    module: nn.Module,
+    recipe: Preprocessing,
+    questions: tuple[Question, ...],
+    asked: str | None,
 ) -> Pretrained:
     # The record that autograd keeps shows which outputs are made from which.
-    images = torch.zeros(2, recipe.shape[2], *recipe.cut, requires_grad=True)
+    images = Normalise(recipe)(synthetic_pixels(2, recipe)).contiguous().requires_grad_()
     try:
         with torch.enable_grad():
             results = named_outputs(copy.deepcopy(module).cpu().float().eval()(images.clone()))
@@ -128,13 +137,18 @@ def _with_one_output(
     )
     outputs = [
         Output(
-            key, tuple(item.shape[1:]) if item.is_floating_point() else None, steps[key] in features
+            key,
+            tuple(item.shape[1:]) if item.is_floating_point() else None,
+            item.detach().flatten()[: item.shape[1:].numel()].float().numpy(),
+            steps[key] in features,
         )
         for key, item in results.items()
     ]
-    taken = choose_output(name, outputs, asked)
+    taken, tie = choose_output(name, outputs, asked)
     network = OneOutput(module, outputs[taken].name)
-    return Pretrained(name, network, recipe, notes=note_of_choice(outputs, taken))
+    return Pretrained(
+        name, network, recipe, notes=note_of_choice(outputs, taken), questions=(*questions, *tie)
+    )
 
 
 class _AsTuple(nn.Module):

@@ -1,6 +1,7 @@
 """torchvision models, by name and, after a dot, the version of their weights."""
 
-import logging
+import re
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,38 +9,47 @@ import torchvision.models
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.models.sources.fitting import build_with, takes_grey
+from dfbnet.models.sources.labels import imagenet_labels
 from dfbnet.models.sources.pretrained import ModelRequest, Pretrained
+from dfbnet.models.sources.questions import Question
 from dfbnet.models.sources.weights import read_weights
 
-log = logging.getLogger(__name__)
-
-# As they are when made from their published weights, less the heads that only training uses.
-_INCEPTION = {"transform_input": True, "aux_logits": False, "init_weights": False}
+# Without the heads that only training uses.
+_INCEPTION = {"aux_logits": False, "init_weights": False}
+_TRANSFORM_INPUT = Question(
+    "Its `transform_input`: torchvision turns that on if training starts from the published "
+    "weights, and otherwise off. Pass --transform-input or --no-transform-input",
+    {"transform_input": True},
+)
 
 
 def names() -> list[str]:
     return list(torchvision.models.list_models(torchvision.models))
 
 
+def is_own_inception(request: ModelRequest) -> bool:
+    architecture = re.sub("^torchvision[/:]", "", request.name).partition(".")[0]
+    return bool(request.weights) and architecture in ("inception_v3", "googlenet")
+
+
 def load_torchvision(request: ModelRequest) -> Pretrained:
     architecture, published = request.name.partition(".")[0], recipe(request.name)
     build = partial(torchvision.models.get_model, architecture)
+    is_inception = is_own_inception(request)
     if request.weights is None:
         network = build(weights=_version(request.name))
     else:
-        is_inception = architecture in ("inception_v3", "googlenet")
+        options = _INCEPTION | {"transform_input": request.transform_input is not False}
         weights = read_weights(request.weights, request.prefer_ema)
-        network = build_with(partial(build, **_INCEPTION if is_inception else {}), weights)
-        if is_inception:
-            log.warning(
-                "Taking %s with transform_input on, as it is when fine-tuned from the published "
-                "weights. If yours had it off, export the model to ONNX",
-                architecture,
-            )
+        network = build_with(partial(build, **options if is_inception else {}), weights)
     if (size := getattr(network, "image_size", published["size"])) != published["size"]:
         published |= {"size": size, "resize": round(size * published["resize"] / published["size"])}
     published["channels"] = "grey" if takes_grey(network) else "rgb"
-    return Pretrained(request.name, network.eval(), request.recipe.over(**published))
+    model = Pretrained(request.name, network.eval(), request.recipe.over(**published))
+    if request.weights is None:
+        return replace(model, labels=imagenet_labels()[0], activations=("softmax",))
+    is_open = is_inception and request.transform_input is None
+    return replace(model, is_fine_tuned=True, questions=(_TRANSFORM_INPUT,) * is_open)
 
 
 def recipe(name: str) -> dict[str, Any]:

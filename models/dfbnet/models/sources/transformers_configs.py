@@ -9,6 +9,8 @@ from dfbnet.models.sources.pretrained import Activation
 _ACTIVATIONS: dict[str | None, tuple[Activation, ...]] = {
     "single_label_classification": ("softmax",),
     "multi_label_classification": ("sigmoid",),
+    # As transformers' own pipeline reads it.
+    None: ("softmax", "sigmoid"),
 }
 
 
@@ -29,6 +31,6 @@ def labels_of(config: Mapping[str, Any], place: object) -> tuple[tuple[str, ...]
 def activations_of(config: Mapping[str, Any]) -> tuple[Activation, ...]:
     if config.get("problem_type") == "regression":
         raise DfbnetError(
-            "its config says that it is a regression model; dfbnet serves classifiers"
+            "its config says that it is a regression model, and raw scores are not supported"
         )
     return _ACTIVATIONS.get(config.get("problem_type"), ())

@@ -17,14 +17,16 @@ from dfbnet.models.sources.zero_shot import ZERO_SHOT_TYPES, describe_zero_shot
 
 def load_transformers(request: ModelRequest) -> Pretrained:
     transformers, name = import_transformers(request.name), request.name
-    config = transformers.AutoConfig.from_pretrained(name)
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     can_take_prompts = config.model_type in ZERO_SHOT_TYPES
     if request.prompts and not can_take_prompts:
         raise DfbnetError(f"--prompts is for CLIP and SigLIP, and {name} is a {config.model_type}")
     kind = (
         transformers.AutoModel if request.prompts else transformers.AutoModelForImageClassification
     )
-    network, loading = kind.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
+    network, loading = kind.from_pretrained(
+        name, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+    )
     if missing := loading["missing_keys"]:
         advice = "Name a model that was fine-tuned for classification"
         if can_take_prompts:
@@ -41,7 +43,9 @@ def with_processor(request: ModelRequest, network: Any, place: str) -> Pretraine
     processor = load_processor(place, is_grey=getattr(network.config, "num_channels", 3) == 1)
     recipe, name = request.recipe.over(**processor.fields), Path(request.name).resolve().name
     if request.prompts:
-        tokenizer = import_transformers(place).AutoTokenizer.from_pretrained(place)
+        tokenizer = import_transformers(place).AutoTokenizer.from_pretrained(
+            place, trust_remote_code=False
+        )
         model = describe_zero_shot(name, network.eval(), tokenizer, request.prompts, recipe)
     else:
         model = describe_transformers(name, network, recipe)

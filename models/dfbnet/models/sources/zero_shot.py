@@ -48,6 +48,7 @@ def describe_zero_shot(
         tuple(prompts),
         at_size=lambda _: at_any_size,
         activations=("softmax", "sigmoid") if is_siglip else ("softmax",),
+        has_low_sigmoids=is_siglip,
     )
 
 

@@ -55,7 +55,7 @@ def _measure(context: StepContext, publish: Publish, target: ServingTarget) -> N
         model, name, recipe = context.bundle, manifest.name, manifest.preprocessing
     else:
         model, name = _tint_classifier(large.name, examples), f"{large}, with random weights"
-        options = recipe.model_dump(include={"size", "mean", "std"})
+        options = recipe.model_dump(include={"size", "squash", "mean", "std"}) | {"one_label": True}
         options["labels"] = [f"tint {number}" for number in range(len(TINTS))]
     photos = context.photos(recipe, _PHOTO_SIZE, _PHOTO_COUNT)
     stages = _Stages(

@@ -1,0 +1,55 @@
+"""The images that `--expect` names, wherever `--data` keeps them."""
+
+import os
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from dfbnet.engines.bundle.files import write_private
+from dfbnet.engines.errors import DfbnetError, ImageError
+from dfbnet.engines.images.source_file import SourceFile
+from dfbnet.engines.sources.archives import members
+from dfbnet.engines.sources.listing import find_sources
+from dfbnet.engines.sources.sampling import SourceName
+
+
+def find_images(
+    names: Collection[str], table: Path, data: SourceName | None, scratch: Path
+) -> dict[str, Path]:
+    """Under `data`, beside the table, or in the current folder. Others are copied to `scratch`."""
+    folders = (Path(data or table.parent), table.parent, Path())
+    found = {}
+    for name in names:
+        if path := next((at / name for at in folders if os.path.isfile(at / name)), None):  # noqa: PTH113, as it never raises.
+            found[name] = path
+    sources: dict[str, str] = {}
+    if data and (missing := set(names) - found.keys()):
+        for name, file in _ending_in(missing, data):
+            if sources.setdefault(name, file.name) != file.name:
+                raise DfbnetError(
+                    f"{table} names {name!r}, which may be {sources[name]} or {file}; write more "
+                    "of its path"
+                )
+            found[name] = scratch / str(len(found))
+            try:
+                write_private(found[name], file.read_bytes())
+            except ImageError as error:
+                raise DfbnetError(f"{table} names {name!r}: {error}") from error
+    if lost := [name for name in names if name not in found]:
+        raise DfbnetError(f"{table} names {lost[0]!r}, which is neither in --data nor beside it")
+    return found
+
+
+def _ending_in(names: set[str], data: SourceName) -> Iterator[tuple[str, SourceFile]]:
+    def named(file: SourceFile) -> set[str]:
+        parts = file.name.split("/")
+        return names & {"/".join(parts[start:]) for start in range(len(parts))}
+
+    for listed in (file for source in find_sources(data) for file in source.files()):
+        try:
+            is_archive = listed.kind == "archive"
+            for file in members(listed, lambda file: bool(named(file))) if is_archive else [listed]:
+                yield from ((name, file) for name in named(file))
+        except ImageError as error:
+            raise DfbnetError(
+                f"cannot look for the images of --expect in {listed}: {error}"
+            ) from error

@@ -1,0 +1,73 @@
+"""The common ways to prepare an image, for `--preprocessing`."""
+
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, Literal, TypeAlias
+
+from dfbnet.engines.bundle.card import Channels, Interpolation
+
+RecipeName: TypeAlias = Literal[
+    "imagenet",
+    "imagenet-squash",
+    "clip",
+    "siglip",
+    "vit",
+    "keras",
+    "keras-0-1",
+    "keras-tf",
+    "keras-caffe",
+    "keras-torch",
+]
+
+IMAGENET: dict[str, Any] = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+FROM_0_TO_1: dict[str, Any] = {"mean": (0.0,) * 3, "std": (1.0,) * 3}
+FROM_MINUS_1_TO_1: dict[str, Any] = {"mean": (0.5,) * 3, "std": (0.5,) * 3}
+FROM_0_TO_255: dict[str, Any] = {"mean": (0.0,) * 3, "std": (1 / 255,) * 3}
+_CLIP = {"mean": (0.481455, 0.457828, 0.408211), "std": (0.26863, 0.261303, 0.275777)}
+_CAFFE = FROM_0_TO_255 | {"mean": (0.48502, 0.457957, 0.407604)}
+# The commonest first.
+USUAL_LEVELS = (IMAGENET, FROM_MINUS_1_TO_1, FROM_0_TO_1, FROM_0_TO_255, _CLIP, _CAFFE)
+# Like `tf.image.resize`, it does not smooth as it shrinks.
+_TENSORFLOW: Interpolation = "opencv-linear"
+
+
+@dataclass(frozen=True)
+class NamedRecipe:
+    levels: dict[str, Any]
+    interpolation: Interpolation
+    # Of the resized image's shorter side. None squashes.
+    crop_share: float | None = None
+    channels: Channels = "rgb"
+    # Whether the name means 224 pixels, for a model that takes any size.
+    has_usual_size: bool = False
+
+    @property
+    def states(self) -> set[str]:
+        return {"mean", "std", "squash"} | ({"size"} if self.has_usual_size else set())
+
+    def at(self, size: int, is_grey: bool) -> dict[str, Any]:
+        """All the fields of a `Preprocessing` except its size."""
+        grey = {name: (fmean(values),) * 3 for name, values in self.levels.items()}
+        return (grey if is_grey else self.levels) | {
+            "channels": "grey" if is_grey else self.channels,
+            "resize": round(size / (self.crop_share or 1)),
+            "resize_width": None,
+            "squash": self.crop_share is None,
+            "interpolation": self.interpolation,
+            "resize_rounding": "down",
+            "crop_rounding": "nearest",
+        }
+
+
+NAMED_RECIPES: dict[RecipeName, NamedRecipe] = {
+    "imagenet": NamedRecipe(IMAGENET, "bilinear", 224 / 256, has_usual_size=True),
+    "imagenet-squash": NamedRecipe(IMAGENET, "bilinear", has_usual_size=True),
+    "clip": NamedRecipe(_CLIP, "bicubic", 1, has_usual_size=True),
+    "siglip": NamedRecipe(FROM_MINUS_1_TO_1, "bicubic"),
+    "vit": NamedRecipe(FROM_MINUS_1_TO_1, "bilinear"),
+    "keras": NamedRecipe(FROM_0_TO_255, _TENSORFLOW),
+    "keras-0-1": NamedRecipe(FROM_0_TO_1, _TENSORFLOW),
+    "keras-tf": NamedRecipe(FROM_MINUS_1_TO_1, _TENSORFLOW),
+    "keras-caffe": NamedRecipe(_CAFFE, _TENSORFLOW, channels="bgr"),
+    "keras-torch": NamedRecipe(IMAGENET, _TENSORFLOW),
+}
