@@ -186,7 +186,7 @@ def test_exporting_again_keeps_a_certificate_while_it_holds(certified, checkpoin
     export_bundle(checkpoint_file, certified, "fp32", max_batch=4, device="cpu")
     assert Bundle.open(certified).manifest.certificate == before
     after = export_bundle(checkpoint_file, certified, "fp16", device="cpu").bundle.manifest
-    assert (after.certificate, after.thresholds) == (None, (0.5, 0.5, 0.5))
+    assert (after.certificate, after.thresholds) == (None, (1, 1, 0))
     assert "the segments and precision changed" in caplog.text
 
 

@@ -98,6 +98,29 @@ def test_a_round_on_photos_from_before_a_fall_is_given_up(learning, folder):
         reaches(folder, state="waiting", photos=0, rounds=0, failures=0)
 
 
+@pytest.mark.parametrize("cause", ["stopped", "stopped at once", "new brief"])
+def test_one_round_that_is_interrupted_is_no_success(cause, folder, own_bundle):
+    add_photos(folder, 4)
+    learner = Learner(own_bundle, folder)
+    assert learner.run(once=True) == "done"
+    (folder.path / "hang").touch()
+
+    def interrupt():
+        reaches(folder, state="learning")
+        if cause == "stopped":
+            learner.stopping.set()
+        else:
+            folder.write(Brief(since=1))
+
+    if cause == "stopped at once":
+        learner.stopping.set()
+    else:
+        Thread(target=interrupt).start()
+    with pytest.raises(DfbnetError, match="the round did not finish"):
+        learner.run(once=True)
+    assert folder.read(LearnerStatus).rounds == 1
+
+
 def test_one_learner_is_elected_and_another_takes_over(learning, folder, own_bundle):
     add_photos(folder, 4)
     folder.write(LearnerStatus(state="learning"))

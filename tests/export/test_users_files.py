@@ -7,7 +7,6 @@ import sys
 
 import pytest
 
-from dfbnet.engines import BundleError
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.ownership import RECORD, record_files
 from dfbnet.export.staging import publish, staging_folder
@@ -32,7 +31,7 @@ from pathlib import Path
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.export.staging import publish, staging_folder
 
-Bundle.write_manifest = lambda _: os._exit(9)
+Bundle.write_manifest = lambda *_: os._exit(9)
 with staging_folder(out := Path(sys.argv[2])) as folder:
     publish(Bundle.open(shutil.copytree(sys.argv[1], folder, dirs_exist_ok=True)), out)
 """
@@ -97,9 +96,3 @@ def test_a_record_that_is_damaged_or_points_outside_deletes_nothing(out):
     write(THIRD, out)
     assert outside.exists()
     assert found(out) == stored(SECOND, THIRD)
-
-
-def test_somebody_elses_previous_json_is_not_overwritten(out):
-    (out / "previous.json").write_text('{"results": []}')
-    with pytest.raises(BundleError, match=r"previous\.json is not dfbnet's"):
-        write(SECOND, out)

@@ -9,7 +9,7 @@ from dfbnet.engines.bundle.bundle import Bundle, roll_back
 from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.errors import BundleError
 from dfbnet.engines.model import Model
-from helpers import ROOT, certify_by_hand, encode, run
+from helpers import ROOT, certify_by_hand, edit_manifest, encode, run
 
 CERTIFIED = (0.4, 1.0, 0.0)
 
@@ -30,6 +30,17 @@ def export(checkpoint_file, own_bundle, shared):
     def replace():
         shutil.rmtree(own_bundle)
         shutil.copytree(exported, own_bundle)
+
+    return replace
+
+
+@pytest.fixture
+def copy_in(export, own_bundle, checkpoint):
+    """As if that export had been made in an empty folder, and then copied over `own_bundle`."""
+
+    def replace():
+        export()
+        edit_manifest(own_bundle, certificate=None, thresholds=checkpoint.description.thresholds)
 
     return replace
 
@@ -59,7 +70,7 @@ def test_a_rollback_that_cannot_work_changes_nothing(own_bundle, bundle):
 
 @pytest.mark.slow
 def test_a_reload_that_loses_the_certificate_closes_the_exits(
-    own_bundle, export, pixels, caplog, in_process
+    own_bundle, copy_in, pixels, caplog, in_process
 ):
     async def scenario(client):
         async def reloaded():
@@ -69,7 +80,7 @@ def test_a_reload_that_loses_the_certificate_closes_the_exits(
             assert reply.headers["x-model-version"] == described["version"]
             return described["precision"], reply.json()["thresholds"], described["exits_held"]
 
-        export()
+        copy_in()
         assert await reloaded() == await reloaded() == ("fp16", [1, 1, 0], True)
         assert "served with its exits closed" in caplog.text
         # As `calibrate --speedup` does: someone chose these.
@@ -85,9 +96,9 @@ def test_a_reload_that_loses_the_certificate_closes_the_exits(
 
 
 @pytest.mark.slow
-def test_a_flag_lets_an_uncertified_export_go_live(own_bundle, export, checkpoint, in_process):
+def test_a_flag_lets_an_uncertified_export_go_live(own_bundle, copy_in, checkpoint, in_process):
     async def scenario(client):
-        export()
+        copy_in()
         await client.host.reload()
         return (await client.get("/model")).json()["thresholds"]
 

@@ -12,12 +12,13 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from dfbnet.engines.bundle.bundle import LOCK, MANIFEST, PREVIOUS, Bundle, readable_manifest
+from dfbnet.engines.bundle.bundle import LOCK, MANIFEST, Bundle, require_own_manifests
 from dfbnet.engines.bundle.contents import engines_built_from, files_in_use, own_files
 from dfbnet.engines.bundle.files import write_atomically
 from dfbnet.engines.bundle.manifest import Manifest, StoredFile
 from dfbnet.engines.bundle.ownership import record_files, scratch_folder
 from dfbnet.engines.errors import BundleError, writing
+from dfbnet.engines.runtime.thresholds import leaving_at
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +28,7 @@ def staging_folder(out: Path) -> Iterator[Path]:
     """For a bundle that is to be published at `out`."""
     if out.exists() and not out.is_dir():
         raise BundleError(f"{out} is a file, and a bundle is a folder")
-    for path in (out / MANIFEST, out / PREVIOUS):
-        if path.exists() and b"dfbnet-bundle" not in path.read_bytes():
-            raise BundleError(f"{path} is not dfbnet's; choose another --out, or remove it")
+    require_own_manifests(out)
     with locked_scratch(out) as folder:
         yield folder
 
@@ -58,40 +57,44 @@ def store(folder: Path, role: str, suffix: str, content: bytes | memoryview) -> 
     return file
 
 
-def publish(staged: Bundle, out: Path) -> Bundle:
-    """The caller holds the lock of `out`."""
+def publish(staged: Bundle, out: Path, keep_outgoing: bool = False) -> Bundle:
+    """The caller holds the lock of `out`. If this raises, `out` has the versions that it had."""
     new = {file.name for file in staged.manifest.files}
     record_files(out, ours := own_files(out) | new)
     for path in (*(staged.folder / name for name in new), *engines_built_from(staged.folder, new)):
         target = out / path.relative_to(staged.folder)
-        target.parent.mkdir(exist_ok=True)
-        path.replace(target)
-    published = Bundle(out, _keeping_calibration(staged.manifest, out))
-    published.write_manifest()
+        with writing(target):
+            target.parent.mkdir(exist_ok=True)
+            path.replace(target)
+    published = _keeping_calibration(staged.manifest, out)
+    published.write_manifest(keep_outgoing)
 
-    stale = ours - (in_use := files_in_use(out))
-    for path in (*engines_built_from(out, stale), *(out / name for name in stale)):
-        path.unlink(missing_ok=True)
-    # The new version is live by now, and a longer record does no harm.
+    # The new version is live by now, and the next export clears what this one cannot.
     with suppress(OSError):
+        stale = ours - (in_use := files_in_use(out))
+        for path in (*engines_built_from(out, stale), *(out / name for name in stale)):
+            path.unlink(missing_ok=True)
         record_files(out, in_use)
     return published
 
 
-def _keeping_calibration(manifest: Manifest, out: Path) -> Manifest:
-    """Exporting the same model again, say with a larger batch, must not undo `calibrate`."""
-    if manifest.certificate:
-        return manifest
-    current = readable_manifest(out / MANIFEST)
-    if not (current and (certificate := current.certificate)):
-        return manifest
+def _keeping_calibration(manifest: Manifest, out: Path) -> Bundle:
+    """Exporting again must not undo `calibrate`, nor give up the bound that it was run for."""
+    certificate = None
+    with suppress(FileNotFoundError, BundleError):
+        certificate = Bundle.read(out / MANIFEST).last_certificate
+    if manifest.certificate or not certificate:
+        return Bundle(out, manifest)
     kept = manifest.calibrated(certificate.thresholds, certificate)
-    if changed := kept.differences_from(certificate):
-        log.warning(
-            "The calibrated thresholds and their certificate are dropped: the %s changed. "
-            "`dfbnet calibrate` makes a new one, and `dfbnet rollback` brings the old version back",
-            " and ".join(changed),
-        )
-        return manifest
-    log.info("The calibrated thresholds and their certificate still hold, and are kept")
-    return kept
+    if not (changed := kept.differences_from(certificate)):
+        log.info("The calibrated thresholds and their certificate still hold, and are kept")
+        return Bundle(out, kept)
+    log.warning(
+        "The certificate no longer holds, since the %s changed, so any early exits start closed. "
+        "`dfbnet calibrate` makes a new one, and `dfbnet rollback` brings the old version back",
+        " and ".join(changed),
+    )
+    closed = leaving_at(manifest.exits - 1, manifest.exits)
+    # It stays as a dropped one, whose bound the error budget goes on holding.
+    dropped = certificate if manifest.exits > 1 and manifest.task == certificate.task else None
+    return Bundle(out, manifest.model_copy(update={"thresholds": closed}), dropped)

@@ -7,10 +7,14 @@ import pytest
 from packaging.requirements import Requirement
 
 from dfbnet.engines.backends.selection import gpu_obstacle
+from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.ownership import RECORD
 from dfbnet.engines.model import Model
 from dfbnet.engines.triton.config import read_fields
+from dfbnet.export.packaging import triton_package
+from dfbnet.export.packaging.triton_settings import TritonSettings
 from helpers import ROOT, certify_by_hand, edit_manifest
+from interruptions import RENAMES, interrupted
 from stored_images import write_files
 
 THEIRS = """
@@ -80,17 +84,94 @@ def test_only_a_model_that_dfbnet_wrote_is_replaced(package, tmp_path, own_bundl
     assert json.loads(manifest.read_text())["thresholds"] == [0.1, 0.2, 0.3]
 
 
-def test_what_a_user_added_or_edited_outlasts_another_package(package, tmp_path):
+def contents(folder):
+    """Without what is hidden in the model's own folder."""
+    paths = (*folder.glob("[!.]*"), *folder.glob("[!.]*/**/*"))
+    return {path: path.is_file() and path.read_bytes() for path in paths}
+
+
+@pytest.fixture
+def model(package, tmp_path):
     package()
-    folder = tmp_path / "models" / "tiny-fp32"
-    (folder / "environment.tar.gz").touch()
-    (folder / "config.pbtxt").write_text(edited := "instance_group { count: 3 }")
-    assert "what it held is in config.pbtxt.previous" in package().err
-    assert (folder / "config.pbtxt.previous").read_text() == edited
-    assert (folder / "environment.tar.gz").exists()
-    (folder / "config.pbtxt").write_text("another edit")
-    assert "what it held is in config.pbtxt.previous-2" in package().err
-    assert (folder / "config.pbtxt.previous").read_text() == edited
+    return tmp_path / "models" / "tiny-fp32"
+
+
+def append(path, text):
+    path.write_text(edited := path.read_text() + text)
+    return edited
+
+
+def test_edited_settings_stay_and_dfbnets_own_are_replaced(package, model, own_bundle):
+    edited = append(model / "config.pbtxt", "instance_group { count: 3 }\n")
+    (model / "environment.tar.gz").touch()
+    for labels in ("abcdef", "uvwxyz"):
+        edit_manifest(own_bundle, labels=[*labels])
+        package()
+        assert (model / "config.pbtxt").read_text() == edited
+        assert (model / "labels.txt").read_text().split() == [*labels]
+    assert (model / "environment.tar.gz").exists()
+    assert not any(model.glob("*.previous*"))
+
+
+def test_edits_that_a_new_package_would_undo_stop_it(package, model):
+    names = ("config.pbtxt", "requirements.txt", "1/model.py", "1/bundle/manifest.json")
+    for name in names:
+        append(model / name, "\n")
+    before = contents(model)
+    message = package("--device", "cpu", status=1).err
+    assert contents(model) == before
+    for name in names:
+        assert name in message
+        (model / name).unlink()
+    package("--device", "cpu")
+
+
+def test_the_users_config_is_not_replaced_by_a_first_package(package, tmp_path):
+    write_files(folder := tmp_path / "models" / "shoes", {"config.pbtxt": THEIRS.encode()})
+    assert "would overwrite config.pbtxt" in package(config=THEIRS, status=1).err
+    assert contents(folder) == {folder / "config.pbtxt": THEIRS.encode()}
+
+
+def test_a_package_of_5f0f3d1_gets_new_requirements_and_keeps_the_old(package, model):
+    (model / "1" / RECORD).unlink()
+    (model / "requirements.txt").write_text("pi-heif")
+    package()
+    assert "pi-heif" not in (model / "requirements.txt").read_text()
+    assert (model / "requirements.txt.previous").read_text() == "pi-heif"
+
+
+def test_added_folders_and_links_stay_as_they_are(package, model):
+    (model / "1/keys").mkdir(0o700)
+    (model / "1/link").symlink_to("keys")
+    stale, theirs = "1/__pycache__/model.cpython-311.pyc", "1/bundle/previous.json"
+    write_files(model, {stale: b"stale", theirs: b"mine"})
+    package()
+    assert (model / "1/link").readlink().name == "keys"
+    assert (model / "1/keys").stat().st_mode & 0o777 == 0o700
+    assert [(model / name).exists() for name in (stale, theirs)] == [False, True]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["killed", "failed"])
+def test_no_step_loses_the_model_or_the_users_files(how, model, own_bundle, monkeypatch):
+    def write():
+        bundle = Bundle.open(own_bundle)
+        settings = TritonSettings.own(bundle.manifest, "auto", None)
+        triton_package.write_triton(bundle, model.parent, settings, "auto", None)
+
+    monkeypatch.setattr(triton_package, "run_once", lambda *_: None)
+    write_files(model, {"1/notes.txt": b"mine"})
+    edit_manifest(own_bundle, labels=[*"abcdef"])
+    before = contents(model)
+    for has_succeeded in interrupted(write, model, how, RENAMES):
+        left, has_version = contents(model), (model / "1").exists()
+        write()
+        assert (model / "1/notes.txt").read_text() == "mine"
+        assert {path.name for path in model.glob(".*")} == {".lock"}
+        if how == "failed":
+            assert left == (contents(model) if has_succeeded else before)
+        # Triton never finds one version's labels beside the other's model.
+        assert not has_version or left in (before, contents(model))
 
 
 @pytest.mark.parametrize("has_record", [True, False], ids=["now", "5f0f3d1"])
@@ -104,6 +185,11 @@ def test_only_dfbnets_own_files_leave_a_version(package, tmp_path, own_bundle, h
         (folder / "1" / RECORD).unlink()
     other = ROOT / "tests/released/a5c0561/fp32"
     edit_manifest(shutil.copytree(other, own_bundle, dirs_exist_ok=True), name="tiny-fp32")
+    if not has_record:
+        # Nothing says whether the user edited these.
+        assert "would overwrite config.pbtxt, labels.txt" in package(status=1).err
+        for name in ("config.pbtxt", "labels.txt"):
+            (folder / name).unlink()
     package()
     assert not old.exists()
     package()

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,20 +13,24 @@ from filelock import FileLock
 from safetensors import safe_open
 
 from dfbnet.engines.bundle.certificate import Certificate
-from dfbnet.engines.bundle.files import sha256_of, write_together
+from dfbnet.engines.bundle.files import sha256_of, write_atomically
 from dfbnet.engines.bundle.manifest import Graph, Manifest, Precision, StoredFile
 from dfbnet.engines.bundle.ownership import record_files, recorded_files
-from dfbnet.engines.bundle.versioning import parse_stored
-from dfbnet.engines.errors import BundleError
+from dfbnet.engines.bundle.versioning import NewerFormatError, parse_stored
+from dfbnet.engines.errors import BundleError, writing
 
 log = logging.getLogger(__name__)
 
 MANIFEST = "manifest.json"
 # The manifest of the version before, whose files stay in the folder.
 PREVIOUS = "previous.json"
+# A copy of the manifest that is being replaced; see `_switch`.
+_OUTGOING = ".dfbnet-previous.json"
 ENGINES = "engines"
 # Held by whoever writes to a bundle. Readers need none, as every change is atomic.
 LOCK = ".lock"
+# A manifest that is damaged elsewhere is still known by this.
+_FORMAT_FIELD = re.compile(r'"format"\s*:\s*"dfbnet-bundle"')
 
 
 @dataclass(frozen=True)
@@ -59,11 +64,30 @@ class Bundle:
                 f"{folder} is not a bundle, which is a folder with a {MANIFEST}; "
                 "`export-engines` makes one from a checkpoint"
             )
-        stored = parse_stored(path.read_bytes(), Manifest, path)
-        manifest = _without_a_stale_certificate(stored, path)
-        bundle = cls(Path(folder), manifest, None if manifest.certificate else stored.certificate)
+        bundle = cls.read(path)
+        if dropped := bundle.dropped_certificate:
+            log.warning(
+                "The certificate in %s is dropped: the %s changed. `dfbnet calibrate` makes a new "
+                "one",
+                path,
+                " and ".join(bundle.manifest.differences_from(dropped)),
+            )
         bundle.check_files()
         return bundle
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """From the manifest at `path` alone."""
+        stored = parse_stored(path.read_bytes(), Manifest, path)
+        if stored.certificate and stored.differences_from(stored.certificate):
+            uncertified = stored.model_copy(update={"certificate": None})
+            return cls(path.parent, uncertified, stored.certificate)
+        return cls(path.parent, stored)
+
+    @property
+    def last_certificate(self) -> Certificate | None:
+        """Whether or not it still holds, it says which bound the user counts on."""
+        return self.manifest.certificate or self.dropped_certificate
 
     def check_files(self) -> None:
         for file in self.manifest.files:
@@ -92,21 +116,21 @@ class Bundle:
             described = json.loads(file.metadata()["dfbnet"])
         return tuple(described["thresholds"]) == self.manifest.thresholds
 
-    def write_manifest(self) -> None:
+    def write_manifest(self, keep_outgoing: bool = False) -> None:
         """Makes this the current version, and keeps the one that it replaces if that is of use."""
+        require_own_manifests(self.folder)
+        _finish_switch(self.folder)
         outgoing, previous = (readable_manifest(self.folder / n) for n in (MANIFEST, PREVIOUS))
-        contents = {}
-        if outgoing and outgoing.version != self.manifest.version:
-            # An export that is then calibrated is one rollout, and no version to return to.
-            is_halfway = outgoing.segments == self.manifest.segments
-            if outgoing.certificate or not (previous and (previous.certificate or is_halfway)):
-                contents[self.folder / PREVIOUS] = (self.folder / MANIFEST).read_bytes()
-                if previous:
-                    # No manifest will name them, and the next export is to clear them.
-                    displaced = {file.name for file in previous.files}
-                    record_files(self.folder, recorded_files(self.folder) | displaced)
-        text = self.manifest.model_dump_json(indent=2) + "\n"
-        write_together(contents | {self.folder / MANIFEST: text.encode()})
+        stored = self.manifest.model_copy(update={"certificate": self.last_certificate})
+        content = f"{stored.model_dump_json(indent=2)}\n".encode()
+        if keep_outgoing or (outgoing and _is_worth_keeping(outgoing, self.manifest, previous)):
+            if previous:
+                # No manifest will name them, and the next export is to clear them.
+                displaced = {file.name for file in previous.files}
+                record_files(self.folder, recorded_files(self.folder) | displaced)
+            _switch(self.folder, content)
+        else:
+            write_atomically(self.folder / MANIFEST, content)
 
     def set_defaults(self, thresholds: tuple[float, ...], certificate: Certificate | None) -> None:
         with FileLock(self.folder / LOCK):
@@ -123,18 +147,43 @@ def roll_back(
 
     With `only`, nothing happens unless those are the two: another replica may have been first.
     """
-    if not (folder / PREVIOUS).is_file():
+    if not previous_manifest(folder).is_file():
         raise BundleError(f"{folder} is not a bundle with a previous version: it has no {PREVIOUS}")
     with FileLock(folder / LOCK, timeout):
-        previous = Bundle(folder, read_manifest(folder / PREVIOUS))
+        _finish_switch(folder)
+        previous = Bundle.read(folder / PREVIOUS)
         if only:
             current = read_manifest(folder / MANIFEST)
             if (current.version, previous.manifest.version) != only:
                 return current
         previous.check_files()
-        outgoing, incoming = ((folder / name).read_bytes() for name in (MANIFEST, PREVIOUS))
-        write_together({folder / MANIFEST: incoming, folder / PREVIOUS: outgoing})
+        _switch(folder, (folder / PREVIOUS).read_bytes())
     return previous.manifest
+
+
+def require_own_manifests(folder: Path) -> None:
+    """Before a new version is written, which may replace either."""
+    for path in filter(Path.exists, (folder / MANIFEST, folder / PREVIOUS)):
+        content = path.read_bytes()
+        if not _FORMAT_FIELD.search(content.decode(json.detect_encoding(content), "replace")):
+            raise BundleError(
+                f"{path} is not dfbnet's, and a bundle needs that name; move it, or keep the "
+                "bundle in another folder"
+            )
+        try:
+            read_manifest(path)
+        except NewerFormatError:
+            raise
+        except BundleError:
+            continue  # An export is how a damaged bundle is mended.
+
+
+def previous_manifest(folder: Path) -> Path:
+    """Where it is, even after a `_switch` that was cut short."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        if (folder / _OUTGOING).read_bytes() != (folder / MANIFEST).read_bytes():
+            return folder / _OUTGOING
+    return folder / PREVIOUS
 
 
 def readable_manifest(path: Path) -> Manifest | None:
@@ -144,15 +193,35 @@ def readable_manifest(path: Path) -> Manifest | None:
 
 
 def read_manifest(path: Path) -> Manifest:
-    return _without_a_stale_certificate(parse_stored(path.read_bytes(), Manifest, path), path)
+    return Bundle.read(path).manifest
 
 
-def _without_a_stale_certificate(manifest: Manifest, path: Path) -> Manifest:
-    if manifest.certificate and (changed := manifest.differences_from(manifest.certificate)):
-        log.warning(
-            "The certificate in %s is dropped: the %s changed. `dfbnet calibrate` makes a new one",
-            path,
-            " and ".join(changed),
-        )
-        return manifest.model_copy(update={"certificate": None})
-    return manifest
+def _is_worth_keeping(outgoing: Manifest, new: Manifest, previous: Manifest | None) -> bool:
+    if outgoing.version == new.version:
+        return bool(outgoing.certificate and not new.certificate)
+    # An export that is then calibrated is one rollout, and no version to return to.
+    is_halfway = outgoing.segments == new.segments
+    return bool(outgoing.certificate or not (previous and (previous.certificate or is_halfway)))
+
+
+def _switch(folder: Path, manifest: bytes) -> None:
+    """Makes `manifest` the current one and the current one the previous, in one atomic step.
+
+    That step is the second write. Until then the copy equals the manifest, and means nothing.
+    From then on it differs, and is the previous manifest, whether or not it has that name yet.
+    """
+    try:
+        write_atomically(folder / _OUTGOING, (folder / MANIFEST).read_bytes())
+        write_atomically(folder / MANIFEST, manifest)
+    finally:
+        with suppress(OSError):
+            _finish_switch(folder)
+
+
+def _finish_switch(folder: Path) -> None:
+    """Each writer begins with this, as the one before may have been killed."""
+    with writing(folder / PREVIOUS):
+        if previous_manifest(folder).name == _OUTGOING:
+            (folder / _OUTGOING).replace(folder / PREVIOUS)
+        else:
+            (folder / _OUTGOING).unlink(missing_ok=True)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from dfbnet.engines.bundle.bundle import ENGINES, MANIFEST, PREVIOUS, readable_manifest
+from dfbnet.engines.bundle.bundle import ENGINES, MANIFEST, previous_manifest, readable_manifest
 from dfbnet.engines.bundle.ownership import recorded_files
 
 # As `EngineCache` names them: the graph's stem, the GPU's architecture, and a key.
@@ -13,7 +13,7 @@ _ENGINE = re.compile(r"(.+)\.\w+\.[0-9a-f]{16}\.(plan|kernels)(\.sha256)?")
 
 def files_in_use(folder: Path) -> set[str]:
     """The names of those that the current version and the previous one need."""
-    manifests = (readable_manifest(folder / name) for name in (MANIFEST, PREVIOUS))
+    manifests = map(readable_manifest, (folder / MANIFEST, previous_manifest(folder)))
     return {file.name for manifest in filter(None, manifests) for file in manifest.files}
 
 

@@ -5,7 +5,6 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -16,27 +15,18 @@ from dfbnet.engines.errors import writing
 
 
 def write_atomically(path: Path, content: bytes | memoryview) -> None:
-    write_together({path: content})
-
-
-def write_together(contents: Mapping[Path, bytes | memoryview]) -> None:
-    """None is replaced until all are on the disk, so a full disk leaves them all as they were."""
-    partials = {path: path.with_name(f".{uuid.uuid4().hex}.partial") for path in contents}
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        for path, partial in partials.items():
-            with writing(path):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with partial.open("wb") as file:
-                    file.write(contents[path])
-                    file.flush()
-                    os.fsync(file.fileno())
-        for path, partial in partials.items():
-            with writing(path):
-                partial.replace(path)
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
     finally:
-        for partial in partials.values():
-            with suppress(OSError):
-                partial.unlink()
+        with suppress(OSError):
+            partial.unlink()
 
 
 def write_private(path: Path, content: bytes) -> None:

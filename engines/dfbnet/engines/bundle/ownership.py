@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -33,6 +33,18 @@ def record_files(folder: Path, names: Iterable[str]) -> None:
     write_atomically(folder / RECORD, json.dumps({"files": sorted(names)}, indent=1).encode())
 
 
+def recorded_hashes(folder: Path) -> dict[str, str]:
+    """By name. Empty if the record is missing or damaged."""
+    with suppress(FileNotFoundError, NotADirectoryError, ValueError, TypeError, KeyError):
+        return dict(json.loads((folder / RECORD).read_bytes())["sha256"])
+    return {}
+
+
+def record_hashes(folder: Path, hashes: Mapping[str, str]) -> None:
+    """In place of `record_files`, for files that the user may edit."""
+    write_atomically(folder / RECORD, json.dumps({"sha256": hashes}, indent=1).encode())
+
+
 @contextmanager
 def scratch_folder(parent: Path, purpose: str) -> Iterator[Path]:
     """A new folder that lasts for the block. The caller holds a lock on `purpose` in `parent`."""
@@ -44,7 +56,8 @@ def scratch_folder(parent: Path, purpose: str) -> Iterator[Path]:
             (folder / _SCRATCH_MARK).write_bytes(os.fsencode(purpose))
         yield folder
     finally:
-        with suppress(FileNotFoundError):
+        # The work may be done by now, and the next run removes what is left.
+        with suppress(OSError):
             _remove_scratch(folder)
 
 

@@ -12,6 +12,10 @@ from dfbnet.engines.validation import first_problem
 Document = TypeVar("Document", bound=BaseModel)
 
 
+class NewerFormatError(BundleError):
+    """The file is not damaged, and so must not be written over."""
+
+
 def parse_stored(text: str | bytes, kind: type[Document], source: Path) -> Document:
     try:
         fields = json.loads(text)
@@ -22,7 +26,7 @@ def parse_stored(text: str | bytes, kind: type[Document], source: Path) -> Docum
         raise BundleError(f"{source} was not written by dfbnet: it has no integer format_version")
     newest = kind.model_fields["format_version"].default
     if version > newest:
-        raise BundleError(
+        raise NewerFormatError(
             f"{source} has format version {version}, and this release reads up to {newest}; "
             "upgrade dfbnet"
         )

@@ -10,6 +10,7 @@ from typing import Annotated
 
 from typer import Argument, Option, echo
 
+from dfbnet.engines.bundle.bundle import Bundle, require_own_manifests
 from dfbnet.engines.bundle.certificate import Certificate
 from dfbnet.engines.bundle.goal import Goal, check_fractions, check_min_recall
 from dfbnet.engines.bundle.manifest import Manifest
@@ -77,10 +78,11 @@ def calibrate(
     with closing(model.chain):
         if not os.access(bundle, os.W_OK):
             raise DfbnetError(f"{bundle} is read-only; calibrate a copy of it")
+        require_own_manifests(bundle)
         check_batch_size(model, batch_size)
         manifest, goal, certificate = model.bundle.manifest, None, None
         if speedup is None:
-            goal = _goal(manifest, max_disagreement, max_accuracy_loss, min_recall, confidence)
+            goal = _goal(model.bundle, max_disagreement, max_accuracy_loss, min_recall, confidence)
         # A guard from an earlier run was chosen for other thresholds.
         model.chain.task = task_of(manifest.with_guard(None))
         paths, truth = _images_for(goal, manifest, data, no_labels, max_images)
@@ -149,19 +151,19 @@ def _check_flags(
 
 
 def _goal(
-    manifest: Manifest,
+    bundle: Bundle,
     disagreement: float | None,
     loss: float | None,
     recall: float | None,
     confidence: float,
 ) -> Goal:
-    check_min_recall(manifest.task, recall)
-    if loss and manifest.task.is_multi_label:
+    check_min_recall(task := bundle.manifest.task, recall)
+    if loss and task.is_multi_label:
         raise DfbnetError(
             "class folders cannot give the accuracy of a model with many labels; "
             "use --max-disagreement or --min-recall"
         )
-    goal = Goal.for_task(manifest.task, disagreement, recall, confidence, manifest.certificate)
+    goal = Goal.for_task(task, disagreement, recall, confidence, bundle.last_certificate)
     return replace(goal, risk="accuracy_loss", bound=loss) if loss else goal
 
 

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Event
@@ -14,7 +15,7 @@ from typing import Any
 
 from filelock import Timeout
 
-from dfbnet.engines.bundle.bundle import MANIFEST, read_manifest
+from dfbnet.engines.bundle.bundle import MANIFEST, Bundle
 from dfbnet.engines.bundle.ownership import remove_scratch_folders
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.learning.notes import Attempt, Brief, LearnerStatus
@@ -46,7 +47,7 @@ class Learner:
 
     def run(self, once: bool = False) -> str | None:
         """Until it is stopped. `once` runs one round, due or not, and returns what came of it."""
-        lock, has_said = self.folder.learner_lock(), False
+        lock, has_said, result = self.folder.learner_lock(), False, None
         while not self.stopping.is_set():
             try:
                 held = lock.acquire(timeout=POLL_SECONDS)
@@ -58,10 +59,16 @@ class Learner:
                 has_said = True
                 continue
             with held:
-                return self._lead(once)
-        return None
+                result = self._lead(once)
+            break
+        if once and not result:
+            cause = "it was stopped" if self.stopping.is_set() else "a server changed what it needs"
+            raise DfbnetError(f"the round did not finish, since {cause}; run it again")
+        if result and result.failed:
+            raise DfbnetError(result.outcome)
+        return result.outcome if result else None
 
-    def _lead(self, once: bool) -> str | None:
+    def _lead(self, once: bool) -> Result | None:
         _clear_away(self._request(self._brief()))
         status = self.folder.read(LearnerStatus)
         if status.state == "learning":
@@ -71,12 +78,10 @@ class Learner:
             started = time.monotonic()
             attempt = self._count(status)
             rest = max(POLL_SECONDS, _REST * (time.monotonic() - started))
-            if once or (status.photos >= status.next_round_at and time.time() >= status.retry_at):
+            if once:
+                return self._learn(status, attempt)
+            if status.photos >= status.next_round_at and time.time() >= status.retry_at:
                 self._learn(status, attempt)
-                if once and status.error:
-                    raise DfbnetError(status.error)
-                if once:
-                    return status.outcome
                 continue
             if status != written:
                 self.folder.write(written := status.model_copy())
@@ -97,17 +102,18 @@ class Learner:
 
     def _count(self, status: LearnerStatus) -> Attempt:
         """Brings the status up to date, and returns the round that could begin now."""
-        manifest, brief = read_manifest(self.bundle / MANIFEST), self._brief()
-        times = [*recent_photos(self.folder, brief.since).values()]
-        first = self.min_photos or schedule.first_round_at(goal_of(manifest, brief))
+        bundle, brief, times = Bundle.read(self.bundle / MANIFEST), self._brief(), []
+        # There may be none yet.
+        with suppress(DfbnetError):
+            times = [*recent_photos(self.folder, brief.since).values()]
+        first = self.min_photos or schedule.first_round_at(goal_of(bundle, brief))
+        model_id = bundle.manifest.model_id
         status.photos = len(times)
-        status.next_round_at = schedule.next_round_at(
-            first, status.last, manifest.model_id, brief, times
-        )
+        status.next_round_at = schedule.next_round_at(first, status.last, model_id, brief, times)
         newest = max(times, default=0)
-        return Attempt(model_id=manifest.model_id, brief=brief, photos=len(times), newest=newest)
+        return Attempt(model_id=model_id, brief=brief, photos=len(times), newest=newest)
 
-    def _learn(self, status: LearnerStatus, attempt: Attempt) -> None:
+    def _learn(self, status: LearnerStatus, attempt: Attempt) -> Result | None:
         log.info("Learning from %s photos", f"{attempt.photos:,}")
         request = self._request(attempt.brief)
         status.state = "learning"
@@ -126,6 +132,7 @@ class Learner:
             status.error, status.failures_in_a_row, status.retry_at = None, 0, 0
         self._count(status)
         self.folder.write(status)
+        return result
 
     def _run_round(self, request: Request) -> Result | None:
         """None if it was given up: for a stop, or because its photos no longer suit the brief."""

@@ -23,8 +23,5 @@ def locate_sample(data: Path, model: str) -> TrafficFolder | None:
 
 def recent_photos(folder: TrafficFolder, since: int) -> dict[Path, int]:
     """With the time that each was kept. One that no server wrote is never too old."""
-    try:
-        paths = find_images(folder.path)
-    except DfbnetError:
-        return {}
+    paths = find_images(folder.path)
     return {path: time for path in paths if (time := kept_at(path) or since) >= since}

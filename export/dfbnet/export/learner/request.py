@@ -5,9 +5,9 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from dfbnet.engines.backends.selection import DeviceChoice
+from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.files import cache_folder_for
 from dfbnet.engines.bundle.goal import Goal
-from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.learning.notes import Brief
 from dfbnet.export.optimizer.settings import OptimizerSettings
@@ -66,7 +66,7 @@ class Result(BaseModel):
     photos: int = 0
 
 
-def goal_of(manifest: Manifest, brief: Brief) -> Goal:
+def goal_of(bundle: Bundle, brief: Brief) -> Goal:
     """The one that the error budget holds."""
     bounds = (brief.max_disagreement, brief.min_recall, OptimizerSettings.confidence)
-    return Goal.for_task(manifest.task, *bounds, manifest.certificate)
+    return Goal.for_task(bundle.manifest.task, *bounds, bundle.last_certificate)

@@ -10,10 +10,15 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from dfbnet.engines.bundle.bundle import LOCK, MANIFEST, PREVIOUS, Bundle, read_manifest
-from dfbnet.engines.bundle.contents import own_files
-from dfbnet.engines.bundle.files import copy_file, write_atomically
-from dfbnet.engines.bundle.ownership import record_files, scratch_folder
+from dfbnet.engines.bundle.bundle import (
+    LOCK,
+    MANIFEST,
+    Bundle,
+    read_manifest,
+    require_own_manifests,
+)
+from dfbnet.engines.bundle.files import copy_file
+from dfbnet.engines.bundle.ownership import scratch_folder
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.source_file import ImageFile
 from dfbnet.engines.learning.traffic_folder import TrafficFolder, unpack_scores
@@ -31,6 +36,7 @@ from dfbnet.export.target import WITH_INT8
 
 
 def learn_once(request: Request) -> Result:
+    require_own_manifests(request.bundle)
     with scratch_folder(request.bundle, CANDIDATE) as candidate:
         return _learn(request, candidate)
 
@@ -48,7 +54,7 @@ def _learn(request: Request, candidate: Path) -> Result:
             return unpack_scores(stored, manifest, resizing)
         return None
 
-    goal = goal_of(manifest, brief)
+    goal = goal_of(present, brief)
     floats = manifest.main_stream_precision
     settings = OptimizerSettings(
         str(request.bundle.absolute()),
@@ -94,12 +100,9 @@ def _replace(present: Bundle, new: Bundle) -> Bundle:
     with FileLock(present.folder / LOCK):
         if read_manifest(present.folder / MANIFEST).version != old.version:
             raise DfbnetError(f"{present.folder} got another version during the round")
-        # While the previous manifest still names its files.
-        record_files(present.folder, own_files(present.folder))
-        # The way back must lead to the version that was beaten, even if that has no certificate.
-        write_atomically(present.folder / PREVIOUS, (present.folder / MANIFEST).read_bytes())
         new = replace(new, manifest=new.manifest.model_copy(update=same_model))
-        return publish(new, present.folder)
+        # The way back must lead to the version that was beaten, even if that has no certificate.
+        return publish(new, present.folder, keep_outgoing=True)
 
 
 def main() -> None:

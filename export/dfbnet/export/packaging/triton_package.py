@@ -6,25 +6,22 @@
 It carries the code that runs it, so Triton's environment needs neither dfbnet nor PyTorch.
 """
 
-import logging
 import re
+from dataclasses import replace
 from importlib.metadata import requires
-from itertools import count
 from pathlib import Path
 
 from dfbnet import engines
 from dfbnet.engines.backends.selection import DeviceChoice, gpu_obstacle
 from dfbnet.engines.bundle.bundle import ENGINES, Bundle
 from dfbnet.engines.bundle.contents import engines_built_from
-from dfbnet.engines.bundle.files import copy_file, write_atomically, write_together
+from dfbnet.engines.bundle.files import copy_file, write_atomically
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images import heic
 from dfbnet.export.first_run import places_to_run, run_once
 from dfbnet.export.packaging.triton_settings import TritonSettings
-from dfbnet.export.packaging.triton_versions import copy_users_files, own_version, record_version
+from dfbnet.export.packaging.triton_versions import finish_or_undo, install, own_version
 from dfbnet.export.staging import locked_scratch
-
-log = logging.getLogger(__name__)
 
 _MODEL = '''"""Runs ./bundle with the copy of dfbnet.engines beside it."""
 
@@ -66,24 +63,21 @@ def write_triton(
     places = places_to_run(*((backend, device) if is_here else ("auto", "cpu")), bundle.precision)
     # Inside the model's folder. Beside it, Triton would take it for a model, and fail to start.
     with locked_scratch(folder) as staging:
-        old = own_version(folder)
-        version = staging / settings.version
+        finish_or_undo(folder, staging)
+        old, staged = own_version(folder), staging / "model"
+        version = staged / settings.version
         run_once(copy := _copy(bundle, version / "bundle"), places)
         for path in (code := Path(engines.__file__).parent).rglob("*"):
             if path.is_file() and path.parent.name != "__pycache__":
                 copy_file(path, version / "dfbnet" / "engines" / path.relative_to(code))
         write_atomically(version / "model.py", _MODEL.encode())
-        record_version(version)
-        if old:
-            copy_users_files(old, version)
 
         with_tensorrt = backend == "tensorrt" or (copy.folder / ENGINES).exists()
         needed = [_HEIC_NOTE, *requirements(device != "cpu", with_tensorrt), ""]
         files = settings.label_files | {"requirements.txt": "\n".join(needed).encode()}
-        _replace_texts(folder, files | {"config.pbtxt": settings.text.encode()})
-        if old:
-            old.rename(staging / "old")
-        version.rename(folder / settings.version)
+        for name, content in (files | {"config.pbtxt": settings.text.encode()}).items():
+            write_atomically(staged / name, content)
+        install(staged, folder, old)
     return folder
 
 
@@ -98,24 +92,11 @@ def requirements(for_gpu: bool = False, with_tensorrt: bool = False) -> list[str
     return [line.replace("onnxruntime-gpu", runtime) for line in wanted]
 
 
-def _replace_texts(folder: Path, texts: dict[str, bytes]) -> None:
-    """The user may have edited what is there, and may still need an earlier edit."""
-    for name, content in texts.items():
-        if (path := folder / name).exists() and (before := path.read_bytes()) != content:
-            copies = (folder / f"{name}.previous{f'-{n}' if n > 1 else ''}" for n in count(1))
-            kept = next(copy for copy in copies if not copy.exists() or copy.read_bytes() == before)
-            write_atomically(kept, before)
-            log.warning("%s has changed; what it held is in %s", path, kept.name)
-    write_together({folder / name: content for name, content in texts.items()})
-
-
 def _copy(bundle: Bundle, folder: Path) -> Bundle:
     """Its current version, with any TensorRT engines that were built for it."""
     for file in bundle.manifest.files:
         copy_file(bundle.path(file), folder / file.name)
         for built in engines_built_from(bundle.folder, [file.name]):
             copy_file(built, folder / ENGINES / built.name)
-    # One that was dropped is dropped again at each load, and so still asks for an error budget.
-    certificate = bundle.manifest.certificate or bundle.dropped_certificate
-    Bundle(folder, bundle.manifest.model_copy(update={"certificate": certificate})).write_manifest()
-    return Bundle(folder, bundle.manifest)
+    (copy := replace(bundle, folder=folder)).write_manifest()
+    return copy
