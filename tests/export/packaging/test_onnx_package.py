@@ -164,13 +164,14 @@ def test_a_signature_outlasts_another_optimize_and_like_stands_for_a_missing_one
     onnx.save(model, file)
     first = optimize(file, None, tmp_path / "first").bundle
     again = optimize(first, None, tmp_path / "again").bundle
-    assert "No exit can give your file's outputs features" in package(again).err
+    assert "no exit can give its outputs features" in package(again, status=1).err
+    package(again, "--allow-different-tensors")
     assert cpu_session(out, 1).get_modelmeta().custom_metadata_map["task"] == "classify"
     recorded = out.read_bytes()
 
     edit_manifest(again, onnx_signature=None)
     assert "in   images: float32 [N, 3, 12, 18]" in package(again).out
-    package(again, "--like", file)
+    package(again, "--like", file, "--allow-different-tensors")
     assert out.read_bytes() == recorded
     other = their_file(tmp_path / "other.onnx", (same, same), NCHW, seed=1)
     assert "is not the model of" in package(again, "--like", other, status=1).err
@@ -214,6 +215,25 @@ def test_a_bundle_with_a_budget_needs_a_certificate_and_fixed_thresholds(package
     assert asks_for("--fixed-thresholds") == (True, False)
     edit_manifest(bundle, certificate=None)
     assert (asks_for(), out.exists()) == ((True, True), False)
+
+
+def test_one_refusal_names_all_that_needs_consent(own_bundle, package, out):
+    edit_manifest(own_bundle, onnx_signature={"output_shape": [6], "has_other_form": True})
+    certify_by_hand(own_bundle, (0.5, 0.75, 0))
+    options = ("--fixed-thresholds", "--allow-different-tensors")
+    message = package(own_bundle, status=1).err
+    assert all(f"pass {option}" in message for option in options)
+    assert "no drop-in" in package(own_bundle, options[0], status=1).err
+    assert not out.exists()
+    package(own_bundle, *options)
+
+
+def test_a_bound_on_accuracy_is_not_given_up_unasked(own_bundle, package):
+    certify_by_hand(own_bundle, (0.5, 0.75, 0), risk="accuracy_loss")
+    package(own_bundle)
+    edit_manifest(own_bundle, thresholds=[0.1, 0.1, 0])
+    assert "does not cover these thresholds" in package(own_bundle, status=1).err
+    package(own_bundle, "--fixed-thresholds")
 
 
 def assert_has_the_cpus_graphs(out, bundle):

@@ -45,6 +45,14 @@ def package(
             rich_help_panel=_ONNX,
         ),
     ] = None,
+    allow_different_tensors: Annotated[
+        bool,
+        Option(
+            "--allow-different-tensors",
+            help="Write it even if it lacks an output of your file, or has one in another form.",
+            rich_help_panel=_ONNX,
+        ),
+    ] = False,
     triton_config: Annotated[
         Path | None,
         Option(
@@ -70,6 +78,7 @@ def package(
     check_backend_name(backend)
     misplaced = {
         "--like is for --as onnx": like and form != "onnx",
+        "--allow-different-tensors is for --as onnx": allow_different_tensors and form != "onnx",
         "--triton-config is for --as triton": triton_config and form != "triton",
         "--triton-output describes --triton-config": triton_output and not triton_config,
         "--as onnx is for onnxruntime": form == "onnx" and backend not in ("auto", "onnxruntime"),
@@ -80,8 +89,10 @@ def package(
     opened = Bundle.open(bundle or options.bundled_model(context, place))
     manifest, on_cpu = opened.manifest, _is_for_cpu(opened.manifest, place, form)
     goal = default_goal(opened)
+    if not (goal or fixed_thresholds):
+        _require_covered(opened, on_cpu)
     if form == "onnx":
-        lines = _as_onnx(opened, out, like, on_cpu, goal, fixed_thresholds)
+        lines = _as_onnx(opened, out, like, on_cpu, goal, fixed_thresholds, allow_different_tensors)
     else:
         lines = _as_triton(
             opened, out, triton_config, triton_output, backend, place, fixed_thresholds
@@ -115,7 +126,17 @@ def _is_for_cpu(manifest: Manifest, device: DeviceChoice, form: str) -> bool:
     return form == "onnx" or gpu_obstacle() is not None
 
 
-def _require_consent(bundle: Bundle, goal: Goal, fixed_thresholds: bool) -> None:
+def _require_covered(bundle: Bundle, on_cpu: bool) -> None:
+    """A bound on accuracy has no error budget to take over where its certificate ends."""
+    is_open = min(bundle.manifest.thresholds[:-1], default=1) < 1
+    if is_open and bundle.last_certificate and not bundle.manifest.certificate_for(on_cpu):
+        raise DfbnetError(
+            f"the certificate of {bundle.folder} does not cover these thresholds on this device. "
+            "Run `dfbnet calibrate` there, or pass --fixed-thresholds to use them with no bound"
+        )
+
+
+def _unbounded(bundle: Bundle, goal: Goal, fixed_thresholds: bool) -> str | None:
     """An ONNX file keeps no state, so its certificate is all that stands behind it."""
     certificate, missing = bundle.manifest.certificate_for(on_cpu=True), []
     if not certificate or certificate.provisional:
@@ -126,15 +147,36 @@ def _require_consent(bundle: Bundle, goal: Goal, fixed_thresholds: bool) -> None
         )
     if not fixed_thresholds:
         missing.append("pass --fixed-thresholds, to accept a bound only on photos like the sample")
-    if missing:
-        raise DfbnetError(
-            f"an ONNX file cannot keep the error budget that holds {goal} as traffic changes. "
-            f"Use --as triton, which can, or {'; and '.join(missing)}"
-        )
+    if not missing:
+        return None
+    return (
+        f"an ONNX file cannot keep the error budget that holds {goal} as traffic changes. "
+        f"Use --as triton, which can, or {'; and '.join(missing)}"
+    )
+
+
+def _no_drop_in(signature: OnnxSignature) -> str | None:
+    differences = []
+    if others := ", ".join(signature.other_outputs):
+        differences.append(f"no exit can give its outputs {others}")
+    if signature.has_other_form:
+        differences.append("the package takes a batch, and gives its scores as floats")
+    if not differences:
+        return None
+    return (
+        f"the package is no drop-in for your file: {', and '.join(differences)}. "
+        "If your code can work with that, pass --allow-different-tensors"
+    )
 
 
 def _as_onnx(
-    bundle: Bundle, out: Path, like: Path | None, on_cpu: bool, goal: Goal | None, is_fixed: bool
+    bundle: Bundle,
+    out: Path,
+    like: Path | None,
+    on_cpu: bool,
+    goal: Goal | None,
+    is_fixed: bool,
+    may_differ: bool,
 ) -> list[str]:
     from dfbnet.export.packaging.cascade_graph import extra_tensors, input_shape
     from dfbnet.export.packaging.onnx_package import require_free, write_onnx
@@ -144,8 +186,6 @@ def _as_onnx(
     has_int8 = manifest.segment_hashes(on_cpu=True) != manifest.segment_hashes(on_cpu=False)
     if has_int8 and not on_cpu:
         raise DfbnetError(_INT8_NEEDS_TENSORRT)
-    if goal:
-        _require_consent(bundle, goal, is_fixed)
     if like:
         from dfbnet.export.packaging.like_file import signature_of
 
@@ -153,10 +193,12 @@ def _as_onnx(
     if signature is None:
         log.info("If you serve this model from an ONNX file, pass --like FILE to get its tensors")
         signature = OnnxSignature(output_shape=(len(manifest.labels),))
-    if signature.other_outputs:
-        log.warning("No exit can give your file's outputs %s", ", ".join(signature.other_outputs))
-    if signature.has_other_form:
-        log.warning("Your file's tensors have a form that the package's, listed below, do not")
+    reasons = (
+        _unbounded(bundle, goal, is_fixed) if goal else None,
+        None if may_differ else _no_drop_in(signature),
+    )
+    if any(reasons):
+        raise DfbnetError(". Also, ".join(filter(None, reasons)))
     files = write_onnx(bundle, out, signature)
 
     def tensor(name: str, dtype: str, row: tuple[int, ...]) -> str:
