@@ -7,7 +7,9 @@ import subprocess
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from dfbnet.engines import DfbnetError
 from dfbnet.engines.bundle.files import cache_folder_for, copy_file
@@ -153,3 +155,33 @@ def test_what_a_replica_of_an_earlier_release_adds_expires_too(start, folder, on
     assert (start(), mode(photo)) == ([photo.name], 0o600)
     on_day(31)
     assert start() == []
+
+
+def test_a_photo_that_the_user_restores_with_its_times_is_theirs(start, folder, on_day):
+    start()
+    kept = time.time_ns() - DAY * 10**9
+    (photo := folder.photo(kept, "png")).write_bytes(CAT.read_bytes())
+    os.utime(photo, ns=(kept, kept))
+    start()
+    on_day(31)
+    assert start() == [photo.name]
+
+
+@pytest.mark.parametrize("kind", ["BMP", "JPEG"])
+def test_a_large_upload_is_kept_smaller_and_empties_nothing(folder, pixels, kind):
+    large = np.random.default_rng(0).integers(0, 128, (600, 900, 3), np.uint8)
+    large[:300] += 128
+    upload = encode(large, kind, quality=100, subsampling=0)
+    samples = SampleFolder(folder, 3 * len(upload) + 8 * BLOCK, 0.01, True)
+    small = [*map(encode, pixels)]
+    for content in (*small, *[upload] * 3):
+        samples.offer(lambda content=content: content, len(content), b"scores")
+    samples.close()
+    photos = sorted(folder.path.glob("sample-*"))
+    assert ([path.read_bytes() for path in photos[:-3]], samples.chance) == (small, 1)
+    for path in photos[-3:]:
+        with Image.open(path) as image:
+            assert image.width / image.height == pytest.approx(1.5, abs=0.01)
+            halves = np.array_split(np.asarray(image), 2)
+        assert [half.mean() for half in halves] == pytest.approx([191.5, 63.5], abs=1)
+        assert not folder.scores_of(path).exists()

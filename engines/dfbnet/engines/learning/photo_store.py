@@ -66,13 +66,14 @@ class PhotoStore:
         for path in files:
             with suppress(FileNotFoundError):
                 # After the upgrade, only what an older replica wrote at the time in its name.
-                is_fresh = abs(path.stat().st_mtime_ns - (kept_at(path) or 0)) < _MINUTE_NS
+                # A copy can keep a file's mtime, but not its ctime.
+                is_fresh = abs(path.stat().st_ctime_ns - (kept_at(path) or 0)) < _MINUTE_NS
                 is_plain = path.is_file() and not path.is_symlink()
                 if path.suffix in _SUFFIXES and is_plain and (is_upgrade or is_fresh):
+                    self._record_of(StoredPhoto(now, path)).touch(0o600)
                     path.chmod(0o600)
                     with suppress(FileNotFoundError):
                         self._folder.scores_of(path).chmod(0o600)
-                    self._record_of(StoredPhoto(now, path)).touch(0o600)
                     adopted[path] = now
         done.touch(0o600)
         return adopted

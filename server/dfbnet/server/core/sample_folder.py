@@ -1,7 +1,9 @@
 """Keeps a random sample of recent images, for `optimize` or the learner."""
 
+import io
 import logging
 import math
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -11,7 +13,10 @@ from pathlib import Path
 from threading import Lock
 from typing import NamedTuple
 
+from PIL import Image
+
 from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.images.decoding import decode
 from dfbnet.engines.images.metadata import without_metadata
 from dfbnet.engines.learning.photo_store import PhotoStore, StoredPhoto
 from dfbnet.engines.learning.traffic_folder import TrafficFolder, kept_at
@@ -22,6 +27,8 @@ log = logging.getLogger(__name__)
 _BACKLOG_BYTES = 64 * 2**20
 # A file takes whole blocks.
 _BLOCK_BYTES = 4096
+# A photo may take this share of the limit, or so many bytes if more, but never over a tenth.
+_PHOTO_SHARE, _PHOTO_BYTES = 0.01, 2**20
 # Other replicas may write here too, so it looks again once it has written this share of the limit.
 _LOOK_AGAIN = 0.02
 # And after this long, for the photos of a replica that has stopped.
@@ -52,6 +59,7 @@ class SampleFolder:
         # Why the last sample could not be kept.
         self.problem: str | None = None
         self._most_bytes, self._rate, self._fills = most_bytes, rate, fills
+        self._largest = min(max(_PHOTO_SHARE * most_bytes, _PHOTO_BYTES), most_bytes / 10)
         # When it began to fill, and what has been written since.
         self._since = self._written = 0
         self._store, self._most_seconds = PhotoStore(folder), most_seconds
@@ -120,6 +128,10 @@ class SampleFolder:
                 self._backlog -= held
 
     def _write(self, content: bytes, suffix: str, scores: bytes) -> None:
+        if len(content) > self._largest:
+            # Whole, it would push out many others. Left out, its kind would be missing.
+            # The scores go, as they are those of other pixels.
+            content, suffix, scores = _scaled_down(content, self._largest), "png", b""
         if (size := _on_disk(len(content)) + _on_disk(len(scores))) > self._most_bytes:
             return
         if self._unseen > _LOOK_AGAIN * self._most_bytes:
@@ -164,6 +176,19 @@ class SampleFolder:
             if not self.problem:
                 log.warning("%s", problem)
             self.problem = problem
+
+
+def _scaled_down(content: bytes, most_bytes: float) -> bytes:
+    """An upright PNG, whose pixels would fit even if they did not compress."""
+    most_pixels = most_bytes / 3
+    # It has been decoded once already, within the server's limit.
+    image = decode(content, math.ceil(math.sqrt(most_pixels)), sys.maxsize)
+    scale = min(1, math.sqrt(most_pixels / (image.width * image.height)))
+    width, height = (max(1, int(side * scale)) for side in image.size)
+    image = image.resize((width, height), Image.Resampling.LANCZOS)
+    image.info.clear()
+    image.save(file := io.BytesIO(), "PNG", compress_level=1)
+    return file.getvalue()
 
 
 def _on_disk(size: int) -> int:
