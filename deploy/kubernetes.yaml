@@ -53,6 +53,8 @@ spec:
           livenessProbe:
             httpGet: {path: /health/live, port: http}
             timeoutSeconds: 5
+            # 90 s: a huge image can hold up a worker, which the server replaces if it has hung.
+            failureThreshold: 9
           lifecycle:
             # Until the Service has stopped sending requests here.
             preStop:

@@ -109,12 +109,17 @@ def test_a_bundle_runs_on_every_gpu_back_end(gpu, release, backend, tmp_path):
     np.testing.assert_allclose(found, SCORES[release]["fp16"], atol=2e-2)
 
 
+# Options whose default now follows from the bundle, or from another option.
+NO_FIXED_DEFAULT = {("serve", "--step-timeout")}
+
+
 def test_every_flag_is_still_there(offered):
     found = json.loads(json.dumps(surface.flags()))
     for command, flags in offered["flags"].items():
         for flag, was in flags.items():
+            now = was | {"default": None} if (command, flag) in NO_FIXED_DEFAULT else was
             # One that had to be given may become optional, which breaks no program.
-            assert found[command].get(flag) in (was, was | {"required": False}), (command, flag)
+            assert found[command].get(flag) in (now, now | {"required": False}), (command, flag)
         added = [found[command][flag] for flag in found[command].keys() - flags.keys()]
         assert not any(flag["required"] for flag in added), command
 

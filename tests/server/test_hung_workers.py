@@ -10,6 +10,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from itertools import repeat
 
 import grpc
 import pytest
@@ -21,6 +22,7 @@ from dfbnet.engines.images.gpu_share import GpuShare
 from dfbnet.server.core.decoding import Decoding
 from dfbnet.server.listening import free_port
 from dfbnet.server.settings import Settings
+from dfbnet.server.workers import heartbeat
 from dfbnet.server.workers.heartbeat import until_hung
 from dfbnet.server.workers.messages import Pong
 from helpers import encode, eventually, serving
@@ -30,36 +32,83 @@ WAITS_FOR_A_LOCK = "import threading; lock = threading.Lock(); lock.acquire(); l
 SPINS = "while True: pass"
 
 
-def verdict(program, *answers):
-    """On a process that runs this, and gives these answers to pings before it falls silent."""
-    answers = list(answers)
+def watch(pid, answers, **options):
+    """A worker that gives these answers to pings, and then falls silent."""
+    answers = iter(answers)
 
     async def ping():
-        answer = answers.pop(0) if answers else await asyncio.Future()
+        if (answer := next(answers, None)) is None:
+            await asyncio.Future()
         if isinstance(answer, Exception):
             raise answer
         return Pong(is_decoding_stalled=answer)
 
+    settings = Settings(bundles=["unused"], **options)
+    return asyncio.run(asyncio.wait_for(until_hung(pid, ping, settings), 60))
+
+
+def verdict(program, answers=()):
     with subprocess.Popen([sys.executable, "-S", "-c", program]) as process:
         try:
-            settings = Settings(bundles=["unused"], worker_timeout=0.05)
-            return asyncio.run(asyncio.wait_for(until_hung(process.pid, ping, settings), 60))
+            return watch(process.pid, answers, worker_timeout=0.05, deadline=0.1)
         finally:
             process.kill()
 
 
+@pytest.fixture
+def simulated(monkeypatch):
+    """The verdict and its time, on a worker whose threads each get this share of a core."""
+    now, sleep = 0, asyncio.sleep
+
+    async def no_wait(seconds):
+        nonlocal now
+        now += seconds
+        await sleep(0)
+
+    def run(answers, share, threads=1, **options):
+        monkeypatch.setattr(heartbeat, "_activity", lambda _: (now * share * threads, threads, 0))
+        monkeypatch.setattr(asyncio, "sleep", no_wait)
+        return watch(0, answers, **options), now
+
+    return run
+
+
 def test_a_silent_worker_gets_longer_if_it_is_running():
     assert verdict(WAITS_FOR_A_LOCK) == "has neither answered nor run for 0.05 s"
-    assert verdict(SPINS, False) == "runs, but has not answered for 0.3 s"
+    assert verdict(SPINS, [False]) == "runs, but has not answered for 0.4 s"
 
 
 def test_a_worker_whose_link_has_closed_must_exit():
-    assert "neither answered nor run" in verdict(WAITS_FOR_A_LOCK, BackendError("it has closed"))
+    assert "neither answered nor run" in verdict(WAITS_FOR_A_LOCK, [BackendError("it has closed")])
 
 
-def test_a_worker_that_answers_is_hung_only_if_its_decoders_stay_stalled():
-    assert "decoded none" in verdict(SPINS, *[True] * 70)
-    assert "not answered" in verdict(SPINS, *[True] * 40, False, *[True] * 40)
+@pytest.mark.parametrize("program", [WAITS_FOR_A_LOCK, SPINS])
+def test_decoders_that_wait_or_run_for_ever_have_hung(program):
+    assert "decoded none" in verdict(program, repeat(True))
+
+
+def test_a_worker_that_answers_is_hung_only_if_its_decoders_stay_stalled(simulated):
+    assert "decoded none" in simulated([True] * 130, share=1)[0]
+    assert "not answered" in simulated([*[True] * 100, False, *[True] * 100], share=1)[0]
+
+
+@pytest.mark.parametrize("answers", [repeat(True), [False]], ids=["decoding", "holding the GIL"])
+@pytest.mark.parametrize(
+    ("share", "threads", "deadline", "seconds"),
+    [(1, 1, 30, 60), (1, 1, 600, 630), (0.1, 1, 30, 600), (0.25, 8, 30, 240)],
+)
+def test_a_slow_worker_gets_the_deadline_and_all_its_waits_for_a_core(
+    simulated, answers, share, threads, deadline, seconds
+):
+    _, killed_at = simulated(answers, share, threads, deadline=deadline)
+    assert killed_at == pytest.approx(seconds, abs=2)
+
+
+@pytest.mark.parametrize(
+    ("options", "seconds"), [({}, 120), ({"deadline": 600}, 600), ({"step_timeout": 5}, 5)]
+)
+def test_by_default_no_batch_has_hung_before_its_deadline(options, seconds):
+    assert Settings(bundles=["unused"], **options).longest_step == seconds
 
 
 def test_decoders_are_stalled_only_while_images_wait_and_none_begins():

@@ -28,6 +28,8 @@ from dfbnet.engines.validation import Frozen
 MIB = 2**20
 DAY = 24 * 3600
 _PORT = 8000
+_STEP_SECONDS = 120
+_BUSY_TIMEOUTS = 6
 _FixedPort = Annotated[int, Field(ge=1, le=65535)]
 
 
@@ -110,7 +112,9 @@ class Settings(Limits):
     device: DeviceChoice | tuple[DeviceChoice, ...] = Field(
         default=None, description=f"{DEVICE_HELP} 0,1 takes two, and 0,0 runs two chains on one."
     )
-    step_timeout: float = _positive(120, "Seconds that one batch may run before health fails.")
+    step_timeout: float | None = _positive(
+        None, "Seconds that a batch may run before health fails: 120, or a longer --deadline."
+    )
     worker_timeout: float = _positive(5, "Seconds after which a worker that hangs is replaced.")
     threads: int | None = _positive(None, THREADS_HELP)
     decoders: int | None = _positive(None, "Each worker's threads for images. One per core, to 8.")
@@ -190,6 +194,15 @@ class Settings(Limits):
     @property
     def _opts_out(self) -> bool:
         return bool(self.thresholds or self.fixed_thresholds or self.main_only)
+
+    @property
+    def longest_step(self) -> float:
+        return self.step_timeout or max(_STEP_SECONDS, self.deadline)
+
+    @property
+    def busy_timeout(self) -> float:
+        """For a worker that runs and gets nowhere. Its request expires first, if it is only slow."""
+        return self.deadline + _BUSY_TIMEOUTS * self.worker_timeout
 
     @property
     def key_bytes(self) -> bytes | None:

@@ -102,7 +102,7 @@ class Deployment:
             self._running = [
                 _Running(
                     group[0],
-                    ChainPool([copy.chain for copy in group], settings.step_timeout, on_cpu),
+                    ChainPool([copy.chain for copy in group], settings.longest_step, on_cpu),
                 )
                 for group in groups
             ]

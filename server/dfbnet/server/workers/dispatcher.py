@@ -10,7 +10,6 @@ from typing import assert_never
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.prediction import Prediction
 from dfbnet.server.core.deployment import Deployment
-from dfbnet.server.core.errors import DeadlineError
 from dfbnet.server.core.local_host import LocalHost
 from dfbnet.server.core.pending import Outcome
 from dfbnet.server.workers import messages
@@ -20,8 +19,6 @@ from dfbnet.server.workers.messages import Reply, ToOwner, ToWorker
 
 # For a busy worker's counts. Those that come later are in the next reading.
 _COUNTS_SECONDS = 0.25
-# Beyond its requests' own limits, before a worker that does not respond is given up.
-_MARGIN_SECONDS = 10
 
 
 class Connection:
@@ -34,15 +31,10 @@ class Connection:
         )
         self.ready = asyncio.Event()
         self.flushing: asyncio.Task[None] | None = None
-        # It must close the link.
-        self.on_hang: Callable[[], None] = self.link.close
 
 
 class Dispatcher:
     def __init__(self, host: LocalHost) -> None:
-        limits = host.settings
-        # The longest that a worker may take to finish the requests that it has.
-        self.drain_seconds = limits.upload_timeout + limits.deadline + _MARGIN_SECONDS
         self._host = host
         # A request ends on the generation that it began on.
         self._generations = {host.models.generation: host.models}
@@ -110,10 +102,8 @@ class Dispatcher:
 
         async def switch(connection: Connection) -> None:
             try:
-                await connection.link.ask(self._use_models(), messages.Done, self.drain_seconds)
-            except DeadlineError:
-                connection.on_hang()
-                await connection.link.closed.wait()
+                # With no time limit: if it hangs, the heartbeat ends it, and so this call.
+                await connection.link.call(self._use_models(), messages.Done)
             except Exception:
                 # It has ended or cannot take them, and its replacement starts with the new ones.
                 connection.link.close()

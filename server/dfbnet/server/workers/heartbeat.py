@@ -1,48 +1,50 @@
 """Tells a worker that hangs from one that is busy.
 
-Time is counted in the owner's own beats, so none passes while the whole server is paused.
+Time is counted in the owner's own beats, so none passes while the whole server is paused. Nor does
+the time count in which a worker waits for a core, so a busy machine makes it slow, and never hung.
 """
 
 import asyncio
+import os
 from collections.abc import Awaitable, Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.server.settings import Settings
 from dfbnet.server.workers.messages import Pong
 
 _BEATS_TO_TIMEOUT = 10
-# A worker that is computing, or waiting for a core or a disk, gets this many timeouts.
-_BUSY_TIMEOUTS = 6
 # Imports can be slow, and it answers no ping before they end.
 _START_SECONDS = 120
 
 
 async def until_hung(pid: int, ping: Callable[[], Awaitable[Pong]], settings: Settings) -> str:
     """Returns what is wrong with the worker."""
-    timeout = settings.worker_timeout
-    beat, busy_timeout = timeout / _BEATS_TO_TIMEOUT, _BUSY_TIMEOUTS * timeout
-    patience, stalled_beats = max(busy_timeout, _START_SECONDS), 0
+    timeout, busy_timeout = settings.worker_timeout, settings.busy_timeout
+    beat = timeout / _BEATS_TO_TIMEOUT
+    patience, stall = max(busy_timeout, _START_SECONDS), _Stopwatch(pid, beat)
     while True:
-        answer = asyncio.create_task(_answer(ping))
-        silent_beats, idle_beats, cpu_time = 0, 0, -1
+        answer, silence = asyncio.create_task(_answer(ping)), _Stopwatch(pid, beat)
         try:
             while True:
                 await asyncio.sleep(beat)
                 if answer.done():
                     break
-                before, (cpu_time, is_runnable) = cpu_time, _activity(pid)
-                silent_beats += 1
-                idle_beats = 0 if is_runnable or cpu_time != before else idle_beats + 1
-                if idle_beats >= _BEATS_TO_TIMEOUT:
+                silence.tick()
+                if silence.idle_beats >= _BEATS_TO_TIMEOUT:
                     return f"has neither answered nor run for {timeout:g} s"
-                if silent_beats * beat >= patience:
+                # Not sooner, since some decoders hold the GIL for a whole image.
+                if silence.seconds >= patience:
                     return f"runs, but has not answered for {patience:g} s"
         finally:
             answer.cancel()
         patience = busy_timeout
-        stalled_beats = stalled_beats + 1 if answer.result().is_decoding_stalled else 0
-        if stalled_beats * beat >= busy_timeout:
+        if answer.result().is_decoding_stalled:
+            stall.tick()
+        else:
+            stall = _Stopwatch(pid, beat)
+        if stall.seconds >= busy_timeout:
             return f"has decoded none of its waiting images for {busy_timeout:g} s"
 
 
@@ -54,12 +56,43 @@ async def _answer(ping: Callable[[], Awaitable[Pong]]) -> Pong:
         return await asyncio.Future()
 
 
-def _activity(pid: int) -> tuple[int, bool]:
-    """Its CPU time, and whether its main thread would run if it had a core, or its data."""
-    try:
-        # The name, in brackets, may hold spaces.
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
-        # It has just ended, or we have no descriptor to spare.
-        return 0, True
-    return int(fields[11]) + int(fields[12]), fields[0] in b"RD"
+class _Stopwatch:
+    """A process's time, less what it spent waiting for a core."""
+
+    def __init__(self, pid: int, beat: float) -> None:
+        self._pid, self._beat = pid, beat
+        self._cpu_seconds: float | None = None
+        self.seconds = 0.0
+        # The last ones in a row in which no thread ran, or waited for a core or a disk.
+        self.idle_beats = 0
+
+    def tick(self) -> None:
+        try:
+            cpu_seconds, runnable, on_disk = _activity(self._pid)
+        except OSError:
+            # It or a thread has just ended, or we have no descriptor to spare.
+            return
+        before, self._cpu_seconds = self._cpu_seconds, cpu_seconds
+        if before is not None:
+            used = cpu_seconds - before
+            self.seconds += min(self._beat, used / runnable) if runnable else self._beat
+            self.idle_beats = 0 if used or runnable or on_disk else self.idle_beats + 1
+
+
+class _Activity(NamedTuple):
+    cpu_seconds: float
+    # The threads that run or wait for a core, and those that wait for a disk.
+    runnable: int
+    on_disk: int
+
+
+def _activity(pid: int) -> _Activity:
+    process = Path(f"/proc/{pid}")
+    ticks = sum(map(int, _stat(process)[11:13]))
+    states = [_stat(thread)[0] for thread in (process / "task").iterdir()]
+    return _Activity(ticks / os.sysconf("SC_CLK_TCK"), states.count(b"R"), states.count(b"D"))
+
+
+def _stat(folder: Path) -> list[bytes]:
+    """The fields after the name, which is in brackets and may hold spaces."""
+    return (folder / "stat").read_bytes().rpartition(b")")[2].split()

@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 
 # For a replacement. Its share of the connections waits meanwhile, so the server then gives up.
 _TRIES, _RETRY_SECONDS = 10, 1
+# For a worker to stop, beyond its requests' own limits.
+_MARGIN_SECONDS = 10
 
 
 class _DidNotStartError(Exception):
@@ -104,7 +106,6 @@ class Owner:
             passed = (*inherited, *slots.descriptors, *([grpc] if grpc else []))
             process = await asyncio.create_subprocess_exec(*COMMAND, stdin=PIPE, pass_fds=passed)
             connection = await self._dispatcher.connect(socket.socket(fileno=ours.detach()), slots)
-        connection.on_hang = partial(_kill, process, "has not taken up the new models")
         known = (self._address, self._worker_settings, self._triton_configs)
         assert process.stdin
         process.stdin.write(
@@ -130,7 +131,8 @@ class Owner:
         # Else the kernel would go on accepting connections that no one will read.
         sockets.close()
         connection.link.tell(Stop())
-        await asyncio.sleep(self._dispatcher.drain_seconds)
+        limits = self._host.settings
+        await asyncio.sleep(limits.upload_timeout + limits.deadline + _MARGIN_SECONDS)
         _kill(process, "has not stopped in time")
 
 
