@@ -11,7 +11,7 @@ ENCODINGS = ("gzip", "deflate")
 
 
 async def inflate(body: bytes, hold: Callable[[int], None]) -> bytes:
-    """Step by step. `hold` gets the size so far, and raises if that is past a limit."""
+    """One whole stream, step by step. `hold` gets the size so far, and raises past a limit."""
     # These window bits take either header.
     inflater, parts = zlib.decompressobj(32 + zlib.MAX_WBITS), list[bytes]()
     try:
@@ -23,6 +23,13 @@ async def inflate(body: bytes, hold: Callable[[int], None]) -> bytes:
                 parts.append(part)
                 hold(sum(map(len, parts)))
                 waiting = inflater.unconsumed_tail
+            if inflater.eof and (inflater.unused_data or start + MIB < len(body)):
+                raise BadRequestError(
+                    "the body goes on after its compressed data ends; compress it in one piece"
+                )
     except zlib.error as error:
         raise BadRequestError(f"the body cannot be decompressed: {error}") from error
+    # The checksum comes last, so only the end shows that the data is right.
+    if not inflater.eof:
+        raise BadRequestError("the compressed body is cut short; send it again")
     return b"".join(parts)
