@@ -20,6 +20,7 @@ RUN --mount=from=build,source=/opt/wheel,target=/opt/wheel \
 COPY --from=build /opt/bundle /opt/bundle
 
 USER 10001
+# On this address, the server needs DFBNET_API_KEY or DFBNET_ALLOW_UNAUTHENTICATED=1.
 ENV DFBNET_BUNDLES=/opt/bundle DFBNET_HOST=0.0.0.0 DFBNET_BACKEND=tensorrt \
     DFBNET_CACHE=/var/cache/dfbnet
 # gRPC is served once DFBNET_GRPC_PORT is set.

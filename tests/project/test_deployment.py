@@ -14,6 +14,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from tritonclient.grpc import InferenceServerClient
 
+from dfbnet.engines import DfbnetError
 from dfbnet.server.listening import free_port
 from helpers import ROOT, encode, run, save_images, serving
 from local_ray import local_ray
@@ -44,9 +45,21 @@ def test_ray_serves_on_while_it_replaces_a_killed_replica(bundle, pixels, scores
     assert done.returncode == 0, done.stderr
     seen, label = json.loads(report.read_text()), f"class {scores[0, 0].argmax()}"
     assert (seen["replicas"], seen["before"]) == (2, {label: 50})
+    assert seen["without_a_key"] == [401]
     # Only a request that the replica held as it died may fail, and there are four clients.
     assert seen["after"].pop("failed", 0) <= 4
     assert list(seen["after"]) == [label]
+
+
+def test_ray_serves_with_no_key_only_if_it_is_told_to(monkeypatch):
+    from dfbnet.server.ray_serve import application
+
+    with pytest.raises(DfbnetError, match="allow_unauthenticated=true"):
+        application({"bundles": "unused"})
+    application({"bundles": "unused", "allow_unauthenticated": "true"})
+    monkeypatch.setenv("DFBNET_API_KEY", "\n")
+    with pytest.raises(ValueError, match="api_key"):
+        application({"bundles": "unused", "allow_unauthenticated": "true"})
 
 
 def requirements(name="requirements.txt"):

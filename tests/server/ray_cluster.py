@@ -21,6 +21,7 @@ with socket.create_server(("127.0.0.1", 0)) as free:
     port = free.getsockname()[1]
 ray.init(address="local", num_cpus=3, num_gpus=0, include_dashboard=False, log_to_driver=False)
 serve.start(http_options={"host": "127.0.0.1", "port": port})
+os.environ["DFBNET_API_KEY"] = "sesame"
 serve.run(application({"bundles": bundle, "replicas": "2", "gpus_per_replica": "0"}))
 
 
@@ -36,6 +37,8 @@ def replicas():
 
 def load():
     with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as client:
+        without_a_key.add(client.get("/model").status_code)
+        client.headers["X-API-Key"] = "sesame"
         while not stop.is_set():
             response = client.post("/classify?thresholds=0,0,0", content=image)
             seen.append(response.json()["label"] if response.status_code == 200 else "failed")
@@ -48,7 +51,7 @@ def wait_until(condition):
         time.sleep(0.1)
 
 
-seen, stop = [], threading.Event()
+seen, without_a_key, stop = [], set(), threading.Event()
 clients = [threading.Thread(target=load, daemon=True) for _ in range(4)]
 try:
     for thread in clients:
@@ -63,6 +66,7 @@ try:
         thread.join()
     report = {
         "replicas": len(first),
+        "without_a_key": [*without_a_key],
         "before": Counter(seen[:50]),
         "after": Counter(seen[at_the_kill:]),
     }

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from dfbnet.server.settings import Address
 from helpers import edit_manifest, encode, run
 
 ORIGIN = "https://app.example"
@@ -92,3 +93,23 @@ def test_the_environment_as_kubernetes_sets_it(bundle, monkeypatch):
     assert "is not a bundle" in run("dfbnet", "serve", "absent", status=1).stderr
     monkeypatch.setenv("DFBNET_API_KEY", "")
     assert "DFBNET_API_KEY is empty" in run("dfbnet", "serve", bundle, status=1).stderr
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "0", "192.0.2.1", "localhost.example"])
+def test_an_address_that_others_may_reach_is_not_loopback(host):
+    assert not Address(host=host).is_loopback
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "127.0.0.2", "::1", "localhost"])
+def test_loopback_addresses(host):
+    assert Address(host=host).is_loopback
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("remedy", ["DFBNET_API_KEY", "DFBNET_ALLOW_UNAUTHENTICATED"])
+def test_an_address_beyond_loopback_needs_a_key_or_consent(monkeypatch, remedy):
+    """The bundle is absent, so nothing ever listens."""
+    monkeypatch.setenv("DFBNET_HOST", "0.0.0.0")
+    assert remedy in run("dfbnet", "serve", "absent", status=1).stderr
+    monkeypatch.setenv(remedy, "1")
+    assert "is not a bundle" in run("dfbnet", "serve", "absent", status=1).stderr

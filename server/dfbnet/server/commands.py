@@ -1,7 +1,6 @@
 """`dfbnet serve`. FastAPI and uvicorn are imported only once it runs."""
 
 import gc
-import logging
 import os
 import signal
 import sys
@@ -25,9 +24,6 @@ from dfbnet.server.json_logs import log_as_json
 from dfbnet.server.listening import free_port, tune_interpreter
 from dfbnet.server.settings import Address, Limits, Settings
 
-log = logging.getLogger(__name__)
-
-_LOOPBACK = ("127.0.0.1", "::1", "localhost")
 _MOST_WORKERS = 8
 
 
@@ -48,22 +44,22 @@ def serve(
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
     # Typer takes an empty variable for none, and a secret that failed to load would open the door.
     if not (flags["api_key"] or "").strip() and os.environ.get("DFBNET_API_KEY") is not None:
-        raise DfbnetError(
-            "DFBNET_API_KEY is empty; set it to a key, or unset it for an open server"
-        )
+        raise DfbnetError("DFBNET_API_KEY is empty; set it to a key, or unset it")
     if flags["learn"] and not bundles:
         raise DfbnetError("--learn writes new versions into a bundle, so name one of your own")
     flags["device"] = devices = options.parse_devices(flags["device"])
     try:
         address = Address(**{name: flags.pop(name) for name in Address.model_fields})
+        if not (address.is_loopback or flags["api_key"] or flags["allow_unauthenticated"]):
+            raise DfbnetError(
+                f"anyone who can reach {address.host or 'this machine'} could use this server. "
+                "Set DFBNET_API_KEY to a key that clients must send; or, to serve with none, give "
+                "--allow-unauthenticated (DFBNET_ALLOW_UNAUTHENTICATED=1)"
+            )
         flags["bundles"] = bundles or [options.bundled_model(context, devices[0])]
         settings = Settings(**flags)
     except ValidationError as error:
         raise DfbnetError(f"--{first_problem(error).replace('_', '-')}") from None
-    if address.host not in _LOOPBACK and not settings.api_key:
-        log.warning(
-            "Anyone who can reach %s may use this server; --api-key sets a key", address.host
-        )
     if address.grpc_port:
         require_grpc_extra("--grpc-port", "dfbnet.server.grpc.server", "dfbnet.server.kserve.grpc")
         if free_port(address.host, address.grpc_port) == address.port:

@@ -1,6 +1,6 @@
 """The same application on Ray Serve, with a replica per GPU. It needs the `ray` extra.
 
-serve run dfbnet.server.ray_serve:application bundles=/models/bundle replicas=4
+DFBNET_API_KEY=... serve run dfbnet.server.ray_serve:application bundles=/models/bundle replicas=4
 """
 
 import os
@@ -9,12 +9,15 @@ from typing import Any
 from pydantic import Field, PositiveInt, field_validator
 from ray import serve
 
+from dfbnet.engines.errors import DfbnetError
 from dfbnet.server.app import create_app
 from dfbnet.server.core.loading import load_models
 from dfbnet.server.http.middleware import Middleware
 from dfbnet.server.settings import Settings
 
 __all__ = ["application"]
+
+_ACCESS = {"api_key": "DFBNET_API_KEY", "allow_unauthenticated": "DFBNET_ALLOW_UNAUTHENTICATED"}
 
 
 class Arguments(Settings):
@@ -41,7 +44,15 @@ class Replica:
 
 def application(arguments: dict[str, Any]) -> Any:
     """Takes the settings of `dfbnet serve` by name, and `replicas` and `gpus_per_replica`."""
-    settings = Arguments.model_validate(arguments)
+    # An argument shows in the list of processes, and in Ray's dashboard.
+    given = {field: os.environ[name] for field, name in _ACCESS.items() if name in os.environ}
+    settings = Arguments.model_validate(given | arguments)
+    # Ray chooses the address, and its config files listen on every one by default.
+    if not (settings.api_key or settings.allow_unauthenticated):
+        raise DfbnetError(
+            "anyone who can reach Ray Serve could use this server. Set DFBNET_API_KEY to a key "
+            "that clients must send; or, to serve with none, give allow_unauthenticated=true"
+        )
     if settings.device is None:
         # Ray shows a replica its own GPU alone, as number 0. Naming it rules out a quiet fallback.
         settings = settings.model_copy(update={"device": 0 if settings.gpus_per_replica else "cpu"})

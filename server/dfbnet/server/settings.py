@@ -1,5 +1,6 @@
 """How a server is set up. Each field is a flag of `dfbnet serve`, and an environment variable."""
 
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -59,6 +60,14 @@ class Address(Frozen):
         description="Processes that read requests. By default 1, or with a GPU a core each, to 8.",
     )
     keep_alive: int = _positive(75, "Seconds that an idle connection stays open.")
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ip_address(self.host).is_loopback
+        except ValueError:
+            # Any other name may resolve to any address, and an empty one is all of them.
+            return self.host.lower() == "localhost"
 
 
 class Limits(Frozen):
@@ -130,6 +139,9 @@ class Settings(Limits):
     )
     api_key: SecretStr | None = Field(
         default=None, min_length=1, description="What clients must send."
+    )
+    allow_unauthenticated: bool = Field(
+        default=False, description="Serve with no --api-key on an address other than loopback."
     )
     path_prefix: str = Field(
         default="",
