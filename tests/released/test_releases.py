@@ -110,7 +110,7 @@ def test_a_bundle_runs_on_every_gpu_back_end(gpu, release, backend, tmp_path):
 
 
 # Options whose default now follows from the bundle, or from another option.
-NO_FIXED_DEFAULT = {("serve", "--step-timeout")}
+NO_FIXED_DEFAULT = {("serve", "--step-timeout"), ("serve", "--triton-output")}
 
 
 def test_every_flag_is_still_there(offered):

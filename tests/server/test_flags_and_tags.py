@@ -32,7 +32,8 @@ def test_every_route_gives_the_tags(tagger, pixels, known_costs, in_process, tmp
         return one.json(), batch.json()["results"], outputs, (await client.get("/model")).json()
 
     model = Model.load(tagger.bundle, thresholds=(1, 1, 0))
-    one, batch, outputs, described = in_process(model, scenario, triton_config=str(config))
+    options = {"triton_config": str(config), "triton_output": "logits"}
+    one, batch, outputs, described = in_process(model, scenario, **options)
     scores, raised = tagger.scores[2, :8], tagger.raised[2, :8]
     for answer, row, mask in zip(
         [one, *batch], scores[[0, *range(8)]], raised[[0, *range(8)]], strict=True

@@ -12,8 +12,10 @@ from dfbnet.engines.prediction import prediction_from
 from dfbnet.engines.runtime.task import ONE_LABEL
 from dfbnet.engines.triton.config import TensorInfo, read_triton_config
 from dfbnet.engines.triton.original_signature import OriginalSignature
+from dfbnet.server.kserve.repository import read_configs
 from dfbnet.server.listening import free_port
-from helpers import PREPROCESSING
+from dfbnet.server.settings import Settings
+from helpers import PREPROCESSING, edit_manifest
 
 CONFIG = """
 # As it was.
@@ -37,7 +39,7 @@ def ports(bundle, tmp_path_factory, serving):
     config.write_text(CONFIG)
     port = free_port("127.0.0.1", 0)
     flags = ("--triton-config", config, "--grpc-port", port, "--thresholds", "0,0,0")
-    with serving(bundle, *flags) as client:
+    with serving(bundle, *flags, "--triton-output", "logits") as client:
         yield {http: client.server.port, grpc: port}
 
 
@@ -85,9 +87,55 @@ def test_a_reload_that_no_longer_fits_fails(own_bundle, replace_model, tmp_path,
         await client.host.reload()
         return client.host.reloads["failed"], await client.get("/v2/models/shoes")
 
-    config = str(tmp_path / "config.pbtxt")
-    failed, reply = in_process(Model.load(own_bundle), scenario, triton_config=config)
+    options = {"triton_config": str(tmp_path / "config.pbtxt"), "triton_output": "logits"}
+    failed, reply = in_process(Model.load(own_bundle), scenario, **options)
     assert (failed, reply.json()["outputs"][0]["shape"]) == (1, [-1, 6])
+
+
+def record_output(bundle, kind, name="output__0"):
+    signature = {"output_shape": [6], "output_name": name, "output_kind": kind}
+    edit_manifest(bundle, onnx_signature=signature)
+
+
+@pytest.mark.parametrize("kind", ["probabilities", "logits", "log-probabilities"])
+def test_the_output_holds_what_the_onnx_files_did_also_after_a_reload(
+    own_bundle, pixels, scores, tmp_path, known_costs, in_process, kind
+):
+    (config := tmp_path / "config.pbtxt").write_text(f'name: "shoes" {CONFIG}')
+    record_output(own_bundle, kind)
+    tensor = {"name": "input__0", "datatype": "FP32", "shape": [1, 3, 12, 12]}
+    call = {"inputs": [tensor | {"data": normalised(pixels[:1]).ravel().tolist()}]}
+
+    async def scenario(client):
+        replies = [await client.post("/v2/models/shoes/infer", json=call)]
+        edit_manifest(own_bundle, onnx_signature=None)
+        await client.host.reload()
+        assert client.host.reloads["ok"]
+        replies.append(await client.post("/v2/models/shoes/infer", json=call))
+        return [reply.json()["outputs"][0]["data"] for reply in replies]
+
+    model = Model.load(own_bundle, thresholds="0,0,0")
+    found = in_process(model, scenario, triton_config=str(config), thresholds="0,0,0")
+    found = found if kind == "probabilities" else np.exp(found)
+    np.testing.assert_allclose(found, scores[0, [0, 0]], atol=1e-4)
+
+
+def test_an_output_that_nothing_describes_is_asked_about(own_bundle, tmp_path):
+    def give_logits(**options):
+        settings = Settings(bundles=[own_bundle] * 2, triton_config=",".join(files), **options)
+        return [item.gives_logits for item in read_configs(settings)]
+
+    files = [str(tmp_path / name) for name in "ab"]
+    for name in "ab":
+        (tmp_path / name).write_text(f'name: "{name}" {CONFIG}')
+    with pytest.raises(DfbnetError, match="Give --triton-output"):
+        give_logits()
+    record_output(own_bundle, "logits", name="another of the file's outputs")
+    with pytest.raises(DfbnetError, match="Give --triton-output"):
+        give_logits()
+    with pytest.raises(DfbnetError, match="one word for each file"):
+        give_logits(triton_output="logits")
+    assert give_logits(triton_output="probabilities,logits") == [False, True]
 
 
 def test_the_metadata_is_the_originals(ports):

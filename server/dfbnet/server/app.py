@@ -12,14 +12,13 @@ from fastapi_offline import FastAPIOffline
 
 import dfbnet.server.kserve.http as kserve
 from dfbnet.engines.model import Model
-from dfbnet.engines.triton.config import TritonConfig
 from dfbnet.server.core.local_host import LocalHost
 from dfbnet.server.core.service import InferenceService
 from dfbnet.server.http import pages, routes
 from dfbnet.server.http.errors import handle_errors
 from dfbnet.server.http.middleware import Middleware
 from dfbnet.server.http.openapi import describe_key
-from dfbnet.server.kserve.repository import TritonRepository, check_fit, read_configs
+from dfbnet.server.kserve.repository import OriginalModel, TritonRepository, check_fit, read_configs
 from dfbnet.server.listening import listen_for_grpc
 from dfbnet.server.settings import Address, Settings
 
@@ -40,7 +39,7 @@ def create_app(
 def app_around(
     service: InferenceService,
     address: Address,
-    configs: Sequence[TritonConfig],
+    configs: Sequence[OriginalModel],
     grpc_listener: socket.socket | None = None,
     on_ready: Callable[[], None] = lambda: None,
 ) -> Middleware:

@@ -21,6 +21,7 @@ from dfbnet.engines.validation import first_problem
 from dfbnet.server.core.loading import load_models
 from dfbnet.server.flags import flags_from
 from dfbnet.server.json_logs import log_as_json
+from dfbnet.server.kserve.repository import read_configs
 from dfbnet.server.listening import free_port, tune_interpreter
 from dfbnet.server.settings import Address, Limits, Settings
 
@@ -64,6 +65,8 @@ def serve(
         require_grpc_extra("--grpc-port", "dfbnet.server.grpc.server", "dfbnet.server.kserve.grpc")
         if free_port(address.host, address.grpc_port) == address.port:
             raise DfbnetError("--grpc-port must differ from --port")
+    # Before the load, which may take minutes to build engines.
+    read_configs(settings)
     models, settings = _load(context, settings, is_bundled=not bundles)
     workers = _workers(address.workers, has_gpu=models[0].gpu is not None)
     tune_interpreter()

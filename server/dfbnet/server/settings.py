@@ -2,7 +2,7 @@
 
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
 
@@ -24,6 +24,7 @@ from dfbnet.engines.cli.options import (
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.decoding import MAX_PIXELS
 from dfbnet.engines.images.jpeg import DecodeOn
+from dfbnet.engines.triton.original_signature import TritonOutput
 from dfbnet.engines.validation import Frozen
 
 MIB = 2**20
@@ -41,6 +42,10 @@ def _positive(default: Any, description: str) -> Any:
 def _unless_a_service(default: int | None) -> BeforeValidator:
     """Kubernetes sets DFBNET_PORT=tcp://... in every pod, if a Service is named dfbnet."""
     return BeforeValidator(lambda value: default if str(value).startswith("tcp://") else value)
+
+
+def _by_commas(value: object) -> object:
+    return value.split(",") if isinstance(value, str) else value
 
 
 class Address(Frozen):
@@ -134,8 +139,10 @@ class Settings(Limits):
     triton_config: str | None = Field(
         default=None, description="Also serve as this config.pbtxt says. One per bundle, by commas."
     )
-    triton_output: Literal["logits", "probabilities"] = Field(
-        default="logits", description="What the output of that file holds: logits or probabilities."
+    triton_output: Annotated[tuple[TritonOutput, ...] | None, BeforeValidator(_by_commas)] = Field(
+        default=None,
+        description="What each file's output holds: logits or probabilities. By default, what "
+        "the bundle's ONNX file gave.",
     )
     api_key: SecretStr | None = Field(
         default=None, min_length=1, description="What clients must send."

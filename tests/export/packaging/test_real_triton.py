@@ -81,7 +81,7 @@ def servers(bundle, checkpoint_file, shared, pixels, tmp_path_factory):
     with ExitStack() as running:
         reloading = ("--model-control-mode=explicit", "--load-model=*")
         triton = running.enter_context(local_triton.triton_process(work / "models", *reloading))
-        ours = running.enter_context(serving(work / "own", *flags)).server
+        ours = running.enter_context(serving(work / "own", *flags, "--triton-output=logits")).server
         yield SimpleNamespace(
             triton=triton,
             repository=work / "models",

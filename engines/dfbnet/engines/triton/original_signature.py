@@ -1,7 +1,7 @@
 """A bundle under the name and tensors of the model that it replaces: `--triton-config`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,8 +15,23 @@ from dfbnet.engines.runtime.task import to_logits
 from dfbnet.engines.triton.config import TensorInfo, TritonConfig
 from dfbnet.engines.triton.signature import Signature, check_tensor
 
+TritonOutput: TypeAlias = Literal["logits", "probabilities"]
+
 _FLOATS = {"FP32": np.float32, "FP16": np.float16}
 _CHANNELS_FIRST = {"FORMAT_NCHW": (True,), "FORMAT_NHWC": (False,)}
+
+
+def recorded_output(manifest: Manifest, config: TritonConfig) -> TritonOutput:
+    """What the config's output holds. Only the ONNX file that a bundle came from can tell."""
+    recorded, name = manifest.onnx_signature, config.output.name
+    if not recorded or recorded.output_name != name:
+        raise DfbnetError(
+            f"neither {config.path} nor the bundle says what the output {name!r} holds. Give "
+            "--triton-output probabilities if that model ends in a softmax or a sigmoid, and "
+            "otherwise --triton-output logits"
+        )
+    # The logits that are served are log-probabilities.
+    return "probabilities" if recorded.output_kind == "probabilities" else "logits"
 
 
 class OriginalSignature(Signature):

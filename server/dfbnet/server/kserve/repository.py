@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
 
+from dfbnet.engines.bundle.bundle import MANIFEST, read_manifest
 from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.triton.config import TritonConfig, read_triton_config
-from dfbnet.engines.triton.original_signature import OriginalSignature
+from dfbnet.engines.triton.original_signature import OriginalSignature, recorded_output
 from dfbnet.engines.triton.signature import Signature
 from dfbnet.server.core.errors import UnknownModelError
 from dfbnet.server.core.service import InferenceService
@@ -27,33 +28,48 @@ def server_metadata() -> dict[str, Any]:
     return {"name": "dfbnet", "version": version("dfbnet"), "extensions": [*_EXTENSIONS]}
 
 
-def read_configs(settings: Settings) -> list[TritonConfig]:
+class OriginalModel(NamedTuple):
+    """What its clients expect, which no reload changes."""
+
+    config: TritonConfig
+    gives_logits: bool
+
+
+def read_configs(settings: Settings) -> list[OriginalModel]:
     """One for each of the first bundles."""
     configs = [read_triton_config(path) for path in settings.triton_configs]
     if len(configs) > len(settings.bundles) or len({item.name for item in configs}) < len(configs):
         raise DfbnetError("--triton-config takes one file for each bundle, and each name once")
-    return configs
+    outputs = settings.triton_output or [
+        recorded_output(read_manifest(folder / MANIFEST), config)
+        for folder, config in zip(settings.bundles, configs, strict=False)
+    ]
+    if len(outputs) != len(configs):
+        raise DfbnetError("--triton-output takes one word for each file of --triton-config")
+    return [
+        OriginalModel(config, output == "logits")
+        for config, output in zip(configs, outputs, strict=True)
+    ]
 
 
-def check_fit(configs: Sequence[TritonConfig], manifests: Sequence[Manifest]) -> None:
-    for manifest, config in zip(manifests, configs, strict=False):
-        OriginalSignature(manifest, config, gives_logits=True)
+def check_fit(originals: Sequence[OriginalModel], manifests: Sequence[Manifest]) -> None:
+    for manifest, original in zip(manifests, originals, strict=False):
+        OriginalSignature(manifest, *original)
 
 
 class TritonRepository:
     """What Triton calls its model repository: each name that a client may use, with its tensors."""
 
-    def __init__(self, service: InferenceService, configs: Sequence[TritonConfig]) -> None:
+    def __init__(self, service: InferenceService, originals: Sequence[OriginalModel]) -> None:
         self._host = service.host
-        self._gives_logits = service.settings.triton_output == "logits"
         # By position, since a reload may rename a bundle.
-        self._originals = {config.name: (index, config) for index, config in enumerate(configs)}
+        self._originals = {item.config.name: (index, item) for index, item in enumerate(originals)}
 
     def find(self, name: str, model_version: str = "") -> Signature:
         if name in self._originals:
-            index, config = self._originals[name]
+            index, original = self._originals[name]
             manifest = self._host.models.manifests[index]
-            found: Signature = OriginalSignature(manifest, config, self._gives_logits)
+            found: Signature = OriginalSignature(manifest, *original)
         else:
             found = Signature(self._host.models.find(name).manifest)
         if model_version not in ("", "1", found.version):

@@ -12,12 +12,12 @@ from mmap import mmap
 import uvloop
 
 from dfbnet.engines.terminal import run_program
-from dfbnet.engines.triton.config import TritonConfig
 from dfbnet.server.app import app_around
 from dfbnet.server.core.queue_usage import QueueUsage
 from dfbnet.server.core.service import InferenceService
 from dfbnet.server.http.server import HttpServer
 from dfbnet.server.json_logs import log_as_json
+from dfbnet.server.kserve.repository import OriginalModel
 from dfbnet.server.listening import tune_interpreter
 from dfbnet.server.settings import Address, Settings
 from dfbnet.server.workers.image_slots import ImageSlots
@@ -33,7 +33,7 @@ class WorkerConfig:
 
     address: Address
     settings: Settings
-    triton_configs: list[TritonConfig]
+    triton_configs: list[OriginalModel]
     index: int
     # The file descriptors that it inherits.
     listener: int
