@@ -9,7 +9,7 @@ from functools import partial
 from torch import Tensor, nn
 from torch.optim import Adam, Optimizer
 
-from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.errors import DfbnetError, first_line
 from dfbnet.export.optimizer.candidates.adapting import at_size, smaller, split_off_head
 from dfbnet.export.optimizer.candidates.distillation import distil
 from dfbnet.export.optimizer.candidates.kind import (
@@ -25,16 +25,18 @@ from dfbnet.export.optimizer.candidates.pooled_layers import with_pooled_layers
 from dfbnet.export.optimizer.candidates.student import Student
 from dfbnet.models.sources.loading import load_model
 from dfbnet.models.sources.pretrained import ModelRequest, Pretrained
+from dfbnet.models.sources.timm_models import load_timm
 from dfbnet.models.tracing.interpreter import Interpreter, uses_onnx
 
 log = logging.getLogger(__name__)
 
 # All Apache-2.0. Depthwise convolutions gain less on a GPU, so a plain network is among them.
+# Each is pinned to a commit, since its weights end up in the user's bundle.
 SMALL_NETWORKS = (
-    "timm/mobilenetv4_conv_small.e2400_r224_in1k",
-    "timm/mobilenetv3_large_100.ra_in1k",
-    "timm/efficientnet_b0.ra_in1k",
-    "timm/resnet18.a1_in1k",
+    "timm/mobilenetv4_conv_small.e2400_r224_in1k@331fb803779522b685cf942e15f914fb6741c1eb",
+    "timm/mobilenetv3_large_100.ra_in1k@96f46a1c52932f27492dff66c72378eb99b443a7",
+    "timm/efficientnet_b0.ra_in1k@1b5383e5f79cc0f7fc067e372f8f26a5fa73f26a",
+    "timm/resnet18.a1_in1k@491b427b45c94c7fb0e78b5474cc919aff584bbf",
 )
 # Of a network's own size: 224, 160, 128 and 96 pixels for most.
 _RESOLUTIONS = (1, 5 / 7, 4 / 7, 3 / 7)
@@ -142,16 +144,19 @@ def load_small_networks(names: Sequence[str] | None) -> list[Pretrained]:
     """Those that the user names must load. Of our own list, whichever do."""
     if names:
         return [load_model(ModelRequest(name)) for name in names]
-    found = []
-    for name in SMALL_NETWORKS:
+    found, missing = [], []
+    for pinned in SMALL_NETWORKS:
+        name = pinned.partition("@")[0].removeprefix("timm/")
         try:
-            found.append(load_model(ModelRequest(name)))
-        except DfbnetError as error:
-            reason = error
-    if missing := len(SMALL_NETWORKS) - len(found):
+            found.append(replace(load_timm(ModelRequest(f"hf-hub:{pinned}")), name=name))
+        except Exception as error:  # The hub, the network and each library have their own.
+            missing.append(name)
+            reason = first_line(error)
+    # Fewer candidates can cost only speed: whichever exits are chosen, the proof is the same.
+    if missing:
         log.warning(
-            "%d small networks cannot be had from the Hugging Face hub, so branches are made of "
-            "%s. --branch-from takes a folder. The cause: %s",
-            *(missing, "the others" if found else "the model itself", reason),
+            "The Hugging Face hub did not give %s, so branches are made of %s, and may save less. "
+            "--branch-from takes a folder. The cause: %s",
+            *(", ".join(missing), "the others" if found else "the model itself", reason),
         )
     return found
