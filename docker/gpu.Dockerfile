@@ -9,7 +9,17 @@ RUN pip wheel --no-cache-dir --no-deps --wheel-dir /opt/wheel . \
     && pip install --no-cache-dir /opt/wheel/dfbnet-*.whl \
     && export-engines --out /opt/bundle --precision fp16 --device cpu
 
-# It brings TensorRT's Python package.
+# `--target learner`: the full install, which `dfbnet learn` needs.
+FROM nvcr.io/nvidia/tensorrt:${TENSORRT_RELEASE}-py3 AS learner
+RUN --mount=from=build,source=/opt/wheel,target=/opt/wheel \
+    pip install --no-cache-dir /opt/wheel/dfbnet-*.whl \
+    && useradd --uid 10001 --create-home dfbnet \
+    && install --directory --owner dfbnet /var/cache/dfbnet
+USER 10001
+ENV DFBNET_CACHE=/var/cache/dfbnet HF_HOME=/var/cache/dfbnet/huggingface
+CMD ["dfbnet", "learn", "/opt/bundle", "--data", "/var/lib/dfbnet/sample"]
+
+# The server. This image brings TensorRT's Python package.
 FROM nvcr.io/nvidia/tensorrt:${TENSORRT_RELEASE}-py3
 COPY docker/requirements.txt docker/requirements-gpu.txt docker/healthcheck.py /opt/dfbnet/
 RUN --mount=from=build,source=/opt/wheel,target=/opt/wheel \

@@ -139,6 +139,31 @@ def test_the_kubernetes_manifest_fits_its_schema():
         kubernetes_validate.validate(document, "1.35", strict=True)
 
 
+def test_the_learner_has_its_own_pod_and_shares_the_servers_folders():
+    def read(name):
+        return list(yaml.safe_load_all((ROOT / "deploy" / name).read_text()))
+
+    def claims(pod):
+        """By where they are mounted, if they can be written."""
+        named = {item["name"]: item.get("persistentVolumeClaim") for item in pod["volumes"]}
+        return {
+            mount["mountPath"]: claim["claimName"]
+            for mount in pod["containers"][0]["volumeMounts"]
+            if (claim := named[mount["name"]]) and not (mount | claim).get("readOnly")
+        }
+
+    (learner,), (overlay,) = read("learner.yaml"), read("kustomization.yaml")
+    kubernetes_validate.validate(learner, "1.35", strict=True)
+    _, service = read("kubernetes.yaml")
+    assert service["spec"]["selector"] != learner["spec"]["template"]["metadata"]["labels"]
+    patch = yaml.safe_load(overlay["patches"][0]["patch"])
+    server, learner = (item["spec"]["template"]["spec"] for item in (patch, learner))
+    *_, bundle, _, sample = learner["containers"][0]["args"]
+    assert claims(server) == claims(learner) == {bundle: "dfbnet-bundle", sample: "dfbnet-sample"}
+    environment = {item["name"]: item["value"] for item in server["containers"][0]["env"]}
+    assert environment == {"DFBNET_LEARN": sample, "DFBNET_EXTERNAL_LEARNER": "1"}
+
+
 def test_a_kubernetes_rollout_outlasts_a_start_and_needs_no_spare_gpu():
     spec = next(yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text()))["spec"]
     pod = spec["template"]["spec"]
