@@ -9,7 +9,7 @@ from dfbnet.engines.bundle.bundle import Bundle, roll_back
 from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.errors import BundleError
 from dfbnet.engines.model import Model
-from helpers import ROOT, certify_by_hand, encode, run
+from helpers import PREPROCESSING, ROOT, certify_by_hand, edit_manifest, encode, run
 
 CERTIFIED = (0.4, 1.0, 0.0)
 
@@ -82,6 +82,19 @@ def test_a_reload_that_loses_the_certificate_closes_the_exits(
     metrics = in_process(Model.load(own_bundle, device="cpu"), scenario, device="cpu")
     counts = re.findall(r"^dfbnet_version_answers_total\S+ (\S+)", metrics, re.MULTILINE)
     assert counts == ["2.0", "1.0", "1.0"]
+
+
+def test_thresholds_whose_certificate_fails_here_are_held_too(own_bundle, known_costs, in_process):
+    async def scenario(client):
+        recipe = PREPROCESSING.model_dump() | {"interpolation": "nearest"}
+        edit_manifest(own_bundle, preprocessing=recipe)
+        await client.host.reload()
+        return (await client.get("/model")).json()
+
+    # This kind has no error budget to stand behind it.
+    certify_by_hand(own_bundle, CERTIFIED, risk="accuracy_loss")
+    described = in_process(Model.load(own_bundle), scenario)
+    assert (described["thresholds"], described["exits_held"]) == ([1, 1, 0], True)
 
 
 @pytest.mark.slow

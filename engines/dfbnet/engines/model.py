@@ -67,9 +67,10 @@ class Model:
         if manifest.certificate and manifest.certificate.segments != model.segment_hashes:
             log.warning("The certificate of %s is for another device's int8 graphs", manifest.name)
         elif model.certificate and (proved_with := model.certificate.backend) not in (None, name):
+            # No stop: the probes hold both to the same scores, and audits run on this one.
             log.warning(
-                "The certificate of %s was proved with %s, and %s rounds otherwise; "
-                "`dfbnet calibrate` proves it here",
+                "The certificate of %s was proved with %s, and %s rounds otherwise. An error "
+                "budget holds its bound all the same; `dfbnet calibrate` proves it here",
                 *(manifest.name, proved_with, name),
             )
         return model._with_decoder(decode_on, manifest.certificate)

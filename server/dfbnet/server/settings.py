@@ -220,7 +220,7 @@ class Settings(Limits):
 
     @property
     def busy_timeout(self) -> float:
-        """For a worker that runs and gets nowhere. Its request expires first, if it is only slow."""
+        """For a worker that runs and gets nowhere. A slow image's request has expired by then."""
         return self.deadline + _BUSY_TIMEOUTS * self.worker_timeout
 
     @property

@@ -71,8 +71,9 @@ class Deployment:
         prices = replaced._prices if replaced and _costs_the_same(model, replaced.model) else None
         if settings.exact_resize and manifest.resizing("exact") != "exact":
             log.warning(
-                "The certificate of %s was proved without --exact-resize, which rounds otherwise; "
-                "`dfbnet calibrate --exact-resize` proves it with that",
+                "The certificate of %s was proved without --exact-resize, which rounds otherwise. "
+                "An error budget holds its bound all the same; `dfbnet calibrate --exact-resize` "
+                "proves it with that",
                 manifest.name,
             )
         with ExitStack() as on_failure:

@@ -100,8 +100,10 @@ def _must_hold_exits(model: Model, settings: Settings, old: Deployment | None) -
     is_safe = model.certificate or has_budget or set(model.thresholds[:-1]) <= {1}
     if is_safe or not was_certified:
         return False
-    if settings.allow_uncertified or not model.bundle.has_exported_thresholds():
-        log.warning("%s was certified, and its new thresholds are not", manifest.name)
+    if settings.allow_uncertified or _were_chosen_uncertified(model):
+        log.warning(
+            "%s was certified, and its new thresholds are not, so it claims no bound", manifest.name
+        )
         return False
     log.error(
         "%s was certified, and its new version is not, so it is served with its exits closed. "
@@ -110,6 +112,14 @@ def _must_hold_exits(model: Model, settings: Settings, old: Deployment | None) -
         *(manifest.name, model.bundle.folder),
     )
     return True
+
+
+def _were_chosen_uncertified(model: Model) -> bool:
+    """As by `calibrate --speedup`. Whoever made a certificate that fails here wanted a bound."""
+    bundle = model.bundle
+    stored = bundle.manifest.certificate or bundle.dropped_certificate
+    is_from_a_proof = stored and stored.thresholds == model.thresholds
+    return not (is_from_a_proof or bundle.has_exported_thresholds())
 
 
 def _with_exits_closed(model: Model) -> Model:
