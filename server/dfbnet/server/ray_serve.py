@@ -64,7 +64,7 @@ def application(arguments: dict[str, Any]) -> Any:
         # Ray's default of 5 would keep batches small, and its own queue has no bound.
         max_ongoing_requests=settings.max_queue,
         max_queued_requests=settings.max_queue,
-        # A decoder may hold the GIL for a whole image, and so hold up the check.
+        # On a busy machine, a decoder that has the GIL holds up the check.
         health_check_timeout_s=settings.busy_timeout,
         graceful_shutdown_timeout_s=settings.upload_timeout + settings.deadline,
     )

@@ -34,7 +34,7 @@ async def until_hung(pid: int, ping: Callable[[], Awaitable[Pong]], settings: Se
                 silence.tick()
                 if silence.idle_beats >= _BEATS_TO_TIMEOUT:
                     return f"has neither answered nor run for {timeout:g} s"
-                # Not sooner, since some decoders hold the GIL for a whole image.
+                # The same limit, since a decoder holds the GIL for part of each image.
                 if silence.seconds >= patience:
                     return f"runs, but has not answered for {patience:g} s"
         finally:
