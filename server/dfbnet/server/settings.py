@@ -1,7 +1,8 @@
 """How a server is set up. Each field is a flag of `dfbnet serve`, and an environment variable."""
 
+from ipaddress import ip_address
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
 
@@ -23,11 +24,14 @@ from dfbnet.engines.cli.options import (
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.decoding import MAX_PIXELS
 from dfbnet.engines.images.jpeg import DecodeOn
+from dfbnet.engines.triton.original_signature import TritonOutput
 from dfbnet.engines.validation import Frozen
 
 MIB = 2**20
 DAY = 24 * 3600
 _PORT = 8000
+_STEP_SECONDS = 120
+_BUSY_TIMEOUTS = 6
 _FixedPort = Annotated[int, Field(ge=1, le=65535)]
 
 
@@ -38,6 +42,10 @@ def _positive(default: Any, description: str) -> Any:
 def _unless_a_service(default: int | None) -> BeforeValidator:
     """Kubernetes sets DFBNET_PORT=tcp://... in every pod, if a Service is named dfbnet."""
     return BeforeValidator(lambda value: default if str(value).startswith("tcp://") else value)
+
+
+def _by_commas(value: object) -> object:
+    return value.split(",") if isinstance(value, str) else value
 
 
 class Address(Frozen):
@@ -57,6 +65,14 @@ class Address(Frozen):
         description="Processes that read requests. By default 1, or with a GPU a core each, to 8.",
     )
     keep_alive: int = _positive(75, "Seconds that an idle connection stays open.")
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ip_address(self.host).is_loopback
+        except ValueError:
+            # Any other name may resolve to any address, and an empty one is all of them.
+            return self.host.lower() == "localhost"
 
 
 class Limits(Frozen):
@@ -110,7 +126,9 @@ class Settings(Limits):
     device: DeviceChoice | tuple[DeviceChoice, ...] = Field(
         default=None, description=f"{DEVICE_HELP} 0,1 takes two, and 0,0 runs two chains on one."
     )
-    step_timeout: float = _positive(120, "Seconds that one batch may run before health fails.")
+    step_timeout: float | None = _positive(
+        None, "Seconds that a batch may run before health fails: 120, or a longer --deadline."
+    )
     worker_timeout: float = _positive(5, "Seconds after which a worker that hangs is replaced.")
     threads: int | None = _positive(None, THREADS_HELP)
     decoders: int | None = _positive(None, "Each worker's threads for images. One per core, to 8.")
@@ -121,11 +139,16 @@ class Settings(Limits):
     triton_config: str | None = Field(
         default=None, description="Also serve as this config.pbtxt says. One per bundle, by commas."
     )
-    triton_output: Literal["logits", "probabilities"] = Field(
-        default="logits", description="What the output of that file holds: logits or probabilities."
+    triton_output: Annotated[tuple[TritonOutput, ...] | None, BeforeValidator(_by_commas)] = Field(
+        default=None,
+        description="What each file's output holds: logits or probabilities. By default, what "
+        "the bundle's ONNX file gave.",
     )
     api_key: SecretStr | None = Field(
         default=None, min_length=1, description="What clients must send."
+    )
+    allow_unauthenticated: bool = Field(
+        default=False, description="Serve with no --api-key on an address other than loopback."
     )
     path_prefix: str = Field(
         default="",
@@ -190,6 +213,15 @@ class Settings(Limits):
     @property
     def _opts_out(self) -> bool:
         return bool(self.thresholds or self.fixed_thresholds or self.main_only)
+
+    @property
+    def longest_step(self) -> float:
+        return self.step_timeout or max(_STEP_SECONDS, self.deadline)
+
+    @property
+    def busy_timeout(self) -> float:
+        """For a worker that runs and gets nowhere. A slow image's request has expired by then."""
+        return self.deadline + _BUSY_TIMEOUTS * self.worker_timeout
 
     @property
     def key_bytes(self) -> bytes | None:

@@ -194,8 +194,12 @@ def test_the_users_options_are_never_overruled(teacher, folder):
 def test_too_few_answers_settle_no_recipe(model, folder):
     teacher = Teacher(replace(model, questions=(Question("", is_about_preprocessing=True),)))
     expected = answers_by(RECIPE, teacher, folder)
-    with pytest.raises(DfbnetError, match=r"the 2 answers of --expect fit both .* 150 images"):
-        check_answers(teacher, expected[:2], NO_FLAGS)
+    with pytest.raises(DfbnetError, match="for 19 images, and finding the preprocessing takes"):
+        check_answers(teacher, expected[:19], NO_FLAGS)
+    squashed = answers_by(RECIPE.model_copy(update={"squash": True}), teacher, folder)
+    cropped_or_not = [item for item in expected if item in squashed]
+    with pytest.raises(DfbnetError, match=r"fit both --crop and --squash.* 150 images"):
+        check_answers(teacher, [*cropped_or_not * 20][:20], NO_FLAGS)
     assert check_answers(teacher, expected, NO_FLAGS) == (0, 120)
 
 

@@ -32,6 +32,8 @@ dynamic_batching { max_queue_delay_microseconds: 500 }
 
 @pytest.fixture
 def package(command, own_bundle, tmp_path):
+    edit_manifest(own_bundle, onnx_signature={"output_shape": [6], "output_name": "y"})
+
     def call(*flags, config=None, **options):
         if config:
             (tmp_path / "config.pbtxt").write_text(config)
@@ -68,7 +70,10 @@ def test_only_fixed_thresholds_keep_the_response_cache(package, own_bundle, tmp_
 
 def test_the_output_means_what_the_onnx_files_did(package, own_bundle):
     assert "gives logits" in package(config=THEIRS).out
-    edit_manifest(own_bundle, onnx_signature={"output_shape": [6], "output_kind": "probabilities"})
+    signature = {"output_shape": [6], "output_kind": "probabilities"}
+    edit_manifest(own_bundle, onnx_signature=signature)
+    assert "Give --triton-output" in package(config=THEIRS, status=1).err
+    edit_manifest(own_bundle, onnx_signature=signature | {"output_name": "y"})
     assert "gives probabilities" in package(config=THEIRS).out
     assert "gives logits" in package("--triton-output", "logits", config=THEIRS).out
 

@@ -30,7 +30,7 @@ def goal_of(
 
 def _claim_of(bundle: Bundle) -> Certificate | None:
     """One that is for another device, or was dropped, still says what the user counts on."""
-    found = bundle.manifest.certificate or bundle.dropped_certificate
+    found = bundle.last_certificate
     return found if found and found.risk != "accuracy_loss" else None
 
 

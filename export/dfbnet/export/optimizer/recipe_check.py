@@ -23,6 +23,8 @@ _MAX_ROWS = 1000
 _ONE_STRAY_IN = 200
 # A recipe that changes 2% of the answers passes so many with a chance of 5%.
 _ENOUGH_ROWS = 150
+# Fewer could match by chance a recipe that is not even close.
+_FEWEST_ROWS = 20
 
 
 def check_expected(teacher: Teacher, settings: OptimizerSettings) -> tuple[int, int] | None:
@@ -63,6 +65,11 @@ def check_answers(
             f"{problem}, and no usual preprocessing mends that; check the weights, {causes}--size, "
             "the order of --labels, and whether your pipeline turns photos upright and lays "
             f"transparent ones on white. The closest leaves {fewest}: {as_flags(found)}"
+        )
+    if count < _FEWEST_ROWS:
+        raise DfbnetError(
+            f"--expect has the answers for {count} images, and finding the preprocessing takes at "
+            f"least {_FEWEST_ROWS}. Add more, or state it; these fit {as_flags(found)}"
         )
     if count < _ENOUGH_ROWS and (other := search.as_good_as(found, flags)):
         raise DfbnetError(

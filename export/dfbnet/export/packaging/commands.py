@@ -62,7 +62,7 @@ def package(
     triton_output: Annotated[
         Literal["logits", "probabilities"] | None,
         Option(
-            help="What its output holds. By default as your ONNX file's did, or else logits.",
+            help="What its output holds. By default as your ONNX file's did.",
             rich_help_panel=_TRITON,
         ),
     ] = None,
@@ -227,13 +227,14 @@ def _as_triton(
     device: DeviceChoice,
     is_fixed: bool,
 ) -> list[str]:
+    from dfbnet.engines.triton.config import read_triton_config
+    from dfbnet.engines.triton.original_signature import recorded_output
     from dfbnet.export.packaging.triton_package import write_triton
     from dfbnet.export.packaging.triton_settings import TritonSettings
 
     manifest, tensors = bundle.manifest, "the tensors of dfbnet's own server"
     if config:
-        own_kind = manifest.onnx_signature and manifest.onnx_signature.output_kind
-        output = output or ("probabilities" if own_kind == "probabilities" else "logits")
+        output = output or recorded_output(manifest, read_triton_config(config))
         has_budget = not is_fixed and default_goal(bundle) is not None
         settings = TritonSettings.like(config, manifest, output, backend, device, has_budget)
         tensors = f"the tensors of {config}, and gives {output}"
