@@ -14,6 +14,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from tritonclient.grpc import InferenceServerClient
 
+from dfbnet.engines import DfbnetError
 from dfbnet.server.listening import free_port
 from helpers import ROOT, encode, run, save_images, serving
 from local_ray import local_ray
@@ -44,9 +45,21 @@ def test_ray_serves_on_while_it_replaces_a_killed_replica(bundle, pixels, scores
     assert done.returncode == 0, done.stderr
     seen, label = json.loads(report.read_text()), f"class {scores[0, 0].argmax()}"
     assert (seen["replicas"], seen["before"]) == (2, {label: 50})
+    assert seen["without_a_key"] == [401]
     # Only a request that the replica held as it died may fail, and there are four clients.
     assert seen["after"].pop("failed", 0) <= 4
     assert list(seen["after"]) == [label]
+
+
+def test_ray_serves_with_no_key_only_if_it_is_told_to(monkeypatch):
+    from dfbnet.server.ray_serve import application
+
+    with pytest.raises(DfbnetError, match="allow_unauthenticated=true"):
+        application({"bundles": "unused"})
+    application({"bundles": "unused", "allow_unauthenticated": "true"})
+    monkeypatch.setenv("DFBNET_API_KEY", "\n")
+    with pytest.raises(ValueError, match="api_key"):
+        application({"bundles": "unused", "allow_unauthenticated": "true"})
 
 
 def requirements(name="requirements.txt"):
@@ -124,6 +137,31 @@ def test_the_kubernetes_manifest_fits_its_schema():
     assert [item["kind"] for item in documents] == ["Deployment", "Service"]
     for document in documents:
         kubernetes_validate.validate(document, "1.35", strict=True)
+
+
+def test_the_learner_has_its_own_pod_and_shares_the_servers_folders():
+    def read(name):
+        return list(yaml.safe_load_all((ROOT / "deploy" / name).read_text()))
+
+    def claims(pod):
+        """By where they are mounted, if they can be written."""
+        named = {item["name"]: item.get("persistentVolumeClaim") for item in pod["volumes"]}
+        return {
+            mount["mountPath"]: claim["claimName"]
+            for mount in pod["containers"][0]["volumeMounts"]
+            if (claim := named[mount["name"]]) and not (mount | claim).get("readOnly")
+        }
+
+    (learner,), (overlay,) = read("learner.yaml"), read("kustomization.yaml")
+    kubernetes_validate.validate(learner, "1.35", strict=True)
+    _, service = read("kubernetes.yaml")
+    assert service["spec"]["selector"] != learner["spec"]["template"]["metadata"]["labels"]
+    patch = yaml.safe_load(overlay["patches"][0]["patch"])
+    server, learner = (item["spec"]["template"]["spec"] for item in (patch, learner))
+    *_, bundle, _, sample = learner["containers"][0]["args"]
+    assert claims(server) == claims(learner) == {bundle: "dfbnet-bundle", sample: "dfbnet-sample"}
+    environment = {item["name"]: item["value"] for item in server["containers"][0]["env"]}
+    assert environment == {"DFBNET_LEARN": sample, "DFBNET_EXTERNAL_LEARNER": "1"}
 
 
 def test_a_kubernetes_rollout_outlasts_a_start_and_needs_no_spare_gpu():

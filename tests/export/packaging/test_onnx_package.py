@@ -96,15 +96,16 @@ def as_keras(pixels):
 
 # The network's ends, its input for one image, and the options of `optimize`.
 NCHW = np.zeros((3, 12, 18), np.float32)
+CROP, ONE_LABEL = {"preprocessing": "imagenet", "resize": 12}, {"one_label": True}
 FILES = {
-    "logits": ((same, same), NCHW, {}),
+    "logits": ((same, same), NCHW, ONE_LABEL),
     "keras": ((as_keras, nn.Softmax(1)), np.zeros((12, 18, 3), np.uint8), {}),
     "bgr, log": ((same, nn.LogSoftmax(1)), NCHW, {"channels": "bgr"}),
-    "grey, 4 axes": ((same, lambda y: y[:, :, None, None], 1), NCHW[:1], {}),
-    "half": ((torch.Tensor.float, torch.Tensor.half), NCHW.astype(np.float16), {}),
+    "grey, 4 axes": ((same, lambda y: y[:, :, None, None], 1), NCHW[:1], ONE_LABEL),
+    "half": ((torch.Tensor.float, torch.Tensor.half), NCHW.astype(np.float16), ONE_LABEL),
     "tags": ((same, torch.sigmoid), NCHW, {}),
     "tag logits": ((same, same), NCHW, {"multi_label": True}),
-    "one logit": ((same, same, 3, 1), NCHW, {}),
+    "one logit": ((same, same, 3, 1), NCHW, ONE_LABEL),
     "one probability": ((same, lambda y: y.sigmoid()[:, 0], 3, 1), NCHW, {}),
 }
 
@@ -127,7 +128,7 @@ def their_file(path, ends, image, names=("input:0", "exit"), seed=0):
 def test_it_takes_the_place_of_the_users_file(kind, tmp_path, package, out):
     ends, image, options = FILES[kind]
     file = their_file(tmp_path / "model.onnx", ends, image)
-    package(optimize(file, None, tmp_path / "bundle", precision="fp32", **options).bundle)
+    package(optimize(file, None, tmp_path / "bundle", precision="fp32", **CROP, **options).bundle)
     theirs, ours = cpu_session(file, 1), cpu_session(out, 1)
     for side in ("get_inputs", "get_outputs"):
         (wanted,), found = getattr(theirs, side)(), getattr(ours, side)()[0]
@@ -162,15 +163,16 @@ def test_a_signature_outlasts_another_optimize_and_like_stands_for_a_missing_one
     file = their_file(tmp_path / "model.onnx", (same, lambda y: (y, y + 1)), NCHW, names)
     onnx.helper.set_model_props(model := onnx.load(file), {"task": "classify"})
     onnx.save(model, file)
-    first = optimize(file, None, tmp_path / "first").bundle
+    first = optimize(file, None, tmp_path / "first", **CROP, **ONE_LABEL).bundle
     again = optimize(first, None, tmp_path / "again").bundle
-    assert "No exit can give your file's outputs features" in package(again).err
+    assert "no exit can give its outputs features" in package(again, status=1).err
+    package(again, "--allow-different-tensors")
     assert cpu_session(out, 1).get_modelmeta().custom_metadata_map["task"] == "classify"
     recorded = out.read_bytes()
 
     edit_manifest(again, onnx_signature=None)
     assert "in   images: float32 [N, 3, 12, 18]" in package(again).out
-    package(again, "--like", file)
+    package(again, "--like", file, "--allow-different-tensors")
     assert out.read_bytes() == recorded
     other = their_file(tmp_path / "other.onnx", (same, same), NCHW, seed=1)
     assert "is not the model of" in package(again, "--like", other, status=1).err
@@ -214,6 +216,25 @@ def test_a_bundle_with_a_budget_needs_a_certificate_and_fixed_thresholds(package
     assert asks_for("--fixed-thresholds") == (True, False)
     edit_manifest(bundle, certificate=None)
     assert (asks_for(), out.exists()) == ((True, True), False)
+
+
+def test_one_refusal_names_all_that_needs_consent(own_bundle, package, out):
+    edit_manifest(own_bundle, onnx_signature={"output_shape": [6], "has_other_form": True})
+    certify_by_hand(own_bundle, (0.5, 0.75, 0))
+    options = ("--fixed-thresholds", "--allow-different-tensors")
+    message = package(own_bundle, status=1).err
+    assert all(f"pass {option}" in message for option in options)
+    assert "no drop-in" in package(own_bundle, options[0], status=1).err
+    assert not out.exists()
+    package(own_bundle, *options)
+
+
+def test_a_bound_on_accuracy_is_not_given_up_unasked(own_bundle, package):
+    certify_by_hand(own_bundle, (0.5, 0.75, 0), risk="accuracy_loss")
+    package(own_bundle)
+    edit_manifest(own_bundle, thresholds=[0.1, 0.1, 0])
+    assert "does not cover these thresholds" in package(own_bundle, status=1).err
+    package(own_bundle, "--fixed-thresholds")
 
 
 def assert_has_the_cpus_graphs(out, bundle):
