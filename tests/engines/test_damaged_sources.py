@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from dfbnet.engines import DfbnetError
-from dfbnet.engines.errors import ImageTooLargeError, UnreadableError
+from dfbnet.engines.errors import ImageError, ImageTooLargeError, UnreadableError
 from dfbnet.engines.images.folders import find_images
 from dfbnet.engines.images.source_file import SourceFile
 from dfbnet.engines.sources import archives
@@ -205,18 +205,44 @@ def test_no_remote_folder_is_passed_over(monkeypatch):
             listed(pattern)
 
 
+def test_two_stars_reach_every_depth_once(monkeypatch):
+    names = ["p/a.jpg", "p/x/b.jpg", "p/x/y/c.jpg"]
+    write_files(Path(), dict.fromkeys(names, b""))
+    for pattern in ("p/**/*.jpg", "p/**", "p/**/*"):
+        assert sorted(f.name for source in find_sources(pattern) for f in source.files()) == names
+    close_folder(monkeypatch, "y")
+    with pytest.raises(DfbnetError, match="Permission denied"):
+        find_sources("p/**/*.jpg")
+
+
 def test_a_file_that_cannot_be_read_stops_a_sample_before_any_is_decoded():
-    write_files(Path(), {"a.jpg": b"", "list.txt": b"a.jpg\ngone.jpg"})
+    write_files(Path(), {"a.jpg": b"", "list.txt": b"a.jpg\ngone.jpg\ngone"})
+    assert len(shuffled_images("list.txt")) == 3
+    Path("gone.jpg").symlink_to("gone.jpg")
     with pytest.raises(DfbnetError, match=r"cannot read gone\.jpg"):
         shuffled_images("list.txt")
 
 
-def test_only_a_file_that_was_read_may_be_skipped(bundle):
+def test_a_linked_photo_or_an_inner_archive_is_not_passed_over():
+    write_files(Path(), {"a.jpg": CAT.read_bytes(), "b.tar": tar_of({"c.tar": WHOLE})})
+    Path("copy.jpg").hardlink_to("a.jpg")
+    with tarfile.open("links.tar", "w") as archive:
+        for name in ("a.jpg", "copy.jpg"):
+            archive.add(name)
+    link = read(Path("links.tar").read_bytes())[0]["copy.jpg"]
+    assert (type(link), "--hard-dereference" in str(link)) == (ImageError, True)
+    assert isinstance(read(Path("b.tar").read_bytes())[0]["c.tar"], UnreadableError)
+    with pytest.raises(DfbnetError, match=r"b\.tar/c\.tar is an archive inside an archive"):
+        shuffled_images("b.tar")
+
+
+def test_only_a_few_files_that_are_gone_or_no_images_may_be_skipped(bundle):
     from dfbnet.engines.evaluation.scored_images import score_folder
     from dfbnet.engines.model import Model
     from dfbnet.models.dataset import readable_images
 
-    paths = [CAT, write_files(Path(), {"junk.jpg": b"words"}) / "junk.jpg"]
+    paths = [CAT, write_files(Path(), {"junk.jpg": b"words"}) / "junk.jpg", Path("gone.jpg")]
+    Path("loop.jpg").symlink_to("loop.jpg")
     with closing((model := Model.load(bundle, device="cpu")).chain):
         recipe = model.bundle.manifest.preprocessing
         for kept in (
@@ -224,5 +250,7 @@ def test_only_a_file_that_was_read_may_be_skipped(bundle):
             lambda files: [path for path, _ in readable_images(files, recipe)],
         ):
             assert kept(paths) == [CAT]
-            with pytest.raises(DfbnetError, match=r"cannot read gone\.jpg.*not be of the whole"):
-                kept([*paths, Path("gone.jpg")])
+            with pytest.raises(DfbnetError, match=r"cannot read loop\.jpg.*not be of the whole"):
+                kept([*paths, Path("loop.jpg")])
+            with pytest.raises(DfbnetError, match="over 10% of the 33 images had to be skipped"):
+                kept(paths * 11)

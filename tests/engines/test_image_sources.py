@@ -109,7 +109,7 @@ def test_every_member_is_an_image_or_has_a_reason(tmp_path, mode):
         "a.tar/1": JPEG,
         "a.tar/2": "not an image",
         "a.tar/._0.jpg": "hidden",
-        "a.tar/b.tar": "an archive inside an archive",
+        "a.tar/b.tar": "it is an archive inside an archive; unpack the outer one",
     }
 
 

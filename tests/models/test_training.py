@@ -8,6 +8,7 @@ from PIL import Image
 from dfbnet.engines import DfbnetError
 from dfbnet.engines.calibration.uncertified import laxest_shared
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
+from dfbnet.engines.images.digests import is_among, seen_images
 from dfbnet.engines.runtime.task import ONE_LABEL
 from dfbnet.models.checkpoint import Checkpoint
 from dfbnet.models.dataset import load_dataset
@@ -179,6 +180,16 @@ def test_training_can_start_from_a_checkpoint_of_the_same_network(data, tmp_path
     (tmp_path / "other" / "red").rename(tmp_path / "other" / "pink")
     with pytest.raises(DfbnetError, match="only one has 'pink'"):
         training.train(idle, tmp_path / "other", second, start_from=first)
+
+
+@pytest.mark.slow
+def test_no_proof_rests_on_the_training_images(data, tmp_path):
+    train(preset(), data, out := tmp_path / "model.safetensors")
+    seen = seen_images(out)
+    parts = load_dataset(data, PREPROCESSING).split(preset().held_out_share, preset().seed)
+    known = [{is_among(seen, path, PREPROCESSING) for path in part.images.paths} for part in parts]
+    assert known == [{True}, {False}]
+    assert not Checkpoint.load(out).seen
 
 
 def test_the_held_out_images_are_apart_and_balanced(data):

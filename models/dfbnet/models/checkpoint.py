@@ -17,7 +17,7 @@ from dfbnet.engines.bundle.card import ModelCard
 from dfbnet.engines.bundle.files import require_writable, write_atomically
 from dfbnet.engines.bundle.versioning import parse_stored
 from dfbnet.engines.errors import BundleError
-from dfbnet.engines.images.digests import SEEN
+from dfbnet.engines.images.digests import SEEN, TRAINED_ON
 from dfbnet.engines.validation import written_unless
 from dfbnet.models.networks.architecture import Architecture
 from dfbnet.models.networks.builder import build_network
@@ -50,6 +50,8 @@ class Checkpoint:
     network: BranchyNetwork
     # Digests of the images that shaped the branches, which `calibrate` must not use.
     seen: tuple[int, ...] = ()
+    # The same, of `train`. They are apart, since only added exits always get an error budget.
+    trained_on: tuple[int, ...] = ()
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -63,14 +65,14 @@ class Checkpoint:
             weights = safetensors.torch.load_file(path)
         except SafetensorError as error:
             raise BundleError(f"{path} is damaged, or not a safetensors file: {error}") from error
-        seen = tuple(weights.pop(SEEN).tolist()) if SEEN in weights else ()
+        digests = [tuple(weights.pop(name, torch.empty(0)).tolist()) for name in (SEEN, TRAINED_ON)]
         try:
             weights |= {name: weights[same] for name, same in description.shared_weights.items()}
             network = _rebuild(description, weights)
             network.load_state_dict(weights)
         except (RuntimeError, KeyError) as error:
             raise BundleError(f"the weights in {path} do not fit its architecture") from error
-        return cls(description, network.eval(), seen)
+        return cls(description, network.eval(), *digests)
 
     @classmethod
     def of_captured(
@@ -118,8 +120,9 @@ class Checkpoint:
                 tensors[name] = value.cpu().contiguous()
             else:
                 shared[name] = same
-        if self.seen:
-            tensors[SEEN] = torch.tensor(self.seen, dtype=torch.int64)
+        for name, digests in {SEEN: self.seen, TRAINED_ON: self.trained_on}.items():
+            if digests:
+                tensors[name] = torch.tensor(digests, dtype=torch.int64)
         changes = {"format_version": FORMAT_VERSION, "shared_weights": shared}
         metadata = {_METADATA_KEY: self.description.model_copy(update=changes).model_dump_json()}
         write_atomically(path, safetensors.torch.save(tensors, metadata))

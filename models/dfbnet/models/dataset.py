@@ -18,7 +18,7 @@ from dfbnet.engines.bundle.certificate import Resizing
 from dfbnet.engines.errors import DfbnetError, ImageError, UnreadableError
 from dfbnet.engines.images.decoder_pool import decode_files
 from dfbnet.engines.images.digests import digest
-from dfbnet.engines.images.folders import class_folders, find_images, left_out
+from dfbnet.engines.images.folders import class_folders, find_images, left_out, require_few_skipped
 from dfbnet.engines.images.pixels import Pixels, to_pixels
 from dfbnet.engines.images.resizing import RESIZERS
 from dfbnet.engines.images.source_file import ImageFile
@@ -70,6 +70,8 @@ class Dataset:
     labels: tuple[str, ...]
     images: Images
     classes: Tensor
+    # Of each image's pixels.
+    digests: Tensor
     # Of all the pixels and classes that were read, for telling one run's data from another's.
     fingerprint: str
 
@@ -91,7 +93,9 @@ class Dataset:
 
     def _select(self, chosen: Tensor) -> Self:
         images = self.images.select(chosen.nonzero()[:, 0])
-        return replace(self, images=images, classes=self.classes[chosen])
+        return replace(
+            self, images=images, classes=self.classes[chosen], digests=self.digests[chosen]
+        )
 
 
 def load_dataset(folder: Path, preprocessing: Preprocessing) -> Dataset:
@@ -109,21 +113,23 @@ def load_dataset(folder: Path, preprocessing: Preprocessing) -> Dataset:
     if not readable:
         raise DfbnetError(f"no image in {folder} can be read")
     classes = torch.tensor([ids[name_of[path]] for path in readable])
-    fingerprint = hashlib.sha256(np.array([list(readable.values()), classes.tolist()]).data)
+    digests = torch.tensor(list(readable.values()))
+    fingerprint = hashlib.sha256(torch.stack([digests, classes]).numpy().data)
     images = Images(list(readable), preprocessing)
-    return Dataset(tuple(ids), images, classes, fingerprint.hexdigest())
+    return Dataset(tuple(ids), images, classes, digests, fingerprint.hexdigest())
 
 
 def readable_images(
     paths: Sequence[ImageFile], preprocessing: Preprocessing
 ) -> Iterator[tuple[ImageFile, Pixels]]:
     """A bad file is named now, not hours into a run. One that cannot be read at all stops it."""
-    decoded = chain.from_iterable(decode_files(paths, preprocessing))
+    decoded, skipped = chain.from_iterable(decode_files(paths, preprocessing)), 0
     for path, result in zip(track(paths, "Reading images"), decoded, strict=True):
         if isinstance(result, UnreadableError):
             raise left_out(path, result)
         if isinstance(result, ImageError):
             log.warning("Skipped %s: %s", path, result)
+            require_few_skipped(skipped := skipped + 1, len(paths))
         else:
             yield path, result
 

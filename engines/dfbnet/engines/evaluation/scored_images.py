@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from dfbnet.engines.errors import DfbnetError, ImageError, ScoreError, UnreadableError
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.images.digests import is_among, seen_images
-from dfbnet.engines.images.folders import left_out
+from dfbnet.engines.images.folders import left_out, require_few_skipped
 from dfbnet.engines.images.groups import group_files, thumbnail
 from dfbnet.engines.images.jpeg import DecodeOn
 from dfbnet.engines.images.pixels import Pixels
@@ -59,10 +59,10 @@ class ScoredFolder:
         whole, trained_on = self.everything, int(self.trained_on.sum())
         if not len(kept := np.flatnonzero(~self.trained_on)):
             raise DfbnetError(
-                "the branches were trained on all these images, or on near-duplicates; use others"
+                "the exits were trained on all these images, or on near-duplicates; use others"
             )
         if trained_on:
-            log.info("Skipped %d images that trained the branches, or are near them", trained_on)
+            log.info("Skipped %d images that trained the exits, or are near them", trained_on)
         groups = whole.groups[kept]
         return ScoredImages(
             [whole.paths[index] for index in kept.tolist()],
@@ -77,7 +77,7 @@ class ScoredFolder:
 def score_images(model: Model, paths: Sequence[ImageFile], truth: Classes | None) -> ScoredImages:
     folder = score_folder(model, paths, truth)
     if count := folder.trained_on.sum():
-        log.warning("The branches were trained on %d of these images, which flatters them", count)
+        log.warning("The exits were trained on %d of these images, which flatters them", count)
     return folder.everything
 
 
@@ -141,6 +141,7 @@ def score_folder(model: Model, paths: Sequence[ImageFile], truth: Classes | None
     kept, skipped = np.flatnonzero(scored), np.flatnonzero(~scored)
     if not len(kept):
         raise DfbnetError(f"none of the {len(paths)} images could be scored")
+    require_few_skipped(len(skipped), len(paths))
     if len(skipped):
         log.warning("Skipped %d of %d images", len(skipped), len(paths))
     readable = [paths[index] for index in kept.tolist()]

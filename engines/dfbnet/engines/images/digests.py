@@ -13,8 +13,8 @@ from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.images.pixels import to_pixels
 from dfbnet.engines.images.source_file import ImageFile
 
-# The checkpoint's tensor of digests: the images that shaped its branches.
-SEEN = "seen_images"
+# A checkpoint's tensors of digests: the images that shaped its added exits, and those of `train`.
+SEEN, TRAINED_ON = "seen_images", "training_images"
 
 
 def digest(content: bytes) -> int:
@@ -23,7 +23,8 @@ def digest(content: bytes) -> int:
 
 def seen_images(checkpoint: Path) -> frozenset[int]:
     with safe_open(checkpoint, "np") as file:
-        return frozenset(file.get_tensor(SEEN).tolist() if SEEN in file.keys() else ())  # noqa: SIM118
+        stored = {SEEN, TRAINED_ON}.intersection(file.keys())
+        return frozenset(item for name in stored for item in file.get_tensor(name).tolist())
 
 
 def is_among(seen: frozenset[int], path: ImageFile, preprocessing: Preprocessing) -> bool:

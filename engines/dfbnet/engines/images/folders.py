@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path, PurePath
 
-from dfbnet.engines.errors import DfbnetError, UnreadableError
+from dfbnet.engines.errors import DfbnetError, ImageError, UnreadableError
 from dfbnet.engines.images.source_file import (
     RETRY,
     Skipped,
@@ -25,6 +25,8 @@ from dfbnet.engines.images.source_file import (
 log = logging.getLogger(__name__)
 
 _SORTED_AT_ONCE = 2**17
+# Past both, the images that are left may no longer stand for the rest.
+_MOST_SKIPPED, _MOST_SKIPPED_SHARE = 20, 0.1
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 
@@ -55,10 +57,8 @@ def may_be_image(file: SourceFile) -> bool:
         return file.kind == "image"
     try:
         require_image(file.head())
-    except UnreadableError:
-        return True
-    except Skipped:
-        return False
+    except ImageError as error:
+        return not isinstance(error, Skipped)
     return True
 
 
@@ -68,6 +68,15 @@ def left_out(file: object, error: UnreadableError) -> UnreadableError:
     return UnreadableError(
         f"{cause}. Without it the images would not be of the whole, so mend it or take it out"
     )
+
+
+def require_few_skipped(skipped: int, total: int) -> None:
+    """Of a sample's or a data set's images. Each has been logged with its cause."""
+    if skipped > max(_MOST_SKIPPED, _MOST_SKIPPED_SHARE * total):
+        raise DfbnetError(
+            f"over {_MOST_SKIPPED_SHARE:.0%} of the {total:,} images had to be skipped, so the "
+            "others may not be like the whole. Mend the causes that are logged, or take them out"
+        )
 
 
 def walk(folder: Path) -> Iterator[SourceFile]:

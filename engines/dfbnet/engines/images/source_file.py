@@ -186,7 +186,11 @@ def _check_size(size: int) -> None:
 def read_failure(file: SourceFile, error: Exception) -> DfbnetError:
     is_refusal = isinstance(error, FileNotFoundError | PermissionError)
     kind = StorageError if storage.is_url(file.location) and not is_refusal else UnreadableError
-    return shortage(error) or kind(f"cannot read {file}: {storage.reason(error)}")
+    # An image that is gone, as behind a dead link in a list, is no part of the whole any more.
+    is_gone = isinstance(error, FileNotFoundError) and file.kind != "archive"
+    return shortage(error) or (ImageError if is_gone else kind)(
+        f"cannot read {file}: {storage.reason(error)}"
+    )
 
 
 def require_image(content: bytes) -> None:

@@ -30,6 +30,7 @@ MAX_HEADER_BYTES, MAX_NAME_LENGTH, MAX_MEMBERS = 1 << 20, 4096, 3_000_000
 # After the block that marks the end: a second one, and what fills the record.
 _MOST_PADDING = tarfile.RECORDSIZE
 _CHUNK = 1 << 20
+NESTED = "an archive inside an archive; unpack the outer one"
 _DAMAGED = "the archive is damaged, cut short or no tar file"
 
 
@@ -121,7 +122,7 @@ def _members(
         if count > MAX_MEMBERS:
             raise _past_the_limit(f"over {MAX_MEMBERS:,} members")
         path = os.path.normpath(header.name).lstrip("/")
-        kind = "other" if is_hidden(path) or not header.isfile() else kind_of(path)
+        kind = "other" if is_hidden(path) or header.isdev() else kind_of(path)
         names = f"{archive.name}/{path}", f"{archive.location}/{path}"
         stamp = f"{header.size} {header.mtime}"
         member = SourceFile(*names, kind, header.size, stamp, awaits_checksum=is_compressed)
@@ -172,8 +173,12 @@ def _past_the_limit(what: str) -> UnreadableError:
 def _content(tar: tarfile.TarFile, header: tarfile.TarInfo, path: str) -> bytes | ImageError:
     if is_hidden(path):
         return Skipped("hidden")
-    if (kind := kind_of(path)) in ("other", "archive"):
-        return Skipped(NOT_AN_IMAGE if kind == "other" else "an archive inside an archive")
+    if (kind := kind_of(path)) == "other":
+        return Skipped(NOT_AN_IMAGE)
+    if kind != "unknown" and (header.islnk() or header.issym()):
+        return ImageError("it is a link; pack with tar's --dereference and --hard-dereference")
+    if kind == "archive":
+        return UnreadableError(f"it is {NESTED}")
     if not (header.isfile() and (file := tar.extractfile(header))):
         return Skipped("a link or a device inside an archive")
     head = file.read(HEAD_BYTES) if kind == "unknown" else b""

@@ -4,11 +4,11 @@ import glob
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Literal
 
 from msgspec.structs import replace
@@ -105,20 +105,27 @@ def _matching(pattern: str) -> list[Source]:
     if "*" not in storage.without_query(pattern):
         return []
     if storage.is_url(pattern):
-        return [_source(*item) for item in sorted(storage.urls_matching(pattern).items())]
-    return list(map(_source, sorted(_paths_matching(pattern))))
+        found = storage.urls_matching(pattern)
+        return [_source(name, found[name]) for name in _outermost(found)]
+    return list(map(_source, _outermost(_paths_matching(pattern))))
+
+
+def _outermost(names: Iterable[str]) -> list[str]:
+    """`**` matches a folder and what it holds, which would then be listed twice."""
+    by_path = {PurePath(name): name for name in names}
+    return sorted(name for path, name in by_path.items() if by_path.keys().isdisjoint(path.parents))
 
 
 def _paths_matching(pattern: str) -> list[str]:
     """glob passes over a folder that it cannot read, so each is tried first."""
     for part in (Path(pattern), *Path(pattern).parents):
-        for folder in map(Path, glob.glob(str(part.parent))):  # noqa: PTH207
+        for folder in map(Path, glob.glob(str(part.parent), recursive=True)):  # noqa: PTH207
             with suppress(FileNotFoundError, NotADirectoryError):
                 if glob.has_magic(part.name):
                     os.scandir(folder).close()
                 else:
                     (folder / part.name).lstat()
-    return glob.glob(pattern)  # noqa: PTH207, as it may be absolute.
+    return glob.glob(pattern, recursive=True)  # noqa: PTH207, as it may be absolute.
 
 
 def _source(name: str, details: storage.Details | None = None) -> Source:

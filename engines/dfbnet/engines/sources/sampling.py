@@ -29,7 +29,7 @@ from dfbnet.engines.images.folders import (
     may_be_image,
 )
 from dfbnet.engines.images.source_file import ImageFile, Skipped, SourceFile, require_image
-from dfbnet.engines.sources.archives import members
+from dfbnet.engines.sources.archives import NESTED, members
 from dfbnet.engines.sources.listing import Source, find_sources
 from dfbnet.engines.terminal import progress, track
 
@@ -155,6 +155,8 @@ class _Sampler:
                 raise left_out(file, error) from error
 
     def _is_wanted(self, file: SourceFile) -> bool:
+        if file.kind == "archive":
+            raise UnreadableError(f"{file} is {NESTED}")
         if file.kind not in ("image", "unknown"):
             return False
         # Of an archive's members with one name, the last holds.
@@ -230,6 +232,8 @@ def _require_readable(file: SourceFile) -> None:
                 require_image(head)
     except UnreadableError as error:
         raise left_out(file, error) from error
+    except ImageError:
+        pass  # It is reported as any image that cannot be decoded is.
 
 
 def _rank(file: SourceFile) -> int:

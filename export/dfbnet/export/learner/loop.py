@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Event
@@ -17,7 +16,7 @@ from filelock import Timeout
 
 from dfbnet.engines.bundle.bundle import MANIFEST, Bundle
 from dfbnet.engines.bundle.ownership import remove_scratch_folders
-from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.errors import DfbnetError, UnreadableError
 from dfbnet.engines.learning.notes import Attempt, Brief, LearnerStatus
 from dfbnet.engines.learning.traffic_folder import TrafficFolder
 from dfbnet.engines.terminal import duration
@@ -103,9 +102,12 @@ class Learner:
     def _count(self, status: LearnerStatus) -> Attempt:
         """Brings the status up to date, and returns the round that could begin now."""
         bundle, brief, times = Bundle.read(self.bundle / MANIFEST), self._brief(), []
-        # There may be none yet.
-        with suppress(DfbnetError):
+        try:
             times = [*recent_photos(self.folder, brief.since).values()]
+        except UnreadableError:
+            raise
+        except DfbnetError:
+            pass  # There are none yet.
         first = self.min_photos or schedule.first_round_at(goal_of(bundle, brief))
         model_id = bundle.manifest.model_id
         status.photos = len(times)

@@ -1,5 +1,6 @@
 """The images that `--expect` names, wherever `--data` keeps them."""
 
+import itertools
 import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -21,7 +22,7 @@ def find_images(
     for name in names:
         if path := next((at / name for at in folders if os.path.isfile(at / name)), None):  # noqa: PTH113, as it never raises.
             found[name] = path
-    sources: dict[str, str] = {}
+    sources, numbers = dict[str, str](), itertools.count()
     if data and (missing := set(names) - found.keys()):
         for name, file in _ending_in(missing, data):
             if sources.setdefault(name, file.name) != file.name:
@@ -29,7 +30,8 @@ def find_images(
                     f"{table} names {name!r}, which may be {sources[name]} or {file}; write more "
                     "of its path"
                 )
-            found[name] = scratch / str(len(found))
+            # Of an archive's members with one name, the last holds.
+            found[name] = scratch / str(next(numbers))
             try:
                 write_private(found[name], file.read_bytes())
             except ImageError as error:

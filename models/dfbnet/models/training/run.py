@@ -52,7 +52,8 @@ def train(
         thresholds=_default_thresholds(trainer, held_out, preset.max_accuracy_loss),
         architecture=preset.architecture,
     )
-    Checkpoint(description, trainer.network).save(out)
+    trained_on = {*training.digests.tolist(), *(start.trained_on if start else ())}
+    Checkpoint(description, trainer.network, trained_on=tuple(sorted(trained_on))).save(out)
     state.unlink()
     print(f"Wrote {out}. Next: export-engines {shlex.quote(str(out))} --out bundle")
 
