@@ -410,6 +410,16 @@ def test_a_file_is_the_same_however_it_is_spelt_or_moved(job, files, tmp_path, m
     monkeypatch.chdir(shutil.copytree(Path.cwd(), tmp_path / "new", copy_function=shutil.copy))
     again = job("photos")
     assert (again.rows, again.this_run.files) == (rows, 0)
+    os.utime("photos/a.tar", (1, 1))
+    assert job(Path("photos").absolute()).rows == rows
+
+
+def test_a_damaged_match_of_a_pattern_leaves_no_row_once_it_is_removed(job, files):
+    write_files(Path("shards"), {"a.tar": tar_of(files), "b.tar": b"junk"})
+    assert job("shards/*.tar").failed == 1
+    Path("shards/b.tar").unlink()
+    again = job("shards/*.tar")
+    assert (again.rows, again.failed) == (len(files), 0)
 
 
 def test_one_output_never_mixes_two_models(job, interrupted, photos, files, tagger):

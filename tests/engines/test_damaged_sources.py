@@ -229,7 +229,11 @@ def test_a_linked_photo_or_an_inner_archive_is_not_passed_over():
     with tarfile.open("links.tar", "w") as archive:
         for name in ("a.jpg", "copy.jpg"):
             archive.add(name)
-    link = read(Path("links.tar").read_bytes())[0]["copy.jpg"]
+        (again := tarfile.TarInfo("a.jpg")).type, again.linkname = tarfile.LNKTYPE, "a.jpg"
+        archive.addfile(again)
+    photo, link = read(Path("links.tar").read_bytes())[0].values()
+    assert photo == CAT.read_bytes()
+    assert isinstance(read(tar_of({"inner": WHOLE}))[0]["inner"], UnreadableError)
     assert (type(link), "--hard-dereference" in str(link)) == (ImageError, True)
     assert isinstance(read(Path("b.tar").read_bytes())[0]["c.tar"], UnreadableError)
     with pytest.raises(DfbnetError, match=r"b\.tar/c\.tar is an archive inside an archive"):

@@ -112,6 +112,12 @@ def test_the_task_that_is_stated_makes_the_scores(task, path, tmp_path):
     np.testing.assert_allclose(served, own, atol=1e-4)
 
 
+def test_a_bad_file_of_labels_hides_no_other_question(path, tmp_path):
+    (labels := tmp_path / "labels.txt").write_text("0 oak\n1 elm\n2 ash\n3 fir")
+    refusal = str(asked(save_model(path), labels=labels, min_recall=0.9))
+    assert all(words in refusal for words in ("--preprocessing", "--multi-label", "two readings"))
+
+
 def test_one_number_may_be_a_rating(path):
     refusal = asked(save_model(path, head=HEAD[:, :1]), **SQUASH)
     assert "Raw scores, such as a rating or an embedding, are not supported" in str(refusal)
@@ -190,6 +196,11 @@ def test_a_named_recipe_gives_its_librarys_pixels(name, theirs):
     photo = Image.fromarray(np.random.default_rng(0).integers(0, 256, (300, 402, 3), np.uint8))
     levels = (prepared(photo, recipe) - theirs(photo)).abs().max() * 255 * min(recipe.std)
     assert (levels < 1, questions) == (True, ())
+
+
+def test_resize_alone_means_a_crop():
+    recipe, _ = RecipeFlags(resize=256, preprocessing="keras").over_file("m", (3, 224, 224))
+    assert (recipe.resize, recipe.squash) == (256, False)
 
 
 def test_a_named_recipe_leaves_whole_numbers_as_they_are():

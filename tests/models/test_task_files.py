@@ -28,6 +28,7 @@ def saved(tmp_path):
         '{"route 66": 1, "sea": 0.3, "Café, bar": 0.05}',
         'tag,threshold,\n,,\nsea,0.3,\nroute 66,1,\n"Café, bar",0.05,',
         "[0.3, 1, 0.05]",
+        ',0\nsea,0.3\nroute 66,1\n"Café, bar",0.05',
     ],
 )
 def test_tag_thresholds(saved, text):
@@ -71,11 +72,19 @@ def test_a_prompt_is_its_own_label_unless_one_comes_first(saved, text, labels):
     assert read_prompts(saved(text)) == (labels, ("A cat, asleep.", "A dog"))
 
 
-@pytest.mark.parametrize("header", ["text", "class\ttext", "label,prompt", "# Prompts", "Sätze"])
+@pytest.mark.parametrize(
+    "header",
+    ["text", "class\ttext", "label,prompt", "# all mine", "Sätze", "Class name\tCLIP prompt"],
+)
 def test_what_may_be_a_header_is_no_class(saved, header):
     with pytest.raises(DfbnetError, match="may be a header or a class"):
         read_prompts(saved(f"{header}\na cat\na dog"))
     assert read_prompts(saved("prompt\ntext\nphoto"))[0] == ("text", "photo")
+
+
+def test_quotes_and_tabs_that_are_no_syntax(saved):
+    prompts = read_prompts(saved('stop\t\t"stop" sign\nstreet\tan empty street'))
+    assert prompts == (("stop", "street"), ('"stop" sign', "an empty street"))
 
 
 def test_bad_prompts(saved, tmp_path):

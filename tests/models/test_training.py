@@ -184,7 +184,7 @@ def test_training_can_start_from_a_checkpoint_of_the_same_network(data, tmp_path
 
 @pytest.mark.slow
 def test_no_proof_rests_on_the_training_images(data, tmp_path):
-    train(preset(), data, out := tmp_path / "model.safetensors")
+    training.train(preset(), data, out := tmp_path / "model.safetensors")
     seen = seen_images(out)
     parts = load_dataset(data, PREPROCESSING).split(preset().held_out_share, preset().seed)
     known = [{is_among(seen, path, PREPROCESSING) for path in part.images.paths} for part in parts]

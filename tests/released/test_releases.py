@@ -128,9 +128,9 @@ def test_every_python_name_is_still_there_and_takes_its_arguments(offered):
     found = surface.python_names()
     for name, parameters in offered["python"].items():
         now = found[name]
-        # A new keyword has to stand before `**keywords`.
+        # A new keyword has to stand before `**keywords`, whose own name no caller can use.
         if parameters and parameters[-1][1] == "VAR_KEYWORD":
-            assert now[-1] == parameters[-1], name
+            assert now[-1][1:] == parameters[-1][1:], name
             now, parameters = now[:-1], parameters[:-1]
         assert now[: len(parameters)] == parameters, name
         assert all("_empty" not in default for *_, default in now[len(parameters) :]), name

@@ -82,6 +82,7 @@ def read(text, card, folder):
         'file,label\r\n0.png,Cat\r\n\r\n1.png,"tench, Tinca tinca"\r\n2.png, crane\r\n',
         "\ufeffFile;Label\n0.png;cat\n1.png;tench, Tinca tinca\n2.png;crane\n",
         "0.png,cat\n1.png,tench, Tinca tinca\n2.png,crane\n",
+        ",image_path,label,prediction\n0,0.png,1,cat\n1,1.png,cat,1\n2,2.png,1,crane",
         ",score,label,path\n0,0.9,cat,0.png\n1,0.8,1,1.png\n2,0.7,crane,2.png\n",
     ],
 )
@@ -99,6 +100,8 @@ def test_a_delimiter_inside_a_name(text, tmp_path):
     [
         "0.png,cat\n0.png,crane\n1.png,",
         "0.png,cat crane\n1.png,",
+        "0.png,cat,crane\n1.png,",
+        "file,tags,truth\n0.png,cat crane,cat\n1.png,,cat",
         "1.png\n0.png,cat|crane",
         'file,label,tags\n0.png,cat,"[""cat"",""crane""]"\n1.png,cat,[]',
     ],
@@ -198,8 +201,8 @@ def test_too_few_answers_settle_no_recipe(model, folder):
         check_answers(teacher, expected[:19], NO_FLAGS)
     squashed = answers_by(RECIPE.model_copy(update={"squash": True}), teacher, folder)
     cropped_or_not = [item for item in expected if item in squashed]
-    with pytest.raises(DfbnetError, match=r"fit both --crop and --squash.* 150 images"):
-        check_answers(teacher, [*cropped_or_not * 20][:20], NO_FLAGS)
+    with pytest.raises(DfbnetError, match=r"fit both --crop and --squash.* more images"):
+        check_answers(teacher, (cropped_or_not * 200)[:200], NO_FLAGS)
     assert check_answers(teacher, expected, NO_FLAGS) == (0, 120)
 
 

@@ -18,6 +18,7 @@ from dfbnet.export.learner.request import Request, Tuning
 from dfbnet.export.optimizer import pipeline
 from dfbnet.export.optimizer.candidates.student import Student
 from dfbnet.export.target import ServingTarget, on_first_that_works
+from stored_images import write_files
 
 REMEDY = r"^GPU 0 ran out of memory\. .*nvidia-smi.*--batch-size.*$"
 IN_PYTORCH = torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
@@ -138,6 +139,7 @@ def test_a_round_plans_for_the_servers_kind_of_device(
         raise DfbnetError(f"device {settings.device}")
 
     monkeypatch.setattr(learner_round, "run", stop)
+    write_files(tmp_path / "s", {"a.jpg": b""})
     brief, tuning = Brief(on_gpu=on_gpu, max_disagreement=0.1), Tuning(device=given)
     request = Request(
         bundle=own_bundle, sample=tmp_path / "s", brief=brief, tuning=tuning, allows_int8=False

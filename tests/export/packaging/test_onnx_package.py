@@ -106,7 +106,7 @@ FILES = {
     "tags": ((same, torch.sigmoid), NCHW, {}),
     "tag logits": ((same, same), NCHW, {"multi_label": True}),
     "one logit": ((same, same, 3, 1), NCHW, ONE_LABEL),
-    "one probability": ((same, lambda y: y.sigmoid()[:, 0], 3, 1), NCHW, {}),
+    "one probability": ((same, lambda y: y.sigmoid()[:, 0], 3, 1), NCHW, ONE_LABEL),
 }
 
 

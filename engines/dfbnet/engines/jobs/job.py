@@ -50,6 +50,9 @@ def run_job(
         with Backlog(journal, sources, record.runs) as backlog:
             passes.label(backlog, failed_before)
         folders = [item.file.location for item in sources if item.kind == "folder"]
+        # Each match of a pattern is a source, so one that was deleted is no longer given.
+        earlier = map(os.fsdecode, record.sources.values())
+        folders += (path for path in earlier if not (storage.is_url(path) or os.path.lexists(path)))
         journal.forget_failures_that_are_gone(record.runs, None if has_all_sources else folders)
         journal.forget_unverified_members()
 

@@ -59,7 +59,8 @@ _FROM_FORMAT_1 = f"""
 _VERIFIED, _SEEN, _UNSEEN = "image", "seen", "unseen"
 # For `_row`'s values. A file that this run has listed already may be under way, so it is left.
 _LISTED_BEFORE = "(name = ?1 OR location = ?2) AND coalesce(run, 0) < ?6"
-_FAILED = "run IS NOT NULL AND number IN (SELECT number FROM outcomes WHERE error IS NOT NULL)"
+_ERROR = "SELECT error FROM outcomes WHERE outcomes.number = files.number"
+_FAILED = f"run IS NOT NULL AND ({_ERROR}) IS NOT NULL"
 _TO_DO = "FROM files LEFT JOIN outcomes USING (number) WHERE outcomes.number IS NULL AND number > ?"
 _DONE = "FROM files JOIN outcomes USING (number) WHERE TRUE"
 _FILE = "answer, name, location, kind, size"
@@ -166,6 +167,14 @@ class Journal:
         rows = [_row(file, run) for file in files]
         with self._use() as database:
             if run > 1:
+                # The members of an archive that has moved go with it.
+                database.executemany(
+                    "UPDATE OR IGNORE files "
+                    "SET location = CAST(?2 || substr(name, length(?1) + 1) AS BLOB) "
+                    "WHERE name > ?3 AND name < ?4 "
+                    "AND (SELECT location FROM files WHERE name = ?1) != ?2",
+                    [(*row[:2], *_bounds(row[0])) for row in rows if row[2] == "archive"],
+                )
                 # Format 1 has only a loose file's size, with which its stamp now begins.
                 database.executemany(
                     f"DELETE FROM files WHERE {_LISTED_BEFORE} AND (stamp = '{RETRY}' "

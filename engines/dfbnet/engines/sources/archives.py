@@ -16,6 +16,7 @@ from dfbnet.engines.images.source_file import (
     NOT_AN_IMAGE,
     Skipped,
     SourceFile,
+    begins_as_archive,
     begins_as_image,
     is_hidden,
     kind_of,
@@ -126,7 +127,9 @@ def _members(
         names = f"{archive.name}/{path}", f"{archive.location}/{path}"
         stamp = f"{header.size} {header.mtime}"
         member = SourceFile(*names, kind, header.size, stamp, awaits_checksum=is_compressed)
-        if not header.isdir() and wanted(member):
+        # GNU tar stores a file that it is given twice as a link to itself.
+        is_repeat = header.islnk() and os.path.normpath(header.linkname).lstrip("/") == path
+        if not (header.isdir() or is_repeat) and wanted(member):
             tape.allowance = header.size
             last.append(replace(member, content=_content(tar, header, path)))
 
@@ -156,7 +159,7 @@ def _check_the_end(tape: _Tape) -> None:
     if len(rest) > _MOST_PADDING:
         raise _ZerosError(
             "the archive has more zeros than mark its end, as an unfinished download has; fetch it "
-            "again, or pack it with tar's default blocking factor"
+            "again, or pack it anew, in one go and with tar's default blocking factor"
         )
 
 
@@ -183,7 +186,9 @@ def _content(tar: tarfile.TarFile, header: tarfile.TarInfo, path: str) -> bytes 
         return Skipped("a link or a device inside an archive")
     head = file.read(HEAD_BYTES) if kind == "unknown" else b""
     if kind == "unknown" and not begins_as_image(head):
-        return Skipped(NOT_AN_IMAGE)
+        return (
+            UnreadableError(f"it is {NESTED}") if begins_as_archive(head) else Skipped(NOT_AN_IMAGE)
+        )
     what, limit = "a member", MAX_MEMBER_BYTES
     if header.issparse():
         what, limit = "a sparse member", MAX_SPARSE_BYTES

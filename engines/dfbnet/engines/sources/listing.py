@@ -120,6 +120,8 @@ def _paths_matching(pattern: str) -> list[str]:
     """glob passes over a folder that it cannot read, so each is tried first."""
     for part in (Path(pattern), *Path(pattern).parents):
         for folder in map(Path, glob.glob(str(part.parent), recursive=True)):  # noqa: PTH207
+            if folder.name == "lost+found":
+                continue
             with suppress(FileNotFoundError, NotADirectoryError):
                 if glob.has_magic(part.name):
                     os.scandir(folder).close()
@@ -130,7 +132,9 @@ def _paths_matching(pattern: str) -> list[str]:
 
 def _source(name: str, details: storage.Details | None = None) -> Source:
     if storage.is_url(name):
-        details = details or storage.details_of(name)
+        # An HTTP server's listing gives only names.
+        if not details or details["size"] is None:
+            details = storage.details_of(name)
         is_folder, size = details["type"] == "directory", details["size"]
         name = location = name.rstrip("/") if is_folder else name
         stamp = _stamp(details)

@@ -19,8 +19,9 @@ Label: TypeAlias = tuple[int, ...]
 # The top label or, with many labels, all the tags.
 Answer: TypeAlias = frozenset[Label]
 
-_FILE_COLUMNS = ("file", "filename", "file_name", "path", "image", "url")
-_LABEL_COLUMNS = ("label", "prediction", "class")
+_FILE_COLUMNS = ("file", "filename", "file_name", "filepath", "path", "image_path", "image", "url")
+# Beside a prediction, a label is the truth.
+_LABEL_COLUMNS = ("prediction", "predicted", "label", "class")
 _TAG_COLUMNS = ("tags", "tag", "labels")
 _BETWEEN_TAGS = (r"\s*[|;,]\s*", " ")
 
@@ -39,19 +40,17 @@ class _Reader:
                 self._classes[fold_name(name)].append(index)
 
     def answers(self, rows: Rows) -> dict[str, Answer]:
-        file_column, label_column = 0, 1
+        file_column, label_column, width = 0, 1, 2
         if rows and self._is_header(rows[0]):
             header, *rows = rows
-            titles = _TAG_COLUMNS * self._has_tags + _LABEL_COLUMNS
-            file_column, label_column = (
-                _column(header, _FILE_COLUMNS, 0),
-                _column(header, titles, 1),
-            )
+            file_column, width = _column(header, _FILE_COLUMNS, 0), len(header)
+            label_column = _column(header, _TAG_COLUMNS * self._has_tags + _LABEL_COLUMNS, 1)
         if not any(len(row) > 1 for row in rows):
             raise DfbnetError(f"{self._path} has no rows of file,label; write one for each image")
         answers: dict[str, Answer] = {}
         for row in rows:
-            cells = row[label_column:]
+            # Cells past the header's come from commas that were written without quotes.
+            cells = row[label_column : label_column + 1 + max(0, len(row) - width)]
             if not (any(row[file_column : file_column + 1]) and (cells or self._has_tags)):
                 raise DfbnetError(f"{self._path} has the row {row}, and each must be file,label")
             name = row[file_column]
@@ -69,11 +68,13 @@ class _Reader:
     def _answer(self, cells: Sequence[str]) -> Answer:
         """The first reading in which every name is one of the model's."""
         cell = cells[0]
-        # A label with commas, as ImageNet has them, may have been written without quotes.
         readings: list[Sequence[str]] = [[cell], [", ".join(cells)]]
         if self._has_tags:
             if cell in ("", "[]"):
                 return frozenset()
+            # A further cell that is a number may be a score.
+            if not any(map(str.isdecimal, cells[1:])):
+                readings.insert(0, cells)
             readings += (re.split(mark, cell) for mark in _BETWEEN_TAGS)
             with suppress(ValueError):
                 readings += [parse_literal(cell)] if is_literal(cell) else []

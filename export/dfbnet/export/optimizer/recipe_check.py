@@ -21,8 +21,6 @@ log = logging.getLogger(__name__)
 _MAX_ROWS = 1000
 # Near a tie, another decoder or another GPU is enough to change an answer.
 _ONE_STRAY_IN = 200
-# A recipe that changes 2% of the answers passes so many with a chance of 5%.
-_ENOUGH_ROWS = 150
 # Fewer could match by chance a recipe that is not even close.
 _FEWEST_ROWS = 20
 
@@ -71,11 +69,11 @@ def check_answers(
             f"--expect has the answers for {count} images, and finding the preprocessing takes at "
             f"least {_FEWEST_ROWS}. Add more, or state it; these fit {as_flags(found)}"
         )
-    if count < _ENOUGH_ROWS and (other := search.as_good_as(found, flags)):
+    if other := search.as_good_as(found, flags):
         raise DfbnetError(
             f"the {count} answers of --expect fit both {differing_flags(found, other)} and "
-            f"{differing_flags(other, found)}. Give the answers for {_ENOUGH_ROWS} images or more, "
-            "or add the options that are yours"
+            f"{differing_flags(other, found)}. Add the options that are yours, or the answers "
+            "for more images, of every class and shape"
         )
     log.info("Preprocessing, as --expect shows it: %s", as_flags(found))
     teacher.use_preprocessing(found)

@@ -69,13 +69,10 @@ class RecipeSearch:
     def as_good_as(self, recipe: Preprocessing, flags: RecipeFlags) -> Preprocessing | None:
         """A common recipe that differs by more than its filter, and gives as many answers."""
         rows, fewest = self._worst_first(recipe), self.differing(recipe)
-        own = torch.tensor(self._margins(recipe, rows))
         others = dict.fromkeys(_changed(recipe, changes, flags) for changes in _unlike(recipe))
+        others.pop(_changed(recipe, {}, flags), None)
         for other in track(list(others), "Ruling out other recipes"):
-            if self._loss(other, rows, (fewest, math.inf))[0] > fewest:
-                continue
-            # Square photos give the same pixels whether they are squashed or cropped.
-            if not own.allclose(torch.tensor(self._margins(other, rows)), atol=1e-4):
+            if self._loss(other, rows, (fewest, math.inf))[0] <= fewest:
                 return other
         return None
 

@@ -48,7 +48,8 @@ class TaskFlags:
             return (_OF_THE_THRESHOLD,) * needs_one
         if outputs == 1:
             return (_OF_ONE_OUTPUT,)
-        is_a_tagger = self.tag_threshold is not None or re.search(r"tag(s|ger)", model.name, re.I)
+        is_for_tags = self.tag_threshold is not None or (self.min_recall and not self.flag)
+        is_a_tagger = is_for_tags or re.search(r"tag(s|ger)", model.name, re.I)
         text = (
             f"Its outputs: {outputs} numbers, with no softmax or sigmoid. Pass --one-label for a "
             "softmax; --multi-label for a sigmoid each, and all the tags above their thresholds; "
@@ -92,9 +93,7 @@ class TaskFlags:
             if [*activations[:1]] == ["sigmoid"]:
                 # A softmax would give other probabilities than the model's own.
                 return "top-sigmoid" if self.one_label else "multi-label"
-            # While the task is in question, a threshold is no reason to refuse.
-            has_tags = self.tag_threshold is not None and not (activations or self.one_label)
-            return "multi-label" if has_tags else "one-label"
+            return "one-label"
         if activations and "sigmoid" not in activations:
             raise DfbnetError(
                 f"{'--multi-label' if self.multi_label else '--top-label'} needs a sigmoid for "

@@ -62,8 +62,8 @@ class Teacher:
         of_the_task = asked.questions(model, bool(activations), outputs)
         self.questions = (*model.questions, *of_the_task, *of_the_labels)
         self.assumes_softmax = asked.one_label and not activations
-        # Flags and thresholds may name labels that are still in question.
-        asked = TaskFlags() if of_the_labels else asked
+        # The other options can be judged only once the labels and the task are known.
+        asked = TaskFlags() if of_the_labels or of_the_task else asked
         possible = ("softmax",) if outputs == 1 else activations
         task = asked.task(names, aliases, possible, stored.task if stored else None)
         signature = model.onnx_signature

@@ -12,12 +12,13 @@ from dfbnet.engines.errors import DfbnetError
 from dfbnet.models.sources.text_files import Rows, normalise_spaces, read_text, readings
 
 _ID_AND_COLON = re.compile(r"""(["']?)(?P<id>[0-9]{1,9})\1 ?: ?(["']?)(?P<name>.+?)\3,?""")
-# Such as "1,000 yen" and "16:9"; and "2. Liga", "0 fingers" and "0=cat".
+# Such as "1,000 yen" and "16:9"; "2. Liga", "0 fingers" and "0=cat"; and "cat: 0".
 _IN_ONE_NUMBER = re.compile(r"([0-9]{1,9})[,:][0-9].*")
-_NUMBER_FIRST = re.compile(r"([0-9]{1,9})(?:[.)]? |=).+")
+_NUMBER_FIRST = re.compile(r"([0-9]{1,9})(?:[.)]? |[=|]).+")
+_NUMBER_LAST = re.compile(r".+[:=|] ?([0-9]{1,9})")
 _NUMBER = re.compile(r"-?[0-9]+(?:[.,][0-9]+)?")
 _NAME_COLUMN = re.compile(r"(class|label|tag)s?|((class|label|tag|display)[ _]?)?names?", re.I)
-_ID_COLUMN = re.compile(r"((class|label)[ _]?)?(id|idx|index)|", re.I)
+_ID_COLUMN = re.compile(r"(.*[ _]|class|label)?(id|idx|index)|label|class", re.I)
 _FORMS = 'write a JSON list such as ["cat", "dog"], or lines such as `0: cat`'
 
 
@@ -79,53 +80,67 @@ def parse_literal(text: str) -> tuple[str, ...]:
 
 def _from_lines(text: str, classes: int, is_table: bool) -> tuple[str, ...]:
     lines = lines_of(text)
-    if _leading_numbers(_IN_ONE_NUMBER, lines):
+    if _numbers(_IN_ONE_NUMBER, lines):
         return _unless_ids(_IN_ONE_NUMBER, lines)
-    if lines and len(found := [*filter(None, map(_ID_AND_COLON.fullmatch, lines))]) == len(lines):
+    # A header, such as YOLO's `names:`, may come first.
+    found = [*filter(None, map(_ID_AND_COLON.fullmatch, lines))]
+    has_header = len(lines) == classes + 1 and not _ID_AND_COLON.fullmatch(lines[0])
+    if found and len(found) == len(lines) - has_header:
         return _by_id([item["id"] for item in found], [item["name"] for item in found])
     for delimiter, rows in readings(text):
-        if delimiter not in text or not rows:
+        if not rows:
             continue
-        has_header = len(rows) == classes + 1 and not any(map(_NUMBER.fullmatch, rows[0]))
-        header, body = (rows[0], rows[1:]) if has_header else ([], rows)
+        # pandas calls its index "", and a column with no name "0".
+        are_titles = not (rows[0][0] and any(map(_NUMBER.fullmatch, rows[0])))
+        has_titles = are_titles and len(rows) == classes + 1
+        header, body = (rows[0], rows[1:]) if has_titles else ([], rows)
         columns = [list(cells) for cells in zip_longest(*body, fillvalue="")]
-        # A name may hold commas or semicolons, but no tab, and no bare number.
-        has_numbers = any(all(map(_NUMBER.fullmatch, cells)) for cells in columns)
-        is_wide = min(map(len, rows)) > 1 and (is_table or delimiter == "\t" or has_numbers)
-        if is_wide:
+        # A name may hold commas or semicolons, as "Audi A4, 2012" does, but no tab or id.
+        is_prose = f"{delimiter} " in text
+        has_numbers = any(
+            _are_ids(cells) if is_prose else all(map(_NUMBER.fullmatch, cells)) for cells in columns
+        )
+        if min(map(len, rows)) > 1 and (is_table or delimiter == "\t" or has_numbers):
             return _from_columns(header, columns)
-        if len(columns) == 1:
+        if max(map(len, rows)) == 1:
             lines = tuple(row[0] for row in rows)
             break
     if len(lines) == classes + 1 and _NAME_COLUMN.fullmatch(lines[0]):
         lines = lines[1:]
-    return _unless_ids(_NUMBER_FIRST, lines)
+    return _unless_ids(_NUMBER_LAST, _unless_ids(_NUMBER_FIRST, lines))
 
 
 def _from_columns(header: Sequence[str], columns: Rows) -> tuple[str, ...]:
-    titled = list(zip(header, columns, strict=False))
-    # In a wide table, only its title tells the id from a count or a rank.
-    ids = [cells for title, cells in titled if _ID_COLUMN.fullmatch(title)][:1]
-    if len(columns) == 2 and not ids:
-        ids = [cells for cells in columns if all(map(str.isdecimal, cells))]
-    others = [cells for cells in columns if not any(cells is item for item in ids)]
-    names = [cells for title, cells in titled if _NAME_COLUMN.fullmatch(title) and cells in others]
-    if len(names := names or others) != 1:
+    titled = list(zip([*header, *[""] * len(columns)], columns, strict=False))
+    numbered = [(title, cells) for title, cells in titled if _are_ids(cells)]
+    ids = [cells for title, cells in numbered if _ID_COLUMN.fullmatch(title)]
+    ids += (cells for title, cells in titled if title.casefold() == "id" and cells not in ids)
+    if not ids and len(columns) == 2:
+        ids = [cells for cells in columns if all(map(str.isdecimal, cells))][:1]
+    if not ids:
+        # Such a column may be a count or a rank, and the rows in order already.
+        ids = [list(map(str, range(len(columns[0])))), *(cells for _, cells in numbered)]
+    others = [(title, cells) for title, cells in titled if cells not in ids]
+    names = [item for item in others if _NAME_COLUMN.fullmatch(item[0])] or others
+    if len(names) != 1 or len(header) not in (0, len(columns)):
         raise ValueError(
             f"has {len(columns)} columns, as in {[cells[0] for cells in columns]}, and no header "
-            "that calls just one of them `name`"
+            "that names them all, and calls just one of them `name`"
         )
-    return _by_id(ids[0], names[0]) if ids else tuple(map(_name, names[0]))
+    first, *orders = (_by_id(cells, names[0][1]) for cells in ids)
+    if any(order != first for order in orders):
+        raise ValueError("has two readings, as no single column called `id` gives its order")
+    return first
 
 
-def _leading_numbers(form: re.Pattern[str], lines: Sequence[str]) -> list[str]:
+def _numbers(form: re.Pattern[str], lines: Sequence[str]) -> list[str]:
     """Empty unless every line has one."""
     numbers = [found[1] for found in map(form.fullmatch, lines) if found]
     return numbers if len(numbers) == len(lines) else []
 
 
 def _unless_ids(form: re.Pattern[str], lines: tuple[str, ...]) -> tuple[str, ...]:
-    if _are_ids(_leading_numbers(form, lines)):
+    if _are_ids(_numbers(form, lines)):
         raise ValueError(
             f"has two readings: the number in a line such as {lines[0]!r} may be its id, or part "
             "of its name"

@@ -33,7 +33,10 @@ def choose_labels(classes: int, given: Path | Sequence[str] | None, model: Pretr
     if isinstance(given, Path) and given == Path("imagenet") and not given.is_file():
         given = imagenet_labels()[0]
     if isinstance(given, Path):
-        names = read_labels(given, classes)
+        try:
+            names = read_labels(given, classes)
+        except DfbnetError as error:
+            return Labels(numbers, questions=(Question(f"Its labels: {error}"),))
     elif given is not None:
         if len(names := tuple(given)) != classes:
             raise DfbnetError(f"there are {len(given)} labels, and the model has {classes} classes")

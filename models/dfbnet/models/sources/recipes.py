@@ -62,6 +62,8 @@ class RecipeFlags:
         given = {name: value for name, value in vars(self).items() if value is not None}
         if name := given.pop("preprocessing", None):
             published |= NAMED_RECIPES[name].at(own[0], published.get("channels") == "grey")
+            # `--resize` alone means a centre crop.
+            published["squash"] &= self.resize is None
         height, width = self.cut(own)
         fields: dict[str, Any] = published | {
             "size": height,

@@ -12,8 +12,10 @@ from dfbnet.engines.images.folders import match_labels
 from dfbnet.models.sources.label_files import is_literal
 from dfbnet.models.sources.text_files import Rows, read_table, read_text, rows_of
 
-_TITLES = re.compile(
-    r"(\W*(label|class|name|category|tag|prompt|text|caption|description)(e?s)?[\W_]*){1,4}", re.I
+# A column's title ends in such a word, after two others at most.
+_TITLE = re.compile(
+    r"(\w+\W){0,2}(label|class|name|categor(y|ie)|tag|prompt|text|caption|description)(e?s)?\W?",
+    re.I,
 )
 _PROMPT_FORMS = "write a prompt on each line, or on each a label, a tab and a prompt"
 _FORMS = "write tag,threshold on each line, or one number per line in the order of the labels"
@@ -25,8 +27,10 @@ def read_prompts(path: Path) -> tuple[tuple[str, ...], tuple[str, ...]]:
         raise DfbnetError(f"--prompts takes a text file, not CSV or JSON; {_PROMPT_FORMS}")
     try:
         rows = rows_of(text, "\t")
-    except csv.Error as error:
-        raise DfbnetError(f"{path} has a line whose quotes do not enclose it: {error}") from error
+    except csv.Error:
+        # Such as `"stop" sign`, whose quotes are part of the text.
+        rows = rows_of(text, "\t", csv.QUOTE_NONE)
+    rows = [[cell for cell in row if cell] for row in rows]
     if rows and rows[0][-1].casefold() in ("prompt", "prompts"):
         del rows[0]
     elif rows and _may_be_a_header(rows[0], rows[1:]):
@@ -35,14 +39,15 @@ def read_prompts(path: Path) -> tuple[tuple[str, ...], tuple[str, ...]]:
             "a class. Delete a header; put the line `prompt` above a class"
         )
     for row in rows:
-        if len(row) > 2 or len(row) != len(rows[0]) or not row[0]:
+        if len(row) > 2 or len(row) != len(rows[0]):
             raise DfbnetError(f"{path} has the row {row}, after {rows[0]}; {_PROMPT_FORMS}")
     return tuple(row[0] for row in rows), tuple(row[-1] for row in rows)
 
 
 def _may_be_a_header(first: list[str], others: Rows) -> bool:
     is_the_only_word = " " not in first[-1] and all(" " in row[-1] for row in others)
-    return bool(_TITLES.fullmatch(" ".join(first))) or (len(others) > 1 and is_the_only_word)
+    are_titles = first[0].startswith("#") or all(map(_TITLE.fullmatch, first))
+    return are_titles or (len(others) > 1 and is_the_only_word)
 
 
 def check_prompts(prompts: Sequence[str]) -> None:
@@ -92,7 +97,8 @@ def _from_json(path: Path, text: str) -> list[tuple[str, float]]:
 
 def _from_rows(path: Path, rows: Rows) -> list[tuple[str, float]]:
     found = []
-    for index, (*tag, number) in enumerate(rows):
+    # pandas calls its index "", and a column with no name "0".
+    for index, (*tag, number) in enumerate(rows[rows[:1] == [["", "0"]] :]):
         try:
             value = float(number.replace(",", "."))
         except ValueError:

@@ -5,7 +5,7 @@ import io
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeAlias, TypeVar
+from typing import Literal, TypeAlias, TypeVar
 
 from dfbnet.engines.errors import DfbnetError
 
@@ -28,11 +28,13 @@ def normalise_spaces(name: str) -> str:
     return " ".join(name.split())
 
 
-def rows_of(text: str, delimiter: str) -> Rows:
+def rows_of(text: str, delimiter: str, quoting: Literal[0, 3] = csv.QUOTE_MINIMAL) -> Rows:
     """With no empty row, and no empty cell at the end of one. It raises `csv.Error`."""
     lines = (line.rstrip(" \r\n") + "\n" for line in io.StringIO(text))
     rows = []
-    for cells in csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True):
+    for cells in csv.reader(
+        lines, delimiter=delimiter, skipinitialspace=True, strict=True, quoting=quoting
+    ):
         row = list(map(normalise_spaces, cells))
         while row and not row[-1]:
             row.pop()
