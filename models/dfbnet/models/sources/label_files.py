@@ -96,7 +96,7 @@ def _from_lines(text: str, classes: int, is_table: bool) -> tuple[str, ...]:
         header, body = (rows[0], rows[1:]) if has_titles else ([], rows)
         columns = [list(cells) for cells in zip_longest(*body, fillvalue="")]
         # A name may hold commas or semicolons, as "Audi A4, 2012" does, but no tab or id.
-        is_prose = f"{delimiter} " in text
+        is_prose = f"{delimiter} " in lines[0]
         has_numbers = any(
             _are_ids(cells) if is_prose else all(map(_NUMBER.fullmatch, cells)) for cells in columns
         )
