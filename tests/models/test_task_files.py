@@ -82,6 +82,12 @@ def test_what_may_be_a_header_is_no_class(saved, header):
     assert read_prompts(saved("prompt\ntext\nphoto"))[0] == ("text", "photo")
 
 
+@pytest.mark.parametrize("row", ["{0},a photo of a {0}", "{0};a {0}", "a photo of a {0}\t{0}"])
+def test_other_columns_are_no_prompts(saved, row):
+    with pytest.raises(DfbnetError, match="two readings"):
+        read_prompts(saved("\n".join(map(row.format, ("cat", "dog")))))
+
+
 def test_quotes_and_tabs_that_are_no_syntax(saved):
     prompts = read_prompts(saved('stop\t\t"stop" sign\nstreet\tan empty street'))
     assert prompts == (("stop", "street"), ('"stop" sign', "an empty street"))

@@ -41,7 +41,18 @@ def read_prompts(path: Path) -> tuple[tuple[str, ...], tuple[str, ...]]:
     for row in rows:
         if len(row) > 2 or len(row) != len(rows[0]):
             raise DfbnetError(f"{path} has the row {row}, after {rows[0]}; {_PROMPT_FORMS}")
-    return tuple(row[0] for row in rows), tuple(row[-1] for row in rows)
+    labels, prompts = tuple(row[0] for row in rows), tuple(row[-1] for row in rows)
+    if prompts and all(map(_may_be_other_columns, labels, prompts)):
+        raise DfbnetError(
+            f"{path} has two readings: {prompts[0]!r} may not be the prompt of the row {rows[0]}; "
+            f"{_PROMPT_FORMS}"
+        )
+    return labels, prompts
+
+
+def _may_be_other_columns(label: str, prompt: str) -> bool:
+    """The label may come last, or before a delimiter that is no tab."""
+    return label.count(" ") > prompt.count(" ") + 1 or bool(re.match(r"[^,;]+[,;]\S", label))
 
 
 def _may_be_a_header(first: list[str], others: Rows) -> bool:
