@@ -152,6 +152,23 @@ def test_a_stray_answer_is_let_pass(teacher, folder):
     assert check_answers(teacher, [shifted(first), *rest], NO_FLAGS) == (1, 120)
 
 
+def test_a_few_more_pass_only_as_near_ties(teacher, folder):
+    expected = answers_by(RECIPE, teacher, folder)
+    pixels = torch.from_numpy(np.stack([to_pixels(item.image, RECIPE) for item in expected]))
+    logits, classes = teacher.network(Normalise(RECIPE)(pixels)).topk(2)
+    closest_first = (logits[:, 0] - logits[:, 1]).argsort().tolist()
+
+    def with_the_second_class(rows):
+        others = {row: frozenset({(int(classes[row, 1]),)}) for row in rows}
+        return [replace(item, answer=others.get(n, item.answer)) for n, item in enumerate(expected)]
+
+    stated = RecipeFlags.of(RECIPE)
+    assert check_answers(teacher, with_the_second_class(closest_first[:2]), stated) == (2, 120)
+    for rows in (closest_first[:5], closest_first[-2:]):
+        with pytest.raises(DfbnetError, match=f"{len(rows)} of 120 answers differ"):
+            check_answers(teacher, with_the_second_class(rows), stated)
+
+
 def test_an_extra_tag_is_a_difference(model, folder):
     teacher = Teacher(model, asked=TaskFlags(multi_label=True))
     expected = answers_by(RECIPE, teacher, folder)[:40]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.errors import DfbnetError, ImageError
 from dfbnet.engines.images.pixels import to_pixels
 from dfbnet.engines.terminal import track
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 _MAX_ROWS = 1000
 # Near a tie, another decoder or another GPU is enough to change an answer.
 _ONE_STRAY_IN = 200
+# TensorFlow resizes in floats, and we round to whole levels. No recipe mends that.
+_NEAR_TIES = 0.02
 # Fewer could match by chance a recipe that is not even close.
 _FEWEST_ROWS = 20
 
@@ -48,22 +51,33 @@ def check_answers(
     search, own, count = RecipeSearch(teacher, expected), teacher.preprocessing, len(expected)
     allowed = max(count // _ONE_STRAY_IN, count >= 50)
     differing = search.differing(own, "Checking against --expect")
-    if differing <= allowed and teacher.model.has_known_preprocessing:
-        return differing, count
-
-    if (fewest := search.differing(found := search.closest(own, flags))) > allowed:
+    is_known = teacher.model.has_known_preprocessing
+    found = own if is_known and differing <= allowed else search.closest(own, flags)
+    if search.differing(found) > allowed:
         problem = f"{differing} of {count} answers differ from those of --expect"
-        if (fewest := search.differing(found := search.closest(own, RecipeFlags()))) <= allowed:
+        if (fewest := search.differing(best := search.closest(own, RecipeFlags()))) <= allowed:
             raise DfbnetError(
                 f"{problem}. With these options in the place of yours, {fewest} do: "
-                f"{as_flags(found)}"
+                f"{as_flags(best)}"
             )
-        causes = "--tag-threshold, whether every tag is listed, " * teacher.card.task.is_multi_label
-        raise DfbnetError(
-            f"{problem}, and no usual preprocessing mends that; check the weights, {causes}--size, "
-            "the order of --labels, and whether your pipeline turns photos upright and lays "
-            f"transparent ones on white. The closest leaves {fewest}: {as_flags(found)}"
-        )
+        if search.differing(found) > _NEAR_TIES * count or not search.has_only_near_ties(found):
+            tags = "--tag-threshold, whether every tag is listed, "
+            raise DfbnetError(
+                f"{problem}, and no usual preprocessing mends that; check the weights, "
+                f"{tags * teacher.card.task.is_multi_label}--size, the order of --labels, and "
+                "whether your pipeline turns photos upright and lays transparent ones on white. "
+                f"The closest leaves {fewest}: {as_flags(best)}"
+            )
+    if found != own or not is_known:
+        _require_evidence(search, found, flags, count)
+        log.info("Preprocessing, as --expect shows it: %s", as_flags(found))
+        teacher.use_preprocessing(found)
+    return search.differing(found), count
+
+
+def _require_evidence(
+    search: RecipeSearch, found: Preprocessing, flags: RecipeFlags, count: int
+) -> None:
     if count < _FEWEST_ROWS:
         raise DfbnetError(
             f"--expect has the answers for {count} images, and finding the preprocessing takes at "
@@ -75,6 +89,3 @@ def check_answers(
             f"{differing_flags(other, found)}. Add the options that are yours, or the answers "
             "for more images, of every class and shape"
         )
-    log.info("Preprocessing, as --expect shows it: %s", as_flags(found))
-    teacher.use_preprocessing(found)
-    return fewest, count

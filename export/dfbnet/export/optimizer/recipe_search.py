@@ -28,6 +28,8 @@ from dfbnet.models.sources.recipes import RecipeFlags
 Loss: TypeAlias = tuple[float, float]
 
 _PERFECT: Loss = (0, 0)
+# In logits: two probabilities that are within a tenth of each other.
+_NEAR_TIE = 0.1
 # Recipes are tried on the images that tell them apart best, and only the winner on all.
 _WORST_IMAGES = 16
 _ROUNDS = 3
@@ -55,6 +57,10 @@ class RecipeSearch:
 
     def differing(self, recipe: Preprocessing, title: str = "") -> int:
         return sum(margin < 0 for margin in self._margins(recipe, self._expected, title))
+
+    def has_only_near_ties(self, recipe: Preprocessing) -> bool:
+        """Among the answers that differ."""
+        return min(self._margins(recipe, self._expected)) > -_NEAR_TIE
 
     def closest(self, recipe: Preprocessing, flags: RecipeFlags) -> Preprocessing:
         """Starting from `recipe`, among those that `flags` allow."""
