@@ -79,6 +79,13 @@ def test_of_two_heads_the_user_must_choose(path, command, tmp_path):
         load(path, "maps")
 
 
+def test_a_head_is_not_taken_for_its_sigmoid_alone(path):
+    after = [node("Identity", ["logits"], ["output"]), node("MatMul", ["features", "other"], ["z"])]
+    after.append(node("Sigmoid", ["z"], ["blurred"]))
+    save_model(path, after=after, outputs=untyped("output", "blurred"), other=WIDE_HEAD[:, 5:6])
+    assert "'blurred' [1] or 'output' [4]. Pass --output-name" in load(path).questions[-1].text
+
+
 @pytest.mark.parametrize("order", [("logits", "y"), ("y", "logits")], ids=" ".join)
 @pytest.mark.parametrize(("last", "kind"), [("Softmax", "one-label"), ("Sigmoid", "multi-label")])
 def test_logits_and_their_probabilities_are_no_tie(order, last, kind, path):

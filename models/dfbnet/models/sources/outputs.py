@@ -48,7 +48,7 @@ class Output:
 def choose_output(
     model: str, outputs: Sequence[Output], asked: str | None
 ) -> tuple[int, tuple[Question, ...]]:
-    """`asked` is a name, or a position from 0. A tie goes to the first, with a question."""
+    """`asked` is a name, or a position from 0. A tie goes to the likeliest, with a question."""
     names, listed = [item.name for item in outputs], ", ".join(map(str, outputs))
     if asked is not None:
         places = {str(place): place for place in range(len(names))}
@@ -64,7 +64,9 @@ def choose_output(
             "score for each class"
         )
     least = min(map(_doubts, rows))
-    first, *others = _distinct([item for item in rows if _doubts(item) == least])
+    # A name or an activation makes one head likelier than another, and rules out neither.
+    tied = sorted((item for item in rows if _doubts(item) == least), key=_hints)
+    first, *others = _distinct(tied)
     question = Question(
         f"Its scores: they may be the output {' or '.join(map(str, (first, *others)))}. "
         "Pass --output-name",
@@ -109,11 +111,11 @@ def read_by_a_classifier(
 
 def _doubts(output: Output) -> tuple[bool, ...]:
     """The gravest first."""
+    holds_features = all(_hints(output))
+    return bool(_NO_SCORES.search(output.name)), holds_features, output.is_decision
+
+
+def _hints(output: Output) -> tuple[bool, bool]:
+    """Slighter reasons against it."""
     looks_wrong = not (output.ends_in_activation or _SCORES.search(output.name))
-    return (
-        bool(_NO_SCORES.search(output.name)),
-        looks_wrong and output.feeds_another,
-        output.is_decision,
-        looks_wrong,
-        output.feeds_another,
-    )
+    return looks_wrong, output.feeds_another
