@@ -15,7 +15,7 @@ from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.images.pixels import to_pixels
 from dfbnet.export.optimizer import pipeline
 from dfbnet.export.optimizer.expected_answers import read_expectations
-from dfbnet.export.optimizer.expected_images import find_images
+from dfbnet.export.optimizer.expected_images import locate_images
 from dfbnet.export.optimizer.recipe_check import check_answers, check_expected
 from dfbnet.export.optimizer.recipe_search import ExpectedAnswer
 from dfbnet.export.optimizer.settings import OptimizerSettings
@@ -140,11 +140,11 @@ def test_images_in_shards_and_buckets(folder, tmp_path):
         tmp_path: ["0.png", "b.tar/day/1.png", f"{tmp_path}/b.tar/day/2.png"],
         f"memory://{tmp_path}": ["day/3.png"],
     }.items():
-        found = find_images(names, tmp_path / "e.csv", data, scratch)
+        found = locate_images(names, tmp_path / "e.csv", data, scratch)
         own = [(folder / name[-5:]).read_bytes() for name in names]
         assert [found[name].read_bytes() for name in names] == own
     with pytest.raises(DfbnetError, match=r"'1\.png', which may be .* write more of its path"):
-        find_images(["1.png"], tmp_path / "e.csv", tmp_path, scratch)
+        locate_images(["1.png"], tmp_path / "e.csv", tmp_path, scratch)
 
 
 def test_a_stray_answer_is_let_pass(teacher, folder):

@@ -8,18 +8,15 @@ Every statement must run on SQLite 3.34, which RHEL 9 has.
 
 import os
 import sqlite3
-import threading
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
-from pathlib import Path
-from time import monotonic
+from contextlib import closing
 from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
-from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.source_file import RETRY, Kind, SourceFile
 from dfbnet.engines.jobs.bound.proof import History
+from dfbnet.engines.jobs.journal_file import JournalFile
 from dfbnet.engines.jobs.outcomes import (
     Answer,
     Assignment,
@@ -34,26 +31,6 @@ Result: TypeAlias = tuple[str, Answer | None, str | None, str | None]
 # Whether to go back to a row, by its number and its answer.
 Wanted: TypeAlias = Callable[[int, Answer], bool]
 
-_FORMAT = 2
-# Names are bytes, as a file's need not be UTF-8. `run` is the last that listed the file, and NULL
-# for an archive's member. A file that is to be done again gets a new number, and so has no outcome.
-_SCHEMA = f"""
-    BEGIN;
-    CREATE TABLE job (record BLOB);
-    CREATE TABLE files (
-        number INTEGER PRIMARY KEY AUTOINCREMENT, name BLOB UNIQUE, location BLOB UNIQUE,
-        kind TEXT, size INTEGER, stamp TEXT, run INTEGER);
-    CREATE TABLE outcomes (number INTEGER PRIMARY KEY, answer BLOB, error BLOB, skipped TEXT);
-    PRAGMA user_version = {_FORMAT};
-    COMMIT;
-"""
-# Format 1 could take a damaged archive for a whole one, so each is read once more.
-_FROM_FORMAT_1 = f"""
-    BEGIN;
-    UPDATE files SET stamp = '{RETRY}' WHERE kind = 'archive';
-    PRAGMA user_version = {_FORMAT};
-    COMMIT;
-"""
 # A member's kind. One of a compressed archive is verified once the reading in which it was seen
 # has passed the checksum at the end. If that reading is interrupted, the next must see it again.
 _VERIFIED, _SEEN, _UNSEEN = "image", "seen", "unseen"
@@ -65,7 +42,6 @@ _TO_DO = "FROM files LEFT JOIN outcomes USING (number) WHERE outcomes.number IS 
 _DONE = "FROM files JOIN outcomes USING (number) WHERE TRUE"
 _FILE = "answer, name, location, kind, size"
 _UNFINISHED = "an earlier run stopped inside this archive; give it as a source to finish it"
-_COMMIT_SECONDS = 1.0
 _PAGE = 2048
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -96,25 +72,7 @@ class Containers(NamedTuple):
     unlisted_folders: int
 
 
-class Journal:
-    """Threads may share it. No other process can open it meanwhile."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._lock = threading.RLock()
-        self._committed = monotonic()
-        # It is for good. SQLite may have undone what other threads wrote, and reuse their numbers.
-        self._failure: DfbnetError | None = None
-        try:
-            self._database = sqlite3.connect(path, timeout=0, check_same_thread=False)
-        except sqlite3.Error as error:
-            raise _explained(error, path) from error
-        try:
-            self._prepare()
-        except BaseException:
-            self._database.close()
-            raise
-
+class Journal(JournalFile):
     def record(self) -> JobRecord | None:
         with self._use() as database:
             row = database.execute("SELECT record FROM job").fetchone()
@@ -314,38 +272,6 @@ class Journal:
             ).fetchone()
         return Containers(*map(int, counts))
 
-    def copy_out(self, copy: Callable[[Path], None]) -> None:
-        """While `copy` runs, the file is whole and does not change."""
-        with self._use() as database:
-            database.commit()
-            database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-            copy(self.path)
-
-    def close(self) -> None:
-        with self._lock, closing(self._database):
-            if not self._failure:
-                with self._use() as database:
-                    database.commit()
-            self._failure = DfbnetError(f"{self.path} is closed")
-
-    def _prepare(self) -> None:
-        with self._use() as database:
-            # Exclusive, and so without shared memory, the log also works on a network's disk.
-            for pragma in (
-                "locking_mode = EXCLUSIVE",
-                "journal_mode = WAL",
-                "synchronous = NORMAL",
-            ):
-                database.execute(f"PRAGMA {pragma}")
-            database.execute("PRAGMA cache_size = -32000")
-            (stored,) = database.execute("PRAGMA user_version").fetchone()
-            if not stored:
-                database.executescript(_SCHEMA)
-            elif stored == 1:
-                database.executescript(_FROM_FORMAT_1)
-            elif stored != _FORMAT:
-                raise DfbnetError(f"{self.path} is from a newer release of dfbnet; upgrade")
-
     def _reopen(self, name: bytes, location: bytes) -> frozenset[int]:
         """The members of an archive that are done. Those that failed are forgotten."""
         for _, inside, bounds in _insides(name, location):
@@ -403,31 +329,6 @@ class Journal:
                 return
             yield from page
             after = page[-1][0]
-
-    def _commit_if_due(self) -> None:
-        if monotonic() - self._committed >= _COMMIT_SECONDS:
-            self._database.commit()
-            self._committed = monotonic()
-
-    @contextmanager
-    def _use(self) -> Iterator[sqlite3.Connection]:
-        with self._lock:
-            if self._failure:
-                raise self._failure.bare()
-            try:
-                yield self._database
-            except (sqlite3.Error, UnicodeDecodeError, msgspec.DecodeError) as error:
-                self._failure = _explained(error, self.path)
-                raise self._failure from error
-
-
-def _explained(error: Exception, path: Path) -> DfbnetError:
-    advice = "What was done is kept, and the same command goes on from there"
-    if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
-        advice = "Another job is writing this output"
-    elif type(error) is sqlite3.DatabaseError or not isinstance(error, sqlite3.Error):
-        advice = "It is damaged. To start again, remove it and the output"
-    return DfbnetError(f"cannot keep progress in {path}: {error}. {advice}")
 
 
 def _record(database: sqlite3.Connection, outcomes: Sequence[Outcome]) -> None:

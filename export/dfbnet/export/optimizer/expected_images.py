@@ -13,7 +13,7 @@ from dfbnet.engines.sources.listing import find_sources
 from dfbnet.engines.sources.sampling import SourceName
 
 
-def find_images(
+def locate_images(
     names: Collection[str], table: Path, data: SourceName | None, scratch: Path
 ) -> dict[str, Path]:
     """Under `data`, beside the table, or in the current folder. Others are copied to `scratch`."""

@@ -3,15 +3,15 @@
 import logging
 import math
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.errors import DfbnetError, ImageError
-from dfbnet.engines.images.pixels import to_pixels
-from dfbnet.engines.terminal import track
+from dfbnet.engines.images.decoder_pool import decode_files
 from dfbnet.export.optimizer.expected_answers import read_expectations
-from dfbnet.export.optimizer.expected_images import find_images
+from dfbnet.export.optimizer.expected_images import locate_images
 from dfbnet.export.optimizer.recipe_search import ExpectedAnswer, RecipeSearch
 from dfbnet.export.optimizer.settings import OptimizerSettings
 from dfbnet.export.optimizer.teacher import Teacher
@@ -34,13 +34,12 @@ def check_expected(teacher: Teacher, settings: OptimizerSettings) -> tuple[int, 
     answers = read_expectations(settings.expect, teacher.card)
     names = list(answers)[:: math.ceil(len(answers) / _MAX_ROWS)]
     with TemporaryDirectory(prefix="dfbnet-expect-") as scratch:
-        images = find_images(names, settings.expect, settings.data, Path(scratch))
-        for name in track(names, "Reading the images of --expect"):
-            try:
-                to_pixels(images[name], teacher.preprocessing)
-            except ImageError as error:
-                raise DfbnetError(f"{settings.expect} names {name!r}: {error}") from error
+        images = locate_images(names, settings.expect, settings.data, Path(scratch))
         expected = [ExpectedAnswer(images[name], answers[name]) for name in names]
+        decoded = decode_files([item.image for item in expected], teacher.preprocessing)
+        for name, result in zip(names, chain.from_iterable(decoded), strict=True):
+            if isinstance(result, ImageError):
+                raise DfbnetError(f"{settings.expect} names {name!r}: {result}")
         return check_answers(teacher, expected, RecipeFlags.of(settings))
 
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from statistics import fmean
 from typing import Any, TypeAlias, get_args
 
 import numpy as np
@@ -21,7 +20,7 @@ from dfbnet.export.optimizer.expected_answers import Answer
 from dfbnet.export.optimizer.teacher import BATCH_SIZE, Teacher
 from dfbnet.models.dataset import Images
 from dfbnet.models.networks.network import Normalise
-from dfbnet.models.sources.named_recipes import NAMED_RECIPES, USUAL_LEVELS
+from dfbnet.models.sources.named_recipes import NAMED_RECIPES, USUAL_LEVELS, as_grey
 from dfbnet.models.sources.recipes import RecipeFlags
 
 # How many answers differ, and by how much in all.
@@ -96,9 +95,8 @@ class RecipeSearch:
         found, least = recipe, self._loss(recipe, rows)
         for aspect in track([cuts, colours, cuts], "Trying the others"):
             for changes in aspect:
-                if (
-                    loss := self._loss(tried := _changed(found, changes, flags), rows, least)
-                ) < least:
+                tried = _changed(found, changes, flags)
+                if (loss := self._loss(tried, rows, least)) < least:
                     found, least = tried, loss
                 if least == _PERFECT:
                     return found
@@ -193,6 +191,6 @@ def _cuts(recipe: Preprocessing) -> Iterator[dict[str, Any]]:
 def _colours(recipe: Preprocessing) -> Iterator[dict[str, Any]]:
     for levels in ({"mean": recipe.mean, "std": recipe.std}, *USUAL_LEVELS):
         if recipe.channels == "grey":
-            yield {name: (fmean(values),) * 3 for name, values in levels.items()}
+            yield as_grey(levels)
         else:
             yield from (levels | {"channels": order} for order in ("rgb", "bgr"))

@@ -32,9 +32,10 @@ _FILE_SUFFIXES = (".onnx", ".pt2", ".pt", ".pth", ".ts", ".torchscript", ".safet
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "*.pth")
 
 
-def load_model(request: ModelRequest) -> Pretrained:
+def load_model(request: ModelRequest, loader: Loader | None = None) -> Pretrained:
+    """With no `loader`, the name chooses one."""
     try:
-        return _load(request)
+        return (loader or _load)(request)
     except DfbnetError:
         raise
     except Exception as error:  # The hub, the network and each library have their own.

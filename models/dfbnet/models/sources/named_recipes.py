@@ -31,6 +31,10 @@ USUAL_LEVELS = (IMAGENET, FROM_MINUS_1_TO_1, FROM_0_TO_1, FROM_0_TO_255, _CLIP, 
 _TENSORFLOW: Interpolation = "opencv-linear"
 
 
+def as_grey(levels: dict[str, Any]) -> dict[str, Any]:
+    return {name: (fmean(levels[name]),) * 3 for name in ("mean", "std")}
+
+
 @dataclass(frozen=True)
 class NamedRecipe:
     levels: dict[str, Any]
@@ -47,8 +51,7 @@ class NamedRecipe:
 
     def at(self, size: int, is_grey: bool) -> dict[str, Any]:
         """All the fields of a `Preprocessing` except its size."""
-        grey = {name: (fmean(values),) * 3 for name, values in self.levels.items()}
-        return (grey if is_grey else self.levels) | {
+        return (as_grey(self.levels) if is_grey else self.levels) | {
             "channels": "grey" if is_grey else self.channels,
             "resize": round(size / (self.crop_share or 1)),
             "resize_width": None,

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass, replace
-from statistics import fmean
 from typing import Any, Self
 
 from pydantic import ValidationError
@@ -10,7 +9,7 @@ from pydantic import ValidationError
 from dfbnet.engines.bundle.card import Channels, Interpolation, Preprocessing, Rounding
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.validation import first_problem
-from dfbnet.models.sources.named_recipes import IMAGENET, NAMED_RECIPES, RecipeName
+from dfbnet.models.sources.named_recipes import IMAGENET, NAMED_RECIPES, RecipeName, as_grey
 from dfbnet.models.sources.questions import Question
 
 Triple = tuple[float, float, float]
@@ -47,7 +46,7 @@ class RecipeFlags:
     @property
     def is_whole(self) -> bool:
         """Whether they describe a pipeline of the user's own, and not just a change to another."""
-        return (None not in (self.mean, self.std) and self.states_a_cut) or bool(self.preprocessing)
+        return bool(self.preprocessing or (self.mean and self.std and self.states_a_cut))
 
     @property
     def states_a_cut(self) -> bool:
@@ -75,7 +74,7 @@ class RecipeFlags:
             fields["resize"] = round(resize * height / own[0]) if resize else height
             fields["resize_width"] = None
         if given.get("channels", published.get("channels")) == "grey":
-            fields |= {name: (fmean(fields[name]),) * 3 for name in ("mean", "std")}
+            fields |= as_grey(fields)
         fields |= {name: value for name, value in given.items() if name != "width"}
         try:
             return Preprocessing(**fields)

@@ -33,7 +33,7 @@ def is_own_inception(request: ModelRequest) -> bool:
 
 
 def load_torchvision(request: ModelRequest) -> Pretrained:
-    architecture, published = request.name.partition(".")[0], recipe(request.name)
+    architecture, published = request.name.partition(".")[0], _recipe(request.name)
     build = partial(torchvision.models.get_model, architecture)
     is_inception = is_own_inception(request)
     if request.weights is None:
@@ -52,7 +52,7 @@ def load_torchvision(request: ModelRequest) -> Pretrained:
     return replace(model, is_fine_tuned=True, questions=(_TRANSFORM_INPUT,) * is_open)
 
 
-def recipe(name: str) -> dict[str, Any]:
+def _recipe(name: str) -> dict[str, Any]:
     transforms = _version(name).transforms()
     return {
         "size": transforms.crop_size[0],

@@ -9,7 +9,7 @@ from functools import partial
 from torch import Tensor, nn
 from torch.optim import Adam, Optimizer
 
-from dfbnet.engines.errors import DfbnetError, first_line
+from dfbnet.engines.errors import DfbnetError
 from dfbnet.export.optimizer.candidates.adapting import at_size, smaller, split_off_head
 from dfbnet.export.optimizer.candidates.distillation import distil
 from dfbnet.export.optimizer.candidates.kind import (
@@ -148,10 +148,11 @@ def load_small_networks(names: Sequence[str] | None) -> list[Pretrained]:
     for pinned in SMALL_NETWORKS:
         name = pinned.partition("@")[0].removeprefix("timm/")
         try:
-            found.append(replace(load_timm(ModelRequest(f"hf-hub:{pinned}")), name=name))
-        except Exception as error:  # The hub, the network and each library have their own.
+            model = load_model(ModelRequest(f"hf-hub:{pinned}"), load_timm)
+            found.append(replace(model, name=name))
+        except DfbnetError as error:
             missing.append(name)
-            reason = first_line(error)
+            reason = error
     # Fewer candidates can cost only speed: whichever exits are chosen, the proof is the same.
     if missing:
         log.warning(
