@@ -25,15 +25,15 @@ import typer
 
 from dfbnet.engines.images.folders import find_images
 from dfbnet.engines.terminal import run_program
-from local_ray import local_ray
-from photos import EnlargeOption, read_photos
 from processes import cpu_seconds
-from server_process import children_of
-from source_tree import PARTS, python_path
-from timed_gpu import write_bundle
+from support.local_ray import local_ray
+from support.photos import EnlargeOption, read_photos
+from support.server_process import children_of
+from support.source_tree import PARTS, python_path
+from support.timed_gpu import write_bundle
 
-_DFBNET, _FREE = ("-m", "dfbnet.cli"), ("-m", "rivals.free_backend")
-_TIMED, _RIVAL = ("-m", "timed_gpu"), ("-m", "rivals.batch_loops")
+_DFBNET, _FREE = ("-m", "dfbnet.cli"), ("-m", "baselines.free_backend")
+_TIMED, _RIVAL = ("-m", "support.timed_gpu"), ("-m", "baselines.batch_loops")
 _DIFFERENT_PHOTOS = 2000
 _SHARD_SAMPLES, _SHARDS_IN_THE_SMALL_JOB = 1000, 2
 

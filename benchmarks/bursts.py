@@ -56,10 +56,14 @@ class Grouping(StrEnum):
 def scored(bundle: Path | None, data: Path) -> tuple[ScoredImages, Pixels, Costs]:
     with closing((model := Model.load(bundle or default_bundle())).chain):
         sample = score_images(model, find_images(data), None)
-        with closing((main := model.load_main_stream()).chain):
-            costs = measure_costs(model, main, batch_size=1)
-    recipe = model.bundle.manifest.preprocessing
-    return sample, np.stack([thumbnail(to_pixels(path, recipe)) for path in sample.paths]), costs
+        with model.load_full_model() as full:
+            costs = measure_costs(model, full, batch_size=1)
+    preprocessing = model.bundle.manifest.preprocessing
+    return (
+        sample,
+        np.stack([thumbnail(to_pixels(path, preprocessing)) for path in sample.paths]),
+        costs,
+    )
 
 
 def recovery(tracks: Classes, groups: Classes) -> str:

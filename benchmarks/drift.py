@@ -18,7 +18,7 @@ from PIL import Image, ImageFilter
 from dfbnet.engines import Classifier
 from dfbnet.engines.images.folders import find_images
 from dfbnet.engines.terminal import run_program
-from server_process import Server, server_process
+from support.server_process import Server, server_process
 
 NOISE = np.random.default_rng(0)
 CLIENTS, IMAGES_PER_REQUEST = 4, 8

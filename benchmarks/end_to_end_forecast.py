@@ -19,7 +19,7 @@ from dfbnet.engines.images.folders import find_images
 from dfbnet.engines.model import Model
 from dfbnet.engines.terminal import run_program
 from processes import decoding_alone
-from timed_gpu import TimedGpu, decoded_images, write_bundle
+from support.timed_gpu import TimedGpu, decoded_images, write_bundle
 
 SIZES, CORES = ((500, 375), (1080, 1080), (1920, 1080), (4032, 3024)), (4, 16, 32)
 # An A100 decodes about 7,000 ImageNet JPEGs a second in batches (pytorch/vision issue 8496). An
@@ -61,14 +61,14 @@ def forecast(
     with tempfile.TemporaryDirectory() as folder:
         write_bundle(Path(folder))
         model = Model.load(folder, backend="tensorrt", device=0)
-        models = model.load_main_stream(), model
+        models = model.load_full_model(), model
     chains = np.median([[*map(chain_rate, models)] for _ in range(3)], axis=0).tolist()
     print(f"The chain takes {chains[1]:,.0f} images a second, and the model {chains[0]:,.0f}")
     print("Each cell: the speed-up, the cascade's rate, and the speed-up with no GPU decoder")
-    photos, recipe = cycle(find_images(data)), model.bundle.manifest.preprocessing
+    photos, preprocessing = cycle(find_images(data)), model.bundle.manifest.preprocessing
     for width, height in SIZES:
         files = [mosaic(photos, width, height) for _ in range(_PHOTOS_OF_A_SIZE)]
-        seconds = float(np.median([decoding_alone(files, recipe) for _ in range(5)]))
+        seconds = float(np.median([decoding_alone(files, preprocessing) for _ in range(5)]))
         cells = []
         for cores in CORES:
             (plain, ours), (plain_alone, ours_alone) = (

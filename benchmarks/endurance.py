@@ -20,9 +20,9 @@ import uvloop
 from dfbnet.engines.images.folders import find_images
 from dfbnet.engines.terminal import run_program
 from dfbnet.export import default_bundle
-from mixed_traffic import Case, MixedTraffic
-from raw_http import Connection, at_fixed_rate, post
-from server_process import Server, server_process
+from support.mixed_traffic import Case, MixedTraffic
+from support.raw_http import Connection, at_fixed_rate, post
+from support.server_process import Server, server_process
 
 CONNECTIONS = 64
 MAX_CONNECTIONS = 900

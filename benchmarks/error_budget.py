@@ -6,7 +6,6 @@ out, so closed exits are charged for their branches.
 """
 
 from collections.abc import Callable, Iterable
-from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -27,7 +26,7 @@ from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.decision import outcomes
 from dfbnet.engines.runtime.task import Classes, Floats, Mask, Scores
 from dfbnet.engines.terminal import run_program, track
-from stored_scores import exit_scores, traffic_shares, with_another_images_exits
+from support.stored_scores import exit_scores, traffic_shares, with_another_images_exits
 
 GROUP = 32
 # While an audit is on its way, the rest of its group and the next one are answered.
@@ -194,13 +193,13 @@ def error_budget(
 ) -> None:
     """Measure what the error budget costs, and how many answers change before it acts."""
     model, paths = Model.load(bundle), find_images(data)
-    with closing(model.chain):
+    with model:
         if not model.certificate:
             raise DfbnetError(f"{bundle} has no certificate for this device")
         stored = exit_scores(model, paths, scores)
         if not cost:
-            with closing((main := model.load_main_stream()).chain):
-                timed = measure_costs(model, main, batch_size=1)
+            with model.load_full_model() as full:
+                timed = measure_costs(model, full, batch_size=1)
             cost = (timed.outcome_ms[:-1] / timed.main_ms).tolist()
     weights = traffic_shares(paths, stored, class_share)
     subject = Subject(model, stored, weights, np.array(cost), seeds)

@@ -1,6 +1,6 @@
-"""`dfbnet optimize`, planning at a card's costs from a table. Its speed-ups are forecasts.
+"""`dfbnet optimize`, planning at a GPU's costs from a table. Its speed-ups are forecasts.
 
-The table is timm's, or the one that `dfbnet doctor --bench --json` measured on a card. timm's is
+The table is timm's, or the one that `dfbnet doctor --bench --json` measured on a GPU. timm's is
 for compiled PyTorch in mixed precision on an RTX 4090, at batch 1,024:
 results/benchmark-infer-amp-nchw-pt291-cu128-4090-dynamo.csv, at commit aa4b585.
 """
@@ -19,7 +19,7 @@ from dfbnet.export.optimizer.commands import parse_settings, with_settings
 from dfbnet.export.optimizer.costs import TableCosts
 from dfbnet.export.optimizer.result import BodyProfile
 
-COSTS_HELP = "A card's costs: `timm`, or a file of `dfbnet doctor --bench --json`."
+COSTS_HELP = "A GPU's costs: `timm`, or a file of `dfbnet doctor --bench --json`."
 # At 224 pixels. Across the table, time is about in proportion to pixels.
 IMAGES_PER_SECOND = {
     "mobilenetv4_conv_small": 55_113,
@@ -59,7 +59,7 @@ def optimize(
     network: Annotated[str, typer.Option(help="The model's name in the table.")],
     **flags: Any,
 ) -> None:
-    """Optimize for a card that need not be here, with no int8, and print the result as JSON."""
+    """Optimize for a GPU that need not be here, with no int8, and print the result as JSON."""
     from dfbnet.export.optimizer.pipeline import run
 
     settings = parse_settings(flags | {"precision": "fp32"})

@@ -4,7 +4,6 @@ The scores of a labelled folder stand for all traffic, so the true risk of any t
 Each draw takes a sample from them, with replacement, and calibrates on that alone.
 """
 
-from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -98,11 +97,10 @@ def guarantee(
     size: Annotated[int, typer.Option(help="Images in each draw.")] = 2000,
 ) -> None:
     """Test the guarantee on real scores, and time the search on simulated ones."""
-    model = Model.load(bundle or default_bundle())
-    with closing(model.chain):
+    with Model.load(bundle or default_bundle()) as model:
         sample = score_images(model, *labelled_images(data, model.bundle.manifest))
-        with closing((main := model.load_main_stream()).chain):
-            costs = measure_costs(model, main, batch_size=1)
+        with model.load_full_model() as full:
+            costs = measure_costs(model, full, batch_size=1)
     if sample.truth is None:
         raise DfbnetError(f"{data} needs one folder per class")
     for goal in GOALS:

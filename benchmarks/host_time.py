@@ -29,8 +29,8 @@ from dfbnet.server.listening import tune_interpreter
 from dfbnet.server.settings import Settings
 from dfbnet.server.workers.dispatcher import Dispatcher
 from dfbnet.server.workers.remote_host import RemoteHost
-from source_tree import python_path
-from timed_gpu import TimedGpu, decoded_images, write_bundle
+from support.source_tree import python_path
+from support.timed_gpu import TimedGpu, decoded_images, write_bundle
 
 _QUEUE, _LONE, _REQUESTS = 16_384, 3_000, 20_000
 

@@ -6,7 +6,6 @@ scores, and has another photo's at the early exits. The bundle stays as it was c
 
 import random
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -24,8 +23,8 @@ from dfbnet.engines.jobs.bound.promise import Promise
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.task import Classes, Floats, Scores
 from dfbnet.engines.terminal import run_program
-from job_replay import Images, ReplayedJob
-from stored_scores import exit_scores, traffic_shares, with_another_images_exits
+from support.job_replay import Images, ReplayedJob
+from support.stored_scores import exit_scores, traffic_shares, with_another_images_exits
 
 # Files, and runs.
 _LIKE_THE_SAMPLE = {3000: 100, 20_000: 20, 100_000: 10}
@@ -128,7 +127,7 @@ def job_bound(
     runs: Annotated[int, typer.Option(min=1, help="On drifted files.")] = 1000,
 ) -> None:
     model, paths = Model.load(bundle, device="cpu"), find_images(data)
-    with closing(model.chain):
+    with model:
         if not (promise := Promise.of(model.bundle)):
             raise DfbnetError(f"{bundle} has no bound; `dfbnet calibrate` gives it one")
         scores = exit_scores(model, paths, keep_scores)

@@ -2,7 +2,7 @@
 
 `optimize` sees only a job's `traffic` folder. Its bundle then races the model as it is, and the
 model in int8 alone, on `test`, at batch 1, from decoded pixels to answers, by the thread's own
-clock. With `--costs`, it plans for a card instead, and the shares that the bundle's exits take of
+clock. With `--costs`, it plans for a GPU instead, and the shares that the bundle's exits take of
 `test` are priced from a table: a forecast. Each finished step is kept in `--work`, so a run that
 was stopped goes on where it was.
 """
@@ -33,10 +33,10 @@ from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.chain import Chain
 from dfbnet.engines.runtime.task import Floats, Mask, Scores, task_of
 from dfbnet.engines.terminal import run_program, track
-from dfbnet.export.optimizer.result import Optimized, spared_share
+from dfbnet.export.optimizer.result import Optimized, early_exit_rate
 from dfbnet.export.optimizer.work_folder import WorkFolder
 from latency import Arm, load_images, race
-from workloads import WORKLOADS, Workload
+from support.workloads import WORKLOADS, Workload
 
 DFBNET = Path(sys.executable).with_name("dfbnet")
 WARM_UP_RUNS = 5
@@ -99,13 +99,13 @@ def run_optimize(job: Job) -> dict[str, Any]:
 def run_test(job: Job) -> dict[str, Any]:
     """The bundle's exit shares and changed answers on `test`, with no clock."""
     model = Model.load(job.work / "bundle", device="cpu", threads=usable_cores())
-    main, task, paths = model.load_main_stream(), model.chain.task, find_images(job.folder / "test")
+    full, task, paths = model.load_full_model(), model.chain.task, find_images(job.folder / "test")
     # The model's own scores serve every bundle that is made of it.
     kept = WorkFolder(job.scores, job.work)
     key = (job.workload.folder, job.workload.model_flags, model.resizing)
 
-    def of_main(missing: list[Path]) -> Scores:
-        return np.stack([row.answer() for row in main.run_files(missing, main.resolve(None))])
+    def of_full(missing: list[Path]) -> Scores:
+        return np.stack([row.answer() for row in full.run_files(missing, full.resolve(None))])
 
     taken, changed = [], []
     for path, row in zip(
@@ -114,7 +114,7 @@ def run_test(job: Job) -> dict[str, Any]:
         taken.append(len(row.scores) - 1)
         wanted = row.scores[-1]
         if len(row.scores) < len(model.thresholds):
-            (wanted,) = kept.cached(key, {digest(path.read_bytes()): path}, of_main)
+            (wanted,) = kept.cached(key, {digest(path.read_bytes()): path}, of_full)
         changed.append(task.differ(task.decide(row.answer()), task.decide(wanted)))
     classes = np.unique([path.parent.name for path in paths], return_inverse=True)[1]
     weights = job.workload.weights(len(paths), classes)
@@ -143,14 +143,14 @@ def model_in_int8(bundle: Bundle, traffic: Path) -> Iterator[Chain]:
 
     manifest = bundle.manifest
     task = task_of(manifest)
-    _, main = cut(Checkpoint.load(bundle.path(manifest.checkpoint)).network, task, "fp32")
+    _, full = cut(Checkpoint.load(bundle.path(manifest.checkpoint)).network, task, "fp32")
     sample = Int8Sample.of(traffic, manifest.preprocessing, after_a_search=True)
     ranges = torch.from_numpy(sample.for_ranges)
     shapes = [torch.Size([len(manifest.labels)])]
     with tempfile.TemporaryDirectory() as scratch:
         graphs = TrialGraphs(ServingTarget.choices("onnxruntime", "cpu")[0], Path(scratch))
-        graph = graphs.prepare("the model in int8", main, ranges[:2], shapes, ranges)
-        del main
+        graph = graphs.prepare("the model in int8", full, ranges[:2], shapes, ranges)
+        del full
         with graphs.opened([graph], [1]) as workspace:
             yield Chain(workspace, task=task)
 
@@ -158,7 +158,7 @@ def model_in_int8(bundle: Bundle, traffic: Path) -> Iterator[Chain]:
 def run_race(workload: Workload, folder: Path, bundle: Path) -> dict[str, Any]:
     model = Model.load(bundle, device="cpu")
     images, truth = load_images(folder / "test", model.bundle.manifest, no_labels=False)
-    main, task = model.load_main_stream(), model.chain.task
+    full, task = model.load_full_model(), model.chain.task
     weights = workload.weights(len(images), truth)
     taken, names = np.zeros(len(images), np.intp), ("main", "int8", "cascade")
     ms = dict.fromkeys(names, 0.0)
@@ -167,7 +167,7 @@ def run_race(workload: Workload, folder: Path, bundle: Path) -> dict[str, Any]:
         # Images of one weight race together, since an arm's own clock gives only a total.
         groups = [np.flatnonzero(weights == weight) for weight in np.unique(weights)]
         # All at once, as an arm closes its model when it is collected.
-        races = [(Arm(main), Arm(replace(main, chain=int8)), Arm(model)) for _ in groups]
+        races = [(Arm(full), Arm(replace(full, chain=int8)), Arm(model)) for _ in groups]
         for rows, arms in zip(groups, races, strict=True):
             race(arms, [images[row] for row in rows], WARM_UP_RUNS)
             for name, arm in zip(names, arms, strict=True):
@@ -181,8 +181,8 @@ def run_race(workload: Workload, folder: Path, bundle: Path) -> dict[str, Any]:
             "changed": weights @ task.differ(own, answers["main"]),
             "accuracy": None if truth is None else weights @ (task.top(own) == truth),
             "recalls": [
-                weighted_share(kept[of_main], weights[of_main])
-                for kept, of_main in zip(task.flagged(own).T, flagged, strict=True)
+                weighted_share(kept[of_full], weights[of_full])
+                for kept, of_full in zip(task.flagged(own).T, flagged, strict=True)
             ],
         }
         for name, own in answers.items()
@@ -200,7 +200,7 @@ def measure(job: Job) -> list[str]:
     workload, (made, run) = job.workload, job.optimized()
     if job.costs:
         speedup, found = run_forecast(job)
-        spared = spared_share(made.exit_profiles, found["exit_ratios"])
+        spared = early_exit_rate(made.exit_profiles, found["exit_ratios"])
         rows = [f"{speedup:.2f}x | {made.speedup:.2f}x | {spared:.0%} | {found['changed']:.1%}"]
     else:
         race_it = partial(run_race, workload, job.folder, job.work / "bundle")
@@ -212,12 +212,12 @@ def measure(job: Job) -> list[str]:
 
 
 def raced_rows(made: Optimized, raced: dict[str, Any]) -> list[str]:
-    main, int8, cascade, ratios = (raced[key] for key in ("main", "int8", "cascade", "exit_ratios"))
-    accuracy = f"{main['accuracy']:.1%} to {cascade['accuracy']:.1%}" if main["accuracy"] else ""
+    full, int8, cascade, ratios = (raced[key] for key in ("main", "int8", "cascade", "exit_ratios"))
+    accuracy = f"{full['accuracy']:.1%} to {cascade['accuracy']:.1%}" if full["accuracy"] else ""
     recalls = (f"{mean:.1%} ± {error:.1%}" for mean, error in cascade.get("recalls", ()))
     return [
-        f"{main['ms'] / cascade['ms']:.2f}x | {made.speedup:.2f}x "
-        f"| {int8['ms'] / cascade['ms']:.2f}x | {spared_share(made.exit_profiles, ratios):.0%}",
+        f"{full['ms'] / cascade['ms']:.2f}x | {made.speedup:.2f}x "
+        f"| {int8['ms'] / cascade['ms']:.2f}x | {early_exit_rate(made.exit_profiles, ratios):.0%}",
         f"{cascade['changed']:.1%} | {int8['changed']:.1%} | {accuracy} | {', '.join(recalls)}",
     ]
 

@@ -1,4 +1,4 @@
-"""Times the cascade against the main stream alone, at batch 1, from decoded pixels to answer."""
+"""Times the cascade against the full model alone, at batch 1, from decoded pixels to answer."""
 
 import json
 import logging
@@ -11,7 +11,6 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from breakdown import breakdown, show_breakdown
 from dfbnet.engines import Classifier, DfbnetError, ImageError, Prediction
 from dfbnet.engines.backends.devices.host import HostDevice
 from dfbnet.engines.bundle.manifest import Manifest
@@ -25,7 +24,8 @@ from dfbnet.engines.runtime.thresholds import format_thresholds
 from dfbnet.engines.sources.sampling import labelled_images
 from dfbnet.engines.terminal import run_program, track
 from dfbnet.export import default_bundle
-from paper_topology import LABEL, imposed_jobs, paper_bundle
+from support.breakdown import breakdown, show_breakdown
+from support.paper_topology import LABEL, imposed_jobs, paper_bundle
 
 log = logging.getLogger("dfbnet.latency")
 
@@ -105,10 +105,10 @@ def race(arms: Sequence[Arm], images: list[Pixels], warm_up_runs: int = WARM_UP_
             arm.time(runs[start : start + TURN])
 
 
-def summarise(cascade: Arm, main: Arm, count: int, truth: Classes | None) -> dict[str, Any]:
+def summarise(cascade: Arm, full: Arm, count: int, truth: Classes | None) -> dict[str, Any]:
     model = cascade.model
     device, manifest = model.chain.workspace.device, model.bundle.manifest
-    answers, main_answers = cascade.decisions(count), main.decisions(count)
+    answers, full_answers = cascade.decisions(count), full.decisions(count)
     outcomes = np.bincount(cascade.outcomes[:count], minlength=manifest.exits + 1)
     report = {
         "model": manifest.name,
@@ -118,22 +118,22 @@ def summarise(cascade: Arm, main: Arm, count: int, truth: Classes | None) -> dic
         "threads": device.threads if isinstance(device, HostDevice) else 1,
         "thresholds": model.thresholds,
         "images": count,
-        "baseline": "main stream" if main.model.main_only else "other bundle",
+        "baseline": "full model" if full.model.main_only else "other bundle",
         **cascade.milliseconds(""),
-        **main.milliseconds("main_"),
-        "speedup": sum(main.seconds) / sum(cascade.seconds),
+        **full.milliseconds("main_"),
+        "speedup": sum(full.seconds) / sum(cascade.seconds),
         "chain_overhead": cascade.own_seconds / cascade.segment_seconds - 1,
         "exit_ratios": (outcomes / count).tolist(),
-        "disagreement": model.chain.task.differ(answers, main_answers).mean(),
+        "disagreement": model.chain.task.differ(answers, full_answers).mean(),
         "error": None,
         "main_error": None,
         "error_difference_interval": None,
     }
     if truth is not None:
-        answers, main_answers = map(model.chain.task.top, (answers, main_answers))
-        mean, error = mean_and_standard_error(accuracy_losses(answers, main_answers, truth))
+        answers, full_answers = map(model.chain.task.top, (answers, full_answers))
+        mean, error = mean_and_standard_error(accuracy_losses(answers, full_answers, truth))
         report["error"] = np.mean(answers != truth)
-        report["main_error"] = np.mean(main_answers != truth)
+        report["main_error"] = np.mean(full_answers != truth)
         report["error_difference_interval"] = [mean - 1.96 * error, mean + 1.96 * error]
     return report
 
@@ -170,7 +170,7 @@ def latency(
     data: Annotated[Path | None, typer.Option(help="Images; in class folders for errors.")] = None,
     thresholds: options.ThresholdsOption = None,
     against: Annotated[
-        Path | None, typer.Option(help="Another bundle's cascade, in the main stream's place.")
+        Path | None, typer.Option(help="Another bundle's cascade, in the full model's place.")
     ] = None,
     paper: Annotated[
         bool, typer.Option("--paper", help="Time the paper's network, with its exit ratios.")
@@ -181,7 +181,7 @@ def latency(
     device: options.DeviceOption = None,
     threads: options.ThreadsOption = None,
 ) -> None:
-    """Time the cascade against the main stream alone, interleaved in one run."""
+    """Time the cascade against the full model alone, interleaved in one run."""
     place = options.parse_device(device)
     if paper and (bundle or data or thresholds or against):
         raise DfbnetError("--paper takes no bundle, --data, --thresholds or --against")
@@ -195,21 +195,21 @@ def latency(
         if (mine.labels, mine.preprocessing) != (theirs.labels, theirs.preprocessing):
             raise DfbnetError("--against needs a bundle with the same labels and preprocessing")
     else:
-        baseline = model.load_main_stream()
-    cascade, main = Arm(model), Arm(baseline)
+        baseline = model.load_full_model()
+    cascade, full = Arm(model), Arm(baseline)
     images, truth = load_images(data or SAMPLES, model.bundle.manifest, no_labels)
     if paper:
-        rows = breakdown(model, main.model, imposed_jobs(images[0]))
+        rows = breakdown(model, full.model, imposed_jobs(images[0]))
         about = f"{LABEL}; {model.backend} on {model.device}, {model.bundle.manifest.precision}"
         print(json.dumps({"about": about, "batches": rows}, indent=2) if as_json else about)
         if not as_json:
             show_breakdown(rows)
         return
-    race((cascade, main), images)
-    report = summarise(cascade, main, len(images), truth)
+    race((cascade, full), images)
+    report = summarise(cascade, full, len(images), truth)
     mixed = np.random.default_rng(0).permutation(len(images))
     jobs = [(images[row], model.thresholds) for row in mixed]
-    report["batches"] = [] if against else breakdown(model, main.model, jobs)
+    report["batches"] = [] if against else breakdown(model, full.model, jobs)
     if as_json:
         print(json.dumps(report, indent=2))
     else:

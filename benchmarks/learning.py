@@ -17,7 +17,7 @@ import shutil
 import subprocess
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -31,15 +31,15 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from dfbnet.engines import DfbnetError
 from dfbnet.engines.cores import usable_cores
-from dfbnet.engines.evaluation.timing import Effort, Load, time_in_turns
+from dfbnet.engines.evaluation.timing import Effort, Load, time_interleaved
 from dfbnet.engines.images.folders import find_images
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.probes import Probes
 from dfbnet.engines.runtime.task import Floats
 from dfbnet.engines.terminal import run_program, track
 from jobs import DFBNET, cached
-from server_process import Server, server_process
-from workloads import ONNX_OPTIONS
+from support.server_process import Server, server_process
+from support.workloads import ONNX_OPTIONS
 
 BOUND = 0.02
 # About two thirds of the stream, so that the sample fills and turns over.
@@ -71,8 +71,7 @@ def optimize(data: Path, out: Path, *flags: object) -> None:
 
 
 def own_answers(bundle: Path, photos: Sequence[Path]) -> dict[str, Any]:
-    model = Model.load(bundle, device="cpu", threads=usable_cores(), resizing="quick")
-    with closing(model.chain):
+    with Model.load(bundle, device="cpu", threads=usable_cores(), resizing="quick") as model:
         rows = zip(track(photos, "Scoring"), model.run_files(photos, (0.0,)), strict=True)
         return {"classes": [int(row.answer().argmax()) for _, row in rows]}
 
@@ -129,16 +128,16 @@ def race(work: Path, test: Sequence[Path]) -> dict[str, Any]:
     """The time up to each exit of both bundles, and what the rival does with the test photos."""
     with ExitStack() as stack:
         models = [Model.load(work / n, device="cpu", threads=1) for n in ("learnt", "rival")]
-        models.append((rival := models[1]).load_main_stream())
+        models.append((rival := models[1]).load_full_model())
         for model in models:
-            stack.callback(model.chain.close)
+            stack.enter_context(model)
         probes = list(Probes.read(rival.bundle).pixels)
         loads = [
             Load.through(model.chain, probes, [index] * 2, 1)
             for model in models
             for index in range(model.chain.workspace.segments)
         ]
-        *ms, main_ms = time_in_turns(rival.chain.workspace.device, loads, effort=_TIMING).ms
+        *ms, main_ms = time_interleaved(rival.chain.workspace.device, loads, effort=_TIMING).ms
         rows = [(len(row.scores), row.top) for row in rival.run_files(test, rival.thresholds)]
     exits = len(models[0].thresholds)
     return {
@@ -150,7 +149,7 @@ def race(work: Path, test: Sequence[Path]) -> dict[str, Any]:
 
 
 def costs_by_answer(run: dict[str, Any]) -> Floats:
-    """With the main stream as 1, by the server's own account of its launches."""
+    """With the full model as 1, by the server's own account of its launches."""
     periods = [item for item in run["past"] if item["saved"] is not None]
     return np.repeat([1 - p["saved"] for p in periods], [sum(p["answers"]) for p in periods])
 

@@ -18,7 +18,7 @@ import typer
 
 from dfbnet.engines.images.folders import find_images
 from dfbnet.engines.terminal import run_program
-from local_ray import local_ray
+from support.local_ray import local_ray
 
 
 class PhotoServer(ThreadingHTTPServer):

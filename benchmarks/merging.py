@@ -3,7 +3,6 @@
 import random
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,7 @@ import typer
 
 from dfbnet.engines.backends.devices.cuda import gpu_buckets
 from dfbnet.engines.cli import options
-from dfbnet.engines.evaluation.timing import Load, time_in_turns
+from dfbnet.engines.evaluation.timing import Load, time_interleaved
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.chain import Chain
 from dfbnet.engines.runtime.row import ImageRow
@@ -27,7 +26,7 @@ BATCH = 32
 _IN_FLIGHT = 256
 _SIMULATED_IMAGES = 50_000
 _MAX_REAL_IMAGES = 500
-# A main stream of 50 ms behind two small networks, and the share of images that each answers.
+# A full model of 50 ms behind two small networks, and the share of images that each answers.
 LARGE_SECONDS, LARGE_SHARES = (0.003, 0.0155, 0.05), (0.55, 0.2, 0.25)
 
 # The seconds that a segment takes for so many rows.
@@ -40,7 +39,7 @@ def nearly_flat(seconds: float, segment: int, rows: int) -> float:
 
 
 def by_padded_size(full_seconds: Sequence[float], segment: int, rows: int) -> float:
-    """A large network, which keeps the card busy at any batch."""
+    """A large network, which keeps the GPU busy at any batch."""
     buckets = gpu_buckets(BATCH)
     return full_seconds[segment] * buckets[bisect_left(buckets, rows)] / BATCH
 
@@ -92,7 +91,7 @@ def measure(model: Model, data: Path) -> list[float]:
     impatient = Scheduler[ImageRow](workspace.batches, lambda *_: 0, 0)
     chains = (merging, Chain(workspace, merging.task, impatient))
     loads = [Load.through(chain, images, exits, len(exits)) for chain in chains]
-    merged, apart = time_in_turns(workspace.device, loads).ms
+    merged, apart = time_interleaved(workspace.device, loads).ms
     print(f"Measured on {model.device}: {apart / merged:.2f}x the {1000 / apart:.0f}/s unmerged")
     return list(np.bincount(exits, minlength=workspace.segments) / len(exits))
 
@@ -107,8 +106,7 @@ def merging(
 ) -> None:
     """With a full queue: measured on this machine, and simulated with a GPU's kinds of costs."""
     place = options.parse_device(device)
-    model = Model.load(bundle or default_bundle(place), device=place)
-    with closing(model.chain):
+    with Model.load(bundle or default_bundle(place), device=place) as model:
         shares = measure(model, data)
 
     print("Simulation of that mix, in which a batch of 32 costs 1.25 times a batch of 1:")
@@ -119,11 +117,11 @@ def merging(
             f"p99 {alone.p99_seconds * 1000:.1f} ms apart, {together.p99_seconds * 1000:.1f} merged"
         )
 
-    print("Simulation of a main stream of 50 ms, with time in proportion to the padded batch:")
-    main_rate = BATCH / LARGE_SECONDS[-1]
+    print("Simulation of a full model of 50 ms, with time in proportion to the padded batch:")
+    full_rate = BATCH / LARGE_SECONDS[-1]
     for name, wait in (("waiting 2 ms", MIN_WAIT), ("as served", None)):
         run = simulate(partial(by_padded_size, LARGE_SECONDS), LARGE_SHARES, wait)
-        speedup = run.per_second / main_rate
+        speedup = run.per_second / full_rate
         print(
             f"  {name}: {speedup:.2f}x, of {speedup * run.over_full_batches:.2f}x in full batches; "
             f"p99 {run.p99_seconds * 1000:.0f} ms"

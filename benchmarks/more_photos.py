@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from dfbnet.engines.terminal import run_program
 from gpu_forecast import COSTS_HELP
 from jobs import Job, run_forecast
-from workloads import WORKLOADS
+from support.workloads import WORKLOADS
 
 PHOTOS = (600, 2400, 14_000)
 
@@ -41,7 +41,7 @@ def more_photos(
     costs: Annotated[str, typer.Option(help=COSTS_HELP)] = "timm",
     photos: Annotated[list[int] | None, typer.Option(min=300, help="It can be repeated.")] = None,
 ) -> None:
-    """Optimize on ever more photos, and plot what each bundle would save on a card."""
+    """Optimize on ever more photos, and plot what each bundle would save on a GPU."""
     whole, speedups = WORKLOADS["stream"], {}
     for count in sorted(photos or PHOTOS):
         name = "stream" if count == whole.photos else f"stream-{count}"

@@ -24,6 +24,7 @@ import typer
 from numpy.typing import NDArray
 from tritonclient import grpc
 
+from baselines.on_triton import write_plain_model
 from dfbnet.engines.backends.ort import cpu_session
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.onnx_signature import OnnxSignature
@@ -36,9 +37,8 @@ from dfbnet.export.packaging.cascade_graph import input_shape
 from dfbnet.export.packaging.like_file import signature_of
 from dfbnet.export.packaging.onnx_check import as_input, as_scores
 from dfbnet.models.checkpoint import Checkpoint
-from local_triton import triton_process
-from photos import read_photos
-from rivals.on_triton import write_plain_model
+from support.local_triton import triton_process
+from support.photos import read_photos
 
 BLOCK = 32
 BATCHES = (1, 32)
@@ -50,7 +50,7 @@ Run = Callable[[NDArray[Any]], NDArray[Any]]
 
 def export_plain(bundle: Bundle, path: Path) -> Path:
     """As a user would export a model that came in another form."""
-    network = Checkpoint.load(bundle.path(bundle.manifest.checkpoint)).main_stream().eval()
+    network = Checkpoint.load(bundle.path(bundle.manifest.checkpoint)).full_model().eval()
     height, width, channels = bundle.manifest.preprocessing.shape
     example = torch.zeros(2, channels, height, width)
     path.write_bytes(to_onnx(network, example, "images", ["logits"]).model.SerializeToString())
@@ -120,7 +120,7 @@ def packages(
         client = stack.enter_context(grpc.InferenceServerClient(f"127.0.0.1:{triton.grpc}"))
         # For each: its plain model, and its cascade.
         runtimes: dict[str, list[Run]] = {
-            "bundle": [partial(in_chain, m) for m in (cascade.load_main_stream(), cascade)],
+            "bundle": [partial(in_chain, m) for m in (cascade.load_full_model(), cascade)],
             "onnx": [
                 partial(in_session, cpu_session(f, 1)) for f in (plain, work / "cascade.onnx")
             ],

@@ -19,14 +19,14 @@ import typer
 import uvloop
 from matplotlib.figure import Figure
 
+from baselines.contender import Contender, start
+from baselines.on_triton import NAME
 from dfbnet.engines import DfbnetError
 from dfbnet.engines.terminal import run_program, track
 from dfbnet.export import default_bundle
 from dfbnet.server.kserve.messages import as_binary
-from photos import EnlargeOption, read_photos
-from raw_http import at_fixed_rate, infer_request, post
-from rivals.contender import Contender, start
-from rivals.on_triton import NAME
+from support.photos import EnlargeOption, read_photos
+from support.raw_http import at_fixed_rate, infer_request, post
 
 CONNECTIONS = (1, 8, 64)
 PEERS = ("FastAPI", "LitServe", "Mosec", "Triton")

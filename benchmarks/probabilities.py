@@ -14,7 +14,7 @@ import torch
 import typer
 from torch import Tensor, nn
 
-from dfbnet.engines.bundle.card import ModelCard
+from dfbnet.engines.bundle.model_metadata import ModelMetadata
 from dfbnet.engines.calibration.uncertified import fastest_within
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
@@ -25,22 +25,22 @@ from dfbnet.export.optimizer.candidates.kind import Body, PricedBody
 from dfbnet.export.optimizer.plan import Plan
 from dfbnet.export.optimizer.targets import Targets
 from search_guarantee import stored_rows
-from stored_scores import DataOption, ScoresOption, real_scores
+from support.stored_scores import DataOption, ScoresOption, real_scores
 
 # About what 1,200 images can prove to be within 2%.
 CHANGED = 0.013
 ACCEPT_ABOVE = 0.8
 
 
-def judged(card: ModelCard, plan: Plan, logits: Tensor, costs: Costs) -> list[float]:
+def judged(metadata: ModelMetadata, plan: Plan, logits: Tensor, costs: Costs) -> list[float]:
     """The early-exit rate, two mean differences, and the shares that cross each way."""
-    task = task_of(card.model_copy(update={"gate": plan.gate}))
+    task = task_of(metadata.model_copy(update={"gate": plan.gate}))
     early = (item.head()(rows) for item, rows in zip(plan.branches, logits, strict=False))
     scores = task.scores(torch.stack([*early, logits[-1]])).numpy()
     record = ExitAnswers.from_scores(scores, task)
     thresholds, _ = fastest_within(record, costs, [CHANGED])[CHANGED]
     taken, images = record.replay(thresholds)[0], np.arange(len(record))
-    answers, is_early = scores[taken, images], taken < card.exits - 1
+    answers, is_early = scores[taken, images], taken < metadata.exits - 1
     given, of_model = answers.max(axis=-1), scores[-1].max(axis=-1)
     wanted = (scores[-1, images, answers.argmax(axis=-1)], of_model)
     differences = [(given - item).sum() / max(1, is_early.sum()) for item in wanted]
@@ -49,10 +49,12 @@ def judged(card: ModelCard, plan: Plan, logits: Tensor, costs: Costs) -> list[fl
 
 
 @torch.no_grad()
-def run_draw(card: ModelCard, logits: Tensor, costs: Costs, seed: int) -> list[list[float]]:
+def run_draw(metadata: ModelMetadata, logits: Tensor, costs: Costs, seed: int) -> list[list[float]]:
     order = np.random.default_rng(seed).permutation(logits.shape[1])
     search, unseen = np.split(order, [min(len(order) // 2, 1200)])
-    task = task_of(card.model_copy(update={"gate": card.gate.model_copy(update={"weights": ()})}))
+    task = task_of(
+        metadata.model_copy(update={"gate": metadata.gate.model_copy(update={"weights": ()})})
+    )
     targets = Targets.of(task, partial(stored_rows, logits[-1]), search.tolist())
     prices = np.diff(costs.outcome_ms[:-2], prepend=0) / costs.main_ms
     bodies = (
@@ -62,7 +64,9 @@ def run_draw(card: ModelCard, logits: Tensor, costs: Costs, seed: int) -> list[l
     plan = Plan.of(
         [with_head(body, nn.Identity(), targets, "") for body in bodies], targets, CHANGED
     )
-    return [judged(card, item, logits[:, unseen], costs) for item in (plan, plan.unbiased(CHANGED))]
+    return [
+        judged(metadata, item, logits[:, unseen], costs) for item in (plan, plan.unbiased(CHANGED))
+    ]
 
 
 def probabilities(
@@ -72,9 +76,9 @@ def probabilities(
     draws: Annotated[int, typer.Option(min=1)] = 20,
 ) -> None:
     """Measure the bias of early probabilities."""
-    card, pool, costs = real_scores(bundle, data, scores)
-    logits = torch.from_numpy(to_logits(pool, card.task)).float()
-    draw = partial(run_draw, card.with_guard(None), logits, costs)
+    metadata, pool, costs = real_scores(bundle, data, scores)
+    logits = torch.from_numpy(to_logits(pool, metadata.task)).float()
+    draw = partial(run_draw, metadata.with_guard(None), logits, costs)
     means = np.mean([draw(seed) for seed in track(range(draws), "Drawing")], axis=0)
     for name, row in zip(("In the search", "Exported"), means, strict=True):
         rate, of_class, of_top, skip, gain = row

@@ -1,6 +1,6 @@
 """The CPU time that an image costs the owner and the workers, with a back end that is free.
 
-Few cores cannot show how a server scales, but these times say how many a card needs. Needs wrk.
+Few cores cannot show how a server scales, but these times say how many a GPU needs. Needs wrk.
 """
 
 import os
@@ -13,15 +13,15 @@ from typing import Annotated
 import numpy as np
 import typer
 
+from baselines.contender import start
 from dfbnet.engines.bundle.bundle import Bundle
-from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.images.pixels import Pixels, to_pixels
 from dfbnet.engines.images.resizing import resize_quickly
 from dfbnet.engines.terminal import run_program
-from photos import EnlargeOption, read_photos
-from raw_http import infer_request, post
-from rivals.contender import start
-from server_process import children_of
+from support.photos import EnlargeOption, read_photos
+from support.raw_http import infer_request, post
+from support.server_process import children_of
 
 _PHOTOS = 256
 
@@ -31,11 +31,11 @@ def cpu_seconds(pids: list[int]) -> float:
     return sum(int(row[11]) + int(row[12]) for row in fields) / os.sysconf("SC_CLK_TCK")
 
 
-def decoding_alone(photos: list[bytes], recipe: Preprocessing) -> float:
+def decoding_alone(photos: list[bytes], preprocessing: Preprocessing) -> float:
     """The CPU seconds that a photo takes to its pixels, with no server around it."""
     started = thread_time()
     for photo in photos:
-        to_pixels(photo, recipe, resize=resize_quickly)
+        to_pixels(photo, preprocessing, resize=resize_quickly)
     return (thread_time() - started) / len(photos)
 
 

@@ -4,7 +4,6 @@ The job's test photos stand for all traffic, so the truth about any thresholds i
 the size of its `traffic` are drawn from them and certified, as in `guarantee.py`.
 """
 
-from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
@@ -19,7 +18,7 @@ from dfbnet.engines.model import Model
 from dfbnet.engines.sources.sampling import labelled_images
 from dfbnet.engines.terminal import run_program, track
 from guarantee import run_trials, show_trials
-from workloads import WORKLOADS
+from support.workloads import WORKLOADS
 
 MIN_OVERLAP = 0.98
 
@@ -34,7 +33,7 @@ def promises(
     model, folder = Model.load(work / job / "bundle", device="cpu"), data / WORKLOADS[job].folder
     manifest = model.bundle.manifest
     paths, truth = labelled_images(folder / "test", manifest)
-    with closing(model.chain), closing((main := model.load_main_stream()).chain):
+    with model, model.load_full_model() as full:
         if not (stored := work / job / f"test-{manifest.version}.npy").exists():
             rows = zip(
                 track(paths, "Scoring"),
@@ -42,7 +41,7 @@ def promises(
                 strict=True,
             )
             np.save(stored, np.stack([row.scores for _, row in rows], axis=1))
-        costs = measure_costs(model, main, batch_size=1)
+        costs = measure_costs(model, full, batch_size=1)
     scores, weights = np.load(stored), WORKLOADS[job].weights(len(paths), truth)
     record, size = (
         ExitAnswers.from_scores(scores, model.chain.task),

@@ -14,15 +14,15 @@ import numpy as np
 import typer
 from scipy.special import softmax
 
-from dfbnet.engines.bundle.card import ModelCard, Preprocessing
 from dfbnet.engines.bundle.goal import Goal
+from dfbnet.engines.bundle.model_metadata import ModelMetadata, Preprocessing
 from dfbnet.engines.calibration.certify import certify
 from dfbnet.engines.evaluation.class_losses import COLLAPSE, ClassLosses
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.runtime.task import Classes, Scores, task_of
 from dfbnet.engines.terminal import run_program, track
-from stored_scores import DataOption, ScoresOption, real_scores
+from support.stored_scores import DataOption, ScoresOption, real_scores
 
 SAMPLE, UNSEEN = 2400, 40_000
 # About 14 answers in a sample.
@@ -40,15 +40,15 @@ class Draw:
 
 
 def run_draws(
-    card: ModelCard, pairs: Iterable[tuple[Scores, Scores]], costs: Costs
+    metadata: ModelMetadata, pairs: Iterable[tuple[Scores, Scores]], costs: Costs
 ) -> Iterator[Draw]:
     """Each pair has the scores of a sample and of unseen images."""
-    task, goal = task_of(card.with_guard(None)), Goal.for_task(card.task, None, None, 0.95)
+    task, goal = task_of(metadata.with_guard(None)), Goal.for_task(metadata.task, None, None, 0.95)
     for sample, unseen in pairs:
         if not (proof := certify(ExitAnswers.from_scores(sample, task), None, costs, goal)):
             continue
         chosen, plain = proof.chosen, ExitAnswers.from_scores(unseen, task)
-        guarded = ExitAnswers.from_scores(unseen, task_of(card.with_guard(chosen.guard)))
+        guarded = ExitAnswers.from_scores(unseen, task_of(metadata.with_guard(chosen.guard)))
         before, after = plain.replay(chosen.proved)[0], guarded.replay(chosen.thresholds)[0]
         yield Draw(
             [*chosen.guard.cuts] if chosen.guard else [],
@@ -77,17 +77,17 @@ def simulated_scores(classes: int, images: int, seed: int) -> Scores:
     shares = np.full(classes, (1 - RARE_SHARE) / (classes - 1))
     shares[1] = RARE_SHARE
     truth = random.choice(classes, images, p=shares)
-    main = 7 * np.eye(classes)[truth] + random.normal(size=(images, classes))
-    main[:, 1] -= 2
-    main[truth == 1, 0] += 2
-    early = 0.8 * main + 0.8 * random.normal(size=main.shape)
+    full = 7 * np.eye(classes)[truth] + random.normal(size=(images, classes))
+    full[:, 1] -= 2
+    full[truth == 1, 0] += 2
+    early = 0.8 * full + 0.8 * random.normal(size=full.shape)
     early[:, 1] -= 2.5
     early[truth == 1, 0] += 2
-    return np.asarray(softmax([early, main], axis=-1), np.float32)
+    return np.asarray(softmax([early, full], axis=-1), np.float32)
 
 
 def simulate(classes: int, count: int) -> None:
-    card = ModelCard(
+    metadata = ModelMetadata(
         name="simulated",
         labels=tuple(map(str, range(classes))),
         preprocessing=Preprocessing(size=1, mean=(0, 0, 0), std=(1, 1, 1)),
@@ -95,7 +95,7 @@ def simulate(classes: int, count: int) -> None:
     )
     unseen = simulated_scores(classes, UNSEEN, count)
     pairs = ((simulated_scores(classes, SAMPLE, n), unseen) for n in track(range(count), "Drawing"))
-    draws = list(run_draws(card, pairs, SIMULATED_COSTS))
+    draws = list(run_draws(metadata, pairs, SIMULATED_COSTS))
     before, after = np.array([[lost[1] / d.answers[1] for lost in d.lost] for d in draws]).T
     print(
         f"{classes} classes: the rare one loses {before.mean():.0%} without the guard and "
@@ -115,13 +115,13 @@ def rare_classes(
         for classes in (2, 20):
             simulate(classes, draws)
         return
-    card, pool, costs = real_scores(bundle, data, scores)
+    metadata, pool, costs = real_scores(bundle, data, scores)
     size = pool.shape[1] * 3 // 4
     orders = (
         np.random.default_rng(n).permutation(pool.shape[1]) for n in track(range(draws), "Drawing")
     )
     pairs = ((pool[:, order[:size]], pool[:, order[size:]]) for order in orders)
-    found = list(run_draws(card, pairs, costs))
+    found = list(run_draws(metadata, pairs, costs))
     print(f"Samples of {size:,} images: {speed(found)}")
     counts = [
         (draw.answers[n], draw.lost[0][n], draw.lost[1][n])

@@ -1,7 +1,6 @@
 """The server's resizing against Pillow's: the CPU time of a photo, and the answers that change."""
 
 from collections.abc import Sequence
-from contextlib import closing
 from pathlib import Path
 from time import thread_time
 from typing import Annotated
@@ -14,12 +13,12 @@ from dfbnet.engines.images.resizing import Resize, resize_exactly, resize_quickl
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.task import Classes
 from dfbnet.engines.terminal import run_program, track
-from photos import EnlargeOption, read_photos
+from support.photos import EnlargeOption, read_photos
 
 
 def answers(model: Model, pairs: Sequence[Sequence[Pixels]]) -> Classes:
     """For the first image of each pair, and for the second."""
-    with closing(model.chain):
+    with model:
         thresholds = [model.resolve(None)] * 2
         rows = (model.chain.complete(pair, thresholds) for pair in track(pairs, "Classifying"))
         return np.array([[row.top for row in pair] for pair in rows]).T
@@ -33,7 +32,7 @@ def resizing(
 ) -> None:
     """The two take turns on each photo, from its file's bytes to the model's pixels."""
     cascade = Model.load(bundle)
-    recipe = cascade.bundle.manifest.preprocessing
+    preprocessing = cascade.bundle.manifest.preprocessing
     photos, ways = read_photos(data, count, enlarge), [resize_exactly, resize_quickly]
     seconds = dict.fromkeys(ways, 0.0)
     pixels: dict[Resize, list[Pixels]] = {way: [] for way in ways}
@@ -42,7 +41,7 @@ def resizing(
         ways.reverse()
         for way in ways:
             started = thread_time()
-            pixels[way].append(to_pixels(photo, recipe, resize=way))
+            pixels[way].append(to_pixels(photo, preprocessing, resize=way))
             seconds[way] += thread_time() - started
     exact, quick = (1000 * time / len(photos) for time in seconds.values())
     pairs = list(zip(*pixels.values(), strict=True))
@@ -50,11 +49,11 @@ def resizing(
     print(f"{quick:.2f} ms a photo against Pillow's {exact:.2f} ms, or {quick / exact:.0%}")
     print(f"Pixels differ by {levels:.3f} levels on average")
 
-    main, served = (answers(model, pairs) for model in (cascade.load_main_stream(), cascade))
-    print(f"Of {len(photos)} answers, these differ from the main stream's with Pillow:")
-    print(f"  the main stream's, resized quickly  {(main[1] != main[0]).sum()}")
-    print(f"  the cascade's, with Pillow          {(served[0] != main[0]).sum()}")
-    print(f"  the cascade's, resized quickly      {(served[1] != main[0]).sum()}")
+    full, served = (answers(model, pairs) for model in (cascade.load_full_model(), cascade))
+    print(f"Of {len(photos)} answers, these differ from the full model's with Pillow:")
+    print(f"  the full model's, resized quickly  {(full[1] != full[0]).sum()}")
+    print(f"  the cascade's, with Pillow          {(served[0] != full[0]).sum()}")
+    print(f"  the cascade's, resized quickly      {(served[1] != full[0]).sum()}")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ That shows how unusual the share of changed answers on the real test folder is.
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -20,8 +19,8 @@ import torch
 import typer
 from torch import Tensor, nn
 
-from dfbnet.engines.bundle.card import ModelCard
 from dfbnet.engines.bundle.goal import Goal
+from dfbnet.engines.bundle.model_metadata import ModelMetadata
 from dfbnet.engines.calibration.certify import prove
 from dfbnet.engines.calibration.class_guard import ClassGuard
 from dfbnet.engines.calibration.evidence import Evidence
@@ -39,7 +38,7 @@ from dfbnet.export.optimizer.candidates.kind import Body, PricedBody
 from dfbnet.export.optimizer.plan import Plan, compare_bodies
 from dfbnet.export.optimizer.scarce_flags import search_share
 from dfbnet.export.optimizer.targets import Targets
-from stored_scores import exit_scores
+from support.stored_scores import exit_scores
 
 GOAL = Goal("disagreement", 0.02, 0.95)
 
@@ -50,48 +49,56 @@ def stored_rows(rows: Tensor, numbers: Sequence[int]) -> Iterator[Tensor]:
 
 @torch.no_grad()
 def run_draw(
-    card: ModelCard, logits: Tensor, costs: list[float], size: int, seed: int
+    metadata: ModelMetadata, logits: Tensor, costs: list[float], size: int, seed: int
 ) -> tuple[float, float] | None:
     """The true disagreement and speed-up of what was certified, if anything was."""
     drawn = np.random.default_rng(seed).integers(logits.shape[1], size=size)
-    *early, main = logits
+    *early, full = logits
     # With no head of their own, the branches must learn, which is where images could leak.
     bodies = {
         PricedBody(Body("", nn.Identity()), partial(stored_rows, rows[drawn]), cost): rows
         for rows, cost in zip(early, costs, strict=True)
     }
-    of_main = partial(stored_rows, main[drawn])
-    share = search_share(card, of_main, size, GOAL)
-    found = compare_bodies(list(bodies), share, of_main, size, GOAL)
+    of_full = partial(stored_rows, full[drawn])
+    share = search_share(metadata, of_full, size, GOAL)
+    found = compare_bodies(list(bodies), share, of_full, size, GOAL)
     plan = found.plans[0].unbiased(found.budget)
-    trial = proved(card, plan, bodies, main, drawn[found.used :])
+    trial = proved(metadata, plan, bodies, full, drawn[found.used :])
     return (float(trial.losses.mean()), plan.costs.speedup(trial.outcomes)) if trial else None
 
 
 @torch.no_grad()
 def split_again(
-    card: ModelCard, logits: Tensor, costs: list[float], size: int, seed: int
+    metadata: ModelMetadata, logits: Tensor, costs: list[float], size: int, seed: int
 ) -> tuple[float, float] | None:
     """The disagreement on all the images, and on those that were not among the `size` drawn."""
     drawn, test = np.split(np.random.default_rng(seed).permutation(logits.shape[1]), [size])
-    *early, main = logits
+    *early, full = logits
     body, searched = Body("", nn.Identity(), own_head=nn.Identity()), drawn[: size // 4]
     bodies = {
         PricedBody(body, partial(stored_rows, rows[searched]), cost): rows
         for rows, cost in zip(early, costs, strict=True)
     }
-    targets = Targets.of(task_of(card), partial(stored_rows, main[searched]), range(len(searched)))
+    targets = Targets.of(
+        task_of(metadata), partial(stored_rows, full[searched]), range(len(searched))
+    )
     branches = [item for priced in bodies if (item := with_own_head(priced, targets))]
-    trial = proved(card, Plan.of(branches, targets, GOAL.bound), bodies, main, drawn[size // 4 :])
+    trial = proved(
+        metadata, Plan.of(branches, targets, GOAL.bound), bodies, full, drawn[size // 4 :]
+    )
     return (float(trial.losses.mean()), float(trial.losses[test].mean())) if trial else None
 
 
 def proved(
-    card: ModelCard, plan: Plan, bodies: dict[PricedBody, Tensor], main: Tensor, unused: Classes
+    metadata: ModelMetadata,
+    plan: Plan,
+    bodies: dict[PricedBody, Tensor],
+    full: Tensor,
+    unused: Classes,
 ) -> ThresholdTrial | None:
     """What the thresholds that the `unused` images prove do on all the images."""
-    exits = [*(branch.head()(bodies[branch.priced]) for branch in plan.branches), main]
-    task = task_of(card.model_copy(update={"gate": plan.gate}))
+    exits = [*(branch.head()(bodies[branch.priced]) for branch in plan.branches), full]
+    task = task_of(metadata.model_copy(update={"gate": plan.gate}))
     everything = ExitAnswers.from_scores(task.scores(torch.stack(exits)).numpy(), task)
     guard = ClassGuard(plan.record.followed_by(everything.select(unused)))
     in_order, tests = candidates(plan.record, plan.costs), [Evidence.independent(unused)]
@@ -117,12 +124,11 @@ def search_guarantee(
     seen: Annotated[float, typer.Option(help="The share that changed on --test.")] = GOAL.bound,
 ) -> None:
     """Test the guarantee of `optimize` on real scores."""
-    model = Model.load(bundle or default_bundle())
-    with closing(model.chain):
+    with Model.load(bundle or default_bundle()) as model:
         paths = [*shuffled_images(data), *(shuffled_images(test) if test else ())]
         scores = torch.from_numpy(exit_scores(model, paths))
-        with closing((main := model.load_main_stream()).chain):
-            timed = measure_costs(model, main, batch_size=1)
+        with model.load_full_model() as full:
+            timed = measure_costs(model, full, batch_size=1)
     costs = np.diff(timed.outcome_ms[:-2], prepend=0) / timed.main_ms
     # The fits are too small to share between threads.
     torch.set_num_threads(1)

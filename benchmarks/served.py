@@ -20,9 +20,9 @@ import typer
 
 from dfbnet.engines import DfbnetError
 from dfbnet.engines.terminal import run_program, track
-from photos import read_photos
-from raw_http import Connection, Reply, post
-from server_process import server_process
+from support.photos import read_photos
+from support.raw_http import Connection, Reply, post
+from support.server_process import server_process
 
 _MOST_PHOTOS = 5000
 
@@ -70,20 +70,20 @@ def requests_of(photos: Sequence[bytes], per_request: int) -> list[bytes]:
 def compare(
     ports: tuple[int, int], turns: Sequence[Sequence[bytes]], connections: int
 ) -> dict[str, Any]:
-    """The ports are the cascade's and the main stream's."""
+    """The ports are the cascade's and the full model's."""
     for port in ports:
         Side(port).take_turn(turns[0], connections)
-    sides = cascade, main = [Side(port) for port in ports]
+    sides = cascade, full = [Side(port) for port in ports]
     for number, requests in enumerate(track(turns, "Loading")):
         for side in sides[:: 1 if number % 2 else -1]:
             side.take_turn(requests, connections)
-    photos = len(main.answers)
+    photos = len(full.answers)
     return {
         "photos": photos,
         "per_second": photos / sum(cascade.seconds),
-        "main_per_second": photos / sum(main.seconds),
-        "speedup": sum(main.seconds) / sum(cascade.seconds),
-        "changed": np.mean(np.not_equal(cascade.column("class_id"), main.column("class_id"))),
+        "main_per_second": photos / sum(full.seconds),
+        "speedup": sum(full.seconds) / sum(cascade.seconds),
+        "changed": np.mean(np.not_equal(cascade.column("class_id"), full.column("class_id"))),
         "exit_ratios": (np.bincount(cascade.column("exit"))[1:] / photos).tolist(),
     }
 
@@ -97,15 +97,15 @@ def served(
     passes: Annotated[int, typer.Option(min=1, max=200, help="Over the photos.")] = 1,
     flags: Annotated[str, typer.Option(help="For both servers.")] = "",
 ) -> None:
-    """The defaults suit a CPU. A card needs a full queue, and turns of a second or more."""
+    """The defaults suit a CPU. A GPU needs a full queue, and turns of a second or more."""
     photos = read_photos(data, _MOST_PHOTOS) * passes
     turns = [requests_of(photos[at : at + turn], per_request) for at in range(0, len(photos), turn)]
     with ExitStack() as running:
-        cascade, main = (
+        cascade, full = (
             running.enter_context(server_process(bundle, *shlex.split(flags), *more))
             for more in ([], ["--main-only"])
         )
-        result = compare((cascade.port, main.port), turns, connections)
+        result = compare((cascade.port, full.port), turns, connections)
         about = cascade.ask("/model")
     setting = {name: about[name] for name in ("backend", "device", "precision", "compute_saved")}
     print(json.dumps(setting | result, indent=2))

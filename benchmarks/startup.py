@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from dfbnet.engines.terminal import run_program
-from server_process import server_process
+from support.server_process import server_process
 
 CAT = Path(__file__).with_name("samples") / "cat.png"
 

@@ -8,13 +8,13 @@ from typing import Annotated
 
 import typer
 
+from baselines.contender import start
 from dfbnet.engines import DfbnetError
 from dfbnet.engines.cli import options
 from dfbnet.engines.terminal import run_program
 from dfbnet.export import default_bundle
 from peers import CONNECTIONS, closed_loop, requests_for
-from photos import read_photos
-from rivals.contender import start
+from support.photos import read_photos
 
 _MOST_IMAGES = 5000
 

@@ -16,7 +16,7 @@ import standin
 from dfbnet.engines.bundle.files import cache_folder
 from dfbnet.engines.evaluation import savings
 from dfbnet.engines.evaluation.costs import Costs
-from standin.clock import CardClock
+from standin.clock import GpuClock
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Each worker has one core, and torch's idle threads would spin on the other's.
@@ -200,13 +200,13 @@ def gpu(stand_in, driver_library):
 
 
 @pytest.fixture
-def card_clock(stand_in, monkeypatch):
-    """A card on which a bundle's graphs cost what those of the large simulation do."""
+def gpu_clock(stand_in, monkeypatch):
+    """A GPU on which a bundle's graphs cost what those of the large simulation do."""
     from merging import BATCH, LARGE_SECONDS
 
     seconds = {f"segment-{n}": full / BATCH for n, full in enumerate(LARGE_SECONDS, 1)}
     seconds["main"] = seconds["segment-3"]
-    return CardClock(stand_in("cuda-bindings"), monkeypatch, seconds)
+    return GpuClock(stand_in("cuda-bindings"), monkeypatch, seconds)
 
 
 @pytest.fixture

@@ -20,8 +20,8 @@ from PIL import Image
 
 from dfbnet.engines.backends.tensorrt.builder import BuildTarget, build_plan
 from dfbnet.engines.bundle.bundle import Bundle
-from dfbnet.engines.bundle.card import ModelCard, Preprocessing
 from dfbnet.engines.bundle.certificate import Certificate
+from dfbnet.engines.bundle.model_metadata import ModelMetadata, Preprocessing
 from dfbnet.server.app import app_around
 from dfbnet.server.core.local_host import LocalHost
 from dfbnet.server.core.service import InferenceService
@@ -30,7 +30,7 @@ from dfbnet.server.settings import Address, Settings
 from dfbnet.server.workers.dispatcher import Dispatcher
 from dfbnet.server.workers.image_slots import ImageSlots
 from dfbnet.server.workers.remote_host import RemoteHost
-from server_process import server_process
+from support.server_process import server_process
 
 ROOT = Path(__file__).parent.parent
 CAT = ROOT / "benchmarks" / "samples" / "cat.png"
@@ -93,8 +93,8 @@ def add_flag(bundle, class_id, above):
     edit_manifest(bundle, task=task, gate={"kind": "same-decision"})
 
 
-def card_of(classes, gate="same-decision", weights=(), sharpness=(), **task):
-    return ModelCard(
+def metadata_of(classes, gate="same-decision", weights=(), sharpness=(), **task):
+    return ModelMetadata(
         name="made up",
         labels=[f"class {number}" for number in range(classes)],
         preprocessing=PREPROCESSING,
@@ -107,9 +107,9 @@ def card_of(classes, gate="same-decision", weights=(), sharpness=(), **task):
 def rare_class_scores(images, seed=0):
     """Two exits. Class 1 is 2% of the traffic, and exit 1 is unsure of it and leans against it."""
     random = np.random.default_rng(seed)
-    main = np.where(random.random(images) < 0.02, 3, -7) + 1.5 * random.normal(size=images)
-    early = 0.6 * main - 2.5 + random.normal(size=images)
-    chances = 1 / (1 + np.exp(-np.array([early, main])))
+    full = np.where(random.random(images) < 0.02, 3, -7) + 1.5 * random.normal(size=images)
+    early = 0.6 * full - 2.5 + random.normal(size=images)
+    chances = 1 / (1 + np.exp(-np.array([early, full])))
     return np.stack([1 - chances, chances], axis=-1).astype(np.float32)
 
 
@@ -172,7 +172,7 @@ async def running_service(model, mode, **options):
 def run_in_process(mode, model, scenario, **options):
     """Runs `scenario(client)` against the application, where a test can reach into the model."""
 
-    async def main():
+    async def full():
         async with running_service(model, mode, **options) as service:
             app = app_around(service, Address(), read_configs(service.settings))
             client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test")
@@ -180,7 +180,7 @@ def run_in_process(mode, model, scenario, **options):
             async with client:
                 return await asyncio.wait_for(scenario(client), 60)
 
-    return asyncio.run(main())
+    return asyncio.run(full())
 
 
 def eventually(condition):

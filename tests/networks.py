@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.bundle.task_spec import GateSpec, TaskSpec
 from dfbnet.export.exporter import export_bundle
 from dfbnet.models.checkpoint import Checkpoint
@@ -74,14 +74,16 @@ def export_other_model(folder):
 
 
 def export_tagger(checkpoint_file, out):
-    """The tiny model with sigmoids. At the median of its main stream, each tag is on half."""
+    """The tiny model with sigmoids. At the median of its full model, each tag is on half."""
     checkpoint = Checkpoint.load(checkpoint_file)
     pixels = torch.from_numpy(np.load(checkpoint_file.with_name("pixels.npy")))
     with torch.no_grad():
         scores = torch.stack(checkpoint.network(pixels)).sigmoid().numpy()
     cutoffs = np.median(scores[-1], axis=0).tolist()
     task = {"task": TaskSpec(kind="multi-label", tag_thresholds=cutoffs)}
-    card = checkpoint.description.model_copy(update=task | {"gate": GateSpec(kind="same-decision")})
-    replace(checkpoint, description=card).save(out / "tagger.safetensors")
+    metadata = checkpoint.description.model_copy(
+        update=task | {"gate": GateSpec(kind="same-decision")}
+    )
+    replace(checkpoint, description=metadata).save(out / "tagger.safetensors")
     export_tiny_model(out / "tagger.safetensors", out / "bundle", "fp32")
     np.savez(out / "reference.npz", scores=scores, raised=scores > cutoffs)

@@ -1,14 +1,13 @@
 """The contract of every back end: on the CPU, on the stand-in, and on a GPU if there is one."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import numpy as np
 import pytest
 
 from dfbnet.engines import BackendError, Classifier
-from dfbnet.engines.backends.devices.discovery import find_card, open_driver
-from dfbnet.engines.backends.selection import BACKENDS, gpu_obstacle, library_obstacle
+from dfbnet.engines.backends.devices.discovery import find_gpu, open_driver
+from dfbnet.engines.backends.selection import BACKENDS, no_gpu_reason, unusable_reason
 from dfbnet.engines.model import Model
 from helpers import MAX_BATCH, forcing, reference_answer
 from standin import DRIVER_LIBRARIES
@@ -25,14 +24,15 @@ TARGETS = [
 @pytest.fixture(params=TARGETS, ids="-".join)
 def model(request, bundle_in):
     backend, place, precision = request.param
-    if place == "gpu" and gpu_obstacle():
+    if place == "gpu" and no_gpu_reason():
         pytest.skip("needs a GPU")
-    if place == "gpu" and (reason := library_obstacle(backend, find_card(open_driver(), 0))):
+    if place == "gpu" and (reason := unusable_reason(backend, find_gpu(open_driver(), 0))):
         pytest.skip(f"cannot use the GPU: {reason}")
     if place in DRIVER_LIBRARIES:
         request.getfixturevalue("stand_in")(place)
-    model = Model.load(bundle_in[precision], backend=backend, device="cpu" if place == "cpu" else 0)
-    with closing(model.chain):
+    with Model.load(
+        bundle_in[precision], backend=backend, device="cpu" if place == "cpu" else 0
+    ) as model:
         assert model.backend == backend
         yield model
 
@@ -62,9 +62,9 @@ def test_batch_mates_change_scores_by_rounding_only(model, pixels):
         np.testing.assert_allclose(alone.probabilities, shared.probabilities, atol=allowed)
 
 
-def test_the_main_stream_alone_gives_the_last_exit(model, pixels, scores):
-    with Classifier(model.load_main_stream()) as main:
-        for index, prediction in enumerate(main.classify(pixels[:11])):
+def test_the_full_model_alone_gives_the_last_exit(model, pixels, scores):
+    with Classifier(model.load_full_model()) as full:
+        for index, prediction in enumerate(full.classify(pixels[:11])):
             assert_matches(model, prediction, (3, False, scores[2, index]))
 
 

@@ -29,8 +29,8 @@ from dfbnet.engines.model import Model
 from dfbnet.engines.runtime import image_stream
 from dfbnet.engines.sources.listing import find_sources
 from helpers import SCRIPTS, add_flag, encode, reference_answer, run
-from local_ray import local_ray
 from stored_images import classify, close_folder, read_rows, tar_of, web_site, write_files
+from support.local_ray import local_ray
 
 MIXED = (0.45, 0.4, 0.5)
 
@@ -150,18 +150,18 @@ def test_names_stay_text(job, files):
 
 
 def test_audits_find_the_changed_answers_and_are_paid_for(job, photos, scores, own_bundle):
-    early, _, main = scores
-    changed = int((early.argmax(1) != main.argmax(1)).sum())
+    early, _, full = scores
+    changed = int((early.argmax(1) != full.argmax(1)).sum())
     summary = job("photos", thresholds="0,0,0", audit_rate=1)
-    assert (summary.changed.found, summary.changed.audited) == (changed, len(main))
-    assert summary.changed.interval == pytest.approx(binomtest(changed, len(main)).proportion_ci())
-    # By `known_costs`, the first exit costs 0.2 of the main stream, and the last 1.1.
+    assert (summary.changed.found, summary.changed.audited) == (changed, len(full))
+    assert summary.changed.interval == pytest.approx(binomtest(changed, len(full)).proportion_ci())
+    # By `known_costs`, the first exit costs 0.2 of the full model, and the last 1.1.
     assert summary.compute_saved == pytest.approx(-0.1)
     summary = job("photos", out="b.csv", thresholds="0,0,0")
     assert (summary.compute_saved, summary.changed) == (pytest.approx(0.8), None)
 
-    add_flag(own_bundle, 0, above := float(np.median(main[:, 0])))
-    lost = int(((main[:, 0] > above) & ~(early[:, 0] > above)).sum())
+    add_flag(own_bundle, 0, above := float(np.median(full[:, 0])))
+    lost = int(((full[:, 0] > above) & ~(early[:, 0] > above)).sum())
     summary = job("photos", out="c.csv", folder=own_bundle, thresholds="0,0,0", audit_rate=1)
     assert summary.changed.lost_a_flag == lost > 0
 

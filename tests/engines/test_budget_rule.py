@@ -11,7 +11,7 @@ from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.runtime.task import ONE_LABEL, task_of
 from error_budget import IN_FLIGHT, most_past, replay, with_disguised_flags
-from helpers import card_of, rare_class_scores
+from helpers import metadata_of, rare_class_scores
 
 GOAL = Goal("disagreement", 0.02, 0.95)
 EASY, HARD, TREACHEROUS = np.arange(3000).reshape(3, -1)
@@ -116,7 +116,9 @@ def test_exits_that_are_new_or_lost_their_certificate_inherit_less(exits, is_cer
 
 
 def test_a_flag_keeps_its_recall_when_it_comes_to_look_like_nothing():
-    task = task_of(card_of(2, flags=[{"class_id": 1, "above": 0.2}], weights=[40], sharpness=[2]))
+    task = task_of(
+        metadata_of(2, flags=[{"class_id": 1, "above": 0.2}], weights=[40], sharpness=[2])
+    )
     scores = rare_class_scores(count := 20_000)
     scores = with_disguised_flags(scores, scores[1, :, 1] > 0.2, np.ones(count))
     record, images = ExitAnswers.from_scores(scores, task), np.arange(4 * count) % count

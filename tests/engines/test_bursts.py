@@ -23,7 +23,7 @@ from dfbnet.engines.images import groups as grouping
 from dfbnet.engines.images.groups import group_files, group_sequence, thumbnail
 from dfbnet.engines.runtime.task import task_of
 from guarantee import simulated_model
-from helpers import card_of, rare_class_scores
+from helpers import metadata_of, rare_class_scores
 
 SIDE = 48
 
@@ -141,7 +141,7 @@ def test_equal_groups_have_the_exact_interval_of_their_number(lost):
 
 def test_a_placeholder_does_not_drown_the_other_evidence():
     record, _, costs = simulated_model(2, 2000)
-    easy = (record.confidences[0] * (record.decisions[0] == record.main_answers)).argmax()
+    easy = (record.confidences[0] * (record.decisions[0] == record.full_answers)).argmax()
     files = np.concatenate([np.arange(2000), np.full(1000, easy)])
     goal, order = Goal("disagreement", 0.02, 0.95), np.argsort(np.arange(2000) == easy, stable=True)
     alone, among_copies = (
@@ -153,7 +153,7 @@ def test_a_placeholder_does_not_drown_the_other_evidence():
 
 @pytest.fixture(scope="module")
 def flagging():
-    task = task_of(card_of(2, flags=[{"class_id": 1, "above": 0.2}]))
+    task = task_of(metadata_of(2, flags=[{"class_id": 1, "above": 0.2}]))
     return ExitAnswers.from_scores(rare_class_scores(4000), task)
 
 

@@ -95,7 +95,7 @@ def test_the_search_is_nearly_as_good_as_a_full_grid(world):
 
     def measured(thresholds):
         taken, answers = record.replay(thresholds)
-        return np.mean(answers != record.main_answers), costs.speedup(taken)
+        return np.mean(answers != record.full_answers), costs.speedup(taken)
 
     proof = certify(record, None, costs, Goal("disagreement", 0.02, 0.95))
     changed, speedup = measured(proof.thresholds)
@@ -147,7 +147,7 @@ def test_candidates_leave_no_wide_gap_for_a_bound_to_fall_into():
 def with_one_popular_mistake(seed):
     """2,000 files, of which 5% are one image that exit 1 is sure of and gets wrong."""
     record, _, costs = simulated_model(2, 2000)
-    wrong = record.decisions[0] != record.main_answers
+    wrong = record.decisions[0] != record.full_answers
     popular = (record.confidences[0] * wrong).argmax()
     files = np.where(np.random.default_rng(seed).random(2000) < 0.05, popular, np.arange(2000))
     _, firsts, inverse = np.unique(files, return_index=True, return_inverse=True)
@@ -161,7 +161,7 @@ def test_a_repeated_image_counts_as_often_as_it_comes(seed):
     trained_on = (np.bincount(originals)[originals] > 1) & bool(seed % 2)
     goal = Goal("disagreement", 0.02, 0.95)
     proof = certify(traffic, None, costs, goal, Parts.at_random(originals, trained_on))
-    assert (traffic.replay(proof.thresholds)[1] != traffic.main_answers).mean() <= 0.02
+    assert (traffic.replay(proof.thresholds)[1] != traffic.full_answers).mean() <= 0.02
 
 
 def test_a_folder_that_was_copied_proves_no_more_than_one_copy():
@@ -170,6 +170,6 @@ def test_a_folder_that_was_copied_proves_no_more_than_one_copy():
     parts = Parts.at_random(files)
     assert sorted(files[[*parts.ordering.one_of_each, *parts.fresh.one_of_each]]) == [*range(500)]
     proof = certify(record.select(files), None, costs, Goal("disagreement", 0.02, 0.95), parts)
-    changed = record.replay(proof.thresholds)[1] != record.main_answers
+    changed = record.replay(proof.thresholds)[1] != record.full_answers
     # The most that 400 different images allow.
     assert (proof.tested_groups, changed[files[parts.fresh.one_of_each]].sum() <= 3) == (400, True)

@@ -9,8 +9,8 @@ from scipy.special import expit, softmax
 
 from dfbnet.engines import Classifier, DfbnetError
 from dfbnet.engines.bundle.bundle import Bundle
-from dfbnet.engines.bundle.card import ModelCard
 from dfbnet.engines.bundle.goal import Goal
+from dfbnet.engines.bundle.model_metadata import ModelMetadata
 from dfbnet.engines.bundle.task_spec import GateWeights, GuardSpec
 from dfbnet.engines.calibration.certify import certify
 from dfbnet.engines.calibration.class_guard import ClassGuard
@@ -35,30 +35,30 @@ TASKS = {
 }
 
 
-def card_with(classes, exits, **changes):
+def metadata_with(classes, exits, **changes):
     labels = [f"class {number}" for number in range(classes)]
     thresholds = [0] * exits
-    return ModelCard(
+    return ModelMetadata(
         name="made up", labels=labels, preprocessing=PREPROCESSING, thresholds=thresholds, **changes
     )
 
 
-def three_exits(card, images, seed):
+def three_exits(metadata, images, seed):
     """Both early exits underrate class 1, which is rare."""
     random = np.random.default_rng(seed)
     truth = random.choice(5, images, p=[0.3, 0.01, 0.09, 0.3, 0.3])
-    main = 8 * np.eye(5)[truth] + random.normal(size=(images, 5)) - 4
-    main[:, 1] -= 1
-    main[truth == 1, 0] += 3 * (not card.task.is_multi_label)
-    logits = main + random.normal(size=(3, images, 5)) * np.array([1, 0.6, 0])[:, None, None]
+    full = 8 * np.eye(5)[truth] + random.normal(size=(images, 5)) - 4
+    full[:, 1] -= 1
+    full[truth == 1, 0] += 3 * (not metadata.task.is_multi_label)
+    logits = full + random.normal(size=(3, images, 5)) * np.array([1, 0.6, 0])[:, None, None]
     logits[:2, :, 1] -= 5.5
-    return (expit(logits) if card.task.has_sigmoids else softmax(logits, -1)).astype(np.float32)
+    return (expit(logits) if metadata.task.has_sigmoids else softmax(logits, -1)).astype(np.float32)
 
 
 def test_a_class_with_under_twenty_answers_is_mended_on_unseen_images():
     unseen = simulated_scores(20, 20_000, seed=100)
     pairs = ((simulated_scores(20, 2400, seed), unseen) for seed in range(12))
-    draws = list(run_draws(card_with(20, 2), pairs, SIMULATED_COSTS))
+    draws = list(run_draws(metadata_with(20, 2), pairs, SIMULATED_COSTS))
     before, after = np.mean([[lost[1] / d.answers[1] for lost in d.lost] for d in draws], axis=0)
     assert before > 0.7
     assert after < 0.12
@@ -67,12 +67,12 @@ def test_a_class_with_under_twenty_answers_is_mended_on_unseen_images():
 
 @pytest.mark.parametrize("name", TASKS)
 def test_every_task_is_mended_and_no_image_but_a_suspect_is_held(name):
-    card = card_with(5, 3, **TASKS[name])
-    sample, unseen = three_exits(card, 6000, 0), three_exits(card, 20_000, 1)
-    record, plain = (ExitAnswers.from_scores(item, task_of(card)) for item in (sample, unseen))
+    metadata = metadata_with(5, 3, **TASKS[name])
+    sample, unseen = three_exits(metadata, 6000, 0), three_exits(metadata, 20_000, 1)
+    record, plain = (ExitAnswers.from_scores(item, task_of(metadata)) for item in (sample, unseen))
     chosen = ClassGuard(record).choose([(np.quantile(record.confidences[0], 0.4), 0, 0)], 0.02)
     assert [*chosen.guard.cuts] == [1]
-    guarded = ExitAnswers.from_scores(unseen, task_of(card.with_guard(chosen.guard)))
+    guarded = ExitAnswers.from_scores(unseen, task_of(metadata.with_guard(chosen.guard)))
     losses = ClassLosses(plain)
     assert losses.lost(chosen.proved)[1] > 0.5 * losses.answers[1]
     assert ClassLosses(guarded).lost(chosen.thresholds)[1] < 0.15 * losses.answers[1]
@@ -80,7 +80,7 @@ def test_every_task_is_mended_and_no_image_but_a_suspect_is_held(name):
     assert held.mean() < 0.03
     # The summary's count needs no scores, and is the one that the gate gives.
     served = ExitAnswers.from_scores(sample, guarded.task)
-    worst, *_ = chosen.worst_classes(card.labels)
+    worst, *_ = chosen.worst_classes(metadata.labels)
     assert (worst.label, worst.is_guarded) == ("class 1", True)
     assert worst.lost == ClassLosses(served).lost(chosen.thresholds)[1]
 
@@ -88,14 +88,16 @@ def test_every_task_is_mended_and_no_image_but_a_suspect_is_held(name):
 @pytest.mark.parametrize("name", TASKS)
 def test_under_any_guard_an_image_keeps_its_exit_or_reaches_the_full_model(name):
     """So the proof of the unguarded thresholds covers a guard that its own images chose."""
-    card, random = card_with(5, 3, **TASKS[name]), np.random.default_rng(0)
+    metadata, random = metadata_with(5, 3, **TASKS[name]), np.random.default_rng(0)
     logits = 3 * random.normal(size=(3, 2000, 5))
-    scores = (expit(logits) if card.task.has_sigmoids else softmax(logits, -1)).astype(np.float32)
-    plain = ExitAnswers.from_scores(scores, task_of(card))
+    scores = (expit(logits) if metadata.task.has_sigmoids else softmax(logits, -1)).astype(
+        np.float32
+    )
+    plain = ExitAnswers.from_scores(scores, task_of(metadata))
     for _ in range(20):
         classes = [{"class_id": n, "cut": random.random() / 5} for n in random.integers(5, size=2)]
         guard = GuardSpec(classes=classes, floors=random.random(2) / 2)
-        guarded = ExitAnswers.from_scores(scores, task_of(card.with_guard(guard)))
+        guarded = ExitAnswers.from_scores(scores, task_of(metadata.with_guard(guard)))
         proved = [*(random.random(2) - 0.3).clip(0), 0]
         served = [*np.maximum(proved[:2], guarded.task.least_threshold), 0]
         before, after = plain.replay(proved)[0], guarded.replay(served)[0]
@@ -104,10 +106,10 @@ def test_under_any_guard_an_image_keeps_its_exit_or_reaches_the_full_model(name)
 
 
 def record_of(answers, lost, gate=1.0):
-    main = (np.arange(200) < answers).astype(int)
-    early = main * (np.arange(200) >= lost)
+    full = (np.arange(200) < answers).astype(int)
+    early = full * (np.arange(200) >= lost)
     gates, missed = np.full((2, 200), gate), np.full((1, 200), 0.05)
-    return ExitAnswers(gates, np.array([early, main, main]), ONE_LABEL, missed_scores=missed)
+    return ExitAnswers(gates, np.array([early, full, full]), ONE_LABEL, missed_scores=missed)
 
 
 @pytest.mark.parametrize(

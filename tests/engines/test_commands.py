@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from dfbnet.engines import BackendError, Classifier, ImageError
-from dfbnet.engines.backends.selection import gpu_obstacle
+from dfbnet.engines.backends.selection import no_gpu_reason
 from helpers import PREPROCESSING, encode, forcing, run
 
 SMALL_PRESET = """
@@ -22,7 +22,7 @@ branches = [{ after_groups = 0, groups = [{ channels = 8, blocks = 1 }] }]
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, pixels, scores):
-    """Twenty images, each filed under the main stream's answer."""
+    """Twenty images, each filed under the full model's answer."""
     root = tmp_path_factory.mktemp("images")
     for index, image in enumerate(pixels[:20]):
         path = root / f"class {scores[2, index].argmax()}" / f"{index:02}.png"
@@ -55,7 +55,7 @@ def test_mistakes_are_named(bundle, pixels):
         Classifier.load(bundle, backend="trt")
 
 
-@pytest.mark.skipif(not gpu_obstacle(), reason="needs a machine with no GPU")
+@pytest.mark.skipif(not no_gpu_reason(), reason="needs a machine with no GPU")
 @pytest.mark.parametrize("choice", [{"backend": "tensorrt"}, {"device": 0}])
 def test_a_gpu_that_was_asked_for_is_never_swapped_for_the_cpu(bundle, choice):
     with pytest.raises(BackendError, match="cannot use"):
@@ -100,7 +100,7 @@ def test_gpu_check_runs_each_back_end_that_it_can(tmp_path):
     assert [line.split()[2] for line in report[-6:]] == ["skipped", "ok", "ok"] * 2
 
 
-@pytest.mark.skipif(not gpu_obstacle(), reason="needs a machine with no GPU")
+@pytest.mark.skipif(not no_gpu_reason(), reason="needs a machine with no GPU")
 @pytest.mark.slow
 def test_gpu_check_does_not_pass_without_a_gpu():
     assert "cannot use GPU 0" in run("benchmarks/gpu_check.py", status=1).stderr

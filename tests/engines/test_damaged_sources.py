@@ -248,10 +248,10 @@ def test_only_a_few_files_that_are_gone_or_no_images_may_be_skipped(bundle):
     paths = [CAT, write_files(Path(), {"junk.jpg": b"words"}) / "junk.jpg", Path("gone.jpg")]
     Path("loop.jpg").symlink_to("loop.jpg")
     with closing((model := Model.load(bundle, device="cpu")).chain):
-        recipe = model.bundle.manifest.preprocessing
+        preprocessing = model.bundle.manifest.preprocessing
         for kept in (
             lambda files: score_folder(model, files, None).everything.paths,
-            lambda files: [path for path, _ in readable_images(files, recipe)],
+            lambda files: [path for path, _ in readable_images(files, preprocessing)],
         ):
             assert kept(paths) == [CAT]
             with pytest.raises(DfbnetError, match=r"cannot read loop\.jpg.*not be of the whole"):

@@ -14,7 +14,7 @@ from dfbnet.export.exporter import export_bundle
 from helpers import certify_by_hand, edit_manifest, encode, reference_answer, run, save_images
 from torch_fixtures import command, quick_tracing  # noqa: F401
 
-# An untrained branch agrees with its main stream only by chance, so the bounds here are loose.
+# An untrained branch agrees with its full model only by chance, so the bounds here are loose.
 LOOSE = 0.99
 
 
@@ -73,7 +73,7 @@ def test_the_report_stands_alone_and_keeps_text_as_text(own_bundle, data, tmp_pa
     report = tmp_path / "out" / "report.html"
     done = run("dfbnet", "evaluate", own_bundle, "--data", data, "--report", report)
     page = report.read_text()
-    assert "main stream" in done.stdout
+    assert "full model" in done.stdout
     assert "&lt;script&gt;" in page
     assert not re.search(r"<script>|<b>\d+\.PNG", page)
     sources = re.findall(r'(?:src|href)="([^,"]*)', page)

@@ -35,7 +35,7 @@ def files(pixels):
 
 
 @pytest.fixture
-def card(stand_in):
+def fake_gpu(stand_in):
     return stand_in("cuda-bindings")
 
 
@@ -72,16 +72,18 @@ def test_a_mixed_stream_gets_the_cpus_answers_and_errors(gpu, bundle, files, pix
     )
 
 
-def test_a_file_that_the_gpu_declines_is_the_cpus_to_answer_or_refuse(card, bundle, files):
+def test_a_file_that_the_gpu_declines_is_the_cpus_to_answer_or_refuse(fake_gpu, bundle, files):
     some = [files[0], with_no_table(files[1]), *files[2:6]]
     expected = results(bundle, some, device="cpu")
     assert "damaged" in expected[1]
-    card.declines = lambda content: content == files[3]
-    assert_same(results(bundle, some, card, decode_on="gpu"), expected)
-    assert sorted(card.decoded) == sorted(some)
+    fake_gpu.declines = lambda content: content == files[3]
+    assert_same(results(bundle, some, fake_gpu, decode_on="gpu"), expected)
+    assert sorted(fake_gpu.decoded) == sorted(some)
 
 
-def test_a_decoder_that_fails_loses_no_answer_and_no_row(card, bundle, files, monkeypatch, caplog):
+def test_a_decoder_that_fails_loses_no_answer_and_no_row(
+    fake_gpu, bundle, files, monkeypatch, caplog
+):
     def full(*_):
         raise RuntimeError("out of memory")
 
@@ -91,14 +93,16 @@ def test_a_decoder_that_fails_loses_no_answer_and_no_row(card, bundle, files, mo
         with monkeypatch.context() as patch:
             patch.setattr(codec.Codec, "decode", full)
             failing = [item.probabilities for item in classifier.stream(files, forcing(2))]
-        card.forget()
+        fake_gpu.forget()
         after = [item.probabilities for item in classifier.stream(files, forcing(2))]
     assert_same(failing + after, expected * 2)
-    assert len(card.decoded) == len(files)
+    assert len(fake_gpu.decoded) == len(files)
     assert caplog.text.count("The GPU's decoder failed") == 1
 
 
-def test_a_stream_that_is_left_gives_the_decoder_its_rows_back(card, bundle, files, monkeypatch):
+def test_a_stream_that_is_left_gives_the_decoder_its_rows_back(
+    fake_gpu, bundle, files, monkeypatch
+):
     monkeypatch.setattr(gpu_decoder, "_MOST_ROWS", 8)
     with Classifier.load(bundle, backend="onnxruntime", decode_on="gpu") as classifier:
         for _ in range(3):
@@ -107,12 +111,14 @@ def test_a_stream_that_is_left_gives_the_decoder_its_rows_back(card, bundle, fil
         assert classifier._model.chain.decoder._free.qsize() == 8
 
 
-def test_auto_leaves_the_gpu_alone_until_the_cores_fall_behind(card, bundle, files, monkeypatch):
+def test_auto_leaves_the_gpu_alone_until_the_cores_fall_behind(
+    fake_gpu, bundle, files, monkeypatch
+):
     monkeypatch.setattr(gpu_share, "_SMALLEST_FILE", 0)
     model = Model.load(bundle, backend="onnxruntime", decode_on="auto")
     queue, may_go_on = [files[n % len(files)] for n in range(160)], threading.Event()
     with (
-        closing(model.chain),
+        model,
         ImageStream([model.chain], PREPROCESSING, "exact", 1, decode_on="auto") as stream,
     ):
         assert sum(map(len, stream.run(enumerate(queue[:64]), forcing(0)))) == 64
@@ -147,36 +153,43 @@ def test_the_gpu_gets_no_more_than_it_has_room_for():
         ({"loads_kernels": False}, "INVALID_IMAGE"),
     ],
 )
-def test_a_decoder_that_fails_its_probes_is_not_used(card, bundle_in, files, caplog, fault, reason):
-    recipe = PREPROCESSING.model_copy(update={"size": 64})
+def test_a_decoder_that_fails_its_probes_is_not_used(
+    fake_gpu, bundle_in, files, caplog, fault, reason
+):
+    preprocessing = PREPROCESSING.model_copy(update={"size": 64})
     with closing(Model.load(bundle_in["fp32"], backend="onnxruntime").chain) as chain:
-        vars(card).update(fault)
-        device, held = chain.workspace.device, len(card.allocations)
-        device.card = type(device.card)(0, "Stand-in", (8, 9), divmod(card.driver_version, 1000))
-        assert (add_decoder(chain, recipe, "auto"), chain.decoder) == ("cpu", None)
-        assert len(card.allocations) == held
+        vars(fake_gpu).update(fault)
+        device, held = chain.workspace.device, len(fake_gpu.allocations)
+        device.properties = type(device.properties)(
+            0, "Stand-in", (8, 9), divmod(fake_gpu.driver_version, 1000)
+        )
+        assert (add_decoder(chain, preprocessing, "auto"), chain.decoder) == ("cpu", None)
+        assert len(fake_gpu.allocations) == held
         with pytest.raises(BackendError, match=f"cannot decode on the GPU: .*{reason}") as refusal:
-            add_decoder(chain, recipe, "gpu")
+            add_decoder(chain, preprocessing, "gpu")
     assert f"Decoding stays on the CPU: {str(refusal.value).partition(': ')[2]}" in caplog.text
 
 
 @pytest.mark.parametrize("hardware", ["sound", "crude"])
 def test_decoding_hardware_is_used_if_it_passes_and_a_bad_file_spoils_no_batch(
-    card, files, hardware
+    fake_gpu, files, hardware
 ):
-    card.decoding_hardware, recipe = hardware, PREPROCESSING.model_copy(update={"size": 64})
+    fake_gpu.decoding_hardware, preprocessing = (
+        hardware,
+        PREPROCESSING.model_copy(update={"size": 64}),
+    )
     with closing(device := CudaDevice(0)):
         chain = SimpleNamespace(workspace=SimpleNamespace(device=device))
-        add_decoder(chain, recipe, "gpu")
+        add_decoder(chain, preprocessing, "gpu")
         assert chain.decoder.codec.uses_hardware == (hardware == "sound")
         images = chain.decoder.decode(
-            [for_gpu(file, recipe) for file in (files[0], with_no_table(files[1]))]
+            [for_gpu(file, preprocessing) for file in (files[0], with_no_table(files[1]))]
         )
-        assert (chain.decoder.read(images[0]) == to_pixels(files[0], recipe)).all()
+        assert (chain.decoder.read(images[0]) == to_pixels(files[0], preprocessing)).all()
         assert images[1] is None
 
 
-def test_many_streams_share_one_decoder(card, bundle, files, monkeypatch):
+def test_many_streams_share_one_decoder(fake_gpu, bundle, files, monkeypatch):
     monkeypatch.setattr(gpu_decoder, "_MOST_ROWS", 8)
     with (
         ThreadPoolExecutor(8) as threads,
@@ -186,7 +199,9 @@ def test_many_streams_share_one_decoder(card, bundle, files, monkeypatch):
         assert [*counts] == [len(files)] * 8
 
 
-def test_without_the_library_decoding_stays_on_the_cpu(card, bundle, files, monkeypatch, caplog):
+def test_without_the_library_decoding_stays_on_the_cpu(
+    fake_gpu, bundle, files, monkeypatch, caplog
+):
     monkeypatch.setitem(sys.modules, "nvidia.nvimgcodec", None)
     monkeypatch.setattr(codec, "import_nvimgcodec", codec.import_nvimgcodec.__wrapped__)
     assert len(results(bundle, files[:3])) == 3
@@ -203,7 +218,7 @@ def test_a_gpus_decoder_cannot_be_asked_of_a_cpu(bundle):
 @pytest.mark.parametrize(
     ("decoder", "used"), [(None, "cpu"), ("nvImageCodec 0.1", "cpu"), ("ours", "auto")]
 )
-def test_only_a_decoder_that_the_certificate_names_is_used(card, own_bundle, decoder, used):
+def test_only_a_decoder_that_the_certificate_names_is_used(fake_gpu, own_bundle, decoder, used):
     certify_by_hand(
         own_bundle, (0.5, 0.5, 0), decoder=codec.codec_name() if decoder == "ours" else decoder
     )
@@ -217,7 +232,7 @@ def test_only_a_decoder_that_the_certificate_names_is_used(card, own_bundle, dec
 @pytest.mark.slow
 @pytest.mark.parametrize("can_pin", [True, False])
 def test_a_job_takes_loose_files_and_shards_to_the_gpu(
-    card,
+    fake_gpu,
     bundle,
     files,
     pixels,
@@ -230,7 +245,7 @@ def test_a_job_takes_loose_files_and_shards_to_the_gpu(
     monkeypatch.setattr("gc.freeze", lambda: None)
     monkeypatch.setattr("signal.signal", lambda *_: None)
     monkeypatch.setattr("sys.setswitchinterval", lambda _: None)
-    card.registers_memory = can_pin
+    fake_gpu.registers_memory = can_pin
     (photos := tmp_path / "photos").mkdir()
     contents = {f"{n:02}.jpg": file for n, file in enumerate(files)} | {"cut.jpg": files[0][:-300]}
     for name, content in (contents | {"other.png": encode(pixels[0])}).items():
@@ -239,14 +254,14 @@ def test_a_job_takes_loose_files_and_shards_to_the_gpu(
         tar.add(photos, "inside")
 
     def rows(place):
-        card.forget()
+        fake_gpu.forget()
         job = (photos, tmp_path / "shard.tar", "--bundle", bundle, "--backend", "onnxruntime")
         out = tmp_path / f"{place}.jsonl"
         command("classify", *job, "--out", out, "--decode-on", place, "--max-failed", 0.1)
         return [json.loads(line) for line in out.read_text().splitlines()]
 
     expected = rows("cpu")
-    assert card.decoded == []
+    assert fake_gpu.decoded == []
     for own, wanted in zip(rows("gpu"), expected, strict=True):
         assert (own["file"], own["label"], own["error"]) == (
             wanted["file"],
@@ -254,4 +269,4 @@ def test_a_job_takes_loose_files_and_shards_to_the_gpu(
             wanted["error"],
         )
         assert own["confidence"] == pytest.approx(wanted["confidence"], abs=1e-4)
-    assert sum(file in files for file in card.decoded) == 2 * len(files)
+    assert sum(file in files for file in fake_gpu.decoded) == 2 * len(files)

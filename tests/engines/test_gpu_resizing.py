@@ -13,8 +13,8 @@ from dfbnet.engines.backends.decoding.gpu_decoder import GpuDecoder
 from dfbnet.engines.backends.decoding.selection import PROBES, TOLERANCE
 from dfbnet.engines.backends.devices import kernels
 from dfbnet.engines.backends.devices.cuda import CudaDevice
-from dfbnet.engines.backends.devices.driver import Card
-from dfbnet.engines.bundle.card import Interpolation, Preprocessing
+from dfbnet.engines.backends.devices.driver import GpuProperties
+from dfbnet.engines.bundle.model_metadata import Interpolation, Preprocessing
 from dfbnet.engines.images.jpeg import for_gpu
 from dfbnet.engines.images.pixels import to_pixels
 from helpers import CAT
@@ -28,7 +28,7 @@ def driver_library():
     return "cuda-bindings"
 
 
-def recipe_of(**fields):
+def preprocessing_of(**fields):
     return Preprocessing(mean=(0, 0, 0), std=(1, 1, 1), **fields)
 
 
@@ -44,18 +44,19 @@ def noise(random, width, height):
 
 
 @contextmanager
-def decoder_for(recipe):
+def decoder_for(preprocessing):
     with closing(device := CudaDevice(0)):
-        yield GpuDecoder(device, recipe)
+        yield GpuDecoder(device, preprocessing)
 
 
-def gaps(recipe, files):
+def gaps(preprocessing, files):
     """For each file, the largest distance from the CPU's pixels, in levels."""
-    with decoder_for(recipe) as decoder:
-        images = decoder.decode([for_gpu(file, recipe) for file in files])
+    with decoder_for(preprocessing) as decoder:
+        images = decoder.decode([for_gpu(file, preprocessing) for file in files])
         pixels = [decoder.read(image).astype(int) for image in images]
     return [
-        abs(own - to_pixels(file, recipe)).max() for own, file in zip(pixels, files, strict=True)
+        abs(own - to_pixels(file, preprocessing)).max()
+        for own, file in zip(pixels, files, strict=True)
     ]
 
 
@@ -73,11 +74,11 @@ def width_first(monkeypatch):
 
 
 @pytest.mark.parametrize("method", get_args(Interpolation))
-def test_every_recipe_and_orientation_gives_the_cpus_pixels(gpu, width_first, method):
+def test_every_preprocessing_and_orientation_gives_the_cpus_pixels(gpu, width_first, method):
     random = np.random.default_rng(0)
     for _ in range(12):
         size, width = random.integers(20, 40, 2).tolist()
-        recipe = recipe_of(
+        preprocessing = preprocessing_of(
             size=size,
             width=random.choice([None, width]),
             resize=random.choice([None, size, size + 9]),
@@ -88,28 +89,28 @@ def test_every_recipe_and_orientation_gives_the_cpus_pixels(gpu, width_first, me
             crop_rounding=random.choice(["nearest", "down"]),
         )
         # A shorter side under 120 is never decoded at a smaller size. One image is a strip.
-        sides = [*random.integers(12, 120, (6, 2)).tolist(), (20, 300), recipe.cut[::-1]]
+        sides = [*random.integers(12, 120, (6, 2)).tolist(), (20, 300), preprocessing.cut[::-1]]
         files = [jpeg_of(noise(random, *own), n) for n, own in enumerate(sides, 1)]
-        assert max(gaps(recipe, files)) <= method.startswith("opencv"), recipe
+        assert max(gaps(preprocessing, files)) <= method.startswith("opencv"), preprocessing
 
 
 @pytest.mark.parametrize(("side", "reduction"), [(203, 2), (395, 4), (771, 8)])
 def test_a_large_photo_is_framed_as_the_cpus_smaller_decoding_is(gpu, side, reduction):
-    recipe, photo = recipe_of(size=28, resize=32), Image.open(CAT).convert("RGB")
+    preprocessing, photo = preprocessing_of(size=28, resize=32), Image.open(CAT).convert("RGB")
     files = [jpeg_of(photo.resize((side + 70, side)), orientation) for orientation in range(1, 9)]
-    assert {for_gpu(file, recipe).reduction for file in files} == {reduction}
-    assert max(gaps(recipe, files)) <= 2
+    assert {for_gpu(file, preprocessing).reduction for file in files} == {reduction}
+    assert max(gaps(preprocessing, files)) <= 2
 
 
 @pytest.mark.parametrize("method", ["bilinear", "bicubic", "lanczos", "opencv-linear"])
 @pytest.mark.parametrize("size", [12, 32, 64, 224, 384])
 def test_a_sound_decoder_leaves_room_on_the_probes_for_another_rounding(gpu, size, method):
     files = [probe.read_bytes() for probe in PROBES.iterdir()]
-    assert max(gaps(recipe_of(size=size, interpolation=method), files)) <= TOLERANCE / 2
+    assert max(gaps(preprocessing_of(size=size, interpolation=method), files)) <= TOLERANCE / 2
 
 
 def test_a_batch_that_outgrows_a_buffer_is_split(gpu, monkeypatch):
-    random, recipe = np.random.default_rng(0), recipe_of(size=32)
+    random, preprocessing = np.random.default_rng(0), preprocessing_of(size=32)
     files = [jpeg_of(noise(random, 60 + n, 50)) for n in range(12)]
     for limits in (
         {"MOST_PIXELS": 9000},
@@ -120,18 +121,18 @@ def test_a_batch_that_outgrows_a_buffer_is_split(gpu, monkeypatch):
             for name, limit in limits.items():
                 patch.setattr(gpu_resizer, name, limit)
             gpu.forget()
-            assert max(gaps(recipe, files)) == 0
+            assert max(gaps(preprocessing, files)) == 0
             assert 2 < len(gpu.kernel_launches) <= 12
 
 
 def test_only_files_on_which_the_decoders_must_agree_go_to_the_gpu():
-    recipe, image = recipe_of(size=32), noise(np.random.default_rng(0), 64, 48)
+    preprocessing, image = preprocessing_of(size=32), noise(np.random.default_rng(0), 64, 48)
     sound = jpeg_of(image)
-    assert for_gpu(sound, recipe, max_pixels=64 * 48)
-    assert not for_gpu(sound, recipe, max_pixels=64 * 48 - 1)
+    assert for_gpu(sound, preprocessing, max_pixels=64 * 48)
+    assert not for_gpu(sound, preprocessing, max_pixels=64 * 48 - 1)
     # Phones append a depth map or a film.
-    assert for_gpu(sound + b"and more", recipe).content == sound
-    assert for_gpu(jpeg_of(image, restart_marker_rows=1), recipe)
+    assert for_gpu(sound + b"and more", preprocessing).content == sound
+    assert for_gpu(jpeg_of(image, restart_marker_rows=1), preprocessing)
     others = {
         "cut short": sound[:-200],
         "no header": sound[:20] + sound[-2:],
@@ -147,9 +148,9 @@ def test_only_files_on_which_the_decoders_must_agree_go_to_the_gpu():
         "a PNG": CAT.read_bytes(),
         "empty": b"",
     }
-    assert [name for name, file in others.items() if for_gpu(file, recipe)] == []
+    assert [name for name, file in others.items() if for_gpu(file, preprocessing)] == []
 
 
 @pytest.mark.parametrize("capability", [(7, 5), (8, 0), (8, 9), (9, 0), (10, 0), (12, 0)])
 def test_nvrtc_compiles_the_kernels_for_each_gpu(capability):
-    assert b".text.resize_down" in kernels._compiled(Card(0, "GPU", capability, (13, 0)))
+    assert b".text.resize_down" in kernels._compiled(GpuProperties(0, "GPU", capability, (13, 0)))

@@ -1,4 +1,4 @@
-"""Drivers, cards and installs that do not work together, and what the user is told."""
+"""Drivers, GPUs and installs that do not work together, and what the user is told."""
 
 import logging
 import sys
@@ -12,7 +12,7 @@ from dfbnet.engines import BackendError, Classifier
 from dfbnet.engines.backends import libraries
 from dfbnet.engines.backends.devices.cuda import CudaDevice
 from dfbnet.engines.backends.devices.discovery import open_driver
-from dfbnet.engines.backends.selection import BACKENDS, gpu_obstacle
+from dfbnet.engines.backends.selection import BACKENDS, no_gpu_reason
 from dfbnet.engines.cli.options import load_model
 from dfbnet.export.bundled_model import default_precision
 from dfbnet.export.exporter import export_bundle
@@ -22,8 +22,8 @@ from torch_fixtures import quick_tracing  # noqa: F401
 FAULTS = {
     "a CUDA 11 driver": ({"driver_version": 11080}, "only up to 11.8; update the NVIDIA driver"),
     "a CUDA 12 driver": ({"driver_version": 12040}, "up to 12.4; update the NVIDIA driver to 580"),
-    "a Volta card": ({"compute_capability": (7, 0)}, "has dropped the Stand-in; install"),
-    "an exclusive card": ({"is_taken": True}, "takes no more work"),
+    "a Volta GPU": ({"compute_capability": (7, 0)}, "has dropped the Stand-in; install"),
+    "an exclusive GPU": ({"is_taken": True}, "takes no more work"),
 }
 
 
@@ -50,11 +50,11 @@ def tensorrt_package(gpu, monkeypatch, tmp_path):
 
 def test_pycuda_is_used_where_it_is_installed(gpu, driver_library):
     assert open_driver().library == driver_library
-    assert (gpu_obstacle(), default_precision()) == (None, "fp16")
+    assert (no_gpu_reason(), default_precision()) == (None, "fp16")
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_card_that_cannot_be_used_gets_one_warning_and_fp32(gpu, bundle, fault, caplog):
+def test_a_gpu_that_cannot_be_used_gets_one_warning_and_fp32(gpu, bundle, fault, caplog):
     changes, remedy = FAULTS[fault]
     vars(gpu).update(changes)
     assert default_precision() == "fp32"
@@ -103,7 +103,7 @@ def test_cpu_builds_of_the_libraries_are_named(gpu, monkeypatch):
     cpu_build = SimpleNamespace(read_text=lambda _: "debug = False\ncuda: Optional[str] = None\n")
     monkeypatch.setattr(libraries.metadata, "distribution", lambda _: cpu_build)
     for cause in ("PyTorch has no CUDA", "install onnxruntime-gpu", "pip install tensorrt"):
-        assert cause in gpu_obstacle()
+        assert cause in no_gpu_reason()
 
 
 @pytest.mark.parametrize(
@@ -161,7 +161,7 @@ def test_a_failed_capture_falls_back_to_plain_launches(
     ],
 )
 @pytest.mark.slow
-def test_a_library_is_not_used_on_a_card_that_it_lacks(
+def test_a_library_is_not_used_on_a_gpu_that_it_lacks(
     gpu, smallest_checkpoint_file, tmp_path, caplog, capability, backend, causes
 ):
     gpu.compute_capability = capability
@@ -177,7 +177,7 @@ def test_a_library_is_not_used_on_a_card_that_it_lacks(
     [("fp32", "0"), ("int8-branches", "0"), ("fp16", "1"), ("int8-branches-fp16", "1")],
 )
 @pytest.mark.slow
-def test_only_an_fp32_main_stream_gives_up_the_tensor_cores(
+def test_only_an_fp32_full_model_gives_up_the_tensor_cores(
     stand_in, checkpoint_file, bundle_in, pixels, tmp_path, precision, tf32
 ):
     if "int8" in precision:

@@ -17,7 +17,7 @@ from dfbnet.engines.images.source_file import SourceFile, begins_as_image
 from dfbnet.engines.sources.archives import members
 from dfbnet.engines.sources.listing import find_sources
 from dfbnet.engines.sources.sampling import labelled_images, shuffled_images
-from helpers import CAT, card_of, encode
+from helpers import CAT, encode, metadata_of
 from stored_images import tar_of, write_files
 
 PHOTO = Image.open(CAT).convert("RGB").resize((32, 32))
@@ -159,19 +159,19 @@ def test_classes_are_the_folders_in_any_source(tmp_path, source):
     for number, name in enumerate(files):
         write_files(tmp_path, {f"shards/{number}.tar": tar_of({name: JPEG})})
     Path("mixed.txt").write_text(os.fspath(tmp_path) + "/" + "\n".join(files))
-    images, truth = labelled_images(source, card_of(3, "top-probability"))
+    images, truth = labelled_images(source, metadata_of(3, "top-probability"))
     assert ([str(image)[-5:] for image in images], truth.tolist()) == (["a.jpg", "b.jpg"], [0, 2])
 
 
 def test_archives_beside_class_folders_are_not_left_out(tmp_path):
     write_files(tmp_path, {"class 0/a.jpg": JPEG, "class 1/b.jpg": JPEG})
     write_files(tmp_path, {"class 1/more.tgz": tar_of({"c.jpg": JPEG}, "w:gz")})
-    card = card_of(2, "top-probability")
+    metadata = metadata_of(2, "top-probability")
     with pytest.raises(DfbnetError, match=r"both class folders and tar files.*more\.tgz/c\.jpg"):
-        labelled_images(tmp_path, card)
+        labelled_images(tmp_path, metadata)
     with pytest.raises(DfbnetError, match=r"more\.tgz is a tar file; unpack it"):
         find_images(tmp_path)
-    assert len(labelled_images(tmp_path, card, no_labels=True)[0]) == 3
+    assert len(labelled_images(tmp_path, metadata, no_labels=True)[0]) == 3
 
 
 def test_a_sample_has_the_last_member_of_a_name(tmp_path):

@@ -140,7 +140,7 @@ def test_shared_files_outlast_a_decoder_and_can_be_read_on_threads(
 
 
 @pytest.mark.slow
-def test_two_chains_on_a_card_share_the_work_in_full_batches(gpu, bundle, pixels, scores):
+def test_two_chains_on_a_gpu_share_the_work_in_full_batches(gpu, bundle, pixels, scores):
     first = Model.load(bundle, backend="onnxruntime", device=0)
     chains = [first.chain, first.copy_on(0).chain]
     with ImageStream(chains, PREPROCESSING, "exact") as stream:

@@ -25,9 +25,9 @@ from dfbnet.engines.runtime import image_stream
 from dfbnet.engines.runtime.workspace import Workspace
 from dfbnet.engines.sources.listing import find_sources
 from helpers import certify_by_hand, encode, jpegs_of, run
-from local_ray import local_ray
 from standin import can_decode
 from stored_images import classify, read_rows, tar_of, write_files
+from support.local_ray import local_ray
 
 BOUND, FILES = 0.1, 400
 

@@ -14,8 +14,8 @@ from dfbnet.engines.jobs.bound.promise import Promise, chance_for
 from dfbnet.engines.jobs.bound.rounds import DOUBTS, Round, Rounds
 from dfbnet.engines.jobs.outcomes import Answer, Audit
 from dfbnet.engines.runtime.task import ONE_LABEL, task_of
-from helpers import card_of
-from job_replay import Images, ReplayedJob
+from helpers import metadata_of
+from support.job_replay import Images, ReplayedJob
 
 SURE, UNSURE, HARD, SURE_AND_WRONG, UNSURE_AND_WRONG, FLAGGED = range(6)
 EARLY, FULL = [0.001, 0.06, 0.4, 0.001, 0.06, 0.9], [0, 0, 0, 1, 1, 1]
@@ -124,7 +124,7 @@ def test_files_that_are_added_later_build_on_the_earlier_audits():
 
 
 def test_lost_flags_are_bounded_although_few_answers_change():
-    task = task_of(card_of(2, flags=[{"class_id": 1, "above": 0.5}]))
+    task = task_of(metadata_of(2, flags=[{"class_id": 1, "above": 0.5}]))
     promise, past = Promise(Goal("disagreement", 0.05, 0.95, 0.9), (0.2,)), 0
     for _ in range(30):
         job = new_job(task, promise)

@@ -67,12 +67,12 @@ def test_a_lone_image_makes_no_use_of_events_or_moves(gpu, chain, pixels):
 def test_an_early_exit_takes_as_many_images_as_cost_one_full_batch(bundle, work, expected):
     manifest = Bundle.open(bundle).manifest
     graphs = (*manifest.segments, manifest.main_stream)
-    *segments, main = (
+    *segments, full = (
         graph.model_copy(update={"multiply_adds": own})
         for graph, own in zip(graphs, (*work, 100, 100), strict=True)
     )
-    manifest = manifest.model_copy(update={"segments": segments, "main_stream": main})
-    batches = [manifest.largest_batch(graph) / MAX_BATCH for graph in (*segments, main)]
+    manifest = manifest.model_copy(update={"segments": segments, "main_stream": full})
+    batches = [manifest.largest_batch(graph) / MAX_BATCH for graph in (*segments, full)]
     assert batches == [*expected, 1, 1]
 
 

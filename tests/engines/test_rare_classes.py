@@ -13,23 +13,23 @@ from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.runtime.task import ONE_LABEL, task_of
 from guarantee import run_trials
-from helpers import card_of, rare_class_scores
+from helpers import metadata_of, rare_class_scores
 
 COSTS = Costs(np.array([0.1, 1.1, 1.1]), main_ms=1)
 GOAL, WITH_RECALL = Goal("disagreement", 0.02, 0.95), Goal("disagreement", 0.02, 0.95, 0.95)
 SCORES = rare_class_scores(20_000)
-FLAGGING = task_of(card_of(2, flags=[{"class_id": 1, "above": 0.2}], weights=[40]))
+FLAGGING = task_of(metadata_of(2, flags=[{"class_id": 1, "above": 0.2}], weights=[40]))
 PLAIN, FLAGGED = (ExitAnswers.from_scores(SCORES, task) for task in (ONE_LABEL, FLAGGING))
 SAMPLE = np.arange(6500)
 
 
 def under_the_guard(proof, scores):
-    card = card_of(2, "top-probability").with_guard(proof.chosen.guard)
-    return ExitAnswers.from_scores(scores, task_of(card))
+    metadata = metadata_of(2, "top-probability").with_guard(proof.chosen.guard)
+    return ExitAnswers.from_scores(scores, task_of(metadata))
 
 
 def lost_of_the_class(record, thresholds):
-    is_rare = record.main_answers == 1
+    is_rare = record.full_answers == 1
     return int((record.replay(thresholds)[1][is_rare] != 1).sum()), int(is_rare.sum())
 
 
@@ -52,12 +52,12 @@ def test_a_class_that_would_collapse_is_guarded_and_the_summary_says_so():
     assert lost_of_the_class(sample, attached)[0] <= 0.15 * answers
 
 
-def test_a_flag_keeps_its_recall_and_its_images_reach_the_main_stream():
+def test_a_flag_keeps_its_recall_and_its_images_reach_the_full_model():
     proof = certify(FLAGGED.select(np.arange(10_000)), None, COSTS, WITH_RECALL)
     taken, answers = FLAGGED.replay(proof.thresholds)
-    raised, of_main = FLAGGING.flagged(answers)[:, 0], SCORES[1, :, 1] > 0.2
+    raised, of_full = FLAGGING.flagged(answers)[:, 0], SCORES[1, :, 1] > 0.2
     assert (taken[raised] == 1).all()
-    assert raised[of_main].mean() >= 0.95
+    assert raised[of_full].mean() >= 0.95
     assert COSTS.speedup(taken) > 4
     assert proof.flags[0].label == "class 1"
     assert proof.flags[0].lost < 0.05 * proof.flags[0].flagged
@@ -88,7 +88,7 @@ def test_with_many_tags_only_their_overlap_can_be_promised():
     logits = 2 * random.normal(size=(3000, 600)) - 2.5
     haze = random.uniform(0.05, 0.3, (3000, 1)) * random.normal(size=logits.shape)
     scores = (1 / (1 + np.exp(-np.array([logits + haze, logits])))).astype(np.float32)
-    task = task_of(card_of(600, "tag-overlap", kind="multi-label", tag_thresholds=[0.5]))
+    task = task_of(metadata_of(600, "tag-overlap", kind="multi-label", tag_thresholds=[0.5]))
     record = ExitAnswers.from_scores(scores, task)
     proof = certify(record, None, COSTS, GOAL)
     assert proof is None or COSTS.speedup(record.replay(proof.thresholds)[0]) < 1
@@ -105,7 +105,7 @@ def test_a_class_that_any_exit_would_collapse_is_named():
     assert "--flag weapon" in collapse_warning(proof.worst_classes(["safe", "weapon"]))
 
 
-def test_fusion_does_not_outvote_the_main_streams_flag():
+def test_fusion_does_not_outvote_the_full_models_flag():
     scores = np.array([[[1, 0]], [[0.7, 0.3]]], np.float32)
     _, answers = ExitAnswers.from_scores(scores, FLAGGING).replay((1, 0.75))
     assert FLAGGING.flagged(answers).all()

@@ -13,7 +13,7 @@ from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.jobs.labeller import LabelSettings
 from dfbnet.engines.jobs.ray_workers import RayWorkers
 from helpers import save_images
-from local_ray import local_ray
+from support.local_ray import local_ray
 
 pytestmark = pytest.mark.slow
 

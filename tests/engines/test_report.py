@@ -27,8 +27,8 @@ def text_of(own_bundle, pixels, tmp_path, monkeypatch):
         with closing((model := Model.load(own_bundle)).chain):
             sample = score_images(model, paths, None)
         table = Table.of(sets, sample, Costs(np.array([1, 2, 5, 5.0]), 4, is_steady))
-        card, certificate = model.bundle.manifest, model.certificate
-        page = report.render_report(table, card, certificate, "", own_bundle, **options)
+        metadata, certificate = model.bundle.manifest, model.certificate
+        page = report.render_report(table, metadata, certificate, "", own_bundle, **options)
         return " ".join(html.unescape(re.sub("<[^>]*>", "", page.partition("</h1>")[2])).split())
 
     return render
@@ -39,7 +39,7 @@ def test_certified_thresholds_open_with_the_saving_and_the_bound(own_bundle, tex
     text = text_of(FIRST)
     assert text.startswith(
         "It saves 75% of the model's compute time. It runs 4.00\N{MULTIPLICATION SIGN} as fast as "
-        "the same model with no early exits, called the main stream. Certified: at most 99% of "
+        "the same model with no early exits, called the full model. Certified: at most 99% of "
         "answers change, at 95% confidence, on images like those it was proved on "
         "(50.0% of 80 did). On these 60 images"
     )
@@ -63,16 +63,16 @@ def test_with_no_certificate_it_says_how_to_get_one(own_bundle, text_of):
 
 
 def test_images_that_break_the_bound_or_a_recall_are_not_hidden(own_bundle, text_of, scores):
-    early, _, main = scores.argmax(axis=2)
-    flag = int(main[early != main][0])
+    early, _, full = scores.argmax(axis=2)
+    flag = int(full[early != full][0])
     add_flag(own_bundle, flag, None)
     counts = [{"label": f"class {flag}", "flagged": 70, "lost": 0}]
     certify_by_hand(own_bundle, FIRST, min_recall=0.99, flags=counts)
     text = text_of(FIRST)
     assert "Recall: at least 99% of each flag's images keep it" in text
     assert (
-        f"These images are past that bound: {np.mean(early != main):.2%} of answers change, and "
-        f"the flag class {flag} is kept on {np.mean(early[main == flag] == flag):.1%} of its"
+        f"These images are past that bound: {np.mean(early != full):.2%} of answers change, and "
+        f"the flag class {flag} is kept on {np.mean(early[full == flag] == flag):.1%} of its"
     ) in text
 
 

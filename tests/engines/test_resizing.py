@@ -23,19 +23,19 @@ def noise(height, width):
 @pytest.mark.parametrize("more", [{"resize": 256}, {"squash": True}, {"channels": "grey"}])
 def test_the_quick_way_is_within_rounding_of_pillows(interpolation, shape, more):
     changes = {"size": 224, "resize": 224, "interpolation": interpolation} | more
-    recipe, image = PREPROCESSING.model_copy(update=changes), Image.fromarray(noise(*shape))
-    quick = to_pixels(image, recipe, resize=resize_quickly).astype(int)
-    difference = abs(quick - to_pixels(image, recipe))
+    preprocessing, image = PREPROCESSING.model_copy(update=changes), Image.fromarray(noise(*shape))
+    quick = to_pixels(image, preprocessing, resize=resize_quickly).astype(int)
+    difference = abs(quick - to_pixels(image, preprocessing))
     assert (difference.max() <= 2, difference.mean() < 0.05) == (True, True)
 
 
 @given(st.integers(1, 700), st.integers(1, 700), st.integers(100, 140), st.integers(0, 40))
 def test_any_size_and_crop_keeps_the_same_part(height, width, size, margin):
-    recipe = PREPROCESSING.model_copy(update={"size": size, "resize": size + margin})
+    preprocessing = PREPROCESSING.model_copy(update={"size": size, "resize": size + margin})
     # Never clipped, so that it does not matter which side Pillow scales first.
     image = Image.fromarray(noise(height, width) // 2 + 64)
-    quick = to_pixels(image, recipe, resize=resize_quickly).astype(int)
-    assert abs(quick - to_pixels(image, recipe)).max() <= 2
+    quick = to_pixels(image, preprocessing, resize=resize_quickly).astype(int)
+    assert abs(quick - to_pixels(image, preprocessing)).max() <= 2
 
 
 @pytest.mark.parametrize("exact", [True, False])

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from dfbnet.engines import Classifier
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.runtime.task import task_of
-from helpers import add_flag, card_of, certify_by_hand, edit_manifest, forcing, run, save_images
+from helpers import add_flag, certify_by_hand, edit_manifest, forcing, metadata_of, run, save_images
 
 CLASSES = 11
 FLAGS = [{"class_id": 2, "above": 0.2}, {"class_id": 9}]
@@ -30,54 +30,54 @@ def tags(row, cutoffs=CUTOFFS):
 
 
 TASKS = {
-    "flags": (card_of(CLASSES, flags=FLAGS), top_and_flags),
+    "flags": (metadata_of(CLASSES, flags=FLAGS), top_and_flags),
     "top sigmoid": (
-        card_of(CLASSES, kind="top-sigmoid"),
+        metadata_of(CLASSES, kind="top-sigmoid"),
         lambda row: (np.argmax(row), set(), set()),
     ),
-    "top sigmoid, flags": (card_of(CLASSES, kind="top-sigmoid", flags=FLAGS), top_and_flags),
-    "tags": (card_of(CLASSES, **MANY), tags),
-    "overlap": (card_of(CLASSES, "tag-overlap", **MANY), tags),
+    "top sigmoid, flags": (metadata_of(CLASSES, kind="top-sigmoid", flags=FLAGS), top_and_flags),
+    "tags": (metadata_of(CLASSES, **MANY), tags),
+    "overlap": (metadata_of(CLASSES, "tag-overlap", **MANY), tags),
     "tags, flags": (
-        card_of(CLASSES, flags=FLAGS, **MANY),
+        metadata_of(CLASSES, flags=FLAGS, **MANY),
         lambda row: tags(row, [*CUTOFFS[:2], 0.2, *CUTOFFS[3:]]),
     ),
 }
 
 
-def two_opinions(card, images=400):
+def two_opinions(metadata, images=400):
     random = np.random.default_rng(0)
     odds = np.exp(
         2.5 * random.normal(size=(images, CLASSES))
         + 0.5 * random.normal(size=(2, images, CLASSES))
         - 2
     )
-    return (odds / (1 + odds if card.task.has_sigmoids else odds.sum(-1, keepdims=True))).astype(
-        "f"
-    )
+    return (
+        odds / (1 + odds if metadata.task.has_sigmoids else odds.sum(-1, keepdims=True))
+    ).astype("f")
 
 
-@pytest.mark.parametrize(("card", "by_hand"), TASKS.values(), ids=TASKS)
-def test_an_answer_changes_when_what_the_user_does_changes(card, by_hand):
-    task, scores = task_of(card), two_opinions(card)
+@pytest.mark.parametrize(("metadata", "by_hand"), TASKS.values(), ids=TASKS)
+def test_an_answer_changes_when_what_the_user_does_changes(metadata, by_hand):
+    task, scores = task_of(metadata), two_opinions(metadata)
     ours, theirs = ([by_hand(row) for row in rows.tolist()] for rows in scores)
     changed = task.differ(*task.decide(scores))
     assert changed.tolist() == [a != b for a, b in zip(ours, theirs, strict=True)]
     assert 0 < changed.mean() < 1
     for row, (_, some, others) in zip(scores[0], ours, strict=True):
         assert task.tags(row) == sorted(some | others, key=lambda n: -row[n])
-        raised = [flag.class_id in some | others for flag in card.task.flags]
+        raised = [flag.class_id in some | others for flag in metadata.task.flags]
         assert task.flags_of(row) == np.flatnonzero(raised).tolist()
 
 
-@pytest.mark.parametrize(("card", "by_hand"), TASKS.values(), ids=TASKS)
-def test_a_gate_is_lower_where_the_answer_changes_and_lets_no_flag_out(card, by_hand):
-    task, scores = task_of(card), two_opinions(card)
+@pytest.mark.parametrize(("metadata", "by_hand"), TASKS.values(), ids=TASKS)
+def test_a_gate_is_lower_where_the_answer_changes_and_lets_no_flag_out(metadata, by_hand):
+    task, scores = task_of(metadata), two_opinions(metadata)
     gates, decisions = task.gate(scores[0], 3), task.decide(scores)
     flagged, changed = task.flagged(decisions[0]).any(axis=1), task.differ(*decisions)
     assert gates[~flagged & changed].mean() < gates[~flagged & ~changed].mean() - 0.05
     assert (gates[flagged] < task.least_threshold).all()
-    assert flagged.any() == bool(card.task.flags)
+    assert flagged.any() == bool(metadata.task.flags)
 
     rounded = np.array([np.zeros(CLASSES), np.ones(CLASSES), np.eye(CLASSES)[3]], np.float32)
     assert ((task.gate(rounded) > 0) & (task.gate(rounded) <= 1)).all()
@@ -86,13 +86,13 @@ def test_a_gate_is_lower_where_the_answer_changes_and_lets_no_flag_out(card, by_
 
 
 def test_a_score_at_its_threshold_is_not_above_it():
-    task = task_of(card_of(3, kind="multi-label", tag_thresholds=[0.5, 0.1, 1]))
+    task = task_of(metadata_of(3, kind="multi-label", tag_thresholds=[0.5, 0.1, 1]))
     # In float32, 0.1 is a little more than the user's 0.1.
     assert task.tags(np.array([0.5, 0.1, 1], np.float32)) == [1]
 
 
 def test_tags_in_common_are_those_that_both_give_of_those_that_either_gives():
-    task = task_of(card_of(CLASSES, kind="multi-label", tag_thresholds=[0.5]))
+    task = task_of(metadata_of(CLASSES, kind="multi-label", tag_thresholds=[0.5]))
     sets = [set(), {0}, {0, 8, 10}, {8, 10}, {1, 2, 3, 8}]
     rows = np.array([[n in tags for n in range(CLASSES)] for tags in sets], np.float32)
     decisions = task.decide(rows)
@@ -116,7 +116,7 @@ def test_tags_in_common_are_those_that_both_give_of_those_that_either_gives():
 )
 def test_a_task_that_does_not_fit_its_model_is_refused(fields, problem):
     with pytest.raises(ValidationError, match=problem):
-        card_of(3, **fields)
+        metadata_of(3, **fields)
 
 
 def test_the_task_is_part_of_the_version_and_of_the_certificate(own_bundle):
@@ -158,10 +158,10 @@ def test_the_commands_take_a_tagger(tagger, pixels, tmp_path):
     job = (tagger.bundle, "--data", photos.parent, "--json")
     report = ("--thresholds", "0,0,0", "--report", tmp_path / "report.html")
     (row,) = json.loads(run("dfbnet", "evaluate", *job, *report).stdout)["rows"]
-    early, _, main = tagger.raised
-    either = (early | main).sum(axis=1)
-    overlap = np.where(either, (early & main).sum(axis=1) / np.maximum(either, 1), 1)
-    assert (row["error"], row["disagreement"]) == (None, (early != main).any(axis=1).mean())
+    early, _, full = tagger.raised
+    either = (early | full).sum(axis=1)
+    overlap = np.where(either, (early & full).sum(axis=1) / np.maximum(either, 1), 1)
+    assert (row["error"], row["disagreement"]) == (None, (early != full).any(axis=1).mean())
     assert row["tag_overlap"] == pytest.approx(overlap.mean())
 
     done = json.loads(run("dfbnet", "calibrate", *job, "--min-recall", 0.6).stdout)

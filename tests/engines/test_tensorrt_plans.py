@@ -99,7 +99,7 @@ def plans_of(bundle):
 
 @pytest.mark.parametrize(("free", "allowed"), [(2 << 30, 512 << 20), (80 << 30, 4 << 30)])
 @pytest.mark.slow
-def test_a_build_leaves_most_of_the_card_to_others(gpu, own_bundle, free, allowed):
+def test_a_build_leaves_most_of_the_gpu_to_others(gpu, own_bundle, free, allowed):
     gpu.free_memory = free
     load(own_bundle)
     assert [plan.workspace for plan in plans_of(own_bundle)] == [allowed] * 3

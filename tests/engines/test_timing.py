@@ -15,7 +15,7 @@ from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.evaluation.full_queue import imposed_exits
 from dfbnet.engines.evaluation.scored_images import ScoredImages
 from dfbnet.engines.evaluation.table import Table
-from dfbnet.engines.evaluation.timing import Effort, Load, time_in_turns
+from dfbnet.engines.evaluation.timing import Effort, Load, time_interleaved
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.task import ONE_LABEL
 from dfbnet.export.exporter import export_bundle
@@ -28,26 +28,26 @@ ONE_RUN_A_ROUND = Effort(seconds=0, rounds=5)
 
 @pytest.mark.slow
 def test_the_printed_speed_up_is_what_a_full_queue_is_served_at(
-    card_clock, checkpoint_file, tmp_path
+    gpu_clock, checkpoint_file, tmp_path
 ):
     export_bundle(checkpoint_file, tmp_path, "fp32", max_batch=BATCH, device="cpu")
     outcomes, model = (
         np.array(imposed_exits(LARGE_SHARES, 1000)),
         Model.load(tmp_path, backend="torch"),
     )
-    with closing(model.chain), closing((main := model.load_main_stream()).chain):
-        in_full_batches = measure_costs(model, main, BATCH, ONE_RUN_A_ROUND)
-        printed = as_served(in_full_batches, outcomes, model, main, BATCH).speedup(outcomes)
+    with model, model.load_full_model() as full:
+        in_full_batches = measure_costs(model, full, BATCH, ONE_RUN_A_ROUND)
+        printed = as_served(in_full_batches, outcomes, model, full, BATCH).speedup(outcomes)
     rate = simulate(partial(by_padded_size, LARGE_SECONDS), LARGE_SHARES).per_second
     assert printed == pytest.approx(rate * LARGE_SECONDS[-1] / BATCH, rel=0.05)
     assert printed < in_full_batches.speedup(outcomes) == pytest.approx(2.224, abs=0.001)
 
 
-def test_a_lone_image_takes_its_own_launches_and_no_more(card_clock, bundle, pixels):
+def test_a_lone_image_takes_its_own_launches_and_no_more(gpu_clock, bundle, pixels):
     with closing(Model.load(bundle, backend="torch").chain) as chain:
-        started = card_clock()
+        started = gpu_clock()
         chain.complete(pixels[:1], [forcing(2)])
-    assert card_clock() - started == pytest.approx(sum(LARGE_SECONDS) / BATCH)
+    assert gpu_clock() - started == pytest.approx(sum(LARGE_SECONDS) / BATCH)
 
 
 def scripted(gpu, *seconds, effort=ONE_RUN_A_ROUND):
@@ -58,7 +58,7 @@ def scripted(gpu, *seconds, effort=ONE_RUN_A_ROUND):
         device.now += next(durations)
 
     loads = [Load(partial(run, cycle(durations)), 1000) for durations in seconds]
-    return time_in_turns(device, loads, effort=effort)
+    return time_interleaved(device, loads, effort=effort)
 
 
 def test_a_cpus_clock_stands_still_while_its_thread_is_off_the_core():
@@ -104,5 +104,5 @@ def test_a_clock_that_ticks_seldom_gets_more_runs():
         device.now += ms
 
     loads = [Load(partial(run, ms), 1000) for ms in (0.31, 1.0)]
-    times = time_in_turns(device, loads, effort=Effort(seconds=0.5, rounds=5))
+    times = time_interleaved(device, loads, effort=Effort(seconds=0.5, rounds=5))
     assert (times.ms, times.is_steady) == (pytest.approx([0.31, 1], rel=0.05), True)

@@ -12,10 +12,10 @@ from PIL import Image
 
 from dfbnet.engines import Classifier
 from dfbnet.export.optimizer.teacher import Teacher
-from dfbnet.models.sources.loading import load_model
-from dfbnet.models.sources.named_recipes import IMAGENET
-from dfbnet.models.sources.pretrained import ModelRequest, prepared
-from dfbnet.models.sources.recipes import RecipeFlags
+from dfbnet.models.loaders.loading import load_model
+from dfbnet.models.loaders.named_preprocessing import IMAGENET
+from dfbnet.models.loaders.preprocessing_options import PreprocessingOptions
+from dfbnet.models.loaders.pretrained import ModelRequest, prepared
 
 node, tensor = helper.make_node, helper.make_tensor_value_info
 FLOAT = TensorProto.FLOAT
@@ -94,7 +94,7 @@ def own_outputs(path, inputs=NORMALISED, output=0, rows=1):
 
 def load(path, output=None):
     return Teacher(
-        load_model(ModelRequest(str(path), None, RecipeFlags(squash=True), output=output))
+        load_model(ModelRequest(str(path), None, PreprocessingOptions(squash=True), output=output))
     )
 
 

@@ -24,10 +24,10 @@ from torchvision import transforms
 
 from dfbnet.engines import DfbnetError
 from dfbnet.export.optimizer.teacher import Teacher
-from dfbnet.models.sources.loading import load_model
-from dfbnet.models.sources.named_recipes import IMAGENET
-from dfbnet.models.sources.pretrained import ModelRequest
-from dfbnet.models.sources.recipes import RecipeFlags
+from dfbnet.models.loaders.loading import load_model
+from dfbnet.models.loaders.named_preprocessing import IMAGENET
+from dfbnet.models.loaders.preprocessing_options import PreprocessingOptions
+from dfbnet.models.loaders.pretrained import ModelRequest
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -36,9 +36,11 @@ YOLO = {"author": "Ultralytics", "task": "classify", "names": dict(enumerate(NAM
 
 
 def assert_served(path, expected, **flags):
-    teacher = Teacher(load_model(ModelRequest(str(path), recipe=RecipeFlags(**flags))))
+    teacher = Teacher(
+        load_model(ModelRequest(str(path), preprocessing=PreprocessingOptions(**flags)))
+    )
     np.testing.assert_allclose(scores_of(teacher), expected, atol=1e-4)
-    return teacher.card
+    return teacher.metadata
 
 
 def as_ultralytics_prepares(height, width):
@@ -56,8 +58,8 @@ def test_ultralytics_in_onnx(form, sides, tmp_path):
         metadata = {"converter": "tf2onnx"}
     source = images(1, 3, *sides) if form == "fixed" else ANY_SIZE
     path = save_model(tmp_path / "best.onnx", source=source, after=[SOFTMAX], metadata=metadata)
-    card = assert_served(path, own_outputs(path, as_ultralytics_prepares(*sides).numpy()))
-    assert card.labels == NAMES
+    described = assert_served(path, own_outputs(path, as_ultralytics_prepares(*sides).numpy()))
+    assert described.labels == NAMES
     assert not Teacher(load_model(ModelRequest(str(path)))).questions
 
 
@@ -77,8 +79,8 @@ def test_ultralytics_in_torchscript(tmp_path):
     torch.jit.trace(network, batch[:1]).save(
         path, _extra_files={"config.txt": json.dumps(metadata)}
     )
-    card = assert_served(path, network(batch).detach())
-    assert card.labels == tuple(metadata["names"].values())
+    described = assert_served(path, network(batch).detach())
+    assert described.labels == tuple(metadata["names"].values())
 
 
 def test_flags_outrank_the_file(tmp_path):
@@ -126,7 +128,7 @@ def test_labels_that_cannot_be_read_ask_for_others(tmp_path):
     model = load_model(ModelRequest(str(path)))
     (question,) = Teacher(model).questions
     assert re.search(r"the 'names' in .* none has the id 1\. Pass --labels", question.text)
-    assert Teacher(model, labels=NAMES).card.labels == NAMES
+    assert Teacher(model, labels=NAMES).described.labels == NAMES
 
 
 def test_a_grey_ultralytics_model(tmp_path):
@@ -140,5 +142,5 @@ def test_what_only_looks_like_a_description_is_passed_over(tmp_path):
     options = {"head": HEAD[:, :2], "metadata": {"classes": 2}}
     (tmp_path / "config.json").write_text("// Another program's")
     teacher = Teacher(load_model(ModelRequest(str(save_model(tmp_path / "m.onnx", **options)))))
-    assert teacher.card.labels == ("0", "1")
+    assert teacher.metadata.labels == ("0", "1")
     assert "config.json lies beside the model, but cannot be read" in teacher.questions[-1].text

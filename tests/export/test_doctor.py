@@ -74,12 +74,12 @@ def test_checks_that_do_not_fit_in_the_time_are_skipped(examine_here):
     assert "\n".join(report_lines(report)).count("the time was up") == 2
 
 
-def test_a_card_that_nothing_suits_is_a_problem_with_a_remedy_for_each(gpu, examine_here):
+def test_a_gpu_that_nothing_suits_is_a_problem_with_a_remedy_for_each(gpu, examine_here):
     gpu.driver_version = 12040
     report = examine_here(None, precisions=["fp32"])
     assert (report.device, len(report.problems)) == ("cpu", 1)
-    assert ["580" in reason for reason in report.backend_obstacles.values()] == [True] * 3
-    assert "or install tensorrt-cu12" in report.backend_obstacles["tensorrt"]
+    assert ["580" in reason for reason in report.unusable_reasons.values()] == [True] * 3
+    assert "or install tensorrt-cu12" in report.unusable_reasons["tensorrt"]
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from dfbnet.engines.backends.decoding import codec
 from dfbnet.engines.bundle.files import sha256_of
 from dfbnet.engines.errors import BackendError, DfbnetError
 from dfbnet.engines.evaluation import full_queue
-from dfbnet.engines.evaluation.timing import Effort, time_in_turns
+from dfbnet.engines.evaluation.timing import Effort, time_interleaved
 from dfbnet.export.doctor import bench, bundles, examination, isolation, workloads
 from dfbnet.export.doctor.bench import BenchRequest, run_bench
 from dfbnet.export.doctor.isolation import TaskError, TaskTimeoutError
@@ -91,7 +91,7 @@ def run_here(monkeypatch, tmp_path, out, shown):
     monkeypatch.setattr(cascade, "_REPEATS", 1)
     for module in (full_queue, cascade, costs, job):
         monkeypatch.setattr(
-            module, "time_in_turns", lambda *given, **_: time_in_turns(*given, effort=BRIEFLY)
+            module, "time_interleaved", lambda *given, **_: time_interleaved(*given, effort=BRIEFLY)
         )
 
     def run(*only, bundle=None, data=None, backend="auto", device=None):

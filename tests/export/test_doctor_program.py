@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from dfbnet.engines.backends.selection import gpu_obstacle
+from dfbnet.engines.backends.selection import no_gpu_reason
 from dfbnet.engines.bundle.manifest import QUANTISED
 from helpers import run
 
@@ -27,7 +27,7 @@ def test_it_needs_no_fastapi_and_checks_every_precision():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not gpu_obstacle(), reason="needs a machine with no GPU")
+@pytest.mark.skipif(not no_gpu_reason(), reason="needs a machine with no GPU")
 def test_a_gpu_that_was_asked_for_and_is_not_there_is_a_problem():
     assert "Problem: cannot use GPU 0" in run("dfbnet", "doctor", "--device", 0, status=1).stdout
 

@@ -88,9 +88,9 @@ def test_a_wrong_graph_fails_the_export_and_harms_no_bundle(
     cut = graph_writer.cut
 
     def cut_badly(*arguments):
-        segments, main_stream = cut(*arguments)
+        segments, full_model = cut(*arguments)
         segments[0].head[-1].bias[0] += 0.1
-        return segments, main_stream
+        return segments, full_model
 
     monkeypatch.setattr(graph_writer, "cut", cut_badly)
     before = contents(own_bundle)

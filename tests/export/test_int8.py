@@ -51,7 +51,7 @@ def test_each_runtimes_graphs_give_nearly_the_scores_of_fp32(
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "tensorrt"])
-def test_int8_branches_leave_the_main_stream_exact(int8_branches, backend, gpu, pixels, scores):
+def test_int8_branches_leave_the_full_model_exact(int8_branches, backend, gpu, pixels, scores):
     device = 0 if backend == "tensorrt" else "cpu"
     with Classifier.load(int8_branches.folder, backend=backend, device=device) as classifier:
         found = [
@@ -88,7 +88,7 @@ def test_int8_branches_can_sit_on_an_fp16_trunk(
         assert gaps[2].max() < 0.02
 
 
-def test_the_probes_hold_an_exact_main_stream_to_fp32(int8_branches):
+def test_the_probes_hold_an_exact_full_model_to_fp32(int8_branches):
     def verify(exit_that_is_off):
         probes = Probes.read(int8_branches)
         scores = probes.scores.copy()
@@ -137,7 +137,7 @@ def test_a_certificate_covers_only_the_graphs_that_were_calibrated(exported, gpu
     bundle.set_defaults(manifest.thresholds, certificate)
     for device, expected in (("cpu", certificate), (0, None)):
         model = Model.load(bundle.folder, device=device)
-        model.chain.close()
+        model.close()
         assert model.certificate == expected
 
 

@@ -37,9 +37,9 @@ from dfbnet.export import optimize
 from dfbnet.export.exporter import export_bundle
 from dfbnet.export.optimizer.teacher import Teacher
 from dfbnet.export.packaging.onnx_package import write_onnx
-from dfbnet.models.sources.loading import load_model
-from dfbnet.models.sources.pretrained import ModelRequest
-from dfbnet.models.sources.recipes import RecipeFlags
+from dfbnet.models.loaders.loading import load_model
+from dfbnet.models.loaders.preprocessing_options import PreprocessingOptions
+from dfbnet.models.loaders.pretrained import ModelRequest
 from dfbnet.models.tracing import onnx_graph
 from helpers import build_plans
 
@@ -70,7 +70,7 @@ def test_quantised_sigmoids_stay_sigmoids(form, path):
     save_model(path, after=[node("Sigmoid", ["logits"], ["y"])])
     own = own_outputs(quantised(path, form))
     assert_same(scores_of(teacher := load(path)), own)
-    assert teacher.card.task.kind == "multi-label"
+    assert teacher.metadata.task.kind == "multi-label"
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_probabilities_on_another_scale(ending, scale, zero, path):
     save_model(path, after=[SOFTMAX, *ending], outputs=untyped("out"), **constants)
     own = (own_outputs(path).astype("f") - zero) * scale
     assert_same(scores_of(teacher := load(path)), own, 2 * HALF_A_STEP)
-    assert teacher.card.onnx_signature.has_other_form
+    assert teacher.metadata.onnx_signature.has_other_form
 
 
 def test_logits_in_uint8(path):
@@ -139,7 +139,9 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_it_takes_any_batch_at_no_cost(form, path):
     save_model(path, **FORMS[form])
-    teacher = Teacher(load_model(ModelRequest(str(path), recipe=RecipeFlags(16, squash=True))))
+    teacher = Teacher(
+        load_model(ModelRequest(str(path), preprocessing=PreprocessingOptions(16, squash=True)))
+    )
     assert_same(scores_of(teacher), softmax(own_outputs(path), axis=1))
     assert not teacher.model.notes
 
@@ -173,7 +175,7 @@ def test_a_link_into_a_triton_repository_gives_the_models_name(tmp_path):
     (version := tmp_path / "trees" / "3").mkdir(parents=True)
     save_model(version / "model.onnx")
     (tmp_path / "current").symlink_to(version)
-    assert load(tmp_path / "current" / "model.onnx").card.name == "trees"
+    assert load(tmp_path / "current" / "model.onnx").metadata.name == "trees"
 
 
 def test_nodes_in_any_order(path):
@@ -199,7 +201,7 @@ def test_the_scores_behind_a_map_or_a_label(decider, labels, path):
     own = own_outputs(save_model(path, after=[SOFTMAX]))
     teacher = load(save_model(path, after=[SOFTMAX, decider], outputs=untyped("out")))
     assert_same(scores_of(teacher), own)
-    assert teacher.card.labels == tuple(labels)
+    assert teacher.metadata.labels == tuple(labels)
     assert RUNTIME_ALONE not in notes(teacher)
 
 

@@ -21,10 +21,10 @@ from torch import nn
 
 from dfbnet.engines import DfbnetError
 from dfbnet.export.optimizer.teacher import Teacher
-from dfbnet.models.sources.loading import load_model
-from dfbnet.models.sources.pretrained import ModelRequest
-from dfbnet.models.sources.recipes import RecipeFlags
-from dfbnet.models.sources.torch_files import describe_module
+from dfbnet.models.loaders.loading import load_model
+from dfbnet.models.loaders.preprocessing_options import PreprocessingOptions
+from dfbnet.models.loaders.pretrained import ModelRequest
+from dfbnet.models.loaders.torch_files import describe_module
 
 pytestmark = pytest.mark.slow
 
@@ -49,10 +49,10 @@ def test_features_are_not_taken_for_the_classes(names, path):
 def test_nor_is_the_top_class(path):
     after = [node("ArgMax", ["logits"], ["pred"], axis=1), node("Abs", ["pred"], ["predicted"])]
     teacher = load(save_model(path, after=after, outputs=untyped("predicted", "pred", "features")))
-    assert teacher.card.onnx_signature.output_name == "pred"
+    assert teacher.metadata.onnx_signature.output_name == "pred"
     after.append(node("Identity", ["logits"], ["y"]))
     teacher = load(save_model(path, after=after, outputs=untyped("predicted", "pred", "y")))
-    assert teacher.card.onnx_signature.output_name == "y"
+    assert teacher.metadata.onnx_signature.output_name == "y"
 
 
 def test_of_two_heads_the_user_must_choose(path, command, tmp_path):
@@ -91,7 +91,7 @@ def test_a_head_is_not_taken_for_its_sigmoid_alone(path):
 def test_logits_and_their_probabilities_are_no_tie(order, last, kind, path):
     teacher = load(save_model(path, after=[node(last, ["logits"], ["y"])], outputs=untyped(*order)))
     assert [item for item in teacher.questions if not item.is_about_preprocessing] == []
-    assert (teacher.card.onnx_signature.output_name, teacher.card.task.kind) == ("y", kind)
+    assert (teacher.metadata.onnx_signature.output_name, teacher.metadata.task.kind) == ("y", kind)
 
 
 class FeaturesFirst(nn.Module):
@@ -109,7 +109,7 @@ class FeaturesFirst(nn.Module):
 @pytest.mark.parametrize("form", ["module", "script", "program"])
 def test_nor_are_they_in_pytorch(form, tmp_path):
     network, batch = FeaturesFirst().eval(), torch.tensor(NORMALISED)
-    flags, file = RecipeFlags(16, squash=True), tmp_path / "m.pt2"
+    flags, file = PreprocessingOptions(16, squash=True), tmp_path / "m.pt2"
     if form == "script":
         torch.jit.trace(network, batch[:1]).save(file)
     elif form == "program":
@@ -119,7 +119,7 @@ def test_nor_are_they_in_pytorch(form, tmp_path):
         if form == "module":
             model = describe_module(network, flags, asked)
         else:
-            model = load_model(ModelRequest(str(file), recipe=flags, output=asked))
+            model = load_model(ModelRequest(str(file), preprocessing=flags, output=asked))
         assert_same(scores_of(Teacher(model)), network(batch)[place].softmax(1).detach().numpy())
         assert "--output-name" in model.notes[0]
 
@@ -133,7 +133,7 @@ class Named(FeaturesFirst):
 @pytest.mark.filterwarnings("ignore")
 def test_a_script_that_returns_a_dictionary(tmp_path):
     torch.jit.script(network := Named()).save(file := tmp_path / "m.pt")
-    model = load_model(ModelRequest(str(file), recipe=RecipeFlags(16, squash=True)))
+    model = load_model(ModelRequest(str(file), preprocessing=PreprocessingOptions(16, squash=True)))
     own = network(torch.tensor(NORMALISED))["top"].softmax(1).detach().numpy()
     assert_same(scores_of(Teacher(model)), own)
     assert "from the output 'top'" in model.notes[0]

@@ -19,10 +19,10 @@ from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.export import optimize
 from dfbnet.export.optimizer.settings import OptimizerSettings
 from dfbnet.export.optimizer.teacher import Teacher
-from dfbnet.models.sources.named_recipes import IMAGENET
-from dfbnet.models.sources.pretrained import prepared
-from dfbnet.models.sources.questions import UnansweredError
-from dfbnet.models.sources.recipes import RecipeFlags
+from dfbnet.models.loaders.named_preprocessing import IMAGENET
+from dfbnet.models.loaders.preprocessing_options import PreprocessingOptions
+from dfbnet.models.loaders.pretrained import prepared
+from dfbnet.models.loaders.questions import UnansweredError
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -78,7 +78,7 @@ def test_one_message_has_all_that_is_missing_and_a_command_that_runs(path, comma
         ),
     ],
 )
-def test_half_a_recipe_is_not_completed(file, options, missing, likeliest, path):
+def test_half_a_preprocessing_is_not_completed(file, options, missing, likeliest, path):
     refusal = asked(save_model(path, after=[SOFTMAX], **file), **options)
     assert missing in str(refusal)
     assert refusal.likeliest == likeliest
@@ -88,7 +88,7 @@ def test_half_a_recipe_is_not_completed(file, options, missing, likeliest, path)
 @pytest.mark.parametrize("last", ["Softmax", "LogSoftmax", "Sigmoid"])
 def test_a_file_that_ends_in_its_activation_needs_no_task(last, path):
     teacher = load(save_model(path, after=[node(last, ["logits"], ["y"])]), **SQUASH)
-    assert teacher.card.task.is_multi_label == (last == "Sigmoid")
+    assert teacher.metadata.task.is_multi_label == (last == "Sigmoid")
 
 
 @pytest.mark.parametrize(
@@ -150,8 +150,12 @@ def test_a_published_model_needs_no_option(name, monkeypatch):
     for library, function in ((timm, "create_model"), (torchvision.models, "get_model")):
         build = getattr(library, function)
         monkeypatch.setattr(library, function, lambda name, build=build, **_: build(name))
-    card = load(name).card
-    assert (card.labels[0], card.aliases[0], card.task.kind) == ("tench", "n01440764", "one-label")
+    metadata = load(name).metadata
+    assert (metadata.labels[0], metadata.aliases[0], metadata.task.kind) == (
+        "tench",
+        "n01440764",
+        "one-label",
+    )
 
 
 def by_processor(kind):
@@ -191,19 +195,30 @@ def per_channel(*values):
         "keras-torch": as_keras_does(lambda x: transforms.Normalize(**IMAGENET)(x / 255)),
     }.items(),
 )
-def test_a_named_recipe_gives_its_librarys_pixels(name, theirs):
-    recipe, questions = RecipeFlags(preprocessing=name).over_file("m", (3, 224, 224))
+def test_a_named_preprocessing_gives_its_librarys_pixels(name, theirs):
+    preprocessing, questions = PreprocessingOptions(preprocessing=name).over_file(
+        "m", (3, 224, 224)
+    )
     photo = Image.fromarray(np.random.default_rng(0).integers(0, 256, (300, 402, 3), np.uint8))
-    levels = (prepared(photo, recipe) - theirs(photo)).abs().max() * 255 * min(recipe.std)
+    levels = (
+        (prepared(photo, preprocessing) - theirs(photo)).abs().max() * 255 * min(preprocessing.std)
+    )
     assert (levels < 1, questions) == (True, ())
 
 
 def test_resize_alone_means_a_crop():
-    recipe, _ = RecipeFlags(resize=256, preprocessing="keras").over_file("m", (3, 224, 224))
-    assert (recipe.resize, recipe.squash) == (256, False)
+    preprocessing, _ = PreprocessingOptions(resize=256, preprocessing="keras").over_file(
+        "m", (3, 224, 224)
+    )
+    assert (preprocessing.resize, preprocessing.squash) == (256, False)
 
 
-def test_a_named_recipe_leaves_whole_numbers_as_they_are():
+def test_a_named_preprocessing_leaves_whole_numbers_as_they_are():
     levels = {"mean": (0,) * 3, "std": (1 / 255,) * 3}
-    recipe, _ = RecipeFlags(preprocessing="imagenet").over_file("m", (3, 299, 299), levels=levels)
-    assert (recipe.scaled, recipe.mean, recipe.std) == ((342, 342), *levels.values())
+    preprocessing, _ = PreprocessingOptions(preprocessing="imagenet").over_file(
+        "m", (3, 299, 299), levels=levels
+    )
+    assert (preprocessing.scaled, preprocessing.mean, preprocessing.std) == (
+        (342, 342),
+        *levels.values(),
+    )

@@ -19,10 +19,10 @@ from torch import nn
 from dfbnet.engines import Classifier, DfbnetError
 from dfbnet.export import optimize
 from dfbnet.export.optimizer.teacher import Teacher
-from dfbnet.models.sources import places
-from dfbnet.models.sources.loading import load_model
-from dfbnet.models.sources.pretrained import ModelRequest
-from dfbnet.models.sources.recipes import RecipeFlags
+from dfbnet.models.loaders import places
+from dfbnet.models.loaders.loading import load_model
+from dfbnet.models.loaders.preprocessing_options import PreprocessingOptions
+from dfbnet.models.loaders.pretrained import ModelRequest
 from helpers import save_images
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -61,11 +61,11 @@ def own_scores(network, processor):
 
 
 def assert_served(place, expected, labels=None, **flags):
-    model = load_model(ModelRequest(str(place), recipe=RecipeFlags(**flags)))
+    model = load_model(ModelRequest(str(place), preprocessing=PreprocessingOptions(**flags)))
     teacher = Teacher(model, labels=labels)
     assert not teacher.questions
     np.testing.assert_allclose(scores_of(teacher), expected, atol=ROUNDING)
-    return teacher.card
+    return teacher.metadata
 
 
 @pytest.mark.parametrize("flags", [{}, {"squash": True}], ids=str)
@@ -134,8 +134,8 @@ def test_an_optimum_export(inside, tmp_path):
     torch.onnx.export(network, (torch.zeros(2, 3, 32, 32),), file, **options)
     shutil.copy(file, file.with_stem("model_quantized"))
     for place in (folder, file):
-        card = assert_served(place, own_scores(network, processor))
-        assert (card.name, card.labels) == ("trees", NAMES)
+        metadata = assert_served(place, own_scores(network, processor))
+        assert (metadata.name, metadata.labels) == ("trees", NAMES)
     file.rename(file.with_stem("model_fp16"))
     with pytest.raises(DfbnetError, match="several models; name one"):
         load_model(ModelRequest(str(folder)))

@@ -12,8 +12,8 @@ from dfbnet.models.networks.architecture import Architecture
 from dfbnet.models.networks.builder import build_network
 from dfbnet.models.synthetic import untrained_checkpoint
 from dfbnet.models.training.presets.catalogue import PRESETS, find_preset
+from dfbnet.models.training.presets.preset import Phase
 from dfbnet.models.training.presets.published import PUBLISHED
-from dfbnet.models.training.presets.recipe import Phase
 from helpers import ROOT, build_plans
 
 MILLIONS = {
@@ -41,7 +41,7 @@ ALLOWED = {"preact-resnet-1001": 0.15}
 
 @pytest.mark.slow
 @pytest.mark.parametrize("preset", PUBLISHED, ids=lambda preset: preset.name)
-def test_the_main_stream_is_the_published_one_and_the_first_branch_is_cheap(preset):
+def test_the_full_model_is_the_published_one_and_the_first_branch_is_cheap(preset):
     size = preset.preprocessing.size
     with torch.device("meta"):
         classes = 1000 if size == 224 else 10
@@ -72,8 +72,8 @@ def test_each_family_exports_matches_pytorch_and_builds(name, tmp_path):
     branches = [{"after_groups": first.after_groups, "groups": shrunk(first.groups)}]
     small = {"stem_channels": 8, "groups": shrunk(design.groups), "branches": branches}
     design = Architecture.model_validate(design.model_dump() | small)
-    recipe = PRESETS["cifar10"].preprocessing.model_copy(update={"size": 64})
-    untrained_checkpoint(design, recipe).save(tmp_path / "model.safetensors")
+    preprocessing = PRESETS["cifar10"].preprocessing.model_copy(update={"size": 64})
+    untrained_checkpoint(design, preprocessing).save(tmp_path / "model.safetensors")
     exported = export_bundle(tmp_path / "model.safetensors", tmp_path / "b", "fp32", device="cpu")
     build_plans(exported.bundle, tmp_path)
 

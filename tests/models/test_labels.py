@@ -8,9 +8,9 @@ import pytest
 
 from dfbnet.engines import DfbnetError
 from dfbnet.engines.images.folders import match_labels
-from dfbnet.models.sources.label_files import read_labels
-from dfbnet.models.sources.labels import choose_labels
-from dfbnet.models.sources.pretrained import Pretrained
+from dfbnet.models.loaders.label_files import read_labels
+from dfbnet.models.loaders.labels import choose_labels
+from dfbnet.models.loaders.pretrained import Pretrained
 
 MODEL = Pretrained("model", None, None)
 NAMES = tuple(f"kind {chr(97 + index)}, or so" for index in range(12))

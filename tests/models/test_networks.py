@@ -30,11 +30,11 @@ def test_the_papers_paths_have_18_38_and_50_layers(name):
     assert [depth(network.path(index)) for index in range(3)] == [18, 38, 50]
 
 
-def test_the_papers_main_stream_is_wrn_50_n6_k6():
-    main = weightless("paper-cifar10").path(-1)
+def test_the_papers_full_model_is_wrn_50_n6_k6():
+    full = weightless("paper-cifar10").path(-1)
     with FlopCounterMode(display=False) as counter:
-        main(torch.empty(1, 56, 56, 3, device="meta"))
-    assert round(sum(weight.numel() for weight in main.parameters()) / 1e6) == 81
+        full(torch.empty(1, 56, 56, 3, device="meta"))
+    assert round(sum(weight.numel() for weight in full.parameters()) / 1e6) == 81
     assert round(counter.get_total_flops() / 2e9, 1) == 11.9
 
 

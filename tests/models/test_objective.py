@@ -19,14 +19,14 @@ def test_only_the_hardest_images_reach_the_deep_exits(share, hard):
     changes = {"hard_share": share, "label_smoothing": 0, "distillation": 0.25}
     preset = PRESETS["cifar10"].model_copy(update=changes)
 
-    *branches, main = network(pixels)
+    *branches, full = network(pixels)
     first = functional.cross_entropy(branches[0], classes, reduction="none")
     expected = first[first.argsort()[:-hard]].sum()
     for row in first.argsort()[-hard:, None]:
-        expected += functional.cross_entropy(main[row], classes[row])
+        expected += functional.cross_entropy(full[row], classes[row])
         for branch in branches:
             expected += 0.75 * functional.cross_entropy(branch[row], classes[row])
-            expected += 0.25 * distillation_loss(branch[row], main[row])
+            expected += 0.25 * distillation_loss(branch[row], full[row])
 
     sizes = []
     network.stages[1].register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))

@@ -3,7 +3,7 @@
 import pytest
 
 from dfbnet.engines import DfbnetError
-from dfbnet.models.sources.task_files import check_prompts, read_prompts, read_tag_thresholds
+from dfbnet.models.loaders.task_files import check_prompts, read_prompts, read_tag_thresholds
 
 LABELS = ("sea", "route 66", "Café, bar")
 

@@ -16,7 +16,7 @@ from dfbnet.models.networks.builder import build_network
 from dfbnet.models.training import run as training
 from dfbnet.models.training.augment import augment
 from dfbnet.models.training.presets.catalogue import PRESETS
-from dfbnet.models.training.presets.recipe import Augmentation, Phase
+from dfbnet.models.training.presets.preset import Augmentation, Phase
 from dfbnet.models.training.resume import ResumeFile
 from dfbnet.models.training.temperatures import fit_temperatures
 from dfbnet.models.training.trainer import Hardware
@@ -50,9 +50,9 @@ def data(tmp_path_factory):
 
 @pytest.mark.parametrize("optimiser", ["sgd", "muon"])
 def test_every_exit_learns_and_a_killed_run_resumes_exactly(optimiser, data, tmp_path, monkeypatch):
-    recipe = preset(optimiser=optimiser)
+    chosen = preset(optimiser=optimiser)
     whole, broken = tmp_path / "whole.safetensors", tmp_path / "broken.safetensors"
-    training.train(recipe, data, whole)
+    training.train(chosen, data, whole)
     trained = Checkpoint.load(whole)
     assert trained.description.labels == ("blue", "green", "red")
     assert accuracies(whole, data).min() > 0.95
@@ -65,14 +65,14 @@ def test_every_exit_learns_and_a_killed_run_resumes_exactly(optimiser, data, tmp
 
     with monkeypatch.context() as patch:
         patch.setattr(ResumeFile, "save", save_and_die)
-        for _ in range(recipe.epochs):
+        for _ in range(chosen.epochs):
             with pytest.raises(KeyboardInterrupt):
-                training.train(recipe, data, broken, resume=True)
+                training.train(chosen, data, broken, resume=True)
     with pytest.raises(DfbnetError, match="pass --resume"):
-        training.train(recipe, data, broken)
+        training.train(chosen, data, broken)
     with pytest.raises(DfbnetError, match="different settings"):
-        training.train(recipe.with_epochs(9), data, broken, resume=True)
-    training.train(recipe, data, broken, resume=True)
+        training.train(chosen.with_epochs(9), data, broken, resume=True)
+    training.train(chosen, data, broken, resume=True)
     resumed = Checkpoint.load(broken).network
     torch.testing.assert_close(resumed.state_dict(), trained.network.state_dict())
     assert sorted(tmp_path.iterdir()) == [broken, whole]
@@ -151,7 +151,7 @@ def test_the_first_phase_leaves_the_branches_alone(data, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_phase_for_the_branches_leaves_the_main_stream_alone(data, tmp_path):
+def test_a_phase_for_the_branches_leaves_the_full_model_alone(data, tmp_path):
     refining = Phase(trains="branches", epochs=1, learning_rate=0.05)
     states = []
     for phases in (TWO_PHASES[1:], (*TWO_PHASES[1:], refining)):
@@ -222,8 +222,8 @@ def test_augmentation_flips_exactly_and_stretches_within_its_limits():
 def test_cutout_hides_one_square_and_every_pixel_as_often():
     torch.manual_seed(0)
     black = torch.zeros(4000, 8, 8, 3, dtype=torch.uint8)
-    recipe = Augmentation(shift=0, scale=1, aspect_ratio=1, cutout=3)
-    hidden = augment(black, torch.zeros(4000, dtype=torch.bool), recipe)[..., 0] > 0
+    chosen = Augmentation(shift=0, scale=1, aspect_ratio=1, cutout=3)
+    hidden = augment(black, torch.zeros(4000, dtype=torch.bool), chosen)[..., 0] > 0
     widths, heights = hidden.any(dim=1).sum(dim=1), hidden.any(dim=2).sum(dim=1)
     assert torch.equal(hidden.sum(dim=(1, 2)), widths * heights)
     assert set(widths.tolist()) == set(heights.tolist()) == {1, 2, 3}
@@ -256,7 +256,7 @@ def test_early_exits_may_spend_what_fusion_gains():
     branch = np.linspace(0.5, 1, 4000, dtype=np.float32)
     truth, unsure = np.zeros(4000, np.intp), branch < 0.6
     confidences = np.stack([branch, np.where(unsure, 0.7, 0.99)])
-    # Only fusion mends the main stream's errors: a fifth of the images, or 0.1 of the range.
+    # Only fusion mends the full model's errors: a fifth of the images, or 0.1 of the range.
     helped = ExitAnswers(confidences, np.stack([branch < 0.9, unsure, truth]), ONE_LABEL)
     assert laxest_shared(helped, truth, max_loss=0.003) == (0.81, 0.75)
 

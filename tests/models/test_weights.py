@@ -16,16 +16,16 @@ from PIL import Image
 
 from dfbnet.engines import DfbnetError
 from dfbnet.engines.images.pixels import to_pixels
+from dfbnet.models.loaders.loading import load_model
+from dfbnet.models.loaders.preprocessing_options import PreprocessingOptions
+from dfbnet.models.loaders.pretrained import ModelRequest
+from dfbnet.models.loaders.timm_models import timm_preprocessing
 from dfbnet.models.networks.network import Normalise
-from dfbnet.models.sources.loading import load_model
-from dfbnet.models.sources.pretrained import ModelRequest
-from dfbnet.models.sources.recipes import RecipeFlags
-from dfbnet.models.sources.timm_models import timm_recipe
 from helpers import CAT, encode
 
 
 def load_pretrained(name, weights, ema=True, **flags):
-    return load_model(ModelRequest(name, weights, RecipeFlags(**flags), ema))
+    return load_model(ModelRequest(name, weights, PreprocessingOptions(**flags), ema))
 
 
 @pytest.fixture(scope="module")
@@ -101,25 +101,31 @@ def test_images_are_prepared_as_the_models_own_library_does(name, tmp_path):
         network = timm.create_model(name.removeprefix("timm/"))
         theirs = timm.data.create_transform(**timm.data.resolve_data_config(model=network))
     safetensors.torch.save_file(network.state_dict(), tmp_path / "w.safetensors")
-    recipe = load_pretrained(name, tmp_path / "w.safetensors").preprocessing
+    preprocessing = load_pretrained(name, tmp_path / "w.safetensors").preprocessing
     for path in CAT.parent.glob("*.*g"):
         for size in [(500, 375), (333, 501), (224, 224), (97, 64)]:
             photo = Image.open(path).convert("RGB").resize(size)
-            ours = Normalise(recipe)(torch.tensor(to_pixels(photo, recipe))[None])[0]
+            ours = Normalise(preprocessing)(torch.tensor(to_pixels(photo, preprocessing))[None])[0]
             torch.testing.assert_close(ours, theirs(photo))
 
 
 def test_squashing_and_a_long_strip(weights, tmp_path):
     torch.save(weights, tmp_path / "w.pth")
     model = load_pretrained("test_resnet", tmp_path / "w.pth")
-    recipe = load_pretrained(
+    preprocessing = load_pretrained(
         "test_resnet", tmp_path / "w.pth", size=64, resize=80, squash=True
     ).preprocessing
     theirs = timm.data.create_transform(
-        64, crop_pct=0.8, crop_mode="squash", interpolation=recipe.interpolation, normalize=False
+        64,
+        crop_pct=0.8,
+        crop_mode="squash",
+        interpolation=preprocessing.interpolation,
+        normalize=False,
     )
     photo = Image.open(CAT).convert("RGB").resize((300, 170))
-    difference = to_pixels(photo, recipe).astype(int) - theirs(photo).permute(1, 2, 0).numpy()
+    difference = (
+        to_pixels(photo, preprocessing).astype(int) - theirs(photo).permute(1, 2, 0).numpy()
+    )
     assert not np.any(difference)
     strip = encode(Image.new("RGB", (1, 60_000), "red"))
     assert (to_pixels(Image.open(io.BytesIO(strip)), model.preprocessing) == (255, 0, 0)).all()
@@ -180,7 +186,7 @@ def test_the_network_is_built_as_its_weights_say(name, build, shape, tmp_path):
     torch.testing.assert_close(model.network(images), network(images))
 
 
-def test_weights_that_fit_both_libraries_need_a_recipe(tmp_path):
+def test_weights_that_fit_both_libraries_need_a_preprocessing(tmp_path):
     torch.save(timm.create_model("resnet18").state_dict(), path := tmp_path / "w.pth")
     (question,) = load_pretrained("resnet18", path).questions
     assert (
@@ -205,8 +211,11 @@ def test_weights_do_not_say_whether_the_input_was_transformed(is_on, tmp_path):
 def test_an_oblong_is_cut_as_timm_cuts_it():
     config = {"input_size": (3, 48, 80), "crop_pct": 0.9, "interpolation": "bicubic"}
     config |= {"mean": (0.5,) * 3, "std": (0.3,) * 3}
-    recipe, theirs = RecipeFlags().over(**timm_recipe(config)), timm.data.create_transform(**config)
+    preprocessing, theirs = (
+        PreprocessingOptions().over(**timm_preprocessing(config)),
+        timm.data.create_transform(**config),
+    )
     for size in [(500, 375), (333, 501), (700, 101)]:
         photo = Image.open(CAT).convert("RGB").resize(size)
-        ours = Normalise(recipe)(torch.tensor(to_pixels(photo, recipe))[None])[0]
+        ours = Normalise(preprocessing)(torch.tensor(to_pixels(photo, preprocessing))[None])[0]
         torch.testing.assert_close(ours, theirs(photo))

@@ -2,12 +2,10 @@
 
 import json
 from collections import Counter
-from contextlib import closing
 from functools import partial
 
 import pytest
 
-import breakdown
 from dfbnet.engines import DfbnetError
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.scheduler import MIN_WAIT
@@ -17,9 +15,10 @@ from end_to_end_forecast import job_rate
 from gpu_forecast import forecast, read_costs
 from helpers import ROOT, encode, forcing, run
 from merging import LARGE_SECONDS, LARGE_SHARES, by_padded_size, nearly_flat, simulate
-from paper_topology import imposed_jobs
 from served import compare, requests_of
-from server_process import server_process
+from support import breakdown
+from support.paper_topology import imposed_jobs
+from support.server_process import server_process
 
 
 def test_merging_spares_launches_in_the_cost_model():
@@ -55,14 +54,14 @@ def test_the_breakdown_runs_with_and_without_cuda_graphs(gpu, bundle, pixels, ba
     monkeypatch.setattr(breakdown, "_SECONDS", 0)
     monkeypatch.setattr(breakdown, "_MIN_IMAGES", 1)
     model = Model.load(bundle, backend=backend)
-    main = model.load_main_stream()
-    with closing(model.chain), closing(main.chain):
-        rows = breakdown.breakdown(model, main, [(pixels[0], forcing(1))])
+    full = model.load_full_model()
+    with model, full:
+        rows = breakdown.breakdown(model, full, [(pixels[0], forcing(1))])
     assert [(row["batch"], row["cuda_graphs"]) for row in rows] == [(1, 1), (8, 1), (1, 0), (8, 0)]
     assert [[ms > 0 for ms in row["segment_ms"]] for row in rows] == [[True, True, False]] * 4
 
 
-def test_a_plan_is_priced_at_a_cards_costs():
+def test_a_plan_is_priced_at_a_gpus_costs():
     exits = [
         BodyProfile(small_network="mobilenetv4_conv_small.e2400_r224_in1k", size=160, work=0.01),
         BodyProfile(work=0.5),
@@ -95,9 +94,9 @@ def test_the_served_comparison_counts_each_photo_once_on_each_side(bundle, pixel
     turns = [requests_of([encode(image) for image in pixels[n : n + 7]], 3) for n in (0, 7)]
     with (
         server_process(bundle, "--thresholds", "0,0,0") as cascade,
-        server_process(bundle, "--main-only") as main,
+        server_process(bundle, "--main-only") as full,
     ):
-        result = compare((cascade.port, main.port), turns, connections=2)
+        result = compare((cascade.port, full.port), turns, connections=2)
     changed = (scores[0, :14].argmax(axis=1) != scores[2, :14].argmax(axis=1)).mean()
     assert (result["photos"], result["exit_ratios"], result["changed"]) == (14, [1], changed)
 

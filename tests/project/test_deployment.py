@@ -17,7 +17,7 @@ from tritonclient.grpc import InferenceServerClient
 from dfbnet.engines import DfbnetError
 from dfbnet.server.listening import free_port
 from helpers import ROOT, encode, run, save_images, serving
-from local_ray import local_ray
+from support.local_ray import local_ray
 
 
 @pytest.mark.slow

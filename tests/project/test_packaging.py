@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from dfbnet.engines.backends.selection import gpu_obstacle
+from dfbnet.engines.backends.selection import no_gpu_reason
 from dfbnet.export import default_bundle
 from dfbnet.models import BUNDLED_CHECKPOINT
 from helpers import CAT, ROOT, serving
@@ -23,7 +23,7 @@ def test_the_bundled_model_knows_a_cat_and_serves_without_torch():
             assert "libtorch" not in Path(f"/proc/{client.server.pid}/maps").read_text()
 
 
-@pytest.mark.skipif(not gpu_obstacle(), reason="a GPU would take fp16")
+@pytest.mark.skipif(not no_gpu_reason(), reason="a GPU would take fp16")
 @pytest.mark.slow
 def test_a_damaged_default_bundle_is_exported_again():
     segment = next(default_bundle().glob("segment-1.*"))

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -84,8 +83,7 @@ def test_a_bundle_scores_the_same_and_keeps_its_certificate(bundle):
     found = scores_of(release, bundle, device="cpu")
     np.testing.assert_allclose(found, SCORES[release][precision], atol=ALLOWED[precision])
     stored = json.loads((bundle / "manifest.json").read_text())
-    model = Model.load(bundle, device="cpu")
-    with closing(model.chain):
+    with Model.load(bundle, device="cpu") as model:
         assert model.certificate.model_dump(mode="json") == stored["certificate"]
         assert model.bundle.manifest.model_dump(mode="json").items() >= stored.items()
 

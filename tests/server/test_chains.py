@@ -20,7 +20,7 @@ def hold_up(model, monkeypatch):
     return release
 
 
-def test_a_second_chain_on_the_card_answers_while_the_first_is_busy(
+def test_a_second_chain_on_the_gpu_answers_while_the_first_is_busy(
     gpu, bundle, pixels, scores, known_costs, monkeypatch, in_process
 ):
     model = Model.load(bundle, backend="onnxruntime", device=0)

@@ -16,7 +16,7 @@ from probes import peak_megabytes
 from dfbnet.engines.model import Model
 from dfbnet.server.core import inputs
 from helpers import encode, eventually
-from raw_http import post
+from support.raw_http import post
 
 H2C = "Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABk"
 

@@ -19,27 +19,29 @@ ON_THE_GPU = 'dfbnet_device_info{backend="tensorrt",device="cuda:0 (Stand-in)",m
 
 
 @pytest.fixture
-def card(stand_in):
+def fake_gpu(stand_in):
     return stand_in("cuda-bindings")
 
 
 @pytest.fixture
-def serve(card, own_bundle, known_costs):
+def serve(fake_gpu, own_bundle, known_costs):
     def run(scenario, **options):
-        async def main():
+        async def full():
             # As `dfbnet serve` gives a device that was not named.
             settings = Settings(bundles=[own_bundle], **{"device": (None,)} | options)
             host = LocalHost(load_models(settings), settings)
             async with host.running():
                 return await scenario(host)
 
-        return asyncio.run(main())
+        return asyncio.run(full())
 
     return run
 
 
 @pytest.mark.parametrize("lacks", ["memory", "a context"])
-def test_a_reload_on_a_full_gpu_fails_and_the_server_stays_there(serve, card, monkeypatch, lacks):
+def test_a_reload_on_a_full_gpu_fails_and_the_server_stays_there(
+    serve, fake_gpu, monkeypatch, lacks
+):
     def refuse(*_):
         raise BackendError("the CUDA driver answered CUDA_ERROR_OUT_OF_MEMORY")
 
@@ -48,7 +50,7 @@ def test_a_reload_on_a_full_gpu_fails_and_the_server_stays_there(serve, card, mo
             if lacks == "memory":
                 patch.setattr(BindingsDriver, "allocate", refuse)
             else:
-                patch.setattr(card, "is_taken", True)
+                patch.setattr(fake_gpu, "is_taken", True)
             await host.reload()
         assert (host.reloads, host.models.find(None).model.gpu) == ({"ok": 0, "failed": 1}, 0)
         await host.reload()
@@ -58,23 +60,25 @@ def test_a_reload_on_a_full_gpu_fails_and_the_server_stays_there(serve, card, mo
     serve(scenario)
 
 
-def test_a_server_that_started_on_the_cpu_stays_there_too(serve, card):
+def test_a_server_that_started_on_the_cpu_stays_there_too(serve, fake_gpu):
     async def scenario(host):
-        card.is_taken = False
+        fake_gpu.is_taken = False
         await host.reload()
         assert (host.reloads["ok"], host.models.find(None).model.gpu) == (1, None)
         assert 'device="cpu",model="tiny-fp32"} 1' in (await host.metrics()).decode()
 
-    card.is_taken = True
+    fake_gpu.is_taken = True
     serve(scenario)
 
 
 @pytest.mark.parametrize(("gpus", "device"), [(1, "0"), (0, "cpu")])
-def test_learners_are_told_the_device_that_serves(serve, card, tmp_path, monkeypatch, gpus, device):
+def test_learners_are_told_the_device_that_serves(
+    serve, fake_gpu, tmp_path, monkeypatch, gpus, device
+):
     async def scenario(host):
         assert not await asyncio.to_thread(host.models.find(None).state.look)
 
-    card.count, started = gpus, []
+    fake_gpu.count, started = gpus, []
     monkeypatch.setattr(learning, "LearnerProcess", started.extend)
     serve(scenario, learn=tmp_path / "sample")
     assert f"--device={device}" in started
@@ -82,7 +86,7 @@ def test_learners_are_told_the_device_that_serves(serve, card, tmp_path, monkeyp
 
 
 def test_a_version_that_was_proved_on_the_other_kind_of_device_does_not_go_live(
-    card, own_bundle, tmp_path
+    fake_gpu, own_bundle, tmp_path
 ):
     def follows(device):
         settings = Settings(

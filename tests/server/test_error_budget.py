@@ -154,7 +154,7 @@ def test_it_holds_the_bound_with_no_room_for_the_bypass(certified, hard, monkeyp
     async def scenario(client):
         return [await send(client, hard.pixels, 250) for _ in "123"][-1]
 
-    monkeypatch.setattr(Model, "load_main_stream", no_room)
+    monkeypatch.setattr(Model, "load_full_model", no_room)
     last = run_in_process("alone", Model.load(certified), scenario)
     assert {item["class_id"] for item in last} == {hard.class_id}
 

@@ -54,7 +54,7 @@ def test_a_server_counts_its_flags_and_closes_its_exits_for_those_that_it_loses(
     above = float(np.median(scores[2, :, class_id]))
     add_flag(own_bundle, class_id, above)
     certify_by_hand(own_bundle, (0.002, 0.002, 0.0), min_recall=0.9)
-    of_main = scores[2, :, class_id] > above
+    of_full = scores[2, :, class_id] > above
     files = [("file", encode(image)) for image in pixels]
 
     async def scenario(client):
@@ -67,13 +67,13 @@ def test_a_server_counts_its_flags_and_closes_its_exits_for_those_that_it_loses(
     rounds, described, metrics = in_process(Model.load(own_bundle), scenario, **options)
     raised = np.array([[bool(answer["tags"]) for answer in answers] for answers in rounds])
     assert all(a["exit"] == 3 for answers in rounds for a in answers if a["tags"])
-    kept, lost = raised.sum(), (of_main & ~raised).sum()
+    kept, lost = raised.sum(), (of_full & ~raised).sum()
     (flag,), (steered,) = described["flags"], described["steering"]["flags"]
     assert flag["raised"] == steered["kept"] == kept
     assert 25 <= lost <= 0.1 * (kept + lost) + steered["slack"]
     assert (flag["found_lost"] > 0, lost / 2 < steered["lost"] < 2 * lost) == (True, True)
     assert (steered["min_recall"], steered["credit"] < 20) == (0.9, True)
-    assert (of_main & ~raised[-4:]).sum() < lost / 5
+    assert (of_full & ~raised[-4:]).sum() < lost / 5
     labels = f'{{flag="{flag["label"]}",model="tiny-fp32"}}'
     assert f"dfbnet_flags_total{labels} {kept:.1f}" in metrics
     assert f"dfbnet_flags_lost_total{labels} {flag['found_lost']:.1f}" in metrics
@@ -90,8 +90,8 @@ def test_a_certificate_for_tags_in_common_gets_a_budget_in_shares_of_tags(
         return (await client.get("/model")).json()["steering"], client.host.models.find(None)
 
     state, served = in_process(Model.load(tagger.bundle), scenario, audit_rate=1)
-    early, _, main = tagger.raised
-    mismatch = (early ^ main).sum(axis=1) / np.maximum((early | main).sum(axis=1), 1)
+    early, _, full = tagger.raised
+    mismatch = (early ^ full).sum(axis=1) / np.maximum((early | full).sum(axis=1), 1)
     assert (state["risk"], state["bound"], state["changed"]) == ("tag_mismatch", 0.9, 0)
     assert served.auditor.budget.state.found == pytest.approx(mismatch.sum())
 

@@ -29,7 +29,7 @@ from dfbnet.server.grpc.server import GrpcServer
 from dfbnet.server.listening import free_port, listen, listeners
 from dfbnet.server.settings import Address, Settings
 from helpers import encode, eventually, is_refused, run, running_service
-from raw_http import post
+from support.raw_http import post
 
 NAME = "tiny-fp32"
 KEY = {"authorization": "Bearer sesame"}
@@ -188,9 +188,9 @@ def test_the_standard_health_service_knows_the_server_and_each_model(server):
 @pytest.mark.slow
 def test_health_follows_a_device_error(bundle, known_costs, mode, monkeypatch):
     async def fail():
-        raise BackendError("the card is gone")
+        raise BackendError("the GPU is gone")
 
-    async def main():
+    async def full():
         async with running_service(Model.load(bundle), mode) as service:
             listener, methods = listen("127.0.0.1", 0), HealthService(service, bool).methods()
             async with (
@@ -204,7 +204,7 @@ def test_health_follows_a_device_error(bundle, known_costs, mode, monkeypatch):
                 assert (await health.Check(request)).status == Health.NOT_SERVING
                 assert (await watch.read()).status == Health.NOT_SERVING
 
-    asyncio.run(main())
+    asyncio.run(full())
 
 
 def test_a_stream_is_answered_in_order_and_outlasts_a_bad_request(client, pixels, scores):

@@ -26,7 +26,7 @@ from dfbnet.server.workers import heartbeat
 from dfbnet.server.workers.heartbeat import until_hung
 from dfbnet.server.workers.messages import Pong
 from helpers import encode, eventually, serving
-from raw_http import post
+from support.raw_http import post
 
 WAITS_FOR_A_LOCK = "import threading; lock = threading.Lock(); lock.acquire(); lock.acquire()"
 SPINS = "while True: pass"
@@ -118,7 +118,7 @@ def test_decoders_are_stalled_only_while_images_wait_and_none_begins():
         begun.release()
         may_end.acquire(timeout=60)
 
-    async def main():
+    async def full():
         with closing(Decoding(1, GpuShare("cpu"))) as decoding:
             assert [decoding.is_stalled(), decoding.is_stalled()] == [False, False]
             decoded = asyncio.create_task(decoding.decode([b""] * 3, decode, kept=3))
@@ -128,7 +128,7 @@ def test_decoders_are_stalled_only_while_images_wait_and_none_begins():
                 may_end.release()
             await decoded
 
-    asyncio.run(main())
+    asyncio.run(full())
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ import pytest
 
 from dfbnet.engines.model import Model
 from helpers import edit_manifest, encode, eventually, is_refused, run
-from raw_http import post
+from support.raw_http import post
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="signals and /proc")
 

@@ -20,7 +20,7 @@ from dfbnet.server.core.admission import Admission
 from dfbnet.server.http.errors import OverloadedError
 from dfbnet.server.settings import Limits
 from helpers import encode, forcing, run
-from raw_http import post
+from support.raw_http import post
 
 KEY = {"Authorization": "Bearer open sesame"}
 

@@ -33,7 +33,7 @@ def linked(scenario):
         finally:
             ended.append(message.model)
 
-    async def main():
+    async def full():
         links = Link(ToWorker, None), Link(ToOwner, handle)
         for link, end in zip(links, socket.socketpair(), strict=True):
             await link.open(end)
@@ -41,7 +41,7 @@ def linked(scenario):
         for link in links:
             link.close()
 
-    asyncio.run(main())
+    asyncio.run(full())
 
 
 def test_a_handler_that_raises_fails_only_its_own_call(caplog):

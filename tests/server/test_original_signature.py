@@ -63,7 +63,7 @@ def test_normalised_tensors_give_logits_whose_softmax_is_the_answer(infer, pixel
 
 
 @pytest.mark.parametrize("value", [255, -3, np.nan, np.inf])
-def test_a_tensor_that_the_recipe_cannot_have_made_is_refused_by_name(infer, pixels, value):
+def test_a_tensor_that_the_preprocessing_cannot_have_made_is_refused_by_name(infer, pixels, value):
     values = normalised(pixels[:2])
     values[1, 2, 3, 4] = value
     with pytest.raises(InferenceServerException, match=r"image 1 of 'input__0'.*recipe"):

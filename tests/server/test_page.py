@@ -71,17 +71,17 @@ def test_a_dropped_image_follows_the_sliders(browser, own_bundle, pixels, scores
             [[name, list(encode(pixels[0]))], ["notes.txt", list(b"words")]],
         )
         page.dispatch_event("body", "drop", {"dataTransfer": dropped})
-        card, bad = page.locator("article").nth(0), page.locator("article").nth(1)
-        expect(card.locator(".label")).to_have_text(labels[scores[0, 0].argmax()])
-        expect(card.locator(".file")).to_have_text(name)
-        expect(card.locator(".skipped")).to_have_count(2)
-        expect(card.locator(".time")).to_contain_text("ms through every exit")
+        tile, bad = page.locator("article").nth(0), page.locator("article").nth(1)
+        expect(tile.locator(".label")).to_have_text(labels[scores[0, 0].argmax()])
+        expect(tile.locator(".file")).to_have_text(name)
+        expect(tile.locator(".skipped")).to_have_count(2)
+        expect(tile.locator(".time")).to_contain_text("ms through every exit")
         expect(bad).to_contain_text("not an image")
 
         for number, answered in [(1, "exit 2"), (2, "exit 3"), (3, "fusion")]:
             page.get_by_label(f"Threshold of exit {number}").fill("1")
-            expect(card.locator(".answered span")).to_have_text(f"✓ {answered} answered")
-        expect(card.locator(".label")).to_have_text(labels[scores[:, 0].mean(axis=0).argmax()])
+            expect(tile.locator(".answered span")).to_have_text(f"✓ {answered} answered")
+        expect(tile.locator(".label")).to_have_text(labels[scores[:, 0].mean(axis=0).argmax()])
         expect(page.locator("#injected")).to_have_count(0)
         assert faults == []
 
@@ -95,15 +95,15 @@ def test_the_page_follows_the_server_through_trouble(browser, own_bundle):
         give_key(page, "sesame")
         page.locator("#drop input").wait_for()
         page.locator("#drop input").set_input_files(CAT)
-        card, typed = page.locator("article"), page.get_by_label("Type the value for exit 1")
-        expect(card.locator(".answered")).to_contain_text("exit 1")
+        tile, typed = page.locator("article"), page.get_by_label("Type the value for exit 1")
+        expect(tile.locator(".answered")).to_contain_text("exit 1")
         expect(page.locator("#verdict")).to_have_text("Nothing checks whether answers change.")
         assert client.get("/model", headers={"X-API-Key": "sesame"}).json()["answers"] == [0] * 4
 
         edit_manifest(own_bundle, thresholds=[1, 0, 0])
         os.kill(client.server.pid, signal.SIGHUP)
         expect(typed).to_have_value("1")
-        expect(card.locator(".answered")).to_contain_text("exit 2")
+        expect(tile.locator(".answered")).to_contain_text("exit 2")
 
         os.kill(client.server.pid, signal.SIGSTOP)
         try:
@@ -115,17 +115,17 @@ def test_the_page_follows_the_server_through_trouble(browser, own_bundle):
         page.route("**/vision/{model,classify}*", lambda route: route.abort())
         typed.fill("0.0125")
         expect(page.locator("#problem")).to_contain_text("does not answer")
-        expect(card).to_have_attribute("aria-busy", "true")
-        expect(card.locator(".answered")).to_contain_text("exit 2")
+        expect(tile).to_have_attribute("aria-busy", "true")
+        expect(tile.locator(".answered")).to_contain_text("exit 2")
         page.unroute_all()
-        expect(card.locator(".answered")).to_contain_text("exit 1")
-        expect(card).to_have_attribute("aria-busy", "false")
+        expect(tile.locator(".answered")).to_contain_text("exit 1")
+        expect(tile).to_have_attribute("aria-busy", "false")
 
         curl = page.locator("#curl").inner_text()
         assert f"'{client.base_url}/vision/classify?thresholds=0.0125,0,0'" in curl
         assert "sesame" not in curl
-        card.get_by_label("Remove").click()
-        expect(card).to_have_count(0)
+        tile.get_by_label("Remove").click()
+        expect(tile).to_have_count(0)
 
 
 @pytest.mark.slow
@@ -196,14 +196,14 @@ def drop_paths(page, *paths):
 
 
 @pytest.mark.slow
-def test_a_folder_or_a_renamed_file_holds_up_no_card(phone, tmp_path):
+def test_a_folder_or_a_renamed_file_holds_up_no_tile(phone, tmp_path):
     drop_paths(phone, tmp_path, photo := shutil.copy(CAT, tmp_path / "cat.png"))
-    folder, card = phone.locator("article").nth(0), phone.locator("article").nth(1)
+    folder, tile = phone.locator("article").nth(0), phone.locator("article").nth(1)
     expect(folder).to_contain_text("a folder")
-    expect(card.locator(".answered")).to_contain_text("exit 1")
+    expect(tile.locator(".answered")).to_contain_text("exit 1")
     photo.rename(tmp_path / "renamed.png")
     phone.get_by_label("Threshold of exit 1").fill("1")
-    expect(card.locator(".answered")).to_contain_text("exit 2")
+    expect(tile.locator(".answered")).to_contain_text("exit 2")
 
 
 @pytest.mark.parametrize(
@@ -218,7 +218,7 @@ def test_a_folder_or_a_renamed_file_holds_up_no_card(phone, tmp_path):
     ],
 )
 @pytest.mark.slow
-def test_an_image_that_gets_no_answer_says_why_and_holds_up_no_card(
+def test_an_image_that_gets_no_answer_says_why_and_holds_up_no_tile(
     phone, reply, message, is_tried_again
 ):
     def as_a_proxy(route):
@@ -230,8 +230,8 @@ def test_an_image_that_gets_no_answer_says_why_and_holds_up_no_card(
     small = {"name": "small.pgm", "mimeType": "", "buffer": b"P5 1 1 255 \x80"}
     large = {"name": "large.png", "mimeType": "", "buffer": CAT.read_bytes()}
     phone.locator("#drop input").set_input_files([large, small])
-    refused, card = phone.locator("article").nth(0), phone.locator("article").nth(1)
-    expect(card.locator(".answered")).to_contain_text("exit 1")
+    refused, tile = phone.locator("article").nth(0), phone.locator("article").nth(1)
+    expect(tile.locator(".answered")).to_contain_text("exit 1")
     expect(refused).to_contain_text(message)
     expect(refused).to_have_attribute("aria-busy", str(is_tried_again).lower())
     phone.unroute_all()
@@ -241,7 +241,7 @@ def test_an_image_that_gets_no_answer_says_why_and_holds_up_no_card(
 
 
 @pytest.mark.slow
-def test_a_new_card_comes_into_sight(phone):
+def test_a_new_tile_comes_into_sight(phone):
     phone.locator("#drop input").set_input_files(CAT)
     expect(phone.locator("article .answered")).to_be_visible()
     expect(phone.locator("article")).to_be_in_viewport(ratio=1)
@@ -301,7 +301,7 @@ def test_the_api_pages_work_offline_as_they_are_prefilled(browser, bundle, is_gu
 
 
 @pytest.mark.slow
-def test_a_card_shows_the_tags_and_the_traffic_counts_a_flag(browser, tagger, pixels):
+def test_a_tile_shows_the_tags_and_the_traffic_counts_a_flag(browser, tagger, pixels):
     index = int((tagger.raised[2].sum(axis=1) > 1).argmax())
     raised = sorted(tagger.raised[2, index].nonzero()[0], key=lambda n: -tagger.scores[2, index, n])
     labels = [f"<i>{number}</i>" for number in range(6)]
@@ -521,19 +521,19 @@ def test_no_chart_of_changes_is_drawn_if_none_are_measured(scene):
 
 
 @pytest.mark.slow
-def test_a_card_follows_the_live_thresholds_and_a_moved_slider_is_outside_the_bound(scene):
+def test_a_tile_follows_the_live_thresholds_and_a_moved_slider_is_outside_the_bound(scene):
     expect_verdict(page := scene.open(thresholds=[0, 0, 0]), "OK", "within")
     page.locator("#drop input").set_input_files(CAT)
-    card = page.locator("article")
-    expect(card.locator(".answered")).to_contain_text("exit 1")
+    tile = page.locator("article")
+    expect(tile.locator(".answered")).to_contain_text("exit 1")
     scene.change(thresholds=[1, 0, 0])
-    expect(card.locator(".answered")).to_contain_text("exit 2")
-    expect(card.locator(".used")).to_have_text(re.compile("At the server's thresholds .*: 1, 0, 0"))
+    expect(tile.locator(".answered")).to_contain_text("exit 2")
+    expect(tile.locator(".used")).to_have_text(re.compile("At the server's thresholds .*: 1, 0, 0"))
     expect(page.locator("#curl")).not_to_contain_text("thresholds")
 
     page.get_by_label("Threshold of exit 2").fill("1")
-    expect(card.locator(".used")).to_have_text("At your own thresholds, outside the bound: 1, 1, 0")
+    expect(tile.locator(".used")).to_have_text("At your own thresholds, outside the bound: 1, 1, 0")
     expect(page.locator("#whose")).to_contain_text("outside the bound")
     page.get_by_role("button", name="Follow the server").click()
-    expect(card.locator(".answered")).to_contain_text("exit 2")
+    expect(tile.locator(".answered")).to_contain_text("exit 2")
     expect(page.locator("body")).not_to_contain_text("outside the bound")

@@ -97,8 +97,8 @@ def test_a_reload_that_loses_the_certificate_closes_the_exits(
 
 def test_thresholds_whose_certificate_fails_here_are_held_too(own_bundle, known_costs, in_process):
     async def scenario(client):
-        recipe = PREPROCESSING.model_dump() | {"interpolation": "nearest"}
-        edit_manifest(own_bundle, preprocessing=recipe)
+        preprocessing = PREPROCESSING.model_dump() | {"interpolation": "nearest"}
+        edit_manifest(own_bundle, preprocessing=preprocessing)
         await client.host.reload()
         return (await client.get("/model")).json()
 

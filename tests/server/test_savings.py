@@ -1,4 +1,4 @@
-"""The savings that a server shows, against the time that a card really spends."""
+"""The savings that a server shows, against the time that a GPU really spends."""
 
 import pytest
 
@@ -6,20 +6,20 @@ from dfbnet.engines.evaluation import savings
 from dfbnet.engines.model import Model
 from helpers import encode, forcing
 
-WARNING = "more than the main stream alone would"
+WARNING = "more than the full model alone would"
 
 
 @pytest.fixture
-def serve(card_clock, bundle, pixels, monkeypatch, in_process):
-    """The card's seconds for some traffic, and the share that the server says it saved."""
+def serve(gpu_clock, bundle, pixels, monkeypatch, in_process):
+    """The GPU's seconds for some traffic, and the share that the server says it saved."""
     monkeypatch.setattr(savings, "_WINDOW", 32)
     files = [("file", encode(image)) for image in pixels[:32]]
 
     async def scenario(client):
-        started = card_clock()
+        started = gpu_clock()
         for _ in range(3):
             await client.post("/classify/batch", files=files)
-        return card_clock() - started, (await client.get("/model")).json()["compute_saved"]
+        return gpu_clock() - started, (await client.get("/model")).json()["compute_saved"]
 
     def serve(audit_rate=0, **options):
         model = Model.load(bundle, backend="torch", **options)

@@ -174,7 +174,7 @@ def test_an_error_quotes_the_defaults_that_are_served(bundle, png, known_costs):
 
 
 @pytest.mark.slow
-def test_main_only_answers_from_the_main_stream_whatever_is_asked(bundle, png, scores, serving):
+def test_main_only_answers_from_the_full_model_whatever_is_asked(bundle, png, scores, serving):
     with serving(bundle, "--main-only") as server:
         answer = server.post("/classify?thresholds=0,0,0", content=png).json()
     assert_answers(answer, scores[:, 0], (1, 1, 0))

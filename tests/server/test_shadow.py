@@ -25,8 +25,8 @@ def test_a_shadow_gives_the_models_own_answers_and_counts_what_exits_would_do(
     certify_by_hand(own_bundle, thresholds)
     would_be = [reference_answer(scores[:, n], thresholds) for n in range(len(pixels))]
     outcomes = [number - 1 + fused for number, fused, _ in would_be]
-    main = scores[2].argmax(axis=1)
-    changed = int((np.argmax([own for *_, own in would_be], axis=1) != main).sum())
+    full = scores[2].argmax(axis=1)
+    changed = int((np.argmax([own for *_, own in would_be], axis=1) != full).sum())
     files = [("file", encode(image)) for image in pixels]
 
     async def scenario(client):
@@ -37,7 +37,7 @@ def test_a_shadow_gives_the_models_own_answers_and_counts_what_exits_would_do(
     results, described, metrics, past = in_process(
         Model.load(own_bundle), scenario, shadow=True, fixed_thresholds=True
     )
-    assert [(item["class_id"], item["exit"]) for item in results] == [(n, 3) for n in main]
+    assert [(item["class_id"], item["exit"]) for item in results] == [(n, 3) for n in full]
     shadow = described["shadow"]
     assert shadow["answers"] == np.bincount(outcomes, minlength=4).tolist()
     assert shadow["changed"] == sum(item["changed"] for item in past) == changed > 0

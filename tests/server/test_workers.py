@@ -16,7 +16,7 @@ from probes import CLOSE, metric
 from dfbnet.server.settings import Limits
 from dfbnet.server.workers.slots import Slots
 from helpers import encode, eventually, forcing, reference_answer, run, serving
-from raw_http import post
+from support.raw_http import post
 
 
 def classify(client, image, **options):

@@ -1,10 +1,10 @@
-"""A card's time, which only its launches move on, each in proportion to its padded batch."""
+"""A GPU's time, which only its launches move on, each in proportion to its padded batch."""
 
 from dfbnet.engines.backends.devices.cuda import CudaDevice
 from dfbnet.engines.runtime.scheduler import MIN_WAIT, Scheduler
 
 
-class CardClock:
+class GpuClock:
     def __init__(self, gpu, monkeypatch, row_seconds):
         """`row_seconds` is by the start of a graph's file name."""
         self.now, self._per_row = 0.0, 0

@@ -12,14 +12,14 @@ from standin.gpu import DriverError, Event, Queue
 
 def install(gpu, monkeypatch):
     cuda = pytest.importorskip("cuda.bindings.driver")
-    for calls in (card_calls, memory_calls, graph_calls, kernel_calls):
+    for calls in (gpu_calls, memory_calls, graph_calls, kernel_calls):
         for call in calls(gpu, cuda):
             real = inspect.signature(getattr(cuda, call.__name__))
             assert list(real.parameters) == list(inspect.signature(call).parameters)
             monkeypatch.setattr(cuda, call.__name__, call)
 
 
-def card_calls(gpu, cuda):
+def gpu_calls(gpu, cuda):
     success = cuda.CUresult.CUDA_SUCCESS
 
     def cuDriverGetVersion():

@@ -35,7 +35,7 @@ class Gpu:
         self.streams = weakref.WeakValueDictionary()
         self.graphs, self.modules, self.registered = {}, set(), {}
         self.events = weakref.WeakValueDictionary()
-        # A test may change these, to make another card or a fault.
+        # A test may change these, to make another GPU or a fault.
         self.count, self.compute_capability, self.driver_version = 1, (8, 9), 13000
         self.free_memory, self.registers_memory = 8 << 30, True
         self.has_failed = self.is_taken = self.spoils_captures = False

@@ -178,7 +178,7 @@ class Classifier:
 
 
 def _close(model: Model, auditor: Auditor | None) -> None:
-    model.chain.close()
+    model.close()
     if auditor:
         auditor.close()
 

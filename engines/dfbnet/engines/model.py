@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Model:
+    """Close it, or use it in a `with` block, to free its chain's memory."""
+
     bundle: Bundle
     backend: str
     chain: Chain
@@ -69,19 +71,28 @@ class Model:
         elif model.certificate and (proved_with := model.certificate.backend) not in (None, name):
             # No stop: the probes hold both to the same scores, and audits run on this one.
             log.warning(
-                "The certificate of %s was proved with %s, and %s rounds otherwise. An error "
+                "The certificate of %s was proved with %s, and %s rounds differently. An error "
                 "budget holds its bound all the same; `dfbnet calibrate` proves it here",
                 *(manifest.name, proved_with, name),
             )
         return model._with_decoder(decode_on, manifest.certificate)
+
+    def close(self) -> None:
+        self.chain.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def for_gpu_proof(self, decode_on: DecodeOn) -> Self | None:
         """The same chain, with every JPEG decoded on its GPU. None if that will decode none."""
         model = self._with_decoder(decode_on)
         return None if model.decode_on == "cpu" else replace(model, decode_on="gpu")
 
-    def load_main_stream(self, decode_on: DecodeOn = "cpu") -> Self:
-        """The baseline: the main stream alone, on the same back end, device and threads."""
+    def load_full_model(self, decode_on: DecodeOn = "cpu") -> Self:
+        """The baseline: the full model alone, on the same back end, device and threads."""
         exits = self.bundle.manifest.exits
         alone = replace(self, main_only=True, thresholds=leaving_at(exits - 1, exits))
         return replace(alone, decode_on=decode_on).copy_on("cpu" if self.gpu is None else self.gpu)
@@ -98,11 +109,13 @@ class Model:
 
     def _with_decoder(self, decode_on: DecodeOn, certificate: Certificate | None = None) -> Self:
         """If it raises, the chain is closed."""
-        recipe = self.bundle.manifest.preprocessing
+        preprocessing = self.bundle.manifest.preprocessing
         try:
-            return replace(self, decode_on=add_decoder(self.chain, recipe, decode_on, certificate))
+            return replace(
+                self, decode_on=add_decoder(self.chain, preprocessing, decode_on, certificate)
+            )
         except BaseException:
-            self.chain.close()
+            self.close()
             raise
 
     @property
@@ -133,8 +146,10 @@ class Model:
 
         A row's pixels are valid until the next row is asked for.
         """
-        recipe = self.bundle.manifest.preprocessing
-        with ImageStream([self.chain], recipe, self.resizing, decode_on=self.decode_on) as stream:
+        preprocessing = self.bundle.manifest.preprocessing
+        with ImageStream(
+            [self.chain], preprocessing, self.resizing, decode_on=self.decode_on
+        ) as stream:
             for rows in stream.run(enumerate(images), routing):
                 yield from (row for _, row in rows)
 
@@ -160,7 +175,7 @@ def default_thresholds(manifest: Manifest, given: ThresholdsLike, main_only: boo
     if not main_only:
         return resolve_thresholds(given, manifest.thresholds)
     if given is not None:
-        raise ThresholdError("the main stream alone takes no thresholds")
+        raise ThresholdError("the full model alone takes no thresholds")
     return leaving_at(manifest.exits - 1, manifest.exits)
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from dfbnet.engines.bundle.card import ModelCard
+from dfbnet.engines.bundle.model_metadata import ModelMetadata
 from dfbnet.engines.runtime.task import ONE_LABEL, Scores, Task, ranked
 from dfbnet.engines.runtime.thresholds import Thresholds
 
@@ -62,7 +62,7 @@ class Prediction:
 
 
 def prediction_from(
-    card: ModelCard,
+    metadata: ModelMetadata,
     task: Task,
     probabilities: Scores,
     class_id: int,
@@ -72,15 +72,15 @@ def prediction_from(
     outside_bound: bool = False,
 ) -> Prediction:
     return Prediction(
-        card.labels[class_id],
+        metadata.labels[class_id],
         class_id,
         probabilities.item(class_id),
         exit_number,
         fused,
         thresholds,
-        card.name,
+        metadata.name,
         probabilities,
-        card.labels,
+        metadata.labels,
         task,
         outside_bound,
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from dfbnet.engines.backends.selection import DeviceChoice, gpu_obstacle
+from dfbnet.engines.backends.selection import DeviceChoice, no_gpu_reason
 from dfbnet.engines.bundle.bundle import MANIFEST, Bundle
 from dfbnet.engines.bundle.files import cache_folder, sha256_of
 from dfbnet.engines.bundle.manifest import FORMAT_VERSION, Precision
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def default_precision(device: DeviceChoice = None) -> Precision:
-    return "fp32" if device == "cpu" or gpu_obstacle(device or 0) else "fp16"
+    return "fp32" if device == "cpu" or no_gpu_reason(device or 0) else "fp16"
 
 
 def default_bundle(device: DeviceChoice = None) -> Path:

@@ -49,7 +49,7 @@ def export_engines(
         device=place,
     )
     manifest = exported.bundle.manifest
-    wrote = f"Wrote {out}: {manifest.exits} segments and the main stream in {manifest.precision}"
+    wrote = f"Wrote {out}: {manifest.exits} segments and the full model in {manifest.precision}"
     if not (quantised := exported.quantised):
         echo(f"{wrote}, all within {manifest.tolerance:g} of PyTorch.")
     else:
@@ -60,7 +60,7 @@ def export_engines(
                 f"  exit {number}: {on_gpu:.1%} with the GPU's graphs, {on_cpu:.1%} with the CPU's"
             )
     if manifest.precision == "int8-branches" and default_precision(place) == "fp16":
-        echo("Its main stream is fp32, without tensor cores. On a GPU, --precision fp16 is faster.")
+        echo("Its full model is fp32, without tensor cores. On a GPU, --precision fp16 is faster.")
     if exported.backend == "tensorrt":
         echo("TensorRT engines for this GPU are built and checked.")
     else:

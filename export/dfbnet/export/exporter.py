@@ -10,7 +10,7 @@ import torch
 from dfbnet.engines.backends.selection import DeviceChoice
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.manifest import (
-    MAIN_STREAM_PRECISION,
+    FULL_MODEL_PRECISION,
     QUANTISED,
     TOLERANCES,
     Graph,
@@ -58,36 +58,40 @@ def export_bundle(
         raise DfbnetError("int8 needs --data, images to set its ranges; fp32 and fp16 take none")
     places = places_to_run(backend, device, precision)
     checkpoint = Checkpoint.load(source)
-    card = checkpoint.description
+    metadata = checkpoint.description
     sample = (
-        None if data is None else Int8Sample.of(data, card.preprocessing, bool(card.int8_exits))
+        None
+        if data is None
+        else Int8Sample.of(data, metadata.preprocessing, bool(metadata.int8_exits))
     )
-    if card.int8_exits and sample is None:
+    if metadata.int8_exits and sample is None:
         log.warning("Its exits were chosen for int8 branches, and save less in %s", precision)
-    floats = MAIN_STREAM_PRECISION.get(precision, "fp32" if precision == "int8" else precision)
+    floats = FULL_MODEL_PRECISION.get(precision, "fp32" if precision == "int8" else precision)
     with staging_folder(out) as folder, torch.no_grad():
-        pixels = synthetic_pixels(PROBE_COUNT, card.preprocessing)
-        writer = GraphWriter(folder, checkpoint.network, task_of(card), pixels, floats, max_batch)
+        pixels = synthetic_pixels(PROBE_COUNT, metadata.preprocessing)
+        writer = GraphWriter(
+            folder, checkpoint.network, task_of(metadata), pixels, floats, max_batch
+        )
         manifest = Manifest(
-            name=name or card.name,
-            labels=card.labels,
-            aliases=card.aliases,
-            preprocessing=card.preprocessing,
-            task=card.task,
-            gate=card.gate,
-            thresholds=card.thresholds,
-            onnx_signature=card.onnx_signature,
+            name=name or metadata.name,
+            labels=metadata.labels,
+            aliases=metadata.aliases,
+            preprocessing=metadata.preprocessing,
+            task=metadata.task,
+            gate=metadata.gate,
+            thresholds=metadata.thresholds,
+            onnx_signature=metadata.onnx_signature,
             precision=floats,
             tolerance=TOLERANCES[floats],
             max_batch=max_batch,
             checkpoint=store(folder, "checkpoint", ".safetensors", source.read_bytes()),
             probes=store(folder, "probes", ".safetensors", writer.probes().to_bytes()),
-            segments=tuple(map(writer.write, range(card.exits))),
+            segments=tuple(map(writer.write, range(metadata.exits))),
             main_stream=writer.write(None),
             main_stream_id=checkpoint.main_stream_id(),
         )
         # Exits that were chosen in int8 have been judged on far more images than these.
-        chosen = () if precision == "int8" else card.int8_exits
+        chosen = () if precision == "int8" else metadata.int8_exits
         sources = _int8_sources(writer, manifest, precision, chosen)
         del writer, checkpoint
         staged, quantised = Bundle(folder, manifest), None

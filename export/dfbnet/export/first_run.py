@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 
-from dfbnet.engines.backends.devices.discovery import find_card, open_driver
+from dfbnet.engines.backends.devices.discovery import find_gpu, open_driver
 from dfbnet.engines.backends.selection import DeviceChoice, candidates, open_chain
 from dfbnet.engines.backends.tensorrt.library import NotInstalledError, import_tensorrt
 from dfbnet.engines.bundle.bundle import Bundle
@@ -22,7 +22,7 @@ def places_to_run(
         return [(best, "cpu" if gpu is None else gpu)]
     on_cpu: list[tuple[str, DeviceChoice]] = [("onnxruntime", "cpu")]
     try:
-        import_tensorrt(find_card(open_driver(), gpu), precision)
+        import_tensorrt(find_gpu(open_driver(), gpu), precision)
     except BackendError as error:
         if not isinstance(error, NotInstalledError):
             log.warning("No engines are built: %s", error)

@@ -57,10 +57,10 @@ class GraphWriter:
         self,
         segment: int | None,
         branches: Precision | None = None,
-        main_stream: Precision | None = None,
+        full_model: Precision | None = None,
     ) -> Graph:
-        """A segment, from 0, or with None the main stream. The other two are as for `cut`."""
-        segments, module = self._cut(branches, main_stream)
+        """A segment, from 0, or with None the full model. The other two are as for `cut`."""
+        segments, module = self._cut(branches, full_model)
         role, first_stage, last_stage = "main-stream", 0, len(segments) - 1
         if segment is not None:
             role, module = f"segment-{segment + 1}", segments[segment]

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self, TypeVar
 
-from dfbnet.engines.backends.devices.discovery import find_card, open_driver
-from dfbnet.engines.backends.selection import DeviceChoice, candidates, library_obstacle
-from dfbnet.engines.bundle.manifest import MAIN_STREAM_PRECISION, Precision
+from dfbnet.engines.backends.devices.discovery import find_gpu, open_driver
+from dfbnet.engines.backends.selection import DeviceChoice, candidates, unusable_reason
+from dfbnet.engines.bundle.manifest import FULL_MODEL_PRECISION, Precision
 from dfbnet.engines.errors import BackendError, DfbnetError, ShortageError, is_out_of_gpu_memory
 
 log = logging.getLogger(__name__)
@@ -18,14 +18,14 @@ Result = TypeVar("Result")
 _OR_THE_CPU = "To make a bundle for a CPU instead, give --device cpu"
 
 MAX_BATCH = 32
-WITH_INT8 = {floats: mixed for mixed, floats in MAIN_STREAM_PRECISION.items()}
+WITH_INT8 = {floats: mixed for mixed, floats in FULL_MODEL_PRECISION.items()}
 
 
 @dataclass(frozen=True)
 class ServingTarget:
     backend: str
     gpu: int | None
-    # Of the main stream, and of every branch that is not in int8.
+    # Of the full model, and of every branch that is not in int8.
     precision: Precision
     # Why no branch may be in int8, or None if they may.
     int8_obstacle: str | None
@@ -48,11 +48,11 @@ class ServingTarget:
         """
         if precision == "int8":
             raise DfbnetError(
-                "int8 would change the main stream's own answers; use int8-branches on a CPU, or "
+                "int8 would change the full model's own answers; use int8-branches on a CPU, or "
                 "int8-branches-fp16 on a GPU"
             )
-        wants_int8 = precision in MAIN_STREAM_PRECISION if precision else int8_by_default
-        asked = precision and MAIN_STREAM_PRECISION.get(precision, precision)
+        wants_int8 = precision in FULL_MODEL_PRECISION if precision else int8_by_default
+        asked = precision and FULL_MODEL_PRECISION.get(precision, precision)
         if device is None:
             _require_that_any_gpu_takes_work()
         found: list[Self] = []
@@ -126,7 +126,7 @@ def _require_that_any_gpu_takes_work() -> None:
     except BackendError:
         return
     try:
-        find_card(driver, 0)
+        find_gpu(driver, 0)
     except BackendError as error:
         raise BackendError(f"{error}. {_OR_THE_CPU}") from error
 
@@ -134,7 +134,7 @@ def _require_that_any_gpu_takes_work() -> None:
 def _obstacle(backend: str, gpu: int | None, precision: Precision) -> str | None:
     if gpu is None:
         return None
-    return library_obstacle(backend, find_card(open_driver(), gpu), precision)
+    return unusable_reason(backend, find_gpu(open_driver(), gpu), precision)
 
 
 def _int8_obstacle(backend: str, gpu: int | None, floats: Precision) -> str | None:
@@ -143,7 +143,7 @@ def _int8_obstacle(backend: str, gpu: int | None, floats: Precision) -> str | No
     if backend == "onnxruntime" and gpu is not None:
         return "on a GPU, int8 needs TensorRT"
     return (
-        "this TensorRT has no int8 for this card"
+        "this TensorRT has no int8 for this GPU"
         if _obstacle(backend, gpu, WITH_INT8[floats])
         else None
     )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import ValidationError
 
-from dfbnet.engines.bundle.card import Channels, Interpolation, ModelCard
+from dfbnet.engines.bundle.model_metadata import Channels, Interpolation, ModelMetadata
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.runtime.thresholds import ThresholdsLike, leaving_at, resolve_thresholds
 from dfbnet.engines.validation import first_problem
@@ -42,7 +42,7 @@ def export_network(
     """Writes a bundle at `out`, and returns its path. The modules are left as they are.
 
     `stages[0]` takes normalised NCHW images, and each later stage the tensor of the one before.
-    `heads[i]` turns the output of `stages[i]` into logits; the last one is the main stream's.
+    `heads[i]` turns the output of `stages[i]` into logits; the last one is the full model's.
     Without `thresholds`, the early exits stay closed until `dfbnet calibrate` opens them.
     """
     from dfbnet.export.exporter import export_bundle
@@ -51,42 +51,46 @@ def export_network(
         raise DfbnetError(
             f"each stage needs one head, but there are {len(stages)} and {len(heads)}"
         )
-    recipe: dict[str, object] = {"size": size, "resize": resize, "interpolation": interpolation}
-    recipe |= {"squash": squash, "width": width, "channels": channels}
+    preprocessing: dict[str, object] = {
+        "size": size,
+        "resize": resize,
+        "interpolation": interpolation,
+    }
+    preprocessing |= {"squash": squash, "width": width, "channels": channels}
     fields = {
         "name": name,
         "labels": labels,
-        "preprocessing": {**recipe, "mean": mean, "std": std},
+        "preprocessing": {**preprocessing, "mean": mean, "std": std},
         "thresholds": resolve_thresholds(thresholds, leaving_at(len(heads) - 1, len(heads))),
     }
     try:
-        card = ModelCard.model_validate(fields)
+        metadata = ModelMetadata.model_validate(fields)
     except ValidationError as error:
         raise DfbnetError(first_problem(error)) from error
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "checkpoint.safetensors")
-        capture_network(card, stages, heads).save(path)
+        capture_network(metadata, stages, heads).save(path)
         export_bundle(path, Path(out), precision or default_precision(), max_batch=max_batch)
     return Path(out)
 
 
 def capture_network(
-    card: ModelCard, stages: "Sequence[nn.Module]", heads: "Sequence[nn.Module]"
+    metadata: ModelMetadata, stages: "Sequence[nn.Module]", heads: "Sequence[nn.Module]"
 ) -> "Checkpoint":
     from dfbnet.models.checkpoint import Checkpoint
     from dfbnet.models.networks.network import Normalise
     from dfbnet.models.synthetic import synthetic_pixels
     from dfbnet.models.tracing.capture import capture
 
-    features = Normalise(card.preprocessing)(synthetic_pixels(2, card.preprocessing))
+    features = Normalise(metadata.preprocessing)(synthetic_pixels(2, metadata.preprocessing))
     trunk, exits = [], []
     for index, (stage, head) in enumerate(zip(stages, heads, strict=True)):
         trunk.append(capture(stage, features.contiguous(), f"stages[{index}]"))
         features = trunk[-1](features)
         exits.append(capture(head, features.contiguous(), f"heads[{index}]"))
-        if (shape := exits[-1](features).shape[1:]) != (len(card.labels),):
+        if (shape := exits[-1](features).shape[1:]) != (len(metadata.labels),):
             raise DfbnetError(
                 f"heads[{index}] gives the shape {tuple(shape)} for an image, "
-                f"but there are {len(card.labels)} labels"
+                f"but there are {len(metadata.labels)} labels"
             )
-    return Checkpoint.of_captured(card, trunk, exits)
+    return Checkpoint.of_captured(metadata, trunk, exits)

@@ -13,8 +13,8 @@ from pydantic import Field, PositiveInt, model_validator
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from dfbnet.engines.bundle.card import ModelCard
 from dfbnet.engines.bundle.files import require_writable, write_atomically
+from dfbnet.engines.bundle.model_metadata import ModelMetadata
 from dfbnet.engines.bundle.versioning import parse_stored
 from dfbnet.engines.errors import BundleError
 from dfbnet.engines.images.digests import SEEN, TRAINED_ON
@@ -29,7 +29,7 @@ FORMAT_VERSION = 4
 _METADATA_KEY = "dfbnet"
 
 
-class Description(ModelCard):
+class Description(ModelMetadata):
     format_version: int = FORMAT_VERSION
     architecture: Architecture | CapturedArchitecture = Field(discriminator="family")
     # The exits, from 1, that were chosen for how they run in int8.
@@ -77,7 +77,7 @@ class Checkpoint:
     @classmethod
     def of_captured(
         cls,
-        card: ModelCard,
+        metadata: ModelMetadata,
         stages: Sequence[Interpreter],
         heads: Sequence[Interpreter],
         seen: tuple[int, ...] = (),
@@ -87,11 +87,11 @@ class Checkpoint:
             stages=tuple(stage.program for stage in stages),
             heads=tuple(head.program for head in heads),
         )
-        network = BranchyNetwork(stages, heads, card.preprocessing)
-        description = Description(**dict(card), architecture=design, int8_exits=int8_exits)
+        network = BranchyNetwork(stages, heads, metadata.preprocessing)
+        description = Description(**dict(metadata), architecture=design, int8_exits=int8_exits)
         return cls(description, network, seen)
 
-    def main_stream(self) -> nn.Module:
+    def full_model(self) -> nn.Module:
         """From normalised images to logits. A model that was cut is the one program again."""
         parts = [*self.network.stages, self.network.heads[-1]]
         programs = [part.program for part in parts if isinstance(part, Interpreter)]
@@ -105,11 +105,11 @@ class Checkpoint:
 
     def main_stream_id(self) -> str:
         """A hash of its operators and weights, whatever the branches, and wherever it was cut."""
-        main, digest = self.main_stream(), hashlib.sha256()
-        for part in main.modules():
+        full, digest = self.full_model(), hashlib.sha256()
+        for part in full.modules():
             text = part.program.model_dump_json() if isinstance(part, Interpreter) else repr(part)
             digest.update(text.encode())
-        for weight in main.state_dict().values():
+        for weight in full.state_dict().values():
             digest.update(weight.contiguous().flatten().view(torch.uint8).numpy().data)
         return digest.hexdigest()
 

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils import data
 
-from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.bundle.certificate import Resizing
+from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.errors import DfbnetError, ImageError, UnreadableError
 from dfbnet.engines.images.decoder_pool import decode_files
 from dfbnet.engines.images.digests import digest

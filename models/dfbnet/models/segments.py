@@ -47,9 +47,9 @@ def cut(
     task: Task,
     precision: Precision,
     branches: Precision | None = None,
-    main_stream: Precision | None = None,
+    full_model: Precision | None = None,
 ) -> tuple[list[Segment], Segment]:
-    """The segments and the main stream, which share one copy of the network.
+    """The segments and the full model, which share one copy of the network.
 
     Features are in `precision`. So are the `branches` and the `main_stream`, unless given.
     """
@@ -65,10 +65,10 @@ def cut(
     first, *others = network.stages
     trunks: list[nn.Module] = [nn.Sequential(network.normalise, first), *others]
     *side, last = network.heads
-    whole = computed_in(main_stream, nn.Sequential(*trunks), precision)
-    trunks = [computed_in(main_stream, trunk, precision) for trunk in trunks]
+    whole = computed_in(full_model, nn.Sequential(*trunks), precision)
+    trunks = [computed_in(full_model, trunk, precision) for trunk in trunks]
     heads = [computed_in(branches, head, "fp32") for head in side]
-    heads.append(computed_in(main_stream, last, "fp32"))
+    heads.append(computed_in(full_model, last, "fp32"))
     # Last, so that the copies above are made from fp32.
     network.to(_DTYPES[precision])
     segments = [

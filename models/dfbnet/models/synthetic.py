@@ -8,7 +8,7 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.models.checkpoint import Checkpoint, Description
 from dfbnet.models.networks.architecture import Architecture
 from dfbnet.models.networks.builder import build_network

@@ -32,9 +32,9 @@ def open_backend(
     manifest = bundle.manifest
     check_torch_precision(manifest.precision)
     network = Checkpoint.load(bundle.path(manifest.checkpoint)).network
-    segments, main_stream = cut(network, task_of(manifest), manifest.precision)
+    segments, full_model = cut(network, task_of(manifest), manifest.precision)
     every = dict(zip(manifest.segments, segments, strict=True))
-    every[manifest.main_stream] = main_stream
+    every[manifest.main_stream] = full_model
     return TorchBackend({graph: every[graph] for graph in graphs}, device)
 
 

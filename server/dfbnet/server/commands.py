@@ -19,10 +19,10 @@ from dfbnet.engines.model import Model
 from dfbnet.engines.triton.config import require_grpc_extra
 from dfbnet.engines.validation import first_problem
 from dfbnet.server.core.loading import load_models
-from dfbnet.server.flags import flags_from
 from dfbnet.server.json_logs import log_as_json
 from dfbnet.server.kserve.repository import read_configs
 from dfbnet.server.listening import free_port, tune_interpreter
+from dfbnet.server.options import flags_from
 from dfbnet.server.settings import Address, Limits, Settings
 
 _MOST_WORKERS = 8

@@ -94,7 +94,7 @@ class Settings(Limits):
     bundles: tuple[Path, ...] = Field(min_length=1)
     thresholds: str | None = Field(default=None, description=THRESHOLDS_HELP)
     fixed_thresholds: bool = Field(default=False, description=FIXED_THRESHOLDS_HELP)
-    main_only: bool = Field(default=False, description="Serve the main stream alone.")
+    main_only: bool = Field(default=False, description="Serve the full model alone.")
     max_disagreement: float | None = Field(
         default=None, gt=0, lt=1, description="The bound to hold. By default the certificate's."
     )

@@ -7,14 +7,27 @@ import torch
 from torch import nn
 
 from dfbnet.engines import Classifier
-from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.models.networks.network import Normalise
 
 RECIPE = {"size": 32, "resize": 32, "mean": (0.5,) * 3, "std": (0.25,) * 3}
-RECIPE_FLAGS = ("--size", 32, "--resize", 32, "--mean", 0.5, 0.5, 0.5, "--std", 0.25, 0.25, 0.25)
+PREPROCESSING_OPTIONS = (
+    "--size",
+    32,
+    "--resize",
+    32,
+    "--mean",
+    0.5,
+    0.5,
+    0.5,
+    "--std",
+    0.25,
+    0.25,
+    0.25,
+)
 # All that these networks do not say of themselves.
-STATED, FLAGS = RECIPE | {"one_label": True}, (*RECIPE_FLAGS, "--one-label")
+STATED, FLAGS = RECIPE | {"one_label": True}, (*PREPROCESSING_OPTIONS, "--one-label")
 
 
 def draw_photos():
@@ -65,7 +78,7 @@ def save_program(network, path):
     return str(path)
 
 
-def assert_main_stream_is(network, bundle, photos):
+def assert_full_model_is(network, bundle, photos):
     with Classifier.load(bundle, main_only=True) as classifier:
         served = [answer.probabilities for answer in classifier.classify(photos[:30])]
     expected = network(normalised(photos[:30])).softmax(dim=1).detach()

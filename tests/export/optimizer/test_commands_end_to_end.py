@@ -6,7 +6,7 @@ import shutil
 import pytest
 import timm
 import torch
-from colours import FLAGS, assert_main_stream_is, fit_to_the_colours, normalised, save_program
+from colours import FLAGS, assert_full_model_is, fit_to_the_colours, normalised, save_program
 from PIL import Image
 
 from dfbnet.engines import Classifier
@@ -62,7 +62,7 @@ def test_one_command_gives_a_certified_bundle(
     assert "at most 10% of answers change, at 95% confidence, on images like these" in report
     assert ("It saves 80%" in report, "No bound" in report) == (True, False)
 
-    assert_main_stream_is(network, out, photos)
+    assert_full_model_is(network, out, photos)
     with Classifier.load(out) as classifier:
         answers = classifier.classify(photos[:3])
     assert [(item.label, item.exit) for item in answers] == [("red", 1), ("green", 1), ("blue", 1)]
@@ -83,7 +83,7 @@ def test_when_nothing_pays_the_bundle_is_the_model_alone(
     result = json.loads(command("optimize", *flags, "--max-disagreement", 0.1).out)
     assert result["obstacle"] == "no branch is enough cheaper than the model itself"
     assert (result["certificate"], result["thresholds"]) == (None, [0])
-    assert_main_stream_is(network, tmp_path / "b", photos)
+    assert_full_model_is(network, tmp_path / "b", photos)
     result = json.loads(command("optimize", *flags, "--max-disagreement", 0.001).out)
     assert "takes at least 5990 different images, and there are 300" in result["obstacle"]
 
@@ -100,7 +100,7 @@ def test_attach_export_and_calibrate_in_a_row(
     scores = reference_scores(Checkpoint.load(checkpoint).network, photos)
     assert (scores[0].argmax(axis=1) == scores[-1].argmax(axis=1)).mean() > 0.95
     export_bundle(checkpoint, bundle, "fp32", max_batch=4, device="cpu")
-    assert_main_stream_is(network, bundle, photos)
+    assert_full_model_is(network, bundle, photos)
 
     # Under other names and in another format, they are still the same images.
     copies = shutil.copytree(folder, tmp_path / "copies")

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from colours import RECIPE_FLAGS, normalised, outputs_of, save_program
+from colours import PREPROCESSING_OPTIONS, normalised, outputs_of, save_program
 from torch import nn
 
 from dfbnet.engines import Classifier, DfbnetError
@@ -16,12 +16,12 @@ from dfbnet.export.optimizer.result import NoGainError
 from dfbnet.export.optimizer.scarce_flags import MOST_COMPARED, require_flagged, search_share
 from dfbnet.export.optimizer.summary import summarise_optimize
 from dfbnet.export.optimizer.targets import Targets
-from dfbnet.export.optimizer.task_choice import TaskFlags
-from helpers import card_of
+from dfbnet.export.optimizer.task_choice import TaskOptions
+from helpers import metadata_of
 
 LABELS = ("safe", "weapon", "a=b")
 GOAL = Goal("disagreement", 0.02, 0.95, 0.95)
-CARD = card_of(2, flags=[{"class_id": 1, "above": 0.2}])
+METADATA = metadata_of(2, flags=[{"class_id": 1, "above": 0.2}])
 
 
 def one_flag_in(period, images):
@@ -51,7 +51,7 @@ def one_flag_in(period, images):
     ],
 )
 def test_the_task_is_what_is_asked_or_else_what_the_model_says(asked, says, expected):
-    assert TaskFlags(**asked).task(LABELS, (), says) == TaskSpec(**expected)
+    assert TaskOptions(**asked).task(LABELS, (), says) == TaskSpec(**expected)
 
 
 @pytest.mark.parametrize(
@@ -68,16 +68,20 @@ def test_the_task_is_what_is_asked_or_else_what_the_model_says(asked, says, expe
 )
 def test_a_task_that_cannot_be_is_refused(asked, problem):
     with pytest.raises(DfbnetError, match=problem):
-        TaskFlags(**asked).task(LABELS, (), ("softmax",))
+        TaskOptions(**asked).task(LABELS, (), ("softmax",))
 
 
 def test_too_few_flags_are_told_long_before_the_sample_is_scored():
     asked = []
     with pytest.raises(NoGainError, match=r"about 21 of all 4,000.* takes 79\. At least 58 more"):
-        require_flagged(task_of(CARD), outputs_of(one_flag_in(200, 4000), asked), 4000, 4000, GOAL)
+        require_flagged(
+            task_of(METADATA), outputs_of(one_flag_in(200, 4000), asked), 4000, 4000, GOAL
+        )
     assert max(asked) == 750
     asked.clear()
-    require_flagged(task_of(CARD), outputs_of(one_flag_in(50, 13_000), asked), 13_000, 13_000, GOAL)
+    require_flagged(
+        task_of(METADATA), outputs_of(one_flag_in(50, 13_000), asked), 13_000, 13_000, GOAL
+    )
     assert max(asked) < 13_000 / 4
 
 
@@ -86,7 +90,7 @@ def test_too_few_flags_are_told_long_before_the_sample_is_scored():
 )
 def test_the_search_leaves_the_proof_its_flags(period, taken, weight):
     asked = []
-    share = search_share(CARD, outputs_of(one_flag_in(period, 12_000), asked), 12_000, GOAL)
+    share = search_share(METADATA, outputs_of(one_flag_in(period, 12_000), asked), 12_000, GOAL)
     assert (share.images, max(asked)) == (taken, 3000)
     # About the changed answers that the proof will bear, for each lost flag that it will.
     assert share.task.flag_weights[0] == pytest.approx(weight, rel=0.1)
@@ -94,7 +98,7 @@ def test_the_search_leaves_the_proof_its_flags(period, taken, weight):
 
 def test_a_flags_weight_rests_on_no_image_that_the_proof_may_get():
     asked = []
-    search_share(CARD, outputs_of(one_flag_in(50, 40_000), asked), 40_000, GOAL)
+    search_share(METADATA, outputs_of(one_flag_in(50, 40_000), asked), 40_000, GOAL)
     assert max(asked) == MOST_COMPARED
 
 
@@ -113,7 +117,7 @@ def test_a_head_is_fitted_for_a_flag_whose_class_is_never_on_top():
         return (chances < chances[flagged].min()).float().mean()
 
     assert 0.01 < flagged.float().mean() < 0.05
-    assert ruled_out(task_of(card_of(4, flags=[{"class_id": 2, "above": 0.12}]))) > 0.9
+    assert ruled_out(task_of(metadata_of(4, flags=[{"class_id": 2, "above": 0.12}]))) > 0.9
     assert ruled_out(ONE_LABEL) < 0.75
 
 
@@ -144,14 +148,22 @@ def test_a_tagger_that_was_saved_as_logits(
     costs.by_word["small"] = 0.05
     (tmp_path / "cutoffs.txt").write_text("2,0.9\n0,0.95\n1,0.8\n")
     model = save_program(network, tmp_path / "tagger.pt2")
-    job = ("--data", folder, "--out", tmp_path / "b", "--branch-from", small, *RECIPE_FLAGS)
+    job = (
+        "--data",
+        folder,
+        "--out",
+        tmp_path / "b",
+        "--branch-from",
+        small,
+        *PREPROCESSING_OPTIONS,
+    )
     task = ("--multi-label", "--tag-threshold", tmp_path / "cutoffs.txt", "--min-recall", 0.9)
     summary = command("optimize", model, *job, *task, "--precision", "fp32").out
     assert "at most 10% of an image's tags change" in summary
     with Classifier.load(tmp_path / "b") as classifier:
-        answers, of_main = (classifier.classify(photos, item) for item in (None, "1,0"))
+        answers, of_full = (classifier.classify(photos, item) for item in (None, "1,0"))
     own = network(normalised(photos)).sigmoid().detach().numpy()
-    np.testing.assert_allclose([answer.probabilities for answer in of_main], own, atol=1e-4)
+    np.testing.assert_allclose([answer.probabilities for answer in of_full], own, atol=1e-4)
     tags = [{tag["class_id"] for tag in answer.tags} for answer in answers]
     wanted = [set(np.flatnonzero(row)) for row in own > [0.95, 0.8, 0.9]]
     assert np.mean([a == b for a, b in zip(tags, wanted, strict=True)]) > 0.85

@@ -21,9 +21,9 @@ from dfbnet.export.optimizer.forks import tapped_model
 from dfbnet.export.optimizer.runner import Runner
 from dfbnet.export.optimizer.teacher import Teacher
 from dfbnet.export.optimizer.training_budget import TrainingBudget
-from dfbnet.models.sources.onnx_files import describe_onnx
-from dfbnet.models.sources.recipes import RecipeFlags
-from dfbnet.models.sources.torch_files import describe_module
+from dfbnet.models.loaders.onnx_files import describe_onnx
+from dfbnet.models.loaders.preprocessing_options import PreprocessingOptions
+from dfbnet.models.loaders.torch_files import describe_module
 from dfbnet.models.tracing.capture import capture
 from dfbnet.models.tracing.onnx_graph import OnnxGraph
 
@@ -46,11 +46,13 @@ def test_a_head_is_given_the_means_of_inner_layers(photos):
 @torch.no_grad()
 def test_the_embedding_is_what_the_last_layer_reads(form, network, photos, tmp_path):
     model, images = nn.Sequential(network, nn.Softmax(dim=1)).eval(), normalised(photos[:5])
-    source = describe_module(model, RecipeFlags(**RECIPE))
+    source = describe_module(model, PreprocessingOptions(**RECIPE))
     if form == "onnx":
         path = tmp_path / "model.onnx"
         torch.onnx.export(model, (images,), path, dynamic_shapes=[{0: "batch"}])
-        source = describe_onnx("colours", OnnxGraph(onnx.load(path)), RecipeFlags(**RECIPE))
+        source = describe_onnx(
+            "colours", OnnxGraph(onnx.load(path)), PreprocessingOptions(**RECIPE)
+        )
     logits, embedding = tapped_model(Teacher(source), ()).parts(images)
     torch.testing.assert_close(embedding, network[:-1](images))
     torch.testing.assert_close(logits.softmax(dim=1), model(images))

@@ -11,28 +11,28 @@ from PIL import Image
 from torch import nn
 
 from dfbnet.engines import DfbnetError
-from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.images.pixels import to_pixels
 from dfbnet.export.optimizer import pipeline
 from dfbnet.export.optimizer.expected_answers import read_expectations
 from dfbnet.export.optimizer.expected_images import locate_images
-from dfbnet.export.optimizer.recipe_check import check_answers, check_expected
-from dfbnet.export.optimizer.recipe_search import ExpectedAnswer
+from dfbnet.export.optimizer.preprocessing_check import check_answers, check_expected
+from dfbnet.export.optimizer.preprocessing_search import ExpectedAnswer
 from dfbnet.export.optimizer.settings import OptimizerSettings
-from dfbnet.export.optimizer.task_choice import TaskFlags
+from dfbnet.export.optimizer.task_choice import TaskOptions
 from dfbnet.export.optimizer.teacher import Teacher
+from dfbnet.models.loaders.named_preprocessing import IMAGENET
+from dfbnet.models.loaders.preprocessing_options import PreprocessingOptions, as_options
+from dfbnet.models.loaders.pretrained import Pretrained
+from dfbnet.models.loaders.questions import Question
 from dfbnet.models.networks.network import Normalise
-from dfbnet.models.sources.named_recipes import IMAGENET
-from dfbnet.models.sources.pretrained import Pretrained
-from dfbnet.models.sources.questions import Question
-from dfbnet.models.sources.recipes import RecipeFlags, as_flags
-from helpers import card_of, save_images
+from helpers import metadata_of, save_images
 
 RECIPE = Preprocessing(size=32, resize=32, interpolation="bilinear", **IMAGENET)
 LABELS = {"labels": ("cat", "tench, Tinca tinca", "crane", "crane", "f1;mammals;;fox")}
-ONE = card_of(5, flags=[{"class_id": 0}]).model_copy(update=LABELS)
-MANY = card_of(5, kind="multi-label", tag_thresholds=[0.5]).model_copy(update=LABELS)
-NO_FLAGS = RecipeFlags()
+ONE = metadata_of(5, flags=[{"class_id": 0}]).model_copy(update=LABELS)
+MANY = metadata_of(5, kind="multi-label", tag_thresholds=[0.5]).model_copy(update=LABELS)
+NO_FLAGS = PreprocessingOptions()
 
 
 @pytest.fixture(scope="module")
@@ -56,11 +56,11 @@ def teacher(model):
     return Teacher(model)
 
 
-def answers_by(recipe, teacher, folder):
+def answers_by(preprocessing, teacher, folder):
     paths = sorted(folder.glob("*.png"))
-    pixels = torch.from_numpy(np.stack([to_pixels(path, recipe) for path in paths]))
-    logits = teacher.network(Normalise(recipe)(pixels))
-    is_tagger = teacher.card.task.is_multi_label
+    pixels = torch.from_numpy(np.stack([to_pixels(path, preprocessing) for path in paths]))
+    logits = teacher.network(Normalise(preprocessing)(pixels))
+    is_tagger = teacher.metadata.task.is_multi_label
     raised = logits > 0 if is_tagger else logits == logits.amax(dim=1, keepdim=True)
     answers = (frozenset(map(tuple, row.nonzero().tolist())) for row in raised)
     return list(map(ExpectedAnswer, paths, answers))
@@ -70,9 +70,9 @@ def shifted(item):
     return replace(item, answer=frozenset(((n + 1) % 20,) for (n,) in item.answer))
 
 
-def read(text, card, folder):
+def read(text, metadata, folder):
     (folder / "e.csv").write_bytes(text.encode())
-    return read_expectations(folder / "e.csv", card)
+    return read_expectations(folder / "e.csv", metadata)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_sets_of_tags(text, tmp_path):
 )
 def test_a_bad_file_is_explained(text, message, teacher, folder, tmp_path):
     (tmp_path / "e.csv").write_text(text)
-    teacher.card = ONE
+    teacher.metadata = ONE
     with pytest.raises(DfbnetError, match=message):
         check_expected(teacher, OptimizerSettings("m", folder, tmp_path, expect=tmp_path / "e.csv"))
 
@@ -162,7 +162,7 @@ def test_a_few_more_pass_only_as_near_ties(teacher, folder):
         others = {row: frozenset({(int(classes[row, 1]),)}) for row in rows}
         return [replace(item, answer=others.get(n, item.answer)) for n, item in enumerate(expected)]
 
-    stated = RecipeFlags.of(RECIPE)
+    stated = PreprocessingOptions.of(RECIPE)
     assert check_answers(teacher, with_the_second_class(closest_first[:2]), stated) == (2, 120)
     for rows in (closest_first[:5], closest_first[-2:]):
         with pytest.raises(DfbnetError, match=f"{len(rows)} of 120 answers differ"):
@@ -170,7 +170,7 @@ def test_a_few_more_pass_only_as_near_ties(teacher, folder):
 
 
 def test_an_extra_tag_is_a_difference(model, folder):
-    teacher = Teacher(model, asked=TaskFlags(multi_label=True))
+    teacher = Teacher(model, asked=TaskOptions(multi_label=True))
     expected = answers_by(RECIPE, teacher, folder)[:40]
     assert check_answers(teacher, expected, NO_FLAGS) == (0, 40)
     fewer = [replace(item, answer=item.answer - {min(item.answer)}) for item in expected[:26]]
@@ -197,21 +197,25 @@ def test_an_extra_tag_is_a_difference(model, folder):
     ids=str,
 )
 @pytest.mark.parametrize("has_tags", [False, True])
-def test_the_recipe_of_the_users_pipeline_is_found_and_adopted(theirs, has_tags, model, folder):
-    recipe = Preprocessing(**dict(RECIPE) | theirs)
-    teacher = Teacher(model, asked=TaskFlags(multi_label=has_tags))
-    assert check_answers(teacher, answers_by(recipe, teacher, folder), NO_FLAGS) == (0, 120)
-    assert as_flags(teacher.card.preprocessing) == as_flags(recipe)
+def test_the_preprocessing_of_the_users_pipeline_is_found_and_adopted(
+    theirs, has_tags, model, folder
+):
+    preprocessing = Preprocessing(**dict(RECIPE) | theirs)
+    teacher = Teacher(model, asked=TaskOptions(multi_label=has_tags))
+    assert check_answers(teacher, answers_by(preprocessing, teacher, folder), NO_FLAGS) == (0, 120)
+    assert as_options(teacher.metadata.preprocessing) == as_options(preprocessing)
 
 
 def test_the_users_options_are_never_overruled(teacher, folder):
-    recipe = RECIPE.model_copy(update={"squash": True})
+    preprocessing = RECIPE.model_copy(update={"squash": True})
     with pytest.raises(DfbnetError, match="in the place of yours, 0 do") as refusal:
-        check_answers(teacher, answers_by(recipe, teacher, folder), RecipeFlags(squash=False))
-    assert str(refusal.value).endswith(as_flags(recipe))
+        check_answers(
+            teacher, answers_by(preprocessing, teacher, folder), PreprocessingOptions(squash=False)
+        )
+    assert str(refusal.value).endswith(as_options(preprocessing))
 
 
-def test_too_few_answers_settle_no_recipe(model, folder):
+def test_too_few_answers_settle_no_preprocessing(model, folder):
     teacher = Teacher(replace(model, questions=(Question("", is_about_preprocessing=True),)))
     expected = answers_by(RECIPE, teacher, folder)
     with pytest.raises(DfbnetError, match="for 19 images, and finding the preprocessing takes"):

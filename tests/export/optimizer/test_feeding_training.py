@@ -13,7 +13,7 @@ import torch
 from colours import RECIPE, normalised
 from torch import nn
 
-from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.export.optimizer import pixel_store
 from dfbnet.export.optimizer.candidates import distillation
 from dfbnet.export.optimizer.candidates.student import Student
@@ -101,7 +101,7 @@ def test_the_gpu_scores_the_views_of_an_onnx_model(
 ):
     def noting(student, features, wanted, *others, loss=Student.loss):
         # The last launch was of these very views.
-        expected = network(normalised(card.launches[-1].rows)).detach().softmax(dim=1)
+        expected = network(normalised(fake_gpu.launches[-1].rows)).detach().softmax(dim=1)
         scores = wanted.logits.exp()[:, wanted.column_of]
         torch.testing.assert_close(scores, expected, atol=0.02, rtol=0)
         steps.append(len(on_the_cpu))
@@ -113,7 +113,7 @@ def test_the_gpu_scores_the_views_of_an_onnx_model(
 
     model, on_the_cpu, steps = tmp_path / "model.onnx", [], []
     torch.onnx.export(network, (normalised(photos[:2]),), model, dynamic_shapes=[{0: "batch"}])
-    card = stand_in("cuda-bindings")
+    fake_gpu = stand_in("cuda-bindings")
     monkeypatch.setattr(onnx_operator, "_run", in_pytorch)
     monkeypatch.setattr(Student, "loss", noting)
     run_job(model=model, backend="onnxruntime", epochs=1, train_minutes=100)

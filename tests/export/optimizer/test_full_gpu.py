@@ -33,7 +33,7 @@ def raising(error):
 
 
 @pytest.fixture
-def card(stand_in):
+def fake_gpu(stand_in):
     return stand_in("cuda-bindings")
 
 
@@ -53,7 +53,7 @@ def earlier(network, shared, tmp_path):
         Exception("Status Message: \nBFCArena Failed to allocate memory for requested buffer"),
     ],
 )
-def test_each_librarys_words_for_it_end_the_run_on_the_first_back_end(card, error):
+def test_each_librarys_words_for_it_end_the_run_on_the_first_back_end(fake_gpu, error):
     def attempt(target):
         tried.append(target.backend)
         raise BackendError("it cannot run the model") from error
@@ -66,7 +66,7 @@ def test_each_librarys_words_for_it_end_the_run_on_the_first_back_end(card, erro
 
 @pytest.mark.slow
 def test_in_training_it_is_one_message_and_the_bundle_and_the_scores_are_kept(
-    card, earlier, run_job, costs, only_small, monkeypatch
+    fake_gpu, earlier, run_job, costs, only_small, monkeypatch
 ):
     costs.by_word["small"] = 0.05
     monkeypatch.setattr(Student, "loss", raising(IN_PYTORCH))
@@ -78,7 +78,7 @@ def test_in_training_it_is_one_message_and_the_bundle_and_the_scores_are_kept(
 
 @pytest.mark.slow
 def test_a_candidate_that_finds_no_room_is_not_just_left_out(
-    card, run_job, costs, only_small, monkeypatch
+    fake_gpu, run_job, costs, only_small, monkeypatch
 ):
     def of_body(profile, graph):
         if profile.int8:
@@ -90,20 +90,20 @@ def test_a_candidate_that_finds_no_room_is_not_just_left_out(
         run_job(train_minutes=0)
 
 
-def test_so_it_is_in_the_check_of_expect(card, run_job, monkeypatch):
+def test_so_it_is_in_the_check_of_expect(fake_gpu, run_job, monkeypatch):
     monkeypatch.setattr(pipeline, "check_expected", raising(IN_PYTORCH))
     with pytest.raises(ShortageError, match=REMEDY):
         run_job()
 
 
 @pytest.mark.slow
-def test_no_room_for_the_model_makes_no_plan_for_the_cpu(card, run_job, monkeypatch):
+def test_no_room_for_the_model_makes_no_plan_for_the_cpu(fake_gpu, run_job, monkeypatch):
     monkeypatch.setattr(BindingsDriver, "allocate", raising(IN_THE_DRIVER))
     with pytest.raises(ShortageError, match=REMEDY):
         run_job(train_minutes=0, precision="fp32")
 
 
-def test_nor_does_a_failure_that_names_no_cause(card):
+def test_nor_does_a_failure_that_names_no_cause(fake_gpu):
     def attempt(target):
         if target.gpu is not None:
             raise BackendError("TensorRT did not load the plan; its log above says why")
@@ -112,12 +112,12 @@ def test_nor_does_a_failure_that_names_no_cause(card):
         on_first_that_works(ServingTarget.choices("auto", None), attempt)
 
 
-def test_nor_does_a_gpu_with_no_room_for_another_process(card):
-    card.is_taken = True
+def test_nor_does_a_gpu_with_no_room_for_another_process(fake_gpu):
+    fake_gpu.is_taken = True
     with pytest.raises(BackendError, match=r"GPU 0 takes no more work.*--device cpu"):
         ServingTarget.choices("auto", None)
     assert ServingTarget.choices("auto", "cpu")[0].gpu is None
-    card.count = 0
+    fake_gpu.count = 0
     assert ServingTarget.choices("auto", None)[0].gpu is None
 
 

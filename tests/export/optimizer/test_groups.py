@@ -5,7 +5,7 @@ import pytest
 from colours import RECIPE
 
 from dfbnet.engines.bundle.bundle import Bundle
-from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.images.digests import digest, seen_images
 from dfbnet.export.optimizer.sample import read_sample
 from dfbnet.export.optimizer.summary import summarise_optimize

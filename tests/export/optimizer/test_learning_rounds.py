@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from colours import FLAGS, RECIPE, STATED, assert_main_stream_is, normalised, save_program
+from colours import FLAGS, RECIPE, STATED, assert_full_model_is, normalised, save_program
 
 from dfbnet.engines.bundle.bundle import Bundle, roll_back
 from dfbnet.engines.evaluation.claims import certificate_facts
@@ -69,7 +69,7 @@ def one_round(as_it_is, sample, small, costs, only_small):
 def test_with_no_data_the_bundle_is_the_model_as_it_is(as_it_is, network, photos):
     manifest = Bundle.open(as_it_is).manifest
     assert (manifest.thresholds, manifest.certificate) == ((0,), None)
-    assert_main_stream_is(network, as_it_is, photos)
+    assert_full_model_is(network, as_it_is, photos)
 
 
 @pytest.mark.slow
@@ -83,7 +83,7 @@ def test_a_round_publishes_a_certified_version_of_the_same_model(
     after = Bundle.open(as_it_is).manifest
     assert (after.exits, after.model_id) == (2, before.model_id)
     assert "Provisional" in certificate_facts(after.certificate, True)
-    assert_main_stream_is(network, as_it_is, photos)
+    assert_full_model_is(network, as_it_is, photos)
     assert roll_back(as_it_is) == before
 
 
@@ -140,7 +140,7 @@ def test_a_bundle_as_the_model_keeps_its_task_and_an_onnx_graphs_embedding(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("released", ["a5c0561/fp32", "merged_tokens"])
-def test_a_released_bundle_gives_its_main_stream(released, tmp_path):
+def test_a_released_bundle_gives_its_full_model(released, tmp_path):
     old = Bundle.open(ROOT / "tests/released" / released)
     new = Bundle.open(optimize(old.folder, None, tmp_path, device="cpu").bundle)
     np.testing.assert_allclose(Probes.read(new).scores[-1], Probes.read(old).scores[-1], atol=1e-4)

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from colours import STATED, assert_main_stream_is, convolutional, save_program
+from colours import STATED, assert_full_model_is, convolutional, save_program
 from torch import nn
 
 from dfbnet.engines import DfbnetError
@@ -58,7 +58,7 @@ def test_without_the_hub_the_model_gives_its_own_branches(
 
     assert result.exits[0].startswith("the model in int8")
     assert result.precision == "int8-branches"
-    assert_main_stream_is(network, result.bundle, photos)
+    assert_full_model_is(network, result.bundle, photos)
     for kind in ("own features", "a new branch"):
         assert max(item.agreement for item in result.tried if kind in item.description) > 0.9
     build_plans(Bundle.open(result.bundle), tmp_path)
@@ -124,7 +124,7 @@ def test_the_back_end_times_a_small_network_as_cheaper_than_a_heavy_model(
     wide = nn.Sequential(nn.Conv2d(3, 64, 3, padding=1), nn.Conv2d(64, 64, 3, padding=1))
     heavy = WithIdleWork(network, wide)
     result = run_job(model=heavy, precision="fp32")
-    assert 0 < result.tried[0].cost < plan.TOO_DEAR / 2
+    assert 0 < result.tried[0].cost < plan.TOO_EXPENSIVE / 2
     assert (result.exit_ratios[0], result.speedup > 2) == (1, True)
 
 

@@ -16,7 +16,7 @@ from dfbnet.export.optimizer.candidates.kind import Body, Candidate, PricedBody
 from dfbnet.export.optimizer.plan import Plan, compare_bodies, rank_plans
 from dfbnet.export.optimizer.scarce_flags import SearchShare, search_share
 from dfbnet.export.optimizer.targets import Targets
-from helpers import card_of
+from helpers import metadata_of
 
 GOAL = Goal("disagreement", 0.02, 0.95)
 
@@ -34,21 +34,21 @@ def targets_of(logits):
     return Targets.of(ONE_LABEL, outputs_of(logits), range(len(logits)))
 
 
-def compare(bodies, main, asked=None):
+def compare(bodies, full, asked=None):
     return compare_bodies(
-        bodies, SearchShare(ONE_LABEL, len(main) // 2), outputs_of(main, asked), len(main), GOAL
+        bodies, SearchShare(ONE_LABEL, len(full) // 2), outputs_of(full, asked), len(full), GOAL
     )
 
 
 def noisy_copy(classes, images=2400):
-    main = 4 * torch.eye(classes)[torch.randint(classes, (images,))] + torch.randn(images, classes)
-    return main, main + 0.8 * torch.randn(images, classes)
+    full = 4 * torch.eye(classes)[torch.randint(classes, (images,))] + torch.randn(images, classes)
+    return full, full + 0.8 * torch.randn(images, classes)
 
 
 @pytest.mark.slow
 def test_a_head_that_knows_many_classes_is_left_alone_and_the_proof_keeps_the_images():
-    (main, noisy), asked = noisy_copy(500), []
-    found = compare([body_of(noisy, nn.Identity(), asked)], main, asked)
+    (full, noisy), asked = noisy_copy(500), []
+    found = compare([body_of(noisy, nn.Identity(), asked)], full, asked)
     (branch,) = found.plans[0].branches
     assert branch.method == "its own head"
     assert branch.head()(noisy).argmax(dim=1).equal(noisy.argmax(dim=1))
@@ -56,42 +56,42 @@ def test_a_head_that_knows_many_classes_is_left_alone_and_the_proof_keeps_the_im
 
 
 def test_a_head_for_the_classes_in_another_order_is_replaced():
-    (main, noisy), asked = noisy_copy(6), []
+    (full, noisy), asked = noisy_copy(6), []
     features = noisy.roll(1, dims=1)
-    (branch,) = compare([body_of(features, nn.Identity(), asked)], main, asked).plans[0].branches
+    (branch,) = compare([body_of(features, nn.Identity(), asked)], full, asked).plans[0].branches
     assert max(asked) == 1200
-    agrees = branch.head()(features[1200:]).argmax(dim=1) == main[1200:].argmax(dim=1)
+    agrees = branch.head()(features[1200:]).argmax(dim=1) == full[1200:].argmax(dim=1)
     assert agrees.float().mean() > 0.9
 
 
 def test_a_body_that_is_often_not_finite_gives_way_and_one_that_is_seldom_so_costs_images():
-    main, seldom = noisy_copy(6, images=600)
+    full, seldom = noisy_copy(6, images=600)
     often = seldom.clone()
     seldom[7, 0], often[:30, 0] = torch.inf, torch.nan
     bodies = [body_of(seldom), body_of(often)]
-    found = compare(bodies, main)
+    found = compare(bodies, full)
     assert [plan.branches[0].priced for plan in found.singles] == bodies[:1]
     assert set(range(300)) - set(found.targets.images) == {7}
 
 
 def test_a_branch_is_sure_of_nothing_where_its_logits_are_not_finite():
-    main, noisy = noisy_copy(4)
+    full, noisy = noisy_copy(4)
     noisy[5, 2] = torch.nan
-    predictions = BranchAnswers.calibrated(lambda: [noisy], targets_of(main))
+    predictions = BranchAnswers.calibrated(lambda: [noisy], targets_of(full))
     assert predictions.confidences[5] < 0.3
 
 
 def test_a_head_is_judged_on_images_that_it_did_not_learn():
-    main, noise = 3 * torch.randn(200, 4), torch.randn(200, 300)
-    candidate = with_best_head(body_of(noise), targets_of(main))
-    assert (candidate.predictions.decisions == main.argmax(dim=1).numpy()).mean() < 0.35
+    full, noise = 3 * torch.randn(200, 4), torch.randn(200, 300)
+    candidate = with_best_head(body_of(noise), targets_of(full))
+    assert (candidate.predictions.decisions == full.argmax(dim=1).numpy()).mean() < 0.35
 
 
 @pytest.mark.parametrize("sharpness", [0.3, 1, 5])
-def test_a_confidence_is_the_chance_that_the_main_stream_agrees(sharpness):
-    main, noisy = noisy_copy(50)
-    predictions = BranchAnswers.calibrated(lambda: [sharpness * noisy], targets_of(main))
-    agreement = (predictions.decisions == main.argmax(dim=1).numpy()).mean()
+def test_a_confidence_is_the_chance_that_the_full_model_agrees(sharpness):
+    full, noisy = noisy_copy(50)
+    predictions = BranchAnswers.calibrated(lambda: [sharpness * noisy], targets_of(full))
+    agreement = (predictions.decisions == full.argmax(dim=1).numpy()).mean()
     assert predictions.confidences.mean() == pytest.approx(agreement, abs=0.03)
 
 
@@ -100,16 +100,16 @@ def test_the_gate_learns_what_the_top_probability_cannot_show():
     has_rival = torch.arange(2000) % 2 == 0
     early = torch.where(has_rival[:, None], torch.tensor([0.6, 0.39] + [0.001] * 10), 0.4 / 11)
     early[:, 0] = 0.6
-    main = torch.eye(12)[(has_rival & (torch.rand(2000) < 0.5)).long()]
-    gates = BranchAnswers.calibrated(lambda: [early.log()], targets_of(5 * main)).confidences
+    full = torch.eye(12)[(has_rival & (torch.rand(2000) < 0.5)).long()]
+    gates = BranchAnswers.calibrated(lambda: [early.log()], targets_of(5 * full)).confidences
     assert (gates[0], gates[1]) == pytest.approx((0.5, 1), abs=0.05)
 
 
 def test_a_later_exit_is_surer_for_knowing_the_one_before():
-    main, first = noisy_copy(20)
-    targets, second = targets_of(main), main + 1.5 * torch.randn_like(main)
+    full, first = noisy_copy(20)
+    targets, second = targets_of(full), full + 1.5 * torch.randn_like(full)
     bodies = (
-        body_of(first + torch.randn_like(main), nn.Identity()),
+        body_of(first + torch.randn_like(full), nn.Identity()),
         body_of(second, nn.Identity()),
     )
     branches = [with_own_head(body, targets) for body in bodies]
@@ -117,20 +117,20 @@ def test_a_later_exit_is_surer_for_knowing_the_one_before():
     assert plan.answers[1].gate_loss < 0.85 * branches[1].predictions.gate_loss
     # The exported heads and the stored gate give the very gates that the plan was made with.
     logits = [item.head()(torch.cat([*item.priced.outputs(targets.images)])) for item in branches]
-    scores = torch.stack([*logits, main]).softmax(dim=2).numpy()
+    scores = torch.stack([*logits, full]).softmax(dim=2).numpy()
     served = ExitAnswers.from_scores(scores, LearnedOneLabel(plan.gate))
     assert served.confidences[:2] == pytest.approx(plan.record.confidences[:2], abs=1e-4)
 
 
 def test_only_a_body_with_promise_gets_variants_and_more_images():
-    (main, good), built, asked = noisy_copy(6), [], []
+    (full, good), built, asked = noisy_copy(6), [], []
 
     def offering(body, variant):
         return replace(body, cheaper=lambda: built.append(variant) or [variant])
 
     cheaper = replace(body_of(good), cost=0.03)
     hopeless = offering(body_of(torch.randn(2400, 6), asked=asked), body_of(good))
-    found = compare([offering(body_of(good), cheaper), hopeless], main)
+    found = compare([offering(body_of(good), cheaper), hopeless], full)
     assert built == [found.plans[0].branches[0].priced] == [cheaper]
     assert (max(asked), found.used) == (600, 1200)
 
@@ -141,13 +141,13 @@ def test_only_a_body_with_promise_gets_variants_and_more_images():
 )
 def test_of_many_images_most_are_learnt_from(images, bound, for_proof):
     goal = Goal("disagreement", bound, 0.95)
-    card = card_of(2, gate="top-probability")
-    assert images - search_share(card, None, images, goal).images == for_proof
+    metadata = metadata_of(2, gate="top-probability")
+    assert images - search_share(metadata, None, images, goal).images == for_proof
 
 
 def test_targets_do_not_grow_with_classes_that_the_traffic_lacks():
-    main = torch.zeros(100, 20_000).index_fill(1, torch.tensor([7]), 5)
-    assert targets_of(main).logits.shape == (100, 2)
+    full = torch.zeros(100, 20_000).index_fill(1, torch.tensor([7]), 5)
+    assert targets_of(full).logits.shape == (100, 2)
 
 
 def test_the_plan_that_saves_most_time_wins():

@@ -14,26 +14,26 @@ from dfbnet.export.optimizer.candidates.heads import with_best_head
 from dfbnet.export.optimizer.candidates.kind import Body, PricedBody
 from dfbnet.export.optimizer.plan import Plan
 from dfbnet.export.optimizer.targets import Targets
-from helpers import card_of
+from helpers import metadata_of
 
 SEARCH, CHANGED = 1200, 0.015
-CARDS = {
-    "one label": card_of(6, "top-probability"),
-    "a flag": card_of(6, flags=[{"class_id": 2, "above": 0.3}]),
-    "top sigmoid": card_of(6, kind="top-sigmoid"),
-    "tags": card_of(6, kind="multi-label", tag_thresholds=[0.3, 0.4, 0.5, 0.5, 0.5, 0.6]),
+METADATA_BY_TASK = {
+    "one label": metadata_of(6, "top-probability"),
+    "a flag": metadata_of(6, flags=[{"class_id": 2, "above": 0.3}]),
+    "top sigmoid": metadata_of(6, kind="top-sigmoid"),
+    "tags": metadata_of(6, kind="multi-label", tag_thresholds=[0.3, 0.4, 0.5, 0.5, 0.5, 0.6]),
 }
 
 
 def made_up_logits(*noises):
     """The full model's last. It is less sure than its exits, and than their agreement would say."""
     torch.manual_seed(0)
-    main = 4 * torch.eye(6)[torch.randint(6, (4000,))] + 0.8 * torch.randn(4000, 6) - 2.5
-    return [*(2 * (main + noise * torch.randn_like(main)) for noise in noises), main]
+    full = 4 * torch.eye(6)[torch.randint(6, (4000,))] + 0.8 * torch.randn(4000, 6) - 2.5
+    return [*(2 * (full + noise * torch.randn_like(full)) for noise in noises), full]
 
 
-def plan_of(card, logits, own_head):
-    targets = Targets.of(task_of(card), outputs_of(logits[-1]), range(SEARCH))
+def plan_of(metadata, logits, own_head):
+    targets = Targets.of(task_of(metadata), outputs_of(logits[-1]), range(SEARCH))
     bodies = (
         PricedBody(Body("made up", nn.Identity(), own_head), outputs_of(rows), 0.1 * place)
         for place, rows in enumerate(logits[:-1], start=1)
@@ -42,9 +42,9 @@ def plan_of(card, logits, own_head):
 
 
 @torch.no_grad()
-def served(card, plan, logits):
+def served(metadata, plan, logits):
     """The scores of the exported heads, and the record that the stored gate makes of them."""
-    task = task_of(card.model_copy(update={"gate": GateSpec(**plan.gate.model_dump())}))
+    task = task_of(metadata.model_copy(update={"gate": GateSpec(**plan.gate.model_dump())}))
     early = (item.head()(rows) for item, rows in zip(plan.branches, logits, strict=False))
     scores = task.scores(torch.stack([*early, logits[-1]])).numpy()
     return scores, ExitAnswers.from_scores(scores, task)
@@ -62,27 +62,28 @@ def bias(scores, index, images):
 
 
 @pytest.mark.parametrize(
-    ("name", "own_head"), [*((name, nn.Identity()) for name in CARDS), ("one label", None)]
+    ("name", "own_head"),
+    [*((name, nn.Identity()) for name in METADATA_BY_TASK), ("one label", None)],
 )
 def test_early_answers_are_unbiased_and_as_many(name, own_head):
-    card, logits = CARDS[name], made_up_logits(0.5)
-    plan = plan_of(card, logits, own_head)
+    metadata, logits = METADATA_BY_TASK[name], made_up_logits(0.5)
+    plan = plan_of(metadata, logits, own_head)
     (old_scores, old), (scores, new) = (
-        served(card, p, logits) for p in (plan, plan.unbiased(CHANGED))
+        served(metadata, p, logits) for p in (plan, plan.unbiased(CHANGED))
     )
     assert bias(old_scores, 0, leaving_first(old)) > 0.05
     assert abs(bias(scores, 0, leaving_first(new))) < 0.015
     assert len(leaving_first(new)) >= 0.99 * len(leaving_first(old)) > 500
     # A flag's threshold is on a probability, and so is met by other images now.
-    if not card.task.flags:
+    if not metadata.task.flags:
         assert (new.decisions[0] == old.decisions[0]).all()
         np.testing.assert_allclose(new.confidences, old.confidences, atol=1e-3)
 
 
 def test_a_later_exit_is_fitted_to_the_images_that_reach_it():
-    card, logits = CARDS["one label"], made_up_logits(1.3, 0.5)
-    plan = plan_of(card, logits, nn.Identity()).unbiased(CHANGED)
-    scores, record = served(card, plan, logits)
+    metadata, logits = METADATA_BY_TASK["one label"], made_up_logits(1.3, 0.5)
+    plan = plan_of(metadata, logits, nn.Identity()).unbiased(CHANGED)
+    scores, record = served(metadata, plan, logits)
     thresholds, _ = fastest_within(record, plan.costs, [CHANGED])[CHANGED]
     taken, _ = record.replay(thresholds)
     for index in range(2):
@@ -95,7 +96,7 @@ def test_a_later_exit_is_fitted_to_the_images_that_reach_it():
 
 
 def test_an_exit_that_is_the_model_keeps_its_scores():
-    card, (main,) = CARDS["one label"], made_up_logits()
-    plan = plan_of(card, [main, main], nn.Identity()).unbiased(1)
-    scores, _ = served(card, plan, [main, main])
+    metadata, (full,) = METADATA_BY_TASK["one label"], made_up_logits()
+    plan = plan_of(metadata, [full, full], nn.Identity()).unbiased(1)
+    scores, _ = served(metadata, plan, [full, full])
     np.testing.assert_allclose(scores[0], scores[1], atol=1e-5)

@@ -10,7 +10,7 @@ from torch import nn
 
 from dfbnet.engines import DfbnetError
 from dfbnet.engines.bundle.bundle import Bundle, roll_back
-from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.export.optimizer import pipeline
 from dfbnet.export.optimizer.candidates.small_networks import SmallNetworks
 from dfbnet.export.optimizer.sample import read_sample

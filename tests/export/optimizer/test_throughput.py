@@ -14,7 +14,7 @@ from dfbnet.engines.jobs.end_to_end import EndToEnd, Throughput, cores_needed, e
 from dfbnet.engines.runtime.task import task_of
 from dfbnet.export.optimizer import pipeline, throughput
 from dfbnet.export.optimizer.summary import summarise_optimize
-from helpers import card_of, encode
+from helpers import encode, metadata_of
 from standin import can_decode
 
 
@@ -56,7 +56,7 @@ def test_the_proof_counts_what_the_gpus_decoder_changes(
 
 
 def test_an_image_counts_once_if_either_decoder_changes_it_or_loses_its_flag():
-    task = task_of(card_of(2, flags=[{"class_id": 1, "above": 0.5}]))
+    task = task_of(metadata_of(2, flags=[{"class_id": 1, "above": 0.5}]))
     no, yes = [0.9, 0.1], [0.1, 0.9]
     on_cpu = ExitAnswers.from_scores(np.float32([[no, no, yes, no], [no, yes, yes, yes]]), task)
     on_gpu = ExitAnswers.from_scores(np.float32([[no, yes, no, no], [no, yes, no, yes]]), task)

@@ -18,17 +18,19 @@ from prometheus_client.parser import text_string_to_metric_families
 from tritonclient import grpc, http
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-import local_triton
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.export.packaging.triton_package import write_triton
 from dfbnet.export.packaging.triton_settings import TritonSettings
 from dfbnet.server.listening import free_port
 from helpers import certify_by_hand, edit_manifest, encode, eventually, serving
-from server_process import children_of
+from support import local_triton
+from support.server_process import children_of
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(not local_triton.is_installed(), reason="run benchmarks/local_triton.py"),
+    pytest.mark.skipif(
+        not local_triton.is_installed(), reason="run benchmarks/support/local_triton.py"
+    ),
 ]
 
 CONFIGS = {

@@ -6,7 +6,7 @@ import pytest
 from cascades import TASKS
 
 from dfbnet.engines.backends.ort import cpu_session
-from dfbnet.engines.bundle.card import ModelCard
+from dfbnet.engines.bundle.model_metadata import ModelMetadata
 from dfbnet.engines.runtime.task import task_of
 from dfbnet.export.packaging.tracer import Traced, Tracer, onnx_type
 from helpers import PREPROCESSING
@@ -27,7 +27,7 @@ def through_onnx(function, *arrays):
 @pytest.mark.parametrize("name", TASKS)
 def test_every_gate_from_unsure_to_saturated_scores(name, index):
     fields = {"name": name, "labels": [*"abcdef"], "thresholds": [0] * 3} | TASKS[name]
-    task = task_of(ModelCard(**fields, preprocessing=PREPROCESSING))
+    task = task_of(ModelMetadata(**fields, preprocessing=PREPROCESSING))
     random = np.random.default_rng(0)
     odds = np.exp(random.normal(size=(400, 6)) * np.linspace(0, 60, 400)[:, None])
     total = 1 + odds if task.spec.has_sigmoids else odds.sum(1, keepdims=True)

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from packaging.requirements import Requirement
 
-from dfbnet.engines.backends.selection import gpu_obstacle
+from dfbnet.engines.backends.selection import no_gpu_reason
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.ownership import RECORD
 from dfbnet.engines.model import Model
@@ -227,8 +227,8 @@ def test_unless_it_is_for_a_cpu_it_requires_cudas_libraries(package, tmp_path):
     assert not any("heif" in name for name in on_gpu)
 
 
-@pytest.mark.skipif(not gpu_obstacle(), reason="needs a machine with no GPU")
-def test_it_may_be_for_a_card_that_is_elsewhere(package, tmp_path):
+@pytest.mark.skipif(not no_gpu_reason(), reason="needs a machine with no GPU")
+def test_it_may_be_for_a_gpu_that_is_elsewhere(package, tmp_path):
     package("--device", "1", "--backend", "tensorrt")
     fields = read_fields(tmp_path / "models" / "tiny-fp32" / "config.pbtxt")
     assert fields["instance_group"] == [{"kind": "KIND_GPU", "gpus": [1]}]
@@ -258,7 +258,7 @@ def test_a_name_with_slashes_becomes_one_folder(package, own_bundle, tmp_path):
 @pytest.mark.slow
 def test_tensorrt_engines_travel_with_it(stand_in, package, own_bundle, tmp_path):
     stand_in("cuda-bindings")
-    Model.load(own_bundle, backend="tensorrt").chain.close()
+    Model.load(own_bundle, backend="tensorrt").close()
     built = {path.name: path.read_bytes() for path in own_bundle.glob("engines/*.plan")}
     assert "Building segment" not in package("--device", "0").err
     folder = tmp_path / "models" / "tiny-fp32"

@@ -10,7 +10,7 @@ import onnxruntime
 from dfbnet.engines.backends.devices.cuda import CudaDevice
 from dfbnet.engines.backends.devices.host import HostDevice
 from dfbnet.engines.bundle.bundle import Bundle, GraphFolder
-from dfbnet.engines.bundle.manifest import MAIN_STREAM_PRECISION, Graph
+from dfbnet.engines.bundle.manifest import FULL_MODEL_PRECISION, Graph
 from dfbnet.engines.errors import BackendError
 from dfbnet.engines.runtime.interfaces import Binding, Launch
 
@@ -47,7 +47,7 @@ class _OnCuda:
         self._bundle = bundle
         self._gpu = device.gpu or 0
         precision = bundle.precision
-        is_exact = MAIN_STREAM_PRECISION.get(precision, precision) == "fp32"
+        is_exact = FULL_MODEL_PRECISION.get(precision, precision) == "fp32"
         self._settings = {
             "device_id": str(self._gpu),
             "user_compute_stream": str(device.stream),

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Literal, TypeAlias
 
 from dfbnet.engines.backends.devices.cuda import CudaDevice
-from dfbnet.engines.backends.devices.discovery import find_card, has_a_driver, open_driver
-from dfbnet.engines.backends.devices.driver import Card
+from dfbnet.engines.backends.devices.discovery import find_gpu, has_a_driver, open_driver
+from dfbnet.engines.backends.devices.driver import GpuProperties
 from dfbnet.engines.backends.devices.host import HostDevice
 from dfbnet.engines.backends.libraries import check_onnxruntime, check_torch
 from dfbnet.engines.backends.tensorrt.library import import_tensorrt
@@ -33,7 +33,7 @@ BACKENDS = {
     "onnxruntime": "dfbnet.engines.backends.ort:open_backend",
     "torch": "dfbnet.models.torch_backend:open_backend",
 }
-_LIBRARY_CHECKS: dict[str, Callable[[Card, Precision | None], object]] = {
+_LIBRARY_CHECKS: dict[str, Callable[[GpuProperties, Precision | None], object]] = {
     "tensorrt": import_tensorrt,
     "onnxruntime": check_onnxruntime,
     "torch": check_torch,
@@ -75,7 +75,7 @@ def candidates(backend: str, device: DeviceChoice) -> list[tuple[str, int | None
     on_cpu: list[tuple[str, int | None]] = [(name, None) for name in names if name != "tensorrt"]
 
     gpu = device if isinstance(device, int) else 0
-    obstacle = "the device is 'cpu'" if device == "cpu" else gpu_obstacle(gpu)
+    obstacle = "the device is 'cpu'" if device == "cpu" else no_gpu_reason(gpu)
     if obstacle is None:
         on_gpu: list[tuple[str, int | None]] = [(name, gpu) for name in names]
         return on_gpu + on_cpu if backend == "auto" and device is None else on_gpu
@@ -83,31 +83,33 @@ def candidates(backend: str, device: DeviceChoice) -> list[tuple[str, int | None
         wanted = f"GPU {device}" if isinstance(device, int) else "tensorrt, which needs a GPU"
         raise BackendError(f"cannot use {wanted}: {obstacle}")
     if device is None:
-        # A card that sits idle is worth more than a passing remark.
+        # A GPU that sits idle is worth more than a passing remark.
         log.log(
             logging.WARNING if has_a_driver() else logging.INFO, "Not using a GPU: %s", obstacle
         )
     return on_cpu
 
 
-def gpu_obstacle(gpu: int = 0) -> str | None:
+def no_gpu_reason(gpu: int = 0) -> str | None:
     """Why no back end can use this GPU, or None if one can."""
     try:
-        card = find_card(open_driver(), gpu)
+        properties = find_gpu(open_driver(), gpu)
     except BackendError as error:
         return str(error)
     reasons = []
     for name in BACKENDS:
-        if (reason := library_obstacle(name, card)) is None:
+        if (reason := unusable_reason(name, properties)) is None:
             return None
         reasons.append(reason)
     return ". ".join(reversed(reasons))
 
 
-def library_obstacle(backend: str, card: Card, precision: Precision | None = None) -> str | None:
-    """Why this back end cannot use the card, as far as can be told without running it."""
+def unusable_reason(
+    backend: str, properties: GpuProperties, precision: Precision | None = None
+) -> str | None:
+    """Why this back end cannot use the GPU, as far as can be told without running it."""
     try:
-        _LIBRARY_CHECKS[backend](card, precision)
+        _LIBRARY_CHECKS[backend](properties, precision)
     except BackendError as error:
         return str(error)
     return None
@@ -120,7 +122,7 @@ def open_backend(
     device: HostDevice | CudaDevice,
 ) -> Backend:
     if isinstance(device, CudaDevice):
-        _LIBRARY_CHECKS[name](device.card, bundle.precision)
+        _LIBRARY_CHECKS[name](device.properties, bundle.precision)
     backend: Backend = pkgutil.resolve_name(BACKENDS[name])(bundle, graphs, device)
     return backend
 

@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.bundle.task_spec import GateSpec, TaskSpec
 from dfbnet.engines.validation import Fraction, Frozen, written_unless
 
@@ -15,7 +15,7 @@ Resizing: TypeAlias = Literal["exact", "quick"]
 
 class FlagCount(Frozen):
     label: str
-    # The images that the main stream flags, and those of them that the cascade does not.
+    # The images that the full model flags, and those of them that the cascade does not.
     flagged: NonNegativeInt
     lost: NonNegativeInt
 

@@ -8,8 +8,8 @@ from typing import Literal, Self, TypeAlias
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from dfbnet.engines.bundle.card import ModelCard
 from dfbnet.engines.bundle.certificate import Certificate, Resizing
+from dfbnet.engines.bundle.model_metadata import ModelMetadata
 from dfbnet.engines.validation import Frozen, written_unless
 
 FORMAT_VERSION = 4
@@ -19,8 +19,8 @@ _MOST_BATCHES, _MOST_BATCH_BYTES = 4, 64 << 20
 
 Precision: TypeAlias = Literal["fp32", "fp16", "int8", "int8-branches", "int8-branches-fp16"]
 QUANTISED: tuple[Precision, ...] = ("int8", "int8-branches", "int8-branches-fp16")
-# Where only the branches are quantised, the precision that the main stream keeps.
-MAIN_STREAM_PRECISION: dict[Precision, Precision] = {
+# Where only the branches are quantised, the precision that the full model keeps.
+FULL_MODEL_PRECISION: dict[Precision, Precision] = {
     "int8-branches": "fp32",
     "int8-branches-fp16": "fp16",
 }
@@ -69,7 +69,7 @@ class Graph(Frozen):
         return (on_cpu and self.cpu_file) or self.file
 
 
-class Manifest(ModelCard):
+class Manifest(ModelMetadata):
     format: Literal["dfbnet-bundle"] = "dfbnet-bundle"
     format_version: int = FORMAT_VERSION
     precision: Precision
@@ -95,8 +95,8 @@ class Manifest(ModelCard):
         return hashlib.sha256((described + graphs + resizing + decoder).encode()).hexdigest()[:12]
 
     @property
-    def main_stream_precision(self) -> Precision:
-        return MAIN_STREAM_PRECISION.get(self.precision, self.precision)
+    def full_model_precision(self) -> Precision:
+        return FULL_MODEL_PRECISION.get(self.precision, self.precision)
 
     @property
     def network_id(self) -> str:
@@ -105,9 +105,9 @@ class Manifest(ModelCard):
 
     @property
     def model_id(self) -> str:
-        """Versions that share it differ only in their exits: the main stream decides the same."""
+        """Versions that share it differ only in their exits: the full model decides the same."""
         described = self.model_dump_json(include={"preprocessing", "task"})
-        text = self.network_id + self.main_stream_precision + described
+        text = self.network_id + self.full_model_precision + described
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def largest_batch(self, graph: Graph) -> int:
@@ -165,8 +165,8 @@ class Manifest(ModelCard):
 
     @property
     def tolerances(self) -> tuple[float, ...]:
-        """By exit. A main stream that was not quantised is held to its own precision's."""
-        kept = MAIN_STREAM_PRECISION.get(self.precision)
+        """By exit. A full model that was not quantised is held to its own precision's."""
+        kept = FULL_MODEL_PRECISION.get(self.precision)
         last = TOLERANCES[kept] if kept else self.tolerance
         usual = (self.tolerance,) * (self.exits - 1) + (last,)
         return tuple(max(a, b.tolerance or 0) for a, b in zip(usual, self.segments, strict=True))

@@ -124,7 +124,7 @@ def _fitted(
     record: ExitAnswers, index: int, losses: Floats | Mask, intercept_penalty: float = 1
 ) -> Floats:
     """An exit's losses, by logistic regression on the gates."""
-    # With flags, the main stream's gate would give away which images it flags.
+    # With flags, the full model's gate would give away which images it flags.
     gates = record.confidences[:-1] if record.task.flag_labels else record.confidences
     evidence = logit(np.clip(gates.T, 1e-6, 1 - 1e-6))
     features = np.column_stack([np.ones(len(record)), evidence - evidence.mean(axis=0)])

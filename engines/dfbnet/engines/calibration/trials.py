@@ -39,11 +39,11 @@ class ThresholdTrial:
             task, (_, answers) = record.task, record.gpu_decoded.replay(thresholds)
             if truth is None:
                 # The guard may send any image on to the full model, so that answer counts too.
-                both = np.array([answers, record.gpu_decoded.main_answers])
-                others = task.losses(both, record.main_answers, record.risk).max(axis=0)
+                both = np.array([answers, record.gpu_decoded.full_answers])
+                others = task.losses(both, record.full_answers, record.risk).max(axis=0)
                 lost_flags = lost_flags | (record.flagged & ~record.gpu_decoded.flagged)
             else:
-                others = accuracy_losses(task.top(answers), task.top(record.main_answers), truth)
+                others = accuracy_losses(task.top(answers), task.top(record.full_answers), truth)
             losses = np.maximum(losses, others)
             lost_flags = lost_flags | (record.flagged & ~task.flagged(answers))
         return cls(thresholds, taken, losses, lost_flags)

@@ -25,7 +25,7 @@ from dfbnet.engines.jobs.tables import Layout, writer_for
 from dfbnet.engines.model import default_thresholds
 from dfbnet.engines.sources.listing import Source
 
-# Parsing a page of a bucket's listing holds the GIL, and by default a card would wait 5 ms for it.
+# Parsing a page of a bucket's listing holds the GIL, and by default a GPU would wait 5 ms for it.
 _SWITCH_SECONDS = 0.0005
 
 

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -75,7 +74,7 @@ def calibrate(
         threads=threads,
         resizing="exact" if exact_resize else "quick",
     )
-    with closing(model.chain):
+    with model:
         if not os.access(bundle, os.W_OK):
             raise DfbnetError(f"{bundle} is read-only; calibrate a copy of it")
         require_own_manifests(bundle)
@@ -91,8 +90,8 @@ def calibrate(
             require_images(goal, len(paths), len(paths))
         folder = score_folder(model, paths, truth)
         sample = folder.fresh()
-        with closing((main := model.load_main_stream()).chain):
-            costs = measure_costs(model, main, batch_size)
+        with model.load_full_model() as full:
+            costs = measure_costs(model, full, batch_size)
             if goal:
                 certificate, worst = _certified(goal, model, folder, costs, decode_on)
                 thresholds: Thresholds = certificate.thresholds
@@ -105,7 +104,7 @@ def calibrate(
             else:
                 assert speedup is not None
                 thresholds = reach_speedup(sample.record, sample.truth, costs, speedup)
-            costs = as_served(costs, sample.record.replay(thresholds)[0], model, main, batch_size)
+            costs = as_served(costs, sample.record.replay(thresholds)[0], model, full, batch_size)
     if speedup is not None:
         # Again, since a queue's padding may have taken those thresholds under the goal.
         thresholds = reach_speedup(sample.record, sample.truth, costs, speedup)
@@ -115,7 +114,7 @@ def calibrate(
     table = Table.of([thresholds], sample, costs)
     (result,) = table.results
     if sample.truth is None:
-        log.info("Fusion is off: it can only add disagreement with the main stream")
+        log.info("Fusion is off: it can only add disagreement with the full model")
     if result.speedup < 1:
         log.warning("These thresholds are slower than `dfbnet serve --main-only`")
     if as_json:

@@ -55,7 +55,7 @@ def classify(
     bundle: Annotated[Path | None, Option(help="By default, the bundled CIFAR-10 model.")] = None,
     thresholds: options.ThresholdsOption = None,
     fixed_thresholds: options.FixedThresholdsOption = False,
-    main_only: Annotated[bool, Option("--main-only", help="Run the main stream alone.")] = False,
+    main_only: Annotated[bool, Option("--main-only", help="Run the full model alone.")] = False,
     top_k: Annotated[int, Option(min=1, help="How many classes JSON and --out list.")] = 5,
     as_json: options.JsonOption = False,
     as_csv: Annotated[bool, Option("--csv", help="Print a row for each file.")] = False,
@@ -95,7 +95,7 @@ def classify(
         files = [file for source in sources for file in _files_in_order(source)]
         model = options.load_model(context, bundle, devices[0], **loading)
         auditor = None if is_fixed else Auditor.by_default(model, "local")
-        with closing(auditor) if auditor else nullcontext(), closing(model.chain):
+        with closing(auditor) if auditor else nullcontext(), model:
             if not _print(
                 _verified(_results(model, auditor, files, top_k)), model, as_json, as_csv
             ):

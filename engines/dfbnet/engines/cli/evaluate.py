@@ -2,7 +2,6 @@
 
 import json
 import logging
-from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
@@ -53,15 +52,14 @@ def evaluate(
     if report:
         require_writable(report)
     place = options.parse_device(device)
-    model = options.load_model(context, bundle, place, backend=backend, threads=threads)
-    with closing(model.chain):
+    with options.load_model(context, bundle, place, backend=backend, threads=threads) as model:
         sets = list(map(model.resolve, thresholds or [])) or default_sweep(model.thresholds)
         check_batch_size(model, batch_size)
         paths, truth = labelled_images(data, model.bundle.manifest, no_labels, max_images)
         sample = score_images(model, paths, truth)
-        with closing((main := model.load_main_stream()).chain):
-            costs = measure_costs(model, main, batch_size)
-            costs = as_served(costs, sample.record.replay(sets[0])[0], model, main, batch_size)
+        with model.load_full_model() as full:
+            costs = measure_costs(model, full, batch_size)
+            costs = as_served(costs, sample.record.replay(sets[0])[0], model, full, batch_size)
 
     table = Table.of(sets, sample, costs)
     setting = describe_run(model, table.sample, batch_size)

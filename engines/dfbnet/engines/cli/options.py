@@ -84,5 +84,5 @@ def load_model(context: Context, bundle: Path | None, device: DeviceChoice, **ot
     if bundle or model.gpu is not None or model.bundle.manifest.precision == "fp32":
         return model
     # The GPU looked fit, and then every back end failed on it.
-    model.chain.close()
+    model.close()
     return load_model(context, None, "cpu", **others)

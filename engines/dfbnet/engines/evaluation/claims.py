@@ -51,7 +51,7 @@ def breaches(certificate: Certificate, table: Table) -> list[str]:
     row = table.results[0]
     risks: dict[Risk, float] = {
         "disagreement": row.disagreement,
-        "accuracy_loss": row.wrong - table.main_wrong if table.labelled else 0,
+        "accuracy_loss": row.wrong - table.full_wrong if table.labelled else 0,
         "tag_mismatch": 0 if row.tag_overlap is None else 1 - row.tag_overlap,
     }
     seen = risks[certificate.risk]

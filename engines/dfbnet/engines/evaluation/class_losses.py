@@ -23,7 +23,7 @@ _PRIOR_ANSWERS = 10
 
 class ClassLoss(Frozen):
     label: str
-    # The images that the main stream gives this class, and those of them that the cascade does not.
+    # The images that the full model gives this class, and those of them that the cascade does not.
     answers: int
     lost: int
     # It loses over 15%, or is guarded, or faster thresholds were passed over for its sake.
@@ -37,9 +37,9 @@ class ClassLoss(Frozen):
 
 class ClassLosses:
     def __init__(self, record: ExitAnswers, truth: Classes | None = None) -> None:
-        """With `truth`, only the answers that the main stream has right can be lost."""
+        """With `truth`, only the answers that the full model has right can be lost."""
         self._record, task = record, record.task
-        images, classes = task.classes_in(record.main_answers)
+        images, classes = task.classes_in(record.full_answers)
         counted = np.ones(len(images), bool) if truth is None else classes == truth[images]
         self._images, self._classes = images[counted], classes[counted]
         self._kept = np.array(

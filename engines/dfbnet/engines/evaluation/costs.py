@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation.full_queue import mixed_exits, time_full_queue
 from dfbnet.engines.evaluation.time_slices import Replay
-from dfbnet.engines.evaluation.timing import THOROUGH, Effort, Load, time_in_turns
+from dfbnet.engines.evaluation.timing import THOROUGH, Effort, Load, time_interleaved
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.probes import Probes
 from dfbnet.engines.runtime.task import Classes
@@ -18,7 +18,7 @@ from dfbnet.engines.runtime.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
-# An image at the last exit has been through all of the main stream. Noise may hide this much of it.
+# An image at the last exit has been through all of the full model. Noise may hide this much of it.
 _LEAST_AT_LAST_EXIT = 0.9
 TOO_BUSY = "the machine is too busy to time the model well; run this again when it is idle"
 
@@ -40,7 +40,7 @@ class Costs:
         return self.main_ms / self.ms(outcomes)
 
     def made_possible(self, outcomes: Classes) -> Self:
-        """Scaled up, if need be, to pay for the share of images that run all of the main stream."""
+        """Scaled up, if need be, to pay for the share of images that run all of the full model."""
         short = float(np.mean(outcomes >= len(self.outcome_ms) - 2)) * self.speedup(outcomes)
         is_steady = self.is_steady and short * _LEAST_AT_LAST_EXIT <= 1
         return replace(self, outcome_ms=self.outcome_ms * max(1, short), is_steady=is_steady)
@@ -53,16 +53,16 @@ def check_batch_size(model: Model, batch_size: int) -> None:
         )
 
 
-def measure_costs(model: Model, main: Model, batch_size: int, effort: Effort = THOROUGH) -> Costs:
-    """Times the real chain, its own overhead included, and the main stream alone, in turns."""
+def measure_costs(model: Model, full: Model, batch_size: int, effort: Effort = THOROUGH) -> Costs:
+    """Times the real chain, its own overhead included, and the full model alone, in turns."""
     exits, probes = model.bundle.manifest.exits, list(Probes.read(model.bundle).pixels)
-    arms = [*((model.chain, index) for index in range(exits)), (main.chain, 0)]
+    arms = [*((model.chain, index) for index in range(exits)), (full.chain, 0)]
     loads = [Load.through(chain, probes, [at] * batch_size, batch_size) for chain, at in arms]
-    # As in service: the deeper segments run now and then, on cold caches, and the main stream
+    # As in service: the deeper segments run now and then, on cold caches, and the full model
     # runs again and again.
     turns = [arm for deeper in range(exits) for arm in (0, 0, deeper)] + [exits] * 4
     workspace = model.chain.workspace
-    times = time_in_turns(workspace.device, loads, turns, effort, Replay(workspace, rows=1))
+    times = time_interleaved(workspace.device, loads, turns, effort, Replay(workspace, rows=1))
     *by_exit, main_ms = times.ms
     # A deeper exit cannot cost less, whatever the noise says.
     costs = Costs(np.maximum.accumulate([*by_exit, by_exit[-1]]), main_ms, times.is_steady)
@@ -73,7 +73,7 @@ def as_served(
     costs: Costs,
     outcomes: Classes,
     model: Model,
-    main: Model,
+    full: Model,
     batch_size: int,
     int8: Workspace | None = None,
 ) -> Costs:
@@ -86,7 +86,7 @@ def as_served(
     if batch_size > 1 or int8:
         ratios = np.bincount(outcomes.clip(max=last), minlength=last + 1) / len(outcomes)
         exits = mixed_exits(ratios.tolist(), batch_size, on_cpu=model.gpu is None)
-        cascade, rivals = model.chain.workspace, [*filter(None, [int8]), main.chain.workspace]
+        cascade, rivals = model.chain.workspace, [*filter(None, [int8]), full.chain.workspace]
         probes = list(Probes.read(model.bundle).pixels)
         times = time_full_queue(model.chain.task, cascade, exits, rivals, probes, batch_size)
         ms, *int8_ms, main_ms = times.ms

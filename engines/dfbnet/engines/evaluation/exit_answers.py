@@ -30,9 +30,9 @@ class ExitAnswers:
     def from_scores(cls, scores: Scores, task: Task) -> Self:
         """`scores` has the shape (exits, images, classes)."""
         decisions = np.vstack([task.decide(scores), task.decide(fuse(scores))])
-        missed, main = np.ones((len(scores) - 1, scores.shape[1])), decisions[-2]
+        missed, full = np.ones((len(scores) - 1, scores.shape[1])), decisions[-2]
         for index, own in enumerate(scores[:-1]):
-            missed[index] = task.missed_scores(own, decisions[index], main)
+            missed[index] = task.missed_scores(own, decisions[index], full)
         return cls(gates_of(scores, task), decisions, task, missed_scores=missed)
 
     def __len__(self) -> int:
@@ -56,23 +56,23 @@ class ExitAnswers:
         return len(self.confidences)
 
     @property
-    def main_answers(self) -> Decisions:
+    def full_answers(self) -> Decisions:
         answers: Decisions = self.decisions[self.exits - 1]
         return answers
 
     def changed(self, answers: Decisions) -> Mask:
-        """Where these differ from the main stream's."""
-        return self.task.differ(answers, self.main_answers)
+        """Where these differ from the full model's."""
+        return self.task.differ(answers, self.full_answers)
 
     @cached_property
     def losses(self) -> Floats:
-        """Against the main stream, in the shape of `decisions`."""
-        return self.task.losses(self.decisions, self.main_answers, self.risk)
+        """Against the full model, in the shape of `decisions`."""
+        return self.task.losses(self.decisions, self.full_answers, self.risk)
 
     @cached_property
     def flagged(self) -> Mask:
-        """By the main stream: (images, flags)."""
-        return self.task.flagged(self.main_answers)
+        """By the full model: (images, flags)."""
+        return self.task.flagged(self.full_answers)
 
     @cached_property
     def lost_flags(self) -> Mask:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dfbnet.engines.evaluation.timing import Load, Times, time_in_turns
+from dfbnet.engines.evaluation.timing import Load, Times, time_interleaved
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.runtime.chain import Chain
 from dfbnet.engines.runtime.task import Task
@@ -55,4 +55,4 @@ def time_full_queue(
     # Whole batches. All of a rival's images cost the same, so on a CPU a few will do.
     plain = [0] * (batch_size * -(-4 // batch_size) if on_cpu else len(exits))
     loads = [load(cascade, exits), *(load(rival, plain) for rival in rivals)]
-    return time_in_turns(cascade.device, loads)
+    return time_interleaved(cascade.device, loads)

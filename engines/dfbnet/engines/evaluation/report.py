@@ -12,8 +12,8 @@ from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from dfbnet.engines.bundle.card import ModelCard
 from dfbnet.engines.bundle.certificate import Certificate
+from dfbnet.engines.bundle.model_metadata import ModelMetadata
 from dfbnet.engines.errors import ImageError
 from dfbnet.engines.evaluation.claims import bound_claim, breaches, certificate_facts
 from dfbnet.engines.evaluation.class_losses import ClassLosses
@@ -32,7 +32,7 @@ _THUMBNAIL_SIZE = 96
 
 def render_report(
     table: Table,
-    card: ModelCard,
+    metadata: ModelMetadata,
     certificate: Certificate | None,
     setting: str,
     bundle: Path | None,
@@ -55,10 +55,10 @@ def render_report(
         claim=bound_claim,
     )
     return environment.from_string(_TEMPLATE.read_text("utf-8")).render(
-        name=card.name,
+        name=metadata.name,
         setting=setting,
-        has_exits=card.exits > 1,
-        task=card.task,
+        has_exits=metadata.exits > 1,
+        task=metadata.task,
         certificate=certificate,
         proved=certificate_facts(covering, is_the_proof) if covering else {},
         breaches=breaches(covering, table) if covering else [],
@@ -67,13 +67,13 @@ def render_report(
         facts=facts,
         table=table,
         chosen=chosen,
-        role="the bundle's defaults" if chosen.thresholds == card.thresholds else "as given",
+        role="the bundle's defaults" if chosen.thresholds == metadata.thresholds else "as given",
         better=[result.beats(chosen) for result in table.results],
         bundle=shlex.quote(str(bundle)) if bundle else "",
-        plot=_plot(table) if card.exits > 1 else "",
+        plot=_plot(table) if metadata.exits > 1 else "",
         shares=zip(table.outcome_names, chosen.exit_ratios, strict=True),
-        classes=_classes_that_lose(table, card.labels),
-        changed=_changed_answers(table, card),
+        classes=_classes_that_lose(table, metadata.labels),
+        changed=_changed_answers(table, metadata),
     )
 
 
@@ -88,7 +88,7 @@ def _plot(table: Table) -> str:
         results = (r for r in (*sweep, *table.results) if bool(r.thresholds[-1]) == fusion)
         points = np.array(sorted({(result.speedup, result.wrong) for result in results}))
         axes.plot(*points.T, style, label=label, markersize=4, linewidth=1)
-    axes.plot(1, table.main_wrong, "kD", label="main stream alone")
+    axes.plot(1, table.full_wrong, "kD", label="full model alone")
     axes.plot(
         chosen.speedup,
         chosen.wrong,
@@ -96,7 +96,7 @@ def _plot(table: Table) -> str:
         markersize=15,
         label=format_thresholds(chosen.thresholds),
     )
-    axes.set(xlabel="speed-up over the main stream alone", ylabel=table.measure)
+    axes.set(xlabel="speed-up over the full model alone", ylabel=table.measure)
     axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))
     axes.grid(alpha=0.3)
     axes.legend()
@@ -113,20 +113,20 @@ def _classes_that_lose(table: Table, labels: Sequence[str]) -> list[dict[str, An
             for item in ClassLosses(record).worst(thresholds, labels, count=_MAX_CLASSES)
         ]
     _, answers = record.replay(thresholds)
-    images, main, cascade = (
+    images, full, cascade = (
         np.bincount(classes, minlength=len(labels))
         for classes in (
             truth,
-            truth[table.sample.is_wrong(record.main_answers)],
+            truth[table.sample.is_wrong(record.full_answers)],
             truth[table.sample.is_wrong(answers)],
         )
     )
-    lost = (cascade - main) / np.maximum(images, 1)
+    lost = (cascade - full) / np.maximum(images, 1)
     return [
         {
             "label": labels[index],
             "images": images[index],
-            "main": main[index] / images[index],
+            "full": full[index] / images[index],
             "cascade": cascade[index] / images[index],
         }
         for index in np.argsort(-lost, kind="stable")[:_MAX_CLASSES]
@@ -134,7 +134,7 @@ def _classes_that_lose(table: Table, labels: Sequence[str]) -> list[dict[str, An
     ]
 
 
-def _changed_answers(table: Table, card: ModelCard) -> dict[str, Any]:
+def _changed_answers(table: Table, metadata: ModelMetadata) -> dict[str, Any]:
     sample, task = table.sample, table.sample.record.task
     taken, answers = sample.record.replay(table.results[0].thresholds)
     changed = np.flatnonzero(sample.record.changed(answers))
@@ -142,16 +142,16 @@ def _changed_answers(table: Table, card: ModelCard) -> dict[str, Any]:
     shown = changed[
         np.linspace(0, len(changed), min(len(changed), _MAX_THUMBNAILS), False, dtype=int)
     ]
-    # A changed answer is better if it is right, and worse if the main stream's was.
-    better, worse = ~sample.is_wrong(answers), ~sample.is_wrong(sample.record.main_answers)
+    # A changed answer is better if it is right, and worse if the full model's was.
+    better, worse = ~sample.is_wrong(answers), ~sample.is_wrong(sample.record.full_answers)
     items = [
         {
             "path": sample.paths[index],
-            "thumbnail": _thumbnail(sample.paths[index], card),
+            "thumbnail": _thumbnail(sample.paths[index], metadata),
             "outcome": table.outcome_names[taken[index]],
-            "answer": task.describe(answers[index], card.labels),
-            "main": task.describe(sample.record.main_answers[index], card.labels),
-            "truth": None if sample.truth is None else card.labels[sample.truth[index]],
+            "answer": task.describe(answers[index], metadata.labels),
+            "full": task.describe(sample.record.full_answers[index], metadata.labels),
+            "truth": None if sample.truth is None else metadata.labels[sample.truth[index]],
             "better": better[index],
             "worse": worse[index],
         }
@@ -161,10 +161,10 @@ def _changed_answers(table: Table, card: ModelCard) -> dict[str, Any]:
     return {"count": len(changed), **counts, "shown": items}
 
 
-def _thumbnail(path: ImageFile, card: ModelCard) -> str:
+def _thumbnail(path: ImageFile, metadata: ModelMetadata) -> str:
     """What the model saw."""
     try:
-        image = to_image(to_pixels(path, card.preprocessing))
+        image = to_image(to_pixels(path, metadata.preprocessing))
     except ImageError:
         return ""  # Gone since it was scored; its caption still tells the story.
     image.thumbnail((_THUMBNAIL_SIZE, _THUMBNAIL_SIZE))

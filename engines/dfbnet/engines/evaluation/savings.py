@@ -1,13 +1,12 @@
 """The one figure for the time that the exits save, net of branches and audits.
 
-Every launch is counted, and priced as it was timed at the load, in turns with the main stream
-alone. A clock in service would not do: it also counts the waits for a core, and has no main stream
+Every launch is counted, and priced as it was timed at the load, in turns with the full model
+alone. A clock in service would not do: it also counts the waits for a core, and has no full model
 to compare with.
 """
 
 import logging
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from typing import Self
 
@@ -30,15 +29,15 @@ _WINDOW = 1000
 class Prices:
     # At the batch that a busy server runs.
     costs: Costs
-    # Of one launch, by its number of rows: for each segment, and then for the main stream.
+    # Of one launch, by its number of rows: for each segment, and then for the full model.
     launch_ms: NDArray[np.float64]
 
     @classmethod
-    def measure(cls, model: Model, main: Model) -> Self:
+    def measure(cls, model: Model, full: Model) -> Self:
         workspace = model.chain.workspace
         # A CPU pays the same for every row.
         batches = [1] if model.gpu is None else sorted({1, workspace.max_batch})
-        timed = {batch: measure_costs(model, main, batch, QUICK) for batch in batches}
+        timed = {batch: measure_costs(model, full, batch, QUICK) for batch in batches}
         if not all(costs.is_steady for costs in timed.values()):
             log.info("The savings of %s will be rough: %s", model.bundle.manifest.name, TOO_BUSY)
         return cls.of(timed, workspace.buckets)
@@ -59,14 +58,14 @@ class Prices:
 
 
 def quick_prices(model: Model) -> Prices | None:
-    """The main stream is loaded only for this, and the work must go on without it if need be."""
+    """The full model is loaded only for this, and the work must go on without it if need be."""
     try:
-        main = model.load_main_stream()
+        full = model.load_full_model()
     except BackendError as error:
-        log.warning("No savings will be shown, as the main stream cannot be timed: %s", error)
+        log.warning("No savings will be shown, as the full model cannot be timed: %s", error)
         return None
-    with closing(main.chain):
-        return Prices.measure(model, main)
+    with full:
+        return Prices.measure(model, full)
 
 
 class Savings:
@@ -87,7 +86,7 @@ class Savings:
         self._losing = False
 
     def saved(self) -> float | None:
-        """The share of the main stream's time, since the load."""
+        """The share of the full model's time, since the load."""
         return _saved_between((0, 0), self.totals())
 
     def set_aside(self, segments: int) -> None:
@@ -103,7 +102,7 @@ class Savings:
         saved = _saved_between(before, self._looked) or 0
         if saved < 0 and not self._losing:
             log.warning(
-                "The exits of %s now cost about %.0f%% more than the main stream alone would. "
+                "The exits of %s now cost about %.0f%% more than the full model alone would. "
                 "Calibrate on recent traffic, or serve under an error budget or with --main-only",
                 *(self._name, -100 * saved),
             )
@@ -111,17 +110,17 @@ class Savings:
         self._losing = saved < (0.1 if self._losing else 0)
 
     def totals(self) -> tuple[float, float]:
-        """The time spent, and what the main stream would have taken for the same batches."""
-        segments, main = self._launch_ms[:-1], self._launch_ms[-1]
+        """The time spent, and what the full model would have taken for the same batches."""
+        segments, full = self._launch_ms[:-1], self._launch_ms[-1]
         launches = np.sum([item.launches_by_size for item in self._cascades], axis=0)
         bypassed = sum(
-            main[: item.max_batch + 1] @ item.launches_by_size[0] for item in self._bypasses
+            full[: item.max_batch + 1] @ item.launches_by_size[0] for item in self._bypasses
         )
-        spent, alone = (segments * launches).sum(), main @ launches[0]
+        spent, alone = (segments * launches).sum(), full @ launches[0]
         spent, alone = (np.array([spent, alone]) + bypassed - self._set_aside).round(9).tolist()
         return spent, alone
 
 
 def _saved_between(before: tuple[float, float], after: tuple[float, float]) -> float | None:
-    spent, main = np.subtract(after, before).tolist()
-    return 1 - spent / main if main else None
+    spent, full = np.subtract(after, before).tolist()
+    return 1 - spent / full if full else None

@@ -41,7 +41,7 @@ class ScoredImages:
         return len(np.unique(self.groups))
 
     def is_wrong(self, answers: Decisions) -> NDArray[np.bool_]:
-        """By the labels or, without them, by the main stream."""
+        """By the labels or, without them, by the full model."""
         if self.truth is None:
             return self.record.changed(answers)
         return np.not_equal(self.record.task.top(answers), self.truth)

@@ -31,7 +31,7 @@ class Result:
     speedup: float
     disagreement: float
     exit_ratios: list[float]
-    # These two are by the sample's reference: the labels or, without them, the main stream.
+    # These two are by the sample's reference: the labels or, without them, the full model.
     wrong: float
     exit_wrong: list[float | None]
     flags: tuple[FlagCount, ...]
@@ -46,7 +46,7 @@ class Result:
         wrong = sample.is_wrong(answers)
         counts = np.bincount(taken, minlength=record.exits + 1)
         mistakes = np.bincount(taken[wrong], minlength=record.exits + 1)
-        mismatch = float(record.task.losses(answers, record.main_answers, "tag_mismatch").mean())
+        mismatch = float(record.task.losses(answers, record.full_answers, "tag_mismatch").mean())
         return cls(
             thresholds,
             costs.ms(taken),
@@ -106,8 +106,8 @@ class Table:
         return "error" if self.labelled else "disagreement"
 
     @property
-    def main_wrong(self) -> float:
-        return float(self.sample.is_wrong(self.sample.record.main_answers).mean())
+    def full_wrong(self) -> float:
+        return float(self.sample.is_wrong(self.sample.record.full_answers).mean())
 
     @property
     def outcome_names(self) -> list[str]:
@@ -119,7 +119,7 @@ class Table:
             "groups": self.sample.group_count,
             "skipped": list(map(str, self.sample.skipped)),
             **self.sample.discounted,
-            "main_error": self.main_wrong if self.labelled else None,
+            "main_error": self.full_wrong if self.labelled else None,
             "main_ms": self.costs.main_ms,
             "rows": [result.to_dict(self.labelled) for result in self.results],
         }
@@ -138,12 +138,12 @@ class Table:
         ]
 
     def cells(self) -> list[list[str]]:
-        """The main stream's row, then the results."""
-        main = ["main stream", _percent(self.main_wrong), *[_percent(0)] * self.labelled]
+        """The full model's row, then the results."""
+        full = ["full model", _percent(self.full_wrong), *[_percent(0)] * self.labelled]
         task = self.sample.record.task
-        main += [_percent(1)] * (task.spec.is_multi_label + len(task.flag_labels))
-        main += [f"{self.costs.main_ms:.3f}", "1.00"]
-        rows = [main + [""] * (2 * len(self.outcome_names))]
+        full += [_percent(1)] * (task.spec.is_multi_label + len(task.flag_labels))
+        full += [f"{self.costs.main_ms:.3f}", "1.00"]
+        rows = [full + [""] * (2 * len(self.outcome_names))]
         for result in self.results:
             row = [format_thresholds(result.thresholds), _percent(result.wrong)]
             row += [_percent(result.disagreement)] * self.labelled

@@ -76,7 +76,7 @@ class Times:
     mean_ms: list[float]
 
 
-def time_in_turns(
+def time_interleaved(
     device: Device,
     loads: Sequence[Load],
     turns: Sequence[int] = (),

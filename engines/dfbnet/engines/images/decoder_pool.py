@@ -7,7 +7,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, Generic, TypeAlias, TypeVar, cast
 
-from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import ImageError, shortage
 from dfbnet.engines.images.jpeg import Prepared

@@ -16,8 +16,8 @@ from multiprocessing.connection import Connection
 from queue import PriorityQueue
 from typing import TypeAlias
 
-from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.bundle.certificate import Resizing
+from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.errors import DfbnetError, ImageError, shortage
 from dfbnet.engines.images.child_process import LINK_ERRORS, ChildProcess
 from dfbnet.engines.images.decoder_pool import Decoded
@@ -71,9 +71,9 @@ class _Slots:
 class DecoderProcesses:
     """Each starts with its first group, and ends with this process, however that ends."""
 
-    def __init__(self, count: int, recipe: Preprocessing, resizing: Resizing) -> None:
-        self._settings = recipe, resizing
-        self._slots = _Slots(memory_file(0), recipe.shape)
+    def __init__(self, count: int, preprocessing: Preprocessing, resizing: Resizing) -> None:
+        self._settings = preprocessing, resizing
+        self._slots = _Slots(memory_file(0), preprocessing.shape)
         self._slot_count = 0
         # For files that other processes read for the decoders.
         self.pages = PagePool(memory_file(0))
@@ -190,7 +190,7 @@ def _serve(link: Connection, slots_descriptor: int, _pages_descriptor: int) -> N
                 source = item.result() if isinstance(item, Future) else item
                 if isinstance(source, SourceFile):
                     crcs[row] = zlib.crc32(source := source.read_bytes())
-                if isinstance(image := prepare(source, recipe, on_cpu, to_gpu), Jpeg):
+                if isinstance(image := prepare(source, preprocessing, on_cpu, to_gpu), Jpeg):
                     others[row] = image
                 else:
                     pixels[row] = image
@@ -200,9 +200,9 @@ def _serve(link: Connection, slots_descriptor: int, _pages_descriptor: int) -> N
                 return shortage(error) or DfbnetError(f"a decoder failed: {error}")
         return others, crcs
 
-    recipe, resizing = link.recv()
-    on_cpu = partial(to_pixels, preprocessing=recipe, resize=RESIZERS[resizing])
-    slots = _Slots(slots_descriptor, recipe.shape)
+    preprocessing, resizing = link.recv()
+    on_cpu = partial(to_pixels, preprocessing=preprocessing, resize=RESIZERS[resizing])
+    slots = _Slots(slots_descriptor, preprocessing.shape)
     link.send(None)
     while True:
         sources, slot, first, to_gpu = link.recv()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from safetensors import safe_open
 
-from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.images.pixels import to_pixels
 from dfbnet.engines.images.source_file import ImageFile
 

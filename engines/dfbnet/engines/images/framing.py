@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from dfbnet.engines.bundle.card import Preprocessing, Rounding
+from dfbnet.engines.bundle.model_metadata import Preprocessing, Rounding
 from dfbnet.engines.images.opencv_resizing import PREFIX
 from dfbnet.engines.images.resizing import Box, Size
 
@@ -22,17 +22,17 @@ class Framing(NamedTuple):
     part: tuple[float, float, float, float] | None = None
 
 
-def frame(image: Size, recipe: Preprocessing) -> Framing:
+def frame(image: Size, preprocessing: Preprocessing) -> Framing:
     """As torchvision's Resize and CenterCrop, to the last bit."""
-    cut, (width, height) = recipe.cut[::-1], _scaled_size(image, recipe)
-    whole = _ROUND[recipe.crop_rounding]
+    cut, (width, height) = preprocessing.cut[::-1], _scaled_size(image, preprocessing)
+    whole = _ROUND[preprocessing.crop_rounding]
     left, top = whole((width - cut[0]) / 2), whole((height - cut[1]) / 2)
     kept = (left, top, left + cut[0], top + cut[1])
-    if recipe.interpolation.startswith(PREFIX):
+    if preprocessing.interpolation.startswith(PREFIX):
         return Framing((width, height), kept)
-    if recipe.resize is None and not recipe.squash:
+    if preprocessing.resize is None and not preprocessing.squash:
         return Framing(cut, (0, 0, *cut), _largest_centre(image, cut[0] / cut[1]))
-    if width * height <= _LONGEST_ASPECT * math.prod(recipe.scaled):
+    if width * height <= _LONGEST_ASPECT * math.prod(preprocessing.scaled):
         return Framing((width, height), kept)
     # A strip would be scaled up to gigabytes. Scaling only the kept part differs by rounding.
     x, y = image[0] / width, image[1] / height
@@ -40,19 +40,19 @@ def frame(image: Size, recipe: Preprocessing) -> Framing:
     return Framing(cut, (0, 0, *cut), (left * x, top * y, right, bottom))
 
 
-def least_side(recipe: Preprocessing, max_pixels: int) -> int:
+def least_side(preprocessing: Preprocessing, max_pixels: int) -> int:
     """Down to which a large JPEG may be decoded at a fraction of its size."""
     # A smaller decoding smooths the image, and so is only for a resize that would do the same.
-    smooths = recipe.interpolation in ("bilinear", "bicubic", "lanczos")
-    return _DRAFT_MARGIN * max(recipe.scaled) if smooths else max_pixels
+    smooths = preprocessing.interpolation in ("bilinear", "bicubic", "lanczos")
+    return _DRAFT_MARGIN * max(preprocessing.scaled) if smooths else max_pixels
 
 
-def _scaled_size(image: Size, recipe: Preprocessing) -> Size:
-    height, width = recipe.scaled
-    if recipe.squash:
+def _scaled_size(image: Size, preprocessing: Preprocessing) -> Size:
+    height, width = preprocessing.scaled
+    if preprocessing.squash:
         return width, height
     if height == width:
-        shorter, whole = min(image), _ROUND[recipe.resize_rounding]
+        shorter, whole = min(image), _ROUND[preprocessing.resize_rounding]
         return whole(width * image[0] / shorter), whole(height * image[1] / shorter)
     # torchvision has no rule for an oblong. This is timm's.
     shrink = min(image[1] / height, image[0] / width)

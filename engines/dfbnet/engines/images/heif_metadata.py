@@ -75,8 +75,8 @@ def _boxes(content: bytes, start: int, end: int) -> Iterator[_Box]:
 
 def _needed_items(content: bytes, parts: dict[bytes, _Box]) -> set[int]:
     """The main picture, its auxiliary ones (such as alpha), and their tiles."""
-    main = parts[b"pitm"]
-    pending, uses = [int.from_bytes(content[main.data + 4 : main.end])], dict[int, list[int]]()
+    full = parts[b"pitm"]
+    pending, uses = [int.from_bytes(content[full.data + 4 : full.end])], dict[int, list[int]]()
     if table := parts.get(b"iref"):
         number = "I" if content[table.data] else "H"
         for box in _boxes(content, table.data + 4, table.end):

@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 from PIL import Image, JpegImagePlugin
 
-from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.images.decoding import MAX_PIXELS, upright_turn
 from dfbnet.engines.images.framing import least_side
 from dfbnet.engines.images.pixels import ImageSource, Pixels, read_source
@@ -47,7 +47,9 @@ class Jpeg(Struct, frozen=True, array_like=True, gc=False):
 Prepared: TypeAlias = Pixels | Jpeg
 
 
-def for_gpu(content: bytes, recipe: Preprocessing, max_pixels: int = MAX_PIXELS) -> Jpeg | None:
+def for_gpu(
+    content: bytes, preprocessing: Preprocessing, max_pixels: int = MAX_PIXELS
+) -> Jpeg | None:
     """None for a file on which a GPU might differ from the CPU, which then judges it as always."""
     if not (end := _end_of_baseline(content)):
         return None
@@ -57,7 +59,7 @@ def for_gpu(content: bytes, recipe: Preprocessing, max_pixels: int = MAX_PIXELS)
         (width, height), (shorter, longer) = image.size, sorted(image.size)
         fits = longer <= min(LONGEST_SIDE, _LONGEST_ASPECT * shorter)
         if fits and width * height <= min(max_pixels, MOST_PIXELS) and _is_ordinary(image):
-            least = least_side(recipe, max_pixels)
+            least = least_side(preprocessing, max_pixels)
             drafted = image.draft(None, (least, least))
             reduction = round(width / drafted[1][2]) if drafted else 1
             return Jpeg(content[:end], width, height, upright_turn(image), reduction)
@@ -66,14 +68,14 @@ def for_gpu(content: bytes, recipe: Preprocessing, max_pixels: int = MAX_PIXELS)
 
 def prepare(
     source: ImageSource,
-    recipe: Preprocessing,
+    preprocessing: Preprocessing,
     decode: Callable[[ImageSource], Pixels],
     to_gpu: bool,
     max_pixels: int = MAX_PIXELS,
 ) -> Prepared:
     """With `to_gpu`, a JPEG that suits the GPU is left as it is."""
     if to_gpu and isinstance(source := read_source(source), bytes):
-        return for_gpu(source, recipe, max_pixels) or decode(source)
+        return for_gpu(source, preprocessing, max_pixels) or decode(source)
     return decode(source)
 
 

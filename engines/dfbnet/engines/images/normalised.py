@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.errors import ImageError
 from dfbnet.engines.images.pixels import Pixels
 
@@ -15,44 +15,53 @@ _OVERSHOOT = 2
 _ROUNDING = 0.1
 
 
-def to_levels(images: NDArray[Any], recipe: Preprocessing, channels_last: bool) -> NDArray[Any]:
+def to_levels(
+    images: NDArray[Any], preprocessing: Preprocessing, channels_last: bool
+) -> NDArray[Any]:
     """A batch as NHWC floats from 0 to 255, in RGB. `dfbnet package` traces this into ONNX."""
-    _, width, channels = recipe.shape
-    order = np.arange(channels)[:: -1 if recipe.channels == "bgr" else 1]
+    _, width, channels = preprocessing.shape
+    order = np.arange(channels)[:: -1 if preprocessing.channels == "bgr" else 1]
     mean, std = (
         # A whole row or plane at a time is many times quicker than three numbers at a time.
         np.tile(values, (width, 1)) if channels_last else values[:, None, None]
-        for values in 255 * np.array([recipe.mean, recipe.std], np.float32)[:, order]
+        for values in 255 * np.array([preprocessing.mean, preprocessing.std], np.float32)[:, order]
     )
     levels: NDArray[Any] = images.astype(np.float32, copy=False) * std
     levels += mean
     levels = levels if channels_last else levels.transpose(0, 2, 3, 1)
-    return levels[..., order] if recipe.channels == "bgr" else levels
+    return levels[..., order] if preprocessing.channels == "bgr" else levels
 
 
-def from_normalised(image: NDArray[Any], recipe: Preprocessing, channels_last: bool) -> Pixels:
+def from_normalised(
+    image: NDArray[Any], preprocessing: Preprocessing, channels_last: bool
+) -> Pixels:
     """One image's pixels. It is refused if the recipe cannot have made it."""
     with np.errstate(over="ignore"):
-        (levels,) = to_levels(image[None], recipe, channels_last)
+        (levels,) = to_levels(image[None], preprocessing, channels_last)
     # Not-a-number fails every comparison.
     fits = levels.min() >= -_OVERSHOOT and levels.max() <= 255 + _OVERSHOOT
     is_only_scaled = 0 <= image.min() < image.max() <= 1 and _is_whole(np.float32(255) * image)
     if not fits or (is_only_scaled and not _is_whole(levels)):
         raise ImageError(
             f"its values, from {image.min():.3g} to {image.max():.3g}, were not made by this "
-            f"model's recipe: (pixel / 255 - {recipe.mean}) / {recipe.std}"
+            f"model's recipe: (pixel / 255 - {preprocessing.mean}) / {preprocessing.std}"
         )
     # In place and in the image's own order, then by planes: a fresh or strided copy costs more.
     pixels = np.rint(levels, out=levels).clip(0, 255, out=levels).astype(np.uint8)
     return np.stack([pixels[..., channel] for channel in range(pixels.shape[2])], axis=-1)
 
 
-def normalise(pixels: Pixels, recipe: Preprocessing, channels_last: bool) -> NDArray[np.float32]:
+def normalise(
+    pixels: Pixels, preprocessing: Preprocessing, channels_last: bool
+) -> NDArray[np.float32]:
     """The other way: a batch as the user's own code would prepare it."""
-    channels = recipe.shape[2]
-    mean, std = (np.array(values[:channels], np.float32) for values in (recipe.mean, recipe.std))
+    channels = preprocessing.shape[2]
+    mean, std = (
+        np.array(values[:channels], np.float32)
+        for values in (preprocessing.mean, preprocessing.std)
+    )
     images = (pixels.astype(np.float32) / 255 - mean) / std
-    images = images[..., ::-1] if recipe.channels == "bgr" else images
+    images = images[..., ::-1] if preprocessing.channels == "bgr" else images
     return np.ascontiguousarray(images if channels_last else images.transpose(0, 3, 1, 2))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.errors import ImageError
 from dfbnet.engines.images.decoding import MAX_PIXELS, decode
 from dfbnet.engines.images.framing import frame, least_side
@@ -61,13 +61,13 @@ def to_image(pixels: Pixels) -> Image.Image:
     return Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
 
 
-def _cut(image: Image.Image, recipe: Preprocessing, resize: Resize) -> Image.Image:
-    if image.size == recipe.cut[::-1] and recipe.scaled == recipe.cut:
+def _cut(image: Image.Image, preprocessing: Preprocessing, resize: Resize) -> Image.Image:
+    if image.size == preprocessing.cut[::-1] and preprocessing.scaled == preprocessing.cut:
         return image
-    size, kept, part = frame(image.size, recipe)
-    if recipe.interpolation.startswith(PREFIX):
-        return resize_as_opencv(image, size, recipe.interpolation, kept)
-    method = Image.Resampling[recipe.interpolation.upper()]
+    size, kept, part = frame(image.size, preprocessing)
+    if preprocessing.interpolation.startswith(PREFIX):
+        return resize_as_opencv(image, size, preprocessing.interpolation, kept)
+    method = Image.Resampling[preprocessing.interpolation.upper()]
     return image.resize(size, method, part) if part else resize(image, size, method, kept)
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from dfbnet.engines.bundle.card import Interpolation, Preprocessing
+from dfbnet.engines.bundle.model_metadata import Interpolation, Preprocessing
 from dfbnet.engines.images.framing import frame
 from dfbnet.engines.images.opencv_resizing import LINEAR_ONE, PREFIX, taps_for
 from dfbnet.engines.images.resizing import Size
@@ -49,7 +49,7 @@ class _Side(NamedTuple):
 
 def tables_for(
     image: Size,
-    recipe: Preprocessing,
+    preprocessing: Preprocessing,
     reduction: int = 1,
     mirrored: tuple[bool, ...] = (False,) * 2,
 ) -> list[Table]:
@@ -58,13 +58,13 @@ def tables_for(
     Its blocks begin at the stored top left corner, and so at the far end of a `mirrored` side.
     """
     reduced = -(-image[0] // reduction), -(-image[1] // reduction)
-    size, kept, part = frame(reduced, recipe)
+    size, kept, part = frame(reduced, preprocessing)
     part = part or (0, 0, *reduced)
     grows = size[0] > reduced[0] or size[1] > reduced[1]
     return [
         _table(
             _Side(reduced[n], (part[n], part[n + 2]), size[n], range(kept[n], kept[n + 2])),
-            *(recipe.interpolation, grows, reduction, mirrored[n] * (-image[n] % reduction)),
+            *(preprocessing.interpolation, grows, reduction, mirrored[n] * (-image[n] % reduction)),
         )
         for n in (0, 1)
     ]

@@ -110,11 +110,11 @@ def measure_end_to_end(
     """
     sources, settings = [*map(_on_disk, files)], LabelSettings(5, AUDIT_RATE, None, False)
     with ExitStack() as stack:
-        stack.callback(model.chain.close)
+        stack.enter_context(model)
         decode_seconds = decoding_seconds(model, sources)
         promise, jobs = Promise.of(model.bundle), []
         policies: list[Policy] = ["fixed", Pace.at_start(promise) if promise else "fixed"]
-        models = model.load_main_stream(model.decode_on), model
+        models = model.load_full_model(model.decode_on), model
         for own, policy in zip(models, policies, strict=True):
             labeller = stack.enter_context(closing(Labeller(own, (), settings)))
             auditing = labeller.auditing(policy, lambda: Extent(JOB_FILES))
@@ -146,10 +146,10 @@ def cores_needed(
 
 def decoding_seconds(model: Model, files: Sequence[ImageFile]) -> float:
     """To read, decode and resize one, on one core."""
-    recipe, resize = model.bundle.manifest.preprocessing, RESIZERS[model.resizing]
+    preprocessing, resize = model.bundle.manifest.preprocessing, RESIZERS[model.resizing]
     started, count = thread_time(), 0
     for file in files[:_FILES_TO_DECODE]:
-        to_pixels(file, recipe, resize=resize)
+        to_pixels(file, preprocessing, resize=resize)
         count += 1
         if thread_time() - started > _DECODING_SECONDS:
             break

@@ -46,7 +46,7 @@ def run_job(
         record.listing, record.runs, record.is_finished = listing, record.runs + 1, False
         journal.store(record)
 
-        passes = Passes(journal, record, destination, layout.card, workers, promise)
+        passes = Passes(journal, record, destination, layout.metadata, workers, promise)
         with Backlog(journal, sources, record.runs) as backlog:
             passes.label(backlog, failed_before)
         folders = [item.file.location for item in sources if item.kind == "folder"]
@@ -124,7 +124,7 @@ def _rows(
 ) -> Iterator[Row]:
     needs_check = evidence is not None and not evidence.is_enough
     for name, answer, error, skipped in results:
-        if answer and needs_check and is_unchecked(answer, layout.card.exits):
+        if answer and needs_check and is_unchecked(answer, layout.metadata.exits):
             tally.add_failure(row := layout.failed_row(name, _UNCHECKED))
             yield row
         elif answer:

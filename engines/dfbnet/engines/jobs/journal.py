@@ -60,7 +60,7 @@ class JobRecord(msgspec.Struct):
     runs: int = 0
     # The latest run wrote the output.
     is_finished: bool = False
-    # Of an image, by the exit that answers it, as shares of the main stream's.
+    # Of an image, by the exit that answers it, as shares of the full model's.
     relative_costs: list[float] | None = None
     history: History = msgspec.field(default_factory=History)
 

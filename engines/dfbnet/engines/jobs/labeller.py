@@ -52,16 +52,24 @@ class Labeller:
         self._has_exits = model.chain.workspace.segments > 1
         self._audit_rate = settings.audit_rate if self._has_exits else 0
         with ExitStack() as stack:
-            stack.callback(self._model.chain.close)
+            stack.enter_context(self._model)
             chains = [self._model.chain]
             for device in other_devices:
                 chains.append(_for_a_full_queue(model.copy_on(device)).chain)
                 stack.callback(chains[-1].close)
-            recipe, cores = model.bundle.manifest.preprocessing, settings.cores or usable_cores()
+            preprocessing, cores = (
+                model.bundle.manifest.preprocessing,
+                settings.cores or usable_cores(),
+            )
             decoders = settings.decoders or cores * (2 if settings.is_remote else 1)
             # All in processes, so that a file which crashes a decoder cannot stop every run.
             stream = ImageStream(
-                chains, recipe, model.resizing, decoders, on_threads=0, decode_on=model.decode_on
+                chains,
+                preprocessing,
+                model.resizing,
+                decoders,
+                on_threads=0,
+                decode_on=model.decode_on,
             )
             self._stream = stack.enter_context(stream)
             # A reader keeps two or three decoders busy.
@@ -69,7 +77,7 @@ class Labeller:
             stack.callback(self._readers.close)
             self.close = stack.pop_all().close
 
-    def work_off(self, work: Work, policy: Callable[[], Policy]) -> Generator[list[Outcome]]:
+    def process(self, work: Work, policy: Callable[[], Policy]) -> Generator[list[Outcome]]:
         if work.has_more():
             yield from self.label(work.take(), self.auditing(policy(), work.extent))
 
@@ -134,7 +142,7 @@ class Labeller:
 
 
 def _for_a_full_queue(model: Model) -> Model:
-    """A card is fastest at its largest batch, and a CPU is not."""
+    """A GPU is fastest at its largest batch, and a CPU is not."""
     workspace = model.chain.workspace
     if not isinstance(workspace.device, HostDevice):
         return model

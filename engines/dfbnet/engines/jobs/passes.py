@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import replace
 from time import monotonic
 
-from dfbnet.engines.bundle.card import ModelCard
+from dfbnet.engines.bundle.model_metadata import ModelMetadata
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.jobs.auditing import Policy
 from dfbnet.engines.jobs.backlog import Backlog
@@ -34,22 +34,22 @@ class Passes:
         journal: Journal,
         record: JobRecord,
         destination: Destination,
-        card: ModelCard,
+        metadata: ModelMetadata,
         workers: Workers,
         promise: Promise | None,
     ) -> None:
         self.run = ThisRun(files=0, seconds=0)
         self._journal, self._record, self._destination = journal, record, destination
-        self._card, self._workers = card, workers
-        flags = [flag.class_id for flag in card.task.flags]
-        self._proof = promise and Proof(promise, flags, card.exits, record.history, self)
+        self._metadata, self._workers = metadata, workers
+        flags = [flag.class_id for flag in metadata.task.flags]
+        self._proof = promise and Proof(promise, flags, metadata.exits, record.history, self)
         self._earlier_rows: int | None = None
         # If an outage stopped it, that storage may be gone for good, and must not stop every run.
         self._resumes_a_round = not all(item.is_done for item in record.history.rounds)
 
     def label(self, backlog: Backlog, failed_before: int) -> None:
         # Those that failed before are tried again side by side, which is no outage.
-        self._work_off("Classifying", backlog, self._first_policy, failed_before)
+        self._process("Classifying", backlog, self._first_policy, failed_before)
         self.run.files = backlog.files_done
 
     def show_bound(self) -> Evidence | None:
@@ -61,9 +61,9 @@ class Passes:
     def go_back(self, rounds: Rounds) -> None:
         assert self._proof
         risk = self._proof.promise.goal.risk
-        revisit = Revisit(self._journal, rounds, self._card, risk)
+        revisit = Revisit(self._journal, rounds, self._metadata, risk)
         log.info("Going back to %s files, to show the bound", f"{revisit.total():,}")
-        self._work_off(
+        self._process(
             "Going back", revisit, lambda: "full", revisit.total() * self._resumes_a_round
         )
         if revisit.errors:
@@ -87,9 +87,9 @@ class Passes:
             self._earlier_rows = pace.rows
         return replace(pace, earlier_rows=self._earlier_rows)
 
-    def _work_off(self, title: str, work: Work, policy: Callable[[], Policy], excused: int) -> None:
+    def _process(self, title: str, work: Work, policy: Callable[[], Policy], excused: int) -> None:
         started, outage = monotonic(), 0
-        with progress(title) as show, closing(self._workers.work_off(work, policy)) as results:
+        with progress(title) as show, closing(self._workers.process(work, policy)) as results:
             for outcomes in results:
                 work.finish(outcomes)
                 show(work.files_done, work.total())

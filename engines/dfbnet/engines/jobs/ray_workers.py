@@ -118,7 +118,7 @@ class RayWorkers:
         }
         self._bundle = _ShippedBundle(bundle.folder.resolve(), bundle.manifest, files)
 
-    def work_off(self, work: Work, policy: Callable[[], Policy]) -> Generator[list[Outcome]]:
+    def process(self, work: Work, policy: Callable[[], Policy]) -> Generator[list[Outcome]]:
         try:
             yield from self._rounds(work, policy)
         except ray.exceptions.RayError as error:
@@ -181,9 +181,9 @@ class RayWorkers:
     def _plan(self) -> tuple[int, dict[str, int], tuple[Any, ...]]:
         """How many actors there is room for, what each takes, and its arguments."""
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        cards = [(node.get("CPU", 0), int(node["GPU"])) for node in nodes if node.get("GPU")]
-        if cards and self._options["device"] != "cpu":
-            count, cores = sum(n for _, n in cards), max(1, int(min(cpus / n for cpus, n in cards)))
+        gpus = [(node.get("CPU", 0), int(node["GPU"])) for node in nodes if node.get("GPU")]
+        if gpus and self._options["device"] != "cpu":
+            count, cores = sum(n for _, n in gpus), max(1, int(min(cpus / n for cpus, n in gpus)))
             # Ray shows an actor its own GPU alone, as number 0. Naming it rules out a fallback.
             place: dict[str, Any] = {"device": 0}
             resources = {"num_gpus": 1, "num_cpus": 0}

@@ -6,8 +6,8 @@ from itertools import chain
 
 import numpy as np
 
-from dfbnet.engines.bundle.card import ModelCard
 from dfbnet.engines.bundle.certificate import Risk
+from dfbnet.engines.bundle.model_metadata import ModelMetadata
 from dfbnet.engines.jobs.auditing import audit_of
 from dfbnet.engines.jobs.bound.rounds import Rounds, doubt_of
 from dfbnet.engines.jobs.journal import Journal
@@ -21,11 +21,18 @@ _SAME_PROBABILITY = 0.05
 class Revisit:
     """A row whose file cannot be read stays as it is. Only shards with such rows are opened."""
 
-    def __init__(self, journal: Journal, rounds: Rounds, card: ModelCard, risk: Risk) -> None:
+    def __init__(
+        self, journal: Journal, rounds: Rounds, metadata: ModelMetadata, risk: Risk
+    ) -> None:
         self.files_done = self.errors = 0
         self.first_error: str | None = None
-        self._journal, self._card, self._task, self._risk = journal, card, task_of(card), risk
-        self._wants = wants = partial(rounds.wants, exits=card.exits)
+        self._journal, self._metadata, self._task, self._risk = (
+            journal,
+            metadata,
+            task_of(metadata),
+            risk,
+        )
+        self._wants = wants = partial(rounds.wants, exits=metadata.exits)
         self._total = sum(wants(*row) for row in journal.answers())
         self._left = chain(journal.loose_files(wants), journal.archives(wants))
         self._next = next(self._left, None)
@@ -66,12 +73,12 @@ class Revisit:
         audit.replaced, audit.ran_twice, audit.went_back = early.exit, True, True
         is_near = abs(probability - early.probabilities[0]) <= _SAME_PROBABILITY
         audit.is_same_file = top == early.classes[0] and is_near
-        full.audit, full.doubt = audit, doubt_of(early, self._card.exits)
+        full.audit, full.doubt = audit, doubt_of(early, self._metadata.exits)
         full.stake, full.chance = early.stake, early.chance
         return full
 
     def _scores(self, answer: Answer) -> Scores:
         """As many as its decision rests on."""
-        scores = np.zeros(len(self._card.labels), np.float32)
+        scores = np.zeros(len(self._metadata.labels), np.float32)
         scores[answer.classes + answer.tags] = answer.probabilities + answer.tag_probabilities
         return scores

@@ -158,9 +158,9 @@ class Tally:
         self._layout = layout
         self._failures: dict[str, str] = {}
         self._classes, self._tags = Counter[int](), Counter[int]()
-        self._by_exit = [0] * (layout.card.exits + 1)
+        self._by_exit = [0] * (layout.metadata.exits + 1)
         # The runs of the chain that were made, by where they ended.
-        self._runs_by_exit = [0] * (layout.card.exits + 1)
+        self._runs_by_exit = [0] * (layout.metadata.exits + 1)
         self._audited = self._found = self._lost_a_flag = 0
         # Of those, the ones that left their row as it was.
         self._measured = self._measured_changes = 0
@@ -200,10 +200,10 @@ class Tally:
         self, out: str, relative_costs: list[float] | None, run: ThisRun, is_outside_bound: bool
     ) -> Summary:
         bound, changed = self._shown(self._evidence) if self._evidence else (None, self._changed())
-        card, answers = self._layout.card, sum(self._by_exit)
+        metadata, answers = self._layout.metadata, sum(self._by_exit)
         return Summary(
             out=printable(out),
-            model=card.name,
+            model=metadata.name,
             version=self._layout.version,
             rows=self.rows,
             failed=self.failed,
@@ -211,7 +211,7 @@ class Tally:
             skipped=self.skipped,
             **self._containers._asdict(),
             classes=self._by_label(self._classes),
-            tags=self._by_label(self._tags) if card.task.has_tags else None,
+            tags=self._by_label(self._tags) if metadata.task.has_tags else None,
             exit_ratios=[count / (answers or 1) for count in self._by_exit],
             compute_saved=self._saved(relative_costs) if relative_costs and answers else None,
             changed=changed,
@@ -224,7 +224,7 @@ class Tally:
         # Two classes may have one label.
         by_label = Counter[str]()
         for class_id, count in counts.items():
-            by_label[self._layout.card.labels[class_id]] += count
+            by_label[self._layout.metadata.labels[class_id]] += count
         return dict(by_label.most_common())
 
     def _saved(self, costs: list[float]) -> float:
@@ -232,15 +232,15 @@ class Tally:
         return 1 - spent / sum(self._by_exit)
 
     def _shown(self, evidence: Evidence) -> tuple[Bound, Changed]:
-        card, goal, rows = self._layout.card, evidence.promise.goal, evidence.rows or 1
+        metadata, goal, rows = self._layout.metadata, evidence.promise.goal, evidence.rows or 1
         # Where it was not enough, only the full model's answers have been written.
         changed, *lost = (evidence.most * evidence.is_enough).tolist()
         bound = Bound(
             **asdict(goal),
             changed_at_most=changed / rows,
             recall_at_least={
-                card.labels[flag.class_id]: kept / (kept + most) if most else 1
-                for flag, kept, most in zip(card.task.flags, evidence.kept, lost, strict=True)
+                metadata.labels[flag.class_id]: kept / (kept + most) if most else 1
+                for flag, kept, most in zip(metadata.task.flags, evidence.kept, lost, strict=True)
             },
         )
         return bound, Changed(

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
-from dfbnet.engines.bundle.card import ModelCard
+from dfbnet.engines.bundle.model_metadata import ModelMetadata
 from dfbnet.engines.errors import DfbnetError, missing_extra
 from dfbnet.engines.jobs.outcomes import Answer
 from dfbnet.engines.terminal import printable
@@ -46,9 +46,9 @@ class Row(Struct, gc=False):
 
 
 class Layout:
-    def __init__(self, card: ModelCard, version: str, top_k: int) -> None:
-        self.card, self.version, self.top_k = card, version, top_k
-        self._label_of, self._has_tags = card.labels.__getitem__, card.task.has_tags
+    def __init__(self, metadata: ModelMetadata, version: str, top_k: int) -> None:
+        self.metadata, self.version, self.top_k = metadata, version, top_k
+        self._label_of, self._has_tags = metadata.labels.__getitem__, metadata.task.has_tags
         self.columns = [name for name in Row.__struct_fields__ if name != "tags" or self._has_tags]
 
     def row(self, name: str, answer: Answer) -> Row:

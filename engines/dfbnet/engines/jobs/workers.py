@@ -29,8 +29,8 @@ class Work(Protocol):
 class Workers(Protocol):
     """This machine, or a cluster."""
 
-    def work_off(self, work: Work, policy: Callable[[], Policy]) -> Generator[list[Outcome]]:
+    def process(self, work: Work, policy: Callable[[], Policy]) -> Generator[list[Outcome]]:
         """`policy` may read the whole journal, so it is asked seldom."""
 
     def costs(self) -> Costs | None:
-        """None where there are no exits, or the main stream cannot be timed."""
+        """None where there are no exits, or the full model cannot be timed."""

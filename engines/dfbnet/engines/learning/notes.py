@@ -50,6 +50,6 @@ class LearnerStatus(BaseModel):
 def check_learnable(manifest: Manifest) -> None:
     if manifest.precision == "int8":
         raise DfbnetError(
-            f"the main stream of {manifest.name} is in int8, which learning cannot keep as it is; "
+            f"the full model of {manifest.name} is in int8, which learning cannot keep as it is; "
             "export it in another precision"
         )

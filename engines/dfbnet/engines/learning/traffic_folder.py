@@ -1,7 +1,7 @@
 """Where things lie in one model's sample folder.
 
 for-NAME/sample-TIME.jpeg               a photo, without its metadata
-for-NAME/.dfbnet/scores/sample-TIME     the main stream's scores, if it reached that
+for-NAME/.dfbnet/scores/sample-TIME     the full model's scores, if it reached that
 for-NAME/.dfbnet/photos/                a record of each photo; see photo_store.py
 for-NAME/.dfbnet/                       the two notes, the learner's lock, replicas' accounts
 """

@@ -1,4 +1,4 @@
-"""Several chains of one model, such as one for each card, each on a thread of its own."""
+"""Several chains of one model, such as one for each GPU, each on a thread of its own."""
 
 import threading
 from collections.abc import Callable, Sequence

@@ -9,8 +9,8 @@ from functools import partial
 from math import inf, prod
 from typing import Generic, Self, TypeAlias, TypeVar
 
-from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.bundle.certificate import Resizing
+from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import BackendError, ImageError, ShortageError
 from dfbnet.engines.images.decoder_pool import DecodeBatch, Decoded, DecoderPool, countdown
@@ -37,7 +37,7 @@ Key = TypeVar("Key")
 Input: TypeAlias = Undecoded | ImageError
 
 # Rows behind one that waits for a deep batch to fill, before that batch is run as it is.
-_ROWS_AHEAD_OF_A_CARD, _MOST_PIXEL_BYTES = 2048, 512 << 20
+_ROWS_AHEAD_OF_A_GPU, _MOST_PIXEL_BYTES = 2048, 512 << 20
 # A group ends early at so many bytes of files that are already in memory, or so many errors.
 _GROUP_BYTES, _GROUP_INPUTS = 16 << 20, 1024
 # Processes take half a second to start, which fewer images would not repay.
@@ -81,7 +81,7 @@ class ImageStream:
     def __init__(
         self,
         chains: Sequence[Chain],
-        recipe: Preprocessing,
+        preprocessing: Preprocessing,
         resizing: Resizing,
         decoders: int | None = None,
         on_threads: int = _ON_THREADS,
@@ -89,19 +89,19 @@ class ImageStream:
     ) -> None:
         """Files after the first `on_threads` of a run are decoded in processes."""
         decoders = decoders or usable_cores()
-        self._to_pixels = partial(to_pixels, preprocessing=recipe, resize=RESIZERS[resizing])
-        self._recipe, self._gpu = recipe, GpuShare(decode_on, len(chains))
+        self._to_pixels = partial(to_pixels, preprocessing=preprocessing, resize=RESIZERS[resizing])
+        self._preprocessing, self._gpu = preprocessing, GpuShare(decode_on, len(chains))
         self._on_threads = on_threads
         self._threads = DecoderPool(decoders)
         self._processes = (
-            DecoderProcesses(decoders, recipe, resizing) if HAS_SHARED_MEMORY else None
+            DecoderProcesses(decoders, preprocessing, resizing) if HAS_SHARED_MEMORY else None
         )
         # Where other processes may put files for the decoders.
         self.pages = self._processes.pages if self._processes else None
         # One group in each decoder's hands, and one for it to take next.
         self._undecoded = threading.Semaphore(2 * decoders)
         self._chains = ChainPool(chains, inf, None if decode_on == "cpu" else self._to_pixels)
-        self._window = 2 * decoders + sum(_groups_ahead(chain, recipe) for chain in chains)
+        self._window = 2 * decoders + sum(_groups_ahead(chain, preprocessing) for chain in chains)
 
     def run(
         self,
@@ -201,7 +201,7 @@ class ImageStream:
         if isinstance(source, SourceFile) and not source.needs_fetching:
             crcs[position] = zlib.crc32(source := source.read_bytes())
         source = source.read_bytes() if isinstance(source, SharedFile) else source
-        return prepare(source, self._recipe, self._to_pixels, to_gpu)
+        return prepare(source, self._preprocessing, self._to_pixels, to_gpu)
 
     def _to_chains(
         self, group: _Group[Key], decoded: Decoded, route: Route, finish: Callable[[], None]
@@ -268,8 +268,8 @@ def _groups(images: Iterable[tuple[Key, Input]]) -> Iterator[tuple[_Group[Key], 
         yield group, sources
 
 
-def _groups_ahead(chain: Chain, recipe: Preprocessing) -> int:
+def _groups_ahead(chain: Chain, preprocessing: Preprocessing) -> int:
     rows = 2 * chain.workspace.max_batch
     if chain.workspace.device.gpu is not None:
-        rows = max(rows, min(_ROWS_AHEAD_OF_A_CARD, _MOST_PIXEL_BYTES // prod(recipe.shape)))
+        rows = max(rows, min(_ROWS_AHEAD_OF_A_GPU, _MOST_PIXEL_BYTES // prod(preprocessing.shape)))
     return 1 + -(-rows // GROUP)

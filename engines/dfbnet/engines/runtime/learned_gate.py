@@ -43,6 +43,6 @@ def with_earlier(own: Floats, same_top: NDArray[np.bool_] | bool, gates: Floats 
 
 
 def chance(evidence: Floats, weights: Floats) -> Floats:
-    """That the main stream has the same top class. `weights` are in the order of `GateWeights`."""
+    """That the full model has the same top class. `weights` are in the order of `GateWeights`."""
     chances: Floats = 1 / (1 + np.exp(-(evidence @ weights).clip(-_SUREST, _SUREST)))
     return chances

@@ -57,7 +57,7 @@ class Probes:
     def _gaps(self, chain: Chain, batch: Sequence[tuple[int, int]]) -> Scores:
         """The largest at each exit. `batch` pairs a probe with the number of exits to run."""
         exits = chain.workspace.segments
-        # A chain of one graph is the main stream, which gives the last exit's scores.
+        # A chain of one graph is the full model, which gives the last exit's scores.
         expected = self.scores[-exits:]
         rows = chain.complete(
             [self.pixels[probe] for probe, _ in batch],

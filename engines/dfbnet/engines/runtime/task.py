@@ -16,8 +16,8 @@ from typing import Any, Protocol, Self, TypeAlias, TypeVar, cast, final
 import numpy as np
 from numpy.typing import NDArray
 
-from dfbnet.engines.bundle.card import ModelCard
 from dfbnet.engines.bundle.certificate import Risk
+from dfbnet.engines.bundle.model_metadata import ModelMetadata
 from dfbnet.engines.bundle.task_spec import GateSpec, TaskSpec
 from dfbnet.engines.runtime import learned_gate
 
@@ -181,13 +181,13 @@ class Task(ABC):
         """Whether a row of decisions gives each of these classes for the image beside it."""
         return np.asarray(self.top(decisions)[images] == classes)
 
-    def missed_scores(self, scores: Scores, decisions: Decisions, main: Decisions) -> Floats:
+    def missed_scores(self, scores: Scores, decisions: Decisions, full: Decisions) -> Floats:
         """For each image, an exit's lowest score for a class that only the full model gives.
 
         It is 1 where there is none. `decisions` is the row that these `scores` give.
         """
-        images, classes = self.classes_in(main)
-        is_missed, lowest = ~self.gives(decisions, images, classes), np.ones(len(main))
+        images, classes = self.classes_in(full)
+        is_missed, lowest = ~self.gives(decisions, images, classes), np.ones(len(full))
         np.fmin.at(lowest, images[is_missed], scores[images[is_missed], classes[is_missed]])
         return lowest
 
@@ -253,16 +253,16 @@ class Tagging(Task):
     """A task whose decision has *tests*, each of one class's score: flags, or all the tags.
 
     A test's *margin* is how far that score lies above its cutoff, in logits. Times the exit's
-    sharpness, that is taken as the log-odds that the main stream raises it. The gate is
+    sharpness, that is taken as the log-odds that the full model raises it. The gate is
     1 / (1 + the odds of another decision + the odds of each flag, times its weight).
     """
 
-    def __init__(self, card: ModelCard, cutoffs: dict[int, float | None]) -> None:
+    def __init__(self, metadata: ModelMetadata, cutoffs: dict[int, float | None]) -> None:
         """`cutoffs` is by class. None asks whether the class is on top."""
-        self.spec, self.gate_spec = card.task, card.gate
-        flags = [flag.class_id for flag in card.task.flags]
-        self.flag_labels = tuple(card.labels[class_id] for class_id in flags)
-        self.flag_weights = np.array(card.gate.flag_weights or [1.0] * len(flags))
+        self.spec, self.gate_spec = metadata.task, metadata.gate
+        flags = [flag.class_id for flag in metadata.task.flags]
+        self.flag_labels = tuple(metadata.labels[class_id] for class_id in flags)
+        self.flag_weights = np.array(metadata.gate.flag_weights or [1.0] * len(flags))
         self.tested = np.array([*cutoffs], np.intp)
         self.on_top = np.array([cutoff is None for cutoff in cutoffs.values()], bool)
         self._cutoffs = np.array([0.5 if item is None else item for item in cutoffs.values()])
@@ -293,17 +293,17 @@ class Tagging(Task):
     ) -> Confidences:
         gates = super()._unguarded_gate_at(scores, exit_index, is_last, earlier)
         if is_last and self.flag_labels:
-            # From here an image would go on to fusion, which could outvote the main stream's flag.
+            # From here an image would go on to fusion, which could outvote the full model's flag.
             return gates + (1 - gates) * self._raises_a_flag(scores)
         return gates
 
     @abstractmethod
     def _odds_of_a_change(self, scores: Scores, log_odds: Floats, sharpness: float) -> Floats: ...
 
-    def log_likelihood(self, scores: Scores, main: Decisions, sharpness: float) -> float:
-        """Of the main stream's decisions, by what an exit's gate assumes. It fits `sharpness`."""
+    def log_likelihood(self, scores: Scores, full: Decisions, sharpness: float) -> float:
+        """Of the full model's decisions, by what an exit's gate assumes. It fits `sharpness`."""
         log_odds = self._log_odds(scores, sharpness)
-        return -float(np.logaddexp(0, np.where(self._raised(main), -log_odds, log_odds)).sum())
+        return -float(np.logaddexp(0, np.where(self._raised(full), -log_odds, log_odds)).sum())
 
     def top(self, decisions: Decisions) -> Classes:
         return decisions["top"]
@@ -345,17 +345,17 @@ class Tagging(Task):
 class TopWithFlags(Tagging):
     """The top class, of softmax scores or of sigmoids, and any flags."""
 
-    def __init__(self, card: ModelCard) -> None:
-        super().__init__(card, {flag.class_id: flag.above for flag in card.task.flags})
+    def __init__(self, metadata: ModelMetadata) -> None:
+        super().__init__(metadata, {flag.class_id: flag.above for flag in metadata.task.flags})
 
     def _odds_of_a_change(self, scores: Scores, log_odds: Floats, sharpness: float) -> Floats:
         return cast(Floats, 1 / self._chances_of_top(scores, sharpness).max(axis=-1) - 1)
 
-    def log_likelihood(self, scores: Scores, main: Decisions, sharpness: float) -> float:
+    def log_likelihood(self, scores: Scores, full: Decisions, sharpness: float) -> float:
         chances = np.take_along_axis(
-            self._chances_of_top(scores, sharpness), main["top"][:, None], 1
+            self._chances_of_top(scores, sharpness), full["top"][:, None], 1
         )
-        return super().log_likelihood(scores, main, sharpness) + float(
+        return super().log_likelihood(scores, full, sharpness) + float(
             np.log(_positive(chances)).sum()
         )
 
@@ -368,10 +368,10 @@ class TopWithFlags(Tagging):
 class ManyLabels(Tagging):
     """The set of tags whose sigmoids are above their thresholds. A flag is one of them."""
 
-    def __init__(self, card: ModelCard) -> None:
-        cutoffs = np.broadcast_to(card.task.tag_thresholds, len(card.labels)).tolist()
-        own = {flag.class_id: flag.above for flag in card.task.flags if flag.above}
-        super().__init__(card, dict(enumerate(cutoffs)) | own)
+    def __init__(self, metadata: ModelMetadata) -> None:
+        cutoffs = np.broadcast_to(metadata.task.tag_thresholds, len(metadata.labels)).tolist()
+        own = {flag.class_id: flag.above for flag in metadata.task.flags if flag.above}
+        super().__init__(metadata, dict(enumerate(cutoffs)) | own)
 
     def _odds_of_a_change(self, scores: Scores, log_odds: Floats, sharpness: float) -> Floats:
         if self.gate_spec.kind == "same-decision":
@@ -406,10 +406,14 @@ class ManyLabels(Tagging):
 ONE_LABEL = OneLabel()
 
 
-def task_of(card: ModelCard) -> Task:
-    if card.task == ONE_LABEL.spec:
-        return LearnedOneLabel(card.gate) if card.gate.weights or card.gate.guard else ONE_LABEL
-    return ManyLabels(card) if card.task.is_multi_label else TopWithFlags(card)
+def task_of(metadata: ModelMetadata) -> Task:
+    if metadata.task == ONE_LABEL.spec:
+        return (
+            LearnedOneLabel(metadata.gate)
+            if metadata.gate.weights or metadata.gate.guard
+            else ONE_LABEL
+        )
+    return ManyLabels(metadata) if metadata.task.is_multi_label else TopWithFlags(metadata)
 
 
 def ranked(scores: Scores, count: int) -> Classes:

@@ -17,8 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dfbnet.engines import storage
-from dfbnet.engines.bundle.card import ModelCard
 from dfbnet.engines.bundle.files import make_private_folder, write_private
+from dfbnet.engines.bundle.model_metadata import ModelMetadata
 from dfbnet.engines.errors import DfbnetError, ImageError, UnreadableError
 from dfbnet.engines.images.digests import digest
 from dfbnet.engines.images.folders import (
@@ -71,16 +71,16 @@ def shuffled_images(source: SourceName, most: int = MAX_IMAGES) -> list[ImageFil
 
 
 def labelled_images(
-    source: SourceName, card: ModelCard, no_labels: bool = False, most: int = MAX_IMAGES
+    source: SourceName, metadata: ModelMetadata, no_labels: bool = False, most: int = MAX_IMAGES
 ) -> tuple[list[ImageFile], NDArray[np.intp] | None]:
     """The images and, unless they lie loose, their class ids."""
     drawn, truth = (sampler := _Sampler(source, most)).draw(), None
     # One folder cannot say which tags an image has.
-    if not (no_labels or card.task.is_multi_label):
+    if not (no_labels or metadata.task.is_multi_label):
         loose = [item for item in drawn if item.unpacked is None]
         try:
             if names := _classes(sampler.sources, loose or drawn):
-                truth = np.array(match_labels(names, card.labels, card.aliases), np.intp)
+                truth = np.array(match_labels(names, metadata.labels, metadata.aliases), np.intp)
         except DfbnetError as error:
             hint = "If the folders are not classes, pass --no-labels"
             raise DfbnetError(f"{error}. {hint}") from error

@@ -90,13 +90,15 @@ class OriginalSignature(Signature):
         return scores.astype(_FLOATS[declared.datatype]).reshape(shape)
 
     def _to_pixels(self, index: int, image: NDArray[Any]) -> Pixels:
-        recipe = self.manifest.preprocessing
+        preprocessing = self.manifest.preprocessing
         if self._input.datatype == "UINT8":
             # Such a model normalised for itself, as the bundle's first segment does.
             pixels = image.transpose(1, 2, 0) if self._channels_first else image
-            return np.ascontiguousarray(pixels[..., ::-1] if recipe.channels == "bgr" else pixels)
+            return np.ascontiguousarray(
+                pixels[..., ::-1] if preprocessing.channels == "bgr" else pixels
+            )
         try:
-            return from_normalised(image, recipe, not self._channels_first)
+            return from_normalised(image, preprocessing, not self._channels_first)
         except ImageError as error:
             raise ImageError(f"image {index} of {self._input.name!r}: {error}") from error
 

@@ -94,8 +94,11 @@ class TritonPythonModel:
         if "output" in settings:
             original = TritonConfig.of(config, folder / "config.pbtxt")
             self._signature = OriginalSignature(manifest, original, settings["output"] == "logits")
-        self._recipe, resize = manifest.preprocessing, RESIZERS[manifest.served_resizing(False)]
-        self._to_pixels = partial(to_pixels, preprocessing=self._recipe, resize=resize)
+        self._preprocessing, resize = (
+            manifest.preprocessing,
+            RESIZERS[manifest.served_resizing(False)],
+        )
+        self._to_pixels = partial(to_pixels, preprocessing=self._preprocessing, resize=resize)
         self._decoders = ThreadPoolExecutor(usable_cores(), "dfbnet-decode")
         self._gpu = GpuShare(self._model.decode_on)
         on_cpu = None if self._model.decode_on == "cpu" else self._to_pixels
@@ -159,7 +162,9 @@ class TritonPythonModel:
                 claimed = 0
                 if isinstance(image, bytes) and turn + index >= self._gpu.cpu_turns:
                     call.claimed += (claimed := self._gpu.claim([len(image)]))
-                images.append(prepare(image, self._recipe, self._to_pixels, to_gpu=claimed > 0))
+                images.append(
+                    prepare(image, self._preprocessing, self._to_pixels, to_gpu=claimed > 0)
+                )
             except ImageError as error:
                 raise ImageError(f"image {index}: {error}") from error
         return images

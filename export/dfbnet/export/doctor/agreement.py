@@ -1,6 +1,5 @@
 """How far a back end's scores lie from PyTorch's."""
 
-from contextlib import closing
 from pathlib import Path
 
 from dfbnet.engines.backends.selection import DeviceChoice
@@ -14,7 +13,7 @@ def measure_agreement(bundle: Path, backend: str, device: DeviceChoice) -> tuple
     for main_only in (False, True):
         model = Model.load(bundle, backend=backend, device=device, main_only=main_only)
         tolerances = model.bundle.manifest.tolerances
-        with closing(model.chain):
+        with model:
             differences = Probes.read(model.bundle).verify(model.chain, tolerances).tolist()
         pairs += zip(differences, tolerances[-len(differences) :], strict=True)
     return max(pairs, key=lambda pair: pair[0] / pair[1])

@@ -26,8 +26,8 @@ def export_for_checks(preset: str, precision: Precision, out: Path) -> None:
     from dfbnet.models.synthetic import synthetic_pixels, untrained_checkpoint
     from dfbnet.models.training.presets.catalogue import find_preset
 
-    recipe = find_preset(preset)
-    checkpoint = untrained_checkpoint(recipe.architecture, recipe.preprocessing)
+    preprocessing = find_preset(preset)
+    checkpoint = untrained_checkpoint(preprocessing.architecture, preprocessing.preprocessing)
     with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
         checkpoint.save(source := Path(scratch, "checkpoint.safetensors"))
         data = Path(scratch) if precision in QUANTISED else None

@@ -63,9 +63,9 @@ def examine(
         versions=machine.package_versions(),
         nvidia_driver=machine.nvidia_driver_version(),
         gpu=gpu,
-        gpu_obstacle=obstacle,
+        no_gpu_reason=obstacle,
         device=device,
-        backend_obstacles={name: found[None] for name, found in obstacles.items()},
+        unusable_reasons={name: found[None] for name, found in obstacles.items()},
         agreement=tuple(agreement),
         problems=tuple(problems),
     )
@@ -76,21 +76,21 @@ def _pool() -> Executor:
 
 
 def _inspect_gpu(index: int) -> tuple[GpuInfo | None, str | None, Obstacles]:
-    """The card; why no back end can use it, if so; and why each cannot."""
+    """The GPU; why no back end can use it, if so; and why each cannot."""
     try:
         gpu = isolated(partial(machine.describe_gpu, index))
     except TaskError as error:
         return None, str(error), {name: {None: "there is no GPU to use"} for name in BACKENDS}
     with _pool() as pool:
-        each = pool.map(partial(_backend_obstacles, index), BACKENDS)
+        each = pool.map(partial(_unusable_reasons, index), BACKENDS)
         obstacles = dict(zip(BACKENDS, each, strict=True))
     is_useless = all(found[None] for found in obstacles.values())
     return gpu, "no back end suits it" if is_useless else None, obstacles
 
 
-def _backend_obstacles(index: int, backend: str) -> dict[Precision | None, str | None]:
+def _unusable_reasons(index: int, backend: str) -> dict[Precision | None, str | None]:
     try:
-        return isolated(partial(machine.backend_obstacles, backend, index))
+        return isolated(partial(machine.unusable_reasons, backend, index))
     except TaskError as error:
         return {None: f"{backend} does not load: {error}"}
 

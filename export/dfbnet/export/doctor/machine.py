@@ -1,4 +1,4 @@
-"""Versions, the driver and the card."""
+"""Versions, the driver and the GPU."""
 
 import subprocess
 from contextlib import closing
@@ -6,8 +6,8 @@ from importlib import metadata
 from typing import get_args
 
 from dfbnet.engines.backends.devices.cuda import CudaDevice
-from dfbnet.engines.backends.devices.discovery import find_card, open_driver
-from dfbnet.engines.backends.selection import library_obstacle
+from dfbnet.engines.backends.devices.discovery import find_gpu, open_driver
+from dfbnet.engines.backends.selection import unusable_reason
 from dfbnet.engines.bundle.manifest import Precision
 from dfbnet.export.doctor.report import GpuInfo
 
@@ -36,15 +36,17 @@ def describe_gpu(index: int) -> GpuInfo:
         free_memory = device.driver.free_memory()
     return GpuInfo(
         index=index,
-        name=device.card.name,
-        compute_capability="{}.{}".format(*device.card.compute_capability),
+        name=device.properties.name,
+        compute_capability="{}.{}".format(*device.properties.compute_capability),
         free_memory_mib=free_memory >> 20,
-        cuda="{}.{}".format(*device.card.cuda),
+        cuda="{}.{}".format(*device.properties.cuda),
         driver_library=device.driver.library,
     )
 
 
-def backend_obstacles(backend: str, index: int) -> dict[Precision | None, str | None]:
-    """Why it cannot use the card: at all, under None, and in each precision."""
-    card = find_card(open_driver(), index)
-    return {item: library_obstacle(backend, card, item) for item in (None, *get_args(Precision))}
+def unusable_reasons(backend: str, index: int) -> dict[Precision | None, str | None]:
+    """Why it cannot use the GPU: at all, under None, and in each precision."""
+    properties = find_gpu(open_driver(), index)
+    return {
+        item: unusable_reason(backend, properties, item) for item in (None, *get_args(Precision))
+    }

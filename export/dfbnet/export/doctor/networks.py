@@ -4,8 +4,8 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from dfbnet.engines.bundle.card import ModelCard
 from dfbnet.engines.bundle.manifest import Precision
+from dfbnet.engines.bundle.model_metadata import ModelMetadata
 from dfbnet.engines.runtime.task import ONE_LABEL
 from dfbnet.engines.runtime.thresholds import leaving_at
 from dfbnet.export.doctor import workloads
@@ -23,27 +23,30 @@ from dfbnet.models.tracing.capture import capture
 @torch.no_grad()
 def random_checkpoint(model: Network, *branches: Network) -> Checkpoint:
     """As `optimize` lays out branches that fork at the pixels. Their exits are closed."""
-    recipe = workloads.PHOTO
-    images = Normalise(recipe)(synthetic_pixels(BATCH, recipe)).contiguous()
-    *heads, main = (
+    preprocessing = workloads.PHOTO
+    images = Normalise(preprocessing)(synthetic_pixels(BATCH, preprocessing)).contiguous()
+    *heads, full = (
         capture(untrained(item, images), images[:2], str(item)) for item in (*branches, model)
     )
-    card = ModelCard(
+    metadata = ModelMetadata(
         name=model.name,
-        labels=tuple(f"class {index}" for index in range(main(images[:1]).shape[1])),
-        preprocessing=recipe,
+        labels=tuple(f"class {index}" for index in range(full(images[:1]).shape[1])),
+        preprocessing=preprocessing,
         thresholds=leaving_at(len(heads), len(heads) + 1),
     )
-    stages = [*(main.part(0, 0) for _ in heads), main]
-    return Checkpoint.of_captured(card, stages, [*heads, main.part(len(main.program.steps))])
+    stages = [*(full.part(0, 0) for _ in heads), full]
+    return Checkpoint.of_captured(metadata, stages, [*heads, full.part(len(full.program.steps))])
 
 
 def full_model_graph(graphs: TrialGraphs, checkpoint: Checkpoint, int8: bool) -> TrialGraph:
-    card = checkpoint.description
+    metadata = checkpoint.description
     floats: Precision = "fp16" if graphs.dtype(int8) == torch.float16 else "fp32"
     _, module = cut(checkpoint.network, ONE_LABEL, floats)
-    pixels, shapes = synthetic_pixels(BATCH, card.preprocessing), [torch.Size([len(card.labels)])]
-    return graphs.prepare(card.name, module, pixels[:2], shapes, pixels if int8 else None)
+    pixels, shapes = (
+        synthetic_pixels(BATCH, metadata.preprocessing),
+        [torch.Size([len(metadata.labels)])],
+    )
+    return graphs.prepare(metadata.name, module, pixels[:2], shapes, pixels if int8 else None)
 
 
 @torch.no_grad()

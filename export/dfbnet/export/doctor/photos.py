@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.bundle.files import write_private
+from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError, ImageError, writing
 from dfbnet.engines.images.decoder_pool import decode_files
@@ -37,10 +37,10 @@ def drawn_photos(size: tuple[int, int], count: int, folder: Path) -> Photos:
     return Photos(f"{count} drawn JPEGs of {size[0]}x{size[1]}", files)
 
 
-def own_photos(source: str, most: int, recipe: Preprocessing, folder: Path) -> Photos:
+def own_photos(source: str, most: int, preprocessing: Preprocessing, folder: Path) -> Photos:
     """Copies of those that can be read, so that no step times remote storage."""
     sample, files = shuffled_images(source, most), list[Path]()
-    decoded = (item for chunk in decode_files(sample, recipe) for item in chunk)
+    decoded = (item for chunk in decode_files(sample, preprocessing) for item in chunk)
     for file, pixels in zip(sample, decoded, strict=True):
         if isinstance(pixels, ImageError):
             log.warning("Skipped %s: %s", file, pixels)

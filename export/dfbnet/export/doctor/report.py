@@ -140,7 +140,7 @@ class DecodeTiming(Frozen):
     # From the CPU's pixels, in levels of 255, at the worst pixel.
     gpu_distance: int | None = None
     # Why the GPU's decoder was not timed.
-    gpu_obstacle: str | None = None
+    no_gpu_reason: str | None = None
 
 
 class JobTiming(_WithRatios):
@@ -212,11 +212,11 @@ class Report(Frozen):
     versions: dict[str, str | None]
     nvidia_driver: str | None
     gpu: GpuInfo | None
-    gpu_obstacle: str | None
+    no_gpu_reason: str | None
     # Where the checks ran: a GPU's number, or "cpu".
     device: int | Literal["cpu"]
     # For each back end: why it cannot use the GPU, or None if it can.
-    backend_obstacles: dict[str, str | None]
+    unusable_reasons: dict[str, str | None]
     agreement: tuple[Agreement, ...]
     # How each step of `--bench` ended, and then what each measured.
     steps: dict[Step, StepResult] = Field(default_factory=dict)

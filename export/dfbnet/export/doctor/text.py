@@ -18,12 +18,12 @@ def machine_lines(report: Report) -> Iterator[str]:
         )
         driver = report.nvidia_driver or "of unknown version"
         yield f"Driver {driver}, for CUDA up to {gpu.cuda}, through {gpu.driver_library}"
-        for backend, obstacle in report.backend_obstacles.items():
+        for backend, obstacle in report.unusable_reasons.items():
             yield f"  {backend:12}{printable(obstacle) if obstacle else 'can use it'}"
     else:
         if report.nvidia_driver:
             yield f"Driver {report.nvidia_driver}"
-        yield f"No GPU can be used: {printable(report.gpu_obstacle or '')}"
+        yield f"No GPU can be used: {printable(report.no_gpu_reason or '')}"
 
 
 def agreement_line(check: Agreement) -> str:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.bundle.model_metadata import Preprocessing
 
 
 @dataclass(frozen=True)

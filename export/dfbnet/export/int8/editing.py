@@ -8,7 +8,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import TensorProto, numpy_helper
 
-from dfbnet.models.sources.onnx_nodes import NodeWriter, drop_unread_weights
+from dfbnet.models.loaders.onnx_nodes import NodeWriter, drop_unread_weights
 
 
 def weighted_nodes(

@@ -66,7 +66,7 @@ def quantise(
         return _quantised(exact, graph, sources[graph], inputs, whole)
 
     segments = [replaced(item, manifest.segments[:n]) for n, item in enumerate(manifest.segments)]
-    main_stream = replaced(manifest.main_stream, ())
+    full_model = replaced(manifest.main_stream, ())
 
     log.info("Comparing with fp32 on %d other images", len(judging))
     task = task_of(manifest)
@@ -75,7 +75,7 @@ def quantise(
     for on_cpu in (False, True):
         answers = task.decide(_scores(exact, segments, judging, on_cpu))
         shares.append((1 - task.losses(answers, expected, task.risk)).mean(axis=1).tolist())
-        for graphs in (segments, [main_stream]):
+        for graphs in (segments, [full_model]):
             probed = _scores(exact, graphs, probes.pixels, on_cpu)
             noise = max(noise, float(np.abs(probed - probes.scores[-len(graphs) :]).max()))
     agreements = list(zip(*shares, strict=True))
@@ -89,7 +89,7 @@ def quantise(
     changes = {
         "precision": precision,
         "segments": tuple(segments),
-        "main_stream": main_stream,
+        "main_stream": full_model,
         "tolerance": quantised_tolerance(noise),
     }
     changed = manifest.model_copy(update=changes)

@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.images.source_file import ImageFile

@@ -55,7 +55,7 @@ def _learn(request: Request, candidate: Path) -> Result:
         return None
 
     goal = goal_of(present, brief)
-    floats = manifest.main_stream_precision
+    floats = manifest.full_model_precision
     settings = OptimizerSettings(
         str(request.bundle.absolute()),
         request.snapshot,

@@ -13,7 +13,7 @@ from dfbnet.engines.bundle.manifest import Precision
 from dfbnet.engines.images.jpeg import DecodeOn
 from dfbnet.export.optimizer.result import Optimized
 from dfbnet.export.optimizer.settings import OptimizerSettings
-from dfbnet.models.sources.named_recipes import RecipeName
+from dfbnet.models.loaders.named_preprocessing import PreprocessingName
 
 if TYPE_CHECKING:
     from torch import nn
@@ -64,9 +64,9 @@ def optimize(
     output_name: str | None = None,
     decode_on: DecodeOn = "auto",
     one_label: bool = False,
-    preprocessing: RecipeName | None = None,
+    preprocessing: PreprocessingName | None = None,
     transform_input: bool | None = None,
-    **recipe: Any,
+    **preprocessing_options: Any,
 ) -> Optimized:
     """Adds early exits to a classifier, certifies them on `data`, and writes a bundle at `out`.
 
@@ -78,7 +78,7 @@ def optimize(
     given = dict(locals())
     from dfbnet.export.optimizer.pipeline import run
 
-    given |= given.pop("recipe")
+    given |= given.pop("preprocessing_options")
     given |= {key: Path(given[key]) for key in _PATHS if isinstance(given[key], str | os.PathLike)}
     for key in ("model", "data"):
         given[key] = os.fspath(given[key]) if isinstance(given[key], os.PathLike) else given[key]

@@ -43,9 +43,9 @@ class BranchAnswers:
 
     @classmethod
     def calibrated(cls, logits: Callable[[], Iterable[Tensor]], targets: Targets) -> Self:
-        """A gate is then the chance that the main stream agrees. `logits` are read twice."""
-        task, main = targets.task, targets.decisions
-        scale = _likeliest_scale(task, _sure_of_nothing_if_not_finite(logits()), main)
+        """A gate is then the chance that the full model agrees. `logits` are read twice."""
+        task, full = targets.task, targets.decisions
+        scale = _likeliest_scale(task, _sure_of_nothing_if_not_finite(logits()), full)
         has_tags, decided, read, tables = isinstance(task, Tagging), [], [], []
         done = 0
         for rows in _sure_of_nothing_if_not_finite(logits()):
@@ -55,11 +55,11 @@ class BranchAnswers:
             tables.append(at_each_scale(rows, decided[-1], targets, done))
             done += len(rows)
         decisions, found = np.concatenate(decided), np.concatenate(read)
-        losses = task.losses(decisions, main, task.risk)
+        losses = task.losses(decisions, full, task.risk)
         excess, missed = np.concatenate(tables, axis=1)
         answers = cls(decisions, np.empty(0), losses, excess=excess, missed=missed)
         if has_tags:
-            lost = (task.flagged(main) & ~task.flagged(decisions)) @ task.flag_weights
+            lost = (task.flagged(full) & ~task.flagged(decisions)) @ task.flag_weights
             return replace(answers, confidences=found, flag_losses=lost, sharpness=scale)
         return replace(answers, inverse_temperature=scale, evidence=found).after(None)
 
@@ -109,13 +109,13 @@ def _sure_of_nothing_if_not_finite(logits: Iterable[Tensor]) -> Iterator[Tensor]
     return (rows.where(rows.isfinite().all(dim=1, keepdim=True), 0) for rows in logits)
 
 
-def _likeliest_scale(task: Task, logits: Iterable[Tensor], main: Decisions) -> float:
-    """That which makes the main stream's answers likeliest."""
+def _likeliest_scale(task: Task, logits: Iterable[Tensor], full: Decisions) -> float:
+    """That which makes the full model's answers likeliest."""
     scales = _SHARPNESSES if isinstance(task, Tagging) else _INVERSE_TEMPERATURES
     # A branch that made no mistake here would otherwise be sharpened without end.
     likelihood = -scales.log().square()
     for rows in logits:
-        wanted, main = main[: len(rows)], main[len(rows) :]
+        wanted, full = full[: len(rows)], full[len(rows) :]
         if isinstance(task, Tagging):
             scores = task.scores(rows).numpy()
             each = [task.log_likelihood(scores, wanted, scale) for scale in scales.tolist()]

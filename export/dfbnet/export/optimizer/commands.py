@@ -15,7 +15,7 @@ from dfbnet.engines.cli import options
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.terminal import printable
 from dfbnet.export.optimizer.settings import DATA_HELP, OptimizerSettings
-from dfbnet.models.sources.questions import UnansweredError
+from dfbnet.models.loaders.questions import UnansweredError
 
 Command: TypeAlias = Callable[..., None]
 

@@ -1,14 +1,14 @@
 """What candidates and cascades cost: timed on a back end, or looked up in a table."""
 
 from collections.abc import Mapping
-from contextlib import closing, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation.costs import Costs, as_served, measure_costs
 from dfbnet.engines.evaluation.time_slices import Replay
-from dfbnet.engines.evaluation.timing import Effort, Load, time_in_turns
+from dfbnet.engines.evaluation.timing import Effort, Load, time_interleaved
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.task import Classes
 from dfbnet.export.optimizer.result import BodyProfile
@@ -22,7 +22,7 @@ _EFFORT = Effort(seconds=0.5, rounds=5)
 
 class CostSource(Protocol):
     def of_body(self, profile: BodyProfile, graph: "TrialGraph") -> float:
-        """From the pixels to a body's features, as a share of the main stream's time."""
+        """From the pixels to a body's features, as a share of the full model's time."""
 
     def of_exits(self, cascade: Model, planned: Costs) -> Costs:
         """Of an exported cascade, for which the costs of its bodies add up to `planned`."""
@@ -36,32 +36,32 @@ class CostSource(Protocol):
 @dataclass(frozen=True)
 class BackendCosts:
     runner: "Runner"
-    main_stream: "TrialGraph"
+    full_model: "TrialGraph"
 
     def of_body(self, profile: BodyProfile, graph: "TrialGraph") -> float:
         runner, rows = self.runner, self.runner.target.batch_size
-        with runner.opened(graph) as body, runner.opened(self.main_stream) as main:
-            for workspace in (body, main):
+        with runner.opened(graph) as body, runner.opened(self.full_model) as full:
+            for workspace in (body, full):
                 runner.run(workspace, [row % len(runner.sample) for row in range(rows)])
             # Without the upload, which a chain makes once, however many exits it has.
-            loads = [Load.replaying(Replay(item, rows)) for item in (body, main)]
-            # As in service, the branch runs a few times for each run of the main stream.
-            own, whole = time_in_turns(main.device, loads, (1, 0, 0, 0), _EFFORT).ms
+            loads = [Load.replaying(Replay(item, rows)) for item in (body, full)]
+            # As in service, the branch runs a few times for each run of the full model.
+            own, whole = time_interleaved(full.device, loads, (1, 0, 0, 0), _EFFORT).ms
         return own / whole
 
     def of_exits(self, cascade: Model, planned: Costs) -> Costs:
-        with closing((main := cascade.load_main_stream()).chain):
-            return measure_costs(cascade, main, self.runner.target.batch_size)
+        with cascade.load_full_model() as full:
+            return measure_costs(cascade, full, self.runner.target.batch_size)
 
     def in_service(
         self, cascade: Model, costs: Costs, outcomes: Classes, int8: "TrialGraph | None"
     ) -> Costs:
         with (
-            closing((main := cascade.load_main_stream()).chain),
+            cascade.load_full_model() as full,
             self.runner.opened(int8) if int8 else nullcontext() as baseline,
         ):
             return as_served(
-                costs, outcomes, cascade, main, self.runner.target.batch_size, baseline
+                costs, outcomes, cascade, full, self.runner.target.batch_size, baseline
             )
 
 

@@ -7,12 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
-from dfbnet.engines.bundle.card import ModelCard
+from dfbnet.engines.bundle.model_metadata import ModelMetadata
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.folders import fold_name
 from dfbnet.engines.images.source_file import kind_of
-from dfbnet.models.sources.label_files import is_literal, parse_literal
-from dfbnet.models.sources.text_files import Rows, read_table
+from dfbnet.models.loaders.label_files import is_literal, parse_literal
+from dfbnet.models.loaders.text_files import Rows, read_table
 
 # A label's classes: more than one, where they share a name.
 Label: TypeAlias = tuple[int, ...]
@@ -26,16 +26,20 @@ _TAG_COLUMNS = ("tags", "tag", "labels")
 _BETWEEN_TAGS = (r"\s*[|;,]\s*", " ")
 
 
-def read_expectations(path: Path, card: ModelCard) -> dict[str, Answer]:
+def read_expectations(path: Path, metadata: ModelMetadata) -> dict[str, Answer]:
     """By the name of the file."""
-    return read_table(path, _Reader(path, card).answers)
+    return read_table(path, _Reader(path, metadata).answers)
 
 
 class _Reader:
-    def __init__(self, path: Path, card: ModelCard) -> None:
-        self._path, self._labels, self._has_tags = path, card.labels, card.task.is_multi_label
+    def __init__(self, path: Path, metadata: ModelMetadata) -> None:
+        self._path, self._labels, self._has_tags = (
+            path,
+            metadata.labels,
+            metadata.task.is_multi_label,
+        )
         self._classes = defaultdict(list)
-        for names in (card.labels, card.aliases):
+        for names in (metadata.labels, metadata.aliases):
             for index, name in enumerate(names):
                 self._classes[fold_name(name)].append(index)
 

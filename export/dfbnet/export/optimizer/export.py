@@ -71,7 +71,9 @@ def certified_bundle_of(
     try:
         manifest = (bundle := Bundle.open(folder)).manifest
         fields = {"labels", "preprocessing", "task"}
-        is_alike = manifest.model_dump(include=fields) == teacher.card.model_dump(include=fields)
+        is_alike = manifest.model_dump(include=fields) == teacher.metadata.model_dump(
+            include=fields
+        )
         certificate = manifest.certificate_for(on_cpu=target.gpu is None)
         if not (is_alike and certificate and _proves(certificate, goal)):
             return None
@@ -97,19 +99,21 @@ def _checkpoint(
     teacher: Teacher, sample: Sample | None, search: Search, thresholds: Thresholds | None = None
 ) -> Checkpoint:
     """The last stage is the rest of the model, with its own classifier."""
-    main, branches = teacher.network, search.plan.branches if search.plan else ()
-    end = len(main.program.steps)
+    full, branches = teacher.network, search.plan.branches if search.plan else ()
+    end = len(full.program.steps)
     cuts = [0, *(item.priced.body.fork for item in branches), end]
-    stages = [main.part(start, stop) for start, stop in pairwise(cuts)]
+    stages = [full.part(start, stop) for start, stop in pairwise(cuts)]
     heads, features = [], teacher.example
     for part, item in zip(stages, branches, strict=False):
         features = part(features)
         branch = nn.Sequential(item.priced.body.network, item.head())
         heads.append(capture(branch, features, item.description))
-        heads[-1].share_weights_with(main)
+        heads[-1].share_weights_with(full)
     closed = leaving_at(len(branches), len(branches) + 1)
-    gate = search.plan.gate if search.plan else teacher.card.gate
-    card = teacher.card.model_copy(update={"gate": gate, "thresholds": thresholds or closed})
+    gate = search.plan.gate if search.plan else teacher.metadata.gate
+    metadata = teacher.metadata.model_copy(
+        update={"gate": gate, "thresholds": thresholds or closed}
+    )
     int8_exits = tuple(n for n, item in enumerate(branches, start=1) if item.priced.body.int8)
     seen = sample.seen(search.used) if sample else ()
-    return Checkpoint.of_captured(card, stages, [*heads, main.part(end)], seen, int8_exits)
+    return Checkpoint.of_captured(metadata, stages, [*heads, full.part(end)], seen, int8_exits)

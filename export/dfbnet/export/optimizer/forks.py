@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dfbnet.export.optimizer.teacher import Teacher, multiply_adds
-from dfbnet.models.sources.onnx_embedding import WIDEST_EMBEDDING, with_embedding
+from dfbnet.models.loaders.onnx_embedding import WIDEST_EMBEDDING, with_embedding
 from dfbnet.models.tracing.capture import capture
 from dfbnet.models.tracing.interpreter import leading_graph
 from dfbnet.models.tracing.onnx_operator import OnnxNetwork
@@ -18,7 +18,7 @@ from dfbnet.models.tracing.program import Program
 
 Layout: TypeAlias = Literal["maps", "tokens"]
 
-# As shares of the main stream's work.
+# As shares of the full model's work.
 _DEPTHS = (1 / 3, 2 / 3)
 _LATEST = 0.75
 # What these read has its activation applied, or is between blocks, so no fused kernel is split.
@@ -35,7 +35,7 @@ _READERS: dict[str, Layout] = {
 class Fork:
     steps: int
     layout: Layout
-    # The share of the main stream's work that is done by then.
+    # The share of the full model's work that is done by then.
     work: float
 
 
@@ -59,7 +59,7 @@ class Pooled(AsMaps):
 
 
 class TappedModel(nn.Module):
-    """The main stream's logits and, beside them, each fork's pooled features and its embedding.
+    """The full model's logits and, beside them, each fork's pooled features and its embedding.
 
     One pass then gives all, where each would otherwise run the trunk again.
     """

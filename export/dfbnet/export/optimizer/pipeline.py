@@ -18,9 +18,9 @@ from dfbnet.export.optimizer.candidates.small_networks import load_small_network
 from dfbnet.export.optimizer.costs import BackendCosts, CostSource
 from dfbnet.export.optimizer.pixel_store import PixelStore
 from dfbnet.export.optimizer.plan import Search, choose_plan
+from dfbnet.export.optimizer.preprocessing_check import check_expected
 from dfbnet.export.optimizer.processor_check import check_processor
 from dfbnet.export.optimizer.race import Incumbent, require_faster
-from dfbnet.export.optimizer.recipe_check import check_expected
 from dfbnet.export.optimizer.result import NoGainError, Optimized
 from dfbnet.export.optimizer.runner import Runner
 from dfbnet.export.optimizer.sample import read_sample
@@ -35,7 +35,7 @@ from dfbnet.export.optimizer.training_budget import TrainingBudget
 from dfbnet.export.optimizer.work_folder import work_folder
 from dfbnet.export.staging import publish, staging_folder
 from dfbnet.export.target import ServingTarget, needing_memory_on, on_first_that_works
-from dfbnet.models.sources.recipes import RecipeFlags
+from dfbnet.models.loaders.preprocessing_options import PreprocessingOptions
 
 
 @overload
@@ -77,14 +77,14 @@ def run(
         # 1. The sample, and the model that is to teach.
         teacher = Teacher.load(settings, targets[0].gpu)
         bounds = (settings.max_disagreement, settings.min_recall, settings.confidence)
-        goal = Goal.for_task(teacher.card.task, *bounds)
+        goal = Goal.for_task(teacher.metadata.task, *bounds)
         with needing_memory_on(targets[0].gpu):
             checked = check_expected(teacher, settings)
 
         def check_own_processor(photos: Sequence[ImageFile] = ()) -> None:
             # The answers of the user's pipeline outrank it.
             if not checked:
-                check_processor(teacher, RecipeFlags.of(settings), photos)
+                check_processor(teacher, PreprocessingOptions.of(settings), photos)
 
         def as_it_is(target: ServingTarget) -> Bundle:
             return publish(export.stage(teacher, None, Search(), target, work, staging), out)
@@ -118,13 +118,13 @@ def run(
                     require_flagged(
                         teacher.task, scorer.logits, len(sample), len(sample.drawn), goal
                     )
-                share = search_share(teacher.card, scorer.logits, len(sample), goal)
+                share = search_share(teacher.metadata, scorer.logits, len(sample), goal)
                 budget = TrainingBudget.of(settings.train_minutes, settings.epochs, share.images)
                 time_left = TimeLeft(scorer, budget, share.images)
 
                 # 3 and 4. Candidates of every kind, each with its cost.
                 time_left.begin("Building candidates")
-                costs = prices or BackendCosts(scorer.runner, scorer.main_stream)
+                costs = prices or BackendCosts(scorer.runner, scorer.full_model)
                 context = Context(teacher, sample, scorer, share, costs, small_networks, budget)
                 kinds = [kind(context) for kind in KINDS]
                 bodies = [body for kind in kinds for body in kind.frozen_bodies()]

@@ -32,12 +32,12 @@ from dfbnet.export.optimizer.candidates.heads import (
     with_own_head,
 )
 from dfbnet.export.optimizer.candidates.kind import (
-    TOO_DEAR,
+    TOO_EXPENSIVE,
     Candidate,
     Context,
     Kind,
-    Lesson,
     PricedBody,
+    TrainingSplit,
 )
 from dfbnet.export.optimizer.result import NoGainError
 from dfbnet.export.optimizer.scarce_flags import MOST_COMPARED, SearchShare
@@ -70,7 +70,7 @@ class Plan:
     # Each as it is behind the one before.
     answers: tuple[BranchAnswers, ...]
     record: ExitAnswers
-    # With the main stream alone as 1.
+    # With the full model alone as 1.
     costs: Costs
     speedup: float
 
@@ -82,11 +82,11 @@ class Plan:
         answers = [branches[0].predictions.last(count)]
         for item in branches[1:]:
             answers.append(item.predictions.last(count).after(answers[-1]))
-        # The main stream always answers, so its confidence and the fused class are never read.
-        main = targets.decisions[-count:]
+        # The full model always answers, so its confidence and the fused class are never read.
+        full = targets.decisions[-count:]
         record = ExitAnswers(
             np.array([*(item.confidences for item in answers), np.ones(count)]),
-            np.array([*(item.decisions for item in answers), main, main]),
+            np.array([*(item.decisions for item in answers), full, full]),
             targets.task,
             targets.task.risk,
         )
@@ -188,7 +188,7 @@ class Round:
 def choose_plan(
     context: Context, kinds: Sequence[Kind], bodies: Sequence[PricedBody], goal: Goal
 ) -> Search:
-    if not (cheap := [body for body in bodies if body.cost < TOO_DEAR]):
+    if not (cheap := [body for body in bodies if body.cost < TOO_EXPENSIVE]):
         return Search()
     sample, logits = context.sample, context.scorer.logits
     wants_more = any(kind.needs_many_images() for kind in kinds)
@@ -203,11 +203,11 @@ def choose_plan(
 
     if plan and used == min(context.share.images, MOST_COMPARED) and context.budget.seconds:
         end = max(used, min(context.share.images, _MOST_TARGETS // targets.logits.shape[1]))
-        lesson, seconds = _lesson(context, found, end), context.budget.seconds
-        trained, held_out = _train(context, kinds, lesson, found), lesson.held_out
+        split, seconds = _split(context, found, end), context.budget.seconds
+        trained, held_out = _train(context, kinds, split, found), split.held_out
         # Even training that diverged has had a say in the plan.
         if context.budget.seconds < seconds:
-            used, usable = end, usable | {*lesson.training.images}
+            used, usable = end, usable | {*split.training.images}
         if trained:
             to_beat = Plan.of(plan.branches, held_out, budget).speedup
             rivals = rank_plans([*found.promising, *trained], held_out, budget)
@@ -294,21 +294,21 @@ def _cheaper_variants(found: Round, opened: set[PricedBody]) -> list[PricedBody]
     return [variant for body in new for variant in body.cheaper() if variant.cost < body.cost]
 
 
-def _lesson(context: Context, found: Round, end: int) -> Lesson:
+def _split(context: Context, found: Round, end: int) -> TrainingSplit:
     """The images up to `end`, with the last fold of the frozen candidates held out."""
     logits, task, frozen = context.scorer.logits, context.share.task, found.targets
     split, others = len(frozen) - len(frozen) // FOLDS, range(found.used, end)
     images = [*frozen.images[:split], *(finite(logits, others) if others else ())]
-    return Lesson(Targets.of(task, logits, images), frozen[split:])
+    return TrainingSplit(Targets.of(task, logits, images), frozen[split:])
 
 
 def _train(
-    context: Context, kinds: Sequence[Kind], lesson: Lesson, found: Round
+    context: Context, kinds: Sequence[Kind], split: TrainingSplit, found: Round
 ) -> list[Candidate]:
     device = context.teacher.device
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.manual_seed(0)
-        return [new for kind in kinds for new in kind.trained_branches(lesson, found.promising)]
+        return [new for kind in kinds for new in kind.trained_branches(split, found.promising)]
 
 
 def most_failures(images: int, goal: Goal) -> float:

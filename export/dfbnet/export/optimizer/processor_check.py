@@ -11,8 +11,8 @@ from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.decoding import MAX_PIXELS, decode
 from dfbnet.engines.images.source_file import ImageFile
 from dfbnet.export.optimizer.teacher import Teacher
-from dfbnet.models.sources.pretrained import prepared
-from dfbnet.models.sources.recipes import RecipeFlags, as_flags
+from dfbnet.models.loaders.preprocessing_options import PreprocessingOptions, as_options
+from dfbnet.models.loaders.pretrained import prepared
 from dfbnet.models.synthetic import synthetic_photos
 
 log = logging.getLogger(__name__)
@@ -23,25 +23,31 @@ _LEAST_SIDE = 1024
 
 
 @torch.no_grad()
-def check_processor(teacher: Teacher, flags: RecipeFlags, files: Sequence[ImageFile] = ()) -> None:
+def check_processor(
+    teacher: Teacher, flags: PreprocessingOptions, files: Sequence[ImageFile] = ()
+) -> None:
     """A difference that the user asked for is reported, and any other is refused."""
-    processor, recipe, name = teacher.model.processor, teacher.preprocessing, teacher.model.name
+    processor, preprocessing, name = (
+        teacher.model.processor,
+        teacher.preprocessing,
+        teacher.model.name,
+    )
     if processor is None:
         return
-    own = RecipeFlags().over(**processor.fields)
-    is_asked_for = flags.is_whole or (processor.is_matched and recipe != own)
-    if is_asked_for and recipe.cut != own.cut:
+    own = PreprocessingOptions().over(**processor.fields)
+    is_asked_for = flags.is_whole or (processor.is_matched and preprocessing != own)
+    if is_asked_for and preprocessing.cut != own.cut:
         return
     photos = [_photo(file) for file in files[:_PHOTOS]]
     if not (photos and processor.is_matched):
         # The next photo may have a shape that those few lack.
-        photos += synthetic_photos(recipe.size)
-    unlike = [photo for photo in photos if not processor.is_matched_by(recipe, photo)]
+        photos += synthetic_photos(preprocessing.size)
+    unlike = [photo for photo in photos if not processor.is_matched_by(preprocessing, photo)]
     if not unlike:
         return
     changed, gap = 0, 0.0
     for photo in unlike:
-        pair = (processor.prepare(photo), prepared(photo, recipe))
+        pair = (processor.prepare(photo), prepared(photo, preprocessing))
         if pair[0].shape != pair[1].shape:
             changed, gap = changed + 1, 1
             continue
@@ -59,7 +65,7 @@ def check_processor(teacher: Teacher, flags: RecipeFlags, files: Sequence[ImageF
     raise DfbnetError(
         f"dfbnet cannot prepare images as {name} does: {found}. If your pipeline does not use "
         "that processor, pass --expect with its answers, or state it in full with --mean, --std, "
-        f"and --squash or --crop. The nearest is {as_flags(recipe)}"
+        f"and --squash or --crop. The nearest is {as_options(preprocessing)}"
     )
 
 

@@ -140,13 +140,13 @@ def evaluate(bundle: Bundle, target: ServingTarget, sample: Sample) -> Trial:
     model = Model.load(
         bundle.folder, backend=target.backend, device=target.device, threads=target.threads
     )
-    with closing(model.chain), closing((main := model.load_main_stream()).chain):
+    with model, model.load_full_model() as full:
         # From the back, since a search learns from the front.
         last = sample.select(range(len(sample))[-_IMAGES_TO_EVALUATE:])
         folder = score_folder(model, last.paths, None)
         scored = folder.everything if folder.trained_on.all() else folder.fresh()
         outcomes, _ = scored.record.replay(model.thresholds)
-        costs = as_served(measure_costs(model, main, batch), outcomes, model, main, batch)
+        costs = as_served(measure_costs(model, full, batch), outcomes, model, full, batch)
     labels, guard = bundle.manifest.labels, bundle.manifest.gate.guard
     worst = ClassLosses(scored.record).worst(model.thresholds, labels, guard)
     return Trial(

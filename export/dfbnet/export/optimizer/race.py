@@ -1,7 +1,6 @@
 """A new bundle against the one in service, on images that neither has learnt from."""
 
 import logging
-from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,7 +24,7 @@ _MOST_IMAGES = 3000
 
 @dataclass(frozen=True)
 class Incumbent:
-    """The version in service, and what its main stream has already said of the sample."""
+    """The version in service, and what its full model has already said of the sample."""
 
     bundle: Bundle
     scores: ServedScores
@@ -63,8 +62,8 @@ def require_faster(
             threads=target.threads,
             resizing=sample.images.resizing,
         )
-        with closing(model.chain), closing((main := model.load_main_stream()).chain):
-            costs = measure_costs(model, main, min(target.batch_size, present.max_batch))
+        with model, model.load_full_model() as full:
+            costs = measure_costs(model, full, min(target.batch_size, present.max_batch))
             record = exit_answers(model, scorer, numbers, work)
         scored = np.flatnonzero(np.isfinite(record.confidences.sum(axis=0)))
         # The server bypasses exits that do not pay.

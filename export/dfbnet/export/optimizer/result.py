@@ -20,7 +20,7 @@ class BranchSummary(Frozen):
     """A branch as the only early exit, on held-out images."""
 
     description: str
-    # Up to its answer, as a share of the main stream's time.
+    # Up to its answer, as a share of the full model's time.
     cost: float
     agreement: float
     speedup: float
@@ -32,7 +32,7 @@ class BodyProfile(Frozen):
     # The name and input height of a network from elsewhere. Any other branch is made of the model.
     small_network: str | None = None
     size: int | None = None
-    # Its multiply-adds from the pixels on, as a share of the main stream's.
+    # Its multiply-adds from the pixels on, as a share of the full model's.
     work: float
     int8: bool = False
 
@@ -73,7 +73,7 @@ class Optimized(Frozen):
     device: str
     precision: str
     batch_size: int
-    # With `expect`: how many of its answers differ from the main stream's, and of how many.
+    # With `expect`: how many of its answers differ from the full model's, and of how many.
     expected_answers: tuple[int, int] | None
     # How many images were left out, as their scores were not finite.
     skipped_images: int = 0
@@ -96,6 +96,6 @@ class Optimized(Frozen):
         )
 
 
-def spared_share(profiles: Sequence[BodyProfile], exit_ratios: Sequence[float]) -> float:
+def early_exit_rate(profiles: Sequence[BodyProfile], exit_ratios: Sequence[float]) -> float:
     """Of the images that leave before any part of the model runs, or any copy of it."""
     return sum(exit_ratios[: len(list(takewhile(lambda item: item.small_network, profiles)))])

@@ -40,9 +40,9 @@ class Runner:
     @torch.no_grad()
     def prepare(self, network: nn.Module, name: str, int8_ranges: Tensor | None) -> TrialGraph:
         """`network` takes normalised images. With `int8_ranges`, which are pixels, it is int8."""
-        recipe = self.sample.images.preprocessing
-        module = _AsGraph(nn.Sequential(Normalise(recipe), network)).eval()
-        example = synthetic_pixels(2, recipe)
+        preprocessing = self.sample.images.preprocessing
+        module = _AsGraph(nn.Sequential(Normalise(preprocessing), network)).eval()
+        example = synthetic_pixels(2, preprocessing)
         shapes = [output.shape[1:] for output in module(example)]
         dtype = self._graphs.dtype(int8=int8_ranges is not None)
         # The `torch` back end moves what it is given.

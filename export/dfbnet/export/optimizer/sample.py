@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.bundle.certificate import Resizing
+from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.calibration.certify import there_are
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.digests import digest

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import betaincinv
 
-from dfbnet.engines.bundle.card import ModelCard
 from dfbnet.engines.bundle.goal import Goal
+from dfbnet.engines.bundle.model_metadata import ModelMetadata
 from dfbnet.engines.calibration.bounds import fewest_flagged, provable_share
 from dfbnet.engines.calibration.certify import too_few_flagged
 from dfbnet.engines.runtime.task import Classes, Task, task_of
@@ -36,10 +36,14 @@ class SearchShare:
     images: int
 
 
-def search_share(card: ModelCard, logits: Outputs, images: int, goal: Goal) -> SearchShare:
+def search_share(metadata: ModelMetadata, logits: Outputs, images: int, goal: Goal) -> SearchShare:
     """What the proof can spare: half or more, or as few as a quarter if it needs their flags."""
     for_proof = max(round(_CHANGES_AT_THE_BOUND / goal.bound), images // 10)
-    task, least, most = task_of(card), _least_share(images), max(images // 2, images - for_proof)
+    task, least, most = (
+        task_of(metadata),
+        _least_share(images),
+        max(images // 2, images - for_proof),
+    )
     if not goal.min_recall:
         return SearchShare(task, most)
     # These shape the gate, so they must be among the images that every search with flags takes.
@@ -54,8 +58,10 @@ def search_share(card: ModelCard, logits: Outputs, images: int, goal: Goal) -> S
     # So the search prices a lost flag by how few of them the proof will bear.
     changed = allowed(tested, goal.bound)
     weights = (changed / allowed(round(rate * tested), 1 - goal.min_recall) for rate in rates)
-    gate = card.gate.model_copy(update={"flag_weights": tuple(float(f"{w:.3g}") for w in weights)})
-    return SearchShare(task_of(card.model_copy(update={"gate": gate})), taken)
+    gate = metadata.gate.model_copy(
+        update={"flag_weights": tuple(float(f"{w:.3g}") for w in weights)}
+    )
+    return SearchShare(task_of(metadata.model_copy(update={"gate": gate})), taken)
 
 
 def require_flagged(task: Task, logits: Outputs, images: int, files: int, goal: Goal) -> None:

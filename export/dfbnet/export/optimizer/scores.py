@@ -39,8 +39,8 @@ class Scorer:
         self.runner, self._teacher, self._work, self._served = runner, teacher, work, served
         self._forks, started = choose_forks(teacher), monotonic()
         tapped = tapped_model(teacher, self._forks)
-        self.main_stream = runner.prepare(tapped, "the model", None)
-        with runner.opened(self.main_stream, usable_cores()) as workspace:
+        self.full_model = runner.prepare(tapped, "the model", None)
+        with runner.opened(self.full_model, usable_cores()) as workspace:
             runner.run(workspace, (0, 1))
             self.seconds_to_build = monotonic() - started
             self.seconds_per_image = runner.seconds_per_image(workspace)
@@ -48,7 +48,7 @@ class Scorer:
 
         def part(index: int, numbers: Sequence[int]) -> Iterator[Tensor]:
             # A copy, so that no one holds on to the other columns.
-            chunks = self.outputs(self.main_stream, numbers)
+            chunks = self.outputs(self.full_model, numbers)
             return (rows.split(widths, dim=1)[index].clone() for rows in chunks)
 
         self.logits: Outputs = partial(part, 0)
@@ -80,7 +80,7 @@ class Scorer:
 
     def unscored(self) -> int:
         """How many images of the sample the model has yet to see."""
-        return len({*self.runner.sample.digests} - self._work.images(self._key(self.main_stream)))
+        return len({*self.runner.sample.digests} - self._work.images(self._key(self.full_model)))
 
     def score_pixels(self, model: Workspace, pixels: Tensor) -> list[Tensor]:
         """The logits and any embedding, for images that are not in the sample.

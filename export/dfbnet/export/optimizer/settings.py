@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from dfbnet.engines.backends.selection import DeviceChoice
-from dfbnet.engines.bundle.card import Channels, Interpolation, Rounding
 from dfbnet.engines.bundle.goal import MAX_DISAGREEMENT, check_fractions
 from dfbnet.engines.bundle.manifest import MAX_BATCH_LIMIT, Precision
+from dfbnet.engines.bundle.model_metadata import Channels, Interpolation, Rounding
 from dfbnet.engines.cli import options
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.sources.sampling import MAX_IMAGES
-from dfbnet.models.sources.named_recipes import NAMED_RECIPES, RecipeName
+from dfbnet.models.loaders.named_preprocessing import NAMED_PREPROCESSING, PreprocessingName
 
 if TYPE_CHECKING:
     from torch import nn
@@ -44,7 +44,7 @@ _EXPECT = (
     "A CSV file of file,label from your own pipeline. It checks, and finds, the preprocessing."
 )
 _TRANSFORM_INPUT = "As torchvision's Inception or GoogLeNet had it when --weights were trained."
-_PREPROCESSING = f"One of {', '.join(NAMED_RECIPES)}. The options below change it."
+_PREPROCESSING = f"One of {', '.join(NAMED_PREPROCESSING)}. The options below change it."
 _LEVELS = "For pixels from 0 to 1. With commas or spaces."
 _PROMPTS = "For CLIP or SigLIP: a text on each line. A short label and a tab may come first."
 
@@ -57,7 +57,7 @@ def _of_the_model(text: str, *names: str) -> Any:
     return Option(*names, help=text, rich_help_panel="Your model")
 
 
-def _of_the_recipe(text: str, *names: str, **limits: Any) -> Any:
+def _preprocessing_option(text: str, *names: str, **limits: Any) -> Any:
     return Option(
         *names, help=text, rich_help_panel="Preprocessing, if the model does not say it", **limits
     )
@@ -112,30 +112,32 @@ class OptimizerSettings:
         Path | None, Option(help="A folder to keep the scores in, for a run with other flags.")
     ] = None
 
-    preprocessing: Annotated[RecipeName | None, _of_the_recipe(_PREPROCESSING, metavar="NAME")] = (
-        None
-    )
-    size: Annotated[int | None, _of_the_recipe("The height of the crop.", min=1)] = None
-    width: Annotated[int | None, _of_the_recipe("If it is not square.", min=1)] = None
-    resize: Annotated[int | None, _of_the_recipe("The shorter side before the crop.", min=1)] = None
+    preprocessing: Annotated[
+        PreprocessingName | None, _preprocessing_option(_PREPROCESSING, metavar="NAME")
+    ] = None
+    size: Annotated[int | None, _preprocessing_option("The height of the crop.", min=1)] = None
+    width: Annotated[int | None, _preprocessing_option("If it is not square.", min=1)] = None
+    resize: Annotated[
+        int | None, _preprocessing_option("The shorter side before the crop.", min=1)
+    ] = None
     squash: Annotated[
         bool | None,
-        _of_the_recipe("Scale both sides, as Resize((224, 224)) does.", "--squash/--crop"),
+        _preprocessing_option("Scale both sides, as Resize((224, 224)) does.", "--squash/--crop"),
     ] = None
-    interpolation: Annotated[Interpolation | None, _of_the_recipe("To resize by.")] = None
+    interpolation: Annotated[Interpolation | None, _preprocessing_option("To resize by.")] = None
     resize_rounding: Annotated[
-        Rounding | None, _of_the_recipe("Of the longer side. torchvision rounds down.")
+        Rounding | None, _preprocessing_option("Of the longer side. torchvision rounds down.")
     ] = None
     crop_rounding: Annotated[
-        Rounding | None, _of_the_recipe("Of an odd margin. transformers rounds down.")
+        Rounding | None, _preprocessing_option("Of an odd margin. transformers rounds down.")
     ] = None
-    mean: Annotated[tuple[float, float, float] | None, _of_the_recipe(_LEVELS, metavar="R,G,B")] = (
-        None
-    )
-    std: Annotated[tuple[float, float, float] | None, _of_the_recipe(_LEVELS, metavar="R,G,B")] = (
-        None
-    )
-    channels: Annotated[Channels | None, _of_the_recipe("What the model takes.")] = None
+    mean: Annotated[
+        tuple[float, float, float] | None, _preprocessing_option(_LEVELS, metavar="R,G,B")
+    ] = None
+    std: Annotated[
+        tuple[float, float, float] | None, _preprocessing_option(_LEVELS, metavar="R,G,B")
+    ] = None
+    channels: Annotated[Channels | None, _preprocessing_option("What the model takes.")] = None
 
     def __post_init__(self) -> None:
         shares = {"max-disagreement": self.max_disagreement, "confidence": self.confidence}
@@ -149,8 +151,8 @@ class OptimizerSettings:
             raise DfbnetError(f"--max-images must be at least 1, not {self.max_images}")
         if self.one_label + self.multi_label + self.top_label > 1:
             raise DfbnetError("give one of --one-label, --multi-label and --top-label")
-        if self.preprocessing not in (None, *NAMED_RECIPES):
-            names = ", ".join(NAMED_RECIPES)
+        if self.preprocessing not in (None, *NAMED_PREPROCESSING):
+            names = ", ".join(NAMED_PREPROCESSING)
             raise DfbnetError(f"--preprocessing takes one of {names}, not {self.preprocessing!r}")
         if (batch := self.batch_size) is not None and not 1 <= batch <= MAX_BATCH_LIMIT:
             raise DfbnetError(f"--batch-size must be from 1 to {MAX_BATCH_LIMIT}, not {batch}")

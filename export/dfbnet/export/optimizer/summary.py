@@ -21,7 +21,7 @@ from dfbnet.engines.jobs.end_to_end import EndToEnd
 from dfbnet.engines.terminal import printable
 from dfbnet.export.optimizer.plan import Search
 from dfbnet.export.optimizer.proof import Trial
-from dfbnet.export.optimizer.result import BranchSummary, Optimized, spared_share
+from dfbnet.export.optimizer.result import BranchSummary, Optimized, early_exit_rate
 from dfbnet.export.optimizer.settings import OptimizerSettings
 from dfbnet.export.optimizer.teacher import Teacher
 from dfbnet.export.optimizer.throughput import throughput_facts
@@ -71,7 +71,7 @@ def describe(
         speedup_over_int8=int8_ms / row.ms if row and int8_ms else None,
         end_to_end_speedup=(timed.speedup if timed else None) if row else 1.0,
         end_to_end=timed,
-        spared=None if is_earlier else spared_share(profiles, ratios),
+        spared=None if is_earlier else early_exit_rate(profiles, ratios),
         int8_disagreement=search.int8_alone.branches[0].disagreement if search.int8_alone else None,
         int8_obstacle=target.int8_obstacle,
         int8_alone=bool(plan and plan is search.int8_alone and not any(manifest.thresholds)),

@@ -1,4 +1,4 @@
-"""What a branch is to learn: the main stream's answers, and how much each one matters."""
+"""What a branch is to learn: the full model's answers, and how much each one matters."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -9,9 +9,9 @@ from dfbnet.engines.bundle.goal import check_min_recall
 from dfbnet.engines.bundle.task_spec import Flag, GateSpec, TaskKind, TaskSpec
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.folders import match_labels
-from dfbnet.models.sources.pretrained import Activation, Pretrained
-from dfbnet.models.sources.questions import Question
-from dfbnet.models.sources.task_files import read_tag_thresholds
+from dfbnet.models.loaders.pretrained import Activation, Pretrained
+from dfbnet.models.loaders.questions import Question
+from dfbnet.models.loaders.task_files import read_tag_thresholds
 
 _NO_RAW_SCORES = "Raw scores, such as a rating or an embedding, are not supported"
 _OF_ONE_OUTPUT = Question(
@@ -27,7 +27,7 @@ _TAG_THRESHOLD = 0.5
 
 
 @dataclass(frozen=True)
-class TaskFlags:
+class TaskOptions:
     """As `OptimizerSettings` has them."""
 
     flag: Sequence[str] | None = None

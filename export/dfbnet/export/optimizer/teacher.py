@@ -1,4 +1,4 @@
-"""The user's model, frozen: the main stream, from which the branches learn."""
+"""The user's model, frozen: the full model, from which the branches learn."""
 
 import logging
 from collections.abc import Sequence
@@ -12,19 +12,19 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
-from dfbnet.engines.bundle.card import ModelCard, Preprocessing
+from dfbnet.engines.bundle.model_metadata import ModelMetadata, Preprocessing
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.runtime.task import task_of
 from dfbnet.export.optimizer.settings import OptimizerSettings
-from dfbnet.export.optimizer.task_choice import TaskFlags
+from dfbnet.export.optimizer.task_choice import TaskOptions
+from dfbnet.models.loaders.labels import choose_labels
+from dfbnet.models.loaders.loading import load_model
+from dfbnet.models.loaders.preprocessing_options import PreprocessingOptions, as_options
+from dfbnet.models.loaders.pretrained import Activation, ModelRequest, Pretrained
+from dfbnet.models.loaders.questions import UnansweredError
+from dfbnet.models.loaders.task_files import check_prompts, read_prompts
+from dfbnet.models.loaders.torch_files import describe_module
 from dfbnet.models.networks.network import Normalise
-from dfbnet.models.sources.labels import choose_labels
-from dfbnet.models.sources.loading import load_model
-from dfbnet.models.sources.pretrained import Activation, ModelRequest, Pretrained
-from dfbnet.models.sources.questions import UnansweredError
-from dfbnet.models.sources.recipes import RecipeFlags, as_flags
-from dfbnet.models.sources.task_files import check_prompts, read_prompts
-from dfbnet.models.sources.torch_files import describe_module
 from dfbnet.models.synthetic import synthetic_pixels
 from dfbnet.models.tracing.capture import capture
 from dfbnet.models.tracing.interpreter import Interpreter
@@ -42,7 +42,7 @@ class Teacher:
         model: Pretrained,
         gpu: int | None = None,
         labels: Path | Sequence[str] | None = None,
-        asked: TaskFlags | None = None,
+        asked: TaskOptions | None = None,
     ) -> None:
         self.model = model
         self.use_gpu(gpu)
@@ -51,7 +51,7 @@ class Teacher:
         traced = model.network
         if not isinstance(traced, Interpreter):
             traced = capture(traced, self.example, model.name)
-        asked = asked or TaskFlags()
+        asked = asked or TaskOptions()
         self.to_logits, activations = _to_logits(model, traced, self.example, asked.names_a_task)
         self.network = self.with_logits(traced)
         self.classes: int = self.network(self.example).shape[1]
@@ -63,13 +63,13 @@ class Teacher:
         self.questions = (*model.questions, *of_the_task, *of_the_labels)
         self.assumes_softmax = asked.one_label and not activations
         # The other options can be judged only once the labels and the task are known.
-        asked = TaskFlags() if of_the_labels or of_the_task else asked
+        asked = TaskOptions() if of_the_labels or of_the_task else asked
         possible = ("softmax",) if outputs == 1 else activations
         task = asked.task(names, aliases, possible, stored.task if stored else None)
         signature = model.onnx_signature
         if signature and self.to_logits and self.to_logits.ends_in:
             signature = signature.model_copy(update={"output_kind": "probabilities"})
-        self.card = ModelCard(
+        self.metadata = ModelMetadata(
             name=model.name,
             labels=names,
             aliases=aliases,
@@ -79,18 +79,18 @@ class Teacher:
             thresholds=(0,),
             onnx_signature=signature,
         )
-        self.task = task_of(self.card)
+        self.task = task_of(self.metadata)
 
     @classmethod
     def load(cls, settings: OptimizerSettings, gpu: int | None) -> Self:
-        recipe = RecipeFlags.of(settings)
-        asked = TaskFlags(**{name: getattr(settings, name) for name in vars(TaskFlags())})
+        preprocessing = PreprocessingOptions.of(settings)
+        asked = TaskOptions(**{name: getattr(settings, name) for name in vars(TaskOptions())})
         short_labels, prompts = _labels_and_prompts(settings.prompts)
         if isinstance(settings.model, str):
-            given = (settings.weights, recipe, settings.ema, prompts, settings.output_name)
+            given = (settings.weights, preprocessing, settings.ema, prompts, settings.output_name)
             model = load_model(ModelRequest(settings.model, *given, settings.transform_input))
         else:
-            model = describe_module(settings.model, recipe, settings.output_name)
+            model = describe_module(settings.model, preprocessing, settings.output_name)
         model = replace(model, labels=short_labels or model.labels)
         teacher = cls(model, gpu, settings.labels, asked)
         if unanswered := [
@@ -102,17 +102,17 @@ class Teacher:
         for note in model.notes:
             log.warning("%s: %s", model.name, note)
         if model.has_known_preprocessing:
-            log.info("Preprocessing: %s", as_flags(model.preprocessing))
+            log.info("Preprocessing: %s", as_options(model.preprocessing))
         return teacher
 
     @property
     def preprocessing(self) -> Preprocessing:
         return self.model.preprocessing
 
-    def use_preprocessing(self, recipe: Preprocessing) -> None:
+    def use_preprocessing(self, preprocessing: Preprocessing) -> None:
         """Of the same shape."""
-        self.model = replace(self.model, preprocessing=recipe)
-        self.card = self.card.model_copy(update={"preprocessing": recipe})
+        self.model = replace(self.model, preprocessing=preprocessing)
+        self.metadata = self.metadata.model_copy(update={"preprocessing": preprocessing})
 
     @cached_property
     def multiply_adds(self) -> float:

@@ -18,7 +18,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from dfbnet.engines.bundle.bundle import Bundle
-from dfbnet.engines.bundle.card import ModelCard
+from dfbnet.engines.bundle.model_metadata import ModelMetadata
 from dfbnet.engines.bundle.onnx_signature import OnnxSignature
 from dfbnet.engines.images.normalised import to_levels
 from dfbnet.engines.runtime.decision import fuse, passes
@@ -45,9 +45,9 @@ def extra_tensors(signature: OnnxSignature) -> ExtraTensors:
     return ExtraTensors(*(f"dfbnet_{n}" if n in taken else n for n in ("thresholds", "exit")))
 
 
-def input_shape(card: ModelCard, signature: OnnxSignature) -> tuple[int, int, int]:
+def input_shape(metadata: ModelMetadata, signature: OnnxSignature) -> tuple[int, int, int]:
     """For one image."""
-    height, width, channels = card.preprocessing.shape
+    height, width, channels = metadata.preprocessing.shape
     return (height, width, channels) if signature.channels_last else (channels, height, width)
 
 
@@ -140,7 +140,7 @@ class _Cascade:
         scores: Any = Traced(tracer, segment.scores)
         answers, scores_so_far = scores, [*survivors.scores, scores]
         if not self._gives_probabilities:
-            # From the graph, not from the scores, so that the main stream's are the original's.
+            # From the graph, not from the scores, so that the full model's are the original's.
             logits = Traced(tracer, segment.scores_input())
             answers = -logits if task.spec.has_sigmoids else logits
 
@@ -172,8 +172,8 @@ class _Cascade:
 
     def _as_pixels(self, images: Any) -> Any:
         """In floats, which the first segment's cast takes as well as it takes uint8."""
-        recipe, channels_last = self._manifest.preprocessing, self._signature.channels_last
-        levels: Any = to_levels(images, recipe, channels_last)
+        preprocessing, channels_last = self._manifest.preprocessing, self._signature.channels_last
+        levels: Any = to_levels(images, preprocessing, channels_last)
         return np.rint(levels / _LEVEL_STEP) * _LEVEL_STEP
 
     def _as_the_original(self, answers: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Context, Option, echo
 
-from dfbnet.engines.backends.selection import DeviceChoice, check_backend_name, gpu_obstacle
+from dfbnet.engines.backends.selection import DeviceChoice, check_backend_name, no_gpu_reason
 from dfbnet.engines.budget.policy import default_goal
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.goal import Goal
@@ -123,7 +123,7 @@ def _is_for_cpu(manifest: Manifest, device: DeviceChoice, form: str) -> bool:
         return device == "cpu"
     if manifest.certificate:
         return manifest.certificate_for(on_cpu=True) is not None
-    return form == "onnx" or gpu_obstacle() is not None
+    return form == "onnx" or no_gpu_reason() is not None
 
 
 def _require_covered(bundle: Bundle, on_cpu: bool) -> None:

@@ -12,24 +12,24 @@ from dfbnet.engines.bundle.onnx_signature import OnnxSignature
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.normalised import normalise
 from dfbnet.engines.runtime.probes import Probes
-from dfbnet.export.optimizer.task_choice import TaskFlags
+from dfbnet.export.optimizer.task_choice import TaskOptions
 from dfbnet.export.optimizer.teacher import Teacher
-from dfbnet.models.sources.onnx_files import load_onnx
-from dfbnet.models.sources.pretrained import ModelRequest
-from dfbnet.models.sources.recipes import RecipeFlags
+from dfbnet.models.loaders.onnx_files import load_onnx
+from dfbnet.models.loaders.preprocessing_options import PreprocessingOptions
+from dfbnet.models.loaders.pretrained import ModelRequest
 
 
 @torch.no_grad()
 def signature_of(path: Path, bundle: Bundle) -> OnnxSignature:
-    """The file must be the bundle's main stream, or a package would change what its callers get."""
+    """The file must be the bundle's full model, or a package would change what its callers get."""
     manifest, probes = bundle.manifest, Probes.read(bundle)
     output = manifest.onnx_signature.output_name if manifest.onnx_signature else None
-    request = ModelRequest(str(path), recipe=RecipeFlags.of(manifest.preprocessing))
+    request = ModelRequest(str(path), preprocessing=PreprocessingOptions.of(manifest.preprocessing))
     model = load_onnx(request)
     if model.onnx_signature and output in model.onnx_signature.other_outputs:
         model = load_onnx(replace(request, output=output))
     try:
-        asked = TaskFlags(top_label=manifest.task.has_sigmoids)
+        asked = TaskOptions(top_label=manifest.task.has_sigmoids)
         teacher = Teacher(model, None, manifest.labels, asked)
     except DfbnetError as error:
         raise DfbnetError(f"{path} is not the model of {bundle.folder}: {error}") from error
@@ -38,7 +38,7 @@ def signature_of(path: Path, bundle: Bundle) -> OnnxSignature:
     if not (gap := np.abs(scores - probes.scores[-1]).max()) <= TOLERANCES["fp16"]:
         raise DfbnetError(
             f"{path} is not the model of {bundle.folder}, or takes images that are normalised "
-            f"otherwise: its probabilities are up to {gap:.2g} away from the main stream's"
+            f"otherwise: its probabilities are up to {gap:.2g} away from the full model's"
         )
-    assert teacher.card.onnx_signature is not None
-    return teacher.card.onnx_signature
+    assert teacher.metadata.onnx_signature is not None
+    return teacher.metadata.onnx_signature

@@ -13,8 +13,8 @@ from scipy.special import expit, softmax
 from dfbnet.engines.backends.ort import cpu_session
 from dfbnet.engines.backends.selection import open_chain
 from dfbnet.engines.bundle.bundle import Bundle
-from dfbnet.engines.bundle.card import ModelCard
 from dfbnet.engines.bundle.manifest import TOLERANCES
+from dfbnet.engines.bundle.model_metadata import ModelMetadata
 from dfbnet.engines.bundle.onnx_signature import OnnxSignature
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError, first_line
@@ -66,17 +66,17 @@ def check_against_bundle(path: Path, bundle: Bundle, signature: OnnxSignature) -
             )
 
 
-def as_input(pixels: Pixels, card: ModelCard, signature: OnnxSignature) -> NDArray[Any]:
-    images = normalise(pixels, card.preprocessing, signature.channels_last)
+def as_input(pixels: Pixels, metadata: ModelMetadata, signature: OnnxSignature) -> NDArray[Any]:
+    images = normalise(pixels, metadata.preprocessing, signature.channels_last)
     rounded = np.rint(images) if "int" in signature.input_dtype else images
     return rounded.astype(signature.input_dtype)
 
 
-def as_scores(output: NDArray[Any], card: ModelCard, signature: OnnxSignature) -> Scores:
+def as_scores(output: NDArray[Any], metadata: ModelMetadata, signature: OnnxSignature) -> Scores:
     """What the bundle would give for this output."""
     rows = output.astype(np.float32).reshape(len(output), math.prod(signature.output_shape))
     if signature.output_kind != "probabilities":
-        is_sigmoid = card.task.has_sigmoids or rows.shape[1] == 1
+        is_sigmoid = metadata.task.has_sigmoids or rows.shape[1] == 1
         rows = expit(rows) if is_sigmoid else softmax(rows, axis=1)
     return np.hstack([1 - rows, rows]) if rows.shape[1] == 1 else rows
 

@@ -12,7 +12,7 @@ from importlib.metadata import requires
 from pathlib import Path
 
 from dfbnet import engines
-from dfbnet.engines.backends.selection import DeviceChoice, gpu_obstacle
+from dfbnet.engines.backends.selection import DeviceChoice, no_gpu_reason
 from dfbnet.engines.bundle.bundle import ENGINES, Bundle
 from dfbnet.engines.bundle.contents import engines_built_from
 from dfbnet.engines.bundle.files import copy_file, write_atomically
@@ -58,8 +58,8 @@ def write_triton(
     folder = out / settings.name
     if out.is_file() or (out / "config.pbtxt").exists():
         raise DfbnetError(f"{out} is not a model repository, which has a folder for each model")
-    # It may be meant for a card that this machine lacks.
-    is_here = device == "cpu" or not gpu_obstacle(device or 0)
+    # It may be meant for a GPU that this machine lacks.
+    is_here = device == "cpu" or not no_gpu_reason(device or 0)
     places = places_to_run(*((backend, device) if is_here else ("auto", "cpu")), bundle.precision)
     # Inside the model's folder. Beside it, Triton would take it for a model, and fail to start.
     with locked_scratch(folder) as staging:

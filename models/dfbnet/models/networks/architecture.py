@@ -16,7 +16,7 @@ class Group(Frozen):
 
 
 class Branch(Frozen):
-    """A small but complete side path, with a group for each one that the main stream has left."""
+    """A small but complete side path, with a group for each one that the full model has left."""
 
     after_groups: NonNegativeInt
     groups: tuple[Group, ...]

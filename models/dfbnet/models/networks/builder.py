@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from torch import nn
 
-from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.models.networks.architecture import Architecture, Group
 from dfbnet.models.networks.dense import dense_group
 from dfbnet.models.networks.layers import GlobalAverage, activation, convolution

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.bundle.model_metadata import Preprocessing
 
 
 class Normalise(nn.Module):
@@ -51,7 +51,7 @@ class BranchyNetwork(nn.Module):
         return logits
 
     def path(self, exit_index: int) -> nn.Sequential:
-        """Pixels to the logits of one exit, past no other. `path(-1)` is the main stream."""
+        """Pixels to the logits of one exit, past no other. `path(-1)` is the full model."""
         last = range(len(self.heads))[exit_index]
         return nn.Sequential(self.normalise, *list(self.stages)[: last + 1], self.heads[last])
 

@@ -23,11 +23,11 @@ def train(
     mixed_precision: Annotated[bool | None, Option(help="By default, on with a GPU.")] = None,
 ) -> None:
     """Train a branchy network, and choose its default thresholds on held-out images."""
-    recipe = find_preset(preset)
-    recipe = recipe.with_epochs(epochs or recipe.epochs)
+    chosen = find_preset(preset)
+    chosen = chosen.with_epochs(epochs or chosen.epochs)
 
     from dfbnet.models.training import process_settings, run, trainer
 
     process_settings.tune_process()
     hardware = trainer.Hardware(workers, mixed_precision)
-    run.train(recipe, data, out, resume, hardware, start_from)
+    run.train(chosen, data, out, resume, hardware, start_from)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.models.training.presets.recipe import Phase
+from dfbnet.models.training.presets.preset import Phase
 
 
 def descend(

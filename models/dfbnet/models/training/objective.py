@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dfbnet.models.networks.network import BranchyNetwork
-from dfbnet.models.training.presets.recipe import Phase, Preset
+from dfbnet.models.training.presets.preset import Phase, Preset
 
 DISTILLATION_TEMPERATURE = 2.0
 
@@ -49,12 +49,12 @@ class Objective(nn.Module):
         return (first_losses[easy].sum() + self._joint_loss(logits, classes[hard])) / len(pixels)
 
     def _joint_loss(self, logits: Sequence[Tensor], classes: Tensor) -> Tensor:
-        """Summed over the images. Branches also learn from the main stream, but not the reverse."""
-        *branches, main = logits
-        loss = self._label_losses(main, classes).mean()
+        """Summed over the images. Branches also learn from the full model, but not the reverse."""
+        *branches, full = logits
+        loss = self._label_losses(full, classes).mean()
         for branch in branches:
             labelled = self._label_losses(branch, classes).mean()
-            loss += torch.lerp(labelled, distillation_loss(branch, main), self._preset.distillation)
+            loss += torch.lerp(labelled, distillation_loss(branch, full), self._preset.distillation)
         return loss * len(classes)
 
     def _label_losses(self, logits: Tensor, classes: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, AdamW, Optimizer
 
-from dfbnet.models.training.presets.recipe import Preset
+from dfbnet.models.training.presets.preset import Preset
 
 
 class FilterMuon(Optimizer):

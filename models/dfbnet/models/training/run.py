@@ -14,7 +14,7 @@ from dfbnet.engines.runtime.thresholds import Thresholds, format_thresholds
 from dfbnet.models.checkpoint import Checkpoint, Description, prepare_to_write
 from dfbnet.models.dataset import Dataset, load_dataset
 from dfbnet.models.training.distributed import join_processes
-from dfbnet.models.training.presets.recipe import Preset
+from dfbnet.models.training.presets.preset import Preset
 from dfbnet.models.training.resume import ResumeFile
 from dfbnet.models.training.temperatures import fit_temperatures
 from dfbnet.models.training.trainer import Hardware, Trainer
@@ -95,8 +95,8 @@ def _default_thresholds(trainer: Trainer, held_out: Dataset, max_loss: float) ->
     early = np.mean(taken < record.exits - 1)
     log.info(
         f"Default thresholds {format_thresholds(thresholds)}: {early:.1%} of held-out images leave "
-        f"early, at {np.mean(answers == truth):.2%} accuracy against the main stream's "
-        f"{np.mean(record.main_answers == truth):.2%}"
+        f"early, at {np.mean(answers == truth):.2%} accuracy against the full model's "
+        f"{np.mean(record.full_answers == truth):.2%}"
     )
     if not early:
         log.warning(

@@ -20,7 +20,7 @@ from dfbnet.models.training.distributed import TrainingProcesses
 from dfbnet.models.training.objective import Objective
 from dfbnet.models.training.optimisers import make_optimisers
 from dfbnet.models.training.precision import MixedPrecision
-from dfbnet.models.training.presets.recipe import Phase, Preset
+from dfbnet.models.training.presets.preset import Phase, Preset
 from dfbnet.models.training.resume import ResumeFile
 
 log = logging.getLogger(__name__)

@@ -56,9 +56,9 @@ class AnswerCounters:
         self.by_version = Counter[Labels]()
         self.by_flag = Counter[Labels]()
         self.outside_bound = Counter[tuple[str]]()
-        # In multiply-adds: what its answers and audits took, and what the main stream would have.
+        # In multiply-adds: what its answers and audits took, and what the full model would have.
         self.work = Counter[tuple[str]]()
-        self.main_work = Counter[tuple[str]]()
+        self.full_work = Counter[tuple[str]]()
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,7 @@ class Deployment:
         self._closed = leaving_at(manifest.exits - 1, manifest.exits)
         self._work_up_to = list(accumulate(graph.multiply_adds for graph in manifest.segments))
         self._has_exits = model.chain.workspace.segments > 1
-        # A card that the old version keeps busy cannot be timed as well as it was at the start.
+        # A GPU that the old version keeps busy cannot be timed as well as it was at the start.
         prices = replaced._prices if replaced and _costs_the_same(model, replaced.model) else None
         if settings.exact_resize and manifest.resizing("exact") != "exact":
             log.warning(
@@ -79,7 +79,7 @@ class Deployment:
         with ExitStack() as on_failure:
 
             def opened(copy: Model) -> Model:
-                on_failure.callback(copy.chain.close)
+                on_failure.enter_context(copy)
                 return copy
 
             copies = [opened(model), *map(opened, map(model.copy_on, settings.devices[1:]))]
@@ -169,7 +169,7 @@ class Deployment:
         return self._closed if self._is_bypassing else self._budget.thresholds()
 
     def compute_saved(self) -> float | None:
-        """The share of the main stream's time since the load, net of branches and audits."""
+        """The share of the full model's time since the load, net of branches and audits."""
         if self._savings:
             return self._savings.saved()
         return 0 if not self._has_exits and self.workspaces[0].rows_run(0) else None
@@ -300,14 +300,14 @@ class Deployment:
             counters.outside_bound[answer.model,] += 1
         elif has_budget and self._time:
             self._time.pay(None if model.main_only else outcome)
-        name, main_work = answer.model, self.manifest.main_stream.multiply_adds
+        name, full_work = answer.model, self.manifest.main_stream.multiply_adds
         counters.by_exit[name, "fused" if row.fused else str(answer.exit)] += 1
         counters.by_version[name, self.version] += 1
         for flag in (task := model.chain.task).flags_of(answer.probabilities):
             counters.by_flag[name, task.flag_labels[flag]] += 1
-        counters.main_work[name,] += main_work
+        counters.full_work[name,] += full_work
         work = self._work_up_to[-1 if row.withheld else answer.exit - 1]
-        counters.work[name,] += main_work if model.main_only else work
+        counters.work[name,] += full_work if model.main_only else work
         return answer
 
 
@@ -317,8 +317,8 @@ def _bypasses(copies: Sequence[Model], on_failure: ExitStack) -> list[list[Model
         with ExitStack() as opened:
             group = []
             for copy in copies:
-                group.append(copy.load_main_stream(copy.decode_on))
-                opened.callback(group[-1].chain.close)
+                group.append(copy.load_full_model(copy.decode_on))
+                opened.enter_context(group[-1])
             on_failure.push(opened.pop_all())
     except BackendError as error:
         log.warning("Exits that do not pay cannot be bypassed: %s", error)

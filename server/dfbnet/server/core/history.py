@@ -70,7 +70,7 @@ class Totals:
     """Of one version, since its load."""
 
     by_exit: list[int]
-    # The time spent, and what the main stream would have taken, if they were measured.
+    # The time spent, and what the full model would have taken, if they were measured.
     times: tuple[float, float] | None
     findings: Findings
 

@@ -106,4 +106,4 @@ class ModelHost(Protocol):
         """In Prometheus's text format."""
 
     def keep_sample(self, model: str, image: bytes | str, scores: bytes) -> None:
-        """`scores` are the main stream's, packed, or empty."""
+        """`scores` are the full model's, packed, or empty."""

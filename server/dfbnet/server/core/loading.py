@@ -35,7 +35,7 @@ def load_models(
             options = pinned.get(folder, settings).model_options
             model = by_folder.get(folder) or Model.load(folder, **options)
             if folder not in by_folder:
-                on_failure.callback(model.chain.close)
+                on_failure.enter_context(model)
             name = model.bundle.manifest.name
             if settings.learn:
                 check_learnable(model.bundle.manifest)

@@ -191,7 +191,7 @@ class LocalHost:
         with ExitStack() as on_failure:
             for model in models:
                 if not any(model is item for item in kept):
-                    on_failure.callback(model.chain.close)
+                    on_failure.enter_context(model)
             self._check([model.bundle.manifest for model in models])
             for model in models:
                 if (name := model.bundle.manifest.name) not in self._states:

@@ -23,10 +23,10 @@ from dfbnet.server.core.queue_usage import QueueUsage
 
 _BATCH_BOUNDS = [2**power for power in range(11)]
 _AUDIT_COUNTERS = {
-    "sampled": "Answers that were compared with the main stream's.",
+    "sampled": "Answers that were compared with the full model's.",
     "audited": "Answers that were withheld for the full model's.",
-    "disagreements": "Sampled answers that differ from the main stream's.",
-    "dropped": "Audits that were given up, as the main stream failed.",
+    "disagreements": "Sampled answers that differ from the full model's.",
+    "dropped": "Audits that were given up, as the full model failed.",
 }
 _AUDIT_GAUGES = {
     "pending": "Audits that are on their way to the last exit.",
@@ -38,10 +38,10 @@ _AUDIT_GAUGES = {
 }
 _STEERING_COUNTERS = {
     "answers": "Answers that the bound covers.",
-    "bypassed": "Those that went straight to the main stream.",
+    "bypassed": "Those that went straight to the full model.",
     "outside_bound": "Answers at a request's own thresholds, which it does not cover.",
     "audits": "Early ones that went on to the last exit.",
-    "changed": "Those that differ from the main stream's, as the audits estimate it.",
+    "changed": "Those that differ from the full model's, as the audits estimate it.",
 }
 _STEERING_GAUGES = {
     "bound": "The share of answers that may change.",
@@ -95,9 +95,9 @@ class ServerMetrics(Collector):
         yield _counter("multiply_adds", "The work of answers and audits.", ["model"], counters.work)
         yield _counter(
             "main_stream_multiply_adds",
-            "What the main stream would take.",
+            "What the full model would take.",
             ["model"],
-            counters.main_work,
+            counters.full_work,
         )
         yield _gauge("queue_images", "Images accepted, not yet answered.", [], {(): images})
         yield _gauge("queue_bytes", "The size of their requests.", [], {(): bytes_})

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from dfbnet.engines.backends.devices.bindings_driver import import_bindings
-from dfbnet.engines.backends.devices.driver import Card
+from dfbnet.engines.backends.devices.driver import GpuProperties
 from dfbnet.engines.backends.libraries import check_build
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import BackendError, first_line
@@ -32,15 +32,15 @@ class RgbImage(NamedTuple):
 
 
 class Codec:
-    def __init__(self, card: Card) -> None:
+    def __init__(self, properties: GpuProperties) -> None:
         library = import_nvimgcodec()
-        check_build("nvImageCodec", library.__cuda_version__ // 1000, card)
+        check_build("nvImageCodec", library.__cuda_version__ // 1000, properties)
 
         def decoder_on(kind: Any) -> Any:
             # One kind each. In one decoder, a batch that fails in hardware can crash the fallback,
             # and the first batch's size caps the hardware's share of all later ones.
             return library.Decoder(
-                device_id=card.index,
+                device_id=properties.index,
                 max_num_cpu_threads=min(usable_cores(), _MOST_THREADS),
                 backends=[library.Backend(kind)],
                 options=_OPTIONS,
@@ -52,7 +52,7 @@ class Codec:
         with suppress(RuntimeError):  # Not every GPU has it.
             self._in_hardware = decoder_on(library.BackendKind.HW_GPU_ONLY)
         self.uses_hardware = self._in_hardware is not None
-        _keep_freed_memory(card)
+        _keep_freed_memory(properties)
         # The orientation is the one that Pillow read, which also looks in XMP.
         self._params = library.DecodeParams(
             apply_exif_orientation=False, color_spec=library.ColorSpec.SRGB
@@ -102,11 +102,11 @@ def _without_stderr() -> Iterator[None]:
         os.close(nowhere)
 
 
-def _keep_freed_memory(card: Card) -> None:
+def _keep_freed_memory(properties: GpuProperties) -> None:
     """Only speed rests on it, so a failure is passed over."""
     cuda = import_bindings()
     threshold = cuda.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-    status, pool = cuda.cuDeviceGetDefaultMemPool(cuda.CUdevice(card.index))
+    status, pool = cuda.cuDeviceGetDefaultMemPool(cuda.CUdevice(properties.index))
     if not status and int(cuda.cuMemPoolGetAttribute(pool, threshold)[1] or 0) < _POOL_BYTES:
         cuda.cuMemPoolSetAttribute(pool, threshold, cuda.cuuint64_t(_POOL_BYTES))
 

@@ -13,8 +13,8 @@ from dfbnet.engines.backends.decoding.gpu_resizer import GpuResizer
 from dfbnet.engines.backends.devices.cuda import CudaDevice
 from dfbnet.engines.backends.devices.discovery import open_driver
 from dfbnet.engines.backends.devices.kernels import Kernels
-from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.bundle.manifest import TensorSpec
+from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.errors import first_line
 from dfbnet.engines.images.jpeg import Jpeg
 from dfbnet.engines.images.pixels import Pixels
@@ -29,9 +29,9 @@ _MOST_ROWS, _MOST_BYTES = 512, 128 << 20
 class GpuDecoder:
     """It is closed with its device, if not before."""
 
-    def __init__(self, device: CudaDevice, recipe: Preprocessing) -> None:
+    def __init__(self, device: CudaDevice, preprocessing: Preprocessing) -> None:
         self._device = device
-        spec = TensorSpec(name="pixels", dtype="uint8", shape=recipe.shape)
+        spec = TensorSpec(name="pixels", dtype="uint8", shape=preprocessing.shape)
         rows = max(8, min(_MOST_ROWS, _MOST_BYTES // spec.row_bytes))
         # So that the chain can hold some batches while the next is decoded.
         self.batch_size = rows // 4
@@ -50,8 +50,8 @@ class GpuDecoder:
                 spec, rows, driver.allocate(rows * spec.row_bytes), spec.row_bytes
             )
             self._steps: tuple[Codec, GpuResizer] | None = (
-                Codec(device.card),
-                GpuResizer(driver, Kernels(device.card, owned), self._stream, recipe),
+                Codec(device.properties),
+                GpuResizer(driver, Kernels(device.properties, owned), self._stream, preprocessing),
             )
             self._read_back = driver.allocate_pinned(spec.row_bytes)
             self._owned = owned.pop_all()

@@ -10,7 +10,7 @@ from PIL.Image import Transpose
 from dfbnet.engines.backends.decoding.codec import RgbImage
 from dfbnet.engines.backends.devices.driver import Driver
 from dfbnet.engines.backends.devices.kernels import Kernels
-from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.images.jpeg import LONGEST_SIDE, MOST_PIXELS, Jpeg
 from dfbnet.engines.images.opencv_resizing import PREFIX
 from dfbnet.engines.images.taps import Table, tables_for
@@ -47,12 +47,17 @@ class GpuResizer:
     """Made and used with the context current."""
 
     def __init__(
-        self, driver: Driver, kernels: Kernels, stream: int, recipe: Preprocessing
+        self, driver: Driver, kernels: Kernels, stream: int, preprocessing: Preprocessing
     ) -> None:
-        self._driver, self._kernels, self._stream, self._recipe = driver, kernels, stream, recipe
-        height, width, channels = recipe.shape
+        self._driver, self._kernels, self._stream, self._preprocessing = (
+            driver,
+            kernels,
+            stream,
+            preprocessing,
+        )
+        height, width, channels = preprocessing.shape
         # OpenCV neither rounds nor clips between its passes.
-        kept_bits = 6 if recipe.interpolation.startswith(PREFIX) else 0
+        kept_bits = 6 if preprocessing.interpolation.startswith(PREFIX) else 0
         self._shared = np.array([width, height, channels, kept_bits], np.int64)
         self._line_bytes = 2 * width * channels
         self._most_lines = max(_LINE_BYTES // self._line_bytes, LONGEST_SIDE)
@@ -100,22 +105,22 @@ class GpuResizer:
             line, longest = line + len(lines), max(longest, len(lines))
         self._staged[: len(batch) * _RESIZE_BYTES].view(np.int64)[:] = np.ravel(resizes)
         self._driver.copy_to_device(self._tables, self._staged[:end], self._stream)
-        height, width, channels = self._recipe.shape
+        height, width, channels = self._preprocessing.shape
         passes = {"resize_across": longest * width, "resize_down": height * width * channels}
         for name, count in passes.items():
             self._kernels.launch(name, count, len(batch), self._stream, self._tables, self._shared)
 
     def _plan(self, jpeg: Jpeg) -> _Plan:
-        return _plan(jpeg.width, jpeg.height, jpeg.turn, jpeg.reduction, self._recipe)
+        return _plan(jpeg.width, jpeg.height, jpeg.turn, jpeg.reduction, self._preprocessing)
 
 
 @lru_cache(maxsize=256)
 def _plan(
-    width: int, height: int, turn: Transpose | None, reduction: int, recipe: Preprocessing
+    width: int, height: int, turn: Transpose | None, reduction: int, preprocessing: Preprocessing
 ) -> _Plan:
     swaps, *mirrored = _TURNS[turn]
     width, height = (height, width) if swaps else (width, height)
-    across, down = tables_for((width, height), recipe, reduction, tuple(mirrored))
+    across, down = tables_for((width, height), preprocessing, reduction, tuple(mirrored))
     first, last = np.clip([down[0, 0], down[-1, 0] + down.shape[1] - 2], 0, height - 1).tolist()
     return _Plan(width, height, across, down, range(first, last + 1))
 

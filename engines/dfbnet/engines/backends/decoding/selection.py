@@ -10,8 +10,8 @@ import numpy as np
 from dfbnet.engines.backends.decoding.codec import codec_name
 from dfbnet.engines.backends.decoding.gpu_decoder import GpuDecoder
 from dfbnet.engines.backends.devices.cuda import CudaDevice
-from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.bundle.certificate import Certificate
+from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.errors import BackendError, first_line
 from dfbnet.engines.images.jpeg import DecodeOn, for_gpu
 from dfbnet.engines.images.pixels import to_pixels
@@ -31,7 +31,10 @@ def check_decode_on(decode_on: str) -> None:
 
 
 def add_decoder(
-    chain: Chain, recipe: Preprocessing, decode_on: DecodeOn, certificate: Certificate | None = None
+    chain: Chain,
+    preprocessing: Preprocessing,
+    decode_on: DecodeOn,
+    certificate: Certificate | None = None,
 ) -> DecodeOn:
     """Returns where its JPEGs will be decoded. What was asked for by name has no fallback."""
     device = chain.workspace.device
@@ -45,8 +48,8 @@ def add_decoder(
                 f"the certificate does not cover {name}; `dfbnet calibrate` on this GPU proves it"
             )
         with ExitStack() as on_failure:
-            on_failure.callback((decoder := GpuDecoder(device, recipe)).close)
-            _probe_both_ways(decoder, recipe)
+            on_failure.callback((decoder := GpuDecoder(device, preprocessing)).close)
+            _probe_both_ways(decoder, preprocessing)
             on_failure.pop_all()
     except Exception as error:  # Each library has its own types, and none is documented.
         if decode_on == "gpu":
@@ -59,23 +62,23 @@ def add_decoder(
     return decode_on
 
 
-def _probe_both_ways(decoder: GpuDecoder, recipe: Preprocessing) -> None:
+def _probe_both_ways(decoder: GpuDecoder, preprocessing: Preprocessing) -> None:
     """In CUDA, which must pass; and then with the decoding hardware, which may be left out."""
     codec = decoder.codec
     has_hardware, codec.uses_hardware = codec.uses_hardware, False
-    _probe(decoder, recipe)
+    _probe(decoder, preprocessing)
     if has_hardware:
         codec.uses_hardware = True
         try:
-            _probe(decoder, recipe)
+            _probe(decoder, preprocessing)
         except BackendError as error:
             log.info("The GPU's decoding hardware is not used: %s", error)
             codec.uses_hardware = False
 
 
-def _probe(decoder: GpuDecoder, recipe: Preprocessing) -> None:
+def _probe(decoder: GpuDecoder, preprocessing: Preprocessing) -> None:
     for probe in sorted(PROBES.iterdir(), key=lambda file: file.name):
-        jpeg = for_gpu(content := probe.read_bytes(), recipe)
+        jpeg = for_gpu(content := probe.read_bytes(), preprocessing)
         # Twice in one batch, so that a second image's place is tried too.
         results = [
             decoder.read(image) for image in decoder.decode([jpeg] * 2 if jpeg else []) if image
@@ -85,7 +88,9 @@ def _probe(decoder: GpuDecoder, recipe: Preprocessing) -> None:
                 f"nvImageCodec declined the probe {probe.name}; it needs nvidia-nvjpeg, "
                 "and says more with PYNVIMGCODEC_VERBOSITY=2"
             )
-        if (gap := abs(np.array(results, np.int16) - to_pixels(content, recipe)).max()) > TOLERANCE:
+        if (
+            gap := abs(np.array(results, np.int16) - to_pixels(content, preprocessing)).max()
+        ) > TOLERANCE:
             raise BackendError(
                 f"the GPU's pixels for the probe {probe.name} are {gap} levels away from the "
                 f"CPU's, and {TOLERANCE} are allowed"

@@ -38,17 +38,17 @@ class BindingsDriver:
     def init(self) -> None:
         checked(self._cuda.cuInit(0))
 
-    def card_count(self) -> int:
+    def gpu_count(self) -> int:
         return int(checked(self._cuda.cuDeviceGetCount()))
 
-    def card_name(self, index: int) -> str:
-        padded: bytes = checked(self._cuda.cuDeviceGetName(256, self._card(index)))
+    def gpu_name(self, index: int) -> str:
+        padded: bytes = checked(self._cuda.cuDeviceGetName(256, self._handle(index)))
         return padded.partition(b"\0")[0].decode()
 
     def compute_capability(self, index: int) -> tuple[int, int]:
-        names, card = self._cuda.CUdevice_attribute, self._card(index)
+        names, handle = self._cuda.CUdevice_attribute, self._handle(index)
         major, minor = (
-            checked(self._cuda.cuDeviceGetAttribute(attribute, card))
+            checked(self._cuda.cuDeviceGetAttribute(attribute, handle))
             for attribute in (
                 names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
                 names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
@@ -59,7 +59,9 @@ class BindingsDriver:
     def push_context(self, index: int) -> None:
         if index not in self._contexts:
             # Never released: other libraries may still have their state in it.
-            self._contexts[index] = checked(self._cuda.cuDevicePrimaryCtxRetain(self._card(index)))
+            self._contexts[index] = checked(
+                self._cuda.cuDevicePrimaryCtxRetain(self._handle(index))
+            )
         checked(self._cuda.cuCtxPushCurrent(self._contexts[index]))
 
     def pop_context(self) -> None:
@@ -112,5 +114,5 @@ class BindingsDriver:
     def release(self) -> None:
         self._owned.close()
 
-    def _card(self, index: int) -> Any:
+    def _handle(self, index: int) -> Any:
         return checked(self._cuda.cuDeviceGet(index))

@@ -10,7 +10,7 @@ import numpy as np
 
 from dfbnet.engines.backends.devices.cuda_graphs import GraphRecorder
 from dfbnet.engines.backends.devices.cuda_lane import CudaLane
-from dfbnet.engines.backends.devices.discovery import find_card, open_driver
+from dfbnet.engines.backends.devices.discovery import find_gpu, open_driver
 from dfbnet.engines.backends.devices.kernels import Kernels
 from dfbnet.engines.bundle.manifest import TensorSpec
 from dfbnet.engines.errors import BackendError
@@ -32,9 +32,9 @@ class CudaDevice:
         """TensorRT tunes each bucket on its own, so a trial saves minutes with `only_buckets`."""
         self._only_buckets = only_buckets
         self.driver = open_driver()
-        self.card = find_card(self.driver, index)
+        self.properties = find_gpu(self.driver, index)
         self.gpu = index
-        self.name = f"cuda:{index} ({self.card.name})"
+        self.name = f"cuda:{index} ({self.properties.name})"
         # Whatever must be released while the context is current, last in first out.
         self.resources = ExitStack()
         self._closed = False
@@ -45,7 +45,7 @@ class CudaDevice:
         self.recorder = GraphRecorder(self.stream, self.resources)
 
     def __enter__(self) -> None:
-        self.driver.push_context(self.card.index)
+        self.driver.push_context(self.properties.index)
 
     def __exit__(self, *_: object) -> None:
         self.driver.pop_context()
@@ -60,7 +60,7 @@ class CudaDevice:
     def lanes(self, pixels: Buffer, scores: Buffer) -> Sequence[Lane]:
         lanes, streams = [], (self.stream, self._upload_stream)
         for _ in range(_LANES):
-            lanes.append(CudaLane(self.driver, self.card.index, *streams, pixels, scores))
+            lanes.append(CudaLane(self.driver, self.properties.index, *streams, pixels, scores))
             self.resources.callback(lanes[-1].close)
         return lanes
 
@@ -100,7 +100,7 @@ class CudaDevice:
     def _load_kernels(self) -> Kernels | None:
         """A driver for CUDA 12 cannot load them, and must still serve."""
         try:
-            return Kernels(self.card, self.resources)
+            return Kernels(self.properties, self.resources)
         except BackendError as error:
             log.debug("Rows are moved by one copy each: %s", error)
             return None

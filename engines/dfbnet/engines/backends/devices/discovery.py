@@ -1,10 +1,10 @@
-"""Finding the driver and a card, or the reason why there is none."""
+"""Finding the driver and a GPU, or the reason why there is none."""
 
 from contextlib import suppress
 from pathlib import Path
 
 from dfbnet.engines.backends.devices.bindings_driver import BindingsDriver
-from dfbnet.engines.backends.devices.driver import Card, Driver
+from dfbnet.engines.backends.devices.driver import Driver, GpuProperties
 from dfbnet.engines.backends.devices.pycuda_driver import PycudaDriver
 from dfbnet.engines.errors import BackendError
 
@@ -27,8 +27,8 @@ def open_driver() -> Driver:
     return driver
 
 
-def find_card(driver: Driver, index: int) -> Card:
-    if index >= (count := driver.card_count()):
+def find_gpu(driver: Driver, index: int) -> GpuProperties:
+    if index >= (count := driver.gpu_count()):
         raise BackendError(f"there is no GPU {index}: this machine has {count}, from 0")
     try:
         driver.push_context(index)
@@ -37,7 +37,9 @@ def find_card(driver: Driver, index: int) -> Card:
             f"GPU {index} takes no more work ({error}); see with nvidia-smi what holds it"
         ) from error
     driver.pop_context()
-    return Card(index, driver.card_name(index), driver.compute_capability(index), _cuda_of(driver))
+    return GpuProperties(
+        index, driver.gpu_name(index), driver.compute_capability(index), _cuda_of(driver)
+    )
 
 
 def has_a_driver() -> bool:

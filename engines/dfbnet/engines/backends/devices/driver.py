@@ -13,7 +13,7 @@ SLEEPING_EVENT = 1 | 2
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuProperties:
     index: int
     name: str
     compute_capability: tuple[int, int]
@@ -36,14 +36,14 @@ class Driver(Protocol):
 
     def init(self) -> None: ...
 
-    def card_count(self) -> int: ...
+    def gpu_count(self) -> int: ...
 
-    def card_name(self, index: int) -> str: ...
+    def gpu_name(self, index: int) -> str: ...
 
     def compute_capability(self, index: int) -> tuple[int, int]: ...
 
     def push_context(self, index: int) -> None:
-        """The card's primary context, which TensorRT, ONNX Runtime and PyTorch use too."""
+        """The GPU's primary context, which TensorRT, ONNX Runtime and PyTorch use too."""
 
     def pop_context(self) -> None: ...
 

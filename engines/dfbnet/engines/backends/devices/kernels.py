@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dfbnet.engines.backends.devices.bindings_driver import checked, import_bindings
-from dfbnet.engines.backends.devices.driver import Card
+from dfbnet.engines.backends.devices.driver import GpuProperties
 from dfbnet.engines.backends.libraries import check_build
 from dfbnet.engines.errors import BackendError, first_line
 
@@ -23,9 +23,9 @@ _MOST_BLOCKS = 64
 class Kernels:
     """Made with the context current. It raises `BackendError` if they cannot run on this GPU."""
 
-    def __init__(self, card: Card, owner: ExitStack) -> None:
+    def __init__(self, properties: GpuProperties, owner: ExitStack) -> None:
         self._cuda = import_bindings()
-        module = checked(self._cuda.cuModuleLoadData(_compiled(card)))
+        module = checked(self._cuda.cuModuleLoadData(_compiled(properties)))
         owner.callback(self._cuda.cuModuleUnload, module)
         self._functions = {
             name: checked(self._cuda.cuModuleGetFunction(module, name.encode()))
@@ -48,7 +48,7 @@ class Kernels:
 
 
 @cache
-def _compiled(card: Card) -> bytes:
+def _compiled(properties: GpuProperties) -> bytes:
     """Machine code, since a driver refuses the PTX of a CUDA that is newer than its own."""
     try:
         nvrtc = importlib.import_module("cuda.bindings.nvrtc")
@@ -57,13 +57,13 @@ def _compiled(card: Card) -> bytes:
         raise BackendError(
             f"NVRTC did not load ({first_line(error)}); `pip install nvidia-cuda-nvrtc`"
         ) from error
-    check_build("NVRTC", major, card)
+    check_build("NVRTC", major, properties)
     program = checked(nvrtc.nvrtcCreateProgram(SOURCE.read_bytes(), b"kernels.cu", 0, [], []))
     try:
-        option = "--gpu-architecture=sm_{}{}".format(*card.compute_capability).encode()
+        option = "--gpu-architecture=sm_{}{}".format(*properties.compute_capability).encode()
         (status,) = nvrtc.nvrtcCompileProgram(program, 1, [option])
         if status:
-            raise BackendError(f"NVRTC cannot compile for the {card.name}: {status.name}")
+            raise BackendError(f"NVRTC cannot compile for the {properties.name}: {status.name}")
         code = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
         checked(nvrtc.nvrtcGetCUBIN(program, code))
         return bytes(code)

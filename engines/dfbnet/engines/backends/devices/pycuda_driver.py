@@ -27,10 +27,10 @@ class PycudaDriver:
     def init(self) -> None:
         self._cuda.init()
 
-    def card_count(self) -> int:
+    def gpu_count(self) -> int:
         return int(self._cuda.Device.count())
 
-    def card_name(self, index: int) -> str:
+    def gpu_name(self, index: int) -> str:
         return str(self._cuda.Device(index).name())
 
     def compute_capability(self, index: int) -> tuple[int, int]:

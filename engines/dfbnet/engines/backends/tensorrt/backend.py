@@ -17,7 +17,7 @@ class TensorRtBackend:
     def __init__(
         self, bundle: Bundle | GraphFolder, graphs: Sequence[Graph], device: CudaDevice
     ) -> None:
-        self._trt = trt = import_tensorrt(device.card, bundle.precision)
+        self._trt = trt = import_tensorrt(device.properties, bundle.precision)
         self._stream = device.stream
         self._caches = {graph: EngineCache(trt, bundle, graph, device) for graph in graphs}
         self._engines: dict[Graph, Any] = {}
@@ -80,7 +80,7 @@ class TensorRtBackend:
 
 
 class _RtxCompiler:
-    """TensorRT-RTX compiles its kernels on the card, at each load unless they were saved."""
+    """TensorRT-RTX compiles its kernels on the GPU, at each load unless they were saved."""
 
     def __init__(self, trt: Any, engine: Any, cache: EngineCache) -> None:
         self._cache = cache

@@ -63,7 +63,7 @@ def build_plan(trt: Any, onnx: Path, graph: Graph, target: BuildTarget) -> bytes
 
 @contextmanager
 def _remembering_timings(config: Any, path: Path) -> Iterator[None]:
-    """Segments, the main stream and later exports share most layers, and so their timings."""
+    """Segments, the full model and later exports share most layers, and so their timings."""
     timings = config.create_timing_cache(path.read_bytes() if path.exists() else b"")
     if timings is None or not config.set_timing_cache(timings, ignore_mismatch=False):
         log.warning("%s does not fit this GPU, and is started afresh", path)
@@ -81,14 +81,14 @@ def _configure(trt: Any, builder: Any, source: TensorSpec, target: BuildTarget) 
     # TF32 keeps 10 bits of mantissa, too few for the fp32 tolerance.
     config.clear_flag(trt.BuilderFlag.TF32)
     config.max_aux_streams = 0
-    # Left alone it takes the whole card, which a server may be using.
+    # Left alone it takes the whole GPU, which a server may be using.
     workspace = min(target.free_memory // 4, _MOST_WORKSPACE)
     config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace)
     if is_rtx(trt):
         # Otherwise it allocates while it runs, which a CUDA graph cannot capture.
         config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
         if target.compute_capability == TURING:
-            # Its default plan covers only the later cards.
+            # Its default plan covers only the later GPUs.
             config.num_compute_capabilities = 1
             config.set_compute_capability(trt.ComputeCapability.SM75, 0)
     for bucket in target.buckets:

@@ -25,10 +25,10 @@ class EngineCache:
     ) -> None:
         self._trt, self._bundle, self._graph, self._device = trt, bundle, graph, device
         self.buckets = device.buckets(bundle.max_batch, bundle.largest_batch(graph))
-        card = device.card
-        platform = _digest(trt.__name__, trt.__version__, card.architecture, card.name)
+        properties = device.properties
+        platform = _digest(trt.__name__, trt.__version__, properties.architecture, properties.name)
         key = _digest(graph.file.sha256, platform, tuple(self.buckets), BUILD_REVISION)
-        self._stem = f"{Path(graph.file.name).stem}.{card.architecture}.{key}"
+        self._stem = f"{Path(graph.file.name).stem}.{properties.architecture}.{key}"
 
         self._inside, outside = bundle.folder / ENGINES, cache_folder() / ENGINES
         writable = os.access(self._inside if self._inside.exists() else bundle.folder, os.W_OK)
@@ -44,10 +44,10 @@ class EngineCache:
         with FileLock(self._writable / LOCK):
             if plan := self._read("plan"):
                 return plan
-            file, card = self._graph.file, self._device.card
-            log.info("Building %s for %s; this can take minutes, once", file.name, card.name)
+            file, properties = self._graph.file, self._device.properties
+            log.info("Building %s for %s; this can take minutes, once", file.name, properties.name)
             free = self._device.driver.free_memory()
-            target = BuildTarget(self.buckets, card.compute_capability, free, self._timings)
+            target = BuildTarget(self.buckets, properties.compute_capability, free, self._timings)
             plan = build_plan(self._trt, self._bundle.path(file), self._graph, target)
             self._write("plan", plan)
             return plan

@@ -1,4 +1,4 @@
-"""Finding a TensorRT that works with the card: `tensorrt`, or else `tensorrt_rtx`."""
+"""Finding a TensorRT that works with the GPU: `tensorrt`, or else `tensorrt_rtx`."""
 
 import functools
 import importlib
@@ -6,7 +6,7 @@ import logging
 from importlib import metadata
 from typing import Any
 
-from dfbnet.engines.backends.devices.driver import Card
+from dfbnet.engines.backends.devices.driver import GpuProperties
 from dfbnet.engines.backends.libraries import check_build, version_of
 from dfbnet.engines.bundle.manifest import Precision
 from dfbnet.engines.errors import BackendError
@@ -22,11 +22,11 @@ class NotInstalledError(BackendError):
     """No fault, unlike a TensorRT that is installed and does not work."""
 
 
-def import_tensorrt(card: Card, precision: Precision | None = None) -> Any:
+def import_tensorrt(properties: GpuProperties, precision: Precision | None = None) -> Any:
     faults = []
     for name in ("tensorrt", "tensorrt_rtx"):
         try:
-            return _import(name, card, precision)
+            return _import(name, properties, precision)
         except NotInstalledError:
             continue
         except BackendError as error:
@@ -53,7 +53,7 @@ def trt_logger(trt: Any) -> Any:
     return Logger()
 
 
-def _import(name: str, card: Card, precision: Precision | None) -> Any:
+def _import(name: str, properties: GpuProperties, precision: Precision | None) -> Any:
     package = name.replace("_", "-")
     try:
         trt = importlib.import_module(name)
@@ -67,20 +67,20 @@ def _import(name: str, card: Card, precision: Precision | None) -> Any:
         raise BackendError(f"{package} is not whole; install it again")
     if not is_rtx(trt) and version < _OLDEST:
         raise BackendError(f"tensorrt {trt.__version__} is too old; install 10.1 or later")
-    check_build(package, _cuda_of(trt.__name__), card, cuda_12_build=f"{package}-cu12")
+    check_build(package, _cuda_of(trt.__name__), properties, cuda_12_build=f"{package}-cu12")
     if is_rtx(trt):
-        _check_rtx(trt, card, precision)
+        _check_rtx(trt, properties, precision)
     return trt
 
 
-def _check_rtx(trt: Any, card: Card, precision: Precision | None) -> None:
-    if not hasattr(trt.ComputeCapability, card.architecture.upper()):
+def _check_rtx(trt: Any, properties: GpuProperties, precision: Precision | None) -> None:
+    if not hasattr(trt.ComputeCapability, properties.architecture.upper()):
         raise BackendError(
-            f"TensorRT-RTX does not support the {card.name}; `pip install tensorrt`, which does"
+            f"TensorRT-RTX does not support the {properties.name}; run `pip install tensorrt`"
         )
-    if card.compute_capability == TURING and precision not in (None, "fp16"):
+    if properties.compute_capability == TURING and precision not in (None, "fp16"):
         raise BackendError(
-            f"on the {card.name}, TensorRT-RTX runs only fp16, not {precision}; "
+            f"on the {properties.name}, TensorRT-RTX runs only fp16, not {precision}; "
             "export with --precision fp16, or install tensorrt"
         )
 

@@ -1,12 +1,12 @@
 """A cascade against its full model, from decoded pixels to answers."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import partial
 
 from dfbnet.engines.backends.devices.cuda import CudaDevice
 from dfbnet.engines.evaluation.full_queue import mixed_exits, time_full_queue
-from dfbnet.engines.evaluation.timing import QUICK, Load, time_in_turns
+from dfbnet.engines.evaluation.timing import QUICK, Load, time_interleaved
 from dfbnet.engines.runtime.workspace import Workspace
 from dfbnet.export.doctor import workloads
 from dfbnet.export.doctor.report import Benchmark, Timing
@@ -27,8 +27,8 @@ def _measure(context: StepContext, publish: Publish, target: ServingTarget) -> N
     with ExitStack() as stack:
         subject = open_subject(context, target)
         model, setup = subject.model, subject.setup
-        cascade = stack.enter_context(closing(model.chain)).workspace
-        full = stack.enter_context(closing(model.load_main_stream().chain)).workspace
+        cascade = stack.enter_context(model).chain.workspace
+        full = stack.enter_context(model.load_full_model()).chain.workspace
         # The full queue first, which is what a GPU is for.
         batches = sorted({1, 1 if model.gpu is None else cascade.max_batch}, reverse=True)
         timings: dict[int, Timing] = {}
@@ -108,5 +108,5 @@ def _ms_in_segments(workspace: Workspace, typical_over_mean: float) -> float:
         for size, count in enumerate(by_size)
         if count
     ]
-    times = time_in_turns(workspace.device, [load for load, _ in launches], effort=QUICK)
+    times = time_interleaved(workspace.device, [load for load, _ in launches], effort=QUICK)
     return sum(ms * count for ms, (_, count) in zip(times.ms, launches, strict=True))

@@ -10,7 +10,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Literal, TypeAlias
 
-from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.errors import BackendError
 from dfbnet.export.doctor.isolation import TaskSkippedError, TaskTimeoutError
 from dfbnet.export.doctor.photos import Photos, drawn_photos, own_photos
@@ -42,11 +42,11 @@ class StepContext:
         if self.seconds_left() < seconds:
             raise TaskTimeoutError(f"there was no time for {what}")
 
-    def photos(self, recipe: Preprocessing, size: tuple[int, int], count: int) -> Photos:
+    def photos(self, preprocessing: Preprocessing, size: tuple[int, int], count: int) -> Photos:
         """The user's, or else drawn ones of this size."""
         folder = Path(tempfile.mkdtemp(prefix="photos-", dir=self.scratch))
         if self.data:
-            return own_photos(self.data, count, recipe, folder)
+            return own_photos(self.data, count, preprocessing, folder)
         return drawn_photos(size, count, folder)
 
     def on_best_backend(self, measure: Callable[[ServingTarget], None]) -> None:

@@ -3,14 +3,14 @@
 import multiprocessing
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING
 
 from dfbnet.engines.cores import usable_cores
-from dfbnet.engines.evaluation.timing import Effort, Load, time_in_turns
+from dfbnet.engines.evaluation.timing import Effort, Load, time_interleaved
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.chain import Chain
@@ -46,20 +46,20 @@ def run(context: StepContext, publish: Publish) -> None:
 def _of_a_bundle(folder: Path, target: ServingTarget) -> CostTable:
     with ExitStack() as stack:
         model = Model.load(folder, backend=target.backend, device=target.device)
-        cascade = stack.enter_context(closing(model.chain))
-        full = stack.enter_context(closing(model.load_main_stream().chain))
+        cascade = stack.enter_context(model).chain
+        full = stack.enter_context(model.load_full_model()).chain
         manifest = model.bundle.manifest
         batch, segments = min(target.batch_size, manifest.max_batch), range(manifest.exits)
         loads = [_launches(cascade.workspace, segment, batch) for segment in segments]
         loads.append(_launches(full.workspace, 0, batch))
-        times = time_in_turns(full.workspace.device, loads)
+        times = time_interleaved(full.workspace.device, loads)
     names = [*(f"segment {segment + 1}" for segment in segments), manifest.name]
     size, graphs = manifest.preprocessing.size, (*manifest.segments, manifest.main_stream)
     rows = (
         NetworkCost(network=name, size=size, int8=bool(graph.cpu_file), batch=batch, ms=ms)
         for name, graph, ms in zip(names, graphs, times.ms, strict=True)
     )
-    precision = manifest.main_stream_precision
+    precision = manifest.full_model_precision
     return CostTable(backend=model.backend, precision=precision, verdict="ok", networks=(*rows,))
 
 
@@ -80,7 +80,7 @@ def _of_the_candidates(context: StepContext, target: ServingTarget) -> Iterator[
                 )
                 _fill(workspace, pixels, batch)
                 loads = [_launches(workspace, 0, batch), *baseline]
-                times = time_in_turns(workspace.device, loads, effort=_EFFORT).ms
+                times = time_interleaved(workspace.device, loads, effort=_EFFORT).ms
             if not baseline:
                 baseline, baseline_ms = loads, times[0]
             ms = baseline_ms * times[0] / times[-1]

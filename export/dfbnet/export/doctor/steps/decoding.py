@@ -14,8 +14,8 @@ import numpy as np
 from dfbnet.engines.backends.decoding.gpu_decoder import GpuDecoder
 from dfbnet.engines.backends.devices.cuda import CudaDevice
 from dfbnet.engines.bundle.bundle import MANIFEST, read_manifest
-from dfbnet.engines.bundle.card import Preprocessing
 from dfbnet.engines.bundle.certificate import Resizing
+from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import BackendError, first_line
 from dfbnet.engines.images.decoder_pool import Decoded
@@ -39,55 +39,57 @@ def run(context: StepContext, publish: Publish) -> None:
     if not HAS_SHARED_MEMORY:
         raise TaskSkippedError("decoding in processes needs Linux")
     manifest = context.bundle and read_manifest(context.bundle / MANIFEST)
-    recipe = manifest.preprocessing if manifest else workloads.PHOTO
+    preprocessing = manifest.preprocessing if manifest else workloads.PHOTO
     # As a job resizes for a bundle from `optimize`.
     resizing = manifest.resizing("exact") if manifest else "quick"
     rows: tuple[DecodeTiming, ...] = ()
     with ExitStack() as stack:
-        processes = stack.enter_context(closing(DecoderProcesses(usable_cores(), recipe, resizing)))
-        decoder = _open_decoder(stack, context, recipe)
-        for photos in _photo_sets(context, recipe):
-            publish(rows := (*rows, _time(photos, recipe, resizing, processes, decoder)))
+        processes = stack.enter_context(
+            closing(DecoderProcesses(usable_cores(), preprocessing, resizing))
+        )
+        decoder = _open_decoder(stack, context, preprocessing)
+        for photos in _photo_sets(context, preprocessing):
+            publish(rows := (*rows, _time(photos, preprocessing, resizing, processes, decoder)))
 
 
-def _photo_sets(context: StepContext, recipe: Preprocessing) -> Iterator[Photos]:
+def _photo_sets(context: StepContext, preprocessing: Preprocessing) -> Iterator[Photos]:
     for size in SIZES[:1] if context.data else SIZES:
-        yield context.photos(recipe, size, _OWN if context.data else _DRAWN)
+        yield context.photos(preprocessing, size, _OWN if context.data else _DRAWN)
 
 
 def _open_decoder(
-    stack: ExitStack, context: StepContext, recipe: Preprocessing
+    stack: ExitStack, context: StepContext, preprocessing: Preprocessing
 ) -> GpuDecoder | str:
     """Or why there is none. It is not held to the probes, so that a wrong one is measured too."""
     if context.device == "cpu":
         return "no GPU is in use"
     try:
-        return GpuDecoder(stack.enter_context(closing(CudaDevice(context.device))), recipe)
+        return GpuDecoder(stack.enter_context(closing(CudaDevice(context.device))), preprocessing)
     except Exception as error:  # Each library has its own types, and none is documented.
         return first_line(error)
 
 
 def _time(
     photos: Photos,
-    recipe: Preprocessing,
+    preprocessing: Preprocessing,
     resizing: Resizing,
     processes: DecoderProcesses,
     decoder: GpuDecoder | str,
 ) -> DecodeTiming:
     files = [path.read_bytes() for path in photos.files]
-    seconds = _one_core_seconds(files, partial(to_pixels, resize=RESIZERS[resizing]), recipe)
+    seconds = _one_core_seconds(files, partial(to_pixels, resize=RESIZERS[resizing]), preprocessing)
     # The processes start with their first groups, which is not to be timed.
     _on_all_cores(processes, files, 1)
     turns = [partial(_on_all_cores, processes, files, math.ceil(_SECONDS / seconds))]
-    on_gpu: dict[str, Any] = {"gpu_obstacle": decoder}
+    on_gpu: dict[str, Any] = {"no_gpu_reason": decoder}
     if isinstance(decoder, GpuDecoder):
-        taken, distance = _compare(decoder, files, recipe)
+        taken, distance = _compare(decoder, files, preprocessing)
         on_gpu = {"gpu_share": len(taken) / len(files)}
         if taken:
             on_gpu["gpu_distance"] = distance
             turns.append(partial(_on_the_gpu, decoder, taken))
         else:
-            on_gpu["gpu_obstacle"] = "it takes none of these files"
+            on_gpu["no_gpu_reason"] = "it takes none of these files"
     cpu, *gpu = np.median([[turn() for turn in turns] for _ in range(_ROUNDS)], axis=0).tolist()
     return DecodeTiming(
         photos=photos.description,
@@ -101,13 +103,15 @@ def _time(
 
 
 def _one_core_seconds(
-    files: Sequence[bytes], decode: Callable[[bytes, Preprocessing], object], recipe: Preprocessing
+    files: Sequence[bytes],
+    decode: Callable[[bytes, Preprocessing], object],
+    preprocessing: Preprocessing,
 ) -> float:
-    decode(files[0], recipe)
+    decode(files[0], preprocessing)
     started, count = thread_time(), 0
     while (seconds := thread_time() - started) <= _SECONDS or not count:
         for content in files:
-            decode(content, recipe)
+            decode(content, preprocessing)
         count += len(files)
     return seconds / count
 
@@ -130,13 +134,13 @@ def _on_all_cores(processes: DecoderProcesses, files: Sequence[bytes], each: int
 
 
 def _compare(
-    decoder: GpuDecoder, files: Sequence[bytes], recipe: Preprocessing
+    decoder: GpuDecoder, files: Sequence[bytes], preprocessing: Preprocessing
 ) -> tuple[list[Jpeg], int]:
     """The files that the GPU decodes, and how far it is from the CPU at their worst pixel."""
     taken, distance = list[Jpeg](), 0
     for content in files:
-        if (jpeg := for_gpu(content, recipe)) and (image := decoder.decode([jpeg])[0]):
-            gaps = decoder.read(image).astype(np.int16) - to_pixels(content, recipe)
+        if (jpeg := for_gpu(content, preprocessing)) and (image := decoder.decode([jpeg])[0]):
+            gaps = decoder.read(image).astype(np.int16) - to_pixels(content, preprocessing)
             distance = max(distance, int(abs(gaps).max()))
             taken.append(jpeg)
     return taken, distance

@@ -5,7 +5,7 @@ from functools import partial
 
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.evaluation.full_queue import mixed_exits
-from dfbnet.engines.evaluation.timing import QUICK, Effort, Load, time_in_turns
+from dfbnet.engines.evaluation.timing import QUICK, Effort, Load, time_interleaved
 from dfbnet.engines.jobs.end_to_end import STEADY, measure_end_to_end
 from dfbnet.engines.model import Model
 from dfbnet.export.doctor.report import JobTiming
@@ -44,4 +44,4 @@ def _chain_ms(subject: Subject) -> float:
         return float("inf")
     exits = mixed_exits(subject.setup.exit_ratios, chain.workspace.max_batch, on_cpu=False)
     load = Load.through(chain, subject.pixels, exits, at_once=len(exits))
-    return time_in_turns(chain.workspace.device, [load], effort=QUICK).ms[0]
+    return time_interleaved(chain.workspace.device, [load], effort=QUICK).ms[0]

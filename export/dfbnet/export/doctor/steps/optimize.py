@@ -43,21 +43,25 @@ def run(context: StepContext, publish: Publish) -> None:
 def _measure(context: StepContext, publish: Publish, target: ServingTarget) -> None:
     on_cpu = target.gpu is None
     large, small = workloads.TO_OPTIMIZE_ON_CPU if on_cpu else workloads.TO_OPTIMIZE_ON_GPU
-    recipe = workloads.PHOTO.model_copy(update={"size": large.size})
+    preprocessing = workloads.PHOTO.model_copy(update={"size": large.size})
     drawn = drawn_photos(_PHOTO_SIZE, _EXAMPLES, context.scratch).files
-    examples = Normalise(recipe)(torch.from_numpy(np.stack([to_pixels(f, recipe) for f in drawn])))
+    examples = Normalise(preprocessing)(
+        torch.from_numpy(np.stack([to_pixels(f, preprocessing) for f in drawn]))
+    )
     save_for_hf(settled(seeded(small.name), examples), folder := str(context.scratch / small.name))
 
     model: Path | nn.Module
     options: dict[str, Any] = {}
     if context.bundle:
         manifest = read_manifest(context.bundle / MANIFEST)
-        model, name, recipe = context.bundle, manifest.name, manifest.preprocessing
+        model, name, preprocessing = context.bundle, manifest.name, manifest.preprocessing
     else:
         model, name = _tint_classifier(large.name, examples), f"{large}, with random weights"
-        options = recipe.model_dump(include={"size", "squash", "mean", "std"}) | {"one_label": True}
+        options = preprocessing.model_dump(include={"size", "squash", "mean", "std"}) | {
+            "one_label": True
+        }
         options["labels"] = [f"tint {number}" for number in range(len(TINTS))]
-    photos = context.photos(recipe, _PHOTO_SIZE, _PHOTO_COUNT)
+    photos = context.photos(preprocessing, _PHOTO_SIZE, _PHOTO_COUNT)
     stages = _Stages(
         OptimizeRun(model=name, photos=photos.description, backend=target.backend), publish
     )

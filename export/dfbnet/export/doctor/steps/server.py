@@ -39,7 +39,7 @@ def run(context: StepContext, publish: Publish) -> None:
 
 def _measure(context: StepContext, publish: Publish, target: ServingTarget) -> None:
     subject = open_subject(context, target)
-    (model := subject.model).chain.close()
+    (model := subject.model).close()
     common = [str(model.bundle.folder), "--backend", target.backend, "--device", str(target.device)]
     arms = {"cascade": ["--thresholds", format_thresholds(model.thresholds)]}
     arms["full_model"] = ["--main-only"]

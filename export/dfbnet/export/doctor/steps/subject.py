@@ -60,7 +60,7 @@ def open_subject(
             model = replace(model, thresholds=_imposed(gates, manifest.exits))
             exits = [0 if gate > model.thresholds[0] else manifest.exits - 1 for gate in gates]
     except BaseException:
-        model.chain.close()
+        model.close()
         raise
     setup = Setup(
         model=manifest.name if context.bundle else f"{workloads.MODEL} behind {workloads.BRANCH}",

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.export.optimizer.teacher import Teacher
-from dfbnet.models.sources.pretrained import Pretrained
+from dfbnet.models.loaders.pretrained import Pretrained
 from dfbnet.models.tracing.capture import capture
 from dfbnet.models.tracing.interpreter import Interpreter
 
@@ -16,24 +16,24 @@ _MARGIN = 1 / 14
 
 
 class InputAdapter(nn.Module):
-    """From the main stream's input to another network's."""
+    """From the full model's input to another network's."""
 
     scale: Tensor
     shift: Tensor
 
-    def __init__(self, main: Preprocessing, own: Preprocessing, size: tuple[int, int]) -> None:
+    def __init__(self, full: Preprocessing, own: Preprocessing, size: tuple[int, int]) -> None:
         super().__init__()
         self._size = size
-        margins = [round(side * _MARGIN) if size < own.cut else 0 for side in main.cut]
-        self._kept = [slice(m, side - m) for m, side in zip(margins, main.cut, strict=True)]
-        self._channels = main.channels, own.channels
+        margins = [round(side * _MARGIN) if size < own.cut else 0 for side in full.cut]
+        self._kept = [slice(m, side - m) for m, side in zip(margins, full.cut, strict=True)]
+        self._channels = full.channels, own.channels
         mean, std = (
-            torch.tensor(v[: main.shape[2]]).view(1, -1, 1, 1) for v in (main.mean, main.std)
+            torch.tensor(v[: full.shape[2]]).view(1, -1, 1, 1) for v in (full.mean, full.std)
         )
         own_mean, own_std = (
             torch.tensor(v[: own.shape[2]]).view(1, -1, 1, 1) for v in (own.mean, own.std)
         )
-        self._is_same_scale = (main.mean, main.std, main.shape[2]) == (
+        self._is_same_scale = (full.mean, full.std, full.shape[2]) == (
             own.mean,
             own.std,
             own.shape[2],
@@ -71,7 +71,7 @@ def at_size(teacher: Teacher, source: Pretrained, size: tuple[int, int]) -> Inte
 
 @torch.no_grad()
 def split_off_head(teacher: Teacher, network: Interpreter) -> tuple[Interpreter, nn.Module | None]:
-    """The network up to its last linear layer, and that layer if it suits the main stream."""
+    """The network up to its last linear layer, and that layer if it suits the full model."""
     program = network.program
     last = len(program.steps) - 1
     output = network(teacher.example)

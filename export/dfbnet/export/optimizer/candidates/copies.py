@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from dfbnet.engines.errors import DfbnetError, first_line
 from dfbnet.export.optimizer.candidates.adapting import at_size, smaller, split_off_head
-from dfbnet.export.optimizer.candidates.kind import TOO_DEAR, Body, Kind, PricedBody
+from dfbnet.export.optimizer.candidates.kind import TOO_EXPENSIVE, Body, Kind, PricedBody
 from dfbnet.models.tracing.interpreter import onnx_calls
 
 log = logging.getLogger(__name__)
@@ -27,8 +27,8 @@ class Copies(Kind):
             parts = split_off_head(teacher, teacher.network)
             whole = Body("the model", *parts, is_the_whole_model=True)
             for priced in context.price_if_it_runs(whole.in_int8()):
-                # On a card, int8 may be the slower.
-                int8_pays = priced.cost < TOO_DEAR
+                # On a GPU, int8 may be the slower.
+                int8_pays = priced.cost < TOO_EXPENSIVE
                 yield priced
         shares = _RESOLUTIONS[:1] if context.small_networks else _RESOLUTIONS
         sizes = (smaller(teacher.preprocessing.cut, share) for share in shares)

@@ -1,4 +1,4 @@
-"""Training every layer of a branch to follow the main stream, for as long as the budget allows.
+"""Training every layer of a branch to follow the full model, for as long as the budget allows.
 
 With little time, a branch sees slight crops of the images, and learns the stored outputs for the
 whole ones. With time to spare, as on a GPU, the model scores each view afresh. Views can then be
@@ -20,7 +20,7 @@ from dfbnet.engines.errors import DfbnetError, first_line, is_out_of_gpu_memory
 from dfbnet.engines.runtime.workspace import Workspace
 from dfbnet.engines.terminal import track
 from dfbnet.export.optimizer.candidates.heads import with_head
-from dfbnet.export.optimizer.candidates.kind import Body, Candidate, Context, Lesson
+from dfbnet.export.optimizer.candidates.kind import Body, Candidate, Context, TrainingSplit
 from dfbnet.export.optimizer.candidates.student import Student
 from dfbnet.export.optimizer.candidates.views import random_pixel_views
 from dfbnet.export.optimizer.targets import Targets
@@ -43,7 +43,7 @@ _FEWEST_VIEWS = 20_000
 
 def distil(
     context: Context,
-    lesson: Lesson,
+    split: TrainingSplit,
     body: Body,
     make_student: Callable[[], tuple[Student, Sequence[Optimizer]]],
     method: str,
@@ -52,7 +52,7 @@ def distil(
 ) -> Iterator[Candidate]:
     """One, unless there is no time for it or it diverges. It changes the weights of `body`."""
     budget, name = context.budget, f"{body.description}, {method}"
-    seconds, views = share_of_time * budget.seconds, budget.epochs * len(lesson.training)
+    seconds, views = share_of_time * budget.seconds, budget.epochs * len(split.training)
     # Each view runs the trunk up to the fork, and PyTorch is no faster at that than a back end.
     if seconds <= min(views, _FEWEST_VIEWS) * trunk_work * context.scorer.seconds_per_image:
         log.info("Not trying %s: it would take a larger --train-minutes", name)
@@ -60,7 +60,7 @@ def distil(
     started = monotonic()
     student, optimisers = make_student()
     try:
-        trainer = _Trainer(context, lesson.training, student, body.fork)
+        trainer = _Trainer(context, split.training, student, body.fork)
         with reusing_freed_memory():
             trainer.run(optimisers, started + seconds, name)
     except DfbnetError as error:
@@ -72,7 +72,7 @@ def distil(
         budget.seconds = max(0, budget.seconds - (monotonic() - started))
     for weight in student.cpu().eval().state_dict(keep_vars=True).values():
         weight.detach_()
-    yield with_head(context.price(body), student.head, lesson.held_out, method)
+    yield with_head(context.price(body), student.head, split.held_out, method)
 
 
 class _Trainer:
@@ -155,7 +155,7 @@ class _Trainer:
         scorer = self._context.scorer
         if views * scorer.seconds_per_image > (deadline - monotonic()) / 2:
             return nullcontext()
-        return scorer.runner.opened(scorer.main_stream, usable_cores())
+        return scorer.runner.opened(scorer.full_model, usable_cores())
 
 
 def _where_finite(of_views: Tensor, stored: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The heads that compete for a body: its own, and those that are fitted to the main stream.
+"""The heads that compete for a body: its own, and those that are fitted to the full model.
 
 A fitted head is a correction to the body's own, where there is one that knows these classes. It
 must do clearly better on held-out images to be taken, so no body leaves worse than it came.

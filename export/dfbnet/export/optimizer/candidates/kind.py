@@ -19,12 +19,12 @@ from dfbnet.export.optimizer.targets import Targets
 from dfbnet.export.optimizer.teacher import Teacher, multiply_adds
 from dfbnet.export.optimizer.training_budget import TrainingBudget
 from dfbnet.export.trial_graphs import TrialGraph
-from dfbnet.models.sources.pretrained import Pretrained
+from dfbnet.models.loaders.pretrained import Pretrained
 
 log = logging.getLogger(__name__)
 
-# At this share of the main stream's time, a body could not pay even if it answered nearly all.
-TOO_DEAR = 0.8
+# At this share of the full model's time, a body could not pay even if it answered nearly all.
+TOO_EXPENSIVE = 0.8
 # With this many for the search, training may win even where fitting a head does not.
 MANY_IMAGES = 5000
 
@@ -32,11 +32,11 @@ MANY_IMAGES = 5000
 @dataclass(frozen=True, eq=False)
 class Body:
     description: str
-    # From the main stream's features at the fork to a row of features.
+    # From the full model's features at the fork to a row of features.
     network: nn.Module
-    # The last layer that it came with, if that has as many classes as the main stream.
+    # The last layer that it came with, if that has as many classes as the full model.
     own_head: nn.Module | None = None
-    # The main stream's steps before the fork. 0 is the pixels.
+    # The full model's steps before the fork. 0 is the pixels.
     fork: int = 0
     int8: bool = False
     # The name and input height of a network from elsewhere. Any other body is made of the model.
@@ -52,7 +52,7 @@ class Body:
 class PricedBody:
     body: Body
     outputs: Outputs
-    # As shares of the main stream's time: the body itself, and the trunk up to its fork.
+    # As shares of the full model's time: the body itself, and the trunk up to its fork.
     cost: float
     trunk_cost: float = 0
     # A body of stored features has neither.
@@ -134,7 +134,7 @@ class Context:
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingSplit:
     """What a branch is trained on, and judged on."""
 
     training: Targets
@@ -152,7 +152,9 @@ class Kind:
         """Heads compete for each of these, and the plan is chosen among the winners."""
         return ()
 
-    def trained_branches(self, lesson: Lesson, best: Sequence[Candidate]) -> Iterable[Candidate]:
+    def trained_branches(
+        self, split: TrainingSplit, best: Sequence[Candidate]
+    ) -> Iterable[Candidate]:
         """Rivals that take training, once the `best` frozen candidates are known."""
         return ()
 

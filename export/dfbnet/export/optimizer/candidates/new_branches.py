@@ -9,7 +9,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dfbnet.export.optimizer.candidates.distillation import distil
-from dfbnet.export.optimizer.candidates.kind import MANY_IMAGES, Body, Candidate, Kind, Lesson
+from dfbnet.export.optimizer.candidates.kind import (
+    MANY_IMAGES,
+    Body,
+    Candidate,
+    Kind,
+    TrainingSplit,
+)
 from dfbnet.export.optimizer.candidates.student import Student
 from dfbnet.export.optimizer.forks import AsMaps, Fork
 from dfbnet.export.optimizer.teacher import Teacher, multiply_adds
@@ -19,7 +25,7 @@ from dfbnet.models.networks.layers import activation, convolution, halving
 from dfbnet.models.training.optimisers import muon_and_adam
 
 _WIDEST_FIRST = (64, 32, 16)
-# As a share of the main stream's work.
+# As a share of the full model's work.
 _BUDGET = 0.1
 _LARGEST_MAP = 28
 _LEARNING_RATE = 0.03
@@ -31,17 +37,21 @@ class NewBranches(Kind):
     def needs_many_images(self) -> bool:
         return bool(self._forks())
 
-    def trained_branches(self, lesson: Lesson, best: Sequence[Candidate]) -> Iterator[Candidate]:
+    def trained_branches(
+        self, split: TrainingSplit, best: Sequence[Candidate]
+    ) -> Iterator[Candidate]:
         context, forks = self.context, self._forks()
         for place, fork in enumerate(forks):
             branch = _untrained(context.teacher, fork).train()
             body = Body(f"a new branch, {fork.work:.0%} of the way", branch[:-1], fork=fork.steps)
             share = _BESIDE_A_SMALL_NETWORK if context.small_networks else 1 / (len(forks) - place)
-            student = partial(self._student, branch, lesson)
-            yield from distil(context, lesson, body, student, "trained", share, fork.work)
+            student = partial(self._student, branch, split)
+            yield from distil(context, split, body, student, "trained", share, fork.work)
 
-    def _student(self, branch: nn.Sequential, lesson: Lesson) -> tuple[Student, list[Optimizer]]:
-        student = Student.untrained(self.context, branch[:-1], branch[-1], lesson)
+    def _student(
+        self, branch: nn.Sequential, split: TrainingSplit
+    ) -> tuple[Student, list[Optimizer]]:
+        student = Student.untrained(self.context, branch[:-1], branch[-1], split)
         return student, muon_and_adam(student, _LEARNING_RATE)
 
     def _forks(self) -> list[Fork]:

@@ -1,4 +1,4 @@
-"""Fitting a linear map from a body's features to the main stream's logits."""
+"""Fitting a linear map from a body's features to the full model's logits."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -14,18 +14,18 @@ from dfbnet.export.optimizer.candidates.adapting import at_size, smaller, split_
 from dfbnet.export.optimizer.candidates.distillation import distil
 from dfbnet.export.optimizer.candidates.kind import (
     MANY_IMAGES,
-    TOO_DEAR,
+    TOO_EXPENSIVE,
     Body,
     Candidate,
     Kind,
-    Lesson,
     PricedBody,
+    TrainingSplit,
 )
 from dfbnet.export.optimizer.candidates.pooled_layers import with_pooled_layers
 from dfbnet.export.optimizer.candidates.student import Student
-from dfbnet.models.sources.loading import load_model
-from dfbnet.models.sources.pretrained import ModelRequest, Pretrained
-from dfbnet.models.sources.timm_models import load_timm
+from dfbnet.models.loaders.loading import load_model
+from dfbnet.models.loaders.pretrained import ModelRequest, Pretrained
+from dfbnet.models.loaders.timm_models import load_timm
 from dfbnet.models.tracing.interpreter import Interpreter, uses_onnx
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ SMALL_NETWORKS = (
 )
 # Of a network's own size: 224, 160, 128 and 96 pixels for most.
 _RESOLUTIONS = (1, 5 / 7, 4 / 7, 3 / 7)
-# Under these shares of the main stream's time, a body is not worth a lower resolution; or int8.
+# Under these shares of the full model's time, a body is not worth a lower resolution; or int8.
 _SMALL_ENOUGH, _CHEAP_ENOUGH = 0.055, 0.1
 # A share of each tensor's size, as folded batch norms leave those far apart.
 _LEARNING_RATE = 3e-3
@@ -57,7 +57,9 @@ class SmallNetworks(Kind):
     def needs_many_images(self) -> bool:
         return self.context.share.images >= MANY_IMAGES
 
-    def trained_branches(self, lesson: Lesson, best: Sequence[Candidate]) -> Iterator[Candidate]:
+    def trained_branches(
+        self, split: TrainingSplit, best: Sequence[Candidate]
+    ) -> Iterator[Candidate]:
         tunable = {
             item: profile.work
             for item in best
@@ -70,15 +72,15 @@ class SmallNetworks(Kind):
             # The lightest takes the most steps in the time, and has the most to gain.
             frozen = min(tunable, key=tunable.__getitem__)
             body = replace(copy.deepcopy(frozen.priced.body), own_head=None)
-            student = partial(self._student, frozen, body.network, lesson)
-            yield from distil(self.context, lesson, body, student, "fine-tuned", share_of_time=1)
+            student = partial(self._student, frozen, body.network, split)
+            yield from distil(self.context, split, body, student, "fine-tuned", share_of_time=1)
 
     def _student(
-        self, frozen: Candidate, network: nn.Module, lesson: Lesson
+        self, frozen: Candidate, network: nn.Module, split: TrainingSplit
     ) -> tuple[Student, list[Optimizer]]:
         # It must learn nothing from the images that will judge it.
-        head = frozen.head(len(frozen.predictions) - len(lesson.held_out))
-        student = Student.of_frozen(self.context, network, head, frozen.priced, lesson)
+        head = frozen.head(len(frozen.predictions) - len(split.held_out))
+        student = Student.of_frozen(self.context, network, head, frozen.priced, split)
         groups = [{"params": [w.requires_grad_()], "lr_scale": _rms(w)} for w in _tunable(student)]
         return student, [Adam(groups, _LEARNING_RATE, betas=(0.9, 0.99), fused=True)]
 
@@ -91,9 +93,11 @@ class SmallNetworks(Kind):
             if not (body := self._at(source, size)):
                 return
             priced = [context.price(body)]
-            if int8_pays or (context.offers_int8 and TOO_DEAR <= priced[0].cost < 2 * TOO_DEAR):
+            if int8_pays or (
+                context.offers_int8 and TOO_EXPENSIVE <= priced[0].cost < 2 * TOO_EXPENSIVE
+            ):
                 priced += context.price_if_it_runs(body.in_int8())
-            if (cheapest := min(priced, key=lambda item: item.cost)).cost < TOO_DEAR:
+            if (cheapest := min(priced, key=lambda item: item.cost)).cost < TOO_EXPENSIVE:
                 yield replace(
                     cheapest, cheaper=partial(self._cheaper, cheapest, source, sizes[place:])
                 )

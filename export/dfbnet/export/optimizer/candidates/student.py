@@ -1,4 +1,4 @@
-"""A branch in training: it gives the main stream's logits and, to learn more, its embedding.
+"""A branch in training: it gives the full model's logits and, to learn more, its embedding.
 
 An image's class is a few bits, and its embedding is hundreds of numbers. So the embedding teaches
 a branch far more from each image. The layer that predicts it is thrown away afterwards.
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dfbnet.export.optimizer.candidates.kind import Context, Lesson, PricedBody
+from dfbnet.export.optimizer.candidates.kind import Context, PricedBody, TrainingSplit
 from dfbnet.export.optimizer.candidates.regression import Affine, mean_and_spread
 from dfbnet.export.optimizer.targets import Targets
 
@@ -30,25 +30,32 @@ class Student(nn.Module):
     @classmethod
     @torch.no_grad()
     def of_frozen(
-        cls, context: Context, body: nn.Module, head: nn.Module, frozen: PricedBody, lesson: Lesson
+        cls,
+        context: Context,
+        body: nn.Module,
+        head: nn.Module,
+        frozen: PricedBody,
+        split: TrainingSplit,
     ) -> Self:
         """It starts from the best that can be done without changing the body."""
-        images, embedder = lesson.training.images[:_IMAGES_TO_START_FROM], None
+        images, embedder = split.training.images[:_IMAGES_TO_START_FROM], None
         features = torch.cat(list(frozen.outputs(images)))
         standardise = _Standardise(*mean_and_spread(features))
         if context.scorer.embedding:
-            embeddings = _embeddings(context, lesson)
+            embeddings = _embeddings(context, split)
             embedder = _Embedder(standardise, features.shape[1], embeddings)
             embedder.fit(features, embeddings)
         head = standardise.in_front_of(head) if isinstance(head, nn.Linear) else head
         return cls(body, head, embedder).to(context.teacher.device)
 
     @classmethod
-    def untrained(cls, context: Context, body: nn.Module, head: nn.Module, lesson: Lesson) -> Self:
+    def untrained(
+        cls, context: Context, body: nn.Module, head: nn.Module, split: TrainingSplit
+    ) -> Self:
         embedder = None
         if context.scorer.embedding:
             width = next(head.parameters()).shape[1]
-            embedder = _Embedder(nn.Identity(), width, _embeddings(context, lesson))
+            embedder = _Embedder(nn.Identity(), width, _embeddings(context, split))
         return cls(body, head, embedder).to(context.teacher.device)
 
     def loss(
@@ -103,6 +110,6 @@ class _Embedder(nn.Module):
         return functional.mse_loss(guessed, self.standardise(embeddings.float()))
 
 
-def _embeddings(context: Context, lesson: Lesson) -> Tensor:
+def _embeddings(context: Context, split: TrainingSplit) -> Tensor:
     assert context.scorer.embedding
-    return torch.cat(list(context.scorer.embedding(lesson.training.images[:_IMAGES_TO_START_FROM])))
+    return torch.cat(list(context.scorer.embedding(split.training.images[:_IMAGES_TO_START_FROM])))

@@ -9,8 +9,8 @@ from pydantic import ValidationError
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.validation import first_problem
 from dfbnet.models.networks.architecture import Architecture, Branch, Group
+from dfbnet.models.training.presets.preset import Augmentation, Phase, Preset
 from dfbnet.models.training.presets.published import CIFAR_PIXELS, PUBLISHED
-from dfbnet.models.training.presets.recipe import Augmentation, Phase, Preset
 
 
 def _groups(*widths: int, blocks: int) -> tuple[Group, ...]:

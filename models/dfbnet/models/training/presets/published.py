@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dfbnet.engines.bundle.card import Preprocessing
+from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.models.networks.architecture import Architecture, Branch, Group
-from dfbnet.models.training.presets.recipe import Augmentation, Phase, Preset
+from dfbnet.models.training.presets.preset import Augmentation, Phase, Preset
 
 CIFAR_PIXELS = Preprocessing(size=32, mean=(0.491, 0.482, 0.447), std=(0.247, 0.243, 0.262))
 IMAGENET_PIXELS = Preprocessing(

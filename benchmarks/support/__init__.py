@@ -1,0 +1,1 @@
+"""What the benchmarks share. Some tests use these too."""

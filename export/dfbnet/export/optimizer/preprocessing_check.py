@@ -1,0 +1,100 @@
+"""`--expect`: the model must give the user's own answers, with the preprocessing that they show."""
+
+import logging
+import math
+from collections.abc import Sequence
+from itertools import chain
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from dfbnet.engines.bundle.model_metadata import Preprocessing
+from dfbnet.engines.errors import DfbnetError, ImageError
+from dfbnet.engines.images.decoder_pool import decode_files
+from dfbnet.export.optimizer.expected_answers import read_expectations
+from dfbnet.export.optimizer.expected_images import locate_images
+from dfbnet.export.optimizer.preprocessing_search import ExpectedAnswer, PreprocessingSearch
+from dfbnet.export.optimizer.settings import OptimizerSettings
+from dfbnet.export.optimizer.teacher import Teacher
+from dfbnet.models.loaders.preprocessing_options import (
+    PreprocessingOptions,
+    as_options,
+    differing_flags,
+)
+
+log = logging.getLogger(__name__)
+
+_MAX_ROWS = 1000
+# Near a tie, another decoder or another GPU is enough to change an answer.
+_ONE_STRAY_IN = 200
+# TensorFlow resizes in floats, and we round to whole levels. No recipe mends that.
+_NEAR_TIES = 0.02
+# Fewer could match by chance a recipe that is not even close.
+_FEWEST_ROWS = 20
+
+
+def check_expected(teacher: Teacher, settings: OptimizerSettings) -> tuple[int, int] | None:
+    if settings.expect is None:
+        return None
+    answers = read_expectations(settings.expect, teacher.metadata)
+    names = list(answers)[:: math.ceil(len(answers) / _MAX_ROWS)]
+    with TemporaryDirectory(prefix="dfbnet-expect-") as scratch:
+        images = locate_images(names, settings.expect, settings.data, Path(scratch))
+        expected = [ExpectedAnswer(images[name], answers[name]) for name in names]
+        decoded = decode_files([item.image for item in expected], teacher.preprocessing)
+        for name, result in zip(names, chain.from_iterable(decoded), strict=True):
+            if isinstance(result, ImageError):
+                raise DfbnetError(f"{settings.expect} names {name!r}: {result}")
+        return check_answers(teacher, expected, PreprocessingOptions.of(settings))
+
+
+def check_answers(
+    teacher: Teacher, expected: Sequence[ExpectedAnswer], flags: PreprocessingOptions
+) -> tuple[int, int]:
+    """How many differ, of how many. `teacher` takes the recipe that is found, within `flags`."""
+    search, own, count = (
+        PreprocessingSearch(teacher, expected),
+        teacher.preprocessing,
+        len(expected),
+    )
+    allowed = max(count // _ONE_STRAY_IN, count >= 50)
+    differing = search.differing(own, "Checking against --expect")
+    is_known = teacher.model.has_known_preprocessing
+    found = own if is_known and differing <= allowed else search.closest(own, flags)
+    if search.differing(found) > allowed:
+        problem = f"{differing} of {count} answers differ from those of --expect"
+        if (
+            fewest := search.differing(best := search.closest(own, PreprocessingOptions()))
+        ) <= allowed:
+            raise DfbnetError(
+                f"{problem}. With these options in the place of yours, {fewest} do: "
+                f"{as_options(best)}"
+            )
+        if search.differing(found) > _NEAR_TIES * count or not search.has_only_near_ties(found):
+            tags = "--tag-threshold, whether every tag is listed, "
+            raise DfbnetError(
+                f"{problem}, and no usual preprocessing mends that; check the weights, "
+                f"{tags * teacher.metadata.task.is_multi_label}--size, the order of --labels, and "
+                "whether your pipeline turns photos upright and lays transparent ones on white. "
+                f"The closest leaves {fewest}: {as_options(best)}"
+            )
+    if found != own or not is_known:
+        _require_evidence(search, found, flags, count)
+        log.info("Preprocessing, as --expect shows it: %s", as_options(found))
+        teacher.use_preprocessing(found)
+    return search.differing(found), count
+
+
+def _require_evidence(
+    search: PreprocessingSearch, found: Preprocessing, flags: PreprocessingOptions, count: int
+) -> None:
+    if count < _FEWEST_ROWS:
+        raise DfbnetError(
+            f"--expect has the answers for {count} images, and finding the preprocessing takes at "
+            f"least {_FEWEST_ROWS}. Add more, or state it; these fit {as_options(found)}"
+        )
+    if other := search.as_good_as(found, flags):
+        raise DfbnetError(
+            f"the {count} answers of --expect fit both {differing_flags(found, other)} and "
+            f"{differing_flags(other, found)}. Add the options that are yours, or the answers "
+            "for more images, of every class and shape"
+        )

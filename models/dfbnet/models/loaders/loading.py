@@ -1,0 +1,184 @@
+"""From what the user typed to the loader that takes it."""
+
+import difflib
+import json
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import timm
+
+from dfbnet.engines.bundle.bundle import MANIFEST
+from dfbnet.engines.errors import DfbnetError, first_line
+from dfbnet.models.loaders import torchvision_models
+from dfbnet.models.loaders.adapters import ADAPTER_CONFIG, load_adapter
+from dfbnet.models.loaders.bundles import load_bundle
+from dfbnet.models.loaders.onnx_files import load_onnx
+from dfbnet.models.loaders.places import find_file, hub_failure, no_such_path
+from dfbnet.models.loaders.preprocessing_options import differing_flags
+from dfbnet.models.loaders.pretrained import ModelRequest, Pretrained
+from dfbnet.models.loaders.questions import Question
+from dfbnet.models.loaders.timm_models import load_timm
+from dfbnet.models.loaders.torch_files import load_torch_file
+from dfbnet.models.loaders.transformers_models import load_transformers
+from dfbnet.models.loaders.weights import MisfitError
+
+log = logging.getLogger(__name__)
+
+Loader = Callable[[ModelRequest], Pretrained]
+
+_FILE_SUFFIXES = (".onnx", ".pt2", ".pt", ".pth", ".ts", ".torchscript", ".safetensors")
+_WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "*.pth")
+
+
+def load_model(request: ModelRequest, loader: Loader | None = None) -> Pretrained:
+    """With no `loader`, the name chooses one."""
+    try:
+        return (loader or _load)(request)
+    except DfbnetError:
+        raise
+    except Exception as error:  # The hub, the network and each library have their own.
+        reason = hub_failure(error) or first_line(error)
+        raise DfbnetError(f"{request.name} cannot be loaded: {reason}") from error
+
+
+def _load(request: ModelRequest) -> Pretrained:
+    if request.transform_input is not None and not torchvision_models.is_own_inception(request):
+        raise DfbnetError(
+            "--transform-input is for torchvision's inception_v3 and googlenet, with --weights"
+        )
+    path = _graph_in(Path(request.name)) or Path(request.name)
+    if path.is_file():
+        _refuse_prompts(request)
+        loader = load_onnx if path.suffix.lower() == ".onnx" else load_torch_file
+        return _with_its_own_weights(loader, replace(request, name=str(path)))
+    if request.output is not None:
+        raise DfbnetError(f"--output-name is for a model's file, and {request.name} is none")
+    if (path / ADAPTER_CONFIG).is_file() or (path / "config.json").is_file():
+        return _by_config(request, f"local-dir:{path}")
+    if (path / MANIFEST).is_file():
+        _refuse_prompts(request)
+        return _with_its_own_weights(load_bundle, request)
+    name = request.name.removeprefix("hf-hub:").replace("torchvision:", "torchvision/")
+    owner, _, short = name.rpartition("/")
+    is_a_path = path.suffix.lower() in _FILE_SUFFIXES or name.startswith((".", "/")) or not short
+    if owner in ("", "timm", "torchvision") and not is_a_path:
+        _refuse_prompts(request)
+        return _by_name(owner, replace(request, name=short))
+    if is_a_path or path.is_dir():
+        raise DfbnetError(_no_model_at(request.name))
+    return _by_config(replace(request, name=name), f"hf-hub:{name}")
+
+
+def _graph_in(folder: Path) -> Path | None:
+    """The ONNX file of a folder that has no other weights, as Optimum writes it."""
+    if (folder / MANIFEST).exists() or any(any(folder.glob(pattern)) for pattern in _WEIGHTS):
+        return None
+    if timm.is_model(str(folder)) and not (folder / "config.json").exists():
+        # A folder of results is often named for its network.
+        return None
+    graphs = sorted([*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")])
+    graphs = [item for item in graphs if item.stem == "model"] or graphs
+    if len(graphs) > 1:
+        raise DfbnetError(f"{folder} has several models; name one: {', '.join(map(str, graphs))}")
+    return next(iter(graphs), None)
+
+
+def _no_model_at(name: str) -> str:
+    if not Path(name).is_dir():
+        return no_such_path(name)
+    inside = sorted(Path(name).glob("*/*config.json"))
+    hint = f"; name a folder inside it, such as {inside[-1].parent}" if inside else ""
+    return f"the folder {name} has no config.json and no ONNX file{hint}"
+
+
+def _refuse_prompts(request: ModelRequest) -> None:
+    if request.prompts:
+        raise DfbnetError(
+            f"--prompts is for CLIP and SigLIP, by their transformers name or folder, and "
+            f"{request.name} is neither"
+        )
+
+
+def _with_its_own_weights(loader: Loader, request: ModelRequest) -> Pretrained:
+    if request.weights:
+        raise DfbnetError(
+            f"{request.name} has its own weights, and --weights is for timm and torchvision "
+            "models; save your model whole, and name that"
+        )
+    return loader(request)
+
+
+def _by_config(request: ModelRequest, for_timm: str) -> Pretrained:
+    config = find_file(request.name, "config.json")
+    fields = json.loads(config.read_bytes()) if config else {}
+    # On the hub, a model that is whole has a config, and a look for more would cost a request.
+    if (Path(request.name).is_dir() or not config) and find_file(request.name, ADAPTER_CONFIG):
+        _refuse_prompts(request)
+        return _with_its_own_weights(load_adapter, request)
+    # A TimmWrapper has both fields. Only timm can load other weights into one.
+    if "architecture" in fields and ("model_type" not in fields or request.weights):
+        _refuse_prompts(request)
+        model = load_timm(replace(request, name=for_timm))
+        return replace(model, name=Path(request.name).resolve().name)
+    if "model_type" in fields:
+        return _with_its_own_weights(load_transformers, request)
+    found = "a config.json that is neither timm's nor transformers'" if config else "no config.json"
+    raise DfbnetError(f"{request.name} has {found}; export the model to ONNX, and name that file")
+
+
+def _by_name(owner: str, request: ModelRequest) -> Pretrained:
+    """A bare name may be in both libraries, with other names for its weights."""
+    name, theirs = request.name, torchvision_models.names()
+    loaders: dict[str, Loader] = {}
+    # Only torchvision has that option.
+    owner = owner or ("" if request.transform_input is None else "torchvision")
+    if owner in ("", "timm") and timm.is_model(name):
+        loaders["timm"] = load_timm
+    if owner in ("", "torchvision") and name.partition(".")[0] in theirs:
+        loaders["torchvision"] = torchvision_models.load_torchvision
+    if not loaders:
+        near = difflib.get_close_matches(name, sorted({*timm.list_models(), *theirs}))
+        hint = f"; the nearest are {', '.join(near)}" if near else ""
+        folder = "" if owner else f"{_no_model_at(name)}; and "
+        raise DfbnetError(f"{folder}neither timm nor torchvision has a model {name!r}{hint}")
+    if request.weights is None:
+        library, loader = next(iter(loaders.items()))
+        if len(loaders) > 1 and "." not in name:
+            log.info("Taking %s's %s; torchvision/%s has other weights", library, name, name)
+        return loader(request)
+    fitting, misfits = {}, []
+    for library, loader in loaders.items():
+        try:
+            fitting[library] = loader(request)
+        except MisfitError as error:
+            misfits.append(error)
+        # The part after a dot names a recipe of just one library.
+        if fitting and "." in name:
+            break
+    if not fitting:
+        raise DfbnetError(
+            f"the weights in {request.weights} do not fit {name}: {misfits[0]}. If the network is "
+            "your own design, export it to ONNX, or pass the module to dfbnet.export.optimize"
+        )
+    (library, model), *others = fitting.items()
+    if misfits:
+        log.info("Taking %s's %s, since the weights fit only that", library, name)
+    return _with_both_in_question(model, others[0][1]) if others else model
+
+
+def _with_both_in_question(timms: Pretrained, torchvisions: Pretrained) -> Pretrained:
+    one, other, name = timms.preprocessing, torchvisions.preprocessing, timms.name
+    # timm's Inception takes torchvision's weights too, whether or not their input was transformed.
+    timms = replace(timms, questions=(*timms.questions, *torchvisions.questions))
+    if not differing_flags(one, other) + differing_flags(other, one):
+        return timms
+    question = Question(
+        f"Its preprocessing: the weights fit both timm/{name} ({differing_flags(one, other)}) and "
+        f"torchvision/{name} ({differing_flags(other, one)}). Name one of those, or pass "
+        "--preprocessing NAME, or --expect with your own pipeline's answers",
+        {"preprocessing": "imagenet"},
+        is_about_preprocessing=True,
+    )
+    return replace(timms, questions=(*timms.questions, question))

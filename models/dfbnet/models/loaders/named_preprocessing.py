@@ -1,0 +1,76 @@
+"""The common ways to prepare an image, for `--preprocessing`."""
+
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, Literal, TypeAlias
+
+from dfbnet.engines.bundle.model_metadata import Channels, Interpolation
+
+PreprocessingName: TypeAlias = Literal[
+    "imagenet",
+    "imagenet-squash",
+    "clip",
+    "siglip",
+    "vit",
+    "keras",
+    "keras-0-1",
+    "keras-tf",
+    "keras-caffe",
+    "keras-torch",
+]
+
+IMAGENET: dict[str, Any] = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+FROM_0_TO_1: dict[str, Any] = {"mean": (0.0,) * 3, "std": (1.0,) * 3}
+FROM_MINUS_1_TO_1: dict[str, Any] = {"mean": (0.5,) * 3, "std": (0.5,) * 3}
+FROM_0_TO_255: dict[str, Any] = {"mean": (0.0,) * 3, "std": (1 / 255,) * 3}
+_CLIP = {"mean": (0.481455, 0.457828, 0.408211), "std": (0.26863, 0.261303, 0.275777)}
+_CAFFE = FROM_0_TO_255 | {"mean": (0.48502, 0.457957, 0.407604)}
+# The commonest first.
+USUAL_LEVELS = (IMAGENET, FROM_MINUS_1_TO_1, FROM_0_TO_1, FROM_0_TO_255, _CLIP, _CAFFE)
+# Like `tf.image.resize`, it does not smooth as it shrinks.
+_TENSORFLOW: Interpolation = "opencv-linear"
+
+
+def as_grey(levels: dict[str, Any]) -> dict[str, Any]:
+    return {name: (fmean(levels[name]),) * 3 for name in ("mean", "std")}
+
+
+@dataclass(frozen=True)
+class NamedPreprocessing:
+    levels: dict[str, Any]
+    interpolation: Interpolation
+    # Of the resized image's shorter side. None squashes.
+    crop_share: float | None = None
+    channels: Channels = "rgb"
+    # Whether the name means 224 pixels, for a model that takes any size.
+    has_usual_size: bool = False
+
+    @property
+    def states(self) -> set[str]:
+        return {"mean", "std", "squash"} | ({"size"} if self.has_usual_size else set())
+
+    def at(self, size: int, is_grey: bool) -> dict[str, Any]:
+        """All the fields of a `Preprocessing` except its size."""
+        return (as_grey(self.levels) if is_grey else self.levels) | {
+            "channels": "grey" if is_grey else self.channels,
+            "resize": round(size / (self.crop_share or 1)),
+            "resize_width": None,
+            "squash": self.crop_share is None,
+            "interpolation": self.interpolation,
+            "resize_rounding": "down",
+            "crop_rounding": "nearest",
+        }
+
+
+NAMED_PREPROCESSING: dict[PreprocessingName, NamedPreprocessing] = {
+    "imagenet": NamedPreprocessing(IMAGENET, "bilinear", 224 / 256, has_usual_size=True),
+    "imagenet-squash": NamedPreprocessing(IMAGENET, "bilinear", has_usual_size=True),
+    "clip": NamedPreprocessing(_CLIP, "bicubic", 1, has_usual_size=True),
+    "siglip": NamedPreprocessing(FROM_MINUS_1_TO_1, "bicubic"),
+    "vit": NamedPreprocessing(FROM_MINUS_1_TO_1, "bilinear"),
+    "keras": NamedPreprocessing(FROM_0_TO_255, _TENSORFLOW),
+    "keras-0-1": NamedPreprocessing(FROM_0_TO_1, _TENSORFLOW),
+    "keras-tf": NamedPreprocessing(FROM_MINUS_1_TO_1, _TENSORFLOW),
+    "keras-caffe": NamedPreprocessing(_CAFFE, _TENSORFLOW, channels="bgr"),
+    "keras-torch": NamedPreprocessing(IMAGENET, _TENSORFLOW),
+}

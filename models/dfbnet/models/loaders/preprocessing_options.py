@@ -1,0 +1,179 @@
+"""A model's preprocessing: as published, with the user's options laid over it."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from pydantic import ValidationError
+
+from dfbnet.engines.bundle.model_metadata import Channels, Interpolation, Preprocessing, Rounding
+from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.validation import first_problem
+from dfbnet.models.loaders.named_preprocessing import (
+    IMAGENET,
+    NAMED_PREPROCESSING,
+    PreprocessingName,
+    as_grey,
+)
+from dfbnet.models.loaders.questions import Question
+
+Triple = tuple[float, float, float]
+
+# For running a model before its own is known. Options state the rest as torchvision does.
+_PROVISIONAL: dict[str, Any] = IMAGENET | {"size": 224, "interpolation": "bilinear"}
+# The likeliest recipes. Keras puts the channels last.
+_TORCHVISION = "imagenet", "Resize(256), CenterCrop(224), and ImageNet's mean and std"
+_KERAS = "keras", "tf.image.resize, and RGB from 0 to 255"
+
+
+@dataclass(frozen=True)
+class PreprocessingOptions:
+    """None leaves a field as the model has it."""
+
+    size: int | None = None
+    width: int | None = None
+    resize: int | None = None
+    squash: bool | None = None
+    interpolation: Interpolation | None = None
+    resize_rounding: Rounding | None = None
+    crop_rounding: Rounding | None = None
+    mean: Triple | None = None
+    std: Triple | None = None
+    channels: Channels | None = None
+    # The fields above outrank it.
+    preprocessing: PreprocessingName | None = None
+
+    @classmethod
+    def of(cls, preprocessing: object) -> Self:
+        """From anything that has these fields, such as a `Preprocessing`."""
+        return cls(**{name: getattr(preprocessing, name, None) for name in vars(cls())})
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether they describe a pipeline of the user's own, and not just a change to another."""
+        return bool(self.preprocessing or (self.mean and self.std and self.states_a_cut))
+
+    @property
+    def states_a_cut(self) -> bool:
+        return (self.resize, self.squash, self.preprocessing) != (None, None, None)
+
+    def cut(self, own: tuple[int, int]) -> tuple[int, int]:
+        return self.size or own[0], self.width or self.size or own[1]
+
+    def over(self, **published: Any) -> Preprocessing:
+        """`published` has the fields of a `Preprocessing`."""
+        own = (published["size"], published.get("width") or published["size"])
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        if name := given.pop("preprocessing", None):
+            published |= NAMED_PREPROCESSING[name].at(own[0], published.get("channels") == "grey")
+            # `--resize` alone means a centre crop.
+            published["squash"] &= self.resize is None
+        height, width = self.cut(own)
+        fields: dict[str, Any] = published | {
+            "size": height,
+            "width": None if width == height else width,
+        }
+        if given.keys() & {"size", "width", "resize", "squash"}:
+            # The margin keeps its share. `--squash` means `Resize((h, w))`, which leaves none.
+            resize = None if self.squash else published.get("resize")
+            fields["resize"] = round(resize * height / own[0]) if resize else height
+            fields["resize_width"] = None
+        if given.get("channels", published.get("channels")) == "grey":
+            fields |= as_grey(fields)
+        fields |= {name: value for name, value in given.items() if name != "width"}
+        try:
+            return Preprocessing(**fields)
+        except ValidationError as error:
+            raise DfbnetError(f"the preprocessing is not valid: {first_problem(error)}") from error
+
+    def over_file(
+        self,
+        name: str,
+        shape: tuple[int | None, int | None, int | None],
+        declared: dict[str, Any] | None = None,
+        levels: dict[str, Any] | None = None,
+        channels_last: bool = False,
+    ) -> tuple[Preprocessing, tuple[Question, ...]]:
+        """For a model that tells only its input's channels, height and width, or not even those.
+
+        `declared` has any fields of a `Preprocessing` that it does tell. `levels` is the mean and
+        std that the type of its input implies, whatever is said of the floats behind that.
+        The recipe is provisional as long as there is a question.
+        """
+        (channels, height, width), declared, levels = shape, declared or {}, levels or {}
+        if channels not in (1, 3, None):
+            raise DfbnetError(f"{name} takes {channels} channels, and dfbnet gives RGB or grey")
+        fields = _PROVISIONAL | declared
+        fields = {"resize": fields["size"]} | fields
+        # A size that is written into the graph wins, and any margin keeps its share.
+        sized = PreprocessingOptions(
+            size=height, width=width, channels="grey" if channels == 1 else None
+        )
+        own = PreprocessingOptions().over(**fields)
+        if (sized.cut(own.cut), channels or 3) != (own.cut, own.shape[2]):
+            own = sized.over(**fields)
+        flags = replace(self, **{key: getattr(self, key) or levels[key] for key in levels})
+        preprocessing = flags.over(**dict(own))
+        given = (preprocessing.shape[2], *preprocessing.cut)
+        if any(own not in (None, mine) for own, mine in zip(shape, given, strict=True)):
+            raise DfbnetError(
+                f"{name} takes channels, height and width of {shape}, but the options say {given}; "
+                "leave out --size, --width and --channels"
+            )
+        known = {*declared, *(field for field, value in vars(flags).items() if value is not None)}
+        if self.preprocessing:
+            known |= NAMED_PREPROCESSING[self.preprocessing].states
+        return preprocessing, _questions(
+            known | ({"size"} if height else set()), preprocessing, channels_last
+        )
+
+
+def _questions(
+    known: set[str], preprocessing: Preprocessing, channels_last: bool
+) -> tuple[Question, ...]:
+    questions, missing = [], {}
+    if "size" not in known:
+        text = "Its size: the model does not say what size its images have. Pass --size"
+        questions.append(Question(text, {"size": preprocessing.size}, is_about_preprocessing=True))
+    if not {"resize", "squash"} & known:
+        missing["resized"] = "--squash (or --resize N, for a centre crop)"
+    if not {"mean", "std"} <= known:
+        missing["normalised"] = "--mean and --std"
+    if missing:
+        name, meaning = _KERAS if channels_last else _TORCHVISION
+        text = (
+            f"Its preprocessing: the model does not say how images are {' or '.join(missing)}. "
+            f"State that with {', '.join(missing.values())}; or pass --expect with your own "
+            "pipeline's answers, and dfbnet finds it; or pass --preprocessing with one of "
+            f"{', '.join(NAMED_PREPROCESSING)}. `{name}` is {meaning}"
+        )
+        # A named recipe would replace the levels that the file declares.
+        likeliest: dict[str, Any] = (
+            {"preprocessing": name} if "normalised" in missing else {"squash": True}
+        )
+        questions.append(Question(text, likeliest, is_about_preprocessing=True))
+    return tuple(questions)
+
+
+def as_options(preprocessing: Preprocessing) -> str:
+    """The flags that give this recipe, whatever the model's own is."""
+    flags = [f"--size {preprocessing.size}"]
+    if preprocessing.width:
+        flags.append(f"--width {preprocessing.width}")
+    flags += [
+        f"--resize {preprocessing.scaled[0]}",
+        "--squash" if preprocessing.squash else "--crop",
+        f"--resize-rounding {preprocessing.resize_rounding}",
+        f"--crop-rounding {preprocessing.crop_rounding}",
+        f"--interpolation {preprocessing.interpolation}",
+        "--mean {:.6g} {:.6g} {:.6g}".format(*preprocessing.mean),
+        "--std {:.6g} {:.6g} {:.6g}".format(*preprocessing.std),
+        f"--channels {preprocessing.channels}",
+    ]
+    return " ".join(flags)
+
+
+def differing_flags(preprocessing: Preprocessing, other: Preprocessing) -> str:
+    """Those of `recipe` that `other` lacks."""
+    own, others = (re.split(" (?=--)", as_options(item)) for item in (preprocessing, other))
+    return " ".join(flag for flag in own if flag not in others)

@@ -1,0 +1,123 @@
+"""What every loader is asked, and what it returns."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from dfbnet.engines.bundle.manifest import Manifest
+from dfbnet.engines.bundle.model_metadata import Preprocessing
+from dfbnet.engines.bundle.onnx_signature import OnnxSignature
+from dfbnet.engines.images.pixels import to_pixels
+from dfbnet.models.loaders.preprocessing_options import PreprocessingOptions
+from dfbnet.models.loaders.questions import Question
+from dfbnet.models.networks.network import Normalise
+
+Activation: TypeAlias = Literal["softmax", "sigmoid"]
+
+# In grey levels, on average. PyTorch's resize rounds otherwise than Pillow's; a shift is far more.
+_SAME_PIXELS = 0.5
+
+
+@dataclass(frozen=True)
+class ModelRequest:
+    name: str
+    weights: Path | None = None
+    preprocessing: PreprocessingOptions = field(default_factory=PreprocessingOptions)
+    prefer_ema: bool = True
+    # For a zero-shot model, a text for each class.
+    prompts: tuple[str, ...] = ()
+    # Of several outputs, the name or the position of the one with the scores.
+    output: str | None = None
+    # torchvision's option of that name, which `weights` do not record.
+    transform_input: bool | None = None
+
+
+@dataclass(frozen=True)
+class Processor:
+    """A model's own code for preparing images."""
+
+    name: str
+    # To a batch of one, as the network takes it.
+    prepare: Callable[[Image.Image], Tensor]
+    # Those of the `Preprocessing` that does the same, or else of the nearest.
+    fields: dict[str, Any]
+    is_matched: bool = True
+
+    def is_matched_by(self, preprocessing: Preprocessing, photo: Image.Image) -> bool:
+        theirs, ours = self.prepare(photo), prepared(photo, preprocessing)
+        if theirs.shape != ours.shape:
+            return False
+        return bool((theirs - ours).abs().mean() * 255 * min(preprocessing.std) <= _SAME_PIXELS)
+
+
+def prepared(photo: Image.Image, preprocessing: Preprocessing) -> Tensor:
+    images: Tensor = Normalise(preprocessing)(torch.tensor(to_pixels(photo, preprocessing))[None])
+    return images
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    name: str
+    # From normalised NCHW images to one tensor: logits or probabilities.
+    network: nn.Module
+    preprocessing: Preprocessing
+    # Those that its publisher gave, if any.
+    labels: tuple[str, ...] = ()
+    # For a network that is built for one height and width: the same for another.
+    at_size: Callable[[tuple[int, int]], nn.Module] | None = None
+    # What may make scores of its logits, the default first. Empty if it does not tell.
+    activations: tuple[Activation, ...] = ()
+    # Of the bundle that it came from. `network` then gives a logit for each class.
+    manifest: Manifest | None = None
+    # Of the ONNX file that it came from, at first or second hand.
+    onnx_signature: OnnxSignature | None = None
+    # What its output has been through, if its values alone may not show that; and whether they
+    # have then been rounded, as by quantisation.
+    ends_in: Activation | None = None
+    is_rounded: bool = False
+    # Why its publisher's labels cannot be used, so that the user must give some.
+    no_labels_reason: str = ""
+    processor: Processor | None = None
+    # What the user should know of how it is served.
+    notes: tuple[str, ...] = ()
+    # While there are any, it runs on provisional answers, which will do only for a branch.
+    questions: tuple[Question, ...] = ()
+    # As SigLIP's are, for which 0.5 is no usual threshold.
+    has_low_sigmoids: bool = False
+    # Its weights are the user's own, in an architecture that was published with others.
+    is_fine_tuned: bool = False
+
+    @property
+    def has_known_preprocessing(self) -> bool:
+        is_in_question = any(item.is_about_preprocessing for item in self.questions)
+        return not is_in_question and (self.processor is None or self.processor.is_matched)
+
+
+class OneOutput(nn.Module):
+    """For a network that is called with `options`, and may return a tuple or a mapping."""
+
+    def __init__(self, network: nn.Module, name: str, **options: Any) -> None:
+        super().__init__()
+        self.network = network
+        self._name, self._options = name, options
+
+    def forward(self, images: Tensor) -> Tensor:
+        return named_outputs(self.network(images, **self._options))[self._name]
+
+
+def named_outputs(output: Any, name: str = "") -> dict[str, Tensor]:
+    """By their keys and positions, joined with dots."""
+    if isinstance(output, Tensor):
+        return {name or "0": output}
+    output = output._asdict() if hasattr(output, "_asdict") else output
+    parts = enumerate(output) if isinstance(output, tuple | list) else ()
+    return {
+        full_name: tensor
+        for key, part in (output.items() if isinstance(output, Mapping) else parts)
+        for full_name, tensor in named_outputs(part, f"{name}.{key}".lstrip(".")).items()
+    }
