@@ -129,6 +129,6 @@ def test_the_chain_works_again_after_ctrl_c(monkeypatch):
     backend.runs.clear()
     backend.complete([forcing(1)])
     assert backend.runs == [(0, 0), (0, 1)]
-    backend.close()
+    backend.chain.close()
     with pytest.raises(BackendError, match="closed"):
         backend.complete([forcing(1)])[0].answer()

@@ -195,4 +195,4 @@ def test_a_certificate_from_another_back_end_is_pointed_out(own_bundle, caplog):
     Model.load(own_bundle, backend="onnxruntime")
     assert "was proved with" not in caplog.text
     assert Model.load(own_bundle, backend="torch").certificate
-    assert "was proved with onnxruntime, and torch rounds otherwise" in caplog.text
+    assert "was proved with onnxruntime, and torch rounds differently" in caplog.text

@@ -23,7 +23,7 @@ RELEASES = [Path(__file__).with_name(name) for name in ("a5c0561", "9629bfa", "5
 FIRST, SECOND, THIRD = RELEASES
 BUNDLES = sorted(path.parent for item in RELEASES for path in item.glob("*/manifest.json"))
 SCORES = {item: safetensors.numpy.load_file(item / "scores.safetensors") for item in RELEASES}
-# Another CPU rounds otherwise, and in int8 that can tip a value to the next level.
+# Another CPU rounds differently, and in int8 that can tip a value to the next level.
 ALLOWED = {"fp32": 1e-5, "fp16": 5e-3, "int8": 2e-2, "int8-branches": 2e-2}
 
 

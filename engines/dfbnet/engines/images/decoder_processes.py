@@ -18,8 +18,8 @@ from typing import TypeAlias
 
 from dfbnet.engines.bundle.certificate import Resizing
 from dfbnet.engines.bundle.model_metadata import Preprocessing
+from dfbnet.engines.child_process import LINK_ERRORS, ChildProcess
 from dfbnet.engines.errors import DfbnetError, ImageError, shortage
-from dfbnet.engines.images.child_process import LINK_ERRORS, ChildProcess
 from dfbnet.engines.images.decoder_pool import Decoded
 from dfbnet.engines.images.jpeg import Jpeg, prepare
 from dfbnet.engines.images.pixel_memory import PixelMemory

@@ -14,8 +14,8 @@ from typing import TypeAlias
 
 import msgspec
 
+from dfbnet.engines.child_process import LINK_ERRORS, ChildProcess
 from dfbnet.engines.errors import DfbnetError, ImageError, shortage
-from dfbnet.engines.images.child_process import LINK_ERRORS, ChildProcess
 from dfbnet.engines.images.shared_files import Page, PagePool, SharedFile, write_page
 from dfbnet.engines.jobs.outcomes import Assignment, Outcome
 from dfbnet.engines.jobs.shard_batches import ShardBatch, shard_batches
