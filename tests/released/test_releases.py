@@ -1,4 +1,7 @@
-"""What each release stored still opens, and what it offered is still there."""
+"""What each release stored still opens, and what its docs showed is still there.
+
+tests/project/test_docs.py runs the examples of those docs.
+"""
 
 import json
 import shutil
@@ -111,27 +114,19 @@ def test_a_bundle_runs_on_every_gpu_back_end(gpu, release, backend, tmp_path):
 NO_FIXED_DEFAULT = {("serve", "--step-timeout"), ("serve", "--triton-output")}
 
 
-def test_every_flag_is_still_there(offered):
-    found = json.loads(json.dumps(surface.flags()))
-    for command, flags in offered["flags"].items():
-        for flag, was in flags.items():
-            now = was | {"default": None} if (command, flag) in NO_FIXED_DEFAULT else was
+def test_every_option_is_still_there(offered):
+    found = json.loads(json.dumps(surface.options()))
+    for command, options in offered["options"].items():
+        for name, was in options.items():
+            now = was | {"default": None} if (command, name) in NO_FIXED_DEFAULT else was
             # One that had to be given may become optional, which breaks no program.
-            assert found[command].get(flag) in (now, now | {"required": False}), (command, flag)
-        added = [found[command][flag] for flag in found[command].keys() - flags.keys()]
-        assert not any(flag["required"] for flag in added), command
+            assert found[command].get(name) in (now, now | {"required": False}), (command, name)
+        added = [found[command][name] for name in found[command].keys() - options.keys()]
+        assert not any(option["required"] for option in added), command
 
 
-def test_every_python_name_is_still_there_and_takes_its_arguments(offered):
-    found = surface.python_names()
-    for name, parameters in offered["python"].items():
-        now = found[name]
-        # A new keyword has to stand before `**keywords`, whose own name no caller can use.
-        if parameters and parameters[-1][1] == "VAR_KEYWORD":
-            assert now[-1][1:] == parameters[-1][1:], name
-            now, parameters = now[:-1], parameters[:-1]
-        assert now[: len(parameters)] == parameters, name
-        assert all("_empty" not in default for *_, default in now[len(parameters) :]), name
+# CHANGELOG.md says what takes the place of each.
+REMOVED = {"dfbnet_multiply_adds", "dfbnet_main_stream_multiply_adds", "dfbnet_version_answers"}
 
 
 def test_every_route_and_metric_is_still_there(offered):
@@ -140,7 +135,8 @@ def test_every_route_and_metric_is_still_there(offered):
         client.post("/classify", content=encode(SCORES[FIRST]["pixels"][0]))
         client.server.finished_audit()
         assert set(surface.routes(client)) >= set(offered["routes"])
-        assert surface.metrics(client).items() >= offered["metrics"].items()
+        kept = {name: was for name, was in offered["metrics"].items() if name not in REMOVED}
+        assert surface.metrics(client).items() >= kept.items()
         # These are not in the OpenAPI document.
         versioned = "/v2/models/dfb-tiny/versions/1"
         for path in ("/", "/docs", versioned, f"{versioned}/ready", f"{versioned}/config"):
