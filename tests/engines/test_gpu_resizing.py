@@ -15,6 +15,7 @@ from dfbnet.engines.backends.devices import kernels
 from dfbnet.engines.backends.devices.cuda import CudaDevice
 from dfbnet.engines.backends.devices.driver import GpuProperties
 from dfbnet.engines.bundle.model_metadata import Interpolation, Preprocessing
+from dfbnet.engines.images import framing
 from dfbnet.engines.images.jpeg import for_gpu
 from dfbnet.engines.images.pixels import to_pixels
 from helpers import CAT
@@ -92,6 +93,13 @@ def test_every_preprocessing_and_orientation_gives_the_cpus_pixels(gpu, width_fi
         sides = [*random.integers(12, 120, (6, 2)).tolist(), (20, 300), preprocessing.cut[::-1]]
         files = [jpeg_of(noise(random, *own), n) for n, own in enumerate(sides, 1)]
         assert max(gaps(preprocessing, files)) <= method.startswith("opencv"), preprocessing
+
+
+def test_a_strip_is_trimmed_for_opencv_as_on_the_cpu(gpu, monkeypatch):
+    monkeypatch.setattr(framing, "_MAX_OPENCV_SIDE", 100)
+    random = np.random.default_rng(0)
+    files = [jpeg_of(noise(random, 13, 201), orientation) for orientation in (1, 6)]
+    assert max(gaps(preprocessing_of(size=28, resize=32, interpolation="opencv-cubic"), files)) <= 1
 
 
 @pytest.mark.parametrize(("side", "reduction"), [(203, 2), (395, 4), (771, 8)])

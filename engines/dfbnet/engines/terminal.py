@@ -3,6 +3,7 @@
 import errno
 import io
 import logging
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -135,6 +136,8 @@ def _named_output() -> Iterator[None]:
 def run_program(main: Callable[[], object]) -> None:
     """Runs a command with its logs shown, and a failure as one line and a non-zero status."""
     show_logs(logging.INFO)
+    # The decoders already fill the cores. Child processes inherit the setting.
+    os.environ.setdefault("OPENCV_FOR_THREADS_NUM", "1")
     try:
         with _named_output():
             main()

@@ -11,7 +11,7 @@ from PIL import Image, JpegImagePlugin
 
 from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.images.decoding import MAX_PIXELS, upright_turn
-from dfbnet.engines.images.framing import least_side
+from dfbnet.engines.images.framing import min_decoded_side
 from dfbnet.engines.images.pixels import ImageSource, Pixels, read_source
 
 DecodeOn: TypeAlias = Literal["auto", "cpu", "gpu"]
@@ -59,7 +59,7 @@ def for_gpu(
         (width, height), (shorter, longer) = image.size, sorted(image.size)
         fits = longer <= min(LONGEST_SIDE, _LONGEST_ASPECT * shorter)
         if fits and width * height <= min(max_pixels, MOST_PIXELS) and _is_ordinary(image):
-            least = least_side(preprocessing, max_pixels)
+            least = min_decoded_side(preprocessing, max_pixels)
             drafted = image.draft(None, (least, least))
             reduction = round(width / drafted[1][2]) if drafted else 1
             return Jpeg(content[:end], width, height, upright_turn(image), reduction)

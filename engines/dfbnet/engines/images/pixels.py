@@ -12,9 +12,8 @@ from PIL import Image
 from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.errors import ImageError
 from dfbnet.engines.images.decoding import MAX_PIXELS, decode
-from dfbnet.engines.images.framing import frame, least_side
-from dfbnet.engines.images.opencv_resizing import PREFIX, resize_as_opencv
-from dfbnet.engines.images.resizing import Resize, resize_exactly
+from dfbnet.engines.images.framing import frame, min_decoded_side
+from dfbnet.engines.images.resizing import Resize, is_opencv, resize_exactly, resize_with_opencv
 from dfbnet.engines.images.source_file import SourceFile
 
 Pixels: TypeAlias = NDArray[np.uint8]
@@ -35,7 +34,7 @@ def to_pixels(
         if source.dtype == np.uint8 and source.shape == preprocessing.shape:
             return source
         source = _from_array(source)
-    image = decode(source, least_side(preprocessing, max_pixels), max_pixels)
+    image = decode(source, min_decoded_side(preprocessing, max_pixels), max_pixels)
     if note_decoded:
         note_decoded(image.width * image.height)
     if preprocessing.channels == "grey":
@@ -65,8 +64,9 @@ def _cut(image: Image.Image, preprocessing: Preprocessing, resize: Resize) -> Im
     if image.size == preprocessing.cut[::-1] and preprocessing.scaled == preprocessing.cut:
         return image
     size, kept, part = frame(image.size, preprocessing)
-    if preprocessing.interpolation.startswith(PREFIX):
-        return resize_as_opencv(image, size, preprocessing.interpolation, kept)
+    if is_opencv(preprocessing.interpolation):
+        image = image.crop(part) if part else image
+        return resize_with_opencv(image, size, preprocessing.interpolation, kept)
     method = Image.Resampling[preprocessing.interpolation.upper()]
     return image.resize(size, method, part) if part else resize(image, size, method, kept)
 

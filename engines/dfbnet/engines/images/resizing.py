@@ -1,17 +1,20 @@
-"""Two ways to scale an image: Pillow's, and one with vector instructions that rounds otherwise."""
+"""Three ways to resize: Pillow, its filters in SIMD (which round differently), and OpenCV."""
 
+import importlib
 import math
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+import numpy as np
 from cykooz_resizer import CropBox, FilterType, ResizeAlg, ResizeOptions, Resizer
 from PIL import Image
 
 from dfbnet.engines.bundle.certificate import Resizing
+from dfbnet.engines.errors import DfbnetError, first_line
 
 Size: TypeAlias = tuple[int, int]
 Box: TypeAlias = tuple[int, int, int, int]
-# Scales an image to a width and height, with a filter, and keeps a box of the result.
+# Resizes an image to (width, height) with a filter, and crops the result to a box.
 Resize: TypeAlias = Callable[[Image.Image, Size, Image.Resampling, Box], Image.Image]
 
 _SAME_FILTER = {
@@ -19,8 +22,8 @@ _SAME_FILTER = {
     Image.Resampling.BICUBIC: ResizeAlg.convolution(FilterType.catmull_rom),
     Image.Resampling.LANCZOS: ResizeAlg.convolution(FilterType.lanczos3),
 }
-# In pixels. Below it, setting up costs more than it saves.
-_SMALLEST = 96 * 96
+# Below this, the SIMD resizer's setup costs more than it saves.
+_MIN_QUICK_PIXELS = 96 * 96
 
 
 def resize_exactly(
@@ -32,11 +35,12 @@ def resize_exactly(
 def resize_quickly(
     image: Image.Image, size: Size, method: Image.Resampling, kept: Box
 ) -> Image.Image:
-    if method not in _SAME_FILTER or max(math.prod(image.size), math.prod(size)) < _SMALLEST:
+    pixels = max(math.prod(image.size), math.prod(size))
+    if method not in _SAME_FILTER or pixels < _MIN_QUICK_PIXELS:
         return resize_exactly(image, size, method, kept)
     left, top, right, bottom = kept
     width, height = right - left, bottom - top
-    # Width first, as in Pillow for all but very tall images. The order changes the rounding.
+    # Width first, as in Pillow except for very tall images. The order changes the rounding.
     start, length = _source_span(left, right, size[0], image.width)
     image = _scale(image, CropBox(start, 0, length, image.height), (width, image.height), method)
     start, length = _source_span(top, bottom, size[1], image.height)
@@ -44,6 +48,31 @@ def resize_quickly(
 
 
 RESIZERS: dict[Resizing, Resize] = {"exact": resize_exactly, "quick": resize_quickly}
+
+
+def resize_with_opencv(image: Image.Image, size: Size, method: str, kept: Box) -> Image.Image:
+    cv2, (left, top, right, bottom) = import_opencv(), kept
+    interpolation = getattr(cv2, method.replace("opencv-", "INTER_").upper())
+    resized = cv2.resize(np.asarray(image), size, interpolation=interpolation)
+    return Image.fromarray(resized[top:bottom, left:right])
+
+
+def is_opencv(interpolation: str) -> bool:
+    return interpolation.startswith("opencv-")
+
+
+def import_opencv() -> Any:
+    """On demand, since few models need it. Any of its builds will do.
+
+    OpenCV's thread count is process-wide, so it is set only in the processes that dfbnet starts.
+    """
+    try:
+        return importlib.import_module("cv2")
+    except ImportError as error:
+        raise DfbnetError(
+            f"this model resizes with OpenCV, which did not load ({first_line(error)}); "
+            "`pip install opencv-python-headless`"
+        ) from error
 
 
 def _source_span(first: int, end: int, scaled: int, source: int) -> tuple[float, float]:

@@ -1,7 +1,7 @@
-"""A recipe's resizing as tables of weights, which one pair of GPU kernels can apply.
+"""A model's resizing as tables of filter weights (taps), which two GPU kernels can apply.
 
-With Pillow's filters the result is Pillow's to the last bit, and with OpenCV's within a level.
-The width is always scaled first, as in `resize_quickly`. Pillow may not, for a tall image.
+The result equals Pillow's exactly, and is within one level of OpenCV's. The width is always resized
+first, as in `resize_quickly`; Pillow may resize a tall image's height first.
 """
 
 import math
@@ -14,32 +14,37 @@ from numpy.typing import NDArray
 
 from dfbnet.engines.bundle.model_metadata import Interpolation, Preprocessing
 from dfbnet.engines.images.framing import frame
-from dfbnet.engines.images.opencv_resizing import LINEAR_ONE, PREFIX, taps_for
-from dfbnet.engines.images.resizing import Size
+from dfbnet.engines.images.resizing import Size, is_opencv
 
-# For each pixel along one side of the result: the first pixel that it reads, and then the weights
-# of that and the following ones. A pixel beyond an edge is the one at the edge.
+# A row for each output pixel along one side: the first input pixel that it reads, then the weights
+# of that pixel and the following ones. Beyond an edge, the edge's pixel is repeated.
 Table: TypeAlias = NDArray[np.int32]
 _Floats: TypeAlias = NDArray[np.float64]
+# The first input pixel of each output pixel, and its weights.
+_Taps: TypeAlias = tuple[NDArray[np.intp], _Floats]
 
-# Weights are whole numbers out of this, as in Pillow and kernels.cu.
+# Weights are fixed-point, as in Pillow and kernels.cu.
 _ONE = 1 << 22
 
 
-def _bicubic(x: _Floats) -> _Floats:
-    return np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, (((x - 5) * x + 8) * x - 4) * -0.5)
+def _cubic(x: _Floats, a: float) -> _Floats:
+    """Keys' kernel."""
+    return np.where(x < 1, ((a + 2) * x - (a + 3)) * x * x + 1, (((x - 5) * x + 8) * x - 4) * a)
 
 
-# Each filter's reach, and its weight at a distance within that.
+# Each filter's radius, and its weight at a distance within that radius.
 _FILTERS: dict[str, tuple[int, Callable[[_Floats], _Floats]]] = {
     "bilinear": (1, lambda x: 1 - x),
-    "bicubic": (2, _bicubic),
+    "bicubic": (2, lambda x: _cubic(x, -0.5)),
     "lanczos": (3, lambda x: np.sinc(x) * np.sinc(x / 3)),
+    "opencv-linear": (1, lambda x: 1 - x),
+    "opencv-cubic": (2, lambda x: _cubic(x, -0.75)),
+    "opencv-lanczos4": (4, lambda x: np.sinc(x) * np.sinc(x / 4)),
 }
 
 
 class _Side(NamedTuple):
-    """Of `length` pixels, the span `part` is scaled to `scaled`, of which `kept` is computed."""
+    """Of `length` pixels, the span `part` is resized to `scaled`; only `kept` is computed."""
 
     length: int
     part: tuple[float, float]
@@ -53,9 +58,10 @@ def tables_for(
     reduction: int = 1,
     mirrored: tuple[bool, ...] = (False,) * 2,
 ) -> list[Table]:
-    """Across and down, for an upright image that is first reduced by averaging, as libjpeg would.
+    """The horizontal and the vertical table, for an upright image.
 
-    Its blocks begin at the stored top left corner, and so at the far end of a `mirrored` side.
+    The image is first reduced by averaging blocks, as in libjpeg. The blocks begin at the stored
+    top left corner, and so at the far end of a `mirrored` side.
     """
     reduced = -(-image[0] // reduction), -(-image[1] // reduction)
     size, kept, part = frame(reduced, preprocessing)
@@ -72,18 +78,15 @@ def tables_for(
 
 @lru_cache(maxsize=1024)
 def _table(side: _Side, method: Interpolation, grows: bool, reduction: int, overhang: int) -> Table:
-    if method.startswith(PREFIX):
-        scale = 1 / (side.scaled / side.length)
-        pixels, weights = taps_for(method, grows)(np.array(side.kept), scale)
-        first, weights = pixels[:, 0], weights / (LINEAR_ONE if weights.dtype.kind == "i" else 1)
-    else:
-        first, weights = _as_pillow(side, method)
+    first, weights = (
+        _as_opencv(side, method, grows) if is_opencv(method) else _as_pillow(side, method)
+    )
     weights = weights.repeat(reduction, axis=1) * (_ONE / reduction)
     rounded = np.trunc(weights + np.copysign(0.5, weights))
     return np.column_stack([first * reduction - overhang, rounded]).astype(np.int32)
 
 
-def _as_pillow(side: _Side, method: str) -> tuple[NDArray[np.intp], _Floats]:
+def _as_pillow(side: _Side, method: str) -> _Taps:
     # Pillow holds a box in single precision.
     start, end = np.array(side.part, np.float32)
     scale, places = float(end - start) / side.scaled, np.array(side.kept)
@@ -91,10 +94,32 @@ def _as_pillow(side: _Side, method: str) -> tuple[NDArray[np.intp], _Floats]:
         # Step by step, so that the rounding errors add up as they do in Pillow.
         steps = np.cumsum([float(start) + scale / 2, *[scale] * (side.kept.stop - 1)])
         return steps[places].astype(np.intp), np.ones((len(places), 1))
-    (reach, weight_at), stretch = _FILTERS[method], max(scale, 1)
+    (radius, weight_at), stretch = _FILTERS[method], max(scale, 1)
     centres = float(start) + (places + 0.5) * scale
-    first = np.maximum(centres - reach * stretch + 0.5, 0).astype(np.intp)
-    pixels = first[:, None] + np.arange(math.ceil(2 * reach * stretch) + 1)
+    first = np.maximum(centres - radius * stretch + 0.5, 0).astype(np.intp)
+    pixels = first[:, None] + np.arange(math.ceil(2 * radius * stretch) + 1)
     distances = abs((pixels - centres[:, None] + 0.5) * (1 / stretch))
-    weights = np.where((distances < reach) & (pixels < side.length), weight_at(distances), 0)
+    weights = np.where((distances < radius) & (pixels < side.length), weight_at(distances), 0)
     return first, weights / weights.sum(axis=1, keepdims=True)
+
+
+def _as_opencv(side: _Side, method: str, grows: bool) -> _Taps:
+    """OpenCV does not widen a filter as it shrinks. `grows` is true if either side is enlarged."""
+    start, end = map(int, side.part)
+    # A double reciprocal, which rounds as OpenCV's does.
+    scale, places = 1 / (side.scaled / (end - start)), np.array(side.kept)[:, None]
+    first = (places * scale).astype(np.intp)
+    if method == "opencv-nearest":
+        weights = np.ones(first.shape)
+    elif method == "opencv-area" and grows:
+        share = (places + 1 - (first + 1) / scale).astype(np.float32).clip(0) % 1
+        weights = np.hstack([1 - share, share])
+    elif method == "opencv-area":
+        pixels, low = first + np.arange(math.ceil(scale) + 1), places * scale
+        weights = (np.minimum(pixels + 1, low + scale) - np.maximum(pixels, low)).clip(0)
+    else:
+        radius, weight_at = _FILTERS[method]
+        centres = ((places + 0.5) * scale - 0.5).astype(np.float32)
+        first = np.floor(centres).astype(np.intp) - radius + 1
+        weights = weight_at(abs(first + np.arange(2 * radius) - centres))
+    return start + first[:, 0], weights / weights.sum(axis=1, keepdims=True)

@@ -12,7 +12,7 @@ from dfbnet.engines.backends.devices.driver import Driver
 from dfbnet.engines.backends.devices.kernels import Kernels
 from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.images.jpeg import LONGEST_SIDE, MOST_PIXELS, Jpeg
-from dfbnet.engines.images.opencv_resizing import PREFIX
+from dfbnet.engines.images.resizing import is_opencv
 from dfbnet.engines.images.taps import Table, tables_for
 
 # Whether a turn swaps the sides, and whether it then mirrors the upright image across, and down.
@@ -57,7 +57,7 @@ class GpuResizer:
         )
         height, width, channels = preprocessing.shape
         # OpenCV neither rounds nor clips between its passes.
-        kept_bits = 6 if preprocessing.interpolation.startswith(PREFIX) else 0
+        kept_bits = 6 if is_opencv(preprocessing.interpolation) else 0
         self._shared = np.array([width, height, channels, kept_bits], np.int64)
         self._line_bytes = 2 * width * channels
         self._most_lines = max(_LINE_BYTES // self._line_bytes, LONGEST_SIDE)
