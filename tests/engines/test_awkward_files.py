@@ -84,6 +84,16 @@ def test_a_jpeg_may_lack_its_end_marker_but_no_row(options):
             decoded(whole[:-missing])
 
 
+def test_the_end_marker_of_a_thumbnail_is_not_taken_for_the_images():
+    whole = encode(PHOTO, "JPEG", progressive=True, comment=encode(PHOTO.reduce(8), "JPEG"))
+    np.testing.assert_array_equal(decoded(whole[:-2]), decoded(whole))
+
+
+def test_a_png_with_a_huge_profile_may_not_be_cut_short():
+    with pytest.raises(ImageError, match="cut short"):
+        decoded(GREY_TWINS["PNG with a huge profile"][:-200])
+
+
 def test_a_png_with_a_bad_checksum_is_called_damaged():
     content = encode(PHOTO, icc_profile=b"a profile").replace(b"ICC Profile", b"ICC profile")
     with pytest.raises(ImageError, match="damaged"):
@@ -96,8 +106,14 @@ def test_an_avif_is_judged_by_its_real_size(frames):
     content = encode(large, "AVIF", speed=10, save_all=True, append_images=[large] * (frames - 1))
     assert largest_frame(content) == 1400 * 1000
     understated = content.replace(struct.pack(">II", 1400, 1000), struct.pack(">II", 14, 10))
-    with pytest.raises(ImageTooLargeError):
-        decoded(understated, max_pixels=10_000)
+    for trailer in (b"", b"bytes that make no box"):
+        with pytest.raises(ImageTooLargeError):
+            decoded(understated + trailer, max_pixels=10_000)
+
+
+def test_an_avif_whose_real_size_cannot_be_found_is_refused():
+    with pytest.raises(ValueError, match="no AV1 sequence header"):
+        largest_frame(encode(PHOTO, "AVIF").replace(b"av01", b"av02"))
 
 
 def test_a_strip_or_a_huge_tile_counts_as_the_memory_that_it_takes():

@@ -1,110 +1,58 @@
-"""The size that an AVIF file's pictures really have.
+"""The real frame size of an AVIF file, from its AV1 sequence headers (section 5.5 of that spec).
 
-Pillow reports the container's claim, and the decoder allocates by the AV1 sequence header. This
-follows ISO 14496-12 (`iinf`, `iloc`, `stco`) and section 5.5 of the AV1 specification.
+Pillow and OpenCV check only the size that the container claims, while the decoder allocates by the
+sequence header. Neither exposes libavif's `imageSizeLimit`, which is 268 million pixels by default.
+So without this check a file of a few kilobytes could take gigabytes.
 """
 
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain
+
+from dfbnet.engines.images.heif_container import MAX_PARTS, BitReader, HeifContainer
 
 _SEQUENCE_HEADER = 1
-# Of boxes in a box, items in a file, pieces of an item, and units in a picture.
-_MOST = 4096
-
-
-class _Bits:
-    def __init__(self, data: memoryview) -> None:
-        self._data = data
-        self._position = 0
-
-    def take(self, count: int) -> int:
-        start, self._position = self._position // 8, self._position + count
-        if (end := -(-self._position // 8)) > len(self._data):
-            raise ValueError("a header ends early")
-        return int.from_bytes(self._data[start:end]) >> (-self._position % 8) & ((1 << count) - 1)
-
-    def take_bytes(self, count: int | None = None) -> memoryview:
-        taken = self._data[self._position // 8 :][:count]
-        self._position += 8 * len(taken)
-        return taken
-
-    def __bool__(self) -> bool:
-        return self._position < 8 * len(self._data)
 
 
 def largest_frame(content: bytes) -> int:
     """In pixels."""
-    file = memoryview(content)
-    streams = (*_items(file), *_first_samples(file))
-    units = (unit for stream in streams for unit in _units(_Bits(stream)))
-    headers = (data for kind, data in _few(units) if kind == _SEQUENCE_HEADER)
-    return max(map(_frame_pixels, map(_Bits, headers)), default=0)
+    file, sizes = HeifContainer(content), []
+    units = chain.from_iterable(map(_units, chain(_still_images(file), _first_frames(file))))
+    for count, (kind, payload) in enumerate(units):
+        if count == MAX_PARTS:
+            raise ValueError("it has too many parts")
+        if kind == _SEQUENCE_HEADER:
+            sizes.append(_frame_pixels(BitReader(payload)))
+    if not sizes:
+        raise ValueError("it has no AV1 sequence header")
+    return max(sizes)
 
 
-def _few(units: Iterator[tuple[int, memoryview]]) -> Iterator[tuple[int, memoryview]]:
-    yield from islice(units, _MOST)
-    if next(units, None):
-        raise ValueError("it has too many parts")
+def _still_images(file: HeifContainer) -> Iterator[memoryview]:
+    images = {item for item, kind, _ in file.items() if bytes(file.content[kind]) == b"av01"}
+    copied = 0
+    for item, spans in file.extents():
+        pieces = [file.content[span] for span in spans if item in images]
+        if len(pieces) > 1 and (copied := copied + sum(map(len, pieces))) > len(file.content):
+            raise ValueError("its images are larger than the file")
+        yield pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))
 
 
-def _boxes(data: memoryview, *path: bytes) -> Iterator[memoryview]:
-    if not path:
-        yield data
-        return
-    for _ in range(_MOST):
-        if len(data) < 8:
-            return
-        size, head = int.from_bytes(data[:4]) or len(data), 8
-        if size == 1:
-            size, head = int.from_bytes(data[8:16]), 16
-        if data[4:8] == path[0]:
-            yield from _boxes(data[head:size], *path[1:])
-        data = data[max(size, head) :]
-    raise ValueError("it has too many boxes")
-
-
-def _items(file: memoryview) -> Iterator[memoryview]:
-    meta = next(_boxes(file, b"meta"), file[:0])[4:]
-    pictures = set()
-    for listing in _boxes(meta, b"iinf"):
-        for entry in map(_Bits, _boxes(listing[8 if listing[0] else 6 :], b"infe")):
-            item = entry.take(32 if entry.take(32) >> 24 > 2 else 16)
-            if bytes(entry.take_bytes(6)[2:]) == b"av01":
-                pictures.add(item)
-    budget = _MOST
-    for table in map(_Bits, islice(_boxes(meta, b"iloc"), 1)):
-        version = table.take(32) >> 24
-        offset, length, base, index = (8 * table.take(4) for _ in range(4))
-        wide = 32 if version == 2 else 16
-        for _ in range(table.take(wide)):
-            item, is_inline = table.take(wide), version and table.take(16) & 15
-            table.take(16)
-            source = (next(_boxes(meta, b"idat"), file) if is_inline else file)[table.take(base) :]
-            if (budget := budget - 1 - (count := table.take(16))) < 0:
-                raise ValueError("it has too many parts")
-            spans = [
-                (table.take(index if version else 0), table.take(offset), table.take(length))
-                for _ in range(count)
-            ]
-            pieces = [source[start:][: size or None] for _, start, size in spans]
-            if item in pictures and sum(map(len, pieces)) > len(file):
-                raise ValueError("a picture is larger than its file")
-            if item in pictures:
-                yield pieces[0] if count == 1 else memoryview(b"".join(pieces))
-
-
-def _first_samples(file: memoryview) -> Iterator[memoryview]:
-    """Of an animation's tracks."""
-    for table in _boxes(file, b"moov", b"trak", b"mdia", b"minf", b"stbl"):
-        if not any(bytes(entries[12:16]) == b"av01" for entries in _boxes(table, b"stsd")):
+def _first_frames(file: HeifContainer) -> Iterator[memoryview]:
+    """The first frame of each track of an animation."""
+    for table in file.find(b"moov", b"trak", b"mdia", b"minf", b"stbl"):
+        formats = map(file.payload, file.find(b"stsd", inside=table))
+        if not any(bytes(entries[12:16]) == b"av01" for entries in formats):
             continue
-        for sizes in _boxes(table, b"stsz"):
+        for sizes in map(file.payload, file.find(b"stsz", inside=table)):
             size = int.from_bytes(sizes[4:8]) or int.from_bytes(sizes[12:16])
             for kind, end in ((b"stco", 12), (b"co64", 16)):
-                yield from (file[int.from_bytes(at[8:end]) :][:size] for at in _boxes(table, kind))
+                for offsets in map(file.payload, file.find(kind, inside=table)):
+                    yield file.content[int.from_bytes(offsets[8:end]) :][:size]
 
 
-def _units(stream: _Bits) -> Iterator[tuple[int, memoryview]]:
+def _units(data: memoryview) -> Iterator[tuple[int, memoryview]]:
+    """The type and payload of each open bitstream unit (OBU)."""
+    stream = BitReader(data)
     while stream:
         kind, is_extended, has_size, _ = stream.take(5) & 15, *map(stream.take, (1, 1, 1))
         stream.take(8 * is_extended)
@@ -116,7 +64,7 @@ def _units(stream: _Bits) -> Iterator[tuple[int, memoryview]]:
         yield kind, stream.take_bytes(size if has_size else None)
 
 
-def _frame_pixels(header: _Bits) -> int:
+def _frame_pixels(header: BitReader) -> int:
     take = header.take
     if is_reduced := take(5) & 1:
         take(5)

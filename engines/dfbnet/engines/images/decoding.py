@@ -3,15 +3,14 @@
 import io
 import math
 from contextlib import suppress
-from functools import partial
 
 from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 
 from dfbnet.engines.errors import DfbnetError, ImageError, ImageTooLargeError, shortage
+from dfbnet.engines.images import repairs
 from dfbnet.engines.images.av1 import largest_frame
+from dfbnet.engines.images.bit_depth import to_rgb
 from dfbnet.engines.images.heic import is_heic, open_heic
-from dfbnet.engines.images.levels import to_rgb
-from dfbnet.engines.images.repairs import jpeg_with_its_end, png_without_metadata
 
 MAX_PIXELS = 64_000_000
 # Pillow knows many more, and some of those (EPS) hand the bytes to another program.
@@ -33,13 +32,13 @@ _MOST_SLOW_PIXELS = 2**19
 Image.init()
 
 
-def decode(source: bytes | Image.Image, least: int, max_pixels: int) -> Image.Image:
-    """A large JPEG is decoded at a half, a quarter or an eighth, but no smaller than `least`."""
+def decode(source: bytes | Image.Image, min_side: int, max_pixels: int) -> Image.Image:
+    """A large JPEG is decoded at a half, a quarter or an eighth, but no smaller than `min_side`."""
     if isinstance(source, bytes) and not source:
         raise ImageError("the image is empty")
     try:
         if isinstance(source, bytes):
-            image = load(source, least, max_pixels)
+            image = load(source, min_side, max_pixels)
         else:
             _check_size(image := source, max_pixels)
             image.load()
@@ -58,34 +57,39 @@ def decode(source: bytes | Image.Image, least: int, max_pixels: int) -> Image.Im
         raise blame from error
 
 
-def load(content: bytes, least: int, max_pixels: int, repair: bool = True) -> Image.Image:
-    """The image as it is stored: not turned, and in its own mode. Errors are Pillow's."""
-    again, image = partial(load, least=least, max_pixels=max_pixels, repair=False), None
-    try:
-        image = _open(content)
-        # Only the header has been read so far.
-        _check_size(image, max_pixels)
-        if _stored_pixels(image, content) > 1.25 * max_pixels + _OVERHANG:
-            raise Image.DecompressionBombError
-        # For a HEIC, this would take the thumbnail, which is another picture.
-        if image.format != "HEIF":
-            image.draft(None, (least, least))
-        image.load()
-    except (OSError, ValueError) as error:
-        if repair and "MAX_TEXT" in str(error):
-            return again(png_without_metadata(content))
-        if not (repair and image and image.format == "JPEG" and "truncated" in str(error)):
-            raise
-    else:
+def load(content: bytes, min_side: int, max_pixels: int) -> Image.Image:
+    """The image as it is stored: not rotated, and in its own mode. Raises Pillow's errors."""
+
+    def load_repaired(repaired: bytes) -> Image.Image:
+        (image := _open(repaired, min_side, max_pixels)).load()
         return image
-    is_progressive, image = "progressive" in image.info, None
-    return jpeg_with_its_end(content, is_progressive, again)
+
+    try:
+        image = _open(content, min_side, max_pixels)
+        if repairs.lacks_end_marker(image, content):
+            is_progressive = "progressive" in image.info
+            return repairs.load_without_end_marker(content, is_progressive, load_repaired)
+        image.load()
+        return image
+    except ValueError:  # For a PNG, this is the type of Pillow's limits on metadata.
+        if not content.startswith(repairs.PNG_SIGNATURE):
+            raise
+    return load_repaired(repairs.without_compressed_metadata(content))
 
 
-def _open(content: bytes) -> Image.Image:
+def _open(content: bytes, min_side: int, max_pixels: int) -> Image.Image:
+    """Reads only the headers, and checks them against the limit."""
     if is_heic(content):
-        return open_heic(content)
-    return Image.open(io.BytesIO(content), formats=FORMATS)
+        image = open_heic(content)
+    else:
+        image = Image.open(io.BytesIO(content), formats=FORMATS)
+    _check_size(image, max_pixels)
+    if _stored_pixels(image, content) > 1.25 * max_pixels + _OVERHANG:
+        raise Image.DecompressionBombError
+    # For a HEIC, `draft` would pick the thumbnail, which may be a different image.
+    if image.format != "HEIF":
+        image.draft(None, (min_side, min_side))
+    return image
 
 
 def _check_size(image: Image.Image, max_pixels: int) -> None:
@@ -126,7 +130,7 @@ def upright_turn(image: Image.Image) -> Image.Transpose | None:
 
 
 def _why_unknown(source: bytes | Image.Image) -> str:
-    if isinstance(source, bytes) and source.startswith(b"\x89PNG\r\n\x1a\n"):
+    if isinstance(source, bytes) and source.startswith(repairs.PNG_SIGNATURE):
         return "the image is damaged or cut short: a PNG's header or metadata cannot be read"
     if isinstance(source, bytes) and source[:4] in TiffImagePlugin.PREFIXES:
         with suppress(Exception):

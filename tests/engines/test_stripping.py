@@ -8,9 +8,9 @@ import pytest
 from PIL import ExifTags, Image, PngImagePlugin
 
 from dfbnet.engines import ImageError
-from dfbnet.engines.images import metadata
+from dfbnet.engines.images import stripping
 from dfbnet.engines.images.decoding import MAX_PIXELS, decode, load
-from dfbnet.engines.images.metadata import without_metadata
+from dfbnet.engines.images.stripping import without_metadata
 from helpers import CAT, encode
 
 PHOTO = Image.open(CAT).convert("RGB").resize((192, 128))
@@ -98,7 +98,7 @@ def test_a_jpeg_may_lack_its_end_or_give_its_orientation_in_xmp():
 
 def test_a_copy_that_decodes_differently_is_never_kept(monkeypatch):
     for kind in ("jpeg", "webp"):
-        monkeypatch.setitem(metadata._COPIERS, kind, lambda *_: encode(PHOTO.rotate(180)))
+        monkeypatch.setitem(stripping._COPIERS, kind, lambda *_: encode(PHOTO.rotate(180)))
     assert stripped(tagged("WEBP", orientation=1))[1] == "png"
     with pytest.raises(ImageError, match="does not decode the same"):
         without_metadata(tagged("JPEG"))

@@ -15,7 +15,8 @@ from PIL import ExifTags, Image
 
 from dfbnet.engines.errors import ImageError
 from dfbnet.engines.images import decoding
-from dfbnet.engines.images.heif_metadata import blank_metadata
+from dfbnet.engines.images.heif_stripping import blank_metadata
+from dfbnet.engines.images.repairs import png_chunks
 
 # The image has been decoded once already, within the server's limit.
 _ANY_SIZE = sys.maxsize
@@ -94,18 +95,10 @@ def _jpeg_segment(marker: int, data: bytes) -> bytes:
 
 
 def _copy_png(content: bytes, exif: bytes) -> bytes:
-    chunks = (chunk for kind, chunk in _png_chunks(content) if kind in _PNG_PIXELS)
+    chunks = (chunk for kind, chunk in png_chunks(content) if kind in _PNG_PIXELS)
     header, *rest = chunks
     turn = _png_chunk(b"eXIf", exif) if exif else b""
     return b"".join([content[:8], header, turn, *rest, _png_chunk(b"IEND", b"")])
-
-
-def _png_chunks(content: bytes) -> Iterator[tuple[bytes, bytes]]:
-    start = 8
-    while (kind := content[start + 4 : start + 8]) not in (b"IEND", b""):
-        size = 12 + int.from_bytes(content[start : start + 4])
-        yield kind, content[start : start + size]
-        start += size
 
 
 def _png_chunk(kind: bytes, data: bytes) -> bytes:
