@@ -1,4 +1,4 @@
-"""Unusual samples, small damage, files that understate their size, and untidy folders."""
+"""Unusual bit depths, small damage, files that understate their size, and untidy folders."""
 
 import csv
 import gc
@@ -28,13 +28,13 @@ def decoded(content, max_pixels=MAX_PIXELS):
     return np.asarray(decode(content, 1000, max_pixels)).astype(int)
 
 
-def tiff(samples, bits, **tags):
+def tiff(values, bits, **tags):
     """Uncompressed, in one strip. Tags are given as t262=0."""
     fields = {256: 96, 257: 64, 258: bits, 259: 1, 262: 1, 273: 8, 277: 1, 278: 64}
-    fields |= {279: len(samples)} | {int(name[1:]): value for name, value in tags.items()}
+    fields |= {279: len(values)} | {int(name[1:]): value for name, value in tags.items()}
     entries = b"".join(struct.pack("<HHII", tag, 4, 1, fields[tag]) for tag in sorted(fields))
     directory = struct.pack("<H", len(fields)) + entries + bytes(4)
-    return b"II*\0" + struct.pack("<I", 8 + len(samples)) + samples + directory
+    return b"II*\0" + struct.pack("<I", 8 + len(values)) + values + directory
 
 
 def twelve_bits(levels):
@@ -55,12 +55,12 @@ GREY_TWINS = {
 
 
 @pytest.mark.parametrize("kind", GREY_TWINS)
-def test_it_gives_the_picture_of_its_plain_twin(kind):
+def test_it_gives_the_pixels_of_its_plain_twin(kind):
     np.testing.assert_array_equal(decoded(GREY_TWINS[kind])[:, :, 0], GREY)
 
 
 @pytest.mark.parametrize(
-    ("samples", "bits", "tags", "named"),
+    ("values", "bits", "tags", "named"),
     [
         (DEEP.astype("<i4"), 32, {"t339": 2}, "32-bit integers from"),
         ((GREY.astype("<i2") - 128) * 8, 16, {"t339": 2}, "signed"),
@@ -70,9 +70,9 @@ def test_it_gives_the_picture_of_its_plain_twin(kind):
         (DEEP.repeat(2), 16, {"t277": 2, "t338": 2}, "2 channels of these 16-bit"),
     ],
 )
-def test_samples_of_unknown_scale_are_refused_by_name(samples, bits, tags, named):
+def test_values_of_unknown_scale_are_refused_by_name(values, bits, tags, named):
     with pytest.raises(ImageError, match=named):
-        decoded(tiff(samples.tobytes(), bits, **tags))
+        decoded(tiff(values.tobytes(), bits, **tags))
 
 
 @pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_rows": 1}])

@@ -167,7 +167,7 @@ def test_names_members_and_dictionaries_have_limits(monkeypatch):
 )
 def test_a_shard_that_is_not_read_whole_stops_a_sample(name, content):
     write_files(Path("in"), FILES | {name: content})
-    with pytest.raises(DfbnetError, match=f"in/{name}: .*not be of the whole"):
+    with pytest.raises(DfbnetError, match=f"in/{name}: .*could bias the sample"):
         shuffled_images("in")
 
 
@@ -181,7 +181,7 @@ def test_a_folder_that_cannot_be_listed_stops_a_sample_or_a_data_set(monkeypatch
         find(Path("in"))
 
 
-def test_a_pattern_passes_over_no_folder(monkeypatch):
+def test_a_pattern_skips_no_folder(monkeypatch):
     write_files(Path("in"), {"open/a.tar": WHOLE, "closed/a.tar": WHOLE, "notes": b""})
     assert len(find_sources("in/*/*.tar")) == 2
     close_folder(monkeypatch, "closed")
@@ -189,7 +189,7 @@ def test_a_pattern_passes_over_no_folder(monkeypatch):
         find_sources("in/*/*.tar")
 
 
-def test_no_remote_folder_is_passed_over(monkeypatch):
+def test_no_remote_folder_is_skipped(monkeypatch):
     paths = ["a.tar", "b/a.tar", "b/closed/a.tar", "c/s-1.tar"]
     root = write_files(Path("in").absolute(), dict.fromkeys(paths, WHOLE)).as_uri()
 
@@ -223,7 +223,7 @@ def test_a_file_that_cannot_be_read_stops_a_sample_before_any_is_decoded():
         shuffled_images("list.txt")
 
 
-def test_a_linked_photo_or_an_inner_archive_is_not_passed_over():
+def test_a_linked_image_or_an_inner_archive_is_not_skipped():
     write_files(Path(), {"a.jpg": CAT.read_bytes(), "b.tar": tar_of({"c.tar": WHOLE})})
     Path("copy.jpg").hardlink_to("a.jpg")
     with tarfile.open("links.tar", "w") as archive:
@@ -231,8 +231,8 @@ def test_a_linked_photo_or_an_inner_archive_is_not_passed_over():
             archive.add(name)
         (again := tarfile.TarInfo("a.jpg")).type, again.linkname = tarfile.LNKTYPE, "a.jpg"
         archive.addfile(again)
-    photo, link = read(Path("links.tar").read_bytes())[0].values()
-    assert photo == CAT.read_bytes()
+    image, link = read(Path("links.tar").read_bytes())[0].values()
+    assert image == CAT.read_bytes()
     assert isinstance(read(tar_of({"inner": WHOLE}))[0]["inner"], UnreadableError)
     assert (type(link), "--hard-dereference" in str(link)) == (ImageError, True)
     assert isinstance(read(Path("b.tar").read_bytes())[0]["c.tar"], UnreadableError)
@@ -254,7 +254,7 @@ def test_only_a_few_files_that_are_gone_or_no_images_may_be_skipped(bundle):
             lambda files: [path for path, _ in readable_images(files, preprocessing)],
         ):
             assert kept(paths) == [CAT]
-            with pytest.raises(DfbnetError, match=r"cannot read loop\.jpg.*not be of the whole"):
+            with pytest.raises(DfbnetError, match=r"cannot read loop\.jpg.*could bias the sample"):
                 kept([*paths, Path("loop.jpg")])
             with pytest.raises(DfbnetError, match="over 10% of the 33 images had to be skipped"):
                 kept(paths * 11)

@@ -103,7 +103,7 @@ def test_a_strip_is_trimmed_for_opencv_as_on_the_cpu(gpu, monkeypatch):
 
 
 @pytest.mark.parametrize(("side", "reduction"), [(203, 2), (395, 4), (771, 8)])
-def test_a_large_photo_is_framed_as_the_cpus_smaller_decoding_is(gpu, side, reduction):
+def test_a_large_jpeg_is_framed_as_the_cpus_smaller_decoding_is(gpu, side, reduction):
     preprocessing, photo = preprocessing_of(size=28, resize=32), Image.open(CAT).convert("RGB")
     files = [jpeg_of(photo.resize((side + 70, side)), orientation) for orientation in range(1, 9)]
     assert {for_gpu(file, preprocessing).reduction for file in files} == {reduction}
@@ -112,7 +112,7 @@ def test_a_large_photo_is_framed_as_the_cpus_smaller_decoding_is(gpu, side, redu
 
 @pytest.mark.parametrize("method", ["bilinear", "bicubic", "lanczos", "opencv-linear"])
 @pytest.mark.parametrize("size", [12, 32, 64, 224, 384])
-def test_a_sound_decoder_leaves_room_on_the_probes_for_another_rounding(gpu, size, method):
+def test_a_correct_decoder_leaves_a_margin_on_the_probes_for_another_rounding(gpu, size, method):
     files = [probe.read_bytes() for probe in PROBES.iterdir()]
     assert max(gaps(preprocessing_of(size=size, interpolation=method), files)) <= TOLERANCE / 2
 
@@ -121,9 +121,9 @@ def test_a_batch_that_outgrows_a_buffer_is_split(gpu, monkeypatch):
     random, preprocessing = np.random.default_rng(0), preprocessing_of(size=32)
     files = [jpeg_of(noise(random, 60 + n, 50)) for n in range(12)]
     for limits in (
-        {"MOST_PIXELS": 9000},
+        {"MAX_GPU_PIXELS": 9000},
         {"_TABLE_BYTES": 9000},
-        {"_LINE_BYTES": 0, "LONGEST_SIDE": 120},
+        {"_LINE_BYTES": 0, "MAX_GPU_SIDE": 120},
     ):
         with monkeypatch.context() as patch:
             for name, limit in limits.items():
@@ -135,20 +135,20 @@ def test_a_batch_that_outgrows_a_buffer_is_split(gpu, monkeypatch):
 
 def test_only_files_on_which_the_decoders_must_agree_go_to_the_gpu():
     preprocessing, image = preprocessing_of(size=32), noise(np.random.default_rng(0), 64, 48)
-    sound = jpeg_of(image)
-    assert for_gpu(sound, preprocessing, max_pixels=64 * 48)
-    assert not for_gpu(sound, preprocessing, max_pixels=64 * 48 - 1)
+    valid = jpeg_of(image)
+    assert for_gpu(valid, preprocessing, max_pixels=64 * 48)
+    assert not for_gpu(valid, preprocessing, max_pixels=64 * 48 - 1)
     # Phones append a depth map or a film.
-    assert for_gpu(sound + b"and more", preprocessing).content == sound
+    assert for_gpu(valid + b"and more", preprocessing).content == valid
     assert for_gpu(jpeg_of(image, restart_marker_rows=1), preprocessing)
     others = {
-        "cut short": sound[:-200],
-        "no header": sound[:20] + sound[-2:],
-        "cut, and then another": sound[:-200] + sound,
-        "a marker in its scan": sound[:-200] + b"\xff\xc0" + sound[-200:],
-        "no scan": sound[: sound.index(b"\xff\xda") + 14] + sound[-2:],
-        "no quantisers": sound.replace(b"\xff\xdb", b"\xff\xfe"),
-        "lossless": sound.replace(b"\xff\xc0", b"\xff\xc3"),
+        "cut short": valid[:-200],
+        "no header": valid[:20] + valid[-2:],
+        "cut, and then another": valid[:-200] + valid,
+        "a marker in its scan": valid[:-200] + b"\xff\xc0" + valid[-200:],
+        "no scan": valid[: valid.index(b"\xff\xda") + 14] + valid[-2:],
+        "no quantisers": valid.replace(b"\xff\xdb", b"\xff\xfe"),
+        "lossless": valid.replace(b"\xff\xc0", b"\xff\xc3"),
         "progressive": jpeg_of(image, progressive=True),
         "CMYK": jpeg_of(image.convert("CMYK")),
         "stored as RGB": jpeg_of(image, keep_rgb=True),

@@ -113,7 +113,7 @@ def test_cpu_builds_of_the_libraries_are_named(gpu, monkeypatch):
         ("raise OSError('wrong ELF class')", r"does not load \(wrong ELF"),
         ("import tensorrt_bindings_that_are_gone", r"does not load \(No module"),
         ("__version__ = '10.0.1'", "10.0.1 is too old; install 10.1 or later"),
-        ("", "is not whole"),
+        ("", "is incomplete"),
     ],
 )
 def test_a_broken_tensorrt_is_named_and_hides_nothing(
@@ -145,7 +145,7 @@ def test_a_broken_tensorrt_does_not_stop_an_export(
 def test_a_failed_capture_falls_back_to_plain_launches(
     gpu, bundle, pixels, scores, backend, caplog
 ):
-    gpu.spoils_captures = True
+    gpu.breaks_captures = True
     with Classifier.load(bundle, backend=backend) as classifier:
         (answer,) = classifier.classify(pixels[:1], forcing(2))
     assert answer.probabilities == pytest.approx(scores[2, 0], abs=1e-4)

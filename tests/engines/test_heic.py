@@ -48,7 +48,7 @@ def test_without_a_current_library_the_error_names_the_extra(content, state, mon
         decode(b"some other file", 12, MAX_PIXELS)
 
 
-def test_the_photo_is_decoded_and_never_its_thumbnail(content):
+def test_the_main_image_is_decoded_and_never_its_thumbnail(content):
     found = np.asarray(decode(content, 12, MAX_PIXELS), int)
     assert np.abs(found - np.asarray(PHOTO)).mean() < 3
 

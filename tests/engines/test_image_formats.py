@@ -95,15 +95,15 @@ def test_half_a_file_is_an_error_and_never_half_an_image(kind):
 
 
 def test_a_large_jpeg_is_decoded_smaller_and_gives_nearly_the_same(monkeypatch):
-    content, sizes, cut = save(PHOTO.resize((960, 640)), "JPEG"), [], images._cut
+    content, sizes, cut = save(PHOTO.resize((960, 640)), "JPEG"), [], images._resize_and_crop
     monkeypatch.setattr(
-        images, "_cut", lambda image, *how: sizes.append(image.size) or cut(image, *how)
+        images, "_resize_and_crop", lambda image, *how: sizes.append(image.size) or cut(image, *how)
     )
     assert distance(content, Image.open(io.BytesIO(content))) < 0.5
     assert sizes == [(120, 80), (960, 640)]
 
 
-def test_odd_exif_does_not_spoil_a_sound_photo():
+def test_odd_exif_does_not_fail_a_valid_image():
     # The orientation is 3, and the resolution, which should be a fraction, is text.
     tags = struct.pack("<HHHII", 2, 0x0112, 3, 1, 3) + struct.pack(
         "<HHI4sI", 0x011A, 2, 4, b"abc", 0

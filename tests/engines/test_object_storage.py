@@ -116,14 +116,21 @@ def test_evaluate_and_calibrate_fetch_a_sample_once(bucket, files, scores, own_b
     keys = [f"class {label}/{name}" for label, name in zip(labels, files, strict=True)]
     bucket.put({f"test/{key}": content for key, content in zip(keys, files.values(), strict=True)})
     bucket.put({"shards/0.tar.gz": tar_of(dict(zip(keys, files.values(), strict=True)), "w:gz")})
-    flags = (own_bundle, "--thresholds", "1,1,0", "--max-images", 20, "--json")
-    report = json.loads(run("dfbnet", "evaluate", "--data", "s3://bucket/test", *flags).stdout)
+    options = (own_bundle, "--thresholds", "1,1,0", "--max-images", 20, "--json")
+    report = json.loads(run("dfbnet", "evaluate", "--data", "s3://bucket/test", *options).stdout)
     assert (report["images"], report["main_error"], len(bucket.reads("test/"))) == (20, 0, 20)
 
-    flags = (own_bundle, "--data", "s3://bucket/shards/*.gz", "--max-disagreement", 0.99, "--json")
-    assert json.loads(run("dfbnet", "calibrate", *flags).stdout)["images"] == len(files)
+    options = (
+        own_bundle,
+        "--data",
+        "s3://bucket/shards/*.gz",
+        "--max-disagreement",
+        0.99,
+        "--json",
+    )
+    assert json.loads(run("dfbnet", "calibrate", *options).stdout)["images"] == len(files)
     bucket.fault = lambda method, path, _: 500 if method == "GET" and "tar" in path else None
-    assert "not be of the whole" in run("dfbnet", "calibrate", *flags, status=1).stderr
+    assert "could bias the sample" in run("dfbnet", "calibrate", *options, status=1).stderr
 
 
 def test_credentials_that_expire_stop_a_sample_or_a_pattern(bucket, job, bundle, tmp_path):
@@ -134,7 +141,7 @@ def test_credentials_that_expire_stop_a_sample_or_a_pattern(bucket, job, bundle,
         403 if "07.png" in path or "shards/b" in unquote(query) else None
     )
     done = run("dfbnet", "evaluate", bundle, "--data", job[0], status=1)
-    assert "07.png: AccessDenied. Without it" in done.stderr
+    assert "07.png: AccessDenied. Skipping it could bias" in done.stderr
     done = run("dfbnet", "classify", "s3://bucket/shards/*/*.tar", "--bundle", bundle, status=1)
     assert "AccessDenied" in done.stderr
 

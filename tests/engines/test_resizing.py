@@ -39,7 +39,7 @@ def test_any_size_and_crop_keeps_the_same_part(height, width, size, margin):
 
 
 @pytest.mark.parametrize("exact", [True, False])
-def test_the_server_resizes_quickly_unless_told_otherwise(bundle, monkeypatch, exact):
+def test_the_server_resizes_quickly_by_default(bundle, monkeypatch, exact):
     used = []
 
     def spy(*arguments):
@@ -70,14 +70,14 @@ def test_a_certified_bundle_is_resized_as_it_was_proved(own_bundle, monkeypatch,
         monkeypatch.setitem(RESIZERS, name, partial(spy, name, resize))
     edit_manifest(own_bundle, preprocessing=PREPROCESSING.model_dump() | {"squash": True})
     certify_by_hand(own_bundle, (0.5, 0.5, 0.0), resizing=proved_with)
-    photo = encode(noise(120, 160))
+    image = encode(noise(120, 160))
 
     async def scenario(client):
-        return await client.post("/classify", content=photo)
+        return await client.post("/classify", content=image)
 
     assert run_in_process("alone", Model.load(own_bundle), scenario).is_success
     with Classifier.load(own_bundle) as classifier:
-        classifier.classify([photo])
+        classifier.classify([image])
     assert used == [proved_with] * 2
 
 

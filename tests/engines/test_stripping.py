@@ -1,4 +1,4 @@
-"""A sampled photo loses its metadata, and the model still sees the same pixels."""
+"""A stripped image loses its metadata, and the model still sees the same pixels."""
 
 import io
 

@@ -56,15 +56,15 @@ def test_lists_and_ranges_may_have_a_query(site):
 
 
 def test_a_redirect_is_followed_as_it_is_written(site):
-    site.files[f"/b.jpg{SIGNED}"] = b"photo"
+    site.files[f"/b.jpg{SIGNED}"] = b"image"
     site.faults.append((302, {"Location": f"/b.jpg{SIGNED}"}))
-    assert fetch(f"{site.url}/a.jpg") == b"photo"
+    assert fetch(f"{site.url}/a.jpg") == b"image"
 
 
 def test_a_busy_server_is_asked_again_when_it_says(site, waits):
-    site.files["/a.jpg"], later = b"photo", formatdate(time.time() + 100, usegmt=True)
+    site.files["/a.jpg"], later = b"image", formatdate(time.time() + 100, usegmt=True)
     site.faults += [(429, {"Retry-After": 30}), (503, {"Retry-After": later}), (502, {})]
-    assert fetch(f"{site.url}/a.jpg") == b"photo"
+    assert fetch(f"{site.url}/a.jpg") == b"image"
     assert (waits[0], waits[1] > 30, waits[2] < 2) == (30, True, True)
 
 
@@ -95,7 +95,7 @@ def test_a_download_that_is_cut_short_is_no_image(site):
 
 
 def test_a_file_of_unknown_size_is_not_fetched_whole_to_be_refused(site, monkeypatch):
-    monkeypatch.setattr(source_file, "_WORTH_A_LOOK_FIRST", 1000)
+    monkeypatch.setattr(source_file, "_SNIFF_ABOVE_BYTES", 1000)
     monkeypatch.setattr(source_file, "MAX_FILE_BYTES", 3000)
     site.files = {"/film": bytes(9000), "/a.jpg": bytes(9000), "/b.jpg": bytes(2000)}
     site.files["/shard"] = tar_of({"0.jpg": b""})

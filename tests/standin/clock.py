@@ -1,4 +1,4 @@
-"""A GPU's time, which only its launches move on, each in proportion to its padded batch."""
+"""A GPU's clock, which only launches advance, each in proportion to its padded batch."""
 
 from dfbnet.engines.backends.devices.cuda import CudaDevice
 from dfbnet.engines.runtime.scheduler import MIN_WAIT, Scheduler

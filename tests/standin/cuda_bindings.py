@@ -193,7 +193,7 @@ def graph_calls(gpu, cuda):
         queue = gpu.stream(int(hStream))
         work, queue.captured = queue.captured, None
         gpu.require(work is not None, "the stream is not capturing")
-        if gpu.spoils_captures:
+        if gpu.breaks_captures:
             return cuda.CUresult.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, None
         return keep(cuda.CUgraph, work)
 

@@ -1,4 +1,4 @@
-"""Memory, contexts and streams, with every rule that the real ones enforce, or punish later."""
+"""Memory, contexts and streams, with every rule that the real ones enforce, or fail on later."""
 
 import math
 import mmap
@@ -38,14 +38,14 @@ class Gpu:
         # A test may change these, to make another GPU or a fault.
         self.count, self.compute_capability, self.driver_version = 1, (8, 9), 13000
         self.free_memory, self.registers_memory = 8 << 30, True
-        self.has_failed = self.is_taken = self.spoils_captures = False
+        self.has_failed = self.is_taken = self.breaks_captures = False
         # Kept to the end, so that no address is given out twice.
         self._mappings = {}
         self._thread = threading.local()
         self.forget()
 
     def forget(self):
-        """Starts the records afresh."""
+        """Clears the records."""
         self.uploaded, self.downloaded, self.copied, self.launches = [], [], [], []
         self.graph_launches = self.waits = 0
         self.kernel_launches, self.decoded = [], []
@@ -108,7 +108,7 @@ class Gpu:
     def copy_to_device(self, target, source, stream):
         self.require_pinned(source)
         self.uploaded.append(size := source.nbytes)
-        # It may land at any time from now, so what lay there is lost at once.
+        # It may land at any time from now, so what was there is lost at once.
         if any(queue.pending for handle, queue in self.streams.copy().items() if handle != stream):
             self.bytes_at(target, size).fill(POISON)
         self.stream(stream).enqueue(lambda: np.copyto(self.bytes_at(target, size), flat(source)))

@@ -16,7 +16,7 @@ def install(gpu, monkeypatch):
     real_decoder = real.Decoder
     # A test may change these: which files nvJPEG declines, and whether it ignores our options.
     gpu.declines, gpu.upsamples_crudely = lambda content: False, False
-    # By file: another, whose pixels it gets instead.
+    # Maps a file to another file, whose pixels it gets instead.
     gpu.mistakes = {}
     # None, "sound" or "crude".
     gpu.decoding_hardware = None

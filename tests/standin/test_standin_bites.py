@@ -62,7 +62,7 @@ BREAKS = {
     "scratch for the smallest engine": (
         *(TensorRtBackend.__init__, "max(1, ", "min(", "too little scratch"),
     ),
-    "no wait for pixels that go up beside a launch": (
+    "no wait for pixels that are uploaded during a launch": (
         *(CudaLane.upload, "driver.queue_wait(self._stream, self._landed)", "pass", WRONG_SCORES),
     ),
     "no compaction": (

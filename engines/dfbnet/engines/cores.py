@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def usable_cores() -> int:
-    """A container sees all the cores of its host, and is held back by a quota of their time."""
+    """A container sees all the cores of its host, but is limited by a CPU quota."""
     seen = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(seen, cpu_quota(Path("/")) or seen)
 
@@ -27,7 +27,7 @@ def _quotas(root: Path) -> Iterator[int]:
     version_2 = [[mount / folder / "cpu.max"] for folder in (group, *group.parents)]
     version_1 = [mount / "cpu" / f"cpu.cfs_{name}_us" for name in ("quota", "period")]
     for files in (*version_2, version_1):
-        # No quota is a missing file, the word "max", or -1.
+        # A missing file, the word "max" and -1 all mean that there is no quota.
         with suppress(OSError, ValueError):
             quota, period = map(int, " ".join(file.read_text() for file in files).split())
             if quota > 0:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Self
 
-_LACKING = {
+_RESOURCES = {
     errno.ENOMEM: "memory",
     errno.EMFILE: "file descriptors",
     errno.ENFILE: "file descriptors",
@@ -46,7 +46,7 @@ class ImageTooLargeError(ImageError):
 
 
 class UnreadableError(ImageError):
-    """A file's bytes or a folder's names cannot be had, which says nothing of the images there."""
+    """A file cannot be read or a folder cannot be listed. The images there may be valid."""
 
 
 class TensorError(DfbnetError):
@@ -80,13 +80,13 @@ class ScoreError(DfbnetError):
 
 
 class ShortageError(DfbnetError):
-    """The machine lacks something, through no fault of the input."""
+    """The machine is out of a resource, through no fault of the input."""
 
     code = "out_of_resources"
 
 
 class WriteError(OSError):
-    """The system's own error names no file once that is open, or else names a temporary one."""
+    """Names the file. The system's own error names none once it is open, or a temporary one."""
 
     def __str__(self) -> str:
         hint = "; see `ulimit -f`" if self.errno == errno.EFBIG else ""
@@ -95,33 +95,33 @@ class WriteError(OSError):
 
 @contextmanager
 def writing(name: str | os.PathLike[str]) -> Iterator[None]:
-    """Around the writing of a file, so that a failure names it."""
+    """Wraps the writing of a file, so that a failure names it."""
     try:
         yield
     except WriteError:
         raise
     except OSError as error:
         reason = error.strerror or first_line(error)
-        # What `mkdir` says of a file that is in a folder's place.
+        # `mkdir` raises this when a file is in the folder's place.
         if isinstance(error, FileExistsError):
             reason = f"{error.filename} is not a folder"
         raise WriteError(error.errno, reason, os.fspath(name)) from error
 
 
 def shortage(error: BaseException) -> ShortageError | None:
-    """What `error` means, if it is a lack of memory, descriptors, threads or disk space."""
-    lacking = _LACKING.get(getattr(error, "errno", None) or 0)
-    # Image decoders and Python's threads tell it only in words.
-    words = str(error).lower() if isinstance(error, OSError | RuntimeError) else ""
-    if isinstance(error, MemoryError) or "out of memory" in words or words == "decoder error -9":
-        lacking = "memory"
-    if words == "can't start new thread":
-        lacking = "threads"
-    return ShortageError(f"this machine is out of {lacking}; try again") if lacking else None
+    """A `ShortageError`, if `error` means a lack of memory, descriptors, threads or disk space."""
+    resource = _RESOURCES.get(getattr(error, "errno", None) or 0)
+    # Image decoders and Python's threads report it only in the message.
+    text = str(error).lower() if isinstance(error, OSError | RuntimeError) else ""
+    if isinstance(error, MemoryError) or "out of memory" in text or text == "decoder error -9":
+        resource = "memory"
+    if text == "can't start new thread":
+        resource = "threads"
+    return ShortageError(f"this machine is out of {resource}; try again") if resource else None
 
 
 def is_out_of_gpu_memory(error: BaseException | None) -> bool:
-    """Of work on a GPU. Most libraries say it only in words, which may be those of a cause."""
+    """For errors from GPU work. Most libraries report it only in a message, perhaps a cause's."""
     while error and not _GPU_IS_FULL.search(str(error).lower()):
         error = error.__cause__
     return error is not None

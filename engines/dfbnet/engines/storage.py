@@ -1,4 +1,4 @@
-"""Object storage, and whatever else fsspec reaches by URL. It is imported only for a URL."""
+"""Object storage, and whatever else fsspec reaches by URL. fsspec is imported on demand."""
 
 import io
 import logging
@@ -13,10 +13,10 @@ from typing import Any, TypeAlias
 
 from dfbnet.engines.errors import DfbnetError, UnreadableError, first_line, missing_extra
 
-# What fsspec says of a file. The keys that all file systems have are name, size and type.
+# fsspec's `info` for a file. Every file system gives name, size and type.
 Details: TypeAlias = dict[str, Any]
 
-# What one process has under way, to hide each request's wait.
+# Concurrent requests in one process, to hide their latency.
 REQUESTS_AT_ONCE = 32
 
 _ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://[^/]*")
@@ -40,24 +40,24 @@ def without_query(name: str) -> str:
 
 
 def redacted(text: str) -> str:
-    """For a message or a log."""
+    """Removes credentials and queries from URLs, for a message or a log."""
     return _QUERY.sub(r"\1?...", _USER.sub("", text))
 
 
 def filesystem(url: str) -> Any:
     origin = _ORIGIN.match(url)
     assert origin is not None
-    # Or each thread that reads would open a session of its own, which takes seconds in all.
+    # Without the lock, each reading thread would open its own session, which takes seconds.
     with _OPENING:
         return _filesystem(origin[0])
 
 
 @cache
 def _filesystem(origin: str) -> Any:
-    """By the host alone, since fsspec would take a `::` in a file's name for its own syntax."""
+    """Takes only the origin, since fsspec would take a `::` in a file's name for its own syntax."""
     import fsspec
 
-    # Else Python would print the traceback of each failed read, which is also raised.
+    # fsspec logs the traceback of each failed read, as well as raising it.
     logging.getLogger("fsspec").addHandler(logging.NullHandler())
     try:
         if origin.startswith(_WEB):
@@ -70,7 +70,7 @@ def _filesystem(origin: str) -> Any:
             raise missing_extra(redacted(origin), "s3") from error
         raise DfbnetError(redacted(f"cannot use {origin}: {error}")) from error
     except ValueError as error:
-        # A slip in one line of a list, which must not end the others.
+        # A typo in one line of a list must not stop the others.
         raise UnreadableError(redacted(f"cannot use {origin}: {error}")) from error
     system.dircache.use_listings_cache = False
     if origin.startswith(_S3):
@@ -80,7 +80,7 @@ def _filesystem(origin: str) -> Any:
 
 @contextmanager
 def as_os_errors() -> Iterator[None]:
-    """Each storage library has its own types, for missing credentials or a lost connection."""
+    """Each storage library has its own exceptions, for missing credentials or a lost connection."""
     try:
         yield
     except (OSError, DfbnetError, MemoryError):
@@ -106,16 +106,16 @@ def details_of(url: str) -> Details:
 
 
 def change_mark(details: Details) -> str:
-    """It differs once the file has been written again."""
+    """A value that changes when the file is rewritten."""
     return next((str(details[key]) for key in _CHANGE_MARKS if key in details), "")
 
 
-def read_url(url: str, most: int) -> bytes:
+def read_url(url: str, limit: int) -> bytes:
     try:
         with as_os_errors():
-            content: bytes = filesystem(url).cat_file(url, start=0, end=most)
+            content: bytes = filesystem(url).cat_file(url, start=0, end=limit)
     except OSError as error:
-        # What S3 says of an empty object.
+        # S3's answer to a range in an empty object.
         if "InvalidRange" in str(error.__cause__):
             return b""
         raise
@@ -131,7 +131,7 @@ def open_location(location: str) -> io.BufferedReader:
 
 
 def files_under(url: str) -> Iterator[tuple[str, Details]]:
-    """Each with its path below `url`. Only a page of the listing, or a folder, is in memory."""
+    """Each file's path below `url`, and its details. Only one page or folder is held in memory."""
     system = filesystem(url)
     with as_os_errors():
         root = system._strip_protocol(url).rstrip("/") + "/"
@@ -155,7 +155,7 @@ def urls_matching(pattern: str) -> dict[str, Details]:
 
 
 def _matches(system: Any, folder: str, parts: list[str]) -> Iterator[tuple[str, Details]]:
-    """fsspec's `walk` and `glob` pass over a subfolder that they cannot list, whatever is asked."""
+    """fsspec's `walk` and `glob` silently skip a subfolder that they cannot list."""
     part, *rest = parts
     if part == "**" and rest:
         yield from _matches(system, folder, rest)
@@ -170,7 +170,7 @@ def _matches(system: Any, folder: str, parts: list[str]) -> Iterator[tuple[str, 
 
 
 def _objects_under(system: Any, root: str) -> Iterator[tuple[str, Details]]:
-    """s3fs would gather a folder whole, and a bucket's millions often lie in one."""
+    """s3fs would list a whole folder at once, and one folder often holds millions of objects."""
     bucket, _, prefix = root.partition("/")
     request = {"Bucket": bucket, "Prefix": prefix}
     while True:

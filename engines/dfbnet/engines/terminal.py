@@ -13,7 +13,7 @@ from typing import Any, TextIO, TypeAlias, TypeVar
 from dfbnet.engines.errors import DfbnetError, writing
 
 Item = TypeVar("Item")
-# Given how many are done, and of how many if that is known yet.
+# Called with the number done, and the total if it is known yet.
 ShowProgress: TypeAlias = Callable[[int, int | None], None]
 
 _SECONDS_BETWEEN_LINES = 20
@@ -43,7 +43,7 @@ def progress(description: str) -> Iterator[ShowProgress]:
 
 
 class _ProgressLines:
-    """A line now and then, for a log file."""
+    """Progress as an occasional log line, when there is no terminal."""
 
     def __init__(self, description: str) -> None:
         self._description = description
@@ -60,7 +60,7 @@ class _ProgressLines:
             text = f"{done / total:.0%}, {left} to go"
         logging.getLogger("dfbnet").info("%s: %s", self._description, text)
         self._last = now
-        # The rate is from the first line on, since the first items may have been done before.
+        # Measure the rate from the first line on, since a resumed run skips its first items.
         if not self._done_then:
             self._since, self._done_then = now, done
 
@@ -97,7 +97,7 @@ def show_logs(level: int) -> None:
 
 
 class _NamedOutput:
-    """Standard output, which may be a file on a full disk."""
+    """Standard output whose write errors name it, since it may be a file on a full disk."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -116,7 +116,7 @@ class _NamedOutput:
 
 @contextmanager
 def _named_output() -> Iterator[None]:
-    # A program may have been started with none.
+    # A program may have been started with no standard output.
     stream = sys.stdout or io.StringIO()
     with redirect_stdout(output := _NamedOutput(stream)):
         try:
@@ -125,7 +125,7 @@ def _named_output() -> Iterator[None]:
             try:
                 output.flush()
             except OSError as error:
-                # Or Python would try again as it ends, and complain again.
+                # If it stayed open, Python would flush it at exit and report the error again.
                 with suppress(OSError):
                     stream.close()
                 # A reader such as `head` has had all that it wants.

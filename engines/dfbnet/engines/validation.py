@@ -1,4 +1,4 @@
-"""What all validated settings and stored documents share."""
+"""Pydantic helpers that settings and stored documents share."""
 
 from typing import Annotated, Any
 
@@ -14,7 +14,7 @@ class Frozen(BaseModel):
 
 
 def written_unless(default: object) -> Any:
-    """For a field that an older format lacks, so that its files are rewritten as they were."""
+    """A field that is omitted at its default, so files of older formats are rewritten unchanged."""
     return Field(default, exclude_if=lambda value: value == default)
 
 

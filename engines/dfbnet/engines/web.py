@@ -1,4 +1,4 @@
-"""fsspec's file system for HTTP, with URLs sent as written, retries, and each refusal's status."""
+"""fsspec's file system for HTTP, with URLs sent as written, retries, and the status of errors."""
 
 import asyncio
 import random
@@ -16,9 +16,9 @@ from fsspec.implementations.http import HTTPFileSystem, HTTPStreamFile
 from yarl import URL
 
 _RETRIED = (408, 429, 500, 502, 503, 504)
-# Seconds before each retry, unless the server names its own.
+# Seconds before each retry, unless Retry-After asks for longer.
 BACKOFF = (0.25, 0.5, 1, 2, 4)
-_LONGEST_WAIT = 120
+_MAX_WAIT = 120
 
 
 class WebFileSystem(HTTPFileSystem):  # type: ignore[misc]
@@ -30,18 +30,18 @@ class WebFileSystem(HTTPFileSystem):  # type: ignore[misc]
             "requote_redirect_url": False,
             # Sizes and ranges are then those of the file.
             "headers": {"Accept-Encoding": "identity"},
-            # By default it would limit a whole shard's time, and count the waits between retries.
+            # The default timeout covers a whole shard, and includes the waits between retries.
             "timeout": aiohttp.ClientTimeout(sock_connect=30, sock_read=120),
         }
         super().__init__(client_kwargs=settings)
 
     def encode_url(self, url: str) -> URL:
-        """Only what no request may hold is quoted, since any other change can void a signature."""
+        """Quotes only what is illegal in a request, since any other change can void a signature."""
         written = URL(quote(url, string.punctuation, errors="surrogateescape"), encoded=True)
         return written if url.isascii() else written.with_host(URL(url).host or "")
 
     async def _info(self, url: str, **_: Any) -> dict[str, Any]:
-        """By GET, since a signature holds for one method."""
+        """Uses GET and not HEAD, since a signed URL is valid for one method."""
         session = await self.set_session()
         async with session.get(self.encode_url(url), headers={"Range": "bytes=0-0"}) as response:
             # An empty file has no range to give.
@@ -60,7 +60,7 @@ class WebFileSystem(HTTPFileSystem):  # type: ignore[misc]
         return {"name": url, "type": "file", "size": size, "partial": has_ranges, **marks}
 
     async def _cat_file(self, url: str, start: int, end: int) -> bytes:
-        """Its first bytes. A server may ignore a range, so the reading stops instead."""
+        """The file's first bytes. A server may ignore a range, so this stops reading instead."""
         assert start == 0
         session = await self.set_session()
         async with session.get(self.encode_url(url)) as response:
@@ -76,7 +76,7 @@ class WebFileSystem(HTTPFileSystem):  # type: ignore[misc]
     def _open(self, path: str, *arguments: Any, **options: Any) -> Any:
         file = super()._open(path, *arguments, **options)
         if isinstance(file, HTTPStreamFile):
-            # It claims that it is.
+            # fsspec's stream claims to be seekable, but is not.
             file.seekable = lambda: False
         return file
 
@@ -89,13 +89,13 @@ async def _with_retries(
         try:
             response = await send(request)
         except aiohttp.ClientConnectorError:
-            # A host that is unknown or closed is seldom back in seconds, and a list may have many.
+            # A host that is unknown or closed is rarely back in seconds, and a list may have many.
             raise
         except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError):
             pass
         else:
             asked = _retry_after(response)
-            if response.status not in _RETRIED or asked > _LONGEST_WAIT:
+            if response.status not in _RETRIED or asked > _MAX_WAIT:
                 return response
             response.close()
         await asyncio.sleep(max(asked, backoff * random.uniform(0.5, 1.5)))

@@ -1,4 +1,4 @@
-"""Whether a GPU library, as it is installed, can run on a GPU. PyTorch is not imported to ask."""
+"""Whether an installed library can run on a given GPU. The check does not import PyTorch."""
 
 import platform
 import re
@@ -16,7 +16,7 @@ _MAY_HAVE_SM_10X = (1, 33)
 
 
 def check_onnxruntime(properties: GpuProperties, _: Precision | None) -> None:
-    # Here, so that a command which runs no model starts quickly.
+    # Imported here, so that a command which runs no model starts quickly.
     import onnxruntime
 
     if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():

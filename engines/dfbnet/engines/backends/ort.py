@@ -64,7 +64,7 @@ class _OnCuda:
         device.resources.callback(self._runs.clear)
 
     def prepare(self, binding: Binding, batch: int) -> Launch:
-        # A session per bucket: one that sees a new shape plans all its convolutions again.
+        # One session per bucket, since a session that sees a new shape replans its convolutions.
         options = _options(threads=1)
         # With every shape known, none is worked out on the host, which a CUDA graph would miss.
         options.add_free_dimension_override_by_name("batch", batch)

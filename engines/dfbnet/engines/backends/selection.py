@@ -1,4 +1,4 @@
-"""Choosing a back end and a device, and proving the pair before it serves."""
+"""Choosing a back end and a device, and checking the pair against the probes before it serves."""
 
 import logging
 import pkgutil
@@ -49,7 +49,7 @@ def open_chain(
     for name, gpu in candidates(backend, device):
         try:
             chain = _open(bundle, graphs, name, gpu, threads)
-        except Exception as error:  # Each library has its own types, and none is documented.
+        except Exception as error:  # Each library has its own exceptions, and none is documented.
             log.debug("%s failed", name, exc_info=True)
             failures.append(f"{name} on {'the CPU' if gpu is None else f'GPU {gpu}'}: {error}")
             continue
@@ -67,7 +67,7 @@ def check_backend_name(backend: str) -> None:
 
 
 def candidates(backend: str, device: DeviceChoice) -> list[tuple[str, int | None]]:
-    """Pairs of back end and GPU, best first. What was asked for by name has no fallback."""
+    """Pairs of back end and GPU, best first. An explicit choice has no fallback."""
     check_backend_name(backend)
     if device not in (None, "cpu") and not (isinstance(device, int) and device >= 0):
         raise BackendError(f"the device must be a GPU's number or 'cpu', not {device!r}")
@@ -75,18 +75,16 @@ def candidates(backend: str, device: DeviceChoice) -> list[tuple[str, int | None
     on_cpu: list[tuple[str, int | None]] = [(name, None) for name in names if name != "tensorrt"]
 
     gpu = device if isinstance(device, int) else 0
-    obstacle = "the device is 'cpu'" if device == "cpu" else no_gpu_reason(gpu)
-    if obstacle is None:
+    reason = "the device is 'cpu'" if device == "cpu" else no_gpu_reason(gpu)
+    if reason is None:
         on_gpu: list[tuple[str, int | None]] = [(name, gpu) for name in names]
         return on_gpu + on_cpu if backend == "auto" and device is None else on_gpu
     if isinstance(device, int) or not on_cpu:
         wanted = f"GPU {device}" if isinstance(device, int) else "tensorrt, which needs a GPU"
-        raise BackendError(f"cannot use {wanted}: {obstacle}")
+        raise BackendError(f"cannot use {wanted}: {reason}")
     if device is None:
-        # A GPU that sits idle is worth more than a passing remark.
-        log.log(
-            logging.WARNING if has_a_driver() else logging.INFO, "Not using a GPU: %s", obstacle
-        )
+        # A GPU that sits idle deserves a warning.
+        log.log(logging.WARNING if has_a_driver() else logging.INFO, "Not using a GPU: %s", reason)
     return on_cpu
 
 
@@ -133,7 +131,7 @@ def open_workspace(
     device: HostDevice | CudaDevice,
     batches: Sequence[int],
 ) -> Workspace:
-    """Not yet checked against the probes. If it fails, the device is closed."""
+    """The workspace is not yet checked against the probes. On failure, the device is closed."""
     with ExitStack() as on_failure:
         on_failure.callback(device.close)
         with device:

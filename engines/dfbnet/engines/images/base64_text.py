@@ -1,4 +1,4 @@
-"""A file that was sent as text, as JSON requires."""
+"""Decoding an image that was sent as base64."""
 
 import binascii
 
@@ -8,7 +8,7 @@ _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 def decode_base64(text: str) -> bytes:
-    """Takes either alphabet, no padding, line breaks and a `data:` prefix."""
+    """Accepts either alphabet, missing padding, line breaks and a `data:` prefix."""
     if text.startswith(("http://", "https://")):
         raise ImageError("the server never fetches a URL; send the image itself, in base64")
     if text.startswith("data:"):

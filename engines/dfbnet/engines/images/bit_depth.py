@@ -1,4 +1,4 @@
-"""From samples of any depth to 8-bit RGB. Pillow's own conversion clips them at 255."""
+"""Converting an image of any bit depth to 8-bit RGB. Pillow's own conversion clips at 255."""
 
 from typing import Any
 
@@ -9,8 +9,10 @@ from PIL import Image, TiffImagePlugin
 from dfbnet.engines.errors import ImageError
 
 _SIGNED, _WHITE_IS_ZERO = 2, 0
-# Filters overshoot a little. And a picture of 0 to 255 that stays under the second would be black.
-_OVERSHOOT, _DARKEST = 0.1, 16
+# Filtering may take floats a little outside 0 to 1.
+_OVERSHOOT = 0.1
+# An image whose maximum is lower would be nearly black, so its scale is probably not 0 to 255.
+_MIN_BRIGHTEST = 16
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
@@ -29,7 +31,7 @@ def to_rgb(image: Image.Image) -> Image.Image:
 def _grey(image: Image.Image, tags: Any) -> Image.Image:
     white = _white(image, tags)
     grey = np.empty(image.size[::-1], np.uint8)
-    # In bands, so that no further copy of the whole is made.
+    # In bands, to avoid another copy of the whole image.
     step = max(1, 2**20 // image.width)
     for top in range(0, image.height, step):
         band = np.asarray(image.crop((0, top, image.width, min(top + step, image.height))))
@@ -40,30 +42,30 @@ def _grey(image: Image.Image, tags: Any) -> Image.Image:
     return Image.fromarray(~grey if is_negative else grey)
 
 
-def _to_8_bits(samples: NDArray[Any], white: int) -> Any:
+def _to_8_bits(values: NDArray[Any], white: int) -> Any:
     if white > 255:
-        return samples >> (white.bit_length() - 8)
-    if not np.isfinite(samples).all():
-        raise _unknown_scale("floats, of which some are not numbers")
-    return np.rint(samples * (255 / white)).clip(0, 255)
+        return values >> (white.bit_length() - 8)
+    if not np.isfinite(values).all():
+        raise _unknown_scale("floats, some of them NaN or infinite")
+    return np.rint(values * (255 / white)).clip(0, 255)
 
 
 def _white(image: Image.Image, tags: Any) -> int:
     if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
         bits: int = tags.get(TiffImagePlugin.BITSPERSAMPLE, (16,))[0]
         return (1 << bits) - 1
-    # These formats do not say what white is. Only the two usual ranges are beyond doubt.
+    # These formats do not say what white is. Only the two usual ranges are unambiguous.
     low, high = map(float, image.getextrema())  # type: ignore[arg-type]
     if image.mode == "F" and -_OVERSHOOT <= low <= high <= 1 + _OVERSHOOT:
         return 1
-    if low >= 0 and _DARKEST <= high <= 255:
+    if low >= 0 and _MIN_BRIGHTEST <= high <= 255:
         return 255
     kind = "floats" if image.mode == "F" else "signed or 32-bit integers"
     raise _unknown_scale(f"{kind} from {low:g} to {high:g}")
 
 
-def _unknown_scale(samples: str) -> ImageError:
+def _unknown_scale(values: str) -> ImageError:
     return ImageError(
-        f"the image's samples are {samples}, whose scale is unknown; "
+        f"the image's values are {values}, whose scale is unknown; "
         "save it with unsigned 8 or 16 bits, or as floats from 0 to 1"
     )

@@ -1,4 +1,4 @@
-"""An image file to an upright RGB image, within a limit on its pixels."""
+"""Decoding a file to an upright RGB image, within a limit on its pixels."""
 
 import io
 import math
@@ -21,19 +21,19 @@ SUFFIXES = frozenset(
 )
 _TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE"}
 _TURNS |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
-# Each row and column has costs of its own, so a very long strip counts as at least this wide.
-_LONG, _NARROWEST = 2**16, 32
+# Every row and column has an overhead, so a strip longer than this counts as at least this wide.
+_LONG_STRIP, _MIN_STRIP_WIDTH = 2**16, 32
 # Tiles and frames may overhang an image, by this many pixels and a quarter of the limit.
 _OVERHANG = 2**20
-# Pillow reads a PPM in text, or with an unusual maximum, pixel by pixel in Python.
-_MOST_SLOW_PIXELS = 2**19
+# Pillow reads a plain-text PPM, or one with an unusual maximum, pixel by pixel in Python.
+_MAX_SLOW_PIXELS = 2**19
 
-# Now, since Pillow would take a plugin that it cannot import later for an unknown format.
+# Load the plugins now: Pillow would report one that fails to import later as an unknown format.
 Image.init()
 
 
 def decode(source: bytes | Image.Image, min_side: int, max_pixels: int) -> Image.Image:
-    """A large JPEG is decoded at a half, a quarter or an eighth, but no smaller than `min_side`."""
+    """A large JPEG is decoded at 1/2, 1/4 or 1/8 of its size, but no smaller than `min_side`."""
     if isinstance(source, bytes) and not source:
         raise ImageError("the image is empty")
     try:
@@ -53,8 +53,8 @@ def decode(source: bytes | Image.Image, min_side: int, max_pixels: int) -> Image
     except DfbnetError:
         raise
     except Exception as error:  # Pillow's decoders raise a dozen types on damaged files.
-        blame = shortage(error) or ImageError(f"the image is damaged or cut short: {error}")
-        raise blame from error
+        failure = shortage(error) or ImageError(f"the image is damaged or cut short: {error}")
+        raise failure from error
 
 
 def load(content: bytes, min_side: int, max_pixels: int) -> Image.Image:
@@ -94,15 +94,15 @@ def _open(content: bytes, min_side: int, max_pixels: int) -> Image.Image:
 
 def _check_size(image: Image.Image, max_pixels: int) -> None:
     shorter, longer = sorted(image.size)
-    if longer * (max(shorter, _NARROWEST) if longer > _LONG else shorter) > max_pixels:
+    if longer * max(shorter, _MIN_STRIP_WIDTH if longer > _LONG_STRIP else 0) > max_pixels:
         raise Image.DecompressionBombError
     tiles = getattr(image, "tile", ())
-    if shorter * longer > _MOST_SLOW_PIXELS and any(tile[0].startswith("ppm") for tile in tiles):
+    if shorter * longer > _MAX_SLOW_PIXELS and any(tile[0].startswith("ppm") for tile in tiles):
         raise ImageTooLargeError("a PPM of this size must be binary, with a maximum of 255")
 
 
 def _stored_pixels(image: Image.Image, content: bytes) -> int:
-    """What the decoder will work on, where that can be more than the header's size."""
+    """The pixels that the decoder allocates, in formats where they can exceed the stated size."""
     if image.format == "AVIF":
         return largest_frame(content)
     if not (tags := getattr(image, "tag_v2", None)):
@@ -114,11 +114,11 @@ def _stored_pixels(image: Image.Image, content: bytes) -> int:
 
 
 def orientation(image: Image.Image) -> int:
-    """As EXIF numbers it, from 1 for upright to 8.
+    """The EXIF orientation, from 1 (upright) to 8.
 
-    `exif_transpose` also rewrites the other tags, and fails on a sound photo with an odd one.
+    `exif_transpose` also rewrites the other tags, and fails on a valid image if one is malformed.
     """
-    # With none, or an unreadable one, viewers take it as upright too.
+    # Viewers also take a missing or unreadable tag as upright.
     with suppress(Exception):
         if (found := image.getexif()[ExifTags.Base.Orientation]) in _TURNS:
             return int(found)
@@ -140,7 +140,7 @@ def _why_unknown(source: bytes | Image.Image) -> str:
             bits = tags[TiffImagePlugin.BITSPERSAMPLE][0]
             channels = tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1)
             return (
-                f"a TIFF with {channels} channels of these {bits}-bit samples is not supported; "
+                f"a TIFF with {channels} channels of these {bits}-bit values is not supported; "
                 "save it as 8-bit RGB, or as a PNG"
             )
     return f"not an image in a supported format ({', '.join(FORMATS)}, HEIC)"

@@ -1,7 +1,7 @@
-"""Knowing an image again, under any name.
+"""Recognising an image under any name.
 
-An image is known by its pixels at the model's size, which survives lossless conversion, and by its
-file, which survives a change of decoder.
+An image has two digests: one of its pixels at the model's size, which survives lossless conversion,
+and one of its file, which survives a change of decoder.
 """
 
 import hashlib
@@ -13,7 +13,7 @@ from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.images.pixels import to_pixels
 from dfbnet.engines.images.source_file import ImageFile
 
-# A checkpoint's tensors of digests: the images that shaped its added exits, and those of `train`.
+# A checkpoint's tensors of digests: the images that its added exits were fitted on, and `train`'s.
 SEEN, TRAINED_ON = "seen_images", "training_images"
 
 
@@ -28,6 +28,6 @@ def seen_images(checkpoint: Path) -> frozenset[int]:
 
 
 def is_among(seen: frozenset[int], path: ImageFile, preprocessing: Preprocessing) -> bool:
-    """The stored digests are of Pillow's resizing, whichever the model is served with."""
+    """Stored digests come from exact resizing, whichever resizing the model is served with."""
     file = path.read_bytes()
     return digest(file) in seen or digest(to_pixels(file, preprocessing).tobytes()) in seen

@@ -25,13 +25,13 @@ from dfbnet.engines.images.source_file import (
 log = logging.getLogger(__name__)
 
 _SORTED_AT_ONCE = 2**17
-# Past both, the images that are left may no longer stand for the rest.
-_MOST_SKIPPED, _MOST_SKIPPED_SHARE = 20, 0.1
+# Past both limits, the remaining images may no longer be representative.
+_MAX_SKIPPED, _MAX_SKIPPED_SHARE = 20, 0.1
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 
 def find_images(folder: Path) -> list[Path]:
-    """Every image under a folder, in a fixed order. It raises if any may be out of its reach."""
+    """Every image under a folder, in a fixed order. Raises if any could be missed."""
     if not folder.is_dir():
         raise DfbnetError(f"{folder} is not a folder")
     found = []
@@ -50,7 +50,7 @@ def in_order(path: PurePath) -> tuple[tuple[str, ...], str]:
 
 
 def may_be_image(file: SourceFile) -> bool:
-    """It raises for a folder that cannot be listed. A file that cannot be read may be an image."""
+    """Raises for a folder that cannot be listed. A file that cannot be read may be an image."""
     if isinstance(file.content, UnreadableError):
         raise left_out(file, file.content)
     if file.kind != "unknown":
@@ -63,24 +63,22 @@ def may_be_image(file: SourceFile) -> bool:
 
 
 def left_out(file: object, error: UnreadableError) -> UnreadableError:
-    """Stops a command that reads a sample or a data set."""
+    """The error that stops a command when part of its sample or data set cannot be read."""
     cause = str(error) if str(file) in str(error) else f"{file}: {error}"
-    return UnreadableError(
-        f"{cause}. Without it the images would not be of the whole, so mend it or take it out"
-    )
+    return UnreadableError(f"{cause}. Skipping it could bias the sample, so fix it or remove it")
 
 
 def require_few_skipped(skipped: int, total: int) -> None:
-    """Of a sample's or a data set's images. Each has been logged with its cause."""
-    if skipped > max(_MOST_SKIPPED, _MOST_SKIPPED_SHARE * total):
+    """For a sample or a data set. Each skipped image has already been logged with its cause."""
+    if skipped > max(_MAX_SKIPPED, _MAX_SKIPPED_SHARE * total):
         raise DfbnetError(
-            f"over {_MOST_SKIPPED_SHARE:.0%} of the {total:,} images had to be skipped, so the "
-            "others may not be like the whole. Mend the causes that are logged, or take them out"
+            f"over {_MAX_SKIPPED_SHARE:.0%} of the {total:,} images had to be skipped, so the "
+            "rest may not be representative. Fix the causes that are logged, or remove those files"
         )
 
 
 def walk(folder: Path) -> Iterator[SourceFile]:
-    """Every file under a folder, with those that are skipped.
+    """Every file under a folder, including the skipped ones.
 
     Data sets are often assembled from links. A folder that can be reached in several ways belongs
     where it takes the fewest links, so a link from one class into another relabels nothing.
@@ -90,10 +88,13 @@ def walk(folder: Path) -> Iterator[SourceFile]:
     while pending:
         links, depth, parent, location = heapq.heappop(pending)
         if (first := visited.setdefault(location, parent)) != parent:
-            log.warning("Skipped %s, which is %s again", parent, first)
+            log.warning("Skipped %s, which is the same folder as %s", parent, first)
             yield SourceFile.skipped(parent, "a folder that was reached already")
             continue
-        prefix, inside = "" if parent == os.curdir else _ending(parent), _ending(location)
+        prefix, inside = (
+            "" if parent == os.curdir else _with_separator(parent),
+            _with_separator(location),
+        )
         try:
             for entry in _mostly_sorted(parent):
                 name, where = prefix + entry, inside + entry
@@ -114,7 +115,7 @@ def walk(folder: Path) -> Iterator[SourceFile]:
 
 
 def _mostly_sorted(folder: str) -> Iterator[str]:
-    """A disk lists names by their hashes, and reads files faster in the order of their writing."""
+    """A disk lists names in hash order, but reads files faster in the order they were written."""
     with os.scandir(Path(folder)) as entries:
         while some := sorted(entry.name for entry in islice(entries, _SORTED_AT_ONCE)):
             yield from some
@@ -135,7 +136,7 @@ def local_file(name: str, location: str) -> SourceFile:
 
 
 def _unreachable(name: str, location: str, error: OSError) -> SourceFile:
-    """It counts among the unreadable images, unless nothing says that it was one."""
+    """A file that `stat` fails on counts as an unreadable image, if it could be one."""
     kind = kind_of(name)
     if error.errno in _ABSENT or kind == "other":
         if kind == "unknown" and os.path.islink(location):  # noqa: PTH114
@@ -148,22 +149,22 @@ def _unreachable(name: str, location: str, error: OSError) -> SourceFile:
 
 
 def change_mark(status: os.stat_result) -> str:
-    """With the time of the inode's change, since `cp -p`, rsync and tar set the other one."""
+    """Includes ctime, since `cp -p`, rsync and tar preserve mtime."""
     return f"{status.st_mtime_ns} {status.st_ctime_ns}"
 
 
-def _ending(folder: str) -> str:
+def _with_separator(folder: str) -> str:
     return folder.rstrip(os.sep) + os.sep
 
 
 def class_folders(folder: PurePath, images: Sequence[PurePath]) -> list[str] | None:
-    """The top-level folder of each image, or None if the images lie loose."""
+    """The top-level folder of each image, or None if there are no class folders."""
     parts = [image.relative_to(folder).parts for image in images]
     loose = [image for image, path in zip(images, parts, strict=True) if len(path) == 1]
     if len(loose) == len(images):
         return None
     if loose:
-        raise DfbnetError(f"{loose[0]} lies beside the class folders; move it into one")
+        raise DfbnetError(f"{loose[0]} is outside the class folders; move it into one")
     names = [path[0] for path in parts]
     for name in dict.fromkeys(names):
         if name.encode(errors="replace").decode() != name:
@@ -174,7 +175,7 @@ def class_folders(folder: PurePath, images: Sequence[PurePath]) -> list[str] | N
 def match_labels(
     names: Sequence[str], labels: Sequence[str], aliases: Sequence[str] = (), kind: str = "folder"
 ) -> list[int]:
-    """Class ids for names of some `kind`. The match is in any letter case, never by position."""
+    """Class ids for names of some `kind`. Matching ignores case, and is never by position."""
     by_alias = {fold_name(alias): index for index, alias in enumerate(aliases)}
     exact, folded = _if_unique(labels), _if_unique([*map(fold_name, labels)])
     ids = {}

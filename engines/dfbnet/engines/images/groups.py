@@ -1,4 +1,4 @@
-"""Grouping near-duplicates: the frames of a burst or a video, and copies of one photo.
+"""Grouping near-duplicates: the frames of a burst or a video, and copies of one image.
 
 Near is relative. Product photos on white, or those of one fixed camera, all look alike, so two
 images are linked only if they are far nearer to each other than to their other look-alikes. Frames
@@ -17,18 +17,19 @@ from dfbnet.engines.images.folders import in_order
 from dfbnet.engines.images.pixels import Pixels, to_image
 from dfbnet.engines.images.source_file import ImageFile
 
-_Numbers: TypeAlias = NDArray[np.intp]
+_Indices: TypeAlias = NDArray[np.intp]
 _Floats: TypeAlias = NDArray[np.float32]
 
 _SIDE = 8
 # An image's scale is its squared distance to this neighbour, which lies beyond a usual burst.
 _NEIGHBOUR = 64
-# In a small sample it is nearer, or unrelated images would pass for near by chance.
+# A small sample uses a nearer neighbour, or unrelated images would be linked by chance.
 _NEIGHBOUR_SHARE = 1 / 8
-# A link is shorter than this share of both scales: anywhere, and within so many places by name.
+# Two images are linked if distance < factor * min(their scales). The factor is larger for files
+# that are within _PLACES of each other in order of name.
 _NEAR, _NEAR_IN_SEQUENCE, _PLACES = 0.3, 0.8, 2
-# As a share of the mean squared distance. It keeps a still scene of any length together.
-_LEAST_SCALE = 0.05
+# As a share of the mean squared distance. This floor keeps a still scene of any length together.
+_MIN_SCALE = 0.05
 # All pairs are compared within each block of a few random projection trees.
 _BLOCK, _TREES = 2048, 3
 _CHROMA_GAIN, _COLOUR_WEIGHT = 4, 0.8
@@ -40,17 +41,17 @@ def thumbnail(pixels: Pixels) -> Pixels:
     return np.asarray(small.convert("RGB"))
 
 
-def group_files(paths: Sequence[ImageFile], thumbnails: Sequence[Pixels]) -> _Numbers:
-    """For each file, the number of the file in its group that comes first by name."""
+def group_files(paths: Sequence[ImageFile], thumbnails: Sequence[Pixels]) -> _Indices:
+    """For each file, the index of the file in its group that comes first by name."""
     by_name = np.array(sorted(range(len(paths)), key=lambda n: in_order(PurePath(str(paths[n])))))
     groups = np.empty_like(by_name)
     groups[by_name] = by_name[group_sequence(np.stack(thumbnails)[by_name])]
     return groups
 
 
-def group_sequence(thumbnails: Pixels) -> _Numbers:
-    """For each image, the number of the first in its group."""
-    # Here, since every command's module imports this one, and SciPy is slow to load.
+def group_sequence(thumbnails: Pixels) -> _Indices:
+    """For each image, the index of the first image in its group."""
+    # Imported here, since every command imports this module, and SciPy is slow to load.
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
@@ -60,7 +61,7 @@ def group_sequence(thumbnails: Pixels) -> _Numbers:
     starts, ends = _links(features, sequence)
     graph = coo_array((np.ones(len(starts), bool), (starts, ends)), shape=(len(numbers),) * 2)
     components = connected_components(graph, directed=False)[1][sequence]
-    firsts: _Numbers = np.unique(components, return_index=True)[1][components]
+    firsts: _Indices = np.unique(components, return_index=True)[1][components]
     return firsts
 
 
@@ -81,12 +82,12 @@ def _features(thumbnails: Pixels) -> _Floats:
     return features
 
 
-def _links(features: _Floats, sequence: _Numbers) -> _Numbers:
-    """(2, links). `sequence` has each file's row of `features`."""
+def _links(features: _Floats, sequence: _Indices) -> _Indices:
+    """The linked pairs, of shape (2, links). `sequence` has each file's row in `features`."""
     norms, random = np.square(features).sum(axis=1), np.random.default_rng(0)
-    least = _LEAST_SCALE * 2 * norms.mean()
+    floor = _MIN_SCALE * 2 * norms.mean()
     scales = np.full(len(features), np.inf, np.float32)
-    # Each pair, and the scale that it takes to be a link. Scales only fall, so none is missed.
+    # Each pair, and the scale that it needs to be a link. Scales only fall, so none is missed.
     pairs, needs = [], []
     for _ in range(_TREES if len(features) > _BLOCK else 1):
         for block in _blocks(features, np.arange(len(features)), random):
@@ -99,7 +100,7 @@ def _links(features: _Floats, sequence: _Numbers) -> _Numbers:
             scales[block] = scale
             is_near = distances < _NEAR * scale[:, None]
             # One link each is enough for a still scene, whose pairs would fill the memory.
-            is_near[np.arange(len(block)), (distances < _NEAR * least).argmax(axis=1)] = True
+            is_near[np.arange(len(block)), (distances < _NEAR * floor).argmax(axis=1)] = True
             rows, columns = np.divmod(np.flatnonzero(is_near), len(block))
             pairs.append(block[np.array([rows, columns])])
             needs.append(distances[rows, columns] / _NEAR)
@@ -107,11 +108,11 @@ def _links(features: _Floats, sequence: _Numbers) -> _Numbers:
         pairs.append(pair := np.array([sequence[:-places], sequence[places:]]))
         needs.append(np.square(features[pair[0]] - features[pair[1]]).sum(1) / _NEAR_IN_SEQUENCE)
     found = np.hstack(pairs)
-    links: _Numbers = found[:, np.hstack(needs) < np.maximum(scales, least)[found].min(axis=0)]
+    links: _Indices = found[:, np.hstack(needs) < np.maximum(scales, floor)[found].min(axis=0)]
     return links
 
 
-def _blocks(features: _Floats, rows: _Numbers, random: np.random.Generator) -> Iterator[_Numbers]:
+def _blocks(features: _Floats, rows: _Indices, random: np.random.Generator) -> Iterator[_Indices]:
     if len(rows) <= _BLOCK:
         yield rows
         return

@@ -1,4 +1,4 @@
-"""Back from the tensors that a user's model takes to the pixels that a bundle takes."""
+"""Converting between the normalised tensors that a user's model takes and a bundle's pixels."""
 
 from typing import Any
 
@@ -9,9 +9,9 @@ from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.errors import ImageError
 from dfbnet.engines.images.pixels import Pixels
 
-# In levels of 255. It covers a mean or a deviation that a client has rounded.
+# In levels of 255, to allow for a mean or standard deviation that a client has rounded.
 _OVERSHOOT = 2
-# The mean distance of whole levels from a whole number, at most, even in fp16. Others have 0.25.
+# Real pixel levels average less than this from an integer, even in fp16. Other values average 0.25.
 _ROUNDING = 0.1
 
 
@@ -35,16 +35,16 @@ def to_levels(
 def from_normalised(
     image: NDArray[Any], preprocessing: Preprocessing, channels_last: bool
 ) -> Pixels:
-    """One image's pixels. It is refused if the recipe cannot have made it."""
+    """One image's pixels. Raises if the model's preprocessing cannot have produced `image`."""
     with np.errstate(over="ignore"):
         (levels,) = to_levels(image[None], preprocessing, channels_last)
-    # Not-a-number fails every comparison.
+    # NaN fails every comparison.
     fits = levels.min() >= -_OVERSHOOT and levels.max() <= 255 + _OVERSHOOT
     is_only_scaled = 0 <= image.min() < image.max() <= 1 and _is_whole(np.float32(255) * image)
     if not fits or (is_only_scaled and not _is_whole(levels)):
         raise ImageError(
             f"its values, from {image.min():.3g} to {image.max():.3g}, were not made by this "
-            f"model's recipe: (pixel / 255 - {preprocessing.mean}) / {preprocessing.std}"
+            f"model's preprocessing: (pixel / 255 - {preprocessing.mean}) / {preprocessing.std}"
         )
     # In place and in the image's own order, then by planes: a fresh or strided copy costs more.
     pixels = np.rint(levels, out=levels).clip(0, 255, out=levels).astype(np.uint8)
@@ -54,7 +54,7 @@ def from_normalised(
 def normalise(
     pixels: Pixels, preprocessing: Preprocessing, channels_last: bool
 ) -> NDArray[np.float32]:
-    """The other way: a batch as the user's own code would prepare it."""
+    """The inverse: a batch as the user's own code would prepare it."""
     channels = preprocessing.shape[2]
     mean, std = (
         np.array(values[:channels], np.float32)

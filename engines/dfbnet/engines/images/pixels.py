@@ -29,7 +29,7 @@ def to_pixels(
     note_decoded: Callable[[int], None] | None = None,
     resize: Resize = resize_exactly,
 ) -> Pixels:
-    """The upright centre of an image, at the model's size: uint8 RGB, or one channel of grey."""
+    """An image made upright, resized and cropped for the model: uint8 RGB, or one grey channel."""
     if isinstance(source := read_source(source), np.ndarray):
         if source.dtype == np.uint8 and source.shape == preprocessing.shape:
             return source
@@ -38,12 +38,12 @@ def to_pixels(
     if note_decoded:
         note_decoded(image.width * image.height)
     if preprocessing.channels == "grey":
-        return np.asarray(_cut(image.convert("L"), preprocessing, resize))[:, :, None]
-    return np.asarray(_cut(image, preprocessing, resize))
+        return np.asarray(_resize_and_crop(image.convert("L"), preprocessing, resize))[:, :, None]
+    return np.asarray(_resize_and_crop(image, preprocessing, resize))
 
 
 def read_source(source: ImageSource) -> bytes | Image.Image | Pixels:
-    """A file's bytes, however it was named. What is no file is left as it is."""
+    """A file's bytes, however the file is given. A PIL image or an array is returned unchanged."""
     if isinstance(source, str | os.PathLike):
         source = SourceFile(name := os.fspath(source), name)
     if isinstance(source, SourceFile):
@@ -52,7 +52,7 @@ def read_source(source: ImageSource) -> bytes | Image.Image | Pixels:
 
 
 def is_encoded(source: ImageSource) -> bool:
-    """Whether it is a file or a file's bytes, and so cheap to hand to another process."""
+    """Whether `source` is a file or a file's bytes, and so cheap to send to another process."""
     return isinstance(source, SourceFile | Path | str | bytes)
 
 
@@ -60,7 +60,9 @@ def to_image(pixels: Pixels) -> Image.Image:
     return Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
 
 
-def _cut(image: Image.Image, preprocessing: Preprocessing, resize: Resize) -> Image.Image:
+def _resize_and_crop(
+    image: Image.Image, preprocessing: Preprocessing, resize: Resize
+) -> Image.Image:
     if image.size == preprocessing.cut[::-1] and preprocessing.scaled == preprocessing.cut:
         return image
     size, kept, part = frame(image.size, preprocessing)

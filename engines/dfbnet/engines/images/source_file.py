@@ -1,4 +1,4 @@
-"""A file that a source holds, wherever it lies, and whether it is an image."""
+"""A file in a source (local, remote or in an archive), and whether it is an image."""
 
 import os
 import re
@@ -19,19 +19,19 @@ from dfbnet.engines.errors import (
 )
 from dfbnet.engines.images.decoding import SUFFIXES
 
-# Only its first bytes can tell what an unknown file is. A folder is one that cannot be listed.
+# An "unknown" file is identified by its first bytes. A "folder" is one that could not be listed.
 Kind: TypeAlias = Literal["image", "archive", "unknown", "other", "folder"]
 
 MAX_FILE_BYTES = 2**30
 HEAD_BYTES = 512
 NOT_AN_IMAGE = "not an image"
-# The stamp of a file that a job must read again in its next run, whatever it is then.
+# The stamp of a file that a job must read again in its next run, changed or not.
 RETRY = "retry"
 
-# With those that cannot be decompressed, which then fail and are not passed over.
+# Includes formats that cannot be decompressed, so that they fail and are not skipped.
 _ARCHIVES: tuple[str, ...] = (".tar", ".tgz", ".tbz", ".tbz2", ".txz", ".tzst")
 _ARCHIVES += tuple(f".tar.{suffix}" for suffix in ("gz", "bz2", "xz", "zst", "lz4", "lzma"))
-# What often lies beside photos, and so is not worth a request. Raw photos would pass for TIFFs.
+# Files that are common beside images, and are skipped unread. Raw photos would look like TIFFs.
 _OTHERS = """
     cls csv db html idx ini json jsonl log md npy npz parquet pdf progress progress-wal pt pth py
     pkl scores tsv txt xml xmp yaml yml zip avi mov mp4 wav arw cr2 cr3 dng nef orf pef raf rw2 srw
@@ -44,11 +44,11 @@ _SIGNATURE = re.compile(
     re.DOTALL,
 )
 # A larger file of unknown kind is not fetched before its first bytes have been seen.
-_WORTH_A_LOOK_FIRST = 16 << 20
+_SNIFF_ABOVE_BYTES = 16 << 20
 
 
 class Skipped(ImageError):
-    """A file is left out, and that is no failure. The message is the reason."""
+    """A file is left out, which does not count as a failure. The message is the reason."""
 
     code = "skipped"
 
@@ -66,7 +66,7 @@ class SourceFile(Struct, frozen=True):
     location: str
     kind: Kind = "image"
     size: int | None = None
-    # It differs once the file has been replaced, and is empty where that cannot be told.
+    # Changes when the file is replaced. Empty if that cannot be detected.
     stamp: str = ""
     # An archive's member comes with its bytes, and a file that cannot be used with the reason.
     content: bytes | ImageError | None = None
@@ -99,8 +99,8 @@ class SourceFile(Struct, frozen=True):
         return self.content is None and storage.is_url(self.location)
 
     def read_bytes(self) -> bytes:
-        """It raises `ImageError`, and `Skipped` if an unknown file turns out to be no image."""
-        is_large = (self.size or 0) > _WORTH_A_LOOK_FIRST
+        """Raises `ImageError`, or `Skipped` if an unknown file turns out not to be an image."""
+        is_large = (self.size or 0) > _SNIFF_ABOVE_BYTES
         if self.kind == "unknown" and is_large:
             require_image(self.head())
         _check_size(self.size or 0)
@@ -112,26 +112,26 @@ class SourceFile(Struct, frozen=True):
     def head(self) -> bytes:
         return self._read(HEAD_BYTES)[:HEAD_BYTES]
 
-    def _read(self, most: int | None) -> bytes:
+    def _read(self, limit: int | None) -> bytes:
         if isinstance(self.content, ImageError):
             raise self.content.bare()
         if self.content is not None:
             return self.content
         try:
             if storage.is_url(self.location):
-                return self._fetch(most)
+                return self._fetch(limit)
             with open(self.location, "rb", buffering=0) as file:  # noqa: PTH123, for speed.
-                return file.read(most or -1)
+                return file.read(limit or -1)
         except (OSError, ValueError) as error:
             raise read_failure(self, error) from error
 
-    def _fetch(self, most: int | None) -> bytes:
+    def _fetch(self, limit: int | None) -> bytes:
         if self.size == 0:
             return b""
         # Without an end, s3fs would first ask for the size. One byte more shows if there is more.
-        expected = self.size or _WORTH_A_LOOK_FIRST
-        content = storage.read_url(self.location, most or expected + 1)
-        if most or len(content) <= expected:
+        expected = self.size or _SNIFF_ABOVE_BYTES
+        content = storage.read_url(self.location, limit or expected + 1)
+        if limit or len(content) <= expected:
             return content
         if self.kind == "unknown":
             require_image(content)
@@ -140,14 +140,14 @@ class SourceFile(Struct, frozen=True):
         return content
 
 
-# What the steps that read a sample again and again hold of each image.
+# An image of a sample, for the steps that read it more than once.
 ImageFile: TypeAlias = Path | SourceFile
 
 
 def kind_of(name: str) -> Kind:
     if (path := storage.without_query(name)) == name:
         return _by_suffix(name)
-    # A query may name the file, or ask for an image of something that is none.
+    # A query may name the file, or ask for an image of something else, such as a PDF.
     kinds = (kind for kind in map(_by_suffix, (path, name)) if kind in ("image", "archive"))
     return next(kinds, "unknown")
 
@@ -160,7 +160,7 @@ def _by_suffix(name: str) -> Kind:
 
 
 def is_hidden(path: str) -> bool:
-    """Whether any part of a relative path is."""
+    """Whether any part of a relative path is hidden."""
     return any(
         part == "__MACOSX" or (part.startswith(".") and part not in (os.curdir, os.pardir))
         for part in path.split("/")
@@ -186,7 +186,7 @@ def _check_size(size: int) -> None:
 def read_failure(file: SourceFile, error: Exception) -> DfbnetError:
     is_refusal = isinstance(error, FileNotFoundError | PermissionError)
     kind = StorageError if storage.is_url(file.location) and not is_refusal else UnreadableError
-    # An image that is gone, as behind a dead link in a list, is no part of the whole any more.
+    # An image that is gone, such as a dead link in a list, is no longer part of the source.
     is_gone = isinstance(error, FileNotFoundError) and file.kind != "archive"
     return shortage(error) or (ImageError if is_gone else kind)(
         f"cannot read {file}: {storage.reason(error)}"
@@ -194,7 +194,7 @@ def read_failure(file: SourceFile, error: Exception) -> DfbnetError:
 
 
 def require_image(content: bytes) -> None:
-    """Of a file whose name does not say what it is."""
+    """Checks the first bytes of a file whose name does not say what it is."""
     if begins_as_image(content):
         return
     if begins_as_archive(content):

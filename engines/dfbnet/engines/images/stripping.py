@@ -1,4 +1,4 @@
-"""Dropping a photo's metadata, except its orientation, without changing a pixel.
+"""Stripping a file's metadata (EXIF, XMP and so on), except its orientation, without re-encoding.
 
 Only the parts that a decoder needs are copied, so that unknown kinds of metadata go too.
 """
@@ -34,7 +34,7 @@ def without_metadata(content: bytes) -> tuple[bytes, str]:
     """
     # A JPEG is compared at an eighth of its size, which is much quicker.
     stored = decoding.load(content, 1, _ANY_SIZE)
-    # A phone's JPEG with a second picture inside is an MPO to Pillow.
+    # A phone's JPEG with a second image inside is an MPO to Pillow.
     kind = "jpeg" if stored.format == "MPO" else str(stored.format).lower()
     exif = _exif(decoding.orientation(stored))
     upright = decoding.decode(stored, 1, _ANY_SIZE)
@@ -44,7 +44,7 @@ def without_metadata(content: bytes) -> tuple[bytes, str]:
             if (found.size, found.tobytes()) == (upright.size, upright.tobytes()):
                 return bare, kind
     if kind == "jpeg":
-        # The size that a JPEG is decoded at depends on the model, so no PNG is its equal.
+        # The size that a JPEG is decoded at depends on the model, so no PNG is equivalent.
         raise ImageError("the JPEG does not decode the same without its metadata")
     upright.info.clear()
     upright.save(file := io.BytesIO(), "PNG", compress_level=1)
@@ -77,7 +77,7 @@ def _copy_jpeg(content: bytes, exif: bytes) -> bytes:
 
 
 def _jpeg_segments(content: bytes) -> Iterator[tuple[int, bytes, bytes]]:
-    """Each marker, its data, and any scan. Phones put more pictures and videos after the end."""
+    """Each marker, its data, and any scan. Phones put more images and videos after the end."""
     found = _JPEG_MARKER.search(content)
     while found:
         if (marker := found[0][1]) == _END_OF_IMAGE:
@@ -128,6 +128,6 @@ _COPIERS: dict[str, Callable[[bytes, bytes], bytes]] = {
     "jpeg": _copy_jpeg,
     "png": _copy_png,
     "webp": _copy_webp,
-    # Their orientation is a property of the picture, and decoders ignore EXIF's.
+    # These keep the orientation in the container, and decoders ignore the one in EXIF.
     **dict.fromkeys(("avif", "heif"), lambda content, _: blank_metadata(content)),
 }

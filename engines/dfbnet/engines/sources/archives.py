@@ -29,18 +29,18 @@ MAX_MEMBER_BYTES, MAX_SPARSE_BYTES = 64 << 20, 16 << 20
 MAX_HEADER_BYTES, MAX_NAME_LENGTH, MAX_MEMBERS = 1 << 20, 4096, 3_000_000
 
 # After the block that marks the end: a second one, and what fills the record.
-_MOST_PADDING = tarfile.RECORDSIZE
+_MAX_PADDING = tarfile.RECORDSIZE
 _CHUNK = 1 << 20
 NESTED = "an archive inside an archive; unpack the outer one"
-_DAMAGED = "the archive is damaged, cut short or no tar file"
+_DAMAGED = "the archive is damaged, cut short or not a tar file"
 
 
 class _ZerosError(UnreadableError):
-    """They may have begun inside the member before."""
+    """Unexpected zeros, which may have begun inside the previous member."""
 
 
 class _StrictHeader(tarfile.TarInfo):
-    """tarfile takes a damaged or missing header for the end, and says nothing of the rest."""
+    """tarfile takes a damaged or missing header for the end, and silently drops the rest."""
 
     @classmethod
     def fromtarfile(cls, archive: Any) -> Self:
@@ -54,8 +54,8 @@ class _StrictHeader(tarfile.TarInfo):
             raise tarfile.ReadError(str(error)) from error
 
 
-class _Tape:
-    """What tarfile reads from. It only goes forward, and gives no more than it is told to allow."""
+class _BoundedReader:
+    """The file that tarfile reads. It only seeks forward, and gives at most `allowance` bytes."""
 
     def __init__(self, stream: BufferedReader) -> None:
         self.allowance = MAX_HEADER_BYTES
@@ -63,7 +63,7 @@ class _Tape:
 
     def read(self, size: int) -> bytes:
         if not 0 <= size <= self.allowance:
-            raise _past_the_limit(f"a header of over {MAX_HEADER_BYTES >> 20} MiB")
+            raise _over_limit(f"a header of over {MAX_HEADER_BYTES >> 20} MiB")
         content = self._stream.read(size)
         self.allowance -= len(content)
         self._position += len(content)
@@ -87,15 +87,17 @@ class _Tape:
 def members(
     archive: SourceFile, wanted: Callable[[SourceFile], bool] = lambda _: True
 ) -> Iterator[SourceFile]:
-    """Each that is `wanted`, with its content. A name may come again, and then the last one holds.
+    """Each `wanted` member, with its content. If a name is repeated, the last member wins.
 
-    It raises `UnreadableError` where the archive fails. The members that have `awaits_checksum`
-    are then void, and may be used only once the iterator has ended without an error.
+    Raises `UnreadableError` where the archive is damaged. Members with `awaits_checksum` may be
+    used only once the iterator has ended without an error.
     """
     try:
         with storage.open_location(archive.location) as stream:
             plain = decompressed(stream)
-            yield from _members(archive, _Tape(plain), wanted, is_compressed=plain is not stream)
+            yield from _members(
+                archive, _BoundedReader(plain), wanted, is_compressed=plain is not stream
+            )
     except tarfile.TarError as error:
         raise UnreadableError(_DAMAGED) from error
     except DfbnetError:
@@ -105,14 +107,14 @@ def members(
 
 
 def _members(
-    archive: SourceFile, tape: Any, wanted: Callable[[SourceFile], bool], is_compressed: bool
+    archive: SourceFile, reader: Any, wanted: Callable[[SourceFile], bool], is_compressed: bool
 ) -> Iterator[SourceFile]:
-    tar = tarfile.TarFile(fileobj=tape, tarinfo=_StrictHeader)
-    # Each is held back until the header after it has been seen.
+    tar = tarfile.TarFile(fileobj=reader, tarinfo=_StrictHeader)
+    # Each member is held back until the header after it has been seen.
     last: list[SourceFile] = []
     for count in itertools.count(1):
         try:
-            header = _next_header(tar, tape)
+            header = _next_header(tar, reader)
         except Exception as error:
             yield from map(_unless_zeroed, last) if isinstance(error, _ZerosError) else last
             raise
@@ -121,7 +123,7 @@ def _members(
         if header is None:
             return
         if count > MAX_MEMBERS:
-            raise _past_the_limit(f"over {MAX_MEMBERS:,} members")
+            raise _over_limit(f"over {MAX_MEMBERS:,} members")
         path = os.path.normpath(header.name).lstrip("/")
         kind = "other" if is_hidden(path) or header.isdev() else kind_of(path)
         names = f"{archive.name}/{path}", f"{archive.location}/{path}"
@@ -130,36 +132,36 @@ def _members(
         # GNU tar stores a file that it is given twice as a link to itself.
         is_repeat = header.islnk() and os.path.normpath(header.linkname).lstrip("/") == path
         if not (header.isdir() or is_repeat) and wanted(member):
-            tape.allowance = header.size
+            reader.allowance = header.size
             last.append(replace(member, content=_content(tar, header, path)))
 
 
-def _next_header(tar: tarfile.TarFile, tape: _Tape) -> tarfile.TarInfo | None:
-    tape.allowance = MAX_HEADER_BYTES
+def _next_header(tar: tarfile.TarFile, reader: _BoundedReader) -> tarfile.TarInfo | None:
+    reader.allowance = MAX_HEADER_BYTES
     if (header := tar.next()) is None:
-        _check_the_end(tape)
+        _check_end(reader)
     elif len(header.name) > MAX_NAME_LENGTH:
-        raise _past_the_limit(f"a name of over {MAX_NAME_LENGTH:,} characters")
+        raise _over_limit(f"a name of over {MAX_NAME_LENGTH:,} characters")
     elif not 0 <= header.size < 2**63:
         raise UnreadableError(_DAMAGED)
-    # It would keep them all.
+    # tarfile would keep every header in memory.
     tar.members.clear()  # type: ignore[attr-defined]
     tar.pax_headers = {}
     return header
 
 
-def _check_the_end(tape: _Tape) -> None:
-    """Zeros mark it. So two archives that were joined look just like one that has lost a member."""
-    rest = tape.read(_MOST_PADDING + 1)
+def _check_end(reader: _BoundedReader) -> None:
+    """Zeros mark the end, so two joined archives look just like one with a zeroed member."""
+    rest = reader.read(_MAX_PADDING + 1)
     if any(rest):
         raise _ZerosError(
             "the archive goes on after zeros that mark its end, so it is damaged, or several were "
             "joined; fetch it again, or unpack it with `tar --ignore-zeros -xf`"
         )
-    if len(rest) > _MOST_PADDING:
+    if len(rest) > _MAX_PADDING:
         raise _ZerosError(
             "the archive has more zeros than mark its end, as an unfinished download has; fetch it "
-            "again, or pack it anew, in one go and with tar's default blocking factor"
+            "again, or repack it, in one go and with tar's default blocking factor"
         )
 
 
@@ -169,7 +171,7 @@ def _unless_zeroed(member: SourceFile) -> SourceFile:
     return member
 
 
-def _past_the_limit(what: str) -> UnreadableError:
+def _over_limit(what: str) -> UnreadableError:
     return UnreadableError(f"the archive has {what}, which is the limit; unpack it")
 
 

@@ -1,7 +1,7 @@
 """gzip, bzip2 and xz, read strictly: a file ends without an error only if all its checksums hold.
 
-The standard library's file classes take zeros, or damage at the start of a later stream, for the
-end of the file. They also put no limit on the memory that an xz file asks for.
+`gzip.open` skips any run of zeros, and `bz2.open` and `lzma.open` take damage at the start of a
+later stream for the end of the file. `lzma.open` also has no memory limit.
 """
 
 import bz2
@@ -22,11 +22,11 @@ _CHUNK = 1 << 16
 
 
 class DecompressionError(UnreadableError):
-    """None of what came out before it can be trusted."""
+    """Nothing that was decompressed before this error can be trusted."""
 
 
 class _GzipDecompressor:
-    """zlib's, with the interface of the other two."""
+    """zlib's decompressor, with the interface of bz2's and lzma's."""
 
     def __init__(self) -> None:
         self._zlib = zlib.decompressobj(wbits=16 + zlib.MAX_WBITS)
@@ -49,7 +49,7 @@ _BY_SIGNATURE: dict[bytes, _Start] = {
 
 
 def decompressed(stream: io.BufferedReader) -> io.BufferedReader:
-    """It is `stream` itself if that is not compressed."""
+    """Returns `stream` itself if it is not compressed."""
     head = stream.peek()
     for signature, start in _BY_SIGNATURE.items():
         if re.match(signature, head):
@@ -58,7 +58,7 @@ def decompressed(stream: io.BufferedReader) -> io.BufferedReader:
 
 
 class _Streams(io.RawIOBase):
-    """One after another, as parallel compressors write them."""
+    """Compressed streams in sequence, as parallel compressors write them."""
 
     def __init__(self, source: io.BufferedReader, start: _Start) -> None:
         self._source, self._start, self._decompressor = source, start, start()
@@ -91,7 +91,7 @@ class _Streams(io.RawIOBase):
         padded += self._source.read(max(0, _CHUNK - len(padded)))
         # bsdtar pads what it writes to a pipe to a whole record.
         if len(padded) - len(packed := padded.lstrip(b"\0")) >= tarfile.RECORDSIZE:
-            raise _damaged("zeros stand in place of its data")
+            raise _damaged("part of it is filled with zeros")
         if not packed:
             return None
         self._decompressor = self._start()

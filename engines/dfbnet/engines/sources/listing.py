@@ -1,4 +1,4 @@
-"""What a source names, and the files in it."""
+"""Resolving a source's name, and listing its files."""
 
 import glob
 import os
@@ -64,7 +64,7 @@ class Source:
         return storage.is_url(self.file.location)
 
     def files(self) -> Iterator[SourceFile]:
-        """All of them, those that are skipped too, in no order. An archive is one file."""
+        """Every file, including skipped ones, in no particular order. An archive is one file."""
         try:
             if self.kind == "file":
                 yield self.file
@@ -79,7 +79,7 @@ class Source:
 
 
 def find_sources(given: str | os.PathLike[str]) -> list[Source]:
-    """One, unless it is a pattern, with `*` or a range such as `{000..099}`."""
+    """One source, unless `given` is a pattern with `*` or a range such as `{000..099}`."""
     name = os.fspath(given)
     try:
         try:
@@ -117,7 +117,7 @@ def _outermost(names: Iterable[str]) -> list[str]:
 
 
 def _paths_matching(pattern: str) -> list[str]:
-    """glob passes over a folder that it cannot read, so each is tried first."""
+    """glob silently skips a folder that it cannot read, so each folder is tried first."""
     for part in (Path(pattern), *Path(pattern).parents):
         for folder in map(Path, glob.glob(str(part.parent), recursive=True)):  # noqa: PTH207
             if folder.name == "lost+found":
@@ -148,22 +148,22 @@ def _source(name: str, details: storage.Details | None = None) -> Source:
         name, location, size = str(path), str(whole), status.st_size
     if is_folder:
         return Source("folder", SourceFile(name, location))
-    # One that is named is never skipped: if it is nothing of use, it fails as an image.
+    # A file that the user names is never skipped: if it is unusable, it fails as an image.
     file = SourceFile(name, location, "image", size, stamp)
     if storage.without_query(name).lower().endswith(_LISTS):
         return Source("list", file)
-    return _by_content(file) if kind_of(name) == "unknown" else _one(file, kind_of(name))
+    return _by_content(file) if kind_of(name) == "unknown" else _single_file(file, kind_of(name))
 
 
 def _by_content(file: SourceFile) -> Source:
     head = file.head()
     if begins_as_archive(head) and file.content is None:
-        return _one(file, "archive")
+        return _single_file(file, "archive")
     is_text = head and b"\0" not in head and not begins_as_image(head)
-    return Source("list", file) if is_text else _one(file, "image")
+    return Source("list", file) if is_text else _single_file(file, "image")
 
 
-def _one(file: SourceFile, kind: Kind) -> Source:
+def _single_file(file: SourceFile, kind: Kind) -> Source:
     return Source("file", replace(file, kind=kind) if kind == "archive" else file)
 
 
@@ -190,7 +190,7 @@ def _listed(name: str) -> SourceFile:
     try:
         details = storage.details_of(name)
     except (OSError, ImageError) as error:
-        # Reading it will give the reason. One that was labelled and then deleted is no failure.
+        # Reading will give the reason. A shard that was labelled and then deleted is no failure.
         return SourceFile(
             name, name, "archive", stamp="" if isinstance(error, FileNotFoundError) else RETRY
         )

@@ -9,8 +9,8 @@ from dfbnet.engines import storage
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.source_file import SourceFile
 
-_LONGEST_LINE = 8192
-# The lines that decide where relative paths start.
+_MAX_LINE = 8192
+# How many lines decide where relative paths start.
 _FIRST_LINES = 100
 
 
@@ -41,12 +41,12 @@ def _lines(file: SourceFile) -> Iterator[str]:
     piped = file.content
     stream = io.BytesIO(piped) if isinstance(piped, bytes) else storage.open_location(file.location)
     with io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape") as text, storage.as_os_errors():
-        while line := text.readline(_LONGEST_LINE):
+        while line := text.readline(_MAX_LINE):
             if "\0" in line:
                 raise DfbnetError(
                     f"{file} is not UTF-8 text; save it as UTF-8, a path on each line"
                 )
-            if len(line) == _LONGEST_LINE:
+            if len(line) == _MAX_LINE:
                 raise DfbnetError(f"{file} has a line too long for a path; write one on each line")
             line = line.strip()
             # As spreadsheets and "Copy as path" write them.

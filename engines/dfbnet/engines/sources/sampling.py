@@ -37,12 +37,12 @@ log = logging.getLogger(__name__)
 
 SourceName: TypeAlias = str | os.PathLike[str]
 
-# Training holds the model's logits and embedding of each in memory: about 0.6 GB for a ViT-B.
+# Training holds each image's logits and embedding in memory: about 0.6 GB in all for a ViT-B.
 MAX_IMAGES = 100_000
 
 
 class _Scratch:
-    """A folder of copies, which lasts as long as any of them is held."""
+    """A temporary folder of copies, which lasts as long as any copy is referenced."""
 
     def __init__(self) -> None:
         private = Path(tempfile.mkdtemp(prefix="dfbnet-sample-"))
@@ -53,28 +53,31 @@ class _Scratch:
 
 
 class _Copy(SourceFile, frozen=True):
-    """An image from storage or from an archive, on this disk under its own name."""
+    """A local copy of an image from storage or an archive, which keeps the original's name."""
 
     scratch: _Scratch | None = None
 
 
 class _Drawn(NamedTuple):
     file: SourceFile
-    # Where it would lie if its archive were unpacked. None for a loose file.
+    # Its path inside its archive. None for a file that is not in an archive.
     unpacked: str | None
 
 
-def shuffled_images(source: SourceName, most: int = MAX_IMAGES) -> list[ImageFile]:
+def shuffled_images(source: SourceName, max_images: int = MAX_IMAGES) -> list[ImageFile]:
     """In a random order that is the same for every command."""
-    images = [_as_image(item.file) for item in _Sampler(source, most).draw()]
+    images = [_as_image(item.file) for item in _Sampler(source, max_images).draw()]
     return [images[index] for index in np.random.default_rng(0).permutation(len(images))]
 
 
 def labelled_images(
-    source: SourceName, metadata: ModelMetadata, no_labels: bool = False, most: int = MAX_IMAGES
+    source: SourceName,
+    metadata: ModelMetadata,
+    no_labels: bool = False,
+    max_images: int = MAX_IMAGES,
 ) -> tuple[list[ImageFile], NDArray[np.intp] | None]:
-    """The images and, unless they lie loose, their class ids."""
-    drawn, truth = (sampler := _Sampler(source, most)).draw(), None
+    """The images and, if they are in class folders, their class ids."""
+    drawn, truth = (sampler := _Sampler(source, max_images)).draw(), None
     # One folder cannot say which tags an image has.
     if not (no_labels or metadata.task.is_multi_label):
         loose = [item for item in drawn if item.unpacked is None]
@@ -112,11 +115,11 @@ def _as_image(file: SourceFile) -> ImageFile:
 
 
 class _Sampler:
-    """A file's rank is a hash of its path, so its place in a listing or a shard is no matter."""
+    """Ranks each file by a hash of its path, so the order of a listing or a shard has no effect."""
 
-    def __init__(self, source: SourceName, most: int) -> None:
+    def __init__(self, source: SourceName, max_images: int) -> None:
         self.sources = find_sources(source)
-        self.name, self._most = storage.redacted(os.fspath(source)), most
+        self.name, self._max_images = storage.redacted(os.fspath(source)), max_images
         # The sample is the files of the highest ranks.
         self._heap: list[tuple[int, str]] = []
         self._held: dict[str, _Drawn] = {}
@@ -128,21 +131,21 @@ class _Sampler:
             for file, unpacked in self._candidates():
                 self._keep(file, unpacked)
                 show(self._seen, None)
-        if self._seen > len(self._heap) == self._most:
+        if self._seen > len(self._heap) == self._max_images:
             log.info(
                 "%s",
-                f"Took {self._most:,} of the {self._seen:,} images in {self.name}, at random; "
-                "--max-images sets how many",
+                f"Took {self._max_images:,} of the {self._seen:,} images in {self.name}, "
+                "at random; --max-images sets how many",
             )
         drawn = sorted(self._held.values(), key=lambda item: in_order(PurePath(item.file.name)))
-        if not (drawn := self._on_this_disk(drawn)):
+        if not (drawn := self._made_local(drawn)):
             raise DfbnetError(f"{self.name} holds no images")
         return drawn
 
     def _candidates(self) -> Iterator[tuple[SourceFile, str | None]]:
         for file in (file for source in self.sources for file in source.files()):
             if file.kind != "archive":
-                # A remote one of unknown kind is looked at only if it is drawn.
+                # A remote file of unknown kind is inspected only if it is drawn.
                 is_unseen = file.kind == "unknown" and file.needs_fetching
                 if (is_unseen or may_be_image(file)) and self._is_wanted(file):
                     yield file, None
@@ -159,11 +162,11 @@ class _Sampler:
             raise UnreadableError(f"{file} is {NESTED}")
         if file.kind not in ("image", "unknown"):
             return False
-        # Of an archive's members with one name, the last holds.
+        # Of an archive's members with one name, the last wins.
         if file.name in self._held:
             return True
         self._seen += 1
-        return len(self._heap) < self._most or _rank(file) > self._heap[0][0]
+        return len(self._heap) < self._max_images or _rank(file) > self._heap[0][0]
 
     def _keep(self, file: SourceFile, unpacked: str | None) -> None:
         if file.name in self._held:
@@ -172,14 +175,14 @@ class _Sampler:
             heapq.heappush(self._heap, (_rank(file), file.name))
         is_in_memory = unpacked is not None and isinstance(file.content, bytes)
         self._held[file.name] = _Drawn(self._copy(file) if is_in_memory else file, unpacked)
-        if len(self._heap) > self._most:
+        if len(self._heap) > self._max_images:
             self._drop(heapq.heappop(self._heap)[1])
 
     def _drop(self, name: str) -> None:
         if isinstance(dropped := self._held.pop(name).file, _Copy):
             Path(dropped.location).unlink()
 
-    def _on_this_disk(self, drawn: list[_Drawn]) -> list[_Drawn]:
+    def _made_local(self, drawn: list[_Drawn]) -> list[_Drawn]:
         for item in drawn:
             if not item.file.needs_fetching:
                 _require_readable(item.file)
@@ -204,7 +207,7 @@ class _Sampler:
         except UnreadableError as error:
             raise left_out(file, error) from error
         except ImageError as error:
-            # It keeps its place, and is reported as any image that cannot be decoded is.
+            # The file keeps its place, and is reported like any undecodable image.
             return SourceFile(file.name, file.location, content=error.bare())
 
     def _copy(self, file: SourceFile) -> _Copy:
@@ -214,7 +217,7 @@ class _Sampler:
         except OSError as error:
             raise DfbnetError(
                 f"cannot copy the sample to {path.parent}: {error.strerror}. "
-                "Set TMPDIR to a folder with more room, or lower --max-images"
+                "Set TMPDIR to a folder with more space, or lower --max-images"
             ) from error
         return _Copy(file.name, str(path), scratch=self._scratch)
 
@@ -224,7 +227,7 @@ class _Sampler:
 
 
 def _require_readable(file: SourceFile) -> None:
-    """Now, and not after the files before it have been scored."""
+    """Fails now, and not after the earlier files have been scored."""
     try:
         if file.content is None:
             head = file.head()
@@ -233,7 +236,7 @@ def _require_readable(file: SourceFile) -> None:
     except UnreadableError as error:
         raise left_out(file, error) from error
     except ImageError:
-        pass  # It is reported as any image that cannot be decoded is.
+        pass  # Reported later, like any undecodable image.
 
 
 def _rank(file: SourceFile) -> int:

@@ -14,20 +14,20 @@ from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import BackendError, first_line
 from dfbnet.engines.images.jpeg import Jpeg
 
-# Without it, nvJPEG repeats each colour sample, and is up to 79 levels away from libjpeg-turbo.
+# Without this, nvJPEG repeats each chroma value, and is up to 79 levels away from libjpeg-turbo.
 _OPTIONS = ":fancy_upsampling=1"
-# Freed images that the GPU's memory pool keeps. By default it returns all at each wait.
+# Freed memory that the GPU's pool keeps. By default the pool releases it all at each wait.
 _POOL_BYTES = 256 << 20
 # For the part of the work that a GPU with no decoding hardware leaves to the host.
-_MOST_THREADS = 4
+_MAX_THREADS = 4
 
 
 class RgbImage(NamedTuple):
-    """As it is stored, not yet upright."""
+    """A decoded image in GPU memory, not yet upright."""
 
     address: int
     line_bytes: int
-    # Its memory is freed with this, in the stream's order.
+    # The memory is freed with this object, in stream order.
     owner: object
 
 
@@ -37,11 +37,11 @@ class Codec:
         check_build("nvImageCodec", library.__cuda_version__ // 1000, properties)
 
         def decoder_on(kind: Any) -> Any:
-            # One kind each. In one decoder, a batch that fails in hardware can crash the fallback,
-            # and the first batch's size caps the hardware's share of all later ones.
+            # One decoder per kind. If they share one, a batch that fails in hardware can crash the
+            # fallback, and the first batch's size caps the hardware's share of all later batches.
             return library.Decoder(
                 device_id=properties.index,
-                max_num_cpu_threads=min(usable_cores(), _MOST_THREADS),
+                max_num_cpu_threads=min(usable_cores(), _MAX_THREADS),
                 backends=[library.Backend(kind)],
                 options=_OPTIONS,
             )
@@ -59,7 +59,7 @@ class Codec:
         )
 
     def decode(self, jpegs: Sequence[Jpeg], stream: int) -> list[RgbImage | None]:
-        """They are ready for later work on the stream. None for a file that it declines."""
+        """The images are ready for later work on the stream. None for a file that is declined."""
         images: list[RgbImage | None] = [None] * len(jpegs)
         for decoder in (self._in_hardware if self.uses_hardware else None, self._in_cuda):
             left = [place for place, image in enumerate(images) if image is None]
@@ -77,7 +77,7 @@ def codec_name() -> str:
 
 @cache
 def import_nvimgcodec() -> Any:
-    # Else it prints a warning for each file that it declines.
+    # By default it prints a warning for each file that it declines.
     os.environ.setdefault("PYNVIMGCODEC_VERBOSITY", "0")
     try:
         with _without_stderr():
@@ -91,7 +91,7 @@ def import_nvimgcodec() -> Any:
 
 @contextmanager
 def _without_stderr() -> Iterator[None]:
-    """As it loads, it asks for the libraries of formats that we never give it."""
+    """On import, nvImageCodec complains of missing libraries for formats that we never use."""
     kept, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
     try:
         os.dup2(nowhere, 2)
@@ -103,7 +103,7 @@ def _without_stderr() -> Iterator[None]:
 
 
 def _keep_freed_memory(properties: GpuProperties) -> None:
-    """Only speed rests on it, so a failure is passed over."""
+    """This affects only speed, so a failure is ignored."""
     cuda = import_bindings()
     threshold = cuda.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
     status, pool = cuda.cuDeviceGetDefaultMemPool(cuda.CUdevice(properties.index))

@@ -22,17 +22,17 @@ from dfbnet.engines.runtime.interfaces import Buffer, DeviceImage
 
 log = logging.getLogger(__name__)
 
-# Decoded images that may wait for the first segment, within so many bytes.
-_MOST_ROWS, _MOST_BYTES = 512, 128 << 20
+# Limits on the decoded images that wait for the first segment.
+_MAX_ROWS, _MAX_BYTES = 512, 128 << 20
 
 
 class GpuDecoder:
-    """It is closed with its device, if not before."""
+    """Closed with its device, if not before."""
 
     def __init__(self, device: CudaDevice, preprocessing: Preprocessing) -> None:
         self._device = device
         spec = TensorSpec(name="pixels", dtype="uint8", shape=preprocessing.shape)
-        rows = max(8, min(_MOST_ROWS, _MOST_BYTES // spec.row_bytes))
+        rows = max(8, min(_MAX_ROWS, _MAX_BYTES // spec.row_bytes))
         # So that the chain can hold some batches while the next is decoded.
         self.batch_size = rows // 4
         self._free = SimpleQueue[int]()
@@ -42,7 +42,7 @@ class GpuDecoder:
         self.decoded = self.declined = 0
         self._has_failed = False
         with device, ExitStack() as owned:
-            # One of its own, so that all its memory can be freed while the chain's stays.
+            # Its own driver object, so that the decoder's memory can be freed before the chain's.
             self._driver = driver = open_driver()
             owned.callback(driver.release)
             self._stream, self._done = driver.create_stream(), driver.create_event()
@@ -65,8 +65,8 @@ class GpuDecoder:
 
     def decode(self, jpegs: Sequence[Jpeg]) -> list[DeviceImage | None]:
         assert len(jpegs) <= self._buffer.rows, "it would wait for rows that it holds itself"
-        # Not under the other lock, since closing the chain is what would free them. And by one
-        # thread at a time, or several could each hold a part of what they need.
+        # Rows are taken outside `_lock`, which closing the chain needs in order to free them. And
+        # by one thread at a time, or several could deadlock, each holding part of what it needs.
         with self._taking_rows:
             rows = [DeviceImage(self._buffer, self._free.get(), self._free.put) for _ in jpegs]
         done: list[bool] = []
@@ -76,9 +76,9 @@ class GpuDecoder:
                     with self._device:
                         for batch in self._steps[1].batches(jpegs):
                             done += self._decode(*self._steps, batch, rows[len(done) :])
-        except Exception as error:  # Such as a full GPU. The CPU gives these their answers.
+        except Exception as error:  # Such as a full GPU. The CPU decodes these instead.
             level = logging.DEBUG if self._has_failed else logging.WARNING
-            log.log(level, "The GPU's decoder failed, so the CPU steps in: %s", first_line(error))
+            log.log(level, "The GPU's decoder failed, so the CPU takes over: %s", first_line(error))
             self._has_failed = True
         images: list[DeviceImage | None] = [None] * len(rows)
         for place, row in enumerate(rows):
@@ -92,7 +92,7 @@ class GpuDecoder:
         return images
 
     def read(self, image: DeviceImage) -> Pixels:
-        """Its pixels, for a check. The row is freed."""
+        """Copies an image's pixels to the host, for a check, and frees its row."""
         with self._device:
             self._driver.copy_to_host(self._read_back, self._address(image), self._stream)
             self._driver.synchronize(self._stream)

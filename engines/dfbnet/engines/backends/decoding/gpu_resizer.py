@@ -1,4 +1,4 @@
-"""Sets decoded images upright, scales them and cuts them, in two launches for a whole batch."""
+"""Rotates, resizes and crops decoded images, in two launches for a whole batch."""
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -11,7 +11,7 @@ from dfbnet.engines.backends.decoding.codec import RgbImage
 from dfbnet.engines.backends.devices.driver import Driver
 from dfbnet.engines.backends.devices.kernels import Kernels
 from dfbnet.engines.bundle.model_metadata import Preprocessing
-from dfbnet.engines.images.jpeg import LONGEST_SIDE, MOST_PIXELS, Jpeg
+from dfbnet.engines.images.jpeg import MAX_GPU_PIXELS, MAX_GPU_SIDE, Jpeg
 from dfbnet.engines.images.resizing import is_opencv
 from dfbnet.engines.images.taps import Table, tables_for
 
@@ -32,7 +32,7 @@ _RESIZE_BYTES = 13 * 8
 _TABLE_BYTES, _LINE_BYTES = 8 << 20, 64 << 20
 
 
-class _Plan(NamedTuple):
+class _ResizePlan(NamedTuple):
     """All that follows from an image's size and orientation."""
 
     width: int
@@ -44,7 +44,7 @@ class _Plan(NamedTuple):
 
 
 class GpuResizer:
-    """Made and used with the context current."""
+    """Create and use it with the CUDA context current."""
 
     def __init__(
         self, driver: Driver, kernels: Kernels, stream: int, preprocessing: Preprocessing
@@ -60,28 +60,28 @@ class GpuResizer:
         kept_bits = 6 if is_opencv(preprocessing.interpolation) else 0
         self._shared = np.array([width, height, channels, kept_bits], np.int64)
         self._line_bytes = 2 * width * channels
-        self._most_lines = max(_LINE_BYTES // self._line_bytes, LONGEST_SIDE)
-        self._lines = driver.allocate(self._most_lines * self._line_bytes)
+        self._max_lines = max(_LINE_BYTES // self._line_bytes, MAX_GPU_SIDE)
+        self._lines = driver.allocate(self._max_lines * self._line_bytes)
         self._tables = driver.allocate(_TABLE_BYTES)
         self._staged = driver.allocate_pinned(_TABLE_BYTES)
 
     def batches(self, jpegs: Sequence[Jpeg]) -> Iterator[list[Jpeg]]:
-        """In order, as many at a time as fit the buffers and the limit on decoded pixels."""
+        """The JPEGs in order, in batches that fit the buffers and the limit on decoded pixels."""
         batch, pixels, lines, tables = list[Jpeg](), 0, 0, 0
         for jpeg in jpegs:
             plan = self._plan(jpeg)
-            own = _RESIZE_BYTES + plan.across.nbytes + plan.down.nbytes
+            size = _RESIZE_BYTES + plan.across.nbytes + plan.down.nbytes
             pixels, lines = pixels + jpeg.width * jpeg.height, lines + len(plan.lines)
-            tables += own
-            if pixels > MOST_PIXELS or lines > self._most_lines or tables > _TABLE_BYTES:
+            tables += size
+            if pixels > MAX_GPU_PIXELS or lines > self._max_lines or tables > _TABLE_BYTES:
                 yield batch
-                batch, pixels, lines, tables = [], jpeg.width * jpeg.height, len(plan.lines), own
+                batch, pixels, lines, tables = [], jpeg.width * jpeg.height, len(plan.lines), size
             batch.append(jpeg)
         if batch:
             yield batch
 
     def resize(self, batch: Sequence[tuple[Jpeg, RgbImage, int]]) -> None:
-        """Queues each image's way to the address beside it. The batch before must be done."""
+        """Queues each image's resize into the address beside it. The prior batch must be done."""
         end, line, longest = len(batch) * _RESIZE_BYTES, 0, 0
         staged: dict[int, tuple[Table, int]] = {}
 
@@ -110,19 +110,19 @@ class GpuResizer:
         for name, count in passes.items():
             self._kernels.launch(name, count, len(batch), self._stream, self._tables, self._shared)
 
-    def _plan(self, jpeg: Jpeg) -> _Plan:
+    def _plan(self, jpeg: Jpeg) -> _ResizePlan:
         return _plan(jpeg.width, jpeg.height, jpeg.turn, jpeg.reduction, self._preprocessing)
 
 
 @lru_cache(maxsize=256)
 def _plan(
     width: int, height: int, turn: Transpose | None, reduction: int, preprocessing: Preprocessing
-) -> _Plan:
+) -> _ResizePlan:
     swaps, *mirrored = _TURNS[turn]
     width, height = (height, width) if swaps else (width, height)
     across, down = tables_for((width, height), preprocessing, reduction, tuple(mirrored))
     first, last = np.clip([down[0, 0], down[-1, 0] + down.shape[1] - 2], 0, height - 1).tolist()
-    return _Plan(width, height, across, down, range(first, last + 1))
+    return _ResizePlan(width, height, across, down, range(first, last + 1))
 
 
 def _upright(image: RgbImage, turn: Transpose | None, width: int, height: int) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Whether a chain gets a decoder on its GPU. It must first reproduce the CPU's pixels."""
+"""Whether a chain gets a decoder on its GPU. The decoder must first reproduce the CPU's pixels."""
 
 import logging
 from contextlib import ExitStack
@@ -19,9 +19,9 @@ from dfbnet.engines.runtime.chain import Chain
 
 log = logging.getLogger(__name__)
 
-# Drawn by benchmarks/probe_jpegs.py: each sampling of colour, grey, a turned one and a large one.
+# Drawn by benchmarks/probe_jpegs.py: each chroma subsampling, grey, rotated and large.
 PROBES = resources.files(__package__) / "probes"
-# In levels of 255, at any pixel. Two sound decoders differ by 3, which a filter may sharpen.
+# In levels of 255, at any pixel. Two correct decoders differ by 3, which a filter may sharpen.
 TOLERANCE = 6
 
 
@@ -36,7 +36,7 @@ def add_decoder(
     decode_on: DecodeOn,
     certificate: Certificate | None = None,
 ) -> DecodeOn:
-    """Returns where its JPEGs will be decoded. What was asked for by name has no fallback."""
+    """Returns where the chain's JPEGs will be decoded. An explicit choice has no fallback."""
     device = chain.workspace.device
     if decode_on == "cpu" or (decode_on == "auto" and device.gpu is None):
         return "cpu"
@@ -51,7 +51,7 @@ def add_decoder(
             on_failure.callback((decoder := GpuDecoder(device, preprocessing)).close)
             _probe_both_ways(decoder, preprocessing)
             on_failure.pop_all()
-    except Exception as error:  # Each library has its own types, and none is documented.
+    except Exception as error:  # Each library has its own exceptions, and none is documented.
         if decode_on == "gpu":
             raise BackendError(f"cannot decode on the GPU: {first_line(error)}") from error
         log.warning("Decoding stays on the CPU: %s", first_line(error))
@@ -63,7 +63,7 @@ def add_decoder(
 
 
 def _probe_both_ways(decoder: GpuDecoder, preprocessing: Preprocessing) -> None:
-    """In CUDA, which must pass; and then with the decoding hardware, which may be left out."""
+    """Probes the CUDA decoder, which must pass, and then the hardware one, which is optional."""
     codec = decoder.codec
     has_hardware, codec.uses_hardware = codec.uses_hardware, False
     _probe(decoder, preprocessing)
@@ -79,7 +79,7 @@ def _probe_both_ways(decoder: GpuDecoder, preprocessing: Preprocessing) -> None:
 def _probe(decoder: GpuDecoder, preprocessing: Preprocessing) -> None:
     for probe in sorted(PROBES.iterdir(), key=lambda file: file.name):
         jpeg = for_gpu(content := probe.read_bytes(), preprocessing)
-        # Twice in one batch, so that a second image's place is tried too.
+        # Twice in one batch, so that a second position is tested too.
         results = [
             decoder.read(image) for image in decoder.decode([jpeg] * 2 if jpeg else []) if image
         ]

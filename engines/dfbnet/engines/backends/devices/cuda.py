@@ -20,8 +20,8 @@ log = logging.getLogger(__name__)
 
 # One launch runs while the host prepares the next. The third covers a launch that is too short.
 _LANES = 3
-# With more copies than this, one kernel is quicker. Its `Moves` holds so many rows.
-_MOST_COPIES, _ROWS_IN_A_KERNEL = 3, 256
+# With more copies than this, one kernel is quicker. Its `Moves` struct holds this many rows.
+_MAX_COPIES, _ROWS_IN_A_KERNEL = 3, 256
 
 
 class CudaDevice:
@@ -69,8 +69,8 @@ class CudaDevice:
 
     def move_rows(self, target: Buffer, source: Buffer, moves: Moves) -> None:
         size = source.row_bytes
-        runs = [*islice(_runs(moves), _MOST_COPIES + 1 if self._kernels else None)]
-        if len(runs) <= _MOST_COPIES or not self._kernels:
+        runs = [*islice(_runs(moves), _MAX_COPIES + 1 if self._kernels else None)]
+        if len(runs) <= _MAX_COPIES or not self._kernels:
             for to_row, from_row, count in runs:
                 places = target.address + to_row * size, source.address + from_row * size
                 self.driver.copy_on_device(*places, count * size, self.stream)
@@ -98,7 +98,7 @@ class CudaDevice:
             self.driver.release()
 
     def _load_kernels(self) -> Kernels | None:
-        """A driver for CUDA 12 cannot load them, and must still serve."""
+        """A driver for CUDA 12 cannot load the kernels, and must still serve."""
         try:
             return Kernels(self.properties, self.resources)
         except BackendError as error:
@@ -112,7 +112,7 @@ def gpu_buckets(max_batch: int) -> tuple[int, ...]:
 
 
 def _runs(moves: Moves) -> Iterator[tuple[int, int, int]]:
-    """Moves of neighbouring rows as one: the first to write, the first to read, and how many."""
+    """Merges moves of adjacent rows, as (first target row, first source row, count)."""
     first = 0
     for end, (to_row, from_row) in enumerate(moves, 1):
         if end == len(moves) or moves[end] != (to_row + 1, from_row + 1):

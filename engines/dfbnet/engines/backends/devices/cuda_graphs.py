@@ -19,7 +19,7 @@ class GraphRecorder:
     def __init__(self, stream: int, resources: ExitStack) -> None:
         self._stream = stream
         self._resources = resources
-        # They can be turned off, to measure what they gain or to rule them out as a fault.
+        # Graphs can be turned off, to measure their gain or to rule them out as a fault.
         self._wanted = os.environ.get("DFBNET_CUDA_GRAPHS") != "0"
         self._refused: set[str] = set()
         self.is_capturing = False

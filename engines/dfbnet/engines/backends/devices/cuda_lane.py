@@ -1,4 +1,4 @@
-"""One launch's way to a GPU and back: pinned memory for its pixels and scores, and two events."""
+"""One launch's GPU transfers: pinned memory for its pixels and scores, and two events."""
 
 from collections.abc import Sequence
 from itertools import groupby, pairwise
@@ -33,7 +33,7 @@ class CudaLane:
         pinned = driver.allocate_pinned(scores.rows * scores.row_bytes)
         self._all_scores = pinned.view(np.float32).reshape(scores.rows, *scores.spec.shape)
         self._downloaded = self._all_scores[:0]
-        # For pixels that go up while an earlier launch still reads the segment's input.
+        # For pixels that are uploaded while an earlier launch still reads the segment's input.
         self._landing = driver.allocate(pixels.rows * pixels.row_bytes)
         self._landed, self._done = driver.create_event(), driver.create_event()
         self._is_marked = False
@@ -72,7 +72,7 @@ class CudaLane:
         del self._staged, self._all_scores, self._downloaded
 
     def _sources(self, rows: Sequence[Pixels]) -> list[Pixels]:
-        """Pinned bytes that make up these rows, in as few pieces as they lie in."""
+        """Pinned bytes that make up these rows, in as few contiguous pieces as possible."""
         size, sources, done = self._pixels.row_bytes, [], 0
         for memory, group in groupby(rows, memory_of) if size >= _WORTH_A_CALL else [(None, rows)]:
             some = [*group]

@@ -13,9 +13,9 @@ UPDATE_DRIVER = "update the NVIDIA driver to 580 or later"
 
 
 def open_driver() -> Driver:
-    """Initialised, and owning nothing yet."""
+    """An initialised driver that owns nothing yet."""
     driver = _load_driver()
-    # First, since a driver that is too old may start all the same, and fail obscurely later.
+    # Checked first, since a driver that is too old may still start, and fail obscurely later.
     if (cuda := _cuda_of(driver))[0] < _OLDEST_CUDA:
         raise BackendError("the driver runs CUDA only up to {}.{}; {}".format(*cuda, UPDATE_DRIVER))
     try:
@@ -43,7 +43,7 @@ def find_gpu(driver: Driver, index: int) -> GpuProperties:
 
 
 def has_a_driver() -> bool:
-    """Whether this machine is meant to use a GPU, whatever state that is in."""
+    """Whether this machine is meant to use a GPU, working or not."""
     try:
         _cuda_of(_load_driver())
     except BackendError:

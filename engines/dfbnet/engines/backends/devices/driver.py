@@ -56,13 +56,13 @@ class Driver(Protocol):
     def create_event(self) -> int: ...
 
     def record_event(self, event: int, stream: int) -> None:
-        """It happens once the work that is queued by now is done."""
+        """The event completes once the work that is already queued is done."""
 
     def await_event(self, event: int) -> None:
-        """The calling thread sleeps until it has happened."""
+        """The calling thread sleeps until the event completes."""
 
     def queue_wait(self, stream: int, event: int) -> None:
-        """Later work on the stream waits for it, and the host does not."""
+        """Later work on the stream waits for the event, and the host does not."""
 
     def allocate(self, size: int) -> int:
         """Aligned to the 256 bytes that TensorRT asks for."""

@@ -18,7 +18,7 @@ from dfbnet.engines.runtime.task import Scores
 class HostDevice:
     name = "cpu"
     gpu: int | None = None
-    # The caller takes part in every operator, and its clock stops while others have its core.
+    # The calling thread takes part in every operator, and its clock stops while it is descheduled.
     clock = staticmethod(thread_time)
 
     def __init__(self, threads: int | None = None) -> None:

@@ -42,9 +42,9 @@ struct Resize {
 };
 
 // What all images of a model share.
-struct Recipe {
+struct Preprocessing {
     long long width, height, channels;
-    // The bits of a fraction that `lines` keeps. With none it is clipped too, as in Pillow.
+    // The fractional bits that `lines` keeps. With none, it is also clipped, as in Pillow.
     long long kept_bits;
 };
 
@@ -63,31 +63,31 @@ __device__ int grey(const Byte* rgb) {
     return (rgb[0] * 19595 + rgb[1] * 38470 + rgb[2] * 7471 + 0x8000) >> 16;
 }
 
-extern "C" __global__ void resize_across(const Resize* images, Recipe recipe) {
+extern "C" __global__ void resize_across(const Resize* images, Preprocessing model) {
     const Resize image = images[blockIdx.y];
-    EACH(index, (Size)(image.line_count * recipe.width)) {
-        const Byte* line = image.origin + (image.first_line + (long long)index / recipe.width) * image.y_step;
-        const int* taps = image.across + index % recipe.width * (image.across_taps + 1);
+    EACH(index, (Size)(image.line_count * model.width)) {
+        const Byte* line = image.origin + (image.first_line + (long long)index / model.width) * image.y_step;
+        const int* taps = image.across + index % model.width * (image.across_taps + 1);
         int sums[3] = {0, 0, 0};
         for (int tap = 0; tap < image.across_taps; tap++) {
             const Byte* rgb = line + clamped(taps[0] + tap, 0, image.width - 1) * image.x_step;
             const int weight = taps[1 + tap];
-            sums[0] += weight * (recipe.channels == 1 ? grey(rgb) : rgb[0]);
+            sums[0] += weight * (model.channels == 1 ? grey(rgb) : rgb[0]);
             sums[1] += weight * rgb[1];
             sums[2] += weight * rgb[2];
         }
-        for (int channel = 0; channel < 3 && channel < recipe.channels; channel++) {
-            const long long level = rounded(sums[channel], WEIGHT_BITS - recipe.kept_bits);
-            image.lines[index * recipe.channels + channel] =
-                recipe.kept_bits ? level : clamped(level, 0, 255);
+        for (int channel = 0; channel < 3 && channel < model.channels; channel++) {
+            const long long level = rounded(sums[channel], WEIGHT_BITS - model.kept_bits);
+            image.lines[index * model.channels + channel] =
+                model.kept_bits ? level : clamped(level, 0, 255);
         }
     }
 }
 
-extern "C" __global__ void resize_down(const Resize* images, Recipe recipe) {
+extern "C" __global__ void resize_down(const Resize* images, Preprocessing model) {
     const Resize image = images[blockIdx.y];
-    const long long line_size = recipe.width * recipe.channels;
-    EACH(index, (Size)(recipe.height * line_size)) {
+    const long long line_size = model.width * model.channels;
+    EACH(index, (Size)(model.height * line_size)) {
         const short* column = image.lines + index % line_size;
         const int* taps = image.down + index / line_size * (image.down_taps + 1);
         long long sum = 0;
@@ -95,6 +95,6 @@ extern "C" __global__ void resize_down(const Resize* images, Recipe recipe) {
             const long long line = clamped(taps[0] + tap, 0, image.height - 1) - image.first_line;
             sum += (long long)taps[1 + tap] * column[line * line_size];
         }
-        image.result[index] = clamped(rounded(sum, WEIGHT_BITS + recipe.kept_bits), 0, 255);
+        image.result[index] = clamped(rounded(sum, WEIGHT_BITS + model.kept_bits), 0, 255);
     }
 }

@@ -17,11 +17,11 @@ from dfbnet.engines.errors import BackendError, first_line
 SOURCE = resources.files(__package__) / "kernels.cu"
 _THREADS = 256
 # Along a grid's x. Each thread then takes several elements.
-_MOST_BLOCKS = 64
+_MAX_BLOCKS = 64
 
 
 class Kernels:
-    """Made with the context current. It raises `BackendError` if they cannot run on this GPU."""
+    """Create it with the CUDA context current. Raises `BackendError` if this GPU cannot run it."""
 
     def __init__(self, properties: GpuProperties, owner: ExitStack) -> None:
         self._cuda = import_bindings()
@@ -35,12 +35,12 @@ class Kernels:
     def launch(
         self, name: str, elements: int, rows: int, stream: int, *arguments: int | NDArray[Any]
     ) -> None:
-        """Over up to `elements` in each of `rows`. An array is a struct, and an int has 64 bits."""
+        """Covers up to `elements` in each of `rows`. An array is a struct; an int has 64 bits."""
         values = [
             np.array(item, np.uint64) if isinstance(item, int) else item for item in arguments
         ]
         pointers = np.array([value.ctypes.data for value in values], np.uint64)
-        grid = min(-(-elements // _THREADS), _MOST_BLOCKS), rows, 1
+        grid = min(-(-elements // _THREADS), _MAX_BLOCKS), rows, 1
         function, block = self._functions[name], (_THREADS, 1, 1)
         checked(
             self._cuda.cuLaunchKernel(function, *grid, *block, 0, stream, pointers.ctypes.data, 0)

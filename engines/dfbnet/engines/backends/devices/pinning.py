@@ -18,7 +18,7 @@ _LOCK = threading.Lock()
 
 
 def pinned_address(memory: PixelMemory, gpu: int) -> int | None:
-    """With the GPU's context current. None if the driver will not pin it."""
+    """Call with the GPU's context current. None if the driver will not pin the memory."""
     with _LOCK:
         if memory not in _ADDRESSES:
             _ADDRESSES[memory] = _pin(memory, gpu)
@@ -36,7 +36,7 @@ def _pin(memory: PixelMemory, gpu: int) -> int | None:
 
 
 def _unpin(cuda: Any, address: int, gpu: int) -> None:
-    """On any thread. A failure can only mean that the context is lost, and the pin with it."""
+    """Runs on any thread. A failure can only mean that the context is lost, and the pin with it."""
     _, context = cuda.cuDevicePrimaryCtxRetain(cuda.CUdevice(gpu))
     if context is not None and not cuda.cuCtxPushCurrent(context)[0]:
         cuda.cuMemHostUnregister(address)

@@ -87,12 +87,12 @@ class _RtxCompiler:
         self.config = engine.create_runtime_config()
         managed = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         self.config.set_execution_context_allocation_strategy(managed)
-        # Left lazy, it starts with slow stand-by kernels, and a capture would keep those.
+        # Left lazy, it starts with slow fallback kernels, and a capture would keep those.
         eager = trt.DynamicShapesKernelSpecializationStrategy.EAGER
         self.config.dynamic_shapes_kernel_specialization_strategy = eager
         self._kernels = self.config.create_runtime_cache()
         saved = cache.kernels()
-        # It turns down those of another driver.
+        # TensorRT rejects kernels that were compiled under another driver.
         self._is_saved = saved is not None and self._kernels.deserialize(saved)
         _require(self.config.set_runtime_cache(self._kernels), "take a runtime cache")
 

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 # Part of every plan's cache key. Raise it with any change to how `build_plan` builds.
 BUILD_REVISION = 2
-_MOST_WORKSPACE = 4 << 30
+_MAX_WORKSPACE = 4 << 30
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def _remembering_timings(config: Any, path: Path) -> Iterator[None]:
     """Segments, the full model and later exports share most layers, and so their timings."""
     timings = config.create_timing_cache(path.read_bytes() if path.exists() else b"")
     if timings is None or not config.set_timing_cache(timings, ignore_mismatch=False):
-        log.warning("%s does not fit this GPU, and is started afresh", path)
+        log.warning("%s does not fit this GPU, and is started again", path)
         timings = config.create_timing_cache(b"")
         config.set_timing_cache(timings, ignore_mismatch=False)
     yield
@@ -81,11 +81,11 @@ def _configure(trt: Any, builder: Any, source: TensorSpec, target: BuildTarget) 
     # TF32 keeps 10 bits of mantissa, too few for the fp32 tolerance.
     config.clear_flag(trt.BuilderFlag.TF32)
     config.max_aux_streams = 0
-    # Left alone it takes the whole GPU, which a server may be using.
-    workspace = min(target.free_memory // 4, _MOST_WORKSPACE)
+    # By default TensorRT takes the whole GPU, which a server may be using.
+    workspace = min(target.free_memory // 4, _MAX_WORKSPACE)
     config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace)
     if is_rtx(trt):
-        # Otherwise it allocates while it runs, which a CUDA graph cannot capture.
+        # By default it allocates while it runs, which a CUDA graph cannot capture.
         config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
         if target.compute_capability == TURING:
             # Its default plan covers only the later GPUs.

@@ -1,4 +1,4 @@
-"""What was built for a graph, kept in its bundle or, if that is read-only, in the user's cache."""
+"""A graph's built engines, kept in its bundle or, if that is read-only, in the user's cache."""
 
 import hashlib
 import logging
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 class EngineCache:
-    """All that a file depends on is in its name, so a stale one is never found."""
+    """Everything that a file depends on is in its name, so a stale file is never found."""
 
     def __init__(
         self, trt: Any, bundle: Bundle | GraphFolder, graph: Graph, device: CudaDevice
@@ -36,7 +36,7 @@ class EngineCache:
         self._timings = outside / f"{platform}.timing"
 
     def plan(self) -> bytes:
-        """Built now, if need be."""
+        """The cached plan, which is built first if it is missing."""
         if plan := self._read("plan"):
             return plan
         self._writable.mkdir(parents=True, exist_ok=True)

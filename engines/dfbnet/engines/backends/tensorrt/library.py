@@ -19,7 +19,7 @@ TURING = (7, 5)
 
 
 class NotInstalledError(BackendError):
-    """No fault, unlike a TensorRT that is installed and does not work."""
+    """TensorRT is absent, which is normal, unlike one that is installed and does not work."""
 
 
 def import_tensorrt(properties: GpuProperties, precision: Precision | None = None) -> Any:
@@ -64,7 +64,7 @@ def _import(name: str, properties: GpuProperties, precision: Precision | None) -
     version = version_of(trt)
     if not version:
         # A folder of that name, as an interrupted install leaves one.
-        raise BackendError(f"{package} is not whole; install it again")
+        raise BackendError(f"{package} is incomplete; install it again")
     if not is_rtx(trt) and version < _OLDEST:
         raise BackendError(f"tensorrt {trt.__version__} is too old; install 10.1 or later")
     check_build(package, _cuda_of(trt.__name__), properties, cuda_12_build=f"{package}-cu12")
@@ -86,6 +86,6 @@ def _check_rtx(trt: Any, properties: GpuProperties, precision: Precision | None)
 
 
 def _cuda_of(package: str) -> int | None:
-    """From the name of its wheel of libraries. One that pip did not install has none."""
+    """The CUDA version in the name of the package's `-libs` wheel, if pip installed one."""
     found = [n for n in (12, 13) if any(metadata.distributions(name=f"{package}-cu{n}-libs"))]
     return min(found, default=None)

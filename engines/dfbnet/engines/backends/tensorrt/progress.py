@@ -1,4 +1,4 @@
-"""A build can take minutes, so it says in the log how far it is."""
+"""Logs the progress of a build, which can take minutes."""
 
 import logging
 from time import monotonic
@@ -14,7 +14,7 @@ def progress_monitor(trt: Any, name: str) -> Any:
         def __init__(self) -> None:
             super().__init__()
             self._started = self._reported = monotonic()
-            # The steps done and due of each phase that is under way, outermost first.
+            # The steps done and the total of each running phase, outermost first.
             self._phases: dict[str, tuple[int, int]] = {}
 
         def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
