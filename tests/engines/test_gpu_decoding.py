@@ -87,7 +87,7 @@ def test_a_decoder_that_fails_loses_no_answer_and_no_row(
     def full(*_):
         raise RuntimeError("out of memory")
 
-    monkeypatch.setattr(gpu_decoder, "_MOST_ROWS", 8)
+    monkeypatch.setattr(gpu_decoder, "_MAX_ROWS", 8)
     expected = results(bundle, files, device="cpu")
     with Classifier.load(bundle, backend="onnxruntime", decode_on="gpu") as classifier:
         with monkeypatch.context() as patch:
@@ -103,7 +103,7 @@ def test_a_decoder_that_fails_loses_no_answer_and_no_row(
 def test_a_stream_that_is_left_gives_the_decoder_its_rows_back(
     fake_gpu, bundle, files, monkeypatch
 ):
-    monkeypatch.setattr(gpu_decoder, "_MOST_ROWS", 8)
+    monkeypatch.setattr(gpu_decoder, "_MAX_ROWS", 8)
     with Classifier.load(bundle, backend="onnxruntime", decode_on="gpu") as classifier:
         for _ in range(3):
             with closing(classifier.stream(files * 5)) as answers:
@@ -190,7 +190,7 @@ def test_decoding_hardware_is_used_if_it_passes_and_a_bad_file_spoils_no_batch(
 
 
 def test_many_streams_share_one_decoder(fake_gpu, bundle, files, monkeypatch):
-    monkeypatch.setattr(gpu_decoder, "_MOST_ROWS", 8)
+    monkeypatch.setattr(gpu_decoder, "_MAX_ROWS", 8)
     with (
         ThreadPoolExecutor(8) as threads,
         Classifier.load(bundle, backend="onnxruntime", decode_on="gpu") as classifier,

@@ -108,7 +108,7 @@ def test_a_shard_that_is_cut_short_keeps_the_members_before_the_cut(readers, sha
     images, ends = read(readers.samples([shard(0, tar_of(files)[: -(1 << 19)])]))
     del files["6.jpg"]
     assert images == inside(0, files)
-    assert ends == {0: "the archive is damaged, cut short or no tar file"}
+    assert ends == {0: "the archive is damaged, cut short or not a tar file"}
 
 
 def test_a_reader_that_waits_holds_up_no_other_and_its_death_fails_only_its_shard(readers, shard):

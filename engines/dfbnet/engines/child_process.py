@@ -21,8 +21,9 @@ class ChildProcess:
         arguments = f"{serve.__module__}:{serve.__name__}", theirs.fileno(), *descriptors
         # Not by `multiprocessing`, which would run the caller's own script again.
         command = [sys.executable, "-P", "-c", f"from {__name__} import main; main{arguments}"]
-        # NumPy would start a thread for every core, in every child.
+        # NumPy and OpenCV would each start a thread for every core, in every child.
         settings = {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
+        settings["OPENCV_FOR_THREADS_NUM"] = "1"
         with theirs:
             self._process = subprocess.Popen(
                 command,

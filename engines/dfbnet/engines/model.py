@@ -14,6 +14,7 @@ from dfbnet.engines.bundle.certificate import Certificate, Resizing
 from dfbnet.engines.bundle.manifest import Graph, Manifest
 from dfbnet.engines.errors import ThresholdError
 from dfbnet.engines.images.jpeg import DecodeOn
+from dfbnet.engines.images.resizing import import_opencv, is_opencv
 from dfbnet.engines.prediction import Prediction, prediction_from
 from dfbnet.engines.runtime.chain import Chain
 from dfbnet.engines.runtime.image_stream import ImageStream, Input
@@ -62,6 +63,9 @@ class Model:
         defaults = default_thresholds(manifest, thresholds, main_only)
         if not main_only and manifest.certificate and defaults != manifest.thresholds:
             log.warning("The certificate of %s does not cover these thresholds", manifest.name)
+        if is_opencv(manifest.preprocessing.interpolation):
+            # Before any decoder runs: cv2 edits sys.path as it loads, which a child would inherit.
+            import_opencv()
         name, chain = open_chain(bundle, _graphs(bundle, main_only), backend, device, threads)
         model = cls(
             bundle, name, chain, main_only, defaults, resizing or manifest.resizing("exact")

@@ -13,7 +13,7 @@ from dfbnet.engines.model import Model
 from dfbnet.engines.triton.config import read_fields
 from dfbnet.export.packaging import triton_package
 from dfbnet.export.packaging.triton_settings import TritonSettings
-from helpers import ROOT, certify_by_hand, edit_manifest
+from helpers import PREPROCESSING, ROOT, certify_by_hand, edit_manifest
 from interruptions import RENAMES, interrupted
 from stored_images import write_files
 
@@ -225,6 +225,18 @@ def test_unless_it_is_for_a_cpu_it_requires_cudas_libraries(package, tmp_path):
     decoder = {"nvidia-cuda-nvrtc", "nvidia-nvimgcodec-cu13", "nvidia-nvjpeg"}
     assert on_gpu.keys() - on_cpu.keys() == decoder
     assert not any("heif" in name for name in on_gpu)
+
+
+def test_opencv_is_required_only_if_used_and_in_a_version_for_numpy_1(
+    package, own_bundle, tmp_path
+):
+    file = tmp_path / "models/tiny-fp32/requirements.txt"
+    package()
+    assert "opencv" not in file.read_text()
+    changed = PREPROCESSING.model_dump() | {"interpolation": "opencv-linear"}
+    edit_manifest(own_bundle, preprocessing=changed)
+    package()
+    assert "opencv-python-headless>=4.11,<4.12" in file.read_text().splitlines()
 
 
 @pytest.mark.skipif(not no_gpu_reason(), reason="needs a machine with no GPU")

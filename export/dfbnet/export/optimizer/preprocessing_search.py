@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dfbnet.engines.bundle.model_metadata import Interpolation, Preprocessing, Rounding
-from dfbnet.engines.images.opencv_resizing import PREFIX
+from dfbnet.engines.images.resizing import is_opencv
 from dfbnet.engines.runtime.task import ManyLabels
 from dfbnet.engines.terminal import track
 from dfbnet.export.optimizer.expected_answers import Answer
@@ -201,7 +201,7 @@ def _cuts(preprocessing: Preprocessing) -> Iterator[dict[str, Any]]:
     for resize, interpolation, squash in product(dict.fromkeys(sizes), _USUAL, (True, False)):
         cut = {"resize": resize, "resize_width": None, "squash": squash}
         cut |= {"interpolation": interpolation, **own_rounding}
-        if squash or not interpolation.startswith(PREFIX):
+        if squash or not is_opencv(interpolation):
             yield cut
         else:
             # With no smoothing, a shift by one pixel is as bad as another filter.

@@ -18,6 +18,7 @@ from dfbnet.engines.bundle.contents import engines_built_from
 from dfbnet.engines.bundle.files import copy_file, write_atomically
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images import heic
+from dfbnet.engines.images.resizing import is_opencv
 from dfbnet.export.first_run import places_to_run, run_once
 from dfbnet.export.packaging.triton_settings import TritonSettings
 from dfbnet.export.packaging.triton_versions import finish_or_undo, install, own_version
@@ -46,6 +47,8 @@ _LIBRARIES = {
     "safetensors",
 }
 _GPU_LIBRARIES = {"nvidia-cuda-nvrtc", "nvidia-nvimgcodec-cu13", "nvidia-nvjpeg"}
+# With a later one, pip would replace Triton's NumPy 1.26.
+_OPENCV = "opencv-python-headless>=4.11,<4.12"
 _HEIC_NOTE = f"# For HEIC images, add {heic.REQUIREMENT}, whose wheels include GPL code."
 
 
@@ -73,7 +76,8 @@ def write_triton(
         write_atomically(version / "model.py", _MODEL.encode())
 
         with_tensorrt = backend == "tensorrt" or (copy.folder / ENGINES).exists()
-        needed = [_HEIC_NOTE, *requirements(device != "cpu", with_tensorrt), ""]
+        opencv = [_OPENCV] if is_opencv(bundle.manifest.preprocessing.interpolation) else []
+        needed = [_HEIC_NOTE, *requirements(device != "cpu", with_tensorrt), *opencv, ""]
         files = settings.label_files | {"requirements.txt": "\n".join(needed).encode()}
         for name, content in (files | {"config.pbtxt": settings.text.encode()}).items():
             write_atomically(staged / name, content)

@@ -17,7 +17,7 @@ from PIL import Image
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.decoding import decode
-from dfbnet.engines.images.metadata import without_metadata
+from dfbnet.engines.images.stripping import without_metadata
 from dfbnet.engines.learning.photo_store import PhotoStore, StoredPhoto
 from dfbnet.engines.learning.traffic_folder import TrafficFolder, kept_at
 
