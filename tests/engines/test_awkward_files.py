@@ -1,4 +1,4 @@
-"""Unusual samples, small damage, files that understate their size, and untidy folders."""
+"""Unusual bit depths, small damage, files that understate their size, and untidy folders."""
 
 import csv
 import gc
@@ -28,13 +28,13 @@ def decoded(content, max_pixels=MAX_PIXELS):
     return np.asarray(decode(content, 1000, max_pixels)).astype(int)
 
 
-def tiff(samples, bits, **tags):
+def tiff(values, bits, **tags):
     """Uncompressed, in one strip. Tags are given as t262=0."""
     fields = {256: 96, 257: 64, 258: bits, 259: 1, 262: 1, 273: 8, 277: 1, 278: 64}
-    fields |= {279: len(samples)} | {int(name[1:]): value for name, value in tags.items()}
+    fields |= {279: len(values)} | {int(name[1:]): value for name, value in tags.items()}
     entries = b"".join(struct.pack("<HHII", tag, 4, 1, fields[tag]) for tag in sorted(fields))
     directory = struct.pack("<H", len(fields)) + entries + bytes(4)
-    return b"II*\0" + struct.pack("<I", 8 + len(samples)) + samples + directory
+    return b"II*\0" + struct.pack("<I", 8 + len(values)) + values + directory
 
 
 def twelve_bits(levels):
@@ -55,12 +55,12 @@ GREY_TWINS = {
 
 
 @pytest.mark.parametrize("kind", GREY_TWINS)
-def test_it_gives_the_picture_of_its_plain_twin(kind):
+def test_it_gives_the_pixels_of_its_plain_twin(kind):
     np.testing.assert_array_equal(decoded(GREY_TWINS[kind])[:, :, 0], GREY)
 
 
 @pytest.mark.parametrize(
-    ("samples", "bits", "tags", "named"),
+    ("values", "bits", "tags", "named"),
     [
         (DEEP.astype("<i4"), 32, {"t339": 2}, "32-bit integers from"),
         ((GREY.astype("<i2") - 128) * 8, 16, {"t339": 2}, "signed"),
@@ -70,9 +70,9 @@ def test_it_gives_the_picture_of_its_plain_twin(kind):
         (DEEP.repeat(2), 16, {"t277": 2, "t338": 2}, "2 channels of these 16-bit"),
     ],
 )
-def test_samples_of_unknown_scale_are_refused_by_name(samples, bits, tags, named):
+def test_values_of_unknown_scale_are_refused_by_name(values, bits, tags, named):
     with pytest.raises(ImageError, match=named):
-        decoded(tiff(samples.tobytes(), bits, **tags))
+        decoded(tiff(values.tobytes(), bits, **tags))
 
 
 @pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_rows": 1}])
@@ -82,6 +82,16 @@ def test_a_jpeg_may_lack_its_end_marker_but_no_row(options):
     for missing in (12, 50, len(whole) - whole.rindex(b"\xff\xd2") if b"\xff\xd2" in whole else 99):
         with pytest.raises(ImageError, match="cut short"):
             decoded(whole[:-missing])
+
+
+def test_the_end_marker_of_a_thumbnail_is_not_taken_for_the_images():
+    whole = encode(PHOTO, "JPEG", progressive=True, comment=encode(PHOTO.reduce(8), "JPEG"))
+    np.testing.assert_array_equal(decoded(whole[:-2]), decoded(whole))
+
+
+def test_a_png_with_a_huge_profile_may_not_be_cut_short():
+    with pytest.raises(ImageError, match="cut short"):
+        decoded(GREY_TWINS["PNG with a huge profile"][:-200])
 
 
 def test_a_png_with_a_bad_checksum_is_called_damaged():
@@ -96,8 +106,14 @@ def test_an_avif_is_judged_by_its_real_size(frames):
     content = encode(large, "AVIF", speed=10, save_all=True, append_images=[large] * (frames - 1))
     assert largest_frame(content) == 1400 * 1000
     understated = content.replace(struct.pack(">II", 1400, 1000), struct.pack(">II", 14, 10))
-    with pytest.raises(ImageTooLargeError):
-        decoded(understated, max_pixels=10_000)
+    for trailer in (b"", b"bytes that make no box"):
+        with pytest.raises(ImageTooLargeError):
+            decoded(understated + trailer, max_pixels=10_000)
+
+
+def test_an_avif_whose_real_size_cannot_be_found_is_refused():
+    with pytest.raises(ValueError, match="no AV1 sequence header"):
+        largest_frame(encode(PHOTO, "AVIF").replace(b"av01", b"av02"))
 
 
 def test_a_strip_or_a_huge_tile_counts_as_the_memory_that_it_takes():

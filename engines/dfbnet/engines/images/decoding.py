@@ -1,17 +1,16 @@
-"""An image file to an upright RGB image, within a limit on its pixels."""
+"""Decoding a file to an upright RGB image, within a limit on its pixels."""
 
 import io
 import math
 from contextlib import suppress
-from functools import partial
 
 from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 
 from dfbnet.engines.errors import DfbnetError, ImageError, ImageTooLargeError, shortage
+from dfbnet.engines.images import repairs
 from dfbnet.engines.images.av1 import largest_frame
+from dfbnet.engines.images.bit_depth import to_rgb
 from dfbnet.engines.images.heic import is_heic, open_heic
-from dfbnet.engines.images.levels import to_rgb
-from dfbnet.engines.images.repairs import jpeg_with_its_end, png_without_metadata
 
 MAX_PIXELS = 64_000_000
 # Pillow knows many more, and some of those (EPS) hand the bytes to another program.
@@ -22,24 +21,24 @@ SUFFIXES = frozenset(
 )
 _TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE"}
 _TURNS |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
-# Each row and column has costs of its own, so a very long strip counts as at least this wide.
-_LONG, _NARROWEST = 2**16, 32
+# Every row and column has an overhead, so a strip longer than this counts as at least this wide.
+_LONG_STRIP, _MIN_STRIP_WIDTH = 2**16, 32
 # Tiles and frames may overhang an image, by this many pixels and a quarter of the limit.
 _OVERHANG = 2**20
-# Pillow reads a PPM in text, or with an unusual maximum, pixel by pixel in Python.
-_MOST_SLOW_PIXELS = 2**19
+# Pillow reads a plain-text PPM, or one with an unusual maximum, pixel by pixel in Python.
+_MAX_SLOW_PIXELS = 2**19
 
-# Now, since Pillow would take a plugin that it cannot import later for an unknown format.
+# Load the plugins now: Pillow would report one that fails to import later as an unknown format.
 Image.init()
 
 
-def decode(source: bytes | Image.Image, least: int, max_pixels: int) -> Image.Image:
-    """A large JPEG is decoded at a half, a quarter or an eighth, but no smaller than `least`."""
+def decode(source: bytes | Image.Image, min_side: int, max_pixels: int) -> Image.Image:
+    """A large JPEG is decoded at 1/2, 1/4 or 1/8 of its size, but no smaller than `min_side`."""
     if isinstance(source, bytes) and not source:
         raise ImageError("the image is empty")
     try:
         if isinstance(source, bytes):
-            image = load(source, least, max_pixels)
+            image = load(source, min_side, max_pixels)
         else:
             _check_size(image := source, max_pixels)
             image.load()
@@ -54,51 +53,56 @@ def decode(source: bytes | Image.Image, least: int, max_pixels: int) -> Image.Im
     except DfbnetError:
         raise
     except Exception as error:  # Pillow's decoders raise a dozen types on damaged files.
-        blame = shortage(error) or ImageError(f"the image is damaged or cut short: {error}")
-        raise blame from error
+        failure = shortage(error) or ImageError(f"the image is damaged or cut short: {error}")
+        raise failure from error
 
 
-def load(content: bytes, least: int, max_pixels: int, repair: bool = True) -> Image.Image:
-    """The image as it is stored: not turned, and in its own mode. Errors are Pillow's."""
-    again, image = partial(load, least=least, max_pixels=max_pixels, repair=False), None
-    try:
-        image = _open(content)
-        # Only the header has been read so far.
-        _check_size(image, max_pixels)
-        if _stored_pixels(image, content) > 1.25 * max_pixels + _OVERHANG:
-            raise Image.DecompressionBombError
-        # For a HEIC, this would take the thumbnail, which is another picture.
-        if image.format != "HEIF":
-            image.draft(None, (least, least))
-        image.load()
-    except (OSError, ValueError) as error:
-        if repair and "MAX_TEXT" in str(error):
-            return again(png_without_metadata(content))
-        if not (repair and image and image.format == "JPEG" and "truncated" in str(error)):
-            raise
-    else:
+def load(content: bytes, min_side: int, max_pixels: int) -> Image.Image:
+    """The image as it is stored: not rotated, and in its own mode. Raises Pillow's errors."""
+
+    def load_repaired(repaired: bytes) -> Image.Image:
+        (image := _open(repaired, min_side, max_pixels)).load()
         return image
-    is_progressive, image = "progressive" in image.info, None
-    return jpeg_with_its_end(content, is_progressive, again)
+
+    try:
+        image = _open(content, min_side, max_pixels)
+        if repairs.lacks_end_marker(image, content):
+            is_progressive = "progressive" in image.info
+            return repairs.load_without_end_marker(content, is_progressive, load_repaired)
+        image.load()
+        return image
+    except ValueError:  # For a PNG, this is the type of Pillow's limits on metadata.
+        if not content.startswith(repairs.PNG_SIGNATURE):
+            raise
+    return load_repaired(repairs.without_compressed_metadata(content))
 
 
-def _open(content: bytes) -> Image.Image:
+def _open(content: bytes, min_side: int, max_pixels: int) -> Image.Image:
+    """Reads only the headers, and checks them against the limit."""
     if is_heic(content):
-        return open_heic(content)
-    return Image.open(io.BytesIO(content), formats=FORMATS)
+        image = open_heic(content)
+    else:
+        image = Image.open(io.BytesIO(content), formats=FORMATS)
+    _check_size(image, max_pixels)
+    if _stored_pixels(image, content) > 1.25 * max_pixels + _OVERHANG:
+        raise Image.DecompressionBombError
+    # For a HEIC, `draft` would pick the thumbnail, which may be a different image.
+    if image.format != "HEIF":
+        image.draft(None, (min_side, min_side))
+    return image
 
 
 def _check_size(image: Image.Image, max_pixels: int) -> None:
     shorter, longer = sorted(image.size)
-    if longer * (max(shorter, _NARROWEST) if longer > _LONG else shorter) > max_pixels:
+    if longer * max(shorter, _MIN_STRIP_WIDTH if longer > _LONG_STRIP else 0) > max_pixels:
         raise Image.DecompressionBombError
     tiles = getattr(image, "tile", ())
-    if shorter * longer > _MOST_SLOW_PIXELS and any(tile[0].startswith("ppm") for tile in tiles):
+    if shorter * longer > _MAX_SLOW_PIXELS and any(tile[0].startswith("ppm") for tile in tiles):
         raise ImageTooLargeError("a PPM of this size must be binary, with a maximum of 255")
 
 
 def _stored_pixels(image: Image.Image, content: bytes) -> int:
-    """What the decoder will work on, where that can be more than the header's size."""
+    """The pixels that the decoder allocates, in formats where they can exceed the stated size."""
     if image.format == "AVIF":
         return largest_frame(content)
     if not (tags := getattr(image, "tag_v2", None)):
@@ -110,11 +114,11 @@ def _stored_pixels(image: Image.Image, content: bytes) -> int:
 
 
 def orientation(image: Image.Image) -> int:
-    """As EXIF numbers it, from 1 for upright to 8.
+    """The EXIF orientation, from 1 (upright) to 8.
 
-    `exif_transpose` also rewrites the other tags, and fails on a sound photo with an odd one.
+    `exif_transpose` also rewrites the other tags, and fails on a valid image if one is malformed.
     """
-    # With none, or an unreadable one, viewers take it as upright too.
+    # Viewers also take a missing or unreadable tag as upright.
     with suppress(Exception):
         if (found := image.getexif()[ExifTags.Base.Orientation]) in _TURNS:
             return int(found)
@@ -126,7 +130,7 @@ def upright_turn(image: Image.Image) -> Image.Transpose | None:
 
 
 def _why_unknown(source: bytes | Image.Image) -> str:
-    if isinstance(source, bytes) and source.startswith(b"\x89PNG\r\n\x1a\n"):
+    if isinstance(source, bytes) and source.startswith(repairs.PNG_SIGNATURE):
         return "the image is damaged or cut short: a PNG's header or metadata cannot be read"
     if isinstance(source, bytes) and source[:4] in TiffImagePlugin.PREFIXES:
         with suppress(Exception):
@@ -136,7 +140,7 @@ def _why_unknown(source: bytes | Image.Image) -> str:
             bits = tags[TiffImagePlugin.BITSPERSAMPLE][0]
             channels = tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1)
             return (
-                f"a TIFF with {channels} channels of these {bits}-bit samples is not supported; "
+                f"a TIFF with {channels} channels of these {bits}-bit values is not supported; "
                 "save it as 8-bit RGB, or as a PNG"
             )
     return f"not an image in a supported format ({', '.join(FORMATS)}, HEIC)"

@@ -12,9 +12,8 @@ from PIL import Image
 from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.errors import ImageError
 from dfbnet.engines.images.decoding import MAX_PIXELS, decode
-from dfbnet.engines.images.framing import frame, least_side
-from dfbnet.engines.images.opencv_resizing import PREFIX, resize_as_opencv
-from dfbnet.engines.images.resizing import Resize, resize_exactly
+from dfbnet.engines.images.framing import frame, min_decoded_side
+from dfbnet.engines.images.resizing import Resize, is_opencv, resize_exactly, resize_with_opencv
 from dfbnet.engines.images.source_file import SourceFile
 
 Pixels: TypeAlias = NDArray[np.uint8]
@@ -30,21 +29,21 @@ def to_pixels(
     note_decoded: Callable[[int], None] | None = None,
     resize: Resize = resize_exactly,
 ) -> Pixels:
-    """The upright centre of an image, at the model's size: uint8 RGB, or one channel of grey."""
+    """An image made upright, resized and cropped for the model: uint8 RGB, or one grey channel."""
     if isinstance(source := read_source(source), np.ndarray):
         if source.dtype == np.uint8 and source.shape == preprocessing.shape:
             return source
         source = _from_array(source)
-    image = decode(source, least_side(preprocessing, max_pixels), max_pixels)
+    image = decode(source, min_decoded_side(preprocessing, max_pixels), max_pixels)
     if note_decoded:
         note_decoded(image.width * image.height)
     if preprocessing.channels == "grey":
-        return np.asarray(_cut(image.convert("L"), preprocessing, resize))[:, :, None]
-    return np.asarray(_cut(image, preprocessing, resize))
+        return np.asarray(_resize_and_crop(image.convert("L"), preprocessing, resize))[:, :, None]
+    return np.asarray(_resize_and_crop(image, preprocessing, resize))
 
 
 def read_source(source: ImageSource) -> bytes | Image.Image | Pixels:
-    """A file's bytes, however it was named. What is no file is left as it is."""
+    """A file's bytes, however the file is given. A PIL image or an array is returned unchanged."""
     if isinstance(source, str | os.PathLike):
         source = SourceFile(name := os.fspath(source), name)
     if isinstance(source, SourceFile):
@@ -53,7 +52,7 @@ def read_source(source: ImageSource) -> bytes | Image.Image | Pixels:
 
 
 def is_encoded(source: ImageSource) -> bool:
-    """Whether it is a file or a file's bytes, and so cheap to hand to another process."""
+    """Whether `source` is a file or a file's bytes, and so cheap to send to another process."""
     return isinstance(source, SourceFile | Path | str | bytes)
 
 
@@ -61,12 +60,15 @@ def to_image(pixels: Pixels) -> Image.Image:
     return Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
 
 
-def _cut(image: Image.Image, preprocessing: Preprocessing, resize: Resize) -> Image.Image:
+def _resize_and_crop(
+    image: Image.Image, preprocessing: Preprocessing, resize: Resize
+) -> Image.Image:
     if image.size == preprocessing.cut[::-1] and preprocessing.scaled == preprocessing.cut:
         return image
     size, kept, part = frame(image.size, preprocessing)
-    if preprocessing.interpolation.startswith(PREFIX):
-        return resize_as_opencv(image, size, preprocessing.interpolation, kept)
+    if is_opencv(preprocessing.interpolation):
+        image = image.crop(part) if part else image
+        return resize_with_opencv(image, size, preprocessing.interpolation, kept)
     method = Image.Resampling[preprocessing.interpolation.upper()]
     return image.resize(size, method, part) if part else resize(image, size, method, kept)
 

@@ -1,4 +1,4 @@
-"""Dropping a photo's metadata, except its orientation, without changing a pixel.
+"""Stripping a file's metadata (EXIF, XMP and so on), except its orientation, without re-encoding.
 
 Only the parts that a decoder needs are copied, so that unknown kinds of metadata go too.
 """
@@ -15,7 +15,8 @@ from PIL import ExifTags, Image
 
 from dfbnet.engines.errors import ImageError
 from dfbnet.engines.images import decoding
-from dfbnet.engines.images.heif_metadata import blank_metadata
+from dfbnet.engines.images.heif_stripping import blank_metadata
+from dfbnet.engines.images.repairs import png_chunks
 
 # The image has been decoded once already, within the server's limit.
 _ANY_SIZE = sys.maxsize
@@ -33,7 +34,7 @@ def without_metadata(content: bytes) -> tuple[bytes, str]:
     """
     # A JPEG is compared at an eighth of its size, which is much quicker.
     stored = decoding.load(content, 1, _ANY_SIZE)
-    # A phone's JPEG with a second picture inside is an MPO to Pillow.
+    # A phone's JPEG with a second image inside is an MPO to Pillow.
     kind = "jpeg" if stored.format == "MPO" else str(stored.format).lower()
     exif = _exif(decoding.orientation(stored))
     upright = decoding.decode(stored, 1, _ANY_SIZE)
@@ -43,7 +44,7 @@ def without_metadata(content: bytes) -> tuple[bytes, str]:
             if (found.size, found.tobytes()) == (upright.size, upright.tobytes()):
                 return bare, kind
     if kind == "jpeg":
-        # The size that a JPEG is decoded at depends on the model, so no PNG is its equal.
+        # The size that a JPEG is decoded at depends on the model, so no PNG is equivalent.
         raise ImageError("the JPEG does not decode the same without its metadata")
     upright.info.clear()
     upright.save(file := io.BytesIO(), "PNG", compress_level=1)
@@ -76,7 +77,7 @@ def _copy_jpeg(content: bytes, exif: bytes) -> bytes:
 
 
 def _jpeg_segments(content: bytes) -> Iterator[tuple[int, bytes, bytes]]:
-    """Each marker, its data, and any scan. Phones put more pictures and videos after the end."""
+    """Each marker, its data, and any scan. Phones put more images and videos after the end."""
     found = _JPEG_MARKER.search(content)
     while found:
         if (marker := found[0][1]) == _END_OF_IMAGE:
@@ -94,18 +95,10 @@ def _jpeg_segment(marker: int, data: bytes) -> bytes:
 
 
 def _copy_png(content: bytes, exif: bytes) -> bytes:
-    chunks = (chunk for kind, chunk in _png_chunks(content) if kind in _PNG_PIXELS)
+    chunks = (chunk for kind, chunk in png_chunks(content) if kind in _PNG_PIXELS)
     header, *rest = chunks
     turn = _png_chunk(b"eXIf", exif) if exif else b""
     return b"".join([content[:8], header, turn, *rest, _png_chunk(b"IEND", b"")])
-
-
-def _png_chunks(content: bytes) -> Iterator[tuple[bytes, bytes]]:
-    start = 8
-    while (kind := content[start + 4 : start + 8]) not in (b"IEND", b""):
-        size = 12 + int.from_bytes(content[start : start + 4])
-        yield kind, content[start : start + size]
-        start += size
 
 
 def _png_chunk(kind: bytes, data: bytes) -> bytes:
@@ -135,6 +128,6 @@ _COPIERS: dict[str, Callable[[bytes, bytes], bytes]] = {
     "jpeg": _copy_jpeg,
     "png": _copy_png,
     "webp": _copy_webp,
-    # Their orientation is a property of the picture, and decoders ignore EXIF's.
+    # These keep the orientation in the container, and decoders ignore the one in EXIF.
     **dict.fromkeys(("avif", "heif"), lambda content, _: blank_metadata(content)),
 }
