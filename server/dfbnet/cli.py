@@ -19,29 +19,28 @@ from dfbnet.export.packaging.commands import package
 from dfbnet.models.training.commands import train
 from dfbnet.server.commands import serve
 
+# In the order of use.
+_COMMANDS = {
+    "Make a model cheaper, and run it": (optimize, evaluate, serve, classify, package),
+    "Keep it up to date": (learn, calibrate, rollback),
+    "Other": (doctor, attach, train),
+}
+
 
 def main() -> None:
     """`dfbnet`"""
     program = Typer(
-        help="Serve early-exit image classifiers: easy images leave at a cheap exit.",
+        help="Make an image classifier cheaper to serve. Easy images leave at an early exit, and "
+        "the share of answers that change stays within a bound that you set.\n\n"
+        "Start with: dfbnet optimize MODEL --data IMAGES --out BUNDLE",
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    for command in (
-        optimize,
-        serve,
-        learn,
-        classify,
-        evaluate,
-        calibrate,
-        rollback,
-        package,
-        attach,
-        train,
-        doctor,
-    ):
-        program.command(cls=OptimizerCommand if command in (optimize, attach) else None)(command)
+    for panel, commands in _COMMANDS.items():
+        for command in commands:
+            kind = OptimizerCommand if command in (optimize, attach) else None
+            program.command(cls=kind, rich_help_panel=panel)(command)
     run_program(lambda: program(obj=default_bundle))
 
 

@@ -9,58 +9,59 @@ from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import ValidationError
 from typer import Argument, Context
 
 from dfbnet.engines.cli import options
+from dfbnet.engines.cli.settings import validated, with_options
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.model import Model
 from dfbnet.engines.triton.config import require_grpc_extra
-from dfbnet.engines.validation import first_problem
 from dfbnet.server.core.loading import load_models
 from dfbnet.server.json_logs import log_as_json
 from dfbnet.server.kserve.repository import read_configs
 from dfbnet.server.listening import free_port, tune_interpreter
-from dfbnet.server.options import flags_from
-from dfbnet.server.settings import Address, Limits, Settings
+from dfbnet.server.settings import Address, Settings
 
 _MOST_WORKERS = 8
 
 
-@flags_from(Address, Settings, panels={"Limits": Limits})
+@with_options(Address, Settings, env_prefix="DFBNET_")
 def serve(
     context: Context,
     bundles: Annotated[
         list[Path] | None,
-        Argument(envvar="DFBNET_BUNDLES", help="By default, the bundled CIFAR-10 model."),
+        Argument(
+            envvar="DFBNET_BUNDLES",
+            help="The folders of the bundles to serve. By default, the built-in CIFAR-10 model.",
+        ),
     ] = None,
-    **flags: Any,
+    **values: Any,
 ) -> None:
-    """Serve bundles. SIGHUP reloads them, and SIGTERM finishes what was accepted."""
-    if flags["log_json"]:
+    """Serve bundles over HTTP and gRPC, within their bound on changed answers.
+
+    SIGHUP reloads the bundles. SIGTERM finishes the accepted requests, and then stops the server.
+    """
+    if values["log_json"]:
         log_as_json()
     if hasattr(signal, "SIGHUP"):
-        # Until there is something to reload, it must not end the process.
+        # Until there is something to reload, the signal must not end the process.
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    # Typer takes an empty variable for none, and a secret that failed to load would open the door.
-    if not (flags["api_key"] or "").strip() and os.environ.get("DFBNET_API_KEY") is not None:
+    # Typer treats an empty variable as unset, so a secret that failed to load would mean no key.
+    if not (values["api_key"] or "").strip() and os.environ.get("DFBNET_API_KEY") is not None:
         raise DfbnetError("DFBNET_API_KEY is empty; set it to a key, or unset it")
-    if flags["learn"] and not bundles:
+    if values["learn"] and not bundles:
         raise DfbnetError("--learn writes new versions into a bundle, so name one of your own")
-    flags["device"] = devices = options.parse_devices(flags["device"])
-    try:
-        address = Address(**{name: flags.pop(name) for name in Address.model_fields})
-        if not (address.is_loopback or flags["api_key"] or flags["allow_unauthenticated"]):
-            raise DfbnetError(
-                f"anyone who can reach {address.host or 'this machine'} could use this server. "
-                "Set DFBNET_API_KEY to a key that clients must send; or, to serve with none, give "
-                "--allow-unauthenticated (DFBNET_ALLOW_UNAUTHENTICATED=1)"
-            )
-        flags["bundles"] = bundles or [options.bundled_model(context, devices[0])]
-        settings = Settings(**flags)
-    except ValidationError as error:
-        raise DfbnetError(f"--{first_problem(error).replace('_', '-')}") from None
+    address = validated(Address, {name: values.pop(name) for name in Address.model_fields})
+    if not (address.is_loopback or values["api_key"] or values["allow_unauthenticated"]):
+        raise DfbnetError(
+            f"anyone who can reach {address.host or 'this machine'} could use this server. "
+            "Set DFBNET_API_KEY to a key that clients must send; or, to serve with none, give "
+            "--allow-unauthenticated (DFBNET_ALLOW_UNAUTHENTICATED=1)"
+        )
+    devices = options.parse_devices(values["device"])
+    folders = bundles or [options.bundled_model(context, devices[0])]
+    settings = validated(Settings, values | {"bundles": folders, "device": devices})
     if address.grpc_port:
         require_grpc_extra("--grpc-port", "dfbnet.server.grpc.server", "dfbnet.server.kserve.grpc")
         if free_port(address.host, address.grpc_port) == address.port:
@@ -75,8 +76,8 @@ def serve(
 
 
 def _load(context: Context, settings: Settings, is_bundled: bool) -> tuple[list[Model], Settings]:
-    # Else each full collection walks every imported module, and stalls all requests meanwhile.
-    # It comes before the models, which a reload must be able to free.
+    # Unfrozen, every imported module is walked by each full collection, which stalls all requests.
+    # The models are loaded after the freeze, since a reload must be able to free them.
     import_module("dfbnet.server.app")
     gc.freeze()
     if not is_bundled:
@@ -101,7 +102,7 @@ def _serve_alone(models: list[Model], settings: Settings, address: Address) -> N
     from dfbnet.server.http.server import HttpServer
 
     app = create_app(models, settings, reload_on_sighup=True, address=address)
-    # A reload must be able to free them.
+    # A reload must be able to free the models.
     models.clear()
     server = HttpServer(app, address)
     with suppress(KeyboardInterrupt):

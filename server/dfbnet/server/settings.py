@@ -1,29 +1,27 @@
-"""How a server is set up. Each field is a flag of `dfbnet serve`, and an environment variable."""
+"""The server's settings. Each field is an option of `dfbnet serve`, with its docstring as help."""
 
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeAlias
 
-from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PositiveInt,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
+from typer import Option
 
 from dfbnet.engines.backends.selection import DeviceChoice
 from dfbnet.engines.budget.policy import default_goal, goal_of
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.goal import Goal
-from dfbnet.engines.cli.options import (
-    BACKEND_HELP,
-    DECODE_ON_HELP,
-    DEVICE_HELP,
-    FIXED_THRESHOLDS_HELP,
-    MIN_RECALL_HELP,
-    THREADS_HELP,
-    THRESHOLDS_HELP,
-    decode_on_with,
-    require_one_kind,
-)
+from dfbnet.engines.cli import options
+from dfbnet.engines.cli.panels import Panel
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.decoding import MAX_PIXELS
-from dfbnet.engines.images.jpeg import DecodeOn
 from dfbnet.engines.triton.original_signature import TritonOutput
 from dfbnet.engines.validation import Frozen
 
@@ -32,139 +30,160 @@ DAY = 24 * 3600
 _PORT = 8000
 _STEP_SECONDS = 120
 _BUSY_TIMEOUTS = 6
-_FixedPort = Annotated[int, Field(ge=1, le=65535)]
 
-
-def _positive(default: Any, description: str) -> Any:
-    return Field(default, gt=0, allow_inf_nan=False, description=description)
+_Positive: TypeAlias = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_PORT_OPTION = Option(parser=str, metavar="PORT")
 
 
 def _unless_a_service(default: int | None) -> BeforeValidator:
     """Kubernetes sets DFBNET_PORT=tcp://... in every pod, if a Service is named dfbnet."""
-    return BeforeValidator(lambda value: default if str(value).startswith("tcp://") else value)
+    return options.if_text(lambda text: default if text.startswith("tcp://") else text)
 
 
-def _by_commas(value: object) -> object:
-    return value.split(",") if isinstance(value, str) else value
-
-
-class Address(Frozen):
+class Address(Frozen, use_attribute_docstrings=True):
     """Where the server listens, and with how many processes."""
 
-    host: str = Field(default="127.0.0.1", description="The address to listen on.")
-    port: Annotated[int, _unless_a_service(_PORT)] = Field(
-        default=_PORT, ge=0, le=65535, description="0 takes any free port."
-    )
-    grpc_port: Annotated[_FixedPort | None, _unless_a_service(None)] = Field(
-        default=None, description="Serve the Open Inference Protocol on gRPC too."
-    )
-    workers: int | None = Field(
-        default=None,
-        ge=1,
-        le=256,
-        description="Processes that read requests. By default 1, or with a GPU a core each, to 8.",
-    )
-    keep_alive: int = _positive(75, "Seconds that an idle connection stays open.")
+    host: str = "127.0.0.1"
+    """The address to listen on, such as 0.0.0.0. Any but loopback needs --api-key."""
+    port: Annotated[int, Field(ge=0, le=65535), _unless_a_service(_PORT), _PORT_OPTION] = _PORT
+    """The HTTP port. 0 takes any free port."""
+    grpc_port: Annotated[
+        int | None, Field(ge=1, le=65535), _unless_a_service(None), _PORT_OPTION, Panel.NETWORK
+    ] = None
+    """Also serve the Open Inference Protocol (KServe, Triton) over gRPC, on this port. It needs
+    the grpc extra."""
+    keep_alive: Annotated[PositiveInt, Panel.NETWORK] = 75
+    """Seconds that an idle connection stays open. Keep it above your load balancer's timeout."""
+    workers: Annotated[int | None, Field(ge=1, le=256), Panel.HARDWARE] = None
+    """Processes that read requests and decode images; more than 1 needs Linux. By default 1 on a
+    CPU, and with a GPU the number of cores minus 1, up to 8."""
 
     @property
     def is_loopback(self) -> bool:
         try:
             return ip_address(self.host).is_loopback
         except ValueError:
-            # Any other name may resolve to any address, and an empty one is all of them.
+            # Any other name may resolve to any address, and an empty name means all of them.
             return self.host.lower() == "localhost"
 
 
-class Limits(Frozen):
-    max_body_mib: float = _positive(32, "Per request.")
-    # Past the upper end, Pillow itself takes an image for a decompression bomb.
-    max_pixels: int = Field(default=MAX_PIXELS, gt=0, le=178_000_000, description="Per image.")
-    max_images: int = _positive(256, "Per request.")
-    # Past the upper end, the JSON parser itself refuses.
-    max_json_depth: int = Field(default=16, ge=2, le=200, description="Nesting.")
-    max_queue: int = _positive(1024, "Images accepted and not yet answered.")
-    max_queue_mib: float = _positive(512, "The size of their requests.")
-    max_connections: int = _positive(4096, "On each port, for each worker.")
-    max_calls: int = _positive(1024, "Open gRPC calls of each method, for each worker.")
-    deadline: float = _positive(30, "Seconds from the end of an upload to its answer.")
-    upload_timeout: float = _positive(30, "Seconds to send headers, or a body, or to read a reply.")
+class Limits(Frozen, use_attribute_docstrings=True):
+    max_body_mib: Annotated[_Positive, Panel.LIMITS] = 32
+    """The largest request body, in MiB. A larger one gets 413."""
+    # Above this range, Pillow itself refuses an image as a decompression bomb.
+    max_pixels: Annotated[int, Field(gt=0, le=178_000_000), Panel.LIMITS] = MAX_PIXELS
+    """The most pixels in one image, up to 178 million. A larger image gets 413."""
+    max_images: Annotated[PositiveInt, Panel.LIMITS] = 256
+    """The most images in one request. A request with more gets 413."""
+    # Above this range, the JSON parser itself refuses.
+    max_json_depth: Annotated[int, Field(ge=2, le=200), Panel.LIMITS] = 16
+    """The deepest nesting in a JSON body, from 2 to 200. A deeper one gets 400."""
+    max_queue: Annotated[PositiveInt, Panel.LIMITS] = 1024
+    """The most images that are accepted and not yet answered. Further requests get 503."""
+    max_queue_mib: Annotated[_Positive, Panel.LIMITS] = 512
+    """The most MiB of requests that are accepted and not yet answered. Further ones get 503."""
+    max_connections: Annotated[PositiveInt, Panel.LIMITS] = 4096
+    """The most open connections on each port, for each worker. Further ones get 503."""
+    max_calls: Annotated[PositiveInt, Panel.LIMITS] = 1024
+    """The most open gRPC calls of each method, for each worker. Further ones get UNAVAILABLE."""
+    deadline: Annotated[_Positive, Panel.LIMITS] = 30
+    """Seconds from the end of an upload to its answer. A request that takes longer gets 503."""
+    upload_timeout: Annotated[_Positive, Panel.LIMITS] = 30
+    """Seconds that a client has to send its headers, to send its body, or to read a stalled reply.
+    A slower client gets 408, or is disconnected."""
 
 
 class Settings(Limits):
     bundles: tuple[Path, ...] = Field(min_length=1)
-    thresholds: str | None = Field(default=None, description=THRESHOLDS_HELP)
-    fixed_thresholds: bool = Field(default=False, description=FIXED_THRESHOLDS_HELP)
-    main_only: bool = Field(default=False, description="Serve the full model alone.")
-    max_disagreement: float | None = Field(
-        default=None, gt=0, lt=1, description="The bound to hold. By default the certificate's."
-    )
-    min_recall: float | None = Field(default=None, gt=0, lt=1, description=MIN_RECALL_HELP)
-    audit_rate: float = Field(
-        default=0, ge=0, le=1, description="The least chance that an answer is audited."
-    )
-    allow_uncertified: bool = Field(
-        default=False, description="Let a reload put a new export's exits live uncertified."
-    )
-    sample_folder: Path | None = Field(
-        default=None, description="Keep a sample of the images here, for the next optimize."
-    )
-    learn: Path | None = Field(
-        default=None, description="Keep the sample here instead, and learn exits from it."
-    )
-    external_learner: bool = Field(
-        default=False, description="With --learn, leave it to a `dfbnet learn` that runs elsewhere."
-    )
-    shadow: bool = Field(
-        default=False, description="Give the model's own answers, and measure what exits would do."
-    )
-    sample_rate: float = Field(
-        default=0.01, gt=0, le=1, description="The share to keep. With --learn, the least."
-    )
-    sample_mib: float = _positive(1024, "The size of the sample.")
-    sample_days: float = _positive(30, "Days after which a sampled photo is deleted.")
-    backend: str = Field(default="auto", description=BACKEND_HELP)
-    device: DeviceChoice | tuple[DeviceChoice, ...] = Field(
-        default=None, description=f"{DEVICE_HELP} 0,1 takes two, and 0,0 runs two chains on one."
-    )
-    step_timeout: float | None = _positive(
-        None, "Seconds that a batch may run before health fails: 120, or a longer --deadline."
-    )
-    worker_timeout: float = _positive(5, "Seconds after which a worker that hangs is replaced.")
-    threads: int | None = _positive(None, THREADS_HELP)
-    decoders: int | None = _positive(None, "Each worker's threads for images. One per core, to 8.")
-    decode_on: DecodeOn = Field(default="auto", description=DECODE_ON_HELP)
-    exact_resize: bool = Field(
-        default=False, description="Resize with Pillow, to the last bit, whatever was certified."
-    )
-    triton_config: str | None = Field(
-        default=None, description="Also serve as this config.pbtxt says. One per bundle, by commas."
-    )
-    triton_output: Annotated[tuple[TritonOutput, ...] | None, BeforeValidator(_by_commas)] = Field(
-        default=None,
-        description="What each file's output holds: logits or probabilities. By default, what "
-        "the bundle's ONNX file gave.",
-    )
-    api_key: SecretStr | None = Field(
-        default=None, min_length=1, description="What clients must send."
-    )
-    allow_unauthenticated: bool = Field(
-        default=False, description="Serve with no --api-key on an address other than loopback."
-    )
-    path_prefix: str = Field(
-        default="",
-        pattern=r"^[\w/.~-]*$",
-        description="Serve under this path too, such as /vision.",
-    )
-    cors_origins: str | None = Field(
-        default=None, description="Sites whose pages may call it, with commas between, or *."
-    )
-    log_json: bool = Field(default=False, description="Log in JSON, with a line per request.")
+    api_key: Annotated[
+        SecretStr | None,
+        Field(min_length=1),
+        # A key that was read from a file often ends in a newline.
+        options.if_text(str.strip),
+        Option(parser=str, metavar="KEY"),
+    ] = None
+    """The key that clients must send, as `Authorization: Bearer KEY` or `X-API-Key: KEY`. Prefer
+    the environment variable, since other users can see a command line."""
+    max_disagreement: Annotated[float | None, Field(gt=0, lt=1)] = None
+    """The largest share of answers that may differ from the full model's (0.01 is 1%). By default,
+    the bound that the bundle was certified for."""
+    learn: Annotated[Path | None, Option(metavar="DIR")] = None
+    """Keep a sample of the traffic in this folder, and learn early exits from it while serving."""
 
-    @field_validator("api_key", mode="before")
-    @classmethod
-    def _as_a_header_carries_it(cls, key: object) -> object:
-        """A key that was read from a file often ends in a newline."""
-        return key.strip() if isinstance(key, str) else key
+    thresholds: options.ThresholdsOption = None
+    fixed_thresholds: options.FixedThresholdsOption = False
+    main_only: options.MainOnlyOption = False
+    min_recall: Annotated[options.MinRecallOption, Field(gt=0, lt=1)] = None
+    audit_rate: Annotated[float, Field(ge=0, le=1), Panel.BOUND] = 0
+    """The least share of early answers that are also run through the full model, to compare the
+    two. An error budget audits more when it needs to."""
+    shadow: Annotated[bool, Panel.BOUND] = False
+    """Always give the full model's answer, and only measure what the early exits would save and
+    change. No answer changes, so it suits a trial."""
+    allow_uncertified: Annotated[bool, Panel.BOUND] = False
+    """Let a reload replace a certified bundle with an uncertified one, early exits included. By
+    default those exits stay closed, unless an error budget applies."""
+
+    sample_folder: Annotated[Path | None, Option(metavar="DIR"), Panel.LEARNING] = None
+    """Keep a random sample of the traffic in this folder, for `dfbnet optimize --data`. --learn
+    does this too."""
+    sample_rate: Annotated[float, Field(gt=0, le=1), Panel.LEARNING] = 0.01
+    """The share of images to keep in the sample. With --learn this is the minimum, and every image
+    is kept until the sample is full."""
+    sample_mib: Annotated[_Positive, Panel.LEARNING] = 1024
+    """The largest size of the sample, in MiB. Beyond it, the oldest images are deleted."""
+    sample_days: Annotated[_Positive, Panel.LEARNING] = 30
+    """Days after which an image is deleted from the sample."""
+    external_learner: Annotated[bool, Panel.LEARNING] = False
+    """With --learn, start no learner here. Run `dfbnet learn` elsewhere, on the same bundle and
+    sample folders."""
+
+    triton_config: Annotated[str | None, Option(metavar="FILES"), Panel.TRITON] = None
+    """Your Triton model's config.pbtxt. The bundle is also served under its name and tensors, so
+    your clients need no change. Give one per bundle, separated by commas."""
+    triton_output: Annotated[
+        tuple[TritonOutput, ...] | None,
+        options.if_text(lambda text: text.split(",")),
+        Option(parser=str, metavar="KINDS"),
+        Panel.TRITON,
+    ] = None
+    """What the output in each --triton-config holds: logits or probabilities, separated by commas.
+    By default, the same as in the ONNX file that the bundle was made from."""
+
+    allow_unauthenticated: Annotated[bool, Panel.NETWORK] = False
+    """Serve on an address other than loopback with no --api-key. Use it only if something else,
+    such as a proxy, controls access."""
+    path_prefix: Annotated[str, Field(pattern=r"^[\w/.~-]*$"), Panel.NETWORK] = ""
+    """Also serve every route under this path, such as /vision, for a proxy that keeps it."""
+    cors_origins: Annotated[str | None, Panel.NETWORK] = None
+    """The origins whose web pages may call the server, separated by commas, or * for all. By
+    default, none."""
+    log_json: Annotated[bool, Panel.OUTPUT] = False
+    """Write logs as JSON lines, and add a line for each request."""
+
+    backend: options.BackendOption = "auto"
+    device: Annotated[
+        DeviceChoice | tuple[DeviceChoice, ...],
+        options.if_text(options.parse_devices),
+        Option(parser=str, metavar="N,...|cpu"),
+        Panel.HARDWARE,
+    ] = None
+    """A GPU's number, or cpu. 0,1 uses two GPUs, and 0,0 runs two copies of the model on one. By
+    default GPU 0 if there is one, or else the CPU."""
+    threads: Annotated[options.ThreadsOption, Field(gt=0)] = None
+    decoders: Annotated[int | None, Field(gt=0), Panel.HARDWARE] = None
+    """Threads that decode images, in each worker. By default the workers divide the cores, with up
+    to 8 each."""
+    decode_on: options.DecodeOnOption = "auto"
+    exact_resize: Annotated[bool, Panel.IMAGES] = False
+    """Resize with Pillow, however the bundle was certified. The default resizing is faster, but
+    rounds a few pixels differently."""
+
+    step_timeout: Annotated[float | None, Field(gt=0, allow_inf_nan=False), Panel.LIMITS] = None
+    """Seconds that one batch may run before the health checks fail. By default 120, or --deadline
+    if that is longer."""
+    worker_timeout: Annotated[_Positive, Panel.LIMITS] = 5
+    """Seconds after which a worker that neither responds nor runs is replaced."""
 
     @field_validator("path_prefix")
     @classmethod
@@ -173,15 +192,15 @@ class Settings(Limits):
 
     @model_validator(mode="after")
     def _one_source_of_thresholds(self) -> Self:
-        steering = {
+        adaptive = {
             "--max-disagreement": self.max_disagreement,
             "--min-recall": self.min_recall,
             "--learn": self.learn,
         }
-        flag = next((flag for flag, value in steering.items() if value), None)
-        if flag and self._opts_out:
+        option = next((name for name, value in adaptive.items() if value), None)
+        if option and self._opts_out:
             raise DfbnetError(
-                f"{flag} sets the thresholds itself, so it takes no --thresholds, "
+                f"{option} sets the thresholds itself, so it takes no --thresholds, "
                 "--fixed-thresholds or --main-only"
             )
         if self.shadow and self.main_only:
@@ -200,11 +219,11 @@ class Settings(Limits):
 
     @model_validator(mode="after")
     def _one_kind_of_device(self) -> Self:
-        require_one_kind(self.devices)
+        options.require_one_kind(self.devices)
         return self
 
     def goal_for(self, bundle: Bundle) -> Goal | None:
-        """What its error budget holds, if it has one."""
+        """What the bundle's error budget holds, or None if it runs without one."""
         has_tags = bundle.manifest.task.has_tags
         if self.max_disagreement or self.learn or (self.min_recall and has_tags):
             return goal_of(bundle, self.max_disagreement, self.min_recall)
@@ -220,7 +239,7 @@ class Settings(Limits):
 
     @property
     def busy_timeout(self) -> float:
-        """For a worker that runs and gets nowhere. A slow image's request has expired by then."""
+        """For a worker that runs but makes no progress. It outlasts any request's deadline."""
         return self.deadline + _BUSY_TIMEOUTS * self.worker_timeout
 
     @property
@@ -238,9 +257,9 @@ class Settings(Limits):
     @property
     def model_options(self) -> dict[str, Any]:
         """For `Model.load`."""
-        options = self.model_dump(include={"backend", "threads", "thresholds", "main_only"})
-        decode_on = decode_on_with(self.exact_resize, self.decode_on)
+        given = self.model_dump(include={"backend", "threads", "thresholds", "main_only"})
+        decode_on = options.decode_on_with(self.exact_resize, self.decode_on)
         if decode_on == "auto" and (self.learn or self.shadow):
-            # Each takes an answer's scores for the full model's own, on the CPU's pixels.
+            # Both use an answer's scores as the full model's, which needs the CPU's pixels.
             decode_on = "cpu"
-        return options | {"device": self.devices[0], "decode_on": decode_on}
+        return given | {"device": self.devices[0], "decode_on": decode_on}

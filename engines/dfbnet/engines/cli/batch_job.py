@@ -43,7 +43,7 @@ def classify_into(
     """`options` are for `Model.load`."""
     writer_for(out)
     (destination := Destination.at(out)).check()
-    # A scheduler's or a cloud's notice. As an exception, it lets the journal be saved.
+    # Schedulers and clouds send it before a kill. As an exception, it lets the journal be saved.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     sys.setswitchinterval(_SWITCH_SECONDS)
     if on_ray:
@@ -63,10 +63,10 @@ def classify_into(
         model = load_model(context, folder, devices[0], **options | {"threads": threads})
         bundle, thresholds = model.bundle, model.thresholds
         workers = Labeller(model, devices[1:], settings)
-    # Other thresholds give other answers, and so are another version.
+    # Other thresholds give other answers, and so count as another version.
     manifest = bundle.manifest.model_copy(update={"thresholds": thresholds})
     promise = Promise.of(bundle)
-    # Or each full collection would walk all that has been imported.
+    # Keeps full garbage collections from walking every imported module.
     gc.freeze()
     with closing(workers):
         layout = Layout(manifest, manifest.version, min(settings.top_k, len(manifest.labels)))

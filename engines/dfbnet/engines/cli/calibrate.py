@@ -37,35 +37,50 @@ log = logging.getLogger(__name__)
 
 
 def calibrate(
-    bundle: Annotated[Path, Argument(help="The bundle whose default thresholds are set.")],
+    bundle: Annotated[Path, Argument(help="The folder of the bundle whose thresholds to set.")],
     data: DataOption,
     max_disagreement: Annotated[
-        float | None, Option(help="The share of answers that may change. Needs no labels.")
+        float | None,
+        Option(
+            help="Certify that at most this share of answers differs from the full model's (0.01 "
+            "is 1%). It needs no labels."
+        ),
     ] = None,
     max_accuracy_loss: Annotated[
-        float | None, Option(help="The accuracy that may be lost; 0.01 is one point.")
+        float | None,
+        Option(
+            help="Instead, certify that at most this much of the full model's accuracy is lost "
+            "(0.01 is one point). It needs labels."
+        ),
     ] = None,
     speedup: Annotated[
-        float | None, Option(help="The speed-up to reach, with no certificate.")
+        float | None,
+        Option(
+            help="Instead, take the most accurate thresholds that are this many times as fast as "
+            "the full model. Nothing is certified."
+        ),
     ] = None,
+    confidence: options.ConfidenceOption = 0.95,
     min_recall: options.MinRecallOption = None,
-    confidence: Annotated[float, Option(help="The probability that the bound holds.")] = 0.95,
-    batch_size: BatchOption = 1,
     no_labels: options.NoLabelsOption = False,
     max_images: options.MaxImagesOption = MAX_IMAGES,
+    exact_resize: options.ExactResizeOption = False,
     as_json: options.JsonOption = False,
     backend: options.BackendOption = "auto",
     device: options.DeviceOption = None,
+    batch_size: BatchOption = 1,
     threads: options.ThreadsOption = None,
-    exact_resize: options.ExactResizeOption = False,
-    decode_on: options.ProveDecoderOption = "auto",
+    decode_on: options.CertifyDecoderOption = "auto",
 ) -> None:
-    """Find the fastest thresholds that provably keep a bound, and store them in the bundle."""
+    """Find the fastest thresholds that keep a bound on your images, and store them in the bundle.
+
+    If none can be certified, the bundle is unchanged and the exit status is 1.
+    """
     from dfbnet.engines.calibration.certify import require_images
     from dfbnet.engines.calibration.guarded_sample import under_guard
     from dfbnet.engines.calibration.uncertified import reach_speedup
 
-    _check_flags(max_disagreement, max_accuracy_loss, speedup, min_recall, confidence)
+    _check_options(max_disagreement, max_accuracy_loss, speedup, min_recall, confidence)
     decode_on = options.decode_on_with(exact_resize, decode_on)
     model = Model.load(
         bundle,
@@ -86,7 +101,7 @@ def calibrate(
         model.chain.task = task_of(manifest.with_guard(None))
         paths, truth = _images_for(goal, manifest, data, no_labels, max_images)
         if goal:
-            # Before the work of scoring them.
+            # Checked now, since scoring is slow.
             require_images(goal, len(paths), len(paths))
         folder = score_folder(model, paths, truth)
         sample = folder.fresh()
@@ -106,16 +121,16 @@ def calibrate(
                 thresholds = reach_speedup(sample.record, sample.truth, costs, speedup)
             costs = as_served(costs, sample.record.replay(thresholds)[0], model, full, batch_size)
     if speedup is not None:
-        # Again, since a queue's padding may have taken those thresholds under the goal.
+        # The served costs include padding, which may have put the first choice under the target.
         thresholds = reach_speedup(sample.record, sample.truth, costs, speedup)
         worst = ClassLosses(sample.record).worst(thresholds, manifest.labels)
     model.bundle.set_defaults(thresholds, certificate)
 
     table = Table.of([thresholds], sample, costs)
-    (result,) = table.results
+    (row,) = table.results
     if sample.truth is None:
         log.info("Fusion is off: it can only add disagreement with the full model")
-    if result.speedup < 1:
+    if row.speedup < 1:
         log.warning("These thresholds are slower than `dfbnet serve --main-only`")
     if as_json:
         document = table.to_dict()
@@ -131,7 +146,7 @@ def calibrate(
         echo(printable(f"{heading}: {fact}."))
 
 
-def _check_flags(
+def _check_options(
     disagreement: float | None,
     loss: float | None,
     speedup: float | None,
@@ -144,7 +159,7 @@ def _check_flags(
     if speedup is not None and not speedup > 0:
         raise DfbnetError(f"--speedup must be above 0, not {speedup:g}")
     if speedup is not None and recall is not None:
-        raise DfbnetError("--speedup proves nothing, so it takes no --min-recall")
+        raise DfbnetError("--speedup certifies nothing, so it takes no --min-recall")
     bounds = {"max-disagreement": disagreement, "max-accuracy-loss": loss}
     check_fractions(bounds | {"min-recall": recall, "confidence": confidence})
 
@@ -194,7 +209,7 @@ def _certified(
         raise DfbnetError(
             f"no early exit can be certified for {goal} on these {parts.images} images, in "
             f"{parts.groups} groups of near-duplicates, so the bundle is unchanged; more groups or "
-            "a looser bound may do it" + (", or --decode-on cpu" if decoder else "")
+            "a looser bound may help" + (", or --decode-on cpu" if decoder else "")
         )
     worst = proof.worst_classes(model.bundle.manifest.labels)
     return proof.certificate(goal, model, parts.images, parts.groups, decoder), worst

@@ -19,6 +19,7 @@ from dfbnet.engines import storage
 from dfbnet.engines.budget.auditor import Auditor, route_of
 from dfbnet.engines.cli import options
 from dfbnet.engines.cli.batch_job import classify_into
+from dfbnet.engines.cli.panels import Panel
 from dfbnet.engines.errors import DfbnetError, ImageError, ScoreError
 from dfbnet.engines.images.folders import in_order
 from dfbnet.engines.images.source_file import Skipped, SourceFile
@@ -35,54 +36,90 @@ log = logging.getLogger(__name__)
 _COLUMNS = ("file", "label", "class_id", "confidence", "exit", "fused", "error")
 # Rows that wait for a checksum go to a temporary file past this size.
 _HELD_BYTES = 16 << 20
-_SOURCES = "Images, folders, tar files or text files of paths, each local or a URL such as s3://."
-_OUT = "A .csv, .jsonl or .parquet file or URL. The same command resumes it."
-_MAX_FAILED = "The share of files that may fail, with an exit status of 0."
-_AUDITS = f"The least share of answers to compare with the full model's. By default {AUDIT_RATE}."
-_DECODERS = "Processes that read and decode. By default one a core, or two for remote sources."
-
 
 _Result: TypeAlias = dict[str, Any]
 
 
-def _of_a_job(text: str, *names: str, **others: Any) -> Any:
-    return Option(*names, help=text, rich_help_panel="A batch job", **others)
-
-
 def classify(
     context: Context,
-    images: Annotated[list[str], Argument(help=_SOURCES, metavar="SOURCE...")],
-    bundle: Annotated[Path | None, Option(help="By default, the bundled CIFAR-10 model.")] = None,
+    images: Annotated[
+        list[str],
+        Argument(
+            help="Images, folders, tar files or text files of paths, local or URLs such as s3://.",
+            metavar="SOURCE",
+        ),
+    ],
+    bundle: Annotated[Path | None, Option(help=options.BUNDLE_HELP)] = None,
+    out: Annotated[
+        str | None,
+        Option(
+            help="Run as a batch job, and write a row per image to this .csv, .jsonl or .parquet "
+            "file or URL. The same command resumes an interrupted job.",
+            metavar="FILE",
+        ),
+    ] = None,
+    as_json: Annotated[
+        bool, Option("--json", help="Print the answers as JSON or, with --out, the job's summary.")
+    ] = False,
+    as_csv: Annotated[bool, Option("--csv", help="Print a CSV row for each file.")] = False,
+    top_k: Annotated[
+        int, Option(min=1, help="How many of the likeliest classes to list, in --json and --out.")
+    ] = 5,
     thresholds: options.ThresholdsOption = None,
     fixed_thresholds: options.FixedThresholdsOption = False,
-    main_only: Annotated[bool, Option("--main-only", help="Run the full model alone.")] = False,
-    top_k: Annotated[int, Option(min=1, help="How many classes JSON and --out list.")] = 5,
-    as_json: options.JsonOption = False,
-    as_csv: Annotated[bool, Option("--csv", help="Print a row for each file.")] = False,
+    main_only: options.MainOnlyOption = False,
+    max_failed: Annotated[
+        float,
+        Panel.BATCH_JOB.option(
+            "The share of files that may fail while the exit status stays 0 (0.01 is 1%)."
+        ),
+    ] = 0,
+    audit_rate: Annotated[
+        float | None,
+        Panel.BATCH_JOB.option(
+            "The least share of early answers that are also run through the full model, to "
+            f"compare the two. By default {AUDIT_RATE}; the bound audits more when it needs to."
+        ),
+    ] = None,
+    decoders: Annotated[
+        int | None,
+        Panel.BATCH_JOB.option(
+            "Processes that read and decode images. By default one per core, or two per core if a "
+            "source is remote.",
+            min=1,
+            max=1024,
+        ),
+    ] = None,
+    on_ray: Annotated[
+        bool,
+        Panel.BATCH_JOB.option(
+            "Run the job on a Ray cluster, with one actor per GPU. It needs the ray extra.", "--ray"
+        ),
+    ] = False,
     backend: options.BackendOption = "auto",
     device: Annotated[
         str | None,
-        Option(help=f"{options.DEVICE_HELP} With --out, 0,1 takes two.", metavar="N|cpu"),
+        Panel.HARDWARE.option(
+            f"{options.DEVICE_HELP} With --out, 0,1 uses two GPUs.", metavar="N,...|cpu"
+        ),
     ] = None,
     threads: Annotated[
-        int | None, Option(min=1, help=f"{options.THREADS_HELP} With --out, all of them.")
+        int | None, Panel.HARDWARE.option(f"{options.THREADS_HELP} With --out, all of them.", min=1)
     ] = None,
     decode_on: options.DecodeOnOption = "auto",
-    out: Annotated[str | None, _of_a_job(_OUT, metavar="FILE")] = None,
-    max_failed: Annotated[float, _of_a_job(_MAX_FAILED)] = 0,
-    audit_rate: Annotated[float | None, _of_a_job(_AUDITS)] = None,
-    decoders: Annotated[int | None, _of_a_job(_DECODERS, min=1, max=1024)] = None,
-    on_ray: Annotated[bool, _of_a_job("Run on a Ray cluster, an actor a GPU.", "--ray")] = False,
 ) -> None:
-    """Classify images. One that cannot be read is reported, and the exit status is then 1."""
+    """Classify image files, from a few on the terminal to millions in a resumable batch job.
+
+    An image that cannot be read is reported, and the exit status is then 1.
+    """
     devices = options.parse_devices(device)
-    for flag, share in {"--max-failed": max_failed, "--audit-rate": audit_rate or 0}.items():
+    for name, share in {"--max-failed": max_failed, "--audit-rate": audit_rate or 0}.items():
         if not 0 <= share <= 1:
-            raise DfbnetError(f"{flag} is a share from 0 to 1 (0.01 is 1%), not {share:g}")
+            raise DfbnetError(f"{name} is a share from 0 to 1 (0.01 is 1%), not {share:g}")
     if as_csv and (as_json or out is not None):
         raise DfbnetError(f"give one of {'--json' if as_json else '--out'} and --csv")
     if out is None and (max_failed or audit_rate or decoders or on_ray or len(devices) > 1):
-        raise DfbnetError("the flags of a batch job, and several devices, need --out")
+        raise DfbnetError("the options of a batch job, and several devices, need --out")
     try:
         sources = [source for name in images for source in find_sources(name)]
     except MissingSourceError as error:
@@ -125,25 +162,25 @@ def _files_in_order(source: Source) -> list[SourceFile]:
 def _results(
     model: Model, auditor: Auditor | None, files: Sequence[SourceFile], top_k: int
 ) -> Iterator[tuple[SourceFile, _Result | None]]:
-    """An archive comes after its members, with a result only if it failed."""
-    under_way, skipped, has_rows = deque[SourceFile](), SkippedFiles(), False
+    """Each file and its result. An archive follows its members, with a result only if it failed."""
+    pending, skipped, has_rows = deque[SourceFile](), SkippedFiles(), False
 
     def inputs() -> Iterator[SourceFile | ImageError]:
         for file in files:
             try:
                 for member in members(file) if file.kind == "archive" else ():
-                    under_way.append(replace(member, content=None))
+                    pending.append(replace(member, content=None))
                     yield member
                 last: SourceFile | ImageError = (
                     NothingToDecode() if file.kind == "archive" else file
                 )
             except ImageError as error:
                 last = error.bare()
-            under_way.append(file)
+            pending.append(file)
             yield last
 
     for row in model.run_files(inputs(), partial(route_of, model, auditor)):
-        file = under_way.popleft()
+        file = pending.popleft()
         if isinstance(row.result, NothingToDecode):
             yield file, None
         elif isinstance(row.result, Skipped):
@@ -174,7 +211,7 @@ def _verified(results: Iterator[tuple[SourceFile, _Result | None]]) -> Iterator[
 
 
 def _print(results: Iterator[_Result], model: Model, as_json: bool, as_csv: bool) -> bool:
-    """Returns whether all have an answer."""
+    """Returns whether every file got an answer."""
     kept, failed = [], False
     columns = (*_COLUMNS, "tags") if model.bundle.manifest.task.has_tags else _COLUMNS
     table = csv.writer(sys.stdout, lineterminator="\n")
@@ -196,8 +233,8 @@ def _print(results: Iterator[_Result], model: Model, as_json: bool, as_csv: bool
 
 
 def _line(result: _Result) -> str:
-    way = "fused" if result["fused"] else f"exit {result['exit']}"
-    cells = [result["file"], result["label"], f"{result['confidence']:.3f}", way]
+    route = "fused" if result["fused"] else f"exit {result['exit']}"
+    cells = [result["file"], result["label"], f"{result['confidence']:.3f}", route]
     if "tags" in result:
         tags = (f"{tag['label']} {tag['probability']:.3f}" for tag in result["tags"])
         cells.append(f"tags: {', '.join(tags) or 'none'}")

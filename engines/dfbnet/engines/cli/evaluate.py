@@ -9,6 +9,7 @@ from typer import Argument, Context, Option, echo
 
 from dfbnet.engines.bundle.files import require_writable, write_atomically
 from dfbnet.engines.cli import options
+from dfbnet.engines.cli.panels import Panel
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation.costs import as_served, check_batch_size, measure_costs
 from dfbnet.engines.evaluation.scored_images import ScoredImages, score_images
@@ -19,29 +20,49 @@ from dfbnet.engines.sources.sampling import MAX_IMAGES, labelled_images
 
 log = logging.getLogger(__name__)
 
-DataOption = Annotated[str, Option(help=f"{options.SOURCE_HELP} For labels, a folder per class.")]
-BatchOption = Annotated[int, Option(min=1, help="The batch size at which segments are timed.")]
+DataOption = Annotated[
+    str,
+    Option(
+        help="A random sample of your traffic that the model was not trained on; for labels, one "
+        f"subfolder per class. {options.SOURCE_HELP}",
+        metavar="SOURCE",
+    ),
+]
+BatchOption = Annotated[
+    int,
+    Panel.HARDWARE.option(
+        "The batch size at which the model is timed, up to the bundle's --max-batch.", min=1
+    ),
+]
 
 
 def evaluate(
     context: Context,
     data: DataOption,
-    bundle: Annotated[Path | None, Argument(help="By default, the bundled CIFAR-10 model.")] = None,
+    bundle: Annotated[Path | None, Argument(help=options.BUNDLE_HELP)] = None,
     thresholds: Annotated[
-        list[str] | None, Option(help="One row; repeat it for more. By default, a sweep.")
+        list[str] | None,
+        Option(
+            help="The thresholds for one row of the table, one per exit, such as 0.99,0.99,0.75. "
+            "Repeat it for more rows. By default, the bundle's own and a sweep.",
+            metavar="T",
+        ),
     ] = None,
-    report: Annotated[Path | None, Option(help="Write an HTML page here.", dir_okay=False)] = None,
-    batch_size: BatchOption = 1,
+    report: Annotated[
+        Path | None,
+        Option(help="Also write an HTML report on the first row to this file.", dir_okay=False),
+    ] = None,
     no_labels: options.NoLabelsOption = False,
     max_images: options.MaxImagesOption = MAX_IMAGES,
     as_json: options.JsonOption = False,
     backend: options.BackendOption = "auto",
     device: options.DeviceOption = None,
+    batch_size: BatchOption = 1,
     threads: options.ThreadsOption = None,
 ) -> None:
-    """Show error, speed-up and the share of each exit, by thresholds, on your images.
+    """Measure a bundle's speed-up, changed answers and error on your images.
 
-    It fails if they contradict the bundle's certificate.
+    The exit status is 1 if the images contradict the bundle's certificate.
     """
     from dfbnet.engines.calibration.contradictions import (
         INTERVAL_CONFIDENCE,
@@ -51,8 +72,8 @@ def evaluate(
 
     if report:
         require_writable(report)
-    place = options.parse_device(device)
-    with options.load_model(context, bundle, place, backend=backend, threads=threads) as model:
+    choice = options.parse_device(device)
+    with options.load_model(context, bundle, choice, backend=backend, threads=threads) as model:
         sets = list(map(model.resolve, thresholds or [])) or default_sweep(model.thresholds)
         check_batch_size(model, batch_size)
         paths, truth = labelled_images(data, model.bundle.manifest, no_labels, max_images)

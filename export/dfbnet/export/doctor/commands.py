@@ -10,8 +10,9 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option, echo
 
-from dfbnet.engines.backends.selection import check_backend_name
-from dfbnet.engines.cli.options import SOURCE_HELP, DeviceOption, JsonOption, parse_device
+from dfbnet.engines.backends.selection import BACKENDS, check_backend_name
+from dfbnet.engines.cli.options import DEVICE_HELP, JSON_HELP, SOURCE_HELP, parse_device
+from dfbnet.engines.cli.panels import Panel
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.export.doctor.step_names import Step
 
@@ -20,25 +21,52 @@ _RESULTS = Path("dfbnet-bench.json")
 
 def doctor(
     bundle: Annotated[
-        Path | None, Argument(help="For --bench to time, in place of random weights.")
+        Path | None,
+        Argument(help="A bundle for --bench to time. By default, a network with random weights."),
     ] = None,
     bench: Annotated[
-        bool, Option("--bench", help="Time this machine, in steps of at most two minutes.")
+        bool,
+        Option(
+            "--bench",
+            help="Also benchmark this machine, in steps of at most two minutes each.",
+        ),
     ] = False,
+    device: Annotated[str | None, Option(help=DEVICE_HELP, metavar="N|cpu")] = None,
+    as_json: Annotated[bool, Option("--json", help=JSON_HELP)] = False,
     only: Annotated[
-        list[Step] | None, Option(help="Run just this step of --bench. It can be repeated.")
+        list[Step] | None,
+        Panel.BENCHMARK.option(
+            f"Run only this step of --bench, and no checks: {', '.join(Step)}. Repeat it for more.",
+            metavar="STEP",
+        ),
     ] = None,
     data: Annotated[
-        str | None, Option(help=f"Photos for --bench, in place of drawn ones. {SOURCE_HELP}")
+        str | None,
+        Panel.BENCHMARK.option(
+            f"Your own images for --bench, in place of synthetic ones. {SOURCE_HELP}",
+            metavar="SOURCE",
+        ),
     ] = None,
     out: Annotated[
-        Path | None, Option(help=f"The file that --bench adds results to. By default {_RESULTS}.")
+        Path | None,
+        Panel.BENCHMARK.option(
+            f"The JSON file that --bench adds its results to. By default {_RESULTS}.",
+            metavar="FILE",
+        ),
     ] = None,
-    device: DeviceOption = None,
-    as_json: JsonOption = False,
-    backend: Annotated[str, Option(help="The one that --bench times.")] = "auto",
+    backend: Annotated[
+        str,
+        Panel.BENCHMARK.option(
+            f"The back end that --bench times: {', '.join(BACKENDS)}, or auto for the one that "
+            "`serve` would use.",
+            metavar="NAME",
+        ),
+    ] = "auto",
 ) -> None:
-    """Report what can run here, and check it against PyTorch. A problem makes the status 1."""
+    """Check that this machine's GPU and back ends work, and optionally benchmark them.
+
+    Each back end's answers are compared with PyTorch's. The exit status is 1 if there is a problem.
+    """
     from dfbnet.export.doctor.bench import BenchRequest, run_bench
     from dfbnet.export.doctor.examination import examine
     from dfbnet.export.doctor.text import report_lines
@@ -47,12 +75,12 @@ def doctor(
     check_backend_name(backend)
     if not bench and (bundle or only or data or out):
         raise DfbnetError("a bundle, --only, --data and --out are for --bench; add it")
-    # So that `timeout` leaves no scratch folder, which may hold copies of the user's photos.
+    # So that `timeout` leaves no scratch folder, which may hold copies of the user's images.
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with tempfile.TemporaryDirectory(prefix="dfbnet-doctor-") as scratch:
             if bench:
-                # A step that is stopped leaves its locks to Python's tracker, which would complain.
+                # A stopped step leaks its locks, which Python's resource tracker would warn of.
                 os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")
                 request = BenchRequest(bundle, data, only or (), backend, choice, out or _RESULTS)
                 report, problems = run_bench(request, Path(scratch), partial(echo, err=as_json))

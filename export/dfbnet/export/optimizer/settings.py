@@ -1,11 +1,11 @@
-"""The one set of flags. `optimize`, `attach` and the Python function all fill in these."""
+"""The settings of `optimize`, `attach` and the Python function. A field's docstring is its help."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any, TypeAlias
 
+from pydantic import ConfigDict, Field
+from pydantic.dataclasses import dataclass
 from typer import Argument, Option
 
 from dfbnet.engines.backends.selection import DeviceChoice
@@ -13,149 +13,173 @@ from dfbnet.engines.bundle.goal import MAX_DISAGREEMENT, check_fractions
 from dfbnet.engines.bundle.manifest import MAX_BATCH_LIMIT, Precision
 from dfbnet.engines.bundle.model_metadata import Channels, Interpolation, Rounding
 from dfbnet.engines.cli import options
+from dfbnet.engines.cli.panels import Panel
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.sources.sampling import MAX_IMAGES
 from dfbnet.models.loaders.named_preprocessing import NAMED_PREPROCESSING, PreprocessingName
 
-if TYPE_CHECKING:
-    from torch import nn
-
-_MODEL = (
-    "A timm or torchvision name; a timm or transformers hub name or folder; an .onnx, .pt2 or "
-    "TorchScript file; or a bundle."
+DATA_HELP = (
+    "A random sample of your traffic, with no labels; about 2,000 images work well. "
+    f"{options.SOURCE_HELP}"
 )
-DATA_HELP = f"Images like those to be served, with no labels. {options.SOURCE_HELP}"
-_PRECISION = "By default fp16 with a GPU and fp32 without, and int8 branches if they pay."
 BRANCH_FROM_HELP = (
-    "A small model to make branches of, in place of the usual ones. It can be repeated."
+    "A small model to build an early exit from, in place of the built-in ones: a timm name, or "
+    "anything else that `optimize` takes as its model. Repeat it for more."
 )
 TRAIN_MINUTES_HELP = (
-    "For training branches. By default 1 for each 1,000 images learnt from; 0 for none."
+    "Minutes for training early exits; 0 turns training off. By default 1 per 1,000 training "
+    "images, from 1 to 60."
 )
-_EPOCHS = "The most passes over the images in training; 25 times this if the model scores views."
-BATCH_SIZE_HELP = "To time at. By default 32 on a GPU, and 1 on a CPU."
-_FLAG = "A class that you act on above P, or else when it is on top. It can be repeated."
-_ONE_LABEL = "The outputs are the logits of a softmax, and you take the top class."
-_MULTI_LABEL = "Each class has a sigmoid, and you take all the tags above their thresholds."
-_TAG_THRESHOLD = "One number, or a file with one for each tag. By default 0.5."
-_TOP_LABEL = "Each class has a sigmoid, and you take the top one."
-_LABELS = "A file with one per line, or JSON; or the word imagenet, or numbers."
-_EXPECT = (
-    "A CSV file of file,label from your own pipeline. It checks, and finds, the preprocessing."
+BATCH_SIZE_HELP = (
+    "The batch size at which candidate exits are timed. By default 32 on a GPU, and 1 on a CPU."
 )
-_TRANSFORM_INPUT = "As torchvision's Inception or GoogLeNet had it when --weights were trained."
-_PREPROCESSING = f"One of {', '.join(NAMED_PREPROCESSING)}. The options below change it."
-_LEVELS = "For pixels from 0 to 1. With commas or spaces."
-_PROMPTS = "For CLIP or SigLIP: a text on each line. A short label and a tab may come first."
+PRECISIONS = "fp32, fp16, int8-branches (with an fp32 full model) or int8-branches-fp16"
+_PREPROCESSING_HELP = (
+    "How your pipeline resizes and normalises images, if the model does not say: "
+    f"{', '.join(NAMED_PREPROCESSING)}. The Preprocessing options override parts of it."
+)
+
+_Repeated: TypeAlias = Annotated[list[str] | None, options.if_text(lambda text: [text])]
+_Pixels: TypeAlias = Annotated[int | None, Field(ge=1), Panel.PREPROCESSING]
+_PerChannel: TypeAlias = Annotated[
+    tuple[float, float, float] | None, Option(metavar="R,G,B"), Panel.PREPROCESSING
+]
+_FileOrList: TypeAlias = Annotated[Path | Sequence[str] | None, Option(parser=str, metavar="FILE")]
 
 
-def _of_the_task(text: str, *names: str, **others: Any) -> Any:
-    return Option(*names, help=text, rich_help_panel="What you act on", **others)
-
-
-def _of_the_model(text: str, *names: str) -> Any:
-    return Option(*names, help=text, rich_help_panel="Your model")
-
-
-def _preprocessing_option(text: str, *names: str, **limits: Any) -> Any:
-    return Option(
-        *names, help=text, rich_help_panel="Preprocessing, if the model does not say it", **limits
-    )
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, config=ConfigDict(extra="forbid", use_attribute_docstrings=True))
 class OptimizerSettings:
-    model: Annotated["str | nn.Module", Argument(help=_MODEL)]
-    data: Annotated[Path | str | None, Option(help=DATA_HELP)]
-    out: Annotated[Path, Option(help="The bundle folder to write, or to replace.")]
-    max_disagreement: Annotated[float, Option(help="The share of answers that may change.")] = (
-        MAX_DISAGREEMENT
-    )
-    confidence: Annotated[float, Option(help="The probability that the bound holds.")] = 0.95
-    precision: Annotated[Precision | None, Option(help=_PRECISION)] = None
-    report: Annotated[Path | None, Option(help="Write an HTML page here.", dir_okay=False)] = None
-    exact_resize: options.ExactResizeOption = False
-    decode_on: options.ProveDecoderOption = "auto"
-    max_images: options.MaxImagesOption = MAX_IMAGES
+    # From Python it may be an `nn.Module`, which cannot be named here without importing torch.
+    model: Annotated[Any, Argument(parser=str, metavar="MODEL")]
+    """Your classifier: a timm or torchvision name; a timm or transformers hub name or folder; an
+    .onnx, .pt2 or TorchScript file; or a bundle."""
+    data: Annotated[Path | str | None, Option(help=DATA_HELP, parser=str, metavar="SOURCE")]
+    out: Annotated[Path, Option(metavar="BUNDLE")]
+    """The bundle folder to write. A bundle that is already there is kept for `dfbnet rollback`."""
+    max_disagreement: float = MAX_DISAGREEMENT
+    """The largest share of answers that may differ from your model's (0.01 is 1%)."""
+    labels: _FileOrList = None
+    """The class names, if the model has none: a file with one per line in the order of the outputs,
+    or a table or JSON; or the word imagenet, or numbers."""
+    preprocessing: Annotated[
+        PreprocessingName | None, Option(help=_PREPROCESSING_HELP, metavar="NAME")
+    ] = None
+    report: Annotated[Path | None, Option(dir_okay=False)] = None
+    """Also write an HTML report to this file, with the saving, the bound and changed answers."""
 
-    flag: Annotated[list[str] | None, _of_the_task(_FLAG, metavar="LABEL[=P]")] = None
-    min_recall: Annotated[float | None, _of_the_task(options.MIN_RECALL_HELP)] = None
-    one_label: Annotated[bool, _of_the_task(_ONE_LABEL, "--one-label")] = False
-    multi_label: Annotated[bool, _of_the_task(_MULTI_LABEL, "--multi-label")] = False
+    confidence: options.ConfidenceOption = 0.95
+    min_recall: options.MinRecallOption = None
+
+    one_label: Annotated[bool, Panel.TASK] = False
+    """The outputs are the logits of a softmax, and you act on the top class. A model that does not
+    state its task needs this, --multi-label or --top-label."""
+    multi_label: Annotated[bool, Panel.TASK] = False
+    """Each class has its own sigmoid, and you act on all the tags above --tag-threshold."""
+    top_label: Annotated[bool, Panel.TASK] = False
+    """Each class has its own sigmoid, but you act only on the top class."""
     tag_threshold: Annotated[
-        float | Path | None, _of_the_task(_TAG_THRESHOLD, metavar="P|FILE")
+        float | Path | None,
+        Field(union_mode="left_to_right"),
+        Option(parser=str, metavar="P|FILE"),
+        Panel.TASK,
     ] = None
-    top_label: Annotated[bool, _of_the_task(_TOP_LABEL, "--top-label")] = False
-    prompts: Annotated[Path | Sequence[str] | None, _of_the_task(_PROMPTS)] = None
+    """For a multi-label model, the probability above which a tag is given: one number, or a file
+    with one for each tag. By default 0.5."""
+    flag: Annotated[_Repeated, Option(metavar="LABEL[=P]"), Panel.TASK] = None
+    """A class that you must not miss, such as weapon=0.2. It is flagged when its probability is
+    above P or, with no P, when it is the top class. Its recall is certified. Repeat it for more."""
+    prompts: Annotated[_FileOrList, Panel.TASK] = None
+    """For zero-shot CLIP or SigLIP: a text file with one prompt per class and line. A line may
+    start with a short label and a tab."""
 
-    weights: Annotated[Path | None, _of_the_model("Safetensors, or a state dict.")] = None
-    ema: Annotated[bool, _of_the_model("Prefer the EMA weights in --weights.")] = True
-    labels: Annotated[Path | Sequence[str] | None, _of_the_model(_LABELS)] = None
-    output_name: Annotated[
-        str | None, _of_the_model("Of several outputs, the one with the scores: a name, or from 0.")
-    ] = None
-    expect: Annotated[Path | None, _of_the_model(_EXPECT)] = None
-    transform_input: Annotated[
-        bool | None, _of_the_model(_TRANSFORM_INPUT, "--transform-input/--no-transform-input")
-    ] = None
+    weights: Annotated[Path | None, Panel.MODEL] = None
+    """Your own weights for a timm or torchvision architecture: a .safetensors file, or a PyTorch
+    state dict or training checkpoint."""
+    ema: Annotated[bool, Panel.MODEL] = True
+    """Use the EMA weights in --weights, if it has them."""
+    output_name: Annotated[str | None, Field(coerce_numbers_to_str=True), Panel.MODEL] = None
+    """For a model with several outputs, the one with the class scores: its name, or its position
+    from 0. By default dfbnet skips features and auxiliary heads, and asks if two are left."""
+    transform_input: Annotated[bool | None, Panel.MODEL] = None
+    """For torchvision's Inception or GoogLeNet with --weights: the `transform_input` setting that
+    they were trained with."""
 
-    branch_from: Annotated[list[str] | None, Option(help=BRANCH_FROM_HELP)] = None
-    train_minutes: Annotated[float | None, Option(help=TRAIN_MINUTES_HELP)] = None
-    epochs: Annotated[int, Option(min=1, help=_EPOCHS)] = 12
-    backend: options.BackendOption = "auto"
-    device: Annotated[DeviceChoice, Option(help=options.DEVICE_HELP, metavar="N|cpu")] = None
-    batch_size: Annotated[int | None, Option(min=1, max=MAX_BATCH_LIMIT, help=BATCH_SIZE_HELP)] = (
+    expect: Annotated[Path | None, Panel.PREPROCESSING] = None
+    """A CSV file of file,label rows from your own pipeline, for 150 images or more. dfbnet checks
+    that it gives the same answers and, if not, searches for the preprocessing that does."""
+    size: _Pixels = None
+    """The height of the model's input, in pixels. By default, the model's own."""
+    width: _Pixels = None
+    """The width of the model's input, in pixels, if it differs from --size."""
+    resize: _Pixels = None
+    """The length of the shorter side before the centre crop, in pixels: the 256 of Resize(256),
+    CenterCrop(224)."""
+    squash: Annotated[bool | None, Option("--squash/--crop"), Panel.PREPROCESSING] = None
+    """--squash scales both sides to the input's size, as Resize((224, 224)) does. --crop keeps the
+    aspect ratio, and crops the centre."""
+    interpolation: Annotated[Interpolation | None, Option(metavar="NAME"), Panel.PREPROCESSING] = (
         None
     )
-    threads: options.ThreadsOption = None
-    keep_scores: Annotated[
-        Path | None, Option(help="A folder to keep the scores in, for a run with other flags.")
-    ] = None
+    """The resizing filter: Pillow's nearest, bilinear, bicubic or lanczos; or opencv-nearest,
+    opencv-linear, opencv-cubic, opencv-area or opencv-lanczos4. By default the model's own, or
+    bilinear."""
+    resize_rounding: Annotated[Rounding | None, Panel.PREPROCESSING] = None
+    """How the longer side is rounded when resizing: down as in torchvision, or nearest as in
+    Albumentations. By default the model's own, or down."""
+    crop_rounding: Annotated[Rounding | None, Panel.PREPROCESSING] = None
+    """How an odd margin is halved when cropping: nearest as in torchvision, or down as in
+    transformers. By default the model's own, or nearest."""
+    mean: _PerChannel = None
+    """The mean to subtract from red, green and blue, for values from 0 to 1, such as
+    0.485,0.456,0.406."""
+    std: _PerChannel = None
+    """The standard deviation to divide red, green and blue by, for values from 0 to 1, such as
+    0.229,0.224,0.225."""
+    channels: Annotated[Channels | None, Panel.PREPROCESSING] = None
+    """The colour channels that the model takes. By default the model's own, or rgb."""
 
-    preprocessing: Annotated[
-        PreprocessingName | None, _preprocessing_option(_PREPROCESSING, metavar="NAME")
+    max_images: Annotated[options.MaxImagesOption, Field(ge=1)] = MAX_IMAGES
+    exact_resize: options.ExactResizeOption = False
+
+    branch_from: Annotated[_Repeated, Panel.SEARCH.option(BRANCH_FROM_HELP, metavar="MODEL")] = None
+    train_minutes: Annotated[
+        float | None, Field(ge=0, allow_inf_nan=False), Panel.SEARCH.option(TRAIN_MINUTES_HELP)
     ] = None
-    size: Annotated[int | None, _preprocessing_option("The height of the crop.", min=1)] = None
-    width: Annotated[int | None, _preprocessing_option("If it is not square.", min=1)] = None
-    resize: Annotated[
-        int | None, _preprocessing_option("The shorter side before the crop.", min=1)
+    epochs: Annotated[int, Field(ge=1), Panel.SEARCH] = 12
+    """The most passes over the images when training an exit. Up to 25 times as many are run if your
+    model is fast enough to score every random crop, as on a GPU."""
+    keep_scores: Annotated[Path | None, Option(metavar="DIR"), Panel.SEARCH] = None
+    """A folder that caches each image's scores, so that another run with other options or more
+    images is faster."""
+
+    precision: Annotated[
+        Precision | None,
+        Panel.HARDWARE.option(
+            f"{PRECISIONS}. By default fp16 on a GPU and fp32 on a CPU, with int8 early exits "
+            "where they are faster. The full model is never quantised.",
+            metavar="NAME",
+        ),
     ] = None
-    squash: Annotated[
-        bool | None,
-        _preprocessing_option("Scale both sides, as Resize((224, 224)) does.", "--squash/--crop"),
+    backend: options.BackendOption = "auto"
+    device: Annotated[
+        DeviceChoice,
+        options.if_text(options.parse_device),
+        Panel.HARDWARE.option(options.DEVICE_HELP, parser=str, metavar="N|cpu"),
     ] = None
-    interpolation: Annotated[Interpolation | None, _preprocessing_option("To resize by.")] = None
-    resize_rounding: Annotated[
-        Rounding | None, _preprocessing_option("Of the longer side. torchvision rounds down.")
+    batch_size: Annotated[
+        int | None, Field(ge=1, le=MAX_BATCH_LIMIT), Panel.HARDWARE.option(BATCH_SIZE_HELP)
     ] = None
-    crop_rounding: Annotated[
-        Rounding | None, _preprocessing_option("Of an odd margin. transformers rounds down.")
-    ] = None
-    mean: Annotated[
-        tuple[float, float, float] | None, _preprocessing_option(_LEVELS, metavar="R,G,B")
-    ] = None
-    std: Annotated[
-        tuple[float, float, float] | None, _preprocessing_option(_LEVELS, metavar="R,G,B")
-    ] = None
-    channels: Annotated[Channels | None, _preprocessing_option("What the model takes.")] = None
+    threads: Annotated[options.ThreadsOption, Field(ge=1)] = None
+    decode_on: options.CertifyDecoderOption = "auto"
 
     def __post_init__(self) -> None:
         shares = {"max-disagreement": self.max_disagreement, "confidence": self.confidence}
         check_fractions(shares | {"min-recall": self.min_recall})
-        if (minutes := self.train_minutes) is not None and not 0 <= minutes < math.inf:
-            raise DfbnetError(f"--train-minutes must be a number from 0 up, not {minutes}")
         options.decode_on_with(self.exact_resize, self.decode_on)
         if self.report and self.data is None:
             raise DfbnetError("--report describes what a bundle does with images, so give --data")
-        if self.max_images < 1:
-            raise DfbnetError(f"--max-images must be at least 1, not {self.max_images}")
         if self.one_label + self.multi_label + self.top_label > 1:
             raise DfbnetError("give one of --one-label, --multi-label and --top-label")
-        if self.preprocessing not in (None, *NAMED_PREPROCESSING):
-            names = ", ".join(NAMED_PREPROCESSING)
-            raise DfbnetError(f"--preprocessing takes one of {names}, not {self.preprocessing!r}")
-        if (batch := self.batch_size) is not None and not 1 <= batch <= MAX_BATCH_LIMIT:
-            raise DfbnetError(f"--batch-size must be from 1 to {MAX_BATCH_LIMIT}, not {batch}")
         if self.weights and not isinstance(self.model, str):
             raise DfbnetError("a module has its own weights; load yours into it first")
         if self.prompts is not None and not isinstance(self.model, str):

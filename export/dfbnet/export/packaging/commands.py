@@ -14,13 +14,13 @@ from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.bundle.onnx_signature import OnnxSignature
 from dfbnet.engines.cli import options
+from dfbnet.engines.cli.panels import Panel
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.runtime.thresholds import format_thresholds
 from dfbnet.engines.terminal import printable
 
 log = logging.getLogger(__name__)
 
-_ONNX, _TRITON = "With --as onnx", "With --as triton"
 _INT8_NEEDS_TENSORRT = (
     "on a GPU this bundle's int8 exits need TensorRT, and would be slow in one ONNX file. For a "
     "GPU, use --as triton, or make the bundle again with --precision fp16. For a CPU, give "
@@ -31,50 +31,67 @@ _INT8_NEEDS_TENSORRT = (
 def package(
     context: Context,
     form: Annotated[
-        Literal["onnx", "triton"], Option("--as", help="One ONNX file, or a model for Triton.")
+        Literal["onnx", "triton"],
+        Option(
+            "--as",
+            help="onnx writes one file for ONNX Runtime, and needs --fixed-thresholds for a bundle "
+            "with an error budget. triton writes a model for Triton, which keeps the budget.",
+        ),
     ],
     out: Annotated[Path, Option(help="The ONNX file to write, or Triton's model repository.")],
-    bundle: Annotated[Path | None, Argument(help="By default, the bundled CIFAR-10 model.")] = None,
+    bundle: Annotated[Path | None, Argument(help=options.BUNDLE_HELP)] = None,
+    device: Annotated[
+        str | None,
+        Option(
+            help="Where the package will run: a GPU's number, or cpu. By default, the kind of "
+            "device that the bundle was certified on; Triton then uses every GPU.",
+            metavar="N|cpu",
+        ),
+    ] = None,
     fixed_thresholds: options.FixedThresholdsOption = False,
     like: Annotated[
         Path | None,
-        Option(
-            help="Your ONNX file, whose place it takes. By default, the one that optimize got.",
+        Panel.ONNX.option(
+            "The ONNX file that you serve now, whose input and output the package copies. By "
+            "default, the file that the bundle was made from.",
             exists=True,
             dir_okay=False,
-            rich_help_panel=_ONNX,
         ),
     ] = None,
     allow_different_tensors: Annotated[
         bool,
-        Option(
+        Panel.ONNX.option(
+            "Write the package even if it lacks an output of your ONNX file, or differs from it in "
+            "a tensor's shape or type.",
             "--allow-different-tensors",
-            help="Write it even if it lacks an output of your file, or has one in another form.",
-            rich_help_panel=_ONNX,
         ),
     ] = False,
     triton_config: Annotated[
         Path | None,
-        Option(
-            help="Your config.pbtxt, so that clients stay as they are.", rich_help_panel=_TRITON
+        Panel.TRITON.option(
+            "Your Triton model's config.pbtxt. The package takes its name and tensors, so your "
+            "clients need no change. It needs the grpc extra.",
+            metavar="FILE",
         ),
     ] = None,
     triton_output: Annotated[
         Literal["logits", "probabilities"] | None,
-        Option(
-            help="What its output holds. By default as your ONNX file's did.",
-            rich_help_panel=_TRITON,
+        Panel.TRITON.option(
+            "What the output in --triton-config holds: logits or probabilities. By default, the "
+            "same as in the ONNX file that the bundle was made from.",
+            metavar="KIND",
         ),
     ] = None,
     backend: Annotated[
         str,
-        Option(help="tensorrt or onnxruntime; auto takes the fastest.", rich_help_panel=_TRITON),
+        Panel.TRITON.option(
+            "What runs the model inside Triton: tensorrt, onnxruntime, or auto for the fastest "
+            "that works.",
+            metavar="NAME",
+        ),
     ] = "auto",
-    device: Annotated[
-        str | None, Option(help="Where it will run: a GPU's number, or cpu.", metavar="N|cpu")
-    ] = None,
 ) -> None:
-    """Write the cascade for the ONNX Runtime or the Triton that you already run."""
+    """Package a bundle for the ONNX Runtime or Triton server that you already run."""
     check_backend_name(backend)
     misplaced = {
         "--like is for --as onnx": like and form != "onnx",
@@ -85,9 +102,9 @@ def package(
     }
     if problems := [message for message, applies in misplaced.items() if applies]:
         raise DfbnetError(problems[0])
-    place = options.parse_device(device)
-    opened = Bundle.open(bundle or options.bundled_model(context, place))
-    manifest, on_cpu = opened.manifest, _is_for_cpu(opened.manifest, place, form)
+    choice = options.parse_device(device)
+    opened = Bundle.open(bundle or options.bundled_model(context, choice))
+    manifest, on_cpu = opened.manifest, _is_for_cpu(opened.manifest, choice, form)
     goal = default_goal(opened)
     if not (goal or fixed_thresholds):
         _require_covered(opened, on_cpu)
@@ -95,7 +112,7 @@ def package(
         lines = _as_onnx(opened, out, like, on_cpu, goal, fixed_thresholds, allow_different_tensors)
     else:
         lines = _as_triton(
-            opened, out, triton_config, triton_output, backend, place, fixed_thresholds
+            opened, out, triton_config, triton_output, backend, choice, fixed_thresholds
         )
 
     thresholds = format_thresholds(manifest.thresholds)
@@ -108,8 +125,8 @@ def package(
             log.warning("No certificate covers it on this device; `dfbnet calibrate` makes one")
         lines += [
             f"Its thresholds are fixed at {thresholds}, and no error budget holds a bound.",
-            "Check them now and then, on recent photos:",
-            f"  dfbnet evaluate {shlex.quote(str(opened.folder))} --data PHOTOS "
+            "Check them now and then, on recent images:",
+            f"  dfbnet evaluate {shlex.quote(str(opened.folder))} --data IMAGES "
             f"--thresholds {thresholds}",
         ]
     else:
@@ -118,7 +135,7 @@ def package(
 
 
 def _is_for_cpu(manifest: Manifest, device: DeviceChoice, form: str) -> bool:
-    """It matters in int8, which has graphs for each kind. By default, those that were certified."""
+    """An int8 bundle has graphs for each kind of device. The default is the certified kind."""
     if device is not None:
         return device == "cpu"
     if manifest.certificate:
@@ -137,16 +154,16 @@ def _require_covered(bundle: Bundle, on_cpu: bool) -> None:
 
 
 def _unbounded(bundle: Bundle, goal: Goal, fixed_thresholds: bool) -> str | None:
-    """An ONNX file keeps no state, so its certificate is all that stands behind it."""
+    """An ONNX file keeps no state, so only the certificate supports its bound."""
     certificate, missing = bundle.manifest.certificate_for(on_cpu=True), []
     if not certificate or certificate.provisional:
         reason = "the learner's certificate cannot stand alone" if certificate else "it has none"
         missing.append(
             f"get a certificate, since {reason}: `dfbnet calibrate "
-            f"{shlex.quote(str(bundle.folder))} --data PHOTOS` with a bound and new photos"
+            f"{shlex.quote(str(bundle.folder))} --data IMAGES` with a bound and new images"
         )
     if not fixed_thresholds:
-        missing.append("pass --fixed-thresholds, to accept a bound only on photos like the sample")
+        missing.append("pass --fixed-thresholds, to accept a bound only on images like the sample")
     if not missing:
         return None
     return (

@@ -5,24 +5,60 @@ from typing import Annotated
 
 from typer import Option
 
+from dfbnet.engines.cli.panels import Panel
 from dfbnet.models.training.presets.catalogue import PRESETS, find_preset
 
 
 def train(
-    preset: Annotated[str, Option(help=f"A .toml file, or one of {', '.join(PRESETS)}.")],
-    data: Annotated[Path, Option(help="A folder per class, or a folder with train/ in it.")],
-    out: Annotated[Path, Option(help="The checkpoint to write.")],
-    epochs: Annotated[int | None, Option(min=1, help="In all, in place of the preset's.")] = None,
-    resume: Annotated[bool, Option("--resume", help="Carry on from the last whole epoch.")] = False,
+    preset: Annotated[
+        str,
+        Option(
+            help="The network and its training schedule: a .toml file of your own, or one of "
+            f"{', '.join(PRESETS)}.",
+            metavar="NAME|FILE",
+        ),
+    ],
+    data: Annotated[
+        Path,
+        Option(
+            help="The training images: a folder with one subfolder per class, or with a train/ "
+            "folder that has them. A tenth of each class is held out.",
+            metavar="DIR",
+        ),
+    ],
+    out: Annotated[Path, Option(help="The .safetensors checkpoint to write.", metavar="FILE")],
+    epochs: Annotated[
+        int | None,
+        Option(
+            min=1, help="The total number of epochs, over all phases. By default, the preset's."
+        ),
+    ] = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Continue an interrupted run from its last complete epoch.")
+    ] = False,
     start_from: Annotated[
-        Path | None, Option(help="A checkpoint of the same network and classes to train further.")
+        Path | None,
+        Option(
+            help="Start from the weights of this checkpoint, which has the same network and "
+            "classes.",
+            metavar="FILE",
+        ),
     ] = None,
     workers: Annotated[
-        int | None, Option(min=0, help="Processes that decode. By default up to 8 per GPU.")
+        int | None,
+        Panel.HARDWARE.option(
+            "Processes that decode images, for each GPU. By default up to 8, and 0 on a CPU.", min=0
+        ),
     ] = None,
-    mixed_precision: Annotated[bool | None, Option(help="By default, on with a GPU.")] = None,
+    mixed_precision: Annotated[
+        bool | None,
+        Panel.HARDWARE.option("Train in bf16, or fp16 on older GPUs. By default, on with a GPU."),
+    ] = None,
 ) -> None:
-    """Train a branchy network, and choose its default thresholds on held-out images."""
+    """Train an early-exit network from scratch on labelled images, and write a checkpoint.
+
+    Its default thresholds are chosen on held-out images. Follow it with export-engines.
+    """
     chosen = find_preset(preset)
     chosen = chosen.with_epochs(epochs or chosen.epochs)
 
