@@ -64,8 +64,8 @@ def test_copies_are_found_under_any_name(random, block, monkeypatch):
         cropped.save(file := io.BytesIO(), "JPEG", quality=60)
         return np.asarray(Image.open(file))
 
-    photos = [scene(random) for _ in range(200)]
-    found = groups_of([*photos, *map(copy, photos)])
+    images = [scene(random) for _ in range(200)]
+    found = groups_of([*images, *map(copy, images)])
     # Two that are named in sequence may be alike by chance.
     assert len({*found[:200]}) >= 195
     # In blocks, the search is approximate.

@@ -55,7 +55,7 @@ def three_exits(metadata, images, seed):
     return (expit(logits) if metadata.task.has_sigmoids else softmax(logits, -1)).astype(np.float32)
 
 
-def test_a_class_with_under_twenty_answers_is_mended_on_unseen_images():
+def test_a_class_with_under_twenty_answers_is_protected_on_unseen_images():
     unseen = simulated_scores(20, 20_000, seed=100)
     pairs = ((simulated_scores(20, 2400, seed), unseen) for seed in range(12))
     draws = list(run_draws(metadata_with(20, 2), pairs, SIMULATED_COSTS))
@@ -66,7 +66,7 @@ def test_a_class_with_under_twenty_answers_is_mended_on_unseen_images():
 
 
 @pytest.mark.parametrize("name", TASKS)
-def test_every_task_is_mended_and_no_image_but_a_suspect_is_held(name):
+def test_every_task_is_protected_and_no_image_but_a_suspect_is_held(name):
     metadata = metadata_with(5, 3, **TASKS[name])
     sample, unseen = three_exits(metadata, 6000, 0), three_exits(metadata, 20_000, 1)
     record, plain = (ExitAnswers.from_scores(item, task_of(metadata)) for item in (sample, unseen))
@@ -154,9 +154,9 @@ def test_the_proof_counts_what_the_full_model_would_change_on_a_gpus_pixels():
 @pytest.fixture
 def guard(scores):
     """It holds about half of the tiny model's images."""
-    rival = int(scores[0].mean(axis=0).argsort()[-2])
-    cut = float(np.median(scores[0, :, rival]))
-    return GuardSpec(classes=[{"class_id": rival, "cut": cut}], floors=[0, 0])
+    runner_up = int(scores[0].mean(axis=0).argsort()[-2])
+    cut = float(np.median(scores[0, :, runner_up]))
+    return GuardSpec(classes=[{"class_id": runner_up, "cut": cut}], floors=[0, 0])
 
 
 @pytest.mark.parametrize("batch", [1, 64])

@@ -42,8 +42,8 @@ def as_json(*arguments):
 
 def test_rows_are_what_the_rule_gives(bundle, data, scores, truth):
     sets = [(1, 1, 0), (0.45, 0.4, 0.5)]
-    flags = [part for item in sets for part in ("--thresholds", ",".join(map(str, item)))]
-    result = as_json("evaluate", bundle, "--data", data, *flags)
+    options = [part for item in sets for part in ("--thresholds", ",".join(map(str, item)))]
+    result = as_json("evaluate", bundle, "--data", data, *options)
     assert result["skipped"] == [str(data / "CLASS 1" / "broken.jpg")]
     assert result["main_error"] == np.mean(scores[2].argmax(axis=1) != truth)
     for row, thresholds in zip(result["rows"], sets, strict=True):
@@ -111,15 +111,15 @@ def test_a_burst_is_one_piece_of_evidence(certified, pixels, tmp_path, command):
     frames = np.repeat(pixels[:20], 10, axis=0)
     frames = np.clip(frames + random.integers(-3, 4, frames.shape), 0, 255).astype(np.uint8)
     (folder := tmp_path / "bursts").mkdir()
-    flags = ("--data", save_images(frames, folder), "--max-disagreement", 0.1)
-    refusal = " ".join(command("calibrate", certified, *flags, status=1).err.split())
+    options = ("--data", save_images(frames, folder), "--max-disagreement", 0.1)
+    refusal = " ".join(command("calibrate", certified, *options, status=1).err.split())
     assert "needs at least 36 groups of near-duplicates" in refusal
     assert "the 200 images form only 20 groups" in refusal
 
 
 def test_evaluate_fails_on_images_that_contradict_the_certificate(own_bundle, data, command):  # noqa: F811
-    def evaluate(*flags, status):
-        done = command("evaluate", own_bundle, "--data", data, "--json", *flags, status=status)
+    def evaluate(*options, status):
+        done = command("evaluate", own_bundle, "--data", data, "--json", *options, status=status)
         return json.loads(done.out), done.err
 
     certify_by_hand(own_bundle, (0, 0, 0))
@@ -148,7 +148,7 @@ def test_a_speedup_carries_no_certificate(certified, data):
 
 
 @pytest.mark.parametrize(
-    ("flags", "cause"),
+    ("options", "cause"),
     [
         ([], "give one of"),
         (["--speedup", 2, "--max-disagreement", 0.1], "give one of"),
@@ -160,9 +160,9 @@ def test_a_speedup_carries_no_certificate(certified, data):
         (["--speedup", 2, "--batch-size", 9], "--max-batch 8"),
     ],
 )
-def test_a_refusal_changes_nothing(certified, data, flags, cause, command):  # noqa: F811
+def test_a_refusal_changes_nothing(certified, data, options, cause, command):  # noqa: F811
     before = (certified / "manifest.json").read_bytes()
-    assert cause in command("calibrate", certified, "--data", data, *flags, status=1).err
+    assert cause in command("calibrate", certified, "--data", data, *options, status=1).err
     assert (certified / "manifest.json").read_bytes() == before
 
 

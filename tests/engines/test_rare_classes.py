@@ -67,7 +67,7 @@ def test_too_few_flagged_images_are_counted_for_the_user():
     few = np.concatenate(
         [np.flatnonzero(FLAGGED.flagged)[:30], np.flatnonzero(~FLAGGED.flagged)[:1470]]
     )
-    with pytest.raises(DfbnetError, match=r"recall takes 74\. At least \d\d more flagged photos"):
+    with pytest.raises(DfbnetError, match=r"recall takes 74\. At least \d\d more flagged images"):
         certify(FLAGGED.select(few), None, COSTS, WITH_RECALL)
 
 

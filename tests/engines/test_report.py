@@ -47,7 +47,7 @@ def test_certified_thresholds_open_with_the_saving_and_the_bound(own_bundle, tex
     assert text.endswith(f"are the bundle's defaults: dfbnet serve {own_bundle}")
 
 
-def test_other_thresholds_get_no_credit_for_the_certificate(own_bundle, text_of):
+def test_other_thresholds_do_not_claim_the_certificate(own_bundle, text_of):
     certify_by_hand(own_bundle, FIRST)
     text = text_of(LAST, FIRST)
     assert text.startswith("It saves nothing. It runs 0.80")

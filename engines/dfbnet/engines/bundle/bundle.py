@@ -22,14 +22,14 @@ from dfbnet.engines.errors import BundleError, writing
 log = logging.getLogger(__name__)
 
 MANIFEST = "manifest.json"
-# The manifest of the version before, whose files stay in the folder.
+# The previous version's manifest, whose files stay in the folder.
 PREVIOUS = "previous.json"
 # A copy of the manifest that is being replaced; see `_switch`.
 _OUTGOING = ".dfbnet-previous.json"
 ENGINES = "engines"
 # Held by whoever writes to a bundle. Readers need none, as every change is atomic.
 LOCK = ".lock"
-# A manifest that is damaged elsewhere is still known by this.
+# Identifies a manifest as dfbnet's, even if the rest of the file is damaged.
 _FORMAT_FIELD = re.compile(r'"format"\s*:\s*"dfbnet-bundle"')
 
 
@@ -52,7 +52,7 @@ class GraphFolder:
 class Bundle:
     folder: Path
     manifest: Manifest
-    # One that the manifest holds, and that is no longer for this bundle.
+    # A certificate that is stored in the manifest, but no longer matches the bundle.
     dropped_certificate: Certificate | None = None
 
     @classmethod
@@ -77,7 +77,7 @@ class Bundle:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        """From the manifest at `path` alone."""
+        """Reads the manifest at `path`, and checks no file."""
         stored = parse_stored(path.read_bytes(), Manifest, path)
         if stored.certificate and stored.differences_from(stored.certificate):
             uncertified = stored.model_copy(update={"certificate": None})
@@ -86,7 +86,7 @@ class Bundle:
 
     @property
     def last_certificate(self) -> Certificate | None:
-        """Whether or not it still holds, it says which bound the user counts on."""
+        """The certificate, even if it no longer holds: it shows which bound the user wants."""
         return self.manifest.certificate or self.dropped_certificate
 
     def check_files(self) -> None:
@@ -111,13 +111,13 @@ class Bundle:
         return self.manifest.largest_batch(graph)
 
     def has_exported_thresholds(self) -> bool:
-        """Whether they are still the checkpoint's, which no one chose for this bundle."""
+        """Whether the thresholds are still the checkpoint's, and were never calibrated."""
         with safe_open(self.path(self.manifest.checkpoint), "np") as file:
             described = json.loads(file.metadata()["dfbnet"])
         return tuple(described["thresholds"]) == self.manifest.thresholds
 
     def write_manifest(self, keep_outgoing: bool = False) -> None:
-        """Makes this the current version, and keeps the one that it replaces if that is of use."""
+        """Makes this the current version. The outgoing one is kept if it is worth a rollback."""
         require_own_manifests(self.folder)
         _finish_switch(self.folder)
         outgoing, previous = (readable_manifest(self.folder / n) for n in (MANIFEST, PREVIOUS))
@@ -125,7 +125,7 @@ class Bundle:
         content = f"{stored.model_dump_json(indent=2)}\n".encode()
         if keep_outgoing or (outgoing and _is_worth_keeping(outgoing, self.manifest, previous)):
             if previous:
-                # No manifest will name them, and the next export is to clear them.
+                # No manifest will name these files, so they are recorded for the next export.
                 displaced = {file.name for file in previous.files}
                 record_files(self.folder, recorded_files(self.folder) | displaced)
             _switch(self.folder, content)
@@ -136,7 +136,7 @@ class Bundle:
         with FileLock(self.folder / LOCK):
             current = read_manifest(self.folder / MANIFEST)
             if current.segments != self.manifest.segments:
-                raise BundleError(f"{self.folder} was exported anew meanwhile; calibrate it again")
+                raise BundleError(f"{self.folder} was exported again meanwhile; calibrate it again")
             Bundle(self.folder, current.calibrated(thresholds, certificate)).write_manifest()
 
 
@@ -145,7 +145,8 @@ def roll_back(
 ) -> Manifest:
     """Swaps the current version and the previous one, and returns the one that is current now.
 
-    With `only`, nothing happens unless those are the two: another replica may have been first.
+    `only` names the expected (current, previous) versions. If they differ, nothing happens,
+    since another replica may have rolled back first.
     """
     if not previous_manifest(folder).is_file():
         raise BundleError(f"{folder} is not a bundle with a previous version: it has no {PREVIOUS}")
@@ -162,7 +163,7 @@ def roll_back(
 
 
 def require_own_manifests(folder: Path) -> None:
-    """Before a new version is written, which may replace either."""
+    """Refuses to overwrite a manifest that is not dfbnet's, or that has a newer format."""
     for path in filter(Path.exists, (folder / MANIFEST, folder / PREVIOUS)):
         content = path.read_bytes()
         if not _FORMAT_FIELD.search(content.decode(json.detect_encoding(content), "replace")):
@@ -175,11 +176,11 @@ def require_own_manifests(folder: Path) -> None:
         except NewerFormatError:
             raise
         except BundleError:
-            continue  # An export is how a damaged bundle is mended.
+            continue  # Exporting again is the fix for a damaged bundle.
 
 
 def previous_manifest(folder: Path) -> Path:
-    """Where it is, even after a `_switch` that was cut short."""
+    """The previous version's manifest, even after an interrupted `_switch`."""
     with suppress(FileNotFoundError, NotADirectoryError):
         if (folder / _OUTGOING).read_bytes() != (folder / MANIFEST).read_bytes():
             return folder / _OUTGOING
@@ -199,13 +200,13 @@ def read_manifest(path: Path) -> Manifest:
 def _is_worth_keeping(outgoing: Manifest, new: Manifest, previous: Manifest | None) -> bool:
     if outgoing.version == new.version:
         return bool(outgoing.certificate and not new.certificate)
-    # An export that is then calibrated is one rollout, and no version to return to.
+    # An export that is then calibrated is one rollout, so it is no rollback target.
     is_halfway = outgoing.segments == new.segments
     return bool(outgoing.certificate or not (previous and (previous.certificate or is_halfway)))
 
 
 def _switch(folder: Path, manifest: bytes) -> None:
-    """Makes `manifest` the current one and the current one the previous, in one atomic step.
+    """Makes `manifest` current, and the current manifest previous, in one atomic step.
 
     That step is the second write. Until then the copy equals the manifest, and means nothing.
     From then on it differs, and is the previous manifest, whether or not it has that name yet.
@@ -219,7 +220,7 @@ def _switch(folder: Path, manifest: bytes) -> None:
 
 
 def _finish_switch(folder: Path) -> None:
-    """Each writer begins with this, as the one before may have been killed."""
+    """Every writer calls this first, since the last writer may have been killed."""
     with writing(folder / PREVIOUS):
         if previous_manifest(folder).name == _OUTGOING:
             (folder / _OUTGOING).replace(folder / PREVIOUS)

@@ -1,4 +1,4 @@
-"""What `dfbnet calibrate` proved, and of which model."""
+"""What `optimize` or `calibrate` proved, and for which model."""
 
 from typing import Literal, TypeAlias
 
@@ -8,7 +8,7 @@ from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.bundle.task_spec import GateSpec, TaskSpec
 from dfbnet.engines.validation import Fraction, Frozen, written_unless
 
-# The last is the share of the tags that either gives which not both give.
+# tag_mismatch = 1 - |A & B| / |A | B|, for the cascade's and the full model's sets of tags.
 Risk: TypeAlias = Literal["disagreement", "accuracy_loss", "tag_mismatch"]
 Resizing: TypeAlias = Literal["exact", "quick"]
 
@@ -33,30 +33,30 @@ class Certificate(Frozen):
     bound: float = Field(gt=0, lt=1)
     confidence: float = Field(gt=0, lt=1)
     sample_size: PositiveInt
-    # The part of the sample that the proof rests on, and the risk that was seen there.
+    # The size of the test set, and the risk that was observed on it.
     tested: PositiveInt
     observed: float
-    # The groups of near-duplicates in each, which are the units of evidence. From format 4.
+    # The groups of near-duplicates in the sample and in the test set. From format 4.
     groups: PositiveInt | None = written_unless(None)
     tested_groups: PositiveInt | None = written_unless(None)
-    # One of the learner's repeated attempts, each of which has the whole chance of being wrong. So
-    # `confidence` holds for no run of them, and only an error budget makes it safe to serve.
+    # Made by the learner, whose every attempt has a chance of 1 - `confidence` of being wrong. The
+    # chances add up, so only an error budget makes this certificate safe to serve.
     provisional: bool = written_unless(False)
     min_recall: Fraction | None = written_unless(None)
     flags: tuple[FlagCount, ...] = written_unless(())
-    # Only from format 3, which had no guard: the sample showed a class to collapse below these.
+    # A stored key of format 3 only, which had no guard: a class collapsed below these thresholds.
     laxest_thresholds: tuple[Fraction, ...] | None = written_unless(None)
 
-    # It holds for exactly these.
+    # The certificate holds for exactly these values.
     segments: tuple[str, ...]
     precision: str
     preprocessing: Preprocessing
     thresholds: tuple[float, ...]
     task: TaskSpec = written_unless(TaskSpec())
     gate: GateSpec = written_unless(GateSpec())
-    # Photos are resized for it in this way, wherever it is served. Before format 3, by Pillow.
+    # How images are resized wherever the bundle is served. Before format 3, always by Pillow.
     resizing: Resizing = written_unless("exact")
-    # What ran the proof. Another back end differs from it by rounding.
+    # The back end that ran the proof. Others differ from it by rounding.
     backend: str | None = written_unless(None)
     # The GPU's JPEG decoder, if the proof covers it as well as the CPU's. From format 4.
     decoder: str | None = written_unless(None)

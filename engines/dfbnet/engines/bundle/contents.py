@@ -12,13 +12,13 @@ _ENGINE = re.compile(r"(.+)\.\w+\.[0-9a-f]{16}\.(plan|kernels)(\.sha256)?")
 
 
 def files_in_use(folder: Path) -> set[str]:
-    """The names of those that the current version and the previous one need."""
+    """The names of the files that the current version and the previous one need."""
     manifests = map(readable_manifest, (folder / MANIFEST, previous_manifest(folder)))
     return {file.name for manifest in filter(None, manifests) for file in manifest.files}
 
 
 def own_files(folder: Path) -> set[str]:
-    """With those of older versions and of killed exports."""
+    """The files in use, and those left by older versions and killed exports."""
     # Bare names only, so that an edited record cannot point outside its bundle.
     return files_in_use(folder) | {n for n in recorded_files(folder) if Path(n).name == n}
 

@@ -30,13 +30,13 @@ def write_atomically(path: Path, content: bytes | memoryview) -> None:
 
 
 def write_private(path: Path, content: bytes) -> None:
-    """Only its owner can read it, from the first byte. It is not atomic."""
+    """Writes a file that only its owner can read, from the first byte. Not atomic."""
     with writing(path), _create(path, 0o600) as file:
         file.write(content)
 
 
 def make_private_folder(folder: Path) -> None:
-    """For photos: no other account can enter it, and git ignores all that it holds."""
+    """A folder for users' images: no other account can enter it, and git ignores its contents."""
     with writing(folder):
         folder.mkdir(0o700, parents=True, exist_ok=True)
         folder.chmod(0o700)
@@ -60,7 +60,7 @@ def _create(path: Path, mode: int) -> BinaryIO:
 
 
 def require_writable(path: Path) -> None:
-    """Fails now, not after the hours of work that the file is to hold."""
+    """Fails now, not after the hours of work whose result goes into the file."""
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=path.parent) as file:
@@ -77,7 +77,7 @@ def cache_folder() -> Path:
 
 
 def cache_folder_for(kind: str, path: Path) -> Path:
-    """One that every run finds again by `path`. It is private, for photos and their features."""
+    """A private cache folder, for images and their features, that is keyed by `path`."""
     folder = cache_folder() / kind / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:16]
     make_private_folder(folder)
     return folder

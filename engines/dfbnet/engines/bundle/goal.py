@@ -1,4 +1,4 @@
-"""What is to be promised: proved by `optimize` and `calibrate`, or held by an error budget."""
+"""The requested bound: proved by `optimize` and `calibrate`, or held by an error budget."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ class Goal:
     risk: Risk
     bound: float
     confidence: float
-    # Of each flag by itself. None if there are no flags.
+    # For each flag separately. None if there are no flags.
     min_recall: float | None = None
 
     @classmethod
@@ -28,7 +28,7 @@ class Goal:
         confidence: float,
         earlier: Certificate | None = None,
     ) -> Self:
-        """What is not given is as in the `earlier` certificate, or else the default."""
+        """A value that is not given comes from the `earlier` certificate, or else the default."""
         recall = min_recall or (earlier and earlier.min_recall) or MIN_RECALL
         of_flags = recall if task.flags else None
         if task.is_multi_label and min_recall:
@@ -46,10 +46,10 @@ class Goal:
         return f"{claim} at {self.confidence * 100:g}% confidence"
 
 
-def check_fractions(by_flag: Mapping[str, float | None]) -> None:
-    for flag, value in by_flag.items():
+def check_fractions(by_option: Mapping[str, float | None]) -> None:
+    for option, value in by_option.items():
         if value is not None and not 1e-9 <= value <= 1 - 1e-9:
-            raise DfbnetError(f"--{flag} must lie between 0 and 1 (0.01 is 1%), not {value:g}")
+            raise DfbnetError(f"--{option} must lie between 0 and 1 (0.01 is 1%), not {value:g}")
 
 
 def check_min_recall(task: TaskSpec, min_recall: float | None) -> None:

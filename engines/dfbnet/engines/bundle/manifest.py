@@ -14,7 +14,7 @@ from dfbnet.engines.validation import Frozen, written_unless
 
 FORMAT_VERSION = 4
 MAX_BATCH_LIMIT = 1024
-# On a GPU an early exit may take up to so many times `max_batch`, in a buffer of so many bytes.
+# On a GPU an early exit may take up to this many times `max_batch`, in a buffer of this many bytes.
 _MOST_BATCHES, _MOST_BATCH_BYTES = 4, 64 << 20
 
 Precision: TypeAlias = Literal["fp32", "fp16", "int8", "int8-branches", "int8-branches-fp16"]
@@ -30,14 +30,14 @@ TOLERANCES: dict[Precision, float] = {"fp32": 1e-3, "fp16": 2e-2}
 
 
 def quantised_tolerance(noise: float) -> float:
-    """Another runtime rounds otherwise, and so strays about as far, but not to the same place."""
+    """Another runtime rounds differently, so its error is as large as `noise` but independent."""
     return round(float(np.clip(2 * noise, 0.05, (1 + noise) / 2)), 3)
 
 
 class TensorSpec(Frozen):
     name: str
     dtype: Literal["uint8", "float16", "float32"]
-    # Of one row; the batch comes first and is dynamic.
+    # The shape of one row. The batch axis comes first and is dynamic.
     shape: tuple[PositiveInt, ...]
 
     @property
@@ -62,7 +62,7 @@ class Graph(Frozen):
     cpu_file: StoredFile | None = None
     # The external data of a `file` that would be over protobuf's 2 GB.
     weights_file: StoredFile | None = written_unless(None)
-    # If it holds a model that came quantised, which each runtime rounds in its own way.
+    # Set if the user's model came quantised, since each runtime rounds it differently.
     tolerance: float | None = written_unless(None)
 
     def file_for(self, on_cpu: bool) -> StoredFile:
@@ -78,6 +78,7 @@ class Manifest(ModelMetadata):
     checkpoint: StoredFile
     probes: StoredFile
     segments: tuple[Graph, ...]
+    # The full model. These two stored keys have the paper's name for it.
     main_stream: Graph
     # The same for every export of one model. A graph's hash also depends on where it was cut.
     main_stream_id: str | None = written_unless(None)
@@ -85,11 +86,11 @@ class Manifest(ModelMetadata):
 
     @property
     def version(self) -> str:
-        """It changes with anything that can change an answer, the thresholds included."""
+        """A hash of everything that can change an answer, the thresholds included."""
         fields = {"labels", "preprocessing", "task", "gate", "thresholds"}
         described = self.model_dump_json(include=fields)
         graphs = "".join(self.segment_hashes(on_cpu=False))
-        # Pillow's adds nothing, which leaves a bundle of an earlier format its version.
+        # Pillow's resizing adds nothing, so a bundle of an earlier format keeps its version.
         resizing = "" if self.resizing("exact") == "exact" else "quick"
         decoder = (self.certificate and self.certificate.decoder) or ""
         return hashlib.sha256((described + graphs + resizing + decoder).encode()).hexdigest()[:12]
@@ -100,20 +101,20 @@ class Manifest(ModelMetadata):
 
     @property
     def network_id(self) -> str:
-        """An older bundle has no `main_stream_id`, and its graph's hash stands for one."""
+        """Identifies the full model. An older bundle has no id, so its graph's hash is used."""
         return self.main_stream_id or self.main_stream.file.sha256
 
     @property
     def model_id(self) -> str:
-        """Versions that share it differ only in their exits: the full model decides the same."""
+        """Versions with the same id differ only in their exits: their full models agree."""
         described = self.model_dump_json(include={"preprocessing", "task"})
         text = self.network_id + self.full_model_precision + described
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def largest_batch(self, graph: Graph) -> int:
-        """On a GPU. A cheap exit takes more images, and still no longer than the full model.
+        """On a GPU, a cheap exit takes larger batches, up to the work of a full model's batch.
 
-        Its launches are short, so the host's time for each would otherwise leave the GPU waiting.
+        Its launches are short, so with small batches the GPU would wait for the host.
         """
         batch, work = _MOST_BATCHES * self.max_batch, 0
         for segment in self.segments[:-1]:
@@ -129,18 +130,18 @@ class Manifest(ModelMetadata):
         return self.max_batch
 
     def served_resizing(self, exact_resize: bool) -> Resizing:
-        """A server's, which its learner must match."""
+        """The resizing that a server uses, which its learner must match."""
         return "exact" if exact_resize else self.resizing("quick")
 
     def resizing(self, uncertified: Resizing) -> Resizing:
-        """What was proved is what is served."""
+        """The resizing that was certified, or else `uncertified`."""
         return self.certificate.resizing if self.certificate else uncertified
 
     def segment_hashes(self, on_cpu: bool) -> tuple[str, ...]:
         return tuple(graph.file_for(on_cpu).sha256 for graph in self.segments)
 
     def certificate_for(self, on_cpu: bool) -> Certificate | None:
-        """In int8 each kind of device has its own graphs, and a proof is of one kind's."""
+        """In int8 the CPU and the GPU have different graphs, and a proof covers only one set."""
         found = self.certificate
         return found if found and found.segments == self.segment_hashes(on_cpu) else None
 
@@ -153,7 +154,7 @@ class Manifest(ModelMetadata):
         return guarded.model_copy(update=changes)
 
     def differences_from(self, certificate: Certificate) -> list[str]:
-        """What is no longer as it was when the certificate was made."""
+        """The names of what has changed since the certificate was made."""
         same = {
             "segments": certificate.segments in map(self.segment_hashes, (False, True)),
             "precision": certificate.precision == self.precision,
@@ -165,7 +166,7 @@ class Manifest(ModelMetadata):
 
     @property
     def tolerances(self) -> tuple[float, ...]:
-        """By exit. A full model that was not quantised is held to its own precision's."""
+        """One per exit. A full model that was not quantised keeps its own precision's."""
         kept = FULL_MODEL_PRECISION.get(self.precision)
         last = TOLERANCES[kept] if kept else self.tolerance
         usual = (self.tolerance,) * (self.exits - 1) + (last,)

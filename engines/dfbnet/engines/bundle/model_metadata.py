@@ -25,22 +25,22 @@ Rounding: TypeAlias = Literal["nearest", "down"]
 
 
 class Preprocessing(Frozen):
-    """The host scales and cuts the image; the network applies `(pixel / 255 - mean) / std`."""
+    """The host resizes and crops the image; the network applies `(pixel / 255 - mean) / std`."""
 
-    # The height of the cut, and its width too unless that is given.
+    # The height of the crop, and also its width unless `width` is given.
     size: PositiveInt
     width: PositiveInt | None = written_unless(None)
-    # Of red, green and blue, in whatever order the network takes them. Grey has the first.
+    # Always red, green, blue, whatever order the network takes. Grey uses the first.
     mean: tuple[float, float, float]
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
     channels: Channels = written_unless("rgb")
-    # The image is scaled to cover this height and width. Without them, the cut is the largest.
+    # The image is scaled to cover this height and width. By default it just covers the crop.
     resize: PositiveInt | None = None
     resize_width: PositiveInt | None = written_unless(None)
     # Scale both sides, whatever that does to the aspect ratio.
     squash: bool = False
     interpolation: Interpolation = "bicubic"
-    # Of the longer side, where that keeps the aspect ratio.
+    # How the longer side is rounded, when the aspect ratio is kept.
     resize_rounding: Rounding = written_unless("down")
     # Where the margins cannot be equal, torchvision rounds to the nearest and transformers down.
     crop_rounding: Rounding = written_unless("nearest")
@@ -56,12 +56,12 @@ class Preprocessing(Frozen):
 
     @property
     def cut(self) -> tuple[int, int]:
-        """Height and width."""
+        """The height and width of the crop."""
         return self.size, self.width or self.size
 
     @property
     def scaled(self) -> tuple[int, int]:
-        """The height and width that the image covers before the cut."""
+        """The height and width that the image covers before the crop."""
         height = self.resize or self.size
         return height, self.resize_width or height * self.cut[1] // self.size
 
@@ -73,7 +73,7 @@ class Preprocessing(Frozen):
 class ModelMetadata(Frozen):
     name: str = Field(min_length=1)
     labels: tuple[str, ...] = Field(min_length=2)
-    # None, or a second name for each class that a folder may have, such as its WordNet id.
+    # Empty, or a second name for each class that a folder may have, such as its WordNet id.
     aliases: tuple[str, ...] = ()
     preprocessing: Preprocessing
     task: TaskSpec = written_unless(TaskSpec())
@@ -87,7 +87,7 @@ class ModelMetadata(Frozen):
 
     @property
     def is_binary(self) -> bool:
-        """Whether the second class's probability says all."""
+        """Whether the second class's probability determines the whole answer."""
         return len(self.labels) == 2 and not self.task.has_sigmoids
 
     def with_guard(self, guard: GuardSpec | None) -> Self:

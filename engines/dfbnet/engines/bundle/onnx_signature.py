@@ -18,12 +18,12 @@ class OnnxSignature(Frozen):
     channels_last: bool = False
     output_name: str = "logits"
     output_dtype: FloatType = "float32"
-    # For one image. It has a value for each class or, of two classes, maybe only the second's.
+    # For one image: a value per class or, with two classes, possibly only the second's.
     output_shape: tuple[PositiveInt, ...]
     output_kind: OutputKind = "logits"
-    # No exit can give these.
+    # The file's further outputs, which no early exit can give.
     other_outputs: tuple[str, ...] = ()
     # The file has no batch axis, or gives its scores as whole numbers, a map or labels.
     has_other_form: bool = False
-    # The file's own, which a loader such as Ultralytics' reads.
+    # The file's own metadata, which a library such as Ultralytics reads.
     metadata: dict[str, str] = Field(default_factory=dict)

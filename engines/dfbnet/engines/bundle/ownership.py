@@ -17,7 +17,7 @@ from dfbnet.engines.errors import writing
 
 RECORD = ".dfbnet-files.json"
 _SCRATCH_PREFIX = ".staging-"
-# Inside a scratch folder. It holds the folder's purpose.
+# A file inside a scratch folder, which holds the folder's purpose.
 _SCRATCH_MARK = ".dfbnet-scratch"
 
 
@@ -29,12 +29,12 @@ def recorded_files(folder: Path) -> set[str]:
 
 
 def record_files(folder: Path, names: Iterable[str]) -> None:
-    """Replaces the record. Call it before the files appear, so that a kill strands none."""
+    """Replaces the record. Call it before the files appear, so that a kill leaves none unlisted."""
     write_atomically(folder / RECORD, json.dumps({"files": sorted(names)}, indent=1).encode())
 
 
 def recorded_hashes(folder: Path) -> dict[str, str]:
-    """By name. Empty if the record is missing or damaged."""
+    """The hashes by file name. Empty if the record is missing or damaged."""
     with suppress(FileNotFoundError, NotADirectoryError, ValueError, TypeError, KeyError):
         return dict(json.loads((folder / RECORD).read_bytes())["sha256"])
     return {}
@@ -62,7 +62,7 @@ def scratch_folder(parent: Path, purpose: str) -> Iterator[Path]:
 
 
 def remove_scratch_folders(parent: Path, purpose: str) -> None:
-    """Those that killed runs left."""
+    """Removes the scratch folders that killed runs left behind."""
     for folder in parent.glob(f"{_SCRATCH_PREFIX}*"):
         with suppress(OSError):
             is_ours = (folder / _SCRATCH_MARK).read_bytes() == os.fsencode(purpose)
@@ -73,7 +73,7 @@ def remove_scratch_folders(parent: Path, purpose: str) -> None:
 
 
 def _remove_scratch(folder: Path) -> None:
-    """The mark goes last, so that the next run can finish this after a kill."""
+    """The mark is deleted last, so that the next run can finish this after a kill."""
     for path in folder.iterdir():
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)

@@ -13,7 +13,7 @@ GateKind: TypeAlias = Literal["top-probability", "learned", "same-decision", "ta
 
 class Flag(Frozen):
     class_id: NonNegativeInt
-    # With none, it is raised when its class is on top or, with many labels, is among the tags.
+    # With None, the flag is raised when its class is on top or, if multi-label, among the tags.
     above: float | None = Field(default=None, gt=0, lt=1)
 
 
@@ -35,7 +35,7 @@ class TaskSpec(Frozen):
 
     @property
     def has_tags(self) -> bool:
-        """Whether an answer lists what it raises."""
+        """Whether an answer has a list of raised tags or flags."""
         return self.is_multi_label or bool(self.flags)
 
     @model_validator(mode="after")
@@ -61,15 +61,15 @@ class GateWeights(Frozen):
 
 class GuardedClass(Frozen):
     class_id: NonNegativeInt
-    # An early exit passes an image on if it scores this class so high, and does not answer with it.
+    # An early exit passes an image on if this class scores at least `cut` but is not the answer.
     cut: Fraction
 
 
 class GuardSpec(Frozen):
-    """The classes that a sample showed to collapse. `calibration/class_guard.py` chooses them."""
+    """The classes that collapsed in the sample. `calibration/class_guard.py` chooses them."""
 
     classes: tuple[GuardedClass, ...] = Field(min_length=1)
-    # For each early exit. An image whose gate is no higher is left for the next exit to judge.
+    # For each early exit. An image whose gate is at most this is left to the next exit.
     floors: tuple[Fraction, ...]
 
     @property
@@ -83,7 +83,7 @@ class GateSpec(Frozen):
     kind: GateKind = "top-probability"
     # For each early exit: the factor by which the gate multiplies its margins, in logits.
     sharpness: tuple[PositiveFloat, ...] = ()
-    # For each flag: how many changed answers it is worth to keep one.
+    # For each flag: the cost of losing it once, in changed answers.
     flag_weights: tuple[PositiveFloat, ...] = ()
     # For each early exit, if the gate is learned.
     weights: tuple[GateWeights, ...] = written_unless(())

@@ -13,9 +13,9 @@ from scipy.special import bdtr, betainc, betaincc, betaincinv
 from dfbnet.engines.bundle.certificate import Risk
 from dfbnet.engines.runtime.task import Floats
 
-# The most of its capital that the bettor stakes on one group.
+# The largest share of its capital that the betting test stakes on one group.
 _MAX_STAKE = 0.9
-# A large group is one that is at least as large as those of this share of the images.
+# "Large" is this quantile of the group size, taken over images.
 _LARGE = 0.9
 
 
@@ -29,7 +29,7 @@ def is_proved(
 
 
 def is_recall_proved(lost: Floats, min_recall: float, confidence: float, weights: Floats) -> bool:
-    """Of the images that the full model flags."""
+    """`lost` covers only the images that the full model flags."""
     return binomial_p_value(lost, 1 - min_recall, weights) <= 1 - confidence
 
 
@@ -44,7 +44,7 @@ def is_refuted(
 
 
 def share_interval(losses: Floats, weights: Floats, confidence: float) -> tuple[float, float]:
-    """Two-sided, for losses from 0 to 1. For single images it is Clopper and Pearson's."""
+    """Two-sided, for losses from 0 to 1. For single images it is Clopper-Pearson."""
     tail = (1 - confidence) / 2
     low = betaincinv(*_lower_beta(losses, weights), tail) if losses.any() else 0
     high = betaincinv(*_upper_beta(losses, weights), 1 - tail) if losses.min() < 1 else 1
@@ -62,7 +62,7 @@ def binomial_p_value(losses: Floats, bound: float, weights: Floats | None = None
 def _upper_beta(losses: Floats, weights: Floats) -> tuple[float, float]:
     """The beta distribution whose quantiles are upper limits of the share.
 
-    Clopper and Pearson's counts one more loss than was seen. After Fay and Feuer (1997), that is
+    Clopper-Pearson counts one more loss than was seen. After Fay and Feuer (1997), that is
     here the loss of a large group: large groups are few, and may all have been lucky.
     """
     lost, ordered = float(weights @ losses), np.sort(weights)
@@ -78,9 +78,9 @@ def _lower_beta(losses: Floats, weights: Floats) -> tuple[float, float]:
 
 
 def _design_effect(losses: Floats, weights: Floats) -> float:
-    """How many images are worth one that is independent (Kish; Korn and Graubard, 1998).
+    """How many images count as one independent image (Kish; Korn and Graubard, 1998).
 
-    It takes each group to be lost as a whole, and is higher still if the large ones were lost.
+    max(sum(w^2) / sum(w), sum(l^2) / sum(l)), for group sizes w and lost images l.
     """
     lost = weights * losses
     return float(max(weights @ weights / weights.sum(), lost @ lost / (lost.sum() or 1)))
@@ -116,8 +116,8 @@ def fewest_tested(risk: Risk, bound: float, confidence: float) -> int:
     exact = math.ceil(math.log1p(-confidence) / math.log1p(-bound))
     if risk == "disagreement":
         return exact
-    # The bettor holds a little back, and so needs somewhat more. Past this size, replaying its
-    # bets would take long, and they are all at the limit anyway.
+    # The betting test never stakes everything, so it needs somewhat more. Beyond this size,
+    # replaying the bets is slow, and they are all at `_MAX_STAKE` anyway.
     if exact > 10**5:
         return math.ceil(exact / _MAX_STAKE * 1.001)
     return bisect_left(

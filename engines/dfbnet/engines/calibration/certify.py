@@ -2,8 +2,8 @@
 
 Angelopoulos et al., 2021. One part of the sample puts candidates in order. The rest tests them in
 that order and stops at the first failure, so that however many pass, the chance that any bad one
-does is that of a single test. A candidate must pass for the bound and for every flag, so neither
-do several promises divide the confidence between them.
+does is that of a single test. A candidate must pass for the bound and for every flag (an
+intersection-union test), so these claims need not divide the confidence either.
 """
 
 import math
@@ -77,9 +77,9 @@ class Proof:
 def certify(
     record: ExitAnswers, truth: Classes | None, costs: Costs, goal: Goal, parts: Parts | None = None
 ) -> Proof | None:
-    """None if nothing that lets an image leave early can be proved.
+    """Returns None if no thresholds that let an image leave early can be proved.
 
-    For accuracy, if all that can would collapse a class, the proof is of closed exits.
+    For a bound on accuracy, if all proved thresholds collapse a class, the exits are closed.
     """
     parts = parts or Parts.at_random(np.arange(len(record)))
     require_images(goal, parts.images, parts.groups)
@@ -108,7 +108,7 @@ def prove(
     goal: Goal,
     guard: ClassGuard,
 ) -> Proof | None:
-    """A candidate must pass on each of `tests`, of which the first has shaped nothing."""
+    """A candidate must pass on each of `tests`, of which the first is the held-out test set."""
     record, fresh = replace(record, risk=goal.risk), tests[0].images
     flagged = [[test.among(mask) for mask in record.flagged.T] for test in tests]
 
@@ -124,8 +124,8 @@ def prove(
     proved = until_one_fails(
         in_order, record, truth, lambda trial: all(map(partial(passes, trial), tests, flagged))
     )
-    # All that passed are proved together, so choosing among them is free. Of equals, thresholds
-    # of 0 are the best, since the first exit then needs nothing behind it.
+    # The proof covers all that passed, so any may be chosen. Ties go to thresholds of 0, since the
+    # first exit then needs no later segment.
     by_merit = sorted(
         (costs.ms(taken), trial.losses[fresh].mean(), any(trial.thresholds), place)
         for place, trial in enumerate(proved)
@@ -153,12 +153,12 @@ def require_images(goal: Goal, images: int, groups: int) -> None:
 
 
 def there_are(images: int, groups: int) -> str:
-    """For a message that they are too few."""
+    """The end of a message that says that the images are too few."""
     if groups == images:
         return f"there are {images}"
     return (
         f"the {images} images form only {groups} group{'s' * (groups > 1)}: a burst, a video or "
-        "the copies of a photo count once, so add photos of other scenes"
+        "the copies of an image count once, so add images of other scenes"
     )
 
 
@@ -187,9 +187,9 @@ def too_few_flagged(
     needed = math.ceil(fewest_flagged(goal.min_recall, goal.confidence) * groups / tested)
     expected = flagged * groups / scored
     more = max(1, math.ceil(needed - expected))
-    units, why = "photos", ""
+    units, why = "images", ""
     if groups < images:
-        units, why = "groups", f". Near-duplicates among the {images:,} photos count as one group"
+        units, why = "groups", f". Near-duplicates among the {images:,} images count as one group"
     advice = (
         f", which is about {math.ceil(more * scored / flagged):,} more {units} like these"
         if flagged

@@ -2,14 +2,15 @@
 
 A class with 2% of the traffic can lose every answer within a bound of 2%. Where the sample shows
 one to collapse, the guard sends the images that may belong to it to the full model. It proves
-nothing of that class.
+nothing about that class.
 
 The guard is chosen after the proof and on the proof's images, and the certificate still holds.
-Under any guard, an image either gets the very answer that it had without one, or the full model's,
+Under any guard, an image either gets the same answer that it had without one, or the full model's,
 which loses nothing. So the proof of the unguarded thresholds covers every guard at once. That needs
 a closed gate to stay closed, or a later exit could turn a right answer into a wrong one. It also
-needs the full model to be the judge. By labels, an exit may be right where the full model is wrong,
-so a bound on accuracy gets no guard, and takes the fastest proved thresholds that collapse nothing.
+needs the full model as the reference. By labels, an exit may be right where the full model is
+wrong, so a bound on accuracy gets no guard. It takes the fastest proved thresholds that collapse
+no class.
 """
 
 import math
@@ -28,18 +29,18 @@ from dfbnet.engines.runtime.thresholds import Thresholds, leaving_at
 _MOST_RISK = math.ceil(100 * WIDEST_OPENING) / 100
 # Under a very loose bound every class loses much, so a collapse is also this many times the bound.
 _TIMES_THE_BOUND = 1.5
-# A cut lies this far under the score that set it, which another back end rounds differently.
-_ROOM = 0.9
+# A cut is this share of the score that set it, since another back end rounds differently.
+_CUT_MARGIN = 0.9
 
 
 @dataclass(frozen=True)
 class GuardedThresholds:
-    # Those that passed the proof, and those to serve, at which a closed gate lets no image leave.
+    # The thresholds that passed the proof, and those to serve, which a closed gate never passes.
     proved: Thresholds
     thresholds: Thresholds
     guard: GuardSpec | None
     losses: ClassLosses
-    # The classes for whose sake faster thresholds were passed over.
+    # The classes that faster thresholds would have collapsed.
     held_back: Sequence[int] = ()
 
     def worst_classes(self, labels: Sequence[str]) -> tuple[ClassLoss, ...]:
@@ -49,12 +50,12 @@ class GuardedThresholds:
 class ClassGuard(ClassLosses):
     def collapsing(self, thresholds: Sequence[float], share: float = COLLAPSE) -> list[int]:
         if self._record.risk == "tag_mismatch":
-            # Whoever asks for this has so many tags that some are always lost.
+            # This risk is for models with so many tags that some are always lost.
             return []
         return list(np.flatnonzero(collapses(self.lost(thresholds), self.answers, share)).tolist())
 
     def choose(self, fastest_first: Sequence[Thresholds], bound: float) -> GuardedThresholds:
-        """Among thresholds that were proved together."""
+        """Picks from thresholds that one proof covers, and adds a guard if a class collapses."""
         fastest, exits = fastest_first[0], self._record.exits
         share = max(COLLAPSE, _TIMES_THE_BOUND * bound)
         if self._record.risk == "accuracy_loss":
@@ -68,26 +69,26 @@ class ClassGuard(ClassLosses):
         return GuardedThresholds(fastest, served, guard, self)
 
     def _guard_for(self, certified: Thresholds, share: float) -> GuardSpec | None:
-        laxest = [round(max(0.0, 1 - _MOST_RISK * (1 - item)), 9) for item in certified[:-1]]
-        classes = {*self.collapsing(certified, share), *self.collapsing([*laxest, 0], share)}
+        permissive = [round(max(0.0, 1 - _MOST_RISK * (1 - item)), 9) for item in certified[:-1]]
+        classes = {*self.collapsing(certified, share), *self.collapsing([*permissive, 0], share)}
         if not classes:
             return None
-        scores = np.fmin.reduce(self._missed_scores(laxest))
+        scores = np.fmin.reduce(self._missed_scores(permissive))
         cuts = (
             GuardedClass(class_id=n, cut=_cut(scores[self._classes == n], share / 2))
             for n in sorted(classes)
         )
         # An image that the last early exit passes on has only the full model ahead in any case.
-        return GuardSpec(classes=tuple(cuts), floors=(*laxest[:-1], 0))
+        return GuardSpec(classes=tuple(cuts), floors=(*permissive[:-1], 0))
 
 
 def _cut(scores: Floats, left_to_lose: float) -> float:
-    """At which a class is expected to lose this share of its answers on new images.
+    """The cut at which a class is expected to lose this share of its answers on new images.
 
-    `scores` has one for each of its n answers: NaN, or that of an exit that would lose it.
-    A new image of the class is as likely to take any place among them. So it is lost under the
-    r-th lowest with a chance of r / (n + 1). Too few answers for r = 1 get a cut under the lowest.
+    `scores` has an entry for each of the class's n answers: its score at an exit that would lose
+    it, or NaN. By exchangeability, a new image falls below the r-th lowest with probability
+    r / (n + 1). If n is too small for r = 1, the cut is below the lowest score.
     """
-    rank, rising = left_to_lose * (len(scores) + 1), np.sort(scores[~np.isnan(scores)])
-    score = rising[min(max(math.floor(rank), 1), len(rising)) - 1]
-    return float(f"{_ROOM * min(rank, 1) * score:.2g}")
+    rank, ascending = left_to_lose * (len(scores) + 1), np.sort(scores[~np.isnan(scores)])
+    score = ascending[min(max(math.floor(rank), 1), len(ascending)) - 1]
+    return float(f"{_CUT_MARGIN * min(rank, 1) * score:.2g}")

@@ -1,4 +1,4 @@
-"""What other images show of a certificate, beyond what chance explains."""
+"""Tests a certificate against new images, allowing for chance."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,7 +18,7 @@ INTERVAL_CONFIDENCE = 0.95
 
 
 def contradictions(certificate: Certificate, sample: ScoredImages) -> Iterator[str]:
-    """If the certificate is true, the chance of any is at most one minus its confidence."""
+    """For a true certificate, P(any contradiction) <= 1 - confidence."""
     risk, record = certificate.risk, replace(sample.record, risk=certificate.risk)
     truth = sample.truth if risk == "accuracy_loss" else None
     trial, evidence = ThresholdTrial.run(certificate.thresholds, record, truth), _evidence(sample)

@@ -7,21 +7,21 @@ import numpy as np
 
 from dfbnet.engines.runtime.task import Classes, Floats, Mask
 
-# So many groups may be an image that keeps coming back, such as a placeholder. At their full
+# This many groups may be an image that recurs, such as a placeholder. At their full
 # weight they would drown all other evidence, so they weigh as much as the next largest.
 _OUTLIERS = 2
 
 
 @dataclass(frozen=True)
 class Evidence:
-    # Their numbers in a record, with a group's images together and the groups in random order.
+    # The images' indices, with a group's images together and the groups in random order.
     images: Classes
-    # Of each of those, from 0.
+    # The group of each of those images, from 0.
     groups: Classes
 
     @classmethod
     def of(cls, groups: Classes, chosen: Classes) -> Self:
-        """The `chosen` groups, in that order. `groups` has each image's."""
+        """The `chosen` groups, in that order. `groups` has each image's group."""
         place = np.full(groups.max(initial=0) + 1, -1)
         place[chosen] = np.arange(len(chosen))
         images = np.argsort(place[groups], kind="stable")
@@ -43,7 +43,7 @@ class Evidence:
         return images
 
     def among(self, mask: Mask) -> Self:
-        """`mask` has an entry for each image of the record."""
+        """Only the images in `mask`, which has an entry for every scored image."""
         kept = mask[self.images]
         groups = np.unique(self.groups[kept], return_inverse=True)[1]
         return replace(self, images=self.images[kept], groups=groups)

@@ -1,8 +1,8 @@
 """Dividing a sample between ordering the candidates and testing them, a group at a time.
 
-A group of near-duplicates may be one event, which is one piece of evidence, or an image that keeps
-coming back, which counts each time wherever it fell. Nothing tells the two apart, so a candidate
-must pass both ways.
+A group of near-duplicates may be one event, which is one piece of evidence, or an image that
+recurs, which counts each time, whichever part it fell in. Nothing tells the two apart, so a
+candidate must pass both ways.
 """
 
 from dataclasses import dataclass
@@ -21,9 +21,9 @@ ORDERING = 5
 @dataclass(frozen=True)
 class Parts:
     ordering: Evidence
-    # The groups that have shaped nothing.
+    # The test set: groups that influenced neither the exits nor the candidates.
     fresh: Evidence
-    # The numbers of the other groups' images, except the first of each.
+    # The indices of the other groups' images, except the first of each.
     repeats: Classes
 
     @classmethod
@@ -36,7 +36,7 @@ class Parts:
 
     @classmethod
     def at_random(cls, groups: Classes, trained_on: Mask | None = None) -> Self:
-        """A group's size has no say in its part, or the test would get the small ones."""
+        """The split ignores a group's size, or the test set would get the small groups."""
         usable = np.setdiff1d(groups, [] if trained_on is None else groups[trained_on])
         shuffled = np.random.default_rng(_SEED).permutation(usable)
         return cls.of(groups, *np.split(shuffled, [len(usable) // ORDERING]))

@@ -1,9 +1,9 @@
 """Thresholds that are worth trying, from the most cautious to the fastest.
 
 Each minimises `changed answers + price * time` for some price of time. As the price rises, they
-trace the best trade between the two. That takes work linear in the images, where a grid would be
-exponential in the exits. Nothing here bears on whether a certificate is valid, only on how fast
-the certified thresholds are.
+trace the best trade-off between the two. That takes work linear in the images, where a grid would
+be exponential in the exits. Nothing here affects whether a certificate is valid, only how fast the
+certified thresholds are.
 """
 
 import math
@@ -27,12 +27,12 @@ _FUSION_CHOICES = (0.0, 0.5, 0.75, 0.9)
 _LEVELS = 400
 # In levels, of which each lets a quarter of a percent of the images through.
 _LONGEST_STEP = 2
-# The usual penalty counts for some five more losses than were seen, and a rare flag has fewer.
+# The usual penalty acts like five extra losses, which would swamp those of a rare flag.
 _RARE_INTERCEPT_PENALTY = 0.1
 
 
 def candidates(record: ExitAnswers, costs: Costs, truth: Classes | None = None) -> list[Thresholds]:
-    """Fusion is off without `truth`, or with flags. Else it is on where it makes more right."""
+    """Fusion is on where it raises accuracy. It is off without `truth`, or with flags."""
     early, task = range(record.exits - 1), record.task
     risks = modelled_losses(record) + modelled_lost_flags(record) @ task.flag_weights
     times = costs.outcome_ms[:-1, None] / costs.outcome_ms[-1]
@@ -50,11 +50,11 @@ def candidates(record: ExitAnswers, costs: Costs, truth: Classes | None = None) 
         # Prices are close, so one sweep from the last optimum is enough to follow it.
         for index in reversed(early):
             thresholds[index] = 1.0
-            otherwise = outcomes(record.confidences, thresholds)
-            gain = (objective[otherwise, images] - objective[index]) * (otherwise > index)
+            if_closed = outcomes(record.confidences, thresholds)
+            gain = (objective[if_closed, images] - objective[index]) * (if_closed > index)
             by_count = np.bincount(passed[index], gain, minlength=len(levels[index]) + 1)
             by_level = by_count[::-1].cumsum()[::-1][1:]
-            # The strictest of equals: a level that no image here needed is a level untested.
+            # Ties go to the strictest level, since a level that no image needed is untested.
             places[index] = len(by_level) - 1 - int(by_level[::-1].argmax())
             thresholds[index] = float(levels[index][places[index]])
         optima.append(tuple(places))
@@ -83,7 +83,7 @@ def modelled_losses(record: ExitAnswers) -> Floats:
 
 
 def modelled_lost_flags(record: ExitAnswers) -> Floats:
-    """The same for each flag: (exits, images, flags)."""
+    """Each flag's chance of being lost, by image and exit: (exits, images, flags)."""
     expected = np.zeros((*record.confidences.shape, len(record.task.flag_labels)))
     for index, flag in np.ndindex(record.exits - 1, expected.shape[2]):
         expected[index, :, flag] = _fitted(
@@ -93,7 +93,7 @@ def modelled_lost_flags(record: ExitAnswers) -> Floats:
 
 
 def _in_small_steps(optima: list[tuple[int, ...]]) -> Iterator[tuple[int, ...]]:
-    """The optimum can leap as the price rises, and the bound may lie halfway across the gap."""
+    """The optimum can jump as the price rises, and the bound may lie halfway across the gap."""
     for start, end in pairwise(optima):
         steps = math.ceil(np.abs(np.subtract(end, start)).max(initial=0) / _LONGEST_STEP)
         yield from map(tuple, np.linspace(start, end, steps + 1)[1:].round().astype(int).tolist())
@@ -124,7 +124,7 @@ def _fitted(
     record: ExitAnswers, index: int, losses: Floats | Mask, intercept_penalty: float = 1
 ) -> Floats:
     """An exit's losses, by logistic regression on the gates."""
-    # With flags, the full model's gate would give away which images it flags.
+    # With flags, the full model's gate would leak which images it flags.
     gates = record.confidences[:-1] if record.task.flag_labels else record.confidences
     evidence = logit(np.clip(gates.T, 1e-6, 1 - 1e-6))
     features = np.column_stack([np.ones(len(record)), evidence - evidence.mean(axis=0)])

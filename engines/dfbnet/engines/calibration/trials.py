@@ -35,7 +35,7 @@ class ThresholdTrial:
             losses = accuracy_losses(tops[answered], tops[record.exits - 1], truth)
         lost_flags = record.lost_flags[answered]
         if record.gpu_decoded is not None:
-            # The load decides which decoder an image meets, so the worse of the two counts.
+            # The load decides which decoder an image gets, so the worse of the two counts.
             task, (_, answers) = record.task, record.gpu_decoded.replay(thresholds)
             if truth is None:
                 # The guard may send any image on to the full model, so that answer counts too.
@@ -55,5 +55,5 @@ def until_one_fails(
     truth: Classes | None,
     holds: Callable[[ThresholdTrial], bool],
 ) -> Iterator[ThresholdTrial]:
-    """However many pass, the chance that a bad one is among them is that of a single test."""
+    """Fixed-sequence testing: however many pass, the error rate is that of a single test."""
     return takewhile(holds, (ThresholdTrial.run(item, record, truth) for item in in_order))

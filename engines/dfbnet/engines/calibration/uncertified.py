@@ -16,7 +16,7 @@ from dfbnet.engines.evaluation.paired import mean_and_standard_error
 from dfbnet.engines.runtime.task import Classes
 from dfbnet.engines.runtime.thresholds import Thresholds, leaving_at
 
-_STRICT_TO_LAX = (0.999, 0.998, 0.995, *(percent / 100 for percent in range(99, 49, -1)))
+_STRICT_TO_PERMISSIVE = (0.999, 0.998, 0.995, *(percent / 100 for percent in range(99, 49, -1)))
 _FUSION_CHOICES = (0.0, 0.5, 0.75)
 _ONE_SIDED_99 = 2.33
 _AROUND = (0.5, 0.75, 1, 1.25, 1.5)
@@ -66,9 +66,9 @@ def fastest_within(
 
 
 def expected_speedup(record: ExitAnswers, costs: Costs, changed: float) -> float:
-    """About what these exits give when this share of answers may change. For comparing models.
+    """The approximate speed-up when this share of answers may change, for comparing exits.
 
-    Counted mistakes are few, and so noisy. They are averaged with modelled ones, and the result
+    Counted mistakes are few, and so noisy. They are averaged with modelled ones, and the speed-up
     over a range of shares. A flag's weight puts the images that it may lose on the same scale.
     """
     losses, lost_flags = modelled_losses(record), modelled_lost_flags(record)
@@ -86,12 +86,12 @@ def expected_speedup(record: ExitAnswers, costs: Costs, changed: float) -> float
     return fmean(max(speed for loss, speed in tried if loss <= changed * by) for by in _AROUND)
 
 
-def laxest_shared(record: ExitAnswers, truth: Classes, max_loss: float) -> Thresholds:
-    """The laxest early threshold whose loss of accuracy is below `max_loss` with room to spare.
+def most_permissive_shared(record: ExitAnswers, truth: Classes, max_loss: float) -> Thresholds:
+    """The lowest early threshold whose accuracy loss is below `max_loss`, at 99% confidence.
 
-    It needs no timings, so it suits training, which does not know where the model will run. All
-    early exits share it: one number is hard to overfit, and fitted temperatures make it mean the
-    same at each.
+    This needs no timings, so it suits training, which does not know where the model will run. All
+    early exits share the threshold: one number is hard to overfit, and fitted temperatures make it
+    mean the same at each.
     """
 
     def worst_loss(trial: ThresholdTrial) -> float:
@@ -107,8 +107,8 @@ def laxest_shared(record: ExitAnswers, truth: Classes, max_loss: float) -> Thres
     chosen = min(closed, key=worst_loss).thresholds
     # With fewer images than this, seeing no loss at all would show nothing (the rule of three).
     if len(truth) * max_loss >= 3:
-        laxer = [(threshold,) * early + chosen[-1:] for threshold in _STRICT_TO_LAX]
-        for trial in until_one_fails(laxer, record, truth, lambda t: worst_loss(t) <= max_loss):
+        lower = [(threshold,) * early + chosen[-1:] for threshold in _STRICT_TO_PERMISSIVE]
+        for trial in until_one_fails(lower, record, truth, lambda t: worst_loss(t) <= max_loss):
             chosen = trial.thresholds
     return chosen
 

@@ -1,4 +1,4 @@
-"""A certificate in words, and whether other images bear it out."""
+"""A certificate in words, and whether other images agree with it."""
 
 from dfbnet.engines.bundle.certificate import Certificate, Risk
 from dfbnet.engines.evaluation.table import Table
@@ -18,7 +18,7 @@ def bound_claim(certificate: Certificate) -> str:
 
 
 def certificate_facts(certificate: Certificate, is_of_these_images: bool) -> dict[str, str]:
-    """For a summary, by heading."""
+    """The lines of a summary, by heading."""
     images = "like these" if is_of_these_images else "like those it was proved on"
     facts = {
         "Certified": f"{bound_claim(certificate)}, at {certificate.confidence * 100:g}% confidence,"
@@ -32,7 +32,7 @@ def certificate_facts(certificate: Certificate, is_of_these_images: bool) -> dic
     if certificate.provisional:
         facts["Provisional"] = (
             "it is one of the learner's repeated attempts, so it relies on the error budget. "
-            "`dfbnet calibrate` on new photos gives a certificate that stands alone"
+            "`dfbnet calibrate` on new images gives a certificate that stands alone"
         )
     if certificate.min_recall:
         facts["Recall"] = (
@@ -47,7 +47,7 @@ def certificate_facts(certificate: Certificate, is_of_these_images: bool) -> dic
 
 
 def breaches(certificate: Certificate, table: Table) -> list[str]:
-    """What the table's first row shows that is past the certificate's limits."""
+    """Where the table's first row exceeds the certificate's bounds."""
     row = table.results[0]
     risks: dict[Risk, float] = {
         "disagreement": row.disagreement,

@@ -15,9 +15,9 @@ from dfbnet.engines.validation import Frozen
 COLLAPSE = 0.15
 # Fewer lost answers than this are no sign of it.
 _FEWEST_LOST = 3
-# The second is for when more may be collapsing.
+# How many classes a summary names: usually, and at most if more may be collapsing.
 _NAMED, _MOST_NAMED = 3, 10
-# Added to each class's answers in the ranking, or one image that changed would come first.
+# Added to each class's answers in the ranking, or a class with one changed image would lead.
 _PRIOR_ANSWERS = 10
 
 
@@ -26,7 +26,7 @@ class ClassLoss(Frozen):
     # The images that the full model gives this class, and those of them that the cascade does not.
     answers: int
     lost: int
-    # It loses over 15%, or is guarded, or faster thresholds were passed over for its sake.
+    # The class loses over 15%, or is guarded, or would have collapsed at faster thresholds.
     may_collapse: bool
     is_flagged: bool
     is_guarded: bool = False
@@ -48,9 +48,9 @@ class ClassLosses:
         self.answers = np.bincount(self._classes)
 
     def lost(self, thresholds: Sequence[float], guard: GuardSpec | None = None) -> Classes:
-        """By class, as `answers` is.
+        """The number of lost answers for each class.
 
-        Of a `guard`, only each class's own cut is counted. Another's may save a few more.
+        With a `guard`, only a class's own cut is counted. Another class's may save a few more.
         """
         gates = self._record.confidences
         taken = outcomes(gates, thresholds)[self._images]
@@ -61,7 +61,7 @@ class ClassLosses:
         return np.bincount(self._classes[~kept], minlength=len(self.answers))
 
     def _missed_scores(self, floors: Sequence[float], last: Classes | None = None) -> Floats:
-        """(early exits, answers), with NaN unless the exit would lose it at a gate over its floor.
+        """(early exits, answers). NaN, unless the exit loses the answer with a gate > its floor.
 
         `last` has each answer's last exit.
         """
@@ -83,7 +83,7 @@ class ClassLosses:
     ) -> tuple[ClassLoss, ...]:
         """Every guarded class, and then those that lose most: `count`, or more that may collapse.
 
-        The thresholds were `held_back` for the sake of some classes, which count as such.
+        `held_back` has the classes that faster thresholds would have collapsed; they count too.
         """
         answers, lost = self.answers, self.lost(thresholds, guard)
         numbers = range(len(answers))
@@ -111,7 +111,7 @@ def collapses(lost: Classes, answers: Classes, share: float = COLLAPSE) -> Mask:
 
 
 def class_facts(worst: Sequence[ClassLoss]) -> dict[str, str]:
-    """For a summary, by heading."""
+    """The lines of a summary, by heading."""
     guarded = [item for item in worst if item.is_guarded]
     others = [item for item in worst if not item.is_guarded]
     none = f"no {'other ' * bool(guarded)}class lost an answer in the sample"
@@ -136,7 +136,7 @@ def _names(classes: Sequence[ClassLoss]) -> str:
 
 
 def _advice(at_risk: Sequence[ClassLoss]) -> str:
-    advice = "The bound is an average, and promises nothing of one class"
+    advice = "The bound is an average, and promises nothing about any one class"
     if unflagged := [item for item in at_risk[:_MOST_NAMED] if not item.is_flagged]:
         flags = " ".join(f"--flag {shlex.quote(item.label)}" for item in unflagged)
         advice += (

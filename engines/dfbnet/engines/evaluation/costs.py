@@ -27,6 +27,7 @@ TOO_BUSY = "the machine is too busy to time the model well; run this again when 
 class Costs:
     # Milliseconds per image, from pixels to answer, by outcome. Fusion comes last, and is free.
     outcome_ms: NDArray[np.float64]
+    # The full model alone, under the name of the JSON key.
     main_ms: float
     # False if the timings contradicted each other.
     is_steady: bool = True
@@ -40,7 +41,7 @@ class Costs:
         return self.main_ms / self.ms(outcomes)
 
     def made_possible(self, outcomes: Classes) -> Self:
-        """Scaled up, if need be, to pay for the share of images that run all of the full model."""
+        """Scaled up, if need be, so that speed-up <= 1 / (the share that runs the full model)."""
         short = float(np.mean(outcomes >= len(self.outcome_ms) - 2)) * self.speedup(outcomes)
         is_steady = self.is_steady and short * _LEAST_AT_LAST_EXIT <= 1
         return replace(self, outcome_ms=self.outcome_ms * max(1, short), is_steady=is_steady)
@@ -54,7 +55,7 @@ def check_batch_size(model: Model, batch_size: int) -> None:
 
 
 def measure_costs(model: Model, full: Model, batch_size: int, effort: Effort = THOROUGH) -> Costs:
-    """Times the real chain, its own overhead included, and the full model alone, in turns."""
+    """Times the real chain, its overhead included, interleaved with the full model alone."""
     exits, probes = model.bundle.manifest.exits, list(Probes.read(model.bundle).pixels)
     arms = [*((model.chain, index) for index in range(exits)), (full.chain, 0)]
     loads = [Load.through(chain, probes, [at] * batch_size, batch_size) for chain, at in arms]
@@ -79,16 +80,17 @@ def as_served(
 ) -> Costs:
     """`costs`, scaled to what this mix of outcomes takes in a full queue.
 
-    They were timed with batches that leave together. In service, survivors wait and are padded.
-    `int8` is the model in int8 alone, which then takes its turns in the same race.
+    `costs` were timed with batches that leave together. In service, survivors wait and are padded.
+    `int8` is the model in int8 alone, which is then timed as a second baseline.
     """
     last = model.bundle.manifest.exits - 1
     if batch_size > 1 or int8:
         ratios = np.bincount(outcomes.clip(max=last), minlength=last + 1) / len(outcomes)
         exits = mixed_exits(ratios.tolist(), batch_size, on_cpu=model.gpu is None)
-        cascade, rivals = model.chain.workspace, [*filter(None, [int8]), full.chain.workspace]
+        cascade = model.chain.workspace
+        baselines = [*filter(None, [int8]), full.chain.workspace]
         probes = list(Probes.read(model.bundle).pixels)
-        times = time_full_queue(model.chain.task, cascade, exits, rivals, probes, batch_size)
+        times = time_full_queue(model.chain.task, cascade, exits, baselines, probes, batch_size)
         ms, *int8_ms, main_ms = times.ms
         scaled = costs.outcome_ms * ms / costs.ms(np.array(exits))
         costs = Costs(scaled, main_ms, costs.is_steady and times.is_steady, *int8_ms)

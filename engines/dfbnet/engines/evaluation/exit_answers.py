@@ -16,12 +16,12 @@ from dfbnet.engines.runtime.task import Classes, Confidences, Decisions, Floats,
 class ExitAnswers:
     # The gates: (exits, images).
     confidences: Confidences
-    # (exits + 1, images), with that of fusion last.
+    # (exits + 1, images), with fusion's decision last.
     decisions: Decisions
     task: Task
     # What `losses` measures.
     risk: Risk = "disagreement"
-    # The same images as a GPU's decoder gave them. They too are judged by this one's full model.
+    # The same images, decoded on the GPU. They too are compared with `full_answers` of this object.
     gpu_decoded: "ExitAnswers | None" = None
     # (early exits, images): `Task.missed_scores`, which a class guard is chosen from.
     missed_scores: Floats | None = None
@@ -61,22 +61,22 @@ class ExitAnswers:
         return answers
 
     def changed(self, answers: Decisions) -> Mask:
-        """Where these differ from the full model's."""
+        """Where `answers` differ from the full model's."""
         return self.task.differ(answers, self.full_answers)
 
     @cached_property
     def losses(self) -> Floats:
-        """Against the full model, in the shape of `decisions`."""
+        """The losses against the full model, in the shape of `decisions`."""
         return self.task.losses(self.decisions, self.full_answers, self.risk)
 
     @cached_property
     def flagged(self) -> Mask:
-        """By the full model: (images, flags)."""
+        """The flags that the full model raises: (images, flags)."""
         return self.task.flagged(self.full_answers)
 
     @cached_property
     def lost_flags(self) -> Mask:
-        """(exits + 1, images, flags)."""
+        """The full model's flags that each outcome misses: (exits + 1, images, flags)."""
         return self.flagged & ~self.task.flagged(self.decisions)
 
     def flag_counts(self, taken: Classes) -> tuple[FlagCount, ...]:

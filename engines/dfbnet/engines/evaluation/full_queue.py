@@ -10,7 +10,7 @@ from dfbnet.engines.runtime.chain import Chain
 from dfbnet.engines.runtime.task import Task
 from dfbnet.engines.runtime.workspace import Workspace
 
-# A GPU pads the last batch of each segment, which must be lost among the full ones.
+# A GPU pads the last batch of each segment, so enough full batches must dilute it.
 _BATCHES_ON_GPU = 64
 _MOST_IMAGES = 4096
 # A CPU pads nothing, and may take a second for three images.
@@ -25,7 +25,7 @@ def imposed_exits(exit_ratios: Sequence[float], count: int) -> list[int]:
 
 
 def mixed_exits(exit_ratios: Sequence[float], batch_size: int, on_cpu: bool) -> list[int]:
-    """As many images as it takes to time these ratios."""
+    """An exit for each of as many images as it takes to time these ratios."""
     batches = min(_BATCHES_ON_GPU, _MOST_IMAGES // batch_size)
     count = max(_IMAGES_ON_CPU, batch_size * (1 if on_cpu else batches))
     return imposed_exits(exit_ratios, count)
@@ -35,11 +35,11 @@ def time_full_queue(
     task: Task,
     cascade: Workspace,
     exits: Sequence[int],
-    rivals: Sequence[Workspace],
+    baselines: Sequence[Workspace],
     pixels: Sequence[Pixels],
     batch_size: int,
 ) -> Times:
-    """The cascade's time, and then that of each rival, which has one segment.
+    """The cascade's time, and then each baseline's, which has one segment.
 
     At a `batch_size` of 1 there is no queue: each image is sent when the last has its answer.
     """
@@ -52,7 +52,7 @@ def time_full_queue(
         chain = Chain(workspace, task).with_batch_size(batch_size)
         return Load.through(chain, images, leaving, at_once)
 
-    # Whole batches. All of a rival's images cost the same, so on a CPU a few will do.
+    # Whole batches. All of a baseline's images cost the same, so on a CPU a few will do.
     plain = [0] * (batch_size * -(-4 // batch_size) if on_cpu else len(exits))
-    loads = [load(cascade, exits), *(load(rival, plain) for rival in rivals)]
+    loads = [load(cascade, exits), *(load(baseline, plain) for baseline in baselines)]
     return time_interleaved(cascade.device, loads)

@@ -18,7 +18,7 @@ from dfbnet.engines.errors import ImageError
 from dfbnet.engines.evaluation.claims import bound_claim, breaches, certificate_facts
 from dfbnet.engines.evaluation.class_losses import ClassLosses
 from dfbnet.engines.evaluation.costs import TOO_BUSY
-from dfbnet.engines.evaluation.table import Result, Table, default_sweep
+from dfbnet.engines.evaluation.table import Table, ThresholdResult, default_sweep
 from dfbnet.engines.images.pixels import to_image, to_pixels
 from dfbnet.engines.images.source_file import ImageFile
 from dfbnet.engines.runtime.thresholds import format_thresholds
@@ -41,9 +41,9 @@ def render_report(
     is_the_proof: bool = False,
     is_forecast: bool = False,
 ) -> str:
-    """It is about the table's first row, which the bundle's `certificate` need not cover.
+    """The report is about the table's first row, which the bundle's `certificate` need not cover.
 
-    `facts` stand under its opening.
+    `facts` are shown below the opening summary.
     """
     chosen = table.results[0]
     covering = certificate if certificate and certificate.thresholds == chosen.thresholds else None
@@ -51,7 +51,7 @@ def render_report(
     environment.filters.update(
         percent="{:.2%}".format,
         printable=lambda x: printable(str(x)),
-        as_flag=format_thresholds,
+        as_option=format_thresholds,
         claim=bound_claim,
     )
     return environment.from_string(_TEMPLATE.read_text("utf-8")).render(
@@ -80,7 +80,8 @@ def render_report(
 def _plot(table: Table) -> str:
     chosen = table.results[0]
     sweep = [
-        Result.of(item, table.sample, table.costs) for item in default_sweep(chosen.thresholds)
+        ThresholdResult.of(item, table.sample, table.costs)
+        for item in default_sweep(chosen.thresholds)
     ]
     figure = Figure(figsize=(7.5, 3.8), layout="constrained")
     axes = figure.subplots()
@@ -166,7 +167,7 @@ def _thumbnail(path: ImageFile, metadata: ModelMetadata) -> str:
     try:
         image = to_image(to_pixels(path, metadata.preprocessing))
     except ImageError:
-        return ""  # Gone since it was scored; its caption still tells the story.
+        return ""  # The file has gone since it was scored. Its caption is still shown.
     image.thumbnail((_THUMBNAIL_SIZE, _THUMBNAIL_SIZE))
     file = io.BytesIO()
     image.save(file, "PNG")

@@ -1,8 +1,8 @@
 """The one figure for the time that the exits save, net of branches and audits.
 
-Every launch is counted, and priced as it was timed at the load, in turns with the full model
-alone. A clock in service would not do: it also counts the waits for a core, and has no full model
-to compare with.
+Every launch is counted, and priced as it was timed when the model loaded, interleaved with the full
+model alone. A clock in service would not do: it also counts the waits for a core, and has no full
+model to compare with.
 """
 
 import logging
@@ -21,7 +21,7 @@ from dfbnet.engines.runtime.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
-# Images between two looks.
+# Images between two checks of whether the exits still pay.
 _WINDOW = 1000
 
 
@@ -29,7 +29,7 @@ _WINDOW = 1000
 class Prices:
     # At the batch that a busy server runs.
     costs: Costs
-    # Of one launch, by its number of rows: for each segment, and then for the full model.
+    # The time of one launch, by its number of rows: for each segment, and then for the full model.
     launch_ms: NDArray[np.float64]
 
     @classmethod
@@ -44,7 +44,7 @@ class Prices:
 
     @classmethod
     def of(cls, timed: dict[int, Costs], buckets: Sequence[int]) -> Self:
-        """`timed` is by batch, ascending. Between those, time grows evenly with padded rows."""
+        """`timed` is by batch, ascending. Between batches, time is linear in padded rows."""
         per_row = {
             batch: np.append(np.diff(costs.outcome_ms[:-1], prepend=0), costs.main_ms)
             for batch, costs in timed.items()
@@ -58,7 +58,7 @@ class Prices:
 
 
 def quick_prices(model: Model) -> Prices | None:
-    """The full model is loaded only for this, and the work must go on without it if need be."""
+    """Returns None if the full model cannot be loaded, since only the savings need it."""
     try:
         full = model.load_full_model()
     except BackendError as error:
@@ -81,16 +81,16 @@ class Savings:
         self._cascades = cascades
         self._bypasses = bypasses
         self._set_aside = np.zeros(2)
-        self._looked = (0.0, 0.0)
+        self._checked = (0.0, 0.0)
         self._since_then = 0
         self._losing = False
 
     def saved(self) -> float | None:
-        """The share of the full model's time, since the load."""
+        """The share of the full model's time that was saved since the model loaded."""
         return _saved_between((0, 0), self.totals())
 
     def set_aside(self, segments: int) -> None:
-        """Takes out one image, which ran so many segments, as if it had run alone."""
+        """Excludes one image that ran this many segments, priced as a batch of one."""
         self._set_aside += self._launch_ms[:segments, 1].sum(), self._launch_ms[-1, 1]
 
     def note(self, images: int) -> None:
@@ -98,8 +98,8 @@ class Savings:
         self._since_then += images
         if self._since_then < _WINDOW:
             return
-        before, self._looked, self._since_then = self._looked, self.totals(), 0
-        saved = _saved_between(before, self._looked) or 0
+        before, self._checked, self._since_then = self._checked, self.totals(), 0
+        saved = _saved_between(before, self._checked) or 0
         if saved < 0 and not self._losing:
             log.warning(
                 "The exits of %s now cost about %.0f%% more than the full model alone would. "

@@ -41,7 +41,7 @@ class ScoredImages:
         return len(np.unique(self.groups))
 
     def is_wrong(self, answers: Decisions) -> NDArray[np.bool_]:
-        """By the labels or, without them, by the full model."""
+        """Compared with the labels or, without them, with the full model."""
         if self.truth is None:
             return self.record.changed(answers)
         return np.not_equal(self.record.task.top(answers), self.truth)
@@ -49,10 +49,10 @@ class ScoredImages:
 
 @dataclass(frozen=True)
 class ScoredFolder:
-    """Every readable file, with what would void a certificate: training images."""
+    """Every readable file, with the training images marked: they would void a certificate."""
 
     everything: ScoredImages
-    # The image, or a near-duplicate of it.
+    # Whether the exits were trained on the image, or on a near-duplicate of it.
     trained_on: NDArray[np.bool_]
 
     def fresh(self) -> ScoredImages:
@@ -109,14 +109,14 @@ def score_files(
 def with_gpu_decoding(
     record: ExitAnswers, model: Model, paths: Sequence[ImageFile], decode_on: DecodeOn
 ) -> tuple[ExitAnswers, str | None]:
-    """Adds what these images give from the GPU's decoder, if it will be used, and names that."""
+    """Adds the answers under the GPU's decoder, if it will be used, and returns its name."""
     if (on_gpu := model.for_gpu_proof(decode_on)) is None:
         return record, None
     decoder = on_gpu.chain.decoder
     assert decoder
     log.info("Scoring the images again, as the GPU decodes them")
     answers = score_files(on_gpu, paths, lambda *_: None)
-    # Else the CPU's decoder has stood in for it, and would be proved in its name.
+    # The CPU decodes what the GPU declines, and too much of that is no proof of the GPU's.
     if decoder.decoded <= _DECODED_FOR_EACH_DECLINED * decoder.declined:
         counts = decoder.decoded, decoder.declined
         log.info(

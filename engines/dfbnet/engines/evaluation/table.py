@@ -18,24 +18,24 @@ _PAPERS_FUSION = 0.75
 
 
 def default_sweep(own: Thresholds) -> list[Thresholds]:
-    """The bundle's own thresholds, then lax to strict, each without and with fusion."""
+    """The bundle's own thresholds, then permissive to strict, each without and with fusion."""
     early = [own[:-1], *((value,) * (len(own) - 1) for value in _SWEEP)]
     fusion = (0.0, own[-1] or _PAPERS_FUSION)
     return list(dict.fromkeys([own, *((*item, last) for item in early for last in fusion)]))
 
 
 @dataclass(frozen=True)
-class Result:
+class ThresholdResult:
     thresholds: Thresholds
     ms: float
     speedup: float
     disagreement: float
     exit_ratios: list[float]
-    # These two are by the sample's reference: the labels or, without them, the full model.
+    # These two are measured against the labels or, without them, the full model.
     wrong: float
     exit_wrong: list[float | None]
     flags: tuple[FlagCount, ...]
-    # With many labels: the mean share of the tags that either gives which both give.
+    # If multi-label: the mean of |A & B| / |A | B|, for the cascade's and the full model's tags.
     tag_overlap: float | None
 
     @classmethod
@@ -91,11 +91,13 @@ class Result:
 class Table:
     sample: ScoredImages
     costs: Costs
-    results: list[Result]
+    results: list[ThresholdResult]
 
     @classmethod
     def of(cls, sets: Sequence[Thresholds], sample: ScoredImages, costs: Costs) -> Self:
-        return cls(sample, costs, [Result.of(thresholds, sample, costs) for thresholds in sets])
+        return cls(
+            sample, costs, [ThresholdResult.of(thresholds, sample, costs) for thresholds in sets]
+        )
 
     @property
     def labelled(self) -> bool:

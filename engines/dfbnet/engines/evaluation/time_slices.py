@@ -1,7 +1,7 @@
-"""What other processes add to a timing on a GPU, which runs each in turn for about 2 ms.
+"""What other processes add to a timing on a GPU, which runs each process in turn for about 2 ms.
 
 A short run may fit into one time slice, and a long one never does. So beside a busy server, the
-fastest run of a branch is its true time, and that of the full model is up to twice its own.
+fastest run of a branch is its true time, while the full model's is up to twice its true time.
 """
 
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class Replay:
         return launches
 
     def slowdown(self, seconds: float, tries: int) -> float:
-        """By what factor other processes stretch the fastest of so many runs of this length."""
+        """By what factor other processes stretch the fastest of `tries` runs of this length."""
         alone = min(self._seconds_each(1) for _ in range(_LONE_TRIES))
         launches, timings = self.launches_in(min(seconds, MANY_SLICES)), []
         for _ in range(tries):

@@ -2,7 +2,7 @@
 
 A wall clock would not do: a short run often fits between two preemptions, and a long one never
 does. So a CPU is timed by the thread's own clock. A GPU goes on while its thread is preempted, but
-is steady otherwise, so there the fastest run counts, less other processes' time slices.
+is steady apart from that, so there the fastest run counts, minus other processes' time slices.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,15 +20,15 @@ from dfbnet.engines.runtime.chain import Chain
 from dfbnet.engines.runtime.interfaces import Device
 from dfbnet.engines.runtime.thresholds import leaving_at
 
-# Past this many in a round, a tiny network's times gain nothing.
+# More repeats in a round than this do not improve a tiny network's timing.
 _MOST_REPEATS = 40
-# The range of a ratio over the middle half of the rounds, as a share of it.
+# Timings are steady if each ratio's interquartile range is at most this share of its median.
 _STEADY = 0.2
 
 
 @dataclass(frozen=True)
 class Effort:
-    """It takes longer than `seconds` if the rounds do."""
+    """A timing exceeds `seconds` if that is what `rounds` take."""
 
     seconds: float
     rounds: int
@@ -47,7 +47,7 @@ class Load:
     def through(
         cls, chain: Chain, pixels: Sequence[Pixels], exits: Sequence[int], at_once: int
     ) -> Self:
-        """An image for each of `exits`, which leaves there. The next `at_once` wait for these."""
+        """One image per entry of `exits`, which leaves at that exit. They are sent `at_once`."""
         images = [pixels[row % len(pixels)] for row in range(len(exits))]
         thresholds = [leaving_at(index, chain.workspace.segments) for index in exits]
 
@@ -72,7 +72,7 @@ class Times:
     ms: list[float]
     # Whether the rounds agreed on how the loads compare.
     is_steady: bool
-    # Over all the rounds, the odd ones too.
+    # Over all the rounds, outliers included.
     mean_ms: list[float]
 
 
@@ -83,7 +83,7 @@ def time_interleaved(
     effort: Effort = THOROUGH,
     shortest: Replay | None = None,
 ) -> Times:
-    """`turns` is the order of the loads, if not each once. The last load is the yardstick.
+    """`turns` is the order of the loads, if not each once. The last load is the baseline.
 
     Loads that differ in length need `shortest`, the launch that shows what time slices add to each.
     """
