@@ -113,5 +113,6 @@ def test_the_python_function_names_a_wrong_keyword(tmp_path):
 def test_values_become_words_that_the_command_reads_back():
     values = {"labels": "my labels.txt", "one_label": True, "top_label": False, "size": None}
     values |= {"train_minutes": 0, "mean": (0.1, -0.2, 0.3)}
-    read = COMMANDS["optimize"].make_context("optimize", ["m", *as_words(values)]).params
+    words = ["m", "--out", "b", *as_words(values)]
+    read = COMMANDS["optimize"].make_context("optimize", words).params
     assert {name: read[name] for name in values} == values

@@ -26,10 +26,7 @@ def doctor(
     ] = None,
     bench: Annotated[
         bool,
-        Option(
-            "--bench",
-            help="Also benchmark this machine, in steps of at most two minutes each.",
-        ),
+        Option("--bench", help="Also benchmark this machine, in steps of at most two minutes."),
     ] = False,
     device: Annotated[str | None, Option(help=DEVICE_HELP, metavar="N|cpu")] = None,
     as_json: Annotated[bool, Option("--json", help=JSON_HELP)] = False,
