@@ -12,12 +12,13 @@ from typing import Annotated, Any
 
 import typer
 
+from dfbnet.engines.cli.settings import validated, with_options
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.terminal import run_program
 from dfbnet.export.doctor.report import CostTable
-from dfbnet.export.optimizer.commands import parse_settings, with_settings
 from dfbnet.export.optimizer.costs import TableCosts
 from dfbnet.export.optimizer.result import BodyProfile
+from dfbnet.export.optimizer.settings import OptimizerSettings
 
 COSTS_HELP = "A GPU's costs: `timm`, or a file of `dfbnet doctor --bench --json`."
 # At 224 pixels. Across the table, time is about in proportion to pixels.
@@ -52,7 +53,7 @@ def forecast(table: TableCosts, exits: Sequence[BodyProfile], shares: Sequence[f
     return 1 / (time + left)
 
 
-@with_settings()
+@with_options(OptimizerSettings)
 def optimize(
     *,
     costs: Annotated[str, typer.Option(help=COSTS_HELP)],
@@ -62,7 +63,7 @@ def optimize(
     """Optimize for a GPU that need not be here, with no int8, and print the result as JSON."""
     from dfbnet.export.optimizer.pipeline import run
 
-    settings = parse_settings(flags | {"precision": "fp32"})
+    settings = validated(OptimizerSettings, flags | {"precision": "fp32"})
     print(run(settings, read_costs(costs, network)).model_dump_json(indent=2))
 
 

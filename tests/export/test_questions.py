@@ -40,7 +40,7 @@ def path(tmp_path):
 
 def load(model, **options):
     model = model if isinstance(model, nn.Module) else str(model)
-    return Teacher.load(OptimizerSettings(model, None, None, **options), None)
+    return Teacher.load(OptimizerSettings(model, None, "unused", **options), None)
 
 
 def asked(model, **options):

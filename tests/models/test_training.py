@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 from dfbnet.engines import DfbnetError
-from dfbnet.engines.calibration.uncertified import laxest_shared
+from dfbnet.engines.calibration.uncertified import most_permissive_shared
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.images.digests import is_among, seen_images
 from dfbnet.engines.runtime.task import ONE_LABEL
@@ -247,9 +247,9 @@ def test_default_thresholds_stop_where_a_branch_starts_to_err():
     record = ExitAnswers(
         np.stack([branch, branch]), np.stack([branch < 0.9, truth, truth]), ONE_LABEL
     )
-    assert laxest_shared(record, truth, max_loss=0.003) == (0.9, 0.0)
+    assert most_permissive_shared(record, truth, max_loss=0.003) == (0.9, 0.0)
     few = ExitAnswers(record.confidences[:, -50:], record.decisions[:, -50:], ONE_LABEL)
-    assert laxest_shared(few, truth[-50:], max_loss=0.003) == (1.0, 0.0)
+    assert most_permissive_shared(few, truth[-50:], max_loss=0.003) == (1.0, 0.0)
 
 
 def test_early_exits_may_spend_what_fusion_gains():
@@ -258,7 +258,7 @@ def test_early_exits_may_spend_what_fusion_gains():
     confidences = np.stack([branch, np.where(unsure, 0.7, 0.99)])
     # Only fusion mends the full model's errors: a fifth of the images, or 0.1 of the range.
     helped = ExitAnswers(confidences, np.stack([branch < 0.9, unsure, truth]), ONE_LABEL)
-    assert laxest_shared(helped, truth, max_loss=0.003) == (0.81, 0.75)
+    assert most_permissive_shared(helped, truth, max_loss=0.003) == (0.81, 0.75)
 
 
 @pytest.mark.slow

@@ -58,7 +58,7 @@ def test_ray_serves_with_no_key_only_if_it_is_told_to(monkeypatch):
         application({"bundles": "unused"})
     application({"bundles": "unused", "allow_unauthenticated": "true"})
     monkeypatch.setenv("DFBNET_API_KEY", "\n")
-    with pytest.raises(ValueError, match="api_key"):
+    with pytest.raises(DfbnetError, match="--api-key"):
         application({"bundles": "unused", "allow_unauthenticated": "true"})
 
 

@@ -79,7 +79,7 @@ def test_the_budget_grows_with_the_images_unless_it_is_given(minutes, images, se
 
 @pytest.mark.parametrize("minutes", [-1, float("nan"), float("inf")])
 def test_a_budget_that_is_no_time_is_refused(run_job, minutes):
-    with pytest.raises(DfbnetError, match="--train-minutes must be a number from 0 up"):
+    with pytest.raises(DfbnetError, match="--train-minutes: Input should be"):
         run_job(train_minutes=minutes)
 
 

@@ -184,7 +184,7 @@ def test_its_metadata_and_its_advice(own_bundle, package, out):
     printed = package(own_bundle, "--fixed-thresholds")
     assert "No certificate" not in printed.err
     assert "fixed at 0.5,0.75,0" in printed.out
-    assert f"dfbnet evaluate {own_bundle} --data PHOTOS --thresholds 0.5,0.75,0" in printed.out
+    assert f"dfbnet evaluate {own_bundle} --data IMAGES --thresholds 0.5,0.75,0" in printed.out
     stored = json.loads((own_bundle / "manifest.json").read_text())
     metadata = cpu_session(out, 1).get_modelmeta().custom_metadata_map
     for name in ("labels", "preprocessing", "certificate"):

@@ -7,6 +7,7 @@ from typing import Any, Self
 from pydantic import ValidationError
 
 from dfbnet.engines.bundle.model_metadata import Channels, Interpolation, Preprocessing, Rounding
+from dfbnet.engines.cli.settings import as_words
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.validation import first_problem
 from dfbnet.models.loaders.named_preprocessing import (
@@ -157,20 +158,19 @@ def _questions(
 
 def as_options(preprocessing: Preprocessing) -> str:
     """The flags that give this recipe, whatever the model's own is."""
-    flags = [f"--size {preprocessing.size}"]
-    if preprocessing.width:
-        flags.append(f"--width {preprocessing.width}")
-    flags += [
-        f"--resize {preprocessing.scaled[0]}",
-        "--squash" if preprocessing.squash else "--crop",
-        f"--resize-rounding {preprocessing.resize_rounding}",
-        f"--crop-rounding {preprocessing.crop_rounding}",
-        f"--interpolation {preprocessing.interpolation}",
-        "--mean {:.6g} {:.6g} {:.6g}".format(*preprocessing.mean),
-        "--std {:.6g} {:.6g} {:.6g}".format(*preprocessing.std),
-        f"--channels {preprocessing.channels}",
-    ]
-    return " ".join(flags)
+    values = {
+        "size": preprocessing.size,
+        "width": preprocessing.width,
+        "resize": preprocessing.scaled[0],
+        "squash" if preprocessing.squash else "crop": True,
+        "resize_rounding": preprocessing.resize_rounding,
+        "crop_rounding": preprocessing.crop_rounding,
+        "interpolation": preprocessing.interpolation,
+        "mean": tuple(f"{value:.6g}" for value in preprocessing.mean),
+        "std": tuple(f"{value:.6g}" for value in preprocessing.std),
+        "channels": preprocessing.channels,
+    }
+    return " ".join(as_words(values))
 
 
 def differing_flags(preprocessing: Preprocessing, other: Preprocessing) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dfbnet.engines.calibration.uncertified import laxest_shared
+from dfbnet.engines.calibration.uncertified import most_permissive_shared
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.runtime.task import ONE_LABEL
@@ -90,7 +90,7 @@ def _default_thresholds(trainer: Trainer, held_out: Dataset, max_loss: float) ->
     logits = fit_temperatures(trainer.network, trainer.held_out_logits(), held_out.classes)
     record = ExitAnswers.from_scores(ONE_LABEL.scores(logits).numpy(), ONE_LABEL)
     truth = held_out.classes.numpy()
-    thresholds = laxest_shared(record, truth, max_loss)
+    thresholds = most_permissive_shared(record, truth, max_loss)
     taken, answers = record.replay(thresholds)
     early = np.mean(taken < record.exits - 1)
     log.info(
