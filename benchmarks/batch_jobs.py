@@ -1,7 +1,6 @@
-"""`dfbnet classify --out`: what it costs beside decoding, what it saves, and how it grows.
+"""Measures `dfbnet classify --out`: its speed-up, overhead and growth, and forecasts it on a GPU.
 
-Every arm is a command of its own, and the arms take turns. `speedup` times the work, from the
-first file to the last answer; `shards` counts CPU time; the others time whole commands. Linux only.
+Each side of a comparison is a command of its own, and the sides are interleaved. Linux only.
 """
 
 import io
@@ -25,37 +24,36 @@ import typer
 
 from dfbnet.engines.images.folders import find_images
 from dfbnet.engines.terminal import run_program
-from processes import cpu_seconds
+from support.image_files import EnlargeOption, read_images
+from support.job_forecast import forecast
 from support.local_ray import local_ray
-from support.photos import EnlargeOption, read_photos
-from support.server_process import children_of
-from support.source_tree import PARTS, python_path
+from support.lost_node import lost_node
+from support.server_process import children_of, cpu_seconds
+from support.source_tree import THIS_TREE, AgainstOption, python_path, simulator_command
 from support.timed_gpu import write_bundle
 
-_DFBNET, _FREE = ("-m", "dfbnet.cli"), ("-m", "baselines.free_backend")
-_TIMED, _RIVAL = ("-m", "support.timed_gpu"), ("-m", "baselines.batch_loops")
-_DIFFERENT_PHOTOS = 2000
-_SHARD_SAMPLES, _SHARDS_IN_THE_SMALL_JOB = 1000, 2
+_DFBNET = sys.executable, "-m", "dfbnet.cli"
+_FREE = sys.executable, "-m", "baselines.free_backend"
+_BASELINE = sys.executable, "-m", "baselines.batch_loops"
+_DISTINCT_IMAGES = 2000
+_SHARD_RECORDS, _SHARDS_IN_THE_SMALL_JOB = 1000, 2
 
-program = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-Rounds = Annotated[int, typer.Option(min=1, max=20)]
-Data = Annotated[Path, typer.Option(help="Photos.")]
+program = typer.Typer(help=__doc__, add_completion=False, pretty_exceptions_enable=False)
+RoundsOption = Annotated[int, typer.Option(min=1, max=20)]
+DataOption = Annotated[Path, typer.Option(help="Real images.")]
 
 
 def _start(*arguments: object, **environment: str) -> subprocess.Popen[str]:
-    """A `PYTHONPATH` in `environment` goes before this process's own."""
-    first = environment.get("PYTHONPATH", "").split(os.pathsep)
-    path = os.pathsep.join(filter(None, [str(Path(__file__).resolve().parent), *first, *sys.path]))
     return subprocess.Popen(
-        [sys.executable, *map(str, arguments)],
-        env=os.environ | environment | {"PYTHONPATH": path},
+        [*map(str, arguments)],
+        env=os.environ | {"PYTHONPATH": python_path(THIS_TREE)} | environment,
         stdout=subprocess.PIPE,
         text=True,
     )
 
 
 def _timed(*arguments: object, **environment: str) -> tuple[Any, float]:
-    """What it printed, and the whole command's seconds."""
+    """The JSON that the command printed, and its seconds."""
     started, process = monotonic(), _start(*arguments, **environment)
     printed, _ = process.communicate()
     assert process.returncode == 0, arguments
@@ -77,13 +75,13 @@ def _scratch() -> Iterator[Path]:
         yield Path(folder)
 
 
-def _fill(folder: Path, photos: Sequence[bytes], count: int) -> list[Path]:
-    """One flat folder, the hardest to list. The photos repeat, as hard links."""
+def _fill(folder: Path, images: Sequence[bytes], count: int) -> list[Path]:
+    """One flat folder, the hardest to list. The images repeat, as hard links."""
     folder.mkdir()
     paths = [folder / f"{number:07}.jpg" for number in range(count)]
-    for path, photo in zip(paths, photos, strict=False):
-        path.write_bytes(photo)
-    for path, original in zip(paths[len(photos) :], cycle(paths[: len(photos)]), strict=False):
+    for path, image in zip(paths, images, strict=False):
+        path.write_bytes(image)
+    for path, original in zip(paths[len(images) :], cycle(paths[: len(images)]), strict=False):
         path.hardlink_to(original)
     return paths
 
@@ -91,19 +89,19 @@ def _fill(folder: Path, photos: Sequence[bytes], count: int) -> list[Path]:
 @program.command()
 def overhead(
     bundle: Path,
-    data: Data,
+    data: DataOption,
     enlarge: EnlargeOption = False,
     files: Annotated[int, typer.Option(min=1)] = 100_000,
-    rounds: Rounds = 3,
+    rounds: RoundsOption = 3,
 ) -> None:
-    """With a back end that costs nothing, against a pool that only decodes and resizes."""
+    """Time a job with a free back end, against a pool that only decodes and resizes."""
     ratios = []
     with _scratch() as work:
-        photos = read_photos(data, _DIFFERENT_PHOTOS, enlarge)
-        listed = _listed(_fill(folder := work / "photos", photos, files), work / "list.txt")
+        images = read_images(data, _DISTINCT_IMAGES, enlarge)
+        listed = _listed(_fill(folder := work / "images", images, files), work / "list.txt")
         for number in range(rounds):
             job = _job(folder, bundle, work / f"{number}.parquet")
-            bare = files / _timed(*_RIVAL, "bare_pool", listed, bundle)[1]
+            bare = files / _timed(*_BASELINE, "bare_pool", listed, bundle)[1]
             ours = files / _timed(*_FREE, *job, "--main-only")[1]
             ratios.append(ours / bare)
             print(f"The pool {bare:.0f} a second, dfbnet {ours:.0f}: {ratios[-1]:.2f}x", flush=True)
@@ -113,48 +111,48 @@ def overhead(
 @program.command()
 def speedup(
     bundle: Path,
-    data: Data,
+    data: DataOption,
     model: Annotated[Path, typer.Option(help="The bundle's model, as a transformers folder.")],
-    rounds: Rounds = 4,
-    few: Annotated[int, typer.Option(min=1, help="Photos in a round, for the slow arms.")] = 96,
+    rounds: RoundsOption = 4,
+    few: Annotated[int, typer.Option(min=1, help="Images in a round, for the baselines.")] = 96,
 ) -> None:
-    """The cascade on all the photos, against the model alone, for which all cost the same."""
-    photos = find_images(data)
-    random.Random(0).shuffle(photos)
+    """Time the cascade from first file to last answer, against the full model and PyTorch."""
+    images = find_images(data)
+    random.Random(0).shuffle(images)
     totals = defaultdict[str, list[tuple[int, float, float]]](list)
     with _scratch() as work, local_ray() as environment:
         for number in range(rounds):
-            share = _listed(photos[number::rounds], work / "share.txt")
-            some = _listed(photos[number::rounds][:few], work / "some.txt")
-            for arm, job in {
+            share = _listed(images[number::rounds], work / "share.txt")
+            some = _listed(images[number::rounds][:few], work / "some.txt")
+            for side, job in {
                 "dfbnet": _job(share, bundle, work / f"{number}.csv"),
                 "--main-only": (*_job(some, bundle, work / f"main-{number}.csv"), "--main-only"),
             }.items():
                 summary, whole = _timed(*_DFBNET, *job)
-                totals[arm].append((summary["rows"], summary["this_run"]["seconds"], whole))
+                totals[side].append((summary["rows"], summary["this_run"]["seconds"], whole))
                 print(json.dumps(summary), file=sys.stderr)
-            for arm in ("data_loader", "ray_data"):
-                count = len(photos[number::rounds][:few])
-                totals[arm].append((count, *_timed(*_RIVAL, arm, some, model, **environment)))
+            for side in ("data_loader", "ray_data"):
+                count = len(images[number::rounds][:few])
+                totals[side].append((count, *_timed(*_BASELINE, side, some, model, **environment)))
     rates = {
-        arm: sum(n for n, *_ in own) / sum(s for _, s, _ in own) for arm, own in totals.items()
+        side: sum(n for n, *_ in own) / sum(s for _, s, _ in own) for side, own in totals.items()
     }
-    for arm, own in totals.items():
+    for side, own in totals.items():
         each = ", ".join(f"{count / seconds:.2f}" for count, seconds, _ in own)
         around = median(whole - seconds for _, seconds, whole in own)
-        ratio = rates[arm] / rates["--main-only"]
+        ratio = rates[side] / rates["--main-only"]
         print(
-            f"{arm:12}{rates[arm]:7.2f} a second ({each}) {ratio:5.2f}x, "
+            f"{side:12}{rates[side]:7.2f} a second ({each}) {ratio:5.2f}x, "
             f"and {around:.0f} s to start and end"
         )
 
 
-def _write_shard(path: Path, photos: Sequence[bytes]) -> None:
+def _write_shard(path: Path, images: Sequence[bytes]) -> None:
     """As webdataset's writer does. Its times have fractions, so each member has a PAX header."""
     with tarfile.open(path, "w") as tar:
-        for number, photo in enumerate(islice(cycle(photos), _SHARD_SAMPLES)):
+        for number, image in enumerate(islice(cycle(images), _SHARD_RECORDS)):
             details = json.dumps({"key": f"{number:09}", "width": 500, "height": 375}).encode()
-            for suffix, content in {"cls": b"7", "jpg": photo, "json": details}.items():
+            for suffix, content in {"cls": b"7", "jpg": image, "json": details}.items():
                 header = tarfile.TarInfo(f"{number:09}.{suffix}")
                 header.size, header.mtime, header.mode = len(content), time(), 0o444
                 header.uname = header.gname = "bigdata"
@@ -174,50 +172,46 @@ def _write_certified_bundle(folder: Path) -> None:
 def _main_process_seconds(
     tree: Path, shard: Path, copies: int, bundle: Path | None, cascade: bool
 ) -> float:
-    """The CPU time of all its threads, and none of its children, in a job on copies of a shard."""
+    """The CPU time of the main process, without its children, in a job on copies of a shard."""
     with _scratch() as work:
         (folder := work / "shards").mkdir()
         for number in range(copies):
             (folder / f"shard-{number:06}.tar").hardlink_to(shard)
-        path = python_path(tree)
         if not bundle:
             _write_certified_bundle(work)
         job = _job(folder, bundle or work, work / "labels.parquet")
         job += () if cascade else ("--main-only",)
-        with _start(*(_FREE if bundle else _TIMED), *job, PYTHONPATH=path) as process:
+        command = simulator_command(tree, "free_backend" if bundle else "timed_gpu")
+        with _start(*command, *job, PYTHONPATH=python_path(tree)) as process:
             assert process.stdout
             printed = process.stdout.read()
             # Until it is reaped, /proc has its own times apart from its children's.
             os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
             seconds = cpu_seconds([process.pid])
-    assert process.returncode == 0 and json.loads(printed)["rows"] == copies * _SHARD_SAMPLES
+    assert process.returncode == 0 and json.loads(printed)["rows"] == copies * _SHARD_RECORDS
     return seconds
 
 
 @program.command()
 def shards(
-    data: Data,
+    data: DataOption,
     bundle: Annotated[
-        Path | None, typer.Argument(help="To run on the CPU, and not on timed_gpu.py.")
+        Path | None, typer.Argument(help="To run on the CPU. By default, a simulated GPU.")
     ] = None,
-    against: Annotated[Path | None, typer.Option(help="Another source tree of dfbnet.")] = None,
-    count: Annotated[int, typer.Option(min=1, help="Shards of 1,000 samples to measure.")] = 40,
-    rounds: Rounds = 5,
+    against: AgainstOption = None,
+    count: Annotated[int, typer.Option(min=1, help="Shards of 1,000 records to measure.")] = 40,
+    rounds: RoundsOption = 5,
     cascade: Annotated[bool, typer.Option(help="A default job, and not --main-only.")] = False,
 ) -> None:
-    """The main process's CPU time for a WebDataset sample, with a back end that costs nothing.
+    """Measure the main process's CPU time for a WebDataset record, with a free back end.
 
-    A sample is a JPEG of 500 by 375, a .cls and a .json. The time is that of a job with `count`
-    more shards than a small one, less the small one's, so that start-up is left out.
+    A record is a JPEG of 500 by 375, a .cls and a .json. To leave start-up out, a small job's time
+    is subtracted from that of a job with `--count` more shards.
     """
-    trees = {"this tree": Path(__file__).resolve().parents[1]}
-    if against:
-        if not all((against / part / "dfbnet").is_dir() for part in PARTS):
-            raise typer.BadParameter(f"{against} is not a source tree of dfbnet")
-        trees[str(against)] = against
+    trees = {"this tree": THIS_TREE} | ({str(against): against} if against else {})
     micros = defaultdict[str, list[float]](list)
     with _scratch() as work:
-        _write_shard(shard := work / "shard.tar", read_photos(data, _SHARD_SAMPLES, enlarge=True))
+        _write_shard(shard := work / "shard.tar", read_images(data, _SHARD_RECORDS, enlarge=True))
         for number in range(rounds):
             for name, tree in [*trees.items()][:: -1 if number % 2 else 1]:
                 small, large = (
@@ -226,13 +220,13 @@ def shards(
                     )
                     for more in (0, count)
                 )
-                micros[name].append(1e6 * (large - small) / (count * _SHARD_SAMPLES))
-                print(f"{name}: {micros[name][-1]:.0f} us a sample", flush=True)
+                micros[name].append(1e6 * (large - small) / (count * _SHARD_RECORDS))
+                print(f"{name}: {micros[name][-1]:.0f} us a record", flush=True)
     for name, own in micros.items():
         print(f"The median of {name} is {median(own):.0f} us ({min(own):.0f} to {max(own):.0f})")
     if against:
         ours, theirs = map(median, micros.values())
-        print(f"This tree takes 1/{theirs / ours:.1f} of the other's time")
+        print(f"This tree takes {ours / theirs:.2f} times the other's time")
 
 
 def _memory(pid: int) -> int:
@@ -246,12 +240,14 @@ def _memory(pid: int) -> int:
 
 
 @program.command()
-def growth(bundle: Path, data: Data, files: Annotated[int, typer.Option(min=10)] = 500_000) -> None:
-    """Time and peak memory for a tenth of `files` and for all, and then the time to resume."""
+def growth(
+    bundle: Path, data: DataOption, files: Annotated[int, typer.Option(min=10)] = 500_000
+) -> None:
+    """Measure time and peak memory for a tenth of `--files` and for all, and the time to resume."""
     with _scratch() as work:
-        photos = read_photos(data, _DIFFERENT_PHOTOS)
+        images = read_images(data, _DISTINCT_IMAGES)
         for count in (files // 10, files):
-            paths = _fill(folder := work / str(count), photos, count)
+            paths = _fill(folder := work / str(count), images, count)
             job = (*_FREE, *_job(folder, bundle, work / f"{count}.parquet"), "--main-only")
             started, process, peak = monotonic(), _start(*job), 0
             while process.poll() is None:
@@ -273,13 +269,16 @@ def growth(bundle: Path, data: Data, files: Annotated[int, typer.Option(min=10)]
         waited, summary = monotonic() - started, json.loads(process.communicate()[0])
         assert summary["rows"] == files
         left = summary["this_run"]["files"]
-        print(f"Killed, and resumed for the last {left:,}: at work again after {waited:.1f} s")
+        print(f"Killed, and resumed for the last {left:,}: working again after {waited:.1f} s")
 
         for path in paths[: files // 500]:
             path.with_stem(f"new-{path.stem}").hardlink_to(path)
         summary, seconds = _timed(*job)
         print(f"Again, with {summary['this_run']['files']:,} files added: {seconds:.1f} s in all")
 
+
+program.command()(forecast)
+program.command()(lost_node)
 
 if __name__ == "__main__":
     run_program(program)

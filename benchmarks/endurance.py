@@ -1,4 +1,4 @@
-"""Tries a real server with mixed traffic, overload, reloads and a shutdown. For Linux."""
+"""Tests a real server under mixed traffic, overload, reloads and a shutdown. For Linux."""
 
 import asyncio
 import os
@@ -21,7 +21,7 @@ from dfbnet.engines.images.folders import find_images
 from dfbnet.engines.terminal import run_program
 from dfbnet.export import default_bundle
 from support.mixed_traffic import Case, MixedTraffic
-from support.raw_http import Connection, at_fixed_rate, post
+from support.raw_http import ClientConnection, at_fixed_rate, post
 from support.server_process import Server, server_process
 
 CONNECTIONS = 64
@@ -31,13 +31,13 @@ OVERLOAD = 3
 
 
 async def send_all(port: int, cases: Iterator[Case], seen: Counter[str]) -> None:
-    """Over many connections at once. Counts in `seen` what becomes of the requests."""
+    """Sends over many connections at once, and counts the outcomes in `seen`."""
 
     async def client() -> None:
         connection = None
         for case in cases:
             try:
-                connection = connection or await Connection.open(port)
+                connection = connection or await ClientConnection.open(port)
                 if case.abandoned:
                     connection.writer.write(case.request)
                     connection.close()
@@ -80,8 +80,8 @@ async def soak(server: Server, traffic: MixedTraffic, count: int) -> tuple[Count
     return seen, server.megabytes() - before
 
 
-async def upheaval(server: Server, traffic: MixedTraffic, reloads: int) -> dict[str, float]:
-    """Reloads and then stops the server, under a load that never lets up."""
+async def reload_and_stop(server: Server, traffic: MixedTraffic, reloads: int) -> dict[str, float]:
+    """Reloads and then stops the server, under constant load."""
     ends = perf_counter() + 60 + 30 * reloads
     cases = takewhile(lambda _: perf_counter() < ends, iter(traffic.good, None))
     seen = Counter[str]()
@@ -112,12 +112,12 @@ async def _logged(server: Server, condition: Callable[[str], bool]) -> None:
 
 
 async def peak_rate(port: int, requests: Iterator[bytes], seconds: float) -> float:
-    """Answers per second, for clients that each wait for their last."""
+    """Answers per second, with closed-loop clients."""
     started, answered = perf_counter(), 0
 
     async def client() -> None:
         nonlocal answered
-        with closing(await Connection.open(port)) as connection:
+        with closing(await ClientConnection.open(port)) as connection:
             while perf_counter() < started + seconds:
                 reply = await connection.ask(next(requests))
                 answered += reply.status == 200
@@ -150,7 +150,7 @@ def endurance(
     bundle: Annotated[Path | None, typer.Argument(help="By default, the bundled model.")] = None,
     data: Annotated[Path | None, typer.Option(help="Real images, for the overload.")] = None,
     requests: Annotated[int, typer.Option(min=100, max=1_000_000)] = 100_000,
-    seconds: Annotated[float, typer.Option(min=1, max=120, help="Of overload.")] = 15,
+    seconds: Annotated[float, typer.Option(min=1, max=120, help="Length of the overload.")] = 15,
     reloads: Annotated[int, typer.Option(min=1, max=100)] = 20,
     workers: Annotated[int, typer.Option(min=1, max=16, help="Above 1, one is killed.")] = 1,
 ) -> None:
@@ -176,7 +176,7 @@ def endurance(
         uvloop.run(overload(server, images, seconds))
 
     with serving() as server:
-        result = uvloop.run(upheaval(server, traffic, reloads))
+        result = uvloop.run(reload_and_stop(server, traffic, reloads))
     print(f"\n{reloads} reloads and a shutdown, under load")
     print("  accepted       {accepted}\n  lost           {lost}".format(**result))
     print(f"  dropped        {result['dropped']} connections before the shutdown")

@@ -1,4 +1,4 @@
-"""`dfbnet optimize`, planning at a GPU's costs from a table. Its speed-ups are forecasts.
+"""Runs `dfbnet optimize` with a GPU's costs from a table, so its speed-ups are forecasts.
 
 The table is timm's, or the one that `dfbnet doctor --bench --json` measured on a GPU. timm's is
 for compiled PyTorch in mixed precision on an RTX 4090, at batch 1,024:
@@ -45,7 +45,7 @@ def read_costs(source: str, model: str) -> TableCosts:
 
 
 def forecast(table: TableCosts, exits: Sequence[BodyProfile], shares: Sequence[float]) -> float:
-    """Against the model in fp16. A branch on the trunk is charged for the trunk as its own."""
+    """The speed-up over the full model in fp16. A branch on the trunk pays for the trunk."""
     time, left = 0.0, 1.0
     for profile, answers in zip(exits, shares, strict=False):
         time, left = time + table.of_body(profile) * left, left - answers
@@ -57,12 +57,12 @@ def optimize(
     *,
     costs: Annotated[str, typer.Option(help=COSTS_HELP)],
     network: Annotated[str, typer.Option(help="The model's name in the table.")],
-    **flags: Any,
+    **options: Any,
 ) -> None:
     """Optimize for a GPU that need not be here, with no int8, and print the result as JSON."""
     from dfbnet.export.optimizer.pipeline import run
 
-    settings = parse_settings(flags | {"precision": "fp32"})
+    settings = parse_settings(options | {"precision": "fp32"})
     print(run(settings, read_costs(costs, network)).model_dump_json(indent=2))
 
 

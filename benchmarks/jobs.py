@@ -1,10 +1,9 @@
-"""Runs `dfbnet optimize` on real jobs, as a user would, and prints the README's table.
+"""Runs `dfbnet optimize` on real jobs, as a user would, and prints the tables of docs/results.md.
 
-`optimize` sees only a job's `traffic` folder. Its bundle then races the model as it is, and the
-model in int8 alone, on `test`, at batch 1, from decoded pixels to answers, by the thread's own
-clock. With `--costs`, it plans for a GPU instead, and the shares that the bundle's exits take of
-`test` are priced from a table: a forecast. Each finished step is kept in `--work`, so a run that
-was stopped goes on where it was.
+`optimize` sees only a job's `traffic` folder. Its bundle is then timed on `test` against the full
+model, in fp32 and in int8: at batch 1, from decoded pixels to answers, by the thread's CPU clock.
+With `--costs`, the search plans for a GPU instead, and each exit's share of `test` is priced from
+a table, which gives a forecast. Each finished step is cached in `--work`, so a stopped run resumes.
 """
 
 import json
@@ -35,18 +34,18 @@ from dfbnet.engines.runtime.task import Floats, Mask, Scores, task_of
 from dfbnet.engines.terminal import run_program, track
 from dfbnet.export.optimizer.result import Optimized, early_exit_rate
 from dfbnet.export.optimizer.work_folder import WorkFolder
-from latency import Arm, load_images, race
+from latency import TimedModel, load_images, time_in_blocks
 from support.workloads import WORKLOADS, Workload
 
 DFBNET = Path(sys.executable).with_name("dfbnet")
 WARM_UP_RUNS = 5
 _EFFORT = ("Exits", "Minutes", "Peak GB")
-RACE_TABLES = (
-    ("Against the model", "Printed", "Against int8", "Spared"),
+MEASURED_TABLES = (
+    ("Against the full model", "Printed", "Against int8", "Early-exit rate"),
     ("Changed", "Changed by int8 alone", "Accuracy", "Recall"),
     _EFFORT,
 )
-FORECAST_TABLES = (("GPU forecast", "Printed", "Spared", "Changed"), _EFFORT)
+FORECAST_TABLES = (("GPU forecast", "Printed", "Early-exit rate", "Changed"), _EFFORT)
 
 
 def cached(path: Path, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
@@ -59,9 +58,10 @@ def cached(path: Path, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
 @dataclass(frozen=True)
 class Job:
     workload: Workload
-    # With `traffic/` and `test/`; for this job's results; for the scores that all jobs share.
+    # Has `traffic/` and `test/`.
     folder: Path
     work: Path
+    # The full models' scores, which all jobs share.
     scores: Path
     costs: str | None = None
 
@@ -72,7 +72,7 @@ class Job:
         return cls(workload, data / workload.folder, own, work / "scores", costs)
 
     def optimized(self) -> tuple[Optimized, dict[str, Any]]:
-        """With the time and the memory that it took."""
+        """The result of `optimize`, and its time and peak memory."""
         run = cached(self.work / "optimize.json", partial(run_optimize, self))
         return Optimized.model_validate(run["result"]), run
 
@@ -82,7 +82,7 @@ def run_optimize(job: Job) -> dict[str, Any]:
     if job.costs:
         command = [sys.executable, gpu_forecast.__file__, "--costs", job.costs]
         command += ["--network", workload.network]
-    command += [flag.format(job.folder) for flag in workload.model_flags]
+    command += [option.format(job.folder) for option in workload.model_options]
     command += ["--data", str(workload.traffic(job.folder, job.work)), "--device", "cpu"]
     command += ["--out", str(job.work / "bundle"), "--keep-scores", str(job.scores)]
     started = monotonic()
@@ -97,12 +97,12 @@ def run_optimize(job: Job) -> dict[str, Any]:
 
 
 def run_test(job: Job) -> dict[str, Any]:
-    """The bundle's exit shares and changed answers on `test`, with no clock."""
+    """The bundle's exit shares and changed answers on `test`, untimed."""
     model = Model.load(job.work / "bundle", device="cpu", threads=usable_cores())
     full, task, paths = model.load_full_model(), model.chain.task, find_images(job.folder / "test")
     # The model's own scores serve every bundle that is made of it.
     kept = WorkFolder(job.scores, job.work)
-    key = (job.workload.folder, job.workload.model_flags, model.resizing)
+    key = (job.workload.folder, job.workload.model_options, model.resizing)
 
     def of_full(missing: list[Path]) -> Scores:
         return np.stack([row.answer() for row in full.run_files(missing, full.resolve(None))])
@@ -155,7 +155,7 @@ def model_in_int8(bundle: Bundle, traffic: Path) -> Iterator[Chain]:
             yield Chain(workspace, task=task)
 
 
-def run_race(workload: Workload, folder: Path, bundle: Path) -> dict[str, Any]:
+def run_benchmark(workload: Workload, folder: Path, bundle: Path) -> dict[str, Any]:
     model = Model.load(bundle, device="cpu")
     images, truth = load_images(folder / "test", model.bundle.manifest, no_labels=False)
     full, task = model.load_full_model(), model.chain.task
@@ -164,16 +164,19 @@ def run_race(workload: Workload, folder: Path, bundle: Path) -> dict[str, Any]:
     ms = dict.fromkeys(names, 0.0)
     answers = {name: np.zeros_like(taken, task.dtype) for name in names}
     with model_in_int8(model.bundle, folder / "traffic") as int8:
-        # Images of one weight race together, since an arm's own clock gives only a total.
+        # Images of one weight are timed together, since a model's clock gives only a total.
         groups = [np.flatnonzero(weights == weight) for weight in np.unique(weights)]
-        # All at once, as an arm closes its model when it is collected.
-        races = [(Arm(full), Arm(replace(full, chain=int8)), Arm(model)) for _ in groups]
-        for rows, arms in zip(groups, races, strict=True):
-            race(arms, [images[row] for row in rows], WARM_UP_RUNS)
-            for name, arm in zip(names, arms, strict=True):
-                ms[name] += weights[rows].sum() * 1000 * arm.own_seconds / len(arm.seconds)
-                answers[name][rows] = arm.decisions(len(rows))
-            taken[rows] = arms[-1].outcomes[: len(rows)]
+        # All at once, since a `TimedModel` closes its model when it is collected.
+        trios = [
+            (TimedModel(full), TimedModel(replace(full, chain=int8)), TimedModel(model))
+            for _ in groups
+        ]
+        for rows, sides in zip(groups, trios, strict=True):
+            time_in_blocks(sides, [images[row] for row in rows], WARM_UP_RUNS)
+            for name, side in zip(names, sides, strict=True):
+                ms[name] += weights[rows].sum() * 1000 * side.own_seconds / len(side.seconds)
+                answers[name][rows] = side.decisions(len(rows))
+            taken[rows] = sides[-1].outcomes[: len(rows)]
     flagged = task.flagged(answers["main"]).T
     return {"exit_ratios": np.bincount(taken, weights, len(model.thresholds)).tolist()} | {
         name: {
@@ -190,7 +193,7 @@ def run_race(workload: Workload, folder: Path, bundle: Path) -> dict[str, Any]:
 
 
 def weighted_share(is_counted: Mask, weights: Floats) -> tuple[float, float]:
-    """With its standard error."""
+    """The share and its standard error."""
     share = float(np.average(is_counted, weights=weights))
     return share, float(np.linalg.norm(weights * (is_counted - share)) / weights.sum())
 
@@ -200,19 +203,20 @@ def measure(job: Job) -> list[str]:
     workload, (made, run) = job.workload, job.optimized()
     if job.costs:
         speedup, found = run_forecast(job)
-        spared = early_exit_rate(made.exit_profiles, found["exit_ratios"])
-        rows = [f"{speedup:.2f}x | {made.speedup:.2f}x | {spared:.0%} | {found['changed']:.1%}"]
+        early = early_exit_rate(made.exit_profiles, found["exit_ratios"])
+        rows = [f"{speedup:.2f}x | {made.speedup:.2f}x | {early:.0%} | {found['changed']:.1%}"]
     else:
-        race_it = partial(run_race, workload, job.folder, job.work / "bundle")
-        rows = raced_rows(made, found := cached(job.work / "race.json", race_it))
+        benchmark = partial(run_benchmark, workload, job.folder, job.work / "bundle")
+        rows = measured_rows(made, found := cached(job.work / "measured.json", benchmark))
     shares = zip(made.exits, found["exit_ratios"], strict=False)
     exits = "; ".join(f"{name} ({share:.0%})" for name, share in shares) or made.obstacle
     rows.append(f"{exits} | {run['seconds'] / 60:.1f} | {run['peak_gb']:.1f}")
-    return [f"| `{workload.folder}` | {workload.title} | {row} |" for row in rows]
+    size = f", {workload.images:,} images" if workload.images else ""
+    return [f"| `{workload.folder}`{size} | {workload.title} | {row} |" for row in rows]
 
 
-def raced_rows(made: Optimized, raced: dict[str, Any]) -> list[str]:
-    full, int8, cascade, ratios = (raced[key] for key in ("main", "int8", "cascade", "exit_ratios"))
+def measured_rows(made: Optimized, timed: dict[str, Any]) -> list[str]:
+    full, int8, cascade, ratios = (timed[key] for key in ("main", "int8", "cascade", "exit_ratios"))
     accuracy = f"{full['accuracy']:.1%} to {cascade['accuracy']:.1%}" if full["accuracy"] else ""
     recalls = (f"{mean:.1%} ± {error:.1%}" for mean, error in cascade.get("recalls", ()))
     return [
@@ -232,14 +236,24 @@ def jobs(
     work: Annotated[Path, typer.Option(help="Where bundles and results are kept.")],
     only: Annotated[list[str] | None, typer.Option(help=f"Of {', '.join(WORKLOADS)}.")] = None,
     costs: Annotated[str | None, typer.Option(help=gpu_forecast.COSTS_HELP)] = None,
-    rivals: Annotated[bool, typer.Option(hidden=True, help="Int8 alone always races.")] = True,
+    images: Annotated[
+        list[int] | None,
+        typer.Option(min=300, help="Optimize on only so many images. Repeat it to compare sizes."),
+    ] = None,
 ) -> None:
-    """Optimize each job's model on its traffic, and measure the bundle on its test photos."""
+    """Optimize each job's model on its traffic, and measure the bundle on its test images."""
     if unknown := set(only or ()) - set(WORKLOADS):
         raise DfbnetError(f"there is no job {unknown.pop()}; choose from {', '.join(WORKLOADS)}")
-    rows = [measure(Job.of(name, WORKLOADS[name], data, work, costs)) for name in only or WORKLOADS]
+    chosen = {name: WORKLOADS[name] for name in only or WORKLOADS}
+    if images:
+        chosen = {
+            name if count == whole.images else f"{name}-{count}": replace(whole, images=count)
+            for name, whole in chosen.items()
+            for count in images
+        }
+    rows = [measure(Job.of(name, item, data, work, costs)) for name, item in chosen.items()]
     for headings, table in zip(
-        FORECAST_TABLES if costs else RACE_TABLES, zip(*rows, strict=True), strict=True
+        FORECAST_TABLES if costs else MEASURED_TABLES, zip(*rows, strict=True), strict=True
     ):
         show(headings, table)
 

@@ -31,21 +31,21 @@ log = logging.getLogger("dfbnet.latency")
 
 SAMPLES = Path(__file__).with_name("samples")
 WARM_UP_RUNS = 50
-# A few images are run again and again, up to this many timings.
+# A few images are repeated, up to this many timings.
 MIN_RUNS = 400
-# The arms take turns. A turn is short against the machine's drift, and long enough that each
-# arm runs with its own weights in the caches, as it would in service.
-TURN = 20
+# The models are interleaved in blocks of images. A block is short against the machine's drift, and
+# long enough that each model runs with its own weights in the caches, as it would in service.
+BLOCK = 20
 
 
 @dataclass
-class Arm:
+class TimedModel:
     model: Model
     seconds: list[float] = field(default_factory=list)
     scores: list[Scores] = field(default_factory=list)
     # The exit from 0, or the number of exits for a fused answer.
     outcomes: list[int] = field(default_factory=list)
-    # These two are by the device's clock.
+    # By the device's clock: in all, and inside the segments.
     own_seconds: float = 0
     segment_seconds: float = 0
 
@@ -70,7 +70,7 @@ class Arm:
         return {f"{prefix}ms": times.mean(), f"{prefix}p50_ms": p50, f"{prefix}p99_ms": p99}
 
     def decisions(self, count: int) -> Decisions:
-        """Of the first images."""
+        """For the first `count` images."""
         return self.model.chain.task.decide(np.array(self.scores[:count]))
 
     def _note(self, prediction: Prediction) -> None:
@@ -94,18 +94,22 @@ def load_images(
     return images, None if truth is None else truth[readable]
 
 
-def race(arms: Sequence[Arm], images: list[Pixels], warm_up_runs: int = WARM_UP_RUNS) -> None:
-    for arm in arms:
-        closed = (1.0,) * len(arm.model.thresholds)
+def time_in_blocks(
+    sides: Sequence[TimedModel], images: list[Pixels], warm_up_runs: int = WARM_UP_RUNS
+) -> None:
+    for side in sides:
+        closed = (1.0,) * len(side.model.thresholds)
         for _ in range(warm_up_runs):
-            arm.classifier.classify(images[:1], closed)
+            side.classifier.classify(images[:1], closed)
     runs = images * -(-MIN_RUNS // len(images))
-    for turn, start in enumerate(track(range(0, len(runs), TURN), "Timing")):
-        for arm in arms if turn % 2 else reversed(arms):
-            arm.time(runs[start : start + TURN])
+    for block, start in enumerate(track(range(0, len(runs), BLOCK), "Timing")):
+        for side in sides if block % 2 else reversed(sides):
+            side.time(runs[start : start + BLOCK])
 
 
-def summarise(cascade: Arm, full: Arm, count: int, truth: Classes | None) -> dict[str, Any]:
+def summarise(
+    cascade: TimedModel, full: TimedModel, count: int, truth: Classes | None
+) -> dict[str, Any]:
     model = cascade.model
     device, manifest = model.chain.workspace.device, model.bundle.manifest
     answers, full_answers = cascade.decisions(count), full.decisions(count)
@@ -170,7 +174,7 @@ def latency(
     data: Annotated[Path | None, typer.Option(help="Images; in class folders for errors.")] = None,
     thresholds: options.ThresholdsOption = None,
     against: Annotated[
-        Path | None, typer.Option(help="Another bundle's cascade, in the full model's place.")
+        Path | None, typer.Option(help="Another bundle's cascade, as the baseline.")
     ] = None,
     paper: Annotated[
         bool, typer.Option("--paper", help="Time the paper's network, with its exit ratios.")
@@ -196,7 +200,7 @@ def latency(
             raise DfbnetError("--against needs a bundle with the same labels and preprocessing")
     else:
         baseline = model.load_full_model()
-    cascade, full = Arm(model), Arm(baseline)
+    cascade, full = TimedModel(model), TimedModel(baseline)
     images, truth = load_images(data or SAMPLES, model.bundle.manifest, no_labels)
     if paper:
         rows = breakdown(model, full.model, imposed_jobs(images[0]))
@@ -205,7 +209,7 @@ def latency(
         if not as_json:
             show_breakdown(rows)
         return
-    race((cascade, full), images)
+    time_in_blocks((cascade, full), images)
     report = summarise(cascade, full, len(images), truth)
     mixed = np.random.default_rng(0).permutation(len(images))
     jobs = [(images[row], model.thresholds) for row in mixed]

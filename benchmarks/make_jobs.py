@@ -1,9 +1,9 @@
 """Builds the jobs `stream`, `rare`, `zero-shot` and `tags` beside `scenes`, and `clothing`.
 
-It takes two public sets of photos, neither of which states a licence, so neither is in the project:
+It takes two public sets of images, neither of which states a licence, so neither is in the project:
 Intel's scene classification challenge (luangtatipsy/intel-image-classification on GitHub), and
 Zhou and Zhang's 2,000 scenes with five tags (itanvir/miml-classification). Splits are seeded.
-`clothing` takes Alexey Grigorev's product photos (alexeygrigorev/clothing-dataset, CC0).
+`clothing` takes Alexey Grigorev's product images (alexeygrigorev/clothing-dataset, CC0).
 """
 
 import csv
@@ -40,7 +40,7 @@ _PROMPTS = {
 
 
 def make_stream(intel: Path, model: Path, out: Path) -> None:
-    """All of Intel's photos, for the model of `scenes`. The traffic's names give its order."""
+    """All of Intel's images, for the model of `scenes`. The traffic's names give its order."""
     labelled = sorted(intel.glob("datasets/seg_t*/*/*.jpg"))
     shuffle = random.Random(0).shuffle
     shuffle(labelled)
@@ -56,23 +56,23 @@ def make_stream(intel: Path, model: Path, out: Path) -> None:
 
 def make_live_model(stream: Path) -> None:
     """ResNet-50, as ViT-B is too slow for a live server on a CPU."""
-    photos = random.Random(0).sample(sorted(stream.glob("test/*/*.jpg")), _FITTING)
-    (stream / "fitted-on.txt").write_text("".join(f"{path.name}\n" for path in photos))
-    _save_fitted_resnet({path: path.parent.name for path in photos}, stream)
+    images = random.Random(0).sample(sorted(stream.glob("test/*/*.jpg")), _FITTING)
+    (stream / "fitted-on.txt").write_text("".join(f"{path.name}\n" for path in images))
+    _save_fitted_resnet({path: path.parent.name for path in images}, stream)
 
 
 def make_clothing(clone: Path, out: Path) -> None:
-    """ResNet-50 with a head for the garments. `test` has all photos but its and the traffic's."""
+    """ResNet-50 with a garment head. `test` has all the images that are left."""
     with (clone / "images.csv").open() as file:
         labels = {
             clone / f"images/{row['image']}.jpg": row["label"] for row in csv.DictReader(file)
         }
-    photos = sorted(path for path in labels if path.exists())
-    random.Random(0).shuffle(photos)
-    fitting = [path for path in photos if labels[path] not in ("Not sure", "Other", "Skip")][
+    images = sorted(path for path in labels if path.exists())
+    random.Random(0).shuffle(images)
+    fitting = [path for path in images if labels[path] not in ("Not sure", "Other", "Skip")][
         :_FITTING
     ]
-    rest = [path for path in photos if path not in fitting]
+    rest = [path for path in images if path not in fitting]
     _copy(rest[:_CLOTHING_TRAFFIC], out / "traffic")
     _copy(rest[_CLOTHING_TRAFFIC:], out / "test")
     _save_fitted_resnet({path: labels[path] for path in fitting}, out)
@@ -80,9 +80,9 @@ def make_clothing(clone: Path, out: Path) -> None:
 
 def make_rare(intel: Path, out: Path) -> None:
     """ResNet-50 with a head for street or not. `test` has far more streets than the traffic."""
-    photos = sorted(intel.glob("datasets/seg_t*/*/*.jpg"))
-    random.Random(0).shuffle(photos)
-    fitting, rest = photos[:_FITTING], photos[_FITTING:]
+    images = sorted(intel.glob("datasets/seg_t*/*/*.jpg"))
+    random.Random(0).shuffle(images)
+    fitting, rest = images[:_FITTING], images[_FITTING:]
     in_traffic = round(RARE_SHARE * _RARE_TRAFFIC)
     for label, count in (("other", _RARE_TRAFFIC - in_traffic), (RARE_CLASS, in_traffic)):
         own = [path for path in rest if (path.parent.name == RARE_CLASS) == (label == RARE_CLASS)]
@@ -118,21 +118,21 @@ def make_tagger(miml: Path, out: Path) -> None:
     processor.save_pretrained(out)
 
 
-def _copy(photos: Sequence[Path], folder: Path) -> None:
+def _copy(images: Sequence[Path], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    for path in photos:
+    for path in images:
         shutil.copy(path, folder)
 
 
 @torch.no_grad()
-def _features(photos: Sequence[Path], network: Callable[[Image.Image], Tensor]) -> Tensor:
-    return torch.cat([network(Image.open(p).convert("RGB")) for p in track(photos, "Scoring")])
+def _features(images: Sequence[Path], network: Callable[[Image.Image], Tensor]) -> Tensor:
+    return torch.cat([network(Image.open(p).convert("RGB")) for p in track(images, "Scoring")])
 
 
-def _resnet_features(photos: Sequence[Path]) -> tuple[nn.Module, Tensor]:
+def _resnet_features(images: Sequence[Path]) -> tuple[nn.Module, Tensor]:
     model = timm.create_model("resnet50.a1_in1k", pretrained=True, num_classes=0).eval()
     prepare = create_transform(224, crop_pct=1, interpolation="bicubic")
-    return model, _features(photos, lambda image: model(prepare(image)[None]))
+    return model, _features(images, lambda image: model(prepare(image)[None]))
 
 
 def _save_fitted_resnet(labelled: dict[Path, str], out: Path) -> None:
@@ -174,11 +174,11 @@ def _logistic_regression(features: Tensor, wanted: Tensor, one_label: bool = Fal
 
 def make_jobs(
     data: Annotated[Path, typer.Option(help="The folder of jobs, which has scenes/.")],
-    intel: Annotated[Path | None, typer.Option(help="A clone of Intel's photos.")] = None,
-    miml: Annotated[Path | None, typer.Option(help="A clone of Zhou and Zhang's photos.")] = None,
-    clothing: Annotated[Path | None, typer.Option(help="A clone of the clothing photos.")] = None,
+    intel: Annotated[Path | None, typer.Option(help="A clone of Intel's images.")] = None,
+    miml: Annotated[Path | None, typer.Option(help="A clone of Zhou and Zhang's images.")] = None,
+    clothing: Annotated[Path | None, typer.Option(help="A clone of the clothing images.")] = None,
 ) -> None:
-    """Add to a folder of jobs those whose photos are given."""
+    """Build each job whose images are given."""
     torch.manual_seed(0)
     if (data / "scenes").exists():
         prompts = (f"{label}\t{prompt}\n" for label, prompt in _PROMPTS.items())

@@ -1,9 +1,9 @@
-"""Both packages beside the bundle: the same answers, and what they keep of its speed-up.
+"""Compares both packages with the bundle: their answers, and the share of its speed-up they keep.
 
-Everything runs on one core, a batch at a time. Each cascade runs every photo, in blocks of 32, and
-the six contenders take turns on each block. A plain model takes as long for any photo, so it runs
-a fifth of them. Triton gets normalised tensors over gRPC, and its plain model is the same ONNX file
-in ONNX Runtime, inside the Python back end.
+Everything runs on one core, a batch at a time, interleaved in blocks of 32 images. Each cascade
+runs every image. A plain model takes as long for any image, so it runs a fifth of them. Triton gets
+normalised tensors over gRPC, and its plain model is the same ONNX file in ONNX Runtime, inside the
+Python back end.
 """
 
 import os
@@ -37,8 +37,8 @@ from dfbnet.export.packaging.cascade_graph import input_shape
 from dfbnet.export.packaging.like_file import signature_of
 from dfbnet.export.packaging.onnx_check import as_input, as_scores
 from dfbnet.models.checkpoint import Checkpoint
+from support.image_files import read_images
 from support.local_triton import triton_process
-from support.photos import read_photos
 
 BLOCK = 32
 BATCHES = (1, 32)
@@ -85,25 +85,26 @@ def in_triton(client: Any, model: str, name: str, images: NDArray[Any]) -> NDArr
     return np.asarray(result.as_numpy(result.get_response().outputs[0].name))
 
 
-def package(bundle: Path, form: str, *flags: object) -> None:
+def package(bundle: Path, form: str, *options: object) -> None:
     command = [Path(sysconfig.get_path("scripts"), "dfbnet"), "package", bundle, "--as", form]
     command.append("--fixed-thresholds")
-    subprocess.run([*map(str, (*command, *flags)), "--device", "cpu"], check=True, stdout=2)
+    subprocess.run([*map(str, (*command, *options)), "--device", "cpu"], check=True, stdout=2)
 
 
 def packages(
     bundle: Path,
-    data: Annotated[Path, typer.Option(help="Photos.")],
+    data: Annotated[Path, typer.Option(help="Real images.")],
     like: Annotated[Path | None, typer.Option(help="The user's file, in float32.")] = None,
     max_images: Annotated[int, typer.Option(min=BLOCK)] = 800,
 ) -> None:
+    """Time each package against the plain model in its own runtime."""
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     cascade = Model.load(bundle, backend="onnxruntime", device="cpu", threads=1)
     manifest, task = cascade.bundle.manifest, cascade.chain.task
     prepare = partial(
         to_pixels, preprocessing=manifest.preprocessing, resize=RESIZERS[cascade.resizing]
     )
-    pixels = np.array([prepare(photo) for photo in read_photos(data, max_images)])
+    pixels = np.array([prepare(file) for file in read_images(data, max_images)])
 
     with ExitStack() as stack:
         work = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -114,8 +115,8 @@ def packages(
         (theirs := work / "config.pbtxt").write_text(f'name: "cascade" {config}')
         package(bundle, "onnx", "--like", plain, "--out", work / "cascade.onnx")
         kind = "probabilities" if signature.output_kind == "probabilities" else "logits"
-        flags = ("--triton-config", theirs, "--triton-output", kind, "--out", work / "models")
-        package(bundle, "triton", *flags)
+        options = ("--triton-config", theirs, "--triton-output", kind, "--out", work / "models")
+        package(bundle, "triton", *options)
         triton = stack.enter_context(triton_process(work / "models"))
         client = stack.enter_context(grpc.InferenceServerClient(f"127.0.0.1:{triton.grpc}"))
         # For each: its plain model, and its cascade.
@@ -134,7 +135,7 @@ def packages(
 
         print(_HEADINGS)
         for batch in BATCHES:
-            seconds, outputs = race(runtimes, given, pixels, batch)
+            seconds, outputs = benchmark(runtimes, given, pixels, batch)
             reference, best = outputs["bundle"], seconds["bundle"][0] / seconds["bundle"][1]
             for name, (alone, own) in seconds.items():
                 scores = outputs[name]
@@ -147,13 +148,13 @@ def packages(
                 )
 
 
-def race(
+def benchmark(
     runtimes: dict[str, list[Run]],
     given: Callable[[str, Pixels], NDArray[Any]],
     pixels: Pixels,
     batch: int,
 ) -> tuple[dict[str, list[float]], dict[str, NDArray[Any]]]:
-    """By runtime: the seconds that a photo takes, plain and in the cascade; and the outputs."""
+    """By runtime: the seconds for an image, plain and in the cascade; and the outputs."""
     totals, outputs = (
         {name: np.zeros((2, 2)) for name in runtimes},
         defaultdict[str, list[NDArray[Any]]](list),

@@ -1,6 +1,6 @@
 """dfbnet against FastAPI, LitServe, Mosec and Triton on a CPU.
 
-Needs wrk, the `peers` extra, and the Triton that `local_triton.py` installs.
+Needs wrk, the `peers` extra, and the Triton that `support/local_triton.py` installs.
 """
 
 import base64
@@ -19,13 +19,13 @@ import typer
 import uvloop
 from matplotlib.figure import Figure
 
-from baselines.contender import Contender, start
 from baselines.on_triton import NAME
+from baselines.peer_server import PeerServer, start
 from dfbnet.engines import DfbnetError
 from dfbnet.engines.terminal import run_program, track
 from dfbnet.export import default_bundle
 from dfbnet.server.kserve.messages import as_binary
-from support.photos import EnlargeOption, read_photos
+from support.image_files import EnlargeOption, read_images
 from support.raw_http import at_fixed_rate, infer_request, post
 
 CONNECTIONS = (1, 8, 64)
@@ -41,18 +41,17 @@ SERVERS = {
     "dfbnet --main-only": ("--main-only --device cpu", (1,)),
     "dfbnet": ("--device cpu", (1,)),
     "dfbnet, free back end": ("free_backend", (1,)),
-    "Granian, free back end": ("on_granian", (1,)),
 }
-# Of the best peer's throughput.
+# The open-loop rate, as a share of the best peer's throughput.
 _ARRIVAL_SHARE = 0.7
-# Of its own.
-_MOST_LOAD = 0.9
+# A server is left out if that rate is over this share of its own throughput.
+_MAX_LOAD = 0.9
 
 Results = dict[str, dict[int, dict[str, float]]]
 
 
 def requests_for(name: str, images: list[bytes]) -> list[bytes]:
-    """The raw file, but for LitServe, which takes only JSON or a form, and Triton, a tensor."""
+    """The raw file, except for LitServe, which takes JSON, and Triton, which takes a tensor."""
     if name.startswith("Triton"):
         tensors = (as_binary(np.array([image], object)) for image in images)
         return [infer_request(NAME, "image", "BYTES", (1, 1), tensor) for tensor in tensors]
@@ -64,20 +63,20 @@ def requests_for(name: str, images: list[bytes]) -> list[bytes]:
     return [post("/classify", image, "Content-Type: application/octet-stream") for image in images]
 
 
-def closed_loop(field: dict[str, list[Contender]], seconds: int, rounds: int) -> Results:
+def closed_loop(servers: dict[str, list[PeerServer]], seconds: int, rounds: int) -> Results:
     runs = defaultdict(list)
-    turns = [
+    schedule = [
         (name, number, connections)
         for _ in range(rounds)
         for connections in CONNECTIONS
-        for name in field
-        for number in range(len(field[name]))
+        for name in servers
+        for number in range(len(servers[name]))
     ]
-    for name, number, connections in track(turns, "Loading"):
-        runs[name, number, connections].append(field[name][number].wrk(connections, seconds))
-    results: Results = {name: {} for name in field}
+    for name, number, connections in track(schedule, "Loading"):
+        runs[name, number, connections].append(servers[name][number].wrk(connections, seconds))
+    results: Results = {name: {} for name in servers}
     for (name, _, connections), found in runs.items():
-        # Not the median, which leaps where a shared machine flips between two speeds.
+        # Not the median, which jumps when a shared machine flips between two speeds.
         typical = {key: fmean(run[key] for run in found) for key in found[0]}
         best = results[name].setdefault(connections, typical)
         results[name][connections] = max(best, typical, key=lambda run: run["per_second"])
@@ -85,23 +84,23 @@ def closed_loop(field: dict[str, list[Contender]], seconds: int, rounds: int) ->
 
 
 def open_loop(
-    field: dict[str, list[Contender]], rate: float, seconds: int, rounds: int
+    servers: dict[str, list[PeerServer]], rate: float, seconds: int, rounds: int
 ) -> dict[str, list[float]]:
     """p50 and p99 in milliseconds, of the batch size with the lower p99."""
-    everyone = [contender for contenders in field.values() for contender in contenders]
-    requests = {contender.port: cycle(contender.requests) for contender in everyone}
+    everyone = [server for variants in servers.values() for server in variants]
+    requests = {server.port: cycle(server.requests) for server in everyone}
     waits: dict[int, list[float]] = defaultdict(list)
-    for contender in track(everyone * rounds, "At a fixed rate"):
-        port = contender.port
-        with contender.awake():
+    for server in track(everyone * rounds, "At a fixed rate"):
+        port = server.port
+        with server.awake():
             replies = uvloop.run(at_fixed_rate(port, requests[port], rate, seconds, 64))
         waits[port] += (1000 * wait if reply.status == 200 else np.inf for reply, wait in replies)
     return {
         name: min(
-            (np.percentile(waits[contender.port], [50, 99]).tolist() for contender in contenders),
+            (np.percentile(waits[server.port], [50, 99]).tolist() for server in variants),
             key=lambda pair: pair[1],
         )
-        for name, contenders in field.items()
+        for name, variants in servers.items()
     }
 
 
@@ -128,13 +127,13 @@ def peers(
     enlarge: EnlargeOption = False,
     plot: Annotated[Path | None, typer.Option(help="Write a PNG or SVG here.")] = None,
 ) -> None:
-    """The load gets the last core, and each server in turn gets all the others."""
+    """Load each server, interleaved. The client gets the last core, and the server the others."""
     *cores, last = sorted(os.sched_getaffinity(0))
     if not cores or not shutil.which("wrk"):
         raise DfbnetError("this needs two cores, and the program wrk")
-    bundle, images = (bundle or default_bundle("cpu")).resolve(), read_photos(data, 5000, enlarge)
+    bundle, images = (bundle or default_bundle("cpu")).resolve(), read_images(data, 5000, enlarge)
     with ExitStack() as running:
-        field = {
+        servers = {
             name: [
                 running.enter_context(start(kind, bundle, batch, cores, requests_for(name, images)))
                 for batch in batches
@@ -142,12 +141,12 @@ def peers(
             for name, (kind, batches) in SERVERS.items()
         }
         os.sched_setaffinity(0, [last])
-        results = closed_loop(field, seconds, rounds)
-        peak = {name: max(run["per_second"] for run in results[name].values()) for name in field}
+        results = closed_loop(servers, seconds, rounds)
+        peak = {name: max(run["per_second"] for run in results[name].values()) for name in servers}
         best = max(peak[name] for name in PEERS)
         rate = _ARRIVAL_SHARE * best
         # Past what a server can hold, latency measures only the length of the run.
-        able = {name: field[name] for name in field if _MOST_LOAD * peak[name] >= rate}
+        able = {name: servers[name] for name in servers if _MAX_LOAD * peak[name] >= rate}
         steady = open_loop(able, rate, seconds, rounds)
 
     loads = "".join(f"{f'{count} connection(s)':>24}" for count in CONNECTIONS)

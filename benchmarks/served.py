@@ -1,7 +1,9 @@
-"""Whether a real server gives the speed-up that `optimize` printed, under a load of real photos.
+"""Loads a real server with real images, and measures it from JPEG to answer against a baseline.
 
-Two servers of one bundle take turns, one with `--main-only`. Each turn is the same photos, and each
-connection sends its next request when the last is answered. A rate is over all of a server's turns.
+The baseline is the same server with `--main-only`, or from another source tree. Both get the same
+blocks of images, interleaved, and each connection sends its next request when the last is
+answered. The result has each server's CPU time for an image, which says how many cores a rate
+needs. Linux only.
 """
 
 import asyncio
@@ -9,7 +11,7 @@ import base64
 import json
 import shlex
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import perf_counter
@@ -19,24 +21,29 @@ import numpy as np
 import typer
 
 from dfbnet.engines import DfbnetError
+from dfbnet.engines.runtime.task import Floats
 from dfbnet.engines.terminal import run_program, track
-from support.photos import read_photos
-from support.raw_http import Connection, Reply, post
-from support.server_process import server_process
+from support.image_files import read_images
+from support.raw_http import ClientConnection, Reply, post
+from support.server_process import Server, cpu_seconds, running_server, server_process
+from support.source_tree import THIS_TREE, AgainstOption, python_path, simulator_command
 
-_MOST_PHOTOS = 5000
+_MAX_IMAGES = 5000
 
 
 @dataclass
-class Side:
-    port: int
-    seconds: list[float] = field(default_factory=list)
+class LoadedServer:
+    server: Server
+    seconds: float = 0
+    # Of the owner, and of its workers.
+    cpu: Floats = field(default_factory=lambda: np.zeros(2))
     answers: list[dict[str, Any]] = field(default_factory=list)
 
-    def take_turn(self, requests: Sequence[bytes], connections: int) -> None:
-        started = perf_counter()
-        replies = asyncio.run(_closed_loop(self.port, requests, connections))
-        self.seconds.append(perf_counter() - started)
+    def send(self, requests: Sequence[bytes], connections: int) -> None:
+        cpu, started = self._cpu_so_far(), perf_counter()
+        replies = asyncio.run(_closed_loop(self.server.port, requests, connections))
+        self.seconds += perf_counter() - started
+        self.cpu += self._cpu_so_far() - cpu
         for reply in replies:
             if reply.status != 200 or b'"error":' in reply.body:
                 raise DfbnetError(f"the server answered {reply.status}: {reply.body[:300]!r}")
@@ -45,12 +52,20 @@ class Side:
     def column(self, name: str) -> list[int]:
         return [answer[name] for answer in self.answers]
 
+    def figures(self) -> dict[str, float]:
+        count = len(self.answers)
+        owner, workers = (1e6 * self.cpu / count).tolist()
+        return {"per_second": count / self.seconds, "owner_us": owner, "workers_us": workers}
+
+    def _cpu_so_far(self) -> Floats:
+        return np.array([cpu_seconds([self.server.pid]), cpu_seconds(self.server.workers())])
+
 
 async def _closed_loop(port: int, requests: Sequence[bytes], connections: int) -> list[Reply]:
     waiting, replies = enumerate(requests), dict[int, Reply]()
 
     async def client() -> None:
-        with closing(await Connection.open(port)) as connection:
+        with closing(await ClientConnection.open(port)) as connection:
             for number, request in waiting:
                 replies[number] = await connection.ask(request)
 
@@ -58,8 +73,8 @@ async def _closed_loop(port: int, requests: Sequence[bytes], connections: int) -
     return [replies[number] for number in range(len(requests))]
 
 
-def requests_of(photos: Sequence[bytes], per_request: int) -> list[bytes]:
-    texts = [base64.b64encode(photo).decode() for photo in photos]
+def requests_of(images: Sequence[bytes], per_request: int) -> list[bytes]:
+    texts = [base64.b64encode(image).decode() for image in images]
     bodies = (
         json.dumps({"images": texts[start : start + per_request], "top_k": 1}).encode()
         for start in range(0, len(texts), per_request)
@@ -68,45 +83,58 @@ def requests_of(photos: Sequence[bytes], per_request: int) -> list[bytes]:
 
 
 def compare(
-    ports: tuple[int, int], turns: Sequence[Sequence[bytes]], connections: int
+    servers: tuple[Server, Server], blocks: Sequence[Sequence[bytes]], connections: int
 ) -> dict[str, Any]:
-    """The ports are the cascade's and the full model's."""
-    for port in ports:
-        Side(port).take_turn(turns[0], connections)
-    sides = cascade, full = [Side(port) for port in ports]
-    for number, requests in enumerate(track(turns, "Loading")):
+    """The second server is the baseline. The first block also warms both up."""
+    for server in servers:
+        LoadedServer(server).send(blocks[0], connections)
+    sides = ours, baseline = [LoadedServer(server) for server in servers]
+    for number, requests in enumerate(track(blocks, "Loading")):
         for side in sides[:: 1 if number % 2 else -1]:
-            side.take_turn(requests, connections)
-    photos = len(full.answers)
+            side.send(requests, connections)
+    images = len(baseline.answers)
     return {
-        "photos": photos,
-        "per_second": photos / sum(cascade.seconds),
-        "main_per_second": photos / sum(full.seconds),
-        "speedup": sum(full.seconds) / sum(cascade.seconds),
-        "changed": np.mean(np.not_equal(cascade.column("class_id"), full.column("class_id"))),
-        "exit_ratios": (np.bincount(cascade.column("exit"))[1:] / photos).tolist(),
+        "images": images,
+        **ours.figures(),
+        "baseline": baseline.figures(),
+        "speedup": baseline.seconds / ours.seconds,
+        "changed": np.mean(np.not_equal(ours.column("class_id"), baseline.column("class_id"))),
+        "exit_ratios": (np.bincount(ours.column("exit"))[1:] / images).tolist(),
     }
 
 
 def served(
     bundle: Path,
-    data: Annotated[Path, typer.Option(help="Real photos.")],
+    data: Annotated[Path, typer.Option(help="Real images.")],
     connections: Annotated[int, typer.Option(min=1, max=256)] = 1,
-    per_request: Annotated[int, typer.Option(min=1, max=256, help="Photos.")] = 1,
-    turn: Annotated[int, typer.Option(min=1, help="Photos that a server gets in a row.")] = 50,
-    passes: Annotated[int, typer.Option(min=1, max=200, help="Over the photos.")] = 1,
-    flags: Annotated[str, typer.Option(help="For both servers.")] = "",
+    per_request: Annotated[int, typer.Option(min=1, max=256, help="Images in a request.")] = 1,
+    block: Annotated[int, typer.Option(min=1, help="Images that a server gets in a row.")] = 50,
+    passes: Annotated[int, typer.Option(min=1, max=200, help="Passes over the images.")] = 1,
+    options: Annotated[str, typer.Option(help="Options of `dfbnet serve`, for both.")] = "",
+    against: AgainstOption = None,
+    free_backend: Annotated[
+        bool, typer.Option("--free-backend", help="Replace the model by one that takes no time.")
+    ] = False,
 ) -> None:
-    """The defaults suit a CPU. A GPU needs a full queue, and turns of a second or more."""
-    photos = read_photos(data, _MOST_PHOTOS) * passes
-    turns = [requests_of(photos[at : at + turn], per_request) for at in range(0, len(photos), turn)]
-    with ExitStack() as running:
-        cascade, full = (
-            running.enter_context(server_process(bundle, *shlex.split(flags), *more))
-            for more in ([], ["--main-only"])
-        )
-        result = compare((cascade.port, full.port), turns, connections)
-        about = cascade.ask("/model")
+    """Measure a server. The defaults suit a CPU; a GPU needs a full queue and long blocks."""
+
+    def start(tree: Path, *more: str) -> AbstractContextManager[Server]:
+        arguments, path = (*shlex.split(options), *more), python_path(tree)
+        if free_backend:
+            # A peer's arguments: the bundle, the port, the processes and the batch size.
+            command = [*simulator_command(tree, "free_backend"), bundle, 0, 1, 1, *arguments]
+            return running_server(command, PYTHONPATH=path)
+        return server_process(bundle, *arguments, PYTHONPATH=path)
+
+    images = read_images(data, _MAX_IMAGES) * passes
+    starts = range(0, len(images), block)
+    blocks = [requests_of(images[at : at + block], per_request) for at in starts]
+    with (
+        start(THIS_TREE) as ours,
+        start(against) if against else start(THIS_TREE, "--main-only") as baseline,
+    ):
+        result = compare((ours, baseline), blocks, connections)
+        about = ours.ask("/model")
     setting = {name: about[name] for name in ("backend", "device", "precision", "compute_saved")}
     print(json.dumps(setting | result, indent=2))
 

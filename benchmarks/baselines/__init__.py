@@ -1,1 +1,1 @@
-"""The servers that peers.py compares."""
+"""The servers and batch loops that the benchmarks compare dfbnet with."""

@@ -1,4 +1,4 @@
-"""Batch jobs without dfbnet. Each takes a list of photos, and prints its seconds of work.
+"""Batch jobs without dfbnet. Each takes a list of images, and prints its seconds of work.
 
 Loading a model and starting Ray are left out of that time.
 """
@@ -20,7 +20,7 @@ from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.images.pixels import to_pixels
 from dfbnet.engines.images.resizing import RESIZERS, Resize
 
-# On a CPU, a ViT-B is no faster at any other.
+# On a CPU, a ViT-B is no faster at any other batch size.
 _BATCH = 4
 _CHUNK = 32
 
@@ -43,7 +43,7 @@ def bare_pool(paths: list[str], bundle: str) -> float:
     return monotonic() - started
 
 
-class _Network:
+class _TorchClassifier:
     """A transformers folder, in PyTorch."""
 
     def __init__(self, folder: str) -> None:
@@ -75,28 +75,28 @@ def _processor(folder: str) -> Any:
 def data_loader(paths: list[str], folder: str) -> float:
     from torch.utils.data import DataLoader, Dataset
 
-    class Photos(Dataset[dict[str, Any]]):
+    class ImageFiles(Dataset[dict[str, Any]]):
         def __len__(self) -> int:
             return len(paths)
 
         def __getitem__(self, index: int) -> dict[str, Any]:
             return _prepare(processor, {"image": Image.open(paths[index]).convert("RGB")})
 
-    processor, network = _processor(folder), _Network(folder)
-    batches = DataLoader(Photos(), _BATCH, num_workers=usable_cores())
+    processor, network = _processor(folder), _TorchClassifier(folder)
+    batches = DataLoader(ImageFiles(), _BATCH, num_workers=usable_cores())
     return float(max(network(batch)["seconds"][0] for batch in batches))
 
 
 def ray_data(paths: list[str], folder: str) -> float:
-    """As Ray's example of batch inference has it: read, map to tensors, and an actor."""
+    """Laid out as Ray's example of batch inference: read, map to tensors, then an actor."""
     import ray
 
-    # The actor holds one CPU, and reading needs another, if only in Ray's books.
+    # The actor holds one CPU, and reading needs another, if only in Ray's accounting.
     ray.init(address="local", num_cpus=usable_cores() + 1, include_dashboard=False)
     try:
-        photos = ray.data.read_images(paths, mode="RGB").map(partial(_prepare, _processor(folder)))
-        answers = photos.map_batches(
-            _Network,
+        images = ray.data.read_images(paths, mode="RGB").map(partial(_prepare, _processor(folder)))
+        answers = images.map_batches(
+            _TorchClassifier,
             fn_constructor_args=(folder,),
             batch_size=_BATCH,
             compute=ray.data.ActorPoolStrategy(size=1),

@@ -1,4 +1,4 @@
-"""dfbnet with a back end that costs nothing: the most that the rest could feed a GPU."""
+"""dfbnet with a back end that takes no time, which shows the most that it could feed a GPU."""
 
 import os
 import sys
@@ -18,7 +18,7 @@ from dfbnet.engines.runtime.probes import Probes
 
 
 class FreeBackend:
-    """It is certain of the first class. The chain still copies the pixels in and the scores out."""
+    """Always answers the first class. The chain still copies the pixels in and the scores out."""
 
     def __init__(self, bundle: Bundle, graphs: Sequence[Graph], device: HostDevice) -> None:
         self._device = device
@@ -29,15 +29,11 @@ class FreeBackend:
         return lambda: None
 
 
-def make_the_back_end_free() -> None:
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    BACKENDS.update(dict.fromkeys(BACKENDS, "baselines.free_backend:FreeBackend"))
-    patch.object(Probes, "verify").start()
-
-
 if __name__ == "__main__":
     if sys.argv[1] != "classify":
         folder, port, _, _ = arguments()
         sys.argv[1:5] = ["serve", folder, "--host", "127.0.0.1", "--port", str(port), "--main-only"]
-    make_the_back_end_free()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    BACKENDS.update(dict.fromkeys(BACKENDS, "baselines.free_backend:FreeBackend"))
+    patch.object(Probes, "verify").start()
     main()

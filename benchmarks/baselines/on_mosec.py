@@ -29,7 +29,7 @@ if __name__ == "__main__":
         MOSEC_PORT=str(port),
         MOSEC_TIMEOUT="60000",
         MOSEC_LOG_LEVEL="warning",
-        MOSEC_NAMESPACE=f"rival_{port}",
+        MOSEC_NAMESPACE=f"peer_{port}",
     )
     server = mosec.Server()
     server.append_worker(

@@ -1,4 +1,4 @@
-"""Triton, with an instance per core: the plain model or, given `package`, dfbnet's."""
+"""Triton, with an instance per core: the full model or, given `package`, dfbnet's package."""
 
 import os
 import sys
@@ -21,7 +21,7 @@ output { name: "label" data_type: TYPE_STRING dims: [1] }
 
 
 def write_plain_model(folder: Path, kind: str, source: Path, config: str) -> None:
-    """`kind` is a class of `triton_models.py`, and `source` what that loads."""
+    """`kind` is a class of `triton_models.py`, and `source` is what it loads."""
     (folder / "1").mkdir(parents=True)
     paths = [str(Path(engines.__file__).parents[2]), str(Path(__file__).parents[1])]
     (folder / "1" / "model.py").write_text(

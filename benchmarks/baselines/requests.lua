@@ -1,4 +1,4 @@
--- For wrk: sends the requests of a file in turn. Each is stored after a line with its length.
+-- For wrk: sends the requests of a file in order. Each is stored after a line with its length.
 local requests, sent = {}, 0
 
 function init(args)

@@ -1,4 +1,4 @@
-"""The plain model as a user would write it for Triton's Python back end, the only one here.
+"""The full model, as a user would write it for Triton's Python back end.
 
 Only Triton's own Python can import this.
 """

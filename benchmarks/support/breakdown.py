@@ -1,4 +1,4 @@
-"""For latency.py: whole batches, and where in the chain their time goes."""
+"""For latency.py: times whole batches, and each part of the chain."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -71,10 +71,10 @@ def _rows(
             spent["upload_ms"], busy = 0, list(workspace.busy_seconds)
             count, endless = 0, cycle(jobs)
             while count < _MIN_IMAGES or spent["ms"] + spent["main_ms"] < _SECONDS:
-                turn = list(islice(endless, max(BATCHES)))
-                spent["ms"] += _seconds(model, turn, size)
-                spent["main_ms"] += _seconds(full, [(pixels, (0.0,)) for pixels, _ in turn], size)
-                count += len(turn)
+                block = list(islice(endless, max(BATCHES)))
+                spent["ms"] += _seconds(model, block, size)
+                spent["main_ms"] += _seconds(full, [(pixels, (0.0,)) for pixels, _ in block], size)
+                count += len(block)
         row = {name: 1000 * seconds / count for name, seconds in spent.items()}
         segments = [
             1000 * (a - b) / count for a, b in zip(workspace.busy_seconds, busy, strict=True)

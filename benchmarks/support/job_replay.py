@@ -21,12 +21,12 @@ from dfbnet.engines.jobs.outcomes import Answer, Audit
 from dfbnet.engines.runtime.task import Classes, Floats, Scores, Task
 from dfbnet.engines.runtime.thresholds import Thresholds
 
-# Rows that are answered while an audit is on its way, as on a GPU.
+# Rows that are answered while an audit runs, as on a GPU.
 _IN_FLIGHT = 256
 
 
-class Images:
-    """Those that a job's files are copies of."""
+class ScoredSet:
+    """The images that a job's files are copies of."""
 
     def __init__(self, scores: Scores, task: Task, promise: Promise) -> None:
         self.scores, self.task, self.promise = scores, task, promise
@@ -46,11 +46,11 @@ class Images:
 
 
 class ReplayedJob:
-    def __init__(self, images: Images, usual: Thresholds, laxest: Thresholds) -> None:
-        self.images, self._thresholds, self.exits = images, (usual, laxest), len(usual)
+    def __init__(self, images: ScoredSet, usual: Thresholds, most_permissive: Thresholds) -> None:
+        self.images, self._thresholds, self.exits = images, (usual, most_permissive), len(usual)
         self.files: list[int] = []
         self.rows: list[Answer] = []
-        # Those whose files are gone, by number.
+        # The numbers of the rows whose files are gone.
         self.deleted: set[int] = set()
         self.history, self.read_again = History(), 0
         flags = [flag.class_id for flag in images.task.spec.flags]
@@ -112,7 +112,7 @@ class ReplayedJob:
         return np.array([row.exit - 1 for row in self.rows])
 
     def losses(self) -> Floats:
-        """The truth about the output, in the form of the evidence's bounds."""
+        """The output's true losses, in the order of the evidence's bounds."""
         left = np.array([is_unchecked(row, self.exits) for row in self.rows])
         places = self.outcomes()[left], np.array(self.files)[left]
         lost_flags = self.images.record.lost_flags[places].sum(0)

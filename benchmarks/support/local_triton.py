@@ -63,10 +63,10 @@ def environment() -> dict[str, str]:
 def command(repository: Path, ports: Triton) -> list[str]:
     if not is_installed():
         raise DfbnetError(f"there is no Triton at {HOME}; run benchmarks/support/local_triton.py")
-    flags = [f"--model-repository={repository}", f"--backend-directory={_SERVER / 'backends'}"]
+    options = [f"--model-repository={repository}", f"--backend-directory={_SERVER / 'backends'}"]
     for service in ("http", "grpc", "metrics"):
-        flags += [f"--{service}-address=127.0.0.1", f"--{service}-port={getattr(ports, service)}"]
-    return [str(_SERVER / "bin" / "tritonserver"), *flags]
+        options += [f"--{service}-address=127.0.0.1", f"--{service}-port={getattr(ports, service)}"]
+    return [str(_SERVER / "bin" / "tritonserver"), *options]
 
 
 def free_ports() -> Triton:
@@ -76,11 +76,11 @@ def free_ports() -> Triton:
 
 
 @contextmanager
-def triton_process(repository: Path, *flags: str) -> Iterator[Triton]:
+def triton_process(repository: Path, *options: str) -> Iterator[Triton]:
     ports = free_ports()
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
-            [*command(repository, ports), *flags],
+            [*command(repository, ports), *options],
             env=environment(),
             stdout=log,
             stderr=log,

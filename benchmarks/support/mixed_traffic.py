@@ -1,4 +1,4 @@
-"""Good, bad and abandoned requests, and what each must be answered."""
+"""Good, bad and abandoned requests, and the answer that each must get."""
 
 import base64
 import io
@@ -41,7 +41,7 @@ class Case:
 
 
 class MixedTraffic:
-    """Each image has scores of its own at each exit, so an answer that went astray is seen."""
+    """Each image has scores of its own at each exit, so a misrouted answer is detected."""
 
     def __init__(self, bundle: Path) -> None:
         self._random = random.Random(0)

@@ -12,7 +12,7 @@ from dfbnet.engines.runtime.thresholds import leaving_at
 from dfbnet.export.bundled_model import default_precision
 from support.breakdown import ImageWithThresholds
 
-# Of its CIFAR-10 row with thresholds 0.99, 0.975 and 0.75. Fusion costs what exit 3 does.
+# From the paper's CIFAR-10 row with thresholds 0.99, 0.975 and 0.75. Fusion costs what exit 3 does.
 EXIT_RATIOS = (0.8003, 0.1153, 0.0844)
 LABEL = (
     "paper-cifar10 with random weights. The paper's exit ratios (80%, 12%, 8%) are imposed, "

@@ -19,7 +19,7 @@ def post(target: str, body: bytes, *headers: str) -> bytes:
 
 
 def infer_request(model: str, name: str, datatype: str, shape: Sequence[int], data: bytes) -> bytes:
-    """In the Open Inference Protocol: one binary tensor, for its labels."""
+    """An Open Inference Protocol request with one binary tensor, which asks for labels."""
     tensor = {"name": name, "datatype": datatype, "shape": shape}
     message = {
         "inputs": [tensor | {"parameters": {"binary_data_size": len(data)}}],
@@ -41,7 +41,7 @@ class Reply:
 
 
 @dataclass(frozen=True)
-class Connection:
+class ClientConnection:
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
 
@@ -65,10 +65,10 @@ class Connection:
 async def at_fixed_rate(
     port: int, requests: Iterator[bytes], rate: float, seconds: float, connections: int
 ) -> list[tuple[Reply, float]]:
-    """Sends on time, whatever the answers do. Each reply comes with its wait since it was due."""
-    idle: asyncio.LifoQueue[Connection] = asyncio.LifoQueue()
+    """An open-loop client. Each reply comes with its latency since the request was due."""
+    idle: asyncio.LifoQueue[ClientConnection] = asyncio.LifoQueue()
     for _ in range(connections):
-        idle.put_nowait(await Connection.open(port))
+        idle.put_nowait(await ClientConnection.open(port))
 
     async def one(due: float) -> tuple[Reply, float]:
         request = next(requests)
@@ -80,7 +80,7 @@ async def at_fixed_rate(
                 idle.put_nowait(connection)
                 return reply, perf_counter() - due
             connection.close()
-            idle.put_nowait(await Connection.open(port))
+            idle.put_nowait(await ClientConnection.open(port))
 
     # A collection over all the replies so far would be counted as the server's delay.
     gc.disable()

@@ -7,8 +7,8 @@ import subprocess
 import sysconfig
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from http.client import HTTPConnection
 from pathlib import Path
@@ -17,6 +17,12 @@ from typing import Any
 from dfbnet.engines import DfbnetError
 
 _START_SECONDS = 600
+
+
+def cpu_seconds(pids: Iterable[int]) -> float:
+    """Of all the threads of these processes, without their children. For Linux."""
+    fields = (Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in pids)
+    return sum(int(row[11]) + int(row[12]) for row in fields) / os.sysconf("SC_CLK_TCK")
 
 
 def children_of(pid: int) -> list[int]:
@@ -59,13 +65,19 @@ class Server:
         return audit
 
 
-@contextmanager
-def server_process(*arguments: object, **environment: str) -> Iterator[Server]:
+def server_process(*arguments: object, **environment: str) -> AbstractContextManager[Server]:
     program = Path(sysconfig.get_path("scripts"), "dfbnet")
-    command = [str(program), "serve", "--host", "127.0.0.1", "--port", "0", *map(str, arguments)]
+    command = [program, "serve", "--host", "127.0.0.1", "--port", 0, *arguments]
+    return running_server(command, **environment)
+
+
+@contextmanager
+def running_server(command: Sequence[object], **environment: str) -> Iterator[Server]:
     with tempfile.NamedTemporaryFile() as output:
         log = Path(output.name)
-        process = subprocess.Popen(command, stderr=output, env=os.environ | environment)
+        process = subprocess.Popen(
+            [*map(str, command)], stderr=output, env=os.environ | environment
+        )
         try:
             deadline = time.monotonic() + _START_SECONDS
             while not (address := re.search(r"http://127\.0\.0\.1:(\d+)\s", log.read_text())):

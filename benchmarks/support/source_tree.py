@@ -1,11 +1,32 @@
-"""Running dfbnet from another source tree, such as a release's, to compare with it."""
+"""Running dfbnet from this source tree or from another, to compare the two."""
 
 import os
+import sys
 from pathlib import Path
+from typing import Annotated
 
-PARTS = ("engines", "models", "export", "server")
+import typer
+
+from dfbnet.engines import DfbnetError
+
+THIS_TREE = Path(__file__).resolve().parents[2]
+_FOLDERS = ("engines", "models", "export", "server", "benchmarks")
+
+AgainstOption = Annotated[
+    Path | None, typer.Option(help="Another source tree of dfbnet, as the baseline.")
+]
 
 
 def python_path(tree: Path) -> str:
-    """As `PYTHONPATH`, it goes before the dfbnet that is installed."""
-    return os.pathsep.join(str(tree.resolve() / part) for part in PARTS)
+    """As `PYTHONPATH`, this takes precedence over the installed dfbnet."""
+    if not (tree / "server" / "dfbnet").is_dir():
+        raise DfbnetError(f"{tree} is not a source tree of dfbnet")
+    return os.pathsep.join(str(tree.resolve() / folder) for folder in _FOLDERS)
+
+
+def simulator_command(tree: Path, name: str) -> list[str]:
+    """Runs the tree's own copy of a simulated back end, which patches that tree's internals."""
+    if not (file := next((tree / "benchmarks").rglob(f"{name}.py"), None)):
+        raise DfbnetError(f"{tree} has no {name}.py among its benchmarks")
+    module = file.relative_to(tree / "benchmarks").with_suffix("")
+    return [sys.executable, "-m", ".".join(module.parts)]

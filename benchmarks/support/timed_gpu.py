@@ -1,7 +1,7 @@
-"""A GPU that computes nothing, and takes the time that a table gives.
+"""A simulated GPU that computes nothing, and takes the time that a table gives.
 
-It replaces the driver and the back end, and nothing above them, so it serves any release's source.
-Each stream has a clock. A call only moves that on, and a wait sleeps until then.
+It replaces the driver and the back end, and nothing above them. Each stream has a clock. A call
+only advances that clock, and a wait sleeps until then.
 """
 
 import hashlib
@@ -36,14 +36,12 @@ _DIFFERENT_IMAGES = 512
 
 
 class TimedGpu:
-    """It is the driver, the kernels and the back end at once."""
+    """Stands in for the driver, the kernels and the back end."""
 
     library, error = "timed", RuntimeError
 
     def __init__(self, scale: float) -> None:
         """At a `scale` of 0 the GPU costs nothing."""
-        # Spent in the networks; and all calls that would reach the driver.
-        self.busy_seconds, self.calls = 0.0, 0
         self._scale = scale
         # For streams and events alike: when all that is queued will be done.
         self._done_at: list[float] = []
@@ -64,7 +62,6 @@ class TimedGpu:
         patch.object(Probes, "verify", _time_each_bucket).start()
 
     def _queue(self, stream: int, seconds: float) -> None:
-        self.calls += 1
         begins = max(self._done_at[stream], time.perf_counter())
         self._done_at[stream] = begins + self._scale * seconds
 
@@ -75,12 +72,7 @@ class TimedGpu:
     def prepare(self, binding: Any, batch: int) -> Callable[[], None]:
         stream = self._stream
         seconds = batch * (EARLY_SECONDS if binding.features else FULL_SECONDS)
-
-        def launch() -> None:
-            self.busy_seconds += self._scale * seconds
-            self._queue(stream, seconds)
-
-        return launch
+        return lambda: self._queue(stream, seconds)
 
     def launch(self, name: str, elements: int, rows: int, stream: int, *_: object) -> None:
         self._queue(stream, elements * rows / _MEMORY)
@@ -101,22 +93,18 @@ class TimedGpu:
         return len(self._done_at) - 1
 
     def synchronize(self, stream: int) -> None:
-        self.calls += 1
         if (left := self._done_at[stream] - time.perf_counter()) > 0:
             time.sleep(left)
 
     create_event, await_event = create_stream, synchronize
 
     def is_idle(self, stream: int) -> bool:
-        self.calls += 1
         return self._done_at[stream] <= time.perf_counter()
 
     def record_event(self, event: int, stream: int) -> None:
-        self.calls += 1
         self._done_at[event] = self._done_at[stream]
 
     def queue_wait(self, stream: int, event: int) -> None:
-        self.calls += 1
         self._done_at[stream] = max(self._done_at[stream], self._done_at[event])
 
     def allocate_pinned(self, size: int) -> NDArray[np.uint8]:
@@ -149,11 +137,9 @@ def _time_each_bucket(probes: Probes, chain: Any, _: object) -> None:
         chain.complete([probes.pixels[0]] * size, [(1.0,) * chain.workspace.segments] * size)
 
 
-def decoded_images(is_shared: bool = True) -> list[Pixels]:
-    """Shared ones lie where a job's decoders leave them, and the others where threads would."""
+def decoded_images() -> list[Pixels]:
+    """Random images in shared memory, where a job's decoders leave them."""
     images = np.random.default_rng(0).integers(0, 256, (_DIFFERENT_IMAGES, *SHAPE), np.uint8)
-    if not is_shared:
-        return list(images)
     slots = _Slots(memory_file(2 * images.nbytes), SHAPE)
     rows = [row for slot in range(len(images) // GROUP) for row in slots.pixels(slot)]
     for row, image in zip(rows, images, strict=True):
@@ -162,7 +148,7 @@ def decoded_images(is_shared: bool = True) -> list[Pixels]:
 
 
 def write_bundle(folder: Path) -> None:
-    """In format 3, which earlier releases read too. Its graphs and weights are empty."""
+    """A bundle with `stream`'s plan, and empty graphs and weights."""
 
     def stored(name: str, content: bytes = b"") -> dict[str, str]:
         (folder / name).write_bytes(content)
@@ -177,7 +163,7 @@ def write_bundle(folder: Path) -> None:
 
     pixels, features = tensor("pixels", "uint8", SHAPE), tensor("features", "float16", SHAPE[::-1])
     probes = Probes(np.zeros((8, *SHAPE), np.uint8), np.zeros((2, 8, CLASSES), np.float32))
-    # A learned gate, as `optimize` writes, that comes to the top probability.
+    # A learned gate, as `optimize` writes, that equals the top probability.
     weights = dict.fromkeys(GateWeights.model_fields, 0) | {[*GateWeights.model_fields][1]: 1}
     manifest = {
         "format_version": 3,

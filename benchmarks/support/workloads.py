@@ -1,4 +1,4 @@
-"""The real jobs: a model, its flags, and a folder with `traffic/` and `test/`."""
+"""The real jobs: a model, its options, and a folder with `traffic/` and `test/`."""
 
 import shutil
 from dataclasses import dataclass
@@ -14,26 +14,26 @@ from dfbnet.engines.runtime.task import Classes, Floats
 class Workload:
     folder: str
     title: str
-    # As timm's table calls it.
+    # The model's name in timm's table.
     network: str
     # `{}` stands for the folder.
-    model_flags: tuple[str, ...]
+    model_options: tuple[str, ...]
     # Each class's share of the traffic, where `test` has other shares.
     class_shares: tuple[float, ...] = ()
-    # If only the first so many of the traffic are to be used.
-    photos: int | None = None
+    # Use only this many images from the start of the traffic.
+    images: int | None = None
 
     def traffic(self, folder: Path, work: Path) -> Path:
-        if self.photos is None:
+        if self.images is None:
             return folder / "traffic"
         shutil.rmtree(first := work / "traffic", ignore_errors=True)
         first.mkdir()
-        for path in find_images(folder / "traffic")[: self.photos]:
+        for path in find_images(folder / "traffic")[: self.images]:
             (first / path.name).symlink_to(path.resolve())
         return first
 
     def weights(self, count: int, truth: Classes | None) -> Floats:
-        """For each test image, adding up to 1."""
+        """Each test image's share of the traffic."""
         if not self.class_shares:
             return np.full(count, 1 / count)
         assert truth is not None
@@ -41,7 +41,7 @@ class Workload:
 
 
 _VIT, _CUT = "vit_base_patch16_224", ("--resize", "224")
-# The jobs' ONNX files say nothing of themselves.
+# The jobs' ONNX files have no metadata.
 ONNX_OPTIONS = ("--preprocessing", "imagenet", *_CUT, "--one-label")
 _NO_INT8 = ("--precision", "fp32")
 WORKLOADS = {
@@ -58,7 +58,7 @@ WORKLOADS = {
         "imagenet", "DenseNet-121", "densenet121", ("timm/densenet121.ra_in1k", *_CUT)
     ),
     # `make_jobs.py` builds these.
-    "stream": Workload("stream", "ViT-B/16", _VIT, ("{}/model",), photos=14_000),
+    "stream": Workload("stream", "ViT-B/16", _VIT, ("{}/model",), images=14_000),
     "rare": Workload(
         "rare",
         "ResNet-50, with a flag",

@@ -11,17 +11,17 @@ from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.scheduler import MIN_WAIT
 from dfbnet.export.doctor.report import CostTable, NetworkCost
 from dfbnet.export.optimizer.result import BodyProfile
-from end_to_end_forecast import job_rate
 from gpu_forecast import forecast, read_costs
 from helpers import ROOT, encode, forcing, run
-from merging import LARGE_SECONDS, LARGE_SHARES, by_padded_size, nearly_flat, simulate
+from scheduler_simulation import LARGE_SECONDS, LARGE_SHARES, by_padded_size, nearly_flat, simulate
 from served import compare, requests_of
 from support import breakdown
+from support.job_forecast import job_rate
 from support.paper_topology import imposed_jobs
 from support.server_process import server_process
 
 
-def test_merging_spares_launches_in_the_cost_model():
+def test_merging_saves_launches_in_the_cost_model():
     costs, one_in_four_goes_on = partial(nearly_flat, 1e-4), (0.75, 0.25)
     apart, merged = (simulate(costs, one_in_four_goes_on, wait) for wait in (0, None))
     # Per 32 images: a full launch and one of 8 rows, or a full one and a quarter of another.
@@ -90,15 +90,15 @@ def test_the_doctors_table_prices_each_size_as_it_was_measured(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_served_comparison_counts_each_photo_once_on_each_side(bundle, pixels, scores):
-    turns = [requests_of([encode(image) for image in pixels[n : n + 7]], 3) for n in (0, 7)]
+def test_the_served_comparison_counts_each_image_once_on_each_side(bundle, pixels, scores):
+    blocks = [requests_of([encode(image) for image in pixels[n : n + 7]], 3) for n in (0, 7)]
     with (
         server_process(bundle, "--thresholds", "0,0,0") as cascade,
         server_process(bundle, "--main-only") as full,
     ):
-        result = compare((cascade.port, full.port), turns, connections=2)
+        result = compare((cascade, full), blocks, connections=2)
     changed = (scores[0, :14].argmax(axis=1) != scores[2, :14].argmax(axis=1)).mean()
-    assert (result["photos"], result["exit_ratios"], result["changed"]) == (14, [1], changed)
+    assert (result["images"], result["exit_ratios"], result["changed"]) == (14, [1], changed)
 
 
 def test_a_forecast_job_runs_at_the_slowest_of_its_parts():
@@ -111,8 +111,6 @@ def test_a_forecast_job_runs_at_the_slowest_of_its_parts():
 
 
 @pytest.mark.slow
-def test_the_timed_gpu_runs_the_real_chain_and_the_real_owner():
-    measures = ("--only", "busy", "--only", "idle_owner")
-    printed = run("benchmarks/host_time.py", "--against", ROOT, "--rounds", 1, *measures).stdout
-    assert 0 < float(printed.split()[3]) <= 100
-    assert len(printed.splitlines()) == 3
+def test_the_simulated_gpu_runs_a_real_job():
+    options = ("--data", ROOT / "benchmarks/samples", "--count", 1, "--rounds", 1)
+    assert "The median of this tree" in run("benchmarks/batch_jobs.py", "shards", *options).stdout

@@ -1,8 +1,8 @@
-"""Replays a certified bundle's real scores through the error budget, as traffic changes.
+"""Replays a certified bundle's scores through a server's error budget, as the traffic changes.
 
-Images are drawn with replacement from `--data`. Requests come in groups that share their
-thresholds, and an audit's result arrives one group late, as in a busy server. The bypass is left
-out, so closed exits are charged for their branches.
+Images are drawn with replacement. Requests come in groups that share their thresholds, and an
+audit's result arrives one group late, as in a busy server. The bypass is left out, so closed exits
+still pay for their branches.
 """
 
 from collections.abc import Callable, Iterable
@@ -19,26 +19,32 @@ from dfbnet.engines.budget.opening import budget_of
 from dfbnet.engines.budget.policy import goal_of
 from dfbnet.engines.budget.rule import ErrorBudget
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.engines.evaluation.costs import measure_costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
-from dfbnet.engines.images.folders import find_images
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.decision import outcomes
 from dfbnet.engines.runtime.task import Classes, Floats, Mask, Scores
-from dfbnet.engines.terminal import run_program, track
-from support.stored_scores import exit_scores, traffic_shares, with_another_images_exits
+from dfbnet.engines.terminal import track
+from support.stored_scores import (
+    BranchCostOption,
+    ClassShareOption,
+    DataOption,
+    DrawsOption,
+    ScoresOption,
+    StoredScores,
+    with_swapped_early_scores,
+)
 
 GROUP = 32
-# While an audit is on its way, the rest of its group and the next one are answered.
+# While an audit runs, the rest of its group and the next one are answered.
 IN_FLIGHT = 2 * GROUP
-# Images: of unchanged traffic; of easy traffic that fills the budget; and of what follows it.
-UNCHANGED, EASY, TURNED = 50_000, 10_000, 10_000
-# The shares of the surest answers that turn wrong.
+# Numbers of images: unchanged traffic; easy traffic that fills the budget; and what follows it.
+UNCHANGED, EASY, DRIFTED = 50_000, 10_000, 10_000
+# The shares of the most confident answers that turn wrong.
 WRONG = (0.1, 0.5, 1)
 
 
 @dataclass(frozen=True)
-class Run:
+class ReplayedRun:
     # For each image: the exit that answered, its loss, and which flags it had and lost.
     exits: Classes
     losses: Floats
@@ -50,7 +56,7 @@ class Run:
 
 def replay(
     budget: ErrorBudget, record: ExitAnswers, images: Classes, seed: int, group: int = GROUP
-) -> Run:
+) -> ReplayedRun:
     last, draws = record.exits - 1, np.random.default_rng([seed, 1]).random(len(images)).tolist()
     exits, alarms = np.full(len(images), last), []
     raised = [np.flatnonzero(row).tolist() for row in record.flagged]
@@ -74,23 +80,23 @@ def replay(
         alarms.append(budget.state.alarm)
     answered = exits, images
     losses, lost_flags = record.losses[answered], record.lost_flags[answered]
-    return Run(exits, losses, record.flagged[images], lost_flags, float(np.mean(alarms)))
+    return ReplayedRun(exits, losses, record.flagged[images], lost_flags, float(np.mean(alarms)))
 
 
 def most_past(bound: float, losses: Floats) -> float:
-    """The most changed answers beyond the bound, at any moment from the first of these."""
+    """The largest `changed - bound * n` over the first n answers, for any n."""
     return float((losses - bound).cumsum().max(initial=0))
 
 
 def with_disguised_flags(scores: Scores, flagged: Mask, weights: Floats) -> Scores:
-    """Each image again. To every early exit, a flagged one looks like some image with no flag."""
+    """Appends a copy of the images, in which a flagged one has an unflagged one's early scores."""
     others = weights * ~flagged
-    lenders = np.random.default_rng(0).choice(len(others), len(others), p=others / others.sum())
-    return with_another_images_exits(scores, np.where(flagged, lenders, np.arange(len(others))))
+    donors = np.random.default_rng(0).choice(len(others), len(others), p=others / others.sum())
+    return with_swapped_early_scores(scores, np.where(flagged, donors, np.arange(len(others))))
 
 
 @dataclass(frozen=True)
-class Subject:
+class BudgetReplay:
     model: Model
     scores: Scores
     weights: Floats
@@ -109,7 +115,7 @@ class Subject:
 
     def runs(
         self, record: ExitAnswers, draw: Callable[[np.random.Generator], Classes]
-    ) -> Iterable[Run]:
+    ) -> Iterable[ReplayedRun]:
         for seed in track(range(self.seeds), "Replaying"):
             yield replay(self.new_budget(), record, draw(np.random.default_rng(seed)), seed)
 
@@ -129,20 +135,20 @@ class Subject:
             f"The alarm was on for {np.mean([run.alarmed for run in runs]):.1%} of the time"
         )
 
-    def show_turns(self) -> None:
-        """The easy images are the surer half of those that exit 1 answers as the model does."""
+    def show_drift(self) -> None:
+        """Easy images are the more confident half of those that exit 1 answers correctly."""
         plain, budget = self.record(self.scores), self.new_budget()
         gates, tops = plain.confidences[0], self.scores.argmax(axis=2)
         agreed = (gates > self.model.thresholds[0]) & (plain.losses[0] == 0)
         easy = np.flatnonzero(agreed & (gates >= np.median(gates[agreed])))
-        lenders = np.random.default_rng(0).choice(easy, len(plain))
-        record = self.record(with_another_images_exits(self.scores, lenders))
-        wrong = len(plain) + np.flatnonzero(tops[0, lenders] != tops[-1])
+        donors = np.random.default_rng(0).choice(easy, len(plain))
+        record = self.record(with_swapped_early_scores(self.scores, donors))
+        wrong = len(plain) + np.flatnonzero(tops[0, donors] != tops[-1])
 
         def draw(share: float, random: np.random.Generator) -> Classes:
-            images = random.choice(easy, EASY + TURNED)
-            turned = EASY + np.flatnonzero(random.random(TURNED) < share)
-            images[turned] = random.choice(wrong, len(turned))
+            images = random.choice(easy, EASY + DRIFTED)
+            drifted = EASY + np.flatnonzero(random.random(DRIFTED) < share)
+            images[drifted] = random.choice(wrong, len(drifted))
             return images
 
         for share in WRONG:
@@ -178,36 +184,21 @@ class Subject:
             )
 
 
-def error_budget(
-    bundle: Annotated[Path, typer.Argument(help="One that is certified.")],
-    data: Annotated[Path, typer.Option(help="Images that it has not seen.")],
-    scores: Annotated[Path, typer.Option(help="An .npz file that keeps their scores.")],
-    cost: Annotated[
-        list[float] | None,
-        typer.Option(help="For each exit, as a share of the full model's. By default, timed here."),
-    ] = None,
-    class_share: Annotated[
-        list[float] | None, typer.Option(help="Of the traffic, for each folder in --data.")
-    ] = None,
-    seeds: Annotated[int, typer.Option(min=1)] = 100,
+def server_budget(
+    bundle: Annotated[Path, typer.Argument(help="A certified bundle.")],
+    data: DataOption,
+    scores: ScoresOption = None,
+    branch_cost: BranchCostOption = None,
+    class_share: ClassShareOption = None,
+    draws: DrawsOption = 100,
 ) -> None:
-    """Measure what the error budget costs, and how many answers change before it acts."""
-    model, paths = Model.load(bundle), find_images(data)
-    with model:
-        if not model.certificate:
-            raise DfbnetError(f"{bundle} has no certificate for this device")
-        stored = exit_scores(model, paths, scores)
-        if not cost:
-            with model.load_full_model() as full:
-                timed = measure_costs(model, full, batch_size=1)
-            cost = (timed.outcome_ms[:-1] / timed.main_ms).tolist()
-    weights = traffic_shares(paths, stored, class_share)
-    subject = Subject(model, stored, weights, np.array(cost), seeds)
-    subject.show_unchanged()
-    subject.show_turns()
+    """Measure what the error budget costs a server, and how many answers change before it acts."""
+    stored = StoredScores.load(bundle, data, cache=scores, branch_costs=branch_cost)
+    if not (model := stored.model).certificate:
+        raise DfbnetError(f"{bundle} has no certificate for this device")
+    weights = stored.weights(class_share)
+    replays = BudgetReplay(model, stored.scores, weights, stored.exit_costs, draws)
+    replays.show_unchanged()
+    replays.show_drift()
     if model.chain.task.flag_labels:
-        subject.show_disguises()
-
-
-if __name__ == "__main__":
-    run_program(lambda: typer.run(error_budget))
+        replays.show_disguises()

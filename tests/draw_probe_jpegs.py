@@ -1,4 +1,7 @@
-"""Draws the JPEGs on which a GPU's decoder must match the CPU's before it is used."""
+"""Draws the stored JPEGs on which a GPU's decoder must match the CPU's before it is used.
+
+Run it after changing them. It overwrites the files in the package.
+"""
 
 from pathlib import Path
 

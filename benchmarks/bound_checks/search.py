@@ -1,8 +1,7 @@
-"""Counts how often the statistics of `optimize` break its bound: heads, gate, plan and proof.
+"""Counts how often the statistical steps of `optimize` break its bound: heads, gate, plan, proof.
 
-A bundle's scores on a folder stand for all traffic, and each early exit for a branch's features.
-Each draw takes a sample from them, with replacement, and runs the real search and proof on that.
-Nothing is trained, quantised or exported.
+Each early exit's scores stand for a branch's features. Each draw samples the images with
+replacement, and runs the real search and proof. Nothing is trained, quantised or exported.
 
 With --test, the two folders are pooled and split again at random, and the exits keep their heads.
 That shows how unusual the share of changed answers on the real test folder is.
@@ -26,19 +25,21 @@ from dfbnet.engines.calibration.class_guard import ClassGuard
 from dfbnet.engines.calibration.evidence import Evidence
 from dfbnet.engines.calibration.search import candidates
 from dfbnet.engines.calibration.trials import ThresholdTrial
-from dfbnet.engines.evaluation.costs import measure_costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
-from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.task import Classes, Floats, task_of
-from dfbnet.engines.sources.sampling import shuffled_images
-from dfbnet.engines.terminal import run_program, track
-from dfbnet.export import default_bundle
+from dfbnet.engines.terminal import track
 from dfbnet.export.optimizer.candidates.heads import with_own_head
 from dfbnet.export.optimizer.candidates.kind import Body, PricedBody
 from dfbnet.export.optimizer.plan import Plan, compare_bodies
 from dfbnet.export.optimizer.scarce_flags import search_share
 from dfbnet.export.optimizer.targets import Targets
-from support.stored_scores import exit_scores
+from support.stored_scores import (
+    BundleArgument,
+    DataOption,
+    DrawsOption,
+    ScoresOption,
+    StoredScores,
+)
 
 GOAL = Goal("disagreement", 0.02, 0.95)
 
@@ -96,7 +97,7 @@ def proved(
     full: Tensor,
     unused: Classes,
 ) -> ThresholdTrial | None:
-    """What the thresholds that the `unused` images prove do on all the images."""
+    """Proves thresholds on the `unused` images, and tries them on all the images."""
     exits = [*(branch.head()(bodies[branch.priced]) for branch in plan.branches), full]
     task = task_of(metadata.model_copy(update={"gate": plan.gate}))
     everything = ExitAnswers.from_scores(task.scores(torch.stack(exits)).numpy(), task)
@@ -111,30 +112,27 @@ def show_splits(on_all: Floats, on_test: Floats, draws: int, seen: float) -> Non
         f"{GOAL}: of {draws} splits, {len(on_all)} certified and {(on_all > GOAL.bound).sum()} "
         f"broke it on the pool. The test images were over it in {(on_test > GOAL.bound).sum()}, "
         f"and at {seen:.2%} or more in {(on_test >= seen).sum()}; their median was "
-        f"{np.median(on_test):.2%}, and their most {on_test.max():.2%}"
+        f"{np.median(on_test):.2%}, and their maximum {on_test.max():.2%}"
     )
 
 
-def search_guarantee(
-    data: Annotated[Path, typer.Option(help="Images.")],
-    bundle: Annotated[Path | None, typer.Argument(help="By default, the bundled model.")] = None,
-    draws: Annotated[int, typer.Option(min=1)] = 1000,
+def search(
+    data: DataOption,
+    bundle: BundleArgument = None,
+    scores: ScoresOption = None,
+    draws: DrawsOption = 1000,
     size: Annotated[int, typer.Option(help="Images in each draw.")] = 2400,
     test: Annotated[Path | None, typer.Option(help="Other images, to pool with --data.")] = None,
     seen: Annotated[float, typer.Option(help="The share that changed on --test.")] = GOAL.bound,
 ) -> None:
-    """Test the guarantee of `optimize` on real scores."""
-    with Model.load(bundle or default_bundle()) as model:
-        paths = [*shuffled_images(data), *(shuffled_images(test) if test else ())]
-        scores = torch.from_numpy(exit_scores(model, paths))
-        with model.load_full_model() as full:
-            timed = measure_costs(model, full, batch_size=1)
-    costs = np.diff(timed.outcome_ms[:-2], prepend=0) / timed.main_ms
+    """Count how often `optimize` breaks its bound."""
+    stored = StoredScores.load(bundle, *filter(None, (data, test)), cache=scores)
     # The fits are too small to share between threads.
     torch.set_num_threads(1)
     logging.getLogger("dfbnet.export").setLevel(logging.WARNING)
-    logits, run = scores.clamp(min=1e-30).log(), split_again if test else run_draw
-    draw = partial(run, model.bundle.manifest, logits, costs.tolist(), size)
+    logits = torch.from_numpy(stored.scores).clamp(min=1e-30).log()
+    run = split_again if test else run_draw
+    draw = partial(run, stored.model.bundle.manifest, logits, stored.branch_costs, size)
     results = np.array(list(filter(None, map(draw, track(range(draws), "Drawing"))))).T
     if test:
         show_splits(results[0], results[1], draws, seen)
@@ -144,7 +142,3 @@ def search_guarantee(
         f"{GOAL}: broken in {(changed > GOAL.bound).sum()} of {draws} draws of {size} images; "
         f"{len(speedups)} certified, at a median {np.median(speedups):.2f}x"
     )
-
-
-if __name__ == "__main__":
-    run_program(lambda: typer.run(search_guarantee))

@@ -1,7 +1,7 @@
-"""What the bound costs a batch job, and how often an output is past it, on a bundle's real scores.
+"""What the bound costs a batch job, and how often the job's output breaks it.
 
-A job's files are drawn with replacement from `--data`. A drifted file keeps the full model's
-scores, and has another photo's at the early exits. The bundle stays as it was calibrated.
+A job's files are drawn with replacement from the images. A drifted file keeps the full model's
+scores, and has another image's at the early exits. The bundle stays as it was calibrated.
 """
 
 import random
@@ -17,45 +17,49 @@ import typer
 from dfbnet.engines.budget.opening import laxest_thresholds, usual_thresholds
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
-from dfbnet.engines.evaluation.savings import quick_prices
-from dfbnet.engines.images.folders import find_images
 from dfbnet.engines.jobs.bound.promise import Promise
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.task import Classes, Floats, Scores
-from dfbnet.engines.terminal import run_program
-from support.job_replay import Images, ReplayedJob
-from support.stored_scores import exit_scores, traffic_shares, with_another_images_exits
+from support.job_replay import ReplayedJob, ScoredSet
+from support.stored_scores import (
+    BranchCostOption,
+    ClassShareOption,
+    DataOption,
+    ScoresOption,
+    StoredScores,
+    with_swapped_early_scores,
+)
 
-# Files, and runs.
+# The number of runs for each number of files.
 _LIKE_THE_SAMPLE = {3000: 100, 20_000: 20, 100_000: 10}
 _DRIFTED_FILES = 3000
-# How far past the bound fixed thresholds would be. Runs take these in turn, and each of the orders.
+# How far past the bound fixed thresholds would be. Runs cycle through these and the orders.
 _TIMES_THE_BOUND = (1.1, 1.5, 2, 6, 50)
 _ORDERS = ("shuffled", "drift last", "by class")
-# Drifted photos have the early scores of one of this share of the photos, the surest.
-_SUREST = (1, 0.25)
+# A drifted image takes its early scores from this most confident share of the images.
+_DONOR_SHARES = (1, 0.25)
 
 
 @dataclass(frozen=True)
 class Traffic:
-    """The photos come first, and then a drifted copy of each for each of `_SUREST`."""
+    """The images come first, and then a drifted copy of each for each of `_DONOR_SHARES`."""
 
-    images: Images
+    images: ScoredSet
     weights: Floats
-    # Of each image at the fixed thresholds: its exit; and its loss and lost flags, (images, kinds).
+    # At fixed thresholds: each image's exit; and its loss and lost flags, as (images, kinds).
     taken: Classes
     losses: Floats
 
-    def like_the_sample(self, count: int, dice: np.random.Generator) -> Classes:
-        return dice.choice(len(self.weights), count, p=self.weights)
+    def like_the_sample(self, count: int, rng: np.random.Generator) -> Classes:
+        return rng.choice(len(self.weights), count, p=self.weights)
 
-    def drifted(self, run: int, dice: np.random.Generator) -> Classes:
+    def drifted(self, run: int, rng: np.random.Generator) -> Classes:
         """Files drift one by one, until fixed thresholds would be so far past the bound."""
         run, times = divmod(run, len(_TIMES_THE_BOUND))
         run, order = divmod(run, len(_ORDERS))
-        run, copy = divmod(run, len(_SUREST))
+        run, copy = divmod(run, len(_DONOR_SHARES))
         kind, promise = run % self.losses.shape[1], self.images.promise
-        files = self.like_the_sample(_DRIFTED_FILES, dice)
+        files = self.like_the_sample(_DRIFTED_FILES, rng)
         others = files + (1 + copy) * len(self.weights)
         allowed = promise.goal.bound * len(files)
         if kind:
@@ -68,14 +72,16 @@ class Traffic:
         files = np.concatenate([files[count:], others[:count]])
         if _ORDERS[order] == "by class":
             files = files[self.images.scores[-1].argmax(1)[files].argsort(kind="stable")]
-        return dice.permutation(files) if _ORDERS[order] == "shuffled" else files
+        return rng.permutation(files) if _ORDERS[order] == "shuffled" else files
 
 
 def _traffic(model: Model, promise: Promise, scores: Scores, weights: Floats) -> Traffic:
-    dice, task = np.random.default_rng(0), model.chain.task
-    surest = (-ExitAnswers.from_scores(scores, task).confidences[0]).argsort()
-    lenders = (dice.choice(surest[: int(share * len(surest))], len(surest)) for share in _SUREST)
-    images = Images(with_another_images_exits(scores, *lenders), task, promise)
+    rng, task = np.random.default_rng(0), model.chain.task
+    ranked = (-ExitAnswers.from_scores(scores, task).confidences[0]).argsort()
+    donors = (
+        rng.choice(ranked[: int(share * len(ranked))], len(ranked)) for share in _DONOR_SHARES
+    )
+    images = ScoredSet(with_swapped_early_scores(scores, *donors), task, promise)
     taken, _ = images.record.replay((*model.thresholds[:-1], 0))
     places = taken, np.arange(len(taken))
     losses = np.column_stack([images.losses[places], images.record.lost_flags[places]])
@@ -113,38 +119,23 @@ def _report(title: str, runs: Iterator[tuple[float, ...]]) -> None:
     )
 
 
-def job_bound(
-    bundle: Path,
-    data: Annotated[Path, typer.Option(help="Photos.")],
-    keep_scores: Annotated[Path | None, typer.Option(help="An .npz file to reuse.")] = None,
-    branch_cost: Annotated[
-        list[float] | None,
-        typer.Option(help="Each branch's share of the full model's time. By default, as timed."),
-    ] = None,
-    class_share: Annotated[
-        list[float] | None, typer.Option(help="Of the files, for each folder of --data.")
-    ] = None,
-    runs: Annotated[int, typer.Option(min=1, help="On drifted files.")] = 1000,
+def job_budget(
+    bundle: Annotated[Path, typer.Argument(help="A certified bundle.")],
+    data: DataOption,
+    scores: ScoresOption = None,
+    branch_cost: BranchCostOption = None,
+    class_share: ClassShareOption = None,
+    draws: Annotated[int, typer.Option(min=1, help="Drifted jobs. It caps the others too.")] = 1000,
 ) -> None:
-    model, paths = Model.load(bundle, device="cpu"), find_images(data)
-    with model:
-        if not (promise := Promise.of(model.bundle)):
-            raise DfbnetError(f"{bundle} has no bound; `dfbnet calibrate` gives it one")
-        scores = exit_scores(model, paths, keep_scores)
-        if branch_cost:
-            costs = np.cumsum([*branch_cost, 1])
-        else:
-            prices = quick_prices(model)
-            assert prices
-            costs = prices.costs.outcome_ms / prices.costs.main_ms
-    traffic = _traffic(model, promise, scores, traffic_shares(paths, scores, class_share))
+    """Measure what the bound costs a batch job, and count the drifted outputs that break it."""
+    stored = StoredScores.load(bundle, data, cache=scores, branch_costs=branch_cost)
+    model, costs = stored.model, stored.exit_costs
+    if not (promise := Promise.of(model.bundle)):
+        raise DfbnetError(f"{bundle} has no bound; `dfbnet calibrate` gives it one")
+    traffic = _traffic(model, promise, stored.scores, stored.weights(class_share))
     thresholds = usual_thresholds(model, promise.goal), laxest_thresholds(model)
     replay = partial(_runs, traffic, partial(ReplayedJob, traffic.images, *thresholds), costs)
     for count, times in reversed(_LIKE_THE_SAMPLE.items()):
-        draw = partial(lambda count, _, dice: traffic.like_the_sample(count, dice), count)
-        _report(f"{count:,} like the sample", replay(draw, times))
-    _report(f"{_DRIFTED_FILES:,} drifted", replay(traffic.drifted, runs))
-
-
-if __name__ == "__main__":
-    run_program(lambda: typer.run(job_bound))
+        draw = partial(lambda count, _, rng: traffic.like_the_sample(count, rng), count)
+        _report(f"{count:,} like the sample", replay(draw, min(times, draws)))
+    _report(f"{_DRIFTED_FILES:,} drifted", replay(traffic.drifted, draws))

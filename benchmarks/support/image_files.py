@@ -13,13 +13,13 @@ from dfbnet.engines.images.folders import find_images
 ORDINARY_SIZE = (500, 375)
 
 EnlargeOption: TypeAlias = Annotated[
-    bool, typer.Option("--enlarge", help="Send them as JPEGs of 500 by 375, like ordinary photos.")
+    bool, typer.Option("--enlarge", help="Resize the images to JPEGs of 500 by 375 first.")
 ]
 
 
-def read_photos(folder: Path, most: int, enlarge: bool = False) -> list[bytes]:
+def read_images(folder: Path, limit: int, enlarge: bool = False) -> list[bytes]:
     paths = find_images(folder)
-    chosen = random.Random(0).sample(paths, min(len(paths), most))
+    chosen = random.Random(0).sample(paths, min(len(paths), limit))
     return [_enlarged(path) if enlarge else path.read_bytes() for path in chosen]
 
 

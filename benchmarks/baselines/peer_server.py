@@ -11,12 +11,10 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 from dfbnet.engines import DfbnetError
-from support.source_tree import python_path
 
 _FOLDER = Path(__file__).parent
 _START_SECONDS = 120
@@ -24,7 +22,7 @@ _SETTLE_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
-class Contender:
+class PeerServer:
     kind: str
     port: int
     process_group: int
@@ -36,14 +34,11 @@ class Contender:
         os.killpg(self.process_group, signal.SIGCONT)
         self._await_an_answer()
         yield
-        # Behind whatever the load left in its queue.
+        # This request waits behind whatever the load left in the queue.
         self._await_an_answer()
-        # An early exit can overtake some of it. Stopped at work, dfbnet would think itself slow.
+        # An early exit can overtake the queue. Stopped in a launch, dfbnet would time it as slow.
         time.sleep(_SETTLE_SECONDS)
         os.killpg(self.process_group, signal.SIGSTOP)
-
-    def sending(self, requests: Sequence[bytes]) -> Self:
-        return replace(self, requests=requests)
 
     def wrk(self, connections: int, seconds: int) -> dict[str, float]:
         with tempfile.NamedTemporaryFile() as file, self.awake():
@@ -75,12 +70,8 @@ def start(
     batch: int,
     cores: Sequence[int],
     requests: Sequence[bytes],
-    checkout: Path | None = None,
-) -> Iterator[Contender]:
-    """`kind` is a module of this folder and its own arguments, or flags for `dfbnet serve`.
-
-    With a `checkout`, the server's code comes from there.
-    """
+) -> Iterator[PeerServer]:
+    """`kind` is a module of this folder and its own arguments, or options of `dfbnet serve`."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     module, *own = kind.split()
@@ -88,21 +79,20 @@ def start(
     if kind.startswith("--"):
         command = [Path(sysconfig.get_path("scripts"), "dfbnet"), "serve", bundle, *kind.split()]
         command += ["--host", "127.0.0.1", "--port", port, "--threads", len(cores)]
-    environment = os.environ | ({"PYTHONPATH": python_path(checkout)} if checkout else {})
     with tempfile.TemporaryDirectory() as scratch:
         process = subprocess.Popen(
             ["taskset", "-c", ",".join(map(str, cores)), *map(str, command)],
             cwd=_FOLDER.parent,
-            env=environment | {"TMPDIR": scratch},
+            env=os.environ | {"TMPDIR": scratch},
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
         try:
-            contender = Contender(kind, port, process.pid, requests)
-            with contender.awake():
+            server = PeerServer(kind, port, process.pid, requests)
+            with server.awake():
                 pass
-            yield contender
+            yield server
         finally:
             _stop(process, gently="triton" in kind)
 

@@ -1,6 +1,6 @@
 """`dfbnet classify --ray` on a local cluster of two nodes, of which one is killed halfway.
 
-The photos come from a server on loopback, which counts each read, and so knows when that is.
+The images come from a server on loopback, which counts each read, and so knows when that is.
 """
 
 import json
@@ -17,29 +17,28 @@ from typing import Annotated
 import typer
 
 from dfbnet.engines.images.folders import find_images
-from dfbnet.engines.terminal import run_program
 from support.local_ray import local_ray
 
 
-class PhotoServer(ThreadingHTTPServer):
+class ImageServer(ThreadingHTTPServer):
     request_queue_size = 256
 
-    def __init__(self, photos: list[Path]) -> None:
+    def __init__(self, images: list[Path]) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.photos = photos
+        self.images = images
         self.reads: list[int] = []
         self.is_halfway = threading.Event()
-        self.urls = [f"http://127.0.0.1:{self.server_port}/{n}" for n in range(len(photos))]
+        self.urls = [f"http://127.0.0.1:{self.server_port}/{n}" for n in range(len(images))]
 
 
 class _Handler(BaseHTTPRequestHandler):
-    server: PhotoServer
+    server: ImageServer
 
     def do_GET(self) -> None:
         self.server.reads.append(number := int(self.path[1:]))
-        if 2 * len(self.server.reads) >= len(self.server.photos):
+        if 2 * len(self.server.reads) >= len(self.server.images):
             self.server.is_halfway.set()
-        content = self.server.photos[number].read_bytes()
+        content = self.server.images[number].read_bytes()
         self.send_response(200)
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
@@ -51,16 +50,19 @@ class _Handler(BaseHTTPRequestHandler):
 
 def lost_node(
     bundle: Path,
-    data: Annotated[Path, typer.Option(help="Photos.")],
-    out: Annotated[Path, typer.Option(help="A .jsonl file, whose rows end in photos' numbers.")],
+    data: Annotated[Path, typer.Option(help="Images.")],
+    out: Annotated[
+        Path, typer.Option(help="A .jsonl file, whose URLs end in the images' numbers.")
+    ],
 ) -> None:
-    with local_ray() as environment, PhotoServer(find_images(data)) as server:
+    """Kill one of two Ray nodes halfway through a job, and count each image's rows."""
+    with local_ray() as environment, ImageServer(find_images(data)) as server:
         # Before Ray is imported, as it reads some of them then.
         os.environ.update(environment)
         from ray.cluster_utils import Cluster
 
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        (listed := Path(environment["HOME"], "photos.txt")).write_text("\n".join(server.urls))
+        (listed := Path(environment["HOME"], "images.txt")).write_text("\n".join(server.urls))
         node = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 2**30}
         cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
         try:
@@ -83,7 +85,7 @@ def lost_node(
             server.shutdown()
     rows = Counter(json.loads(line)["file"] for line in out.read_text().splitlines())
     report = {
-        "photos": len(server.urls),
+        "images": len(server.urls),
         "with_exactly_one_row": sum(rows[url] == 1 for url in server.urls),
         "read_again": len(server.reads) - len(set(server.reads)),
         "killed_after_seconds": round(killed_after),
@@ -91,7 +93,3 @@ def lost_node(
         "summary": summary,
     }
     print(json.dumps(report, indent=2))
-
-
-if __name__ == "__main__":
-    run_program(lambda: typer.run(lost_node))

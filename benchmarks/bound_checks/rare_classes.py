@@ -1,8 +1,7 @@
-"""What the class guard saves of a small class, and what it costs in speed.
+"""How many of a small class's answers the class guard saves, and what it costs in speed.
 
-Each draw calibrates on one set of images, and is judged on others, with the guard and without it.
-With no bundle, the traffic is simulated. With one, each draw calibrates on three quarters of a
-folder, and the rest judges.
+Each draw calibrates on one set of images and is tested on others, with and without the guard.
+With --data, three quarters of the folder calibrate. Without it, the traffic is simulated.
 """
 
 from collections.abc import Iterable, Iterator
@@ -21,8 +20,13 @@ from dfbnet.engines.evaluation.class_losses import COLLAPSE, ClassLosses
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.runtime.task import Classes, Scores, task_of
-from dfbnet.engines.terminal import run_program, track
-from support.stored_scores import DataOption, ScoresOption, real_scores
+from dfbnet.engines.terminal import track
+from support.stored_scores import (
+    BundleArgument,
+    DrawsOption,
+    ScoresOption,
+    StoredScores,
+)
 
 SAMPLE, UNSEEN = 2400, 40_000
 # About 14 answers in a sample.
@@ -31,9 +35,9 @@ SIMULATED_COSTS = Costs(np.array([0.1, 1.1, 1.1]), main_ms=1)
 
 
 @dataclass(frozen=True)
-class Draw:
+class GuardTrial:
     guarded: list[int]
-    # Each is on the unseen images: without the guard, and with it.
+    # On the unseen images: without the guard, and with it.
     speedups: tuple[float, float]
     lost: tuple[Classes, Classes]
     answers: Classes
@@ -41,7 +45,7 @@ class Draw:
 
 def run_draws(
     metadata: ModelMetadata, pairs: Iterable[tuple[Scores, Scores]], costs: Costs
-) -> Iterator[Draw]:
+) -> Iterator[GuardTrial]:
     """Each pair has the scores of a sample and of unseen images."""
     task, goal = task_of(metadata.with_guard(None)), Goal.for_task(metadata.task, None, None, 0.95)
     for sample, unseen in pairs:
@@ -50,7 +54,7 @@ def run_draws(
         chosen, plain = proof.chosen, ExitAnswers.from_scores(unseen, task)
         guarded = ExitAnswers.from_scores(unseen, task_of(metadata.with_guard(chosen.guard)))
         before, after = plain.replay(chosen.proved)[0], guarded.replay(chosen.thresholds)[0]
-        yield Draw(
+        yield GuardTrial(
             [*chosen.guard.cuts] if chosen.guard else [],
             (costs.speedup(before), costs.speedup(after)),
             (
@@ -61,7 +65,7 @@ def run_draws(
         )
 
 
-def speed(draws: list[Draw]) -> str:
+def speed(draws: list[GuardTrial]) -> str:
     before, after = np.array([draw.speedups for draw in draws]).T
     cost = 1 - after / before
     return (
@@ -72,7 +76,7 @@ def speed(draws: list[Draw]) -> str:
 
 
 def simulated_scores(classes: int, images: int, seed: int) -> Scores:
-    """Class 1 is rare, and exit 1 leans towards taking it for class 0."""
+    """Class 1 is rare, and exit 1 tends to mistake it for class 0."""
     random = np.random.default_rng(seed)
     shares = np.full(classes, (1 - RARE_SHARE) / (classes - 1))
     shares[1] = RARE_SHARE
@@ -105,23 +109,26 @@ def simulate(classes: int, count: int) -> None:
 
 
 def rare_classes(
-    bundle: Annotated[Path | None, typer.Argument(help="With none, a simulation.")] = None,
-    data: DataOption = None,
+    bundle: BundleArgument = None,
+    data: Annotated[Path | None, typer.Option(help="Images. By default, a simulation.")] = None,
     scores: ScoresOption = None,
-    draws: Annotated[int, typer.Option(min=1)] = 200,
+    draws: DrawsOption = 200,
 ) -> None:
-    """Measure the class guard."""
-    if bundle is None:
+    """Measure what the class guard saves and costs."""
+    if data is None:
+        if bundle:
+            raise typer.BadParameter("a bundle needs --data")
         for classes in (2, 20):
             simulate(classes, draws)
         return
-    metadata, pool, costs = real_scores(bundle, data, scores)
+    stored = StoredScores.load(bundle, data, cache=scores)
+    pool = stored.scores
     size = pool.shape[1] * 3 // 4
     orders = (
         np.random.default_rng(n).permutation(pool.shape[1]) for n in track(range(draws), "Drawing")
     )
     pairs = ((pool[:, order[:size]], pool[:, order[size:]]) for order in orders)
-    found = list(run_draws(metadata, pairs, costs))
+    found = list(run_draws(stored.model.bundle.manifest, pairs, stored.costs))
     print(f"Samples of {size:,} images: {speed(found)}")
     counts = [
         (draw.answers[n], draw.lost[0][n], draw.lost[1][n])
@@ -135,7 +142,3 @@ def rare_classes(
             f"Of {answers:,} unseen answers, the guarded classes lose {before / answers:.1%} "
             f"without the guard and {after / answers:.1%} with it"
         )
-
-
-if __name__ == "__main__":
-    run_program(lambda: typer.run(rare_classes))

@@ -1,39 +1,41 @@
-"""How far the probabilities of early answers lie from the full model's, on real scores.
+"""How far the probabilities of early answers are from the full model's.
 
-A bundle's early exits stand for branches with their own heads. Each draw makes a plan of them on
-one part of a folder, as `optimize` does, and the rest judges it: as the search leaves it, at the
-temperature that best foretells the full model's top class, and as it is exported.
+A bundle's early exits stand for branches with their own heads. Each draw fits a plan on one part
+of the images, as `optimize` does, and tests the exported plan on the rest.
 """
 
 from functools import partial
-from pathlib import Path
-from typing import Annotated
 
 import numpy as np
 import torch
-import typer
 from torch import Tensor, nn
 
+from bound_checks.search import stored_rows
 from dfbnet.engines.bundle.model_metadata import ModelMetadata
 from dfbnet.engines.calibration.uncertified import fastest_within
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.runtime.task import task_of, to_logits
-from dfbnet.engines.terminal import run_program, track
+from dfbnet.engines.terminal import track
 from dfbnet.export.optimizer.candidates.heads import with_head
 from dfbnet.export.optimizer.candidates.kind import Body, PricedBody
 from dfbnet.export.optimizer.plan import Plan
 from dfbnet.export.optimizer.targets import Targets
-from search_guarantee import stored_rows
-from support.stored_scores import DataOption, ScoresOption, real_scores
+from support.stored_scores import (
+    BundleArgument,
+    DataOption,
+    DrawsOption,
+    ScoresOption,
+    StoredScores,
+)
 
 # About what 1,200 images can prove to be within 2%.
 CHANGED = 0.013
 ACCEPT_ABOVE = 0.8
 
 
-def judged(metadata: ModelMetadata, plan: Plan, logits: Tensor, costs: Costs) -> list[float]:
-    """The early-exit rate, two mean differences, and the shares that cross each way."""
+def evaluate(metadata: ModelMetadata, plan: Plan, logits: Tensor, costs: Costs) -> list[float]:
+    """The early-exit rate, two mean differences, and the shares that cross the cut up and down."""
     task = task_of(metadata.model_copy(update={"gate": plan.gate}))
     early = (item.head()(rows) for item, rows in zip(plan.branches, logits, strict=False))
     scores = task.scores(torch.stack([*early, logits[-1]])).numpy()
@@ -49,45 +51,37 @@ def judged(metadata: ModelMetadata, plan: Plan, logits: Tensor, costs: Costs) ->
 
 
 @torch.no_grad()
-def run_draw(metadata: ModelMetadata, logits: Tensor, costs: Costs, seed: int) -> list[list[float]]:
+def run_draw(stored: StoredScores, seed: int) -> list[float]:
+    metadata = stored.model.bundle.manifest.with_guard(None)
+    logits = torch.from_numpy(to_logits(stored.scores, metadata.task)).float()
     order = np.random.default_rng(seed).permutation(logits.shape[1])
     search, unseen = np.split(order, [min(len(order) // 2, 1200)])
     task = task_of(
         metadata.model_copy(update={"gate": metadata.gate.model_copy(update={"weights": ()})})
     )
     targets = Targets.of(task, partial(stored_rows, logits[-1]), search.tolist())
-    prices = np.diff(costs.outcome_ms[:-2], prepend=0) / costs.main_ms
     bodies = (
         PricedBody(Body("", nn.Identity(), fork=n), partial(stored_rows, logits[n]), price)
-        for n, price in enumerate(prices.tolist())
+        for n, price in enumerate(stored.branch_costs)
     )
     plan = Plan.of(
         [with_head(body, nn.Identity(), targets, "") for body in bodies], targets, CHANGED
     )
-    return [
-        judged(metadata, item, logits[:, unseen], costs) for item in (plan, plan.unbiased(CHANGED))
-    ]
+    return evaluate(metadata, plan.unbiased(CHANGED), logits[:, unseen], stored.costs)
 
 
 def probabilities(
-    bundle: Path,
-    data: DataOption = None,
+    data: DataOption,
+    bundle: BundleArgument = None,
     scores: ScoresOption = None,
-    draws: Annotated[int, typer.Option(min=1)] = 20,
+    draws: DrawsOption = 20,
 ) -> None:
     """Measure the bias of early probabilities."""
-    metadata, pool, costs = real_scores(bundle, data, scores)
-    logits = torch.from_numpy(to_logits(pool, metadata.task)).float()
-    draw = partial(run_draw, metadata.with_guard(None), logits, costs)
-    means = np.mean([draw(seed) for seed in track(range(draws), "Drawing")], axis=0)
-    for name, row in zip(("In the search", "Exported"), means, strict=True):
-        rate, of_class, of_top, skip, gain = row
-        print(
-            f"{name}: {rate:.1%} leave early. Their top probability is {of_class:+.3f} from the "
-            f"full model's for that class, and {of_top:+.3f} from its top one. Of 800 photos, "
-            f"{800 * skip:.1f} rise above {ACCEPT_ABOVE} and {800 * gain:.1f} fall below it"
-        )
-
-
-if __name__ == "__main__":
-    run_program(lambda: typer.run(probabilities))
+    stored = StoredScores.load(bundle, data, cache=scores)
+    results = [run_draw(stored, seed) for seed in track(range(draws), "Drawing")]
+    rate, of_class, of_top, rise, fall = np.mean(results, axis=0)
+    print(
+        f"{rate:.1%} leave early. Their top probability is {of_class:+.3f} from the "
+        f"full model's for that class, and {of_top:+.3f} from its top one. Of 800 images, "
+        f"{800 * rise:.1f} rise above {ACCEPT_ABOVE} and {800 * fall:.1f} fall below it"
+    )

@@ -1,0 +1,1 @@
+"""The subcommands of bound.py. The tests of the statistics use these too."""
