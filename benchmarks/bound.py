@@ -15,10 +15,12 @@ from bound_checks.server_budget import server_budget
 from dfbnet.engines.terminal import run_program
 
 program = typer.Typer(help=__doc__, add_completion=False, pretty_exceptions_enable=False)
+certificate = program.command(rich_help_panel="The certificate")
 for check in (calibration, search, bursts, grouping_cost, rare_classes, probabilities):
-    program.command(rich_help_panel="The certificate")(check)
-for check in (server_budget, job_budget):
-    program.command(rich_help_panel="The error budget")(check)
+    certificate(check)
+error_budget = program.command(rich_help_panel="The error budget")
+error_budget(server_budget)
+error_budget(job_budget)
 
 if __name__ == "__main__":
     run_program(program)

@@ -57,12 +57,12 @@ def optimize(
     *,
     costs: Annotated[str, typer.Option(help=COSTS_HELP)],
     network: Annotated[str, typer.Option(help="The model's name in the table.")],
-    **options: Any,
+    **flags: Any,
 ) -> None:
     """Optimize for a GPU that need not be here, with no int8, and print the result as JSON."""
     from dfbnet.export.optimizer.pipeline import run
 
-    settings = parse_settings(options | {"precision": "fp32"})
+    settings = parse_settings(flags | {"precision": "fp32"})
     print(run(settings, read_costs(costs, network)).model_dump_json(indent=2))
 
 

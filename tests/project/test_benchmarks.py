@@ -6,13 +6,15 @@ from functools import partial
 
 import pytest
 
+from batch_jobs import _main_process_seconds, _write_shard
 from dfbnet.engines import DfbnetError
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.scheduler import MIN_WAIT
 from dfbnet.export.doctor.report import CostTable, NetworkCost
 from dfbnet.export.optimizer.result import BodyProfile
 from gpu_forecast import forecast, read_costs
-from helpers import ROOT, encode, forcing, run
+from helpers import ROOT, encode, forcing
+from latency import SAMPLES
 from scheduler_simulation import LARGE_SECONDS, LARGE_SHARES, by_padded_size, nearly_flat, simulate
 from served import compare, requests_of
 from support import breakdown
@@ -111,6 +113,7 @@ def test_a_forecast_job_runs_at_the_slowest_of_its_parts():
 
 
 @pytest.mark.slow
-def test_the_simulated_gpu_runs_a_real_job():
-    options = ("--data", ROOT / "benchmarks/samples", "--count", 1, "--rounds", 1)
-    assert "The median of this tree" in run("benchmarks/batch_jobs.py", "shards", *options).stdout
+def test_a_real_job_runs_on_the_simulated_gpu(tmp_path):
+    _write_shard(shard := tmp_path / "shard.tar", [(SAMPLES / "coffee.jpg").read_bytes()])
+    # It fails unless the job writes a row for each record.
+    assert _main_process_seconds(ROOT, shard, copies=1, bundle=None, cascade=False) > 0
