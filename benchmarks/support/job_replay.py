@@ -50,7 +50,7 @@ class ReplayedJob:
         self.images, self._thresholds, self.exits = images, (usual, most_permissive), len(usual)
         self.files: list[int] = []
         self.rows: list[Answer] = []
-        # The numbers of the rows whose files are gone.
+        # Those whose files are gone, by number.
         self.deleted: set[int] = set()
         self.history, self.read_again = History(), 0
         flags = [flag.class_id for flag in images.task.spec.flags]
