@@ -202,7 +202,7 @@ def gpu(stand_in, driver_library):
 @pytest.fixture
 def gpu_clock(stand_in, monkeypatch):
     """A GPU on which a bundle's graphs cost what those of the large simulation do."""
-    from merging import BATCH, LARGE_SECONDS
+    from scheduler_simulation import BATCH, LARGE_SECONDS
 
     seconds = {f"segment-{n}": full / BATCH for n, full in enumerate(LARGE_SECONDS, 1)}
     seconds["main"] = seconds["segment-3"]

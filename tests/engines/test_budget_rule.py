@@ -5,12 +5,12 @@ import math
 import numpy as np
 import pytest
 
+from bound_checks.server_budget import IN_FLIGHT, most_past, replay, with_disguised_flags
 from dfbnet.engines.budget.rule import ErrorBudget, Terms, charge, new_state
 from dfbnet.engines.budget.sampling_bounds import interval
 from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.runtime.task import ONE_LABEL, task_of
-from error_budget import IN_FLIGHT, most_past, replay, with_disguised_flags
 from helpers import metadata_of, rare_class_scores
 
 GOAL = Goal("disagreement", 0.02, 0.95)

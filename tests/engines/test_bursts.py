@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 from scipy.stats import binomtest
 
+from bound_checks.calibration import simulated_model
 from dfbnet.engines import DfbnetError
 from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.calibration.bounds import is_proved, is_refuted, share_interval
@@ -22,7 +23,6 @@ from dfbnet.engines.evaluation.scored_images import ScoredImages
 from dfbnet.engines.images import groups as grouping
 from dfbnet.engines.images.groups import group_files, group_sequence, thumbnail
 from dfbnet.engines.runtime.task import task_of
-from guarantee import simulated_model
 from helpers import metadata_of, rare_class_scores
 
 SIDE = 48

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+from bound_checks.calibration import run_trials, simulated_model
 from dfbnet.engines import DfbnetError
 from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.calibration import certify as calibration
@@ -21,7 +22,6 @@ from dfbnet.engines.calibration.uncertified import reach_speedup
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.runtime.task import ONE_LABEL
-from guarantee import run_trials, simulated_model
 
 RISKS = ["disagreement", "accuracy_loss"]
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from scipy.special import expit, softmax
 
+from bound_checks.rare_classes import SIMULATED_COSTS, run_draws, simulated_scores
 from dfbnet.engines import Classifier, DfbnetError
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.goal import Goal
@@ -20,7 +21,6 @@ from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.runtime.task import ONE_LABEL, task_of
 from dfbnet.export.exporter import export_bundle
 from helpers import PREPROCESSING, edit_manifest, save_images
-from rare_classes import SIMULATED_COSTS, run_draws, simulated_scores
 from torch_fixtures import command, quick_tracing  # noqa: F401
 
 GOAL = Goal("disagreement", 0.02, 0.95)

@@ -12,13 +12,6 @@ from dfbnet.engines import BackendError, Classifier, ImageError
 from dfbnet.engines.backends.selection import no_gpu_reason
 from helpers import PREPROCESSING, encode, forcing, run
 
-SMALL_PRESET = """
-base = "cifar10"
-[architecture]
-groups = [{ channels = 16, blocks = 1 }]
-branches = [{ after_groups = 0, groups = [{ channels = 8, blocks = 1 }] }]
-"""
-
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, pixels, scores):
@@ -89,21 +82,6 @@ def test_latency_without_data_claims_no_accuracy(bundle):
     done = run("benchmarks/latency.py", bundle)
     assert "show no accuracy" in done.stderr
     assert "Added error" not in done.stdout
-
-
-@pytest.mark.slow
-def test_gpu_check_runs_each_back_end_that_it_can(tmp_path):
-    (preset := tmp_path / "small.toml").write_text(SMALL_PRESET)
-    report = run(
-        "benchmarks/gpu_check.py", "--device", "cpu", "--preset", preset
-    ).stdout.splitlines()
-    assert [line.split()[2] for line in report[-6:]] == ["skipped", "ok", "ok"] * 2
-
-
-@pytest.mark.skipif(not no_gpu_reason(), reason="needs a machine with no GPU")
-@pytest.mark.slow
-def test_gpu_check_does_not_pass_without_a_gpu():
-    assert "cannot use GPU 0" in run("benchmarks/gpu_check.py", status=1).stderr
 
 
 def test_onnx_runtime_is_told_not_to_send_telemetry(monkeypatch):

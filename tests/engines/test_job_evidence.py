@@ -15,7 +15,7 @@ from dfbnet.engines.jobs.bound.rounds import DOUBTS, Round, Rounds
 from dfbnet.engines.jobs.outcomes import Answer, Audit
 from dfbnet.engines.runtime.task import ONE_LABEL, task_of
 from helpers import metadata_of
-from support.job_replay import Images, ReplayedJob
+from support.job_replay import ReplayedJob, ScoredSet
 
 SURE, UNSURE, HARD, SURE_AND_WRONG, UNSURE_AND_WRONG, FLAGGED = range(6)
 EARLY, FULL = [0.001, 0.06, 0.4, 0.001, 0.06, 0.9], [0, 0, 0, 1, 1, 1]
@@ -30,7 +30,7 @@ def seeded():
 
 
 def new_job(task=ONE_LABEL, promise=PROMISE):
-    return ReplayedJob(Images(SCORES, task, promise), (0.9, 0), (0.5, 0))
+    return ReplayedJob(ScoredSet(SCORES, task, promise), (0.9, 0), (0.5, 0))
 
 
 def files_of(counts):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from bound_checks.calibration import run_trials
 from dfbnet.engines import DfbnetError
 from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.calibration import certify as calibration
@@ -12,7 +13,6 @@ from dfbnet.engines.evaluation.class_losses import class_facts, collapse_warning
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.runtime.task import ONE_LABEL, task_of
-from guarantee import run_trials
 from helpers import metadata_of, rare_class_scores
 
 COSTS = Costs(np.array([0.1, 1.1, 1.1]), main_ms=1)

@@ -20,7 +20,7 @@ from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.task import ONE_LABEL
 from dfbnet.export.exporter import export_bundle
 from helpers import forcing
-from merging import BATCH, LARGE_SECONDS, LARGE_SHARES, by_padded_size, simulate
+from scheduler_simulation import BATCH, LARGE_SECONDS, LARGE_SHARES, by_padded_size, simulate
 from torch_fixtures import quick_tracing  # noqa: F401
 
 ONE_RUN_A_ROUND = Effort(seconds=0, rounds=5)

@@ -19,7 +19,7 @@ from dfbnet.engines.runtime.chain import Chain
 
 log = logging.getLogger(__name__)
 
-# Drawn by benchmarks/probe_jpegs.py: each sampling of colour, grey, a turned one and a large one.
+# Drawn by tests/draw_probe_jpegs.py: each sampling of colour, grey, a turned one and a large one.
 PROBES = resources.files(__package__) / "probes"
 # In levels of 255, at any pixel. Two sound decoders differ by 3, which a filter may sharpen.
 TOLERANCE = 6
