@@ -1,4 +1,4 @@
-"""`dfbnet optimize`, planning at a GPU's costs from a table. Its speed-ups are forecasts.
+"""Runs `dfbnet optimize` with a GPU's costs from a table, so its speed-ups are forecasts.
 
 The table is timm's, or the one that `dfbnet doctor --bench --json` measured on a GPU. timm's is
 for compiled PyTorch in mixed precision on an RTX 4090, at batch 1,024:
@@ -46,7 +46,7 @@ def read_costs(source: str, model: str) -> TableCosts:
 
 
 def forecast(table: TableCosts, exits: Sequence[BodyProfile], shares: Sequence[float]) -> float:
-    """Against the model in fp16. A branch on the trunk is charged for the trunk as its own."""
+    """The speed-up over the full model in fp16. A branch on the trunk pays for the trunk."""
     time, left = 0.0, 1.0
     for profile, answers in zip(exits, shares, strict=False):
         time, left = time + table.of_body(profile) * left, left - answers
