@@ -63,7 +63,7 @@ def test_the_page_of_commands_is_current():
 def test_every_command_that_is_shown_parses():
     commands = make_commands.commands()
     start = "|".join(commands)
-    text = "".join(page.read_text() for page in WITH_EXAMPLES)
+    text = "".join(page.read_text() for page in WITH_EXAMPLES).replace("\\\n", "")
     shown = re.findall(rf"^(?: +|\$ )?({start})\b(.*)$", text, re.MULTILINE)
     assert len(shown) > 50
     for name, rest in shown:
