@@ -12,11 +12,12 @@ from functools import partial
 import pytest
 import torch
 
+from dfbnet.engines.child_process import ChildError
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation import full_queue
 from dfbnet.export.doctor import examination, isolation, networks
 from dfbnet.export.doctor.examination import examine
-from dfbnet.export.doctor.isolation import TaskError, TaskTimeoutError, isolated, streamed
+from dfbnet.export.doctor.isolation import TaskTimeoutError, isolated, streamed
 from dfbnet.export.doctor.text import report_lines
 from dfbnet.export.doctor.workloads import Network
 from helpers import eventually
@@ -30,14 +31,14 @@ def examine_here(bundle_in, shared_exports, monkeypatch, tmp_path):
         try:
             return task()
         except DfbnetError as error:
-            raise TaskError(str(error)) from error
+            raise ChildError(str(error)) from error
 
     def copy_bundle(preset, precision, out):
         shutil.copytree(bundle_in[precision], out)
 
     monkeypatch.setattr(isolation, "_in_a_process", in_this_process)
     monkeypatch.setattr(examination, "export_for_checks", copy_bundle)
-    monkeypatch.setattr(examination, "_MOST_PROCESSES", 1)
+    monkeypatch.setattr(examination, "_MAX_PROCESSES", 1)
     return partial(examine, scratch=tmp_path, precisions=("fp32", "fp16"))
 
 
@@ -74,7 +75,7 @@ def test_checks_that_do_not_fit_in_the_time_are_skipped(examine_here):
     assert "\n".join(report_lines(report)).count("the time was up") == 2
 
 
-def test_a_gpu_that_nothing_suits_is_a_problem_with_a_remedy_for_each(gpu, examine_here):
+def test_a_gpu_that_nothing_suits_is_a_problem_with_a_fix_for_each(gpu, examine_here):
     gpu.driver_version = 12040
     report = examine_here(None, precisions=["fp32"])
     assert (report.device, len(report.problems)) == ("cpu", 1)
@@ -85,14 +86,14 @@ def test_a_gpu_that_nothing_suits_is_a_problem_with_a_remedy_for_each(gpu, exami
 @pytest.mark.parametrize(
     ("task", "timeout", "cause"),
     [
-        (partial(signal.raise_signal, signal.SIGKILL), 60, "crashed with SIGKILL"),
-        (partial(os._exit, 3), 60, "crashed with status 3"),
+        (partial(signal.raise_signal, signal.SIGKILL), 60, "was killed by SIGKILL"),
+        (partial(os._exit, 3), 60, "ended with status 3"),
         (partial(int, "x"), 60, "ValueError: invalid literal"),
         (partial(time.sleep, 600), 0.5, "stopped after 0.5 s"),
     ],
 )
 def test_a_task_that_goes_wrong_is_reported(task, timeout, cause):
-    with pytest.raises(TaskError, match=cause):
+    with pytest.raises(ChildError, match=cause):
         isolated(task, timeout)
 
 

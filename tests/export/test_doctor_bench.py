@@ -15,12 +15,13 @@ from PIL import Image
 
 from dfbnet.engines.backends.decoding import codec
 from dfbnet.engines.bundle.files import sha256_of
+from dfbnet.engines.child_process import ChildError
 from dfbnet.engines.errors import BackendError, DfbnetError
 from dfbnet.engines.evaluation import full_queue
 from dfbnet.engines.evaluation.timing import Effort, time_interleaved
 from dfbnet.export.doctor import bench, bundles, examination, isolation, workloads
 from dfbnet.export.doctor.bench import BenchRequest, run_bench
-from dfbnet.export.doctor.isolation import TaskError, TaskTimeoutError
+from dfbnet.export.doctor.isolation import TaskTimeoutError
 from dfbnet.export.doctor.photos import drawn_photos
 from dfbnet.export.doctor.report import CostTable, NetworkCost
 from dfbnet.export.doctor.step_names import Step
@@ -60,13 +61,13 @@ def run_here(monkeypatch, tmp_path, out, shown):
         try:
             return task(*arguments)
         except DfbnetError as error:
-            raise error if isinstance(error, TaskError) else TaskError(str(error)) from None
+            raise error if isinstance(error, ChildError) else ChildError(str(error)) from None
 
     monkeypatch.setattr(isolation, "_in_a_process", lambda task, _: here(task))
     monkeypatch.setattr(bench, "streamed", lambda task, receive, _: here(task, receive))
     monkeypatch.setattr(bench, "STEP_SECONDS", 1e6)
     for module in (examination, costs):
-        monkeypatch.setattr(module, "_MOST_PROCESSES", 1)
+        monkeypatch.setattr(module, "_MAX_PROCESSES", 1)
     # A step changes these for its process.
     monkeypatch.setattr(tempfile, "tempdir", tempfile.gettempdir())
     monkeypatch.setenv("TMPDIR", tempfile.gettempdir())
@@ -130,7 +131,7 @@ def test_on_a_gpu_the_best_back_end_is_timed_with_no_checks(gpu, run_here, shown
 
 @pytest.mark.slow
 @can_decode
-def test_a_back_end_that_fails_is_passed_over_and_torch_does_the_steps(gpu, run_here):
+def test_a_back_end_that_fails_is_skipped_and_torch_does_the_steps(gpu, run_here):
     gpu.compute_capability, gpu.onnxruntime_loads_cuda = (9, 0), False
     report, _ = run_here("costs", "cascade", "job")
     assert verdicts(report) == {"costs": "ok", "cascade": "ok", "job": "ok"}
@@ -168,7 +169,7 @@ def test_a_missing_library_skips_only_its_own_step_or_column(gpu, run_here, monk
 
 
 @pytest.mark.slow
-def test_the_users_bundle_is_timed_on_their_photos_and_unchanged(
+def test_the_users_bundle_is_timed_on_their_images_and_unchanged(
     gpu, run_here, own_bundle, own_photos, shown
 ):
     def contents():
@@ -180,7 +181,7 @@ def test_the_users_bundle_is_timed_on_their_photos_and_unchanged(
     setup = report.benchmarks[0].setup
     # TensorRT is the back end that writes into a bundle.
     assert (setup.backend, setup.weights, setup.is_imposed) == ("tensorrt", "own", False)
-    assert setup.photos == "20 of your photos"
+    assert setup.photos == "20 of your images"
     assert [row.network for row in report.costs.networks][:-1] == [f"segment {n}" for n in "123"]
     assert "accuracy" not in "\n".join(shown)
 

@@ -9,7 +9,14 @@ from dfbnet.engines import BackendError
 from dfbnet.engines.model import Model
 from dfbnet.server.core.errors import DeadlineError, UnknownModelError
 from dfbnet.server.workers.link import Link
-from dfbnet.server.workers.messages import Describe, Done, FlushCounts, Metrics, ToOwner, ToWorker
+from dfbnet.server.workers.messages import (
+    Done,
+    FlushCounts,
+    GetModelInfo,
+    MetricsReply,
+    ToOwner,
+    ToWorker,
+)
 from dfbnet.server.workers.remote_host import RemoteHost
 from helpers import run_in_process
 
@@ -26,10 +33,10 @@ def linked(scenario):
                 case "refuse":
                     raise UnknownModelError("no model \udcff")
                 case "garble":
-                    return Metrics(object())
+                    return MetricsReply(object())
                 case "hang":
                     await asyncio.Event().wait()
-            return Metrics(message.model.encode())
+            return MetricsReply(message.model.encode())
         finally:
             ended.append(message.model)
 
@@ -46,14 +53,14 @@ def linked(scenario):
 
 def test_a_handler_that_raises_fails_only_its_own_call(caplog):
     async def scenario(worker, *_):
-        worker.tell(Describe("crash"))
+        worker.tell(GetModelInfo("crash"))
         with pytest.raises(RuntimeError, match="raised KeyError"):
-            await worker.call(Describe("crash"), Done)
+            await worker.call(GetModelInfo("crash"), Done)
         with pytest.raises(RuntimeError, match="raised AttributeError"):
-            await worker.call(Describe("garble"), Metrics)
+            await worker.call(GetModelInfo("garble"), MetricsReply)
         with pytest.raises(UnknownModelError, match="no model"):
-            await worker.call(Describe("refuse"), Done)
-        assert (await worker.call(Describe("x" * 10**6), Metrics)).text == b"x" * 10**6
+            await worker.call(GetModelInfo("refuse"), Done)
+        assert (await worker.call(GetModelInfo("x" * 10**6), MetricsReply)).text == b"x" * 10**6
 
     linked(scenario)
     assert caplog.text.count("KeyError: 'a bug'") == 2
@@ -62,10 +69,10 @@ def test_a_handler_that_raises_fails_only_its_own_call(caplog):
 def test_a_call_that_times_out_is_cancelled_at_the_other_end():
     async def scenario(worker, _, ended):
         with pytest.raises(DeadlineError, match=r"within 0\.05 s"):
-            await worker.ask(Describe("hang"), Done, 0.05)
+            await worker.ask(GetModelInfo("hang"), Done, 0.05)
         while not ended:
             await asyncio.sleep(0.001)
-        assert (await worker.call(Describe("next"), Metrics)).text == b"next"
+        assert (await worker.call(GetModelInfo("next"), MetricsReply)).text == b"next"
 
     linked(scenario)
 
@@ -76,7 +83,7 @@ def test_calls_fail_and_release_what_they_hold_when_the_other_end_is_gone():
         asyncio.get_running_loop().call_later(0.01, owner.close)
         for _ in range(2):
             with pytest.raises(BackendError, match="has ended"):
-                await worker.call(Describe("hang"), Done, lambda: released.append(True))
+                await worker.call(GetModelInfo("hang"), Done, lambda: released.append(True))
         assert len(released) == 2
 
     linked(scenario)

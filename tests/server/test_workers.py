@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 import numpy as np
 import pytest
-from probes import CLOSE, metric
+from probes import CLOSE, is_running, metric
 
 from dfbnet.server.settings import Limits
 from dfbnet.server.workers.slots import Slots
@@ -21,12 +21,6 @@ from support.raw_http import post
 
 def classify(client, image, **options):
     return client.post("/classify", content=encode(image), params=options, headers=CLOSE)
-
-
-def is_running(pid):
-    with suppress(FileNotFoundError, ProcessLookupError):
-        return Path(f"/proc/{pid}/stat").read_text().split()[2] != "Z"
-    return False
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +57,7 @@ def test_errors_come_through_as_in_one_process(client, pixels):
     assert client.get("/model", params={"model": "other"}).status_code == 404
 
 
-def test_the_queue_is_the_whole_servers_and_a_killed_worker_gives_its_room_back(client, pixels):
+def test_the_queue_is_the_whole_servers_and_a_killed_worker_gives_its_share_back(client, pixels):
     server, head = client.server, post("/classify", bytes(2**20 + 1))
     with socket.create_connection(("127.0.0.1", server.port)) as stalled:
         stalled.sendall(head[:-1])
@@ -83,14 +77,14 @@ def test_the_queue_is_the_whole_servers_and_a_killed_worker_gives_its_room_back(
 
 @pytest.mark.slow
 def test_a_second_server_cannot_join_the_port(client, bundle):
-    flags = ("--workers", 2, "--port", client.server.port)
-    assert "already in use" in run("dfbnet", "serve", bundle, *flags, status=1).stderr
+    options = ("--workers", 2, "--port", client.server.port)
+    assert "already in use" in run("dfbnet", "serve", bundle, *options, status=1).stderr
 
 
 @pytest.mark.slow
 def test_a_reload_to_larger_images_loses_no_request(own_bundle, replace_model, pixels, tmp_path):
-    flags = ("--workers", 2, "--audit-rate", 1, "--sample-folder", tmp_path, "--sample-rate", 1)
-    with serving(own_bundle, *flags) as client, ThreadPoolExecutor(4) as pool:
+    options = ("--workers", 2, "--audit-rate", 1, "--sample-folder", tmp_path, "--sample-rate", 1)
+    with serving(own_bundle, *options) as client, ThreadPoolExecutor(4) as pool:
         for image in pixels[:10]:
             classify(client, image)
         assert client.server.finished_audit()["sampled"] == 10
@@ -125,8 +119,8 @@ def test_with_the_owner_go_the_workers_and_all_shared_memory(bundle, pixels):
 
 @pytest.mark.slow
 def test_work_that_expires_in_a_stopped_owner_is_dropped_and_its_slots_come_back(bundle, pixels):
-    flags = ("--workers", 2, "--deadline", 1, "--max-queue", 2, "--max-images", 1)
-    with serving(bundle, *flags) as client:
+    options = ("--workers", 2, "--deadline", 1, "--max-queue", 2, "--max-images", 1)
+    with serving(bundle, *options) as client:
         with ExitStack() as stack:
             os.kill(client.server.pid, signal.SIGSTOP)
             stack.callback(os.kill, client.server.pid, signal.SIGCONT)
@@ -141,8 +135,8 @@ def test_work_that_expires_in_a_stopped_owner_is_dropped_and_its_slots_come_back
 
 @pytest.mark.slow
 def test_mixed_traffic_a_kill_reloads_and_a_shutdown_confuse_nothing(bundle):
-    flags = ("--requests", 1000, "--seconds", 1, "--reloads", 2, "--workers", 2)
-    lines = run("benchmarks/endurance.py", bundle, *flags).stdout.splitlines()
+    options = ("--requests", 1000, "--seconds", 1, "--reloads", 2, "--workers", 2)
+    lines = run("benchmarks/endurance.py", bundle, *options).stdout.splitlines()
     counts = dict(line.split()[:2] for line in lines if line.startswith("  "))
     assert int(counts["right"]) + int(counts["abandoned"]) + int(counts["unanswered"]) == 1000
     # One for each connection that the killed worker had.

@@ -8,7 +8,7 @@ from dfbnet.engines.runtime.probes import Probes
 
 
 def measure_agreement(bundle: Path, backend: str, device: DeviceChoice) -> tuple[float, float]:
-    """The difference that comes nearest to its tolerance, and that tolerance. Past it, raises."""
+    """The difference that is nearest to its tolerance, and that tolerance. Raises if over it."""
     pairs: list[tuple[float, float]] = []
     for main_only in (False, True):
         model = Model.load(bundle, backend=backend, device=device, main_only=main_only)

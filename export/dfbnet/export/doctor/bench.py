@@ -8,12 +8,13 @@ from time import monotonic
 from typing import TypeAlias
 
 from dfbnet.engines.backends.selection import DeviceChoice
+from dfbnet.engines.child_process import ChildError
 from dfbnet.engines.sources.listing import find_sources
 from dfbnet.export.doctor import text
 from dfbnet.export.doctor.bench_text import TITLES, ending_line, section_lines
 from dfbnet.export.doctor.bundles import working_copy
 from dfbnet.export.doctor.examination import examine
-from dfbnet.export.doctor.isolation import TaskError, TaskSkippedError, TaskTimeoutError, streamed
+from dfbnet.export.doctor.isolation import TaskSkippedError, TaskTimeoutError, streamed
 from dfbnet.export.doctor.report import Report, Section, StepResult, StepVerdict
 from dfbnet.export.doctor.results_file import ResultsFile, read_results
 from dfbnet.export.doctor.step_names import Step
@@ -28,7 +29,7 @@ STEP_SECONDS = 120.0
 class BenchRequest:
     bundle: Path | None
     data: str | None
-    # With none, it runs every step and then the checks.
+    # If empty, every step runs, and then the checks.
     only: Sequence[Step]
     backend: str
     device: DeviceChoice
@@ -36,7 +37,7 @@ class BenchRequest:
 
 
 def run_bench(request: BenchRequest, scratch: Path, show: Show) -> tuple[Report, tuple[str, ...]]:
-    """All that the file now holds, and the problems of this run alone."""
+    """Everything that the results file now holds, and the problems of this run alone."""
     earlier = read_results(request.out)
     bundle = request.bundle and working_copy(request.bundle, scratch / "bundle")
     if request.data:
@@ -77,7 +78,7 @@ def _run(step: Step, context: StepContext, results: ResultsFile, show: Show) -> 
     def receive(section: Section) -> None:
         nonlocal latest
         latest = section
-        # The file says this for good if the command is killed.
+        # This stays in the file if the command is killed.
         record("partial", "it did not run to its end")
         for line in section_lines(section):
             if line not in shown:
@@ -89,6 +90,6 @@ def _run(step: Step, context: StepContext, results: ResultsFile, show: Show) -> 
         result = record("ok", None)
     except (TaskTimeoutError, TaskSkippedError) as error:
         result = record("partial" if latest else "skipped", str(error))
-    except TaskError as error:
+    except ChildError as error:
         result = record("failed", str(error))
     show(ending_line(result))

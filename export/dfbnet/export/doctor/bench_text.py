@@ -98,7 +98,7 @@ def _decoding_lines(row: DecodeTiming) -> Iterator[str]:
     if row.no_gpu_reason:
         yield f"The GPU's decoder is skipped: {row.no_gpu_reason}"
     names = ("kB", "ms, 1 core", f"/s, {row.cores} cores", "/s, GPU", "GPU takes", "levels off")
-    yield f"{'photos':28}" + "".join(f"{name:>13}" for name in names)
+    yield f"{'images':28}" + "".join(f"{name:>13}" for name in names)
     cells = [f"{row.mean_bytes / 1000:,.0f}", f"{row.one_core_ms:.2f}"]
     cells.append(f"{row.cpu_per_second:,.0f}")
     if row.gpu_per_second:

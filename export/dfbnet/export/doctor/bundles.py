@@ -26,8 +26,8 @@ def export_for_checks(preset: str, precision: Precision, out: Path) -> None:
     from dfbnet.models.synthetic import synthetic_pixels, untrained_checkpoint
     from dfbnet.models.training.presets.catalogue import find_preset
 
-    preprocessing = find_preset(preset)
-    checkpoint = untrained_checkpoint(preprocessing.architecture, preprocessing.preprocessing)
+    found = find_preset(preset)
+    checkpoint = untrained_checkpoint(found.architecture, found.preprocessing)
     with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
         checkpoint.save(source := Path(scratch, "checkpoint.safetensors"))
         data = Path(scratch) if precision in QUANTISED else None
@@ -43,7 +43,7 @@ def export_for_checks(preset: str, precision: Precision, out: Path) -> None:
 
 
 def built_in_bundle(precision: Precision) -> Path:
-    """With random weights. It is cached, so that a later step spends its time on timing."""
+    """A bundle with random weights, cached so that a later step spends its time on timing."""
     design = workloads.MODEL, workloads.BRANCH, workloads.PHOTO, FORMAT_VERSION
     key = hashlib.sha256(repr(design).encode()).hexdigest()[:12]
     out = cache_folder() / "doctor" / f"{precision}-{key}"
@@ -54,14 +54,14 @@ def built_in_bundle(precision: Precision) -> Path:
     from dfbnet.export.exporter import export_bundle
 
     log.info("Exporting a bundle with random weights. If the time runs out, run the step again")
-    # Tracing is half of the work. It is kept, as each engine is, for a step that is run again.
+    # Tracing is half of the work, so it is cached, like each engine, for a step that is run again.
     if not (source := out.with_name(f"{key}.safetensors")).exists():
         random_checkpoint(workloads.MODEL, workloads.BRANCH).save(source)
     return export_bundle(source, out, precision, max_batch=MAX_BATCH, device="cpu").bundle.folder
 
 
 def working_copy(source: Path, folder: Path) -> Path:
-    """Of the user's bundle, to which a load would add engines and a lock."""
+    """Copies the user's bundle, since loading it would add engines and a lock."""
     bundle = Bundle.open(source)
     files = source / MANIFEST, *map(bundle.path, bundle.manifest.files)
     for path in (*files, *filter(Path.is_file, (source / ENGINES).glob("*"))):

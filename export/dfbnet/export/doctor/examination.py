@@ -1,4 +1,4 @@
-"""The order of the checks. Whatever one of them does, the others keep their results."""
+"""Runs the checks. If one crashes or hangs, the others keep their results."""
 
 import logging
 import math
@@ -14,21 +14,22 @@ from typing import Literal, TypeAlias, get_args
 from dfbnet.engines.backends.devices.discovery import has_a_driver
 from dfbnet.engines.backends.selection import BACKENDS, DeviceChoice
 from dfbnet.engines.bundle.manifest import QUANTISED, Precision
+from dfbnet.engines.child_process import ChildError
 from dfbnet.engines.cores import usable_cores
 from dfbnet.export.doctor import machine
 from dfbnet.export.doctor.agreement import measure_agreement
 from dfbnet.export.doctor.bundles import export_for_checks
-from dfbnet.export.doctor.isolation import TaskError, TaskTimeoutError, isolated
+from dfbnet.export.doctor.isolation import TaskTimeoutError, isolated
 from dfbnet.export.doctor.report import Agreement, GpuInfo, Report
 
 log = logging.getLogger(__name__)
 
 # By back end: why it cannot use the device at all, under None, and in each precision.
-Obstacles: TypeAlias = dict[str, dict[Precision | None, str | None]]
+UnusableReasons: TypeAlias = dict[str, dict[Precision | None, str | None]]
 
 # An export can take 2 GB, and a check holds a CUDA context.
-_MOST_PROCESSES = 8
-_ON_CPU: Obstacles = {
+_MAX_PROCESSES = 8
+_ON_CPU: UnusableReasons = {
     "tensorrt": {None: "it needs a GPU"},
     "onnxruntime": {},
     "torch": dict.fromkeys(QUANTISED, "it has no int8"),
@@ -42,19 +43,19 @@ def examine(
     preset: str = "cifar10",
     seconds: float = math.inf,
 ) -> Report:
-    """With no `precisions`, it only describes the machine. Checks past `seconds` are skipped."""
+    """With no `precisions`, only describes the machine. Checks past `seconds` are skipped."""
     deadline, index = monotonic() + seconds, choice if isinstance(choice, int) else 0
-    gpu, obstacle, obstacles = _inspect_gpu(index)
-    device: int | Literal["cpu"] = "cpu" if obstacle or choice == "cpu" else index
+    gpu, no_gpu_reason, unusable = _inspect_gpu(index)
+    device: int | Literal["cpu"] = "cpu" if no_gpu_reason or choice == "cpu" else index
     problems = []
-    if obstacle and choice != "cpu" and (choice is not None or gpu or has_a_driver()):
-        problems.append(f"cannot use GPU {index}: {obstacle}")
+    if no_gpu_reason and choice != "cpu" and (choice is not None or gpu or has_a_driver()):
+        problems.append(f"cannot use GPU {index}: {no_gpu_reason}")
 
     agreement = list[Agreement]()
     # A GPU that was asked for by number is never swapped for the CPU.
     if precisions and choice in (None, device):
         with _pool() as pool:
-            found = _ON_CPU if device == "cpu" else obstacles
+            found = _ON_CPU if device == "cpu" else unusable
             agreement = _Checks(device, found, scratch, pool, deadline).run(preset, precisions)
     problems += filter(None, (check.problem for check in agreement))
     return Report(
@@ -63,48 +64,50 @@ def examine(
         versions=machine.package_versions(),
         nvidia_driver=machine.nvidia_driver_version(),
         gpu=gpu,
-        no_gpu_reason=obstacle,
+        no_gpu_reason=no_gpu_reason,
         device=device,
-        unusable_reasons={name: found[None] for name, found in obstacles.items()},
+        unusable_reasons={name: found[None] for name, found in unusable.items()},
         agreement=tuple(agreement),
         problems=tuple(problems),
     )
 
 
 def _pool() -> Executor:
-    return ThreadPoolExecutor(min(usable_cores(), _MOST_PROCESSES))
+    return ThreadPoolExecutor(min(usable_cores(), _MAX_PROCESSES))
 
 
-def _inspect_gpu(index: int) -> tuple[GpuInfo | None, str | None, Obstacles]:
+def _inspect_gpu(index: int) -> tuple[GpuInfo | None, str | None, UnusableReasons]:
     """The GPU; why no back end can use it, if so; and why each cannot."""
     try:
         gpu = isolated(partial(machine.describe_gpu, index))
-    except TaskError as error:
+    except ChildError as error:
         return None, str(error), {name: {None: "there is no GPU to use"} for name in BACKENDS}
     with _pool() as pool:
         each = pool.map(partial(_unusable_reasons, index), BACKENDS)
-        obstacles = dict(zip(BACKENDS, each, strict=True))
-    is_useless = all(found[None] for found in obstacles.values())
-    return gpu, "no back end suits it" if is_useless else None, obstacles
+        unusable = dict(zip(BACKENDS, each, strict=True))
+    is_unusable = all(found[None] for found in unusable.values())
+    return gpu, "no back end suits it" if is_unusable else None, unusable
 
 
 def _unusable_reasons(index: int, backend: str) -> dict[Precision | None, str | None]:
     try:
         return isolated(partial(machine.unusable_reasons, backend, index))
-    except TaskError as error:
+    except ChildError as error:
         return {None: f"{backend} does not load: {error}"}
 
 
 @dataclass(frozen=True)
 class _Checks:
     device: int | Literal["cpu"]
-    obstacles: Obstacles
+    unusable: UnusableReasons
     scratch: Path
     pool: Executor
     deadline: float
 
     def run(self, preset: str, precisions: Sequence[Precision]) -> list[Agreement]:
-        usable = [item for item in precisions if not all(self._skips(b, item) for b in BACKENDS)]
+        usable = [
+            item for item in precisions if not all(self._skip_reason(b, item) for b in BACKENDS)
+        ]
         log.info("Exporting %d bundles", len(usable))
         bundles = {item: self.pool.submit(self._export, preset, item) for item in usable}
         checks = [
@@ -114,14 +117,14 @@ class _Checks:
         ]
         return [check.result() for check in checks]
 
-    def _skips(self, backend: str, precision: Precision) -> str | None:
-        return self.obstacles[backend].get(None) or self.obstacles[backend].get(precision)
+    def _skip_reason(self, backend: str, precision: Precision) -> str | None:
+        return self.unusable[backend].get(None) or self.unusable[backend].get(precision)
 
     def _export(self, preset: str, precision: Precision) -> Path:
         try:
             task = partial(export_for_checks, preset, precision, out := self.scratch / precision)
             isolated(task, deadline=self.deadline)
-        except TaskError as error:
+        except ChildError as error:
             raise type(error)(f"the export failed: {error}") from error
         return out
 
@@ -129,13 +132,13 @@ class _Checks:
         self, bundles: dict[Precision, Future[Path]], backend: str, precision: Precision
     ) -> Agreement:
         result = partial(Agreement, backend=backend, precision=precision)
-        if reason := self._skips(backend, precision):
+        if reason := self._skip_reason(backend, precision):
             return result(verdict="skipped", reason=reason)
         try:
             task = partial(measure_agreement, bundles[precision].result(), backend, self.device)
             log.info("Checking %s in %s", backend, precision)
             difference, tolerance = isolated(task, deadline=self.deadline)
-        except TaskError as error:
+        except ChildError as error:
             if isinstance(error, TaskTimeoutError) and monotonic() >= self.deadline:
                 return result(verdict="skipped", reason="the time was up; run `dfbnet doctor`")
             return result(verdict="failed", reason=str(error))

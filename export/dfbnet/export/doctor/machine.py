@@ -45,7 +45,7 @@ def describe_gpu(index: int) -> GpuInfo:
 
 
 def unusable_reasons(backend: str, index: int) -> dict[Precision | None, str | None]:
-    """Why it cannot use the GPU: at all, under None, and in each precision."""
+    """Why the back end cannot use the GPU: at all, under None, and in each precision."""
     properties = find_gpu(open_driver(), index)
     return {
         item: unusable_reason(backend, properties, item) for item in (None, *get_args(Precision))

@@ -22,7 +22,7 @@ from dfbnet.models.tracing.capture import capture
 
 @torch.no_grad()
 def random_checkpoint(model: Network, *branches: Network) -> Checkpoint:
-    """As `optimize` lays out branches that fork at the pixels. Their exits are closed."""
+    """With branches that fork at the pixels, as `optimize` lays them out, and closed exits."""
     preprocessing = workloads.PHOTO
     images = Normalise(preprocessing)(synthetic_pixels(BATCH, preprocessing)).contiguous()
     *heads, full = (
@@ -55,7 +55,7 @@ def untrained(network: Network, images: Tensor) -> nn.Module:
     built = seeded(network.name)
     if hasattr(built, "set_input_size"):
         built.set_input_size(img_size=size)  # type: ignore[operator]
-    return settled(
+    return with_norm_statistics(
         nn.Sequential(InputAdapter(workloads.PHOTO, workloads.PHOTO, size), built), images
     )
 
@@ -67,8 +67,8 @@ def seeded(name: str) -> nn.Module:
 
 
 @torch.no_grad()
-def settled(network: nn.Module, images: Tensor) -> nn.Module:
-    """With the batch norms' statistics of these images, so that no activation overflows fp16."""
+def with_norm_statistics(network: nn.Module, images: Tensor) -> nn.Module:
+    """Sets the batch norms' statistics from these images, so that no activation overflows fp16."""
     norms = [layer for layer in network.modules() if isinstance(layer, nn.BatchNorm2d)]
     for norm in norms:
         # timm starts some at zero, and a GPU multiplies zeros faster than real weights.

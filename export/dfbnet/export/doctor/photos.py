@@ -1,4 +1,4 @@
-"""The JPEGs that `--bench` times: drawn ones, or a sample of the user's."""
+"""The images that `--bench` times: synthetic ones like a camera's JPEGs, or the user's."""
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
@@ -18,10 +18,10 @@ from dfbnet.engines.sources.sampling import shuffled_images
 
 log = logging.getLogger(__name__)
 
-# Photo `n` leans to the colour `n % len(TINTS)`, which gives `optimize` classes to learn.
+# Image `n` is tinted with the colour `n % len(TINTS)`, which gives `optimize` classes to learn.
 TINTS = np.array([(50, -25, -25), (-25, 50, -25), (-25, -25, 50), (0, 0, 0)])
 _QUALITY = 90
-# Decoding takes time by the byte. This much grain gives a camera's 2 to 3 bits a pixel.
+# Decoding time grows with the bytes. This much grain gives a camera's 2 to 3 bits a pixel.
 _GRAIN = 7
 
 
@@ -37,9 +37,9 @@ def drawn_photos(size: tuple[int, int], count: int, folder: Path) -> Photos:
     return Photos(f"{count} drawn JPEGs of {size[0]}x{size[1]}", files)
 
 
-def own_photos(source: str, most: int, preprocessing: Preprocessing, folder: Path) -> Photos:
-    """Copies of those that can be read, so that no step times remote storage."""
-    sample, files = shuffled_images(source, most), list[Path]()
+def own_photos(source: str, limit: int, preprocessing: Preprocessing, folder: Path) -> Photos:
+    """Local copies of the readable images, so that no step times remote storage."""
+    sample, files = shuffled_images(source, limit), list[Path]()
     decoded = (item for chunk in decode_files(sample, preprocessing) for item in chunk)
     for file, pixels in zip(sample, decoded, strict=True):
         if isinstance(pixels, ImageError):
@@ -49,7 +49,7 @@ def own_photos(source: str, most: int, preprocessing: Preprocessing, folder: Pat
             write_private(files[-1], file.read_bytes())
     if not files:
         raise DfbnetError(f"{source} holds no image that can be read")
-    return Photos(f"{len(files)} of your photos", files)
+    return Photos(f"{len(files)} of your images", files)
 
 
 def _draw(size: tuple[int, int], folder: Path, number: int) -> Path:

@@ -33,9 +33,9 @@ class Agreement(Frozen):
     backend: str
     precision: Precision
     verdict: Verdict
-    # Why it was skipped, or failed.
+    # Why the check was skipped, or failed.
     reason: str | None = None
-    # From PyTorch's probabilities in fp32, at the exit that comes nearest to its tolerance.
+    # From PyTorch's fp32 probabilities, at the exit that is nearest to its tolerance.
     difference: float | None = None
     tolerance: float | None = None
 
@@ -58,9 +58,9 @@ class Setup(Frozen):
     photos: str
     backend: str
     precision: Precision
-    # By exit, as measured on these photos. Fused answers count for the last.
+    # By exit, as measured on these images. Fused answers count for the last exit.
     exit_ratios: tuple[float, ...]
-    # The thresholds were set to give that share, so the figures say nothing of accuracy.
+    # The thresholds were set to give those ratios, so the figures say nothing of accuracy.
     is_imposed: bool
 
 
@@ -119,7 +119,7 @@ class NetworkCost(Frozen):
 
 class CostTable(Frozen):
     backend: str
-    # Of the networks that are not in int8.
+    # For the networks that are not in int8.
     precision: Precision
     verdict: Verdict
     reason: str | None = None
@@ -137,7 +137,7 @@ class DecodeTiming(Frozen):
     gpu_per_second: float | None = None
     # The share of the files that the GPU's decoder takes. The CPU would decode the others.
     gpu_share: float | None = None
-    # From the CPU's pixels, in levels of 255, at the worst pixel.
+    # The largest difference from the CPU's pixels, in levels of 255.
     gpu_distance: int | None = None
     # Why the GPU's decoder was not timed.
     no_gpu_reason: str | None = None
@@ -145,7 +145,7 @@ class DecodeTiming(Frozen):
 
 class JobTiming(_WithRatios):
     setup: Setup
-    # Of the cascade and of the full model alike.
+    # For both the cascade and the full model.
     decode_on: str
     end_to_end: EndToEnd
 
@@ -157,13 +157,13 @@ class JobTiming(_WithRatios):
 
 class Served(Frozen):
     answers: int
-    # Requests that got any other status than 200.
+    # Requests that got a status other than 200.
     refused: int
     per_second: float
     median_ms: float
     p99_ms: float
     early_exit_rate: float
-    # Of one core. Near 1, the client is the limit.
+    # As a share of one core. Near 1, the client is the limit.
     client_busy: float
 
 
@@ -184,9 +184,9 @@ class OptimizeRun(Frozen):
     model: str
     photos: str
     backend: str
-    # Of each stage that has ended, in order.
+    # For each stage that has ended, in order.
     stage_seconds: dict[str, float] = Field(default_factory=dict)
-    # These are None until it has ended. With no exits, `obstacle` says why none paid.
+    # These are None until the run ends. With no exits, `obstacle` says why none saved time.
     exits: tuple[str, ...] | None = None
     obstacle: str | None = None
     speedup: float | None = None

@@ -1,4 +1,4 @@
-"""The JSON file of `--bench`. It is whole at every moment, and a later run adds to it."""
+"""The JSON file of `--bench`. It is replaced atomically, and a later run adds to it."""
 
 import json
 from collections.abc import Sequence
@@ -13,11 +13,11 @@ from dfbnet.export.doctor.report import Benchmark, CostTable, Report, Section, S
 from dfbnet.export.doctor.step_names import Step
 
 _FIELDS = {step: step.value for step in Step} | {Step.CASCADE: "benchmarks"}
-_REMEDY = "choose another file with --out, or remove it"
+_FIX = "choose another file with --out, or remove it"
 
 
 def read_results(path: Path) -> Report | None:
-    """None if there are none yet. It raises for a file that must not be replaced."""
+    """None if there are no results yet. Raises for a file that must not be replaced."""
     require_writable(path)
     if not path.exists():
         return None
@@ -26,11 +26,11 @@ def read_results(path: Path) -> Report | None:
     except (ValueError, KeyError, TypeError):
         is_ours = False
     if not is_ours:
-        raise DfbnetError(f"{path} is not from `dfbnet doctor --bench`; {_REMEDY}")
+        raise DfbnetError(f"{path} is not from `dfbnet doctor --bench`; {_FIX}")
     try:
         return Report.model_validate_json(path.read_bytes())
     except ValidationError as error:
-        raise DfbnetError(f"{path} cannot be read ({first_problem(error)}); {_REMEDY}") from None
+        raise DfbnetError(f"{path} cannot be read ({first_problem(error)}); {_FIX}") from None
 
 
 class ResultsFile:
@@ -39,13 +39,13 @@ class ResultsFile:
         self._machine_problems = machine.problems
         if earlier:
             if (theirs := _hardware(earlier)) != (ours := _hardware(machine)):
-                raise DfbnetError(f"{path} has results for {theirs}, not {ours}; {_REMEDY}")
+                raise DfbnetError(f"{path} has results for {theirs}, not {ours}; {_FIX}")
             kept = ("agreement", "steps", *_FIELDS.values())
             self.report = machine.model_copy(update={key: getattr(earlier, key) for key in kept})
         self._save()
 
     def record(self, step: Step, result: StepResult, section: Section | None) -> None:
-        """In place of all that the file had of this step."""
+        """Replaces everything that the file had for this step."""
         field = _FIELDS[step]
         value = _with_verdict(section, result) if section else Report.model_fields[field].default
         self._save(**{field: value, "steps": self.report.steps | {step: result}})
@@ -74,7 +74,7 @@ def _hardware(report: Report) -> str:
 
 
 def _with_verdict(section: object, result: StepResult) -> object:
-    """These two have a verdict of their own, which is "ok" for any rows that can be used."""
+    """`CostTable` and `Benchmark` have their own verdict, which is "ok" with any usable rows."""
     if isinstance(section, tuple):
         return tuple(_with_verdict(item, result) for item in section)
     if not isinstance(section, CostTable | Benchmark):

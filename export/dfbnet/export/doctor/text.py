@@ -18,8 +18,8 @@ def machine_lines(report: Report) -> Iterator[str]:
         )
         driver = report.nvidia_driver or "of unknown version"
         yield f"Driver {driver}, for CUDA up to {gpu.cuda}, through {gpu.driver_library}"
-        for backend, obstacle in report.unusable_reasons.items():
-            yield f"  {backend:12}{printable(obstacle) if obstacle else 'can use it'}"
+        for backend, reason in report.unusable_reasons.items():
+            yield f"  {backend:12}{printable(reason) if reason else 'can use it'}"
     else:
         if report.nvidia_driver:
             yield f"Driver {report.nvidia_driver}"
@@ -28,8 +28,8 @@ def machine_lines(report: Report) -> Iterator[str]:
 
 def agreement_line(check: Agreement) -> str:
     verdict = "FAILED" if check.verdict == "failed" else check.verdict
-    grounds = check.reason or f"{check.difference:.1e} from PyTorch ({check.tolerance:g} allowed)"
-    return f"{check.backend:13}{check.precision:20}{verdict:9}{printable(grounds)}"
+    detail = check.reason or f"{check.difference:.1e} from PyTorch ({check.tolerance:g} allowed)"
+    return f"{check.backend:13}{check.precision:20}{verdict:9}{printable(detail)}"
 
 
 def agreement_lines(report: Report) -> Iterator[str]:

@@ -7,7 +7,7 @@ from dfbnet.engines.bundle.model_metadata import Preprocessing
 
 @dataclass(frozen=True)
 class Network:
-    # As timm calls it.
+    # timm's name for it.
     name: str
     size: int = 224
     int8: bool = False
@@ -22,8 +22,8 @@ _VIT, _RESNET_50, _DENSENET = "vit_base_patch16_224", "resnet50", "densenet121"
 
 PHOTO = Preprocessing(size=224, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 
-# The first exit of the plan that ResNet-50 got for ImageNet in docs/results.md, and its share.
-MODEL, BRANCH, EARLY_SHARE = Network(_RESNET_50), Network(_MOBILENET_V3, 160), 0.57
+# The first exit that `optimize` chose for ResNet-50 on ImageNet, and its early-exit rate.
+MODEL, BRANCH, EARLY_EXIT_RATE = Network(_RESNET_50), Network(_MOBILENET_V3, 160), 0.57
 
 _SMALL = (_MOBILENET_V4, _MOBILENET_V3, _EFFICIENTNET, _RESNET_18)
 # The first is the baseline. A forecast can do without the last ones, if the time runs out.

@@ -1,4 +1,4 @@
-"""The owner's end of the links: a worker's calls go to the `LocalHost`, and a reload to them."""
+"""The owner's end of the links: workers' calls go to the `LocalHost`, and reloads to workers."""
 
 import asyncio
 import socket
@@ -17,12 +17,12 @@ from dfbnet.server.workers.image_slots import ImageSlots
 from dfbnet.server.workers.link import Link, Respond
 from dfbnet.server.workers.messages import Reply, ToOwner, ToWorker
 
-# For a busy worker's counts. Those that come later are in the next reading.
+# The wait for a busy worker's counts. Counts that come later are in the next reading.
 _COUNTS_SECONDS = 0.25
 
 
-class Connection:
-    """What the owner has of one worker."""
+class WorkerConnection:
+    """The owner's state for one worker."""
 
     def __init__(self, dispatcher: "Dispatcher", slots: ImageSlots) -> None:
         self.slots = slots
@@ -38,24 +38,24 @@ class Dispatcher:
         self._host = host
         # A request ends on the generation that it began on.
         self._generations = {host.models.generation: host.models}
-        self._connections: set[Connection] = set()
+        self._connections: set[WorkerConnection] = set()
         host.on_reload.append(self._switch_models)
 
-    async def connect(self, end: socket.socket, slots: ImageSlots) -> Connection:
-        connection = Connection(self, slots)
+    async def connect(self, end: socket.socket, slots: ImageSlots) -> WorkerConnection:
+        connection = WorkerConnection(self, slots)
         await connection.link.open(end)
         self._connections.add(connection)
         connection.link.tell(self._use_models())
         return connection
 
-    def disconnect(self, connection: Connection) -> None:
+    def disconnect(self, connection: WorkerConnection) -> None:
         self._connections.remove(connection)
         connection.link.close()
 
     def begin(
-        self, caller: Connection, message: ToOwner, respond: Respond
+        self, caller: WorkerConnection, message: ToOwner, respond: Respond
     ) -> Callable[[], None] | None:
-        """Takes on the call that every request makes, for which a task would double the cost."""
+        """Handles `Infer`, which every request sends, and whose cost a task would double."""
         if not isinstance(message, messages.Infer):
             return None
         model = self._generations[message.generation].find(message.model)
@@ -64,23 +64,23 @@ class Dispatcher:
         on_done = partial(_respond_with, respond, model)
         return model.submit(images, message.thresholds, message.trial, on_done)
 
-    async def handle(self, caller: Connection, message: ToOwner) -> Reply | None:
+    async def handle(self, caller: WorkerConnection, message: ToOwner) -> Reply | None:
         host = self._host
         match message:
             case messages.Infer():
-                raise AssertionError("`begin` takes it")
+                raise AssertionError("`begin` handles it")
             case messages.CheckHealth():
                 await host.check_health()
-            case messages.Describe(name):
-                return messages.Description(await host.describe(name))
+            case messages.GetModelInfo(name):
+                return messages.ModelInfoReply(await host.describe(name))
             case messages.GetHistory(name):
-                return messages.Past(await host.history(name))
+                return messages.HistoryReply(await host.history(name))
             case messages.GetUsage(name):
                 await self._gather_counts()
-                return messages.Usage(await host.usage(name))
+                return messages.UsageReply(await host.usage(name))
             case messages.GetMetrics():
                 await self._gather_counts()
-                return messages.Metrics(await host.metrics())
+                return messages.MetricsReply(await host.metrics())
             case messages.KeepSample(name, scores, file, base64):
                 host.keep_sample(name, file or base64, scores)
             case messages.AddCounts(statuses, stages):
@@ -100,12 +100,12 @@ class Dispatcher:
     async def _switch_models(self) -> None:
         """Returns once no worker has a request for the old models."""
 
-        async def switch(connection: Connection) -> None:
+        async def switch(connection: WorkerConnection) -> None:
             try:
-                # With no time limit: if it hangs, the heartbeat ends it, and so this call.
+                # With no time limit: the heartbeat kills a hung worker, which ends this call.
                 await connection.link.call(self._use_models(), messages.Done)
             except Exception:
-                # It has ended or cannot take them, and its replacement starts with the new ones.
+                # The worker has ended or cannot switch. Its replacement starts with the new models.
                 connection.link.close()
 
         (old,), new = self._generations, self._host.models
@@ -116,7 +116,7 @@ class Dispatcher:
     async def _gather_counts(self) -> None:
         """A late call is not cancelled, or a worker that is always behind would never count."""
 
-        async def flush(connection: Connection) -> None:
+        async def flush(connection: WorkerConnection) -> None:
             with suppress(DfbnetError):
                 await connection.link.call(messages.FlushCounts(), messages.Done)
 
@@ -131,7 +131,7 @@ def _respond_with(respond: Respond, model: Deployment, outcome: Outcome) -> None
     if isinstance(outcome, Exception):
         respond(outcome)
     else:
-        respond(messages.Inferred([*map(_as_message, outcome)], model.sample_chance))
+        respond(messages.InferReply([*map(_as_message, outcome)], model.sample_chance))
 
 
 def _as_message(answer: Prediction | DfbnetError) -> messages.ImageAnswer | messages.Failed:

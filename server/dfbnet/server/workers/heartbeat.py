@@ -1,7 +1,7 @@
 """Tells a worker that hangs from one that is busy.
 
-Time is counted in the owner's own beats, so none passes while the whole server is paused. Nor does
-the time count in which a worker waits for a core, so a busy machine makes it slow, and never hung.
+Time is counted in the owner's own beats, so none passes while the whole server is paused. The time
+that a worker waits for a core does not count either, so a busy machine never makes it seem hung.
 """
 
 import asyncio
@@ -15,15 +15,15 @@ from dfbnet.server.settings import Settings
 from dfbnet.server.workers.messages import Pong
 
 _BEATS_TO_TIMEOUT = 10
-# Imports can be slow, and it answers no ping before they end.
+# Imports can be slow, and a worker answers no ping before they end.
 _START_SECONDS = 120
 
 
 async def until_hung(pid: int, ping: Callable[[], Awaitable[Pong]], settings: Settings) -> str:
-    """Returns what is wrong with the worker."""
+    """Returns once the worker hangs, with what is wrong."""
     timeout, busy_timeout = settings.worker_timeout, settings.busy_timeout
     beat = timeout / _BEATS_TO_TIMEOUT
-    patience, stall = max(busy_timeout, _START_SECONDS), _Stopwatch(pid, beat)
+    busy_limit, stall = max(busy_timeout, _START_SECONDS), _Stopwatch(pid, beat)
     while True:
         answer, silence = asyncio.create_task(_answer(ping)), _Stopwatch(pid, beat)
         try:
@@ -35,11 +35,11 @@ async def until_hung(pid: int, ping: Callable[[], Awaitable[Pong]], settings: Se
                 if silence.idle_beats >= _BEATS_TO_TIMEOUT:
                     return f"has neither answered nor run for {timeout:g} s"
                 # The same limit, since a decoder holds the GIL for part of each image.
-                if silence.seconds >= patience:
-                    return f"runs, but has not answered for {patience:g} s"
+                if silence.seconds >= busy_limit:
+                    return f"runs, but has not answered for {busy_limit:g} s"
         finally:
             answer.cancel()
-        patience = busy_timeout
+        busy_limit = busy_timeout
         if answer.result().is_decoding_stalled:
             stall.tick()
         else:
@@ -52,7 +52,7 @@ async def _answer(ping: Callable[[], Awaitable[Pong]]) -> Pong:
     try:
         return await ping()
     except DfbnetError:
-        # Its link has closed, so all that it may still do is exit.
+        # The link has closed, so all that the worker may still do is exit.
         return await asyncio.Future()
 
 
@@ -63,14 +63,14 @@ class _Stopwatch:
         self._pid, self._beat = pid, beat
         self._cpu_seconds: float | None = None
         self.seconds = 0.0
-        # The last ones in a row in which no thread ran, or waited for a core or a disk.
+        # The latest consecutive beats in which no thread ran, or waited for a core or a disk.
         self.idle_beats = 0
 
     def tick(self) -> None:
         try:
             cpu_seconds, runnable, on_disk = _activity(self._pid)
         except OSError:
-            # It or a thread has just ended, or we have no descriptor to spare.
+            # The process or one of its threads has just ended, or no descriptor is free.
             return
         before, self._cpu_seconds = self._cpu_seconds, cpu_seconds
         if before is not None:

@@ -14,12 +14,12 @@ from dfbnet.server.workers.slots import Slots
 
 class ImageSlots:
     def __init__(self, limits: Limits, descriptors: Sequence[int | None] = (None, None)) -> None:
-        # Apart, since the memory of the pixels is pinned whole, and files can make theirs large.
+        # Separate, since all the pixels' memory is pinned, and JPEG files can take much more.
         self._pixels, self._files = (Slots(limits, descriptor) for descriptor in descriptors)
         self.descriptors = self._pixels.descriptor, self._files.descriptor
 
     def write(self, images: Sequence[Prepared]) -> tuple[list[int | JpegSlot], Callable[[], None]]:
-        """In the worker. Returns where they are, and the function that frees their slots."""
+        """In the worker. Returns where the images are, and the function that frees their slots."""
         taken: list[tuple[Slots, list[int], int]] = []
 
         def put(slots: Slots, data: Pixels, size: int) -> int:
@@ -31,7 +31,7 @@ class ImageSlots:
             if not isinstance(image, Jpeg):
                 return put(self._pixels, image, image.size)
             data = np.frombuffer(image.content, np.uint8)
-            # In few sizes of slot, so that one which is freed is soon taken again.
+            # Rounded up to a power of two, so that a freed slot is soon reused.
             slot = put(self._files, data, 1 << data.size.bit_length())
             return JpegSlot(slot, data.size, replace(image, content=b""))
 

@@ -1,7 +1,7 @@
 """Typed calls between the owner and one of its workers, over a socket pair, in MessagePack.
 
-Calls that pile up go in one write. They begin in the order in which they were made, except that
-one which needs no task begins as soon as it is read.
+Calls made in one turn of the event loop go in one write. Handlers start in the order of the calls,
+except that a handler which needs no task starts as soon as its call is read.
 """
 
 import asyncio
@@ -44,7 +44,7 @@ class Link(asyncio.Protocol, Generic[Incoming, Outgoing]):
     ) -> None:
         """`incoming` is the union of the messages that `handle` takes.
 
-        `begin` sees each first. If it takes one on, which saves a task, it returns what cancels it.
+        `begin` sees each message first. It may handle one with no task, and return its canceller.
         """
         self.closed = asyncio.Event()
         self._handle, self._begin = handle, begin
@@ -55,9 +55,9 @@ class Link(asyncio.Protocol, Generic[Incoming, Outgoing]):
         self._unsent: list[msgspec.Raw] = []
         self._unread = bytearray()
         self._numbers = count(1)
-        # Ours, until the other end is done with them.
+        # Our calls, until the other end has replied.
         self._calls: dict[int, tuple[asyncio.Future[Reply], Callable[[], None] | None]] = {}
-        # Theirs, until they have a reply: what cancels each.
+        # The other end's calls that have no reply yet, each with the function that cancels it.
         self._open: dict[int, Callable[[], object]] = {}
         # The loop holds tasks only weakly.
         self._tasks: set[asyncio.Task[Reply | None]] = set()
@@ -70,7 +70,7 @@ class Link(asyncio.Protocol, Generic[Incoming, Outgoing]):
         self._transport.close()
 
     def tell(self, message: Outgoing) -> None:
-        """A call that wants no reply has a negative number."""
+        """Makes a call that gets no reply, which its negative number signals."""
         self._send(-next(self._numbers), message)
 
     async def call(
@@ -79,7 +79,7 @@ class Link(asyncio.Protocol, Generic[Incoming, Outgoing]):
         expected: type[Expected],
         on_release: Callable[[], None] | None = None,
     ) -> Expected:
-        """For a caller that has a deadline. Cancelling it cancels the handler at the other end.
+        """For a caller with a deadline. Cancelling the call cancels the other end's handler.
 
         `on_release` is called once that handler has ended, even if no one waits for it any more.
         """
@@ -140,22 +140,22 @@ class Link(asyncio.Protocol, Generic[Incoming, Outgoing]):
 
     def _serve(self, number: int, message: Incoming) -> None:
         """Whatever a handler raises fails its own call, and nothing else."""
-        # Now, since `begin` may respond before it returns.
+        # First, since `begin` may respond before it returns.
         self._open[number], respond = _nothing, partial(self._respond, number)
         try:
-            give_up = self._begin(message, respond)
+            cancel = self._begin(message, respond)
         except Exception as error:
             respond(error)
             return
-        if give_up is None:
+        if cancel is None:
             self._tasks.add(task := self._loop.create_task(self._handle(message)))
             task.add_done_callback(partial(self._on_handled, number))
             self._open[number] = task.cancel
         elif number in self._open:
-            self._open[number] = partial(self._cancel, number, give_up)
+            self._open[number] = partial(self._cancel, number, cancel)
 
-    def _cancel(self, number: int, give_up: Callable[[], None]) -> None:
-        give_up()
+    def _cancel(self, number: int, cancel: Callable[[], None]) -> None:
+        cancel()
         self._respond(number, _CANCELLED)
 
     def _on_handled(self, number: int, task: asyncio.Task[Reply | None]) -> None:
@@ -179,7 +179,7 @@ class Link(asyncio.Protocol, Generic[Incoming, Outgoing]):
             replied.set_result(reply)
 
     def _send(self, number: int, message: object) -> None:
-        # Now, so that a message that cannot be encoded takes no other with it.
+        # Encoded now, so that a message that cannot be encoded fails no other.
         self._unsent.append(msgspec.Raw(self._encoder.encode((number, message))))
         if len(self._unsent) == 1:
             self._loop.call_soon(self._flush)

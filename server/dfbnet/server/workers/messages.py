@@ -1,4 +1,4 @@
-"""All that the owner and its workers say to each other."""
+"""The messages between the owner and its workers."""
 
 from typing import Self, TypeAlias
 
@@ -19,15 +19,15 @@ _ERRORS = {
 }
 
 
-class _Message(Struct, tag=True, array_like=True):
+class _LinkMessage(Struct, tag=True, array_like=True):
     pass
 
 
-class Done(_Message):
+class Done(_LinkMessage):
     pass
 
 
-class Failed(_Message):
+class Failed(_LinkMessage):
     code: str
     message: str
 
@@ -40,27 +40,27 @@ class Failed(_Message):
         return _ERRORS.get(self.code, DfbnetError)(self.message)
 
 
-class Crashed(_Message):
+class Crashed(_LinkMessage):
     """A handler had a bug. Its own process has logged the traceback."""
 
     summary: str
 
 
-class Cancel(_Message):
-    """It carries the number of the call that it ends."""
+class Cancel(_LinkMessage):
+    """Sent under the number of the call that it cancels."""
 
 
-# A worker's calls, each before its reply: `ServedModel.infer`, and then `ModelHost`.
+# A worker's calls, each followed by its reply: `ServedModel.infer`, and then `ModelHost`'s methods.
 
 
 class JpegSlot(Struct, array_like=True):
     slot: int
     size: int
-    # With no content, which is in the slot.
+    # Without its content, which is in the slot.
     header: Jpeg
 
 
-class Infer(_Message):
+class Infer(_LinkMessage):
     generation: int
     model: str
     # Where the pixels are, or the file that the GPU is to decode.
@@ -69,7 +69,7 @@ class Infer(_Message):
     trial: bool = False
 
 
-class ImageAnswer(_Message):
+class ImageAnswer(_LinkMessage):
     scores: memoryview
     class_id: int
     exit: int
@@ -78,49 +78,49 @@ class ImageAnswer(_Message):
     outside_bound: bool
 
 
-class Inferred(_Message):
+class InferReply(_LinkMessage):
     answers: list[ImageAnswer | Failed]
-    # For the worker's next draws.
+    # The probability with which the worker samples its next images.
     sample_chance: float
 
 
-class CheckHealth(_Message):
+class CheckHealth(_LinkMessage):
     pass
 
 
-class Describe(_Message):
+class GetModelInfo(_LinkMessage):
     model: str
 
 
-class Description(_Message):
+class ModelInfoReply(_LinkMessage):
     info: ModelInfo
 
 
-class GetHistory(_Message):
+class GetHistory(_LinkMessage):
     model: str
 
 
-class Past(_Message):
+class HistoryReply(_LinkMessage):
     history: History
 
 
-class GetUsage(_Message):
+class GetUsage(_LinkMessage):
     model: str
 
 
-class Usage(_Message):
+class UsageReply(_LinkMessage):
     usage: ModelUsage
 
 
-class GetMetrics(_Message):
+class GetMetrics(_LinkMessage):
     pass
 
 
-class Metrics(_Message):
+class MetricsReply(_LinkMessage):
     text: bytes
 
 
-class KeepSample(_Message):
+class KeepSample(_LinkMessage):
     model: str
     scores: bytes
     # One of the two is empty.
@@ -128,19 +128,19 @@ class KeepSample(_Message):
     base64: str = ""
 
 
-class AddCounts(_Message):
+class AddCounts(_LinkMessage):
     statuses: dict[Labels, int]
     stages: dict[Labels, Durations]
 
 
-class Ready(_Message):
+class Ready(_LinkMessage):
     """The worker is about to accept requests."""
 
 
 # The owner's calls.
 
 
-class UseModels(_Message):
+class UseModels(_LinkMessage):
     """Done once the worker has no request left for an earlier generation."""
 
     generation: int
@@ -149,27 +149,27 @@ class UseModels(_Message):
     decode_on_gpu: list[bool]
 
 
-class FlushCounts(_Message):
-    """Done after an `AddCounts`, which then counts even if the owner has stopped waiting."""
+class FlushCounts(_LinkMessage):
+    """The worker first sends `AddCounts`, which applies even if the owner has stopped waiting."""
 
 
-class Ping(_Message):
+class Ping(_LinkMessage):
     pass
 
 
-class Pong(_Message):
+class Pong(_LinkMessage):
     # Images waited at the last ping too, and none has been decoded since.
     is_decoding_stalled: bool
 
 
-class Stop(_Message):
+class Stop(_LinkMessage):
     pass
 
 
 ToOwner: TypeAlias = (
     Infer
     | CheckHealth
-    | Describe
+    | GetModelInfo
     | GetHistory
     | GetUsage
     | GetMetrics
@@ -178,4 +178,14 @@ ToOwner: TypeAlias = (
     | Ready
 )
 ToWorker: TypeAlias = UseModels | FlushCounts | Ping | Stop
-Reply: TypeAlias = Done | Failed | Crashed | Inferred | Description | Past | Usage | Metrics | Pong
+Reply: TypeAlias = (
+    Done
+    | Failed
+    | Crashed
+    | InferReply
+    | ModelInfoReply
+    | HistoryReply
+    | UsageReply
+    | MetricsReply
+    | Pong
+)

@@ -2,15 +2,15 @@
 
 import asyncio
 import logging
-import pickle
+import os
 import signal
 import socket
-from asyncio.subprocess import PIPE, Process
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 from mmap import mmap
 
+from dfbnet.engines.child_process import ChildProcess, describe_exit
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.decoder_processes import memory_file
 from dfbnet.engines.model import Model
@@ -20,17 +20,17 @@ from dfbnet.server.core.queue_usage import ROW_BYTES, QueueUsage
 from dfbnet.server.kserve.repository import check_fit, read_configs
 from dfbnet.server.listening import Listeners, listeners, url_of
 from dfbnet.server.settings import Address, Settings
-from dfbnet.server.workers.dispatcher import Connection, Dispatcher
+from dfbnet.server.workers.dispatcher import Dispatcher, WorkerConnection
 from dfbnet.server.workers.heartbeat import until_hung
 from dfbnet.server.workers.image_slots import ImageSlots
 from dfbnet.server.workers.messages import Ping, Pong, Stop
-from dfbnet.server.workers.worker import COMMAND, WorkerConfig
+from dfbnet.server.workers.worker import WorkerConfig, main
 
 log = logging.getLogger(__name__)
 
-# For a replacement. Its share of the connections waits meanwhile, so the server then gives up.
+# To start a replacement. Its share of the connections waits meanwhile, so the server then gives up.
 _TRIES, _RETRY_SECONDS = 10, 1
-# For a worker to stop, beyond its requests' own limits.
+# For a worker to stop, beyond its requests' timeouts.
 _MARGIN_SECONDS = 10
 
 
@@ -52,6 +52,7 @@ class Owner:
         self._worker_settings = settings.model_copy(update={"decoders": decoders})
         self._not_yet_ready = set(range(self._workers))
         self._stopping = asyncio.Event()
+        self._seconds_to_stop = settings.upload_timeout + settings.deadline + _MARGIN_SECONDS
 
     async def serve(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -84,59 +85,53 @@ class Owner:
             announcing = asyncio.create_task(self._announce(index, connection, sockets))
             stopping = asyncio.create_task(self._stop_with_the_server(process, connection, sockets))
             watching = asyncio.create_task(self._kill_if_hung(process, connection))
-            status = await process.wait()
-            watching.cancel()
             await connection.link.closed.wait()
+            watching.cancel()
             announcing.cancel()
             stopping.cancel()
             self._dispatcher.disconnect(connection)
+            ending = describe_exit(await asyncio.to_thread(process.stop))
         self._host.queue.release(index)
         if not self._stopping.is_set():
             if not connection.ready.is_set():
-                raise _DidNotStartError(f"it ended with status {status}")
-            log.warning("A worker ended with status %d, and is being replaced", status)
+                raise _DidNotStartError(f"it {ending}")
+            log.warning("A worker %s, and is being replaced", ending)
 
     async def _start(
         self, index: int, sockets: Listeners, slots: ImageSlots
-    ) -> tuple[Process, Connection]:
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            inherited = (sockets.http.fileno(), theirs.fileno(), self._queue_file)
-            grpc = sockets.grpc.fileno() if sockets.grpc else None
-            passed = (*inherited, *slots.descriptors, *([grpc] if grpc else []))
-            process = await asyncio.create_subprocess_exec(*COMMAND, stdin=PIPE, pass_fds=passed)
-            connection = await self._dispatcher.connect(socket.socket(fileno=ours.detach()), slots)
+    ) -> tuple[ChildProcess, WorkerConnection]:
+        inherited = (sockets.http.fileno(), self._queue_file)
+        grpc = sockets.grpc.fileno() if sockets.grpc else None
+        passed = (*inherited, *slots.descriptors, *([grpc] if grpc else []))
         known = (self._address, self._worker_settings, self._triton_configs)
-        assert process.stdin
-        process.stdin.write(
-            pickle.dumps(WorkerConfig(*known, index, *inherited, slots.descriptors, grpc))
+        config = WorkerConfig(*known, index, *inherited, slots.descriptors, grpc)
+        process = ChildProcess(
+            main, *passed, arguments=[config], seconds_to_stop=self._seconds_to_stop
         )
-        process.stdin.close()
-        return process, connection
+        end = socket.socket(fileno=os.dup(process.link.fileno()))
+        return process, await self._dispatcher.connect(end, slots)
 
-    async def _announce(self, index: int, connection: Connection, sockets: Listeners) -> None:
+    async def _announce(self, index: int, connection: WorkerConnection, sockets: Listeners) -> None:
         await connection.ready.wait()
         if self._not_yet_ready == {index} and not self._stopping.is_set():
             log.info("Serving on %s with %d workers", url_of(sockets.http), self._workers)
         self._not_yet_ready.discard(index)
 
-    async def _kill_if_hung(self, process: Process, connection: Connection) -> None:
+    async def _kill_if_hung(self, process: ChildProcess, connection: WorkerConnection) -> None:
         ping = partial(connection.link.call, Ping(), Pong)
         _kill(process, await until_hung(process.pid, ping, self._host.settings))
 
     async def _stop_with_the_server(
-        self, process: Process, connection: Connection, sockets: Listeners
+        self, process: ChildProcess, connection: WorkerConnection, sockets: Listeners
     ) -> None:
         await self._stopping.wait()
-        # Else the kernel would go on accepting connections that no one will read.
+        # Or the kernel would go on accepting connections that no one will read.
         sockets.close()
         connection.link.tell(Stop())
-        limits = self._host.settings
-        await asyncio.sleep(limits.upload_timeout + limits.deadline + _MARGIN_SECONDS)
+        await asyncio.sleep(self._seconds_to_stop)
         _kill(process, "has not stopped in time")
 
 
-def _kill(process: Process, fault: str) -> None:
-    log.error("Worker %d %s, and is killed", process.pid, fault)
-    with suppress(ProcessLookupError):
-        process.kill()
+def _kill(process: ChildProcess, problem: str) -> None:
+    log.error("Worker %d %s, and is killed", process.pid, problem)
+    process.kill()

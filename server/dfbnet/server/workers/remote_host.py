@@ -1,4 +1,4 @@
-"""A worker's way to the models: each call of the interface crosses the link to the owner."""
+"""A worker's access to the models: each call of the interface crosses the link to the owner."""
 
 import asyncio
 import socket
@@ -25,8 +25,8 @@ from dfbnet.server.workers.image_slots import ImageSlots
 from dfbnet.server.workers.link import Link
 from dfbnet.server.workers.messages import ToOwner, ToWorker
 
-# In seconds. Questions about the server must not fail for a short deadline on images.
-_LEAST_TIMEOUT = 5
+# In seconds. A short deadline for images must not fail calls for health or metrics.
+_MIN_TIMEOUT = 5
 
 
 class RemoteModel:
@@ -54,8 +54,8 @@ class RemoteModel:
     ) -> list[Prediction | DfbnetError]:
         slots, free = self._slots.write(images)
         call = messages.Infer(self._generation, self.manifest.name, slots, thresholds, trial)
-        # Images that were given up keep their slots until the owner has marked them unwanted.
-        reply = await self._link.call(call, messages.Inferred, free)
+        # Cancelled images keep their slots until the owner has marked them unwanted.
+        reply = await self._link.call(call, messages.InferReply, free)
         self.sample_chance = reply.sample_chance
         return [self._result(answer) for answer in reply.answers]
 
@@ -82,13 +82,13 @@ class RemoteHost:
         self.queue = queue
         self.requests = RequestCounters()
         self.models = ModelSet[RemoteModel]((), generation=-1)
-        # Called when the owner says so, or is gone.
+        # Called when the owner sends `Stop`, or is gone.
         self.on_stop: Callable[[], None] = lambda: None
         self.is_decoding_stalled: Callable[[], bool] = lambda: False
         self._link = Link[ToWorker, ToOwner](ToWorker, self._handle)
         self._end = end
         self._slots = slots
-        self._timeout = max(limits.deadline, _LEAST_TIMEOUT)
+        self._timeout = max(limits.deadline, _MIN_TIMEOUT)
         self._has_models = asyncio.Event()
 
     @asynccontextmanager
@@ -109,18 +109,26 @@ class RemoteHost:
         await self._link.ask(messages.CheckHealth(), messages.Done, self._timeout)
 
     async def describe(self, model: str) -> ModelInfo:
-        reply = await self._link.ask(messages.Describe(model), messages.Description, self._timeout)
+        reply = await self._link.ask(
+            messages.GetModelInfo(model), messages.ModelInfoReply, self._timeout
+        )
         return reply.info
 
     async def history(self, model: str) -> History:
-        reply = await self._link.ask(messages.GetHistory(model), messages.Past, self._timeout)
+        reply = await self._link.ask(
+            messages.GetHistory(model), messages.HistoryReply, self._timeout
+        )
         return reply.history
 
     async def usage(self, model: str) -> ModelUsage:
-        return (await self._link.ask(messages.GetUsage(model), messages.Usage, self._timeout)).usage
+        return (
+            await self._link.ask(messages.GetUsage(model), messages.UsageReply, self._timeout)
+        ).usage
 
     async def metrics(self) -> bytes:
-        return (await self._link.ask(messages.GetMetrics(), messages.Metrics, self._timeout)).text
+        return (
+            await self._link.ask(messages.GetMetrics(), messages.MetricsReply, self._timeout)
+        ).text
 
     def keep_sample(self, model: str, image: bytes | str, scores: bytes) -> None:
         if isinstance(image, str):

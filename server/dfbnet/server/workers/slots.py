@@ -1,4 +1,4 @@
-"""The shared memory in which a worker's pixels go to the owner."""
+"""The shared memory through which a worker's pixels go to the owner."""
 
 import math
 import os
@@ -16,17 +16,17 @@ from dfbnet.server.settings import Limits
 class Slots:
     """A slot holds one image's pixels or file, and is known by its offset in a file.
 
-    The worker takes and frees them. It grows the file only as far as they need, since a limit on
+    The worker takes and frees slots. The file grows only as far as they need, since a limit on
     the size of files (`ulimit -f`) applies to this one too.
     """
 
     def __init__(self, limits: Limits, descriptor: int | None = None) -> None:
-        # A request that is alone always fits.
-        self._most = max(limits.max_queue, limits.max_images)
+        # A single request always fits.
+        self._capacity = max(limits.max_queue, limits.max_images)
         self.descriptor = descriptor or memory_file(0)
         self._memory: PixelMemory | None = None
         self._taken = self._end = self._size = 0
-        # By their size. Stacks, so that the same few pages are used again and again.
+        # Free slots by size. Stacks, so that the same few pages are reused.
         self._free = defaultdict[int, list[int]](list)
 
     def pixels(self, slot: int, shape: tuple[int, ...]) -> Pixels:
@@ -35,7 +35,7 @@ class Slots:
         return self._memory.array(shape, slot)
 
     def take(self, count: int, size: int) -> list[int]:
-        if self._taken + count > self._most:
+        if self._taken + count > self._capacity:
             raise OverloadedError("the queue is full; try again shortly")
         free = self._free[size]
         if count > len(free):
@@ -56,7 +56,7 @@ class Slots:
             self._end = 0
 
     def close(self) -> None:
-        """A mapping goes with the last row that lies in it."""
+        """The mapping stays until the last row in it is freed."""
         os.close(self.descriptor)
         self._memory = None
 
@@ -66,9 +66,9 @@ class Slots:
             limit = 2 * size
         if size > limit:
             raise ShortageError(
-                f"the images under way need {size:,} bytes of shared memory, but files are "
+                f"the images in flight need {size:,} bytes of shared memory, but files are "
                 f"limited to {limit:,}; try again with fewer, or raise the server's `ulimit -f`"
             )
-        # With room to spare, so that it is seldom mapped again.
+        # With spare capacity, so that the file is seldom mapped again.
         os.ftruncate(self.descriptor, grown := min(2 * size, limit))
         self._size = grown

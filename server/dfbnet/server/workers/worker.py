@@ -1,13 +1,13 @@
-"""The program of a worker. The owner starts it, and it ends when the owner does."""
+"""A worker's process. The owner starts it, and it ends when the owner does."""
 
 import gc
 import logging
-import pickle
+import os
 import signal
 import socket
-import sys
 from dataclasses import dataclass
 from mmap import mmap
+from multiprocessing.connection import Connection
 
 import uvloop
 
@@ -23,34 +23,28 @@ from dfbnet.server.settings import Address, Settings
 from dfbnet.server.workers.image_slots import ImageSlots
 from dfbnet.server.workers.remote_host import RemoteHost
 
-# -P keeps the working folder off the import path.
-COMMAND = (sys.executable, "-P", "-c", f"import {__name__}; {__name__}.main()")
-
 
 @dataclass(frozen=True)
 class WorkerConfig:
-    """Pickled to a worker's standard input, since a command line would show the API key."""
-
     address: Address
     settings: Settings
     triton_configs: list[OriginalModel]
     index: int
-    # The file descriptors that it inherits.
+    # The file descriptors that the worker inherits.
     listener: int
-    link: int
     queue: int
     slots: tuple[int, int]
     grpc_listener: int | None
 
 
-def main() -> None:
-    # A terminal sends these to every process of the server, and the owner acts on them.
+def main(link: Connection, config: WorkerConfig, *_inherited: int) -> None:
+    # A service manager may send these to every process of the server. The owner acts on them.
     for number in (signal.SIGHUP, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
-    run_program(lambda: uvloop.run(_serve(pickle.load(sys.stdin.buffer))))
+    run_program(lambda: uvloop.run(_serve(socket.socket(fileno=os.dup(link.fileno())), config)))
 
 
-async def _serve(config: WorkerConfig) -> None:
+async def _serve(link: socket.socket, config: WorkerConfig) -> None:
     settings = config.settings
     if settings.log_json:
         log_as_json()
@@ -58,7 +52,7 @@ async def _serve(config: WorkerConfig) -> None:
     tune_interpreter()
     queue = QueueUsage(mmap(config.queue, 0), config.index)
     slots = ImageSlots(settings, config.slots)
-    host = RemoteHost(socket.socket(fileno=config.link), slots, queue, settings)
+    host = RemoteHost(link, slots, queue, settings)
     service = InferenceService(host, settings, config.address.workers or 1)
     grpc = socket.socket(fileno=config.grpc_listener) if config.grpc_listener else None
     app = app_around(service, config.address, config.triton_configs, grpc, host.tell_ready)

@@ -1,1 +1,1 @@
-"""The steps of `doctor --bench`. Each module's `run` is called in a process of its own."""
+"""The steps of `doctor --bench`. Each module's `run` is called in a child process."""

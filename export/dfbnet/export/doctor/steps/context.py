@@ -20,13 +20,13 @@ from dfbnet.export.target import ServingTarget
 
 log = logging.getLogger(__name__)
 
-# It takes all that the step has measured so far, each time that there is more.
+# Called with everything that the step has measured so far, each time that there is more.
 Publish: TypeAlias = Callable[[Section], None]
 
 
 @dataclass(frozen=True)
 class StepContext:
-    # A copy of the user's, which may be written to.
+    # A copy of the user's bundle, which may be written to.
     bundle: Path | None
     data: str | None
     backend: str
@@ -43,20 +43,20 @@ class StepContext:
             raise TaskTimeoutError(f"there was no time for {what}")
 
     def photos(self, preprocessing: Preprocessing, size: tuple[int, int], count: int) -> Photos:
-        """The user's, or else drawn ones of this size."""
+        """The user's images, or else synthetic ones of this size."""
         folder = Path(tempfile.mkdtemp(prefix="photos-", dir=self.scratch))
         if self.data:
             return own_photos(self.data, count, preprocessing, folder)
         return drawn_photos(size, count, folder)
 
     def on_best_backend(self, measure: Callable[[ServingTarget], None]) -> None:
-        """As `serve` does, `auto` passes over one that turns out not to work."""
+        """As in `serve`, `auto` skips a back end that turns out not to work."""
         *better, last = ServingTarget.choices(self.backend, self.device)
         for target in better:
             try:
                 return measure(target)
             except BackendError as error:
-                log.warning("Passing over %s: %s", target, error)
+                log.warning("Skipping %s: %s", target, error)
         return measure(last)
 
 

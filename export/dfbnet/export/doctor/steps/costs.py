@@ -1,14 +1,14 @@
 """Each network's launches alone, as the search of `optimize` times its candidates."""
 
-import multiprocessing
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from dfbnet.engines.child_process import ChildProcess
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.evaluation.timing import Effort, Load, time_interleaved
 from dfbnet.engines.images.pixels import Pixels
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _EFFORT = Effort(seconds=0.75, rounds=3)
 _LAUNCHES_ON_GPU = 10
 # An export can take 2 GB.
-_MOST_PROCESSES = 8
+_MAX_PROCESSES = 8
 
 
 def run(context: StepContext, publish: Publish) -> None:
@@ -64,7 +64,7 @@ def _of_a_bundle(folder: Path, target: ServingTarget) -> CostTable:
 
 
 def _of_the_candidates(context: StepContext, target: ServingTarget) -> Iterator[NetworkCost]:
-    """Each is interleaved with the first, so that rows from different moments compare."""
+    """Each network is interleaved with the first, so that rows timed at different times compare."""
     from dfbnet.export.trial_graphs import TrialGraphs
     from dfbnet.models.synthetic import synthetic_pixels
 
@@ -97,14 +97,19 @@ def _prepared(
     from dfbnet.export.trial_graphs import TrialGraphs
     from dfbnet.models.checkpoint import Checkpoint
 
-    at_once, spawn = min(usable_cores(), _MOST_PROCESSES), multiprocessing.get_context("spawn")
-    pool = stack.enter_context(ProcessPoolExecutor(at_once, spawn)) if at_once > 1 else None
+    at_once = min(usable_cores(), _MAX_PROCESSES)
     export = partial(_export, target, context.scratch, usable_cores() // at_once)
+    children = [
+        stack.enter_context(ChildProcess(_export_each, arguments=[export], single_threaded=False))
+        for _ in range(at_once if at_once > 1 else 0)
+    ]
     seconds = 0.0
     for first in range(0, len(networks), at_once):
         context.require_seconds(seconds, f"the last {len(networks) - first} networks")
         started, some = monotonic(), networks[first : first + at_once]
-        made = [*pool.map(export, some)] if pool else [*map(export, some)]
+        for child, network in zip(children, some, strict=False):
+            child.link.send(network)
+        made = [child.receive() for child in children[: len(some)]] or [*map(export, some)]
         for network, item in zip(some, made, strict=True):
             if isinstance(item, Path):
                 graphs = TrialGraphs(target, context.scratch)
@@ -112,14 +117,23 @@ def _prepared(
                 item.unlink()
             else:
                 yield network, item
-        # The first round also starts the processes.
+        # The first round also waits for the children's imports.
         seconds = (monotonic() - started) / (1 if first else 2)
+
+
+def _export_each(link: Connection, export: Callable[[Network], object]) -> None:
+    """One child serves many exports, since importing PyTorch takes seconds."""
+    while network := link.recv():
+        try:
+            link.send(export(network))
+        except Exception as error:  # With its class, by which a failing back end is skipped.
+            link.send(error)
 
 
 def _export(
     target: ServingTarget, folder: Path, threads: int, network: Network
 ) -> "TrialGraph | Path":
-    """The `torch` back end's modules cannot leave their process, so it gets a checkpoint."""
+    """The `torch` back end's modules cannot leave their process, so that returns a checkpoint."""
     import torch
 
     from dfbnet.export.doctor.networks import full_model_graph, random_checkpoint
@@ -134,7 +148,7 @@ def _export(
 
 
 def _fill(workspace: Workspace, pixels: Sequence[Pixels], batch: int) -> None:
-    """With images, as a bundle's probes would have, since a replay runs on whatever is there."""
+    """Fills the buffers with images, since a replay runs on whatever is in them."""
     Load.through(Chain(workspace, ONE_LABEL), pixels, [0] * batch, batch).run()
 
 

@@ -14,14 +14,14 @@ from dfbnet.engines.errors import DfbnetError
 from dfbnet.export.doctor.report import Served
 
 LOOPBACK = "127.0.0.1"
-# In one turn.
-_MOST_REQUESTS = 50_000
+# In one call of `load`.
+_MAX_REQUESTS = 50_000
 _HEAD = b"POST /classify HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
 _LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
 
 
 @dataclass
-class Tally:
+class LoadStats:
     latencies: list[float] = field(default_factory=list)
     exits: list[int] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
@@ -44,32 +44,32 @@ class Tally:
 
 
 class Client:
-    """On plain streams, since an HTTP library would be slower than the server that it loads."""
+    """Uses plain streams, since an HTTP library would be slower than the server that it loads."""
 
-    def __init__(self, port: int, photos: Sequence[bytes], connections: int) -> None:
+    def __init__(self, port: int, images: Sequence[bytes], connections: int) -> None:
         self._port, self._connections = port, connections
-        # Each turn goes on where the last one ended, so that a slow server sees all the photos.
-        self._requests = cycle([_HEAD % len(photo) + photo for photo in photos])
+        # Each load resumes where the last one ended, so that a slow server sees all the images.
+        self._requests = cycle([_HEAD % len(image) + image for image in images])
 
-    def load(self, seconds: float, tally: Tally) -> None:
-        """Each connection sends its next photo once it has the last one's answer."""
+    def load(self, seconds: float, stats: LoadStats) -> None:
+        """Each connection sends its next image once it has the last one's answer."""
         started, used = perf_counter(), process_time()
-        requests = islice(self._requests, _MOST_REQUESTS)
+        requests = islice(self._requests, _MAX_REQUESTS)
 
         async def all_connections() -> None:
-            turns = (
-                self._ask(requests, started + seconds, tally) for _ in range(self._connections)
+            loops = (
+                self._ask(requests, started + seconds, stats) for _ in range(self._connections)
             )
-            await asyncio.gather(*turns)
+            await asyncio.gather(*loops)
 
         try:
             asyncio.run(all_connections())
         except (OSError, EOFError) as error:
             raise DfbnetError(f"the server dropped a connection: {error}") from error
-        tally.seconds += perf_counter() - started
-        tally.client_seconds += process_time() - used
+        stats.seconds += perf_counter() - started
+        stats.client_seconds += process_time() - used
 
-    async def _ask(self, requests: Iterator[bytes], until: float, tally: Tally) -> None:
+    async def _ask(self, requests: Iterator[bytes], until: float, stats: LoadStats) -> None:
         reader, writer = await asyncio.open_connection(LOOPBACK, self._port)
         try:
             for request in requests:
@@ -80,10 +80,10 @@ class Client:
                 body = await reader.readexactly(int(length[1]) if length else 0)
                 if not head.startswith(b"HTTP/1.1 200"):
                     # The server may close the connection after it, and needs no more load.
-                    tally.refusals.append(body.decode(errors="replace"))
+                    stats.refusals.append(body.decode(errors="replace"))
                     return
-                tally.latencies.append(perf_counter() - sent)
-                tally.exits.append(json.loads(body)["exit"])
+                stats.latencies.append(perf_counter() - sent)
+                stats.exits.append(json.loads(body)["exit"])
                 if perf_counter() > until:
                     return
         finally:

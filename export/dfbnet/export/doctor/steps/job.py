@@ -38,7 +38,7 @@ def _measure(context: StepContext, publish: Publish, target: ServingTarget) -> N
 
 
 def _chain_ms(subject: Subject) -> float:
-    """For a decoded image. It tells whether decoding holds a GPU back, so a CPU needs none."""
+    """The time for a decoded image. It shows whether decoding limits a GPU, so a CPU skips it."""
     chain = subject.model.chain
     if subject.model.gpu is None:
         return float("inf")

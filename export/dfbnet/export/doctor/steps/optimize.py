@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from dfbnet.engines.bundle.bundle import MANIFEST, read_manifest
 from dfbnet.engines.images.pixels import to_pixels
 from dfbnet.export.doctor import workloads
-from dfbnet.export.doctor.networks import seeded, settled
+from dfbnet.export.doctor.networks import seeded, with_norm_statistics
 from dfbnet.export.doctor.photos import TINTS, drawn_photos
 from dfbnet.export.doctor.report import OptimizeRun
 from dfbnet.export.doctor.steps.context import Publish, StepContext
@@ -26,16 +26,16 @@ from dfbnet.export.target import ServingTarget
 from dfbnet.models.networks.network import Normalise
 
 _PHOTO_SIZE, _PHOTO_COUNT, _EXAMPLES = (500, 375), 240, 32
-# A bound that so few photos can prove.
+# A bound that so few images can prove.
 _MAX_DISAGREEMENT = 0.1
-# A CPU has no time to train a branch, and to build it then.
+# A CPU has no time to train a branch, and then to build it.
 _TRAIN_MINUTES_ON_GPU = 0.05
-# Between the logit of a photo's own tint and the others.
+# Between the logit of an image's own tint and the others.
 _MARGIN = 6
 
 
 def run(context: StepContext, publish: Publish) -> None:
-    # A run that is stopped would leave its sample and scores in the user's cache for good.
+    # A run that is stopped would leave its sample and scores in the user's cache for ever.
     os.environ["DFBNET_CACHE"] = str(context.scratch / "cache")
     context.on_best_backend(partial(_measure, context, publish))
 
@@ -48,7 +48,10 @@ def _measure(context: StepContext, publish: Publish, target: ServingTarget) -> N
     examples = Normalise(preprocessing)(
         torch.from_numpy(np.stack([to_pixels(f, preprocessing) for f in drawn]))
     )
-    save_for_hf(settled(seeded(small.name), examples), folder := str(context.scratch / small.name))
+    save_for_hf(
+        with_norm_statistics(seeded(small.name), examples),
+        folder := str(context.scratch / small.name),
+    )
 
     model: Path | nn.Module
     options: dict[str, Any] = {}
@@ -112,8 +115,8 @@ class _Stages:
 
 @torch.no_grad()
 def _tint_classifier(name: str, examples: Tensor) -> nn.Module:
-    """Random but for its last layer. No branch could learn a wholly random model's answers."""
-    network: Any = settled(seeded(name), examples)
+    """Random except for its last layer. No branch could learn a wholly random model's answers."""
+    network: Any = with_norm_statistics(seeded(name), examples)
     network.reset_classifier(len(TINTS))
     features = network.forward_head(network.forward_features(examples), pre_logits=True)
     tints = torch.arange(len(examples)) % len(TINTS)

@@ -16,15 +16,15 @@ from dfbnet.engines.runtime.thresholds import format_thresholds
 from dfbnet.export.doctor.isolation import TaskSkippedError
 from dfbnet.export.doctor.report import ServerTiming
 from dfbnet.export.doctor.steps.context import Publish, StepContext
-from dfbnet.export.doctor.steps.http_load import LOOPBACK, Client, Tally
+from dfbnet.export.doctor.steps.http_load import LOOPBACK, Client, LoadStats
 from dfbnet.export.doctor.steps.subject import open_subject
 from dfbnet.export.target import ServingTarget
 
 _ROUNDS, _TURN_SECONDS, _WARM_UP_SECONDS = 3, 3.0, 1.0
 # Enough to fill a GPU's batches. On a CPU, more would only wait.
-_CONNECTIONS_ON_GPU, _CONNECTIONS_A_CORE = 256, 2
-# In flight at once: half of what a server accepts, so that large photos are not refused.
-_MOST_BYTES = 256 << 20
+_CONNECTIONS_ON_GPU, _CONNECTIONS_PER_CORE = 256, 2
+# In flight at once: half of what a server accepts, so that large images are not refused.
+_MAX_BYTES = 256 << 20
 _STOP_SECONDS = 5
 # Every other variable of ours is an option of `serve`, such as a key or a folder to learn in.
 _PASSED_ON = ("DFBNET_CACHE", "DFBNET_CUDA_GRAPHS")
@@ -43,23 +43,25 @@ def _measure(context: StepContext, publish: Publish, target: ServingTarget) -> N
     common = [str(model.bundle.folder), "--backend", target.backend, "--device", str(target.device)]
     arms = {"cascade": ["--thresholds", format_thresholds(model.thresholds)]}
     arms["full_model"] = ["--main-only"]
-    photos, exits = [path.read_bytes() for path in subject.files], len(model.thresholds)
-    connections = _CONNECTIONS_A_CORE * usable_cores() if model.gpu is None else _CONNECTIONS_ON_GPU
-    connections = max(1, min(connections, _MOST_BYTES * len(photos) // sum(map(len, photos))))
+    images, exits = [path.read_bytes() for path in subject.files], len(model.thresholds)
+    connections = (
+        _CONNECTIONS_PER_CORE * usable_cores() if model.gpu is None else _CONNECTIONS_ON_GPU
+    )
+    connections = max(1, min(connections, _MAX_BYTES * len(images) // sum(map(len, images))))
     with ExitStack() as stack:
         logs = {name: context.scratch / f"{name}.log" for name in arms}
         servers = {name: _start(stack, [*common, *arms[name]], logs[name]) for name in arms}
         clients = {
-            name: Client(_port(server, logs[name]), photos, connections)
+            name: Client(_port(server, logs[name]), images, connections)
             for name, server in servers.items()
         }
         for client in clients.values():
-            client.load(_WARM_UP_SECONDS, Tally())
-        tallies = {name: Tally() for name in arms}
+            client.load(_WARM_UP_SECONDS, LoadStats())
+        all_stats = {name: LoadStats() for name in arms}
         for rounds in range(1, _ROUNDS + 1):
             for name, client in clients.items():
-                client.load(_TURN_SECONDS, tallies[name])
-            served = {name: tally.summary(exits) for name, tally in tallies.items()}
+                client.load(_TURN_SECONDS, all_stats[name])
+            served = {name: stats.summary(exits) for name, stats in all_stats.items()}
             publish(
                 ServerTiming(setup=subject.setup, connections=connections, rounds=rounds, **served)
             )
@@ -81,7 +83,7 @@ def _start(stack: ExitStack, arguments: list[str], log: Path) -> subprocess.Pope
 
 
 def _port(server: subprocess.Popen[bytes], log: Path) -> int:
-    """Once it is ready. The step's own limit ends the wait."""
+    """Waits until the server is ready. The step's timeout ends the wait."""
     while True:
         has_ended, text = server.poll() is not None, log.read_text(errors="replace")
         if found := re.search(rf"http://{re.escape(LOOPBACK)}:(\d+)\s", text):

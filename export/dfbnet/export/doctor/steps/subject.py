@@ -1,4 +1,4 @@
-"""The bundle and the photos that the cascade, the job and the server are all timed on."""
+"""The bundle and the images that the cascade, the job and the server are all timed on."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,9 +22,9 @@ PHOTO_SIZE, PHOTO_COUNT = (1080, 1080), 100
 
 @dataclass(frozen=True)
 class Subject:
-    # The caller closes its chain.
+    # The caller closes the model.
     model: Model
-    # Any stretch of them has the whole's share of each exit.
+    # Ordered so that any slice has about the same exit ratios as the whole.
     files: list[Path]
     pixels: list[Pixels]
     setup: Setup
@@ -36,7 +36,7 @@ def open_subject(
     threads: int | None = None,
     decode_on: DecodeOn = "cpu",
 ) -> Subject:
-    """A bundle's thresholds mean something only on its owner's photos. Others are imposed."""
+    """A bundle's thresholds apply only to its user's images. For others, a rate is imposed."""
     model = Model.load(
         context.bundle or built_in_bundle(target.precision),
         backend=target.backend,
@@ -48,7 +48,7 @@ def open_subject(
         manifest = model.bundle.manifest
         photos = context.photos(manifest.preprocessing, PHOTO_SIZE, PHOTO_COUNT)
         is_imposed = manifest.exits > 1 and not (context.bundle and context.data)
-        # The first exit's gates settle an imposed share, so the full model need not run.
+        # The first exit's gates decide an imposed rate, so the full model need not run.
         tried = leaving_at(0, manifest.exits) if is_imposed else model.thresholds
         pixels, gates, exits = list[Pixels](), list[float](), list[int]()
         for row in replace(model, decode_on="cpu").run_files(photos.files, tried):
@@ -76,5 +76,5 @@ def open_subject(
 
 
 def _imposed(gates: list[float], exits: int) -> Thresholds:
-    first = float(np.quantile(gates, 1 - workloads.EARLY_SHARE))
+    first = float(np.quantile(gates, 1 - workloads.EARLY_EXIT_RATE))
     return (min(first, 1), *leaving_at(exits - 1, exits)[1:])
