@@ -1,6 +1,5 @@
 """When the learner runs a round, and what it does when one fails. A script plays the round."""
 
-import sys
 import time
 from contextlib import contextmanager
 from threading import Thread
@@ -11,30 +10,33 @@ from dfbnet.engines import DfbnetError
 from dfbnet.engines.bundle.files import cache_folder_for
 from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.bundle.ownership import scratch_folder
-from dfbnet.engines.learning.notes import Attempt, Brief, LearnerStatus
+from dfbnet.engines.learning.messages import FinishedRound, LearnerConfig, LearnerStatus
 from dfbnet.engines.learning.traffic_folder import TrafficFolder
 from dfbnet.export.learner import loop, schedule
 from dfbnet.export.learner.loop import Learner
-from dfbnet.export.learner.photos import locate_sample
 from dfbnet.export.learner.request import CANDIDATE
+from dfbnet.export.learner.sample import locate_sample
 from helpers import eventually
 
 ROUND = """
-import glob, json, os, sys, time
-folder = sys.argv[1]
-if os.path.exists(f"{folder}/crash"):
-    os.remove(f"{folder}/crash")
-    os.kill(os.getpid(), 9)
-while os.path.exists(f"{folder}/hang"):
-    time.sleep(0.01)
-print(json.dumps({"outcome": "done", "photos": len(glob.glob(f"{folder}/*.png"))}))
+import os, time
+from dfbnet.export.learner.request import RoundResult
+def run(request):
+    if (crash := request.sample / "crash").exists():
+        crash.unlink()
+        os.kill(os.getpid(), 9)
+    while (request.sample / "hang").exists():
+        time.sleep(0.01)
+    return RoundResult(outcome="done", images=len([*request.sample.glob("*.png")]))
 """
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     (found := TrafficFolder.within(tmp_path, "tiny-fp32")).path.mkdir()
-    monkeypatch.setattr(loop, "ROUND_COMMAND", (sys.executable, "-c", ROUND, str(found.path)))
+    (tmp_path / "fake_round.py").write_text(ROUND)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(loop, "ROUND", "fake_round:run")
     monkeypatch.setattr(loop, "POLL_SECONDS", 0.02)
     monkeypatch.setattr(schedule, "_FIRST_RETRY_SECONDS", 0.3)
     return found
@@ -55,52 +57,52 @@ def learning(own_bundle, folder):
     return running
 
 
-def add_photos(folder, count):
+def add_images(folder, count):
     for _ in range(count):
-        folder.photo(time.time_ns(), "png").touch()
+        folder.image_path(time.time_ns(), "png").touch()
 
 
 def reaches(folder, **fields):
     eventually(lambda: folder.read(LearnerStatus).model_dump(include={*fields}) == fields)
 
 
-def test_it_learns_at_enough_photos_as_they_double_and_after_a_fall(learning, folder):
+def test_it_learns_at_enough_images_as_they_double_and_after_a_fall(learning, folder):
     with learning():
-        add_photos(folder, 3)
+        add_images(folder, 3)
         reaches(folder, photos=3, next_round_at=4, rounds=0)
-        add_photos(folder, 1)
+        add_images(folder, 1)
         reaches(folder, next_round_at=8, rounds=1, outcome="done")
     with learning():
-        add_photos(folder, 3)
+        add_images(folder, 3)
         reaches(folder, photos=7, rounds=1)
-        add_photos(folder, 1)
+        add_images(folder, 1)
         reaches(folder, next_round_at=16, rounds=2)
-        folder.write(Brief(since=time.time_ns()))
+        folder.write(LearnerConfig(since=time.time_ns()))
         reaches(folder, photos=0, next_round_at=4)
-        add_photos(folder, 4)
+        add_images(folder, 4)
         reaches(folder, rounds=3)
 
 
 def test_a_round_that_is_killed_is_reported_and_tried_again(learning, folder):
     (folder.path / "crash").touch()
-    add_photos(folder, 4)
+    add_images(folder, 4)
     with learning():
         reaches(folder, error="its process was killed by SIGKILL", failures=1, rounds=0)
         reaches(folder, error=None, failures=1, rounds=1)
 
 
-def test_a_round_on_photos_from_before_a_fall_is_given_up(learning, folder):
+def test_a_round_on_images_from_before_a_fall_is_cancelled(learning, folder):
     (folder.path / "hang").touch()
-    add_photos(folder, 4)
+    add_images(folder, 4)
     with learning():
         reaches(folder, state="learning")
-        folder.write(Brief(since=time.time_ns()))
+        folder.write(LearnerConfig(since=time.time_ns()))
         reaches(folder, state="waiting", photos=0, rounds=0, failures=0)
 
 
-@pytest.mark.parametrize("cause", ["stopped", "stopped at once", "new brief"])
+@pytest.mark.parametrize("cause", ["stopped", "stopped at once", "new config"])
 def test_one_round_that_is_interrupted_is_no_success(cause, folder, own_bundle):
-    add_photos(folder, 4)
+    add_images(folder, 4)
     learner = Learner(own_bundle, folder)
     assert learner.run(once=True) == "done"
     (folder.path / "hang").touch()
@@ -110,7 +112,7 @@ def test_one_round_that_is_interrupted_is_no_success(cause, folder, own_bundle):
         if cause == "stopped":
             learner.stopping.set()
         else:
-            folder.write(Brief(since=1))
+            folder.write(LearnerConfig(since=1))
 
     if cause == "stopped at once":
         learner.stopping.set()
@@ -122,7 +124,7 @@ def test_one_round_that_is_interrupted_is_no_success(cause, folder, own_bundle):
 
 
 def test_one_learner_is_elected_and_another_takes_over(learning, folder, own_bundle):
-    add_photos(folder, 4)
+    add_images(folder, 4)
     folder.write(LearnerStatus(state="learning"))
     with (elected := folder.learner_lock()), learning():
         with pytest.raises(DfbnetError, match="another learner is at work"):
@@ -132,11 +134,22 @@ def test_one_learner_is_elected_and_another_takes_over(learning, folder, own_bun
         reaches(folder, failures=1, rounds=1)
 
 
+def test_a_fatal_error_is_recorded_only_while_no_other_learner_leads(folder, own_bundle):
+    folder.write(LearnerStatus(rounds=2))
+    with folder.learner_lock():
+        loop.record_fatal_error(folder, "it broke")
+    assert folder.read(LearnerStatus) == LearnerStatus(rounds=2)
+    (own_bundle / "manifest.json").write_text("half written")
+    with pytest.raises(DfbnetError) as raised:
+        Learner(own_bundle, folder).run()
+    assert folder.read(LearnerStatus) == LearnerStatus(rounds=2, fatal_error=str(raised.value))
+
+
 def test_a_full_sample_is_learnt_from_again_once_it_is_all_new():
-    last = Attempt(model_id="m", brief=Brief(), photos=50, newest=100)
+    last = FinishedRound(model_id="m", brief=LearnerConfig(), photos=50, newest=100)
 
     def due_at(times, model_id="m"):
-        return schedule.next_round_at(10, last, model_id, Brief(), times)
+        return schedule.next_round_at(10, last, model_id, LearnerConfig(), times)
 
     assert due_at(range(100, 150)) == 100
     assert due_at(range(101, 151)) == due_at(range(50), model_id="another") == 10
@@ -144,7 +157,7 @@ def test_a_full_sample_is_learnt_from_again_once_it_is_all_new():
     assert firsts == [1000, 10_000]
 
 
-def test_data_may_be_the_servers_folder_or_the_photos_own(tmp_path):
+def test_data_may_be_the_servers_folder_or_the_images_own(tmp_path):
     assert locate_sample(tmp_path / "not yet", "m") is None
     (tmp_path / "for-another").mkdir()
     assert locate_sample(tmp_path, "m") is None

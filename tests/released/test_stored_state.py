@@ -12,10 +12,10 @@ from filelock import FileLock
 from dfbnet.engines import Classifier
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.files import cache_folder
-from dfbnet.engines.learning.notes import Brief
+from dfbnet.engines.learning.messages import LearnerConfig
 from dfbnet.engines.learning.traffic_folder import TrafficFolder, unpack_scores
 from dfbnet.engines.model import Model
-from dfbnet.export.learner.photos import recent_photos
+from dfbnet.export.learner.sample import recent_images
 from dfbnet.server.settings import DAY
 from helpers import run_in_process
 from released.images import set_modification_times
@@ -36,7 +36,7 @@ def serve(folder):
     """Starts a server as the release was started, and returns its /model."""
 
     async def scenario(client):
-        await client.host.look()
+        await client.host.poll()
         return (await client.get("/model")).json()
 
     options = {"learn": folder.path.parent, "external_learner": True, "max_disagreement": 0.05}
@@ -66,7 +66,7 @@ def test_a_job_that_stopped_inside_a_shard_does_only_the_rest(tmp_path, monkeypa
 
 
 def test_the_learner_finds_every_photo_with_its_scores_and_the_goal(folder):
-    photos, manifest = [*recent_photos(folder, 0)], Bundle.open(BUNDLE).manifest
+    photos, manifest = [*recent_images(folder, 0)], Bundle.open(BUNDLE).manifest
     assert photos == sorted(folder.path.glob("sample-*"))
     scored = [photo for photo in photos if folder.scores_of(photo).exists()]
     assert 0 < len(scored) < len(photos)
@@ -74,7 +74,7 @@ def test_the_learner_finds_every_photo_with_its_scores_and_the_goal(folder):
     with Classifier.load(BUNDLE, main_only=True, device="cpu") as classifier:
         expected = [answer.probabilities for answer in classifier.classify(scored)]
     np.testing.assert_allclose(stored, expected, atol=1e-4)
-    assert folder.read(Brief).max_disagreement == 0.05
+    assert folder.read(LearnerConfig).max_disagreement == 0.05
 
 
 def test_the_photos_become_private_and_their_age_counts_from_the_upgrade(

@@ -2,27 +2,27 @@
 
 import asyncio
 import errno
-import logging
+import json
+import os
 import random
 import shutil
-import sys
 
 import numpy as np
 import pytest
+from probes import is_running
 
 from dfbnet.engines import DfbnetError
 from dfbnet.engines.bundle.bundle import Bundle
-from dfbnet.engines.learning import photo_store
-from dfbnet.engines.learning.notes import Brief, LearnerStatus
+from dfbnet.engines.learning.messages import LearnerConfig, LearnerStatus
 from dfbnet.engines.learning.traffic_folder import TrafficFolder, unpack_scores
 from dfbnet.engines.model import Model
-from dfbnet.server.core import learner_process, learning, savings_watch
-from dfbnet.server.core.history import Period
 from dfbnet.server.core.loading import load_models
 from dfbnet.server.core.local_host import LocalHost
-from dfbnet.server.core.sample_folder import SampleFolder
+from dfbnet.server.learning import coordinator, learner_process, sample_store, savings_watch
+from dfbnet.server.learning.sampler import TrafficSampler
 from dfbnet.server.settings import Settings
-from helpers import certify_by_hand, edit_manifest, encode, eventually
+from helpers import certify_by_hand, edit_manifest, encode, eventually, serving
+from support.server_process import children_of
 
 FAST, SLOW = (0.001, 1.0, 0.0), (1.0, 0.001, 0.0)
 BLOCK = 4096
@@ -49,7 +49,7 @@ async def send(client, pixels, query=""):
 async def until(client, condition):
     """What /model says once that holds of it."""
     while True:
-        await client.host.look()
+        await client.host.poll()
         if condition(described := (await client.get("/model")).json()):
             return described
         await asyncio.sleep(0.02)
@@ -64,7 +64,7 @@ def publish(bundle, thresholds):
     return Bundle.open(bundle).manifest.version
 
 
-def test_every_photo_is_kept_and_those_that_reached_the_model_have_its_scores(
+def test_every_image_is_sampled_and_those_that_reached_the_model_have_its_scores(
     learn, own_bundle, folder, pixels, scores
 ):
     async def scenario(client):
@@ -87,7 +87,7 @@ def test_every_photo_is_kept_and_those_that_reached_the_model_have_its_scores(
 
 def test_a_full_sample_draws_like_a_reservoir_and_fills_again_after_a_fall(folder, pixels):
     samples, draw, content = (
-        SampleFolder(folder, 50 * BLOCK, 0.1, True),
+        TrafficSampler(folder, 50 * BLOCK, 0.1, True),
         random.Random(0),
         encode(pixels[0]),
     )
@@ -107,7 +107,10 @@ def test_a_full_sample_draws_like_a_reservoir_and_fills_again_after_a_fall(folde
 
 
 def test_replicas_keep_to_one_limit_between_them(folder, pixels):
-    replicas, content = [SampleFolder(folder, 40 * BLOCK, 1, True) for _ in "ab"], encode(pixels[0])
+    replicas, content = (
+        [TrafficSampler(folder, 40 * BLOCK, 1, True) for _ in "ab"],
+        encode(pixels[0]),
+    )
     for samples in replicas * 50:
         samples.offer(lambda: content, len(content), b"scores")
         samples._writer.submit(int).result()
@@ -121,7 +124,7 @@ def test_only_a_certified_version_of_the_same_model_goes_live_by_itself(
 ):
     async def stays(client, version):
         for _ in range(3):
-            await client.host.look()
+            await client.host.poll()
             await asyncio.sleep(0.05)
         assert (await client.get("/model")).json()["version"] == version
 
@@ -173,11 +176,11 @@ def test_a_fall_in_the_savings_begins_a_new_sample(learn, own_bundle, folder, pi
         return await until(client, lambda described: described["learning"]["savings_fell_at"])
 
     described = learn(scenario, sample_mib=30 * BLOCK / 2**20)
-    assert folder.read(Brief).since / 1e9 == described["learning"]["savings_fell_at"]
-    assert folder.read(Brief).max_disagreement == 0.99
+    assert folder.read(LearnerConfig).since / 1e9 == described["learning"]["savings_fell_at"]
+    assert folder.read(LearnerConfig).max_disagreement == 0.99
 
 
-def test_every_trouble_is_reported_and_none_harms_serving(
+def test_every_problem_is_reported_and_none_harms_serving(
     learn, own_bundle, folder, pixels, monkeypatch, caplog
 ):
     def full_disk(*_):
@@ -195,9 +198,9 @@ def test_every_trouble_is_reported_and_none_harms_serving(
         assert client.host.reloads == {"ok": 0, "failed": 1}
         folder.write(LearnerStatus(error="its process was killed", failures=1))
         await reported(client, "its process was killed")
-        monkeypatch.setattr(learning, "_PATIENCE_SECONDS", 0)
+        monkeypatch.setattr(coordinator, "_NO_LEARNER_SECONDS", 0)
         await reported(client, "No learner is running")
-        monkeypatch.setattr(photo_store, "write_private", full_disk)
+        monkeypatch.setattr(sample_store, "write_private", full_disk)
         await send(client, pixels[:1])
         await reported(client, "No space left")
 
@@ -205,31 +208,68 @@ def test_every_trouble_is_reported_and_none_harms_serving(
     assert "its process was killed" in caplog.text
 
 
-def test_a_learner_that_dies_is_started_again(learn, monkeypatch, tmp_path, caplog):
-    program = f"""
-import os, sys
-print("warning: 50%s <odd>", file=sys.stderr)
-if not os.path.exists({str(tmp_path / "once")!r}):
-    open({str(tmp_path / "once")!r}, "w")
-    os.kill(os.getpid(), 9)
-sys.stdin.read()
-open({str(tmp_path / "stopped")!r}, "w")
+# The first one is killed, and the second waits to be stopped.
+FAKE_LEARNER = """
+import logging, os, signal, time
+def run(link, launch):
+    launch.set_up_logs()
+    logging.getLogger("dfbnet").warning("50%s <odd>")
+    signal.signal(signal.SIGTERM, lambda *_: (launch.data / "stopped").touch() or os._exit(0))
+    if not (launch.data / "once").exists():
+        (launch.data / "once").touch()
+        os.kill(os.getpid(), 9)
+    (launch.data / "twice").touch()
+    time.sleep(600)
 """
-    monkeypatch.setattr(learner_process, "COMMAND", (sys.executable, "-c", program))
+
+
+def test_a_learner_that_dies_is_started_again(learn, folder, monkeypatch, tmp_path, capfd):
+    (tmp_path / "fake_learner.py").write_text(FAKE_LEARNER)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(learner_process, "LEARNER", "fake_learner:run")
     monkeypatch.setattr(learner_process, "_FIRST_WAIT", 0.3)
 
     async def scenario(client):
         dead = await until(client, lambda described: described["learning"]["problem"])
         again = await until(client, lambda described: not described["learning"]["problem"])
+        await until(client, lambda _: (folder.path / "twice").exists())
         return dead["learning"]["problem"], again["learning"]["restarts"]
 
     assert learn(scenario, external_learner=False) == ("The learner was killed by SIGKILL", 1)
-    assert (
-        learner_process.__name__,
-        logging.WARNING,
-        "Learner: 50%s <odd>",
-    ) in caplog.record_tuples
-    eventually((tmp_path / "stopped").exists)
+    assert "warning: Learner: 50%s <odd>" in capfd.readouterr().err.splitlines()
+    assert (folder.path / "stopped").exists()
+
+
+@pytest.mark.slow
+def test_a_learner_that_fails_says_why_and_the_next_one_clears_that(learn, folder, monkeypatch):
+    monkeypatch.setenv("DFBNET_MIN_PHOTOS", "0")
+    monkeypatch.setattr(learner_process, "_FIRST_WAIT", 0.3)
+
+    async def scenario(client):
+        failed = await until(client, lambda described: described["learning"]["problem"])
+        monkeypatch.setenv("DFBNET_MIN_PHOTOS", "7")
+        again = await until(client, lambda described: described["learning"]["next_round_at"] == 7)
+        return failed["learning"]["problem"], again["learning"]["problem"]
+
+    failed, again = learn(scenario, external_learner=False)
+    assert (failed.startswith("The learner ended: "), again) == (True, None)
+    assert "DFBNET_MIN_PHOTOS" in failed
+
+
+@pytest.mark.slow
+def test_a_learner_logs_as_json_and_ends_with_a_killed_server(own_bundle, folder, pixels):
+    options = ("--learn", folder.path.parent, "--log-json", "--device", "cpu")
+    with serving(own_bundle, *options, DFBNET_MIN_PHOTOS="1") as client:
+        client.post("/classify", content=encode(pixels[0])).raise_for_status()
+        eventually(lambda: "Learner: Learning from 1 images" in client.server.log.read_text())
+        (learner,) = client.server.workers()
+        eventually(lambda: children_of(learner))
+        (round_,) = children_of(learner)
+        os.kill(client.server.pid, 9)
+        eventually(lambda: not (is_running(learner) or is_running(round_)))
+        lines = [*map(json.loads, client.server.log.read_text().splitlines())]
+    assert lines[-1]["message"] == "Learner: The round is cancelled"
+    assert folder.read(LearnerStatus).state == "waiting"
 
 
 @pytest.mark.parametrize(
@@ -241,19 +281,18 @@ open({str(tmp_path / "stopped")!r}, "w")
         ({"shadow": True, "main_only": True}, "takes no --main-only"),
     ],
 )
-def test_flags_that_conflict_are_named(bundle, options, message):
+def test_options_that_conflict_are_named(bundle, options, message):
     with pytest.raises(DfbnetError, match=message):
         Settings(bundles=[bundle], **options)
 
 
 def verdicts(*stretches, trial_after=None):
-    """Each stretch has a number of answers, their savings, and the balance in halves of the cap."""
+    """Each stretch has a number of answers, their savings, and the balance in units of cap / 2."""
     watch, found, answers = savings_watch.SavingsWatch(), {}, 0
-    counts = {"answers": [100], "watched": 100, "audits": 0, "changed": 0, "changed_by_class": {}}
     for length, saved, level in stretches:
         for _ in range(length // 100):
             answers += 100
-            verdict = watch.observe(Period(ended=0, version="", saved=saved, **counts), level)
+            verdict = watch.observe(100, saved, level)
             found.setdefault(verdict, answers)
             if answers == trial_after:
                 watch.start_trial()
@@ -288,7 +327,7 @@ def test_what_one_model_learns_leaves_the_others_as_they_are(own_bundle, known_c
             (other / "manifest.json").write_text("half written")
             version = publish(own_bundle, FAST)
             while not host.reloads["ok"]:
-                await host.look()
+                await host.poll()
                 await asyncio.sleep(0.02)
             await host.check_health()
             return host.models.find(None).version == version, host.models.find("other") is untouched

@@ -1,4 +1,4 @@
-"""Sampled photos are private, have no metadata, and do not stay for ever."""
+"""Sampled images are private, have no metadata, and do not stay for ever."""
 
 import asyncio
 import os
@@ -16,8 +16,8 @@ from dfbnet.engines.bundle.files import cache_folder_for, copy_file
 from dfbnet.engines.learning.traffic_folder import TrafficFolder
 from dfbnet.engines.model import Model
 from dfbnet.engines.sources.sampling import shuffled_images
-from dfbnet.export.learner.photos import locate_sample
-from dfbnet.server.core.sample_folder import SampleFolder
+from dfbnet.export.learner.sample import locate_sample
+from dfbnet.server.learning.sampler import TrafficSampler
 from dfbnet.server.settings import DAY
 from helpers import CAT, encode, eventually, serving
 from stored_images import tar_of, write_files
@@ -45,10 +45,10 @@ def on_day(monkeypatch):
 
 @pytest.fixture
 def start(folder, pixels):
-    """Keeps photos for 30 days, and returns the names of those that are there when it stops."""
+    """Keeps images for 30 days, and returns the names of those that are there when it stops."""
 
     def run(new=0, blocks=100):
-        samples = SampleFolder(folder, blocks * BLOCK, 0.01, True, 30 * DAY)
+        samples = TrafficSampler(folder, blocks * BLOCK, 0.01, True, 30 * DAY)
         for image in pixels[:new]:
             samples.offer(lambda image=image: encode(image), 1, b"scores")
         samples.close()
@@ -67,7 +67,7 @@ def git_would_add(folder):
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-def test_a_served_photo_is_private_ignored_and_bare(bundle, folder, pixels, tmp_path, in_process):
+def test_a_served_image_is_private_ignored_and_bare(bundle, folder, pixels, tmp_path, in_process):
     async def scenario(client):
         content = encode(pixels[0], "JPEG", comment="12 Elm Street")
         await client.post("/classify?thresholds=1,1,0", content=content)
@@ -83,7 +83,7 @@ def test_a_served_photo_is_private_ignored_and_bare(bundle, folder, pixels, tmp_
 
 
 def test_a_folder_that_was_removed_comes_back_private(folder, pixels):
-    samples = SampleFolder(folder, 100 * BLOCK, 1, False)
+    samples = TrafficSampler(folder, 100 * BLOCK, 1, False)
     shutil.rmtree(folder.path.parent)
     samples.offer(lambda: encode(pixels[0]), 1, b"")
     samples.close()
@@ -110,7 +110,7 @@ def test_a_learner_of_another_account_is_told_why(start, folder, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_photo_expires_with_no_traffic(bundle, folder, pixels):
+def test_an_image_expires_with_no_traffic(bundle, folder, pixels):
     options = ("--sample-folder", folder.path.parent, "--sample-rate", 1)
     with serving(bundle, *options, DFBNET_SAMPLE_DAYS=str(3 / DAY)) as client:
         client.post("/classify?thresholds=1,1,0", content=encode(pixels[0]))
@@ -118,7 +118,7 @@ def test_a_photo_expires_with_no_traffic(bundle, folder, pixels):
         eventually(lambda: not any(folder.path.rglob("*sample-*")))
 
 
-def test_each_photo_has_its_own_age(start, on_day):
+def test_each_image_has_its_own_age(start, on_day):
     first = start(2)
     on_day(20)
     both = start(1)
@@ -128,7 +128,7 @@ def test_each_photo_has_its_own_age(start, on_day):
 
 
 def test_a_sample_that_has_expired_fills_again(folder, pixels, on_day):
-    samples = SampleFolder(folder, 4 * BLOCK, 0.01, True, 30 * DAY)
+    samples = TrafficSampler(folder, 4 * BLOCK, 0.01, True, 30 * DAY)
     for _ in range(30):
         samples.offer(lambda: encode(pixels[0]), 1, b"")
     eventually(lambda: samples.chance == 0.01 and not samples._backlog)
@@ -138,7 +138,7 @@ def test_a_sample_that_has_expired_fills_again(folder, pixels, on_day):
     assert (samples.is_empty, samples.chance) == (True, 1)
 
 
-def test_files_that_only_look_like_photos_never_make_room_or_expire(start, folder, on_day):
+def test_files_that_only_look_like_images_are_never_evicted_or_expired(start, folder, on_day):
     old = "sample-1700000000000000000"
     write_files(folder.path, {f"{old}.json": b"labels", ".gitignore": b"!labels"})
     start(1)
@@ -151,16 +151,16 @@ def test_files_that_only_look_like_photos_never_make_room_or_expire(start, folde
 
 def test_what_a_replica_of_an_earlier_release_adds_expires_too(start, folder, on_day):
     start()
-    (photo := folder.photo(time.time_ns(), "png")).write_bytes(CAT.read_bytes())
+    (photo := folder.image_path(time.time_ns(), "png")).write_bytes(CAT.read_bytes())
     assert (start(), mode(photo)) == ([photo.name], 0o600)
     on_day(31)
     assert start() == []
 
 
-def test_a_photo_that_the_user_restores_with_its_times_is_theirs(start, folder, on_day):
+def test_an_image_that_the_user_restores_with_its_times_is_theirs(start, folder, on_day):
     start()
     kept = time.time_ns() - DAY * 10**9
-    (photo := folder.photo(kept, "png")).write_bytes(CAT.read_bytes())
+    (photo := folder.image_path(kept, "png")).write_bytes(CAT.read_bytes())
     os.utime(photo, ns=(kept, kept))
     start()
     on_day(31)
@@ -172,7 +172,7 @@ def test_a_large_upload_is_kept_smaller_and_empties_nothing(folder, pixels, kind
     large = np.random.default_rng(0).integers(0, 128, (600, 900, 3), np.uint8)
     large[:300] += 128
     upload = encode(large, kind, quality=100, subsampling=0)
-    samples = SampleFolder(folder, 3 * len(upload) + 8 * BLOCK, 0.01, True)
+    samples = TrafficSampler(folder, 3 * len(upload) + 8 * BLOCK, 0.01, True)
     small = [*map(encode, pixels)]
     for content in (*small, *[upload] * 3):
         samples.offer(lambda content=content: content, len(content), b"scores")

@@ -12,21 +12,24 @@ import torch
 from colours import FLAGS, RECIPE, STATED, assert_full_model_is, normalised, save_program
 
 from dfbnet.engines.bundle.bundle import Bundle, roll_back
+from dfbnet.engines.bundle.goal import Goal
+from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation.claims import certificate_facts
 from dfbnet.engines.evaluation.costs import Costs
-from dfbnet.engines.learning.notes import Brief
+from dfbnet.engines.learning.messages import LearnerConfig
 from dfbnet.engines.learning.traffic_folder import TrafficFolder, pack_scores
 from dfbnet.engines.runtime.probes import Probes
 from dfbnet.export import optimize
-from dfbnet.export.learner.loop import _clear_away
-from dfbnet.export.learner.request import Request, Tuning
+from dfbnet.export.learner import round as learner_round
+from dfbnet.export.learner.loop import _remove_scratch
+from dfbnet.export.learner.request import RoundRequest, SearchOptions
 from dfbnet.export.learner.round import learn_once
 from dfbnet.export.optimizer import race
 from dfbnet.export.optimizer.forks import tapped_model
 from dfbnet.export.optimizer.runner import Runner
 from dfbnet.export.optimizer.settings import OptimizerSettings
 from dfbnet.export.optimizer.teacher import Teacher
-from helpers import ROOT, edit_manifest, encode, run, serving
+from helpers import ROOT, certify_by_hand, edit_manifest, encode, run, serving
 
 
 @pytest.fixture
@@ -37,13 +40,13 @@ def as_it_is(network, shared, tmp_path):
 
 @pytest.fixture
 def sample(as_it_is, network, photos, tmp_path):
-    """As a server leaves it, with the scores of every photo."""
+    """As a server leaves it, with the scores of every image."""
     manifest = Bundle.open(as_it_is).manifest
     folder = TrafficFolder.within(tmp_path / "sample", manifest.name)
     (folder.state / "scores").mkdir(parents=True)
     scores = network(normalised(photos)).softmax(dim=1).detach().numpy()
     for image, row in zip(photos, scores, strict=True):
-        (photo := folder.photo(time.time_ns(), "png")).write_bytes(encode(image))
+        (photo := folder.image_path(time.time_ns(), "png")).write_bytes(encode(image))
         folder.scores_of(photo).write_bytes(pack_scores(row, manifest, "quick"))
     return folder
 
@@ -51,16 +54,16 @@ def sample(as_it_is, network, photos, tmp_path):
 @pytest.fixture
 def one_round(as_it_is, sample, small, costs, only_small):
     costs.by_word = {"small": 0.05}
-    request = Request(
+    request = RoundRequest(
         bundle=as_it_is,
         sample=sample.path,
-        brief=Brief(max_disagreement=0.1),
-        tuning=Tuning(device="cpu", branch_from=[small], train_minutes=0),
+        config=LearnerConfig(max_disagreement=0.1),
+        search=SearchOptions(device="cpu", branch_from=[small], train_minutes=0),
         allows_int8=False,
     )
 
     def learn():
-        _clear_away(request)
+        _remove_scratch(request)
         return learn_once(request).outcome
 
     return learn
@@ -88,7 +91,7 @@ def test_a_round_publishes_a_certified_version_of_the_same_model(
 
 
 @pytest.mark.slow
-def test_the_proof_takes_served_scores_and_a_new_version_must_win_the_race(
+def test_the_proof_takes_served_scores_and_a_new_version_must_be_faster(
     one_round, as_it_is, monkeypatch
 ):
     scored, usual = set(), Runner.run
@@ -117,6 +120,29 @@ def test_the_proof_takes_served_scores_and_a_new_version_must_win_the_race(
     assert "on 150 images that neither learnt from" in race_at(0.2, 0.2)
     assert Bundle.open(as_it_is).manifest == first
     assert "is certified" in race_at(0.1, 0.2)
+
+
+def test_a_round_keeps_the_bound_on_tags_that_the_error_budget_holds(
+    own_bundle, tmp_path, monkeypatch
+):
+    def stop(settings, *_):
+        asked = (settings.max_disagreement, settings.min_recall, settings.confidence)
+        raise DfbnetError(str(Goal.for_task(Bundle.open(own_bundle).manifest.task, *asked)))
+
+    tags = {"kind": "multi-label", "tag_thresholds": [0.5]}
+    edit_manifest(own_bundle, task=tags, gate={"kind": "tag-overlap"})
+    certify_by_hand(own_bundle, (0.9, 0.9, 0.0), risk="tag_mismatch", bound=0.1)
+    monkeypatch.setattr(learner_round, "run", stop)
+    (tmp_path / "a.jpg").touch()
+    request = RoundRequest(
+        bundle=own_bundle,
+        sample=tmp_path,
+        config=LearnerConfig(),
+        search=SearchOptions(),
+        allows_int8=False,
+    )
+    with pytest.raises(DfbnetError, match=r"^90% of tags in common"):
+        learn_once(request)
 
 
 @pytest.mark.slow
@@ -160,7 +186,7 @@ def test_a_server_with_no_sample_learns_by_itself(network, small, photos, tmp_pa
             assert time.monotonic() < deadline and not learning["problem"], learning
             time.sleep(0.5)
         # Whether so small a network gains by exits is up to the clock.
-        assert "from 300 photos" in learning["outcome"]
+        assert "from 300 images" in learning["outcome"]
         (learner,) = client.server.workers()
         assert os.getpriority(os.PRIO_PROCESS, learner) == 19
         assert "libtorch" not in Path(f"/proc/{client.server.pid}/maps").read_text()

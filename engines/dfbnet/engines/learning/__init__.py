@@ -1,1 +1,4 @@
-"""All that servers and a learner share. They talk only through files, so any of them may die."""
+"""What servers and a learner share: the sample folder, and the two messages in it.
+
+They talk only through those files, so either may die, or run on another machine.
+"""

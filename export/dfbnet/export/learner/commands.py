@@ -1,64 +1,71 @@
-"""`dfbnet learn`."""
+"""`dfbnet learn`, as a user starts it and as a server does."""
 
 import logging
 import os
 import signal
 import sys
 from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
 from threading import Event, Thread
 from typing import Annotated
 
-from typer import Argument, Option, echo
+from typer import Argument, BadParameter, Context, Option, Typer, echo
 
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.goal import check_fractions, check_min_recall
 from dfbnet.engines.bundle.manifest import MAX_BATCH_LIMIT
+from dfbnet.engines.child_process import explain
 from dfbnet.engines.cli import options
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.engines.learning.notes import check_learnable
+from dfbnet.engines.learning.messages import LearnerLaunch, check_learnable
+from dfbnet.engines.learning.traffic_folder import TrafficFolder
 from dfbnet.engines.terminal import printable
 from dfbnet.export.optimizer.settings import BATCH_SIZE_HELP, BRANCH_FROM_HELP, TRAIN_MINUTES_HELP
 
 log = logging.getLogger(__name__)
 
-_BOUND = "The share of answers that may change. By default the server's."
-_MIN_PHOTOS = "For the first round. By default 20 over the bound, which is 1,000 at 2%."
+_MAX_DISAGREEMENT = "The share of answers that may change. By default the server's."
+_MIN_PHOTOS = "The images that the first round needs. By default 20 / bound (1,000 at 2%)."
+_bound = partial(Option, rich_help_panel="The bound")
+_search = partial(Option, rich_help_panel="Search")
+_hardware = partial(Option, rich_help_panel="Hardware")
 
 
 def learn(
-    bundle: Annotated[Path, Argument(help="The bundle to improve, in its folder.")],
+    context: Context,
+    bundle: Annotated[Path, Argument(help="The bundle that gets the new versions.")],
     data: Annotated[Path, Option(help="The folder of `serve --learn`, or any folder of images.")],
-    once: Annotated[bool, Option("--once", help="Run one round now, and end.")] = False,
-    max_disagreement: Annotated[float | None, Option(help=_BOUND)] = None,
-    min_recall: options.MinRecallOption = None,
+    once: Annotated[bool, Option("--once", help="Run one round now, and exit.")] = False,
     min_photos: Annotated[
         int | None, Option(min=1, envvar="DFBNET_MIN_PHOTOS", help=_MIN_PHOTOS)
     ] = None,
+    max_disagreement: Annotated[float | None, _bound(help=_MAX_DISAGREEMENT)] = None,
+    min_recall: Annotated[float | None, _bound(help=options.MIN_RECALL_HELP)] = None,
     branch_from: Annotated[
-        list[str] | None, Option(envvar="DFBNET_BRANCH_FROM", help=BRANCH_FROM_HELP)
+        list[str] | None, _search(envvar="DFBNET_BRANCH_FROM", help=BRANCH_FROM_HELP)
     ] = None,
     train_minutes: Annotated[
-        float | None, Option(min=0, envvar="DFBNET_TRAIN_MINUTES", help=TRAIN_MINUTES_HELP)
+        float | None, _search(min=0, envvar="DFBNET_TRAIN_MINUTES", help=TRAIN_MINUTES_HELP)
     ] = None,
-    int8: Annotated[bool, Option(envvar="DFBNET_INT8", help="Try branches in int8.")] = True,
+    int8: Annotated[bool, _search(envvar="DFBNET_INT8", help="Try branches in int8.")] = True,
     batch_size: Annotated[
         int | None,
-        Option(min=1, max=MAX_BATCH_LIMIT, envvar="DFBNET_BATCH_SIZE", help=BATCH_SIZE_HELP),
+        _hardware(min=1, max=MAX_BATCH_LIMIT, envvar="DFBNET_BATCH_SIZE", help=BATCH_SIZE_HELP),
     ] = None,
-    backend: options.BackendOption = "auto",
-    device: options.DeviceOption = None,
-    threads: options.ThreadsOption = None,
-    supervised: Annotated[bool, Option("--supervised", hidden=True)] = False,
+    backend: Annotated[str, _hardware(help=options.BACKEND_HELP)] = "auto",
+    device: Annotated[str | None, _hardware(help=options.DEVICE_HELP, metavar="N|cpu")] = None,
+    threads: Annotated[int | None, _hardware(min=1, help=options.THREADS_HELP)] = None,
 ) -> None:
-    """Keep a bundle's exits suited to its traffic. `serve --learn` starts this by itself."""
+    """Retrain a bundle's exits as its traffic changes. `serve --learn` starts this by itself."""
     from dfbnet.export.learner.loop import POLL_SECONDS, Learner
-    from dfbnet.export.learner.photos import locate_sample
-    from dfbnet.export.learner.request import Tuning
+    from dfbnet.export.learner.request import SearchOptions
+    from dfbnet.export.learner.sample import locate_sample
 
     check_fractions({"max-disagreement": max_disagreement, "min-recall": min_recall})
-    tuning = Tuning(
+    search = SearchOptions(
         backend=backend,
         device=options.parse_device(device),
         threads=threads,
@@ -66,41 +73,55 @@ def learn(
         branch_from=branch_from,
         train_minutes=train_minutes,
     )
-    stopping = _stop_signal(supervised)
-    _give_way(shares_cores=supervised)
+    launch, stopping = context.find_object(LearnerLaunch), _stop_on_signals()
+    _lower_priority(shares_cores=launch is not None)
     manifest = Bundle.open(bundle).manifest
     check_min_recall(manifest.task, min_recall)
     check_learnable(manifest)
     if not (folder := locate_sample(data, manifest.name)):
         if once:
             raise DfbnetError(f"{data} holds no images for {manifest.name}")
-        log.info("Waiting for a server to keep photos for %s in %s", manifest.name, data)
+        log.info("Waiting for a server to sample images for %s in %s", manifest.name, data)
     while not (folder := folder or locate_sample(data, manifest.name)):
         if stopping.wait(POLL_SECONDS):
             return
     goal = {"max_disagreement": max_disagreement, "min_recall": min_recall}
     overrides = {name: value for name, value in goal.items() if value}
-    if outcome := Learner(bundle, folder, tuning, overrides, min_photos, int8, stopping).run(once):
+    learner = Learner(bundle, folder, search, overrides, min_photos, int8, stopping)
+    if launch:
+        learner.set_up_logs = launch.set_up_logs
+    if outcome := learner.run(once):
         echo(printable(outcome))
 
 
-def _stop_signal(supervised: bool) -> Event:
-    """A server closes its learner's input to stop it, and so does that server's death."""
+def learn_for_server(_link: Connection, launch: LearnerLaunch) -> None:
+    """A server's child. It goes through the command, so that the same variables apply."""
+    from dfbnet.export.learner.loop import record_fatal_error
+
+    launch.set_up_logs()
+    # Rich would draw progress bars over the server's log.
+    os.environ["TTY_COMPATIBLE"] = "0"
+    program = Typer(add_completion=False, pretty_exceptions_enable=False)
+    program.command()(learn)
+    try:
+        program([], obj=launch, default_map=vars(launch), standalone_mode=False)
+    except Exception as error:
+        cause = error.format_message() if isinstance(error, BadParameter) else explain(error)
+        log.error("%s", cause)
+        record_fatal_error(TrafficFolder(launch.data), cause)
+        sys.exit(1)
+
+
+def _stop_on_signals() -> Event:
     stopping = Event()
-
-    def until_closed() -> None:
-        os.read(sys.stdin.fileno(), 1)
-        stopping.set()
-
     for number in (signal.SIGTERM, signal.SIGINT):
+        # On a thread, since the handler may interrupt code that holds the event's lock.
         signal.signal(number, lambda *_: Thread(target=stopping.set).start())
-    if supervised:
-        Thread(target=until_closed, daemon=True).start()
     return stopping
 
 
-def _give_way(shares_cores: bool) -> None:
-    """The server comes first for the cores, and last for the kernel's killer if memory runs out."""
+def _lower_priority(shares_cores: bool) -> None:
+    """The server gets the cores first, and the learner is killed first if memory runs out."""
     if hasattr(os, "nice"):
         os.nice(19)
     if shares_cores and hasattr(os, "sched_setaffinity"):

@@ -1,23 +1,20 @@
-"""What a round is asked to do, and what it answers."""
+"""What a round is asked to do, and what it returns."""
 
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from dfbnet.engines.backends.selection import DeviceChoice
-from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.files import cache_folder_for
-from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.engines.learning.notes import Brief
-from dfbnet.export.optimizer.settings import OptimizerSettings
+from dfbnet.engines.learning.messages import LearnerConfig
 
-# The purpose of the scratch folder in the bundle that holds a new version until it has won.
+# Names the scratch folder, in the bundle, that holds a new version until it is published.
 CANDIDATE = "learner"
 
 
-class Tuning(BaseModel):
-    """The options that go on to the optimiser."""
+class SearchOptions(BaseModel):
+    """The options that are passed to the optimiser."""
 
     backend: str = "auto"
     device: DeviceChoice = None
@@ -27,16 +24,16 @@ class Tuning(BaseModel):
     train_minutes: float | None = None
 
 
-class Request(BaseModel):
+class RoundRequest(BaseModel):
     bundle: Path
     sample: Path
-    brief: Brief
-    tuning: Tuning
+    config: LearnerConfig
+    search: SearchOptions
     allows_int8: bool
 
     def device(self) -> DeviceChoice:
-        """Of the kind that serves. Left open, it would be the CPU whenever the GPU is full."""
-        given, on_gpu = self.tuning.device, self.brief.on_gpu
+        """A device of the servers' kind. `None` would mean the CPU whenever the GPU is full."""
+        given, on_gpu = self.search.device, self.config.on_gpu
         if on_gpu is None:
             return given
         if given is None:
@@ -55,18 +52,12 @@ class Request(BaseModel):
 
     @property
     def snapshot(self) -> Path:
-        """A copy of the photos, since the server goes on replacing them."""
+        """A copy of the sample, since the server keeps replacing its images."""
         return self.cache / "photos"
 
 
-class Result(BaseModel):
+class RoundResult(BaseModel):
     outcome: str
     failed: bool = False
-    # More may have come since the round was found due.
-    photos: int = 0
-
-
-def goal_of(bundle: Bundle, brief: Brief) -> Goal:
-    """The one that the error budget holds."""
-    bounds = (brief.max_disagreement, brief.min_recall, OptimizerSettings.confidence)
-    return Goal.for_task(bundle.manifest.task, *bounds, bundle.last_certificate)
+    # The images that it used. More may have arrived since the round fell due.
+    images: int = 0

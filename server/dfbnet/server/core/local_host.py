@@ -26,11 +26,11 @@ from dfbnet.server.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_LOOK_SECONDS = 1
+_POLL_SECONDS = 1
 
 
 class LocalHost:
-    """It takes over the models, and closes them when it stops. For the event loop only."""
+    """Owns the models, and closes them when it stops. For the event loop only."""
 
     def __init__(
         self,
@@ -49,7 +49,6 @@ class LocalHost:
         self.answers = AnswerCounters()
         self.reloads = {"ok": 0, "failed": 0}
         self._states: dict[str, ModelState] = {}
-        self._learners: dict[str, asyncio.Task[None]] = {}
         self.models = self._deploy(models)
         # Awaited when the models are new, before the old ones are retired.
         self.on_reload: list[Callable[[], Awaitable[None]]] = []
@@ -89,28 +88,24 @@ class LocalHost:
         if self._reload_on_sighup:
             loop.add_signal_handler(signal.SIGHUP, self._start_reload)
         stopping = asyncio.Event()
-        looking = loop.create_task(self._keep_looking(stopping))
+        polling = loop.create_task(self._keep_polling(stopping))
         try:
             yield
         finally:
             stopping.set()
             if self._reload_on_sighup:
                 loop.add_signal_handler(signal.SIGHUP, lambda: None)
-            await looking
+            await polling
             await asyncio.gather(*self._reloads)
-            for learner in self._learners.values():
-                learner.cancel()
-            await asyncio.gather(*self._learners.values(), return_exceptions=True)
             async with self._reloading:
                 await retire(self.models)
-            for state in self._states.values():
-                await asyncio.to_thread(state.close)
+            await asyncio.gather(*(asyncio.to_thread(item.close) for item in self._states.values()))
             log.info("Stopped, after accepting %d requests", self.queue.accepted)
 
     async def reload(self, only: Collection[str] | None = None) -> None:
         """The old models serve until all the new ones have passed their probes.
 
-        With `only`, models of other names go on as they are, whatever is now in their folders.
+        With `only`, models of other names stay as they are, whatever is now in their folders.
         """
         async with self._reloading:
             try:
@@ -128,6 +123,10 @@ class LocalHost:
                 for notify in self.on_reload:
                     await notify()
                 await retire(old, loaded.by_name.values())
+                # A reload may replace a model by one of another name.
+                for name in old.by_name.keys() - loaded.by_name.keys():
+                    if learning := self._states[name].learning:
+                        await asyncio.to_thread(learning.stop_learner)
                 del old
                 for name, deployment in loaded.by_name.items():
                     if only is None or name in only:
@@ -137,28 +136,27 @@ class LocalHost:
             gc.collect()
             self.reloads[result] += 1
 
-    async def look(self) -> None:
-        """The chores of each second: the history, the sample, and whatever was learnt."""
+    async def poll(self) -> None:
+        """Runs each second: updates the history and the sample, and loads any new version."""
         self._close_periods()
-        self._follow_with_learners()
         states = {name: one.state for name, one in self.models.by_name.items() if one.state.samples}
         if states and not self._reloading.locked():
             async with self._reloading:
                 new = [
-                    name for name, state in states.items() if await asyncio.to_thread(state.look)
+                    name for name, state in states.items() if await asyncio.to_thread(state.poll)
                 ]
             if new:
-                # Not awaited, so that the history goes on while the new version loads.
+                # Not awaited, so that the history continues while the new version loads.
                 self._start_reload(new)
 
-    async def _keep_looking(self, stopping: asyncio.Event) -> None:
+    async def _keep_polling(self, stopping: asyncio.Event) -> None:
         while not stopping.is_set():
             try:
-                await self.look()
+                await self.poll()
             except Exception:  # Whatever it is, it must not stop the serving.
-                log.exception("The server's chores failed, and are tried again")
+                log.exception("The server's periodic tasks failed, and will be retried")
             with suppress(TimeoutError):
-                await asyncio.wait_for(stopping.wait(), _LOOK_SECONDS)
+                await asyncio.wait_for(stopping.wait(), _POLL_SECONDS)
 
     def _start_reload(self, only: Collection[str] | None = None) -> None:
         self._reloads.add(task := asyncio.create_task(self.reload(only)))
@@ -167,15 +165,6 @@ class LocalHost:
     def _close_periods(self) -> None:
         for deployment in self.models.by_name.values():
             deployment.close_period()
-
-    def _follow_with_learners(self) -> None:
-        """A reload may bring a model of another name, and take one away."""
-        for name in self._learners.keys() - self.models.by_name.keys():
-            self._learners.pop(name).cancel()
-        for name, deployment in self.models.by_name.items():
-            learning = deployment.state.learning
-            if learning and learning.process and name not in self._learners:
-                self._learners[name] = asyncio.create_task(learning.process.keep_running())
 
     def _load(self, only: Collection[str] | None) -> ModelSet[Deployment]:
         live = {name: item.model for name, item in self.models.by_name.items()}

@@ -18,31 +18,31 @@ from PIL import Image
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.decoding import decode
 from dfbnet.engines.images.metadata import without_metadata
-from dfbnet.engines.learning.photo_store import PhotoStore, StoredPhoto
-from dfbnet.engines.learning.traffic_folder import TrafficFolder, kept_at
+from dfbnet.engines.learning.traffic_folder import TrafficFolder, sampled_at
+from dfbnet.server.learning.sample_store import SampleStore, StoredImage
 
 log = logging.getLogger(__name__)
 
-# Of files that wait for the disk. Past that, a slow disk loses samples and holds nothing up.
+# The most that may wait for the disk. Past that, a slow disk loses images and delays no request.
 _BACKLOG_BYTES = 64 * 2**20
 # A file takes whole blocks.
 _BLOCK_BYTES = 4096
-# A photo may take this share of the limit, or so many bytes if more, but never over a tenth.
-_PHOTO_SHARE, _PHOTO_BYTES = 0.01, 2**20
-# Other replicas may write here too, so it looks again once it has written this share of the limit.
-_LOOK_AGAIN = 0.02
-# And after this long, for the photos of a replica that has stopped.
-_LOOK_AGAIN_SECONDS = 3600
+# An image may take min(max(share * limit, bytes), limit / 10).
+_IMAGE_SHARE, _IMAGE_BYTES = 0.01, 2**20
+# Other replicas may write here too, so rescan after writing this share of the limit.
+_RESCAN_SHARE = 0.02
+# And after this long, for the images of a replica that has stopped.
+_RESCAN_SECONDS = 3600
 
 
 class _Kept(NamedTuple):
-    photo: StoredPhoto
-    # With its scores.
+    image: StoredImage
+    # On disk, with its scores.
     size: int
 
 
-class SampleFolder:
-    """Photos go when they are too old, and the oldest go when it is full. No other file does."""
+class TrafficSampler:
+    """Deletes images that are too old, and the oldest when the sample is full. No other file."""
 
     def __init__(
         self,
@@ -52,20 +52,20 @@ class SampleFolder:
         fills: bool,
         most_seconds: float = math.inf,
     ) -> None:
-        """It keeps the share `rate`. If it `fills`, it keeps every image until it is full."""
+        """Keeps the share `rate` of the images. With `fills`, all of them until it is full."""
         folder.path.parent.mkdir(0o700, parents=True, exist_ok=True)
         folder.path.mkdir(0o700, exist_ok=True)
         self.folder = folder
-        # Why the last sample could not be kept.
+        # Why the last image could not be saved.
         self.problem: str | None = None
         self._most_bytes, self._rate, self._fills = most_bytes, rate, fills
-        self._largest = min(max(_PHOTO_SHARE * most_bytes, _PHOTO_BYTES), most_bytes / 10)
-        # When it began to fill, and what has been written since.
+        self._largest = min(max(_IMAGE_SHARE * most_bytes, _IMAGE_BYTES), most_bytes / 10)
+        # When the sample began to fill, and the bytes written since.
         self._since = self._written = 0
-        self._store, self._most_seconds = PhotoStore(folder), most_seconds
+        self._store, self._most_seconds = SampleStore(folder), most_seconds
         self._kept = deque[_Kept]()
-        self._bytes = self._unseen = self._backlog = 0
-        self._looked = -math.inf
+        self._bytes = self._bytes_since_scan = self._backlog = 0
+        self._scanned_at = -math.inf
         self._expiry: Future[None] | None = None
         # A full disk must not keep a server from starting.
         self._expire()
@@ -74,9 +74,9 @@ class SampleFolder:
 
     @property
     def chance(self) -> float:
-        """Of keeping the next image. It rests on earlier images alone, so it favours no kind.
+        """The probability of keeping the next image. Only earlier images set it, so it is fair.
 
-        Once full, it falls as a reservoir's does: to the images that fit over all that have come.
+        Once the sample is full, it is about `capacity / seen`, as in reservoir sampling.
         """
         if not self._fills:
             return self._rate
@@ -91,12 +91,12 @@ class SampleFolder:
         return self._written >= self._most_bytes
 
     def refill(self, since: int) -> None:
-        """Samples from before this time count for nothing, and make room first."""
+        """Images from before this time no longer count, and are the first to be deleted."""
 
         def start_again() -> None:
             self._since, self._written = since, 0
             with suppress(OSError):
-                self._look()
+                self._scan()
 
         self._writer.submit(start_again)
 
@@ -107,7 +107,7 @@ class SampleFolder:
 
     def offer(self, read: Callable[[], bytes], size: int, scores: bytes) -> None:
         with self._lock:
-            # Its own size has no say, or large images would be lost first.
+            # This image's size is ignored, or large images would be lost first.
             if self._backlog >= _BACKLOG_BYTES:
                 return
             self._backlog += (held := max(_BLOCK_BYTES, size + len(scores)))
@@ -118,7 +118,7 @@ class SampleFolder:
 
     def _keep(self, read: Callable[[], bytes], scores: bytes, held: int) -> None:
         try:
-            with self._noting_problems():
+            with self._recording_problems():
                 self._write(*without_metadata(read()), scores)
                 self.problem = None
         except DfbnetError as error:
@@ -129,50 +129,52 @@ class SampleFolder:
 
     def _write(self, content: bytes, suffix: str, scores: bytes) -> None:
         if len(content) > self._largest:
-            # Whole, it would push out many others. Left out, its kind would be missing.
-            # The scores go, as they are those of other pixels.
+            # At full size it would push out many others, and dropping it would bias the sample.
+            # The scores are dropped, as they are for other pixels.
             content, suffix, scores = _scaled_down(content, self._largest), "png", b""
         if (size := _on_disk(len(content)) + _on_disk(len(scores))) > self._most_bytes:
             return
-        if self._unseen > _LOOK_AGAIN * self._most_bytes:
-            self._look()
+        if self._bytes_since_scan > _RESCAN_SHARE * self._most_bytes:
+            self._scan()
         while self._bytes + size > self._most_bytes:
             self._remove_oldest()
         self._kept.append(_Kept(self._store.add(content, suffix, scores), size))
         self._bytes += size
         self._written += size
-        self._unseen += size
+        self._bytes_since_scan += size
 
     def _expire(self) -> None:
-        with self._noting_problems():
-            if time.monotonic() - self._looked > min(_LOOK_AGAIN_SECONDS, self._most_seconds):
-                self._look()
+        with self._recording_problems():
+            if time.monotonic() - self._scanned_at > min(_RESCAN_SECONDS, self._most_seconds):
+                self._scan()
             cutoff = time.time_ns() - self._most_seconds * 1e9
-            while self._kept and self._kept[0].photo.since_ns < cutoff:
+            while self._kept and self._kept[0].image.since_ns < cutoff:
                 self._remove_oldest()
-                # There is room again, which the chance must rise to fill.
+                # There is space again, which the chance must rise to fill.
                 self._written = min(self._written, self._bytes)
 
     def _remove_oldest(self) -> None:
         self._bytes -= (oldest := self._kept.popleft()).size
-        self._store.remove(oldest.photo)
+        self._store.remove(oldest.image)
 
-    def _look(self) -> None:
+    def _scan(self) -> None:
         self._kept = deque(
-            _Kept(photo, _size(photo.path) + _size(self.folder.scores_of(photo.path)))
-            for photo in self._store.photos()
+            _Kept(image, _size(image.path) + _size(self.folder.scores_of(image.path)))
+            for image in self._store.images()
         )
-        self._bytes, self._unseen = sum(item.size for item in self._kept), 0
-        self._looked = time.monotonic()
-        fresh = (item.size for item in self._kept if (kept_at(item.photo.path) or 0) >= self._since)
+        self._bytes, self._bytes_since_scan = sum(item.size for item in self._kept), 0
+        self._scanned_at = time.monotonic()
+        fresh = (
+            item.size for item in self._kept if (sampled_at(item.image.path) or 0) >= self._since
+        )
         self._written = max(self._written, sum(fresh))
 
     @contextmanager
-    def _noting_problems(self) -> Iterator[None]:
+    def _recording_problems(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            problem = f"Samples cannot be kept in {self.folder.path}: {error.strerror or error}"
+            problem = f"The sample cannot be saved in {self.folder.path}: {error.strerror or error}"
             if not self.problem:
                 log.warning("%s", problem)
             self.problem = problem
@@ -181,7 +183,7 @@ class SampleFolder:
 def _scaled_down(content: bytes, most_bytes: float) -> bytes:
     """An upright PNG, whose pixels would fit even if they did not compress."""
     most_pixels = most_bytes / 3
-    # It has been decoded once already, within the server's limit.
+    # The file has been decoded once already, within the server's limit.
     image = decode(content, math.ceil(math.sqrt(most_pixels)), sys.maxsize)
     scale = min(1, math.sqrt(most_pixels / (image.width * image.height)))
     width, height = (max(1, int(side * scale)) for side in image.size)
