@@ -102,10 +102,10 @@ def test_copies_are_private_too(start, folder, tmp_path):
         assert not git_would_add(parent)
 
 
-def test_a_learner_of_another_account_is_told_why(start, folder, monkeypatch):
+def test_a_learner_of_another_user_is_told_why(start, folder, monkeypatch):
     start(1)
     monkeypatch.setattr(os, "access", lambda path, _: path != folder.path)
-    with pytest.raises(DfbnetError, match="under the server's account"):
+    with pytest.raises(DfbnetError, match="under the server's user ID"):
         locate_sample(folder.path.parent, "tiny-fp32")
 
 
