@@ -2,7 +2,7 @@
 
 import time
 from contextlib import contextmanager
-from threading import Thread
+from threading import Event, Thread
 
 import pytest
 
@@ -10,11 +10,16 @@ from dfbnet.engines import DfbnetError
 from dfbnet.engines.bundle.files import cache_folder_for
 from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.bundle.ownership import scratch_folder
-from dfbnet.engines.learning.messages import FinishedRound, LearnerConfig, LearnerStatus
+from dfbnet.engines.learning.messages import (
+    FinishedRound,
+    LearnerConfig,
+    LearnerLaunch,
+    LearnerStatus,
+)
 from dfbnet.engines.learning.traffic_folder import TrafficFolder
-from dfbnet.export.learner import loop, schedule
+from dfbnet.export.learner import commands, loop, schedule
 from dfbnet.export.learner.loop import Learner
-from dfbnet.export.learner.request import CANDIDATE
+from dfbnet.export.learner.request import CANDIDATE, SearchOptions
 from dfbnet.export.learner.sample import locate_sample
 from helpers import eventually
 
@@ -143,6 +148,23 @@ def test_a_fatal_error_is_recorded_only_while_no_other_learner_leads(folder, own
     with pytest.raises(DfbnetError) as raised:
         Learner(own_bundle, folder).run()
     assert folder.read(LearnerStatus) == LearnerStatus(rounds=2, fatal_error=str(raised.value))
+
+
+@pytest.mark.parametrize("device", [0, "cpu"])
+def test_a_servers_learner_takes_its_hardware_and_the_variables(
+    folder, own_bundle, monkeypatch, device
+):
+    ran = []
+    monkeypatch.setattr(Learner, "run", lambda learner, once: ran.append(learner))
+    monkeypatch.setattr(commands, "_stop_on_signals", Event)
+    monkeypatch.setattr(commands, "_lower_priority", lambda shares_cores: ran.append(shares_cores))
+    monkeypatch.setenv("TTY_COMPATIBLE", "")
+    monkeypatch.setenv("DFBNET_BRANCH_FROM", "a b")
+    commands.learn_for_server(None, LearnerLaunch(own_bundle, folder.path, "torch", device, 3, int))
+    shares_cores, learner = ran
+    assert (shares_cores, learner.folder, learner.set_up_logs) == (True, folder, int)
+    expected = SearchOptions(backend="torch", device=device, threads=3, branch_from=["a", "b"])
+    assert learner.search == expected
 
 
 def test_a_full_sample_is_learnt_from_again_once_it_is_all_new():
