@@ -2,6 +2,7 @@
 
 Calls made in one turn of the event loop go in one write. Handlers start in the order of the calls,
 except that a handler which needs no task starts as soon as its call is read.
+It is a protocol, since asyncio's streams cost the owner about a tenth more for each image.
 """
 
 import asyncio
@@ -9,10 +10,9 @@ import logging
 import socket
 import struct
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
 from functools import partial
 from itertools import count
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 import msgspec
 from pydantic import BaseModel
@@ -34,7 +34,7 @@ _CANCELLED = Failed.of(DfbnetError("the call was cancelled"))
 _GONE = Failed.of(BackendError("a process of this server has ended"))
 
 
-class Link(Generic[Incoming, Outgoing]):
+class Link(asyncio.Protocol, Generic[Incoming, Outgoing]):
     """For the event loop only."""
 
     def __init__(
@@ -54,6 +54,7 @@ class Link(Generic[Incoming, Outgoing]):
         frame: Any = list[tuple[int, incoming | Reply | Cancel]]  # type: ignore[valid-type]
         self._decoder = msgspec.msgpack.Decoder(frame, dec_hook=_to_pydantic)
         self._unsent: list[msgspec.Raw] = []
+        self._unread = bytearray()
         self._numbers = count(1)
         # Our calls, until the other end has replied.
         self._calls: dict[int, tuple[asyncio.Future[Reply], Callable[[], None] | None]] = {}
@@ -63,12 +64,11 @@ class Link(Generic[Incoming, Outgoing]):
         self._tasks: set[asyncio.Task[Reply | None]] = set()
 
     async def open(self, end: socket.socket) -> None:
-        reader, self._writer = await asyncio.open_unix_connection(sock=end)
-        self._reading = self._loop.create_task(self._read(reader))
+        await self._loop.create_unix_connection(lambda: self, sock=end)
 
     def close(self) -> None:
         self._flush()
-        self._writer.close()
+        self._transport.close()
 
     def tell(self, message: Outgoing) -> None:
         """Makes a call that gets no reply, which its negative number signals."""
@@ -109,20 +109,27 @@ class Link(Generic[Incoming, Outgoing]):
             late = f"a process of this server did not answer within {seconds:g} s"
             raise DeadlineError(late) from None
 
-    async def _read(self, reader: asyncio.StreamReader) -> None:
-        try:
-            with suppress(EOFError, ConnectionError):
-                while True:
-                    (length,) = _LENGTH.unpack(await reader.readexactly(_LENGTH.size))
-                    for number, message in self._decoder.decode(await reader.readexactly(length)):
-                        self._receive(number, message)
-        finally:
-            self._writer.close()
-            self.closed.set()
-            for number in list(self._calls):
-                self._settle(number, _GONE)
-            for cancel in [*self._open.values()]:
-                cancel()
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed.set()
+        for number in list(self._calls):
+            self._settle(number, _GONE)
+        for cancel in [*self._open.values()]:
+            cancel()
+
+    def data_received(self, data: bytes) -> None:
+        unread = self._unread
+        unread += data
+        while len(unread) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(unread)[0]
+            if len(unread) < end:
+                return
+            messages = self._decoder.decode(unread[_LENGTH.size : end])
+            del unread[:end]
+            for number, message in messages:
+                self._receive(number, message)
 
     def _receive(self, number: int, message: Any) -> None:
         if isinstance(message, Reply):
@@ -180,9 +187,9 @@ class Link(Generic[Incoming, Outgoing]):
 
     def _flush(self) -> None:
         messages, self._unsent = self._unsent, []
-        if messages and not self._writer.is_closing():
+        if messages and not self._transport.is_closing():
             content = self._encoder.encode(messages)
-            self._writer.write(_LENGTH.pack(len(content)) + content)
+            self._transport.write(_LENGTH.pack(len(content)) + content)
 
 
 def _nothing() -> None:
