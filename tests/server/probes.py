@@ -1,6 +1,7 @@
 """Readings of a real server."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 # The kernel deals out connections, so a client must not keep one if it is to meet each worker.
@@ -18,3 +19,9 @@ def peak_megabytes(client):
         int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1e3
         for pid in (client.server.pid, *client.server.workers())
     )
+
+
+def is_running(pid):
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return Path(f"/proc/{pid}/stat").read_text().split()[2] != "Z"
+    return False

@@ -7,11 +7,12 @@ import pytest
 from dfbnet.engines.backends.devices.bindings_driver import BindingsDriver
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.errors import BackendError
-from dfbnet.engines.learning.notes import Brief
+from dfbnet.engines.learning.messages import LearnerConfig
 from dfbnet.engines.learning.traffic_folder import TrafficFolder
-from dfbnet.server.core import learning
 from dfbnet.server.core.loading import load_models
 from dfbnet.server.core.local_host import LocalHost
+from dfbnet.server.learning import coordinator
+from dfbnet.server.learning.sampler import TrafficSampler
 from dfbnet.server.settings import Settings
 from helpers import certify_by_hand, edit_manifest
 
@@ -76,13 +77,15 @@ def test_learners_are_told_the_device_that_serves(
     serve, fake_gpu, tmp_path, monkeypatch, gpus, device
 ):
     async def scenario(host):
-        assert not await asyncio.to_thread(host.models.find(None).state.look)
+        assert not await asyncio.to_thread(host.models.find(None).state.poll)
 
     fake_gpu.count, started = gpus, []
-    monkeypatch.setattr(learning, "LearnerProcess", started.extend)
+    monkeypatch.setattr(coordinator, "LearnerProcess", started.append)
     serve(scenario, learn=tmp_path / "sample")
-    assert f"--device={device}" in started
-    assert TrafficFolder.within(tmp_path / "sample", "tiny-fp32").read(Brief).on_gpu is bool(gpus)
+    assert [str(launch.device) for launch in started] == [device]
+    assert TrafficFolder.within(tmp_path / "sample", "tiny-fp32").read(
+        LearnerConfig
+    ).on_gpu is bool(gpus)
 
 
 def test_a_version_that_was_proved_on_the_other_kind_of_device_does_not_go_live(
@@ -92,9 +95,9 @@ def test_a_version_that_was_proved_on_the_other_kind_of_device_does_not_go_live(
         settings = Settings(
             bundles=[own_bundle], learn=tmp_path / "s", external_learner=True, device=device
         )
-        samples = learning.SampleFolder(TrafficFolder(tmp_path / "s"), 2**20, 1, True)
+        samples = TrafficSampler(TrafficFolder(tmp_path / "s"), 2**20, 1, True)
         try:
-            return learning.Learning(live, samples, settings).look()
+            return coordinator.LearningCoordinator(live, samples, settings).poll()
         finally:
             samples.close()
 

@@ -14,7 +14,7 @@ COSTS = (0.2, 0.4, 1.1, 1.1)
 
 
 async def periods_of(client):
-    await client.host.look()
+    await client.host.poll()
     return (await client.get("/history")).json()["periods"]
 
 

@@ -11,10 +11,10 @@ from dfbnet.engines.backends.devices.bindings_driver import BindingsDriver
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.files import cache_folder_for
 from dfbnet.engines.errors import BackendError, ShortageError
-from dfbnet.engines.learning.notes import Brief
+from dfbnet.engines.learning.messages import LearnerConfig
 from dfbnet.export import optimize
 from dfbnet.export.learner import round as learner_round
-from dfbnet.export.learner.request import Request, Tuning
+from dfbnet.export.learner.request import RoundRequest, SearchOptions
 from dfbnet.export.optimizer import pipeline
 from dfbnet.export.optimizer.candidates.student import Student
 from dfbnet.export.target import ServingTarget, on_first_that_works
@@ -140,9 +140,9 @@ def test_a_round_plans_for_the_servers_kind_of_device(
 
     monkeypatch.setattr(learner_round, "run", stop)
     write_files(tmp_path / "s", {"a.jpg": b""})
-    brief, tuning = Brief(on_gpu=on_gpu, max_disagreement=0.1), Tuning(device=given)
-    request = Request(
-        bundle=own_bundle, sample=tmp_path / "s", brief=brief, tuning=tuning, allows_int8=False
+    config, search = LearnerConfig(on_gpu=on_gpu, max_disagreement=0.1), SearchOptions(device=given)
+    request = RoundRequest(
+        bundle=own_bundle, sample=tmp_path / "s", config=config, search=search, allows_int8=False
     )
     with pytest.raises(DfbnetError, match=outcome):
         learner_round.learn_once(request)

@@ -159,7 +159,8 @@ class Deployment:
         if period := self._meter.period_until(self._totals()):
             self.state.history.add(period)
             if self.state.learning and self._budget:
-                self.state.learning.observe(period, self._budget.level())
+                level = self._budget.level()
+                self.state.learning.observe(period.version, period.count, period.saved, level)
 
     @property
     def thresholds(self) -> Thresholds:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from dfbnet.engines.bundle.goal import check_min_recall
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.engines.learning.notes import check_learnable
+from dfbnet.engines.learning.messages import check_learnable
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.thresholds import leaving_at
 from dfbnet.server.core.counters import AnswerCounters

@@ -6,8 +6,8 @@ from dfbnet.engines.budget.info import AuditInfo, BudgetInfo
 from dfbnet.engines.bundle.certificate import Certificate
 from dfbnet.engines.bundle.task_spec import TaskSpec
 from dfbnet.engines.images.jpeg import DecodeOn
-from dfbnet.server.core.learning import LearningInfo
 from dfbnet.server.core.shadow import ShadowInfo
+from dfbnet.server.learning.coordinator import LearningInfo
 
 
 class FlagInfo(BaseModel):
