@@ -28,7 +28,7 @@ class ServingTarget:
     # Of the full model, and of every branch that is not in int8.
     precision: Precision
     # Why no branch may be in int8, or None if they may.
-    int8_obstacle: str | None
+    no_int8_reason: str | None
     batch_size: int
     threads: int | None
 
@@ -56,24 +56,24 @@ class ServingTarget:
         if device is None:
             _require_that_any_gpu_takes_work()
         found: list[Self] = []
-        obstacles = []
+        reasons = []
         for name, gpu in candidates(backend, device):
             if found and found[0].gpu != gpu:
                 break
             floats = asked or ("fp32" if gpu is None else "fp16")
-            if reason := _obstacle(name, gpu, floats):
-                obstacles.append(reason)
+            if reason := _unusable_reason(name, gpu, floats):
+                reasons.append(reason)
                 continue
             no_int8 = (
-                _int8_obstacle(name, gpu, floats) if wants_int8 else "--precision rules it out"
+                _no_int8_reason(name, gpu, floats) if wants_int8 else "--precision rules it out"
             )
             # A GPU that is worth saving is busy, and so runs full batches.
             batch = batch_size or (1 if gpu is None else MAX_BATCH)
             found.append(cls(name, gpu, floats, no_int8, batch, threads))
         if not found:
-            raise BackendError(f"cannot use --backend {backend}: {'. '.join(obstacles)}")
-        if obstacles:
-            log.info("Passing over a back end: %s", ". ".join(obstacles))
+            raise BackendError(f"cannot use --backend {backend}: {'. '.join(reasons)}")
+        if reasons:
+            log.info("Passing over a back end: %s", ". ".join(reasons))
         return found
 
     @property
@@ -131,19 +131,19 @@ def _require_that_any_gpu_takes_work() -> None:
         raise BackendError(f"{error}. {_OR_THE_CPU}") from error
 
 
-def _obstacle(backend: str, gpu: int | None, precision: Precision) -> str | None:
+def _unusable_reason(backend: str, gpu: int | None, precision: Precision) -> str | None:
     if gpu is None:
         return None
     return unusable_reason(backend, find_gpu(open_driver(), gpu), precision)
 
 
-def _int8_obstacle(backend: str, gpu: int | None, floats: Precision) -> str | None:
+def _no_int8_reason(backend: str, gpu: int | None, floats: Precision) -> str | None:
     if backend == "torch":
         return "the torch back end has no int8"
     if backend == "onnxruntime" and gpu is not None:
         return "on a GPU, int8 needs TensorRT"
     return (
         "this TensorRT has no int8 for this GPU"
-        if _obstacle(backend, gpu, WITH_INT8[floats])
+        if _unusable_reason(backend, gpu, WITH_INT8[floats])
         else None
     )

@@ -14,10 +14,10 @@ from dfbnet.engines import DfbnetError
 from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.images.pixels import to_pixels
 from dfbnet.export.optimizer import pipeline
-from dfbnet.export.optimizer.expected_answers import read_expectations
-from dfbnet.export.optimizer.expected_images import locate_images
-from dfbnet.export.optimizer.preprocessing_check import check_answers, check_expected
-from dfbnet.export.optimizer.preprocessing_search import ExpectedAnswer
+from dfbnet.export.optimizer.preprocessing.expect_check import check_answers, check_expected
+from dfbnet.export.optimizer.preprocessing.expected_answers import read_expectations
+from dfbnet.export.optimizer.preprocessing.expected_images import locate_images
+from dfbnet.export.optimizer.preprocessing.search import ExpectedAnswer
 from dfbnet.export.optimizer.settings import OptimizerSettings
 from dfbnet.export.optimizer.task_choice import TaskOptions
 from dfbnet.export.optimizer.teacher import Teacher
@@ -255,7 +255,7 @@ def test_a_mean_with_commas_or_spaces(words, command, monkeypatch):
     def run(settings):
         raise DfbnetError(f"{settings.model} {settings.mean} {settings.std}")
 
-    monkeypatch.setattr(pipeline, "run", run)
+    monkeypatch.setattr(pipeline, "optimize", run)
     printed = command("optimize", *words, "a,b.onnx", "--std", "1,2,3", "--out", "b", status=1)
     assert "a,b.onnx (0.1, -0.2, 0.3) (1.0, 2.0, 3.0)" in printed.err
 

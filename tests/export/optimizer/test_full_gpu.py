@@ -15,7 +15,7 @@ from dfbnet.engines.learning.notes import Brief
 from dfbnet.export import optimize
 from dfbnet.export.learner import round as learner_round
 from dfbnet.export.learner.request import Request, Tuning
-from dfbnet.export.optimizer import pipeline
+from dfbnet.export.optimizer import inputs
 from dfbnet.export.optimizer.candidates.student import Student
 from dfbnet.export.target import ServingTarget, on_first_that_works
 from stored_images import write_files
@@ -91,7 +91,7 @@ def test_a_candidate_that_finds_no_room_is_not_just_left_out(
 
 
 def test_so_it_is_in_the_check_of_expect(fake_gpu, run_job, monkeypatch):
-    monkeypatch.setattr(pipeline, "check_expected", raising(IN_PYTORCH))
+    monkeypatch.setattr(inputs, "check_expected", raising(IN_PYTORCH))
     with pytest.raises(ShortageError, match=REMEDY):
         run_job()
 

@@ -7,7 +7,7 @@ import torch
 
 from dfbnet.engines import Classifier
 from dfbnet.engines.backends.selection import BACKENDS
-from dfbnet.export.optimizer import pipeline, teacher
+from dfbnet.export.optimizer import inputs, teacher
 from dfbnet.export.optimizer.summary import summarise_optimize
 
 
@@ -75,6 +75,6 @@ def test_training_and_expect_take_the_device_that_was_named(
     # The teacher's device is where both run. PyTorch's tracer must still find no driver.
     with_cuda = {**vars(torch), "cuda": SimpleNamespace(is_available=lambda: True)}
     monkeypatch.setattr(teacher, "torch", SimpleNamespace(**with_cuda))
-    monkeypatch.setattr(pipeline, "check_expected", stop)
+    monkeypatch.setattr(inputs, "check_expected", stop)
     with pytest.raises(LookupError, match=f"^{place}$"):
         run_job(device=device)

@@ -15,13 +15,13 @@ from dfbnet.export import optimize
 from dfbnet.export.optimizer import costs as cost_sources
 from dfbnet.export.optimizer import pipeline, plan, proof
 from dfbnet.export.optimizer.candidates import small_networks
-from dfbnet.export.optimizer.costs import TableCosts
 from dfbnet.export.optimizer.result import BodyProfile
 from dfbnet.export.optimizer.runner import Runner
 from dfbnet.export.optimizer.settings import OptimizerSettings
 from dfbnet.export.optimizer.summary import summarise_optimize
 from helpers import build_plans
 from stored_images import tar_of
+from support.table_costs import TableCosts
 
 
 @pytest.mark.slow
@@ -86,7 +86,7 @@ def test_a_table_of_costs_takes_the_back_ends_place(
     monkeypatch.delattr(pipeline, "BackendCosts")
     table = TableCosts({"colours": 100, "small": 400}, "colours", int8_gain=2, size=64)
     job = {"branch_from": [small], "max_disagreement": 0.1, **STATED}
-    result = pipeline.run(OptimizerSettings(network, folder, tmp_path / "b", **job), table)
+    result = pipeline.optimize(OptimizerSettings(network, folder, tmp_path / "b", **job), table)
     # Four times the rate, at a quarter of the table's pixels.
     assert (result.speedup, result.speedup_over_int8) == pytest.approx((16, 8))
     assert (result.is_forecast, result.setting) == (True, "a forecast from a table of costs")

@@ -63,7 +63,7 @@ def certified(network, folder, small, shared_exports, tmp_path_factory):
     settings = OptimizerSettings(network, folder, out, train_minutes=0, **job)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pipeline, "KINDS", (SmallNetworks,))
-        return pipeline.run(settings, GivenCosts({"small": 0.05}))
+        return pipeline.optimize(settings, GivenCosts({"small": 0.05}))
 
 
 @pytest.fixture

@@ -1,11 +1,9 @@
-"""What candidates and cascades cost: timed on a back end, or looked up in a table."""
+"""What candidates and cascades cost. The back end times them, unless a caller gives the costs."""
 
-from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
-from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation.costs import Costs, as_served, measure_costs
 from dfbnet.engines.evaluation.time_slices import Replay
 from dfbnet.engines.evaluation.timing import Effort, Load, time_interleaved
@@ -22,15 +20,15 @@ _EFFORT = Effort(seconds=0.5, rounds=5)
 
 class CostSource(Protocol):
     def of_body(self, profile: BodyProfile, graph: "TrialGraph") -> float:
-        """From the pixels to a body's features, as a share of the full model's time."""
+        """The time from the pixels to a body's features, as a share of the full model's."""
 
     def of_exits(self, cascade: Model, planned: Costs) -> Costs:
-        """Of an exported cascade, for which the costs of its bodies add up to `planned`."""
+        """The costs of an exported cascade. Those of its bodies add up to `planned`."""
 
     def in_service(
         self, cascade: Model, costs: Costs, outcomes: Classes, int8: "TrialGraph | None"
     ) -> Costs:
-        """`costs`, for this mix of outcomes, beside the model in `int8` alone."""
+        """`costs` for this mix of outcomes, with the model in `int8` as a second baseline."""
 
 
 @dataclass(frozen=True)
@@ -63,42 +61,3 @@ class BackendCosts:
             return as_served(
                 costs, outcomes, cascade, full, self.runner.target.batch_size, baseline
             )
-
-
-@dataclass(frozen=True)
-class TableCosts:
-    """Of hardware that need not be here. Whatever comes of them is a forecast."""
-
-    # By timm's name of the architecture, at `size` pixels. Time is taken to follow the pixels.
-    images_per_second: Mapping[str, float]
-    # Which of those the model is.
-    model: str
-    # How many times as fast a copy of the model is in int8. A small network gains nothing.
-    int8_gain: float = 1
-    size: int = 224
-    # The same by name and size, where the table has other sizes too.
-    at_other_sizes: Mapping[tuple[str, int], float] = field(default_factory=dict)
-
-    def of_body(self, profile: BodyProfile, graph: "TrialGraph | None" = None) -> float:
-        model = self._rate(self.model, self.size)
-        if profile.small_network and profile.size:
-            return model / self._rate(profile.small_network, profile.size)
-        return profile.work / (self.int8_gain if profile.int8 else 1)
-
-    def of_exits(self, cascade: Model, planned: Costs) -> Costs:
-        return planned
-
-    def in_service(
-        self, cascade: Model, costs: Costs, outcomes: Classes, int8: "TrialGraph | None"
-    ) -> Costs:
-        return replace(costs, int8_ms=costs.main_ms / self.int8_gain if int8 else None)
-
-    def _rate(self, network: str, size: int) -> float:
-        # After the dot comes the name of the weights.
-        if (name := network.partition(".")[0]) not in self.images_per_second:
-            known = ", ".join(self.images_per_second)
-            raise DfbnetError(f"the table of costs has no {name}; it has {known}")
-        rates = {own: rate for (of, own), rate in self.at_other_sizes.items() if of == name}
-        rates[self.size] = self.images_per_second[name]
-        nearest = min(rates, key=lambda own: abs(own - size))
-        return rates[nearest] * (nearest / size) ** 2

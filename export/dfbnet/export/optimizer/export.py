@@ -18,6 +18,7 @@ from dfbnet.export.optimizer.plan import WORTHWHILE, Search
 from dfbnet.export.optimizer.sample import Sample
 from dfbnet.export.optimizer.teacher import Teacher
 from dfbnet.export.optimizer.work_folder import WorkFolder
+from dfbnet.export.staging import publish
 from dfbnet.export.target import MAX_BATCH, ServingTarget
 from dfbnet.models.checkpoint import Checkpoint
 from dfbnet.models.tracing.capture import capture
@@ -62,6 +63,12 @@ def stage(
         backend=target.backend,
         device=target.device,
     ).bundle
+
+
+def publish_model_alone(
+    teacher: Teacher, target: ServingTarget, work: WorkFolder, staging: Path, out: Path
+) -> Bundle:
+    return publish(stage(teacher, None, Search(), target, work, staging), out)
 
 
 def certified_bundle_of(

@@ -1,169 +1,200 @@
-"""The optimiser, from end to end. `attach` is the same line, stopped once there is a plan."""
+"""The optimiser: sample, score, candidates, costs, plan, export, proof, summary.
 
-from collections.abc import Sequence
-from contextlib import ExitStack, closing, nullcontext
-from typing import Literal, overload
+Each entry point reads the sample once, and takes the other steps on the first back end that works.
+`_make_exits` has them in order.
+"""
+
+from functools import partial
+from pathlib import Path
 
 from dfbnet.engines.bundle.bundle import Bundle
-from dfbnet.engines.bundle.certificate import Resizing
 from dfbnet.engines.bundle.files import require_writable
-from dfbnet.engines.bundle.goal import Goal
-from dfbnet.engines.cli.options import decode_on_with
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.engines.images.source_file import ImageFile
-from dfbnet.export.optimizer import export, proof
+from dfbnet.export.optimizer import export, proof, time_left
 from dfbnet.export.optimizer.candidates import KINDS
 from dfbnet.export.optimizer.candidates.kind import Context
 from dfbnet.export.optimizer.candidates.small_networks import load_small_networks
 from dfbnet.export.optimizer.costs import BackendCosts, CostSource
-from dfbnet.export.optimizer.pixel_store import PixelStore
+from dfbnet.export.optimizer.incumbent import Incumbent, require_faster
+from dfbnet.export.optimizer.inputs import Inputs, load_teacher, open_inputs
 from dfbnet.export.optimizer.plan import Search, choose_plan
-from dfbnet.export.optimizer.preprocessing_check import check_expected
-from dfbnet.export.optimizer.processor_check import check_processor
-from dfbnet.export.optimizer.race import Incumbent, require_faster
+from dfbnet.export.optimizer.preprocessing.processor_check import check_processor
 from dfbnet.export.optimizer.result import NoGainError, Optimized
 from dfbnet.export.optimizer.runner import Runner
-from dfbnet.export.optimizer.sample import read_sample
 from dfbnet.export.optimizer.scarce_flags import require_flagged, search_share
 from dfbnet.export.optimizer.scores import Scorer
 from dfbnet.export.optimizer.settings import OptimizerSettings
-from dfbnet.export.optimizer.summary import NO_DATA, Attached, describe, write_report
+from dfbnet.export.optimizer.summary import NO_DATA, Attached, Findings, describe, write_report
 from dfbnet.export.optimizer.teacher import Teacher
 from dfbnet.export.optimizer.throughput import time_a_job
-from dfbnet.export.optimizer.time_left import TimeLeft
 from dfbnet.export.optimizer.training_budget import TrainingBudget
-from dfbnet.export.optimizer.work_folder import work_folder
+from dfbnet.export.optimizer.work_folder import WorkFolder, work_folder
 from dfbnet.export.staging import publish, staging_folder
-from dfbnet.export.target import ServingTarget, needing_memory_on, on_first_that_works
+from dfbnet.export.target import ServingTarget, on_first_that_works
 from dfbnet.models.loaders.preprocessing_options import PreprocessingOptions
+from dfbnet.models.loaders.pretrained import Pretrained
 
 
-@overload
-def run(
-    settings: OptimizerSettings,
-    prices: CostSource | None = None,
-    incumbent: Incumbent | None = None,
-) -> Optimized: ...
-@overload
-def run(settings: OptimizerSettings, *, stop_at_the_plan: Literal[True]) -> Attached: ...
-def run(
-    settings: OptimizerSettings,
-    prices: CostSource | None = None,
-    incumbent: Incumbent | None = None,
-    *,
-    stop_at_the_plan: bool = False,
-) -> Optimized | Attached:
-    """Costs are timed on the back end that will serve, unless `prices` gives them.
+def optimize(settings: OptimizerSettings, costs: CostSource | None = None) -> Optimized:
+    """Writes a bundle with certified exits or, if none pays, falls back on the model as it is.
 
-    With an `incumbent`, it writes a bundle that beats that one, or raises `NoGainError`. The
-    learner tries again until it wins, so that certificate is provisional.
+    Candidates are timed on the back end that will serve them, unless `costs` prices them.
     """
-    out, decode_on = settings.out, decode_on_with(settings.exact_resize, settings.decode_on)
+    if settings.data is None:
+        return _optimize_without_data(settings)
     if settings.report:
         require_writable(settings.report)
-    targets = ServingTarget.choices(
-        *(settings.backend, settings.device, settings.precision),
-        int8_by_default=not stop_at_the_plan,
-        batch_size=settings.batch_size,
-        threads=settings.threads,
-    )
-    if decode_on == "gpu" and targets[0].gpu is None:
-        raise DfbnetError("--decode-on gpu needs a GPU, and this run is on the CPU")
+    targets = _serving_targets(settings)
     with (
-        nullcontext(out) if stop_at_the_plan else staging_folder(out) as staging,
-        work_folder(out, settings.keep_scores) as work,
-        ExitStack() as resources,
+        staging_folder(settings.out) as staging,
+        open_inputs(settings, targets[0].gpu, given_costs=costs) as inputs,
     ):
-        # 1. The sample, and the model that is to teach.
-        teacher = Teacher.load(settings, targets[0].gpu)
-        bounds = (settings.max_disagreement, settings.min_recall, settings.confidence)
-        goal = Goal.for_task(teacher.metadata.task, *bounds)
-        with needing_memory_on(targets[0].gpu):
-            checked = check_expected(teacher, settings)
+        return on_first_that_works(targets, partial(_optimize_on, inputs, staging))
 
-        def check_own_processor(photos: Sequence[ImageFile] = ()) -> None:
-            # The answers of the user's pipeline outrank it.
-            if not checked:
-                check_processor(teacher, PreprocessingOptions.of(settings), photos)
 
-        def as_it_is(target: ServingTarget) -> Bundle:
-            return publish(export.stage(teacher, None, Search(), target, work, staging), out)
+def improve(settings: OptimizerSettings, incumbent: Incumbent) -> Optimized:
+    """For the learner: writes a bundle that beats the one in service, or raises `NoGainError`."""
+    targets = _serving_targets(settings)
+    with (
+        staging_folder(settings.out) as staging,
+        open_inputs(settings, targets[0].gpu, served_scores=incumbent.scores) as inputs,
+    ):
+        inputs.work.forget_all_but(inputs.sample.digests)
+        return on_first_that_works(targets, partial(_improve_on, inputs, staging, incumbent.bundle))
 
-        if settings.data is None:
-            check_own_processor()
-            bundle, target = on_first_that_works(targets, lambda t: (as_it_is(t), t))
-            return describe(bundle, target, Search(), None, NO_DATA, checked, teacher, False)
-        # A bundle with no certificate is served with Pillow's resizing.
-        resizing: Resizing = "exact" if settings.exact_resize or stop_at_the_plan else "quick"
-        sample = read_sample(settings.data, teacher.preprocessing, resizing, settings.max_images)
-        check_own_processor(sample.images.paths)
-        pixels = resources.enter_context(closing(PixelStore(sample.images, work.scratch)))
-        if incumbent:
-            work.forget_all_but(sample.digests)
 
-        def on(target: ServingTarget) -> Optimized | Attached:
-            search, trial, obstacle = Search(), None, ""
-            try:
-                if not stop_at_the_plan:
-                    proof.require_images(sample, goal)
-                sample.require_enough_to_search()
-                small_networks = load_small_networks(settings.branch_from)
-                teacher.use_gpu(target.gpu)
+def attach(settings: OptimizerSettings) -> Attached:
+    """Stops at the plan, and writes it as a checkpoint."""
+    targets = _serving_targets(settings, int8_by_default=False)
+    # A bundle with no certificate is served with Pillow's resizing.
+    with open_inputs(settings, targets[0].gpu, exact_resize=True) as inputs:
+        return on_first_that_works(targets, partial(_attach_on, inputs))
 
-                # 2. Scores, by the back end. An image is scored only once a step asks for it.
-                served = incumbent.scores if incumbent else None
-                scorer = Scorer(Runner(target, sample, pixels, work.scratch), teacher, work, served)
-                target = scorer.runner.target
-                if not stop_at_the_plan:
-                    require_flagged(
-                        teacher.task, scorer.logits, len(sample), len(sample.drawn), goal
-                    )
-                share = search_share(teacher.metadata, scorer.logits, len(sample), goal)
-                budget = TrainingBudget.of(settings.train_minutes, settings.epochs, share.images)
-                time_left = TimeLeft(scorer, budget, share.images)
 
-                # 3 and 4. Candidates of every kind, each with its cost.
-                time_left.begin("Building candidates")
-                costs = prices or BackendCosts(scorer.runner, scorer.full_model)
-                context = Context(teacher, sample, scorer, share, costs, small_networks, budget)
-                kinds = [kind(context) for kind in KINDS]
-                bodies = [body for kind in kinds for body in kind.frozen_bodies()]
+def _optimize_on(inputs: Inputs, staging: Path, target: ServingTarget) -> Optimized:
+    settings, found = inputs.settings, Findings(target, has_given_costs=bool(inputs.given_costs))
+    try:
+        staged, _ = _make_exits(inputs, found, staging, provisional=False)
+        bundle = publish(staged, settings.out)
+    except NoGainError as error:
+        found.no_gain_reason = str(error)
+        bundle = _fall_back(inputs, found, staging)
+    # Given costs are another machine's, so timing a job on this one would say nothing.
+    if found.trial and bundle.manifest.certificate and not inputs.given_costs:
+        found.end_to_end = time_a_job(bundle, found.target, found.trial.table, inputs.decode_on)
+    result = describe(bundle, inputs.teacher, found)
+    if settings.report and found.trial:
+        write_report(settings.report, result, bundle, found.trial.table)
+    return result
 
-                # 5. The plan.
-                time_left.begin("Choosing the exits")
-                search = choose_plan(context, kinds, bodies, goal)
-                if stop_at_the_plan:
-                    opened = export.save_attached(teacher, sample, search, goal.min_recall, out)
-                    return Attached(search, opened, target, len(sample), checked, teacher)
-                search.require_gain()
 
-                # 6 and 7. The export, and the proof. Only then is the bundle at `out` replaced.
-                time_left.begin("Exporting")
-                staged = export.stage(teacher, sample, search, target, work, staging)
-                time_left.begin("Proving")
-                trial = proof.certify(staged, scorer, search, costs, goal, work, decode_on)
-                staged = trial.certified(staged, goal, provisional=incumbent is not None)
-                if incumbent:
-                    require_faster(staged, incumbent.bundle, scorer, search.used, goal, work)
-                bundle = publish(staged, out)
-            except NoGainError as reason:
-                if stop_at_the_plan or incumbent:
-                    raise
-                obstacle = str(reason)
-                bundle = export.certified_bundle_of(teacher, out, goal, target) or as_it_is(target)
-                if bundle.manifest.certificate or settings.report:
-                    trial = proof.evaluate(bundle, target, sample)
+def _improve_on(
+    inputs: Inputs, staging: Path, in_service: Bundle, target: ServingTarget
+) -> Optimized:
+    """No job is timed, since the server's load would be timed with it."""
+    found = Findings(target)
+    # The learner tries until it wins, so its certificate is provisional.
+    staged, scorer = _make_exits(inputs, found, staging, provisional=True)
+    require_faster(staged, in_service, scorer, found.search.used, inputs.goal, inputs.work)
+    return describe(publish(staged, inputs.settings.out), inputs.teacher, found)
 
-            # 8. The summary, of what is now at `out`.
-            timed = None
-            # A learner would time its server's load too, and a forecast is for another machine.
-            if trial and bundle.manifest.certificate and not (incumbent or prices):
-                timed = time_a_job(bundle, target, trial.table, decode_on)
-            result = describe(
-                bundle, target, search, trial, obstacle, checked, teacher, bool(prices), timed
-            )
-            if settings.report and trial:
-                write_report(settings.report, result, bundle, trial.table)
-            return result
 
-        return on_first_that_works(targets, on)
+def _attach_on(inputs: Inputs, target: ServingTarget) -> Attached:
+    teacher, sample, goal = inputs.teacher, inputs.sample, inputs.goal
+    sample.require_enough_to_search()
+    small_networks = load_small_networks(inputs.settings.branch_from)
+    scorer = _score(inputs, target)
+    search = _plan(inputs, _context(inputs, scorer, small_networks))
+    is_open = export.save_attached(teacher, sample, search, goal.min_recall, inputs.settings.out)
+    return Attached(search, is_open, scorer.runner.target, len(sample), teacher)
+
+
+def _make_exits(
+    inputs: Inputs, found: Findings, staging: Path, provisional: bool
+) -> tuple[Bundle, Scorer]:
+    """From the sample to a certified bundle in `staging`. Any step may raise `NoGainError`."""
+    teacher, sample, goal, work = inputs.teacher, inputs.sample, inputs.goal, inputs.work
+    proof.require_images(sample, goal)
+    sample.require_enough_to_search()
+    small_networks = load_small_networks(inputs.settings.branch_from)
+
+    scorer = _score(inputs, found.target)
+    found.target = target = scorer.runner.target
+    require_flagged(teacher.task, scorer.logits, len(sample), len(sample.drawn), goal)
+
+    context = _context(inputs, scorer, small_networks)
+    found.search = search = _plan(inputs, context)
+    search.require_gain()
+
+    time_left.begin("Exporting", context)
+    staged = export.stage(teacher, sample, search, target, work, staging)
+
+    time_left.begin("Proving", context)
+    found.trial = proof.certify(staged, scorer, search, context.costs, goal, work, inputs.decode_on)
+    return found.trial.certified(staged, goal, provisional), scorer
+
+
+def _score(inputs: Inputs, target: ServingTarget) -> Scorer:
+    """Builds the full model on the back end. An image is scored once a step asks for it."""
+    inputs.teacher.use_gpu(target.gpu)
+    runner = Runner(target, inputs.sample, inputs.pixels, inputs.work.scratch)
+    return Scorer(runner, inputs.teacher, inputs.work, inputs.served_scores)
+
+
+def _context(inputs: Inputs, scorer: Scorer, small_networks: list[Pretrained]) -> Context:
+    """What every kind of candidate is given."""
+    settings, teacher, sample = inputs.settings, inputs.teacher, inputs.sample
+    share = search_share(teacher.metadata, scorer.logits, len(sample), inputs.goal)
+    budget = TrainingBudget.of(settings.train_minutes, settings.epochs, share.images)
+    costs = inputs.given_costs or BackendCosts(scorer.runner, scorer.full_model)
+    return Context(teacher, sample, scorer, share, costs, small_networks, budget)
+
+
+def _plan(inputs: Inputs, context: Context) -> Search:
+    """Candidates of every kind, each with its cost, and the best chain of them."""
+    time_left.begin("Building candidates", context)
+    kinds = [kind(context) for kind in KINDS]
+    bodies = [body for kind in kinds for body in kind.frozen_bodies()]
+    time_left.begin("Choosing the exits", context)
+    return choose_plan(context, kinds, bodies, inputs.goal)
+
+
+def _fall_back(inputs: Inputs, found: Findings, staging: Path) -> Bundle:
+    """The bundle already at `--out`, if it proves the goal for this model; else the model alone."""
+    teacher, out, target = inputs.teacher, inputs.settings.out, found.target
+    earlier = export.certified_bundle_of(teacher, out, inputs.goal, target)
+    bundle = earlier or export.publish_model_alone(teacher, target, inputs.work, staging, out)
+    if bundle.manifest.certificate or inputs.settings.report:
+        found.trial = proof.evaluate(bundle, target, inputs.sample)
+    return bundle
+
+
+def _optimize_without_data(settings: OptimizerSettings) -> Optimized:
+    out, targets = settings.out, _serving_targets(settings)
+    with staging_folder(out) as staging, work_folder(out, settings.keep_scores) as work:
+        teacher = load_teacher(settings, targets[0].gpu)
+        check_processor(teacher, PreprocessingOptions.of(settings))
+        return on_first_that_works(targets, partial(_without_data_on, teacher, work, staging, out))
+
+
+def _without_data_on(
+    teacher: Teacher, work: WorkFolder, staging: Path, out: Path, target: ServingTarget
+) -> Optimized:
+    bundle = export.publish_model_alone(teacher, target, work, staging, out)
+    return describe(bundle, teacher, Findings(target, no_gain_reason=NO_DATA))
+
+
+def _serving_targets(
+    settings: OptimizerSettings, int8_by_default: bool = True
+) -> list[ServingTarget]:
+    targets = ServingTarget.choices(
+        settings.backend,
+        settings.device,
+        settings.precision,
+        int8_by_default,
+        settings.batch_size,
+        settings.threads,
+    )
+    if settings.decode_on == "gpu" and targets[0].gpu is None:
+        raise DfbnetError("--decode-on gpu needs a GPU, and this run is on the CPU")
+    return targets

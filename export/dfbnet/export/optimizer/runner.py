@@ -30,8 +30,8 @@ class Runner:
         self, target: ServingTarget, sample: Sample, pixels: PixelStore, scratch: Path
     ) -> None:
         # The ranges must come from images that the search would have used in any case.
-        if len(sample) < (needed := 2 * IMAGES_AFTER_A_SEARCH) and not target.int8_obstacle:
-            target = replace(target, int8_obstacle=f"int8 takes {needed} images")
+        if len(sample) < (needed := 2 * IMAGES_AFTER_A_SEARCH) and not target.no_int8_reason:
+            target = replace(target, no_int8_reason=f"int8 takes {needed} images")
         self.target = target
         self.sample = sample
         self.pixels = pixels

@@ -3,7 +3,7 @@
 import logging
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from dfbnet.engines.bundle.bundle import Bundle
@@ -42,25 +42,28 @@ class Attached:
     target: ServingTarget
     # Of near-duplicates.
     groups: int
-    expected_answers: tuple[int, int] | None
     teacher: Teacher
 
 
-def describe(
-    bundle: Bundle,
-    target: ServingTarget,
-    search: Search,
-    trial: Trial | None,
-    obstacle: str,
-    expected_answers: tuple[int, int] | None,
-    teacher: Teacher,
-    has_given_costs: bool,
-    timed: EndToEnd | None = None,
-) -> Optimized:
-    """If `bundle` is certified, `trial` is its own."""
-    manifest, plan = bundle.manifest, None if obstacle else search.plan
+@dataclass
+class Findings:
+    """What the steps have found so far. The summary reports it even if a later step gives up."""
+
+    target: ServingTarget
+    has_given_costs: bool = False
+    search: Search = field(default_factory=Search)
+    trial: Trial | None = None
+    no_gain_reason: str = ""
+    end_to_end: EndToEnd | None = None
+
+
+def describe(bundle: Bundle, teacher: Teacher, found: Findings) -> Optimized:
+    """If `bundle` is certified, `found.trial` is its own."""
+    target, search, trial, timed = found.target, found.search, found.trial, found.end_to_end
+    manifest, reason = bundle.manifest, found.no_gain_reason
+    plan = None if reason else search.plan
     row = trial.table.results[0] if trial and manifest.certificate else None
-    is_earlier = bool(obstacle and manifest.certificate)
+    is_earlier = bool(reason and manifest.certificate)
     branches, int8_ms = plan.branches if plan else (), trial.table.costs.int8_ms if trial else None
     profiles = tuple(item.priced.profile for item in branches if item.priced.profile)
     ratios = tuple(row.exit_ratios) if row else (1.0, 0.0)
@@ -73,12 +76,12 @@ def describe(
         end_to_end=timed,
         spared=None if is_earlier else early_exit_rate(profiles, ratios),
         int8_disagreement=search.int8_alone.branches[0].disagreement if search.int8_alone else None,
-        int8_obstacle=target.int8_obstacle,
+        int8_obstacle=target.no_int8_reason,
         int8_alone=bool(plan and plan is search.int8_alone and not any(manifest.thresholds)),
         timing_is_steady=trial.table.costs.is_steady if trial else True,
-        is_forecast=has_given_costs and not obstacle,
+        is_forecast=found.has_given_costs and not reason,
         certificate=manifest.certificate,
-        obstacle=obstacle,
+        obstacle=reason,
         kept_earlier_bundle=is_earlier,
         exits=tuple(item.description for item in branches),
         exit_profiles=profiles,
@@ -88,7 +91,7 @@ def describe(
         device=trial.device if trial else str(target.device),
         precision=manifest.precision,
         batch_size=min(target.batch_size, manifest.max_batch),
-        expected_answers=expected_answers,
+        expected_answers=teacher.expected_answers,
         skipped_images=len({*search.skipped, *(trial.table.sample.skipped if trial else ())}),
         task=manifest.task,
         softmax_assumed=teacher.assumes_softmax,
@@ -198,7 +201,7 @@ def summarise_attach(attached: Attached, settings: OptimizerSettings) -> str:
     if search.skipped:
         lines.append(f"Skipped {_skipped(len(search.skipped))}.")
     lines += (f"Your model: {note}." for note in attached.teacher.model.notes)
-    lines += [f"Your answers: {_checked(attached.expected_answers)}.", f"Wrote {out}."]
+    lines += [f"Your answers: {_checked(attached.teacher.expected_answers)}.", f"Wrote {out}."]
     precision = attached.target.bundle_precision(bool(plan and plan.has_int8))
     folder, unused_groups = shlex.quote(str(settings.data)), attached.groups - search.used
     export = f"  export-engines {shlex.quote(str(out))} --out bundle"

@@ -80,6 +80,8 @@ class Teacher:
             onnx_signature=signature,
         )
         self.task = task_of(self.metadata)
+        # Once checked against `--expect`: how many of its answers differ, and of how many.
+        self.expected_answers: tuple[int, int] | None = None
 
     @classmethod
     def load(cls, settings: OptimizerSettings, gpu: int | None) -> Self:

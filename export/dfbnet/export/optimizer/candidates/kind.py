@@ -99,7 +99,7 @@ class Context:
 
     @property
     def offers_int8(self) -> bool:
-        return self.scorer.runner.target.int8_obstacle is None
+        return self.scorer.runner.target.no_int8_reason is None
 
     def price(self, body: Body) -> PricedBody:
         teacher, scorer = self.teacher, self.scorer

@@ -27,12 +27,10 @@ def check_processor(
     teacher: Teacher, flags: PreprocessingOptions, files: Sequence[ImageFile] = ()
 ) -> None:
     """A difference that the user asked for is reported, and any other is refused."""
-    processor, preprocessing, name = (
-        teacher.model.processor,
-        teacher.preprocessing,
-        teacher.model.name,
-    )
-    if processor is None:
+    processor, name = teacher.model.processor, teacher.model.name
+    preprocessing = teacher.preprocessing
+    # The answers of the user's own pipeline outrank the processor.
+    if processor is None or teacher.expected_answers:
         return
     own = PreprocessingOptions().over(**processor.fields)
     is_asked_for = flags.is_whole or (processor.is_matched and preprocessing != own)

@@ -16,7 +16,7 @@ from dfbnet.engines.bundle.model_metadata import Interpolation, Preprocessing, R
 from dfbnet.engines.images.opencv_resizing import PREFIX
 from dfbnet.engines.runtime.task import ManyLabels
 from dfbnet.engines.terminal import track
-from dfbnet.export.optimizer.expected_answers import Answer
+from dfbnet.export.optimizer.preprocessing.expected_answers import Answer
 from dfbnet.export.optimizer.teacher import BATCH_SIZE, Teacher
 from dfbnet.models.dataset import Images
 from dfbnet.models.loaders.named_preprocessing import NAMED_PREPROCESSING, USUAL_LEVELS, as_grey

@@ -10,9 +10,9 @@ from tempfile import TemporaryDirectory
 from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.errors import DfbnetError, ImageError
 from dfbnet.engines.images.decoder_pool import decode_files
-from dfbnet.export.optimizer.expected_answers import read_expectations
-from dfbnet.export.optimizer.expected_images import locate_images
-from dfbnet.export.optimizer.preprocessing_search import ExpectedAnswer, PreprocessingSearch
+from dfbnet.export.optimizer.preprocessing.expected_answers import read_expectations
+from dfbnet.export.optimizer.preprocessing.expected_images import locate_images
+from dfbnet.export.optimizer.preprocessing.search import ExpectedAnswer, PreprocessingSearch
 from dfbnet.export.optimizer.settings import OptimizerSettings
 from dfbnet.export.optimizer.teacher import Teacher
 from dfbnet.models.loaders.preprocessing_options import (
