@@ -35,9 +35,9 @@ ANY_SIZE = images("n", 3, "h", "w")
 YOLO = {"author": "Ultralytics", "task": "classify", "names": dict(enumerate(NAMES))}
 
 
-def assert_served(path, expected, **flags):
+def assert_served(path, expected, **options):
     teacher = Teacher(
-        load_model(ModelRequest(str(path), preprocessing=PreprocessingOptions(**flags)))
+        load_model(ModelRequest(str(path), preprocessing=PreprocessingOptions(**options)))
     )
     np.testing.assert_allclose(scores_of(teacher), expected, atol=1e-4)
     return teacher.metadata
@@ -83,7 +83,7 @@ def test_ultralytics_in_torchscript(tmp_path):
     assert described.labels == tuple(metadata["names"].values())
 
 
-def test_flags_outrank_the_file(tmp_path):
+def test_options_override_the_file(tmp_path):
     metadata = YOLO | {"imgsz": [24, 24]}
     path = save_model(tmp_path / "m.onnx", source=ANY_SIZE, after=[SOFTMAX], metadata=metadata)
     assert_served(path, own_outputs(path, as_ultralytics_prepares(32, 32).numpy()), size=32)

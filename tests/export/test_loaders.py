@@ -223,8 +223,8 @@ def test_a_timm_name_with_weights_that_were_trained_squashed(folder, tmp_path):
     nn.init.normal_(network.head.weight, std=0.3)
     torch.save(network.state_dict(), weights := tmp_path / "w.pth")
     expected = network(batch_of(transforms.Compose([transforms.Resize((32, 32)), *SCALE])))
-    flags = {"weights": weights, "squash": True, "interpolation": "bilinear", **IMAGENET}
-    assert_served("test_vit", expected.softmax(dim=1), folder, tmp_path, **flags, one_label=True)
+    options = {"weights": weights, "squash": True, "interpolation": "bilinear", **IMAGENET}
+    assert_served("test_vit", expected.softmax(dim=1), folder, tmp_path, **options, one_label=True)
 
 
 def to_onnx(network, example, path, dynamic, **options):
@@ -259,7 +259,7 @@ def test_onnx_with_external_data_and_a_new_opset(folder, tmp_path):
     with pytest.raises(DfbnetError, match="reads other files"):
         OnnxGraph.parse(path.read_bytes())
     (tmp_path / "m.data").unlink()
-    with pytest.raises(DfbnetError, match="must lie beside it"):
+    with pytest.raises(DfbnetError, match="must be beside it"):
         load_model(ModelRequest(str(path)))
 
 

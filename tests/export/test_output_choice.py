@@ -63,7 +63,7 @@ def test_of_two_heads_the_user_must_choose(path, command, tmp_path):
     refusal = command("optimize", path, "--out", tmp_path / "out", status=1).err
     assert "the output 'logits' [4] or 'tags' [3]. Pass --output-name" in refusal
     assert_same(scores_of(load(path, "1")), own := own_outputs(path, output=1))
-    flags = (
+    options = (
         "--preprocessing",
         "imagenet-squash",
         "--output-name",
@@ -71,7 +71,7 @@ def test_of_two_heads_the_user_must_choose(path, command, tmp_path):
         "--out",
         tmp_path / "out",
     )
-    assert "from the output 'tags'" in command("optimize", path, *flags).out
+    assert "from the output 'tags'" in command("optimize", path, *options).out
     assert_same(served_from(tmp_path / "out"), own)
     with pytest.raises(DfbnetError, match=r"no output 'tag'; its outputs are 'logits' \[4\], "):
         load(path, "tag")
@@ -109,7 +109,7 @@ class FeaturesFirst(nn.Module):
 @pytest.mark.parametrize("form", ["module", "script", "program"])
 def test_nor_are_they_in_pytorch(form, tmp_path):
     network, batch = FeaturesFirst().eval(), torch.tensor(NORMALISED)
-    flags, file = PreprocessingOptions(16, squash=True), tmp_path / "m.pt2"
+    options, file = PreprocessingOptions(16, squash=True), tmp_path / "m.pt2"
     if form == "script":
         torch.jit.trace(network, batch[:1]).save(file)
     elif form == "program":
@@ -117,9 +117,9 @@ def test_nor_are_they_in_pytorch(form, tmp_path):
         torch.export.save(torch.export.export(network, (batch,), dynamic_shapes=shapes), file)
     for asked, place in ((None, 1), ("0", 0)):
         if form == "module":
-            model = describe_module(network, flags, asked)
+            model = describe_module(network, options, asked)
         else:
-            model = load_model(ModelRequest(str(file), preprocessing=flags, output=asked))
+            model = load_model(ModelRequest(str(file), preprocessing=options, output=asked))
         assert_same(scores_of(Teacher(model)), network(batch)[place].softmax(1).detach().numpy())
         assert "--output-name" in model.notes[0]
 

@@ -53,7 +53,7 @@ def asked(model, **options):
 def test_one_message_has_all_that_is_missing_and_a_command_that_runs(path, command, tmp_path):
     save_model(path, source=images("n", 3, "h", "w"), head=np.tile(HEAD, 250))
     out, no_data = tmp_path / "my bundle", tmp_path / "never listed"
-    assert "Its size" in command("attach", path, "--out", out, "--data", no_data, status=1).err
+    assert "Image size:" in command("attach", path, "--out", out, "--data", no_data, status=1).err
     *lines, pasted = command("optimize", path, "--out", out, status=1).err.splitlines()
     topics = [line.partition(":")[0] for line in lines if line.startswith("  - ")]
     assert topics == [f"  - Its {n}" for n in ("size", "preprocessing", "outputs", "labels")]
@@ -115,7 +115,7 @@ def test_the_task_that_is_stated_makes_the_scores(task, path, tmp_path):
 def test_a_bad_file_of_labels_hides_no_other_question(path, tmp_path):
     (labels := tmp_path / "labels.txt").write_text("0 oak\n1 elm\n2 ash\n3 fir")
     refusal = str(asked(save_model(path), labels=labels, min_recall=0.9))
-    assert all(words in refusal for words in ("--preprocessing", "--multi-label", "two readings"))
+    assert all(words in refusal for words in ("--preprocessing", "--multi-label", "is ambiguous"))
 
 
 def test_one_number_may_be_a_rating(path):

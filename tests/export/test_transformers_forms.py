@@ -60,15 +60,15 @@ def own_scores(network, processor):
     return scores
 
 
-def assert_served(place, expected, labels=None, **flags):
-    model = load_model(ModelRequest(str(place), preprocessing=PreprocessingOptions(**flags)))
+def assert_served(place, expected, labels=None, **options):
+    model = load_model(ModelRequest(str(place), preprocessing=PreprocessingOptions(**options)))
     teacher = Teacher(model, labels=labels)
     assert not teacher.questions
     np.testing.assert_allclose(scores_of(teacher), expected, atol=ROUNDING)
     return teacher.metadata
 
 
-@pytest.mark.parametrize("flags", [{}, {"squash": True}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"squash": True}], ids=str)
 @pytest.mark.parametrize(
     "processor",
     [
@@ -79,8 +79,8 @@ def assert_served(place, expected, labels=None, **flags):
     ],
     ids=["twice by std", "offset"],
 )
-def test_levels_that_the_settings_do_not_show(processor, flags, tmp_path):
-    assert_served(tmp_path, own_scores(*save_vit(tmp_path, processor())), **flags)
+def test_a_mean_and_std_that_the_settings_do_not_show(processor, options, tmp_path):
+    assert_served(tmp_path, own_scores(*save_vit(tmp_path, processor())), **options)
 
 
 @pytest.mark.parametrize(
@@ -101,9 +101,9 @@ def test_a_processor_that_cannot_be_matched_is_never_served_unasked(tmp_path, ca
     save_vit(model := tmp_path / "model", padding)
     (photos := tmp_path / "photos").mkdir()
     photos, out = save_images([*PHOTOS, *map(ImageOps.mirror, PHOTOS)], photos), tmp_path / "out"
-    for data, flags in ((photos, {}), (photos, {"squash": True}), (None, {"squash": False})):
+    for data, options in ((photos, {}), (photos, {"squash": True}), (None, {"squash": False})):
         with pytest.raises(DfbnetError, match=r"answers differ from those with its Bit.*--expect"):
-            optimize(model, data, out, **flags)
+            optimize(model, data, out, **options)
         assert not out.exists()
     optimize(model, photos, out, squash=True, mean=(0.5,) * 3, std=(0.5,) * 3)
     assert "other pixels than from its own processor: on 22 photos" in caplog.text
@@ -168,7 +168,7 @@ def test_an_adapter_that_cannot_be_merged_says_why(tmp_path, monkeypatch):
     with pytest.raises(DfbnetError, match=r"has classifier\.bias, which would be random"):
         load_model(request)
     shutil.rmtree(tmp_path / "base")
-    with pytest.raises(DfbnetError, match=r"base cannot be had.*base_model_name_or_path"):
+    with pytest.raises(DfbnetError, match=r"base cannot be loaded.*base_model_name_or_path"):
         load_model(request)
     monkeypatch.setitem(sys.modules, "peft", None)
     with pytest.raises(DfbnetError, match=r"pip install peft.*merge_and_unload"):

@@ -34,7 +34,7 @@ FAMILIES = {
     "convnext": lambda: timm.create_model("test_convnext"),
     "mobilenet": lambda: torchvision.models.mobilenet_v3_small(width_mult=0.5),
 }
-RECIPE = {"labels": ["a", "b", "c"], "size": 8, "mean": (0.5,) * 3, "std": (0.25,) * 3}
+METADATA = {"labels": ["a", "b", "c"], "size": 8, "mean": (0.5,) * 3, "std": (0.25,) * 3}
 
 
 @pytest.mark.parametrize(
@@ -83,14 +83,14 @@ def test_the_example_in_the_docs(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_head_that_works_in_place_does_not_spoil_the_trunk(tmp_path):
+def test_a_head_that_works_in_place_does_not_corrupt_the_trunk(tmp_path):
     torch.manual_seed(0)
     stages = [nn.Conv2d(3, 4, 3), nn.Conv2d(4, 4, 3)]
     heads = [
         nn.Sequential(nn.ReLU(inplace=True), nn.Flatten(), nn.Linear(4 * side**2, 3))
         for side in (6, 4)
     ]
-    bundle = export_network(stages, heads, tmp_path / "b", precision="fp32", **RECIPE)
+    bundle = export_network(stages, heads, tmp_path / "b", precision="fp32", **METADATA)
     pixels = np.random.default_rng(0).integers(0, 256, (1, 8, 8, 3), np.uint8)
     images = (torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255 - 0.5) / 0.25
     expected = nn.Sequential(*stages, heads[1])(images).softmax(dim=1).detach()
@@ -166,7 +166,7 @@ def test_fp16_keeps_the_float32_that_a_model_asks_for(tmp_path):
     stage = nn.Sequential(nn.Conv2d(3, 4, 1), RmsNorm(), nn.Conv2d(4, 4, 1), Attention())
     head = nn.Sequential(nn.LayerNorm(8), nn.Flatten(), nn.Linear(256, 3))
     bundle = Bundle.open(
-        export_network([stage], [head], tmp_path / "b", precision="fp16", **RECIPE)
+        export_network([stage], [head], tmp_path / "b", precision="fp16", **METADATA)
     )
 
     pixels = np.random.default_rng(0).integers(0, 256, (4, 8, 8, 3), np.uint8)
@@ -206,5 +206,5 @@ class ByTheBatch(nn.Module):
 )
 def test_what_cannot_be_exported_is_named(stages, heads, message, tmp_path):
     with pytest.raises(DfbnetError, match=message):
-        export_network(stages, heads, tmp_path / "bundle", **RECIPE)
+        export_network(stages, heads, tmp_path / "bundle", **METADATA)
     assert not (tmp_path / "bundle").exists()

@@ -96,7 +96,7 @@ def test_labels_as_people_save_them(content, tmp_path):
     [
         (b"0: a\n2: b", "none has the id 1"),
         *(
-            (text, "two readings")
+            (text, "is ambiguous")
             for text in (
                 b"1 star\n2 stars",
                 b"0 fingers\n1 finger",
@@ -110,8 +110,8 @@ def test_labels_as_people_save_them(content, tmp_path):
         (b"0,tench, Tinca tinca\n1,cat", "3 columns.*header"),
         (b"n01\tcat\nn02\tdog", "2 columns.*header"),
         (b"cat,0.5\ndog,0.3", "2 columns.*header"),
-        (b"cat: 1\ndog: 0", "two readings"),
-        (b"name,rank,group\ncat,2,x\ndog,1,x", "two readings"),
+        (b"cat: 1\ndog: 0", "is ambiguous"),
+        (b"name,rank,group\ncat,2,x\ndog,1,x", "is ambiguous"),
         (b"label,species,count\n0,cat,5\n1,dog,7", "3 columns.*header"),
         (b"id,name\n0,tench, Tinca\n1,cat", "3 columns.*header"),
         (b"cat,7\ndog,9", "none has the id 1"),

@@ -84,7 +84,7 @@ def test_what_may_be_a_header_is_no_class(saved, header):
 
 @pytest.mark.parametrize("row", ["{0},a photo of a {0}", "{0};a {0}", "a photo of a {0}\t{0}"])
 def test_other_columns_are_no_prompts(saved, row):
-    with pytest.raises(DfbnetError, match="two readings"):
+    with pytest.raises(DfbnetError, match="is ambiguous"):
         read_prompts(saved("\n".join(map(row.format, ("cat", "dog")))))
 
 

@@ -89,7 +89,7 @@ def accuracies(path, data):
 @pytest.mark.slow
 def test_workers_change_nothing_and_mixed_precision_learns(data, tmp_path):
     states = []
-    for hardware in (Hardware(), Hardware(workers=2), Hardware(mixed_precision=True)):
+    for hardware in (Hardware(), Hardware(decoders=2), Hardware(mixed_precision=True)):
         training.train(preset(), data, tmp_path / "model.safetensors", hardware=hardware)
         states.append(Checkpoint.load(tmp_path / "model.safetensors").network.state_dict())
     torch.testing.assert_close(states[0], states[1])
@@ -256,7 +256,7 @@ def test_early_exits_may_spend_what_fusion_gains():
     branch = np.linspace(0.5, 1, 4000, dtype=np.float32)
     truth, unsure = np.zeros(4000, np.intp), branch < 0.6
     confidences = np.stack([branch, np.where(unsure, 0.7, 0.99)])
-    # Only fusion mends the full model's errors: a fifth of the images, or 0.1 of the range.
+    # Only fusion fixes the full model's errors: a fifth of the images, or 0.1 of the range.
     helped = ExitAnswers(confidences, np.stack([branch < 0.9, unsure, truth]), ONE_LABEL)
     assert laxest_shared(helped, truth, max_loss=0.003) == (0.81, 0.75)
 

@@ -24,8 +24,8 @@ from dfbnet.models.networks.network import Normalise
 from helpers import CAT, encode
 
 
-def load_pretrained(name, weights, ema=True, **flags):
-    return load_model(ModelRequest(name, weights, PreprocessingOptions(**flags), ema))
+def load_pretrained(name, weights, ema=True, **options):
+    return load_model(ModelRequest(name, weights, PreprocessingOptions(**options), ema))
 
 
 @pytest.fixture(scope="module")

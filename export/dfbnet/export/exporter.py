@@ -1,4 +1,4 @@
-"""A checkpoint to a bundle that has been run, and found to match PyTorch."""
+"""Exports a checkpoint as a bundle, which is run and compared with PyTorch first."""
 
 import logging
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from dfbnet.engines.images.source_file import ImageFile
 from dfbnet.engines.runtime.task import task_of
 from dfbnet.export.first_run import places_to_run, run_once
 from dfbnet.export.graph_writer import GraphWriter
-from dfbnet.export.int8.quantise import MIN_AGREEMENT, Int8Sources, Quantised, quantise
+from dfbnet.export.int8.quantise import MIN_AGREEMENT, FloatGraphs, Quantised, quantise
 from dfbnet.export.int8.sample import Int8Sample
 from dfbnet.export.staging import publish, staging_folder, store
 from dfbnet.models.checkpoint import Checkpoint
@@ -42,7 +42,7 @@ class Exported:
 
 
 def export_bundle(
-    source: Path,
+    checkpoint_file: Path,
     out: Path,
     precision: Precision,
     *,
@@ -53,11 +53,11 @@ def export_bundle(
     device: DeviceChoice = None,
     min_agreement: float = MIN_AGREEMENT,
 ) -> Exported:
-    """If this fails, or is killed, a bundle that was at `out` is still whole."""
+    """If this fails, or is killed, a bundle that was at `out` is still intact."""
     if (precision in QUANTISED) != (data is not None):
         raise DfbnetError("int8 needs --data, images to set its ranges; fp32 and fp16 take none")
     places = places_to_run(backend, device, precision)
-    checkpoint = Checkpoint.load(source)
+    checkpoint = Checkpoint.load(checkpoint_file)
     metadata = checkpoint.description
     sample = (
         None
@@ -65,7 +65,7 @@ def export_bundle(
         else Int8Sample.of(data, metadata.preprocessing, bool(metadata.int8_exits))
     )
     if metadata.int8_exits and sample is None:
-        log.warning("Its exits were chosen for int8 branches, and save less in %s", precision)
+        log.warning("These exits were chosen for int8, and save less in %s", precision)
     floats = FULL_MODEL_PRECISION.get(precision, "fp32" if precision == "int8" else precision)
     with staging_folder(out) as folder, torch.no_grad():
         pixels = synthetic_pixels(PROBE_COUNT, metadata.preprocessing)
@@ -84,27 +84,29 @@ def export_bundle(
             precision=floats,
             tolerance=TOLERANCES[floats],
             max_batch=max_batch,
-            checkpoint=store(folder, "checkpoint", ".safetensors", source.read_bytes()),
+            checkpoint=store(folder, "checkpoint", ".safetensors", checkpoint_file.read_bytes()),
             probes=store(folder, "probes", ".safetensors", writer.probes().to_bytes()),
             segments=tuple(map(writer.write, range(metadata.exits))),
             main_stream=writer.write(None),
             main_stream_id=checkpoint.main_stream_id(),
         )
-        # Exits that were chosen in int8 have been judged on far more images than these.
+        # Exits that were chosen in int8 have been evaluated on far more images than these.
         chosen = () if precision == "int8" else metadata.int8_exits
-        sources = _int8_sources(writer, manifest, precision, chosen)
+        originals = _float_graphs(writer, manifest, precision, chosen)
         del writer, checkpoint
         staged, quantised = Bundle(folder, manifest), None
         if sample is not None:
-            quantised = quantise(staged, sources, sample, precision, 0 if chosen else min_agreement)
+            quantised = quantise(
+                staged, originals, sample, precision, 0 if chosen else min_agreement
+            )
             staged = Bundle(folder, quantised.manifest)
         ran_with = run_once(staged, places)
         return Exported(publish(staged, out), ran_with, quantised)
 
 
-def _int8_sources(
+def _float_graphs(
     writer: GraphWriter, manifest: Manifest, precision: Precision, only_exits: Sequence[int]
-) -> dict[Graph, Int8Sources]:
+) -> dict[Graph, FloatGraphs]:
     """For each graph that is to be quantised, the checked graphs to make it from."""
     graphs: dict[int | None, Graph] = {}
     if precision == "int8":
@@ -125,6 +127,6 @@ def _int8_sources(
             return graphs[index]
 
     return {
-        graph: Int8Sources(computing_in("fp16", index).file, computing_in("fp32", index).file)
+        graph: FloatGraphs(computing_in("fp16", index).file, computing_in("fp32", index).file)
         for index, graph in graphs.items()
     }

@@ -1,4 +1,4 @@
-"""Running a bundle before it is published, which with TensorRT builds its engines."""
+"""Runs a bundle before it is published. With TensorRT, that builds its engines."""
 
 import logging
 from collections.abc import Sequence

@@ -59,23 +59,24 @@ class GraphWriter:
         branches: Precision | None = None,
         full_model: Precision | None = None,
     ) -> Graph:
-        """A segment, from 0, or with None the full model. The other two are as for `cut`."""
+        """`segment` counts from 0, and None is the full model. The precisions are as for `cut`."""
         segments, module = self._cut(branches, full_model)
         role, first_stage, last_stage = "main-stream", 0, len(segments) - 1
         if segment is not None:
             role, module = f"segment-{segment + 1}", segments[segment]
             first_stage = last_stage = segment
-        log.info("Exporting %s%s", role, f" in {branches}, for int8" if branches else "")
-        source, reference = self._input_spec(first_stage), self._inputs[first_stage]
+        name = "the full model" if segment is None else f"segment {segment + 1}"
+        log.info("Exporting %s%s", name, f" in {branches}, for int8" if branches else "")
+        given, reference = self._input_spec(first_stage), self._inputs[first_stage]
         features = self._input_spec(last_stage + 1) if module.forks else None
         scores = TensorSpec(name="scores", dtype="float32", shape=self._scores.shape[2:])
         expected = [self._inputs[last_stage + 1]] if features else []
         expected.append(self._scores[last_stage])
 
-        example = reference.to(getattr(torch, source.dtype)).contiguous()
+        example = reference.to(getattr(torch, given.dtype)).contiguous()
         outputs = [spec.name for spec in (features, scores) if spec]
         file, weights = store_graph(
-            self._folder, role, to_onnx(module, example, source.name, outputs)
+            self._folder, role, to_onnx(module, example, given.name, outputs)
         )
         with FlopCounterMode(display=False) as counter:
             module(example[:1])
@@ -83,7 +84,7 @@ class GraphWriter:
         is_quantised = any(item.graph().is_quantised for item in onnx_calls(module))
         graph = Graph(
             file=file,
-            input=source,
+            input=given,
             features=features,
             scores=scores,
             multiply_adds=work,
@@ -100,7 +101,7 @@ class GraphWriter:
         return graph
 
     def _quantised_tolerance(self, exit_index: int) -> float:
-        """A level more or less in a few pixels tips its rounding, as another runtime does."""
+        """Changing a few pixels by 1 flips a quantised model's rounding, as another runtime may."""
         pixels = self._inputs[0].clone()
         pixels[:, ::7, ::7] ^= 1
         nudged = self._task.scores(self._network(pixels)[exit_index])

@@ -1,4 +1,4 @@
-"""One segment to one ONNX graph, checked against PyTorch."""
+"""Exports one segment as an ONNX graph, and checks it against PyTorch."""
 
 import gc
 from collections.abc import Iterator, Sequence
@@ -25,7 +25,9 @@ from dfbnet.models.training.process_settings import release_freed_memory
 _WORTH_COLLECTING = 2**26
 
 
-def to_onnx(segment: nn.Module, example: Tensor, source: str, outputs: Sequence[str]) -> OnnxGraph:
+def to_onnx(
+    segment: nn.Module, example: Tensor, input_name: str, outputs: Sequence[str]
+) -> OnnxGraph:
     # ONNX can raise the opset of a graph, but seldom lower it.
     calls = onnx_calls(segment)
     opset = max([OPSET, *(item.opset for item in calls)])
@@ -34,7 +36,7 @@ def to_onnx(segment: nn.Module, example: Tensor, source: str, outputs: Sequence[
         program = torch.onnx.export(
             segment,
             (example,),
-            input_names=[source],
+            input_names=[input_name],
             output_names=list(outputs),
             dynamic_shapes=({0: torch.export.Dim("batch")},),
             opset_version=opset,
@@ -45,7 +47,7 @@ def to_onnx(segment: nn.Module, example: Tensor, source: str, outputs: Sequence[
     model = program.model_proto
     del program
     if sum(weight.nbytes for weight in segment.state_dict().values()) > _WORTH_COLLECTING:
-        # The exporter's copies of the weights are in cycles.
+        # The exporter's copies of the weights are in reference cycles.
         gc.collect()
         release_freed_memory()
     graph = (spliced := splice_imported(model, calls, opset)).model.graph
@@ -56,7 +58,7 @@ def to_onnx(segment: nn.Module, example: Tensor, source: str, outputs: Sequence[
 
 
 def store_graph(folder: Path, role: str, graph: OnnxGraph) -> tuple[StoredFile, StoredFile | None]:
-    """Its file, and that of its weights if they lie apart."""
+    """Returns the graph's file, and the file of its weights if those are external."""
     content = graph.model.SerializeToString()
     if graph.weights is None and not private_operators(graph.model):
         onnx.checker.check_model(content)
@@ -69,21 +71,21 @@ def store_graph(folder: Path, role: str, graph: OnnxGraph) -> tuple[StoredFile, 
 def check_graph(
     path: Path,
     graph: Graph,
-    source: Tensor,
+    inputs: Tensor,
     expected: Sequence[Tensor],
     batches: Sequence[int],
     tolerance: float,
 ) -> None:
-    """`expected` is PyTorch's fp32 output for `source`, whose rows are repeated as needed."""
+    """`expected` is PyTorch's fp32 output for `inputs`, whose rows are repeated as needed."""
     release_freed_memory()
     session = cpu_session(path, usable_cores())
     specs: list[TensorSpec] = [spec for spec in (graph.features, graph.scores) if spec]
     for batch in batches:
-        rows = np.arange(batch) % len(source)
-        feed = {graph.input.name: source.numpy()[rows].astype(graph.input.dtype)}
+        rows = np.arange(batch) % len(inputs)
+        feed = {graph.input.name: inputs.numpy()[rows].astype(graph.input.dtype)}
         results = session.run([spec.name for spec in specs], feed)
         for spec, result, reference in zip(specs, results, expected, strict=True):
-            # Features have no natural scale, so they are judged against their largest.
+            # Features have no natural scale, so the tolerance is relative to the largest.
             allowed = tolerance * max(1.0, float(reference.abs().max()))
             difference = np.abs(result - reference.numpy()[rows]).max()
             if not difference <= allowed:

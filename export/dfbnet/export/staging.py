@@ -1,4 +1,4 @@
-"""Replacing a bundle so that, at every moment, its folder holds a whole one.
+"""Replaces a bundle so that its folder holds a complete one at every moment.
 
 Files are named for their content, so new ones never overwrite old ones. They are moved in first;
 replacing the manifest is the one step that switches over.
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def staging_folder(out: Path) -> Iterator[Path]:
-    """For a bundle that is to be published at `out`."""
+    """Where a bundle is built before it is published at `out`."""
     if out.exists() and not out.is_dir():
         raise BundleError(f"{out} is a file, and a bundle is a folder")
     require_own_manifests(out)
@@ -95,6 +95,6 @@ def _keeping_calibration(manifest: Manifest, out: Path) -> Bundle:
         " and ".join(changed),
     )
     closed = leaving_at(manifest.exits - 1, manifest.exits)
-    # It stays as a dropped one, whose bound the error budget goes on holding.
+    # The certificate is kept as a dropped one, so that the error budget still holds its bound.
     dropped = certificate if manifest.exits > 1 and manifest.task == certificate.task else None
     return Bundle(out, manifest.model_copy(update={"thresholds": closed}), dropped)

@@ -1,4 +1,4 @@
-"""How a bundle will be served, which is how everything is timed."""
+"""The back end, device, precision and batch size that a bundle is built and timed for."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +13,7 @@ from dfbnet.engines.errors import BackendError, DfbnetError, ShortageError, is_o
 
 log = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
+T = TypeVar("T")
 
 _OR_THE_CPU = "To make a bundle for a CPU instead, give --device cpu"
 
@@ -42,9 +42,9 @@ class ServingTarget:
         batch_size: int | None = None,
         threads: int | None = None,
     ) -> list[Self]:
-        """In the order that `serve` would try, without those that are known not to work.
+        """The targets in the order that `serve` would try, except those known not to work.
 
-        They are all on one device. A plan for a CPU is no stand-in for one that a GPU will serve.
+        They are all on one device, since a plan made for a CPU does not suit a GPU.
         """
         if precision == "int8":
             raise DfbnetError(
@@ -54,7 +54,7 @@ class ServingTarget:
         wants_int8 = precision in FULL_MODEL_PRECISION if precision else int8_by_default
         asked = precision and FULL_MODEL_PRECISION.get(precision, precision)
         if device is None:
-            _require_that_any_gpu_takes_work()
+            _require_usable_gpu_if_any()
         found: list[Self] = []
         reasons = []
         for name, gpu in candidates(backend, device):
@@ -73,7 +73,7 @@ class ServingTarget:
         if not found:
             raise BackendError(f"cannot use --backend {backend}: {'. '.join(reasons)}")
         if reasons:
-            log.info("Passing over a back end: %s", ". ".join(reasons))
+            log.info("Skipping a back end: %s", ". ".join(reasons))
         return found
 
     @property
@@ -88,8 +88,8 @@ class ServingTarget:
 
 
 def on_first_that_works(
-    targets: Sequence[ServingTarget], attempt: Callable[[ServingTarget], Result]
-) -> Result:
+    targets: Sequence[ServingTarget], attempt: Callable[[ServingTarget], T]
+) -> T:
     """A back end can fail at any step, even the last build, and the next may still do the job."""
     failures: list[str] = []
     for target in targets:
@@ -106,7 +106,7 @@ def on_first_that_works(
 
 @contextmanager
 def needing_memory_on(gpu: int | None) -> Iterator[None]:
-    """A full GPU ends the run. Going on with a slower back end would spoil the plan for good."""
+    """A full GPU ends the run. Going on with a slower back end would leave a worse plan."""
     try:
         yield
     except Exception as error:  # Each library has its own types.
@@ -119,8 +119,8 @@ def needing_memory_on(gpu: int | None) -> Iterator[None]:
         ) from error
 
 
-def _require_that_any_gpu_takes_work() -> None:
-    """One that is full takes no new process, which `candidates` treats as having no GPU."""
+def _require_usable_gpu_if_any() -> None:
+    """A full GPU accepts no new process, which `candidates` would treat as having no GPU."""
     try:
         driver = open_driver()
     except BackendError:

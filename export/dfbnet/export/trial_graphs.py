@@ -43,7 +43,7 @@ class TrialGraphs:
     folder: Path
 
     def dtype(self, int8: bool) -> torch.dtype:
-        """What a module must be in. A CPU quantises from fp32, and TensorRT from fp16."""
+        """The dtype that a module must have. A CPU quantises from fp32, and TensorRT from fp16."""
         is_half = self.target.gpu is not None if int8 else self.target.precision == "fp16"
         return torch.float16 if is_half else torch.float32
 
@@ -59,16 +59,18 @@ class TrialGraphs:
     ) -> TrialGraph:
         """`module` gives any features and then scores, whose rows have these `shapes`.
 
-        With `int8_ranges`, which are inputs, all but the way to the features is quantised.
+        With `int8_ranges`, which are example inputs, everything except the trunk is quantised.
         """
         # A chain binds by name, so one segment's output is named as the next one's input.
-        source = f"features_{segment}" if segment else "pixels"
+        input_name = f"features_{segment}" if segment else "pixels"
         floats: Any = "float16" if self.target.precision == "fp16" else "float32"
         outputs = [f"features_{segment + 1}", "scores"][-len(shapes) :]
         if self.target.backend == "torch":
             file, kept = StoredFile(name="module", sha256=_digest(module)), module
         else:
-            file, _ = store_graph(self.folder, "graph", to_onnx(module, example, source, outputs))
+            file, _ = store_graph(
+                self.folder, "graph", to_onnx(module, example, input_name, outputs)
+            )
             kept = None
         if int8_ranges is not None:
             inputs = partial(map, Tensor.numpy, int8_ranges.split(BATCH))
@@ -81,8 +83,8 @@ class TrialGraphs:
         graph = Graph(
             file=file,
             input=TensorSpec(
-                name=source,
-                dtype="uint8" if source == "pixels" else floats,
+                name=input_name,
+                dtype="uint8" if input_name == "pixels" else floats,
                 shape=example.shape[1:],
             ),
             features=TensorSpec(name=outputs[0], dtype=floats, shape=shapes[0])
@@ -94,13 +96,13 @@ class TrialGraphs:
 
     @contextmanager
     def opened(
-        self, row: Sequence[TrialGraph], buckets: Sequence[int], threads: int | None = None
+        self, chain: Sequence[TrialGraph], buckets: Sequence[int], threads: int | None = None
     ) -> Iterator[Workspace]:
         """A GPU pads to `buckets`. The last is the largest batch."""
-        target, graphs = self.target, [item.graph for item in row]
+        target, graphs = self.target, [item.graph for item in chain]
 
         def backend(device: HostDevice | CudaDevice) -> Backend:
-            if modules := {item.graph: item.module for item in row if item.module is not None}:
+            if modules := {item.graph: item.module for item in chain if item.module is not None}:
                 return TorchBackend(modules, device)
             files = GraphFolder(self.folder, target.precision, max_batch=buckets[-1])
             return open_backend(target.backend, files, graphs, device)
@@ -112,13 +114,15 @@ class TrialGraphs:
             )
             workspace = open_workspace(graphs, backend, device, [buckets[-1]] * len(graphs))
         except Exception as error:  # Each library has its own types, and none is documented.
-            raise BackendError(f"{target} cannot run {row[0].name}: {first_line(error)}") from error
+            raise BackendError(
+                f"{target} cannot run {chain[0].name}: {first_line(error)}"
+            ) from error
         with closing(device):
             yield workspace
 
 
 def _digest(module: nn.Module) -> str:
-    """Of all that its outputs depend on, as the hash of an ONNX file would be."""
+    """Covers all that the module's outputs depend on, as the hash of an ONNX file would."""
     digest = hashlib.sha256(repr(module).encode())
     for part in module.modules():
         if isinstance(part, Interpreter):

@@ -1,4 +1,4 @@
-"""A branchy network that was trained elsewhere, to a bundle. torch is imported only on use."""
+"""Exports an early-exit network that was trained elsewhere. torch is imported only on use."""
 
 import os
 import tempfile
@@ -51,16 +51,20 @@ def export_network(
         raise DfbnetError(
             f"each stage needs one head, but there are {len(stages)} and {len(heads)}"
         )
-    preprocessing: dict[str, object] = {
+    preprocessing = {
         "size": size,
+        "width": width,
         "resize": resize,
+        "squash": squash,
         "interpolation": interpolation,
+        "mean": mean,
+        "std": std,
+        "channels": channels,
     }
-    preprocessing |= {"squash": squash, "width": width, "channels": channels}
     fields = {
         "name": name,
         "labels": labels,
-        "preprocessing": {**preprocessing, "mean": mean, "std": std},
+        "preprocessing": preprocessing,
         "thresholds": resolve_thresholds(thresholds, leaving_at(len(heads) - 1, len(heads))),
     }
     try:

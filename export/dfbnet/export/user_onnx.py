@@ -14,7 +14,7 @@ from dfbnet.models.tracing.onnx_opsets import at_opset, private_operators
 
 
 def splice_imported(model: onnx.ModelProto, calls: Sequence[OnnxCall], opset: int) -> OnnxGraph:
-    """It takes over `model`."""
+    """Modifies `model` in place."""
     if not calls:
         return OnnxGraph.of(model)
     graph, nodes, opsets = model.graph, [], dict[str, int]()
@@ -26,16 +26,16 @@ def splice_imported(model: onnx.ModelProto, calls: Sequence[OnnxCall], opset: in
         is_half = bool(helper.get_node_attr_value(node, "is_half"))
         called = by_digest[helper.get_node_attr_value(node, "digest")]
         imported = _converted(called.graph(), opset, is_half)
-        # A graph has one file of weights. If it can be the user's as it is, that saves two copies.
+        # A graph has one file of weights. Reusing the user's, where possible, saves two copies.
         if (weights := imported.weights if len(calls) == 1 else None) is None:
             imported.take_in_weights()
         inner = _with_prefix(imported.model.graph, f"{node.name}/")
         own = inner.input[0].type.tensor_type.elem_type
         outside = TensorProto.FLOAT16 if is_half else TensorProto.FLOAT
         nodes += [
-            _joint(f"{node.name}_in", node.input[0], outside, inner.input[0].name, own),
+            _adapter(f"{node.name}_in", node.input[0], outside, inner.input[0].name, own),
             *inner.node,
-            _joint(f"{node.name}_out", inner.output[0].name, own, node.output[0], outside),
+            _adapter(f"{node.name}_out", inner.output[0].name, own, node.output[0], outside),
         ]
         graph.initializer.extend(inner.initializer)
         used = {item.domain for item in all_nodes(inner)}
@@ -47,15 +47,15 @@ def splice_imported(model: onnx.ModelProto, calls: Sequence[OnnxCall], opset: in
 
 
 def _with_prefix(graph: onnx.GraphProto, prefix: str) -> onnx.GraphProto:
-    # Left to itself, it renames the weights only after the bodies of the loops that read them.
+    # Without `name_map`, weights are renamed only after the loop bodies that read them.
     weights = {item.name: prefix + item.name for item in graph.initializer}
     return compose.add_prefix_graph(graph, prefix, inplace=True, name_map=weights)
 
 
-def _joint(name: str, source: str, given: int, result: str, wanted: int) -> onnx.NodeProto:
+def _adapter(name: str, tensor: str, given: int, result: str, wanted: int) -> onnx.NodeProto:
     if given == wanted:
-        return helper.make_node("Identity", [source], [result], name)
-    return helper.make_node("Cast", [source], [result], name, to=wanted)
+        return helper.make_node("Identity", [tensor], [result], name)
+    return helper.make_node("Cast", [tensor], [result], name, to=wanted)
 
 
 def _converted(graph: OnnxGraph, opset: int, is_half: bool) -> OnnxGraph:
@@ -65,7 +65,7 @@ def _converted(graph: OnnxGraph, opset: int, is_half: bool) -> OnnxGraph:
         model = replace(graph, model=shape_inference.infer_shapes(graph.model)).take_in_weights()
         options = {"force_fp16_initializers": True, "disable_shape_infer": True}
         unsorted = onnx_ir.from_proto(convert_float_to_float16(model, **options))
-        # It appends its casts, wherever they belong.
+        # The converter appends its casts at the end, wherever they belong.
         unsorted.graph.sort()
         graph = OnnxGraph(onnx_ir.to_proto(unsorted))
     for number, node in enumerate(graph.model.graph.node):

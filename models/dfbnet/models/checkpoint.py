@@ -29,12 +29,12 @@ FORMAT_VERSION = 4
 _METADATA_KEY = "dfbnet"
 
 
-class Description(ModelMetadata):
+class CheckpointMetadata(ModelMetadata):
     format_version: int = FORMAT_VERSION
     architecture: Architecture | CapturedArchitecture = Field(discriminator="family")
     # The exits, from 1, that were chosen for how they run in int8.
     int8_exits: tuple[PositiveInt, ...] = written_unless(())
-    # A tensor that is stored once has its other names here, each with the one that it is under.
+    # For a tensor with several names: from each other name to the one that it is stored under.
     shared_weights: dict[str, str] = written_unless({})
 
     @model_validator(mode="after")
@@ -46,11 +46,11 @@ class Description(ModelMetadata):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    description: Description
+    description: CheckpointMetadata
     network: BranchyNetwork
-    # Digests of the images that shaped the branches, which `calibrate` must not use.
+    # Digests of the images that added exits learnt from, which `calibrate` must not use.
     seen: tuple[int, ...] = ()
-    # The same, of `train`. They are apart, since only added exits always get an error budget.
+    # The same for `train`. They are kept apart, since only added exits always get an error budget.
     trained_on: tuple[int, ...] = ()
 
     @classmethod
@@ -61,7 +61,7 @@ class Checkpoint:
         try:
             with safe_open(path, "pt") as file:
                 text = (file.metadata() or {}).get(_METADATA_KEY, "{}")
-            description = parse_stored(text, Description, path)
+            description = parse_stored(text, CheckpointMetadata, path)
             weights = safetensors.torch.load_file(path)
         except SafetensorError as error:
             raise BundleError(f"{path} is damaged, or not a safetensors file: {error}") from error
@@ -88,7 +88,9 @@ class Checkpoint:
             heads=tuple(head.program for head in heads),
         )
         network = BranchyNetwork(stages, heads, metadata.preprocessing)
-        description = Description(**dict(metadata), architecture=design, int8_exits=int8_exits)
+        description = CheckpointMetadata(
+            **dict(metadata), architecture=design, int8_exits=int8_exits
+        )
         return cls(description, network, seen)
 
     def full_model(self) -> nn.Module:
@@ -104,7 +106,7 @@ class Checkpoint:
         return Interpreter(whole, weights)
 
     def main_stream_id(self) -> str:
-        """A hash of its operators and weights, whatever the branches, and wherever it was cut."""
+        """A hash of the full model's operators and weights, whatever the branches and the cuts."""
         full, digest = self.full_model(), hashlib.sha256()
         for part in full.modules():
             text = part.program.model_dump_json() if isinstance(part, Interpreter) else repr(part)
@@ -134,7 +136,7 @@ def prepare_to_write(path: Path) -> None:
     require_writable(path)
 
 
-def _rebuild(description: Description, weights: dict[str, Tensor]) -> BranchyNetwork:
+def _rebuild(description: CheckpointMetadata, weights: dict[str, Tensor]) -> BranchyNetwork:
     design = description.architecture
     if isinstance(design, Architecture):
         return build_network(design, len(description.labels), description.preprocessing)

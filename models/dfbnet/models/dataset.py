@@ -47,16 +47,16 @@ class Images(data.Dataset[Tensor]):
         return to_pixels(self.paths[row], self.preprocessing, resize=RESIZERS[self.resizing])
 
     def batches(
-        self, batches: Sequence[Tensor], workers: int = 0, pinned: bool = False
+        self, batches: Sequence[Tensor], decoders: int = 0, pinned: bool = False
     ) -> Iterator[Tensor]:
         """Pinning makes a context on PyTorch's current GPU."""
         loader = data.DataLoader(
             self,
             batch_size=None,
             sampler=[rows.tolist() for rows in batches],
-            num_workers=workers,
+            num_workers=decoders,
             pin_memory=pinned,
-            # With its own, the loader leaves the random numbers of training alone.
+            # With its own generator, the loader leaves training's random numbers alone.
             generator=torch.Generator(),
         )
         return iter(loader)
@@ -70,9 +70,9 @@ class Dataset:
     labels: tuple[str, ...]
     images: Images
     classes: Tensor
-    # Of each image's pixels.
+    # A digest of each image's pixels.
     digests: Tensor
-    # Of all the pixels and classes that were read, for telling one run's data from another's.
+    # A hash of all the pixels and classes, for telling one run's data from another's.
     fingerprint: str
 
     def __len__(self) -> int:
@@ -122,7 +122,7 @@ def load_dataset(folder: Path, preprocessing: Preprocessing) -> Dataset:
 def readable_images(
     paths: Sequence[ImageFile], preprocessing: Preprocessing
 ) -> Iterator[tuple[ImageFile, Pixels]]:
-    """A bad file is named now, not hours into a run. One that cannot be read at all stops it."""
+    """Skips corrupted images now, not hours into a run. A file that cannot be read raises."""
     decoded, skipped = chain.from_iterable(decode_files(paths, preprocessing)), 0
     for path, result in zip(track(paths, "Reading images"), decoded, strict=True):
         if isinstance(result, UnreadableError):

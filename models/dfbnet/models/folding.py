@@ -1,6 +1,6 @@
 """Folds batch norms into the convolutions before them, in modules or in a traced graph.
 
-It is done in fp32, before any rounding: a variance can overflow fp16 where the product does not.
+Folding comes before any rounding: a variance can overflow fp16 where the product does not.
 """
 
 from itertools import pairwise
@@ -22,7 +22,7 @@ def fold_in_modules(network: nn.Module) -> None:
 
 
 def fold_in_graph(graph: fx.Graph, weights: dict[str, Tensor]) -> None:
-    """New weights join `weights`."""
+    """Adds the new weights to `weights`."""
 
     def stored(name: str, value: Tensor) -> fx.Node:
         with graph.inserting_before(next(iter(graph.nodes))):

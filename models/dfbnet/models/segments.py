@@ -51,7 +51,7 @@ def cut(
 ) -> tuple[list[Segment], Segment]:
     """The segments and the full model, which share one copy of the network.
 
-    Features are in `precision`. So are the `branches` and the `main_stream`, unless given.
+    Features are in `precision`. So are the `branches` and the `full_model`, unless given.
     """
     network = copy_network(network)
     fold_in_modules(network.eval())

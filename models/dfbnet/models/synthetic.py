@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dfbnet.engines.bundle.model_metadata import Preprocessing
-from dfbnet.models.checkpoint import Checkpoint, Description
+from dfbnet.models.checkpoint import Checkpoint, CheckpointMetadata
 from dfbnet.models.networks.architecture import Architecture
 from dfbnet.models.networks.builder import build_network
 
@@ -25,8 +25,8 @@ def synthetic_pixels(count: int, preprocessing: Preprocessing, seed: int = 0) ->
     return (torch.cat(images).clamp(0, 1) * 255).to(torch.uint8).permute(0, 2, 3, 1).contiguous()
 
 
-def synthetic_photos(size: int) -> Iterator[Image.Image]:
-    """Wide, tall and small, for a model of this size. Their fine grain tells filters apart."""
+def synthetic_images(size: int) -> Iterator[Image.Image]:
+    """Wide, tall and small, for a model of this size. Fine grain tells resize filters apart."""
     random = np.random.default_rng(0)
     # Among these, some leave an odd margin, whatever the size.
     for extra in (61, 62, 63, 64, 65, size):
@@ -39,22 +39,22 @@ def synthetic_photos(size: int) -> Iterator[Image.Image]:
 
 @torch.no_grad()
 def untrained_checkpoint(
-    design: Architecture, preprocessing: Preprocessing, classes: int = 10, seed: int = 0
+    design: Architecture, preprocessing: Preprocessing, classes: int = 10
 ) -> Checkpoint:
     """Random weights, scaled so that scores differ widely by image, as trained ones do."""
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
+        torch.manual_seed(0)
         network = build_network(design, classes, preprocessing)
     for layer in network.modules():
         if isinstance(layer, nn.BatchNorm2d):
             layer.momentum = 1
-    pixels = synthetic_pixels(32, preprocessing, seed + 1)
+    pixels = synthetic_pixels(32, preprocessing, seed=1)
     network(pixels)
     for last, logits in zip(network.last_layers(), network.eval()(pixels), strict=True):
         scale = 1.5 / logits.std(dim=0)
         last.weight *= scale[:, None]
         last.bias.copy_((last.bias - logits.mean(dim=0)) * scale)
-    description = Description(
+    description = CheckpointMetadata(
         name="untrained",
         labels=tuple(f"class {index}" for index in range(classes)),
         preprocessing=preprocessing,

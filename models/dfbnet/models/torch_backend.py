@@ -40,7 +40,7 @@ def open_backend(
 
 class TorchBackend:
     def __init__(self, modules: Mapping[Graph, nn.Module], device: HostDevice | CudaDevice) -> None:
-        """It takes over the modules, each of which returns its graph's outputs as a tuple."""
+        """Takes ownership of the modules, each of which returns its graph's outputs as a tuple."""
         if any(map(uses_onnx, modules.values())):
             raise BackendError("this model came as ONNX; use the tensorrt or onnxruntime back end")
         self._device = device
@@ -76,7 +76,7 @@ class TorchBackend:
         # In a private pool, the activations' addresses are never handed to another tensor.
         pool = torch.cuda.use_mem_pool(self._activations, self._place)
         # The pool first: PyTorch will not enter one on a stream that someone else is capturing.
-        with _POOLS, pool, torch.cuda.stream(self._stream), _exact_and_steady():
+        with _POOLS, pool, torch.cuda.stream(self._stream), _exact_and_capturable():
             yield
 
     def _release(self) -> None:
@@ -109,7 +109,7 @@ def _execute(module: nn.Module, source: Tensor, targets: Sequence[Tensor]) -> No
 
 
 @contextmanager
-def _exact_and_steady() -> Iterator[None]:
+def _exact_and_capturable() -> Iterator[None]:
     """TF32 is too coarse for the fp32 tolerance, and cuDNN's benchmark mode frees memory.
 
     `cudnn.flags` will not do: it raises if the host program has set `fp32_precision`.

@@ -1,4 +1,4 @@
-"""A small job for the optimiser: photos of three colours, and networks that tell them apart."""
+"""A small job for the optimiser: images of three colours, and networks that tell them apart."""
 
 from dataclasses import dataclass, field, replace
 
@@ -11,7 +11,7 @@ from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.models.networks.network import Normalise
 
-RECIPE = {"size": 32, "resize": 32, "mean": (0.5,) * 3, "std": (0.25,) * 3}
+PREPROCESSING = {"size": 32, "resize": 32, "mean": (0.5,) * 3, "std": (0.25,) * 3}
 PREPROCESSING_OPTIONS = (
     "--size",
     32,
@@ -27,7 +27,7 @@ PREPROCESSING_OPTIONS = (
     0.25,
 )
 # All that these networks do not say of themselves.
-STATED, FLAGS = RECIPE | {"one_label": True}, (*PREPROCESSING_OPTIONS, "--one-label")
+STATED, OPTIONS = PREPROCESSING | {"one_label": True}, (*PREPROCESSING_OPTIONS, "--one-label")
 
 
 def draw_photos():
@@ -40,7 +40,7 @@ def draw_photos():
 
 
 def normalised(photos):
-    return Normalise(Preprocessing(**RECIPE))(torch.from_numpy(photos))
+    return Normalise(Preprocessing(**PREPROCESSING))(torch.from_numpy(photos))
 
 
 def convolutional(depth, classes, seed):

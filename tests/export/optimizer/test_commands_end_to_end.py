@@ -6,7 +6,7 @@ import shutil
 import pytest
 import timm
 import torch
-from colours import FLAGS, assert_full_model_is, fit_to_the_colours, normalised, save_program
+from colours import OPTIONS, assert_full_model_is, fit_to_the_colours, normalised, save_program
 from PIL import Image
 
 from dfbnet.engines import Classifier
@@ -38,22 +38,22 @@ def as_timm_name(photos, tmp_path):
 
 
 @pytest.fixture
-def job_flags(folder, tmp_path):
+def job_options(folder, tmp_path):
     (tmp_path / "labels.txt").write_text("red\ngreen\nblue\n")
-    return ("--data", folder, "--labels", tmp_path / "labels.txt", *FLAGS)
+    return ("--data", folder, "--labels", tmp_path / "labels.txt", *OPTIONS)
 
 
 @pytest.mark.parametrize("form", ["as_file", pytest.param("as_timm_name", marks=pytest.mark.slow)])
 def test_one_command_gives_a_certified_bundle(
-    form, request, command, job_flags, photos, costs, only_small, tmp_path
+    form, request, command, job_options, photos, costs, only_small, tmp_path
 ):
     network, model = request.getfixturevalue(form)
     costs.by_word["small"], out = 0.05, tmp_path / "bundle"
-    flags = (*model, *job_flags, "--out", out, "--max-disagreement", 0.1)
-    summary = command("optimize", *flags, "--report", tmp_path / "r").out
+    options = (*model, *job_options, "--out", out, "--max-disagreement", 0.1)
+    summary = command("optimize", *options, "--report", tmp_path / "r").out
     assert "Certified       at most 10% of answers change, at 95% confidence" in summary
     assert "Speed-up        5.00x against your model as it is" in summary
-    assert "Spared          100% of images never reach your model" in summary
+    assert "Early-exit rate 100% of images never reach your model" in summary
     assert "GPUs needed" not in summary
     assert "not checked against your own pipeline" in summary
     assert f"dfbnet serve {out}" in summary
@@ -76,25 +76,25 @@ def test_one_command_gives_a_certified_bundle(
 
 @pytest.mark.slow
 def test_when_nothing_pays_the_bundle_is_the_model_alone(
-    command, as_file, job_flags, photos, costs, only_small, tmp_path
+    command, as_file, job_options, photos, costs, only_small, tmp_path
 ):
     network, model = as_file
-    flags = (*model, *job_flags, "--out", tmp_path / "b", "--precision", "fp32", "--json")
-    result = json.loads(command("optimize", *flags, "--max-disagreement", 0.1).out)
-    assert result["obstacle"] == "no branch is enough cheaper than the model itself"
+    options = (*model, *job_options, "--out", tmp_path / "b", "--precision", "fp32", "--json")
+    result = json.loads(command("optimize", *options, "--max-disagreement", 0.1).out)
+    assert result["obstacle"] == "no candidate exit is cheap enough, compared with your model"
     assert (result["certificate"], result["thresholds"]) == (None, [0])
     assert_full_model_is(network, tmp_path / "b", photos)
-    result = json.loads(command("optimize", *flags, "--max-disagreement", 0.001).out)
+    result = json.loads(command("optimize", *options, "--max-disagreement", 0.001).out)
     assert "takes at least 5990 different images, and there are 300" in result["obstacle"]
 
 
 def test_attach_export_and_calibrate_in_a_row(
-    command, as_file, job_flags, photos, folder, costs, tmp_path
+    command, as_file, job_options, photos, folder, costs, tmp_path
 ):
     network, model = as_file
     costs.by_word["own features"] = 0.3
     checkpoint, bundle = tmp_path / "model.safetensors", tmp_path / "bundle"
-    summary = command("attach", *model, *job_flags, "--out", checkpoint).out
+    summary = command("attach", *model, *job_options, "--out", checkpoint).out
     assert "exit 1: the model's own features" in summary
     assert f"export-engines {checkpoint}" in summary
     scores = reference_scores(Checkpoint.load(checkpoint).network, photos)

@@ -6,7 +6,7 @@ import re
 import onnx
 import pytest
 import torch
-from colours import RECIPE, convolutional, normalised
+from colours import PREPROCESSING, convolutional, normalised
 from torch import nn
 
 from dfbnet.engines import DfbnetError
@@ -46,12 +46,12 @@ def test_a_head_is_given_the_means_of_inner_layers(photos):
 @torch.no_grad()
 def test_the_embedding_is_what_the_last_layer_reads(form, network, photos, tmp_path):
     model, images = nn.Sequential(network, nn.Softmax(dim=1)).eval(), normalised(photos[:5])
-    source = describe_module(model, PreprocessingOptions(**RECIPE))
+    source = describe_module(model, PreprocessingOptions(**PREPROCESSING))
     if form == "onnx":
         path = tmp_path / "model.onnx"
         torch.onnx.export(model, (images,), path, dynamic_shapes=[{0: "batch"}])
         source = describe_onnx(
-            "colours", OnnxGraph(onnx.load(path)), PreprocessingOptions(**RECIPE)
+            "colours", OnnxGraph(onnx.load(path)), PreprocessingOptions(**PREPROCESSING)
         )
     logits, embedding = tapped_model(Teacher(source), ()).parts(images)
     torch.testing.assert_close(embedding, network[:-1](images))

@@ -28,11 +28,11 @@ from dfbnet.models.loaders.questions import Question
 from dfbnet.models.networks.network import Normalise
 from helpers import metadata_of, save_images
 
-RECIPE = Preprocessing(size=32, resize=32, interpolation="bilinear", **IMAGENET)
+PREPROCESSING = Preprocessing(size=32, resize=32, interpolation="bilinear", **IMAGENET)
 LABELS = {"labels": ("cat", "tench, Tinca tinca", "crane", "crane", "f1;mammals;;fox")}
 ONE = metadata_of(5, flags=[{"class_id": 0}]).model_copy(update=LABELS)
 MANY = metadata_of(5, kind="multi-label", tag_thresholds=[0.5]).model_copy(update=LABELS)
-NO_FLAGS = PreprocessingOptions()
+NO_OPTIONS = PreprocessingOptions()
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +48,7 @@ def model():
     network = nn.Sequential(nn.Flatten(), nn.Linear(3 * 32 * 32, 20)).eval()
     # Or the scale of the pixels would change no label.
     nn.init.normal_(network[1].bias, std=0.1)
-    return Pretrained("linear", network, RECIPE)
+    return Pretrained("linear", network, PREPROCESSING)
 
 
 @pytest.fixture
@@ -148,21 +148,21 @@ def test_images_in_shards_and_buckets(folder, tmp_path):
 
 
 def test_a_stray_answer_is_let_pass(teacher, folder):
-    first, *rest = answers_by(RECIPE, teacher, folder)
-    assert check_answers(teacher, [shifted(first), *rest], NO_FLAGS) == (1, 120)
+    first, *rest = answers_by(PREPROCESSING, teacher, folder)
+    assert check_answers(teacher, [shifted(first), *rest], NO_OPTIONS) == (1, 120)
 
 
 def test_a_few_more_pass_only_as_near_ties(teacher, folder):
-    expected = answers_by(RECIPE, teacher, folder)
-    pixels = torch.from_numpy(np.stack([to_pixels(item.image, RECIPE) for item in expected]))
-    logits, classes = teacher.network(Normalise(RECIPE)(pixels)).topk(2)
+    expected = answers_by(PREPROCESSING, teacher, folder)
+    pixels = torch.from_numpy(np.stack([to_pixels(item.image, PREPROCESSING) for item in expected]))
+    logits, classes = teacher.network(Normalise(PREPROCESSING)(pixels)).topk(2)
     closest_first = (logits[:, 0] - logits[:, 1]).argsort().tolist()
 
     def with_the_second_class(rows):
         others = {row: frozenset({(int(classes[row, 1]),)}) for row in rows}
         return [replace(item, answer=others.get(n, item.answer)) for n, item in enumerate(expected)]
 
-    stated = PreprocessingOptions.of(RECIPE)
+    stated = PreprocessingOptions.of(PREPROCESSING)
     assert check_answers(teacher, with_the_second_class(closest_first[:2]), stated) == (2, 120)
     for rows in (closest_first[:5], closest_first[-2:]):
         with pytest.raises(DfbnetError, match=f"{len(rows)} of 120 answers differ"):
@@ -171,11 +171,11 @@ def test_a_few_more_pass_only_as_near_ties(teacher, folder):
 
 def test_an_extra_tag_is_a_difference(model, folder):
     teacher = Teacher(model, asked=TaskOptions(multi_label=True))
-    expected = answers_by(RECIPE, teacher, folder)[:40]
-    assert check_answers(teacher, expected, NO_FLAGS) == (0, 40)
+    expected = answers_by(PREPROCESSING, teacher, folder)[:40]
+    assert check_answers(teacher, expected, NO_OPTIONS) == (0, 40)
     fewer = [replace(item, answer=item.answer - {min(item.answer)}) for item in expected[:26]]
     with pytest.raises(DfbnetError, match="26 of 40 answers differ"):
-        check_answers(teacher, [*fewer, *expected[26:]], NO_FLAGS)
+        check_answers(teacher, [*fewer, *expected[26:]], NO_OPTIONS)
 
 
 @pytest.mark.parametrize(
@@ -200,15 +200,18 @@ def test_an_extra_tag_is_a_difference(model, folder):
 def test_the_preprocessing_of_the_users_pipeline_is_found_and_adopted(
     theirs, has_tags, model, folder
 ):
-    preprocessing = Preprocessing(**dict(RECIPE) | theirs)
+    preprocessing = Preprocessing(**dict(PREPROCESSING) | theirs)
     teacher = Teacher(model, asked=TaskOptions(multi_label=has_tags))
-    assert check_answers(teacher, answers_by(preprocessing, teacher, folder), NO_FLAGS) == (0, 120)
+    assert check_answers(teacher, answers_by(preprocessing, teacher, folder), NO_OPTIONS) == (
+        0,
+        120,
+    )
     assert as_options(teacher.metadata.preprocessing) == as_options(preprocessing)
 
 
 def test_the_users_options_are_never_overruled(teacher, folder):
-    preprocessing = RECIPE.model_copy(update={"squash": True})
-    with pytest.raises(DfbnetError, match="in the place of yours, 0 do") as refusal:
+    preprocessing = PREPROCESSING.model_copy(update={"squash": True})
+    with pytest.raises(DfbnetError, match="instead of yours, 0 differ") as refusal:
         check_answers(
             teacher, answers_by(preprocessing, teacher, folder), PreprocessingOptions(squash=False)
         )
@@ -217,27 +220,30 @@ def test_the_users_options_are_never_overruled(teacher, folder):
 
 def test_too_few_answers_settle_no_preprocessing(model, folder):
     teacher = Teacher(replace(model, questions=(Question("", is_about_preprocessing=True),)))
-    expected = answers_by(RECIPE, teacher, folder)
+    expected = answers_by(PREPROCESSING, teacher, folder)
     with pytest.raises(DfbnetError, match="for 19 images, and finding the preprocessing takes"):
-        check_answers(teacher, expected[:19], NO_FLAGS)
-    squashed = answers_by(RECIPE.model_copy(update={"squash": True}), teacher, folder)
+        check_answers(teacher, expected[:19], NO_OPTIONS)
+    squashed = answers_by(PREPROCESSING.model_copy(update={"squash": True}), teacher, folder)
     cropped_or_not = [item for item in expected if item in squashed]
     with pytest.raises(DfbnetError, match=r"fit both --crop and --squash.* more images"):
-        check_answers(teacher, (cropped_or_not * 200)[:200], NO_FLAGS)
-    assert check_answers(teacher, expected, NO_FLAGS) == (0, 120)
+        check_answers(teacher, (cropped_or_not * 200)[:200], NO_OPTIONS)
+    assert check_answers(teacher, expected, NO_OPTIONS) == (0, 120)
 
 
 def test_labels_that_fit_two_scales_settle_neither(model, folder):
     nn.init.zeros_(model.network[1].bias)
-    teacher, theirs = Teacher(model), RECIPE.model_copy(update={"mean": (0,) * 3, "std": (1,) * 3})
+    teacher, theirs = (
+        Teacher(model),
+        PREPROCESSING.model_copy(update={"mean": (0,) * 3, "std": (1,) * 3}),
+    )
     with pytest.raises(DfbnetError, match=r"fit both --std 1 1 1 and --std 0\.0039"):
-        check_answers(teacher, answers_by(theirs, teacher, folder), NO_FLAGS)
+        check_answers(teacher, answers_by(theirs, teacher, folder), NO_OPTIONS)
 
 
 def test_another_models_answers_get_the_closest(teacher, folder):
-    expected = list(map(shifted, answers_by(RECIPE, teacher, folder)))
-    with pytest.raises(DfbnetError, match=r"no usual preprocessing mends.*order of --labels"):
-        check_answers(teacher, expected, NO_FLAGS)
+    expected = list(map(shifted, answers_by(PREPROCESSING, teacher, folder)))
+    with pytest.raises(DfbnetError, match=r"no usual preprocessing fixes.*order of --labels"):
+        check_answers(teacher, expected, NO_OPTIONS)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from colours import RECIPE, normalised
+from colours import PREPROCESSING, normalised
 from torch import nn
 
 from dfbnet.engines.bundle.model_metadata import Preprocessing
@@ -48,7 +48,9 @@ def decodes(monkeypatch):
 
 @pytest.fixture
 def images(folder):
-    return Images([folder / f"{number}.png" for number in range(10)], Preprocessing(**RECIPE))
+    return Images(
+        [folder / f"{number}.png" for number in range(10)], Preprocessing(**PREPROCESSING)
+    )
 
 
 @pytest.mark.slow

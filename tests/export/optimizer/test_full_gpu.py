@@ -77,7 +77,7 @@ def test_in_training_it_is_one_message_and_the_bundle_and_the_scores_are_kept(
 
 
 @pytest.mark.slow
-def test_a_candidate_that_finds_no_room_is_not_just_left_out(
+def test_a_candidate_that_finds_no_memory_is_not_just_left_out(
     fake_gpu, run_job, costs, only_small, monkeypatch
 ):
     def of_body(profile, graph):
@@ -97,7 +97,7 @@ def test_so_it_is_in_the_check_of_expect(fake_gpu, run_job, monkeypatch):
 
 
 @pytest.mark.slow
-def test_no_room_for_the_model_makes_no_plan_for_the_cpu(fake_gpu, run_job, monkeypatch):
+def test_no_memory_for_the_model_makes_no_plan_for_the_cpu(fake_gpu, run_job, monkeypatch):
     monkeypatch.setattr(BindingsDriver, "allocate", raising(IN_THE_DRIVER))
     with pytest.raises(ShortageError, match=REMEDY):
         run_job(train_minutes=0, precision="fp32")
@@ -112,7 +112,7 @@ def test_nor_does_a_failure_that_names_no_cause(fake_gpu):
         on_first_that_works(ServingTarget.choices("auto", None), attempt)
 
 
-def test_nor_does_a_gpu_with_no_room_for_another_process(fake_gpu):
+def test_nor_does_a_gpu_with_no_memory_for_another_process(fake_gpu):
     fake_gpu.is_taken = True
     with pytest.raises(BackendError, match=r"GPU 0 takes no more work.*--device cpu"):
         ServingTarget.choices("auto", None)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from colours import RECIPE
+from colours import PREPROCESSING
 
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.model_metadata import Preprocessing
@@ -19,7 +19,7 @@ def bursts_of(photos, lengths):
 
 def test_one_image_stands_for_each_group_and_long_bursts_come_no_earlier(photos, tmp_path):
     frames = bursts_of(photos[:200], [1, 8] * 100)
-    sample = read_sample(save_images(frames, tmp_path), Preprocessing(**RECIPE), "quick")
+    sample = read_sample(save_images(frames, tmp_path), Preprocessing(**PREPROCESSING), "quick")
     assert (len(sample), sample.groups[:200]) == (200, tuple(range(200)))
     assert sum(group < 100 for group in sample.groups) == pytest.approx(450, abs=60)
 

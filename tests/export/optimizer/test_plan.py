@@ -96,11 +96,11 @@ def test_a_confidence_is_the_chance_that_the_full_model_agrees(sharpness):
 
 
 def test_the_gate_learns_what_the_top_probability_cannot_show():
-    """Two leads of the same probability: one over a close rival, one over many far ones."""
-    has_rival = torch.arange(2000) % 2 == 0
-    early = torch.where(has_rival[:, None], torch.tensor([0.6, 0.39] + [0.001] * 10), 0.4 / 11)
+    """Two leads of the same probability: one over a close second, one over many far ones."""
+    has_second = torch.arange(2000) % 2 == 0
+    early = torch.where(has_second[:, None], torch.tensor([0.6, 0.39] + [0.001] * 10), 0.4 / 11)
     early[:, 0] = 0.6
-    full = torch.eye(12)[(has_rival & (torch.rand(2000) < 0.5)).long()]
+    full = torch.eye(12)[(has_second & (torch.rand(2000) < 0.5)).long()]
     gates = BranchAnswers.calibrated(lambda: [early.log()], targets_of(5 * full)).confidences
     assert (gates[0], gates[1]) == pytest.approx((0.5, 1), abs=0.05)
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from colours import FLAGS, RECIPE, STATED, GivenCosts, convolutional, save_program
+from colours import OPTIONS, PREPROCESSING, STATED, GivenCosts, convolutional, save_program
 from torch import nn
 
 from dfbnet.engines import DfbnetError
@@ -24,14 +24,14 @@ IN_THE_SEARCH, IN_THE_PROOF = (3, 100), (160, 200, 299)
 
 @pytest.fixture(scope="module")
 def order(folder):
-    """The photos' numbers, in the order of the sample."""
-    sample = read_sample(folder, Preprocessing(**RECIPE), "quick")
+    """The images' numbers, in the order of the sample."""
+    sample = read_sample(folder, Preprocessing(**PREPROCESSING), "quick")
     return [int(path.stem) for path in sample.images.paths]
 
 
 @pytest.fixture
 def marked(photos, order, tmp_path):
-    """The photos, with the corner pixel white at these places in the sample."""
+    """The images, with the corner pixel white at these places in the sample."""
 
     def save(places):
         changed = photos.copy()
@@ -50,7 +50,7 @@ class Upset(nn.Module):
         self.network, self.by_nan = network, by_nan
 
     def forward(self, images):
-        # Only white is above 1.99, in the recipe of the colours and in ImageNet's alike.
+        # Only white is above 1.99, in the colours' preprocessing and in ImageNet's.
         is_white = images[:, :, :1, :1].amin(dim=1, keepdim=True) > 1.99
         upset = images * torch.nan if self.by_nan else images.roll(1, dims=1)
         return self.network(torch.where(is_white, upset, images))
@@ -73,7 +73,7 @@ def earlier(certified, tmp_path):
 
 @pytest.fixture
 def few(folder, order, tmp_path):
-    """Too few photos to prove anything, and none that the earlier bundle learnt from."""
+    """Too few images to prove anything, and none that the earlier bundle learnt from."""
     (few := tmp_path / "few").mkdir()
     for number in order[-30:]:
         shutil.copy(folder / f"{number}.png", few)
@@ -102,7 +102,7 @@ def test_a_run_that_finds_nothing_keeps_the_certified_bundle(earlier, few, run_j
     assert (result.thresholds, result.exit_ratios) == (earlier.manifest.thresholds, (1, 0, 0))
     for text in (summarise_optimize(result), (tmp_path / "r").read_text()):
         assert "takes at least 58 different images" in text
-        assert "the certified bundle of this model that was already there" in text
+        assert "the certified bundle that was already at --out" in text
         assert "at most 10% of answers change" in text
     assert "on 30 images of the sample" in text
 
@@ -200,8 +200,8 @@ def test_such_an_image_sets_no_range_of_int8(network, marked, run_job, costs, on
 def test_attach_skips_them_too(network, small, marked, command, costs, only_small, tmp_path):
     costs.by_word["small"] = 0.05
     model = save_program(Upset(network, by_nan=True), tmp_path / "model.pt2")
-    flags = ("--data", marked(IN_THE_SEARCH), "--branch-from", small, "--out", tmp_path / "c")
-    summary = command("attach", model, *flags, *FLAGS).out
+    options = ("--data", marked(IN_THE_SEARCH), "--branch-from", small, "--out", tmp_path / "c")
+    summary = command("attach", model, *options, *OPTIONS).out
     assert "Kept, on 148 held-out images" in summary
     assert "Skipped 2 of the images, whose scores are not finite" in summary
 

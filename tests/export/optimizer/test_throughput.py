@@ -36,7 +36,7 @@ def test_the_proof_counts_what_the_gpus_decoder_changes(
     sound = job().certificate
     assert sound.decoder.startswith("nvImageCodec")
 
-    # A decoder that passes its probes, and takes every tenth red photo for a green one.
+    # A decoder that passes its probes, and takes every tenth red image for a green one.
     probes = [probe.read_bytes() for probe in PROBES.iterdir()]
     wrong = [(jpegs / f"{number}.jpg").read_bytes() for number in range(0, len(photos), 30)]
     gpu.mistakes = dict.fromkeys(wrong, (jpegs / "1.jpg").read_bytes())
@@ -99,8 +99,8 @@ def test_the_summary_names_the_cores_that_would_end_the_wait_for_decoding():
     assert cores_needed(job(1600), 64, 0.005, 10_000) is None
     timed = EndToEnd(before=job(1000), after=job(1600), cores=4, decode_ms=5, cores_needed=47)
     facts = throughput.throughput_facts(timed)
-    assert facts["Per million"].startswith("0.278 GPU-hours before, and 0.174 after")
-    assert facts["Decoding"].endswith("It is the limit here: about 47 cores would lift it")
+    assert facts["Per million"].startswith("0.278 GPU-hours without exits, and 0.174 with")
+    assert facts["Decoding"].endswith("This is the bottleneck: about 47 cores would remove it")
 
 
 def test_any_stretch_of_the_timed_files_has_the_samples_mix_of_exits():

@@ -14,7 +14,7 @@ from dfbnet.models.loaders.onnx_nodes import NodeWriter, drop_unread_weights
 def weighted_nodes(
     graph: onnx.GraphProto, operators: Collection[str], except_for: Collection[str]
 ) -> list[onnx.NodeProto]:
-    """Those whose second input is stored: a convolution's filters, or a product's matrix."""
+    """The nodes whose second input is a weight: a convolution's filters, or a MatMul's matrix."""
     floats = (TensorProto.FLOAT, TensorProto.FLOAT16)
     ranks = {item.name: len(item.dims) for item in graph.initializer if item.data_type in floats}
     return [
@@ -31,7 +31,7 @@ class GraphEditor(NodeWriter):
     def __init__(self, graph: onnx.GraphProto) -> None:
         super().__init__(graph, "int8")
         self._stored = {item.name: item for item in graph.initializer}
-        # By the first output of the node that they go before.
+        # New nodes, by the first output of the node that they precede.
         self._new = defaultdict[str | None, list[onnx.NodeProto]](list)
         self.nodes = self._new[None]
 

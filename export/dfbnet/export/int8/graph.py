@@ -1,4 +1,4 @@
-"""One graph to INT8: from fp32 for a CPU, or from fp16 for TensorRT."""
+"""Quantises one graph to INT8: from fp32 for a CPU, or from fp16 for TensorRT."""
 
 import logging
 import tempfile
@@ -19,14 +19,14 @@ from dfbnet.export.int8.tensorrt import quantise_for_tensorrt
 from dfbnet.export.int8.trunk import insulate_trunk
 from dfbnet.models.tracing.onnx_graph import all_nodes, is_quantised
 
-# A convolutional network has fewer products than this, all in its head.
+# A convolutional network has fewer MatMuls than this, all in its head.
 _PRODUCTS_OF_A_TRANSFORMER = 5
 
 
 def quantise_graph(
     path: Path, inputs: Callable[[], Iterable[NDArray[Any]]], features: str | None, on_cpu: bool
 ) -> bytes:
-    """`inputs` set the ranges. Whatever the output `features` depends on stays as it is."""
+    """`inputs` set the ranges. Nodes that the output `features` depends on stay in float."""
     model = onnx.load(path, load_external_data=False)
     if any(map(uses_external_data, model.graph.initializer)):
         raise DfbnetError("int8 is for graphs of under 2 GB")
@@ -46,29 +46,29 @@ def quantise_graph(
     batches = ({name: item} for item in inputs())
     reader: Any = SimpleNamespace(get_next=lambda: next(batches, None))
     with tempfile.TemporaryDirectory() as scratch, writing(tempfile.gettempdir()):
-        source, target = Path(scratch, "fp32.onnx"), Path(scratch, "int8.onnx")
-        onnx.save(model, source)
+        original, quantised = Path(scratch, "fp32.onnx"), Path(scratch, "int8.onnx")
+        onnx.save(model, original)
         del model, products
-        # It advises on the root logger, and gives that a handler if it has none.
+        # The quantiser logs advice to the root logger, and adds a handler if that has none.
         logging.root.addHandler(silence := logging.NullHandler())
         try:
-            quantize_static(source, target, reader, per_channel=True, **options)
+            quantize_static(original, quantised, reader, per_channel=True, **options)
         finally:
             logging.root.removeHandler(silence)
-        return target.read_bytes()
+        return quantised.read_bytes()
 
 
 def _for_a_cpu(graph: onnx.GraphProto, trunk: list[str]) -> dict[str, Any]:
     """ONNX Runtime runs an operator in integers only if its output is quantised too."""
     weights = {item.name for item in graph.initializer}
     biases = [n.name for n in graph.node if n.op_type == "Add" and weights.intersection(n.input)]
-    # Pooled layers lie far apart in size, and one range would round the smaller ones away.
+    # Pooled layers differ widely in magnitude, and one range would round the smaller ones away.
     means = {node.output[0] for node in graph.node if node.op_type == "ReduceMean"}
     joins = [n.name for n in graph.node if n.op_type == "Concat" and means.intersection(n.input)]
     return {
         "op_types_to_quantize": ["Conv", "Add", "Relu", "MaxPool", "AveragePool", "Concat"],
         "nodes_to_exclude": trunk + biases + joins,
         "activation_type": QuantType.QUInt8,
-        # Weights keep to 7 bits, since the sums overflow on a CPU without VNNI.
+        # Weights use 7 bits, since the sums overflow on a CPU without VNNI.
         "reduce_range": True,
     }

@@ -1,8 +1,8 @@
 """A transformer's matrix products in integers, for a CPU.
 
-A few of its tokens are a hundred times the size of the others, so one range for all would round
-those others away. Each token gets its own, as it runs. ONNX Runtime's dynamic quantiser takes one
-for the whole batch, which would also make an answer depend on its batch-mates.
+A few tokens are a hundred times as large as the rest, which one shared range would round to zero.
+So each token gets its own range at run time. ONNX Runtime's dynamic quantiser takes one range for
+the whole batch, which would also make an answer depend on the other images in it.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from onnx import TensorProto
 from dfbnet.export.int8.editing import GraphEditor
 
 _TOKEN_LEVELS = 127
-# Weights keep to 7 bits, since the sums overflow on a CPU without VNNI.
+# Weights use 7 bits, since the sums overflow on a CPU without VNNI.
 _WEIGHT_LEVELS = 63
 
 

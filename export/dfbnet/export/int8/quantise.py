@@ -1,4 +1,4 @@
-"""A float bundle to an INT8 one, calibrated and judged on a user's images."""
+"""Quantises a float bundle to INT8, calibrated and checked on a user's images."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -35,14 +35,14 @@ MIN_AGREEMENT = 0.9
 @dataclass(frozen=True)
 class Quantised:
     manifest: Manifest
-    # For each exit, the share of answers that are as in fp32: with the GPU's graphs, and the CPU's.
+    # For each exit, the share of answers that match fp32: with the GPU's graphs, and the CPU's.
     agreements: list[tuple[float, float]]
     judged_on: int
 
 
 @dataclass(frozen=True)
-class Int8Sources:
-    """One graph twice, with what is to be quantised in fp16 and in fp32. All else stays so."""
+class FloatGraphs:
+    """The two forms of a graph to quantise from: fp16 for a GPU, and fp32 for a CPU."""
 
     for_gpu: StoredFile
     for_cpu: StoredFile
@@ -50,30 +50,30 @@ class Int8Sources:
 
 def quantise(
     exact: Bundle,
-    sources: Mapping[Graph, Int8Sources],
+    originals: Mapping[Graph, FloatGraphs],
     sample: Int8Sample,
     precision: Precision,
     min_agreement: float,
 ) -> Quantised:
     """Replaces these graphs of a staged float bundle, or raises if too many answers change."""
-    manifest, ranging, judging = exact.manifest, sample.for_ranges, sample.for_judging
+    manifest, ranging, checking = exact.manifest, sample.for_ranges, sample.for_checking
     whole = precision == "int8"
 
     def replaced(graph: Graph, before: Sequence[Graph]) -> Graph:
-        if graph not in sources:
+        if graph not in originals:
             return graph
         inputs = partial(_inputs_after, exact, before, ranging)
-        return _quantised(exact, graph, sources[graph], inputs, whole)
+        return _quantised(exact, graph, originals[graph], inputs, whole)
 
     segments = [replaced(item, manifest.segments[:n]) for n, item in enumerate(manifest.segments)]
     full_model = replaced(manifest.main_stream, ())
 
-    log.info("Comparing with fp32 on %d other images", len(judging))
+    log.info("Comparing with fp32 on %d other images", len(checking))
     task = task_of(manifest)
-    expected = task.decide(_scores(exact, manifest.segments, judging))
+    expected = task.decide(_scores(exact, manifest.segments, checking))
     probes, shares, noise = Probes.read(exact), [], 0.0
     for on_cpu in (False, True):
-        answers = task.decide(_scores(exact, segments, judging, on_cpu))
+        answers = task.decide(_scores(exact, segments, checking, on_cpu))
         shares.append((1 - task.losses(answers, expected, task.risk)).mean(axis=1).tolist())
         for graphs in (segments, [full_model]):
             probed = _scores(exact, graphs, probes.pixels, on_cpu)
@@ -93,31 +93,31 @@ def quantise(
         "tolerance": quantised_tolerance(noise),
     }
     changed = manifest.model_copy(update=changes)
-    spent = (file for item in sources.values() for file in (item.for_gpu, item.for_cpu))
+    spent = (file for item in originals.values() for file in (item.for_gpu, item.for_cpu))
     for file in set(spent) - set(changed.files):
         exact.path(file).unlink()
-    return Quantised(changed, agreements, len(judging))
+    return Quantised(changed, agreements, len(checking))
 
 
 def _quantised(
     exact: Bundle,
     graph: Graph,
-    sources: Int8Sources,
+    originals: FloatGraphs,
     inputs: Callable[[], Iterator[NDArray[Any]]],
     whole: bool,
 ) -> Graph:
-    """Unless `whole`, only the side branch."""
+    """Quantises the whole graph, or only its branch."""
     role = graph.file.name.partition(".")[0]
-    log.info("Quantising %s", role)
+    log.info("Quantising %s", graph.file.name)
     features = graph.features.name if graph.features and not whole else None
 
-    def made(name: str, source: StoredFile, on_cpu: bool) -> StoredFile:
-        content = quantise_graph(exact.path(source), inputs, features, on_cpu)
+    def made(name: str, original: StoredFile, on_cpu: bool) -> StoredFile:
+        content = quantise_graph(exact.path(original), inputs, features, on_cpu)
         return store(exact.folder, name, ".onnx", content)
 
     files = {
-        "file": made(role, sources.for_gpu, on_cpu=False),
-        "cpu_file": made(f"{role}-cpu", sources.for_cpu, on_cpu=True),
+        "file": made(role, originals.for_gpu, on_cpu=False),
+        "cpu_file": made(f"{role}-cpu", originals.for_cpu, on_cpu=True),
     }
     return graph.model_copy(update=files)
 
@@ -140,12 +140,12 @@ def _scores(
 def _run(
     bundle: Bundle, graphs: Sequence[Graph], pixels: Pixels, on_cpu: bool
 ) -> Iterator[tuple[Pixels, list[list[NDArray[Any]]]]]:
-    """Each batch, with the outputs of every graph in the row."""
+    """Each batch, with the outputs of every graph in the chain."""
     sessions = [cpu_session(bundle.path(g.file_for(on_cpu)), usable_cores()) for g in graphs]
     for start in range(0, len(pixels), BATCH):
-        source = batch = pixels[start : start + BATCH]
+        given = batch = pixels[start : start + BATCH]
         outputs = []
         for graph, session in zip(graphs, sessions, strict=True):
-            outputs.append(session.run(None, {graph.input.name: source}))
-            source = outputs[-1][0]
+            outputs.append(session.run(None, {graph.input.name: given}))
+            given = outputs[-1][0]
         yield batch, outputs

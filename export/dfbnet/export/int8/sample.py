@@ -1,4 +1,4 @@
-"""The images that set the ranges of int8, and the others that judge the result."""
+"""The images that set the ranges of int8, and the others that check the result."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,16 +17,16 @@ from dfbnet.models.dataset import readable_images
 
 BATCH = 4
 _MIN_IMAGES = 20
-# Ranges settle on few images; the others are better spent on judging.
+# Ranges settle on few images; the others are better spent on the check.
 _FOR_RANGES, _IMAGES = 200, 1000
-# For exits that a search has judged. These are the first of the images that it learnt from.
+# For exits that a search has evaluated already. These are the search's first images.
 _FOR_RANGES_AFTER_A_SEARCH, IMAGES_AFTER_A_SEARCH = 64, 72
 
 
 @dataclass(frozen=True)
 class Int8Sample:
     for_ranges: Pixels
-    for_judging: Pixels
+    for_checking: Pixels
 
     @classmethod
     def of(

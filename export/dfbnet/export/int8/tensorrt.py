@@ -1,7 +1,7 @@
 """Convolutions and matrix products in integers, for TensorRT.
 
-It wants symmetric ranges, and Q/DQ nodes only on the inputs of those two, as it fuses what follows.
-All else stays in fp16, attention included, for which it has fused kernels of its own.
+TensorRT wants symmetric ranges, and Q/DQ nodes only on those operators' inputs, as it fuses what
+follows. All else stays in fp16, including attention, for which it has fused kernels.
 """
 
 from collections import defaultdict
@@ -17,7 +17,7 @@ from dfbnet.engines.backends.ort import cpu_session
 from dfbnet.engines.cores import usable_cores
 from dfbnet.export.int8.editing import GraphEditor, weighted_nodes
 
-# The first whose Q/DQ nodes take fp16. It changes the meaning of no operator of opset 18.
+# The first opset whose Q/DQ nodes take fp16. It changes the meaning of no operator of opset 18.
 _OPSET = 19
 _LEVELS = 127
 _SMALLEST = float(np.finfo(np.float16).tiny)
@@ -37,19 +37,19 @@ def quantise_for_tensorrt(
     peaks = _peaks(model, list(readers), inputs)
     editor = GraphEditor(model.graph)
     # Query, key and value read the same tokens, which are rounded once.
-    for ((operator, source), nodes), peak in zip(readers.items(), peaks, strict=True):
+    for ((operator, tensor), nodes), peak in zip(readers.items(), peaks, strict=True):
         weights = [editor.weights(node.input[1]) for node in nodes]
         dtype, axis = weights[0].dtype, int(operator == "MatMul")
         editor.insert_before(nodes[0])
         if operator == "MatMul":
             # A few channels of a transformer are a hundred times the size of the others.
             factors = _smoothing(peak, weights).astype(dtype)
-            source = editor.add("Mul", source, editor.constant(factors, dtype))
+            tensor = editor.add("Mul", tensor, editor.constant(factors, dtype))
             peak = peak * factors
             weights = [item / factors[:, None].astype(np.float32) for item in weights]
         scale = editor.constant(_step(peak.max(), dtype), dtype), editor.constant(0, np.int8)
         rounded = editor.add(
-            "DequantizeLinear", editor.add("QuantizeLinear", source, *scale), *scale
+            "DequantizeLinear", editor.add("QuantizeLinear", tensor, *scale), *scale
         )
         for node, item in zip(nodes, weights, strict=True):
             node.input[:2] = rounded, _rounded_weights(editor, item, axis, dtype)
@@ -60,14 +60,14 @@ def quantise_for_tensorrt(
 
 
 def _peaks(
-    model: onnx.ModelProto, sources: Sequence[tuple[str, str]], inputs: Iterable[NDArray[Any]]
+    model: onnx.ModelProto, tensors: Sequence[tuple[str, str]], inputs: Iterable[NDArray[Any]]
 ) -> list[NDArray[np.float32]]:
-    """The largest size that each takes: by channel before a product, and else in all."""
+    """The largest magnitude of each tensor: per channel before a MatMul, else overall."""
     probe = onnx.ModelProto()
     probe.CopyFrom(model)
     editor, names = GraphEditor(probe.graph), []
-    for operator, source in sources:
-        sizes = editor.add("Abs", editor.add("Cast", source, to=onnx.TensorProto.FLOAT))
+    for operator, tensor in tensors:
+        sizes = editor.add("Abs", editor.add("Cast", tensor, to=onnx.TensorProto.FLOAT))
         rows = editor.add("Flatten", sizes, axis=-1 if operator == "MatMul" else 1)
         axes = editor.constant([0] if operator == "MatMul" else [0, 1], np.int64)
         names.append(editor.add("ReduceMax", rows, axes, keepdims=0))

@@ -7,7 +7,7 @@ def insulate_trunk(graph: onnx.GraphProto, features: str) -> list[str]:
     """Returns the names of the nodes that `features` depends on, and edits the graph.
 
     A quantiser rounds a tensor for all of its readers. So wherever the branch reads one of the
-    trunk's, it is given a copy.
+    trunk's tensors, it gets a copy.
     """
     tensors, trunk = {features}, set()
     for node in reversed(graph.node):

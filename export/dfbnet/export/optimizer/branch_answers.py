@@ -17,20 +17,20 @@ from dfbnet.export.optimizer.targets import Targets
 
 _INVERSE_TEMPERATURES = torch.logspace(-3, 3, 25, base=2)
 _SHARPNESSES = torch.logspace(-3, 4, 15, base=2)
-# It holds a learned gate to the top probability until some mistakes show a better one.
+# Keeps a learned gate near the top probability, until enough mistakes show a better one.
 _GATE_PENALTY = 2
 
 
 @dataclass(frozen=True)
 class BranchAnswers:
-    """They are for the last so many of the targets."""
+    """For the last `len(self)` images of the targets."""
 
     decisions: Decisions
     confidences: Confidences
     # What each answer loses, by the task's risk; and by the weights of the flags that it misses.
     losses: Floats
     flag_losses: Floats | float = 0
-    # With one label, the gate is learned, from scores at the temperature that best foretells the
+    # With one label, the gate is learned, from scores at the temperature that best predicts the
     # full model's top class.
     inverse_temperature: float = 1
     evidence: Floats | None = None
@@ -45,10 +45,10 @@ class BranchAnswers:
     def calibrated(cls, logits: Callable[[], Iterable[Tensor]], targets: Targets) -> Self:
         """A gate is then the chance that the full model agrees. `logits` are read twice."""
         task, full = targets.task, targets.decisions
-        scale = _likeliest_scale(task, _sure_of_nothing_if_not_finite(logits()), full)
+        scale = _likeliest_scale(task, _zero_if_not_finite(logits()), full)
         has_tags, decided, read, tables = isinstance(task, Tagging), [], [], []
         done = 0
-        for rows in _sure_of_nothing_if_not_finite(logits()):
+        for rows in _zero_if_not_finite(logits()):
             scores = task.scores(rows if has_tags else rows * scale).numpy()
             decided.append(task.decide(scores))
             read.append(task.gate(scores, scale) if has_tags else learned_gate.own_evidence(scores))
@@ -71,7 +71,7 @@ class BranchAnswers:
         return replace(self, **{name: item[-count:] for name, item in arrays})  # type: ignore[arg-type]
 
     def after(self, earlier: Self | None) -> Self:
-        """With the gate that it would have behind another exit, or as the first."""
+        """With the gate that this exit would have behind `earlier`, or as the first."""
         if self.evidence is None:
             return self
         tops, gates = (earlier.decisions, earlier.confidences) if earlier else (-1, 0.0)
@@ -83,7 +83,7 @@ class BranchAnswers:
     def unbiased_on(self, leaving: Classes) -> Self:
         """With scores that are the full model's, on average over these images.
 
-        The gate's sharpness undoes the change of scale, so it is as sure as it was.
+        The gate's sharpness undoes the change of scale, so the gate itself is unchanged.
         """
         assert self.excess is not None
         scale = unbiased_scale(self.excess[leaving])
@@ -97,7 +97,7 @@ class BranchAnswers:
 
     @property
     def gate_loss(self) -> float:
-        """What is lost for each answer, averaged over every threshold. Lower is better.
+        """The loss per answer, averaged over every threshold. Lower is better.
 
         It is steadier than the speed-up at one bound, which rests on a handful of mistakes.
         """
@@ -105,12 +105,12 @@ class BranchAnswers:
         return float(surest_first.cumsum().mean()) / len(self)
 
 
-def _sure_of_nothing_if_not_finite(logits: Iterable[Tensor]) -> Iterator[Tensor]:
+def _zero_if_not_finite(logits: Iterable[Tensor]) -> Iterator[Tensor]:
     return (rows.where(rows.isfinite().all(dim=1, keepdim=True), 0) for rows in logits)
 
 
 def _likeliest_scale(task: Task, logits: Iterable[Tensor], full: Decisions) -> float:
-    """That which makes the full model's answers likeliest."""
+    """The scale of the logits that maximises the likelihood of the full model's answers."""
     scales = _SHARPNESSES if isinstance(task, Tagging) else _INVERSE_TEMPERATURES
     # A branch that made no mistake here would otherwise be sharpened without end.
     likelihood = -scales.log().square()
@@ -129,7 +129,7 @@ def _likeliest_scale(task: Task, logits: Iterable[Tensor], full: Decisions) -> f
 
 
 def _gate_weights(evidence: Floats, agrees: Floats) -> Floats:
-    """A correction to the log-odds of the top class, which follow the constant."""
+    """A logistic correction to the top class's log-odds, which are column 1 of `evidence`."""
     mean, spread = evidence.mean(axis=0), np.maximum(evidence.std(axis=0), 0.1)
     mean[0], spread[0] = 0, 1
     penalties = np.full(len(mean), _GATE_PENALTY)

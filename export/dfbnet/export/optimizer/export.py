@@ -1,4 +1,4 @@
-"""A plan as a checkpoint, and as a bundle that waits for its proof."""
+"""Writes a plan as a checkpoint, and as a staged bundle that waits for its proof."""
 
 from itertools import pairwise
 from pathlib import Path
@@ -47,15 +47,15 @@ def stage(
     work: WorkFolder,
     staging: Path,
 ) -> Bundle:
-    """With its exits closed. Without a plan, it is the model alone."""
+    """A bundle in `staging`, with its exits closed. Without a plan, it is the model alone."""
     has_int8 = search.plan is not None and search.plan.has_int8
-    _checkpoint(teacher, sample, search).save(source := work.scratch / "checkpoint.safetensors")
+    _checkpoint(teacher, sample, search).save(checkpoint := work.scratch / "checkpoint.safetensors")
     # Never the whole folder: the images of the proof must not set any range.
     searched = sample.images.paths[: search.used] if sample else ()
     usable = [path for path in searched if path not in search.skipped]
     earlier_batch = teacher.model.manifest.max_batch if teacher.model.manifest else 1
     return export_bundle(
-        source,
+        checkpoint,
         staging,
         target.bundle_precision(has_int8),
         data=usable[:IMAGES_AFTER_A_SEARCH] if has_int8 else None,
@@ -74,7 +74,7 @@ def publish_model_alone(
 def certified_bundle_of(
     teacher: Teacher, folder: Path, goal: Goal, target: ServingTarget
 ) -> Bundle | None:
-    """What is in `folder`, if it is whole, of this very model, and proves `goal` on `target`."""
+    """The bundle in `folder`, if it is intact, has this model, and proves `goal` on `target`."""
     try:
         manifest = (bundle := Bundle.open(folder)).manifest
         fields = {"labels", "preprocessing", "task"}

@@ -1,4 +1,4 @@
-"""Where a network can be cut: the places at which one tensor of features carries everything."""
+"""Where a branch can fork off: the places at which one tensor carries all the features."""
 
 import math
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ Layout: TypeAlias = Literal["maps", "tokens"]
 # As shares of the full model's work.
 _DEPTHS = (1 / 3, 2 / 3)
 _LATEST = 0.75
-# What these read has its activation applied, or is between blocks, so no fused kernel is split.
+# The input of these follows an activation, or lies between blocks, so a cut splits no fused kernel.
 _READERS: dict[str, Layout] = {
     "conv2d": "maps",
     "batch_norm": "maps",
@@ -40,7 +40,7 @@ class Fork:
 
 
 class AsMaps(nn.Module):
-    """A fork's features as NCHW maps, less a transformer's class token."""
+    """A fork's features as NCHW maps, without a transformer's class token."""
 
     def __init__(self, layout: Layout) -> None:
         super().__init__()
@@ -61,7 +61,7 @@ class Pooled(AsMaps):
 class TappedModel(nn.Module):
     """The full model's logits and, beside them, each fork's pooled features and its embedding.
 
-    One pass then gives all, where each would otherwise run the trunk again.
+    One pass then gives all, without running the trunk again for each.
     """
 
     def __init__(self, teacher: Teacher, forks: Sequence[Fork]) -> None:
@@ -104,7 +104,7 @@ def tapped_model(teacher: Teacher, forks: Sequence[Fork]) -> TappedModel:
 
 
 def _steps_to_embedding(teacher: Teacher) -> int | None:
-    """Up to the row of features that its last linear layer reads."""
+    """The number of steps up to the features that the model's last linear layer reads."""
     program = teacher.network.program
     linear = [n for n in program.bottlenecks() if "linear" in program.steps[n].operator]
     if not linear:
@@ -126,7 +126,7 @@ def cut_points(program: Program) -> dict[int, Layout]:
 
 @torch.no_grad()
 def choose_forks(teacher: Teacher) -> list[Fork]:
-    """Those nearest to each of the depths."""
+    """The forks nearest to each of `_DEPTHS`."""
     if not (cuts := cut_points(teacher.network.program)):
         return []
     features, works, usable = teacher.example, [], []

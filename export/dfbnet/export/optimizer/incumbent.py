@@ -1,4 +1,4 @@
-"""A new bundle against the one in service, on images that neither has learnt from."""
+"""Compares a new bundle with the version in service, on images that neither has learnt from."""
 
 import logging
 from dataclasses import dataclass
@@ -24,28 +24,28 @@ _MOST_IMAGES = 3000
 
 @dataclass(frozen=True)
 class Incumbent:
-    """The version in service, and what its full model has already said of the sample."""
+    """The version in service, and the scores that its full model has given the sample."""
 
     bundle: Bundle
     scores: ServedScores
 
 
 def require_faster(
-    new: Bundle, present: Bundle, scorer: Scorer, searched: int, goal: Goal, work: WorkFolder
+    new: Bundle, in_service: Bundle, scorer: Scorer, searched: int, goal: Goal, work: WorkFolder
 ) -> None:
     """Both may change the same share of answers, as under the error budget.
 
-    Their stored thresholds would not do: after a drift, the present ones may be fast and wrong.
+    Their stored thresholds would not do: after a drift, those in service may be fast and wrong.
     """
-    if present.manifest.exits == 1:
-        return  # The proof has timed that race.
+    if in_service.manifest.exits == 1:
+        return  # It is the full model, which the proof has compared with.
     sample, target = scorer.runner.sample, scorer.runner.target
-    seen = seen_images(present.path(present.manifest.checkpoint))
+    seen = seen_images(in_service.path(in_service.manifest.checkpoint))
     fresh = range(searched, min(len(sample), searched + _MOST_IMAGES))
     known = {
         group
         for group, path in zip(sample.groups, sample.images.paths, strict=True)
-        if group in fresh and is_among(seen, path, present.manifest.preprocessing)
+        if group in fresh and is_among(seen, path, in_service.manifest.preprocessing)
     }
     numbers = [group for group in fresh if group not in known]
     if len(numbers) < fewest_tested(goal.risk, goal.bound, goal.confidence):
@@ -63,17 +63,17 @@ def require_faster(
             resizing=sample.images.resizing,
         )
         with model, model.load_full_model() as full:
-            costs = measure_costs(model, full, min(target.batch_size, present.max_batch))
+            costs = measure_costs(model, full, min(target.batch_size, in_service.max_batch))
             record = exit_answers(model, scorer, numbers, work)
         scored = np.flatnonzero(np.isfinite(record.confidences.sum(axis=0)))
         # The server bypasses exits that do not pay.
         return max(1, expected_speedup(record.select(scored), costs, goal.bound))
 
-    ours, theirs = speedup(new), speedup(present)
+    ours, theirs = speedup(new), speedup(in_service)
     result = (
-        f"the new exits give {ours:.2f}x and the present ones {theirs:.2f}x, on {len(numbers):,} "
+        f"the new exits give {ours:.2f}x and those in service {theirs:.2f}x, on {len(numbers):,} "
         "images that neither learnt from"
     )
     if ours < LEAST_MEASURED_GAIN * theirs:
         raise NoGainError(result)
-    log.info("In the race, %s", result)
+    log.info("The new version is faster: %s", result)

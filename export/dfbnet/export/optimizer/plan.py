@@ -2,7 +2,7 @@
 
 Effort goes where there is promise. A first round compares every body on few images, and builds
 cheaper variants of only the best. If more images could help, a second round gives them to a
-shortlist. Then the best is trained on all of the search's share. No other image has a say.
+shortlist. Then the best is trained on all of the search's share. No other image is read.
 """
 
 import logging
@@ -47,18 +47,18 @@ from dfbnet.export.optimizer.targets import Targets
 log = logging.getLogger(__name__)
 
 _FIRST_ROUND = range(300, 1000)
-# Of the model's logits, which training holds in memory.
+# The most logits of the model that training holds in memory.
 _MOST_TARGETS = 10**8
-# Cascades among this many of the best plans show promise; so do lone exits this near to the best.
+# Promising: cascades among this many best plans, and single exits with this share of the best gain.
 _PROMISING, _CONTENDS = 3, 0.88
 _MOST_BRANCHES = 3
 # The best pair need not hold the best single branch, so several plans are extended.
 _BEAM_WIDTH = 4
 # A longer plan that is faster by less than this may be so by chance.
 _GAIN_PER_BRANCH = 1.04
-# A trained branch must win by this over the root of the images that judge it: 4% for 600.
+# A trained branch must win by this / sqrt(held-out images): 4% for 600.
 _DOUBT_OF_TRAINING = 1
-# An exit's probabilities are fitted to at least so many images.
+# An exit's probabilities are fitted to at least this many images.
 _FEWEST_LEAVING = 50
 # Below this speed-up, the gain is within the error of the estimate.
 WORTHWHILE = 1.1
@@ -67,10 +67,10 @@ WORTHWHILE = 1.1
 @dataclass(frozen=True)
 class Plan:
     branches: tuple[Candidate, ...]
-    # Each as it is behind the one before.
+    # Each branch's answers, with its gate fitted behind the branch before it.
     answers: tuple[BranchAnswers, ...]
     record: ExitAnswers
-    # With the full model alone as 1.
+    # In units of the full model's time.
     costs: Costs
     speedup: float
 
@@ -111,7 +111,7 @@ class Plan:
             taken = trial.outcomes
         answers = []
         for index, own in enumerate(self.answers):
-            # Those that leave here, and then the surest of those that go on.
+            # The images that leave here, and then the most confident of those that go on.
             in_order = np.lexsort([-own.confidences, taken < index])
             answers.append(
                 own.unbiased_on(in_order[: max((taken == index).sum(), _FEWEST_LEAVING)])
@@ -149,30 +149,31 @@ class Search:
     # The search took this many images from the front of the sample, and could not score these.
     used: int = 0
     skipped: tuple[ImageFile, ...] = ()
-    # The model in int8 with no cascade: what a user could do without us, and a plan of its own.
+    # The model in int8 with no cascade: a baseline, and also a possible plan.
     int8_alone: Plan | None = None
 
     def require_gain(self) -> None:
         if self.plan is None:
-            raise NoGainError("no branch is enough cheaper than the model itself")
+            raise NoGainError("no candidate exit is cheap enough, compared with your model")
         if self.plan.speedup < WORTHWHILE:
             raise NoGainError(
-                f"the best branches would give only {self.plan.speedup:.2f}x, as they are too dear "
-                "or too seldom sure. More images, a looser bound or --branch-from may change that"
+                f"the best exits would give only {self.plan.speedup:.2f}x, as they are too "
+                "expensive or too seldom confident. More images, a larger --max-disagreement or "
+                "--branch-from may help"
             )
         log.info("Keeping: %s", "; then ".join(item.description for item in self.plan.branches))
 
 
 @dataclass(frozen=True)
-class Round:
-    # The one to keep comes first.
+class SearchRound:
+    # The best comes first.
     plans: list[Plan]
     singles: list[Plan]
-    # Those of the bodies that did not reach this round.
+    # The single-exit plans of the bodies that did not reach this round.
     dropped: list[Plan]
     used: int
     targets: Targets
-    # Those that every body has been run on.
+    # The targets of the first round, which every body has been run on.
     first_targets: Targets
     # The share of changed answers that the other images could still prove to be within the goal.
     budget: float
@@ -193,27 +194,23 @@ def choose_plan(
     sample, logits = context.sample, context.scorer.logits
     wants_more = any(kind.needs_many_images() for kind in kinds)
     found = compare_bodies(cheap, context.share, logits, len(sample), goal, wants_more)
-    targets, budget, used, tried = (
-        found.targets,
-        found.budget,
-        found.used,
-        found.singles + found.dropped,
-    )
+    targets, budget, used = found.targets, found.budget, found.used
+    tried = found.singles + found.dropped
     plan, usable = next(iter(found.plans), None), set(targets.images)
 
     if plan and used == min(context.share.images, MOST_COMPARED) and context.budget.seconds:
         end = max(used, min(context.share.images, _MOST_TARGETS // targets.logits.shape[1]))
         split, seconds = _split(context, found, end), context.budget.seconds
         trained, held_out = _train(context, kinds, split, found), split.held_out
-        # Even training that diverged has had a say in the plan.
+        # Even training that diverged has influenced the plan, so the proof loses its images.
         if context.budget.seconds < seconds:
             used, usable = end, usable | {*split.training.images}
         if trained:
             to_beat = Plan.of(plan.branches, held_out, budget).speedup
-            rivals = rank_plans([*found.promising, *trained], held_out, budget)
-            rival = next(item for item in rivals if {*item.branches} & {*trained})
-            if rival.speedup > (1 + _DOUBT_OF_TRAINING / len(held_out) ** 0.5) * to_beat:
-                plan = rival
+            ranked = rank_plans([*found.promising, *trained], held_out, budget)
+            challenger = next(item for item in ranked if {*item.branches} & {*trained})
+            if challenger.speedup > (1 + _DOUBT_OF_TRAINING / len(held_out) ** 0.5) * to_beat:
+                plan = challenger
             tried = [*tried, *(Plan.of([item], held_out, budget) for item in trained)]
 
     skipped = tuple(sample.select(sorted({*range(used)} - usable)).paths)
@@ -236,7 +233,7 @@ def compare_bodies(
     images: int,
     goal: Goal,
     wants_more: bool = False,
-) -> Round:
+) -> SearchRound:
     """The best plans of frozen bodies, each with its best head, for a sample of `images`."""
 
     @cache
@@ -247,7 +244,7 @@ def compare_bodies(
     def candidate(body: PricedBody, usable: tuple[int, ...]) -> Candidate:
         return with_best_head(body, targets_of(usable))
 
-    def round_of(bodies: Sequence[PricedBody], used: int, left_to_prove: int) -> Round:
+    def round_of(bodies: Sequence[PricedBody], used: int, left_to_prove: int) -> SearchRound:
         log.info("Comparing %d branches on %d images", len(bodies), used)
         bodies, usable = _with_finite_outputs(bodies, scorable(logits, used), goal)
         candidates = [candidate(body, usable) for body in track(bodies, "Fitting heads")]
@@ -255,7 +252,7 @@ def compare_bodies(
         budget = provable_share(left_to_prove, goal.bound, goal.confidence) or goal.bound / 2
         plans = rank_plans(candidates, targets := targets_of(usable), budget)
         singles = [plan for plan in plans if len(plan.branches) == 1]
-        return Round(plans, singles, [], used, targets, targets, budget)
+        return SearchRound(plans, singles, [], used, targets, targets, budget)
 
     most = min(share.images, MOST_COMPARED)
     few = min(most, max(_FIRST_ROUND.start, min(images // 4, _FIRST_ROUND.stop)))
@@ -287,14 +284,14 @@ def rank_plans(candidates: Sequence[Candidate], targets: Targets, budget: float)
     return sorted(plans.values(), key=lambda plan: plan.merit, reverse=True)
 
 
-def _cheaper_variants(found: Round, opened: set[PricedBody]) -> list[PricedBody]:
-    """Of the promising bodies that are not yet in `opened`. A variant only ever answers less."""
+def _cheaper_variants(found: SearchRound, opened: set[PricedBody]) -> list[PricedBody]:
+    """Variants of promising bodies that are not in `opened`. A variant never answers more."""
     new = [item.priced for item in found.promising if item.priced not in opened]
     opened.update(new)
     return [variant for body in new for variant in body.cheaper() if variant.cost < body.cost]
 
 
-def _split(context: Context, found: Round, end: int) -> TrainingSplit:
+def _split(context: Context, found: SearchRound, end: int) -> TrainingSplit:
     """The images up to `end`, with the last fold of the frozen candidates held out."""
     logits, task, frozen = context.scorer.logits, context.share.task, found.targets
     split, others = len(frozen) - len(frozen) // FOLDS, range(found.used, end)
@@ -303,7 +300,7 @@ def _split(context: Context, found: Round, end: int) -> TrainingSplit:
 
 
 def _train(
-    context: Context, kinds: Sequence[Kind], split: TrainingSplit, found: Round
+    context: Context, kinds: Sequence[Kind], split: TrainingSplit, found: SearchRound
 ) -> list[Candidate]:
     device = context.teacher.device
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
@@ -319,7 +316,7 @@ def most_failures(images: int, goal: Goal) -> float:
 def _with_finite_outputs(
     bodies: Sequence[PricedBody], images: Sequence[int], goal: Goal
 ) -> tuple[list[PricedBody], tuple[int, ...]]:
-    """A few images give way to a body that fails on them. Past the bound, the body gives way."""
+    """Drops the few images on which a body fails or, past the bound, drops the body."""
     kept, usable = [], set(images)
     for priced in bodies:
         own = finite(priced.outputs, images)
@@ -333,7 +330,7 @@ def _with_finite_outputs(
 
 
 def _int8_alone(bodies: Sequence[PricedBody], targets: Targets) -> Plan | None:
-    """Its one branch is meant for the threshold 0, at which nothing else runs."""
+    """The plan whose one branch is the model in int8. At the threshold 0, nothing else runs."""
     priced = next((item for item in bodies if item.body.is_the_whole_model), None)
     if not priced or not (branch := with_own_head(priced, targets)):
         return None

@@ -1,8 +1,7 @@
-"""Certifying the exported bundle on the images that shaped nothing, and timing it as served."""
+"""Certifies the exported bundle on images that the search never saw, and times it as served."""
 
 import logging
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -56,11 +55,11 @@ class Trial:
     class_losses: tuple[ClassLoss, ...]
 
     def certified(self, staged: Bundle, goal: Goal, provisional: bool) -> Bundle:
-        """Raises if it is not worth serving."""
+        """`staged` with its certificate. Raises if it is not worth serving."""
         if self.certificate is None:
             raise NoGainError(
-                f"no early exit could be proved to keep {goal}. More images of other scenes "
-                "may change that"
+                f"no early exit could be proved to keep {goal}. More images, of different "
+                "scenes, may help"
             )
         if (speedup := self.table.results[0].speedup) < LEAST_MEASURED_GAIN:
             doubt = "" if self.table.costs.is_steady else f", though {TOO_BUSY}"
@@ -86,7 +85,7 @@ def certify(
     staged: Bundle,
     scorer: Scorer,
     search: Search,
-    prices: CostSource,
+    cost_source: CostSource,
     goal: Goal,
     work: WorkFolder,
     decode_on: DecodeOn,
@@ -100,7 +99,7 @@ def certify(
     numbers = np.unique(drawn[parts.tests[-1].images])
     # Now, so that the model and the bundle are not in memory together.
     is_scored = np.array([np.isfinite(row).all() for row in scorer.model_scores(numbers.tolist())])
-    with closing((model := load(threads=usable_cores())).chain):
+    with load(threads=usable_cores()) as model:
         record = exit_answers(model, scorer, numbers.tolist(), work)
         files = sample.select(numbers).paths
         record, decoder = with_gpu_decoding(record, model, files, decode_on)
@@ -114,13 +113,13 @@ def certify(
     skipped = list(dict.fromkeys([*search.skipped, *failed]))
     paths = [files[row] for row in fresh.images.tolist()]
     scored = ScoredImages(paths, record.select(fresh.images), None, skipped, fresh.groups)
-    # Of images, and of groups.
+    # The number of images, and of groups.
     counts = len(drawn) - len(skipped), search.used - len(search.skipped) + len(fresh)
     if shortage := flag_shortage(record, fresh, goal, *counts):
         raise NoGainError(shortage)
 
-    with closing((model := load(threads=target.threads)).chain):
-        costs = prices.of_exits(model, plan.costs)
+    with load(threads=target.threads) as model:
+        costs = cost_source.of_exits(model, plan.costs)
         # The search's cross-validated answers put the thresholds in order. The guard reads them
         # too, as a rare class has few enough answers in the whole sample.
         guard = ClassGuard(plan.record.followed_by(record.select(fresh.one_of_each)))
@@ -129,7 +128,7 @@ def certify(
         thresholds = proof.thresholds if proof else model.thresholds
         scored = under_guard(proof.chosen.guard if proof else None, model, scored)
         int8 = search.int8_alone.branches[0].priced.graph if search.int8_alone else None
-        costs = prices.in_service(model, costs, scored.record.replay(thresholds)[0], int8)
+        costs = cost_source.in_service(model, costs, scored.record.replay(thresholds)[0], int8)
     worst = proof.worst_classes(staged.manifest.labels) if proof else ()
     return Trial(Table.of([thresholds], scored, costs), certificate, model.device, worst)
 

@@ -13,23 +13,23 @@ from dfbnet.engines.validation import Frozen
 
 
 class NoGainError(DfbnetError):
-    """Why there will be no new exits. The optimiser then falls back on what it can serve."""
+    """Says why there will be no new exits. `optimize` then falls back on what it can serve."""
 
 
 class BranchSummary(Frozen):
     """A branch as the only early exit, on held-out images."""
 
     description: str
-    # Up to its answer, as a share of the full model's time.
+    # The time up to its answer, as a share of the full model's.
     cost: float
     agreement: float
     speedup: float
 
 
 class BodyProfile(Frozen):
-    """All that a table of costs needs to know of a branch."""
+    """What a branch's cost depends on."""
 
-    # The name and input height of a network from elsewhere. Any other branch is made of the model.
+    # The name and input height of a small pretrained network. Others are made of the model.
     small_network: str | None = None
     size: int | None = None
     # Its multiply-adds from the pixels on, as a share of the full model's.
@@ -43,11 +43,11 @@ class Optimized(Frozen):
     # Against the model as it is; and against the model in int8 alone, where that could be timed.
     speedup: float
     speedup_over_int8: float | None = None
-    # The first again, from the sample's files to answers on this machine. None if it was not timed.
+    # The speed-up from the sample's files to answers, on this machine. None if it was not timed.
     end_to_end_speedup: float | None = None
     end_to_end: EndToEnd | None = None
-    # The share of images that never reach the model or a copy of it, on any hardware.
-    # It is not known of an earlier bundle.
+    # The early-exit rate: the share of images that never reach the model or a copy of it.
+    # None for an earlier bundle.
     spared: float | None = 0
     # The share of the search's answers that int8 alone changed, or why it was not tried.
     int8_disagreement: float | None = None
@@ -78,9 +78,9 @@ class Optimized(Frozen):
     # How many images were left out, as their scores were not finite.
     skipped_images: int = 0
     task: TaskSpec = TaskSpec()
-    # The model does not tell what makes scores of its logits, so `--one-label` did.
+    # The model does not name its activation, and `--one-label` chose a softmax.
     softmax_assumed: bool = False
-    # Which of its outputs was taken, and what its form costs.
+    # Which of the model's outputs was taken, and anything about its file that costs speed.
     model_notes: tuple[str, ...] = ()
     # The classes that lose most, on the images of the sample that no branch had learnt from.
     class_losses: tuple[ClassLoss, ...] = ()
@@ -97,5 +97,5 @@ class Optimized(Frozen):
 
 
 def early_exit_rate(profiles: Sequence[BodyProfile], exit_ratios: Sequence[float]) -> float:
-    """Of the images that leave before any part of the model runs, or any copy of it."""
+    """The share of images that leave before any part of the model runs, or any copy of it."""
     return sum(exit_ratios[: len(list(takewhile(lambda item: item.small_network, profiles)))])

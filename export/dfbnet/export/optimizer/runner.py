@@ -39,13 +39,13 @@ class Runner:
 
     @torch.no_grad()
     def prepare(self, network: nn.Module, name: str, int8_ranges: Tensor | None) -> TrialGraph:
-        """`network` takes normalised images. With `int8_ranges`, which are pixels, it is int8."""
+        """`network` takes normalised images. Given pixels as `int8_ranges`, it is quantised."""
         preprocessing = self.sample.images.preprocessing
         module = _AsGraph(nn.Sequential(Normalise(preprocessing), network)).eval()
         example = synthetic_pixels(2, preprocessing)
         shapes = [output.shape[1:] for output in module(example)]
         dtype = self._graphs.dtype(int8=int8_ranges is not None)
-        # The `torch` back end moves what it is given.
+        # The `torch` back end moves the module to its device, so it needs a copy.
         if dtype != torch.float32 or self.target.backend == "torch":
             fold_in_modules(module := copy_network(module))
             module.to(dtype)
@@ -72,7 +72,7 @@ class Runner:
         return np.concatenate(outputs)
 
     def seconds_per_image(self, workspace: Workspace) -> float:
-        """Roughly, to plan the time by. The workspace has run before."""
+        """A rough figure, for estimating the time left. The workspace must have run before."""
         started = monotonic()
         workspace.replay(0, workspace.max_batch)
         return (monotonic() - started) / workspace.max_batch

@@ -28,15 +28,15 @@ class TooFewImagesError(DfbnetError):
 
 @dataclass(frozen=True)
 class Sample:
-    """Its length is its number of groups, which are in random order.
+    """A sample's length is its number of groups, which are in random order.
 
     Image n stands for group n. The search takes those from the front, so no fold or held-out part
     of it can divide a group. The proof gets all the other groups, with all their images.
     """
 
-    # Each once. The groups' further images come last.
+    # Without exact duplicates: one for each group, and then the groups' other images.
     images: Images
-    # Of each image: the digest of its pixels, and its group.
+    # For each image: the digest of its pixels, and its group.
     digests: tuple[int, ...]
     groups: tuple[int, ...]
     # For each file that was read, the number of its image.
@@ -56,7 +56,7 @@ class Sample:
         return replace(self.images, paths=[self.images.paths[n] for n in numbers])
 
     def seen(self, count: int) -> tuple[int, ...]:
-        """What a checkpoint stores of the first groups, which shaped it."""
+        """The digests of the first `count` groups, which a checkpoint records as seen."""
         numbers = [number for number, group in enumerate(self.groups) if group < count]
         files = (digest(path.read_bytes()) for path in self.select(numbers).paths)
         return (*(self.digests[number] for number in numbers), *files)
@@ -65,7 +65,7 @@ class Sample:
 def read_sample(
     source: SourceName, preprocessing: Preprocessing, resizing: Resizing, most: int = MAX_IMAGES
 ) -> Sample:
-    """Its images are resized as they will be served."""
+    """The images are resized as they will be in service."""
     paths: list[ImageFile] = []
     digests, thumbnails = [], []
     for path, pixels in readable_images(shuffled_images(source, most), preprocessing):
@@ -75,9 +75,9 @@ def read_sample(
     if (different := len(set(digests))) < MIN_IMAGES:
         raise TooFewImagesError(
             f"{source} holds {different} different readable images; it takes at least "
-            f"{MIN_IMAGES}, and about two thousand to do well"
+            f"{MIN_IMAGES}, and about 2,000 for good results"
         )
-    # Each group takes the place of one given file, so that a large one comes no earlier.
+    # Each group is placed by one given file, so that a large group tends to come no earlier.
     groups = np.unique(group_files(paths, thumbnails), return_inverse=True)[1]
     shuffled = np.random.default_rng(0).permutation(len(paths))
     chosen = shuffled[np.unique(groups[shuffled], return_index=True)[1]].tolist()

@@ -1,6 +1,6 @@
 """Flagged images are scarce: whether the sample has enough, and how many the search may take.
 
-The search takes images from the front, and what is decided here for it rests on those alone.
+The search takes images from the front, and its share depends on those images alone.
 """
 
 from dataclasses import dataclass
@@ -19,12 +19,12 @@ from dfbnet.export.optimizer.scores import Outputs
 
 # Frozen bodies are compared on at most this many, as they gain little from more.
 MOST_COMPARED = 6000
-# With images enough to expect this many changed answers, a proof gives up a fifth of its bound.
+# With this / bound images, a proof's margin is a fifth of its bound.
 _CHANGES_AT_THE_BOUND = 60
-# Times the fewest flagged images that a proof needs. With those, not one could be lost.
+# A multiple of the fewest flagged images that a proof needs, of which not one could be lost.
 _ENOUGH = 3
-_IMAGES_PER_LOOK = 250
-# The chance, at each look, of a wrong forecast for the images that are still to come.
+_IMAGES_PER_CHECK = 250
+# The chance, at each check, of a wrong forecast for the images that are still to come.
 _DOUBT = 0.001
 
 
@@ -37,13 +37,10 @@ class SearchShare:
 
 
 def search_share(metadata: ModelMetadata, logits: Outputs, images: int, goal: Goal) -> SearchShare:
-    """What the proof can spare: half or more, or as few as a quarter if it needs their flags."""
+    """The search gets half or more, or as few as a quarter if the proof needs flagged images."""
     for_proof = max(round(_CHANGES_AT_THE_BOUND / goal.bound), images // 10)
-    task, least, most = (
-        task_of(metadata),
-        _least_share(images),
-        max(images // 2, images - for_proof),
-    )
+    task = task_of(metadata)
+    least, most = _least_share(images), max(images // 2, images - for_proof)
     if not goal.min_recall:
         return SearchShare(task, most)
     # These shape the gate, so they must be among the images that every search with flags takes.
@@ -55,7 +52,7 @@ def search_share(metadata: ModelMetadata, logits: Outputs, images: int, goal: Go
     def allowed(count: int, bound: float) -> float:
         return provable_share(max(1, count), bound, goal.confidence) * count + 0.5
 
-    # So the search prices a lost flag by how few of them the proof will bear.
+    # So the search prices a lost flag by how few losses the proof allows.
     changed = allowed(tested, goal.bound)
     weights = (changed / allowed(round(rate * tested), 1 - goal.min_recall) for rate in rates)
     gate = metadata.gate.model_copy(
@@ -65,14 +62,14 @@ def search_share(metadata: ModelMetadata, logits: Outputs, images: int, goal: Go
 
 
 def require_flagged(task: Task, logits: Outputs, images: int, files: int, goal: Goal) -> None:
-    """It scores `images`, one for each group of `files`, only until the answer is clear."""
+    """Scores the `images`, one for each group of the `files`, only until the answer is clear."""
     if not goal.min_recall:
         return
     tested = images - _least_share(images)
     needed = fewest_flagged(goal.min_recall, goal.confidence) * images / tested
     counts = np.zeros(len(task.flag_labels), np.intp)
-    for start in range(0, images, _IMAGES_PER_LOOK):
-        scored = min(images, start + _IMAGES_PER_LOOK)
+    for start in range(0, images, _IMAGES_PER_CHECK):
+        scored = min(images, start + _IMAGES_PER_CHECK)
         counts += _flagged(task, logits, range(start, scored))
         count, rest = int(counts.min()), images - scored
         # Clopper and Pearson's interval for the scarcest flag's rate.
@@ -86,7 +83,7 @@ def require_flagged(task: Task, logits: Outputs, images: int, files: int, goal: 
 
 
 def _least_share(images: int) -> int:
-    """A quarter; but those that set the ranges of int8 are never the proof's."""
+    """A quarter, and at least the images that set the ranges of int8, which no proof may use."""
     return max(images // 4, min(images // 2, IMAGES_AFTER_A_SEARCH))
 
 

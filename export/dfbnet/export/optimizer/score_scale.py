@@ -13,7 +13,7 @@ from dfbnet.engines.runtime.task import Decisions, Floats, Tagging, Task
 from dfbnet.export.optimizer.targets import Targets
 
 _OCTAVES = np.linspace(-3, 3, 13)
-# A mean excess under this is none. Saturated scores would otherwise be sharpened without end.
+# A mean excess under this counts as 0. Saturated scores would otherwise be sharpened without end.
 _NEGLIGIBLE = 0.001
 # In logits. A threshold beyond it is passed always or never, at any scale.
 _FURTHEST_PIVOT = 20
@@ -35,15 +35,15 @@ class Scale(nn.Module):
 
 
 def at_each_scale(logits: Tensor, decisions: Decisions, targets: Targets, start: int) -> Floats:
-    """(2, images, scales), for the targets from `start` on.
+    """Two tables of shape (images, scales), for the targets from `start` on.
 
-    First, by how much the top score is surer than the full model's score for that class, or for its
-    column of the targets. Second, the logarithm of `Task.missed_scores`.
+    The first is the excess: how much more confident the top score is than the full model's score
+    for that class (or its column of the targets). The second is `log(Task.missed_scores)`.
     """
     task, rows, top = targets.task, slice(start, start + len(logits)), logits.argmax(1, True)
     wanted, side = targets.logits[rows].gather(1, targets.column_of[top]), torch.ones(1)
     if task.spec.has_sigmoids:
-        # Under its threshold, the lower score is the surer.
+        # Under its threshold, a lower score is more confident.
         wanted, side = wanted.sigmoid(), (logits - _pivots(task)).gather(1, top).sign()
     else:
         wanted = wanted.exp()
@@ -57,7 +57,7 @@ def at_each_scale(logits: Tensor, decisions: Decisions, targets: Targets, start:
 
 
 def unbiased_scale(excess: Floats) -> float:
-    """The nearest to 1 at which these rows of the first table have no excess, or else the least."""
+    """The scale nearest to 1 at which these rows have no mean excess, or else the least excess."""
     octaves = np.linspace(_OCTAVES[0], _OCTAVES[-1], 601)
     bias = np.maximum(
         np.abs(PchipInterpolator(_OCTAVES, excess.mean(axis=0))(octaves)), _NEGLIGIBLE
@@ -66,7 +66,7 @@ def unbiased_scale(excess: Floats) -> float:
 
 
 def at_scale(missed: Floats, scale: float) -> Floats:
-    """The scores of the second table, whose logarithms are nearly linear in the scale."""
+    """Interpolates the second table, which is nearly linear in the scale, and undoes its log."""
     weights = [np.interp(scale, 2**_OCTAVES, unit) for unit in np.eye(len(_OCTAVES))]
     return np.asarray(np.exp(missed @ weights))
 

@@ -1,4 +1,4 @@
-"""What the model and the candidates give for the sample, in memory that ignores the class count."""
+"""The model's and the candidates' outputs for the sample, in chunks, so that memory is bounded."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -35,7 +35,7 @@ class Scorer:
     def __init__(
         self, runner: Runner, teacher: Teacher, work: WorkFolder, served: ServedScores | None = None
     ) -> None:
-        """It raises if the back end cannot run the model."""
+        """Raises if the back end cannot run the model."""
         self.runner, self._teacher, self._work, self._served = runner, teacher, work, served
         self._forks, started = choose_forks(teacher), monotonic()
         tapped = tapped_model(teacher, self._forks)
@@ -85,7 +85,7 @@ class Scorer:
     def score_pixels(self, model: Workspace, pixels: Tensor) -> list[Tensor]:
         """The logits and any embedding, for images that are not in the sample.
 
-        `model` is `main_stream`, opened. PyTorch would run a model that came as ONNX on the CPU.
+        `model` is `full_model`, opened. PyTorch would run a model that came as ONNX on the CPU.
         """
         rows = torch.from_numpy(self.runner.run_pixels(model, pixels.cpu().numpy()))
         logits, *others = rows.to(pixels.device).split(self._widths, dim=1)
@@ -104,13 +104,13 @@ class Scorer:
 
 
 def finite(outputs: Outputs, numbers: Sequence[int]) -> list[int]:
-    """Those of the images whose outputs are all finite."""
+    """The images whose outputs are all finite."""
     is_finite = torch.cat([rows.isfinite().all(dim=1) for rows in outputs(numbers)])
     return list(compress(numbers, is_finite.tolist()))
 
 
 def scorable(logits: Outputs, count: int) -> list[int]:
-    """Those of the first images that the model can score. If most fail, the fault is its own."""
+    """Which of the first `count` images the model can score. If most fail, it is broken."""
     if len(numbers := finite(logits, range(count))) <= count / 2:
         raise DfbnetError(
             f"the model's scores are not finite for {count - len(numbers)} of {count} images; "

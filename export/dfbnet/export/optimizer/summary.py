@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 NO_DATA = "there was no --data to learn from"
 _BOUNDS = (0.01, 0.02, 0.03, 0.05)
 # With just the fewest images, one changed answer would fail the proof.
-_ROOM_TO_SPARE = 4
+_MARGIN = 4
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Attached:
     search: Search
     has_open_exits: bool
     target: ServingTarget
-    # Of near-duplicates.
+    # The number of groups of near-duplicates.
     groups: int
     teacher: Teacher
 
@@ -101,8 +101,8 @@ def describe(bundle: Bundle, teacher: Teacher, found: Findings) -> Optimized:
 
 
 def write_report(path: Path, result: Optimized, bundle: Bundle, table: Table) -> None:
-    source = "the sample" if result.obstacle else "the proof"
-    setting = f"{bundle.manifest.name} on {len(table.sample.paths)} images of {source}"
+    part = "the sample" if result.obstacle else "the proof"
+    setting = f"{bundle.manifest.name} on {len(table.sample.paths)} images of {part}"
     facts = _notices(result)
     if result.certificate:
         facts |= _comparisons(result) | class_facts(result.class_losses)
@@ -119,9 +119,7 @@ def write_report(path: Path, result: Optimized, bundle: Bundle, table: Table) ->
     try:
         write_atomically(path, page.encode())
     except WriteError as error:
-        raise DfbnetError(
-            f"{error}. The bundle is ready all the same, at {bundle.folder}"
-        ) from error
+        raise DfbnetError(f"{error}. The bundle itself is ready, at {bundle.folder}") from error
     log.info("Wrote %s", path)
 
 
@@ -130,7 +128,7 @@ def summarise_optimize(result: Optimized) -> str:
     if result.exits:
         names = (*result.exits, "your model")
         for number, (name, share) in enumerate(zip(names, result.exit_ratios, strict=False), 1):
-            lines.append(f"Exit {number} answers {share:4.0%}: {name}")
+            lines.append(f"Exit {number} answers {share:4.0%} of images: {name}")
         lines.append("")
     facts = _notices(result)
     if result.certificate:
@@ -160,16 +158,18 @@ def _notices(result: Optimized) -> dict[str, str]:
         facts["No early exits"] = f"{result.obstacle}. The bundle serves your model as it is"
     elif result.kept_earlier_bundle:
         facts["No new exits"] = result.obstacle
-        facts["Kept"] = "the certified bundle of this model that was already there, described here"
+        facts["Kept"] = (
+            "the certified bundle that was already at --out. The figures below are its own"
+        )
     return facts
 
 
 def _comparisons(result: Optimized) -> dict[str, str]:
-    """What a certified bundle's speed-up leaves unsaid."""
+    """The figures that go with a certified bundle's speed-up."""
     facts = throughput_facts(result.end_to_end) if result.end_to_end else {}
     if result.int8_alone:
         facts["Int8 alone"] = (
-            "your model in int8 keeps the bound and no cascade beats it, so the bundle serves that"
+            "your model in int8 is within the bound and no cascade beats it, so it is served"
         )
     elif result.speedup_over_int8 and result.int8_disagreement is not None:
         facts["Against int8"] = (
@@ -179,9 +179,9 @@ def _comparisons(result: Optimized) -> dict[str, str]:
     elif not result.kept_earlier_bundle:
         facts["Against int8"] = f"not timed: {result.int8_obstacle or 'the model has no int8 copy'}"
     if result.spared is not None:
-        facts["Spared"] = (
+        facts["Early-exit rate"] = (
             f"{result.spared:.0%} of images never reach your model or a copy of it. "
-            "Only this figure carries over to other hardware"
+            "Unlike the timings, this holds on any hardware"
         )
     return facts
 
@@ -196,7 +196,7 @@ def summarise_attach(attached: Attached, settings: OptimizerSettings) -> str:
             lines.append(
                 f"Expect about {speedup:.2f}x where {limit:.0%} of {RISKS[plan.record.risk]}."
             )
-        lines += ["A proved bound needs a margin, so it gives somewhat less.", ""]
+        lines += ["Certified thresholds need a safety margin, so expect a little less.", ""]
     lines.append(f"The images form {attached.groups:,} groups; near-duplicates count as one.")
     if search.skipped:
         lines.append(f"Skipped {_skipped(len(search.skipped))}.")
@@ -210,7 +210,7 @@ def summarise_attach(attached: Attached, settings: OptimizerSettings) -> str:
         provable = (
             f"{folder} --max-disagreement {bound:g}"
             for bound in _BOUNDS
-            if unused_groups >= _ROOM_TO_SPARE * fewest_tested("disagreement", bound, 0.95)
+            if unused_groups >= _MARGIN * fewest_tested("disagreement", bound, 0.95)
         )
         goal = next(provable, "MORE_IMAGES --max-disagreement 0.02")
         if plan and settings.min_recall:
@@ -219,8 +219,8 @@ def summarise_attach(attached: Attached, settings: OptimizerSettings) -> str:
         lines += ["Next:", export, f"  dfbnet calibrate bundle --data {goal}"]
     else:
         lines += [
-            "Exits would not pay for this model on these images, so they are closed. More images,",
-            "or a small network for --branch-from, may change that. To serve the model as it is:",
+            "Exits would not speed this model up on these images, so they are closed. More images,",
+            "or a small network for --branch-from, may help. To serve the model as it is:",
             export,
             "  dfbnet serve bundle --main-only",
         ]
@@ -242,7 +242,10 @@ def _tried(search: Search) -> tuple[BranchSummary, ...]:
 def _as_table(branches: Sequence[BranchSummary]) -> list[str]:
     if not branches:
         return []
-    lines = ["speed-up  cost  agrees  each branch, as the only early exit"]
+    lines = [
+        "Each candidate as the only early exit. Its cost is a share of your model's time.",
+        "speed-up  cost  agrees  candidate",
+    ]
     lines += (
         f"{item.speedup:7.2f}x{item.cost:6.0%}{item.agreement:8.1%}  {item.description}"
         for item in branches
@@ -257,4 +260,4 @@ def _skipped(count: int) -> str:
 def _checked(counts: tuple[int, int] | None) -> str:
     if counts is None:
         return "not checked against your own pipeline; --expect does that"
-    return "{} of the {} in --expect differ from the full model's".format(*counts)
+    return "{} of the {} answers in --expect differ from the full model's".format(*counts)

@@ -22,7 +22,7 @@ _LARGEST_LOGIT = 30
 @dataclass(frozen=True)
 class Targets:
     task: Task
-    # Their numbers in the sample.
+    # The images' numbers in the sample.
     images: Sequence[int]
     decisions: Decisions
     # For each class, its column of `logits`.
@@ -58,7 +58,7 @@ class Targets:
         return summed.index_add(1, column_of, scores).clamp(min=1e-30).log()
 
     def weights(self) -> Tensor:
-        """For each image, from 1 up. Those of a rare flag weigh the most."""
+        """A weight of at least 1 for each image. Images with a rare flag weigh the most."""
         weights = self.logits.new_ones(len(self))
         if isinstance(task := self.task, Tagging):
             chances = self._margins(task, self.logits)[:, task.flag_tests].sigmoid()
@@ -70,7 +70,7 @@ class Targets:
         return (weights := self.weights()) / weights.mean()
 
     def cross_entropy(self, logits: Tensor, wanted: Tensor, temperature: float = 1) -> Tensor:
-        """For each row, of every part of the decision. It is least where the two are equal.
+        """Each row's loss, summed over the parts of the decision. It is least at `wanted`.
 
         A higher `temperature` gives more weight to the classes that are not on top.
         """

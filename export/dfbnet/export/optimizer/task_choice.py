@@ -15,12 +15,12 @@ from dfbnet.models.loaders.task_files import read_tag_thresholds
 
 _NO_RAW_SCORES = "Raw scores, such as a rating or an embedding, are not supported"
 _OF_ONE_OUTPUT = Question(
-    "Its output: one number, which may be a logit or a raw score. If it decides between two "
-    f"classes, by a sigmoid, pass --one-label. {_NO_RAW_SCORES}"
+    "Output: the model gives one number, which may be a logit or a raw score. If a sigmoid of it "
+    f"decides between two classes, pass --one-label. {_NO_RAW_SCORES}"
 )
 _OF_THE_THRESHOLD = Question(
-    "Its tags: their sigmoids are often far under 0.5, even where they apply. Pass "
-    "--tag-threshold, with the one that your code uses",
+    "Tag threshold: this model often scores a correct tag far below 0.5. Pass --tag-threshold "
+    "with the value that your code uses",
     {"tag_threshold": 0.01},
 )
 _TAG_THRESHOLD = 0.5
@@ -28,7 +28,7 @@ _TAG_THRESHOLD = 0.5
 
 @dataclass(frozen=True)
 class TaskOptions:
-    """As `OptimizerSettings` has them."""
+    """The options of `OptimizerSettings` that choose the task."""
 
     flag: Sequence[str] | None = None
     min_recall: float | None = None
@@ -41,9 +41,11 @@ class TaskOptions:
     def names_a_task(self) -> bool:
         return self.one_label or self.multi_label or self.top_label
 
-    def questions(self, model: Pretrained, is_told: bool, outputs: int) -> tuple[Question, ...]:
-        """`is_told` is whether the model shows what makes scores of its outputs."""
-        if is_told or self.names_a_task:
+    def questions(
+        self, model: Pretrained, has_activation: bool, outputs: int
+    ) -> tuple[Question, ...]:
+        """`has_activation` is whether the model says that it needs a softmax or sigmoids."""
+        if has_activation or self.names_a_task:
             needs_one = self.multi_label and model.has_low_sigmoids and self.tag_threshold is None
             return (_OF_THE_THRESHOLD,) * needs_one
         if outputs == 1:
@@ -51,9 +53,10 @@ class TaskOptions:
         is_for_tags = self.tag_threshold is not None or (self.min_recall and not self.flag)
         is_a_tagger = is_for_tags or re.search(r"tag(s|ger)", model.name, re.I)
         text = (
-            f"Its outputs: {outputs} numbers, with no softmax or sigmoid. Pass --one-label for a "
-            "softmax; --multi-label for a sigmoid each, and all the tags above their thresholds; "
-            f"or --top-label for the top one of those sigmoids. {_NO_RAW_SCORES}"
+            f"Outputs: the model gives {outputs} numbers, with no softmax or sigmoid. Pass "
+            "--one-label if your code takes the top class of a softmax, --multi-label if it takes "
+            "every tag whose sigmoid is above a threshold, or --top-label if it takes the top "
+            f"sigmoid. {_NO_RAW_SCORES}"
         )
         return (Question(text, {"multi_label" if is_a_tagger else "one_label": True}),)
 
@@ -73,7 +76,7 @@ class TaskOptions:
         by_class = {flag.class_id: flag for flag in flags}
         if twice := [flag for flag in flags if flag != by_class[flag.class_id]]:
             raise DfbnetError(f"--flag has {labels[twice[0].class_id]!r} twice; give it one test")
-        # In the labels' order, so that the order of the command's flags changes no version.
+        # In the labels' order, so that the order of the --flag options changes no version.
         in_order = tuple(by_class[class_id] for class_id in sorted(by_class))
         cutoffs = self._tag_thresholds(kind, labels)
         if stored and stored.kind == kind and self.tag_threshold is None:
@@ -83,7 +86,7 @@ class TaskOptions:
         return task
 
     def gate(self, task: TaskSpec) -> GateSpec:
-        """Its sharpness and weights are fitted later."""
+        """The gate's sharpness and weights are fitted later."""
         if task.is_multi_label and self.min_recall:
             return GateSpec(kind="tag-overlap")
         return GateSpec() if task == TaskSpec() else GateSpec(kind="same-decision")
@@ -121,7 +124,7 @@ class TaskOptions:
 
 def _flag(text: str, labels: Sequence[str], aliases: Sequence[str]) -> Flag:
     name, above = text, None
-    # A label may have that sign itself.
+    # A label may contain "=" itself.
     if "=" in text and text not in labels:
         name, _, number = text.rpartition("=")
         try:

@@ -62,7 +62,7 @@ class Teacher:
         of_the_task = asked.questions(model, bool(activations), outputs)
         self.questions = (*model.questions, *of_the_task, *of_the_labels)
         self.assumes_softmax = asked.one_label and not activations
-        # The other options can be judged only once the labels and the task are known.
+        # The other options can be checked only once the labels and the task are known.
         asked = TaskOptions() if of_the_labels or of_the_task else asked
         possible = ("softmax",) if outputs == 1 else activations
         task = asked.task(names, aliases, possible, stored.task if stored else None)
@@ -112,7 +112,7 @@ class Teacher:
         return self.model.preprocessing
 
     def use_preprocessing(self, preprocessing: Preprocessing) -> None:
-        """Of the same shape."""
+        """`preprocessing` must give images of the same shape."""
         self.model = replace(self.model, preprocessing=preprocessing)
         self.metadata = self.metadata.model_copy(update={"preprocessing": preprocessing})
 
@@ -132,9 +132,9 @@ class Teacher:
         return capture(nn.Sequential(traced, self.to_logits), self.example, self.model.name)
 
 
-def multiply_adds(network: nn.Module, source: Tensor) -> float:
+def multiply_adds(network: nn.Module, inputs: Tensor) -> float:
     with FlopCounterMode(display=False) as counter, torch.no_grad():
-        network(source)
+        network(inputs)
     return float(counter.get_total_flops() / 2)
 
 
@@ -166,7 +166,7 @@ class _ToLogits(nn.Module):
 
 
 def _adding_up_to_one(rounded: Tensor) -> Tensor:
-    """In equal shares, which move none by over half a step. Scaling would inflate the largest."""
+    """Spreads the rounding error evenly. Scaling would inflate the largest probability."""
     missing = 1 - rounded.sum(dim=1, keepdim=True)
     takers = ((rounded > 0) | (missing > 0)).float()
     return rounded + missing * takers / takers.sum(dim=1, keepdim=True)
@@ -175,9 +175,9 @@ def _adding_up_to_one(rounded: Tensor) -> Tensor:
 def _to_logits(
     model: Pretrained, traced: Interpreter, example: Tensor, is_a_classifier: bool
 ) -> tuple[_ToLogits | None, tuple[Activation, ...]]:
-    """What makes logits of its output, if need be; and what may make scores of those.
+    """The module that turns the model's output into logits, if any, and their activations.
 
-    `is_a_classifier` is the user's word for it. Without that, a fraction may be a rating.
+    `is_a_classifier` is the user's statement. Without it, an output from 0 to 1 may be a rating.
     """
     if model.manifest:
         return None, model.activations
@@ -193,7 +193,7 @@ def _to_logits(
     sums_to_one = torch.allclose(scores.sum(dim=1), torch.ones(()), atol=5e-3)
     ends_in: Activation | None = "softmax" if sums_to_one and (scores >= 0).all() else None
     ends_in = "sigmoid" if last == "sigmoid" else model.ends_in or ends_in
-    # A clamp or a mean may follow them. Logits would leave this range for some input.
+    # A clamp or a mean may hide the sigmoids. Logits would leave 0 to 1 for some input.
     may_hide_sigmoids = is_a_classifier and not (ends_in or model.activations)
     if may_hide_sigmoids and all(_are_fractions(traced(example * n)) for n in (1, -1, 8, -8)):
         log.info("The outputs of %s lie from 0 to 1, and are taken as its sigmoids", model.name)

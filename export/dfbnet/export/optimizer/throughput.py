@@ -1,4 +1,4 @@
-"""What the user will get from the bundle, from their own files to answers, and how that is said."""
+"""Times a batch job with the new bundle, from the user's files to answers, for the summary."""
 
 import logging
 
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 def time_a_job(
     bundle: Bundle, target: ServingTarget, table: Table, decode_on: DecodeOn
 ) -> EndToEnd | None:
-    """On the images of `table`. The bundle is in place by now, and a failure here leaves it so."""
+    """On the images of `table`. The bundle is published by now, so a failure here only warns."""
     log.info("Timing a batch job, from the files to their answers")
     outcomes, _ = table.sample.record.replay(bundle.manifest.thresholds)
     try:
@@ -36,23 +36,23 @@ def time_a_job(
 
 
 def throughput_facts(timed: EndToEnd) -> dict[str, str]:
-    """For a summary, by heading."""
+    """Lines of a summary, by heading."""
     before, after = timed.before, timed.after
     cores = "1 core" if timed.cores == 1 else f"{timed.cores} cores"
-    hours = f"{before.core_hours:.3g} core-hours before, and {after.core_hours:.3g} after"
+    hours = f"{before.core_hours:.3g} core-hours without exits, and {after.core_hours:.3g} with"
     if before.gpu_hours and after.gpu_hours:
-        hours = f"{before.gpu_hours:.3g} GPU-hours before, and {after.gpu_hours:.3g} after; {hours}"
-    decoding = f"{timed.decode_ms:.2g} ms of a core for a file"
+        on_gpu = f"{before.gpu_hours:.3g} GPU-hours without exits, and {after.gpu_hours:.3g} with"
+        hours = f"{on_gpu}; {hours}"
+    decoding = f"{timed.decode_ms:.2g} ms of CPU time per file"
     if after.gpu_decoded:
-        decoding += f", and the GPU took {after.gpu_decoded:.0%} of them"
+        decoding += f", and the GPU decoded {after.gpu_decoded:.0%} of the files"
     if timed.cores_needed:
-        decoding += f". It is the limit here: about {timed.cores_needed} cores would lift it"
+        decoding += f". This is the bottleneck: about {timed.cores_needed} cores would remove it"
     return {
         "End to end": (
-            f"{timed.speedup:.2f}x from files to answers, as a batch job on {cores}, "
-            f"audited as one of {JOB_FILES:,} files is: "
-            f"{after.images_per_second:,.1f} images a second, "
-            f"against {before.images_per_second:,.1f}"
+            f"{timed.speedup:.2f}x from files to answers: {after.images_per_second:,.1f} images a "
+            f"second, against {before.images_per_second:,.1f}. Timed as a batch job on {cores}, "
+            f"at the audit rate of a job of {JOB_FILES:,} files"
         ),
         "Per million": hours,
         "Decoding": decoding,

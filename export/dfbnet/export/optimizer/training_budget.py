@@ -12,7 +12,7 @@ _LEAST_SECONDS, _MOST_SECONDS = 60, 3600
 class TrainingBudget:
     # What is left.
     seconds: float
-    # The most passes over the images, unless the model can score new views of them.
+    # The most epochs, unless the model can score new views of the images.
     epochs: int
 
     @classmethod

@@ -44,7 +44,7 @@ class WorkFolder:
         images: dict[int, Item],
         compute: Callable[[list[Item]], Scores],
     ) -> Scores:
-        """A row for each of `images`, which are by digest. `key` has all else that rows rest on."""
+        """A row for each of `images`, keyed by digest. `key` has all else that rows depend on."""
         network, marks = _name(key), ", ".join("?" * len(images))
         query = (
             f"SELECT image, CAST(row AS BLOB) FROM scores WHERE network = ? AND image IN ({marks})"
@@ -69,7 +69,7 @@ class WorkFolder:
         return np.stack([np.frombuffer(rows[image], np.float32) for image in images])
 
     def images(self, key: tuple[object, ...]) -> set[int]:
-        """The digests of those that have a row."""
+        """The digests of the images that have a row."""
         with self._database() as database:
             found = database.execute("SELECT image FROM scores WHERE network = ?", (_name(key),))
             return {image for (image,) in found}
@@ -108,19 +108,19 @@ def _with_checksum(network: str, image: int, row: bytes) -> bytes:
 
 
 def _name(key: tuple[object, ...]) -> str:
-    # The 2 is the layout of a row, so that those with no checksum are not taken for damaged.
+    # The 2 is the layout of a row, so that rows with no checksum do not count as damaged.
     return hashlib.sha256(repr((2, key)).encode()).hexdigest()[:32]
 
 
 @contextmanager
 def work_folder(out: Path, keep_scores: Path | None) -> Iterator[WorkFolder]:
-    """Found by `out`, so that a run which did not finish leaves its scores to the next."""
+    """Keyed by `out`, so that a run which did not finish leaves its scores to the next."""
     folder = cache_folder_for("unfinished", out)
     scores, scratch = folder / "scores", folder / "scratch"
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
         if scores.exists():
-            log.info("Going on with the scores that an unfinished run left in %s", scores)
+            log.info("Reusing the scores that an unfinished run left in %s", scores)
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir()
         try:

@@ -48,8 +48,8 @@ def load_adapter(request: ModelRequest) -> Pretrained:
             "train the adapter with the classifier among its modules_to_save"
         )
     model = peft.PeftModel(network, adapter)
-    if strays := model.load_adapter(name, "default", torch_device="cpu").unexpected_keys:
-        raise DfbnetError(f"{name} has {strays[0]}, for which its base {base} has no place")
+    if unexpected := model.load_adapter(name, "default", torch_device="cpu").unexpected_keys:
+        raise DfbnetError(f"{name} has {unexpected[0]}, for which its base {base} has no place")
     try:
         network = model.merge_and_unload()
     except Exception as error:  # Each kind of adapter has its own.
@@ -68,7 +68,7 @@ def _base_of(name: str, base: str | None) -> str:
     except DfbnetError as error:
         problem = str(error)
     raise DfbnetError(
-        f"{name} is an adapter whose base cannot be had: {problem}. Correct "
+        f"{name} is an adapter whose base cannot be loaded: {problem}. Correct "
         f"base_model_name_or_path in its {ADAPTER_CONFIG}, or {_MERGE}"
     )
 

@@ -35,7 +35,7 @@ _PIXEL_RANGES = {
 
 @dataclass(frozen=True)
 class Declared:
-    """Each but the first is as in `Pretrained`."""
+    """The fields after the first are those of `Pretrained`."""
 
     # Any fields of a `Preprocessing`.
     preprocessing: dict[str, Any] = field(default_factory=dict)
@@ -45,20 +45,22 @@ class Declared:
     processor: Processor | None = None
 
 
-def declared_by(path: Path, metadata: Mapping[str, Any], flags: PreprocessingOptions) -> Declared:
-    said = {key.lower(): value for key, value in {**_beside_a_conversion(path), **metadata}.items()}
-    if str(said.get("author")).startswith("Ultralytics") or said.keys() >= {"imgsz", "names"}:
-        declared = Declared(_ultralytics_preprocessing(path, said), activations=("softmax",))
-    elif any(key.startswith(("image.", "customvision.")) for key in said):
-        declared = Declared(_custom_vision_preprocessing(said))
+def declared_by(path: Path, metadata: Mapping[str, Any], options: PreprocessingOptions) -> Declared:
+    stated = {
+        key.lower(): value for key, value in {**_beside_a_conversion(path), **metadata}.items()
+    }
+    if str(stated.get("author")).startswith("Ultralytics") or stated.keys() >= {"imgsz", "names"}:
+        declared = Declared(_ultralytics_preprocessing(path, stated), activations=("softmax",))
+    elif any(key.startswith(("image.", "customvision.")) for key in stated):
+        declared = Declared(_custom_vision_preprocessing(stated))
         if (listed := path.with_name("labels.txt")).is_file():
             declared = replace(declared, labels=lines_of(read_text(listed)))
     else:
-        declared = _beside_an_optimum_export(path, flags)
-    # YOLOv5 has names too, but no more. It takes ImageNet's mean and std.
-    lists = (key for key in _LABEL_KEYS if str(said.get(key)).startswith(("[", "{")))
+        declared = _beside_an_optimum_export(path, options)
+    # YOLOv5 declares only its names, and uses other preprocessing than Ultralytics.
+    lists = (key for key in _LABEL_KEYS if str(stated.get(key)).startswith(("[", "{")))
     if not declared.labels and (key := next(lists, None)):
-        declared = _with_labels(declared, said[key], f"the {key!r} in {path}")
+        declared = _with_labels(declared, stated[key], f"the {key!r} in {path}")
     return declared
 
 
@@ -71,13 +73,13 @@ def _with_labels(declared: Declared, given: Any, place: object) -> Declared:
 
 
 def _beside_a_conversion(path: Path) -> dict[str, Any]:
-    """Ultralytics leaves this file with the forms that hold no metadata, such as TensorFlow's."""
-    said, _ = _read(path.with_name("metadata.yaml"), yaml.safe_load)
-    return said if "imgsz" in said else {}
+    """Ultralytics writes this file beside formats that hold no metadata, such as TensorFlow's."""
+    stated, _ = _read(path.with_name("metadata.yaml"), yaml.safe_load)
+    return stated if "imgsz" in stated else {}
 
 
 def _read(file: Path, parse: Callable[[str], Any]) -> tuple[dict[str, Any], str]:
-    """Or nothing, and why. It may be another program's, and so is no reason to refuse the model."""
+    """The file's content, or nothing and why. It may be another program's, so nothing raises."""
     try:
         found = parse(read_text(file)) if file.is_file() else {}
     except (DfbnetError, ValueError, yaml.YAMLError) as error:
@@ -85,19 +87,19 @@ def _read(file: Path, parse: Callable[[str], Any]) -> tuple[dict[str, Any], str]
     return found if isinstance(found, dict) else {}, ""
 
 
-def _ultralytics_preprocessing(path: Path, said: Mapping[str, Any]) -> dict[str, Any]:
-    if (task := said.get("task", "classify")) != "classify":
+def _ultralytics_preprocessing(path: Path, stated: Mapping[str, Any]) -> dict[str, Any]:
+    if (task := stated.get("task", "classify")) != "classify":
         raise DfbnetError(f"{path} is a model for the task {task!r}, and dfbnet serves classifiers")
     preprocessing: dict[str, Any] = FROM_0_TO_1 | {"squash": False}
-    if sides := [int(side) for side in re.findall(r"\d+", str(said.get("imgsz")))]:
-        # It crops a square, and squashes to any other shape.
+    if sides := [int(side) for side in re.findall(r"\d+", str(stated.get("imgsz")))]:
+        # Ultralytics crops a square, and squashes to any other shape.
         preprocessing |= {"size": sides[0], "width": sides[-1], "squash": sides[0] != sides[-1]}
-    return preprocessing | ({"channels": "grey"} if str(said.get("channels")) == "1" else {})
+    return preprocessing | ({"channels": "grey"} if str(stated.get("channels")) == "1" else {})
 
 
-def _custom_vision_preprocessing(said: Mapping[str, Any]) -> dict[str, Any]:
+def _custom_vision_preprocessing(stated: Mapping[str, Any]) -> dict[str, Any]:
     def value(key: str) -> str:
-        return str(said.get(key, "")).lower()
+        return str(stated.get(key, "")).lower()
 
     preprocessing: dict[str, Any] = dict(_PIXEL_RANGES.get(value("image.nominalpixelrange"), {}))
     if channels := _PIXEL_FORMATS.get(value("image.bitmappixelformat")):
@@ -110,7 +112,7 @@ def _custom_vision_preprocessing(said: Mapping[str, Any]) -> dict[str, Any]:
     return preprocessing
 
 
-def _beside_an_optimum_export(path: Path, flags: PreprocessingOptions) -> Declared:
+def _beside_an_optimum_export(path: Path, options: PreprocessingOptions) -> Declared:
     """On the hub, the graphs lie a folder further down."""
     folder = path.absolute().parent
     if folder.name == "onnx" and not (folder / "config.json").exists():
@@ -126,7 +128,7 @@ def _beside_an_optimum_export(path: Path, flags: PreprocessingOptions) -> Declar
         declared = Declared(preprocessing, *labels_of(config, file), activations)
     if (
         declared.preprocessing
-        or flags.is_whole
+        or options.is_whole
         or not (folder / "preprocessor_config.json").is_file()
     ):
         return declared

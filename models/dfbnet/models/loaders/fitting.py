@@ -1,4 +1,4 @@
-"""Building the network that a user's weights came from. Every weight must find its place."""
+"""Builds the network that a user's weights came from. Every weight must match one of its own."""
 
 import logging
 import math
@@ -27,7 +27,7 @@ _POSITIONS = ("pos_embed", "encoder.pos_embedding")
 def build_with(
     build: Callable[..., nn.Module], weights: Weights, size_option: str = "image_size"
 ) -> nn.Module:
-    """With as many classes, input channels and positions as the weights have."""
+    """The network, with as many classes, input channels and positions as the weights have."""
     network = build()
     layers = [n for n, m in network.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)]
     tensors = _as_named_in(network.state_dict(), weights)
@@ -127,7 +127,7 @@ def _options_for(
     if differs(classifier):
         options["num_classes"] = len(tensors[classifier])
     for name in filter(differs, _POSITIONS):
-        # The root drops the class token, and any registers.
+        # The integer square root drops the class token, and any registers.
         patch = getattr(network, "patch_size", None) or network.patch_embed.patch_size[0]
         options[size_option] = patch * math.isqrt(tensors[name].shape[1:-1].numel())
     return options

@@ -1,4 +1,4 @@
-"""A file of class names. One that has two readings is refused."""
+"""Reads a file of class names. An ambiguous one is refused."""
 
 import ast
 import json
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.models.loaders.text_files import Rows, normalise_spaces, read_text, readings
+from dfbnet.models.loaders.text_files import TableRows, normalise_spaces, read_text, readings
 
 _ID_AND_COLON = re.compile(r"""(["']?)(?P<id>[0-9]{1,9})\1 ?: ?(["']?)(?P<name>.+?)\3,?""")
 # Such as "1,000 yen" and "16:9"; "2. Liga", "0 fingers" and "0=cat"; and "cat: 0".
@@ -49,7 +49,7 @@ def is_literal(text: str) -> bool:
 
 
 def parse_literal(text: str) -> tuple[str, ...]:
-    """A list or a map, in JSON or Python. A `ValueError` goes on from the text's name."""
+    """A list or a map, in JSON or Python. A `ValueError` reads on from the file's name."""
     try:
         # As pairs, since a map from label to id may have a label twice.
         parsed = json.loads(text, object_pairs_hook=tuple)
@@ -71,7 +71,9 @@ def parse_literal(text: str) -> tuple[str, ...]:
         if _are_ids(keys) and not _are_ids(ids):
             return _by_id(keys, values)
         if _are_ids(keys) and _by_id(keys, values) != _by_id(ids, keys):
-            raise ValueError("has two readings: a map from ids to labels, or from labels to ids")
+            raise ValueError(
+                "is ambiguous: it may be a map from ids to labels, or from labels to ids"
+            )
         return _by_id(ids, keys)
     if not all(map(str.isdecimal, keys)):
         raise ValueError("is a map, but neither from ids nor to ids")
@@ -110,7 +112,7 @@ def _from_lines(text: str, classes: int, is_table: bool) -> tuple[str, ...]:
     return _unless_ids(_NUMBER_LAST, _unless_ids(_NUMBER_FIRST, lines))
 
 
-def _from_columns(header: Sequence[str], columns: Rows) -> tuple[str, ...]:
+def _from_columns(header: Sequence[str], columns: TableRows) -> tuple[str, ...]:
     titled = list(zip([*header, *[""] * len(columns)], columns, strict=False))
     numbered = [(title, cells) for title, cells in titled if _are_ids(cells)]
     ids = [cells for title, cells in numbered if _ID_COLUMN.fullmatch(title)]
@@ -129,7 +131,7 @@ def _from_columns(header: Sequence[str], columns: Rows) -> tuple[str, ...]:
         )
     first, *orders = (_by_id(cells, names[0][1]) for cells in ids)
     if any(order != first for order in orders):
-        raise ValueError("has two readings, as no single column called `id` gives its order")
+        raise ValueError("is ambiguous, as no single column called `id` gives its order")
     return first
 
 
@@ -142,7 +144,7 @@ def _numbers(form: re.Pattern[str], lines: Sequence[str]) -> list[str]:
 def _unless_ids(form: re.Pattern[str], lines: tuple[str, ...]) -> tuple[str, ...]:
     if _are_ids(_numbers(form, lines)):
         raise ValueError(
-            f"has two readings: the number in a line such as {lines[0]!r} may be its id, or part "
+            f"is ambiguous: the number in a line such as {lines[0]!r} may be its id, or part "
             "of its name"
         )
     return lines

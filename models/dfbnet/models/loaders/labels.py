@@ -26,7 +26,7 @@ class Labels(NamedTuple):
 
 
 def choose_labels(classes: int, given: Path | Sequence[str] | None, model: Pretrained) -> Labels:
-    """In the place of a file, `given` may be the word `imagenet` or `numbers`."""
+    """Instead of a file, `given` may be the word `imagenet` or `numbers`."""
     numbers = tuple(map(str, range(classes)))
     if isinstance(given, Path) and given == Path("numbers") and not given.is_file():
         return Labels(numbers)
@@ -36,7 +36,7 @@ def choose_labels(classes: int, given: Path | Sequence[str] | None, model: Pretr
         try:
             names = read_labels(given, classes)
         except DfbnetError as error:
-            return Labels(numbers, questions=(Question(f"Its labels: {error}"),))
+            return Labels(numbers, questions=(Question(f"Labels: {error}"),))
     elif given is not None:
         if len(names := tuple(given)) != classes:
             raise DfbnetError(f"there are {len(given)} labels, and the model has {classes} classes")
@@ -54,15 +54,15 @@ def _questions(classes: int, model: Pretrained) -> tuple[Question, ...]:
     if model.no_labels_reason:
         problem = model.no_labels_reason
     elif model.labels:
-        problem = f"it has {classes} classes, but names {len(model.labels)}"
+        problem = f"the model has {classes} classes, but names {len(model.labels)}"
     elif classes == IMAGENET_CLASSES:
-        problem = "it has 1,000 classes, which may be ImageNet's or your own"
+        problem = "the model has 1,000 classes, which may be ImageNet's or your own"
         ways = f"--labels imagenet, {ways}"
         likeliest = "numbers" if model.is_fine_tuned else "imagenet"
     else:
         log.info("The %d classes are named by their numbers; --labels gives them names", classes)
         return ()
-    return (Question(f"Its labels: {problem}. Pass {ways}", {"labels": likeliest}),)
+    return (Question(f"Labels: {problem}. Pass {ways}", {"labels": likeliest}),)
 
 
 def _warn_of_duplicates(labels: tuple[str, ...]) -> None:

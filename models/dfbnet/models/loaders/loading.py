@@ -1,4 +1,4 @@
-"""From what the user typed to the loader that takes it."""
+"""Picks the loader for the model that the user named."""
 
 import difflib
 import json
@@ -16,7 +16,7 @@ from dfbnet.models.loaders.adapters import ADAPTER_CONFIG, load_adapter
 from dfbnet.models.loaders.bundles import load_bundle
 from dfbnet.models.loaders.onnx_files import load_onnx
 from dfbnet.models.loaders.places import find_file, hub_failure, no_such_path
-from dfbnet.models.loaders.preprocessing_options import differing_flags
+from dfbnet.models.loaders.preprocessing_options import differing_options
 from dfbnet.models.loaders.pretrained import ModelRequest, Pretrained
 from dfbnet.models.loaders.questions import Question
 from dfbnet.models.loaders.timm_models import load_timm
@@ -54,7 +54,7 @@ def _load(request: ModelRequest) -> Pretrained:
         loader = load_onnx if path.suffix.lower() == ".onnx" else load_torch_file
         return _with_its_own_weights(loader, replace(request, name=str(path)))
     if request.output is not None:
-        raise DfbnetError(f"--output-name is for a model's file, and {request.name} is none")
+        raise DfbnetError(f"--output-name is for a model's file, and {request.name} is not one")
     if (path / ADAPTER_CONFIG).is_file() or (path / "config.json").is_file():
         return _by_config(request, f"local-dir:{path}")
     if (path / MANIFEST).is_file():
@@ -113,7 +113,7 @@ def _with_its_own_weights(loader: Loader, request: ModelRequest) -> Pretrained:
 def _by_config(request: ModelRequest, for_timm: str) -> Pretrained:
     config = find_file(request.name, "config.json")
     fields = json.loads(config.read_bytes()) if config else {}
-    # On the hub, a model that is whole has a config, and a look for more would cost a request.
+    # On the hub, a full checkpoint has a config, and looking for an adapter would cost a request.
     if (Path(request.name).is_dir() or not config) and find_file(request.name, ADAPTER_CONFIG):
         _refuse_prompts(request)
         return _with_its_own_weights(load_adapter, request)
@@ -154,7 +154,7 @@ def _by_name(owner: str, request: ModelRequest) -> Pretrained:
             fitting[library] = loader(request)
         except MisfitError as error:
             misfits.append(error)
-        # The part after a dot names a recipe of just one library.
+        # The part after a dot names published weights, which only one library has.
         if fitting and "." in name:
             break
     if not fitting:
@@ -165,18 +165,18 @@ def _by_name(owner: str, request: ModelRequest) -> Pretrained:
     (library, model), *others = fitting.items()
     if misfits:
         log.info("Taking %s's %s, since the weights fit only that", library, name)
-    return _with_both_in_question(model, others[0][1]) if others else model
+    return _asking_which_library(model, others[0][1]) if others else model
 
 
-def _with_both_in_question(timms: Pretrained, torchvisions: Pretrained) -> Pretrained:
+def _asking_which_library(timms: Pretrained, torchvisions: Pretrained) -> Pretrained:
     one, other, name = timms.preprocessing, torchvisions.preprocessing, timms.name
     # timm's Inception takes torchvision's weights too, whether or not their input was transformed.
     timms = replace(timms, questions=(*timms.questions, *torchvisions.questions))
-    if not differing_flags(one, other) + differing_flags(other, one):
+    if not differing_options(one, other) + differing_options(other, one):
         return timms
     question = Question(
-        f"Its preprocessing: the weights fit both timm/{name} ({differing_flags(one, other)}) and "
-        f"torchvision/{name} ({differing_flags(other, one)}). Name one of those, or pass "
+        f"Preprocessing: the weights fit both timm/{name} ({differing_options(one, other)}) and "
+        f"torchvision/{name} ({differing_options(other, one)}). Name one of those, or pass "
         "--preprocessing NAME, or --expect with your own pipeline's answers",
         {"preprocessing": "imagenet"},
         is_about_preprocessing=True,

@@ -26,20 +26,20 @@ FROM_0_TO_255: dict[str, Any] = {"mean": (0.0,) * 3, "std": (1 / 255,) * 3}
 _CLIP = {"mean": (0.481455, 0.457828, 0.408211), "std": (0.26863, 0.261303, 0.275777)}
 _CAFFE = FROM_0_TO_255 | {"mean": (0.48502, 0.457957, 0.407604)}
 # The commonest first.
-USUAL_LEVELS = (IMAGENET, FROM_MINUS_1_TO_1, FROM_0_TO_1, FROM_0_TO_255, _CLIP, _CAFFE)
-# Like `tf.image.resize`, it does not smooth as it shrinks.
+USUAL_NORMALISATIONS = (IMAGENET, FROM_MINUS_1_TO_1, FROM_0_TO_1, FROM_0_TO_255, _CLIP, _CAFFE)
+# Like `tf.image.resize`, it has no antialiasing.
 _TENSORFLOW: Interpolation = "opencv-linear"
 
 
-def as_grey(levels: dict[str, Any]) -> dict[str, Any]:
-    return {name: (fmean(levels[name]),) * 3 for name in ("mean", "std")}
+def as_grey(normalisation: dict[str, Any]) -> dict[str, Any]:
+    return {name: (fmean(normalisation[name]),) * 3 for name in ("mean", "std")}
 
 
 @dataclass(frozen=True)
 class NamedPreprocessing:
-    levels: dict[str, Any]
+    normalisation: dict[str, Any]
     interpolation: Interpolation
-    # Of the resized image's shorter side. None squashes.
+    # The crop's share of the resized image's shorter side. None squashes.
     crop_share: float | None = None
     channels: Channels = "rgb"
     # Whether the name means 224 pixels, for a model that takes any size.
@@ -47,11 +47,12 @@ class NamedPreprocessing:
 
     @property
     def states(self) -> set[str]:
+        """The fields that the user need not be asked for."""
         return {"mean", "std", "squash"} | ({"size"} if self.has_usual_size else set())
 
     def at(self, size: int, is_grey: bool) -> dict[str, Any]:
         """All the fields of a `Preprocessing` except its size."""
-        return (as_grey(self.levels) if is_grey else self.levels) | {
+        return (as_grey(self.normalisation) if is_grey else self.normalisation) | {
             "channels": "grey" if is_grey else self.channels,
             "resize": round(size / (self.crop_share or 1)),
             "resize_width": None,

@@ -1,4 +1,4 @@
-"""Making an ONNX graph take any number of images, and give each the scores that it gets alone."""
+"""Makes an ONNX graph take any batch size, and give each image the scores that it gets alone."""
 
 import logging
 from collections.abc import Callable
@@ -19,11 +19,11 @@ from dfbnet.models.tracing.onnx_graph import OnnxGraph, all_nodes
 
 log = logging.getLogger(__name__)
 
-# As a share of the largest score. Batch-mates change an fp16 graph's rounding by less.
+# As a share of the largest score. Batching changes an fp16 graph's rounding by less.
 _SAME_SCORES = 1e-2
 _COST = (
-    "so it runs on one image at a time. A CPU loses little by that, but a GPU loses all that it "
-    "gains from batches"
+    "so it runs on one image at a time. That costs little on a CPU, but a GPU loses all the "
+    "benefit of batching"
 )
 
 
@@ -43,10 +43,12 @@ def for_any_batch(
     else:
         reason = "its batch size is written into it, or its images affect one another"
         ways += [] if batch else [(lambda model: model, "")]
-        ways.append((partial(_freed, fixed=(rows, *images.shape[1:])), ""))
+        ways.append((partial(_with_dynamic_batch, fixed=(rows, *images.shape[1:])), ""))
     cost = f"{reason}, {_COST}"
     if rows > 1:
-        cost += f". Each image fills all {rows} rows, so export it with a batch of 1 or a free one"
+        cost += (
+            f". Each image fills all {rows} rows, so export it with a batch size of 1, or dynamic"
+        )
     ways.append((partial(_an_image_at_a_time, rows=rows), cost))
 
     for rewrite, note in ways:
@@ -61,7 +63,7 @@ def for_any_batch(
     raise DfbnetError(f"{name} does not give an image the same scores each time: {failure}")
 
 
-def _freed(model: onnx.ModelProto, fixed: tuple[int, ...]) -> onnx.ModelProto:
+def _with_dynamic_batch(model: onnx.ModelProto, fixed: tuple[int, ...]) -> onnx.ModelProto:
     """An exporter writes a fixed batch size into reshapes, and into a ViT's class token.
 
     This takes the batch to be the first axis of each, so the caller must check the result.
@@ -114,7 +116,7 @@ def _folded(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _an_image_at_a_time(model: onnx.ModelProto, rows: int) -> onnx.ModelProto:
-    """Its nodes become the body of a loop over the batch, in which an image fills all `rows`."""
+    """Wraps the model in a loop over the batch, in which each image fills all `rows`."""
     graph, tensor = model.graph, helper.make_tensor_value_info
     index, copies, scores = "dfbnet_index", "dfbnet_copies", "dfbnet_their_scores"
     inside = {IMAGES: copies, SCORES: scores}
@@ -157,7 +159,7 @@ def _declare(tensor: onnx.ValueInfoProto, shape: tuple[int, ...] | None) -> None
 
 
 def _shapes(model: onnx.ModelProto) -> dict[str, list[int]]:
-    """Those that are known in full."""
+    """The tensors' shapes, where every dimension is known."""
     graph = shape_inference.infer_shapes(model, data_prop=True).graph
     found = {item.name: list(item.dims) for item in graph.initializer}
     for item in (*graph.input, *graph.value_info, *graph.output):

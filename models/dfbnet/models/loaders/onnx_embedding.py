@@ -1,4 +1,4 @@
-"""Reading an ONNX classifier's embedding: what its last matrix product takes in."""
+"""Reads an ONNX classifier's embedding: the input of its last matrix product."""
 
 import logging
 
@@ -10,12 +10,12 @@ from dfbnet.models.tracing.onnx_operator import OnnxCall, OnnxNetwork
 
 log = logging.getLogger(__name__)
 
-# Anything wider is no embedding, but a map of features.
+# Anything wider is no embedding, but a feature map.
 WIDEST_EMBEDDING = 4096
 
 
 def with_embedding(network: OnnxCall, example: Tensor) -> OnnxNetwork | None:
-    """It gives each image's scores, and then its embedding, in one row."""
+    """A network that gives each image's scores, and then its embedding, in one row."""
     graph = (tapped := network.graph()).model.graph
     weights = {item.name for item in graph.initializer}
     products = [n for n in graph.node if n.op_type in ("Gemm", "MatMul") and n.input[1] in weights]

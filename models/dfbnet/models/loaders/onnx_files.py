@@ -1,4 +1,4 @@
-"""ONNX files. Whatever classifier ONNX Runtime runs gets the same ends, and takes any batch."""
+"""Loads any classifier that ONNX Runtime runs, with a standard input and output, at any batch."""
 
 import math
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ _OUTPUT_KINDS: dict[str, OutputKind] = {
     "LogSoftmax": "log-probabilities",
 }
 _ACTIVATIONS: dict[str, Activation] = {"Softmax": "softmax", "Sigmoid": "sigmoid"}
-# The first in which weights need not be inputs too.
+# The first IR version in which weights need not be inputs too.
 _IR_VERSION = 4
 # As a share of the largest score. Once quantised, the least change is a whole step.
 _SAME_SCORES, _SAME_IF_QUANTISED = 1e-2, 0.25
@@ -49,7 +49,7 @@ def load_onnx(request: ModelRequest) -> Pretrained:
         graph = OnnxGraph.of(onnx.load(path, "protobuf"))
     except (onnx.checker.ValidationError, OSError) as error:
         raise DfbnetError(
-            f"{path} keeps its weights in another file, which must lie beside it: "
+            f"{path} keeps its weights in another file, which must be beside it: "
             f"{first_line(error)}"
         ) from error
     except Exception as error:  # protobuf's own.
@@ -62,43 +62,49 @@ def load_onnx(request: ModelRequest) -> Pretrained:
 def describe_onnx(
     name: str,
     graph: OnnxGraph,
-    flags: PreprocessingOptions,
+    options: PreprocessingOptions,
     output: str | None = None,
     declared: Declared | None = None,
 ) -> Pretrained:
-    """It takes over `graph`."""
+    """Modifies `graph` in place."""
     graph, declared = _tidied(graph), declared or Declared()
-    source = ImageInput.of(name, graph.model.graph)
-    preprocessing, questions = flags.over_file(
-        name, source.shape, declared.preprocessing, source.levels, source.channels_last
+    image_input = ImageInput.of(name, graph.model.graph)
+    preprocessing, questions = options.over_file(
+        name,
+        image_input.shape,
+        declared.preprocessing,
+        image_input.normalisation,
+        image_input.channels_last,
     )
-    images, rows = _trial_images(preprocessing), source.batch or 1
+    images, rows = _trial_images(preprocessing), image_input.batch or 1
     batches = [np.repeat(image[None], rows, axis=0) for image in images]
 
     candidates = ScoresOutput.all_of(graph.model.graph)
-    results = _run_as_it_is(name, graph, candidates, list(map(source.feed, batches)), preprocessing)
+    results = _run_as_it_is(
+        name, graph, candidates, list(map(image_input.feed, batches)), preprocessing
+    )
     outputs = describe_outputs(graph.model.graph, candidates, results[0], rows)
     taken, tie = choose_output(name, outputs, output)
     scores = candidates[taken]
     own = np.stack([scores.as_rows(item[taken], rows)[0] for item in results])
     has_batch_axis = (value := results[0][taken]).shape[:1] == (rows,)
-    signature = _signature(graph.model, source, candidates, scores, value, has_batch_axis)
+    signature = _signature(graph.model, image_input, candidates, scores, value, has_batch_axis)
 
     # One probability cannot be told from one logit by its value, and small ones lose their digits.
     drops_sigmoid = scores.operator == "Sigmoid" and scores.is_untouched and not scores.is_rounded
     try:
-        graph = _standardised(graph, source, scores, drops_sigmoid, has_batch_axis)
+        graph = _standardised(graph, image_input, scores, drops_sigmoid, has_batch_axis)
         alone = _run_each(graph, batches)
         share = _SAME_IF_QUANTISED if graph.is_quantised else _SAME_SCORES
         kept = expit(alone) if drops_sigmoid else alone
         np.testing.assert_allclose(kept, own, 0, share * abs(own).max(), err_msg="other scores")
     except Exception as error:  # The converter and ONNX Runtime have their own.
         raise DfbnetError(
-            f"{name} cannot be brought to opset {OPSET}; export it at that, or a later one. "
+            f"{name} cannot be converted to opset {OPSET}; export it at that, or a later one. "
             f"{first_line(error)}"
         ) from error
     work = multiply_adds(graph, batches[0]) / rows / math.prod(preprocessing.cut)
-    graph, cost = for_any_batch(name, graph, source.batch, images, alone)
+    graph, cost = for_any_batch(name, graph, image_input.batch, images, alone)
 
     if alone.shape[1] == 1 and scores.operator == "Sigmoid" and not scores.is_a_fraction:
         raise DfbnetError(
@@ -145,7 +151,7 @@ def _tidied(graph: OnnxGraph) -> OnnxGraph:
 
 
 def _trial_images(preprocessing: Preprocessing) -> NDArray[np.float32]:
-    """They differ in brightness, which shows up anything that is measured over a whole batch."""
+    """The images differ in brightness, which exposes any statistic taken over a whole batch."""
     pixels = synthetic_pixels(3, preprocessing) * torch.tensor([1, 0.6, 0.3]).view(-1, 1, 1, 1)
     images: NDArray[np.float32] = Normalise(preprocessing)(pixels.round()).contiguous().numpy()
     return images
@@ -174,7 +180,7 @@ def _run_as_it_is(
 
 def _standardised(
     graph: OnnxGraph,
-    source: ImageInput,
+    image_input: ImageInput,
     scores: ScoresOutput,
     drops_sigmoid: bool,
     has_batch_axis: bool,
@@ -187,7 +193,7 @@ def _standardised(
     inner.output.add(name=scores.tensor)
     prune(inner)
     model = at_opset(graph.model, OPSET)
-    source.standardise(model.graph)
+    image_input.standardise(model.graph)
     scores.standardise(model.graph, has_batch_axis)
     return replace(graph, model=model)
 
@@ -199,7 +205,7 @@ def _run_each(graph: OnnxGraph, batches: Sequence[NDArray[np.float32]]) -> NDArr
 
 def _signature(
     model: onnx.ModelProto,
-    source: ImageInput,
+    image_input: ImageInput,
     outputs: Sequence[ScoresOutput],
     scores: ScoresOutput,
     value: NDArray[Any],
@@ -209,15 +215,15 @@ def _signature(
     is_as_given = is_float and scores.tensor == scores.name and scores.scale == 1
     return OnnxSignature.model_validate(
         {
-            "input_name": source.name,
-            "input_dtype": source.dtype.name,
-            "channels_last": source.channels_last,
+            "input_name": image_input.name,
+            "input_dtype": image_input.dtype.name,
+            "channels_last": image_input.channels_last,
             "output_name": scores.name,
             "output_dtype": value.dtype.name if is_float else "float32",
             "output_shape": value.shape[1:] if has_batch_axis else (value.size,),
             "output_kind": _OUTPUT_KINDS.get(scores.operator, "logits"),
             "other_outputs": [item.name for item in outputs if item is not scores],
-            "has_other_form": not (is_as_given and source.has_batch_axis),
+            "has_other_form": not (is_as_given and image_input.has_batch_axis),
             "metadata": {item.key: item.value for item in model.metadata_props},
         }
     )

@@ -14,8 +14,8 @@ from dfbnet.models.loaders.onnx_nodes import REARRANGE, NodeWriter
 
 IMAGES = "dfbnet_images"
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
-# What whole numbers are taken to be. TensorFlow Lite's int8 is the pixel less 128.
-_LEVELS: dict[int, dict[str, Any]] = {
+# What an integer input is taken to mean. TensorFlow Lite's int8 is `pixel - 128`.
+_NORMALISATIONS: dict[int, dict[str, Any]] = {
     TensorProto.UINT8: FROM_0_TO_255,
     TensorProto.INT8: FROM_0_TO_255 | {"mean": (128 / 255,) * 3},
     TensorProto.INT32: FROM_0_TO_255,
@@ -30,13 +30,13 @@ class ImageInput:
     # Channels, height and width, where the file fixes them.
     shape: tuple[int | None, int | None, int | None]
     channels_last: bool
-    # The one number of images that it says it takes, if any.
+    # The batch size, if the file fixes it.
     batch: int | None
     has_batch_axis: bool
 
     @classmethod
     def of(cls, model: str, graph: onnx.GraphProto) -> Self:
-        """It leaves `graph` with this input alone."""
+        """Removes the weights from the inputs of `graph`."""
         weights = {item.name for item in graph.initializer}
         # Old exporters list the weights among the inputs.
         inputs = [item for item in graph.input if item.name not in weights]
@@ -46,7 +46,7 @@ class ImageInput:
             raise DfbnetError(
                 f"{model} must take images alone, NCHW or NHWC, but takes {found}; export it so"
             )
-        if declared.elem_type not in (*_FLOATS, *_LEVELS):
+        if declared.elem_type not in (*_FLOATS, *_NORMALISATIONS):
             raise DfbnetError(
                 f"{model} must take floats or pixels, but takes {found}; export it so"
             )
@@ -63,14 +63,14 @@ class ImageInput:
         return helper.tensor_dtype_to_np_dtype(self.kind)
 
     @property
-    def levels(self) -> dict[str, Any]:
-        """The mean and std that its type implies, if it does."""
-        return _LEVELS.get(self.kind, {})
+    def normalisation(self) -> dict[str, Any]:
+        """The mean and std that the input's type implies, if any."""
+        return _NORMALISATIONS.get(self.kind, {})
 
     def feed(self, images: NDArray[np.float32]) -> dict[str, NDArray[Any]]:
-        """For the file as it is."""
+        """The input for the unmodified file."""
         images = images.transpose(0, 2, 3, 1) if self.channels_last else images
-        if self.levels:
+        if self.normalisation:
             images = images.round().clip(np.iinfo(self.dtype).min, np.iinfo(self.dtype).max)
         return {self.name: (images if self.has_batch_axis else images[0]).astype(self.dtype, "C")}
 
@@ -81,10 +81,10 @@ class ImageInput:
         images = writer.add("Transpose", IMAGES, perm=order)
         if not self.has_batch_axis:
             images = writer.add("Squeeze", images, writer.constant([0]))
-        if self.levels and _is_only_cast(graph, self.name):
-            # TensorRT has no uint8 between layers. The levels are the same in a float.
+        if self.normalisation and _is_only_cast(graph, self.name):
+            # TensorRT has no uint8 between layers. A float holds the same values.
             kind = TensorProto.FLOAT
-        elif self.levels:
+        elif self.normalisation:
             limits = np.float32(np.iinfo(self.dtype).min), np.float32(np.iinfo(self.dtype).max)
             images = writer.add("Clip", writer.add("Round", images), *map(writer.constant, limits))
         writer.add("Cast", images, to=kind, output=self.name)

@@ -17,7 +17,7 @@ REARRANGE = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpos
 
 
 class NodeWriter:
-    """Its constants go into the graph. The caller puts its `nodes` where they belong."""
+    """Constants go straight into the graph. The caller puts `nodes` where they belong."""
 
     def __init__(self, graph: onnx.GraphProto, prefix: str) -> None:
         self.graph, self._prefix, self._numbers = graph, prefix, count()
@@ -40,14 +40,14 @@ def is_product(node: onnx.NodeProto) -> bool:
 
 
 def reads(node: onnx.NodeProto) -> Iterator[str]:
-    """Its inputs, and those of the nodes in its bodies."""
+    """A node's inputs, and those of the nodes in its bodies."""
     yield from node.input
     for attribute in node.attribute:
         yield from (name for inner in all_nodes(attribute.g) for name in inner.input)
 
 
 def scalar(graph: onnx.GraphProto, name: str) -> float | None:
-    """Its value, if it is a constant with just one."""
+    """The tensor's value, if it is a constant with one element."""
     found = [item for item in graph.initializer if item.name == name]
     found += (n.attribute[0].t for n in graph.node if n.op_type == "Constant" and name in n.output)
     if not (found and found[0].data_type and np.prod(found[0].dims) == 1):
@@ -56,7 +56,7 @@ def scalar(graph: onnx.GraphProto, name: str) -> float | None:
 
 
 def prune(graph: onnx.GraphProto) -> None:
-    """Takes out all that no output depends on."""
+    """Removes everything that no output depends on."""
     needed = {item.name for item in graph.output}
     for index, node in reversed(list(enumerate(graph.node))):
         if needed.isdisjoint(node.output):

@@ -12,7 +12,7 @@ from onnx import TensorProto, helper
 
 from dfbnet.models.loaders.onnx_input import IMAGES
 from dfbnet.models.loaders.onnx_nodes import REARRANGE, NodeWriter, is_product, scalar
-from dfbnet.models.loaders.outputs import Output, read_by_a_classifier
+from dfbnet.models.loaders.outputs import ModelOutput, read_by_a_classifier
 
 SCORES = "dfbnet_scores"
 _ACTIVATIONS = ("Softmax", "Sigmoid", "LogSoftmax")
@@ -40,7 +40,7 @@ class ScoresOutput:
 
     @property
     def is_a_fraction(self) -> bool:
-        """Out of 1, 100 or 255, as a probability is. A rating may be a sigmoid out of 5 or 10."""
+        """Whether the scores are out of 1, 100 or 255. A rating may be a sigmoid out of 5 or 10."""
         return self.is_rounded or round(1 / self.scale) in (1, 100, 255)
 
     @classmethod
@@ -63,17 +63,17 @@ class ScoresOutput:
         """Back from the tensor, to the operator that gave the scores their meaning."""
         found, factor, has_scale = self, 1.0, False
         while node := makers.get(found.origin):
-            operator, source = node.op_type, next(iter(node.input), "")
+            operator, operand = node.op_type, next(iter(node.input), "")
             if operator.startswith(("QuantizeLinear", "QLinear", "QGemm")) and not has_scale:
                 at = 1 if operator == "QuantizeLinear" else _SCALE_AT.get(operator, -2)
                 scale, zero, *_ = *(scalar(graph, name) for name in node.input[at:]), 0, 0
                 found = replace(found, scale=scale or 1, zero=zero or 0)
             if operator in ("QuantizeLinear", "DequantizeLinear"):
                 found, has_scale = replace(found, is_rounded=True, is_untouched=False), True
-            elif operator in ("Round", "Floor") or _casts_to_whole_numbers(node):
+            elif operator in ("Round", "Floor") or _casts_to_integers(node):
                 found = replace(found, is_rounded=True, is_untouched=False)
             elif operator == "Mul" and (by := _constant_factor(graph, node)):
-                source, factor = by[0], factor * by[1]
+                operand, factor = by[0], factor * by[1]
                 found = replace(found, is_untouched=False)
             elif operator == "Clip":
                 found = replace(found, is_untouched=False)
@@ -83,7 +83,7 @@ class ScoresOutput:
                 # Probabilities may be given out of 100, or of 255. Logits are as they come.
                 scale = found.scale / (factor if plain in ("Softmax", "Sigmoid") else 1)
                 return replace(found, operator=plain, scale=scale, is_rounded=is_rounded)
-            found = replace(found, origin=source)
+            found = replace(found, origin=operand)
         return found
 
     def as_rows(self, values: NDArray[Any], count: int) -> NDArray[np.float32]:
@@ -110,8 +110,8 @@ class ScoresOutput:
 
 def describe_outputs(
     graph: onnx.GraphProto, outputs: Sequence[ScoresOutput], values: Sequence[Any], count: int
-) -> list[Output]:
-    """`values` are their tensors, for `count` images."""
+) -> list[ModelOutput]:
+    """`values` are the outputs' tensors, for `count` images."""
     makers = {name: node for node in graph.node for name in node.output}
     features = read_by_a_classifier(
         (item.tensor for item in outputs),
@@ -124,24 +124,24 @@ def describe_outputs(
         shape = None
         if isinstance(value, np.ndarray) and value.dtype.kind in "fiu":
             shape = value.shape[1:] if value.shape[:1] == (count,) else value.shape
-            # One whole number with no scale is the id of a class.
+            # One integer with no scale is the id of a class.
             is_id = value.dtype.kind != "f" and value.size == count and item.scale == 1
             shape = None if is_id else shape
         is_decision = item.tensor != item.name and not item.labels
         facts = item.origin in features, item.operator in _ACTIVATIONS, is_decision
         first = np.empty(0) if shape is None else item.as_rows(value, 1)[0, : math.prod(shape)]
-        described.append(Output(item.name, shape, first, *facts))
+        described.append(ModelOutput(item.name, shape, first, *facts))
     return described
 
 
-def _casts_to_whole_numbers(node: onnx.NodeProto) -> bool:
+def _casts_to_integers(node: onnx.NodeProto) -> bool:
     kinds = (item.i for item in node.attribute if node.op_type == "Cast" and item.name == "to")
     return any(helper.tensor_dtype_to_np_dtype(kind).kind in "iu" for kind in kinds)
 
 
 def _constant_factor(graph: onnx.GraphProto, node: onnx.NodeProto) -> tuple[str, float] | None:
     """What a `Mul` multiplies, and by how much."""
-    for source, other in (node.input, node.input[::-1]):
+    for operand, other in (node.input, node.input[::-1]):
         if factor := scalar(graph, other):
-            return source, factor
+            return operand, factor
     return None

@@ -1,4 +1,4 @@
-"""Counting an ONNX graph's work."""
+"""Counts an ONNX graph's multiply-adds."""
 
 import math
 
@@ -13,7 +13,7 @@ from dfbnet.models.tracing.onnx_graph import OnnxGraph
 def multiply_adds(graph: OnnxGraph, images: NDArray[np.float32]) -> int:
     """In convolutions and matrix products, as PyTorch counts them.
 
-    It runs the graph to learn the shapes, since inference stops at a runtime's private operators.
+    The graph is run to learn its shapes, since shape inference stops at non-standard operators.
     """
     inner = (graph := graph.copy()).model.graph
     writer, products = NodeWriter(inner, "dfbnet_work"), list(filter(is_product, inner.node))

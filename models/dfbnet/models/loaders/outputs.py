@@ -19,9 +19,9 @@ _NO_SCORES = re.compile("pre.?logit|feat|embed|hidden|pool|aux", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Output:
+class ModelOutput:
     name: str
-    # For one image. None for one that holds no numbers.
+    # For one image. None if the output holds no numbers.
     shape: tuple[int, ...] | None
     # For one trial image.
     values: NDArray[Any] = field(compare=False)
@@ -35,7 +35,7 @@ class Output:
     def is_a_row(self) -> bool:
         return self.shape is not None and sum(side > 1 for side in self.shape) <= 1
 
-    def is_activation_of(self, other: "Output") -> bool:
+    def is_activation_of(self, other: "ModelOutput") -> bool:
         if self.values.shape != other.values.shape:
             return False
         made = (function(other.values) for function in (softmax, expit, log_softmax))
@@ -46,7 +46,7 @@ class Output:
 
 
 def choose_output(
-    model: str, outputs: Sequence[Output], asked: str | None
+    model: str, outputs: Sequence[ModelOutput], asked: str | None
 ) -> tuple[int, tuple[Question, ...]]:
     """`asked` is a name, or a position from 0. A tie goes to the likeliest, with a question."""
     names, listed = [item.name for item in outputs], ", ".join(map(str, outputs))
@@ -68,16 +68,16 @@ def choose_output(
     tied = sorted((item for item in rows if _doubts(item) == least), key=_hints)
     first, *others = _distinct(tied)
     question = Question(
-        f"Its scores: they may be the output {' or '.join(map(str, (first, *others)))}. "
+        f"Scores: they may be in the output {' or '.join(map(str, (first, *others)))}. "
         "Pass --output-name",
         {"output_name": first.name},
     )
     return outputs.index(first), (question,) * bool(others)
 
 
-def _distinct(outputs: Sequence[Output]) -> list[Output]:
-    """Of logits and their probabilities, the latter, since those tell the task too."""
-    kept: list[Output] = []
+def _distinct(outputs: Sequence[ModelOutput]) -> list[ModelOutput]:
+    """Of logits and their probabilities, keeps the probabilities, which also show the task."""
+    kept: list[ModelOutput] = []
     for item in outputs:
         if not any(
             np.array_equal(item.values, other.values) or other.is_activation_of(item)
@@ -87,12 +87,12 @@ def _distinct(outputs: Sequence[Output]) -> list[Output]:
     return kept
 
 
-def note_of_choice(outputs: Sequence[Output], taken: int) -> tuple[str, ...]:
+def note_of_choice(outputs: Sequence[ModelOutput], taken: int) -> tuple[str, ...]:
     if not (others := [str(item) for place, item in enumerate(outputs) if place != taken]):
         return ()
     return (
         f"its scores are taken from the output {outputs[taken]}, and not from "
-        f"{' or '.join(others)}; --output-name chooses",
+        f"{' or '.join(others)}; --output-name picks another",
     )
 
 
@@ -109,13 +109,13 @@ def read_by_a_classifier(
     return {node for node, is_read in seen if is_read}
 
 
-def _doubts(output: Output) -> tuple[bool, ...]:
-    """The gravest first."""
+def _doubts(output: ModelOutput) -> tuple[bool, ...]:
+    """Reasons that the output does not hold the scores, the strongest first."""
     holds_features = all(_hints(output))
     return bool(_NO_SCORES.search(output.name)), holds_features, output.is_decision
 
 
-def _hints(output: Output) -> tuple[bool, bool]:
-    """Slighter reasons against it."""
+def _hints(output: ModelOutput) -> tuple[bool, bool]:
+    """Weaker reasons against the output."""
     looks_wrong = not (output.ends_in_activation or _SCORES.search(output.name))
     return looks_wrong, output.feeds_another

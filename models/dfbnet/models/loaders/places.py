@@ -31,7 +31,7 @@ def find_file(place: str, name: str) -> Path | None:
 
 
 def hub_failure(error: BaseException | None) -> str:
-    """If the hub was too busy or broken to say whether it has a model."""
+    """A message, if the hub was too busy or broken to say whether it has a model."""
     while error and not isinstance(error, HfHubHTTPError):
         error = error.__cause__
     status = error.response.status_code if isinstance(error, HfHubHTTPError) else 0
@@ -41,7 +41,7 @@ def hub_failure(error: BaseException | None) -> str:
 
 
 def no_such_path(name: str) -> str:
-    """With the nearest that there is, part by part."""
+    """A message, which suggests the most similar path that exists."""
     nearest = Path()
     for part in Path(name).parts:
         if not (nearest / part).exists():

@@ -1,4 +1,4 @@
-"""A model's preprocessing: as published, with the user's options laid over it."""
+"""A model's preprocessing: as published, overridden by the user's options."""
 
 import re
 from dataclasses import dataclass, replace
@@ -19,9 +19,9 @@ from dfbnet.models.loaders.questions import Question
 
 Triple = tuple[float, float, float]
 
-# For running a model before its own is known. Options state the rest as torchvision does.
+# For running a model before its preprocessing is known. The defaults are torchvision's.
 _PROVISIONAL: dict[str, Any] = IMAGENET | {"size": 224, "interpolation": "bilinear"}
-# The likeliest recipes. Keras puts the channels last.
+# The likeliest preprocessing. Keras puts the channels last.
 _TORCHVISION = "imagenet", "Resize(256), CenterCrop(224), and ImageNet's mean and std"
 _KERAS = "keras", "tf.image.resize, and RGB from 0 to 255"
 
@@ -40,7 +40,7 @@ class PreprocessingOptions:
     mean: Triple | None = None
     std: Triple | None = None
     channels: Channels | None = None
-    # The fields above outrank it.
+    # The fields above override it.
     preprocessing: PreprocessingName | None = None
 
     @classmethod
@@ -50,7 +50,7 @@ class PreprocessingOptions:
 
     @property
     def is_whole(self) -> bool:
-        """Whether they describe a pipeline of the user's own, and not just a change to another."""
+        """Whether the options describe a whole pipeline, and not just a change to the model's."""
         return bool(self.preprocessing or (self.mean and self.std and self.states_a_cut))
 
     @property
@@ -91,16 +91,16 @@ class PreprocessingOptions:
         name: str,
         shape: tuple[int | None, int | None, int | None],
         declared: dict[str, Any] | None = None,
-        levels: dict[str, Any] | None = None,
+        implied: dict[str, Any] | None = None,
         channels_last: bool = False,
     ) -> tuple[Preprocessing, tuple[Question, ...]]:
-        """For a model that tells only its input's channels, height and width, or not even those.
+        """For a model that states only its input's channels, height and width, or not even those.
 
-        `declared` has any fields of a `Preprocessing` that it does tell. `levels` is the mean and
-        std that the type of its input implies, whatever is said of the floats behind that.
-        The recipe is provisional as long as there is a question.
+        `declared` has any fields of a `Preprocessing` that it does state. `implied` is the mean and
+        std that an integer input implies, which overrides them. The result is provisional as long
+        as there is a question.
         """
-        (channels, height, width), declared, levels = shape, declared or {}, levels or {}
+        (channels, height, width), declared, implied = shape, declared or {}, implied or {}
         if channels not in (1, 3, None):
             raise DfbnetError(f"{name} takes {channels} channels, and dfbnet gives RGB or grey")
         fields = _PROVISIONAL | declared
@@ -112,15 +112,15 @@ class PreprocessingOptions:
         own = PreprocessingOptions().over(**fields)
         if (sized.cut(own.cut), channels or 3) != (own.cut, own.shape[2]):
             own = sized.over(**fields)
-        flags = replace(self, **{key: getattr(self, key) or levels[key] for key in levels})
-        preprocessing = flags.over(**dict(own))
+        options = replace(self, **{key: getattr(self, key) or implied[key] for key in implied})
+        preprocessing = options.over(**dict(own))
         given = (preprocessing.shape[2], *preprocessing.cut)
         if any(own not in (None, mine) for own, mine in zip(shape, given, strict=True)):
             raise DfbnetError(
                 f"{name} takes channels, height and width of {shape}, but the options say {given}; "
                 "leave out --size, --width and --channels"
             )
-        known = {*declared, *(field for field, value in vars(flags).items() if value is not None)}
+        known = {*declared, *(field for field, value in vars(options).items() if value is not None)}
         if self.preprocessing:
             known |= NAMED_PREPROCESSING[self.preprocessing].states
         return preprocessing, _questions(
@@ -133,7 +133,7 @@ def _questions(
 ) -> tuple[Question, ...]:
     questions, missing = [], {}
     if "size" not in known:
-        text = "Its size: the model does not say what size its images have. Pass --size"
+        text = "Image size: the model does not say what size its images have. Pass --size"
         questions.append(Question(text, {"size": preprocessing.size}, is_about_preprocessing=True))
     if not {"resize", "squash"} & known:
         missing["resized"] = "--squash (or --resize N, for a centre crop)"
@@ -142,12 +142,12 @@ def _questions(
     if missing:
         name, meaning = _KERAS if channels_last else _TORCHVISION
         text = (
-            f"Its preprocessing: the model does not say how images are {' or '.join(missing)}. "
-            f"State that with {', '.join(missing.values())}; or pass --expect with your own "
-            "pipeline's answers, and dfbnet finds it; or pass --preprocessing with one of "
+            f"Preprocessing: the model does not say how images are {' or '.join(missing)}. "
+            f"Pass {', '.join(missing.values())}. Or pass --expect with a CSV file of your own "
+            "pipeline's answers, from which dfbnet finds it. Or pass --preprocessing with one of "
             f"{', '.join(NAMED_PREPROCESSING)}. `{name}` is {meaning}"
         )
-        # A named recipe would replace the levels that the file declares.
+        # A named preprocessing would replace the mean and std that the file declares.
         likeliest: dict[str, Any] = (
             {"preprocessing": name} if "normalised" in missing else {"squash": True}
         )
@@ -156,11 +156,11 @@ def _questions(
 
 
 def as_options(preprocessing: Preprocessing) -> str:
-    """The flags that give this recipe, whatever the model's own is."""
-    flags = [f"--size {preprocessing.size}"]
+    """The options that give this preprocessing, whatever the model's own is."""
+    options = [f"--size {preprocessing.size}"]
     if preprocessing.width:
-        flags.append(f"--width {preprocessing.width}")
-    flags += [
+        options.append(f"--width {preprocessing.width}")
+    options += [
         f"--resize {preprocessing.scaled[0]}",
         "--squash" if preprocessing.squash else "--crop",
         f"--resize-rounding {preprocessing.resize_rounding}",
@@ -170,10 +170,10 @@ def as_options(preprocessing: Preprocessing) -> str:
         "--std {:.6g} {:.6g} {:.6g}".format(*preprocessing.std),
         f"--channels {preprocessing.channels}",
     ]
-    return " ".join(flags)
+    return " ".join(options)
 
 
-def differing_flags(preprocessing: Preprocessing, other: Preprocessing) -> str:
-    """Those of `recipe` that `other` lacks."""
+def differing_options(preprocessing: Preprocessing, other: Preprocessing) -> str:
+    """The options that give `preprocessing`, except those that `other` shares."""
     own, others = (re.split(" (?=--)", as_options(item)) for item in (preprocessing, other))
-    return " ".join(flag for flag in own if flag not in others)
+    return " ".join(option for option in own if option not in others)

@@ -19,7 +19,7 @@ from dfbnet.models.networks.network import Normalise
 
 Activation: TypeAlias = Literal["softmax", "sigmoid"]
 
-# In grey levels, on average. PyTorch's resize rounds otherwise than Pillow's; a shift is far more.
+# The mean difference, out of 255. PyTorch's resize rounds differently from Pillow's, by less.
 _SAME_PIXELS = 0.5
 
 
@@ -42,21 +42,21 @@ class Processor:
     """A model's own code for preparing images."""
 
     name: str
-    # To a batch of one, as the network takes it.
+    # From an image to a batch of one, as the network takes it.
     prepare: Callable[[Image.Image], Tensor]
-    # Those of the `Preprocessing` that does the same, or else of the nearest.
+    # The fields of the `Preprocessing` that does the same, or else of the nearest one.
     fields: dict[str, Any]
     is_matched: bool = True
 
-    def is_matched_by(self, preprocessing: Preprocessing, photo: Image.Image) -> bool:
-        theirs, ours = self.prepare(photo), prepared(photo, preprocessing)
+    def is_matched_by(self, preprocessing: Preprocessing, image: Image.Image) -> bool:
+        theirs, ours = self.prepare(image), prepared(image, preprocessing)
         if theirs.shape != ours.shape:
             return False
         return bool((theirs - ours).abs().mean() * 255 * min(preprocessing.std) <= _SAME_PIXELS)
 
 
-def prepared(photo: Image.Image, preprocessing: Preprocessing) -> Tensor:
-    images: Tensor = Normalise(preprocessing)(torch.tensor(to_pixels(photo, preprocessing))[None])
+def prepared(image: Image.Image, preprocessing: Preprocessing) -> Tensor:
+    images: Tensor = Normalise(preprocessing)(torch.tensor(to_pixels(image, preprocessing))[None])
     return images
 
 
@@ -66,18 +66,18 @@ class Pretrained:
     # From normalised NCHW images to one tensor: logits or probabilities.
     network: nn.Module
     preprocessing: Preprocessing
-    # Those that its publisher gave, if any.
+    # The labels that its publisher gave, if any.
     labels: tuple[str, ...] = ()
     # For a network that is built for one height and width: the same for another.
     at_size: Callable[[tuple[int, int]], nn.Module] | None = None
-    # What may make scores of its logits, the default first. Empty if it does not tell.
+    # The activations that may turn its logits into scores, the default first. Empty if unknown.
     activations: tuple[Activation, ...] = ()
-    # Of the bundle that it came from. `network` then gives a logit for each class.
+    # The manifest of the bundle that it came from. `network` then gives a logit for each class.
     manifest: Manifest | None = None
-    # Of the ONNX file that it came from, at first or second hand.
+    # The signature of the ONNX file that it came from, directly or through a bundle.
     onnx_signature: OnnxSignature | None = None
-    # What its output has been through, if its values alone may not show that; and whether they
-    # have then been rounded, as by quantisation.
+    # Its last activation, if the output's values alone may not show it; and whether they have
+    # then been rounded, as by quantisation.
     ends_in: Activation | None = None
     is_rounded: bool = False
     # Why its publisher's labels cannot be used, so that the user must give some.
@@ -87,7 +87,7 @@ class Pretrained:
     notes: tuple[str, ...] = ()
     # While there are any, it runs on provisional answers, which will do only for a branch.
     questions: tuple[Question, ...] = ()
-    # As SigLIP's are, for which 0.5 is no usual threshold.
+    # Its sigmoids are far below 0.5 even for a correct tag, as SigLIP's are.
     has_low_sigmoids: bool = False
     # Its weights are the user's own, in an architecture that was published with others.
     is_fine_tuned: bool = False
@@ -111,7 +111,7 @@ class OneOutput(nn.Module):
 
 
 def named_outputs(output: Any, name: str = "") -> dict[str, Tensor]:
-    """By their keys and positions, joined with dots."""
+    """The tensors in `output`, named by their keys and positions, joined with dots."""
     if isinstance(output, Tensor):
         return {name or "0": output}
     output = output._asdict() if hasattr(output, "_asdict") else output

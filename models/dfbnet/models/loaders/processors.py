@@ -1,7 +1,7 @@
-"""A transformers image processor, as a recipe.
+"""Translates a transformers image processor into a `Preprocessing`.
 
-Processors differ in more than their settings. So their levels are measured, and the reading of
-their geometry is put to a test.
+Processors differ in more than their settings. So their mean and std are measured, and each
+interpretation of their geometry is tested.
 """
 
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from dfbnet.engines.errors import DfbnetError
 from dfbnet.models.loaders.preprocessing_options import PreprocessingOptions
 from dfbnet.models.loaders.pretrained import Processor
 from dfbnet.models.loaders.timm_models import timm_preprocessing
-from dfbnet.models.synthetic import synthetic_photos
+from dfbnet.models.synthetic import synthetic_images
 
 # ImageNet's usual crop, which some processors have written into their code.
 _USUAL_CROP_SHARE = 224 / 256
@@ -43,31 +43,29 @@ def load_processor(place: str | Path, is_grey: bool = False) -> Processor:
     colours = _colours(prepare, is_grey)
     readings = [
         cut | colours | {"crop_rounding": rounding}
-        for cut in _cuts(own)
+        for cut in _geometries(own)
         for rounding in ("down", "nearest")
     ]
     for fields in readings:
-        preprocessing, processor = (
-            PreprocessingOptions().over(**fields),
-            Processor(name, prepare, fields),
-        )
+        preprocessing = PreprocessingOptions().over(**fields)
+        processor = Processor(name, prepare, fields)
         if all(
-            processor.is_matched_by(preprocessing, photo)
-            for photo in synthetic_photos(preprocessing.size)
+            processor.is_matched_by(preprocessing, image)
+            for image in synthetic_images(preprocessing.size)
         ):
             return processor
     return Processor(name, prepare, readings[0], is_matched=False)
 
 
-def _prepare(processor: Any, mode: str, photo: Image.Image) -> Tensor:
-    images: Tensor = processor(photo.convert(mode), return_tensors="pt")["pixel_values"]
+def _prepare(processor: Any, mode: str, image: Image.Image) -> Tensor:
+    images: Tensor = processor(image.convert(mode), return_tensors="pt")["pixel_values"]
     if images.ndim != 4:
         raise DfbnetError(f"a {type(processor).__name__} makes patches or tokens, and not images")
     return images.float()
 
 
 def _colours(prepare: Any, is_grey: bool) -> dict[str, Any]:
-    """From what it makes of plain black, white and red."""
+    """The mean, std and channel order, measured on plain black, white and red."""
 
     def centre(colour: str) -> Any:
         (image,) = prepare(Image.new("RGB", (256, 256), colour)).double().numpy()
@@ -84,8 +82,8 @@ def _colours(prepare: Any, is_grey: bool) -> dict[str, Any]:
     return {"mean": mean, "std": std, "channels": "grey" if is_grey else "bgr" if is_bgr else "rgb"}
 
 
-def _cuts(processor: Any) -> Iterator[dict[str, Any]]:
-    """What its settings may mean, the likeliest first."""
+def _geometries(processor: Any) -> Iterator[dict[str, Any]]:
+    """What the processor's settings may mean, the likeliest first."""
     if config := getattr(processor, "data_config", None):
         yield timm_preprocessing(config)
         return

@@ -1,4 +1,4 @@
-"""What a model's files leave unsaid. It is gathered, so that the user is asked only once."""
+"""What a model's files do not say. Questions are collected, so that the user is asked only once."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ class Question:
 class UnansweredError(DfbnetError):
     def __init__(self, model: str, questions: Iterable[Question]) -> None:
         questions = list(questions)
-        self.lines = [f"to give the answers of {model!r}, dfbnet needs to know:"]
+        self.lines = [f"to give the same answers as {model!r}, dfbnet needs to know:"]
         self.lines += (f"  - {item.text}." for item in questions)
         self.likeliest = {key: value for item in questions for key, value in item.likeliest.items()}
         if not all(item.likeliest for item in questions):

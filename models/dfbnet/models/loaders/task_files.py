@@ -10,7 +10,7 @@ from pathlib import Path
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.folders import match_labels
 from dfbnet.models.loaders.label_files import is_literal
-from dfbnet.models.loaders.text_files import Rows, read_table, read_text, rows_of
+from dfbnet.models.loaders.text_files import TableRows, read_table, read_text, rows_of
 
 # A column's title ends in such a word, after two others at most.
 _TITLE = re.compile(
@@ -35,7 +35,7 @@ def read_prompts(path: Path) -> tuple[tuple[str, ...], tuple[str, ...]]:
         del rows[0]
     elif rows and _may_be_a_header(rows[0], rows[1:]):
         raise DfbnetError(
-            f"{path} has two readings: its first line, {' '.join(rows[0])!r}, may be a header or "
+            f"{path} is ambiguous: its first line, {' '.join(rows[0])!r}, may be a header or "
             "a class. Delete a header; put the line `prompt` above a class"
         )
     for row in rows:
@@ -44,7 +44,7 @@ def read_prompts(path: Path) -> tuple[tuple[str, ...], tuple[str, ...]]:
     labels, prompts = tuple(row[0] for row in rows), tuple(row[-1] for row in rows)
     if prompts and all(map(_may_be_other_columns, labels, prompts)):
         raise DfbnetError(
-            f"{path} has two readings: {prompts[0]!r} may not be the prompt of the row {rows[0]}; "
+            f"{path} is ambiguous: {prompts[0]!r} may not be the prompt of the row {rows[0]}; "
             f"{_PROMPT_FORMS}"
         )
     return labels, prompts
@@ -55,7 +55,7 @@ def _may_be_other_columns(label: str, prompt: str) -> bool:
     return label.count(" ") > prompt.count(" ") + 1 or bool(re.match(r"[^,;]+[,;]\S", label))
 
 
-def _may_be_a_header(first: list[str], others: Rows) -> bool:
+def _may_be_a_header(first: list[str], others: TableRows) -> bool:
     is_the_only_word = " " not in first[-1] and all(" " in row[-1] for row in others)
     are_titles = first[0].startswith("#") or all(map(_TITLE.fullmatch, first))
     return are_titles or (len(others) > 1 and is_the_only_word)
@@ -106,7 +106,7 @@ def _from_json(path: Path, text: str) -> list[tuple[str, float]]:
     return [*parsed] if isinstance(parsed, tuple) else [("", value) for value in parsed]
 
 
-def _from_rows(path: Path, rows: Rows) -> list[tuple[str, float]]:
+def _from_rows(path: Path, rows: TableRows) -> list[tuple[str, float]]:
     found = []
     # pandas calls its index "", and a column with no name "0".
     for index, (*tag, number) in enumerate(rows[rows[:1] == [["", "0"]] :]):

@@ -9,8 +9,8 @@ from typing import Literal, TypeAlias, TypeVar
 
 from dfbnet.engines.errors import DfbnetError
 
-Rows: TypeAlias = list[list[str]]
-Result = TypeVar("Result")
+TableRows: TypeAlias = list[list[str]]
+T = TypeVar("T")
 
 # Spreadsheets write semicolons wherever the comma is the decimal mark.
 _DELIMITERS = ",\t;"
@@ -28,8 +28,8 @@ def normalise_spaces(name: str) -> str:
     return " ".join(name.split())
 
 
-def rows_of(text: str, delimiter: str, quoting: Literal[0, 3] = csv.QUOTE_MINIMAL) -> Rows:
-    """With no empty row, and no empty cell at the end of one. It raises `csv.Error`."""
+def rows_of(text: str, delimiter: str, quoting: Literal[0, 3] = csv.QUOTE_MINIMAL) -> TableRows:
+    """The rows, without empty rows or trailing empty cells. May raise `csv.Error`."""
     lines = (line.rstrip(" \r\n") + "\n" for line in io.StringIO(text))
     rows = []
     for cells in csv.reader(
@@ -42,14 +42,14 @@ def rows_of(text: str, delimiter: str, quoting: Literal[0, 3] = csv.QUOTE_MINIMA
     return rows
 
 
-def readings(text: str) -> Iterator[tuple[str, Rows]]:
+def readings(text: str) -> Iterator[tuple[str, TableRows]]:
     """The rows by each delimiter that parses. The one that comes first in the text is first."""
     for delimiter in sorted(_DELIMITERS, key=lambda mark: (text + _DELIMITERS).index(mark)):
         with suppress(csv.Error):
             yield delimiter, rows_of(text, delimiter)
 
 
-def read_table(path: Path, interpret: Callable[[Rows], Result]) -> Result:
+def read_table(path: Path, interpret: Callable[[TableRows], T]) -> T:
     """For a table that `interpret` can check: it refuses the rows of a wrong delimiter."""
     problems = []
     for _, rows in readings(read_text(path)):

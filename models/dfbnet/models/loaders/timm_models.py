@@ -19,24 +19,24 @@ from dfbnet.models.loaders.questions import Question
 from dfbnet.models.loaders.weights import read_weights
 
 _PADS = Question(
-    "Its preprocessing: it pads images to a square, which dfbnet cannot. For the nearest way, "
-    "pass --crop or --squash, and --expect to see what that changes"
+    "Preprocessing: the model pads images to a square, which dfbnet cannot do. Pass --crop or "
+    "--squash instead, and --expect to see how many answers that changes"
 )
 
 
 def load_timm(request: ModelRequest) -> Pretrained:
-    name, flags = request.name, request.preprocessing
+    name, options = request.name, request.preprocessing
     build = partial(timm.create_model, name)
     config = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
-    if config and config.fixed_input_size and (flags.size or flags.width):
-        build = partial(build, img_size=flags.cut(config.input_size[1:]))
+    if config and config.fixed_input_size and (options.size or options.width):
+        build = partial(build, img_size=options.cut(config.input_size[1:]))
     if request.weights:
         weights = read_weights(request.weights, request.prefer_ema)
         network = build_with(build, weights, size_option="img_size")
-        return replace(describe_timm(name, network.eval(), flags), is_fine_tuned=True)
+        return replace(describe_timm(name, network.eval(), options), is_fine_tuned=True)
     published: Any = build(pretrained=True)
     labels = tuple(published.pretrained_cfg.get("label_names") or ())
-    model = describe_timm(name, published.eval(), flags, labels)
+    model = describe_timm(name, published.eval(), options, labels)
     # timm's own classifiers have one label. A config from elsewhere has no field for that.
     if not (config and (labels or infer_imagenet_subset(published))):
         return model
@@ -46,17 +46,17 @@ def load_timm(request: ModelRequest) -> Pretrained:
 
 
 def describe_timm(
-    name: str, network: Any, flags: PreprocessingOptions, labels: tuple[str, ...] = ()
+    name: str, network: Any, options: PreprocessingOptions, labels: tuple[str, ...] = ()
 ) -> Pretrained:
     config = dict(network.pretrained_cfg)
-    pads = config.get("crop_mode") == "border" and not flags.states_a_cut
+    pads = config.get("crop_mode") == "border" and not options.states_a_cut
     built_for = getattr(getattr(network, "patch_embed", None), "img_size", None)
     if config.get("fixed_input_size") and isinstance(built_for, tuple):
         config["input_size"] = (3, *built_for)
     published = timm_preprocessing(config) | {"channels": "grey" if takes_grey(network) else "rgb"}
     at_size = partial(_at_size, network) if hasattr(network, "set_input_size") else None
     return Pretrained(
-        name, network, flags.over(**published), labels, at_size, questions=(_PADS,) * pads
+        name, network, options.over(**published), labels, at_size, questions=(_PADS,) * pads
     )
 
 

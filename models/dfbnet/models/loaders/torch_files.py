@@ -18,7 +18,7 @@ from dfbnet.models.loaders.declared import Declared, declared_by
 from dfbnet.models.loaders.fitting import takes_grey
 from dfbnet.models.loaders.onnx_files import describe_onnx
 from dfbnet.models.loaders.outputs import (
-    Output,
+    ModelOutput,
     choose_output,
     note_of_choice,
     read_by_a_classifier,
@@ -39,14 +39,14 @@ _METADATA = "config.txt"
 
 
 def describe_module(
-    module: nn.Module, flags: PreprocessingOptions, output: str | None = None
+    module: nn.Module, options: PreprocessingOptions, output: str | None = None
 ) -> Pretrained:
     name = type(module).__name__
     if isinstance(module, torch.jit.ScriptModule):
-        return _from_script(name, module, flags, output, Declared())
+        return _from_script(name, module, options, output, Declared())
     if getattr(module, "pretrained_cfg", None) and output is None:
-        return describe_timm(name, module, flags)
-    preprocessing, questions = flags.over_file(
+        return describe_timm(name, module, options)
+    preprocessing, questions = options.over_file(
         name, (1 if takes_grey(module) else None, None, None)
     )
     if hasattr(getattr(module, "config", None), "id2label") and output is None:
@@ -55,7 +55,7 @@ def describe_module(
 
 
 def load_torch_file(request: ModelRequest) -> Pretrained:
-    path, flags, output = Path(request.name), request.preprocessing, request.output
+    path, options, output = Path(request.name), request.preprocessing, request.output
     members = []
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
@@ -63,13 +63,13 @@ def load_torch_file(request: ModelRequest) -> Pretrained:
     with silenced_tracers():
         if "archive_format" in members or "serialized_exported_program.json" in members:
             with path.open("rb") as file:
-                return _from_program(path.stem, torch.export.load(file), flags, output)
+                return _from_program(path.stem, torch.export.load(file), options, output)
         if "constants.pkl" in members:
             script = torch.jit.load(path, "cpu", extra := {_METADATA: b""})
             is_json = extra[_METADATA].startswith(b'{"')
             metadata = json.loads(extra[_METADATA]) if is_json else {}
-            declared = declared_by(path, metadata, flags) if metadata else Declared()
-            return _from_script(path.stem, script.float(), flags, output, declared)
+            declared = declared_by(path, metadata, options) if metadata else Declared()
+            return _from_script(path.stem, script.float(), options, output, declared)
     raise DfbnetError(
         f"{path} is not an .onnx, .pt2 or TorchScript file. If it holds weights alone, name the "
         f"architecture, as in `resnet50 --weights {path}`. If it is Ultralytics', or an engine or "
@@ -80,7 +80,7 @@ def load_torch_file(request: ModelRequest) -> Pretrained:
 def _from_program(
     name: str,
     program: torch.export.ExportedProgram,
-    flags: PreprocessingOptions,
+    options: PreprocessingOptions,
     output: str | None,
 ) -> Pretrained:
     names = program.graph_signature.user_inputs
@@ -89,20 +89,20 @@ def _from_program(
         raise DfbnetError(f"{name} must take one batch of images, and nothing else")
     batch, channels, height, width = (n if isinstance(n, int) else None for n in inputs[0].shape)
     if batch or channels not in (1, 3):
-        # Its batch size is written into its steps, and `describe_onnx` knows how to free it.
+        # Its batch size is written into its steps, and `describe_onnx` can make it dynamic.
         exported = torch.onnx.export(program, opset_version=OPSET, verbose=False)
         assert exported is not None
-        return describe_onnx(name, OnnxGraph.of(exported.model_proto), flags, output)
-    preprocessing, questions = flags.over_file(name, (channels, height, width))
+        return describe_onnx(name, OnnxGraph.of(exported.model_proto), options, output)
+    preprocessing, questions = options.over_file(name, (channels, height, width))
     return _with_one_output(name, _Exported(program.module()), preprocessing, questions, output)
 
 
 def _from_script(
-    name: str, script: Any, flags: PreprocessingOptions, output: str | None, declared: Declared
+    name: str, script: Any, options: PreprocessingOptions, output: str | None, declared: Declared
 ) -> Pretrained:
     """`torch.export` cannot read TorchScript, and the older ONNX exporter can."""
     shape = (1 if takes_grey(script) else None, None, None)
-    preprocessing, questions = flags.over_file(name, shape, declared.preprocessing)
+    preprocessing, questions = options.over_file(name, shape, declared.preprocessing)
     # One image, since a trace may have that number written into it.
     example, file = torch.zeros(1, preprocessing.shape[2], *preprocessing.cut), io.BytesIO()
     with silenced_tracers():
@@ -145,7 +145,7 @@ def _with_one_output(
         lambda step: step.name().startswith(("Addmm", "Mm", "Bmm", "Convolution")),
     )
     outputs = [
-        Output(
+        ModelOutput(
             key,
             tuple(item.shape[1:]) if item.is_floating_point() else None,
             item.detach().flatten()[: item.shape[1:].numel()].float().numpy(),

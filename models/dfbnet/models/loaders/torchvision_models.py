@@ -17,8 +17,8 @@ from dfbnet.models.loaders.weights import read_weights
 # Without the heads that only training uses.
 _INCEPTION = {"aux_logits": False, "init_weights": False}
 _TRANSFORM_INPUT = Question(
-    "Its `transform_input`: torchvision turns that on if training starts from the published "
-    "weights, and otherwise off. Pass --transform-input or --no-transform-input",
+    "`transform_input`: torchvision turns it on only if training starts from the published "
+    "weights. Pass --transform-input or --no-transform-input",
     {"transform_input": True},
 )
 
@@ -48,8 +48,8 @@ def load_torchvision(request: ModelRequest) -> Pretrained:
     model = Pretrained(request.name, network.eval(), request.preprocessing.over(**published))
     if request.weights is None:
         return replace(model, labels=imagenet_labels()[0], activations=("softmax",))
-    is_open = is_inception and request.transform_input is None
-    return replace(model, is_fine_tuned=True, questions=(_TRANSFORM_INPUT,) * is_open)
+    must_ask = is_inception and request.transform_input is None
+    return replace(model, is_fine_tuned=True, questions=(_TRANSFORM_INPUT,) * must_ask)
 
 
 def _preprocessing(name: str) -> dict[str, Any]:

@@ -15,7 +15,7 @@ _ACTIVATIONS: dict[str | None, tuple[Activation, ...]] = {
 
 
 def labels_of(config: Mapping[str, Any], place: object) -> tuple[tuple[str, ...], str]:
-    """The labels; or none, and the obstacle."""
+    """The labels; or none, and the reason."""
     given = config.get("id2label") or dict(enumerate(config.get("label_names") or ()))
     names = {int(number): str(name) for number, name in given.items()}
     if sorted(names) == list(range(len(names))):

@@ -41,10 +41,8 @@ def load_transformers(request: ModelRequest) -> Pretrained:
 def with_processor(request: ModelRequest, network: Any, place: str) -> Pretrained:
     """`place` is the folder or the name on the hub that has its image processor."""
     processor = load_processor(place, is_grey=getattr(network.config, "num_channels", 3) == 1)
-    preprocessing, name = (
-        request.preprocessing.over(**processor.fields),
-        Path(request.name).resolve().name,
-    )
+    preprocessing = request.preprocessing.over(**processor.fields)
+    name = Path(request.name).resolve().name
     if request.prompts:
         tokenizer = import_transformers(place).AutoTokenizer.from_pretrained(
             place, trust_remote_code=False
@@ -57,8 +55,8 @@ def with_processor(request: ModelRequest, network: Any, place: str) -> Pretraine
 
 def describe_transformers(name: str, network: Any, preprocessing: Preprocessing) -> Pretrained:
     config = network.config
-    said = {"id2label": config.id2label, "problem_type": config.problem_type}
-    labels, no_labels_reason = labels_of(said, name)
+    stated = {"id2label": config.id2label, "problem_type": config.problem_type}
+    labels, no_labels_reason = labels_of(stated, name)
     any_size = {}
     if "interpolate_pos_encoding" in inspect.signature(network.forward).parameters:
         any_size["interpolate_pos_encoding"] = True
@@ -69,6 +67,6 @@ def describe_transformers(name: str, network: Any, preprocessing: Preprocessing)
         preprocessing,
         labels,
         at_size=lambda _: OneOutput(network, "logits", **any_size),
-        activations=activations_of(said),
+        activations=activations_of(stated),
         no_labels_reason=no_labels_reason,
     )

@@ -1,4 +1,4 @@
-"""Reading a user's weights, as training scripts save them."""
+"""Reads a user's weights, as training scripts save them."""
 
 import logging
 import pickle
@@ -32,7 +32,7 @@ class MisfitError(DfbnetError):
 @dataclass(frozen=True)
 class Weights:
     tensors: dict[str, Tensor]
-    # They may still hold both kinds, under two prefixes.
+    # The tensors may still hold both EMA and plain weights, under two prefixes.
     prefer_ema: bool
 
 
@@ -76,7 +76,7 @@ class _Inert:
 
 
 def _unpickle(path: Path) -> Any:
-    """Extras, such as a NumPy metric, a `Path` or the script's arguments, are passed over."""
+    """Extras, such as a NumPy metric, a `Path` or the script's arguments, are ignored."""
     # The format before PyTorch 1.6 cannot be asked what it names.
     names = ["argparse.Namespace"]
     if zipfile.is_zipfile(path):

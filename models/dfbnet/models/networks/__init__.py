@@ -1,1 +1,1 @@
-"""The branchy ResNets and DenseNets that `train` builds."""
+"""The early-exit ResNets and DenseNets that `train` builds."""

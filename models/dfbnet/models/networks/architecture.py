@@ -1,4 +1,4 @@
-"""The shape of a branchy ResNet or DenseNet, as a checkpoint stores it."""
+"""The shape of an early-exit ResNet or DenseNet, as a checkpoint stores it."""
 
 from typing import Literal, Self
 

@@ -31,7 +31,7 @@ class Normalise(nn.Module):
 
 
 class BranchyNetwork(nn.Module):
-    """`heads[s]` turns the output of `stages[s]` into logits. The last head is the main one."""
+    """`heads[s]` turns the output of `stages[s]` into logits. The last is the full model's."""
 
     def __init__(
         self, stages: Sequence[nn.Module], heads: Sequence[nn.Module], preprocessing: Preprocessing
@@ -51,7 +51,7 @@ class BranchyNetwork(nn.Module):
         return logits
 
     def path(self, exit_index: int) -> nn.Sequential:
-        """Pixels to the logits of one exit, past no other. `path(-1)` is the full model."""
+        """From pixels to one exit's logits, without the others. `path(-1)` is the full model."""
         last = range(len(self.heads))[exit_index]
         return nn.Sequential(self.normalise, *list(self.stages)[: last + 1], self.heads[last])
 

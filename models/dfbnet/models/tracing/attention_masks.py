@@ -1,4 +1,4 @@
-"""Removing attention masks that hide nothing.
+"""Removes attention masks that hide nothing.
 
 transformers makes one whenever it is traced. It would keep the back ends from their fast attention,
 and, as every block reads it, the network from being cut between blocks.

@@ -1,4 +1,4 @@
-"""Any `nn.Module` from one tensor to another, to a `Program` that computes the same."""
+"""Traces any `nn.Module` with one input and one output into a `Program`."""
 
 import math
 from typing import Any
@@ -43,7 +43,7 @@ def capture(module: nn.Module, example: Tensor, name: str) -> Interpreter:
         raise DfbnetError(f"{name} cannot be traced: {first_line(error)}") from error
     if not (result - expected[:1]).abs().max() <= 1e-3 * max(1.0, float(expected.abs().max())):
         raise DfbnetError(
-            f"{name} gives another result once traced; it must be finite, free of chance, and the "
+            f"{name} gives another result once traced; it must be finite, deterministic, and the "
             "same for an image whatever else is in the batch"
         )
     return captured

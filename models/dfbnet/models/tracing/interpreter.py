@@ -57,7 +57,7 @@ class Interpreter(nn.Module):
 
 
 def onnx_calls(network: nn.Module) -> list[onnx_operator.OnnxCall]:
-    """Each place where it runs a user's ONNX graph."""
+    """Each place where the network runs a user's ONNX graph."""
     return [
         onnx_operator.OnnxCall(*_decode(step.args[1:], dict(part.named_buffers()), Tensor()))
         for part in network.modules()

@@ -1,7 +1,7 @@
 """Keeps float32 where a traced network asks for it, when the rest of it runs in fp16.
 
 A network is traced in fp32, where `x.float()` and the later `.to(x.dtype)` look the same. So both
-are kept as casts to float32, and a value comes down again where a product meets it with fp16.
+are kept as casts to float32, and a value returns to fp16 where a product mixes it with fp16.
 """
 
 from typing import Any

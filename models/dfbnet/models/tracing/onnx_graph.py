@@ -15,7 +15,7 @@ from onnx.external_data_helper import ExternalDataInfo, _get_all_tensors, uses_e
 
 from dfbnet.engines.errors import DfbnetError
 
-# The rest of protobuf's 2 GB is room for the nodes and the metadata.
+# The rest of protobuf's 2 GB is left for the nodes and the metadata.
 MAX_FILE_BYTES = onnx.checker.MAXIMUM_PROTOBUF - 2**26
 # Smaller tensors stay in the graph, where shape inference can read them.
 _SMALLEST_APART = 1024
@@ -32,7 +32,7 @@ class OnnxGraph:
 
     @classmethod
     def of(cls, model: onnx.ModelProto) -> Self:
-        """It takes over `model`, which holds all its weights."""
+        """Takes ownership of `model`, which must hold all its weights."""
         tensors = model.graph.initializer
         if sum(map(_most_bytes, tensors)) <= MAX_FILE_BYTES:
             return cls(model)
@@ -62,11 +62,11 @@ class OnnxGraph:
         return graph
 
     def copy(self) -> Self:
-        """It shares the weights."""
+        """The copy shares the weights."""
         return type(self)(onnx.load_model_from_string(self.model.SerializeToString()), self.weights)
 
     def take_in_weights(self) -> onnx.ModelProto:
-        """Its model, which may then be too large to serialise."""
+        """Moves the weights into the model, which may then be too large to serialise."""
         for tensor in self._external():
             assert self.weights is not None
             place = ExternalDataInfo(tensor)
@@ -99,7 +99,7 @@ def is_quantised(node: onnx.NodeProto) -> bool:
 
 
 def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    """With those in the bodies of loops and branches."""
+    """The graph's nodes, including those in the bodies of loops and branches."""
     for node in graph.node:
         yield node
         for attribute in node.attribute:

@@ -1,7 +1,7 @@
 """A user's ONNX graph, as one operator of a program.
 
 PyTorch runs it through ONNX Runtime. An export leaves a placeholder, where `export/user_onnx.py`
-puts the graph's own nodes. So the graph is never translated, and stays the user's very model.
+puts the graph's own nodes. So the graph is never translated, and stays exactly the user's model.
 """
 
 import copy

@@ -1,4 +1,4 @@
-"""Bringing a graph to a later opset, whatever ONNX Runtime lets it hold beyond the standard."""
+"""Converts a graph to a later opset, even if it has operators that only ONNX Runtime knows."""
 
 import numpy as np
 import onnx
@@ -6,7 +6,7 @@ from onnx import helper, numpy_helper, version_converter
 
 from dfbnet.models.tracing.onnx_graph import all_nodes
 
-# Of every graph that dfbnet writes, unless the user's is later.
+# The opset of every graph that dfbnet writes, unless the user's is later.
 OPSET = 18
 _STANDARD = ("", "ai.onnx")
 _PASSED_OVER = "dfbnet.passed_over"
@@ -17,13 +17,13 @@ def opset_of(model: onnx.ModelProto) -> int:
 
 
 def private_operators(model: onnx.ModelProto) -> list[str]:
-    """Those outside the standard, which only ONNX Runtime can be counted on to have."""
+    """The operators outside the standard, which only ONNX Runtime can be counted on to have."""
     opset = opset_of(model)
     return sorted({node.op_type for node in all_nodes(model.graph) if _is_private(node, opset)})
 
 
 def at_opset(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
-    """It takes over `model`. One of a later opset stays as it is."""
+    """Takes ownership of `model`. A model of a later opset stays as it is."""
     if (own := opset_of(model)) >= opset:
         return model
     _spell_out_image_scalers(model.graph)

@@ -1,4 +1,4 @@
-"""PyTorch's tracers say a great deal about their own internals. Our check of the result counts."""
+"""Silences PyTorch's tracers, which warn about their own internals. We check the result instead."""
 
 import logging
 import warnings

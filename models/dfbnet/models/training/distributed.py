@@ -14,10 +14,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from dfbnet.engines.errors import DfbnetError
 
-Result = TypeVar("Result")
+T = TypeVar("T")
 
 # The others wait while the leader reads every image once, which is long for a large data set.
-_PATIENCE = timedelta(hours=6)
+_TIMEOUT = timedelta(hours=6)
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class TrainingProcesses:
     def is_leader(self) -> bool:
         return self.rank == 0
 
-    def from_leader(self, work: Callable[[], Result]) -> Result:
+    def from_leader(self, work: Callable[[], T]) -> T:
         """The leader does the work, and all get its result or its error."""
         if self.size == 1:
             return work()
@@ -60,7 +60,7 @@ def join_processes() -> Iterator[TrainingProcesses]:
     if not distributed.is_torchelastic_launched():
         yield TrainingProcesses(device)
         return
-    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
+    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
     try:
         processes = TrainingProcesses(device, distributed.get_rank(), distributed.get_world_size())
         if not processes.is_leader:

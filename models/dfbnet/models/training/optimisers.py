@@ -16,8 +16,8 @@ class FilterMuon(Optimizer):
     `torch.optim.Muon` takes only matrices, and works in bfloat16, which most CPUs emulate.
     """
 
-    def __init__(self, filters: Iterable[Tensor], lr: float, momentum: float = 0.6) -> None:
-        super().__init__(filters, {"lr": lr, "momentum": momentum})
+    def __init__(self, filters: Iterable[Tensor], lr: float) -> None:
+        super().__init__(filters, {"lr": lr, "momentum": 0.6})
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:

@@ -7,16 +7,16 @@ from contextlib import contextmanager
 
 import torch
 
-# Of glibc's `mallopt`.
+# Parameters of glibc's `mallopt`.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
-# By default it returns each freed activation to the kernel, and faults it in again.
+# By default glibc returns each freed activation to the kernel, and faults it in again.
 _KEEPING = {_TRIM_THRESHOLD: 2**31 - 1, _MMAP_MAX: 0}
-# Where its own thresholds settle in a process that has large arrays.
+# Where glibc's own thresholds settle in a process that has large arrays.
 _USUAL = {_TRIM_THRESHOLD: 2**26, _MMAP_THRESHOLD: 2**25, _MMAP_MAX: 2**16}
 
 
 def tune_process() -> None:
-    """These last, so only a command may set them."""
+    """These settings last for the whole process, so only a command may call this."""
     torch.backends.cudnn.benchmark = True
     torch.set_flush_denormal(True)
     _set_allocator(_KEEPING)

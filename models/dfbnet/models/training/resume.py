@@ -16,7 +16,7 @@ from dfbnet.engines.errors import DfbnetError
 @dataclass(frozen=True)
 class ResumeFile:
     path: Path
-    # What must not change between the two halves of a run, such as the recipe and the data.
+    # What must not change between the two halves of a run, such as the preset and the data.
     identity: dict[str, str]
 
     def save(self, epochs_done: int, network: nn.Module, optimisers: Sequence[Optimizer]) -> None:

@@ -11,7 +11,7 @@ from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.runtime.task import ONE_LABEL
 from dfbnet.engines.runtime.thresholds import Thresholds, format_thresholds
-from dfbnet.models.checkpoint import Checkpoint, Description, prepare_to_write
+from dfbnet.models.checkpoint import Checkpoint, CheckpointMetadata, prepare_to_write
 from dfbnet.models.dataset import Dataset, load_dataset
 from dfbnet.models.training.distributed import join_processes
 from dfbnet.models.training.presets.preset import Preset
@@ -45,7 +45,7 @@ def train(
     if not processes.is_leader:
         return
 
-    description = Description(
+    description = CheckpointMetadata(
         name=start.description.name if start else f"dfb-{preset.name}",
         labels=training.labels,
         preprocessing=preset.preprocessing,

@@ -11,7 +11,7 @@ from dfbnet.models.networks.network import BranchyNetwork
 def fit_temperatures(network: BranchyNetwork, logits: Tensor, classes: Tensor) -> Tensor:
     """Rescales each exit's last layer, so that its confidence means what it says.
 
-    Label smoothing and distillation both bend it. Returns the rescaled logits.
+    Label smoothing and distillation both distort it. Returns the rescaled logits.
     """
     candidates = torch.logspace(-2, 2, 161, base=2)
     rescaled = []

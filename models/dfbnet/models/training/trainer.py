@@ -1,4 +1,4 @@
-"""Takes a network through the phases and epochs of its recipe."""
+"""Takes a network through the phases and epochs of its preset."""
 
 import logging
 import math
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 class Hardware:
     """How a run uses its machine. None is what suits the device."""
 
-    workers: int | None = None
+    decoders: int | None = None
     mixed_precision: bool | None = None
 
 
@@ -49,9 +49,9 @@ class Trainer:
         self._processes = processes
         self._device = processes.device
         on_gpu = self._device.type == "cuda"
-        # On a CPU, workers would only take cores from the network.
+        # On a CPU, decoder processes would only take cores from the network.
         spare_cores = min(8, usable_cores() // torch.cuda.device_count()) if on_gpu else 0
-        self._workers = spare_cores if hardware.workers is None else hardware.workers
+        self._decoders = spare_cores if hardware.decoders is None else hardware.decoders
         self._precision = MixedPrecision(self._device, hardware.mixed_precision)
 
         self._steps = math.ceil(len(training) / preset.batch_size)
@@ -90,7 +90,7 @@ class Trainer:
                 if self._processes.is_leader:
                     progress.save(epoch + 1, self.network, optimisers)
                     self._report(phase, epoch)
-            # Its hooks on the weights must be gone before the next phase sets its own.
+            # DDP's hooks on the weights must be gone before the next phase sets its own.
             del objective
             first += phase.epochs
 
@@ -99,7 +99,7 @@ class Trainer:
         """Of shape (exits, images, classes)."""
         self.network.eval()
         rows = torch.arange(len(self._held_out)).split(self._share_of_batch)
-        batches = self._held_out.images.batches(rows, self._workers, self._device.type == "cuda")
+        batches = self._held_out.images.batches(rows, self._decoders, self._device.type == "cuda")
         logits = [torch.stack(self.network(batch.to(self._device))).cpu() for batch in batches]
         return torch.cat(logits, dim=1)
 
@@ -132,7 +132,7 @@ class Trainer:
         # What is frozen keeps its batch-norm statistics too.
         self.network.eval()
         self._trained_in(phase).train()
-        loaded = self._training.images.batches(batches, self._workers, self._device.type == "cuda")
+        loaded = self._training.images.batches(batches, self._decoders, self._device.type == "cuda")
         title = f"Epoch {epoch + 1}/{self._preset.epochs}"
 
         def loss_on(rows: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Possible exits, with a file for each kind. `kind.py` has the interface that they share.
 
-A *body* is a network that gives features, a *head* turns those into logits, and the two make a
-*candidate*. `heads.py` and `distillation.py` fit and train them, whatever their kind.
+A *body* is a backbone that gives features, a *head* turns those into logits, and the two make a
+*candidate*. `heads.py` and `distillation.py` fit and train candidates of any kind.
 """
 
 from dfbnet.export.optimizer.candidates.copies import Copies

@@ -1,4 +1,4 @@
-"""Making a body of a whole classifier: another input size in front, and its head taken off."""
+"""Makes a body of a whole classifier, by adapting its input and removing its head."""
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from dfbnet.models.loaders.pretrained import Pretrained
 from dfbnet.models.tracing.capture import capture
 from dfbnet.models.tracing.interpreter import Interpreter
 
-# Cut from each side at a lower resolution, which keeps objects nearer to the size that was learnt.
+# Cropped from each side at a lower resolution, to keep objects nearer to their size in training.
 _MARGIN = 1 / 14
 
 
@@ -61,12 +61,12 @@ def smaller(size: tuple[int, int], share: float) -> tuple[int, int]:
     return size if share == 1 else (height, width)
 
 
-def at_size(teacher: Teacher, source: Pretrained, size: tuple[int, int]) -> Interpreter:
-    network = source.network
-    if source.at_size and size != source.preprocessing.cut:
-        network = source.at_size(size)
-    view = InputAdapter(teacher.preprocessing, source.preprocessing, size)
-    return capture(nn.Sequential(view, network), teacher.example, source.name)
+def at_size(teacher: Teacher, pretrained: Pretrained, size: tuple[int, int]) -> Interpreter:
+    network = pretrained.network
+    if pretrained.at_size and size != pretrained.preprocessing.cut:
+        network = pretrained.at_size(size)
+    view = InputAdapter(teacher.preprocessing, pretrained.preprocessing, size)
+    return capture(nn.Sequential(view, network), teacher.example, pretrained.name)
 
 
 @torch.no_grad()
@@ -83,7 +83,7 @@ def split_off_head(teacher: Teacher, network: Interpreter) -> tuple[Interpreter,
     features, classifier = network.part(0, last), network.part(last)
     if not fits:
         return features, None
-    # An affine map is given by what it does to nothing and to each unit vector.
+    # An affine map is given by what it does to zero and to each unit vector.
     width = features(teacher.example).shape[1]
     head = nn.utils.skip_init(nn.Linear, width, teacher.classes).requires_grad_(False)
     head.bias.copy_(classifier(torch.zeros(1, width))[0])

@@ -1,7 +1,7 @@
 """Cheap copies of the model itself: in int8, and at lower resolutions.
 
 What a small network leaves is mostly the images on which the model is in doubt. No other network
-can foresee those answers, but a copy shares the doubt.
+can predict those answers, but a copy shares the doubt.
 """
 
 import logging
@@ -14,14 +14,14 @@ from dfbnet.models.tracing.interpreter import onnx_calls
 
 log = logging.getLogger(__name__)
 
-# Of the model's own size. All but the first only stand in for a small network, as a first exit.
+# As shares of the model's input size. All but the first are tried only without small networks.
 _RESOLUTIONS = (5 / 7, 4 / 7, 3 / 7)
 
 
 class Copies(Kind):
     def frozen_bodies(self) -> Iterator[PricedBody]:
         context, teacher, int8_pays = self.context, self.context.teacher, False
-        # One that came quantised has nothing to gain, and the quantiser takes at most 2 GB.
+        # A quantised model has nothing to gain, and the quantiser takes at most 2 GB.
         graphs = (item.graph() for item in onnx_calls(teacher.network))
         if context.offers_int8 and not any(g.is_quantised or g.weights is not None for g in graphs):
             parts = split_off_head(teacher, teacher.network)

@@ -1,8 +1,8 @@
-"""Training every layer of a branch to follow the full model, for as long as the budget allows.
+"""Trains every layer of a branch to follow the full model, for as long as the budget allows.
 
 With little time, a branch sees slight crops of the images, and learns the stored outputs for the
-whole ones. With time to spare, as on a GPU, the model scores each view afresh. Views can then be
-bolder, and training can go on far longer without learning the sample by heart (Beyer et al., 2022).
+whole ones. With time to spare, as on a GPU, the model scores each view afresh. Crops can then be
+stronger, and training can go on far longer without overfitting (Beyer et al., 2022).
 """
 
 import logging
@@ -33,11 +33,11 @@ log = logging.getLogger(__name__)
 
 _BATCH = 32
 _WARM_UP = 0.1
-# Of an image's sides: for stored outputs, and for views that the model scores.
-_SLIGHT_CROP, _BOLD_CROP = 0.8, 0.5
-# Times `--epochs`, where the model scores the views.
+# The least share of an image's sides: for stored outputs, and for views that the model scores.
+_SLIGHT_CROP, _STRONG_CROP = 0.8, 0.5
+# `--epochs` is multiplied by this where the model scores the views.
 _PATIENCE = 25
-# A branch that starts from nothing is hopeless with fewer.
+# A branch that is trained from scratch is hopeless with fewer.
 _FEWEST_VIEWS = 20_000
 
 
@@ -50,7 +50,7 @@ def distil(
     share_of_time: float,
     trunk_work: float = 0,
 ) -> Iterator[Candidate]:
-    """One, unless there is no time for it or it diverges. It changes the weights of `body`."""
+    """Trains `body` in place, and yields it, unless there is no time or training diverges."""
     budget, name = context.budget, f"{body.description}, {method}"
     seconds, views = share_of_time * budget.seconds, budget.epochs * len(split.training)
     # Each view runs the trunk up to the fork, and PyTorch is no faster at that than a back end.
@@ -81,7 +81,7 @@ class _Trainer:
         self._context, self._targets, self._student = context, targets, student
         self._device = teacher.device
         self._precision = MixedPrecision(self._device)
-        # Of all images: one batch's own mean would cancel the weight of a rare flag in it.
+        # Over all images: one batch's own mean would cancel the weight of a rare flag in it.
         self._mean_weight = targets.weights().mean().item()
         self._normalise = Normalise(teacher.preprocessing).to(self._device)
         self._trunk = teacher.network.part(0, fork).to(self._device)
@@ -91,7 +91,7 @@ class _Trainer:
             self._embeddings = torch.cat([rows.bfloat16() for rows in chunks])
 
     def run(self, optimisers: Sequence[Optimizer], deadline: float, name: str) -> None:
-        """The schedule follows the clock or the passes, whichever would run out first."""
+        """The schedule follows the clock or the epochs, whichever would run out first."""
         most, batches = self._context.budget.epochs * len(self._targets), self._batches()
         with self._model_if_there_is_time(most, deadline) as model:
             most *= _PATIENCE if model else 1
@@ -110,7 +110,7 @@ class _Trainer:
         log.info("Trained %s on %d views of %d images%s", name, views, len(self._targets), scored)
 
     def _batches(self) -> Iterator[Tensor]:
-        """Rows of the targets, without end. A batch is filled from the next pass if need be."""
+        """Rows of the targets, without end. A batch is filled from the next epoch if need be."""
         count = len(self._targets)
         size, order = min(_BATCH, count), torch.empty(0, dtype=torch.long)
         while True:
@@ -122,7 +122,7 @@ class _Trainer:
     def _loss(self, rows: Tensor, model: Workspace | None) -> Tensor:
         device, scorer, wanted = self._device, self._context.scorer, self._targets[rows]
         pixels = torch.from_numpy(scorer.runner.pixels.read(wanted.images)).to(device)
-        views = random_pixel_views(pixels, _BOLD_CROP if model else _SLIGHT_CROP)
+        views = random_pixel_views(pixels, _STRONG_CROP if model else _SLIGHT_CROP)
         logits = wanted.logits.to(device)
         embeddings = None if self._embeddings is None else self._embeddings[rows].to(device)
         if model:
@@ -135,7 +135,7 @@ class _Trainer:
         return self._student.loss(self._features(views), wanted, importance, embeddings)
 
     def _features(self, views: Tensor) -> Tensor:
-        """Only these are in mixed precision. The head and the loss cost little in fp32."""
+        """Only this part runs in mixed precision. The head and the loss cost little in fp32."""
         try:
             with self._precision.autocast():
                 features: Tensor = self._student.body(self._trunk(self._normalise(views)))
@@ -151,7 +151,7 @@ class _Trainer:
     def _model_if_there_is_time(
         self, views: int, deadline: float
     ) -> AbstractContextManager[Workspace | None]:
-        """If it could score as many views as would be seen without it, in half the time."""
+        """Opens the full model if it could score `views` in half of the time that is left."""
         scorer = self._context.scorer
         if views * scorer.seconds_per_image > (deadline - monotonic()) / 2:
             return nullcontext()
@@ -159,5 +159,5 @@ class _Trainer:
 
 
 def _where_finite(of_views: Tensor, stored: Tensor) -> Tensor:
-    """In fp16 the model may overflow on a view. The whole image's row then stands in."""
+    """In fp16 the model may overflow on a view. The whole image's output is used then."""
     return torch.where(of_views.isfinite().all(dim=1, keepdim=True), of_views, stored)

@@ -1,7 +1,7 @@
 """The heads that compete for a body: its own, and those that are fitted to the full model.
 
 A fitted head is a correction to the body's own, where there is one that knows these classes. It
-must do clearly better on held-out images to be taken, so no body leaves worse than it came.
+is chosen only if it is clearly better on held-out images, so fitting makes no body worse.
 """
 
 import copy
@@ -21,7 +21,7 @@ from dfbnet.export.optimizer.candidates.regression import (
     Affine,
     Components,
     Fit,
-    Rows,
+    FitData,
     cross_entropy,
     ridge,
 )
@@ -44,11 +44,11 @@ def with_best_head(priced: PricedBody, targets: Targets) -> Candidate:
     prior, found = None, []
     if own := with_own_head(priced, targets):
         found.append(own)
-        # Of very many tags, even the model's own copy seldom gets the whole set right.
+        # With very many tags, even the model's own copy seldom gets the whole set right.
         is_own_tagger = targets.task.spec.is_multi_label and not priced.body.small_network
         if is_own_tagger or own.disagreement < _KNOWS_THE_CLASSES:
-            # Not as sharp as its gate wants it. A fit would have to undo that, and would undo
-            # more from all the images than from the folds that its scores are judged by.
+            # The prior is unbiased, and not sharpened for its gate. A fit would have to undo the
+            # sharpening, and would undo more of it on all the images than on the folds.
             everywhere = own.predictions.unbiased_on(np.arange(len(targets)))
             is_sharpened = not isinstance(targets.task, Tagging)
             prior = (with_answers(own, everywhere, targets.task) if is_sharpened else own).head()
@@ -78,7 +78,7 @@ def with_head(
 
 
 def with_answers(candidate: Candidate, answers: BranchAnswers, task: Task) -> Candidate:
-    """With its head at the scale of `answers`."""
+    """The candidate, with its head at the scale of `answers`."""
     scale = answers.inverse_temperature / candidate.predictions.inverse_temperature
 
     def head(images: int | None = None) -> nn.Module:
@@ -106,12 +106,12 @@ class _HeadProblem:
         if prior is not None:
             chunks = self._features.split(_ROWS)
             offsets = torch.cat([targets.in_columns(prior(rows)) for rows in chunks])
-        self._rows = Rows(targets, self._components(self._features), offsets)
+        self._data = FitData(targets, self._components(self._features), offsets)
         self._folds = torch.arange(len(targets)).tensor_split(FOLDS)
         self._fitted: dict[Fit, list[Affine]] = {}
 
     def candidates(self) -> Iterator[Candidate]:
-        """The two methods err in other places, so their mean is often better than either."""
+        """The two methods err on different images, so their mean is often better than either."""
         by_ridge, best = self._best_of("a head by ridge regression", _RIDGES)
         yield best
         images, columns = self._targets.logits.shape
@@ -123,7 +123,7 @@ class _HeadProblem:
         yield self._candidate("a head by ridge and cross-entropy", [by_ridge, by_cross_entropy])
 
     def head(self, fits: Sequence[Fit]) -> nn.Module:
-        reduced = self._for_classes(Affine.mean([fit(self._rows) for fit in fits]))
+        reduced = self._for_classes(Affine.mean([fit(self._data) for fit in fits]))
         head = self._components.followed_by(reduced).as_layer()
         if isinstance(self._prior, nn.Linear):
             head.weight.add_(self._prior.weight)
@@ -152,13 +152,13 @@ class _HeadProblem:
         for held_out, *own in zip(self._folds, *map(self._by_fold, fits), strict=True):
             head = self._for_classes(Affine.mean(own))
             for rows in held_out.split(_ROWS):
-                logits = head(self._rows.features[rows])
+                logits = head(self._data.features[rows])
                 yield logits if self._prior is None else logits + self._prior(self._features[rows])
 
     def _by_fold(self, fit: Fit) -> list[Affine]:
         if fit not in self._fitted:
             others = ([*self._folds[:n], *self._folds[n + 1 :]] for n in range(FOLDS))
-            self._fitted[fit] = [fit(self._rows[torch.cat(folds)]) for folds in others]
+            self._fitted[fit] = [fit(self._data[torch.cat(folds)]) for folds in others]
         return self._fitted[fit]
 
     def _for_classes(self, by_column: Affine) -> Affine:

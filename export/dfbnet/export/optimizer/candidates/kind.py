@@ -39,7 +39,7 @@ class Body:
     # The full model's steps before the fork. 0 is the pixels.
     fork: int = 0
     int8: bool = False
-    # The name and input height of a network from elsewhere. Any other body is made of the model.
+    # The name and input height of a small pretrained network. Any other body is made of the model.
     small_network: str | None = None
     size: int | None = None
     is_the_whole_model: bool = False
@@ -64,7 +64,7 @@ class PricedBody:
 
 class Head(Protocol):
     def __call__(self, images: int | None = None, /) -> nn.Module:
-        """Fitted to all the targets, or to the first so many."""
+        """Fitted to all the targets, or to the first `images` of them."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +74,7 @@ class Candidate:
     method: str
     # Fitting to all the images is put off until a candidate is kept.
     head: Head
-    # No image had shaped the head that scored it.
+    # Held out: no image was used to fit the head that scored it.
     predictions: BranchAnswers
     is_fitted: bool = True
 
@@ -122,12 +122,12 @@ class Context:
         return PricedBody(body, outputs, cost * share, cost * (1 - share), profile, graph)
 
     def price_if_it_runs(self, *bodies: Body) -> Iterator[PricedBody]:
-        """For bodies of our own devising, whose failure is no reason to give up the others."""
+        """For bodies that the user did not ask for: one that fails is skipped."""
         for body in bodies:
             try:
                 yield self.price(body)
             except DfbnetError as error:
-                # That is no fault of this body, and the plan would be the worse without it.
+                # A full GPU is no fault of this body, and the plan would be worse without it.
                 if is_out_of_gpu_memory(error):
                     raise
                 log.warning("Not trying %s: %s", body.description, error)
@@ -135,10 +135,10 @@ class Context:
 
 @dataclass(frozen=True)
 class TrainingSplit:
-    """What a branch is trained on, and judged on."""
+    """What a branch is trained on, and evaluated on."""
 
     training: Targets
-    # The frozen candidates have been judged on these too. They are the last of their targets.
+    # The frozen candidates were evaluated on these too, as the last of their targets.
     held_out: Targets
 
 
@@ -155,9 +155,9 @@ class Kind:
     def trained_branches(
         self, split: TrainingSplit, best: Sequence[Candidate]
     ) -> Iterable[Candidate]:
-        """Rivals that take training, once the `best` frozen candidates are known."""
+        """Candidates that need training, once the `best` frozen candidates are known."""
         return ()
 
     def needs_many_images(self) -> bool:
-        """Whether it would train even if no frozen body gains by a fitted head."""
+        """Whether this kind would train even if no frozen body gains by a fitted head."""
         return False

@@ -29,7 +29,7 @@ _WIDEST_FIRST = (64, 32, 16)
 _BUDGET = 0.1
 _LARGEST_MAP = 28
 _LEARNING_RATE = 0.03
-# Of the time for training.
+# As a share of the time for training.
 _BESIDE_A_SMALL_NETWORK = 0.1
 
 
@@ -56,7 +56,7 @@ class NewBranches(Kind):
 
     def _forks(self) -> list[Fork]:
         context = self.context
-        # With fewer, a branch that starts from nothing is no match for a pretrained one.
+        # With fewer, a branch trained from scratch is no match for a pretrained one.
         if context.small_networks and context.share.images < MANY_IMAGES:
             return []
         return list(context.scorer.pooled_features)
@@ -64,7 +64,7 @@ class NewBranches(Kind):
 
 @torch.no_grad()
 def _untrained(teacher: Teacher, fork: Fork) -> nn.Sequential:
-    """The widest within the budget."""
+    """The widest branch within the budget."""
     features = teacher.network.part(0, fork.steps)(teacher.example)
     budget = _BUDGET * teacher.multiply_adds
     for width in _WIDEST_FIRST:

@@ -1,6 +1,6 @@
-"""Giving a head the means of a network's inner layers, beside its last.
+"""Gives a head the means of a network's inner layers, beside its last.
 
-The last layer keeps what ImageNet's classes needed. Other classes often turn on colour and texture,
+The last layer keeps what ImageNet's classes needed. Other classes often need colour and texture,
 which the inner layers still have, and which cost next to nothing to pool.
 """
 
@@ -32,7 +32,7 @@ def with_pooled_layers(network: Interpreter, example: Tensor) -> Interpreter:
         if isinstance(value, Tensor) and value.ndim in _POOLED and len(value) == len(example):
             shapes[name] = value.shape
 
-    room = WIDEST - network(example, note).shape[1]
+    capacity = WIDEST - network(example, note).shape[1]
     layers = [
         (step.name, axes, shape[-1] if axes == [1] else shape[1])
         for step in program.steps
@@ -43,8 +43,8 @@ def with_pooled_layers(network: Interpreter, example: Tensor) -> Interpreter:
     means = []
     places = {round(depth * (len(layers) - 1)) for depth in _DEPTHS.tolist() if layers}
     for name, axes, width in (layers[place] for place in sorted(places)):
-        if width <= room:
-            room -= width
+        if width <= capacity:
+            capacity -= width
             arguments: Any = [{"value": name}, axes]
             means.append(
                 OperatorCall(name=f"{name}_mean", operator="aten.mean.dim", args=arguments)

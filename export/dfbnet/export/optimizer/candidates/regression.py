@@ -1,4 +1,4 @@
-"""Fitting a linear map from a body's features to the full model's logits."""
+"""Fits a linear map from a body's features to the full model's logits."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from dfbnet.export.optimizer.targets import Targets
 # The most features that a head is fitted to, and the most directions of them that it may use.
 WIDEST, _COMPONENTS = 4096, 1024
 _ITERATIONS = 25
-# Of the cross-entropy near its minimum, where most images are settled.
+# The cross-entropy's, near its minimum, where most images are classified with confidence.
 _TYPICAL_CURVATURE = 0.03
 
 
@@ -41,13 +41,13 @@ class Affine:
 
 
 class Components(Affine):
-    """To the principal components of the standardised features. Fits are far quicker in those."""
+    """PCA of the standardised features. Fits are far quicker on the components."""
 
     @classmethod
     def of(cls, features: Tensor) -> Self:
         mean, spread = mean_and_spread(features)
         standard = (features - mean) / spread
-        # Of the two Gram matrices, the smaller.
+        # The smaller of the two Gram matrices.
         is_wide = len(standard) < standard.shape[1]
         gram = standard @ standard.T if is_wide else standard.T @ standard
         energy, axes = (part[..., -_COMPONENTS:] for part in torch.linalg.eigh(gram))
@@ -64,7 +64,7 @@ def mean_and_spread(features: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @dataclass(frozen=True)
-class Rows:
+class FitData:
     """What one fit learns from."""
 
     targets: Targets
@@ -76,27 +76,27 @@ class Rows:
         return type(self)(self.targets[rows], self.features[rows], self.offsets[rows])
 
 
-Fit: TypeAlias = Callable[[Rows], Affine]
+Fit: TypeAlias = Callable[[FitData], Affine]
 
 
-def ridge(rows: Rows, penalty: float) -> Affine:
-    residuals = rows.targets.logits - rows.offsets
-    if not rows.targets.task.spec.has_sigmoids:
+def ridge(data: FitData, penalty: float) -> Affine:
+    residuals = data.targets.logits - data.offsets
+    if not data.targets.task.spec.has_sigmoids:
         # Softmax ignores what all classes share.
         residuals = residuals - residuals.mean(dim=1, keepdim=True)
-    shares = rows.targets.importance() / len(residuals)
-    centred = rows.features - (centre := shares @ rows.features)
+    shares = data.targets.importance() / len(residuals)
+    centred = data.features - (centre := shares @ data.features)
     gram = (weighted := centred.T * shares) @ centred
     gram.diagonal().add_(penalty)
     weight = torch.linalg.solve(gram, weighted @ residuals)
     return Affine(weight, shares @ residuals - centre @ weight)
 
 
-def cross_entropy(rows: Rows, penalty: float) -> Affine:
-    targets, importance = rows.targets, rows.targets.importance()
+def cross_entropy(data: FitData, penalty: float) -> Affine:
+    targets, importance = data.targets, data.targets.importance()
     images, columns = targets.logits.shape
     # The components are uncorrelated, so these scales give each about the same curvature.
-    scales = (_TYPICAL_CURVATURE * rows.features.var(dim=0) + penalty / images).rsqrt()[:, None]
+    scales = (_TYPICAL_CURVATURE * data.features.var(dim=0) + penalty / images).rsqrt()[:, None]
     unscaled = torch.zeros(len(scales), columns, requires_grad=True)
     bias = torch.zeros(columns, requires_grad=True)
     optimiser = torch.optim.LBFGS(
@@ -106,7 +106,7 @@ def cross_entropy(rows: Rows, penalty: float) -> Affine:
     def loss() -> Tensor:
         optimiser.zero_grad()
         weight = unscaled * scales
-        logits = rows.offsets + rows.features @ weight + bias
+        logits = data.offsets + data.features @ weight + bias
         total = importance @ targets.cross_entropy(logits, targets.logits)
         total = (total + (penalty * weight.square().sum() + bias.square().sum()) / 2) / images
         total.backward()

@@ -38,21 +38,21 @@ SMALL_NETWORKS = (
     "timm/efficientnet_b0.ra_in1k@1b5383e5f79cc0f7fc067e372f8f26a5fa73f26a",
     "timm/resnet18.a1_in1k@491b427b45c94c7fb0e78b5474cc919aff584bbf",
 )
-# Of a network's own size: 224, 160, 128 and 96 pixels for most.
+# As shares of a network's input size: 224, 160, 128 and 96 pixels for most.
 _RESOLUTIONS = (1, 5 / 7, 4 / 7, 3 / 7)
-# Under these shares of the full model's time, a body is not worth a lower resolution; or int8.
+# Under these shares of the full model's time, a body is not worth a lower resolution, or int8.
 _SMALL_ENOUGH, _CHEAP_ENOUGH = 0.055, 0.1
-# A share of each tensor's size, as folded batch norms leave those far apart.
+# Relative to each tensor's RMS, which folded batch norms leave far apart.
 _LEARNING_RATE = 3e-3
-# The first layers find edges and colours in any photos, and would take a third of the time.
+# The first layers find edges and colours in any images, and would take a third of the time.
 _LEFT_FROZEN = 0.1
 
 
 class SmallNetworks(Kind):
     def frozen_bodies(self) -> Iterator[PricedBody]:
-        for source in self.context.small_networks:
-            sizes = (smaller(source.preprocessing.cut, share) for share in _RESOLUTIONS)
-            yield from self._first_that_may_pay(source, list(dict.fromkeys(sizes)))
+        for pretrained in self.context.small_networks:
+            sizes = (smaller(pretrained.preprocessing.cut, share) for share in _RESOLUTIONS)
+            yield from self._first_that_may_pay(pretrained, list(dict.fromkeys(sizes)))
 
     def needs_many_images(self) -> bool:
         return self.context.share.images >= MANY_IMAGES
@@ -78,19 +78,19 @@ class SmallNetworks(Kind):
     def _student(
         self, frozen: Candidate, network: nn.Module, split: TrainingSplit
     ) -> tuple[Student, list[Optimizer]]:
-        # It must learn nothing from the images that will judge it.
+        # The head must learn nothing from the held-out images.
         head = frozen.head(len(frozen.predictions) - len(split.held_out))
         student = Student.of_frozen(self.context, network, head, frozen.priced, split)
         groups = [{"params": [w.requires_grad_()], "lr_scale": _rms(w)} for w in _tunable(student)]
         return student, [Adam(groups, _LEARNING_RATE, betas=(0.9, 0.99), fused=True)]
 
     def _first_that_may_pay(
-        self, source: Pretrained, sizes: Sequence[tuple[int, int]], int8_pays: bool = False
+        self, pretrained: Pretrained, sizes: Sequence[tuple[int, int]], int8_pays: bool = False
     ) -> Iterator[PricedBody]:
-        """Going down in size. It offers the next size, and itself in int8, if it shows promise."""
+        """The largest size that is cheap enough. Its `cheaper` has the next size, and int8."""
         context = self.context
         for place, size in enumerate(sizes, start=1):
-            if not (body := self._at(source, size)):
+            if not (body := self._at(pretrained, size)):
                 return
             priced = [context.price(body)]
             if int8_pays or (
@@ -99,24 +99,24 @@ class SmallNetworks(Kind):
                 priced += context.price_if_it_runs(body.in_int8())
             if (cheapest := min(priced, key=lambda item: item.cost)).cost < TOO_EXPENSIVE:
                 yield replace(
-                    cheapest, cheaper=partial(self._cheaper, cheapest, source, sizes[place:])
+                    cheapest, cheaper=partial(self._cheaper, cheapest, pretrained, sizes[place:])
                 )
                 return
 
     def _cheaper(
-        self, priced: PricedBody, source: Pretrained, sizes: Sequence[tuple[int, int]]
+        self, priced: PricedBody, pretrained: Pretrained, sizes: Sequence[tuple[int, int]]
     ) -> Iterator[PricedBody]:
         if self.context.offers_int8 and not priced.body.int8 and priced.cost >= _CHEAP_ENOUGH:
             yield from self.context.price_if_it_runs(priced.body.in_int8())
         if priced.cost >= _SMALL_ENOUGH:
-            yield from self._first_that_may_pay(source, sizes, priced.body.int8)
+            yield from self._first_that_may_pay(pretrained, sizes, priced.body.int8)
 
-    def _at(self, source: Pretrained, size: tuple[int, int]) -> Body | None:
-        teacher, name = self.context.teacher, source.name
+    def _at(self, pretrained: Pretrained, size: tuple[int, int]) -> Body | None:
+        teacher, name = self.context.teacher, pretrained.name
         try:
-            network, own_head = split_off_head(teacher, at_size(teacher, source, size))
+            network, own_head = split_off_head(teacher, at_size(teacher, pretrained, size))
         except DfbnetError:
-            if size == source.preprocessing.cut:
+            if size == pretrained.preprocessing.cut:
                 raise
             return None
         if own_head is None:
@@ -145,7 +145,7 @@ def _rms(weight: Tensor) -> float:
 
 
 def load_small_networks(names: Sequence[str] | None) -> list[Pretrained]:
-    """Those that the user names must load. Of our own list, whichever do."""
+    """Networks that the user names must load. A default one that does not is skipped."""
     if names:
         return [load_model(ModelRequest(name)) for name in names]
     found, missing = [], []

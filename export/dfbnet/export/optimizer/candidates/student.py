@@ -15,7 +15,7 @@ from dfbnet.export.optimizer.candidates.regression import Affine, mean_and_sprea
 from dfbnet.export.optimizer.targets import Targets
 
 _TEMPERATURE = 2
-# Against the cross-entropy, for an embedding of variance 1.
+# Relative to the cross-entropy, for an embedding of variance 1.
 _EMBEDDING_WEIGHT = 5
 # Enough for the statistics, and for a first guess at the embedding.
 _IMAGES_TO_START_FROM = 4000
@@ -37,7 +37,7 @@ class Student(nn.Module):
         frozen: PricedBody,
         split: TrainingSplit,
     ) -> Self:
-        """It starts from the best that can be done without changing the body."""
+        """Starts from the best fit to the frozen body."""
         images, embedder = split.training.images[:_IMAGES_TO_START_FROM], None
         features = torch.cat(list(frozen.outputs(images)))
         standardise = _Standardise(*mean_and_spread(features))

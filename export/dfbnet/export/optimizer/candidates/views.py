@@ -1,4 +1,4 @@
-"""Random views of a batch of images."""
+"""Random views of a batch of images: crops and flips."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""The CSV file of `--expect`: the answers that the user's own pipeline gives."""
+"""Reads the CSV file of `--expect`: the answers that the user's own pipeline gives."""
 
 import re
 from collections import defaultdict
@@ -12,38 +12,35 @@ from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.folders import fold_name
 from dfbnet.engines.images.source_file import kind_of
 from dfbnet.models.loaders.label_files import is_literal, parse_literal
-from dfbnet.models.loaders.text_files import Rows, read_table
+from dfbnet.models.loaders.text_files import TableRows, read_table
 
 # A label's classes: more than one, where they share a name.
 Label: TypeAlias = tuple[int, ...]
 # The top label or, with many labels, all the tags.
-Answer: TypeAlias = frozenset[Label]
+LabelSet: TypeAlias = frozenset[Label]
 
 _FILE_COLUMNS = ("file", "filename", "file_name", "filepath", "path", "image_path", "image", "url")
-# Beside a prediction, a label is the truth.
+# In a table that has both, `label` is the ground truth, and so comes second.
 _LABEL_COLUMNS = ("prediction", "predicted", "label", "class")
 _TAG_COLUMNS = ("tags", "tag", "labels")
 _BETWEEN_TAGS = (r"\s*[|;,]\s*", " ")
 
 
-def read_expectations(path: Path, metadata: ModelMetadata) -> dict[str, Answer]:
-    """By the name of the file."""
+def read_expectations(path: Path, metadata: ModelMetadata) -> dict[str, LabelSet]:
+    """The answers, by the image's file name."""
     return read_table(path, _Reader(path, metadata).answers)
 
 
 class _Reader:
     def __init__(self, path: Path, metadata: ModelMetadata) -> None:
-        self._path, self._labels, self._has_tags = (
-            path,
-            metadata.labels,
-            metadata.task.is_multi_label,
-        )
+        self._path, self._labels = path, metadata.labels
+        self._has_tags = metadata.task.is_multi_label
         self._classes = defaultdict(list)
         for names in (metadata.labels, metadata.aliases):
             for index, name in enumerate(names):
                 self._classes[fold_name(name)].append(index)
 
-    def answers(self, rows: Rows) -> dict[str, Answer]:
+    def answers(self, rows: TableRows) -> dict[str, LabelSet]:
         file_column, label_column, width = 0, 1, 2
         if rows and self._is_header(rows[0]):
             header, *rows = rows
@@ -51,7 +48,7 @@ class _Reader:
             label_column = _column(header, _TAG_COLUMNS * self._has_tags + _LABEL_COLUMNS, 1)
         if not any(len(row) > 1 for row in rows):
             raise DfbnetError(f"{self._path} has no rows of file,label; write one for each image")
-        answers: dict[str, Answer] = {}
+        answers: dict[str, LabelSet] = {}
         for row in rows:
             # Cells past the header's come from commas that were written without quotes.
             cells = row[label_column : label_column + 1 + max(0, len(row) - width)]
@@ -69,8 +66,8 @@ class _Reader:
     def _is_header(self, row: Sequence[str]) -> bool:
         return "image" not in map(kind_of, row) and not any(map(self._label, row[1:2]))
 
-    def _answer(self, cells: Sequence[str]) -> Answer:
-        """The first reading in which every name is one of the model's."""
+    def _answer(self, cells: Sequence[str]) -> LabelSet:
+        """The first interpretation in which every name is one of the model's."""
         cell = cells[0]
         readings: list[Sequence[str]] = [[cell], [", ".join(cells)]]
         if self._has_tags:

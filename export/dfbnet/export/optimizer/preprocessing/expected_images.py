@@ -1,4 +1,4 @@
-"""The images that `--expect` names, wherever `--data` keeps them."""
+"""Finds the images that `--expect` names, wherever `--data` keeps them."""
 
 import itertools
 import os
@@ -16,21 +16,24 @@ from dfbnet.engines.sources.sampling import SourceName
 def locate_images(
     names: Collection[str], table: Path, data: SourceName | None, scratch: Path
 ) -> dict[str, Path]:
-    """Under `data`, beside the table, or in the current folder. Others are copied to `scratch`."""
+    """Looks in `data`, beside the table, then in the current folder.
+
+    An image that is not at such a path, as one in an archive, is copied to `scratch`.
+    """
     folders = (Path(data or table.parent), table.parent, Path())
     found = {}
     for name in names:
         if path := next((at / name for at in folders if os.path.isfile(at / name)), None):  # noqa: PTH113, as it never raises.
             found[name] = path
-    sources, numbers = dict[str, str](), itertools.count()
+    origins, numbers = dict[str, str](), itertools.count()
     if data and (missing := set(names) - found.keys()):
         for name, file in _ending_in(missing, data):
-            if sources.setdefault(name, file.name) != file.name:
+            if origins.setdefault(name, file.name) != file.name:
                 raise DfbnetError(
-                    f"{table} names {name!r}, which may be {sources[name]} or {file}; write more "
+                    f"{table} names {name!r}, which may be {origins[name]} or {file}; write more "
                     "of its path"
                 )
-            # Of an archive's members with one name, the last holds.
+            # Of an archive's members with one name, the last counts.
             found[name] = scratch / str(next(numbers))
             try:
                 write_private(found[name], file.read_bytes())

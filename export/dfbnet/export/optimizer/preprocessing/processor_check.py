@@ -1,4 +1,4 @@
-"""Whether the model, as dfbnet prepares its images, answers as it does behind its own processor."""
+"""Checks that dfbnet's preprocessing gives the same answers as the model's own image processor."""
 
 import logging
 from collections.abc import Sequence
@@ -13,18 +13,18 @@ from dfbnet.engines.images.source_file import ImageFile
 from dfbnet.export.optimizer.teacher import Teacher
 from dfbnet.models.loaders.preprocessing_options import PreprocessingOptions, as_options
 from dfbnet.models.loaders.pretrained import prepared
-from dfbnet.models.synthetic import synthetic_photos
+from dfbnet.models.synthetic import synthetic_images
 
 log = logging.getLogger(__name__)
 
-_PHOTOS = 16
-# A JPEG is decoded to no less. Both sides get the same pixels, so it need not be whole.
+_IMAGES = 16
+# A JPEG is decoded to at least this size. Both sides get the same pixels, so that is enough.
 _LEAST_SIDE = 1024
 
 
 @torch.no_grad()
 def check_processor(
-    teacher: Teacher, flags: PreprocessingOptions, files: Sequence[ImageFile] = ()
+    teacher: Teacher, options: PreprocessingOptions, files: Sequence[ImageFile] = ()
 ) -> None:
     """A difference that the user asked for is reported, and any other is refused."""
     processor, name = teacher.model.processor, teacher.model.name
@@ -33,19 +33,19 @@ def check_processor(
     if processor is None or teacher.expected_answers:
         return
     own = PreprocessingOptions().over(**processor.fields)
-    is_asked_for = flags.is_whole or (processor.is_matched and preprocessing != own)
+    is_asked_for = options.is_whole or (processor.is_matched and preprocessing != own)
     if is_asked_for and preprocessing.cut != own.cut:
         return
-    photos = [_photo(file) for file in files[:_PHOTOS]]
-    if not (photos and processor.is_matched):
-        # The next photo may have a shape that those few lack.
-        photos += synthetic_photos(preprocessing.size)
-    unlike = [photo for photo in photos if not processor.is_matched_by(preprocessing, photo)]
+    images = [_decoded(file) for file in files[:_IMAGES]]
+    if not (images and processor.is_matched):
+        # The next image may have a shape that those few lack.
+        images += synthetic_images(preprocessing.size)
+    unlike = [image for image in images if not processor.is_matched_by(preprocessing, image)]
     if not unlike:
         return
     changed, gap = 0, 0.0
-    for photo in unlike:
-        pair = (processor.prepare(photo), prepared(photo, preprocessing))
+    for image in unlike:
+        pair = (processor.prepare(image), prepared(image, preprocessing))
         if pair[0].shape != pair[1].shape:
             changed, gap = changed + 1, 1
             continue
@@ -54,7 +54,7 @@ def check_processor(
         changed += bool((theirs != ours).any())
         gap = max(gap, float(abs(scores[0] - scores[1]).max()))
     found = (
-        f"on {len(photos)} photos, {changed} answers differ from those with its "
+        f"on {len(images)} images, {changed} answers differ from those with its "
         f"{processor.name}, and scores by up to {gap:.2g}"
     )
     if is_asked_for or not (changed or gap > TOLERANCES["fp16"]):
@@ -67,5 +67,5 @@ def check_processor(
     )
 
 
-def _photo(file: ImageFile) -> Image.Image:
+def _decoded(file: ImageFile) -> Image.Image:
     return decode(file.read_bytes(), _LEAST_SIDE, MAX_PIXELS)

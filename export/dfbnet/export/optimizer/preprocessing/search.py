@@ -16,10 +16,14 @@ from dfbnet.engines.bundle.model_metadata import Interpolation, Preprocessing, R
 from dfbnet.engines.images.opencv_resizing import PREFIX
 from dfbnet.engines.runtime.task import ManyLabels
 from dfbnet.engines.terminal import track
-from dfbnet.export.optimizer.preprocessing.expected_answers import Answer
+from dfbnet.export.optimizer.preprocessing.expected_answers import LabelSet
 from dfbnet.export.optimizer.teacher import BATCH_SIZE, Teacher
 from dfbnet.models.dataset import Images
-from dfbnet.models.loaders.named_preprocessing import NAMED_PREPROCESSING, USUAL_LEVELS, as_grey
+from dfbnet.models.loaders.named_preprocessing import (
+    NAMED_PREPROCESSING,
+    USUAL_NORMALISATIONS,
+    as_grey,
+)
 from dfbnet.models.loaders.preprocessing_options import PreprocessingOptions
 from dfbnet.models.networks.network import Normalise
 
@@ -29,21 +33,21 @@ Loss: TypeAlias = tuple[float, float]
 _PERFECT: Loss = (0, 0)
 # In logits: two probabilities that are within a tenth of each other.
 _NEAR_TIE = 0.1
-# Recipes are tried on the images that tell them apart best, and only the winner on all.
+# Settings are tried on the images that tell them apart best, and only the winner on all.
 _WORST_IMAGES = 16
 _ROUNDS = 3
-# Most recipes fail on the first few images, and are spared the others.
+# Most settings fail on the first few images, and are not run on the others.
 _AT_A_TIME = 2
 _CROP_SHARES = (1, 0.875, 0.95, 0.9)
 _USUAL = ("bilinear", "opencv-linear", "bicubic")
-# Within these shares, two margins, or ImageNet's levels and CLIP's, are as alike as two filters.
-_SAME_MARGIN, _SAME_LEVELS = 0.08, 0.25
+# Relative differences that matter no more than the filter, as between ImageNet's mean and CLIP's.
+_SAME_MARGIN, _SAME_NORMALISATION = 0.08, 0.25
 
 
 @dataclass(frozen=True)
 class ExpectedAnswer:
     image: Path
-    answer: Answer
+    answer: LabelSet
 
 
 class PreprocessingSearch:
@@ -58,29 +62,31 @@ class PreprocessingSearch:
         return sum(margin < 0 for margin in self._margins(preprocessing, self._expected, title))
 
     def has_only_near_ties(self, preprocessing: Preprocessing) -> bool:
-        """Among the answers that differ."""
+        """Whether every answer that differs is a near tie."""
         return min(self._margins(preprocessing, self._expected)) > -_NEAR_TIE
 
-    def closest(self, preprocessing: Preprocessing, flags: PreprocessingOptions) -> Preprocessing:
-        """Starting from `recipe`, among those that `flags` allow."""
+    def closest(self, preprocessing: Preprocessing, options: PreprocessingOptions) -> Preprocessing:
+        """The best fit, starting from `preprocessing`, among those that `options` allow."""
         tried, worst = [preprocessing], dict[ExpectedAnswer, None]()
-        while len(tried) <= _ROUNDS and self.differing(tried[-1], "Checking the best recipe"):
+        while len(tried) <= _ROUNDS and self.differing(
+            tried[-1], "Checking the best preprocessing"
+        ):
             worst |= dict.fromkeys(self._worst_first(tried[-1])[:_WORST_IMAGES])
-            if (better := self._improve(tried[-1], list(worst), flags)) in tried:
+            if (better := self._improve(tried[-1], list(worst), options)) in tried:
                 break
             tried.append(better)
         return min(tried, key=self.differing)
 
     def as_good_as(
-        self, preprocessing: Preprocessing, flags: PreprocessingOptions
+        self, preprocessing: Preprocessing, options: PreprocessingOptions
     ) -> Preprocessing | None:
-        """A common recipe that differs by more than its filter, and gives as many answers."""
+        """A common preprocessing that differs by more than its filter, and fits as well."""
         rows, fewest = self._worst_first(preprocessing), self.differing(preprocessing)
         others = dict.fromkeys(
-            _changed(preprocessing, changes, flags) for changes in _unlike(preprocessing)
+            _changed(preprocessing, changes, options) for changes in _unlike(preprocessing)
         )
-        others.pop(_changed(preprocessing, {}, flags), None)
-        for other in track(list(others), "Ruling out other recipes"):
+        others.pop(_changed(preprocessing, {}, options), None)
+        for other in track(list(others), "Ruling out other preprocessing"):
             if self._loss(other, rows, (fewest, math.inf))[0] <= fewest:
                 return other
         return None
@@ -89,23 +95,21 @@ class PreprocessingSearch:
         self,
         preprocessing: Preprocessing,
         rows: Sequence[ExpectedAnswer],
-        flags: PreprocessingOptions,
+        options: PreprocessingOptions,
     ) -> Preprocessing:
         """One aspect at a time, since all their combinations would take hours."""
-        cuts, colours = list(_cuts(preprocessing)), list(_colours(preprocessing))
-        # A single change that mends all is likelier to be right than several that happen to.
+        geometries, colours = list(_geometries(preprocessing)), list(_colours(preprocessing))
+        # A single change that fixes all is likelier to be right than several that happen to.
         by_opencv = (_squashed(preprocessing, "opencv-linear") | item for item in colours)
-        usual = [*colours, *cuts, *_named(preprocessing), *by_opencv]
-        for changes in track(usual, "Trying the usual recipes"):
-            if (
-                self._loss(tried := _changed(preprocessing, changes, flags), rows, _PERFECT)
-                == _PERFECT
-            ):
+        usual = [*colours, *geometries, *_named(preprocessing), *by_opencv]
+        for changes in track(usual, "Trying the usual preprocessing"):
+            tried = _changed(preprocessing, changes, options)
+            if self._loss(tried, rows, _PERFECT) == _PERFECT:
                 return tried
         found, least = preprocessing, self._loss(preprocessing, rows)
-        for aspect in track([cuts, colours, cuts], "Trying the others"):
+        for aspect in track([geometries, colours, geometries], "Trying the others"):
             for changes in aspect:
-                tried = _changed(found, changes, flags)
+                tried = _changed(found, changes, options)
                 if (loss := self._loss(tried, rows, least)) < least:
                     found, least = tried, loss
                 if least == _PERFECT:
@@ -118,12 +122,11 @@ class PreprocessingSearch:
         rows: Sequence[ExpectedAnswer],
         to_beat: Loss = (math.inf, 0),
     ) -> Loss:
-        """Or any that is above `to_beat`."""
+        """Stops early, with a partial loss, once that is above `to_beat`."""
         count, total = 0, 0.0
         for start in range(0, len(rows), _AT_A_TIME):
-            short = [
-                -n for n in self._margins(preprocessing, rows[start : start + _AT_A_TIME]) if n < 0
-            ]
+            margins = self._margins(preprocessing, rows[start : start + _AT_A_TIME])
+            short = [-margin for margin in margins if margin < 0]
             if (count := count + len(short), total := total + sum(short)) > to_beat:
                 break
         return count, total
@@ -149,7 +152,7 @@ class PreprocessingSearch:
                 )
         return [self._known[preprocessing, row] for row in rows]
 
-    def _margin(self, logits: Tensor, answer: Answer) -> Tensor:
+    def _margin(self, logits: Tensor, answer: LabelSet) -> Tensor:
         """How far the logits are from another decision. Below 0, the answer differs."""
         expected = torch.tensor([number for label in answer for number in label], dtype=torch.long)
         if not isinstance(self._task, ManyLabels):
@@ -160,9 +163,9 @@ class PreprocessingSearch:
 
 
 def _changed(
-    preprocessing: Preprocessing, changes: dict[str, Any], flags: PreprocessingOptions
+    preprocessing: Preprocessing, changes: dict[str, Any], options: PreprocessingOptions
 ) -> Preprocessing:
-    return flags.over(**dict(preprocessing) | changes)
+    return options.over(**dict(preprocessing) | changes)
 
 
 def _named(preprocessing: Preprocessing) -> list[dict[str, Any]]:
@@ -173,40 +176,42 @@ def _named(preprocessing: Preprocessing) -> list[dict[str, Any]]:
 
 
 def _unlike(preprocessing: Preprocessing) -> Iterator[dict[str, Any]]:
-    """Each named recipe's cut, its colours, and both, where they are clearly other ones."""
+    """Each named preprocessing's geometry, its colours, and both, where they clearly differ."""
     for named in _named(preprocessing):
-        cut, colours = {"squash": named["squash"]}, {"channels": named["channels"]}
+        geometry, colours = {"squash": named["squash"]}, {"channels": named["channels"]}
         if abs(named["resize"] - preprocessing.scaled[0]) > _SAME_MARGIN * preprocessing.size:
-            cut |= {"resize": named["resize"], "resize_width": None}
-        levels = (*named["mean"], *named["std"])
-        if not np.allclose(levels, (*preprocessing.mean, *preprocessing.std), rtol=_SAME_LEVELS):
+            geometry |= {"resize": named["resize"], "resize_width": None}
+        normalisation = (*named["mean"], *named["std"])
+        if not np.allclose(
+            normalisation, (*preprocessing.mean, *preprocessing.std), rtol=_SAME_NORMALISATION
+        ):
             colours |= {"mean": named["mean"], "std": named["std"]}
-        yield from (cut, colours, cut | colours)
-        # OpenCV reads BGR, so any levels may come in that order.
+        yield from (geometry, colours, geometry | colours)
+        # OpenCV reads BGR, so any mean and std may come in that order.
         if preprocessing.channels == "bgr":
             yield colours | {"channels": "bgr"}
 
 
 def _squashed(preprocessing: Preprocessing, interpolation: str) -> dict[str, Any]:
-    cut = {"resize": preprocessing.size, "resize_width": None, "squash": True}
-    return cut | {"interpolation": interpolation}
+    geometry = {"resize": preprocessing.size, "resize_width": None, "squash": True}
+    return geometry | {"interpolation": interpolation}
 
 
-def _cuts(preprocessing: Preprocessing) -> Iterator[dict[str, Any]]:
+def _geometries(preprocessing: Preprocessing) -> Iterator[dict[str, Any]]:
     """The likeliest first."""
     own_rounding = {
         name: getattr(preprocessing, name) for name in ("resize_rounding", "crop_rounding")
     }
     sizes = [*(int(preprocessing.size / share) for share in _CROP_SHARES), preprocessing.size + 8]
     for resize, interpolation, squash in product(dict.fromkeys(sizes), _USUAL, (True, False)):
-        cut = {"resize": resize, "resize_width": None, "squash": squash}
-        cut |= {"interpolation": interpolation, **own_rounding}
+        geometry = {"resize": resize, "resize_width": None, "squash": squash}
+        geometry |= {"interpolation": interpolation, **own_rounding}
         if squash or not interpolation.startswith(PREFIX):
-            yield cut
+            yield geometry
         else:
             # With no smoothing, a shift by one pixel is as bad as another filter.
             for rounding in get_args(Rounding):
-                yield cut | {"crop_rounding": "down", "resize_rounding": rounding}
+                yield geometry | {"crop_rounding": "down", "resize_rounding": rounding}
     for interpolation in get_args(Interpolation):
         yield {"interpolation": interpolation}
         yield _squashed(preprocessing, interpolation)
@@ -215,8 +220,11 @@ def _cuts(preprocessing: Preprocessing) -> Iterator[dict[str, Any]]:
 
 
 def _colours(preprocessing: Preprocessing) -> Iterator[dict[str, Any]]:
-    for levels in ({"mean": preprocessing.mean, "std": preprocessing.std}, *USUAL_LEVELS):
+    for normalisation in (
+        {"mean": preprocessing.mean, "std": preprocessing.std},
+        *USUAL_NORMALISATIONS,
+    ):
         if preprocessing.channels == "grey":
-            yield as_grey(levels)
+            yield as_grey(normalisation)
         else:
-            yield from (levels | {"channels": order} for order in ("rgb", "bgr"))
+            yield from (normalisation | {"channels": order} for order in ("rgb", "bgr"))

@@ -1,1 +1,1 @@
-"""Recipes: what one holds, and those that come with dfbnet."""
+"""Training presets: what one holds, and those that come with dfbnet."""

@@ -1,4 +1,4 @@
-"""The recipes that `dfbnet train --preset` knows. docs/training.md explains the choices."""
+"""The presets of `dfbnet train --preset`. docs/training.md explains the choices."""
 
 import tomllib
 from pathlib import Path

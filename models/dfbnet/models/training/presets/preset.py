@@ -31,12 +31,13 @@ class Augmentation(Frozen):
 class Phase(Frozen):
     """A run of epochs with one schedule of the learning rate."""
 
+    # "main stream" is the paper's name for the full model.
     trains: Literal["main stream", "all exits", "branches"]
     epochs: PositiveInt
     learning_rate: PositiveFloat
-    # In a line to zero, or by a factor of ten after a half and after three quarters.
+    # Linearly to zero, or by a factor of ten after a half and after three quarters.
     decay: Literal["linear", "steps"] = "linear"
-    # The epochs over which the rate first rises from nothing.
+    # The epochs over which the rate first rises from zero.
     warm_up: NonNegativeFloat = 0
 
     def rate_share(self, epochs_done: float) -> float:
@@ -77,7 +78,7 @@ class Preset(Frozen):
         return sum(phase.epochs for phase in self.phases)
 
     def with_epochs(self, total: int) -> Self:
-        """The same recipe in `total` epochs, shared between the phases as before."""
+        """The same preset in `total` epochs, shared between the phases as before."""
         if total < len(self.phases):
             raise DfbnetError(f"{self.name} needs an epoch for each of {len(self.phases)} phases")
         spare = total - len(self.phases)

@@ -1,4 +1,4 @@
-"""The published ResNets and DenseNets, each with two branches and its paper's recipe."""
+"""The published ResNets and DenseNets, each with two branches and its paper's settings."""
 
 from collections.abc import Sequence
 from typing import Any
