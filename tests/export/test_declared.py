@@ -128,7 +128,7 @@ def test_labels_that_cannot_be_read_ask_for_others(tmp_path):
     model = load_model(ModelRequest(str(path)))
     (question,) = Teacher(model).questions
     assert re.search(r"the 'names' in .* none has the id 1\. Pass --labels", question.text)
-    assert Teacher(model, labels=NAMES).described.labels == NAMES
+    assert Teacher(model, labels=NAMES).metadata.labels == NAMES
 
 
 def test_a_grey_ultralytics_model(tmp_path):

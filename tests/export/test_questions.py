@@ -56,7 +56,7 @@ def test_one_message_has_all_that_is_missing_and_a_command_that_runs(path, comma
     assert "Image size:" in command("attach", path, "--out", out, "--data", no_data, status=1).err
     *lines, pasted = command("optimize", path, "--out", out, status=1).err.splitlines()
     topics = [line.partition(":")[0] for line in lines if line.startswith("  - ")]
-    assert topics == [f"  - Its {n}" for n in ("size", "preprocessing", "outputs", "labels")]
+    assert topics == [f"  - {n}" for n in ("Image size", "Preprocessing", "Outputs", "Labels")]
     assert not out.exists()
     command(*shlex.split(pasted)[1:])
     manifest = Bundle.open(out).manifest
@@ -216,7 +216,7 @@ def test_resize_alone_means_a_crop():
 def test_a_named_preprocessing_leaves_whole_numbers_as_they_are():
     levels = {"mean": (0,) * 3, "std": (1 / 255,) * 3}
     preprocessing, _ = PreprocessingOptions(preprocessing="imagenet").over_file(
-        "m", (3, 299, 299), levels=levels
+        "m", (3, 299, 299), implied=levels
     )
     assert (preprocessing.scaled, preprocessing.mean, preprocessing.std) == (
         (342, 342),

@@ -106,7 +106,7 @@ def test_a_processor_that_cannot_be_matched_is_never_served_unasked(tmp_path, ca
             optimize(model, data, out, **options)
         assert not out.exists()
     optimize(model, photos, out, squash=True, mean=(0.5,) * 3, std=(0.5,) * 3)
-    assert "other pixels than from its own processor: on 22 photos" in caplog.text
+    assert "other pixels than from its own processor: on 22 images" in caplog.text
 
 
 def test_a_change_that_the_user_asks_for_is_reported(tmp_path, caplog):

@@ -138,7 +138,7 @@ def test_a_round_plans_for_the_servers_kind_of_device(
     def stop(settings, *_):
         raise DfbnetError(f"device {settings.device}")
 
-    monkeypatch.setattr(learner_round, "run", stop)
+    monkeypatch.setattr(learner_round, "improve", stop)
     write_files(tmp_path / "s", {"a.jpg": b""})
     brief, tuning = Brief(on_gpu=on_gpu, max_disagreement=0.1), Tuning(device=given)
     request = Request(
