@@ -16,8 +16,8 @@ from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.terminal import run_program
 from dfbnet.export.doctor.report import CostTable
 from dfbnet.export.optimizer.commands import parse_settings, with_settings
-from dfbnet.export.optimizer.costs import TableCosts
 from dfbnet.export.optimizer.result import BodyProfile
+from support.table_costs import TableCosts
 
 COSTS_HELP = "A GPU's costs: `timm`, or a file of `dfbnet doctor --bench --json`."
 # At 224 pixels. Across the table, time is about in proportion to pixels.
@@ -60,10 +60,10 @@ def optimize(
     **flags: Any,
 ) -> None:
     """Optimize for a GPU that need not be here, with no int8, and print the result as JSON."""
-    from dfbnet.export.optimizer.pipeline import run
+    from dfbnet.export.optimizer import pipeline
 
     settings = parse_settings(flags | {"precision": "fp32"})
-    print(run(settings, read_costs(costs, network)).model_dump_json(indent=2))
+    print(pipeline.optimize(settings, read_costs(costs, network)).model_dump_json(indent=2))
 
 
 if __name__ == "__main__":

@@ -206,7 +206,7 @@ def test_optimize_reports_its_stages_and_leaves_nothing_in_the_cache(run_here, m
     def stop(*_):
         raise TaskTimeoutError("it was stopped")
 
-    monkeypatch.setattr(pipeline, "BackendCosts", stop)
+    monkeypatch.setattr(pipeline, "KINDS", (stop,))
     report, problems = run_here("optimize", backend="torch", device="cpu")
     assert (verdicts(report), problems) == ({"optimize": "partial"}, ())
     assert [*report.optimize.stage_seconds] == ["Scoring the sample"]

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from colours import FLAGS, RECIPE, STATED, assert_full_model_is, normalised, save_program
+from colours import OPTIONS, PREPROCESSING, STATED, assert_full_model_is, normalised, save_program
 
 from dfbnet.engines.bundle.bundle import Bundle, roll_back
 from dfbnet.engines.evaluation.claims import certificate_facts
@@ -21,7 +21,7 @@ from dfbnet.export import optimize
 from dfbnet.export.learner.loop import _clear_away
 from dfbnet.export.learner.request import Request, Tuning
 from dfbnet.export.learner.round import learn_once
-from dfbnet.export.optimizer import race
+from dfbnet.export.optimizer import incumbent
 from dfbnet.export.optimizer.forks import tapped_model
 from dfbnet.export.optimizer.runner import Runner
 from dfbnet.export.optimizer.settings import OptimizerSettings
@@ -111,7 +111,7 @@ def test_the_proof_takes_served_scores_and_a_new_version_must_win_the_race(
 
     def race_at(*first_exits):
         timings = (Costs(np.array([cost, 1.2, 1.2]), 1) for cost in cycle(first_exits))
-        monkeypatch.setattr(race, "measure_costs", lambda *_: next(timings))
+        monkeypatch.setattr(incumbent, "measure_costs", lambda *_: next(timings))
         return one_round()
 
     assert "on 150 images that neither learnt from" in race_at(0.2, 0.2)
@@ -128,7 +128,7 @@ def test_a_bundle_as_the_model_keeps_its_task_and_an_onnx_graphs_embedding(
 ):
     path, images = tmp_path / "model.onnx", normalised(photos[:2])
     torch.onnx.export(network, (images,), path, dynamic_shapes=[{0: "batch"}])
-    first = optimize(path, None, tmp_path / "a", device="cpu", **task, **RECIPE).bundle
+    first = optimize(path, None, tmp_path / "a", device="cpu", **task, **PREPROCESSING).bundle
     second = optimize(first, None, tmp_path / "b", device="cpu").bundle
     assert Bundle.open(first).manifest.version == Bundle.open(second).manifest.version
     assert Bundle.open(first).manifest.model_id == Bundle.open(second).manifest.model_id
@@ -149,7 +149,7 @@ def test_a_released_bundle_gives_its_full_model(released, tmp_path):
 @pytest.mark.slow
 def test_a_server_with_no_sample_learns_by_itself(network, small, photos, tmp_path):
     model, bundle = save_program(network, tmp_path / "model.pt2"), tmp_path / "bundle"
-    assert "--learn" in run("dfbnet", "optimize", model, "--out", bundle, *FLAGS).stdout
+    assert "--learn" in run("dfbnet", "optimize", model, "--out", bundle, *OPTIONS).stdout
     tuning = {"BRANCH_FROM": small, "TRAIN_MINUTES": "0", "MIN_PHOTOS": "300", "INT8": "0"}
     flags = ("--learn", tmp_path / "sample", "--max-disagreement", 0.1)
     with serving(bundle, *flags, **{f"DFBNET_{k}": v for k, v in tuning.items()}) as client:

@@ -26,8 +26,8 @@ from dfbnet.engines.runtime.task import Scores
 from dfbnet.engines.terminal import run_program
 from dfbnet.export.learner.photos import recent_photos
 from dfbnet.export.learner.request import CANDIDATE, Request, Result, goal_of
-from dfbnet.export.optimizer.pipeline import run
-from dfbnet.export.optimizer.race import Incumbent
+from dfbnet.export.optimizer.incumbent import Incumbent
+from dfbnet.export.optimizer.pipeline import improve
 from dfbnet.export.optimizer.result import NoGainError
 from dfbnet.export.optimizer.sample import TooFewImagesError
 from dfbnet.export.optimizer.settings import OptimizerSettings
@@ -68,7 +68,7 @@ def _learn(request: Request, candidate: Path) -> Result:
         **dict(tuning),
     )
     try:
-        result = run(settings, None, Incumbent(present, served_scores))
+        result = improve(settings, Incumbent(present, served_scores))
         new = _replace(present, Bundle.open(candidate))
     except (NoGainError, TooFewImagesError) as reason:
         return Result(outcome=f"No new version from {photos:,} photos: {reason}", photos=photos)

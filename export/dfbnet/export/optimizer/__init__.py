@@ -72,11 +72,11 @@ def optimize(
 
     With None for `data`, the bundle is the model as it is, for a server to learn exits for.
     The arguments are the flags of `dfbnet optimize`. `model` may also be a module, which is left
-    as it is, and `labels` and `prompts` lists. `recipe` takes `size`, `width`, `resize`,
+    as it is, and `labels` and `prompts` lists. Other keywords are `size`, `width`, `resize`,
     `squash`, `interpolation`, `resize_rounding`, `crop_rounding`, `mean`, `std` and `channels`.
     """
     given = dict(locals())
-    from dfbnet.export.optimizer.pipeline import run
+    from dfbnet.export.optimizer import pipeline
 
     given |= given.pop("preprocessing_options")
     given |= {key: Path(given[key]) for key in _PATHS if isinstance(given[key], str | os.PathLike)}
@@ -84,4 +84,4 @@ def optimize(
         given[key] = os.fspath(given[key]) if isinstance(given[key], os.PathLike) else given[key]
     for key in ("branch_from", "flag"):
         given[key] = [given[key]] if isinstance(given[key], str) else list(given[key])
-    return run(OptimizerSettings(**given))
+    return pipeline.optimize(OptimizerSettings(**given))

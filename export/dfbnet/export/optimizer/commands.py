@@ -99,10 +99,10 @@ def optimize(
     **flags: Any,
 ) -> None:
     """Make your classifier cheaper to serve: add early exits, export them, and prove a bound."""
-    from dfbnet.export.optimizer.pipeline import run
+    from dfbnet.export.optimizer import pipeline
     from dfbnet.export.optimizer.summary import summarise_optimize
 
-    result = run(parse_settings(flags | {"data": data}))
+    result = pipeline.optimize(parse_settings(flags | {"data": data}))
     echo(result.model_dump_json(indent=2) if as_json else summarise_optimize(result))
 
 
@@ -116,7 +116,7 @@ def attach(
     **flags: Any,
 ) -> None:
     """The first step of `optimize` alone: add early exits, and write a checkpoint."""
-    from dfbnet.export.optimizer.pipeline import run
+    from dfbnet.export.optimizer import pipeline
     from dfbnet.export.optimizer.summary import summarise_attach
     from dfbnet.models.checkpoint import prepare_to_write
 
@@ -125,7 +125,7 @@ def attach(
         if given and out.resolve() == given.resolve():
             raise DfbnetError(f"--out is the {flag} file, which would be lost; choose another")
     settings = parse_settings(flags | {"out": out, "precision": precision})
-    echo(summarise_attach(run(settings, stop_at_the_plan=True), settings))
+    echo(summarise_attach(pipeline.attach(settings), settings))
 
 
 def parse_settings(flags: dict[str, Any]) -> OptimizerSettings:

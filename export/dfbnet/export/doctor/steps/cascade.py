@@ -56,7 +56,7 @@ def _measure(context: StepContext, publish: Publish, target: ServingTarget) -> N
                 publish((benchmark,))
 
         time_against([full])
-        if not (context.bundle or target.int8_obstacle):
+        if not (context.bundle or target.no_int8_reason):
             context.require_seconds(_INT8_SECONDS, "the full model in int8; run this step again")
             time_against([_open_in_int8(stack, context, target, subject, sorted(batches)), full])
 

@@ -68,7 +68,7 @@ def _of_the_candidates(context: StepContext, target: ServingTarget) -> Iterator[
     from dfbnet.export.trial_graphs import TrialGraphs
     from dfbnet.models.synthetic import synthetic_pixels
 
-    networks = [item for item in workloads.CANDIDATES if not (item.int8 and target.int8_obstacle)]
+    networks = [item for item in workloads.CANDIDATES if not (item.int8 and target.no_int8_reason)]
     graphs, batch = TrialGraphs(target, context.scratch), target.batch_size
     pixels = list(synthetic_pixels(8, workloads.PHOTO).numpy())
     baseline: list[Load] = []
