@@ -16,9 +16,9 @@ from dfbnet.engines.cli.settings import validated, with_options
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.terminal import run_program
 from dfbnet.export.doctor.report import CostTable
-from dfbnet.export.optimizer.costs import TableCosts
 from dfbnet.export.optimizer.result import BodyProfile
 from dfbnet.export.optimizer.settings import OptimizerSettings
+from support.table_costs import TableCosts
 
 COSTS_HELP = "A GPU's costs: `timm`, or a file of `dfbnet doctor --bench --json`."
 # At 224 pixels. Across the table, time is about in proportion to pixels.
@@ -58,13 +58,13 @@ def optimize(
     *,
     costs: Annotated[str, typer.Option(help=COSTS_HELP)],
     network: Annotated[str, typer.Option(help="The model's name in the table.")],
-    **flags: Any,
+    **values: Any,
 ) -> None:
     """Optimize for a GPU that need not be here, with no int8, and print the result as JSON."""
-    from dfbnet.export.optimizer.pipeline import run
+    from dfbnet.export.optimizer import pipeline
 
-    settings = validated(OptimizerSettings, flags | {"precision": "fp32"})
-    print(run(settings, read_costs(costs, network)).model_dump_json(indent=2))
+    settings = validated(OptimizerSettings, values | {"precision": "fp32"})
+    print(pipeline.optimize(settings, read_costs(costs, network)).model_dump_json(indent=2))
 
 
 if __name__ == "__main__":

@@ -35,9 +35,9 @@ ANY_SIZE = images("n", 3, "h", "w")
 YOLO = {"author": "Ultralytics", "task": "classify", "names": dict(enumerate(NAMES))}
 
 
-def assert_served(path, expected, **flags):
+def assert_served(path, expected, **options):
     teacher = Teacher(
-        load_model(ModelRequest(str(path), preprocessing=PreprocessingOptions(**flags)))
+        load_model(ModelRequest(str(path), preprocessing=PreprocessingOptions(**options)))
     )
     np.testing.assert_allclose(scores_of(teacher), expected, atol=1e-4)
     return teacher.metadata
@@ -83,7 +83,7 @@ def test_ultralytics_in_torchscript(tmp_path):
     assert described.labels == tuple(metadata["names"].values())
 
 
-def test_flags_outrank_the_file(tmp_path):
+def test_options_override_the_file(tmp_path):
     metadata = YOLO | {"imgsz": [24, 24]}
     path = save_model(tmp_path / "m.onnx", source=ANY_SIZE, after=[SOFTMAX], metadata=metadata)
     assert_served(path, own_outputs(path, as_ultralytics_prepares(32, 32).numpy()), size=32)
@@ -128,7 +128,7 @@ def test_labels_that_cannot_be_read_ask_for_others(tmp_path):
     model = load_model(ModelRequest(str(path)))
     (question,) = Teacher(model).questions
     assert re.search(r"the 'names' in .* none has the id 1\. Pass --labels", question.text)
-    assert Teacher(model, labels=NAMES).described.labels == NAMES
+    assert Teacher(model, labels=NAMES).metadata.labels == NAMES
 
 
 def test_a_grey_ultralytics_model(tmp_path):

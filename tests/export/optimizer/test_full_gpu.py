@@ -15,7 +15,7 @@ from dfbnet.engines.learning.messages import LearnerConfig
 from dfbnet.export import optimize
 from dfbnet.export.learner import round as learner_round
 from dfbnet.export.learner.request import RoundRequest, SearchOptions
-from dfbnet.export.optimizer import pipeline
+from dfbnet.export.optimizer import inputs
 from dfbnet.export.optimizer.candidates.student import Student
 from dfbnet.export.target import ServingTarget, on_first_that_works
 from stored_images import write_files
@@ -77,7 +77,7 @@ def test_in_training_it_is_one_message_and_the_bundle_and_the_scores_are_kept(
 
 
 @pytest.mark.slow
-def test_a_candidate_that_finds_no_room_is_not_just_left_out(
+def test_a_candidate_that_finds_no_memory_is_not_just_left_out(
     fake_gpu, run_job, costs, only_small, monkeypatch
 ):
     def of_body(profile, graph):
@@ -91,13 +91,13 @@ def test_a_candidate_that_finds_no_room_is_not_just_left_out(
 
 
 def test_so_it_is_in_the_check_of_expect(fake_gpu, run_job, monkeypatch):
-    monkeypatch.setattr(pipeline, "check_expected", raising(IN_PYTORCH))
+    monkeypatch.setattr(inputs, "check_expected", raising(IN_PYTORCH))
     with pytest.raises(ShortageError, match=REMEDY):
         run_job()
 
 
 @pytest.mark.slow
-def test_no_room_for_the_model_makes_no_plan_for_the_cpu(fake_gpu, run_job, monkeypatch):
+def test_no_memory_for_the_model_makes_no_plan_for_the_cpu(fake_gpu, run_job, monkeypatch):
     monkeypatch.setattr(BindingsDriver, "allocate", raising(IN_THE_DRIVER))
     with pytest.raises(ShortageError, match=REMEDY):
         run_job(train_minutes=0, precision="fp32")
@@ -112,7 +112,7 @@ def test_nor_does_a_failure_that_names_no_cause(fake_gpu):
         on_first_that_works(ServingTarget.choices("auto", None), attempt)
 
 
-def test_nor_does_a_gpu_with_no_room_for_another_process(fake_gpu):
+def test_nor_does_a_gpu_with_no_memory_for_another_process(fake_gpu):
     fake_gpu.is_taken = True
     with pytest.raises(BackendError, match=r"GPU 0 takes no more work.*--device cpu"):
         ServingTarget.choices("auto", None)
@@ -138,7 +138,7 @@ def test_a_round_plans_for_the_servers_kind_of_device(
     def stop(settings, *_):
         raise DfbnetError(f"device {settings.device}")
 
-    monkeypatch.setattr(learner_round, "run", stop)
+    monkeypatch.setattr(learner_round, "improve", stop)
     write_files(tmp_path / "s", {"a.jpg": b""})
     config, search = LearnerConfig(on_gpu=on_gpu, max_disagreement=0.1), SearchOptions(device=given)
     request = RoundRequest(

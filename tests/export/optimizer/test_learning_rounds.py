@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from colours import FLAGS, RECIPE, STATED, assert_full_model_is, normalised, save_program
+from colours import OPTIONS, PREPROCESSING, STATED, assert_full_model_is, normalised, save_program
 
 from dfbnet.engines.bundle.bundle import Bundle, roll_back
 from dfbnet.engines.bundle.goal import Goal
@@ -24,7 +24,7 @@ from dfbnet.export.learner import round as learner_round
 from dfbnet.export.learner.loop import _remove_scratch
 from dfbnet.export.learner.request import RoundRequest, SearchOptions
 from dfbnet.export.learner.round import learn_once
-from dfbnet.export.optimizer import race
+from dfbnet.export.optimizer import incumbent
 from dfbnet.export.optimizer.forks import tapped_model
 from dfbnet.export.optimizer.runner import Runner
 from dfbnet.export.optimizer.settings import OptimizerSettings
@@ -114,7 +114,7 @@ def test_the_proof_takes_served_scores_and_a_new_version_must_be_faster(
 
     def race_at(*first_exits):
         timings = (Costs(np.array([cost, 1.2, 1.2]), 1) for cost in cycle(first_exits))
-        monkeypatch.setattr(race, "measure_costs", lambda *_: next(timings))
+        monkeypatch.setattr(incumbent, "measure_costs", lambda *_: next(timings))
         return one_round()
 
     assert "on 150 images that neither learnt from" in race_at(0.2, 0.2)
@@ -132,7 +132,7 @@ def test_a_round_keeps_the_bound_on_tags_that_the_error_budget_holds(
     tags = {"kind": "multi-label", "tag_thresholds": [0.5]}
     edit_manifest(own_bundle, task=tags, gate={"kind": "tag-overlap"})
     certify_by_hand(own_bundle, (0.9, 0.9, 0.0), risk="tag_mismatch", bound=0.1)
-    monkeypatch.setattr(learner_round, "run", stop)
+    monkeypatch.setattr(learner_round, "improve", stop)
     (tmp_path / "a.jpg").touch()
     request = RoundRequest(
         bundle=own_bundle,
@@ -154,7 +154,7 @@ def test_a_bundle_as_the_model_keeps_its_task_and_an_onnx_graphs_embedding(
 ):
     path, images = tmp_path / "model.onnx", normalised(photos[:2])
     torch.onnx.export(network, (images,), path, dynamic_shapes=[{0: "batch"}])
-    first = optimize(path, None, tmp_path / "a", device="cpu", **task, **RECIPE).bundle
+    first = optimize(path, None, tmp_path / "a", device="cpu", **task, **PREPROCESSING).bundle
     second = optimize(first, None, tmp_path / "b", device="cpu").bundle
     assert Bundle.open(first).manifest.version == Bundle.open(second).manifest.version
     assert Bundle.open(first).manifest.model_id == Bundle.open(second).manifest.model_id
@@ -175,7 +175,7 @@ def test_a_released_bundle_gives_its_full_model(released, tmp_path):
 @pytest.mark.slow
 def test_a_server_with_no_sample_learns_by_itself(network, small, photos, tmp_path):
     model, bundle = save_program(network, tmp_path / "model.pt2"), tmp_path / "bundle"
-    assert "--learn" in run("dfbnet", "optimize", model, "--out", bundle, *FLAGS).stdout
+    assert "--learn" in run("dfbnet", "optimize", model, "--out", bundle, *OPTIONS).stdout
     tuning = {"BRANCH_FROM": small, "TRAIN_MINUTES": "0", "MIN_PHOTOS": "300", "INT8": "0"}
     flags = ("--learn", tmp_path / "sample", "--max-disagreement", 0.1)
     with serving(bundle, *flags, **{f"DFBNET_{k}": v for k, v in tuning.items()}) as client:

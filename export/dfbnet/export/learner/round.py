@@ -22,8 +22,8 @@ from dfbnet.engines.learning.traffic_folder import TrafficFolder, unpack_scores
 from dfbnet.engines.runtime.task import Scores
 from dfbnet.export.learner.request import CANDIDATE, RoundRequest, RoundResult
 from dfbnet.export.learner.sample import recent_images
-from dfbnet.export.optimizer.pipeline import run
-from dfbnet.export.optimizer.race import Incumbent
+from dfbnet.export.optimizer.incumbent import Incumbent
+from dfbnet.export.optimizer.pipeline import improve
 from dfbnet.export.optimizer.result import NoGainError
 from dfbnet.export.optimizer.sample import TooFewImagesError
 from dfbnet.export.optimizer.settings import OptimizerSettings
@@ -66,7 +66,7 @@ def _learn(request: RoundRequest, candidate: Path) -> RoundResult:
         **dict(search),
     )
     try:
-        result = run(settings, None, Incumbent(present, served_scores))
+        result = improve(settings, Incumbent(present, served_scores))
         new = _replace(present, Bundle.open(candidate))
     except (NoGainError, TooFewImagesError) as reason:
         return RoundResult(

@@ -25,8 +25,8 @@ def optimize(
     `options` are those of `dfbnet optimize`, with underscores. `model` may also be a module, which
     is not changed. `labels`, `prompts`, `flag` and `branch_from` may be lists.
     """
-    from dfbnet.export.optimizer.pipeline import run
+    from dfbnet.export.optimizer import pipeline
 
     given = {"model": model, "data": data, "out": out} | options
     given |= {key: os.fspath(item) for key, item in given.items() if isinstance(item, os.PathLike)}
-    return run(validated(OptimizerSettings, given))
+    return pipeline.optimize(validated(OptimizerSettings, given))

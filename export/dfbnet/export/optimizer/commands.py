@@ -69,10 +69,10 @@ def optimize(
 
     Run it on the kind of machine that will serve, since it chooses the exits by timing them.
     """
-    from dfbnet.export.optimizer.pipeline import run
+    from dfbnet.export.optimizer import pipeline
     from dfbnet.export.optimizer.summary import summarise_optimize
 
-    result = run(validated(OptimizerSettings, values | {"data": data}))
+    result = pipeline.optimize(validated(OptimizerSettings, values | {"data": data}))
     echo(result.model_dump_json(indent=2) if as_json else summarise_optimize(result))
 
 
@@ -93,7 +93,7 @@ def attach(
 
     Follow it with export-engines and calibrate.
     """
-    from dfbnet.export.optimizer.pipeline import run
+    from dfbnet.export.optimizer import pipeline
     from dfbnet.export.optimizer.summary import summarise_attach
     from dfbnet.models.checkpoint import prepare_to_write
 
@@ -102,4 +102,4 @@ def attach(
         if given and out.resolve() == given.resolve():
             raise DfbnetError(f"--out is the {name} file, which would be lost; choose another")
     settings = validated(OptimizerSettings, values | {"out": out, "precision": precision})
-    echo(summarise_attach(run(settings, stop_at_the_plan=True), settings))
+    echo(summarise_attach(pipeline.attach(settings), settings))
