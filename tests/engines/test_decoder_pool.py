@@ -1,14 +1,16 @@
-"""The threads that decode images, with no images."""
+"""The pool that decodes images, and the future of finished rows, with no images."""
 
+import gc
 import threading
-from contextlib import closing
-from queue import SimpleQueue
+import weakref
 
 import numpy as np
 import pytest
 
 from dfbnet.engines import ImageError
-from dfbnet.engines.images.decoder_pool import DecodeBatch, DecoderPool
+from dfbnet.engines.errors import ShortageError
+from dfbnet.engines.images.decoder_pool import DecoderPool
+from dfbnet.engines.runtime.row import NO_PIXELS, ImageRow, PendingRows
 
 
 def decode(number):
@@ -17,49 +19,83 @@ def decode(number):
     return np.full(1, number)
 
 
-def submit(pool, sources, decode):
-    """The batch, and a queue of all that it reports."""
-    done = SimpleQueue()
-    pool.submit(batch := DecodeBatch(sources, decode, done.put))
-    return batch, done
+def shown(results):
+    return [str(item) if isinstance(item, ImageError) else item[0] for item in results]
 
 
 @pytest.fixture
 def held_up():
     """A pool whose one thread waits for the event."""
-    with closing(DecoderPool(1)) as pool:
-        submit(pool, [60], (release := threading.Event()).wait)
+    with DecoderPool(1) as pool:
+        pool.submit((release := threading.Event()).wait, 60)
         yield pool, release
 
 
 @pytest.mark.parametrize("count", [1, 2, 200])
 def test_a_batch_is_reported_once_and_a_bad_image_keeps_its_place(count):
-    with closing(DecoderPool(4)) as pool:
-        _, done = submit(pool, range(count), decode)
-        results = [item[0] if n % 3 else str(item) for n, item in enumerate(done.get(timeout=60))]
+    reports = []
+    with DecoderPool(4) as pool:
+        (batch := pool.decode(decode, range(count))).add_done_callback(reports.append)
+        results = shown(batch.result(60))
     assert results == [n if n % 3 else f"bad {n}" for n in range(count)]
-    assert done.empty()
+    assert reports == [batch]
 
 
-def test_a_fault_of_ours_ends_the_batch_but_no_decoder():
-    with closing(DecoderPool(4)) as pool:
+def test_a_bug_ends_the_batch_but_no_decoder():
+    with DecoderPool(4) as pool:
         for _ in range(8):
-            _, done = submit(pool, [1], lambda _: 1 / 0)
-            assert isinstance(done.get(timeout=60), ZeroDivisionError)
+            assert isinstance(pool.decode(lambda _: 1 / 0, [1]).exception(60), ZeroDivisionError)
 
 
 def test_a_batch_that_was_cancelled_is_not_decoded(held_up):
     (pool, release), decoded = held_up, []
-    submit(pool, [1, 2], decoded.append)[0].cancelled = True
+    pool.decode(decoded.append, [1, 2]).cancel()
     release.set()
-    submit(pool, [1], decode)[1].get(timeout=60)
+    pool.decode(decode, [1]).result(60)
     assert decoded == []
 
 
 def test_a_large_batch_does_not_hold_up_another(held_up):
     (pool, release), order = held_up, []
-    _, done = submit(pool, ["large"] * 100, order.append)
-    submit(pool, ["single"], order.append)
+    large = pool.decode(order.append, ["large"] * 100)
+    pool.decode(order.append, ["single"])
     release.set()
-    done.get(timeout=60)
+    large.result(60)
     assert order.index("single") == 1
+
+
+def test_after_a_shutdown_the_caller_decodes():
+    (pool := DecoderPool(2)).shutdown()
+    assert shown(pool.decode(decode, range(3)).result(0)) == ["bad 0", 1, 2]
+
+
+def test_a_thread_that_cannot_start_is_a_shortage(monkeypatch):
+    def start(_):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", start)
+    with DecoderPool(2) as pool:
+        assert isinstance(pool.decode(decode, [1]).exception(0), ShortageError)
+
+
+def test_rows_are_done_with_the_last_of_them_and_freed_without_a_collection():
+    first, last = ImageRow(np.zeros(1), ()), ImageRow(NO_PIXELS, ())
+    pending = PendingRows([first, ImageRow.failed(ImageError("bad")), last])
+    last.finish(np.ones(1))
+    assert not pending.done()
+    first.finish(np.ones(1))
+    assert pending.result(0)[::2] == [first, last]
+    gc.disable()
+    try:
+        pixels = weakref.ref(first.pixels)
+        del first, last, pending
+        assert pixels() is None
+    finally:
+        gc.enable()
+
+
+def test_cancelled_rows_are_dropped():
+    pending = PendingRows([row := ImageRow(NO_PIXELS, ())])
+    pending.cancel()
+    assert row.dropped()
+    assert pending.cancelled()

@@ -102,6 +102,23 @@ print(len(list(itertools.islice(answers, 1200))))
     assert (done.stdout.split(), done.stderr) == ([b"started", b"1200"], b"")
 
 
+@pytest.mark.slow
+def test_a_thread_may_stream_after_the_main_thread_has_ended(bundle):
+    script = f"""
+import threading
+from dfbnet.engines import Classifier
+classifier = Classifier.load({str(bundle)!r})
+def work():
+    threading.main_thread().join()
+    print(sum(answer.exit > 0 for answer in classifier.stream([{str(CAT)!r}] * 1100)))
+threading.Thread(target=work).start()
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, timeout=120, check=True
+    )
+    assert (done.stdout.split(), done.stderr) == ([b"1100"], b"")
+
+
 class Fatal(bytes):
     """It kills the decoder that receives it."""
 

@@ -1,11 +1,10 @@
-"""Images to pixels, on several threads. Pillow releases the GIL while it decodes and resizes."""
+"""The pool that decodes images. Pillow releases the GIL while it decodes and resizes."""
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
-from typing import Any, Generic, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar
 
 from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.cores import usable_cores
@@ -15,6 +14,7 @@ from dfbnet.engines.images.pixels import Pixels, to_pixels
 from dfbnet.engines.images.source_file import ImageFile
 
 Source = TypeVar("Source")
+Value = TypeVar("Value")
 # In order. An error takes the place of an image that cannot be read.
 Decoded: TypeAlias = list[Prepared | ImageError]
 
@@ -22,81 +22,76 @@ Decoded: TypeAlias = list[Prepared | ImageError]
 CHUNK = 256
 
 
-def countdown(count: int) -> Iterator[int]:
-    """Ends at 0. Several threads may share it, as `next` is atomic where `-=` is not."""
-    return reversed(range(count))
+class BatchFuture(Future[list[Value]]):
+    """The results of a batch of images. It can be cancelled until the last image is finished."""
+
+    def __init__(self, unfinished: int) -> None:
+        super().__init__()
+        # Threads can share it, as `next` is atomic where `-=` is not.
+        self._countdown = reversed(range(unfinished))
+
+    def count_down(self, results: list[Value]) -> None:
+        """Call it as each image finishes. The last call sets the result."""
+        if not next(self._countdown):
+            try:
+                self.set_result(results)
+            except InvalidStateError:
+                return  # It was cancelled, or has failed.
+
+    def fail(self, error: Exception) -> None:
+        """For an error that is no one image's fault."""
+        with suppress(InvalidStateError):
+            self.set_exception(shortage(error) or error)
 
 
-class DecodeBatch(Generic[Source]):
-    """Images that one caller waits for together."""
+class DecoderPool(ThreadPoolExecutor):
+    def __init__(self, threads: int | None = None) -> None:
+        super().__init__(threads or usable_cores(), "dfbnet-decode")
 
-    def __init__(
-        self,
-        sources: Sequence[Source],
-        decode: Callable[[Source], Prepared],
-        on_done: Callable[[Decoded | Exception], None],
-    ) -> None:
-        """`on_done` gets the images, or a fault that is no image's own, on a decoder's thread."""
-        self.sources = sources
-        # Set from any thread, to skip the images that are not begun.
-        self.cancelled = False
-        self._decode = decode
-        self._on_done = on_done
-        self._decoded: list[Any] = [None] * len(sources)
-        self._unfinished = countdown(len(sources))
+    def decode(
+        self, decode: Callable[[Source], Value], sources: Sequence[Source]
+    ) -> Future[list[Value | ImageError]]:
+        """Decodes one image or more. Cancelling the future skips those that have not begun.
 
-    def decode(self, index: int) -> None:
+        Batches take turns, an image at a time, so a large one does not hold up the others.
+        """
+        batch: BatchFuture[Value | ImageError] = BatchFuture(len(sources))
+        self.start(batch, self._take_turn, batch, decode, sources, [None] * len(sources), 0)
+        return batch
+
+    def start(self, batch: BatchFuture[Any], work: Callable[..., None], *arguments: Any) -> None:
+        """After a shutdown, the caller does the work: a chain or a thread may outlast the pool."""
         try:
-            self._decoded[index] = self._decode(self.sources[index])
-        except ImageError as error:
-            self._decoded[index] = error.bare()
-        except Exception as error:
-            self.cancelled = True
-            self._on_done(shortage(error) or error)
-            return
-        if not next(self._unfinished):
-            self._on_done(self._decoded)
-
-
-class DecoderPool:
-    """Batches take turns, an image at a time, so a large one does not hold up the others.
-
-    Not a `ThreadPoolExecutor`, whose futures are a cost that shows for a small image.
-    """
-
-    def __init__(self, threads: int) -> None:
-        self._turns = SimpleQueue[tuple[DecodeBatch[Any], int] | None]()
-        self._threads = [
-            threading.Thread(target=self._work, name="dfbnet-decode", daemon=True)
-            for _ in range(threads)
-        ]
-        for thread in self._threads:
-            thread.start()
-
-    def submit(self, batch: DecodeBatch[Any]) -> None:
-        """It must have an image."""
-        self._turns.put((batch, 0))
+            self.submit(work, *arguments)
+        except RuntimeError as error:
+            if shortage(error):
+                batch.fail(error)
+            else:
+                work(*arguments)
 
     def backlog(self) -> int:
-        """The batches that wait for a thread."""
-        return self._turns.qsize()
+        """The number of batches that wait for a thread."""
+        return self._work_queue.qsize()
 
-    def close(self) -> None:
-        """Batches that are under way are left unfinished."""
-        for _ in self._threads:
-            self._turns.put(None)
-        for thread in self._threads:
-            thread.join()
-
-    def _work(self) -> None:
-        while turn := self._turns.get():
-            batch, index = turn
-            if not batch.cancelled:
-                if index + 1 < len(batch.sources):
-                    self._turns.put((batch, index + 1))
-                batch.decode(index)
-            # Else an idle thread would keep its last batch in memory.
-            del turn, batch
+    def _take_turn(
+        self,
+        batch: BatchFuture[Any],
+        decode: Callable[[Source], object],
+        sources: Sequence[Source],
+        results: list[Any],
+        index: int,
+    ) -> None:
+        if batch.done():
+            return
+        try:
+            if index + 1 < len(sources):
+                self.start(batch, self._take_turn, batch, decode, sources, results, index + 1)
+            results[index] = decode(sources[index])
+        except ImageError as error:
+            results[index] = error.bare()
+        except Exception as error:
+            batch.fail(error)
+        batch.count_down(results)
 
 
 def decode_files(
@@ -104,10 +99,10 @@ def decode_files(
 ) -> Iterator[list[Pixels | ImageError]]:
     """Chunk by chunk, on every core."""
     decode = partial(to_pixels, preprocessing=preprocessing)
-    done = SimpleQueue[Decoded | Exception]()
-    with closing(DecoderPool(usable_cores())) as pool:
+    with DecoderPool() as pool:
         for start in range(0, len(paths), CHUNK):
-            pool.submit(DecodeBatch(paths[start : start + CHUNK], decode, done.put))
-            if isinstance(decoded := done.get(), Exception):
-                raise decoded
-            yield cast(list[Pixels | ImageError], decoded)
+            chunk = pool.decode(decode, paths[start : start + CHUNK])
+            try:
+                yield chunk.result()
+            finally:
+                chunk.cancel()

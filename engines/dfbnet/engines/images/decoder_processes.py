@@ -1,4 +1,4 @@
-"""Files to pixels, in processes. Threads level off at a few thousand images a second, on the GIL.
+"""Files to pixels, in processes. The GIL holds threads to a few thousand images a second.
 
 Pixels come back through shared memory, as a pipe would cost a tenth of the decoding.
 """
@@ -9,19 +9,20 @@ import mmap
 import os
 import threading
 import zlib
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 from multiprocessing.connection import Connection
-from queue import PriorityQueue
 from typing import TypeAlias
 
 from dfbnet.engines.bundle.certificate import Resizing
 from dfbnet.engines.bundle.model_metadata import Preprocessing
-from dfbnet.engines.child_process import LINK_ERRORS, ChildProcess
+from dfbnet.engines.child_process import LINK_ERRORS
 from dfbnet.engines.errors import DfbnetError, ImageError, shortage
-from dfbnet.engines.images.decoder_pool import Decoded
-from dfbnet.engines.images.jpeg import Jpeg, prepare
+from dfbnet.engines.images.child_pool import ChildPool
+from dfbnet.engines.images.decoder_pool import BatchFuture, DecoderPool
+from dfbnet.engines.images.jpeg import Jpeg, Prepared, prepare
 from dfbnet.engines.images.pixel_memory import PixelMemory
 from dfbnet.engines.images.pixels import ImageSource, Pixels, to_pixels
 from dfbnet.engines.images.resizing import RESIZERS
@@ -38,14 +39,12 @@ Undecoded: TypeAlias = ImageSource | SharedFile
 _Others: TypeAlias = dict[int, ImageError | Jpeg]
 # By position in the group: the CRC of each local `SourceFile` that was read.
 Crcs: TypeAlias = dict[int, int]
-# Or one fault that is no image's own.
+# An exception is no one image's fault.
 _Reply: TypeAlias = tuple[_Others, Crcs] | Exception
-_OnDone: TypeAlias = Callable[[Decoded | Exception], None]
-_Request: TypeAlias = tuple[Sequence[Undecoded], int, bool, Crcs, _OnDone]
 
 
 def memory_file(size: int) -> int:
-    """It has no name, so no kill can leave it behind, and it takes no room in /dev/shm.
+    """An anonymous file, which no kill can leave behind, and which takes no space in /dev/shm.
 
     Only the pages that are written take memory.
     """
@@ -55,7 +54,7 @@ def memory_file(size: int) -> int:
 
 
 class _Slots:
-    """Each has room for one group's pixels."""
+    """Each slot holds one group's pixels."""
 
     def __init__(self, descriptor: int, shape: tuple[int, ...]) -> None:
         self.descriptor, self._shape = descriptor, (GROUP, *shape)
@@ -68,108 +67,92 @@ class _Slots:
         return memory.array(self._shape)
 
 
+class DecodingGroup(BatchFuture[Prepared | ImageError]):
+    """Its pixels lie in a slot of shared memory, and are valid until `free` is called."""
+
+    def __init__(self, slot: int, free_slots: list[int]) -> None:
+        super().__init__(1)
+        self.slot, self.free = slot, partial(free_slots.append, slot)
+
+
 class DecoderProcesses:
-    """Each starts with its first group, and ends with this process, however that ends."""
+    """A `DecoderPool` whose threads each hand a group of files to a child process."""
 
     def __init__(self, count: int, preprocessing: Preprocessing, resizing: Resizing) -> None:
         self._settings = preprocessing, resizing
         self._slots = _Slots(memory_file(0), preprocessing.shape)
-        self._slot_count = 0
+        self._slot_numbers = itertools.count()
+        # A stack, so that the same few pages are used again and again.
+        self._free_slots: list[int] = []
+        self._lock = threading.Lock()
         # For files that other processes read for the decoders.
         self.pages = PagePool(memory_file(0))
-        # A stack, so that the same few pages are used again and again.
-        self._free: list[int] = []
-        # Groups for the GPU go first: they take a moment, and it would wait for them.
-        self._requests = PriorityQueue[tuple[bool, int, _Request | None]]()
-        self._numbers = itertools.count()
-        self._running: set[ChildProcess] = set()
-        self._closed = False
-        self._lock = threading.Lock()
-        self._threads = [
-            threading.Thread(target=self._work, name="dfbnet-decode", daemon=True)
-            for _ in range(count)
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._waiting = deque[tuple[DecodingGroup, Sequence[Undecoded], bool, Crcs]]()
+        self._threads = DecoderPool(count)
+        self._children = ChildPool(_serve, self._slots.descriptor, self.pages.descriptor)
 
-    def submit(
-        self, sources: Sequence[Undecoded], to_gpu: bool, on_done: _OnDone, crcs: Crcs | None = None
-    ) -> Callable[[], None]:
-        """At most `GROUP`. It fills `crcs`. Pixels are valid until the result is called."""
+    def decode(self, sources: Sequence[Undecoded], to_gpu: bool, crcs: Crcs) -> DecodingGroup:
+        """At most `GROUP` files. It fills in `crcs`."""
         with self._lock:
-            if not self._free:
-                grow(self._slots.descriptor, (self._slot_count + 1) * self._slots.slot_bytes)
-                self._free.append(self._slot_count)
-                self._slot_count += 1
-            slot = self._free.pop()
-        request = sources, slot, to_gpu, {} if crcs is None else crcs, on_done
-        self._requests.put((not to_gpu, next(self._numbers), request))
-        return partial(self._free.append, slot)
+            if not self._free_slots:
+                slot = next(self._slot_numbers)
+                grow(self._slots.descriptor, (slot + 1) * self._slots.slot_bytes)
+                self._free_slots.append(slot)
+            group = DecodingGroup(self._free_slots.pop(), self._free_slots)
+        # Groups for the GPU go first: they take a moment, and the GPU would wait for them.
+        enqueue = self._waiting.appendleft if to_gpu else self._waiting.append
+        enqueue((group, sources, to_gpu, crcs))
+        self._threads.start(group, self._decode_next)
+        return group
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            for decoder in self._running:
-                decoder.kill()
-        for _ in self._threads:
-            self._requests.put((True, next(self._numbers), None))
-        for thread in self._threads:
-            thread.join()
+        self._children.close()
+        self._threads.shutdown()
         self._slots.pixels.cache_clear()
         os.close(self._slots.descriptor)
         os.close(self.pages.descriptor)
 
-    def _work(self) -> None:
-        decoder: ChildProcess | None = None
+    def _decode_next(self) -> None:
+        group, sources, to_gpu, crcs = self._waiting.popleft()
+        if group.done():
+            return
+        try:
+            others = self._ask(sources, group.slot, 0, to_gpu, crcs)
+            pixels = self._slots.pixels(group.slot)
+        except Exception as error:
+            group.fail(error)
+        else:
+            group.count_down([others.get(row) or pixels[row] for row in range(len(sources))])
 
-        def ask(sources: Sequence[Undecoded], slot: int, first: int, to_gpu: bool) -> _Others:
-            nonlocal decoder
-            decoder = decoder or self._start()
-            try:
-                decoder.link.send((sources, slot, first, to_gpu))
-                reply: _Reply = decoder.link.recv()
-            except LINK_ERRORS:
-                status, decoder = self._stop(decoder), None
-                if len(sources) == 1:
-                    return {first: ImageError(f"the decoder died on it, with status {status}")}
-                # One at a time, so that only the image that kills a decoder is lost.
-                replies = (ask([item], slot, row, to_gpu) for row, item in enumerate(sources))
-                return {row: item for others in replies for row, item in others.items()}
-            if isinstance(reply, Exception):
-                raise reply
+    def _ask(
+        self, sources: Sequence[Undecoded], slot: int, first: int, to_gpu: bool, crcs: Crcs
+    ) -> _Others:
+        """Has a child write the pixels into the slot, from row `first` on."""
+        child, is_starting = self._children.take()
+        reply: _Reply | None = None
+        try:
+            if is_starting:
+                child.link.send(self._settings)
+                child.link.recv()
+                is_starting = False
+            child.link.send((sources, slot, first, to_gpu))
+            reply = child.link.recv()
+        except LINK_ERRORS:
+            status = child.stop()
+        finally:
+            self._children.release(child)
+        if isinstance(reply, Exception):
+            raise reply
+        if reply:
             crcs.update(reply[1])
             return reply[0]
-
-        while request := self._requests.get()[-1]:
-            sources, slot, to_gpu, crcs, on_done = request
-            try:
-                others, pixels = ask(sources, slot, 0, to_gpu), self._slots.pixels(slot)
-            except Exception as error:
-                on_done(shortage(error) or error)
-            else:
-                on_done([others.get(row) or pixels[row] for row in range(len(sources))])
-                del others
-            del request, sources
-        if decoder:
-            self._stop(decoder)
-
-    def _start(self) -> ChildProcess:
-        with self._lock:
-            if self._closed:
-                raise DfbnetError("the decoders are closed")
-            decoder = ChildProcess(_serve, self._slots.descriptor, self.pages.descriptor)
-            self._running.add(decoder)
-        try:
-            decoder.link.send(self._settings)
-            decoder.link.recv()
-        except LINK_ERRORS:
-            raise DfbnetError(f"a decoder did not start: status {self._stop(decoder)}") from None
-        return decoder
-
-    def _stop(self, decoder: ChildProcess) -> int:
-        with self._lock:
-            self._running.remove(decoder)
-        return decoder.stop()
+        if is_starting:
+            raise DfbnetError(f"a decoder did not start: status {status}")
+        if len(sources) == 1:
+            return {first: ImageError(f"the decoder died on it, with status {status}")}
+        # One at a time, so that only the image that kills a decoder is lost.
+        retries = (self._ask([item], slot, row, to_gpu, crcs) for row, item in enumerate(sources))
+        return {row: item for others in retries for row, item in others.items()}
 
 
 def _serve(link: Connection, slots_descriptor: int, _pages_descriptor: int) -> None:
@@ -179,13 +162,13 @@ def _serve(link: Connection, slots_descriptor: int, _pages_descriptor: int) -> N
     def decode(sources: Sequence[ImageSource], pixels: Pixels, first: int, to_gpu: bool) -> _Reply:
         others: _Others = {}
         crcs: Crcs = {}
-        begun = [
+        fetching = [
             readers.submit(item.read_bytes)
             if isinstance(item, SourceFile) and item.needs_fetching
             else item
             for item in sources
         ]
-        for row, item in enumerate(begun, first):
+        for row, item in enumerate(fetching, first):
             try:
                 source = item.result() if isinstance(item, Future) else item
                 if isinstance(source, SourceFile):

@@ -5,7 +5,6 @@ So its next message also says that the page is written. Readers move only when t
 more inputs, which bounds the pages in use.
 """
 
-import threading
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
 from itertools import accumulate, repeat
@@ -16,6 +15,7 @@ import msgspec
 
 from dfbnet.engines.child_process import LINK_ERRORS, ChildProcess
 from dfbnet.engines.errors import DfbnetError, ImageError, shortage
+from dfbnet.engines.images.child_pool import ChildPool
 from dfbnet.engines.images.shared_files import Page, PagePool, SharedFile, write_page
 from dfbnet.engines.jobs.outcomes import Assignment, Outcome
 from dfbnet.engines.jobs.shard_batches import ShardBatch, shard_batches
@@ -74,10 +74,7 @@ class ShardReaders:
 
     def __init__(self, pages: PagePool | None, shards_at_once: int) -> None:
         self._pages, self._shards_at_once = pages, shards_at_once
-        self._idle: list[ChildProcess] = []
-        self._busy: set[ChildProcess] = set()
-        self._closed = False
-        self._lock = threading.Lock()
+        self._readers = ChildPool(_serve, *([pages.descriptor] if pages else []))
 
     def samples(self, assignments: Iterable[Assignment]) -> Generator[Sample]:
         """Each shard's are in order. Several threads may call it at once."""
@@ -89,7 +86,7 @@ class ShardReaders:
                 elif self._pages is None:
                     yield from _read_here(item)
                 else:
-                    shards.append(self._open(item, self._pages))
+                    shards.append(_OpenShard(item, self._readers.take()[0], self._pages))
                     while len(shards) == self._shards_at_once:
                         yield from self._receive(shards)
             while shards:
@@ -99,28 +96,10 @@ class ShardReaders:
             for shard in shards:
                 shard.reader.kill()
                 shard.reader.stop()
-                self._release(shard.reader)
+                self._readers.release(shard.reader)
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            for reader in (*self._busy, *self._idle):
-                reader.kill()
-            while self._idle:
-                self._idle.pop().stop()
-
-    def _open(self, shard: Assignment, pages: PagePool) -> _OpenShard:
-        with self._lock:
-            if self._closed:
-                raise DfbnetError("the shards' readers are closed")
-            while self._idle and not self._idle[-1].is_alive():
-                self._idle.pop().stop()
-            try:
-                reader = self._idle.pop() if self._idle else ChildProcess(_serve, pages.descriptor)
-            except OSError as error:
-                raise shortage(error) or error from None
-            self._busy.add(reader)
-        return _OpenShard(shard, reader, pages)
+        self._readers.close()
 
     def _receive(self, shards: list[_OpenShard]) -> Iterator[Sample]:
         """From each that has a message. Those that end are taken off the list."""
@@ -129,16 +108,8 @@ class ShardReaders:
             samples = shard.receive()
             if shard.has_ended:
                 shards.remove(shard)
-                self._release(shard.reader)
+                self._readers.release(shard.reader)
             yield from samples
-
-    def _release(self, reader: ChildProcess) -> None:
-        with self._lock:
-            self._busy.remove(reader)
-            if self._closed:
-                reader.stop()
-            else:
-                self._idle.append(reader)
 
 
 def _read_here(shard: Assignment) -> Iterator[Sample]:

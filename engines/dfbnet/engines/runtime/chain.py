@@ -13,7 +13,7 @@ from dfbnet.engines.images.jpeg import Jpeg
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.runtime.decision import fuse, passes
 from dfbnet.engines.runtime.interfaces import JpegDecoder
-from dfbnet.engines.runtime.row import AnswerHook, ImageRow, Withheld
+from dfbnet.engines.runtime.row import AnswerHook, ImageRow, PendingRows, Withheld
 from dfbnet.engines.runtime.scheduler import Scheduler
 from dfbnet.engines.runtime.task import Scores, Task
 from dfbnet.engines.runtime.thresholds import Thresholds
@@ -110,13 +110,11 @@ class Chain:
         on_answer: AnswerHook | None = None,
     ) -> list[ImageRow]:
         """Runs images to their end, each with its own thresholds."""
-        # Not the rows themselves: in a cycle, their scores would wait for the collector.
-        finished: list[None] = []
         jobs = zip(pixels, thresholds, strict=True)
-        rows = [ImageRow(*job, lambda _: finished.append(None), on_answer) for job in jobs]
-        self.submit(rows)
-        self.run(until=lambda: len(finished) == len(rows))
-        return rows
+        pending = PendingRows([ImageRow(*job, on_answer=on_answer) for job in jobs])
+        self.submit(pending.rows)
+        self.run(until=pending.done)
+        return pending.rows
 
     def close(self) -> None:
         with self._lock:

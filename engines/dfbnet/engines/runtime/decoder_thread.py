@@ -3,13 +3,14 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
+from functools import partial
 from queue import SimpleQueue
 from time import monotonic
 from typing import cast
 
-from dfbnet.engines.cores import usable_cores
-from dfbnet.engines.errors import DfbnetError, shortage
+from dfbnet.engines.errors import DfbnetError, ImageError
+from dfbnet.engines.images.decoder_pool import DecoderPool
 from dfbnet.engines.images.jpeg import Jpeg
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.runtime.interfaces import JpegDecoder
@@ -27,12 +28,11 @@ class DecoderThread:
     ) -> None:
         """`on_cpu` is for the files that the decoder declines, or for all if there is none."""
         self._decoder, self._on_cpu, self._forward = decoder, on_cpu, forward
-        # Its threads start only once they are needed.
-        self._cpus = ThreadPoolExecutor(usable_cores(), "dfbnet-decode")
+        self._cpus = DecoderPool()
         # When the batch that is being decoded began, by `monotonic`.
         self.batch_started: float | None = None
         self._rows = deque[ImageRow]()
-        # False asks it to end.
+        # False asks the thread to end.
         self._wake = SimpleQueue[bool]()
         self.thread = threading.Thread(target=self._work, name="dfbnet-gpu-decode", daemon=True)
         self.thread.start()
@@ -50,20 +50,17 @@ class DecoderThread:
         jpeg = cast(Jpeg, row.pixels)
         # An audit outlives a request that is given up, whose memory then goes to another.
         content = bytes(jpeg.content) if row.withheld else jpeg.content
-        try:
-            self._cpus.submit(self._decode_on_cpu, row, content)
-        except RuntimeError:
-            # This has been stopped, and the chain is finishing its last rows.
-            self._decode_on_cpu(row, content)
+        decoding = self._cpus.decode(partial(self._cpu_pixels, row), [content])
+        decoding.add_done_callback(partial(self._forward_from_cpu, row))
 
     def stop(self) -> None:
         """The thread ends once it has passed on the rows that were submitted."""
         self._wake.put(False)
 
     def _work(self) -> None:
-        goes_on, size = True, self._decoder.batch_size if self._decoder else 1
-        while goes_on:
-            goes_on = self._wake.get()
+        is_running, size = True, self._decoder.batch_size if self._decoder else 1
+        while is_running:
+            is_running = self._wake.get()
             while self._rows:
                 self._decode([self._rows.popleft() for _ in range(min(size, len(self._rows)))])
         self._cpus.shutdown()
@@ -80,14 +77,17 @@ class DecoderThread:
                 self.decode_on_cpu(row)
         self._forward([row for row, image in zip(rows, images, strict=True) if image])
 
-    def _decode_on_cpu(self, row: ImageRow, content: bytes) -> None:
-        if row.dropped():
-            return
-        try:
-            row.pixels = self._on_cpu(content)
-        except DfbnetError as error:
-            row.finish(error.bare())
-        except Exception as error:
-            row.finish(shortage(error) or DfbnetError(f"a decoder failed: {error}"))
-        else:
+    def _cpu_pixels(self, row: ImageRow, content: bytes) -> Pixels | None:
+        return None if row.dropped() else self._on_cpu(content)
+
+    def _forward_from_cpu(
+        self, row: ImageRow, decoding: Future[list[Pixels | ImageError | None]]
+    ) -> None:
+        outcome = decoding.exception() or decoding.result()[0]
+        if isinstance(outcome, DfbnetError):
+            row.finish(outcome.bare())
+        elif isinstance(outcome, BaseException):
+            row.finish(DfbnetError(f"a decoder failed: {outcome}"))
+        elif outcome is not None:
+            row.pixels = outcome
             self._forward([row])

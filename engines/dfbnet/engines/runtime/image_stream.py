@@ -5,6 +5,7 @@ import threading
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from functools import partial
 from math import inf, prod
 from typing import Generic, Self, TypeAlias, TypeVar
@@ -13,12 +14,13 @@ from dfbnet.engines.bundle.certificate import Resizing
 from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import BackendError, ImageError, ShortageError
-from dfbnet.engines.images.decoder_pool import DecodeBatch, Decoded, DecoderPool, countdown
+from dfbnet.engines.images.decoder_pool import Decoded, DecoderPool
 from dfbnet.engines.images.decoder_processes import (
     GROUP,
     HAS_SHARED_MEMORY,
     Crcs,
     DecoderProcesses,
+    DecodingGroup,
     Undecoded,
 )
 from dfbnet.engines.images.gpu_share import GpuShare
@@ -29,7 +31,7 @@ from dfbnet.engines.images.shared_files import SharedFile
 from dfbnet.engines.images.source_file import SourceFile
 from dfbnet.engines.runtime.chain import Chain
 from dfbnet.engines.runtime.chain_pool import ChainPool
-from dfbnet.engines.runtime.row import NO_PIXELS, ImageRow, Route, Routing
+from dfbnet.engines.runtime.row import NO_PIXELS, ImageRow, PendingRows, Route, Routing
 
 # The caller's name for an image, which comes back with its row.
 Key = TypeVar("Key")
@@ -38,41 +40,62 @@ Input: TypeAlias = Undecoded | ImageError
 
 # Rows behind one that waits for a deep batch to fill, before that batch is run as it is.
 _ROWS_AHEAD_OF_A_GPU, _MOST_PIXEL_BYTES = 2048, 512 << 20
-# A group ends early at so many bytes of files that are already in memory, or so many errors.
+# A group ends early at this many bytes of files in memory, or this many inputs with the errors.
 _GROUP_BYTES, _GROUP_INPUTS = 16 << 20, 1024
 # Processes take half a second to start, which fewer images would not repay.
 _ON_THREADS = 1024
 
 
 class _Group(Generic[Key]):
+    """Images that go to the decoders together, and come back together."""
+
+    # Both are set when the group is started. A group with no sources needs no decoding.
+    pending: PendingRows
+    decoding: Future[Decoded] | None = None
+
     def __init__(self) -> None:
         self.keys: list[Key] = []
-        # For each key. None stands for the next of `rows`.
-        self.errors: list[ImageError | None] = []
         self.rows: list[ImageRow] = []
+        # What there is to decode, and each one's place in `keys` and `rows`.
+        self.sources: list[Undecoded] = []
+        self.places: list[int] = []
+        self.bytes_held = 0
         self.crcs: Crcs = {}
-        self.fault: Exception | None = None
-        self.done = threading.Event()
-        self.free_pixels: Callable[[], None] = lambda: None
-        # Of the room in the GPU's decoder.
-        self.claimed = 0
+        # What the input iterator raised after these images.
+        self.input_error: Exception | None = None
 
-    def results(self) -> list[tuple[Key, ImageRow]]:
-        self.done.wait()
-        if self.fault:
-            raise self.fault
-        for row in self.rows:
+    def add(self, key: Key, source: Input) -> None:
+        content = source.content if isinstance(source, SourceFile) else source
+        if isinstance(content, ImageError):
+            self.rows.append(ImageRow.failed(content))
+        else:
+            assert not isinstance(source, ImageError)
+            self.places.append(len(self.rows))
+            self.rows.append(ImageRow(NO_PIXELS, ()))
+            self.sources.append(source)
+            if isinstance(content, SharedFile):
+                self.bytes_held += content.size
+            elif isinstance(content, bytes):
+                self.bytes_held += len(content)
+        self.keys.append(key)
+
+    def results(self, note_crc: Callable[[Key, int], None]) -> Iterator[list[tuple[Key, ImageRow]]]:
+        """Waits for the rows and yields them, once. Then their pixels are freed."""
+        for row in self.pending.result():
             if isinstance(row.result, BackendError | ShortageError):
                 raise row.result.bare()
-        rows = iter(self.rows)
-        return [
-            (key, ImageRow.failed(error) if error else next(rows))
-            for key, error in zip(self.keys, self.errors, strict=True)
-        ]
+        for position, crc in self.crcs.items():
+            note_crc(self.keys[self.places[position]], crc)
+        yield [*zip(self.keys, self.rows, strict=True)]
+        if isinstance(self.decoding, DecodingGroup):
+            self.decoding.free()
+        if self.input_error:
+            raise self.input_error
 
-    def crcs_by_key(self) -> Iterator[tuple[Key, int]]:
-        keys = [key for key, error in zip(self.keys, self.errors, strict=True) if not error]
-        return ((keys[position], crc) for position, crc in self.crcs.items())
+    def cancel(self) -> None:
+        self.pending.cancel()
+        if self.decoding:
+            self.decoding.cancel()
 
 
 class ImageStream:
@@ -99,7 +122,7 @@ class ImageStream:
         # Where other processes may put files for the decoders.
         self.pages = self._processes.pages if self._processes else None
         # One group in each decoder's hands, and one for it to take next.
-        self._undecoded = threading.Semaphore(2 * decoders)
+        self._cpu_turns = threading.Semaphore(2 * decoders)
         self._chains = ChainPool(chains, inf, None if decode_on == "cpu" else self._to_pixels)
         self._window = 2 * decoders + sum(_groups_ahead(chain, preprocessing) for chain in chains)
 
@@ -109,60 +132,38 @@ class ImageStream:
         routing: Routing,
         note_crc: Callable[[Key, int], None] = lambda *_: None,
     ) -> Iterator[list[tuple[Key, ImageRow]]]:
-        """Finished rows, in order, some at a time. That of an unreadable image holds the error.
+        """Finished rows, in order, a group at a time. An unreadable image's row holds the error.
 
-        Their pixels are valid until the next are asked for. If `images` raises, those before it
-        are finished first. Before the row of a local `SourceFile`, `note_crc` gets its bytes' CRC.
+        A group's pixels are valid until the next group is asked for. If `images` raises, the
+        earlier images are finished first. `note_crc` gets a local file's CRC before its row comes.
         """
-        under_way = deque[_Group[Key]]()
-        abandoned, started = threading.Event(), 0
-
-        def oldest() -> Iterator[list[tuple[Key, ImageRow]]]:
-            results = under_way[0].results()
-            for key, crc in under_way[0].crcs_by_key():
-                note_crc(key, crc)
-            yield results
-            under_way.popleft().free_pixels()
-
-        def on_decoded(group: _Group[Key], decoded: Decoded | Exception) -> None:
-            if not group.claimed:
-                self._undecoded.release()
-            finish = partial(self._finish, group.claimed, group.done)
-            if isinstance(decoded, Exception):
-                group.fault = group.fault or decoded
-                finish()
-            elif abandoned.is_set():
-                finish()
-            else:
-                route = routing() if callable(routing) else Route(routing)
-                self._to_chains(group, decoded, route, finish)
-
+        under_way, started = deque[_Group[Key]](), 0
         try:
-            for group, sources in _groups(images):
+            for group in _groups(images):
+                group.pending = PendingRows(group.rows)
                 under_way.append(group)
-                if sources:
-                    self._to_decoders(group, sources, started, partial(on_decoded, group))
-                    started += len(sources)
-                else:
-                    group.done.set()
-                while under_way and (self._is_full(under_way) or under_way[0].done.is_set()):
-                    yield from oldest()
+                if count := len(group.sources):
+                    self._start(group, routing, may_use_processes=started >= self._on_threads)
+                    started += count
+                while under_way and (self._is_full(under_way) or under_way[0].pending.done()):
+                    yield from under_way[0].results(note_crc)
+                    under_way.popleft()
             while under_way:
-                yield from oldest()
+                yield from under_way[0].results(note_crc)
+                under_way.popleft()
         finally:
-            abandoned.set()
-            for row in (row for group in under_way for row in group.rows):
-                row.unwanted = True
+            for group in under_way:
+                group.cancel()
 
     def gpu_decoded(self) -> int:
         """How many files the GPUs have decoded."""
         return sum(decoder.decoded for decoder in self._chains.decoders)
 
     def close(self) -> None:
-        # A generator that was left unfinished is closed this late, when threads run no more.
+        # An unfinished generator is closed at exit, when threads no longer run.
         if sys.is_finalizing():
             return
-        self._threads.close()
+        self._threads.shutdown()
         if self._processes:
             self._processes.close()
         self._chains.release()
@@ -173,25 +174,25 @@ class ImageStream:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _to_decoders(
-        self,
-        group: _Group[Key],
-        sources: list[Undecoded],
-        earlier: int,
-        on_done: Callable[[Decoded | Exception], None],
-    ) -> None:
+    def _start(self, group: _Group[Key], routing: Routing, may_use_processes: bool) -> None:
         """A group goes to the GPU if every decoder has one in hand and one waiting already."""
-        has_turn = self._gpu.cpu_turns and self._undecoded.acquire(blocking=False)
-        if not has_turn:
-            group.claimed = self._gpu.claim([*map(_size, sources)])
-        if not (has_turn or group.claimed):
-            self._undecoded.acquire()
-        to_gpu = bool(group.claimed)
-        if self._processes and earlier >= self._on_threads and all(map(_is_file, sources)):
-            group.free_pixels = self._processes.submit(sources, to_gpu, on_done, group.crcs)
+        # The group may wait long for its turn to be yielded, and must not keep the files.
+        sources, group.sources = group.sources, []
+        has_turn = self._gpu.cpu_turns and self._cpu_turns.acquire(blocking=False)
+        claimed = 0 if has_turn else self._gpu.claim([*map(_size, sources)])
+        if not (has_turn or claimed):
+            self._cpu_turns.acquire()
+        if self._processes and may_use_processes and all(map(_is_file, sources)):
+            group.decoding = self._processes.decode(sources, claimed > 0, group.crcs)
         else:
-            decode = partial(self._prepare, to_gpu, group.crcs)
-            self._threads.submit(DecodeBatch([*enumerate(sources)], decode, on_done))
+            prepare_one = partial(self._prepare, claimed > 0, group.crcs)
+            group.decoding = self._threads.decode(prepare_one, [*enumerate(sources)])
+        if claimed:
+            group.pending.add_done_callback(partial(self._release_gpu, claimed))
+        else:
+            group.decoding.add_done_callback(lambda _: self._cpu_turns.release())
+        rows = [group.rows[place] for place in group.places]
+        group.decoding.add_done_callback(partial(self._to_chains, group.pending, rows, routing))
 
     def _is_full(self, under_way: deque[_Group[Key]]) -> bool:
         return len(under_way) >= self._window or self._gpu.is_overfull
@@ -204,24 +205,35 @@ class ImageStream:
         return prepare(source, self._preprocessing, self._to_pixels, to_gpu)
 
     def _to_chains(
-        self, group: _Group[Key], decoded: Decoded, route: Route, finish: Callable[[], None]
+        self,
+        pending: PendingRows,
+        rows: list[ImageRow],
+        routing: Routing,
+        decoding: Future[Decoded],
     ) -> None:
-        readable = sum(not isinstance(item, ImageError) for item in decoded)
-        # Not a method of the group, whose rows would then wait for the garbage collector.
-        reply = partial(_row_finished, countdown(readable), finish)
-        group.rows = [
-            ImageRow.failed(item) if isinstance(item, ImageError) else route.row(item, reply)
-            for item in decoded
-        ]
-        if rows := [row for row in group.rows if row.result is None]:
-            self._chains.submit(rows)
-        else:
-            finish()
+        try:
+            images = decoding.result()
+            route = routing() if callable(routing) else Route(routing)
+        except Exception as error:
+            pending.fail(error)
+            return
+        for row, image in zip(rows, images, strict=True):
+            if isinstance(image, ImageError):
+                row.finish(image)
+            else:
+                row.pixels = image
+                row.thresholds, row.on_answer, row.cpu_only = route
+        # The future lives as long as its group, and must not keep the GPU's files.
+        images.clear()
+        self._chains.submit([row for row in rows if row.result is None])
 
-    def _finish(self, claimed: int, done: threading.Event) -> None:
-        if not done.is_set():
-            self._gpu.release(claimed)
-            done.set()
+    def _release_gpu(self, claimed: int, pending: Future[list[ImageRow]]) -> None:
+        self._gpu.release(claimed)
+        if not (pending.cancelled() or pending.exception()):
+            # The rows may wait long for earlier groups, and a file can have megabytes.
+            for row in pending.result():
+                if isinstance(row.pixels, Jpeg):
+                    row.pixels = NO_PIXELS
 
 
 def _size(source: Undecoded) -> int | None:
@@ -234,38 +246,22 @@ def _is_file(source: Undecoded) -> bool:
     return isinstance(source, SharedFile) or is_encoded(source)
 
 
-def _row_finished(unfinished: Iterator[int], finish: Callable[[], None], row: ImageRow) -> None:
-    if isinstance(row.pixels, Jpeg):
-        # The row may wait long for those before it, and a file can have megabytes.
-        row.pixels = NO_PIXELS
-    if not next(unfinished):
-        finish()
-
-
-def _groups(images: Iterable[tuple[Key, Input]]) -> Iterator[tuple[_Group[Key], list[Undecoded]]]:
-    group, held = _Group[Key](), 0
-    sources: list[Undecoded] = []
+def _groups(images: Iterable[tuple[Key, Input]]) -> Iterator[_Group[Key]]:
+    group = _Group[Key]()
     try:
         for key, source in images:
-            content = source.content if isinstance(source, SourceFile) else source
-            group.keys.append(key)
-            group.errors.append(content if isinstance(content, ImageError) else None)
-            if not isinstance(content, ImageError):
-                assert not isinstance(source, ImageError)
-                sources.append(source)
-                if isinstance(content, SharedFile):
-                    held += content.size
-                elif isinstance(content, bytes):
-                    held += len(content)
-            if len(sources) == GROUP or held >= _GROUP_BYTES or len(group.keys) == _GROUP_INPUTS:
-                yield group, sources
-                group, sources, held = _Group[Key](), [], 0
+            group.add(key, source)
+            if (
+                len(group.sources) == GROUP
+                or group.bytes_held >= _GROUP_BYTES
+                or len(group.keys) == _GROUP_INPUTS
+            ):
+                yield group
+                group = _Group()
     except Exception as error:
-        yield group, sources
-        group, sources = _Group[Key](), []
-        group.fault = error
-    if group.keys or group.fault:
-        yield group, sources
+        group.input_error = error
+    if group.keys or group.input_error:
+        yield group
 
 
 def _groups_ahead(chain: Chain, preprocessing: Preprocessing) -> int:

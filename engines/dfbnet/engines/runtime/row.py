@@ -1,4 +1,4 @@
-"""One image on its way through the chain."""
+"""One image on its way through the chain, and how to wait for a list of them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,6 +7,7 @@ from typing import NamedTuple, Self, TypeAlias
 import numpy as np
 
 from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.images.decoder_pool import BatchFuture
 from dfbnet.engines.images.jpeg import Prepared
 from dfbnet.engines.runtime.interfaces import DeviceImage
 from dfbnet.engines.runtime.task import Scores
@@ -16,6 +17,10 @@ from dfbnet.engines.runtime.thresholds import Thresholds
 # gets the full model's, on pixels that the CPU decoded.
 AnswerHook: TypeAlias = Callable[["ImageRow"], bool]
 NO_PIXELS = np.empty(0, np.uint8)
+
+
+def _no_reply(_: "ImageRow") -> None:
+    pass
 
 
 class Withheld(NamedTuple):
@@ -33,7 +38,7 @@ class ImageRow:
     pixels: Prepared
     thresholds: Thresholds
     # Called once, on whichever thread is running the chain. It must not block or raise.
-    reply: Callable[["ImageRow"], None]
+    reply: Callable[["ImageRow"], None] = _no_reply
     on_answer: AnswerHook | None = None
     # No GPU may decode it.
     cpu_only: bool = False
@@ -41,7 +46,7 @@ class ImageRow:
     scores: list[Scores] = field(default_factory=list)
     result: Scores | DfbnetError | None = None
     fused: bool = False
-    # At the exit that ran last; and of the result, once there is one.
+    # The top class and gate at the exit that ran last, or of the result once there is one.
     top: int = -1
     gate: float = 0
     withheld: Withheld | None = None
@@ -53,7 +58,7 @@ class ImageRow:
     @classmethod
     def failed(cls, error: DfbnetError) -> Self:
         """Holds the place of an image that never reached the chain."""
-        return cls(NO_PIXELS, (), lambda _: None, result=error)
+        return cls(NO_PIXELS, (), result=error)
 
     def finish(self, result: Scores | DfbnetError) -> None:
         if self.decoded:
@@ -82,6 +87,31 @@ class ImageRow:
         return self.result
 
 
+class PendingRows(BatchFuture[ImageRow]):
+    """A future of rows, done once all have finished. Make it before the rows are submitted."""
+
+    def __init__(self, rows: list[ImageRow]) -> None:
+        unfinished = [row for row in rows if row.result is None]
+        super().__init__(len(unfinished))
+        self.rows, self.is_abandoned = rows, False
+        for row in unfinished:
+            row.reply = self._on_finished
+        if not unfinished:
+            self.set_result(rows)
+
+    def cancel(self) -> bool:
+        """The chain drops each row at its next step, unless the row is being audited."""
+        self.is_abandoned = True
+        for row in self.rows:
+            row.unwanted = True
+        return super().cancel()
+
+    def _on_finished(self, row: ImageRow) -> None:
+        # In a reference cycle, the row's pixels would wait for the garbage collector.
+        row.reply = _no_reply
+        self.count_down(self.rows)
+
+
 class Route(NamedTuple):
     """How rows are to be run."""
 
@@ -89,9 +119,9 @@ class Route(NamedTuple):
     on_answer: AnswerHook | None = None
     cpu_only: bool = False
 
-    def row(self, pixels: Prepared, reply: Callable[[ImageRow], None]) -> ImageRow:
-        return ImageRow(pixels, self.thresholds, reply, self.on_answer, self.cpu_only)
+    def row(self, pixels: Prepared) -> ImageRow:
+        return ImageRow(pixels, self.thresholds, _no_reply, self.on_answer, self.cpu_only)
 
 
-# Fixed thresholds, or what gives the route of each batch when its turn comes.
+# Fixed thresholds, or a function that gives each batch its route once it is decoded.
 Routing: TypeAlias = Thresholds | Callable[[], Route]

@@ -8,12 +8,11 @@ import logging
 import math
 import re
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, as_completed
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from queue import SimpleQueue
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
@@ -29,7 +28,7 @@ from dfbnet.engines.errors import (
     ThresholdError,
 )
 from dfbnet.engines.images.base64_text import decode_base64
-from dfbnet.engines.images.decoder_pool import countdown
+from dfbnet.engines.images.decoder_pool import DecoderPool
 from dfbnet.engines.images.gpu_share import GpuShare
 from dfbnet.engines.images.jpeg import Prepared, prepare
 from dfbnet.engines.images.pixels import to_pixels
@@ -37,7 +36,7 @@ from dfbnet.engines.images.resizing import RESIZERS
 from dfbnet.engines.model import Model
 from dfbnet.engines.prediction import Prediction
 from dfbnet.engines.runtime.chain_pool import ChainPool
-from dfbnet.engines.runtime.row import ImageRow, Route
+from dfbnet.engines.runtime.row import ImageRow, PendingRows, Route
 from dfbnet.engines.terminal import show_logs
 from dfbnet.engines.triton.config import TritonConfig
 from dfbnet.engines.triton.metrics import Metrics
@@ -57,15 +56,14 @@ class _Call:
     request: Any
     images: Future[list[Prepared]] = field(default_factory=Future)
     route: Route = field(default=Route(()))
-    rows: list[ImageRow] = field(default_factory=list)
-    # Of the room in the GPU's decoder.
+    # Bytes of the GPU decoder's capacity.
     claimed: int = 0
     # Returned to Triton, which counts as a success whatever is sent ahead of the batch.
     refusal: Any = None
 
     @contextmanager
     def refusing(self) -> Iterator[None]:
-        """A fault fails this request, and not the others of its batch."""
+        """An error fails this request, and not the others of its batch."""
         try:
             yield
         except Exception as error:
@@ -94,37 +92,36 @@ class TritonPythonModel:
         if "output" in settings:
             original = TritonConfig.of(config, folder / "config.pbtxt")
             self._signature = OriginalSignature(manifest, original, settings["output"] == "logits")
-        self._preprocessing, resize = (
-            manifest.preprocessing,
-            RESIZERS[manifest.served_resizing(False)],
-        )
+        self._preprocessing = manifest.preprocessing
+        resize = RESIZERS[manifest.served_resizing(False)]
         self._to_pixels = partial(to_pixels, preprocessing=self._preprocessing, resize=resize)
-        self._decoders = ThreadPoolExecutor(usable_cores(), "dfbnet-decode")
+        self._decoders = DecoderPool()
         self._gpu = GpuShare(self._model.decode_on)
         on_cpu = None if self._model.decode_on == "cpu" else self._to_pixels
         self._chain = ChainPool([self._model.chain], math.inf, on_cpu)
         is_fixed = settings.get("fixed_thresholds", "false").lower() == "true"
-        # By the model's folder, so that a new version goes on with the same budget.
+        # By the model's folder, so that a new version keeps the same error budget.
         self._auditor = None if is_fixed else Auditor.by_default(self._model, "triton", folder)
         budget = self._auditor.budget if self._auditor else None
         self._metrics = Metrics(args["model_name"], args["model_version"], manifest.exits, budget)
 
     def execute(self, requests: Sequence[Any]) -> list[Any]:
         """Each request is answered once its own images have left, not when the batch ends."""
-        calls, finished = [_Call(request) for request in requests], SimpleQueue[_Call]()
+        calls, waiting = [*map(_Call, requests)], dict[Future[list[ImageRow]], _Call]()
         for place, call in enumerate(calls):
             with call.refusing():
                 self._begin_reading(call, place // usable_cores())
+        rows: list[ImageRow] = []
         for call in (call for call in calls if not call.refusal):
             with call.refusing():
-                images = call.images.result()
-                reply = partial(_count_down, countdown(len(images)), call, finished)
-                call.rows = [call.route.row(image, reply) for image in images]
+                pending = PendingRows([*map(call.route.row, call.images.result())])
+                waiting[pending] = call
+                rows += pending.rows
         # Together, so that they fill batches.
-        self._chain.submit([row for call in calls for row in call.rows])
-        for _ in [call for call in calls if call.rows]:
-            with (call := finished.get()).refusing():
-                self._answer(call)
+        self._chain.submit(rows)
+        for finished in as_completed(waiting):
+            with (call := waiting[finished]).refusing():
+                self._answer(call, finished.result())
         self._gpu.release(sum(call.claimed for call in calls))
         self._metrics.report()
         return [call.refusal for call in calls]
@@ -139,7 +136,7 @@ class TritonPythonModel:
             self._auditor.close()
 
     def _begin_reading(self, call: _Call, turn: int) -> None:
-        """`turn` is how many requests its decoder takes before it."""
+        """`turn` is how many earlier requests the same thread decodes first."""
         if len(tensors := call.request.inputs()) != 1:
             names = " or ".join(item.name for item in self._signature.inputs)
             raise TensorError(f"a request takes one input, {names}, and this has {len(tensors)}")
@@ -169,9 +166,7 @@ class TritonPythonModel:
                 raise ImageError(f"image {index}: {error}") from error
         return images
 
-    def _answer(self, call: _Call) -> None:
-        # Each row's reply refers to the call, and the cycle would keep their pixels.
-        rows, call.rows = call.rows, []
+    def _answer(self, call: _Call, rows: list[ImageRow]) -> None:
         answers = [self._model.predict(row, self._auditor is not None) for row in rows]
         names = self._signature.requested(call.request.requested_output_names())
         response = pb_utils.InferenceResponse([self._tensor(name, answers) for name in names])
@@ -191,13 +186,6 @@ def _device_of(args: dict[str, str]) -> DeviceChoice:
     if kind == "GPU":
         return int(args["model_instance_device_id"])
     return "cpu" if kind == "CPU" else None
-
-
-def _count_down(
-    unfinished: Iterator[int], call: _Call, finished: SimpleQueue[_Call], _: ImageRow
-) -> None:
-    if not next(unfinished):
-        finished.put(call)
 
 
 def _code_of(error: Exception) -> Any:

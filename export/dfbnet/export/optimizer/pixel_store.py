@@ -4,13 +4,12 @@ import logging
 import math
 import shutil
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryFile
 
 import numpy as np
 
-from dfbnet.engines.cores import usable_cores
+from dfbnet.engines.images.decoder_pool import DecoderPool
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.models.dataset import Images
 
@@ -23,8 +22,8 @@ _MOST_BYTES = 16 * 2**30
 class PixelStore:
     """Keeps the first images that fit, which are the ones that the search comes back to.
 
-    Its file has no name, so the photos are private, and go with the process however that ends.
-    It is not mapped: on a full disk, a write to a memory map kills the process.
+    Its file has no name, so the images stay private, and are gone however the process ends.
+    The file is not mapped: on a full disk, a write to a memory map kills the process.
     """
 
     def __init__(self, images: Images, folder: Path) -> None:
@@ -33,7 +32,7 @@ class PixelStore:
         self._capacity = min(_MOST_BYTES, shutil.disk_usage(folder).free // 2) // self._image_bytes
         self._stored: set[int] = set()
         self._file = TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
-        self._decoders = ThreadPoolExecutor(usable_cores(), "dfbnet-decode")
+        self._decoders = DecoderPool()
 
     def read(self, numbers: Sequence[int]) -> Pixels:
         """uint8 NHWC."""

@@ -5,19 +5,16 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TypeAlias
 
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.engines.images.decoder_pool import DecodeBatch, Decoded, DecoderPool
+from dfbnet.engines.images.decoder_pool import Decoded, DecoderPool
 from dfbnet.engines.images.gpu_share import GpuShare
 from dfbnet.engines.images.jpeg import Prepared
 from dfbnet.server.core.inputs import Image
 from dfbnet.server.core.waiting import call_from_thread, resolve
 
-_Outcome: TypeAlias = Decoded | Exception
-
-# By default. Each can hold a whole photo, and more would only wait for the GIL.
+# The default limit. Each thread can hold a whole image, and more would only wait for the GIL.
 _MOST_THREADS = 8
 # With this many requests waiting, the decoders are what limits the server.
 _BACKLOG = 4
@@ -32,23 +29,23 @@ def default_decoders(processes: int = 1) -> int:
 class Decoding:
     """Under a backlog, requests return to the event loop in groups.
 
-    A photo flushes the core's caches, so a loop that woke for each would run several times slower.
+    Decoding flushes the core's caches, so a loop that woke for each would be several times slower.
     """
 
     def __init__(self, threads: int | None, gpu: GpuShare) -> None:
         threads = threads or default_decoders()
         self._pool, self._gpu = DecoderPool(threads), gpu
         self._enough = gpu.cpu_turns * threads
-        # The images that are the threads' own to decode, by request. The threads remove entries.
-        self._own: dict[asyncio.Future[_Outcome], int] = {}
-        self._finished = deque[tuple[asyncio.Future[_Outcome], _Outcome]]()
+        # By request, how many images the CPU has still to decode. The threads remove entries.
+        self._kept: dict[asyncio.Future[None], int] = {}
+        self._finished = deque[asyncio.Future[None]]()
         self._gathering: asyncio.TimerHandle | None = None
         self._has_progressed = True
 
     @contextmanager
     def sharing(self, images: Sequence[Image]) -> Iterator[int]:
-        """How many of these the CPU keeps. The GPU has room for the others, within this block."""
-        kept = max(0, self._enough - sum([*self._own.values()]))
+        """How many images the CPU keeps. Within this block, the GPU has capacity for the rest."""
+        kept = max(0, self._enough - sum([*self._kept.values()]))
         sizes = [len(image) for image in images[kept:] if isinstance(image, bytes | str)]
         claimed = self._gpu.claim(sizes)
         try:
@@ -62,25 +59,22 @@ class Decoding:
         """`prepare` is told, for each image after the first `kept`, to leave it to the GPU."""
         if not images:
             return []
-        loop = asyncio.get_running_loop()
-        done: asyncio.Future[_Outcome] = loop.create_future()
-        jobs = [(image, place >= kept) for place, image in enumerate(images)]
-        batch = DecodeBatch(
-            jobs, partial(self._noting_progress, prepare), partial(self._on_done, done)
-        )
+        woken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         if kept:
-            self._own[done] = kept
-        self._pool.submit(batch)
+            self._kept[woken] = kept
+        jobs = [(image, place >= kept) for place, image in enumerate(images)]
+        decoding = self._pool.decode(partial(self._noting_progress, prepare), jobs)
+        decoding.add_done_callback(partial(self._on_done, woken))
         if not self._gathering:
             self._gather_if_behind()
         try:
-            decoded = await done
-        finally:
-            batch.cancelled = True
-            self._own.pop(done, None)
-        if isinstance(decoded, Exception):
-            raise decoded.bare() if isinstance(decoded, DfbnetError) else decoded
-        return decoded
+            await woken
+        except asyncio.CancelledError:
+            decoding.cancel()
+            raise
+        if isinstance(error := decoding.exception(), DfbnetError):
+            raise error.bare()
+        return decoding.result()
 
     def is_stalled(self) -> bool:
         """Whether images have waited since the last call, with no thread free to begin one."""
@@ -89,7 +83,7 @@ class Decoding:
         return is_waiting and not had_progressed
 
     def close(self) -> None:
-        self._pool.close()
+        self._pool.shutdown(cancel_futures=True)
 
     def _noting_progress(
         self, prepare: Callable[[Image, bool], Prepared], job: tuple[Image, bool]
@@ -97,12 +91,12 @@ class Decoding:
         self._has_progressed = True
         return prepare(*job)
 
-    def _on_done(self, done: asyncio.Future[_Outcome], outcome: _Outcome) -> None:
-        """On a decoder's thread. It adds before it looks, and the timer clears before it takes."""
-        self._own.pop(done, None)
-        self._finished.append((done, outcome))
+    def _on_done(self, woken: asyncio.Future[None], _: object) -> None:
+        """On any thread. It appends before it checks the timer, which clears before it delivers."""
+        self._kept.pop(woken, None)
+        self._finished.append(woken)
         if not self._gathering or self._pool.backlog() < _BACKLOG:
-            call_from_thread(done.get_loop(), self._deliver)
+            call_from_thread(woken.get_loop(), self._deliver)
 
     def _gather_if_behind(self) -> None:
         if self._pool.backlog() >= _BACKLOG:
@@ -115,4 +109,4 @@ class Decoding:
 
     def _deliver(self) -> None:
         while self._finished:
-            resolve(*self._finished.popleft())
+            resolve(self._finished.popleft(), None)

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
+from typing import TypeAlias
 
 from dfbnet.engines.budget.auditor import Auditor, route_of
 from dfbnet.engines.budget.budget_file import BudgetFile
@@ -18,20 +19,22 @@ from dfbnet.engines.images.jpeg import Prepared
 from dfbnet.engines.model import Model
 from dfbnet.engines.prediction import Prediction
 from dfbnet.engines.runtime.chain_pool import ChainPool
-from dfbnet.engines.runtime.row import ImageRow, Route
+from dfbnet.engines.runtime.row import ImageRow, PendingRows, Route
 from dfbnet.engines.runtime.thresholds import PartialThresholds, Thresholds, leaving_at
 from dfbnet.server.core.counters import AnswerCounters
 from dfbnet.server.core.history import Meter, Totals
 from dfbnet.server.core.inputs import decode_image
 from dfbnet.server.core.model_info import FlagInfo, ModelInfo, SteeringInfo
 from dfbnet.server.core.model_state import ModelState
-from dfbnet.server.core.pending import Outcome, Pending
 from dfbnet.server.core.shadow import Shadow
 from dfbnet.server.core.time_budget import TimeBudget
-from dfbnet.server.core.waiting import Mailbox, resolve
+from dfbnet.server.core.waiting import call_from_thread, resolve
 from dfbnet.server.settings import Settings
 
 log = logging.getLogger(__name__)
+
+# A result for each image, or an error of the whole request.
+Outcome: TypeAlias = list[Prediction | DfbnetError] | Exception
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,6 @@ class Deployment:
         self.version = manifest.version
         self.exits_held = exits_held
         self.decodes_on_gpu = model.decode_on != "cpu"
-        self._finished = Mailbox(Pending.settle)
         self.auditor: Auditor | None = None
         self.shadow: Shadow | None = None
         self.state = state
@@ -121,8 +123,9 @@ class Deployment:
         cancel = self.submit(images, thresholds, trial, partial(resolve, done))
         try:
             outcome = await done
-        finally:
+        except asyncio.CancelledError:
             cancel()
+            raise
         if isinstance(outcome, Exception):
             raise outcome.bare() if isinstance(outcome, DfbnetError) else outcome
         return outcome
@@ -133,16 +136,15 @@ class Deployment:
         thresholds: PartialThresholds | None,
         trial: bool,
         on_done: Callable[[Outcome], None],
-    ) -> Callable[[], None]:
-        """`infer` with no task to pay for. The function that it returns gives the images up."""
+    ) -> Callable[[], object]:
+        """`infer` without the cost of a task. Returns a function that cancels the request."""
         self.check_health()
         running, route = self._route(thresholds, trial)
-        on_rows = partial(self._conclude, running.model, trial, on_done)
-        pending = Pending(images, route, self._finished, on_rows)
-        if images:
-            running.chains.submit(pending.rows)
-        else:
-            on_done([])
+        pending, loop = PendingRows([*map(route.row, images)]), asyncio.get_running_loop()
+        pending.add_done_callback(
+            partial(call_from_thread, loop, self._conclude, running.model, trial, on_done)
+        )
+        running.chains.submit(pending.rows)
         return pending.cancel
 
     def gpu_decoded(self) -> tuple[int, int]:
@@ -273,8 +275,11 @@ class Deployment:
         return cascade, route
 
     def _conclude(
-        self, model: Model, trial: bool, on_done: Callable[[Outcome], None], rows: list[ImageRow]
+        self, model: Model, trial: bool, on_done: Callable[[Outcome], None], pending: PendingRows
     ) -> None:
+        if pending.is_abandoned:
+            return
+        rows = pending.rows
         try:
             # Under a budget, exits that do not pay are bypassed, which needs no warning.
             if self._savings and not (self._budget or self.shadow or trial):

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import cycle, islice
-from queue import SimpleQueue
 from time import perf_counter, thread_time
 from typing import Any
 
@@ -18,7 +17,6 @@ from dfbnet.engines.bundle.certificate import Resizing
 from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import BackendError, first_line
-from dfbnet.engines.images.decoder_pool import Decoded
 from dfbnet.engines.images.decoder_processes import GROUP, HAS_SHARED_MEMORY, DecoderProcesses
 from dfbnet.engines.images.jpeg import Jpeg, for_gpu
 from dfbnet.engines.images.pixels import to_pixels
@@ -31,7 +29,7 @@ from dfbnet.export.doctor.steps.context import Publish, StepContext
 
 SIZES = ((500, 375), (1080, 1080), (1920, 1080), (4032, 3024))
 _DRAWN, _OWN = 8, 64
-# Of each turn.
+# The length of one timed run, and the number of interleaved rounds.
 _SECONDS, _ROUNDS = 0.7, 3
 
 
@@ -60,7 +58,7 @@ def _photo_sets(context: StepContext, preprocessing: Preprocessing) -> Iterator[
 def _open_decoder(
     stack: ExitStack, context: StepContext, preprocessing: Preprocessing
 ) -> GpuDecoder | str:
-    """Or why there is none. It is not held to the probes, so that a wrong one is measured too."""
+    """The GPU's decoder, or why there is none. With no probes, a wrong one is measured too."""
     if context.device == "cpu":
         return "no GPU is in use"
     try:
@@ -80,17 +78,17 @@ def _time(
     seconds = _one_core_seconds(files, partial(to_pixels, resize=RESIZERS[resizing]), preprocessing)
     # The processes start with their first groups, which is not to be timed.
     _on_all_cores(processes, files, 1)
-    turns = [partial(_on_all_cores, processes, files, math.ceil(_SECONDS / seconds))]
+    runs = [partial(_on_all_cores, processes, files, math.ceil(_SECONDS / seconds))]
     on_gpu: dict[str, Any] = {"no_gpu_reason": decoder}
     if isinstance(decoder, GpuDecoder):
         taken, distance = _compare(decoder, files, preprocessing)
         on_gpu = {"gpu_share": len(taken) / len(files)}
         if taken:
             on_gpu["gpu_distance"] = distance
-            turns.append(partial(_on_the_gpu, decoder, taken))
+            runs.append(partial(_on_the_gpu, decoder, taken))
         else:
             on_gpu["no_gpu_reason"] = "it takes none of these files"
-    cpu, *gpu = np.median([[turn() for turn in turns] for _ in range(_ROUNDS)], axis=0).tolist()
+    cpu, *gpu = np.median([[timed() for timed in runs] for _ in range(_ROUNDS)], axis=0).tolist()
     return DecodeTiming(
         photos=photos.description,
         mean_bytes=sum(map(len, files)) // len(files),
@@ -117,26 +115,21 @@ def _one_core_seconds(
 
 
 def _on_all_cores(processes: DecoderProcesses, files: Sequence[bytes], each: int) -> float:
-    """Photos a second, with at least `each` for every core, in groups as a job sends them."""
+    """Images a second, with at least `each` for every core, in groups as a job sends them."""
     groups, source = math.ceil(each / GROUP), cycle(files)
     size, cores = math.ceil(each / groups), usable_cores()
-    done, started = SimpleQueue[Decoded | Exception](), perf_counter()
-    slots = [
-        processes.submit([*islice(source, size)], False, done.put) for _ in range(groups * cores)
-    ]
-    for _ in slots:
-        if isinstance(decoded := done.get(), Exception):
-            raise decoded
-    rate = len(slots) * size / (perf_counter() - started)
-    for free in slots:
-        free()
+    started = perf_counter()
+    sent = [processes.decode([*islice(source, size)], False, {}) for _ in range(groups * cores)]
+    rate = sum(len(group.result()) for group in sent) / (perf_counter() - started)
+    for group in sent:
+        group.free()
     return rate
 
 
 def _compare(
     decoder: GpuDecoder, files: Sequence[bytes], preprocessing: Preprocessing
 ) -> tuple[list[Jpeg], int]:
-    """The files that the GPU decodes, and how far it is from the CPU at their worst pixel."""
+    """The files that the GPU decodes, and the largest difference from the CPU's pixels."""
     taken, distance = list[Jpeg](), 0
     for content in files:
         if (jpeg := for_gpu(content, preprocessing)) and (image := decoder.decode([jpeg])[0]):
@@ -147,7 +140,7 @@ def _compare(
 
 
 def _on_the_gpu(decoder: GpuDecoder, jpegs: Sequence[Jpeg]) -> float:
-    """Photos a second, in full batches."""
+    """Images a second, in full batches."""
     batch = [*islice(cycle(jpegs), decoder.batch_size)]
     started, count = perf_counter(), 0
     while (seconds := perf_counter() - started) <= _SECONDS or not count:
