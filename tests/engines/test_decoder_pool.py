@@ -1,4 +1,4 @@
-"""The pool that decodes images, and the future of finished rows, with no images."""
+"""The pool that decodes images, and the wait for their rows, with no images."""
 
 import gc
 import threading
@@ -10,7 +10,7 @@ import pytest
 from dfbnet.engines import ImageError
 from dfbnet.engines.errors import ShortageError
 from dfbnet.engines.images.decoder_pool import DecoderPool
-from dfbnet.engines.runtime.row import NO_PIXELS, ImageRow, PendingRows
+from dfbnet.engines.runtime.row import NO_PIXELS, ImageRow, when_finished
 
 
 def decode(number):
@@ -78,24 +78,18 @@ def test_a_thread_that_cannot_start_is_a_shortage(monkeypatch):
         assert isinstance(pool.decode(decode, [1]).exception(0), ShortageError)
 
 
-def test_rows_are_done_with_the_last_of_them_and_freed_without_a_collection():
-    first, last = ImageRow(np.zeros(1), ()), ImageRow(NO_PIXELS, ())
-    pending = PendingRows([first, ImageRow.failed(ImageError("bad")), last])
+def test_rows_are_reported_with_the_last_of_them_and_freed_without_a_collection():
+    first, last, reports = ImageRow(np.zeros(1), ()), ImageRow(NO_PIXELS, ()), []
+    when_finished([first, ImageRow.failed(ImageError("bad")), last], reports.append)
     last.finish(np.ones(1))
-    assert not pending.done()
+    assert not reports
     first.finish(np.ones(1))
-    assert pending.result(0)[::2] == [first, last]
+    assert [rows[::2] for rows in reports] == [[first, last]]
     gc.disable()
     try:
         pixels = weakref.ref(first.pixels)
-        del first, last, pending
+        reports.clear()
+        del first, last
         assert pixels() is None
     finally:
         gc.enable()
-
-
-def test_cancelled_rows_are_dropped():
-    pending = PendingRows([row := ImageRow(NO_PIXELS, ())])
-    pending.cancel()
-    assert row.dropped()
-    assert pending.cancelled()

@@ -13,7 +13,7 @@ from dfbnet.engines.images.jpeg import Jpeg
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.runtime.decision import fuse, passes
 from dfbnet.engines.runtime.interfaces import JpegDecoder
-from dfbnet.engines.runtime.row import AnswerHook, ImageRow, PendingRows, Withheld
+from dfbnet.engines.runtime.row import AnswerHook, ImageRow, Withheld, when_finished
 from dfbnet.engines.runtime.scheduler import Scheduler
 from dfbnet.engines.runtime.task import Scores, Task
 from dfbnet.engines.runtime.thresholds import Thresholds
@@ -111,10 +111,12 @@ class Chain:
     ) -> list[ImageRow]:
         """Runs images to their end, each with its own thresholds."""
         jobs = zip(pixels, thresholds, strict=True)
-        pending = PendingRows([ImageRow(*job, on_answer=on_answer) for job in jobs])
-        self.submit(pending.rows)
-        self.run(until=pending.done)
-        return pending.rows
+        rows = [ImageRow(*job, on_answer=on_answer) for job in jobs]
+        finished: list[object] = []
+        when_finished(rows, finished.append)
+        self.submit(rows)
+        self.run(until=lambda: bool(finished))
+        return rows
 
     def close(self) -> None:
         with self._lock:

@@ -31,7 +31,14 @@ from dfbnet.engines.images.shared_files import SharedFile
 from dfbnet.engines.images.source_file import SourceFile
 from dfbnet.engines.runtime.chain import Chain
 from dfbnet.engines.runtime.chain_pool import ChainPool
-from dfbnet.engines.runtime.row import NO_PIXELS, ImageRow, PendingRows, Route, Routing
+from dfbnet.engines.runtime.row import (
+    NO_PIXELS,
+    ImageRow,
+    Route,
+    Routing,
+    cancel_rows,
+    when_finished,
+)
 
 # The caller's name for an image, which comes back with its row.
 Key = TypeVar("Key")
@@ -49,10 +56,6 @@ _ON_THREADS = 1024
 class _Group(Generic[Key]):
     """Images that go to the decoders together, and come back together."""
 
-    # Both are set when the group is started. A group with no sources needs no decoding.
-    pending: PendingRows
-    decoding: Future[Decoded] | None = None
-
     def __init__(self) -> None:
         self.keys: list[Key] = []
         self.rows: list[ImageRow] = []
@@ -61,6 +64,8 @@ class _Group(Generic[Key]):
         self.places: list[int] = []
         self.bytes_held = 0
         self.crcs: Crcs = {}
+        self.decoding: Future[Decoded] | None = None
+        self.finished = Future[list[ImageRow]]()
         # What the input iterator raised after these images.
         self.input_error: Exception | None = None
 
@@ -81,7 +86,7 @@ class _Group(Generic[Key]):
 
     def results(self, note_crc: Callable[[Key, int], None]) -> Iterator[list[tuple[Key, ImageRow]]]:
         """Waits for the rows and yields them, once. Then their pixels are freed."""
-        for row in self.pending.result():
+        for row in self.finished.result():
             if isinstance(row.result, BackendError | ShortageError):
                 raise row.result.bare()
         for position, crc in self.crcs.items():
@@ -93,7 +98,7 @@ class _Group(Generic[Key]):
             raise self.input_error
 
     def cancel(self) -> None:
-        self.pending.cancel()
+        cancel_rows(self.rows)
         if self.decoding:
             self.decoding.cancel()
 
@@ -140,12 +145,12 @@ class ImageStream:
         under_way, started = deque[_Group[Key]](), 0
         try:
             for group in _groups(images):
-                group.pending = PendingRows(group.rows)
+                when_finished(group.rows, group.finished.set_result)
                 under_way.append(group)
                 if count := len(group.sources):
                     self._start(group, routing, may_use_processes=started >= self._on_threads)
                     started += count
-                while under_way and (self._is_full(under_way) or under_way[0].pending.done()):
+                while under_way and (self._is_full(under_way) or under_way[0].finished.done()):
                     yield from under_way[0].results(note_crc)
                     under_way.popleft()
             while under_way:
@@ -188,11 +193,11 @@ class ImageStream:
             prepare_one = partial(self._prepare, claimed > 0, group.crcs)
             group.decoding = self._threads.decode(prepare_one, [*enumerate(sources)])
         if claimed:
-            group.pending.add_done_callback(partial(self._release_gpu, claimed))
+            group.finished.add_done_callback(partial(self._release_gpu, claimed))
         else:
             group.decoding.add_done_callback(lambda _: self._cpu_turns.release())
         rows = [group.rows[place] for place in group.places]
-        group.decoding.add_done_callback(partial(self._to_chains, group.pending, rows, routing))
+        group.decoding.add_done_callback(partial(self._to_chains, group.finished, rows, routing))
 
     def _is_full(self, under_way: deque[_Group[Key]]) -> bool:
         return len(under_way) >= self._window or self._gpu.is_overfull
@@ -206,7 +211,7 @@ class ImageStream:
 
     def _to_chains(
         self,
-        pending: PendingRows,
+        finished: Future[list[ImageRow]],
         rows: list[ImageRow],
         routing: Routing,
         decoding: Future[Decoded],
@@ -215,7 +220,7 @@ class ImageStream:
             images = decoding.result()
             route = routing() if callable(routing) else Route(routing)
         except Exception as error:
-            pending.fail(error)
+            finished.set_exception(error)
             return
         for row, image in zip(rows, images, strict=True):
             if isinstance(image, ImageError):
@@ -227,11 +232,11 @@ class ImageStream:
         images.clear()
         self._chains.submit([row for row in rows if row.result is None])
 
-    def _release_gpu(self, claimed: int, pending: Future[list[ImageRow]]) -> None:
+    def _release_gpu(self, claimed: int, finished: Future[list[ImageRow]]) -> None:
         self._gpu.release(claimed)
-        if not (pending.cancelled() or pending.exception()):
+        if not finished.exception():
             # The rows may wait long for earlier groups, and a file can have megabytes.
-            for row in pending.result():
+            for row in finished.result():
                 if isinstance(row.pixels, Jpeg):
                     row.pixels = NO_PIXELS
 

@@ -1,13 +1,13 @@
 """One image on its way through the chain, and how to wait for a list of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.engines.images.decoder_pool import BatchFuture
 from dfbnet.engines.images.jpeg import Prepared
 from dfbnet.engines.runtime.interfaces import DeviceImage
 from dfbnet.engines.runtime.task import Scores
@@ -75,7 +75,7 @@ class ImageRow:
     def dropped(self) -> bool:
         """Finishes the row if it is unwanted. An audit goes on, or deadlines would bias them."""
         if self.unwanted and not self.withheld:
-            self.finish(DfbnetError("the request was given up"))
+            self.finish(DfbnetError("the request was cancelled"))
             return True
         return False
 
@@ -87,29 +87,36 @@ class ImageRow:
         return self.result
 
 
-class PendingRows(BatchFuture[ImageRow]):
-    """A future of rows, done once all have finished. Make it before the rows are submitted."""
+def when_finished(rows: list[ImageRow], on_done: Callable[[list[ImageRow]], None]) -> None:
+    """Calls `on_done(rows)` on the thread that finishes the last. Call it before submitting them.
 
-    def __init__(self, rows: list[ImageRow]) -> None:
-        unfinished = [row for row in rows if row.result is None]
-        super().__init__(len(unfinished))
-        self.rows, self.is_abandoned = rows, False
-        for row in unfinished:
-            row.reply = self._on_finished
-        if not unfinished:
-            self.set_result(rows)
+    To block on them, pass a future's `set_result`. The server makes no such future, which would
+    add a tenth to its time for a request.
+    """
+    if not (unfinished := [row for row in rows if row.result is None]):
+        on_done(rows)
+    # Threads can share the iterator, as `next` is atomic where `-=` is not.
+    reply = partial(_count_down, reversed(range(len(unfinished))), rows, on_done)
+    for row in unfinished:
+        row.reply = reply
 
-    def cancel(self) -> bool:
-        """The chain drops each row at its next step, unless the row is being audited."""
-        self.is_abandoned = True
-        for row in self.rows:
-            row.unwanted = True
-        return super().cancel()
 
-    def _on_finished(self, row: ImageRow) -> None:
-        # In a reference cycle, the row's pixels would wait for the garbage collector.
-        row.reply = _no_reply
-        self.count_down(self.rows)
+def _count_down(
+    left: Iterator[int],
+    rows: list[ImageRow],
+    on_done: Callable[[list[ImageRow]], None],
+    row: ImageRow,
+) -> None:
+    # In a reference cycle, the row's pixels would wait for the garbage collector.
+    row.reply = _no_reply
+    if not next(left):
+        on_done(rows)
+
+
+def cancel_rows(rows: list[ImageRow]) -> None:
+    """From any thread. The chain drops each row at its next step, unless it is being audited."""
+    for row in rows:
+        row.unwanted = True
 
 
 class Route(NamedTuple):

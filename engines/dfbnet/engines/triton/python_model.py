@@ -36,7 +36,7 @@ from dfbnet.engines.images.resizing import RESIZERS
 from dfbnet.engines.model import Model
 from dfbnet.engines.prediction import Prediction
 from dfbnet.engines.runtime.chain_pool import ChainPool
-from dfbnet.engines.runtime.row import ImageRow, PendingRows, Route
+from dfbnet.engines.runtime.row import ImageRow, Route, when_finished
 from dfbnet.engines.terminal import show_logs
 from dfbnet.engines.triton.config import TritonConfig
 from dfbnet.engines.triton.metrics import Metrics
@@ -114,9 +114,10 @@ class TritonPythonModel:
         rows: list[ImageRow] = []
         for call in (call for call in calls if not call.refusal):
             with call.refusing():
-                pending = PendingRows([*map(call.route.row, call.images.result())])
-                waiting[pending] = call
-                rows += pending.rows
+                own = [*map(call.route.row, call.images.result())]
+                waiting[finished := Future[list[ImageRow]]()] = call
+                when_finished(own, finished.set_result)
+                rows += own
         # Together, so that they fill batches.
         self._chain.submit(rows)
         for finished in as_completed(waiting):

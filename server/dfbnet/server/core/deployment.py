@@ -19,7 +19,7 @@ from dfbnet.engines.images.jpeg import Prepared
 from dfbnet.engines.model import Model
 from dfbnet.engines.prediction import Prediction
 from dfbnet.engines.runtime.chain_pool import ChainPool
-from dfbnet.engines.runtime.row import ImageRow, PendingRows, Route
+from dfbnet.engines.runtime.row import ImageRow, Route, cancel_rows, when_finished
 from dfbnet.engines.runtime.thresholds import PartialThresholds, Thresholds, leaving_at
 from dfbnet.server.core.counters import AnswerCounters
 from dfbnet.server.core.history import Meter, Totals
@@ -136,16 +136,16 @@ class Deployment:
         thresholds: PartialThresholds | None,
         trial: bool,
         on_done: Callable[[Outcome], None],
-    ) -> Callable[[], object]:
+    ) -> Callable[[], None]:
         """`infer` without the cost of a task. Returns a function that cancels the request."""
         self.check_health()
         running, route = self._route(thresholds, trial)
-        pending, loop = PendingRows([*map(route.row, images)]), asyncio.get_running_loop()
-        pending.add_done_callback(
-            partial(call_from_thread, loop, self._conclude, running.model, trial, on_done)
+        rows, loop = [*map(route.row, images)], asyncio.get_running_loop()
+        when_finished(
+            rows, partial(call_from_thread, loop, self._conclude, running.model, trial, on_done)
         )
-        running.chains.submit(pending.rows)
-        return pending.cancel
+        running.chains.submit(rows)
+        return partial(cancel_rows, rows)
 
     def gpu_decoded(self) -> tuple[int, int]:
         """Since the load: the JPEGs that the GPUs decoded, and those that they declined."""
@@ -275,11 +275,11 @@ class Deployment:
         return cascade, route
 
     def _conclude(
-        self, model: Model, trial: bool, on_done: Callable[[Outcome], None], pending: PendingRows
+        self, model: Model, trial: bool, on_done: Callable[[Outcome], None], rows: list[ImageRow]
     ) -> None:
-        if pending.is_abandoned:
+        # A cancelled request has had its reply.
+        if rows and rows[0].unwanted:
             return
-        rows = pending.rows
         try:
             # Under a budget, exits that do not pay are bypassed, which needs no warning.
             if self._savings and not (self._budget or self.shadow or trial):
