@@ -20,11 +20,13 @@ from scipy.stats import binomtest
 from dfbnet.engines import DfbnetError, storage
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.images.decoder_processes import HAS_SHARED_MEMORY
-from dfbnet.engines.jobs import labeller, tables
+from dfbnet.engines.jobs import tables
 from dfbnet.engines.jobs.backlog import Backlog
 from dfbnet.engines.jobs.destination import Destination
 from dfbnet.engines.jobs.job import run_job
 from dfbnet.engines.jobs.journal import Journal
+from dfbnet.engines.jobs.labeller import LabelSettings
+from dfbnet.engines.jobs.local_labeller import LocalLabeller
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime import image_stream
 from dfbnet.engines.sources.listing import find_sources
@@ -58,11 +60,11 @@ def job(bundle, known_costs, monkeypatch):
     def start(*names, out="out.jsonl", folder=bundle, thresholds=MIXED, top_k=2, audit_rate=0):
         model = Model.load(folder, device="cpu", thresholds=thresholds)
         manifest = model.bundle.manifest.model_copy(update={"thresholds": model.thresholds})
-        settings = labeller.LabelSettings(top_k, audit_rate, decoders=None, is_remote=False)
+        settings = LabelSettings(top_k, audit_rate, decoders=None, is_remote=False)
         sources = [source for name in names for source in find_sources(name)]
-        with closing(labeller.Labeller(model, (), settings)) as workers:
+        with closing(LocalLabeller(model, (), settings)) as labeller:
             layout = tables.Layout(manifest, manifest.version, top_k)
-            return run_job(sources, Destination.at(out), layout, workers)
+            return run_job(sources, Destination.at(out), layout, labeller)
 
     return start
 

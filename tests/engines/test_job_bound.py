@@ -16,7 +16,8 @@ from dfbnet.engines.jobs.bound.promise import Promise
 from dfbnet.engines.jobs.destination import Destination
 from dfbnet.engines.jobs.job import run_job
 from dfbnet.engines.jobs.journal import Journal
-from dfbnet.engines.jobs.labeller import AUDIT_RATE, Labeller, LabelSettings
+from dfbnet.engines.jobs.labeller import AUDIT_RATE, LabelSettings
+from dfbnet.engines.jobs.local_labeller import LocalLabeller
 from dfbnet.engines.jobs.passes import Passes
 from dfbnet.engines.jobs.revisit import Revisit
 from dfbnet.engines.jobs.tables import Layout
@@ -74,9 +75,11 @@ def job(certified, known_costs, monkeypatch):
     def start(name="in", is_fixed=False, audit_rate=AUDIT_RATE, **options):
         model = Model.load(certified, **{"device": "cpu"} | options)
         manifest, promise = model.bundle.manifest, None if is_fixed else Promise.of(model.bundle)
-        with closing(Labeller(model, (), LabelSettings(2, audit_rate, None, False))) as workers:
+        with closing(
+            LocalLabeller(model, (), LabelSettings(2, audit_rate, None, False))
+        ) as labeller:
             layout, out = Layout(manifest, manifest.version, 2), Destination.at("out.jsonl")
-            return run_job(find_sources(name), out, layout, workers, promise)
+            return run_job(find_sources(name), out, layout, labeller, promise)
 
     return start
 

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dfbnet.engines.bundle.goal import Goal
-from dfbnet.engines.jobs.bound.evidence import Evidence, net_charge
+from dfbnet.engines.jobs.bound.evidence import JobEvidence, net_charge
 from dfbnet.engines.jobs.bound.promise import Promise, chance_for
-from dfbnet.engines.jobs.bound.rounds import DOUBTS, Round, Rounds
-from dfbnet.engines.jobs.outcomes import Answer, Audit
+from dfbnet.engines.jobs.bound.rounds import DOUBTS, RevisitRound, Rounds
+from dfbnet.engines.jobs.outcomes import StoredAnswer, StoredAudit
 from dfbnet.engines.runtime.task import ONE_LABEL, task_of
 from helpers import metadata_of
 from support.job_replay import Images, ReplayedJob
@@ -56,19 +56,19 @@ def test_a_changed_row_multiplies_the_martingale_by_one_on_average(stakes, more)
 def test_the_same_holds_of_the_evidence_through_rounds_at_a_lower_stake():
     """Over many changed rows, so a level or a charge that is out of step would show."""
     stake, rows, products = 0.2, [], []
-    rounds = [Round(4000, 1, stake, 2.5, DOUBTS), Round(8000, 2, stake, 3, DOUBTS)]
+    rounds = [RevisitRound(4000, 1, stake, 2.5, DOUBTS), RevisitRound(8000, 2, stake, 3, DOUBTS)]
     for number in range(1, 8001):
         level = 2.5 if number > 4000 else number % 2
-        answer = Answer(1, False, [], [], [], [], None, 5, stake * (level > 0))
+        answer = StoredAnswer(1, False, [], [], [], [], None, 5, stake * (level > 0))
         answer.chance = chance_for(stake * level)
         if random.random() < answer.chance:
-            answer.audit = Audit(1, 1, False, replaced=1)
+            answer.audit = StoredAudit(1, 1, False, replaced=1)
         elif Rounds(rounds).wants(number, answer, 2):
-            answer.audit = Audit(1, 1, False, replaced=1, went_back=True)
+            answer.audit = StoredAudit(1, 1, False, replaced=1, went_back=True)
         rows.append((number, answer))
-    later = [(9000, Answer(2, False, [], [], [], [], None, 0, stake / 2))]
+    later = [(9000, StoredAnswer(2, False, [], [], [], [], None, 0, stake / 2))]
     for row in rows[::3]:
-        own = Evidence(PROMISE, [], 2, rounds, [row, *later])
+        own = JobEvidence(PROMISE, [], 2, rounds, [row, *later])
         staked = sum(own.stake * level * count for (level, _), count in own.unchecked.items())
         products.append(math.exp(staked - own.charges[0]))
     for part in np.array_split(products, 2):

@@ -11,7 +11,7 @@ from msgspec.structs import astuple
 from dfbnet.engines import DfbnetError
 from dfbnet.engines.images.source_file import SourceFile
 from dfbnet.engines.jobs.journal import JobRecord, Journal
-from dfbnet.engines.jobs.outcomes import Answer, Member, Outcome
+from dfbnet.engines.jobs.outcomes import Member, Outcome, StoredAnswer
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +35,7 @@ def member(name):
 
 
 def test_each_outcome_is_stored_with_its_own_file_and_a_repeated_name_keeps_its_last():
-    answer = Answer(1, False, [3], [0.5], [], [])
+    answer = StoredAnswer(1, False, [3], [0.5], [], [])
     # More values than SQLite takes in one statement.
     many = [Outcome(None, member(b"z/%05d" % n), error=str(n)) for n in range(70_000)]
     with closing(Journal(Path("journal"))) as journal:
@@ -64,7 +64,7 @@ def test_going_back_takes_a_member_only_with_the_bytes_that_were_labelled():
     def found(stamp, awaits_checksum):
         return bool(journal.answer_of(Member(*astuple(stored)[:3], stamp, awaits_checksum)))
 
-    answer, stored = Answer(1, False, [3], [0.5], [], []), member(b"a/0")
+    answer, stored = StoredAnswer(1, False, [3], [0.5], [], []), member(b"a/0")
     with closing(Journal(Path("journal"))) as journal:
         journal.finish([Outcome(None, stored, answer)])
         assert (found("5 0 77", False), found("5 0 77", True)) == (True, False)

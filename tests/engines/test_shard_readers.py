@@ -53,10 +53,10 @@ def photos(count, size, seed=0):
     return {f"{n}.jpg": random.Random(f"{seed} {n}").randbytes(size + n) for n in range(count)}
 
 
-def read(samples):
+def read(records):
     """The images by name, and each shard's error by its number."""
     images, ends = {}, {}
-    for (*_, own), source in samples:
+    for (*_, own), source in records:
         if isinstance(source, SharedFile):
             name = own.member.name.decode()
             assert int(name.partition(".")[0]) not in ends
@@ -79,7 +79,7 @@ def test_other_processes_read_any_shard_and_pages_in_use_are_kept(readers, shard
     large, small = photos(9, 1 << 20), photos(3, 10, seed=1) | {"empty.jpg": b""}
     shards = [shard(0, tar_of(large)), shard(1, tar_of(small, "w:xz")), shard(2, tar_of({}))]
     monkeypatch.delattr(tarfile, "open")
-    images, ends = read(list(readers.samples(shards)))
+    images, ends = read(list(readers.records(shards)))
     assert images == inside(0, large) | inside(1, small)
     assert ends == dict.fromkeys(range(3))
 
@@ -87,7 +87,7 @@ def test_other_processes_read_any_shard_and_pages_in_use_are_kept(readers, shard
 def test_pages_and_readers_are_used_again(readers, pages, shard):
     files, before = photos(9, 1 << 20), children()
     content = tar_of(files)
-    images, _ = read(readers.samples(shard(number, content) for number in range(6)))
+    images, _ = read(readers.records(shard(number, content) for number in range(6)))
     assert all(images[f"{n}.tar/{name}"] == files[name] for n in range(6) for name in files)
     # Of 18 batches: two for each reader, and the one that the caller still refers to.
     assert os.fstat(pages.descriptor).st_size <= 5 * PAGE_BYTES
@@ -98,14 +98,14 @@ def test_pages_and_readers_are_used_again(readers, pages, shard):
 
 def test_a_member_may_outgrow_a_page_and_its_memory_is_given_back(readers, pages, shard):
     files = photos(2, 10) | {"huge.jpg": os.urandom(2 * PAGE_BYTES), "last.jpg": b"last"}
-    assert read(list(readers.samples([shard(0, tar_of(files))])))[0] == inside(0, files)
+    assert read(list(readers.records([shard(0, tar_of(files))])))[0] == inside(0, files)
     pages.take(1)
     assert os.fstat(pages.descriptor).st_blocks * 512 < PAGE_BYTES
 
 
 def test_a_shard_that_is_cut_short_keeps_the_members_before_the_cut(readers, shard):
     files = photos(7, 1 << 20)
-    images, ends = read(readers.samples([shard(0, tar_of(files)[: -(1 << 19)])]))
+    images, ends = read(readers.records([shard(0, tar_of(files)[: -(1 << 19)])]))
     del files["6.jpg"]
     assert images == inside(0, files)
     assert ends == {0: "the archive is damaged, cut short or no tar file"}
@@ -121,7 +121,7 @@ def test_a_reader_that_waits_holds_up_no_other_and_its_death_fails_only_its_shar
         os.kill(stuck.pop(), signal.SIGKILL)
         yield from (shard(number, tar_of(files)) for number in (2, 3))
 
-    images, ends = read(readers.samples(shards()))
+    images, ends = read(readers.records(shards()))
     assert images == inside(1, files) | inside(2, files) | inside(3, files)
     assert ends == {0: "the reader died on it, with status -9", 1: None, 2: None, 3: None}
 
@@ -135,23 +135,23 @@ def test_a_page_that_a_dead_reader_may_not_have_written_is_not_used(readers, sha
         return take(pool, size)
 
     monkeypatch.setattr(PagePool, "take", kill_and_take)
-    images, ends = read(readers.samples([shard(0, tar_of(photos(3, 10)))]))
+    images, ends = read(readers.records([shard(0, tar_of(photos(3, 10)))]))
     assert (images, ends) == ({}, {0: "the reader died on it, with status -9"})
 
 
 def test_a_run_that_is_left_ends_its_readers_and_spoils_no_other(readers, shard):
     files, before = photos(9, 1 << 20), children()
-    with closing(readers.samples([shard(0), shard(1, tar_of(files))])) as samples:
-        next(samples)
+    with closing(readers.records([shard(0), shard(1, tar_of(files))])) as records:
+        next(records)
     assert children() <= before
-    assert read(readers.samples([shard(2, tar_of(files))])) == (inside(2, files), {2: None})
+    assert read(readers.records([shard(2, tar_of(files))])) == (inside(2, files), {2: None})
 
 
 def test_threads_share_the_readers_and_each_gets_its_own_shards(readers, shard):
     files = [photos(9, 1 << 20, seed) for seed in range(6)]
     shards = [[shard(number, tar_of(own))] for number, own in enumerate(files)]
     with ThreadPoolExecutor(2) as pool:
-        found = list(pool.map(read, map(readers.samples, shards)))
+        found = list(pool.map(read, map(readers.records, shards)))
     assert found == [(inside(n, own), {n: None}) for n, own in enumerate(files)]
 
 
@@ -160,7 +160,7 @@ def test_a_limit_on_files_stops_the_job_and_blames_no_shard(readers, shard):
     resource.setrlimit(resource.RLIMIT_FSIZE, (PAGE_BYTES - 1, limits[1]))
     try:
         with pytest.raises(WriteError, match=r"shared memory.*ulimit -f"):
-            read(readers.samples(shards))
+            read(readers.records(shards))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
@@ -174,7 +174,7 @@ from dfbnet.engines.images.source_file import SourceFile
 from dfbnet.engines.jobs.outcomes import Assignment
 from dfbnet.engines.jobs.shard_readers import ShardReaders
 shard = Assignment(0, SourceFile("0.tar", {location!r}, "archive"))
-next(ShardReaders(PagePool(memory_file(0)), 1).samples([shard]))
+next(ShardReaders(PagePool(memory_file(0)), 1).records([shard]))
 """
     job = subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE)
     # The pipe opens once the reader has its other end.

@@ -15,8 +15,8 @@ from dfbnet.engines.images.jpeg import Jpeg
 from dfbnet.engines.jobs.backlog import MEMBER_OVERHEAD
 from dfbnet.engines.jobs.bound.pacer import Pace, Pacer
 from dfbnet.engines.jobs.bound.rounds import doubt_at
-from dfbnet.engines.jobs.outcomes import Audit, Extent, Outcome
-from dfbnet.engines.jobs.shard_readers import Sample
+from dfbnet.engines.jobs.outcomes import Extent, Outcome, StoredAudit
+from dfbnet.engines.jobs.shard_readers import InputRecord
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.decision import fuse
 from dfbnet.engines.runtime.row import ImageRow, Route
@@ -30,9 +30,11 @@ Policy: TypeAlias = Pace | Literal["fixed", "full"]
 _MOST_UNSEEN = 32
 
 
-def audit_of(task: Task, risk: Risk, answer: Scores, full: Scores, chance: float) -> Audit:
+def audit_of(task: Task, risk: Risk, answer: Scores, full: Scores, chance: float) -> StoredAudit:
     finding = Finding.of(task, risk, answer, full)
-    audit = Audit(1 / chance, finding.loss, bool(finding.lost_flags), lost_flags=finding.lost_flags)
+    audit = StoredAudit(
+        1 / chance, finding.loss, bool(finding.lost_flags), lost_flags=finding.lost_flags
+    )
     if finding.loss:
         audit.false_flags = sorted({*task.flags_of(answer)} - {*task.flags_of(full)})
     return audit
@@ -45,9 +47,9 @@ class Auditing:
         self._model, self._task = model, model.chain.task
         self._last = model.chain.workspace.segments - 1
 
-    def watch(self, samples: Iterable[Sample]) -> Iterable[Sample]:
+    def watch(self, records: Iterable[InputRecord]) -> Iterable[InputRecord]:
         """They pass through here on their way to the decoders."""
-        return samples
+        return records
 
     def route(self) -> Route:
         return Route(leaving_at(self._last, self._last + 1), cpu_only=True)
@@ -64,7 +66,7 @@ class _FirstAnswer:
     doubt: int
     chance: float
     is_gpu_decoded: bool
-    audit: Audit | None = None
+    audit: StoredAudit | None = None
 
 
 class _Fixed(Auditing):
@@ -133,13 +135,13 @@ class _Bounded(_Fixed):
         # Chains may share the budget without it, as a lost update only changes the pace a little.
         self._lock = threading.Lock()
 
-    def watch(self, samples: Iterable[Sample]) -> Iterator[Sample]:
-        for sample in samples:
-            for outcome in sample[0]:
+    def watch(self, records: Iterable[InputRecord]) -> Iterator[InputRecord]:
+        for record in records:
+            for outcome in record[0]:
                 if (member := outcome.member) and not outcome.is_unchanged:
                     self._member_bytes += member.size + MEMBER_OVERHEAD
                     self._images += not outcome.skipped
-            yield sample
+            yield record
 
     def route(self) -> Route:
         with self._lock:

@@ -19,7 +19,8 @@ from dfbnet.engines.images.source_file import ImageFile, SourceFile
 from dfbnet.engines.jobs.auditing import Auditing, Policy
 from dfbnet.engines.jobs.bound.pacer import Pace
 from dfbnet.engines.jobs.bound.promise import Promise
-from dfbnet.engines.jobs.labeller import AUDIT_RATE, Labeller, LabelSettings
+from dfbnet.engines.jobs.labeller import AUDIT_RATE, LabelSettings
+from dfbnet.engines.jobs.local_labeller import LocalLabeller
 from dfbnet.engines.jobs.outcomes import Assignment, Extent
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.task import Classes
@@ -62,7 +63,7 @@ class EndToEnd(Frozen):
 
 @dataclass
 class _Job:
-    labeller: Labeller
+    labeller: LocalLabeller
     auditing: Auditing
     files: Iterator[SourceFile]
     run_size: int = _FEWEST_FILES
@@ -116,7 +117,7 @@ def measure_end_to_end(
         policies: list[Policy] = ["fixed", Pace.at_start(promise) if promise else "fixed"]
         models = model.load_full_model(model.decode_on), model
         for own, policy in zip(models, policies, strict=True):
-            labeller = stack.enter_context(closing(Labeller(own, (), settings)))
+            labeller = stack.enter_context(closing(LocalLabeller(own, (), settings)))
             auditing = labeller.auditing(policy, lambda: Extent(JOB_FILES))
             jobs.append(_Job(labeller, auditing, cycle(sources)))
         for job in jobs:

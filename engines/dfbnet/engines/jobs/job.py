@@ -10,15 +10,15 @@ from dfbnet.engines import storage
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.digests import digest
 from dfbnet.engines.jobs.backlog import Backlog
-from dfbnet.engines.jobs.bound.evidence import Evidence
+from dfbnet.engines.jobs.bound.evidence import JobEvidence
 from dfbnet.engines.jobs.bound.promise import Promise
 from dfbnet.engines.jobs.bound.rounds import is_unchecked
 from dfbnet.engines.jobs.destination import Destination
-from dfbnet.engines.jobs.journal import JobRecord, Journal, Result
+from dfbnet.engines.jobs.journal import FileResult, JobRecord, Journal
+from dfbnet.engines.jobs.labeller import Labeller
 from dfbnet.engines.jobs.passes import Passes
-from dfbnet.engines.jobs.summary import Summary, Tally
+from dfbnet.engines.jobs.summary import OutputTally, Summary
 from dfbnet.engines.jobs.tables import Layout, Row, writer_for
-from dfbnet.engines.jobs.workers import Workers
 from dfbnet.engines.sources.listing import Source
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ def run_job(
     sources: Sequence[Source],
     destination: Destination,
     layout: Layout,
-    workers: Workers,
+    labeller: Labeller,
     promise: Promise | None = None,
     is_outside_bound: bool = False,
 ) -> Summary:
@@ -46,7 +46,7 @@ def run_job(
         record.listing, record.runs, record.is_finished = listing, record.runs + 1, False
         journal.store(record)
 
-        passes = Passes(journal, record, destination, layout.metadata, workers, promise)
+        passes = Passes(journal, record, destination, layout.metadata, labeller, promise)
         with Backlog(journal, sources, record.runs) as backlog:
             passes.label(backlog, failed_before)
         folders = [item.file.location for item in sources if item.kind == "folder"]
@@ -57,7 +57,7 @@ def run_job(
         journal.forget_unverified_members()
 
         evidence = passes.show_bound()
-        tally = Tally(layout, backlog.skipped, journal.count_containers(), evidence)
+        tally = OutputTally(layout, backlog.skipped, journal.count_containers(), evidence)
 
         def write(path: Path) -> None:
             with closing(journal.results()) as results:
@@ -70,7 +70,7 @@ def run_job(
         record.is_finished = True
         journal.store(record)
         # Last, as the output should not wait for it, and once for the whole job.
-        if record.relative_costs is None and (costs := workers.costs()):
+        if record.relative_costs is None and (costs := labeller.costs()):
             record.relative_costs = (costs.outcome_ms / costs.main_ms).tolist()
             journal.store(record)
     return tally.summary(destination.out, record.relative_costs, passes.run, is_outside_bound)
@@ -120,7 +120,7 @@ def _mixture(destination: Destination, difference: str) -> DfbnetError:
 
 
 def _rows(
-    results: Iterable[Result], layout: Layout, tally: Tally, evidence: Evidence | None
+    results: Iterable[FileResult], layout: Layout, tally: OutputTally, evidence: JobEvidence | None
 ) -> Iterator[Row]:
     needs_check = evidence is not None and not evidence.is_enough
     for name, answer, error, skipped in results:

@@ -15,21 +15,21 @@ from typing import Any, NamedTuple, TypeAlias
 import msgspec
 
 from dfbnet.engines.images.source_file import RETRY, Kind, SourceFile
-from dfbnet.engines.jobs.bound.proof import History
+from dfbnet.engines.jobs.bound.proof import RoundHistory
 from dfbnet.engines.jobs.journal_file import JournalFile
 from dfbnet.engines.jobs.outcomes import (
-    Answer,
     Assignment,
     Member,
     Outcome,
+    StoredAnswer,
     header_stamp,
     member_key,
 )
 
 # A file's name, and then its answer, its error, or the reason for skipping it.
-Result: TypeAlias = tuple[str, Answer | None, str | None, str | None]
+FileResult: TypeAlias = tuple[str, StoredAnswer | None, str | None, str | None]
 # Whether to go back to a row, by its number and its answer.
-Wanted: TypeAlias = Callable[[int, Answer], bool]
+Wanted: TypeAlias = Callable[[int, StoredAnswer], bool]
 
 # A member's kind. One of a compressed archive is verified once the reading in which it was seen
 # has passed the checksum at the end. If that reading is interrupted, the next must see it again.
@@ -45,7 +45,7 @@ _UNFINISHED = "an earlier run stopped inside this archive; give it as a source t
 _PAGE = 2048
 
 _encode = msgspec.msgpack.Encoder().encode
-_decode_answer = msgspec.msgpack.Decoder(Answer).decode
+_decode_answer = msgspec.msgpack.Decoder(StoredAnswer).decode
 
 
 class JobRecord(msgspec.Struct):
@@ -62,7 +62,7 @@ class JobRecord(msgspec.Struct):
     is_finished: bool = False
     # Of an image, by the exit that answers it, as shares of the full model's.
     relative_costs: list[float] | None = None
-    history: History = msgspec.field(default_factory=History)
+    history: RoundHistory = msgspec.field(default_factory=RoundHistory)
 
 
 class Containers(NamedTuple):
@@ -218,7 +218,7 @@ class Journal(JournalFile):
         with self._use() as database:
             database.execute("DELETE FROM files WHERE kind IN (?, ?)", [_SEEN, _UNSEEN])
 
-    def results(self) -> Generator[Result]:
+    def results(self) -> Generator[FileResult]:
         """In the order of their names."""
         query = (
             "SELECT name, answer, error, skipped FROM files JOIN outcomes USING (number) "
@@ -229,7 +229,7 @@ class Journal(JournalFile):
                 answer, error = answer and _decode_answer(answer), error and os.fsdecode(error)
                 yield os.fsdecode(name), answer, error, skipped
 
-    def answers(self) -> Iterator[tuple[int, Answer]]:
+    def answers(self) -> Iterator[tuple[int, StoredAnswer]]:
         """By their numbers."""
         return self._pages("answer", "answer IS NOT NULL")
 
@@ -251,7 +251,7 @@ class Journal(JournalFile):
             if keys:
                 yield Assignment(number, _file(name, location, *rest), wanted=keys)
 
-    def answer_of(self, file: int | Member) -> tuple[int, Answer] | None:
+    def answer_of(self, file: int | Member) -> tuple[int, StoredAnswer] | None:
         """With its number. A member has it only if it holds the bytes that were labelled."""
         where, values = "number = ?", list[object]([file])
         if isinstance(file, Member):

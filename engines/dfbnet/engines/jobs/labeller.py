@@ -1,151 +1,52 @@
-"""One machine's part of a job: from files to their outcomes."""
+"""The interface between a job and what labels its files."""
 
-from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
-from math import prod
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
-import numpy as np
-
-from dfbnet.engines.backends.devices.host import HostDevice
-from dfbnet.engines.backends.selection import DeviceChoice
-from dfbnet.engines.cores import usable_cores
-from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation.costs import Costs
-from dfbnet.engines.evaluation.savings import quick_prices
-from dfbnet.engines.images.source_file import Skipped, StorageError
-from dfbnet.engines.jobs.auditing import Auditing, Policy, auditing_for
-from dfbnet.engines.jobs.outcomes import Answer, Assignment, Extent, Outcome
-from dfbnet.engines.jobs.shard_readers import NothingToDecode, ShardReaders
-from dfbnet.engines.jobs.workers import Work
-from dfbnet.engines.model import Model
-from dfbnet.engines.runtime.image_stream import ImageStream
-from dfbnet.engines.runtime.row import ImageRow
-from dfbnet.engines.runtime.task import ranked
-from dfbnet.engines.sources.compression import DecompressionError
+from dfbnet.engines.jobs.auditing import Policy
+from dfbnet.engines.jobs.outcomes import Assignment, Extent, Outcome
 
-# By default, the least chance of an audit. At a speed-up of five, that takes 3% of a job's time.
+# The default minimum chance of an audit. At a speed-up of five, that takes 3% of a job's time.
 AUDIT_RATE = 0.005
-# For each thread. A larger batch overflows a CPU's caches, and can take twice as long an image.
-_CPU_BATCH_PIXELS = 4 * 224 * 224
 
 
 @dataclass(frozen=True)
 class LabelSettings:
     top_k: int
     audit_rate: float
-    # Processes that read and decode, if the user has chosen.
+    # The number of decoder processes, if the user chose it.
     decoders: int | None
-    # Then half of them are waiting for storage at any time.
+    # With remote files, half of the decoders are waiting for storage at any time.
     is_remote: bool
-    # Those that it may use, if not all that it finds.
+    # How many cores to use. None is all of them.
     cores: int | None = None
 
 
-class Labeller:
-    """It takes over the model, and copies it to the other devices."""
+class Work(Protocol):
+    """The files that are left, or the ones that a job revisits. `Backlog` explains each method."""
 
-    def __init__(
-        self, model: Model, other_devices: Sequence[DeviceChoice], settings: LabelSettings
-    ) -> None:
-        self._model, self._top_k = _for_a_full_queue(model), settings.top_k
-        self._has_exits = model.chain.workspace.segments > 1
-        self._audit_rate = settings.audit_rate if self._has_exits else 0
-        with ExitStack() as stack:
-            stack.enter_context(self._model)
-            chains = [self._model.chain]
-            for device in other_devices:
-                chains.append(_for_a_full_queue(model.copy_on(device)).chain)
-                stack.callback(chains[-1].close)
-            preprocessing, cores = (
-                model.bundle.manifest.preprocessing,
-                settings.cores or usable_cores(),
-            )
-            decoders = settings.decoders or cores * (2 if settings.is_remote else 1)
-            # All in processes, so that a file which crashes a decoder cannot stop every run.
-            stream = ImageStream(
-                chains,
-                preprocessing,
-                model.resizing,
-                decoders,
-                on_threads=0,
-                decode_on=model.decode_on,
-            )
-            self._stream = stack.enter_context(stream)
-            # A reader keeps two or three decoders busy.
-            self._readers = ShardReaders(stream.pages, shards_at_once=1 + decoders // 2)
-            stack.callback(self._readers.close)
-            self.close = stack.pop_all().close
+    files_done: int
+
+    def take(self, wait: bool = True) -> Iterator[Assignment]: ...
+
+    def has_more(self) -> bool: ...
+
+    def wait_for_listing(self, seconds: float) -> None: ...
+
+    def finish(self, outcomes: Sequence[Outcome]) -> None: ...
+
+    def total(self) -> int | None: ...
+
+    def extent(self) -> Extent: ...
+
+
+class Labeller(Protocol):
+    """`LocalLabeller` on this machine, or `RayLabeller` on a cluster."""
 
     def process(self, work: Work, policy: Callable[[], Policy]) -> Generator[list[Outcome]]:
-        if work.has_more():
-            yield from self.label(work.take(), self.auditing(policy(), work.extent))
-
-    def auditing(self, policy: Policy, extent: Callable[[], Extent]) -> Auditing:
-        return auditing_for(policy, self._model, self._audit_rate, extent)
-
-    def label(
-        self, assignments: Iterable[Assignment], auditing: Auditing
-    ) -> Generator[list[Outcome]]:
-        """Some at a time, and a shard after its members. Several threads may call it at once."""
-        crcs: dict[int | None, int] = {}
-
-        def note_crc(sample: list[Outcome], crc: int) -> None:
-            crcs[sample[-1].number] = crc
-
-        with closing(self._readers.samples(assignments)) as samples:
-            for finished in self._stream.run(auditing.watch(samples), auditing.route, note_crc):
-                outcomes = self._outcomes(finished)
-                for (*_, own), row in finished:
-                    auditing.complete(own, row)
-                    if own.answer:
-                        own.answer.crc = crcs.get(own.number)
-                crcs.clear()
-                yield outcomes
-
-    def gpu_decoded(self) -> int:
-        return self._stream.gpu_decoded()
+        """`policy` may read the whole journal, so call it seldom."""
 
     def costs(self) -> Costs | None:
-        """Only once nothing is being labelled."""
-        prices = quick_prices(self._model) if self._has_exits else None
-        return prices.costs if prices else None
-
-    def _outcomes(self, finished: list[tuple[list[Outcome], ImageRow]]) -> list[Outcome]:
-        outcomes, answered = [], []
-        for sample, row in finished:
-            outcomes += sample
-            outcome = sample[-1]
-            if not isinstance(row.result, DfbnetError):
-                answered.append((outcome, row))
-            elif isinstance(row.result, Skipped):
-                outcome.skipped = str(row.result)
-            elif not isinstance(row.result, NothingToDecode):
-                outcome.error = str(row.result)
-                outcome.is_outage = isinstance(row.result, StorageError)
-                outcome.is_corrupt = isinstance(row.result, DecompressionError)
-        if answered:
-            self._answer(answered)
-        return outcomes
-
-    def _answer(self, answered: list[tuple[Outcome, ImageRow]]) -> None:
-        model, task = self._model, self._model.chain.task
-        scores = np.array([row.result for _, row in answered])
-        best = ranked(scores, self._top_k)
-        tops = zip(best.tolist(), np.take_along_axis(scores, best, 1).tolist(), strict=True)
-        for (outcome, row), top in zip(answered, tops, strict=True):
-            tags = task.tags(own := row.answer())
-            outcome.answer = Answer(
-                *(model.exit_number(row), row.fused, *top),
-                *(tags, own[tags].tolist() if tags else []),
-            )
-
-
-def _for_a_full_queue(model: Model) -> Model:
-    """A GPU is fastest at its largest batch, and a CPU is not."""
-    workspace = model.chain.workspace
-    if not isinstance(workspace.device, HostDevice):
-        return model
-    pixels = prod(model.bundle.manifest.preprocessing.cut)
-    batch = max(1, workspace.device.threads * _CPU_BATCH_PIXELS // pixels)
-    return replace(model, chain=model.chain.with_batch_size(batch))
+        """None where there are no exits, or the full model cannot be timed."""

@@ -27,7 +27,7 @@ class Extent(Struct, frozen=True):
     members_done: int = 0
 
 
-class Audit(Struct, array_like=True, gc=False):
+class StoredAudit(Struct, array_like=True, gc=False):
     # How many answers it stands for, where all had the same chance.
     weight: float
     # 1 if the answer changed, or the share of its tags that did.
@@ -45,7 +45,7 @@ class Audit(Struct, array_like=True, gc=False):
     is_same_file: bool = True
 
 
-class Answer(Struct, array_like=True, gc=False):
+class StoredAnswer(Struct, array_like=True, gc=False):
     exit: int
     fused: bool
     # The likeliest first.
@@ -53,7 +53,7 @@ class Answer(Struct, array_like=True, gc=False):
     probabilities: list[float]
     tags: list[int]
     tag_probabilities: list[float]
-    audit: Audit | None = None
+    audit: StoredAudit | None = None
     # Of its first answer, by `doubt_at`. Release 5f0f3d1 stored neither this nor what follows.
     doubt: int | None = None
     # The job's stake when it was labelled, and its chance of an audit then. 0 outside the bound.
@@ -81,7 +81,7 @@ class Outcome(Struct, array_like=True, gc=False):
     # None for an archive's member, which the journal learns of only now.
     number: int | None
     member: Member | None = None
-    answer: Answer | None = None
+    answer: StoredAnswer | None = None
     error: str | None = None
     skipped: str | None = None
     # The error is the storage's.

@@ -10,16 +10,16 @@ from dfbnet.engines.bundle.model_metadata import ModelMetadata
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.jobs.auditing import Policy
 from dfbnet.engines.jobs.backlog import Backlog
-from dfbnet.engines.jobs.bound.evidence import Evidence
+from dfbnet.engines.jobs.bound.evidence import JobEvidence
 from dfbnet.engines.jobs.bound.promise import Promise
-from dfbnet.engines.jobs.bound.proof import Proof
+from dfbnet.engines.jobs.bound.proof import JobProof
 from dfbnet.engines.jobs.bound.rounds import Rounds
 from dfbnet.engines.jobs.destination import Destination
 from dfbnet.engines.jobs.journal import JobRecord, Journal
-from dfbnet.engines.jobs.outcomes import Answer
+from dfbnet.engines.jobs.labeller import Labeller, Work
+from dfbnet.engines.jobs.outcomes import StoredAnswer
 from dfbnet.engines.jobs.revisit import Revisit
 from dfbnet.engines.jobs.summary import ThisRun
-from dfbnet.engines.jobs.workers import Work, Workers
 from dfbnet.engines.terminal import progress
 
 log = logging.getLogger(__name__)
@@ -35,14 +35,14 @@ class Passes:
         record: JobRecord,
         destination: Destination,
         metadata: ModelMetadata,
-        workers: Workers,
+        labeller: Labeller,
         promise: Promise | None,
     ) -> None:
         self.run = ThisRun(files=0, seconds=0)
         self._journal, self._record, self._destination = journal, record, destination
-        self._metadata, self._workers = metadata, workers
+        self._metadata, self._labeller = metadata, labeller
         flags = [flag.class_id for flag in metadata.task.flags]
-        self._proof = promise and Proof(promise, flags, metadata.exits, record.history, self)
+        self._proof = promise and JobProof(promise, flags, metadata.exits, record.history, self)
         self._earlier_rows: int | None = None
         # If an outage stopped it, that storage may be gone for good, and must not stop every run.
         self._resumes_a_round = not all(item.is_done for item in record.history.rounds)
@@ -52,10 +52,10 @@ class Passes:
         self._process("Classifying", backlog, self._first_policy, failed_before)
         self.run.files = backlog.files_done
 
-    def show_bound(self) -> Evidence | None:
+    def show_bound(self) -> JobEvidence | None:
         return self._proof.complete() if self._proof else None
 
-    def answers(self) -> Iterator[tuple[int, Answer]]:
+    def answers(self) -> Iterator[tuple[int, StoredAnswer]]:
         return self._journal.answers()
 
     def go_back(self, rounds: Rounds) -> None:
@@ -89,7 +89,7 @@ class Passes:
 
     def _process(self, title: str, work: Work, policy: Callable[[], Policy], excused: int) -> None:
         started, outage = monotonic(), 0
-        with progress(title) as show, closing(self._workers.process(work, policy)) as results:
+        with progress(title) as show, closing(self._labeller.process(work, policy)) as results:
             for outcomes in results:
                 work.finish(outcomes)
                 show(work.files_done, work.total())

@@ -11,7 +11,7 @@ from dfbnet.engines.bundle.model_metadata import ModelMetadata
 from dfbnet.engines.jobs.auditing import audit_of
 from dfbnet.engines.jobs.bound.rounds import Rounds, doubt_of
 from dfbnet.engines.jobs.journal import Journal
-from dfbnet.engines.jobs.outcomes import Answer, Assignment, Extent, Outcome
+from dfbnet.engines.jobs.outcomes import Assignment, Extent, Outcome, StoredAnswer
 from dfbnet.engines.runtime.task import Scores, task_of
 
 # Another device or decoder moves a probability by less. Another picture seldom does.
@@ -66,7 +66,7 @@ class Revisit:
     def extent(self) -> Extent:
         return Extent(self._total)
 
-    def _in_place_of(self, early: Answer, outcome: Outcome) -> Answer:
+    def _in_place_of(self, early: StoredAnswer, outcome: Outcome) -> StoredAnswer:
         assert outcome.answer and outcome.tops
         full, (top, probability) = outcome.answer, outcome.tops[early.exit - 1 + early.fused]
         audit = audit_of(self._task, self._risk, self._scores(early), self._scores(full), 1)
@@ -77,7 +77,7 @@ class Revisit:
         full.stake, full.chance = early.stake, early.chance
         return full
 
-    def _scores(self, answer: Answer) -> Scores:
+    def _scores(self, answer: StoredAnswer) -> Scores:
         """As many as its decision rests on."""
         scores = np.zeros(len(self._metadata.labels), np.float32)
         scores[answer.classes + answer.tags] = answer.probabilities + answer.tag_probabilities

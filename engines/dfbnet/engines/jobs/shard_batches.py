@@ -19,7 +19,7 @@ _BATCH_BYTES, _BATCH_MEMBERS = PAGE_BYTES // 2, 1024
 
 class ShardBatch(Struct):
     # For each image: the outcomes of the members before it that need no decoding, and last its own.
-    samples: list[list[Outcome]] = []
+    records: list[list[Outcome]] = []
     # Each image's bytes.
     sizes: list[int] = []
     # The outcomes of the members after the last image.
@@ -36,7 +36,7 @@ def shard_batches(shard: Assignment) -> Iterator[tuple[ShardBatch, list[bytes]]]
             if shard.done and is_unchanged(member, stored.stamp):
                 outcome.is_unchanged = True
             elif isinstance(member.content, bytes):
-                batch.samples.append(batch.rest)
+                batch.records.append(batch.rest)
                 batch.sizes.append(len(member.content))
                 images.append(member.content)
                 batch.rest, held = [], held + len(member.content)

@@ -22,7 +22,7 @@ from dfbnet.engines.jobs.shard_batches import ShardBatch, shard_batches
 from dfbnet.engines.runtime.image_stream import Input
 
 # The last outcome is the input's own. Those before it are complete, and only keep their order.
-Sample: TypeAlias = tuple[list[Outcome], Input]
+InputRecord: TypeAlias = tuple[list[Outcome], Input]
 # An encoded batch; or the shard's end, with the error if there is one.
 _Reply: TypeAlias = bytes | DfbnetError | None
 
@@ -41,27 +41,27 @@ class _OpenShard:
         self._being_written: tuple[ShardBatch, Page] | None = None
         self._send(shard)
 
-    def receive(self) -> list[Sample]:
+    def receive(self) -> list[InputRecord]:
         try:
             reply: _Reply = self.reader.link.recv()
         except LINK_ERRORS:
             self.has_ended = True
             death = ImageError(f"the reader died on it, with status {self.reader.stop()}")
             return [_end_of(self._shard, death)]
-        samples = []
+        records = []
         if self._being_written:
             batch, page = self._being_written
             starts = accumulate(batch.sizes, initial=0)
-            samples += _samples_of(batch, map(SharedFile, repeat(page), starts, batch.sizes))
+            records += _records_of(batch, map(SharedFile, repeat(page), starts, batch.sizes))
         if isinstance(reply, bytes):
             batch = _decode_batch(reply)
             self._being_written = batch, (page := self._pages.take(sum(batch.sizes)))
             self._send(page.offset)
-            return samples
+            return records
         if reply is not None and not isinstance(reply, ImageError):
             raise reply
         self.has_ended = True
-        return [*samples, _end_of(self._shard, reply)]
+        return [*records, _end_of(self._shard, reply)]
 
     def _send(self, message: Assignment | int) -> None:
         # If the reader has died, `receive` finds that out.
@@ -76,7 +76,7 @@ class ShardReaders:
         self._pages, self._shards_at_once = pages, shards_at_once
         self._readers = ChildPool(_serve, *([pages.descriptor] if pages else []))
 
-    def samples(self, assignments: Iterable[Assignment]) -> Generator[Sample]:
+    def records(self, assignments: Iterable[Assignment]) -> Generator[InputRecord]:
         """Each shard's are in order. Several threads may call it at once."""
         shards: list[_OpenShard] = []
         try:
@@ -101,33 +101,33 @@ class ShardReaders:
     def close(self) -> None:
         self._readers.close()
 
-    def _receive(self, shards: list[_OpenShard]) -> Iterator[Sample]:
+    def _receive(self, shards: list[_OpenShard]) -> Iterator[InputRecord]:
         """From each that has a message. Those that end are taken off the list."""
         ready = wait([shard.reader.link for shard in shards])
         for shard in [shard for shard in shards if shard.reader.link in ready]:
-            samples = shard.receive()
+            records = shard.receive()
             if shard.has_ended:
                 shards.remove(shard)
                 self._readers.release(shard.reader)
-            yield from samples
+            yield from records
 
 
-def _read_here(shard: Assignment) -> Iterator[Sample]:
+def _read_here(shard: Assignment) -> Iterator[InputRecord]:
     failure = None
     try:
         for batch, images in shard_batches(shard):
-            yield from _samples_of(batch, images)
+            yield from _records_of(batch, images)
     except ImageError as error:
         failure = error.bare()
     yield _end_of(shard, failure)
 
 
-def _samples_of(batch: ShardBatch, images: Iterable[Input]) -> list[Sample]:
-    samples = list(zip(batch.samples, images, strict=True))
-    return [*samples, (batch.rest, NothingToDecode())] if batch.rest else samples
+def _records_of(batch: ShardBatch, images: Iterable[Input]) -> list[InputRecord]:
+    records = list(zip(batch.records, images, strict=True))
+    return [*records, (batch.rest, NothingToDecode())] if batch.rest else records
 
 
-def _end_of(shard: Assignment, failure: ImageError | None) -> Sample:
+def _end_of(shard: Assignment, failure: ImageError | None) -> InputRecord:
     return [Outcome(shard.number)], failure or NothingToDecode()
 
 

@@ -9,9 +9,9 @@ from pydantic import BaseModel
 from dfbnet.engines import storage
 from dfbnet.engines.bundle.certificate import Risk
 from dfbnet.engines.bundle.goal import Goal
-from dfbnet.engines.jobs.bound.evidence import Evidence
+from dfbnet.engines.jobs.bound.evidence import JobEvidence
 from dfbnet.engines.jobs.journal import Containers
-from dfbnet.engines.jobs.outcomes import Answer
+from dfbnet.engines.jobs.outcomes import StoredAnswer
 from dfbnet.engines.jobs.tables import Layout, Row
 from dfbnet.engines.sources.listing import SkippedFiles
 from dfbnet.engines.terminal import duration, printable
@@ -141,7 +141,7 @@ class Summary(BaseModel):
             yield f"Recall of {label}: at least {recall:.1%}."
 
 
-class Tally:
+class OutputTally:
     """Counts the rows as they are written."""
 
     def __init__(
@@ -149,7 +149,7 @@ class Tally:
         layout: Layout,
         skipped: SkippedFiles,
         containers: Containers,
-        evidence: Evidence | None,
+        evidence: JobEvidence | None,
     ) -> None:
         self._evidence = evidence
         self._containers = containers
@@ -176,7 +176,7 @@ class Tally:
         if len(self._failures) < _FAILURES_SHOWN:
             self._failures[storage.redacted(row.file)] = str(row.error)
 
-    def add(self, answer: Answer) -> None:
+    def add(self, answer: StoredAnswer) -> None:
         self._classes[answer.classes[0]] += 1
         for tag in answer.tags:
             self._tags[tag] += 1
@@ -231,7 +231,7 @@ class Tally:
         spent = sum(count * cost for count, cost in zip(self._runs_by_exit, costs, strict=True))
         return 1 - spent / sum(self._by_exit)
 
-    def _shown(self, evidence: Evidence) -> tuple[Bound, Changed]:
+    def _shown(self, evidence: JobEvidence) -> tuple[Bound, Changed]:
         metadata, goal, rows = self._layout.metadata, evidence.promise.goal, evidence.rows or 1
         # Where it was not enough, only the full model's answers have been written.
         changed, *lost = (evidence.most * evidence.is_enough).tolist()

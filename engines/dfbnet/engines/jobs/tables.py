@@ -13,7 +13,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from dfbnet.engines.bundle.model_metadata import ModelMetadata
 from dfbnet.engines.errors import DfbnetError, missing_extra
-from dfbnet.engines.jobs.outcomes import Answer
+from dfbnet.engines.jobs.outcomes import StoredAnswer
 from dfbnet.engines.terminal import printable
 
 # A spreadsheet would run a cell that begins with one.
@@ -51,7 +51,7 @@ class Layout:
         self._label_of, self._has_tags = metadata.labels.__getitem__, metadata.task.has_tags
         self.columns = [name for name in Row.__struct_fields__ if name != "tags" or self._has_tags]
 
-    def row(self, name: str, answer: Answer) -> Row:
+    def row(self, name: str, answer: StoredAnswer) -> Row:
         top = self._listed(answer.classes, answer.probabilities)
         tags = self._listed(answer.tags, answer.tag_probabilities) if self._has_tags else UNSET
         best = top[0].label, top[0].class_id, top[0].probability

@@ -27,15 +27,15 @@ import numpy as np
 
 from dfbnet.engines.budget.rule import charge
 from dfbnet.engines.jobs.bound.promise import Promise
-from dfbnet.engines.jobs.bound.rounds import DOUBTS, Draw, Round, Rounds, doubt_of, top_level
-from dfbnet.engines.jobs.outcomes import Answer, Audit
+from dfbnet.engines.jobs.bound.rounds import DOUBTS, Draw, RevisitRound, Rounds, doubt_of, top_level
+from dfbnet.engines.jobs.outcomes import StoredAnswer, StoredAudit
 from dfbnet.engines.runtime.task import Floats
 
 # Chances are rounded down to such steps, which only adds to a charge, so that few must be kept.
 _STEPS_TO_DOUBLE = 256
 
 
-class Evidence:
+class JobEvidence:
     """Each of its arrays has the changed answers first, and then each flag's losses."""
 
     def __init__(
@@ -43,8 +43,8 @@ class Evidence:
         promise: Promise,
         flags: Sequence[int],
         exits: int,
-        rounds: Sequence[Round],
-        answers: Iterable[tuple[int, Answer]],
+        rounds: Sequence[RevisitRound],
+        answers: Iterable[tuple[int, StoredAnswer]],
         staked_rounds: int | None = None,
     ) -> None:
         """`flags` are their classes. Nothing is staked after the first `staked_rounds`."""
@@ -97,7 +97,7 @@ class Evidence:
     def is_enough(self) -> bool:
         return bool((self.most <= self.allowed).all())
 
-    def _count(self, answers: Iterable[tuple[int, Answer]], exits: int) -> float:
+    def _count(self, answers: Iterable[tuple[int, StoredAnswer]], exits: int) -> float:
         """Returns the least stake of any row."""
         flags, stake, number, rows = self._flags, math.inf, 0, 0
         # Most rows are of this kind, which is counted quickly: no round or audit has met them.
@@ -120,7 +120,7 @@ class Evidence:
         self.rows, self.last = rows, max(last, number)
         return stake
 
-    def _add(self, number: int, answer: Answer, doubt: int) -> None:
+    def _add(self, number: int, answer: StoredAnswer, doubt: int) -> None:
         rounds, audit = self._rounds, answer.audit
         if audit and audit.replaced and not audit.loss:
             return
@@ -157,7 +157,7 @@ class Evidence:
             return draw
         return draw._replace(level=self._level(draw.level, number, is_staked), added=0)
 
-    def _losses(self, audit: Audit) -> Floats:
+    def _losses(self, audit: StoredAudit) -> Floats:
         losses = np.zeros(1 + len(self._flags))
         losses[0] = audit.loss
         losses[1:][audit.lost_flags] = 1

@@ -4,9 +4,9 @@ import random
 
 import numpy as np
 
-from dfbnet.engines.jobs.bound.evidence import Evidence, net_charge
+from dfbnet.engines.jobs.bound.evidence import JobEvidence, net_charge
 from dfbnet.engines.jobs.bound.promise import chance_for
-from dfbnet.engines.jobs.bound.rounds import DOUBTS, RISKS, Round
+from dfbnet.engines.jobs.bound.rounds import DOUBTS, RISKS, RevisitRound
 from dfbnet.engines.runtime.task import Floats
 
 # Each round reads its shards again. For those before the last, which takes every row that is left:
@@ -20,13 +20,13 @@ _ADDED = (0, *np.geomspace(0.1, 100, 25).tolist())
 _USUAL_USE = 0.6
 
 
-def next_round(evidence: Evidence, earlier: int) -> Round:
+def next_round(evidence: JobEvidence, earlier: int) -> RevisitRound:
     """After `earlier` rounds that were not enough."""
     levels = sorted({level for level, _ in evidence.unchecked}) or [0]
     counts = np.zeros((len(levels), DOUBTS))
     for (level, doubt), count in evidence.unchecked.items():
         counts[levels.index(level), doubt] = count
-    best = Round(evidence.last, random.getrandbits(63), evidence.stake, 0, cut=1)
+    best = RevisitRound(evidence.last, random.getrandbits(63), evidence.stake, 0, cut=1)
     if earlier >= len(_MARGINS) or not counts.any():
         return best
     losses, error = _losses_left(evidence, counts, has_unaudited=not levels[0])
@@ -49,7 +49,9 @@ def next_round(evidence: Evidence, earlier: int) -> Round:
     return best
 
 
-def _losses_left(evidence: Evidence, counts: Floats, has_unaudited: bool) -> tuple[Floats, Floats]:
+def _losses_left(
+    evidence: JobEvidence, counts: Floats, has_unaudited: bool
+) -> tuple[Floats, Floats]:
     """By kind of loss, level and doubt; and the relative error of each kind's total.
 
     Few changes are found at any one doubt, so half of the total is spread as the gates say.
@@ -71,7 +73,7 @@ def _by_cut(values: Floats, below: Floats, from_cut: Floats) -> Floats:
     return sums
 
 
-def _room(evidence: Evidence, stake: float, allowed: float) -> float:
+def _room(evidence: JobEvidence, stake: float, allowed: float) -> float:
     """The stakes of as many rows as may be changed, the unread ones first."""
     room = 0.0
     for own, count in sorted(evidence.unread_by_stake.items()):

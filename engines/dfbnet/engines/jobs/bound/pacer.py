@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from dfbnet.engines.budget.rule import ErrorBudget, Terms, new_state
-from dfbnet.engines.jobs.bound.evidence import Evidence
+from dfbnet.engines.jobs.bound.evidence import JobEvidence
 from dfbnet.engines.jobs.bound.promise import Promise, chance_for
 from dfbnet.engines.runtime.thresholds import Thresholds
 
@@ -38,7 +38,7 @@ class Pace:
     earlier_rows: int = 0
 
     @classmethod
-    def of(cls, evidence: Evidence, level: float) -> Self:
+    def of(cls, evidence: JobEvidence, level: float) -> Self:
         charges = evidence.charges / (evidence.stake * level)
         return cls(evidence.promise, level, evidence.rows, (*evidence.kept,), (*charges.tolist(),))
 

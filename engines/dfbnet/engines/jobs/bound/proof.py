@@ -6,24 +6,24 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from dfbnet.engines.jobs.bound.evidence import Evidence
+from dfbnet.engines.jobs.bound.evidence import JobEvidence
 from dfbnet.engines.jobs.bound.next_round import next_round
 from dfbnet.engines.jobs.bound.pacer import Pace
 from dfbnet.engines.jobs.bound.promise import Promise
-from dfbnet.engines.jobs.bound.rounds import Round, Rounds, top_level
-from dfbnet.engines.jobs.outcomes import Answer
+from dfbnet.engines.jobs.bound.rounds import RevisitRound, Rounds, top_level
+from dfbnet.engines.jobs.outcomes import StoredAnswer
 
 
-class History(Struct):
-    rounds: list[Round] = []
+class RoundHistory(Struct):
+    rounds: list[RevisitRound] = []
     # How many of them were for earlier outputs.
     settled: int = 0
 
 
-class Rows(Protocol):
+class JobRows(Protocol):
     """A job's journal and workers, or stored scores."""
 
-    def answers(self) -> Iterable[tuple[int, Answer]]:
+    def answers(self) -> Iterable[tuple[int, StoredAnswer]]:
         """By their numbers, ascending."""
 
     def go_back(self, rounds: Rounds) -> None:
@@ -34,18 +34,18 @@ class Rows(Protocol):
 
 
 @dataclass(frozen=True)
-class Proof:
+class JobProof:
     promise: Promise
     # Their classes.
     flags: Sequence[int]
     exits: int
-    history: History
-    rows: Rows
+    history: RoundHistory
+    rows: JobRows
 
     def pace(self) -> Pace:
         return Pace.of(self._evidence(), top_level(self.history.rounds))
 
-    def complete(self) -> Evidence:
+    def complete(self) -> JobEvidence:
         """If it is still not enough, the rows that are unchecked cannot be read, and must go."""
         history, rounds = self.history, self.history.rounds
         began, has_taken_all = history.settled, False
@@ -67,6 +67,6 @@ class Proof:
             evidence = self._evidence(staked_rounds := staked_rounds - 1)
         return evidence
 
-    def _evidence(self, staked_rounds: int | None = None) -> Evidence:
+    def _evidence(self, staked_rounds: int | None = None) -> JobEvidence:
         rounds, answers = self.history.rounds, self.rows.answers()
-        return Evidence(self.promise, self.flags, self.exits, rounds, answers, staked_rounds)
+        return JobEvidence(self.promise, self.flags, self.exits, rounds, answers, staked_rounds)

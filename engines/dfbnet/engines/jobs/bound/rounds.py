@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from dfbnet.engines.images.digests import digest
 from dfbnet.engines.jobs.bound.promise import chance_for
-from dfbnet.engines.jobs.outcomes import Answer
+from dfbnet.engines.jobs.outcomes import StoredAnswer
 
 # A row's doubt is its risk, 1 - gate, in steps of equal ratio. 0 is the full model's own answer.
 _LEAST_RISK, _STEPS_TO_TENFOLD = 1e-4, 8
@@ -26,19 +26,19 @@ def doubt_at(gate: float) -> int:
     return 1 + int(_STEPS_TO_TENFOLD * math.log10(max(1, (1 - gate) / _LEAST_RISK)))
 
 
-def doubt_of(answer: Answer, exits: int) -> int:
+def doubt_of(answer: StoredAnswer, exits: int) -> int:
     """Release 5f0f3d1 stored no gate, and decoded every file on the CPU."""
     if answer.doubt is not None:
         return answer.doubt
     return 0 if answer.exit == exits and not answer.fused else doubt_at(answer.probabilities[0])
 
 
-def is_unchecked(answer: Answer, exits: int) -> bool:
+def is_unchecked(answer: StoredAnswer, exits: int) -> bool:
     """Whether it may differ from the full model's."""
     return not (answer.audit and answer.audit.replaced) and doubt_of(answer, exits) > 0
 
 
-class Round(Struct):
+class RevisitRound(Struct):
     # It draws from the rows up to this number in the journal.
     last: int
     seed: int
@@ -76,13 +76,13 @@ class Path(NamedTuple):
     missed: float
 
 
-def top_level(rounds: Sequence[Round]) -> float:
+def top_level(rounds: Sequence[RevisitRound]) -> float:
     """That of a first pass after these rounds, so that its rows are as well audited as the rest."""
     return max([1, *(item.level for item in rounds)])
 
 
 class Rounds:
-    def __init__(self, rounds: Sequence[Round]) -> None:
+    def __init__(self, rounds: Sequence[RevisitRound]) -> None:
         self.all = rounds = list(rounds)
         self._lasts = [item.last for item in rounds]
         self._path = cache(partial(_path, rounds))
@@ -101,14 +101,14 @@ class Rounds:
                 return draw
         return None
 
-    def wants(self, number: int, answer: Answer, exits: int) -> bool:
+    def wants(self, number: int, answer: StoredAnswer, exits: int) -> bool:
         if not is_unchecked(answer, exits):
             return False
         path = self.path(number, doubt_of(answer, exits), answer.stake > 0)
         return self.draw(number, path) is not None
 
 
-def _path(rounds: Sequence[Round], before: int, doubt: int, has_stake: bool) -> Path:
+def _path(rounds: Sequence[RevisitRound], before: int, doubt: int, has_stake: bool) -> Path:
     level = first_level = top_level(rounds[:before]) if has_stake else 0
     draws, missed = [], 1.0
     for index, item in enumerate(rounds[before:], before):

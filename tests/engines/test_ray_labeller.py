@@ -11,7 +11,7 @@ import ray
 
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.jobs.labeller import LabelSettings
-from dfbnet.engines.jobs.ray_workers import RayWorkers
+from dfbnet.engines.jobs.ray_labeller import RayLabeller
 from helpers import save_images
 from support.local_ray import local_ray
 
@@ -29,7 +29,7 @@ def plan_for(own_bundle, monkeypatch):
         alive = [{"Alive": True, "Resources": node} for node in nodes]
         monkeypatch.setattr(ray, "nodes", lambda: [lost, *alive])
         options, settings = {"device": device, "threads": None}, LabelSettings(5, 0, None, False)
-        return RayWorkers(Bundle.open(own_bundle), options, settings)._plan()
+        return RayLabeller(Bundle.open(own_bundle), options, settings)._plan()
 
     return plan
 
@@ -53,14 +53,14 @@ def test_a_node_without_the_bundle_gets_a_whole_copy(plan_for, own_bundle):
 WITH_A_DECLARED_GPU = """
 import ray
 from dfbnet.cli import main
-from dfbnet.engines.jobs.ray_workers import RayWorkers
+from dfbnet.engines.jobs.ray_labeller import RayLabeller
 
-def on_the_cpu(workers, plan=RayWorkers._plan):
-    count, resources, (bundle, options, settings) = plan(workers)
+def on_the_cpu(labeller, plan=RayLabeller._plan):
+    count, resources, (bundle, options, settings) = plan(labeller)
     assert resources["num_gpus"] == 1
     return count, resources, (bundle, options | {"device": "cpu"}, settings)
 
-RayWorkers._plan = on_the_cpu
+RayLabeller._plan = on_the_cpu
 ray.init("local", num_cpus=1, num_gpus=1, object_store_memory=2**28, include_dashboard=False)
 main()
 """

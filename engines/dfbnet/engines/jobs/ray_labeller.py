@@ -24,9 +24,9 @@ from dfbnet.engines.errors import DfbnetError, first_line
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.jobs.auditing import Auditing, Policy
 from dfbnet.engines.jobs.bound.pacer import Pace
-from dfbnet.engines.jobs.labeller import Labeller, LabelSettings
+from dfbnet.engines.jobs.labeller import LabelSettings, Work
+from dfbnet.engines.jobs.local_labeller import LocalLabeller
 from dfbnet.engines.jobs.outcomes import Assignment, Extent, Outcome
-from dfbnet.engines.jobs.workers import Work
 from dfbnet.engines.model import Model
 
 log = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ class _Actor:
     ) -> None:
         self._policy, self._extent = policy, extent
         self._bundle, self._options, self._settings = bundle, options, settings
-        self._labeller: tuple[Labeller, Auditing] | None = None
+        self._labeller: tuple[LocalLabeller, Auditing] | None = None
         self._lock = threading.Lock()
 
     def __call__(self, batch: Any) -> Any:
@@ -90,16 +90,16 @@ class _Actor:
     def costs(self) -> Costs | None:
         return self._opened()[0].costs()
 
-    def _opened(self) -> tuple[Labeller, Auditing]:
+    def _opened(self) -> tuple[LocalLabeller, Auditing]:
         with self._lock:
             if self._labeller is None:
                 model = Model.load(self._bundle.on_this_node(), **self._options)
-                labeller = Labeller(model, (), self._settings)
+                labeller = LocalLabeller(model, (), self._settings)
                 self._labeller = labeller, labeller.auditing(self._policy, lambda: self._extent)
             return self._labeller
 
 
-class RayWorkers:
+class RayLabeller:
     """On the cluster that `RAY_ADDRESS` names or that runs here, or else on a new local one."""
 
     def __init__(self, bundle: Bundle, options: dict[str, Any], settings: LabelSettings) -> None:
