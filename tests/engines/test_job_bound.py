@@ -236,15 +236,15 @@ def test_a_file_that_changes_before_the_job_goes_back_is_no_evidence(
     files = photos(0, 10)
     write_files(Path("in"), files)
     job(is_fixed=True, audit_rate=0)
-    first, show_bound = min(files), Passes.show_bound
+    first, prove_bound = min(files), Passes.prove_bound
     own = scores[0, int(first[-6:-4])]
     other = int(np.abs(scores[0].max(1) - own.max()).argmax())
 
     def after_a_change(passes):
         Path("in", first).write_bytes(encode(pixels[other]))
-        return show_bound(passes)
+        return prove_bound(passes)
 
-    monkeypatch.setattr(Passes, "show_bound", after_a_change)
+    monkeypatch.setattr(Passes, "prove_bound", after_a_change)
     job()
     confidence = read_rows("out.jsonl")[f"in/{first}"]["confidence"]
     assert confidence == pytest.approx(scores[-1, other].max(), abs=1e-3)

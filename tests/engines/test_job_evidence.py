@@ -64,7 +64,7 @@ def test_the_same_holds_of_the_evidence_through_rounds_at_a_lower_stake():
         if random.random() < answer.chance:
             answer.audit = StoredAudit(1, 1, False, replaced=1)
         elif Rounds(rounds).wants(number, answer, 2):
-            answer.audit = StoredAudit(1, 1, False, replaced=1, went_back=True)
+            answer.audit = StoredAudit(1, 1, False, replaced=1, is_revisit=True)
         rows.append((number, answer))
     later = [(9000, StoredAnswer(2, False, [], [], [], [], None, 0, stake / 2))]
     for row in rows[::3]:

@@ -76,7 +76,7 @@ def test_an_early_exit_takes_as_many_images_as_cost_one_full_batch(bundle, work,
     assert batches == [*expected, 1, 1]
 
 
-def test_rows_that_are_given_up_shift_no_other(chain, pixels, scores):
+def test_rows_that_are_cancelled_shift_no_other(chain, pixels, scores):
     first = 3 * chain.workspace.batches[0]
     given_up = {first, first + 2, *range(first + 8, first + 16)}
 

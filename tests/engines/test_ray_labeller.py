@@ -1,4 +1,4 @@
-"""How a job is laid out on a Ray cluster. `test_batch_jobs.py` runs one."""
+"""How a job is laid out on a Ray cluster. `jobs/test_job_command.py` runs one."""
 
 import json
 import os

@@ -57,7 +57,7 @@ class Classifier:
         `stream` decodes JPEGs: with "auto", on the GPU too whenever the CPU's cores fall behind.
 
         Exits that were added to a model, or certified, run under an error budget, which audits some
-        images at random and moves the thresholds. `fixed_thresholds` gives that bound up.
+        images at random and moves the thresholds. `fixed_thresholds` turns that bound off.
         """
         model = Model.load(
             bundle,
@@ -75,7 +75,7 @@ class Classifier:
 
     @property
     def thresholds(self) -> Thresholds:
-        """Those that the next image would get."""
+        """The thresholds that the next image would get."""
         return self._auditor.route().thresholds if self._auditor else self._model.thresholds
 
     @property
@@ -150,7 +150,7 @@ class Classifier:
         return self._answers(images, self._routing(thresholds))
 
     def _routing(self, thresholds: ThresholdsLike) -> Callable[[], Route]:
-        """It checks them now."""
+        """Invalid thresholds raise now, not when the first image runs."""
         own = None if thresholds is None else parse_thresholds(thresholds, self._model.thresholds)
         return partial(route_of, self._model, self._auditor, own)
 
@@ -160,7 +160,7 @@ class Classifier:
     def _answers(
         self, images: Iterable[ImageSource], routing: Routing
     ) -> Iterator[Prediction | ImageError | ScoreError]:
-        for row in self._model.run_files(map(_own, images), routing):
+        for row in self._model.run_files(map(_copied, images), routing):
             if isinstance(row.result, ImageError | ScoreError):
                 yield row.result
             else:
@@ -188,8 +188,8 @@ def _require_many(images: Iterable[ImageSource], method: str) -> None:
         raise TypeError(f"{method} takes a list of images; write [image] for one")
 
 
-def _own(image: ImageSource) -> Input:
-    """A generator may reuse its buffer, or close its file, before a decoder gets to it."""
+def _copied(image: ImageSource) -> Input:
+    """Copies the image: a generator may reuse its buffer or close its file before decoding."""
     if isinstance(image, np.ndarray):
         return image.copy()
     if isinstance(image, bytearray | memoryview):
@@ -199,7 +199,7 @@ def _own(image: ImageSource) -> Input:
             upright = decode(image, 0, MAX_PIXELS).copy()
         except ImageError as error:
             return error.bare()
-        # Or its orientation would be applied a second time.
+        # Otherwise its EXIF orientation would be applied a second time.
         upright.info = {}
         return upright
     return image

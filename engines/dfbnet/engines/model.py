@@ -38,7 +38,7 @@ class Model:
     main_only: bool
     # One per exit, also under `main_only`, where they say "never leave early, never fuse".
     thresholds: Thresholds
-    # For the files that it reads itself.
+    # For the files that `run_files` decodes.
     resizing: Resizing
     # "cpu" also where a GPU's decoder was wanted, and cannot be used.
     decode_on: DecodeOn = "cpu"
@@ -69,10 +69,10 @@ class Model:
         if manifest.certificate and manifest.certificate.segments != model.segment_hashes:
             log.warning("The certificate of %s is for another device's int8 graphs", manifest.name)
         elif model.certificate and (proved_with := model.certificate.backend) not in (None, name):
-            # No stop: the probes hold both to the same scores, and audits run on this one.
+            # Only a warning: the probes hold both to the same scores, and audits run on this one.
             log.warning(
                 "The certificate of %s was proved with %s, and %s rounds differently. An error "
-                "budget holds its bound all the same; `dfbnet calibrate` proves it here",
+                "budget still holds its bound; `dfbnet calibrate` proves it here",
                 *(manifest.name, proved_with, name),
             )
         return model._with_decoder(decode_on, manifest.certificate)
@@ -87,7 +87,7 @@ class Model:
         self.close()
 
     def for_gpu_proof(self, decode_on: DecodeOn) -> Self | None:
-        """The same chain, with every JPEG decoded on its GPU. None if that will decode none."""
+        """The same chain, with every JPEG decoded on its GPU. None if the GPU cannot decode."""
         model = self._with_decoder(decode_on)
         return None if model.decode_on == "cpu" else replace(model, decode_on="gpu")
 
@@ -108,7 +108,7 @@ class Model:
         return replace(self, chain=chain)
 
     def _with_decoder(self, decode_on: DecodeOn, certificate: Certificate | None = None) -> Self:
-        """If it raises, the chain is closed."""
+        """Closes the chain on failure."""
         preprocessing = self.bundle.manifest.preprocessing
         try:
             return replace(
@@ -138,11 +138,11 @@ class Model:
     def resolve(self, thresholds: ThresholdsLike) -> Thresholds:
         """The thresholds for a row of this model's chain."""
         resolved = resolve_thresholds(thresholds, self.thresholds)
-        # Checked and then set aside, so that one client can talk to both arms of an A/B test.
+        # Checked and then ignored, so that one client can talk to both arms of an A/B test.
         return (0.0,) if self.main_only else resolved
 
     def run_files(self, images: Iterable[Input], routing: Routing) -> Iterator[ImageRow]:
-        """A finished row per image, in order. That of an unreadable one holds the error.
+        """A finished row per image, in order. An unreadable image's row holds the error.
 
         A row's pixels are valid until the next row is asked for.
         """

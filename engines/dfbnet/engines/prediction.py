@@ -21,7 +21,7 @@ class Prediction:
     probabilities: Scores = field(repr=False)
     _labels: tuple[str, ...] = field(repr=False)
     _task: Task = field(default=ONE_LABEL, repr=False)
-    # The caller's own thresholds took it out of the error budget.
+    # The caller gave its own thresholds, so the error budget does not cover this answer.
     outside_bound: bool = False
 
     @property
@@ -31,7 +31,7 @@ class Prediction:
 
     @property
     def tags(self) -> list[dict[str, Any]]:
-        """The same, in the form of `top`."""
+        """The raised flags or tags, in the form of `top`."""
         return self._listed(self.tag_ids)
 
     def to_dict(self, top_k: int = 5) -> dict[str, Any]:

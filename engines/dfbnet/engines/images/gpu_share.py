@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 from dfbnet.engines.images.jpeg import DecodeOn
 
-# Of files that one GPU has been given and has not answered. Each counts as at least the second.
-_ROOM_BYTES, _LEAST_CLAIM = 128 << 20, 256 << 10
+# The bytes of unanswered files that one GPU may hold, and the least that a file counts as.
+_CAPACITY_BYTES, _LEAST_CLAIM = 128 << 20, 256 << 10
 # The CPU decodes a smaller file in about the time that handing it over takes.
 _SMALLEST_FILE = 16 << 10
 
@@ -21,34 +21,34 @@ class GpuShare:
     def __init__(self, decode_on: DecodeOn, gpus: float = 1) -> None:
         """`gpus` is a fraction where several processes share them."""
         self.decode_on = decode_on
-        self._room = int(gpus * _ROOM_BYTES)
+        self._free_bytes = int(gpus * _CAPACITY_BYTES)
         self._lock = threading.Lock()
 
     @property
     def cpu_turns(self) -> int:
-        """How much work each core takes before the GPU gets any: one in hand, and one to follow."""
+        """The tasks that each core takes before the GPU gets any: one running, and one queued."""
         return 0 if self.decode_on == "gpu" else 2
 
     @property
     def is_overfull(self) -> bool:
         """Under `gpu` no file is turned away, so whoever reads ahead must wait."""
-        return self.decode_on == "gpu" and self._room <= 0
+        return self.decode_on == "gpu" and self._free_bytes <= 0
 
     def claim(self, sizes: Sequence[int | None]) -> int:
-        """Room for files that would wait for a core, to `release` once they are answered.
+        """Claims capacity for files that would wait for a core. `release` it once answered.
 
-        0 leaves them to the CPU.
+        Returns the bytes claimed. 0 leaves the files to the CPU.
         """
         if self.decode_on == "cpu":
             return 0
         is_worth_it = any(not size or size >= _SMALLEST_FILE for size in sizes)
         with self._lock:
-            if self.decode_on == "auto" and not (is_worth_it and self._room > 0):
+            if self.decode_on == "auto" and not (is_worth_it and self._free_bytes > 0):
                 return 0
             claimed = sum(max(size or 0, _LEAST_CLAIM) for size in sizes)
-            self._room -= claimed
+            self._free_bytes -= claimed
         return claimed
 
     def release(self, claimed: int) -> None:
         with self._lock:
-            self._room += claimed
+            self._free_bytes += claimed

@@ -11,7 +11,7 @@ from dfbnet.engines.images.pixels import Pixels
 
 
 class PixelMemory(mmap.mmap):
-    """It lasts and is reused, so it pays to pin it. A GPU then reads it where it lies."""
+    """Long-lived and reused, so worth pinning: a GPU then reads the pixels in place."""
 
     unpin: Callable[[], None] | None = None
 
@@ -25,12 +25,12 @@ class PixelMemory(mmap.mmap):
 
 
 def address_of(pixels: Pixels) -> int:
-    """Of an `array`, or of a view of one. `pixels.ctypes.data` takes three times as long."""
+    """For a `PixelMemory.array` or a view of one. `pixels.ctypes.data` is three times slower."""
     return ctypes.addressof(ctypes.c_char.from_buffer(pixels.data))
 
 
 def memory_of(pixels: Pixels) -> PixelMemory | None:
-    """Of an `array`, or of a view of one."""
+    """The memory behind a `PixelMemory.array`, or behind a contiguous view of one."""
     owner: object = pixels.base
     owner = owner.base if isinstance(owner, np.ndarray) else owner
     return owner if isinstance(owner, PixelMemory) and pixels.flags.c_contiguous else None

@@ -16,7 +16,7 @@ PAGE_BYTES = 8 << 20
 
 
 class Page:
-    """A range of the memory file. It is reused once nothing refers to it, and so never too soon."""
+    """A range of the memory file, which is reused only once nothing refers to it."""
 
     def __init__(self, descriptor: int, offset: int) -> None:
         self.descriptor, self.offset = descriptor, offset
@@ -38,7 +38,7 @@ class SharedFile(Struct, gc=False):
 
 
 class PagePool:
-    """It borrows a memory file, which grows to the most pages that are in use at once."""
+    """Pages of a borrowed memory file, which grows to the peak number in use."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -75,7 +75,7 @@ def grow(descriptor: int, size: int) -> None:
 
 
 def write_page(descriptor: int, offset: int, files: Iterable[bytes]) -> None:
-    """End to end. Not at the file's position, which all processes share."""
+    """Writes the files back to back. It uses `pwrite`, as all processes share one file position."""
     for file in files:
         left = memoryview(file)
         while left:

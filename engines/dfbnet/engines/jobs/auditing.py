@@ -23,10 +23,10 @@ from dfbnet.engines.runtime.row import ImageRow, Route
 from dfbnet.engines.runtime.task import Scores, Task
 from dfbnet.engines.runtime.thresholds import leaving_at
 
-# Under the bound; outside it, at the model's thresholds; or going back, with the full model.
+# Under the bound; outside it, at the model's thresholds; or a revisit, with the full model.
 Policy: TypeAlias = Pace | Literal["fixed", "full"]
 
-# A few members say little of the rest, so archives are taken to hold at most so many times more.
+# A few members say little of the rest, so archives are assumed to hold at most this multiple.
 _MOST_UNSEEN = 32
 
 
@@ -41,21 +41,21 @@ def audit_of(task: Task, risk: Risk, answer: Scores, full: Scores, chance: float
 
 
 class Auditing:
-    """Going back: all images get the full model's answer, so none needs an audit."""
+    """For a revisit: all images get the full model's answer, so none needs an audit."""
 
     def __init__(self, model: Model) -> None:
         self._model, self._task = model, model.chain.task
         self._last = model.chain.workspace.segments - 1
 
     def watch(self, records: Iterable[InputRecord]) -> Iterable[InputRecord]:
-        """They pass through here on their way to the decoders."""
+        """Sees the records on their way to the decoders."""
         return records
 
     def route(self) -> Route:
         return Route(leaving_at(self._last, self._last + 1), cpu_only=True)
 
     def complete(self, outcome: Outcome, row: ImageRow) -> None:
-        """For every row that has finished."""
+        """Adds to a finished row's outcome what the audits need to know."""
         if outcome.answer:
             all_scores = (*row.scores, fuse(row.scores))
             outcome.tops = [(top := int(own.argmax()), own.item(top)) for own in all_scores]
@@ -132,7 +132,7 @@ class _Bounded(_Fixed):
             pace, usual_thresholds(model, goal), laxest_thresholds(model), audit_rate
         )
         self._images = self._member_bytes = 0
-        # Chains may share the budget without it, as a lost update only changes the pace a little.
+        # For the pacer only. A lost update to the budget just changes the pace a little.
         self._lock = threading.Lock()
 
     def watch(self, records: Iterable[InputRecord]) -> Iterator[InputRecord]:
@@ -152,7 +152,7 @@ class _Bounded(_Fixed):
         first = self._first_answers.get(row)
         super().complete(outcome, row)
         if answer := outcome.answer:
-            # It only falls, so the row was audited for at least this.
+            # The stake only falls, so the row was audited for at least this stake.
             answer.stake, answer.chance = self._pacer.stake, first.chance if first else 0
 
     def _expected_rows(self) -> int:

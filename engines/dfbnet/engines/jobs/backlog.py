@@ -14,7 +14,7 @@ from dfbnet.engines.jobs.outcomes import Assignment, Extent, Outcome
 from dfbnet.engines.sources.listing import SkippedFiles, Source
 from dfbnet.engines.storage import REQUESTS_AT_ONCE
 
-# As S3's.
+# The size of a page of S3's listing.
 _PAGE = 1000
 # A tar file has a header for each member, and pads it by half as much on average.
 MEMBER_OVERHEAD = 768
@@ -22,9 +22,9 @@ MEMBER_OVERHEAD = 768
 
 class Backlog:
     def __init__(self, journal: Journal, sources: Sequence[Source], run: int) -> None:
-        # Those that their names rule out. They never reach the journal.
+        # Files that their names rule out. They never reach the journal.
         self.skipped = SkippedFiles()
-        # In this run, with archives' members.
+        # In this run, including archives' members.
         self.files_done = 0
         self._journal, self._sources, self._run = journal, sources, run
         self._counted, self._files, self._archive_bytes = journal.count_to_do(0)
@@ -33,7 +33,7 @@ class Backlog:
         self._handed_out = 0
         self._changed = threading.Condition()
         self._is_listed = self._is_stopped = False
-        self._fault: Exception | None = None
+        self._listing_error: Exception | None = None
         threading.Thread(target=self._list, name="dfbnet-list", daemon=True).start()
 
     def take(self, wait: bool = True) -> Iterator[Assignment]:
@@ -50,11 +50,11 @@ class Backlog:
                 yield item
 
     def has_more(self) -> bool:
-        """It waits until that is known, and raises if the listing failed."""
+        """Waits until the answer is known, and raises if the listing failed."""
         with self._changed:
             self._changed.wait_for(lambda: self._is_listed or self._handed_out < self._counted)
-            if self._handed_out >= self._counted and self._fault:
-                raise self._fault
+            if self._handed_out >= self._counted and self._listing_error:
+                raise self._listing_error
             return self._handed_out < self._counted
 
     def wait_for_listing(self, seconds: float) -> None:
@@ -70,7 +70,7 @@ class Backlog:
                 self._member_bytes_done += item.member.size + MEMBER_OVERHEAD
 
     def total(self) -> int | None:
-        """Of this run. Archives are taken to hold files like those seen so far."""
+        """This run's number of files, if archives hold members like those seen so far."""
         if not self._is_listed or not (self._files or self._members_done):
             return None
         members = self._archive_bytes * self._members_done // (self._member_bytes_done or 1)
@@ -101,7 +101,7 @@ class Backlog:
                     return
             self._add(page)
         except Exception as error:
-            self._fault = error
+            self._listing_error = error
         with self._changed:
             self._is_listed = True
             self._changed.notify_all()

@@ -23,7 +23,7 @@ _SAVE_SECONDS, _SAVE_PATIENCE = 30, 20
 
 
 class Destination:
-    """One on a disk. The output appears whole or not at all."""
+    """An output on a disk, which appears whole or not at all."""
 
     def __init__(self, out: str) -> None:
         self.out, self.journal_name = out, out + _SUFFIX
@@ -39,7 +39,7 @@ class Destination:
     def check(self) -> None:
         if self.has_output() and not self._size(self.journal_name):
             raise DfbnetError(
-                f"{self.out} exists, and without {self.journal_name} it cannot be continued; "
+                f"{self.out} exists, and without {self.journal_name} it cannot be resumed; "
                 "remove it, or choose another --out"
             )
 
@@ -75,12 +75,12 @@ class Destination:
         except OSError as error:
             raise DfbnetError(
                 f"cannot write {name}: {storage.reason(error)}. "
-                "The same command goes on from what has been saved"
+                "The same command resumes the job from its saved progress"
             ) from error
 
 
 class _InStorage(Destination):
-    """The journal is worked on here, and copied there now and then, for any machine to go on."""
+    """The journal is local, and uploaded now and then, so that any machine can resume the job."""
 
     @contextmanager
     def journal(self) -> Iterator[Journal]:

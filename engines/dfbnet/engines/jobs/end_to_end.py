@@ -26,7 +26,7 @@ from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.task import Classes
 from dfbnet.engines.validation import Frozen
 
-# For each of the two. A run must be long beside the filling and draining of its queues.
+# For each of the two models. A run must be long beside the filling and draining of its queues.
 STEADY = Effort(seconds=7.5, rounds=3)
 # The timed files are audited as those of a job of this size are.
 JOB_FILES = 100_000
@@ -67,7 +67,7 @@ class _Job:
     auditing: Auditing
     files: Iterator[SourceFile]
     run_size: int = _FEWEST_FILES
-    # In all the runs that count.
+    # Totals over the timed runs.
     images: int = 0
     on_gpu: int = 0
     seconds: float = 0
@@ -105,7 +105,7 @@ class _Job:
 def measure_end_to_end(
     model: Model, files: Sequence[ImageFile], chain_ms: float, effort: Effort = STEADY
 ) -> EndToEnd:
-    """It takes over the model. `chain_ms` is the cascade's time for an image that is decoded.
+    """Closes the model when done. `chain_ms` is the cascade's time for a decoded image.
 
     The files must be readable. They are taken in order, again and again, so a slow model sees few.
     """
@@ -137,7 +137,7 @@ def measure_end_to_end(
 def cores_needed(
     job: Throughput, cores: int, decode_seconds: float, chain_rate: float
 ) -> int | None:
-    """To decode what the chain can take and the GPU's decoder cannot, and one to run the job."""
+    """Cores to decode what the chain can take beyond the GPU's decoder, plus one for the job."""
     if job.gpu_hours is None or job.images_per_second >= _NEAR_THE_CHAIN * chain_rate:
         return None
     left = chain_rate - job.gpu_decoded * job.images_per_second
@@ -146,7 +146,7 @@ def cores_needed(
 
 
 def decoding_seconds(model: Model, files: Sequence[ImageFile]) -> float:
-    """To read, decode and resize one, on one core."""
+    """The time to read, decode and resize one file, on one core."""
     preprocessing, resize = model.bundle.manifest.preprocessing, RESIZERS[model.resizing]
     started, count = thread_time(), 0
     for file in files[:_FILES_TO_DECODE]:
@@ -158,7 +158,7 @@ def decoding_seconds(model: Model, files: Sequence[ImageFile]) -> float:
 
 
 def evenly_mixed(files: Sequence[ImageFile], outcomes: Classes) -> list[ImageFile]:
-    """In an order in which any stretch has the whole's share of each exit, however short it is."""
+    """The files, ordered so that any stretch, however short, has each exit's overall share."""
     places = np.empty(len(files))
     for outcome in np.unique(outcomes):
         own = np.flatnonzero(outcomes == outcome)

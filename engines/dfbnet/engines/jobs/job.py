@@ -1,4 +1,4 @@
-"""A job, from end to end: resume, list and label, show the bound, write, and sum it up."""
+"""A job, from end to end: resume, list and label, prove the bound, write, and summarise."""
 
 import logging
 import os
@@ -37,9 +37,9 @@ def run_job(
     promise: Promise | None = None,
     is_outside_bound: bool = False,
 ) -> Summary:
-    """With a `promise`, nothing is written until the output is shown to keep it."""
+    """With a `promise`, nothing is written until the output is proved to keep it."""
     with destination.journal() as journal:
-        record = _record_to_go_on_with(journal, destination, layout)
+        record = _record_to_resume(journal, destination, layout)
         has_all_sources = _note_sources(record, sources, destination)
         listing = digest(repr([(item.file.location, item.file.stamp) for item in sources]).encode())
         failed_before = journal.begin_run(keep_listing=listing == record.listing)
@@ -56,7 +56,7 @@ def run_job(
         journal.forget_failures_that_are_gone(record.runs, None if has_all_sources else folders)
         journal.forget_unverified_members()
 
-        evidence = passes.show_bound()
+        evidence = passes.prove_bound()
         tally = OutputTally(layout, backlog.skipped, journal.count_containers(), evidence)
 
         def write(path: Path) -> None:
@@ -76,10 +76,10 @@ def run_job(
     return tally.summary(destination.out, record.relative_costs, passes.run, is_outside_bound)
 
 
-def _record_to_go_on_with(journal: Journal, destination: Destination, layout: Layout) -> JobRecord:
+def _record_to_resume(journal: Journal, destination: Destination, layout: Layout) -> JobRecord:
     record = journal.record()
     if record and (record.version, record.top_k) == (layout.version, layout.top_k):
-        log.info("Going on from %s", destination.journal_name)
+        log.info("Resuming from %s", destination.journal_name)
         return record
     # To remove a finished output is to ask for a new one.
     if record and journal.has_answers() and (destination.has_output() or not record.is_finished):
@@ -114,7 +114,7 @@ def _note_sources(record: JobRecord, sources: Sequence[Source], destination: Des
 
 def _mixture(destination: Destination, difference: str) -> DfbnetError:
     return DfbnetError(
-        f"{destination.out} was begun {difference}. One output never mixes the two: "
+        f"{destination.out} was started {difference}. One output never mixes the two: "
         f"choose another --out, or remove it and {destination.journal_name} to start again"
     )
 

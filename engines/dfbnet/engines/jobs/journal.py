@@ -28,7 +28,7 @@ from dfbnet.engines.jobs.outcomes import (
 
 # A file's name, and then its answer, its error, or the reason for skipping it.
 FileResult: TypeAlias = tuple[str, StoredAnswer | None, str | None, str | None]
-# Whether to go back to a row, by its number and its answer.
+# Whether to revisit a row, by its number and its answer.
 Wanted: TypeAlias = Callable[[int, StoredAnswer], bool]
 
 # A member's kind. One of a compressed archive is verified once the reading in which it was seen
@@ -52,22 +52,22 @@ class JobRecord(msgspec.Struct):
     # All rows of one output share these.
     version: str
     top_k: int
-    # Of all runs: each source's location, by its name. And where the output was at the time.
+    # Each source's location by its name, over all runs; and where the output was at the time.
     sources: dict[bytes, bytes] = {}
     out: bytes = b""
-    # It differs if the latest run had other sources, or a list has been edited since.
+    # A digest, which differs if the latest run had other sources, or a list has been edited.
     listing: int = 0
     runs: int = 0
     # The latest run wrote the output.
     is_finished: bool = False
-    # Of an image, by the exit that answers it, as shares of the full model's.
+    # An image's cost by the exit that answers it, as a share of the full model's.
     relative_costs: list[float] | None = None
     history: RoundHistory = msgspec.field(default_factory=RoundHistory)
 
 
 class Containers(NamedTuple):
     archives: int
-    # Those that could not be read to their end.
+    # Archives that could not be read to their end.
     failed_archives: int
     unlisted_folders: int
 
@@ -86,7 +86,7 @@ class Journal(JournalFile):
             database.commit()
 
     def begin_run(self, keep_listing: bool) -> int:
-        """Returns how many had failed. With `keep_listing`, loose files can be begun at once.
+        """Returns how many files had failed. With `keep_listing`, loose files can start at once.
 
         An archive waits until it is listed, or a change to it would have it read twice at a time.
         """
@@ -107,7 +107,7 @@ class Journal(JournalFile):
                 database.execute(f"DELETE FROM {table}")
 
     def touched(self, files: Sequence[SourceFile], run: int) -> dict[SourceFile, int]:
-        """Those with the size that they were labelled at but other times, and their CRCs then."""
+        """The files whose timestamps have changed but not their size, with their stored CRCs."""
         query = (
             f"SELECT answer {_DONE} AND answer IS NOT NULL AND {_LISTED_BEFORE} "
             "AND size = ?4 AND stamp != ?5"
@@ -121,7 +121,7 @@ class Journal(JournalFile):
             }
 
     def add(self, files: Sequence[SourceFile], run: int, same: Collection[SourceFile] = ()) -> None:
-        """Those that are new, failed, or changed and not the `same`, are then to do."""
+        """Queues the files that are new, failed, or changed and not among the `same`."""
         rows = [_row(file, run) for file in files]
         with self._use() as database:
             if run > 1:
@@ -159,7 +159,7 @@ class Journal(JournalFile):
             self._commit_if_due()
 
     def count_to_do(self, after: int) -> tuple[int, int, int]:
-        """Of the files after this number: the last number, the loose ones, and archives' bytes."""
+        """For the files after this number: the last number, the loose files, the archive bytes."""
         with self._use() as database:
             last, files, size = database.execute(
                 "SELECT (SELECT max(number) FROM files), total(kind != 'archive'), "
@@ -169,7 +169,7 @@ class Journal(JournalFile):
         return max(last or 0, after), int(files), int(size)
 
     def to_do(self, after: int) -> list[Assignment]:
-        """A page of them, by number. An archive ends the page, as its members take memory."""
+        """A page of files to do, by number. An archive ends it, as its members take memory."""
         page: list[Assignment] = []
         with self._use() as database:
             query = (
@@ -219,7 +219,7 @@ class Journal(JournalFile):
             database.execute("DELETE FROM files WHERE kind IN (?, ?)", [_SEEN, _UNSEEN])
 
     def results(self) -> Generator[FileResult]:
-        """In the order of their names."""
+        """Every file's result, sorted by name."""
         query = (
             "SELECT name, answer, error, skipped FROM files JOIN outcomes USING (number) "
             "WHERE coalesce(answer, error, skipped) IS NOT NULL ORDER BY name"
@@ -230,17 +230,17 @@ class Journal(JournalFile):
                 yield os.fsdecode(name), answer, error, skipped
 
     def answers(self) -> Iterator[tuple[int, StoredAnswer]]:
-        """By their numbers."""
+        """Each row's number and answer, in ascending order."""
         return self._pages("answer", "answer IS NOT NULL")
 
     def loose_files(self, wanted: Wanted) -> Iterator[Assignment]:
-        """Of those that have an answer."""
+        """The answered files outside archives that are `wanted`."""
         for number, answer, *file in self._pages(_FILE, "answer IS NOT NULL AND run IS NOT NULL"):
             if wanted(number, answer):
                 yield Assignment(number, _file(*file))
 
     def archives(self, wanted: Wanted) -> Iterator[Assignment]:
-        """Those that have such members."""
+        """The archives that have `wanted` members."""
         for number, _, name, location, *rest in self._pages(_FILE, "kind = 'archive'"):
             with self._use():
                 keys = frozenset(
@@ -252,7 +252,7 @@ class Journal(JournalFile):
                 yield Assignment(number, _file(name, location, *rest), wanted=keys)
 
     def answer_of(self, file: int | Member) -> tuple[int, StoredAnswer] | None:
-        """With its number. A member has it only if it holds the bytes that were labelled."""
+        """A file's number and answer. A member has one only if its bytes are those labelled."""
         where, values = "number = ?", list[object]([file])
         if isinstance(file, Member):
             where = "(name = ? OR location = ?) AND stamp IN (?, ?)"
@@ -273,7 +273,7 @@ class Journal(JournalFile):
         return Containers(*map(int, counts))
 
     def _reopen(self, name: bytes, location: bytes) -> frozenset[int]:
-        """The members of an archive that are done. Those that failed are forgotten."""
+        """The members of an archive that are done. Failed members are forgotten."""
         for _, inside, bounds in _insides(name, location):
             failed = f"SELECT number {inside} AND error IS NOT NULL"
             self._database.execute(f"DELETE FROM files WHERE number IN ({failed})", bounds)
@@ -284,13 +284,13 @@ class Journal(JournalFile):
         query = "SELECT name, location FROM files WHERE number = ?"
         for name, location in self._database.execute(query, [end.number]).fetchall():
             if end.is_corrupt:
-                # Those with no CRC are from format 1, which looked at no checksum.
+                # Members with no CRC are from format 1, which verified no checksum.
                 self._set_kind(name, location, _UNSEEN, "stamp NOT LIKE '% % %'")
             else:
                 self._set_kind(name, location, _VERIFIED, f"kind = '{_SEEN}'")
 
     def _set_kind(self, name: bytes, location: bytes, kind: str, condition: str) -> None:
-        """Of some of an archive's members."""
+        """Sets the kind of an archive's members that meet the condition."""
         for _, inside, bounds in _insides(name, location):
             members = f"SELECT number {inside} AND {condition}"
             self._database.execute(
@@ -298,7 +298,7 @@ class Journal(JournalFile):
             )
 
     def _fail_unfinished_archives(self) -> None:
-        """This run may not list them, and going back to their members must still find them."""
+        """This run may not list these archives, and a revisit must still find their members."""
         query = f"SELECT number, name, location {_TO_DO} AND kind = 'archive'"
         for number, name, location in self._database.execute(query, [0]).fetchall():
             if any(self._members(name, location)):
@@ -309,7 +309,7 @@ class Journal(JournalFile):
     def _members(
         self, name: bytes, location: bytes
     ) -> Iterator[tuple[str, str, int, bytes | None]]:
-        """The path, stamp, number and answer of each that is done. Most come twice."""
+        """The path, stamp, number and answer of each finished member. Most come twice."""
         for column, inside, bounds in _insides(name, location):
             query = f"SELECT {column}, stamp, number, answer {inside}"
             for path, stamp, number, answer in self._database.execute(query, bounds):
@@ -351,7 +351,7 @@ def _record(database: sqlite3.Connection, outcomes: Sequence[Outcome]) -> None:
 
 
 def _note_unchanged(database: sqlite3.Connection, members: Sequence[Member]) -> None:
-    """One that is verified stays so. One from format 1 gets its CRC, and is judged as a new one."""
+    """A verified member stays verified. One from format 1 gets its CRC, and counts as new."""
     database.executemany(
         "UPDATE files SET kind = ?3, stamp = ?4 WHERE (name = ?1 OR location = ?2) "
         f"AND NOT (kind = '{_VERIFIED}' AND stamp = ?4)",

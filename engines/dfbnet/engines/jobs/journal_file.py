@@ -42,7 +42,7 @@ class JournalFile:
         self.path = path
         self._lock = threading.RLock()
         self._committed = monotonic()
-        # It is for good. SQLite may have undone what other threads wrote, and reuse their numbers.
+        # Permanent: SQLite may have undone what other threads wrote, and would reuse their numbers.
         self._failure: DfbnetError | None = None
         try:
             self._database = sqlite3.connect(path, timeout=0, check_same_thread=False)
@@ -104,7 +104,7 @@ class JournalFile:
 
 
 def _explained(error: Exception, path: Path) -> DfbnetError:
-    advice = "What was done is kept, and the same command goes on from there"
+    advice = "Progress is saved, and the same command resumes the job"
     if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
         advice = "Another job is writing this output"
     elif type(error) is sqlite3.DatabaseError or not isinstance(error, sqlite3.Error):

@@ -24,12 +24,12 @@ from dfbnet.engines.runtime.row import ImageRow
 from dfbnet.engines.runtime.task import ranked
 from dfbnet.engines.sources.compression import DecompressionError
 
-# For each thread. A larger batch overflows a CPU's caches, and can take twice as long an image.
+# Per thread. A larger batch overflows a CPU's caches, and can take twice as long per image.
 _CPU_BATCH_PIXELS = 4 * 224 * 224
 
 
 class LocalLabeller:
-    """It takes over the model, and copies it to the other devices."""
+    """Labels files on this machine. It owns the model, and copies it to the other devices."""
 
     def __init__(
         self, model: Model, other_devices: Sequence[DeviceChoice], settings: LabelSettings
@@ -43,10 +43,8 @@ class LocalLabeller:
             for device in other_devices:
                 chains.append(_for_a_full_queue(model.copy_on(device)).chain)
                 stack.callback(chains[-1].close)
-            preprocessing, cores = (
-                model.bundle.manifest.preprocessing,
-                settings.cores or usable_cores(),
-            )
+            preprocessing = model.bundle.manifest.preprocessing
+            cores = settings.cores or usable_cores()
             decoders = settings.decoders or cores * (2 if settings.is_remote else 1)
             # All in processes, so that a file which crashes a decoder cannot stop every run.
             stream = ImageStream(
@@ -73,7 +71,7 @@ class LocalLabeller:
     def label(
         self, assignments: Iterable[Assignment], auditing: Auditing
     ) -> Generator[list[Outcome]]:
-        """Some at a time, and a shard after its members. Several threads may call it at once."""
+        """Outcomes in groups, with a shard's after its members'. Several threads may call it."""
         crcs: dict[int | None, int] = {}
 
         def note_crc(record: list[Outcome], crc: int) -> None:
@@ -93,7 +91,7 @@ class LocalLabeller:
         return self._stream.gpu_decoded()
 
     def costs(self) -> Costs | None:
-        """Only once nothing is being labelled."""
+        """Times the exits, so call it only while nothing is being labelled."""
         prices = quick_prices(self._model) if self._has_exits else None
         return prices.costs if prices else None
 

@@ -1,4 +1,4 @@
-"""What a job hands to those who label, and what comes back."""
+"""What a job hands to its labeller, and what comes back."""
 
 import os
 
@@ -14,7 +14,7 @@ class Assignment(Struct, frozen=True):
     file: SourceFile
     # For an archive, the members that are done, by `member_key`.
     done: frozenset[int] = frozenset()
-    # When a job goes back: the only members to read, by the keys of their `header_stamp`.
+    # In a revisit: the only members to read, by the keys of their `header_stamp`.
     wanted: frozenset[int] | None = None
 
 
@@ -23,7 +23,7 @@ class Extent(Struct, frozen=True):
 
     files: int = 0
     archive_bytes: int = 0
-    # Of those archives, by earlier runs.
+    # The members of those archives that earlier runs finished.
     members_done: int = 0
 
 
@@ -38,9 +38,9 @@ class StoredAudit(Struct, array_like=True, gc=False):
     # By their numbers: flags that only the full model raised, and that only the answer did.
     lost_flags: list[int] = []
     false_flags: list[int] = []
-    # The image ran a second time, from its pixels on; and it was read again for that.
+    # The image ran through the chain a second time; and its file was read again for that.
     ran_twice: bool = False
-    went_back: bool = False
+    is_revisit: bool = False
     # False if the exit did not repeat its answer, so the change may be the file's.
     is_same_file: bool = True
 
@@ -54,17 +54,17 @@ class StoredAnswer(Struct, array_like=True, gc=False):
     tags: list[int]
     tag_probabilities: list[float]
     audit: StoredAudit | None = None
-    # Of its first answer, by `doubt_at`. Release 5f0f3d1 stored neither this nor what follows.
+    # The first answer's `doubt_at`. Release 5f0f3d1 stored neither this nor the later fields.
     doubt: int | None = None
     # The job's stake when it was labelled, and its chance of an audit then. 0 outside the bound.
     stake: float = 0
     chance: float = 0
-    # Of a loose local file's bytes, to know it again once its times have changed.
+    # The CRC of a loose local file, to recognise it once its timestamps have changed.
     crc: int | None = None
 
 
 class Member(Struct, array_like=True, gc=False):
-    """Of an archive, as the journal stores it."""
+    """An archive's member, as the journal stores it."""
 
     # Not bytes, which sqlite3 is slow to bind.
     name: bytearray
@@ -76,7 +76,7 @@ class Member(Struct, array_like=True, gc=False):
 
 
 class Outcome(Struct, array_like=True, gc=False):
-    """It has an answer, an error or a reason for skipping. With none, an archive has ended."""
+    """A file's answer, error or reason for skipping. With none of them, an archive has ended."""
 
     # None for an archive's member, which the journal learns of only now.
     number: int | None
@@ -84,13 +84,13 @@ class Outcome(Struct, array_like=True, gc=False):
     answer: StoredAnswer | None = None
     error: str | None = None
     skipped: str | None = None
-    # The error is the storage's.
+    # Remote storage failed, through no fault of the file.
     is_outage: bool = False
-    # When a job goes back: each exit's top class and its probability, and last those of fusion.
+    # In a revisit: each exit's top class and its probability, and last those of fusion.
     tops: list[tuple[int, float]] | None = None
     # The member is what an earlier run found, so its row stands.
     is_unchanged: bool = False
-    # The error is an archive's that does not decompress.
+    # The archive does not decompress.
     is_corrupt: bool = False
 
 

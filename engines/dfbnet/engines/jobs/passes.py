@@ -24,7 +24,7 @@ from dfbnet.engines.terminal import progress
 
 log = logging.getLogger(__name__)
 
-# Reads that storage may fail in a row. Past that, the rest would only fail as slowly.
+# After this many failed reads in a row the job stops, as the rest would fail as slowly.
 _LONGEST_OUTAGE = 100
 
 
@@ -44,39 +44,39 @@ class Passes:
         flags = [flag.class_id for flag in metadata.task.flags]
         self._proof = promise and JobProof(promise, flags, metadata.exits, record.history, self)
         self._earlier_rows: int | None = None
-        # If an outage stopped it, that storage may be gone for good, and must not stop every run.
+        # If an outage stopped the round, that storage may be gone, and must not stop every run.
         self._resumes_a_round = not all(item.is_done for item in record.history.rounds)
 
     def label(self, backlog: Backlog, failed_before: int) -> None:
-        # Those that failed before are tried again side by side, which is no outage.
+        # Files that failed before are retried one after another, which is no outage.
         self._process("Classifying", backlog, self._first_policy, failed_before)
         self.run.files = backlog.files_done
 
-    def show_bound(self) -> JobEvidence | None:
+    def prove_bound(self) -> JobEvidence | None:
         return self._proof.complete() if self._proof else None
 
     def answers(self) -> Iterator[tuple[int, StoredAnswer]]:
         return self._journal.answers()
 
-    def go_back(self, rounds: Rounds) -> None:
+    def revisit(self, rounds: Rounds) -> None:
         assert self._proof
         risk = self._proof.promise.goal.risk
         revisit = Revisit(self._journal, rounds, self._metadata, risk)
-        log.info("Going back to %s files, to show the bound", f"{revisit.total():,}")
+        log.info("Revisiting %s files, to prove the bound", f"{revisit.total():,}")
         self._process(
-            "Going back", revisit, lambda: "full", revisit.total() * self._resumes_a_round
+            "Revisiting", revisit, lambda: "full", revisit.total() * self._resumes_a_round
         )
         if revisit.errors:
             log.info(
                 "%d files could not be read again (%s). The bound counts their rows as changed, "
-                "and they fail if it cannot be shown with them",
+                "and they fail if it cannot be proved with them",
                 *(revisit.errors, revisit.first_error),
             )
         self.run.read_again += revisit.files_done
 
     def save(self) -> None:
         self._journal.store(self._record)
-        # Or the next machine would draw other rows.
+        # At once, or a machine that resumes the job would draw other rows.
         self._destination.save(self._journal)
 
     def _first_policy(self) -> Policy:
@@ -99,6 +99,6 @@ class Passes:
                     if outage == excused + _LONGEST_OUTAGE:
                         raise DfbnetError(
                             f"storage has failed {outage} reads in a row ({item.error}). "
-                            "What was done is kept, and the same command goes on from there"
+                            "Progress is saved, and the same command resumes the job"
                         )
         self.run.seconds += monotonic() - started

@@ -49,7 +49,7 @@ class _ShippedBundle:
     files: dict[str, Any]
 
     def on_this_node(self) -> Path:
-        # If the same one is here, so may its engines be.
+        # If this node has the same bundle, it may have its engines too.
         if readable_manifest(self.folder / MANIFEST) == self.manifest:
             return self.folder
         folder = cache_folder() / "shipped" / self.manifest.version
@@ -125,7 +125,7 @@ class RayLabeller:
             cause = str(error).strip().rpartition("\n")[2]
             raise DfbnetError(
                 f"Ray failed: {cause}. Every node needs this version of dfbnet. "
-                "What was done is kept, and the same command goes on from there"
+                "Progress is saved, and the same command resumes the job"
             ) from error
 
     def costs(self) -> Costs | None:
@@ -151,7 +151,7 @@ class RayLabeller:
             log.info("Ray runs %d tasks on %d actors", len(blocks), count)
             if isinstance(own := policy(), Pace):
                 own = replace(own, machines=count)
-            # It goes on with fewer if a node is lost. A second call keeps the chain's queue full
+            # The pool shrinks if a node is lost. A second call keeps the chain's queue full
             # while the first one's last images finish.
             actors = ray.data.ActorPoolStrategy(
                 min_size=1,
@@ -179,7 +179,7 @@ class RayLabeller:
                     yield result
 
     def _plan(self) -> tuple[int, dict[str, int], tuple[Any, ...]]:
-        """How many actors there is room for, what each takes, and its arguments."""
+        """How many actors fit in the cluster, the resources of each, and its arguments."""
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         gpus = [(node.get("CPU", 0), int(node["GPU"])) for node in nodes if node.get("GPU")]
         if gpus and self._options["device"] != "cpu":
@@ -199,7 +199,7 @@ class RayLabeller:
 
 
 def _tasks(assignments: Iterable[Assignment], size: int) -> Iterator[list[Assignment]]:
-    """It holds nothing back between two tasks, so it may be left at any."""
+    """Reads no assignment ahead, so the caller may stop after any task."""
     task: list[Assignment] = []
     for item in assignments:
         task.append(item)

@@ -1,4 +1,4 @@
-"""The rows that a job goes back to, and putting the full model's answers in their place."""
+"""A revisit: reading files again, to replace their early answers with the full model's."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -26,12 +26,8 @@ class Revisit:
     ) -> None:
         self.files_done = self.errors = 0
         self.first_error: str | None = None
-        self._journal, self._metadata, self._task, self._risk = (
-            journal,
-            metadata,
-            task_of(metadata),
-            risk,
-        )
+        self._journal, self._metadata = journal, metadata
+        self._task, self._risk = task_of(metadata), risk
         self._wants = wants = partial(rounds.wants, exits=metadata.exits)
         self._total = sum(wants(*row) for row in journal.answers())
         self._left = chain(journal.loose_files(wants), journal.archives(wants))
@@ -49,16 +45,16 @@ class Revisit:
         pass
 
     def finish(self, outcomes: Sequence[Outcome]) -> None:
-        mended = []
+        fixed = []
         for item in outcomes:
             self.errors += item.error is not None
             self.first_error = self.first_error or item.error
             found = item.answer and self._journal.answer_of(item.member or item.number or 0)
             # Ray may repeat a task.
             if found and self._wants(*found):
-                mended.append(Outcome(found[0], answer=self._in_place_of(found[1], item)))
-        self._journal.finish(mended)
-        self.files_done += len(mended)
+                fixed.append(Outcome(found[0], answer=self._in_place_of(found[1], item)))
+        self._journal.finish(fixed)
+        self.files_done += len(fixed)
 
     def total(self) -> int:
         return self._total
@@ -70,7 +66,7 @@ class Revisit:
         assert outcome.answer and outcome.tops
         full, (top, probability) = outcome.answer, outcome.tops[early.exit - 1 + early.fused]
         audit = audit_of(self._task, self._risk, self._scores(early), self._scores(full), 1)
-        audit.replaced, audit.ran_twice, audit.went_back = early.exit, True, True
+        audit.replaced, audit.ran_twice, audit.is_revisit = early.exit, True, True
         is_near = abs(probability - early.probabilities[0]) <= _SAME_PROBABILITY
         audit.is_same_file = top == early.classes[0] and is_near
         full.audit, full.doubt = audit, doubt_of(early, self._metadata.exits)
@@ -78,7 +74,7 @@ class Revisit:
         return full
 
     def _scores(self, answer: StoredAnswer) -> Scores:
-        """As many as its decision rests on."""
+        """The stored scores, which are all that the decision rests on. The others are 0."""
         scores = np.zeros(len(self._metadata.labels), np.float32)
         scores[answer.classes + answer.tags] = answer.probabilities + answer.tag_probabilities
         return scores

@@ -13,21 +13,21 @@ from dfbnet.engines.images.source_file import Skipped, SourceFile
 from dfbnet.engines.jobs.outcomes import Assignment, Member, Outcome, member_key
 from dfbnet.engines.sources.archives import members
 
-# With one more photo of up to the same size, a batch still fits an ordinary page.
+# With one more image of up to the same size, a batch still fits an ordinary page.
 _BATCH_BYTES, _BATCH_MEMBERS = PAGE_BYTES // 2, 1024
 
 
 class ShardBatch(Struct):
     # For each image: the outcomes of the members before it that need no decoding, and last its own.
     records: list[list[Outcome]] = []
-    # Each image's bytes.
+    # Each image's size, in bytes.
     sizes: list[int] = []
     # The outcomes of the members after the last image.
     rest: list[Outcome] = []
 
 
 def shard_batches(shard: Assignment) -> Iterator[tuple[ShardBatch, list[bytes]]]:
-    """Each with its images. Where the shard fails, it raises after the members before that."""
+    """Each batch with its images. A damaged shard raises after yielding its earlier members."""
     batch, images, held, count = ShardBatch(), list[bytes](), 0, 0
     is_unchanged = partial(_is_unchanged, shard, set())
     try:

@@ -21,7 +21,7 @@ from dfbnet.engines.jobs.outcomes import Assignment, Outcome
 from dfbnet.engines.jobs.shard_batches import ShardBatch, shard_batches
 from dfbnet.engines.runtime.image_stream import Input
 
-# The last outcome is the input's own. Those before it are complete, and only keep their order.
+# The last outcome is the input's own. The earlier ones are complete, and only keep their order.
 InputRecord: TypeAlias = tuple[list[Outcome], Input]
 # An encoded batch; or the shard's end, with the error if there is one.
 _Reply: TypeAlias = bytes | DfbnetError | None
@@ -77,7 +77,7 @@ class ShardReaders:
         self._readers = ChildPool(_serve, *([pages.descriptor] if pages else []))
 
     def records(self, assignments: Iterable[Assignment]) -> Generator[InputRecord]:
-        """Each shard's are in order. Several threads may call it at once."""
+        """Each shard's records are in order. Several threads may call it at once."""
         shards: list[_OpenShard] = []
         try:
             for item in assignments:
@@ -102,7 +102,7 @@ class ShardReaders:
         self._readers.close()
 
     def _receive(self, shards: list[_OpenShard]) -> Iterator[InputRecord]:
-        """From each that has a message. Those that end are taken off the list."""
+        """Records from each shard that has a message. Shards that end are taken off the list."""
         ready = wait([shard.reader.link for shard in shards])
         for shard in [shard for shard in shards if shard.reader.link in ready]:
             records = shard.receive()

@@ -1,4 +1,4 @@
-"""What a job says at its end. It is about the whole output, whichever runs made it."""
+"""A job's summary, which covers the whole output, whichever runs made it."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ _CLASSES_SHOWN, _FAILURES_SHOWN = 10, 5
 
 
 class ThisRun(BaseModel):
-    # With those that failed or turned out to be no images.
+    # Including files that failed or turned out not to be images.
     files: int
     # From the first file to the last answer.
     seconds: float
@@ -34,13 +34,13 @@ class Changed(BaseModel):
     audited: int
     found: int
     share: float
-    # At 95%. Under a bound it is one-sided, and ends at what was shown.
+    # At 95%. Under a bound it is one-sided, and ends at the proved maximum.
     interval: tuple[float, float]
     lost_a_flag: int
 
 
 class Bound(BaseModel):
-    """What the output was held to, and what the audits show of it. All of it holds together."""
+    """What the output was held to, and what the audits show of it. The claims hold jointly."""
 
     risk: Risk
     bound: float
@@ -60,21 +60,21 @@ class Summary(BaseModel):
     # The first few, by name.
     failures: dict[str, str]
     skipped: SkippedFiles
-    # Each that could not be read to its end is also one of the rows that failed.
+    # An archive that could not be read to its end is also a failed row.
     archives: int
     failed_archives: int
-    # So is each of these.
+    # An unlisted folder is also a failed row.
     unlisted_folders: int
     # By label, the commonest first: each row's top class, and its flags or tags.
     classes: dict[str, int]
     tags: dict[str, int] | None
     # Fused last.
     exit_ratios: list[float]
-    # The share of the full model's time, net of audits and of going back.
+    # The share of the full model's time, net of audits and revisits.
     compute_saved: float | None
     changed: Changed | None
     bound: Bound | None
-    # An option took it out of the bound that it would have had.
+    # An option turned off the bound that the output would have had.
     outside_bound: bool
     this_run: ThisRun
 
@@ -101,7 +101,7 @@ class Summary(BaseModel):
         rate = f" in {duration(run.seconds)}, {run.files / run.seconds:,.1f} a second"
         yield (f"This run: {files}{rate}." if run.files else "This run: nothing was left.")
         if run.read_again:
-            yield f"Went back: {run.read_again:,} of the files were read again, for the full model."
+            yield f"Revisited: {run.read_again:,} of the files were read again, for the full model."
         for heading, counts in (("Classes", self.classes), ("Tags", self.tags)):
             if counts is not None:
                 yield f"{heading}: {_commonest(counts)}."
@@ -134,7 +134,7 @@ class Summary(BaseModel):
         if changed := self.changed:
             yield (
                 f"Changed answers: about {changed.share:.1%}, and at most "
-                f"{bound.changed_at_most:.2%}. {changed.audited:,} audits found and mended "
+                f"{bound.changed_at_most:.2%}. {changed.audited:,} audits found and fixed "
                 f"{changed.found:,}."
             )
         for label, recall in bound.recall_at_least.items():
@@ -162,7 +162,7 @@ class OutputTally:
         # The runs of the chain that were made, by where they ended.
         self._runs_by_exit = [0] * (layout.metadata.exits + 1)
         self._audited = self._found = self._lost_a_flag = 0
-        # Of those, the ones that left their row as it was.
+        # The audits that only measured, and left their row as it was.
         self._measured = self._measured_changes = 0
         # Runs may audit at different rates.
         self._weights = self._squared_weights = self._weighted_loss = 0.0
@@ -199,7 +199,7 @@ class OutputTally:
     def summary(
         self, out: str, relative_costs: list[float] | None, run: ThisRun, is_outside_bound: bool
     ) -> Summary:
-        bound, changed = self._shown(self._evidence) if self._evidence else (None, self._changed())
+        bound, changed = self._proved(self._evidence) if self._evidence else (None, self._changed())
         metadata, answers = self._layout.metadata, sum(self._by_exit)
         return Summary(
             out=printable(out),
@@ -231,9 +231,9 @@ class OutputTally:
         spent = sum(count * cost for count, cost in zip(self._runs_by_exit, costs, strict=True))
         return 1 - spent / sum(self._by_exit)
 
-    def _shown(self, evidence: JobEvidence) -> tuple[Bound, Changed]:
+    def _proved(self, evidence: JobEvidence) -> tuple[Bound, Changed]:
         metadata, goal, rows = self._layout.metadata, evidence.promise.goal, evidence.rows or 1
-        # Where it was not enough, only the full model's answers have been written.
+        # If the evidence was not enough, only the full model's answers have been written.
         changed, *lost = (evidence.most * evidence.is_enough).tolist()
         bound = Bound(
             **asdict(goal),
@@ -257,7 +257,7 @@ class OutputTally:
         from scipy.special import betaincinv
 
         share = min(1, self._weighted_loss / self._weights)
-        # Clopper and Pearson's, for as many audits of equal weight as would tell as much.
+        # The Clopper-Pearson interval, at the effective sample size of the weighted audits.
         audits = self._weights**2 / self._squared_weights
         changed, same = share * audits, (1 - share) * audits
         return Changed(

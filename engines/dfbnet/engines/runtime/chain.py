@@ -29,8 +29,8 @@ _NOT_FINITE = (
 class Chain:
     """Any thread may submit rows, and any may run the loop, one at a time.
 
-    A caller runs it on its own thread, which saves a lone image two thread switches, and takes
-    along whatever others have submitted meanwhile.
+    A caller runs the loop on its own thread, which saves a lone image two thread switches, and
+    takes along whatever others have submitted meanwhile.
     """
 
     def __init__(
@@ -41,9 +41,9 @@ class Chain:
     ) -> None:
         self.workspace = workspace
         self.task = task
-        # On the same device, once it has passed its probes.
+        # The device's JPEG decoder, once it has passed its probes.
         self.decoder: JpegDecoder | None = None
-        # Whoever submits a `Jpeg` sets this. It submits the row again, with the CPU's pixels.
+        # Submits a row again, with pixels from the CPU. Whoever submits a `Jpeg` must set it.
         self.decode_again: Callable[[ImageRow], None]
         # Once set, every row gets it: after a device error no later result can be trusted.
         self.failure: BackendError | None = None
@@ -53,7 +53,7 @@ class Chain:
         self._lock = threading.Lock()
 
     def with_batch_size(self, batch_size: int) -> "Chain":
-        """One that shares the workspace, and so must not run at the same time."""
+        """A chain that shares this workspace, so the two must not run at the same time."""
         workspace = self.workspace
         if batch_size >= workspace.max_batch:
             return self
@@ -75,7 +75,7 @@ class Chain:
         """
         workspace, next_step = self.workspace, self._scheduler.next_step
         with self._lock:
-            # In neither the scheduler's hands nor the workspace's.
+            # Rows that neither the scheduler nor the workspace holds at the moment.
             rows: list[ImageRow] = []
             try:
                 if self.failure is None:
@@ -135,7 +135,7 @@ class Chain:
     ) -> Iterable[tuple[ImageRow, Scores, int, float, bool]]:
         """Each row with its scores, its top class, its gate, and whether that passes."""
         if len(rows) == 1:
-            # The same on plain numbers, since each call of NumPy would show in its latency.
+            # With plain numbers, since each NumPy call would show in a lone image's latency.
             row, own = rows[0], scores[0]
             top, gate = self.task.judge_one(own, segment, is_last, row)
             return [(row, own, top, gate, passes(gate, row.thresholds[segment]))]

@@ -22,7 +22,7 @@ class ChainPool:
         step_timeout: float,
         on_cpu: Callable[[bytes], Pixels] | None = None,
     ) -> None:
-        """With `on_cpu`, a row may hold a `Jpeg`. That decodes any which a GPU declines."""
+        """With `on_cpu`, a row may hold a `Jpeg`. `on_cpu` decodes any that a GPU declines."""
         self.workspaces = [chain.workspace for chain in chains]
         self._threads = [_ChainThread(chain, step_timeout, on_cpu) for chain in chains]
         self.decoders = [chain.decoder for chain in chains if chain.decoder]
@@ -89,7 +89,7 @@ class _ChainThread:
             )
 
     def stop(self) -> bool:
-        """False if it hangs."""
+        """Returns False if a thread hangs."""
         if self.decoder:
             self.decoder.stop()
             if not self._join(self.decoder.thread):
@@ -117,12 +117,12 @@ class _ChainThread:
     def step_seconds(self) -> float:
         since = self.chain.step_started
         if since is None and self.decoder:
-            # Otherwise the decoder may only be waiting for the chain to make room.
+            # While a step runs, the decoder may just be waiting for the chain to free its rows.
             since = self.decoder.batch_started
         return 0 if since is None else monotonic() - since
 
     def _wake_up(self) -> None:
-        # A call that is not yet taken will start a run that sees whatever has come by now.
+        # A wake-up that is still queued will start a run that sees these rows too.
         if self._wake.empty():
             self._wake.put(None)
 

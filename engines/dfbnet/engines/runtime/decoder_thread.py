@@ -48,7 +48,7 @@ class DecoderThread:
 
     def decode_on_cpu(self, row: ImageRow) -> None:
         jpeg = cast(Jpeg, row.pixels)
-        # An audit outlives a request that is given up, whose memory then goes to another.
+        # An audit outlives a cancelled request, whose memory then goes to another.
         content = bytes(jpeg.content) if row.withheld else jpeg.content
         decoding = self._cpus.decode(partial(self._cpu_pixels, row), [content])
         decoding.add_done_callback(partial(self._forward_from_cpu, row))

@@ -1,4 +1,4 @@
-"""The seams below the chain: where rows live, what runs a graph on them, and what decodes there."""
+"""The interfaces below the chain: a device's memory, the back end, and the JPEG decoder."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ Moves: TypeAlias = Sequence[tuple[int, int]]
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Buffer:
-    """Room for some rows, at an address that never changes. Its device owns it."""
+    """Space for some rows, at an address that never changes. Its device owns it."""
 
     spec: TensorSpec
     rows: int
@@ -47,10 +47,10 @@ class Lane(Protocol):
         """
 
     def download(self, count: int) -> None:
-        """Queues the scores' way back."""
+        """Queues the copy of the scores to the host."""
 
     def mark(self) -> None:
-        """Before other work is queued behind this lane's, so that `wait` need not wait for that."""
+        """Call it before queuing other work, so that `wait` waits only for this lane's."""
 
     def wait(self) -> Scores:
         """The result is valid until the lane is used again."""
@@ -115,9 +115,9 @@ class JpegDecoder(Protocol):
     name: str
     # The most files that one call takes.
     batch_size: int
-    # Files, since its probes.
+    # Counts of files, since the decoder passed its probes.
     decoded: int
     declined: int
 
     def decode(self, jpegs: Sequence[Jpeg]) -> list[DeviceImage | None]:
-        """None for a file that it declines. It waits until earlier images have left it room."""
+        """None for a file that it declines. It blocks until earlier images have freed space."""

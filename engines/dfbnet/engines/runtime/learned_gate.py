@@ -1,7 +1,7 @@
 """A gate for one label that reads more than the top probability, and the exit before its own.
 
 It is a logistic regression on a few numbers, which `optimize` fits for each early exit. Two
-networks seldom make the same mistake, so a later exit is far surer where the earlier one concurs.
+networks seldom make the same mistake, so a later exit is far surer where the earlier one agrees.
 """
 
 from typing import TypeAlias
@@ -20,7 +20,7 @@ _SUREST = 30
 def own_evidence(scores: NDArray[np.float32], sharpness: float = 1) -> Floats:
     """A constant, and four measures in logits, along the last axis in place of the classes.
 
-    They are those of the scores that the logits would give if multiplied by `sharpness`.
+    They are measured on softmax(sharpness * logits).
     """
     rising = np.partition(np.maximum(scores, _SMALLEST_SCORE), -2, axis=-1)
     logits = np.log(rising)
@@ -43,6 +43,6 @@ def with_earlier(own: Floats, same_top: NDArray[np.bool_] | bool, gates: Floats 
 
 
 def chance(evidence: Floats, weights: Floats) -> Floats:
-    """That the full model has the same top class. `weights` are in the order of `GateWeights`."""
+    """The chance that the full model has the same top class. `weights` follow `GateWeights`."""
     chances: Floats = 1 / (1 + np.exp(-(evidence @ weights).clip(-_SUREST, _SUREST)))
     return chances

@@ -55,7 +55,7 @@ class Probes:
         return largest
 
     def _gaps(self, chain: Chain, batch: Sequence[tuple[int, int]]) -> Scores:
-        """The largest at each exit. `batch` pairs a probe with the number of exits to run."""
+        """The largest gap at each exit. `batch` pairs a probe with the number of exits to run."""
         exits = chain.workspace.segments
         # A chain of one graph is the full model, which gives the last exit's scores.
         expected = self.scores[-exits:]

@@ -67,13 +67,13 @@ class ImageRow:
         self.reply(self)
 
     def restore(self) -> None:
-        """Gives an audited row its withheld answer after all, where audits only measure."""
+        """Gives an audited row its withheld answer back, for audits that only measure."""
         assert self.withheld
         self.result, exit_index, self.top, self.fused = self.withheld
         del self.scores[exit_index + 1 :]
 
     def dropped(self) -> bool:
-        """Finishes the row if it is unwanted. An audit goes on, or deadlines would bias them."""
+        """Finishes the row if it is unwanted. Audits continue, or deadlines would bias them."""
         if self.unwanted and not self.withheld:
             self.finish(DfbnetError("the request was cancelled"))
             return True

@@ -13,7 +13,7 @@ MIN_WAIT = 0.002
 # The share of a busy chain's time that may be lost to batches that are not full.
 _MOST_WASTE = 0.08
 
-# Given a segment and a number of rows: their launch's seconds, beyond their share of a full one.
+# From a segment and a number of rows to the seconds that so small a launch wastes.
 Waste: TypeAlias = Callable[[int, int], float]
 
 
@@ -39,7 +39,7 @@ class Scheduler(Generic[Item]):
         min_wait: float = MIN_WAIT,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """`batches` has each segment's largest. The last one's is what counts as full."""
+        """`batches` has each segment's largest batch size. The last segment's counts as full."""
         segments = len(batches)
         self._batches = batches
         self._full = batches[-1]

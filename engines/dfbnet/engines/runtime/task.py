@@ -38,14 +38,14 @@ Earlier: TypeAlias = tuple[Classes, Confidences] | None
 _CLOSED_GATE = 1e-6
 # With flags or a guard, no threshold that is chosen is lower, so such an image always goes on.
 LEAST_THRESHOLD = 1e-3
-# With more, picking the best one by one is quicker than sorting them all.
+# With more classes than this for each pick, repeated argmax is quicker than a sort.
 _CLASSES_FOR_EACH_PICK = 100
-# By the byte. Triton's NumPy has no `bitwise_count`.
+# The number of set bits in each byte. Triton's NumPy has no `bitwise_count`.
 _BITS_SET = np.array([byte.bit_count() for byte in range(256)], np.uint8)
 
 
 class _Tensor(Protocol):
-    """PyTorch's, which this part may not import."""
+    """PyTorch's tensor, which this part may not import."""
 
     @property
     def ndim(self) -> int: ...
@@ -72,7 +72,7 @@ Tensor = TypeVar("Tensor", bound=_Tensor)
 
 
 class Task(ABC):
-    """Where a method has a body, that is for a task that raises nothing."""
+    """The methods' default bodies suit a task with no flags or tags."""
 
     dtype: np.dtype[Any] = np.dtype(np.intp)
     spec, gate_spec = TaskSpec(), GateSpec()
@@ -100,7 +100,7 @@ class Task(ABC):
 
     @property
     def risk(self) -> Risk:
-        """The one that its gate was made for."""
+        """The risk that the gate was made for."""
         return "tag_mismatch" if self.gate_spec.kind == "tag-overlap" else "disagreement"
 
     def sharpness(self, exit_index: int) -> float:
@@ -144,7 +144,7 @@ class Task(ABC):
         return np.array([*cuts], np.intp), np.array([*cuts.values()])
 
     def _answers_with(self, scores: Scores, classes: Classes) -> Mask:
-        """With these classes along the last axis."""
+        """Whether each of these classes is the answer. They lie along the last axis."""
         return cast(Mask, scores.argmax(-1, keepdims=True) == classes)
 
     def judge(
@@ -192,11 +192,11 @@ class Task(ABC):
         return lowest
 
     def flagged(self, decisions: Decisions) -> Mask:
-        """With the flags along a new last axis."""
+        """Whether each flag is raised. The flags lie along a new last axis."""
         return np.zeros((*decisions.shape, 0), bool)
 
     def flags_of(self, scores: Scores) -> list[int]:
-        """The numbers of those that one image raises."""
+        """The numbers of the flags that one image raises."""
         if not self.flag_labels:
             return []
         return list(np.flatnonzero(self.flagged(self.decide(scores))).tolist())
@@ -216,7 +216,7 @@ class OneLabel(Task):
         return np.asarray(scores.argmax(-1))
 
     def gate(self, scores: Scores, sharpness: float = 1) -> Confidences:
-        # Its exits have their sharpness in their weights, as a temperature.
+        # This task's exits have their sharpness in their weights, as a temperature.
         top: Confidences = np.maximum.reduce(scores, axis=-1).astype(np.float64)
         return top
 
@@ -230,7 +230,7 @@ class OneLabel(Task):
 
 @final
 class LearnedOneLabel(OneLabel):
-    """The same, with a learned gate at each early exit, or a guard, or both."""
+    """`OneLabel` with a learned gate at each early exit, or a guard, or both."""
 
     judge_one = Task.judge_one
 
@@ -268,7 +268,7 @@ class Tagging(Task):
         self._cutoffs = np.array([0.5 if item is None else item for item in cutoffs.values()])
         # No score passes 1, however close it comes.
         self.cutoff_logits = np.where(self._cutoffs < 1, _logit(self._cutoffs), np.inf)
-        # Their places among the tests.
+        # The flags' places among the tests.
         self.flag_tests = np.array([[*cutoffs].index(class_id) for class_id in flags], np.intp)
         # As bits, so that thousands of tags on many images take little memory.
         self.dtype = np.dtype([("top", np.intp), ("raised", np.uint8, (-(-len(cutoffs) // 8),))])
@@ -301,7 +301,7 @@ class Tagging(Task):
     def _odds_of_a_change(self, scores: Scores, log_odds: Floats, sharpness: float) -> Floats: ...
 
     def log_likelihood(self, scores: Scores, full: Decisions, sharpness: float) -> float:
-        """Of the full model's decisions, by what an exit's gate assumes. It fits `sharpness`."""
+        """The likelihood of the full model's decisions under an exit's gate, to fit `sharpness`."""
         log_odds = self._log_odds(scores, sharpness)
         return -float(np.logaddexp(0, np.where(self._raised(full), -log_odds, log_odds)).sum())
 
@@ -376,7 +376,7 @@ class ManyLabels(Tagging):
     def _odds_of_a_change(self, scores: Scores, log_odds: Floats, sharpness: float) -> Floats:
         if self.gate_spec.kind == "same-decision":
             return cast(Floats, np.exp(-np.abs(log_odds)).sum(axis=-1))
-        # The tags expected of only one of the two, to those of both. None at all is a full match.
+        # Expected tags of only one model / expected tags of both. No tags at all is a full match.
         raised, flips = log_odds > 0, _sigmoid(-np.abs(log_odds))
         both = np.where(raised.any(axis=-1), (raised * (1 - flips)).sum(axis=-1), 1)
         return cast(Floats, flips.sum(axis=-1) / both)
@@ -429,7 +429,7 @@ def ranked(scores: Scores, count: int) -> Classes:
 
 
 def to_logits(scores: Scores, spec: TaskSpec) -> Floats:
-    """Finite ones that give these scores again."""
+    """Finite logits that give these scores again."""
     return _logit(scores) if spec.has_sigmoids else np.log(_positive(scores))
 
 

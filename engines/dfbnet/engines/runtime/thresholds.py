@@ -24,7 +24,7 @@ def resolve_thresholds(given: ThresholdsLike, defaults: Thresholds) -> Threshold
 def parse_thresholds(
     given: str | Sequence[float | None], defaults: Thresholds
 ) -> PartialThresholds:
-    """Checks them, and leaves the gaps open, since the defaults may change before they are used."""
+    """Validates thresholds. Each None stays, since the defaults may change before it is used."""
     items = given.strip().strip("[]").split(",") if isinstance(given, str) else given
     if len(items) != len(defaults):
         raise ThresholdError(
@@ -44,7 +44,7 @@ def leaving_at(index: int, exits: int) -> Thresholds:
 
 
 def leave_defaults(given: PartialThresholds) -> bool:
-    """Whether they set no early exit's threshold, and do not ask for fusion."""
+    """Whether `given` sets no early exit's threshold, and does not ask for fusion."""
     return given[-1] in (None, 0) and all(item is None for item in given[:-1])
 
 

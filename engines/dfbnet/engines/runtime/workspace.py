@@ -14,7 +14,7 @@ from dfbnet.engines.runtime.row import ImageRow
 from dfbnet.engines.runtime.task import Scores
 
 
-class _Flight(NamedTuple):
+class _InFlight(NamedTuple):
     segment: int
     rows: list[ImageRow]
     bucket: int
@@ -35,24 +35,24 @@ class Workspace:
     def __init__(
         self, graphs: Sequence[Graph], backend: Backend, device: Device, batches: Sequence[int]
     ) -> None:
-        """`batches` has each segment's largest, and none is larger than the one before it."""
+        """`batches` has each segment's largest batch size. None exceeds the one before it."""
         self.device = device
         self.segments = len(graphs)
         self.batches = batches
-        # The full model's.
+        # The full model's batch size.
         self.max_batch = batches[-1]
-        # The first segment's, of which the others have the smaller ones.
+        # The first segment's launch sizes. Later segments use the smaller of them.
         self.buckets = device.buckets(self.max_batch, batches[0])
         self.reset_counts()
-        # By segment and bucket. On a GPU the probes try every one before any traffic does.
+        # The best time, by segment and bucket. On a GPU the probes time each before any traffic.
         self._fastest = [[inf] * len(self.buckets) for _ in graphs]
         self._collected = 0.0
 
         self._inputs = [device.allocate(graphs[0].input, batches[0])]
         scores = device.allocate(graphs[0].scores, batches[0])
         self._idle_lanes = [*device.lanes(self._inputs[0], scores)]
-        self._flights = deque[_Flight]()
-        # Of the features that each segment but the last writes.
+        self._in_flight = deque[_InFlight]()
+        # Where the features lie that each segment writes. The last segment writes none.
         self._outputs: list[Placement[ImageRow]] = []
         for graph, front in zip(graphs[1:], batches, strict=False):
             # Less than a full batch waits when a segment is launched, in any of the lanes.
@@ -73,7 +73,7 @@ class Workspace:
         ]
 
     def reset_counts(self) -> None:
-        # While a launch was the oldest in flight, in all, by segment.
+        # By segment: the total time for which one of its launches was the oldest in flight.
         self.busy_seconds = [0.0] * self.segments
         self.launches_by_size = [[0] * (self.batches[0] + 1) for _ in range(self.segments)]
 
@@ -82,7 +82,7 @@ class Workspace:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._flights)
+        return bool(self._in_flight)
 
     @property
     def can_launch(self) -> bool:
@@ -91,28 +91,28 @@ class Workspace:
     def launch(self, segment: int, rows: list[ImageRow]) -> None:
         """Queues a segment behind those in flight. It sorts `rows` as they lie in its input."""
         device, lane, decoded = self.device, self._idle_lanes[-1], list[DeviceImage]()
-        if self._flights:
-            self._flights[-1].lane.mark()
+        if self._in_flight:
+            self._in_flight[-1].lane.mark()
         if segment:
             for moves in self._outputs[segment - 1].read(rows):
                 if moves:
                     device.move_rows(self._inputs[segment], self._inputs[segment], moves)
         else:
-            decoded = self._bring_in(rows, lane)
+            decoded = self._fill_input(rows, lane)
         if segment < self.segments - 1 and (moves := self._outputs[segment].write(rows)):
             device.move_rows(self._inputs[segment + 1], self._inputs[segment + 1], moves)
         bucket = bisect_left(self.buckets, len(rows))
-        started, is_first = device.clock(), not self._flights
-        self._flights.append(_Flight(segment, rows, bucket, lane, started, is_first, decoded))
+        started, is_first = device.clock(), not self._in_flight
+        self._in_flight.append(_InFlight(segment, rows, bucket, lane, started, is_first, decoded))
         self._idle_lanes.pop()
         self._launches[segment][bucket]()
         lane.download(len(rows))
 
     def collect(self) -> tuple[int, list[ImageRow], Scores]:
         """Waits for the oldest launch. Any rows that padded it are never read."""
-        segment, rows, bucket, lane, started, was_first, _ = self._flights[0]
+        segment, rows, bucket, lane, started, was_first, _ = self._in_flight[0]
         scores = lane.wait().copy()
-        self._land()
+        self._retire_oldest()
         before, self._collected = self._collected, self.device.clock()
         if was_first:
             self.busy_seconds[segment] += (seconds := self._collected - started)
@@ -130,15 +130,15 @@ class Workspace:
 
     def abandon(self) -> list[ImageRow]:
         """Forgets all features, and returns the rows that were in flight."""
-        rows = [row for flight in self._flights for row in flight.rows]
-        while self._flights:
-            self._land()
+        rows = [row for flight in self._in_flight for row in flight.rows]
+        while self._in_flight:
+            self._retire_oldest()
         for placement in self._outputs:
             placement.clear()
         return rows
 
     def waste(self, segment: int, count: int) -> float:
-        """The seconds that a launch of `count` rows takes beyond their share of a full one."""
+        """seconds(count) - seconds(max_batch) * count / max_batch: a part-filled launch's loss."""
         fastest = self._fastest[segment][: bisect_left(self.buckets, self.max_batch) + 1]
         # A CPU pays for every row, so waiting for more would only add latency.
         if self.device.gpu is None or fastest[-1] == inf:
@@ -157,12 +157,12 @@ class Workspace:
             lane.download(1)
             lane.wait()
 
-    def _bring_in(self, rows: list[ImageRow], lane: Lane) -> list[DeviceImage]:
+    def _fill_input(self, rows: list[ImageRow], lane: Lane) -> list[DeviceImage]:
         """Fills the first segment's input, and returns the images that it took from the decoder."""
         decoded = [row.decoded for row in rows if row.decoded]
         uploads = [cast(Pixels, row.pixels) for row in rows if not row.decoded]
         if uploads:
-            lane.upload(uploads, overlap=bool(self._flights))
+            lane.upload(uploads, overlap=bool(self._in_flight))
         if decoded:
             rows.sort(key=lambda row: row.decoded is not None)
             moves = [(place, image.row) for place, image in enumerate(decoded, len(uploads))]
@@ -171,8 +171,8 @@ class Workspace:
                 row.decoded = None
         return decoded
 
-    def _land(self) -> None:
-        flight = self._flights.popleft()
+    def _retire_oldest(self) -> None:
+        flight = self._in_flight.popleft()
         self._idle_lanes.append(flight.lane)
         for image in flight.decoded:
             image.free()

@@ -55,7 +55,7 @@ class Deployment:
         exits_held: bool = False,
         replaced: "Deployment | None" = None,
     ) -> None:
-        """With `exits_held`, the model's own thresholds were set aside for closed ones."""
+        """With `exits_held`, the exits are closed, whatever the model's own thresholds."""
         self.model = model
         self.manifest = manifest = model.bundle.manifest
         self.version = manifest.version
@@ -73,9 +73,9 @@ class Deployment:
         prices = replaced._prices if replaced and _costs_the_same(model, replaced.model) else None
         if settings.exact_resize and manifest.resizing("exact") != "exact":
             log.warning(
-                "The certificate of %s was proved without --exact-resize, which rounds otherwise. "
-                "An error budget holds its bound all the same; `dfbnet calibrate --exact-resize` "
-                "proves it with that",
+                "The certificate of %s was proved without --exact-resize, which rounds "
+                "differently. An error budget still holds its bound; "
+                "`dfbnet calibrate --exact-resize` proves it with that option",
                 manifest.name,
             )
         with ExitStack() as on_failure:
@@ -165,7 +165,7 @@ class Deployment:
 
     @property
     def thresholds(self) -> Thresholds:
-        """Those that a request without its own would get now."""
+        """The thresholds that a request without its own would get now."""
         if not self._budget:
             return self.model.thresholds
         return self._closed if self._is_bypassing else self._budget.thresholds()
@@ -285,13 +285,13 @@ class Deployment:
             if self._savings and not (self._budget or self.shadow or trial):
                 self._savings.note(len(rows))
             answers = [self._answer(model, row, trial) for row in rows]
-        except Exception as error:  # It is this request's, and must not stop the others' replies.
+        except Exception as error:  # It fails this request alone.
             on_done(error)
         else:
             on_done(answers)
 
     def _answer(self, model: Model, row: ImageRow, trial: bool) -> Prediction | DfbnetError:
-        """It also counts the answer."""
+        """A row's answer, which this also counts."""
         if isinstance(row.result, ScoreError | ImageError):
             return row.result
         has_budget = self._budget is not None and not self.shadow
@@ -317,7 +317,7 @@ class Deployment:
 
 
 def _bypasses(copies: Sequence[Model], on_failure: ExitStack) -> list[list[Model]]:
-    """The full model alone on each device, as one group. With no room for it, no group."""
+    """The full model alone on each device, as one group. With no memory for it, no group."""
     try:
         with ExitStack() as opened:
             group = []

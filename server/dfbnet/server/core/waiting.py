@@ -18,7 +18,7 @@ _TICK = 0.125
 
 
 def call_from_thread(loop: asyncio.AbstractEventLoop, *call: Any) -> None:
-    """Work that was given up may end after the loop has."""
+    """Cancelled work may end after the loop has closed."""
     if not loop.is_closed():
         loop.call_soon_threadsafe(*call)
 

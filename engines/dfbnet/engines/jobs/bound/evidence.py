@@ -1,12 +1,12 @@
 """What a job's audits show about the rows that they did not reach.
 
-This is the martingale of `budget/rule.py`, with a stake lam that going back can add to. Each time
+This is the martingale of `budget/rule.py`, with a stake lam that a revisit can add to. Each time
 that a changed row could be audited, with a chance pi, it multiplies the martingale by
 
     exp(lam)                          if it is missed
-    exp(-lam * charge(pi, lam))       if it is audited, and so mended
+    exp(-lam * charge(pi, lam))       if it is audited, and so fixed
 
-which is 1 on average. Only the dice are random, and each pi and lam may follow from whatever was
+which is 1 on average. Only the draws are random, and each pi and lam may follow from whatever was
 found before. By Ville's inequality, after any number of rounds,
 
     sum of s over the changed rows that are left <= log(1 / risk) + sum of (lam * charge - s) over
@@ -14,8 +14,8 @@ found before. By Ville's inequality, after any number of rounds,
 
 where s is the sum of the stakes at which a row was missed. The bound is the most rows that fit.
 
-Every stake is a level times the job's stake. That is the least that any row was audited for, which
-follows from the number of files alone, so it may be settled last.
+Every stake is level * the job's stake. The job's stake is the least that any row was audited for.
+It follows from the number of files alone, so it may be settled last.
 """
 
 import math
@@ -47,14 +47,14 @@ class JobEvidence:
         answers: Iterable[tuple[int, StoredAnswer]],
         staked_rounds: int | None = None,
     ) -> None:
-        """`flags` are their classes. Nothing is staked after the first `staked_rounds`."""
+        """`flags` are the flagged classes. Nothing is staked after the first `staked_rounds`."""
         self.promise, self._flags, self._rounds = promise, flags, Rounds(rounds)
         self._staked_rounds = len(rounds) if staked_rounds is None else staked_rounds
         self.rows, self.last = 0, max((item.last for item in rounds), default=0)
         self.kept = [0] * len(flags)
         # The rows that no audit has reached, by level and doubt.
         self.unchecked = Counter[tuple[float, int]]()
-        # Those that a round drew, and whose files could not be read again.
+        # The rows that a round drew, and whose files could not be read again.
         self.unread = Counter[Draw]()
         # The losses that were found, by their draw, and whether it vouches for the file.
         self._found = defaultdict[tuple[Draw, bool], Floats](lambda: np.zeros(1 + len(flags)))
@@ -87,7 +87,7 @@ class JobEvidence:
 
     @cached_property
     def most(self) -> Floats:
-        """The upper bounds. They hold together, with the promise's confidence."""
+        """The upper bounds on the losses. They hold jointly, with the promise's confidence."""
         counts = self.unread_by_stake
         for (level, _), count in self.unchecked.items():
             counts[self.stake * level] += count
@@ -132,7 +132,7 @@ class JobEvidence:
             else:
                 self.unchecked[self._level(path.level, number, is_staked), doubt] += 1
         else:
-            if draw := rounds.draw(number, path) if audit.went_back else None:
+            if draw := rounds.draw(number, path) if audit.is_revisit else None:
                 draw = self._as_staked(draw, number, is_staked)
             else:
                 steps = math.floor(_STEPS_TO_DOUBLE * math.log2(answer.chance))
@@ -144,7 +144,7 @@ class JobEvidence:
             self.variance[:, doubt] += unseen**2
 
     def _level(self, level: float, number: int, is_staked: bool) -> float:
-        """What it was when the staking stopped."""
+        """A row's level at the time when the staking stopped."""
         rounds = self._rounds
         if self._staked_rounds == len(rounds.all):
             return level
@@ -175,7 +175,7 @@ def net_charge(chance: float, stake: float, earlier_stakes: float) -> float:
 
 
 def _most_rows(counts: Mapping[float, int], total: float) -> float:
-    """Of rows that are counted by their stakes, the most whose stakes come to this total."""
+    """The most rows whose stakes sum to at most `total`. `counts` has the rows by stake."""
     rows, total = 0.0, max(0, total)
     for stake, count in sorted(counts.items()):
         if stake * count > total:

@@ -9,8 +9,8 @@ from dfbnet.engines.jobs.bound.promise import chance_for
 from dfbnet.engines.jobs.bound.rounds import DOUBTS, RISKS, RevisitRound
 from dfbnet.engines.runtime.task import Floats
 
-# Each round reads its shards again. For those before the last, which takes every row that is left:
-# the margin, in standard deviations.
+# Each round reads its shards again, so it aims past the bound by a margin, in standard deviations.
+# After these rounds, a last one takes every row that is left.
 _MARGINS = (1, 1.5, 2.5)
 # A round that takes more of the unchecked rows would save too little to risk another.
 _LARGEST_SHARE = 0.75
@@ -21,7 +21,7 @@ _USUAL_USE = 0.6
 
 
 def next_round(evidence: JobEvidence, earlier: int) -> RevisitRound:
-    """After `earlier` rounds that were not enough."""
+    """The round to run after `earlier` rounds that were not enough."""
     levels = sorted({level for level, _ in evidence.unchecked}) or [0]
     counts = np.zeros((len(levels), DOUBTS))
     for (level, doubt), count in evidence.unchecked.items():
@@ -42,8 +42,10 @@ def next_round(evidence: JobEvidence, earlier: int) -> RevisitRound:
         variance = _by_cut(losses, chances * charges**2, np.zeros(len(levels)))
         spread = np.sqrt(variance + (error[:, None] * mean) ** 2)
         expected = (evidence.promise.evidence + evidence.charges)[:, None] + mean + margin * spread
-        room = [_room(evidence, evidence.stake * level, allowed) for allowed in evidence.allowed]
-        rows[(expected > np.array(room)[:, None]).any(0) | (rows == 0)] = np.inf
+        capacity = [
+            _capacity(evidence, evidence.stake * level, allowed) for allowed in evidence.allowed
+        ]
+        rows[(expected > np.array(capacity)[:, None]).any(0) | (rows == 0)] = np.inf
         if rows[cut := int(rows.argmin())] < fewest:
             fewest, best.level, best.cut = rows[cut], level, cut
     return best
@@ -52,7 +54,7 @@ def next_round(evidence: JobEvidence, earlier: int) -> RevisitRound:
 def _losses_left(
     evidence: JobEvidence, counts: Floats, has_unaudited: bool
 ) -> tuple[Floats, Floats]:
-    """By kind of loss, level and doubt; and the relative error of each kind's total.
+    """The estimated losses by kind, level and doubt, and the relative error of each kind's total.
 
     Few changes are found at any one doubt, so half of the total is spread as the gates say.
     """
@@ -73,9 +75,12 @@ def _by_cut(values: Floats, below: Floats, from_cut: Floats) -> Floats:
     return sums
 
 
-def _room(evidence: JobEvidence, stake: float, allowed: float) -> float:
+def _capacity(evidence: JobEvidence, stake: float, allowed: float) -> float:
     """The stakes of as many rows as may be changed, the unread ones first."""
-    room = 0.0
+    capacity = 0.0
     for own, count in sorted(evidence.unread_by_stake.items()):
-        room, allowed = room + min(own, stake) * min(count, allowed), max(0, allowed - count)
-    return room + stake * allowed
+        capacity, allowed = (
+            capacity + min(own, stake) * min(count, allowed),
+            max(0, allowed - count),
+        )
+    return capacity + stake * allowed

@@ -1,7 +1,7 @@
-"""A job's first pass runs under the error budget, set to end with the bound already shown.
+"""A job's first pass runs under the error budget, set to end with the bound already proved.
 
-It earns less than the bound, by what the proof needs, and so it closes the exits on files that have
-drifted before they have to be read again. The bound rests only on its least chance of an audit.
+The budget earns less than the bound, by what the proof needs. So it closes the exits on files that
+have drifted, which saves reading them again. The bound rests only on its least chance of an audit.
 """
 
 import math
@@ -13,10 +13,10 @@ from dfbnet.engines.jobs.bound.evidence import JobEvidence
 from dfbnet.engines.jobs.bound.promise import Promise, chance_for
 from dfbnet.engines.runtime.thresholds import Thresholds
 
-# The starting balance is this many times the root of the room that the proof leaves, both in units
-# of one over the stake. The rest is earned. More is left unused; less makes the thresholds swing.
-_CREDIT = 0.55
-# The terms are set anew each time that the job turns out to be so much larger.
+# starting balance = _STARTING_BALANCE * sqrt(slack / stake), and the rest of the slack is earned.
+# A larger balance is left unused, and a smaller one makes the thresholds swing.
+_STARTING_BALANCE = 0.55
+# The budget is planned again whenever the job turns out larger by this factor.
 _GROWTH = 1.1
 # At such a stake every answer is audited, and a larger one would overflow the charge.
 _MOST_STAKE = 10
@@ -32,9 +32,9 @@ class Pace:
     kept: tuple[int, ...]
     # In changed answers, and then in each flag's losses.
     charges: tuple[float, ...]
-    # The machines that go on from here, each with a share of the budget.
+    # The machines that continue from here, each with a share of the budget.
     machines: int = 1
-    # Of the rows, those that earlier runs labelled.
+    # How many of the rows earlier runs labelled.
     earlier_rows: int = 0
 
     @classmethod
@@ -50,14 +50,18 @@ class Pace:
 
 class Pacer:
     def __init__(
-        self, pace: Pace, usual: Thresholds, laxest: Thresholds, least_chance: float
+        self, pace: Pace, usual: Thresholds, most_permissive: Thresholds, least_chance: float
     ) -> None:
-        self._pace, self._thresholds, self._least_chance = pace, (usual, laxest), least_chance
+        self._pace, self._thresholds, self._least_chance = (
+            pace,
+            (usual, most_permissive),
+            least_chance,
+        )
         self._planned = 0
         self.stake, self.budget = self._budget_for(1)
 
     def expect(self, rows: int) -> None:
-        """In the whole output. An estimate that is too high may make the job go back."""
+        """Plans for this many rows in the whole output. Too high an estimate may cost a revisit."""
         if rows > _GROWTH * self._planned:
             old, (self.stake, new) = self.budget, self._budget_for(rows)
             if self._planned:
@@ -76,14 +80,14 @@ class Pacer:
         pace, promise = self._pace, self._pace.promise
         job_stake, allowed = promise.stake_for(rows), promise.expected_allowances(rows)
         stake = job_stake * pace.level
-        rooms = [own - promise.evidence / stake for own in allowed]
-        credit = _CREDIT * math.sqrt(min(rooms) / stake)
-        earned = [(room - credit) / own for room, own in zip(rooms, allowed, strict=True)]
+        slacks = [own - promise.evidence / stake for own in allowed]
+        balance = _STARTING_BALANCE * math.sqrt(min(slacks) / stake)
+        earned = [(slack - balance) / own for slack, own in zip(slacks, allowed, strict=True)]
         per_row = promise.goal.bound * earned[0]
         per_flag = promise.lost_per_kept * min(earned[1:], default=0)
         goal = replace(promise.goal, bound=per_row, min_recall=1 / (1 + per_flag))
         least = max(self._least_chance, chance_for(stake))
-        terms = Terms(least, 2 * credit / pace.machines, min(stake, _MOST_STAKE))
+        terms = Terms(least, 2 * balance / pace.machines, min(stake, _MOST_STAKE))
         state = new_state(terms, len(pace.kept), has_credit=True)
         state.balance += (per_row * pace.rows - pace.charges[0]) / pace.machines
         for flag, kept, charges in zip(state.flags, pace.kept, pace.charges[1:], strict=True):

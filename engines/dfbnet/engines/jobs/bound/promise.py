@@ -9,12 +9,12 @@ from dfbnet.engines.budget.rule import CONFIDENCE
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.goal import Goal
 
-# Of the largest stake for which a charge is finite.
+# The stake, as a share of the largest for which a charge is finite.
 _STAKE = 0.6
-# The stake times the allowed changes is so many times the evidence, and so many times their root.
-# Audits cost in proportion to the stake, and the room that it leaves unused in inverse proportion.
-_LEAST_ROOM, _GROWTH = 2, 0.2
-# Where no certificate tells. It errs high, as going back can add audits, and nothing refunds them.
+# stake * allowed = _LEAST_MARGIN * evidence + _GROWTH * sqrt(allowed). The cost of audits grows
+# with the stake, and the share of the allowance that goes unused with 1 / stake.
+_LEAST_MARGIN, _GROWTH = 2, 0.2
+# Assumed where no certificate tells. It errs high: a revisit can add audits, but none is refunded.
 _FLAGGED_SHARE = 0.1
 
 
@@ -50,9 +50,9 @@ class Promise:
         return [max(1, rows) * share for share in (self.goal.bound, *of_flags)]
 
     def stake_for(self, rows: int) -> float:
-        """It falls as a job grows, and depends on nothing that an audit finds."""
+        """The stake falls as a job grows, and depends on nothing that an audit finds."""
         allowed = min(self.expected_allowances(rows))
-        return (_LEAST_ROOM * self.evidence + _GROWTH * math.sqrt(allowed)) / allowed
+        return (_LEAST_MARGIN * self.evidence + _GROWTH * math.sqrt(allowed)) / allowed
 
 
 def chance_for(stake: float) -> float:

@@ -1,4 +1,4 @@
-"""Goes back until the bound is shown."""
+"""Revisits files, round after round, until the bound is proved."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -16,27 +16,27 @@ from dfbnet.engines.jobs.outcomes import StoredAnswer
 
 class RoundHistory(Struct):
     rounds: list[RevisitRound] = []
-    # How many of them were for earlier outputs.
+    # How many of the rounds were for earlier outputs.
     settled: int = 0
 
 
 class JobRows(Protocol):
-    """A job's journal and workers, or stored scores."""
+    """A job's journal and labeller, or stored scores."""
 
     def answers(self) -> Iterable[tuple[int, StoredAnswer]]:
-        """By their numbers, ascending."""
+        """Each row's number and answer, in ascending order."""
 
-    def go_back(self, rounds: Rounds) -> None:
-        """Gives the full model each row that they want, and whose file can be read."""
+    def revisit(self, rounds: Rounds) -> None:
+        """Gives the full model each row that the rounds draw, and whose file can be read."""
 
     def save(self) -> None:
-        """The history."""
+        """Stores the `RoundHistory`."""
 
 
 @dataclass(frozen=True)
 class JobProof:
     promise: Promise
-    # Their classes.
+    # The flagged classes.
     flags: Sequence[int]
     exits: int
     history: RoundHistory
@@ -46,12 +46,12 @@ class JobProof:
         return Pace.of(self._evidence(), top_level(self.history.rounds))
 
     def complete(self) -> JobEvidence:
-        """If it is still not enough, the rows that are unchecked cannot be read, and must go."""
+        """If the evidence is not enough, the unchecked rows are unreadable, and must be dropped."""
         history, rounds = self.history, self.history.rounds
         began, has_taken_all = history.settled, False
         while True:
             if rounds and not rounds[-1].is_done:
-                self.rows.go_back(Rounds(rounds))
+                self.rows.revisit(Rounds(rounds))
                 rounds[-1].is_done, has_taken_all = True, rounds[-1].takes_all
                 self.rows.save()
             evidence = self._evidence()

@@ -1,6 +1,6 @@
-"""Each time that a job goes back is a round. It says which rows get the full model's answer.
+"""Each revisit is a round, which says which rows get the full model's answer.
 
-A round is stored before it begins, with its dice, so a job that is killed draws the same rows.
+A round is stored before it begins, with its seed, so a job that is killed draws the same rows.
 """
 
 import math
@@ -34,7 +34,7 @@ def doubt_of(answer: StoredAnswer, exits: int) -> int:
 
 
 def is_unchecked(answer: StoredAnswer, exits: int) -> bool:
-    """Whether it may differ from the full model's."""
+    """Whether the answer may differ from the full model's."""
     return not (answer.audit and answer.audit.replaced) and doubt_of(answer, exits) > 0
 
 
@@ -66,9 +66,9 @@ class Draw(NamedTuple):
 
 
 class Path(NamedTuple):
-    """The rounds, as they are for some rows that are alike."""
+    """What the rounds do to rows that have the same doubt and were labelled at the same stage."""
 
-    # In the first pass, and at the end if no round draws the row.
+    # The level in the first pass, and at the end if no round draws the row.
     first_level: float
     level: float
     draws: tuple[Draw, ...]
@@ -77,7 +77,7 @@ class Path(NamedTuple):
 
 
 def top_level(rounds: Sequence[RevisitRound]) -> float:
-    """That of a first pass after these rounds, so that its rows are as well audited as the rest."""
+    """The level of a first pass after these rounds, so its rows are audited as well as the rest."""
     return max([1, *(item.level for item in rounds)])
 
 
@@ -88,16 +88,16 @@ class Rounds:
         self._path = cache(partial(_path, rounds))
 
     def before(self, number: int) -> int:
-        """How many were over when this row was labelled."""
+        """How many rounds were over when this row was labelled."""
         return bisect_left(self._lasts, number)
 
     def path(self, number: int, doubt: int, has_stake: bool) -> Path:
         return self._path(self.before(number), doubt, has_stake)
 
     def draw(self, number: int, path: Path) -> Draw | None:
-        """By the first round that takes this row."""
+        """The draw of the first round that takes this row."""
         for draw in path.draws:
-            if draw.chance == 1 or _die(self.all[draw.round].seed, number) < draw.chance:
+            if draw.chance == 1 or _uniform(self.all[draw.round].seed, number) < draw.chance:
                 return draw
         return None
 
@@ -118,5 +118,5 @@ def _path(rounds: Sequence[RevisitRound], before: int, doubt: int, has_stake: bo
     return Path(first_level, level, tuple(draws), missed)
 
 
-def _die(seed: int, number: int) -> float:
+def _uniform(seed: int, number: int) -> float:
     return digest(b"%d %d" % (seed, number)) / 2**64 % 1

@@ -1,0 +1,71 @@
+"""A folder of images, and batch jobs that run in this process."""
+
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from dfbnet.engines.jobs import tables
+from dfbnet.engines.jobs.backlog import Backlog
+from dfbnet.engines.jobs.destination import Destination
+from dfbnet.engines.jobs.job import run_job
+from dfbnet.engines.jobs.labeller import LabelSettings
+from dfbnet.engines.jobs.local_labeller import LocalLabeller
+from dfbnet.engines.model import Model
+from dfbnet.engines.runtime import image_stream
+from dfbnet.engines.sources.listing import find_sources
+from helpers import encode
+from stored_images import write_files
+
+MIXED = (0.45, 0.4, 0.5)
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def files(pixels):
+    return {f"{number:02}.png": encode(image) for number, image in enumerate(pixels)}
+
+
+@pytest.fixture
+def photos(tmp_path, files):
+    return write_files(Path("photos"), files)
+
+
+@pytest.fixture
+def job(bundle, known_costs, monkeypatch):
+    """Runs one in this process, and on threads, which start sooner."""
+    monkeypatch.setattr(image_stream, "HAS_SHARED_MEMORY", False)
+
+    def start(*names, out="out.jsonl", folder=bundle, thresholds=MIXED, top_k=2, audit_rate=0):
+        model = Model.load(folder, device="cpu", thresholds=thresholds)
+        manifest = model.bundle.manifest.model_copy(update={"thresholds": model.thresholds})
+        settings = LabelSettings(top_k, audit_rate, decoders=None, is_remote=False)
+        sources = [source for name in names for source in find_sources(name)]
+        with closing(LocalLabeller(model, (), settings)) as labeller:
+            layout = tables.Layout(manifest, manifest.version, top_k)
+            return run_job(sources, Destination.at(out), layout, labeller)
+
+    return start
+
+
+@pytest.fixture
+def interrupted(job, monkeypatch):
+    """Runs a job until its first group of files is done."""
+
+    def start(*names, **options):
+        finish = Backlog.finish
+
+        def and_stop(backlog, outcomes):
+            finish(backlog, outcomes)
+            backlog.wait_for_listing(60)
+            raise KeyboardInterrupt
+
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Backlog, "finish", and_stop)
+            job(*names, **options)
+
+    return start
