@@ -98,7 +98,7 @@ class Workspace:
                 if moves:
                     device.move_rows(self._inputs[segment], self._inputs[segment], moves)
         else:
-            decoded = self._fill_input(rows, lane)
+            decoded = self._bring_in(rows, lane)
         if segment < self.segments - 1 and (moves := self._outputs[segment].write(rows)):
             device.move_rows(self._inputs[segment + 1], self._inputs[segment + 1], moves)
         bucket = bisect_left(self.buckets, len(rows))
@@ -157,7 +157,7 @@ class Workspace:
             lane.download(1)
             lane.wait()
 
-    def _fill_input(self, rows: list[ImageRow], lane: Lane) -> list[DeviceImage]:
+    def _bring_in(self, rows: list[ImageRow], lane: Lane) -> list[DeviceImage]:
         """Fills the first segment's input, and returns the images that it took from the decoder."""
         decoded = [row.decoded for row in rows if row.decoded]
         uploads = [cast(Pixels, row.pixels) for row in rows if not row.decoded]

@@ -79,8 +79,6 @@ def _capacity(evidence: JobEvidence, stake: float, allowed: float) -> float:
     """The stakes of as many rows as may be changed, the unread ones first."""
     capacity = 0.0
     for own, count in sorted(evidence.unread_by_stake.items()):
-        capacity, allowed = (
-            capacity + min(own, stake) * min(count, allowed),
-            max(0, allowed - count),
-        )
+        capacity += min(own, stake) * min(count, allowed)
+        allowed = max(0, allowed - count)
     return capacity + stake * allowed

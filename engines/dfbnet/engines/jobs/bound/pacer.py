@@ -52,11 +52,8 @@ class Pacer:
     def __init__(
         self, pace: Pace, usual: Thresholds, most_permissive: Thresholds, least_chance: float
     ) -> None:
-        self._pace, self._thresholds, self._least_chance = (
-            pace,
-            (usual, most_permissive),
-            least_chance,
-        )
+        self._pace, self._least_chance = pace, least_chance
+        self._thresholds = usual, most_permissive
         self._planned = 0
         self.stake, self.budget = self._budget_for(1)
 
