@@ -9,6 +9,7 @@ from tempfile import TemporaryFile
 
 import numpy as np
 
+from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.images.decoder_pool import DecoderPool
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.models.dataset import Images
@@ -32,7 +33,7 @@ class PixelStore:
         self._capacity = min(_MOST_BYTES, shutil.disk_usage(folder).free // 2) // self._image_bytes
         self._stored: set[int] = set()
         self._file = TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
-        self._decoders = DecoderPool()
+        self._decoders = DecoderPool(usable_cores())
 
     def read(self, numbers: Sequence[int]) -> Pixels:
         """uint8 NHWC."""
