@@ -11,13 +11,13 @@ from msgspec.structs import replace
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.images.decoder_processes import GROUP
 from dfbnet.engines.jobs.auditing import audit_of
-from dfbnet.engines.jobs.bound.evidence import Evidence
+from dfbnet.engines.jobs.bound.evidence import JobEvidence
 from dfbnet.engines.jobs.bound.pacer import Pacer
 from dfbnet.engines.jobs.bound.promise import Promise
-from dfbnet.engines.jobs.bound.proof import History, Proof
+from dfbnet.engines.jobs.bound.proof import JobProof, RoundHistory
 from dfbnet.engines.jobs.bound.rounds import Rounds, doubt_at, is_unchecked
 from dfbnet.engines.jobs.labeller import AUDIT_RATE
-from dfbnet.engines.jobs.outcomes import Answer, Audit
+from dfbnet.engines.jobs.outcomes import StoredAnswer, StoredAudit
 from dfbnet.engines.runtime.task import Classes, Floats, Scores, Task
 from dfbnet.engines.runtime.thresholds import Thresholds
 
@@ -39,7 +39,7 @@ class Images:
         self.flags = [task.flags_of(own) for own in scores[-1]]
         self.audit = cache(self._audit)
 
-    def _audit(self, image: int, exit_index: int) -> Audit:
+    def _audit(self, image: int, exit_index: int) -> StoredAudit:
         early, full = self.scores[exit_index, image], self.scores[-1, image]
         audit = audit_of(self.task, self.promise.goal.risk, early, full, 1)
         return replace(audit, replaced=exit_index + 1)
@@ -49,14 +49,14 @@ class ReplayedJob:
     def __init__(self, images: Images, usual: Thresholds, laxest: Thresholds) -> None:
         self.images, self._thresholds, self.exits = images, (usual, laxest), len(usual)
         self.files: list[int] = []
-        self.rows: list[Answer] = []
+        self.rows: list[StoredAnswer] = []
         # Those whose files are gone, by number.
         self.deleted: set[int] = set()
-        self.history, self.read_again = History(), 0
+        self.history, self.read_again = RoundHistory(), 0
         flags = [flag.class_id for flag in images.task.spec.flags]
-        self.proof = Proof(images.promise, flags, self.exits, self.history, self)
+        self.proof = JobProof(images.promise, flags, self.exits, self.history, self)
 
-    def run(self, files: Sequence[int]) -> Evidence:
+    def run(self, files: Sequence[int]) -> JobEvidence:
         self.label(files)
         return self.proof.complete()
 
@@ -64,14 +64,16 @@ class ReplayedJob:
         images, last = self.images, self.exits - 1
         pacer = Pacer(self.proof.pace(), *self._thresholds, AUDIT_RATE)
         pacer.expect(expected or len(self.rows) + len(files))
-        budget, under_way = pacer.budget, deque[tuple[int, float, Audit]]()
+        budget, under_way = pacer.budget, deque[tuple[int, float, StoredAudit]]()
         for count, image in enumerate(files):
             if not count % GROUP:
                 thresholds = budget.thresholds()
             while under_way and under_way[0][0] <= count:
                 _, chance, audit = under_way.popleft()
                 budget.settle(chance, audit.loss, audit.lost_flags)
-            row = Answer(self.exits, False, [], [], images.tags[image], [], None, 0, pacer.stake)
+            row = StoredAnswer(
+                self.exits, False, [], [], images.tags[image], [], None, 0, pacer.stake
+            )
             for index, gate in enumerate(images.gates[image]):
                 if gate > thresholds[index]:
                     row.doubt, row.chance = doubt_at(gate), budget.audit_chance(index, gate)
@@ -88,20 +90,20 @@ class ReplayedJob:
     def label_outside_bound(self, files: Sequence[int], thresholds: Thresholds) -> None:
         taken, _ = self.images.record.replay((*thresholds[:-1], 0))
         for image, index in zip(files, taken[files].tolist(), strict=True):
-            row = Answer(index + 1, False, [], [], self.images.tags[image], [], None, 0)
+            row = StoredAnswer(index + 1, False, [], [], self.images.tags[image], [], None, 0)
             if row.exit < self.exits:
                 row.tags, row.doubt = [], doubt_at(self.images.gates[image][index])
             self.rows.append(row)
         self.files += files
 
-    def answers(self) -> Iterable[tuple[int, Answer]]:
+    def answers(self) -> Iterable[tuple[int, StoredAnswer]]:
         return enumerate(self.rows, 1)
 
-    def go_back(self, rounds: Rounds) -> None:
+    def revisit(self, rounds: Rounds) -> None:
         for (number, row), image in zip(self.answers(), self.files, strict=True):
             if number not in self.deleted and rounds.wants(number, row, self.exits):
                 audit = self.images.audit(image, row.exit - 1)
-                row.audit = replace(audit, ran_twice=True, went_back=True)
+                row.audit = replace(audit, ran_twice=True, is_revisit=True)
                 row.exit, row.tags = self.exits, self.images.tags[image]
                 self.read_again += 1
 

@@ -19,7 +19,8 @@ from dfbnet.engines.errors import DfbnetError, missing_extra
 from dfbnet.engines.jobs.bound.promise import Promise
 from dfbnet.engines.jobs.destination import Destination
 from dfbnet.engines.jobs.job import run_job
-from dfbnet.engines.jobs.labeller import Labeller, LabelSettings
+from dfbnet.engines.jobs.labeller import LabelSettings
+from dfbnet.engines.jobs.local_labeller import LocalLabeller
 from dfbnet.engines.jobs.summary import Summary
 from dfbnet.engines.jobs.tables import Layout, writer_for
 from dfbnet.engines.model import default_thresholds
@@ -48,13 +49,13 @@ def classify_into(
     sys.setswitchinterval(_SWITCH_SECONDS)
     if on_ray:
         _check_for_ray(devices, options["backend"])
-        from dfbnet.engines.jobs.ray_workers import RayWorkers
+        from dfbnet.engines.jobs.ray_labeller import RayLabeller
 
         bundle = Bundle.open(folder or bundled_model(context, devices[0]))
         thresholds = default_thresholds(
             bundle.manifest, options["thresholds"], options["main_only"]
         )
-        workers: RayWorkers | Labeller = RayWorkers(
+        labeller: RayLabeller | LocalLabeller = RayLabeller(
             bundle, options | {"device": devices[0]}, settings
         )
     else:
@@ -62,17 +63,17 @@ def classify_into(
         threads = options["threads"] or max(1, usable_cores() // len(devices))
         model = load_model(context, folder, devices[0], **options | {"threads": threads})
         bundle, thresholds = model.bundle, model.thresholds
-        workers = Labeller(model, devices[1:], settings)
+        labeller = LocalLabeller(model, devices[1:], settings)
     # Other thresholds give other answers, and so are another version.
     manifest = bundle.manifest.model_copy(update={"thresholds": thresholds})
     promise = Promise.of(bundle)
     # Or each full collection would walk all that has been imported.
     gc.freeze()
-    with closing(workers):
+    with closing(labeller):
         layout = Layout(manifest, manifest.version, min(settings.top_k, len(manifest.labels)))
         if is_fixed and promise:
-            return run_job(sources, destination, layout, workers, is_outside_bound=True)
-        return run_job(sources, destination, layout, workers, promise)
+            return run_job(sources, destination, layout, labeller, is_outside_bound=True)
+        return run_job(sources, destination, layout, labeller, promise)
 
 
 def _check_for_ray(devices: Sequence[DeviceChoice], backend: str) -> None:

@@ -9,9 +9,8 @@ from typing import assert_never
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.prediction import Prediction
-from dfbnet.server.core.deployment import Deployment
+from dfbnet.server.core.deployment import Deployment, Outcome
 from dfbnet.server.core.local_host import LocalHost
-from dfbnet.server.core.pending import Outcome
 from dfbnet.server.workers import messages
 from dfbnet.server.workers.image_slots import ImageSlots
 from dfbnet.server.workers.link import Link, Respond
