@@ -16,7 +16,8 @@ from dfbnet.engines.jobs.bound.promise import Promise
 from dfbnet.engines.jobs.destination import Destination
 from dfbnet.engines.jobs.job import run_job
 from dfbnet.engines.jobs.journal import Journal
-from dfbnet.engines.jobs.labeller import AUDIT_RATE, Labeller, LabelSettings
+from dfbnet.engines.jobs.labeller import AUDIT_RATE, LabelSettings
+from dfbnet.engines.jobs.local_labeller import LocalLabeller
 from dfbnet.engines.jobs.passes import Passes
 from dfbnet.engines.jobs.revisit import Revisit
 from dfbnet.engines.jobs.tables import Layout
@@ -74,9 +75,11 @@ def job(certified, known_costs, monkeypatch):
     def start(name="in", is_fixed=False, audit_rate=AUDIT_RATE, **options):
         model = Model.load(certified, **{"device": "cpu"} | options)
         manifest, promise = model.bundle.manifest, None if is_fixed else Promise.of(model.bundle)
-        with closing(Labeller(model, (), LabelSettings(2, audit_rate, None, False))) as workers:
+        with closing(
+            LocalLabeller(model, (), LabelSettings(2, audit_rate, None, False))
+        ) as labeller:
             layout, out = Layout(manifest, manifest.version, 2), Destination.at("out.jsonl")
-            return run_job(find_sources(name), out, layout, workers, promise)
+            return run_job(find_sources(name), out, layout, labeller, promise)
 
     return start
 
@@ -233,15 +236,15 @@ def test_a_file_that_changes_before_the_job_goes_back_is_no_evidence(
     files = photos(0, 10)
     write_files(Path("in"), files)
     job(is_fixed=True, audit_rate=0)
-    first, show_bound = min(files), Passes.show_bound
+    first, prove_bound = min(files), Passes.prove_bound
     own = scores[0, int(first[-6:-4])]
     other = int(np.abs(scores[0].max(1) - own.max()).argmax())
 
     def after_a_change(passes):
         Path("in", first).write_bytes(encode(pixels[other]))
-        return show_bound(passes)
+        return prove_bound(passes)
 
-    monkeypatch.setattr(Passes, "show_bound", after_a_change)
+    monkeypatch.setattr(Passes, "prove_bound", after_a_change)
     job()
     confidence = read_rows("out.jsonl")[f"in/{first}"]["confidence"]
     assert confidence == pytest.approx(scores[-1, other].max(), abs=1e-3)

@@ -15,45 +15,47 @@ from dfbnet.engines.images.jpeg import Jpeg
 from dfbnet.engines.jobs.backlog import MEMBER_OVERHEAD
 from dfbnet.engines.jobs.bound.pacer import Pace, Pacer
 from dfbnet.engines.jobs.bound.rounds import doubt_at
-from dfbnet.engines.jobs.outcomes import Audit, Extent, Outcome
-from dfbnet.engines.jobs.shard_readers import Sample
+from dfbnet.engines.jobs.outcomes import Extent, Outcome, StoredAudit
+from dfbnet.engines.jobs.shard_readers import InputRecord
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.decision import fuse
 from dfbnet.engines.runtime.row import ImageRow, Route
 from dfbnet.engines.runtime.task import Scores, Task
 from dfbnet.engines.runtime.thresholds import leaving_at
 
-# Under the bound; outside it, at the model's thresholds; or going back, with the full model.
+# Under the bound; outside it, at the model's thresholds; or a revisit, with the full model.
 Policy: TypeAlias = Pace | Literal["fixed", "full"]
 
-# A few members say little of the rest, so archives are taken to hold at most so many times more.
+# A few members say little of the rest, so archives are assumed to hold at most this multiple.
 _MOST_UNSEEN = 32
 
 
-def audit_of(task: Task, risk: Risk, answer: Scores, full: Scores, chance: float) -> Audit:
+def audit_of(task: Task, risk: Risk, answer: Scores, full: Scores, chance: float) -> StoredAudit:
     finding = Finding.of(task, risk, answer, full)
-    audit = Audit(1 / chance, finding.loss, bool(finding.lost_flags), lost_flags=finding.lost_flags)
+    audit = StoredAudit(
+        1 / chance, finding.loss, bool(finding.lost_flags), lost_flags=finding.lost_flags
+    )
     if finding.loss:
         audit.false_flags = sorted({*task.flags_of(answer)} - {*task.flags_of(full)})
     return audit
 
 
 class Auditing:
-    """Going back: all images get the full model's answer, so none needs an audit."""
+    """For a revisit: all images get the full model's answer, so none needs an audit."""
 
     def __init__(self, model: Model) -> None:
         self._model, self._task = model, model.chain.task
         self._last = model.chain.workspace.segments - 1
 
-    def watch(self, samples: Iterable[Sample]) -> Iterable[Sample]:
-        """They pass through here on their way to the decoders."""
-        return samples
+    def watch(self, records: Iterable[InputRecord]) -> Iterable[InputRecord]:
+        """Sees the records on their way to the decoders."""
+        return records
 
     def route(self) -> Route:
         return Route(leaving_at(self._last, self._last + 1), cpu_only=True)
 
     def complete(self, outcome: Outcome, row: ImageRow) -> None:
-        """For every row that has finished."""
+        """Adds to a finished row's outcome what the audits need to know."""
         if outcome.answer:
             all_scores = (*row.scores, fuse(row.scores))
             outcome.tops = [(top := int(own.argmax()), own.item(top)) for own in all_scores]
@@ -64,7 +66,7 @@ class _FirstAnswer:
     doubt: int
     chance: float
     is_gpu_decoded: bool
-    audit: Audit | None = None
+    audit: StoredAudit | None = None
 
 
 class _Fixed(Auditing):
@@ -130,16 +132,16 @@ class _Bounded(_Fixed):
             pace, usual_thresholds(model, goal), laxest_thresholds(model), audit_rate
         )
         self._images = self._member_bytes = 0
-        # Chains may share the budget without it, as a lost update only changes the pace a little.
+        # For the pacer only. A lost update to the budget just changes the pace a little.
         self._lock = threading.Lock()
 
-    def watch(self, samples: Iterable[Sample]) -> Iterator[Sample]:
-        for sample in samples:
-            for outcome in sample[0]:
+    def watch(self, records: Iterable[InputRecord]) -> Iterator[InputRecord]:
+        for record in records:
+            for outcome in record[0]:
                 if (member := outcome.member) and not outcome.is_unchanged:
                     self._member_bytes += member.size + MEMBER_OVERHEAD
                     self._images += not outcome.skipped
-            yield sample
+            yield record
 
     def route(self) -> Route:
         with self._lock:
@@ -150,7 +152,7 @@ class _Bounded(_Fixed):
         first = self._first_answers.get(row)
         super().complete(outcome, row)
         if answer := outcome.answer:
-            # It only falls, so the row was audited for at least this.
+            # The stake only falls, so the row was audited for at least this stake.
             answer.stake, answer.chance = self._pacer.stake, first.chance if first else 0
 
     def _expected_rows(self) -> int:

@@ -1,4 +1,4 @@
-"""A job, from end to end: resume, list and label, show the bound, write, and sum it up."""
+"""A job, from end to end: resume, list and label, prove the bound, write, and summarise."""
 
 import logging
 import os
@@ -10,15 +10,15 @@ from dfbnet.engines import storage
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.digests import digest
 from dfbnet.engines.jobs.backlog import Backlog
-from dfbnet.engines.jobs.bound.evidence import Evidence
+from dfbnet.engines.jobs.bound.evidence import JobEvidence
 from dfbnet.engines.jobs.bound.promise import Promise
 from dfbnet.engines.jobs.bound.rounds import is_unchecked
 from dfbnet.engines.jobs.destination import Destination
-from dfbnet.engines.jobs.journal import JobRecord, Journal, Result
+from dfbnet.engines.jobs.journal import FileResult, JobRecord, Journal
+from dfbnet.engines.jobs.labeller import Labeller
 from dfbnet.engines.jobs.passes import Passes
-from dfbnet.engines.jobs.summary import Summary, Tally
+from dfbnet.engines.jobs.summary import OutputTally, Summary
 from dfbnet.engines.jobs.tables import Layout, Row, writer_for
-from dfbnet.engines.jobs.workers import Workers
 from dfbnet.engines.sources.listing import Source
 
 log = logging.getLogger(__name__)
@@ -33,20 +33,20 @@ def run_job(
     sources: Sequence[Source],
     destination: Destination,
     layout: Layout,
-    workers: Workers,
+    labeller: Labeller,
     promise: Promise | None = None,
     is_outside_bound: bool = False,
 ) -> Summary:
-    """With a `promise`, nothing is written until the output is shown to keep it."""
+    """With a `promise`, nothing is written until the output is proved to keep it."""
     with destination.journal() as journal:
-        record = _record_to_go_on_with(journal, destination, layout)
+        record = _record_to_resume(journal, destination, layout)
         has_all_sources = _note_sources(record, sources, destination)
         listing = digest(repr([(item.file.location, item.file.stamp) for item in sources]).encode())
         failed_before = journal.begin_run(keep_listing=listing == record.listing)
         record.listing, record.runs, record.is_finished = listing, record.runs + 1, False
         journal.store(record)
 
-        passes = Passes(journal, record, destination, layout.metadata, workers, promise)
+        passes = Passes(journal, record, destination, layout.metadata, labeller, promise)
         with Backlog(journal, sources, record.runs) as backlog:
             passes.label(backlog, failed_before)
         folders = [item.file.location for item in sources if item.kind == "folder"]
@@ -56,8 +56,8 @@ def run_job(
         journal.forget_failures_that_are_gone(record.runs, None if has_all_sources else folders)
         journal.forget_unverified_members()
 
-        evidence = passes.show_bound()
-        tally = Tally(layout, backlog.skipped, journal.count_containers(), evidence)
+        evidence = passes.prove_bound()
+        tally = OutputTally(layout, backlog.skipped, journal.count_containers(), evidence)
 
         def write(path: Path) -> None:
             with closing(journal.results()) as results:
@@ -70,16 +70,16 @@ def run_job(
         record.is_finished = True
         journal.store(record)
         # Last, as the output should not wait for it, and once for the whole job.
-        if record.relative_costs is None and (costs := workers.costs()):
+        if record.relative_costs is None and (costs := labeller.costs()):
             record.relative_costs = (costs.outcome_ms / costs.main_ms).tolist()
             journal.store(record)
     return tally.summary(destination.out, record.relative_costs, passes.run, is_outside_bound)
 
 
-def _record_to_go_on_with(journal: Journal, destination: Destination, layout: Layout) -> JobRecord:
+def _record_to_resume(journal: Journal, destination: Destination, layout: Layout) -> JobRecord:
     record = journal.record()
     if record and (record.version, record.top_k) == (layout.version, layout.top_k):
-        log.info("Going on from %s", destination.journal_name)
+        log.info("Resuming from %s", destination.journal_name)
         return record
     # To remove a finished output is to ask for a new one.
     if record and journal.has_answers() and (destination.has_output() or not record.is_finished):
@@ -114,13 +114,13 @@ def _note_sources(record: JobRecord, sources: Sequence[Source], destination: Des
 
 def _mixture(destination: Destination, difference: str) -> DfbnetError:
     return DfbnetError(
-        f"{destination.out} was begun {difference}. One output never mixes the two: "
+        f"{destination.out} was started {difference}. One output never mixes the two: "
         f"choose another --out, or remove it and {destination.journal_name} to start again"
     )
 
 
 def _rows(
-    results: Iterable[Result], layout: Layout, tally: Tally, evidence: Evidence | None
+    results: Iterable[FileResult], layout: Layout, tally: OutputTally, evidence: JobEvidence | None
 ) -> Iterator[Row]:
     needs_check = evidence is not None and not evidence.is_enough
     for name, answer, error, skipped in results:

@@ -1,7 +1,8 @@
-"""One image on its way through the chain."""
+"""One image on its way through the chain, and how to wait for a list of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -16,6 +17,10 @@ from dfbnet.engines.runtime.thresholds import Thresholds
 # gets the full model's, on pixels that the CPU decoded.
 AnswerHook: TypeAlias = Callable[["ImageRow"], bool]
 NO_PIXELS = np.empty(0, np.uint8)
+
+
+def _no_reply(_: "ImageRow") -> None:
+    pass
 
 
 class Withheld(NamedTuple):
@@ -33,7 +38,7 @@ class ImageRow:
     pixels: Prepared
     thresholds: Thresholds
     # Called once, on whichever thread is running the chain. It must not block or raise.
-    reply: Callable[["ImageRow"], None]
+    reply: Callable[["ImageRow"], None] = _no_reply
     on_answer: AnswerHook | None = None
     # No GPU may decode it.
     cpu_only: bool = False
@@ -41,7 +46,7 @@ class ImageRow:
     scores: list[Scores] = field(default_factory=list)
     result: Scores | DfbnetError | None = None
     fused: bool = False
-    # At the exit that ran last; and of the result, once there is one.
+    # The top class and gate at the exit that ran last, or of the result once there is one.
     top: int = -1
     gate: float = 0
     withheld: Withheld | None = None
@@ -53,7 +58,7 @@ class ImageRow:
     @classmethod
     def failed(cls, error: DfbnetError) -> Self:
         """Holds the place of an image that never reached the chain."""
-        return cls(NO_PIXELS, (), lambda _: None, result=error)
+        return cls(NO_PIXELS, (), result=error)
 
     def finish(self, result: Scores | DfbnetError) -> None:
         if self.decoded:
@@ -62,15 +67,15 @@ class ImageRow:
         self.reply(self)
 
     def restore(self) -> None:
-        """Gives an audited row its withheld answer after all, where audits only measure."""
+        """Gives an audited row its withheld answer back, for audits that only measure."""
         assert self.withheld
         self.result, exit_index, self.top, self.fused = self.withheld
         del self.scores[exit_index + 1 :]
 
     def dropped(self) -> bool:
-        """Finishes the row if it is unwanted. An audit goes on, or deadlines would bias them."""
+        """Finishes the row if it is unwanted. Audits continue, or deadlines would bias them."""
         if self.unwanted and not self.withheld:
-            self.finish(DfbnetError("the request was given up"))
+            self.finish(DfbnetError("the request was cancelled"))
             return True
         return False
 
@@ -82,6 +87,38 @@ class ImageRow:
         return self.result
 
 
+def when_finished(rows: list[ImageRow], on_done: Callable[[list[ImageRow]], None]) -> None:
+    """Calls `on_done(rows)` on the thread that finishes the last. Call it before submitting them.
+
+    To block on them, pass a future's `set_result`. The server makes no such future, which would
+    add a tenth to its time for a request.
+    """
+    if not (unfinished := [row for row in rows if row.result is None]):
+        on_done(rows)
+    # Threads can share the iterator, as `next` is atomic where `-=` is not.
+    reply = partial(_count_down, reversed(range(len(unfinished))), rows, on_done)
+    for row in unfinished:
+        row.reply = reply
+
+
+def _count_down(
+    left: Iterator[int],
+    rows: list[ImageRow],
+    on_done: Callable[[list[ImageRow]], None],
+    row: ImageRow,
+) -> None:
+    # In a reference cycle, the row's pixels would wait for the garbage collector.
+    row.reply = _no_reply
+    if not next(left):
+        on_done(rows)
+
+
+def cancel_rows(rows: list[ImageRow]) -> None:
+    """From any thread. The chain drops each row at its next step, unless it is being audited."""
+    for row in rows:
+        row.unwanted = True
+
+
 class Route(NamedTuple):
     """How rows are to be run."""
 
@@ -89,9 +126,9 @@ class Route(NamedTuple):
     on_answer: AnswerHook | None = None
     cpu_only: bool = False
 
-    def row(self, pixels: Prepared, reply: Callable[[ImageRow], None]) -> ImageRow:
-        return ImageRow(pixels, self.thresholds, reply, self.on_answer, self.cpu_only)
+    def row(self, pixels: Prepared) -> ImageRow:
+        return ImageRow(pixels, self.thresholds, _no_reply, self.on_answer, self.cpu_only)
 
 
-# Fixed thresholds, or what gives the route of each batch when its turn comes.
+# Fixed thresholds, or a function that gives each batch its route once it is decoded.
 Routing: TypeAlias = Thresholds | Callable[[], Route]

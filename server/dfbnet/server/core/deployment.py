@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
+from typing import TypeAlias
 
 from dfbnet.engines.budget.auditor import Auditor, route_of
 from dfbnet.engines.budget.budget_file import BudgetFile
@@ -18,20 +19,22 @@ from dfbnet.engines.images.jpeg import Prepared
 from dfbnet.engines.model import Model
 from dfbnet.engines.prediction import Prediction
 from dfbnet.engines.runtime.chain_pool import ChainPool
-from dfbnet.engines.runtime.row import ImageRow, Route
+from dfbnet.engines.runtime.row import ImageRow, Route, cancel_rows, when_finished
 from dfbnet.engines.runtime.thresholds import PartialThresholds, Thresholds, leaving_at
 from dfbnet.server.core.counters import AnswerCounters
 from dfbnet.server.core.history import Meter, Totals
 from dfbnet.server.core.inputs import decode_image
 from dfbnet.server.core.model_info import FlagInfo, ModelInfo, SteeringInfo
 from dfbnet.server.core.model_state import ModelState
-from dfbnet.server.core.pending import Outcome, Pending
 from dfbnet.server.core.shadow import Shadow
 from dfbnet.server.core.time_budget import TimeBudget
-from dfbnet.server.core.waiting import Mailbox, resolve
+from dfbnet.server.core.waiting import call_from_thread, resolve
 from dfbnet.server.settings import Settings
 
 log = logging.getLogger(__name__)
+
+# A result for each image, or an error of the whole request.
+Outcome: TypeAlias = list[Prediction | DfbnetError] | Exception
 
 
 @dataclass(frozen=True)
@@ -52,13 +55,12 @@ class Deployment:
         exits_held: bool = False,
         replaced: "Deployment | None" = None,
     ) -> None:
-        """With `exits_held`, the model's own thresholds were set aside for closed ones."""
+        """With `exits_held`, the exits are closed, whatever the model's own thresholds."""
         self.model = model
         self.manifest = manifest = model.bundle.manifest
         self.version = manifest.version
         self.exits_held = exits_held
         self.decodes_on_gpu = model.decode_on != "cpu"
-        self._finished = Mailbox(Pending.settle)
         self.auditor: Auditor | None = None
         self.shadow: Shadow | None = None
         self.state = state
@@ -71,9 +73,9 @@ class Deployment:
         prices = replaced._prices if replaced and _costs_the_same(model, replaced.model) else None
         if settings.exact_resize and manifest.resizing("exact") != "exact":
             log.warning(
-                "The certificate of %s was proved without --exact-resize, which rounds otherwise. "
-                "An error budget holds its bound all the same; `dfbnet calibrate --exact-resize` "
-                "proves it with that",
+                "The certificate of %s was proved without --exact-resize, which rounds "
+                "differently. An error budget still holds its bound; "
+                "`dfbnet calibrate --exact-resize` proves it with that option",
                 manifest.name,
             )
         with ExitStack() as on_failure:
@@ -121,8 +123,9 @@ class Deployment:
         cancel = self.submit(images, thresholds, trial, partial(resolve, done))
         try:
             outcome = await done
-        finally:
+        except asyncio.CancelledError:
             cancel()
+            raise
         if isinstance(outcome, Exception):
             raise outcome.bare() if isinstance(outcome, DfbnetError) else outcome
         return outcome
@@ -134,16 +137,15 @@ class Deployment:
         trial: bool,
         on_done: Callable[[Outcome], None],
     ) -> Callable[[], None]:
-        """`infer` with no task to pay for. The function that it returns gives the images up."""
+        """`infer` without the cost of a task. Returns a function that cancels the request."""
         self.check_health()
         running, route = self._route(thresholds, trial)
-        on_rows = partial(self._conclude, running.model, trial, on_done)
-        pending = Pending(images, route, self._finished, on_rows)
-        if images:
-            running.chains.submit(pending.rows)
-        else:
-            on_done([])
-        return pending.cancel
+        rows, loop = [*map(route.row, images)], asyncio.get_running_loop()
+        when_finished(
+            rows, partial(call_from_thread, loop, self._conclude, running.model, trial, on_done)
+        )
+        running.chains.submit(rows)
+        return partial(cancel_rows, rows)
 
     def gpu_decoded(self) -> tuple[int, int]:
         """Since the load: the JPEGs that the GPUs decoded, and those that they declined."""
@@ -164,7 +166,7 @@ class Deployment:
 
     @property
     def thresholds(self) -> Thresholds:
-        """Those that a request without its own would get now."""
+        """The thresholds that a request without its own would get now."""
         if not self._budget:
             return self.model.thresholds
         return self._closed if self._is_bypassing else self._budget.thresholds()
@@ -276,18 +278,21 @@ class Deployment:
     def _conclude(
         self, model: Model, trial: bool, on_done: Callable[[Outcome], None], rows: list[ImageRow]
     ) -> None:
+        # A cancelled request has had its reply.
+        if rows and rows[0].unwanted:
+            return
         try:
             # Under a budget, exits that do not pay are bypassed, which needs no warning.
             if self._savings and not (self._budget or self.shadow or trial):
                 self._savings.note(len(rows))
             answers = [self._answer(model, row, trial) for row in rows]
-        except Exception as error:  # It is this request's, and must not stop the others' replies.
+        except Exception as error:  # It fails this request alone.
             on_done(error)
         else:
             on_done(answers)
 
     def _answer(self, model: Model, row: ImageRow, trial: bool) -> Prediction | DfbnetError:
-        """It also counts the answer."""
+        """A row's answer, which this also counts."""
         if isinstance(row.result, ScoreError | ImageError):
             return row.result
         has_budget = self._budget is not None and not self.shadow
@@ -313,7 +318,7 @@ class Deployment:
 
 
 def _bypasses(copies: Sequence[Model], on_failure: ExitStack) -> list[list[Model]]:
-    """The full model alone on each device, as one group. With no room for it, no group."""
+    """The full model alone on each device, as one group. With no memory for it, no group."""
     try:
         with ExitStack() as opened:
             group = []

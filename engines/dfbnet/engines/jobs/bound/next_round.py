@@ -4,13 +4,13 @@ import random
 
 import numpy as np
 
-from dfbnet.engines.jobs.bound.evidence import Evidence, net_charge
+from dfbnet.engines.jobs.bound.evidence import JobEvidence, net_charge
 from dfbnet.engines.jobs.bound.promise import chance_for
-from dfbnet.engines.jobs.bound.rounds import DOUBTS, RISKS, Round
+from dfbnet.engines.jobs.bound.rounds import DOUBTS, RISKS, RevisitRound
 from dfbnet.engines.runtime.task import Floats
 
-# Each round reads its shards again. For those before the last, which takes every row that is left:
-# the margin, in standard deviations.
+# Each round reads its shards again, so it aims past the bound by a margin, in standard deviations.
+# After these rounds, a last one takes every row that is left.
 _MARGINS = (1, 1.5, 2.5)
 # A round that takes more of the unchecked rows would save too little to risk another.
 _LARGEST_SHARE = 0.75
@@ -20,13 +20,13 @@ _ADDED = (0, *np.geomspace(0.1, 100, 25).tolist())
 _USUAL_USE = 0.6
 
 
-def next_round(evidence: Evidence, earlier: int) -> Round:
-    """After `earlier` rounds that were not enough."""
+def next_round(evidence: JobEvidence, earlier: int) -> RevisitRound:
+    """The round to run after `earlier` rounds that were not enough."""
     levels = sorted({level for level, _ in evidence.unchecked}) or [0]
     counts = np.zeros((len(levels), DOUBTS))
     for (level, doubt), count in evidence.unchecked.items():
         counts[levels.index(level), doubt] = count
-    best = Round(evidence.last, random.getrandbits(63), evidence.stake, 0, cut=1)
+    best = RevisitRound(evidence.last, random.getrandbits(63), evidence.stake, 0, cut=1)
     if earlier >= len(_MARGINS) or not counts.any():
         return best
     losses, error = _losses_left(evidence, counts, has_unaudited=not levels[0])
@@ -42,15 +42,19 @@ def next_round(evidence: Evidence, earlier: int) -> Round:
         variance = _by_cut(losses, chances * charges**2, np.zeros(len(levels)))
         spread = np.sqrt(variance + (error[:, None] * mean) ** 2)
         expected = (evidence.promise.evidence + evidence.charges)[:, None] + mean + margin * spread
-        room = [_room(evidence, evidence.stake * level, allowed) for allowed in evidence.allowed]
-        rows[(expected > np.array(room)[:, None]).any(0) | (rows == 0)] = np.inf
+        capacity = [
+            _capacity(evidence, evidence.stake * level, allowed) for allowed in evidence.allowed
+        ]
+        rows[(expected > np.array(capacity)[:, None]).any(0) | (rows == 0)] = np.inf
         if rows[cut := int(rows.argmin())] < fewest:
             fewest, best.level, best.cut = rows[cut], level, cut
     return best
 
 
-def _losses_left(evidence: Evidence, counts: Floats, has_unaudited: bool) -> tuple[Floats, Floats]:
-    """By kind of loss, level and doubt; and the relative error of each kind's total.
+def _losses_left(
+    evidence: JobEvidence, counts: Floats, has_unaudited: bool
+) -> tuple[Floats, Floats]:
+    """The estimated losses by kind, level and doubt, and the relative error of each kind's total.
 
     Few changes are found at any one doubt, so half of the total is spread as the gates say.
     """
@@ -71,9 +75,10 @@ def _by_cut(values: Floats, below: Floats, from_cut: Floats) -> Floats:
     return sums
 
 
-def _room(evidence: Evidence, stake: float, allowed: float) -> float:
+def _capacity(evidence: JobEvidence, stake: float, allowed: float) -> float:
     """The stakes of as many rows as may be changed, the unread ones first."""
-    room = 0.0
+    capacity = 0.0
     for own, count in sorted(evidence.unread_by_stake.items()):
-        room, allowed = room + min(own, stake) * min(count, allowed), max(0, allowed - count)
-    return room + stake * allowed
+        capacity += min(own, stake) * min(count, allowed)
+        allowed = max(0, allowed - count)
+    return capacity + stake * allowed

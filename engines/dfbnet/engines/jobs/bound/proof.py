@@ -1,4 +1,4 @@
-"""Goes back until the bound is shown."""
+"""Revisits files, round after round, until the bound is proved."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -6,52 +6,52 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from dfbnet.engines.jobs.bound.evidence import Evidence
+from dfbnet.engines.jobs.bound.evidence import JobEvidence
 from dfbnet.engines.jobs.bound.next_round import next_round
 from dfbnet.engines.jobs.bound.pacer import Pace
 from dfbnet.engines.jobs.bound.promise import Promise
-from dfbnet.engines.jobs.bound.rounds import Round, Rounds, top_level
-from dfbnet.engines.jobs.outcomes import Answer
+from dfbnet.engines.jobs.bound.rounds import RevisitRound, Rounds, top_level
+from dfbnet.engines.jobs.outcomes import StoredAnswer
 
 
-class History(Struct):
-    rounds: list[Round] = []
-    # How many of them were for earlier outputs.
+class RoundHistory(Struct):
+    rounds: list[RevisitRound] = []
+    # How many of the rounds were for earlier outputs.
     settled: int = 0
 
 
-class Rows(Protocol):
-    """A job's journal and workers, or stored scores."""
+class JobRows(Protocol):
+    """A job's journal and labeller, or stored scores."""
 
-    def answers(self) -> Iterable[tuple[int, Answer]]:
-        """By their numbers, ascending."""
+    def answers(self) -> Iterable[tuple[int, StoredAnswer]]:
+        """Each row's number and answer, in ascending order."""
 
-    def go_back(self, rounds: Rounds) -> None:
-        """Gives the full model each row that they want, and whose file can be read."""
+    def revisit(self, rounds: Rounds) -> None:
+        """Gives the full model each row that the rounds draw, and whose file can be read."""
 
     def save(self) -> None:
-        """The history."""
+        """Stores the `RoundHistory`."""
 
 
 @dataclass(frozen=True)
-class Proof:
+class JobProof:
     promise: Promise
-    # Their classes.
+    # The flagged classes.
     flags: Sequence[int]
     exits: int
-    history: History
-    rows: Rows
+    history: RoundHistory
+    rows: JobRows
 
     def pace(self) -> Pace:
         return Pace.of(self._evidence(), top_level(self.history.rounds))
 
-    def complete(self) -> Evidence:
-        """If it is still not enough, the rows that are unchecked cannot be read, and must go."""
+    def complete(self) -> JobEvidence:
+        """If the evidence is not enough, the unchecked rows are unreadable, and must be dropped."""
         history, rounds = self.history, self.history.rounds
         began, has_taken_all = history.settled, False
         while True:
             if rounds and not rounds[-1].is_done:
-                self.rows.go_back(Rounds(rounds))
+                self.rows.revisit(Rounds(rounds))
                 rounds[-1].is_done, has_taken_all = True, rounds[-1].takes_all
                 self.rows.save()
             evidence = self._evidence()
@@ -67,6 +67,6 @@ class Proof:
             evidence = self._evidence(staked_rounds := staked_rounds - 1)
         return evidence
 
-    def _evidence(self, staked_rounds: int | None = None) -> Evidence:
+    def _evidence(self, staked_rounds: int | None = None) -> JobEvidence:
         rounds, answers = self.history.rounds, self.rows.answers()
-        return Evidence(self.promise, self.flags, self.exits, rounds, answers, staked_rounds)
+        return JobEvidence(self.promise, self.flags, self.exits, rounds, answers, staked_rounds)

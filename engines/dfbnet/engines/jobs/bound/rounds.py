@@ -1,6 +1,6 @@
-"""Each time that a job goes back is a round. It says which rows get the full model's answer.
+"""Each revisit is a round, which says which rows get the full model's answer.
 
-A round is stored before it begins, with its dice, so a job that is killed draws the same rows.
+A round is stored before it begins, with its seed, so a job that is killed draws the same rows.
 """
 
 import math
@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from dfbnet.engines.images.digests import digest
 from dfbnet.engines.jobs.bound.promise import chance_for
-from dfbnet.engines.jobs.outcomes import Answer
+from dfbnet.engines.jobs.outcomes import StoredAnswer
 
 # A row's doubt is its risk, 1 - gate, in steps of equal ratio. 0 is the full model's own answer.
 _LEAST_RISK, _STEPS_TO_TENFOLD = 1e-4, 8
@@ -26,19 +26,19 @@ def doubt_at(gate: float) -> int:
     return 1 + int(_STEPS_TO_TENFOLD * math.log10(max(1, (1 - gate) / _LEAST_RISK)))
 
 
-def doubt_of(answer: Answer, exits: int) -> int:
+def doubt_of(answer: StoredAnswer, exits: int) -> int:
     """Release 5f0f3d1 stored no gate, and decoded every file on the CPU."""
     if answer.doubt is not None:
         return answer.doubt
     return 0 if answer.exit == exits and not answer.fused else doubt_at(answer.probabilities[0])
 
 
-def is_unchecked(answer: Answer, exits: int) -> bool:
-    """Whether it may differ from the full model's."""
+def is_unchecked(answer: StoredAnswer, exits: int) -> bool:
+    """Whether the answer may differ from the full model's."""
     return not (answer.audit and answer.audit.replaced) and doubt_of(answer, exits) > 0
 
 
-class Round(Struct):
+class RevisitRound(Struct):
     # It draws from the rows up to this number in the journal.
     last: int
     seed: int
@@ -66,9 +66,9 @@ class Draw(NamedTuple):
 
 
 class Path(NamedTuple):
-    """The rounds, as they are for some rows that are alike."""
+    """What the rounds do to rows that have the same doubt and were labelled at the same stage."""
 
-    # In the first pass, and at the end if no round draws the row.
+    # The level in the first pass, and at the end if no round draws the row.
     first_level: float
     level: float
     draws: tuple[Draw, ...]
@@ -76,39 +76,39 @@ class Path(NamedTuple):
     missed: float
 
 
-def top_level(rounds: Sequence[Round]) -> float:
-    """That of a first pass after these rounds, so that its rows are as well audited as the rest."""
+def top_level(rounds: Sequence[RevisitRound]) -> float:
+    """The level of a first pass after these rounds, so its rows are audited as well as the rest."""
     return max([1, *(item.level for item in rounds)])
 
 
 class Rounds:
-    def __init__(self, rounds: Sequence[Round]) -> None:
+    def __init__(self, rounds: Sequence[RevisitRound]) -> None:
         self.all = rounds = list(rounds)
         self._lasts = [item.last for item in rounds]
         self._path = cache(partial(_path, rounds))
 
     def before(self, number: int) -> int:
-        """How many were over when this row was labelled."""
+        """How many rounds were over when this row was labelled."""
         return bisect_left(self._lasts, number)
 
     def path(self, number: int, doubt: int, has_stake: bool) -> Path:
         return self._path(self.before(number), doubt, has_stake)
 
     def draw(self, number: int, path: Path) -> Draw | None:
-        """By the first round that takes this row."""
+        """The draw of the first round that takes this row."""
         for draw in path.draws:
-            if draw.chance == 1 or _die(self.all[draw.round].seed, number) < draw.chance:
+            if draw.chance == 1 or _uniform(self.all[draw.round].seed, number) < draw.chance:
                 return draw
         return None
 
-    def wants(self, number: int, answer: Answer, exits: int) -> bool:
+    def wants(self, number: int, answer: StoredAnswer, exits: int) -> bool:
         if not is_unchecked(answer, exits):
             return False
         path = self.path(number, doubt_of(answer, exits), answer.stake > 0)
         return self.draw(number, path) is not None
 
 
-def _path(rounds: Sequence[Round], before: int, doubt: int, has_stake: bool) -> Path:
+def _path(rounds: Sequence[RevisitRound], before: int, doubt: int, has_stake: bool) -> Path:
     level = first_level = top_level(rounds[:before]) if has_stake else 0
     draws, missed = [], 1.0
     for index, item in enumerate(rounds[before:], before):
@@ -118,5 +118,5 @@ def _path(rounds: Sequence[Round], before: int, doubt: int, has_stake: bool) -> 
     return Path(first_level, level, tuple(draws), missed)
 
 
-def _die(seed: int, number: int) -> float:
+def _uniform(seed: int, number: int) -> float:
     return digest(b"%d %d" % (seed, number)) / 2**64 % 1
