@@ -1,10 +1,12 @@
 """Writes commands.md from the commands' own help, so that the two cannot differ."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from typer import Context
 from typer.main import get_command
 
 from dfbnet import cli
@@ -18,7 +20,7 @@ _INTRODUCTION = """\
 `--help` shows the same. Rates are fractions: 0.01 is 1%. With `--json`, the result goes to standard
 output and progress to standard error. A failure prints one message, and has a non-zero exit status.
 
-- **With no bundle,** a command uses the bundled CIFAR-10 model.
+- **With no bundle,** a command uses the built-in CIFAR-10 model.
 - **The cache folder** is `DFBNET_CACHE`, or `~/.cache/dfbnet` on Linux.
 - **Each option of `serve`** is also an environment variable: `--main-only` is `DFBNET_MAIN_ONLY`.
   The bundles are `DFBNET_BUNDLES`, with `:` between them.
@@ -38,13 +40,14 @@ def page() -> str:
 
 
 def _section(name: str, command: Any) -> Iterator[str]:
-    yield from ("", f"## {name}", "", *(command.help.split("\n\n")[:1]), "")
-    parameters = command.params
+    yield from ("", f"## {name}", "", " ".join(command.help.split()), "")
+    parameters = sorted(command.params, key=_is_option)
     if name == "dfbnet attach":
-        shared = {item.name for item in commands()["dfbnet optimize"].params}
-        lacks = sorted(shared - {item.name for item in parameters})
-        listed = ", ".join(f"`--{item.replace('_', '-')}`" for item in lacks)
+        shared = {item.opts[0] for item in commands()["dfbnet optimize"].params}
+        lacks = sorted(shared - {item.opts[0] for item in parameters})
+        listed = ", ".join(f"`{option}`" for option in lacks)
         yield f"It takes the options of [`optimize`](#dfbnet-optimize), except {listed}."
+        yield "`--out` is the `.safetensors` file to write."
         return
     groups = defaultdict(list, {None: []})
     for parameter in parameters:
@@ -53,18 +56,16 @@ def _section(name: str, command: Any) -> Iterator[str]:
     for title, group in groups.items():
         if title:
             yield f"| **{title}** | | |"
-        yield from (_row(parameter, name != "dfbnet serve") for parameter in group)
+        yield from (_row(item, Context(command), name != "dfbnet serve") for item in group)
 
 
-def _row(parameter: Any, names_variable: bool) -> str:
-    is_option = parameter.opts[0].startswith("-")
-    names = [*parameter.opts, *parameter.secondary_opts] if is_option else [parameter.name.upper()]
-    meaning = parameter.help
-    if choices := getattr(parameter.type, "choices", None):
-        meaning += " One of " + ", ".join(f"`{choice}`" for choice in choices) + "."
+def _row(parameter: Any, context: Context, names_variable: bool) -> str:
+    # Typer writes a value's type, and its choices, between angle brackets.
+    usage = re.sub(r" <[^|]*>", "", parameter.get_help_record(context)[0])
+    meaning = " ".join(parameter.help.split())
     if parameter.envvar and names_variable:
         meaning += f" Also `{parameter.envvar}`."
-    cells = [", ".join(f"`{name}`" for name in names), _default(parameter), meaning]
+    cells = [f"`{usage if _is_option(parameter) else usage.upper()}`", _default(parameter), meaning]
     return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
 
 
@@ -76,7 +77,11 @@ def _default(parameter: Any) -> str:
         return ""
     if value is True:
         return f"`{parameter.opts[0]}`"
-    return f"{value:,}" if isinstance(value, int | float) else f"`{value}`"
+    return f"`{value}`"
+
+
+def _is_option(parameter: Any) -> bool:
+    return parameter.opts[0].startswith("-")
 
 
 if __name__ == "__main__":

@@ -10,8 +10,8 @@ from dfbnet.engines.cli.classify import classify
 from dfbnet.engines.cli.evaluate import evaluate
 from dfbnet.engines.cli.rollback import rollback
 from dfbnet.engines.terminal import run_program
-from dfbnet.export import commands as export_commands
 from dfbnet.export import default_bundle
+from dfbnet.export.commands import export_engines
 from dfbnet.export.doctor.commands import doctor
 from dfbnet.export.learner.commands import learn
 from dfbnet.export.optimizer.commands import OptimizerCommand, attach, optimize
@@ -27,9 +27,9 @@ _COMMANDS = {
 }
 
 
-def main() -> None:
+def program() -> Typer:
     """`dfbnet`"""
-    program = Typer(
+    app = Typer(
         help="Make an image classifier cheaper to serve. Easy images leave at an early exit, and "
         "the share of answers that change stays within a bound that you set.\n\n"
         "Start with: dfbnet optimize MODEL --data IMAGES --out BUNDLE",
@@ -40,13 +40,23 @@ def main() -> None:
     for panel, commands in _COMMANDS.items():
         for command in commands:
             kind = OptimizerCommand if command in (optimize, attach) else None
-            program.command(cls=kind, rich_help_panel=panel)(command)
-    run_program(lambda: program(obj=default_bundle))
+            app.command(cls=kind, rich_help_panel=panel)(command)
+    return app
+
+
+def export_program() -> Typer:
+    """`export-engines`"""
+    app = Typer(add_completion=False, pretty_exceptions_enable=False)
+    app.command()(export_engines)
+    return app
+
+
+def main() -> None:
+    run_program(lambda: program()(obj=default_bundle))
 
 
 def export_main() -> None:
-    """`export-engines`"""
-    export_commands.main()
+    run_program(export_program())
 
 
 if __name__ == "__main__":

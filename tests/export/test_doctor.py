@@ -33,7 +33,7 @@ def examine_here(bundle_in, shared_exports, monkeypatch, tmp_path):
         except DfbnetError as error:
             raise ChildError(str(error)) from error
 
-    def copy_bundle(preset, precision, out):
+    def copy_bundle(precision, out):
         shutil.copytree(bundle_in[precision], out)
 
     monkeypatch.setattr(isolation, "_in_a_process", in_this_process)

@@ -257,7 +257,7 @@ def test_with_no_only_every_step_runs_and_then_the_checks(run_here, monkeypatch,
     monkeypatch.setattr(bench, "run_step", lambda step, *_: ran.append(step))
     monkeypatch.setattr(bench, "examine", partial(bench.examine, precisions=["fp32"]))
 
-    def copy_bundle(preset, precision, out):
+    def copy_bundle(precision, out):
         ran.append("checks")
         shutil.copytree(bundle_in[precision], out)
 

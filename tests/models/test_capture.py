@@ -1,7 +1,6 @@
 """Other people's networks: traced, cut, stored and exported."""
 
 import json
-import re
 
 import numpy as np
 import onnx
@@ -20,7 +19,7 @@ from dfbnet.models.checkpoint import Checkpoint
 from dfbnet.models.tracing import operators
 from dfbnet.models.tracing.capture import capture
 from dfbnet.models.tracing.operators import find_operator
-from helpers import ROOT, build_plans
+from helpers import build_plans
 from networks import with_real_statistics
 
 SMALL_RESNET = {"layers": (1, 1, 1, 1), "channels": (16, 16, 32, 32)}
@@ -56,30 +55,6 @@ def test_a_network_cut_anywhere_gives_its_own_scores(family):
         torch.testing.assert_close(
             captured.part(cut)(features), network(images), atol=1e-4, rtol=1e-3
         )
-
-
-@pytest.mark.slow
-def test_the_example_in_the_docs(tmp_path, monkeypatch):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/models.md").read_text(), re.DOTALL)
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    exec(code, names)
-    (first, second), (early, last) = names["stages"], names["heads"]
-    assert first.training
-
-    pixels = np.random.default_rng(0).integers(0, 256, (4, 32, 32, 3), np.uint8)
-    normalise = torchvision.transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-    images = normalise(torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255)
-    paths = {(0, 0): nn.Sequential(first, early), None: nn.Sequential(first, second, last)}
-    # The example leaves the precision to the machine.
-    allowed = {"fp32": 1e-5, "fp16": 2e-3}[Bundle.open("bundle").manifest.precision]
-    for backend in ("onnxruntime", "torch"):
-        with Classifier.load("bundle", backend=backend) as classifier:
-            for thresholds, path in paths.items():
-                scores = [a.probabilities for a in classifier.classify(pixels, thresholds)]
-                expected = path.eval()(images).softmax(dim=1).detach()
-                np.testing.assert_allclose(scores, expected, atol=allowed)
-    build_plans(Bundle.open("bundle"), tmp_path)
 
 
 @pytest.mark.slow

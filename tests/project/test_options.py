@@ -3,16 +3,13 @@
 import subprocess
 import sys
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
-import typer
+from make_commands import commands
 
-from dfbnet import cli
 from dfbnet.engines.cli.panels import Panel
 from dfbnet.engines.cli.settings import as_words, validated
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.export import commands as export_commands
 from dfbnet.export import optimize
 from dfbnet.export.optimizer.settings import OptimizerSettings
 from dfbnet.server.settings import Address, Settings
@@ -24,20 +21,7 @@ REQUIRED = {
 }
 
 
-def all_commands():
-    programs = []
-    with (
-        patch.object(typer.Typer, "__call__", lambda program, **_: programs.append(program)),
-        patch.object(cli, "run_program", lambda main: main()),
-        patch.object(export_commands, "run_program", lambda main: main()),
-    ):
-        cli.main()
-        cli.export_main()
-    dfbnet, export = map(typer.main.get_command, programs)
-    return {**dfbnet.commands, "export-engines": export}
-
-
-COMMANDS = all_commands()
+COMMANDS = {name.removeprefix("dfbnet "): command for name, command in commands().items()}
 
 
 @pytest.mark.parametrize("name", COMMANDS)

@@ -1,4 +1,4 @@
-"""Wrote the folder 5f0f3d1. Run it with that commit's code on the path, and this folder as it is.
+"""Wrote the folder 5f0f3d1. Run it with that commit's code on the path, and tests/ as of cbcb32a.
 
 The model is the one that a5c0561 trained. It is too small for any exit to pay, so the costs that
 `optimize` would time are given to it.

@@ -1,4 +1,4 @@
-"""Wrote the folder 9629bfa. Run it from a checkout of that commit, with this folder as it is now.
+"""Wrote the folder 9629bfa. Run it from a checkout of that commit, with this folder as of cbcb32a.
 
 The model is the one that a5c0561 trained. It is too small for any exit to pay, so the costs that
 `optimize` would time are given to it.

@@ -1,4 +1,4 @@
-"""Wrote the folder a5c0561. Run it from that commit, with this folder as it is now."""
+"""Wrote the folder a5c0561. Run it from that commit, with this folder as of cbcb32a."""
 
 import json
 import shutil

@@ -3,20 +3,13 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option, Typer, echo
+from typer import Argument, Option, echo
 
 from dfbnet.engines.bundle.manifest import MAX_BATCH_LIMIT, Precision
 from dfbnet.engines.cli.options import SOURCE_HELP, BackendOption, DeviceOption, parse_device
 from dfbnet.engines.cli.panels import Panel
-from dfbnet.engines.terminal import run_program
 from dfbnet.export.bundled_model import default_precision
 from dfbnet.models import BUNDLED_CHECKPOINT
-
-
-def main() -> None:
-    program = Typer(add_completion=False, pretty_exceptions_enable=False)
-    program.command()(export_engines)
-    run_program(program)
 
 
 def export_engines(

@@ -93,7 +93,8 @@ def test_ray_finishes_with_one_row_each_after_losing_a_node(bundle, files, score
     write_files(
         Path("photos"), {f"{n:02}/{name}": files[name] for n in range(40) for name in files}
     )
-    done = run("benchmarks/lost_node.py", bundle, "--data", "photos", "--out", "out.jsonl")
+    options = ("--data", "photos", "--out", "out.jsonl")
+    done = run("benchmarks/batch_jobs.py", "lost-node", bundle, *options)
     report = json.loads(done.stdout)
     assert report["with_exactly_one_row"] == report["summary"]["rows"] == 40 * len(files)
     assert "on 2 actors" in done.stderr

@@ -21,12 +21,12 @@ _INT8_IMAGES = 40
 _MAX_BATCH = 8
 
 
-def export_for_checks(preset: str, precision: Precision, out: Path) -> None:
+def export_for_checks(precision: Precision, out: Path) -> None:
     from dfbnet.export.exporter import export_bundle
     from dfbnet.models.synthetic import synthetic_pixels, untrained_checkpoint
     from dfbnet.models.training.presets.catalogue import find_preset
 
-    found = find_preset(preset)
+    found = find_preset("cifar10")
     checkpoint = untrained_checkpoint(found.architecture, found.preprocessing)
     with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
         checkpoint.save(source := Path(scratch, "checkpoint.safetensors"))

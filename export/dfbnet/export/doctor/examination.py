@@ -40,7 +40,6 @@ def examine(
     choice: DeviceChoice,
     scratch: Path,
     precisions: Sequence[Precision] = get_args(Precision),
-    preset: str = "cifar10",
     seconds: float = math.inf,
 ) -> Report:
     """With no `precisions`, only describes the machine. Checks past `seconds` are skipped."""
@@ -56,7 +55,7 @@ def examine(
     if precisions and choice in (None, device):
         with _pool() as pool:
             found = _ON_CPU if device == "cpu" else unusable
-            agreement = _Checks(device, found, scratch, pool, deadline).run(preset, precisions)
+            agreement = _Checks(device, found, scratch, pool, deadline).run(precisions)
     problems += filter(None, (check.problem for check in agreement))
     return Report(
         python=platform.python_version(),
@@ -104,12 +103,12 @@ class _Checks:
     pool: Executor
     deadline: float
 
-    def run(self, preset: str, precisions: Sequence[Precision]) -> list[Agreement]:
+    def run(self, precisions: Sequence[Precision]) -> list[Agreement]:
         usable = [
             item for item in precisions if not all(self._skip_reason(b, item) for b in BACKENDS)
         ]
         log.info("Exporting %d bundles", len(usable))
-        bundles = {item: self.pool.submit(self._export, preset, item) for item in usable}
+        bundles = {item: self.pool.submit(self._export, item) for item in usable}
         checks = [
             self.pool.submit(self._agreement, bundles, backend, precision)
             for precision in precisions
@@ -120,9 +119,9 @@ class _Checks:
     def _skip_reason(self, backend: str, precision: Precision) -> str | None:
         return self.unusable[backend].get(None) or self.unusable[backend].get(precision)
 
-    def _export(self, preset: str, precision: Precision) -> Path:
+    def _export(self, precision: Precision) -> Path:
         try:
-            task = partial(export_for_checks, preset, precision, out := self.scratch / precision)
+            task = partial(export_for_checks, precision, out := self.scratch / precision)
             isolated(task, deadline=self.deadline)
         except ChildError as error:
             raise type(error)(f"the export failed: {error}") from error

@@ -6,6 +6,8 @@ Importing this package alone does not import torch.
 import os
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
+
 from dfbnet.engines.cli.settings import validated
 from dfbnet.export.optimizer.result import Optimized
 from dfbnet.export.optimizer.settings import OptimizerSettings
@@ -28,5 +30,14 @@ def optimize(
     from dfbnet.export.optimizer import pipeline
 
     given = {"model": model, "data": data, "out": out} | options
-    given |= {key: os.fspath(item) for key, item in given.items() if isinstance(item, os.PathLike)}
-    return pipeline.optimize(validated(OptimizerSettings, given))
+    plain = {name: _as_plain(value) for name, value in given.items()}
+    return pipeline.optimize(validated(OptimizerSettings, plain))
+
+
+def _as_plain(value: Any) -> Any:
+    """Paths become text and arrays become lists, also inside a list."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    return [*map(_as_plain, value)] if isinstance(value, list | tuple) else value
