@@ -74,8 +74,8 @@ def test_every_command_that_is_shown_parses():
 def folder(own_bundle, pixels, tmp_path):
     """It holds `bundle`, `photos` and the sample images."""
     (tmp_path / "photos").mkdir()
-    for number, image in enumerate(pixels[:5]):
-        (tmp_path / f"photos/{number}.jpg").write_bytes(encode(image, "JPEG"))
+    for number, image in enumerate(pixels[:30]):
+        (tmp_path / f"photos/{number:02}.jpg").write_bytes(encode(image, "JPEG"))
     shutil.copytree(ROOT / "benchmarks/samples", tmp_path / "benchmarks/samples")
     return tmp_path
 
@@ -93,12 +93,12 @@ def test_classifying(code, folder):
 
 @each_example(".stream(")
 def test_streaming(code, folder, capsys):
-    (folder / "photos/5.jpg").write_text("not an image")
+    (folder / "photos/bad.jpg").write_text("not an image")
     execute(code, folder)
     with Classifier.load(folder / "bundle") as classifier:
-        answers = classifier.classify(sorted(folder.glob("photos/*"))[:5])
+        answers = classifier.classify(sorted(folder.glob("photos/*"))[:-1])
     *good, bad = capsys.readouterr().out.splitlines()
-    assert good == [f"photos/{n}.jpg {answer.label}" for n, answer in enumerate(answers)]
+    assert good == [f"photos/{n:02}.jpg {answer.label}" for n, answer in enumerate(answers)]
     assert "not an image" in bad
 
 
@@ -136,7 +136,7 @@ def test_optimizing_a_module(code, folder):
     module = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2))
     shutil.rmtree(folder / "bundle")
     result = execute(code, folder, my_module=module)["result"]
-    # Five images can prove nothing.
+    # So few images can prove nothing.
     assert (result.speedup, result.certificate) == (1, None)
     assert Bundle.open(folder / "bundle").manifest.labels == ("cat", "dog")
 
