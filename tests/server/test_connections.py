@@ -13,6 +13,7 @@ from http.client import HTTPResponse
 import pytest
 from probes import peak_megabytes
 
+import helpers
 from dfbnet.engines.model import Model
 from dfbnet.server.core import inputs
 from helpers import encode, eventually
@@ -24,6 +25,14 @@ H2C = "Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AA
 @pytest.fixture(scope="module")
 def server(bundle, serving):
     with serving(bundle, "--max-queue-mib", 48) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def one_connection(bundle):
+    options = ("--max-connections", 1, "--upload-timeout", 2, "--keep-alive", 3600)
+    with helpers.serving(bundle, *options) as client:
+        client.close()
         yield client
 
 
@@ -102,6 +111,41 @@ def test_a_client_that_sends_all_before_it_reads_gets_an_early_refusal(server, h
         connection.sendall(head + b"a" * 40_000_000)
         assert reply_on(connection)[0] == status
         assert connection.recv(1) == b""
+
+
+def test_a_client_that_expects_100_continue_gets_it_before_it_sends_the_body(server, png):
+    with connect(server) as connection:
+        connection.sendall(post("/classify", png, "Expect: 100-continue")[: -len(png)])
+        assert connection.recv(4096) == b"HTTP/1.1 100 Continue\r\n\r\n"
+        connection.sendall(png)
+        assert reply_on(connection)[0] == 200
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [
+        b"",
+        b"GET /health/live HTTP/1.1\r\n\r\nGET /he",
+        b"POST /other HTTP/1.1\r\nContent-Length: 9\r\n\r\n",
+        b"POST /other HTTP/1.0\r\nContent-Length: 9\r\n\r\n",
+        b"GET /assets/swagger-ui-bundle.js HTTP/1.1\r\n\r\n" * 100,
+    ],
+    ids=["silent", "half a head", "refused", "refused and closed", "never reads"],
+)
+@pytest.mark.slow
+def test_a_stalled_client_loses_its_connection(one_connection, sent):
+    def another_is_served():
+        with connect(one_connection) as other:
+            other.sendall(b"GET /health/live HTTP/1.1\r\n\r\n")
+            status = reply_on(other)[0]
+            other.shutdown(socket.SHUT_WR)
+            other.recv(1)
+        return status == 200
+
+    eventually(another_is_served)
+    with connect(one_connection) as stalled:
+        stalled.sendall(sent)
+        eventually(another_is_served)
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""The way of a request: room in the queue, the decoders, the model, and its answers."""
+"""A request's path: admission, decoding, inference and its answers."""
 
 import asyncio
 import logging
@@ -15,12 +15,12 @@ from dfbnet.engines.images.gpu_share import GpuShare
 from dfbnet.engines.images.jpeg import Jpeg
 from dfbnet.engines.learning.traffic_folder import pack_scores
 from dfbnet.engines.prediction import Prediction
-from dfbnet.engines.runtime.thresholds import ThresholdsLike, parse_thresholds
+from dfbnet.engines.runtime.thresholds import PartialThresholds, ThresholdsLike, parse_thresholds
 from dfbnet.server.core.admission import Admission, Reservation
+from dfbnet.server.core.deadline import CallerLeft, within_deadline
 from dfbnet.server.core.decoding import Decoding
 from dfbnet.server.core.inputs import Image, check_image_count, prepare_image
-from dfbnet.server.core.interface import ModelHost
-from dfbnet.server.core.waiting import CallerLeft, Deadline, Watchdog
+from dfbnet.server.core.interface import ModelHost, ServedModel
 from dfbnet.server.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,6 @@ class InferenceService:
         self.decoding = Decoding(
             settings.decoders, GpuShare(settings.decode_on, len(settings.devices) / workers)
         )
-        self._watchdog = Watchdog()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -72,54 +71,22 @@ class InferenceService:
         deadline: float | None = None,
         caller_left: CallerLeft | None = None,
     ) -> InferenceResult:
-        """A fault of one image takes that image's place. A fault of the request is raised.
+        """An image's own error takes that image's place. An error of the request is raised.
 
         The `reservation` comes from `admission.admit`, which a transport calls before it reads a
         body. `deadline` is in seconds from now, and by default the server's.
         """
-        count, settings, admission = len(images), self.settings, self.admission
-        check_image_count(count, settings)
-        reservation.grow(images=count)
+        check_image_count(len(images), self.settings)
+        reservation.grow(images=len(images))
         with self.host.models as models:
             served = models.find(model)
-            manifest = served.manifest
             own = None if thresholds is None else parse_thresholds(thresholds, served.thresholds)
             if trial and (own is None or None in own):
                 raise ThresholdError("a trial is outside the bound, so give all its thresholds")
-            prepare = partial(prepare_image, manifest, settings, admission.note_decoded)
-            seconds_left = settings.deadline if deadline is None else deadline
-            with (
-                admission.working_on(count),
-                Deadline(self._watchdog, seconds_left, caller_left),
-                self.decoding.sharing(images)
-                if served.decodes_on_gpu
-                else nullcontext(count) as kept,
-            ):
-                started = perf_counter()
-                decoded = await self.decoding.decode(images, prepare, kept)
-                decoded_at = perf_counter()
-                pixels = [item for item in decoded if not isinstance(item, ImageError)]
-                # Before inference, so that neither an exit nor a deadline has a say in the sample.
-                drawn = {} if trial else _draw(served.sample_chance, images, decoded)
-                answers = []
-                try:
-                    answers = await served.infer(pixels, own, trial)
-                finally:
-                    for place, image in drawn.items():
-                        # The learner takes these scores for those of the CPU's pixels.
-                        is_exact = answers and not isinstance(pixels[place], Jpeg)
-                        self._keep(manifest, image, answers[place] if is_exact else None)
-        if len(pixels) < count:
-            good = iter(answers)
-            answers = [item if isinstance(item, ImageError) else next(good) for item in decoded]
-
-        seconds = {
-            "upload": started - reservation.since,
-            "decode": decoded_at - started,
-            "inference": perf_counter() - decoded_at,
-        }
-        self.host.requests.note_stages(manifest.name, seconds)
-        return InferenceResult(manifest, served.version, answers, seconds)
+            seconds = self.settings.deadline if deadline is None else deadline
+            with self.admission.working_on(len(images)):
+                work = self._decode_and_infer(served, images, own, trial, reservation.since)
+                return await within_deadline(work, seconds, caller_left)
 
     async def is_healthy(self) -> bool:
         try:
@@ -133,6 +100,43 @@ class InferenceService:
         self.host.requests.statuses[route, str(status)] += 1
         if self.settings.log_json:
             log.info("Request", extra={**fields, "status": status, "ms": round(seconds * 1000, 3)})
+
+    async def _decode_and_infer(
+        self,
+        served: ServedModel,
+        images: Sequence[Image],
+        own: PartialThresholds | None,
+        trial: bool,
+        admitted_at: float,
+    ) -> InferenceResult:
+        manifest, count = served.manifest, len(images)
+        prepare = partial(prepare_image, manifest, self.settings, self.admission.note_decoded)
+        with self.decoding.sharing(images) if served.decodes_on_gpu else nullcontext(count) as kept:
+            started = perf_counter()
+            decoded = await self.decoding.decode(images, prepare, kept)
+            decoded_at = perf_counter()
+            pixels = [item for item in decoded if not isinstance(item, ImageError)]
+            # Before inference, so that neither an exit nor a deadline biases the sample.
+            drawn = {} if trial else _draw(served.sample_chance, images, decoded)
+            answers = []
+            try:
+                answers = await served.infer(pixels, own, trial)
+            finally:
+                for index, image in drawn.items():
+                    # The learner assumes that stored scores come from the CPU's pixels.
+                    is_exact = answers and not isinstance(pixels[index], Jpeg)
+                    self._keep(manifest, image, answers[index] if is_exact else None)
+        if len(pixels) < count:
+            good = iter(answers)
+            answers = [item if isinstance(item, ImageError) else next(good) for item in decoded]
+
+        seconds = {
+            "upload": started - admitted_at,
+            "decode": decoded_at - started,
+            "inference": perf_counter() - decoded_at,
+        }
+        self.host.requests.note_stages(manifest.name, seconds)
+        return InferenceResult(manifest, served.version, answers, seconds)
 
     def _keep(self, manifest: Manifest, image: bytes | str, answer: object) -> None:
         scores, settings = b"", self.settings
@@ -150,14 +154,14 @@ class InferenceService:
 def _draw(
     chance: float, images: Sequence[Image], decoded: Sequence[object]
 ) -> dict[int, bytes | str]:
-    """The files to keep, by their places among the images that could be decoded."""
+    """The files to keep, by their index among the images that could be decoded."""
     if not chance:
         return {}
     good = (
         file for file, item in zip(images, decoded, strict=True) if not isinstance(item, ImageError)
     )
     return {
-        place: file
-        for place, file in enumerate(good)
+        index: file
+        for index, file in enumerate(good)
         if isinstance(file, bytes | str) and random.random() < chance
     }

@@ -1,12 +1,11 @@
-"""Joins an HTTP request to the service: its room in the queue, its body, and its client."""
+"""Joins an HTTP request to the service: its space in the queue, its body, and its client."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Sequence
-from time import perf_counter
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import nullcontext
 from typing import Self
 
 from fastapi import Request, Response
-from starlette.types import Message
 
 from dfbnet.engines.runtime.thresholds import ThresholdsLike
 from dfbnet.server.core.errors import ClientGoneError, TooLargeError
@@ -17,8 +16,8 @@ from dfbnet.server.settings import MIB
 
 # In the scope of every request.
 SERVICE = "dfbnet.service"
-# In the scope of a request whose whole body is in. Reading that needs no timer.
-ARRIVED = "dfbnet.arrived"
+# True in the scope of a request whose whole body is in. Reading that body needs no timer.
+BODY_ARRIVED = "dfbnet.body_arrived"
 # About what a number or a ranked class takes while it is made into JSON, or parsed from it.
 JSON_VALUE_BYTES = 64
 _TIMING = b"upload;dur=%.3f, decode;dur=%.3f, inference;dur=%.3f"
@@ -30,7 +29,7 @@ def service_of(request: Request) -> InferenceService:
 
 
 class ResultResponse(Response):
-    """With its headers already in bytes: Starlette's way to them is a cost that shows."""
+    """Builds its headers as bytes, which is cheaper than Starlette's encoding of them."""
 
     def __init__(
         self, body: bytes, result: InferenceResult, kind: bytes = b"application/json"
@@ -46,17 +45,14 @@ class ResultResponse(Response):
 
 
 class AdmittedRequest:
-    """Admitted as it is made, before any of the body is read. Leaving it gives its room back."""
+    """Admission comes first, before the body is read. Leaving the block frees the queue space."""
 
     def __init__(self, request: Request) -> None:
         self.request = request
         # Of a repeated header, the first counts.
         self.headers: dict[bytes, bytes] = dict(reversed(request.scope["headers"]))
         self._service = service_of(request)
-        self._receive = request.receive
         self.limits = self._service.settings
-        self._received = 0
-        self._more = True
         declared = int(self.headers.get(b"content-length", 0))
         self._check_size(declared)
         self.reservation = self._service.admission.admit(declared)
@@ -68,18 +64,28 @@ class AdmittedRequest:
         self.reservation.release()
 
     async def body(self) -> bytes:
-        # Not through `chunks`: the loop keeps track of every generator, at a cost that shows.
-        parts = []
-        while self._more:
-            parts.append(await self._next_chunk())
-        return b"".join(parts)
+        chunks: list[bytes] = []
+        await self.read(chunks.append)
+        return b"".join(chunks)
 
-    async def chunks(self) -> AsyncGenerator[bytes, None]:
-        while self._more:
-            yield await self._next_chunk()
+    async def read(self, on_chunk: Callable[[bytes], object]) -> None:
+        """Passes the body on as it arrives, within the limits on its size and its time."""
+        seconds, size, has_more = self.limits.upload_timeout, 0, True
+        has_arrived = self.request.scope.get(BODY_ARRIVED)
+        try:
+            async with nullcontext() if has_arrived else asyncio.timeout(seconds):
+                while has_more:
+                    message = await self.request.receive()
+                    if message["type"] == "http.disconnect":
+                        raise ClientGoneError("the upload was cut short")
+                    chunk, has_more = message.get("body", b""), message.get("more_body", False)
+                    self.hold(size := size + len(chunk))
+                    on_chunk(chunk)
+        except TimeoutError:
+            raise UploadTimeoutError(f"the body did not arrive within {seconds:g} s") from None
 
     def hold(self, size: int) -> None:
-        """Counts the body at this size. One that is chunked or compressed did not declare it."""
+        """Counts the body at this size, which a chunked or compressed body does not declare."""
         self._check_size(size)
         self.reservation.grow(bytes_=size)
 
@@ -100,30 +106,9 @@ class AdmittedRequest:
         )
 
     async def disconnects(self) -> bool:
-        """The whole body must have been read: all that can come then is the client's leaving."""
-        return bool((await self._receive())["type"] == "http.disconnect")
+        """The whole body must have been read: the only message left is then a disconnect."""
+        return bool((await self.request.receive())["type"] == "http.disconnect")
 
     def _check_size(self, size: int) -> None:
         if size > (limit := self.limits.max_body_mib) * MIB:
             raise TooLargeError(f"the body is over {limit:g} MiB; send smaller images")
-
-    async def _next_chunk(self) -> bytes:
-        arrived = ARRIVED in self.request.scope
-        message = await (self._receive() if arrived else self._receive_in_time())
-        if message["type"] == "http.disconnect":
-            raise ClientGoneError("the upload was cut short")
-        chunk: bytes = message.get("body", b"")
-        self._more = message.get("more_body", False)
-        self._received += len(chunk)
-        self.hold(self._received)
-        return chunk
-
-    async def _receive_in_time(self) -> Message:
-        waited = perf_counter() - self.reservation.since
-        try:
-            async with asyncio.timeout(self.limits.upload_timeout - waited):
-                return await self._receive()
-        except TimeoutError:
-            raise UploadTimeoutError(
-                f"the body did not arrive within {self.limits.upload_timeout:g} s"
-            ) from None

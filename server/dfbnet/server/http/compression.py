@@ -11,8 +11,8 @@ ENCODINGS = ("gzip", "deflate")
 
 
 async def inflate(body: bytes, hold: Callable[[int], None]) -> bytes:
-    """One whole stream, step by step. `hold` gets the size so far, and raises past a limit."""
-    # These window bits take either header.
+    """Inflates one stream in steps. `hold` gets the size so far, and raises past a limit."""
+    # These window bits accept a gzip or a zlib header.
     inflater, parts = zlib.decompressobj(32 + zlib.MAX_WBITS), list[bytes]()
     try:
         for start in range(0, len(body), MIB):

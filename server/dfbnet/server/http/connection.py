@@ -1,213 +1,196 @@
-"""uvicorn's HTTP/1.1, with limits on what a connection may hold, and less work for each request.
+"""The limits on a connection that no setting of uvicorn gives.
 
-uvicorn reads ahead of a pipelining client without end, takes headers of any size for any time, and
-loses the body of a request that offers HTTP/2. It also closes on a client that is still sending.
+- `--max-connections`. uvicorn's `limit_concurrency` refuses requests, and leaves sockets open.
+- `--upload-timeout`, for headers that never end and for a reply that is never read.
+- 64 KiB of headers. Only uvicorn's h11 parser has such a limit, and it costs a third more CPU.
+- A client that pipelines is read no faster than it is answered.
+- After an early refusal, the rest of the request is read and dropped. Closing a socket with unread
+  data would reset it, and the client would lose the refusal.
 """
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
+from http import HTTPStatus
 from typing import Any, cast
 
-import httptools
-from uvicorn.protocols.http.flow_control import FlowControl
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.server.core.errors import BadRequestError, OverloadedError
-from dfbnet.server.http.admitted_request import ARRIVED
-from dfbnet.server.http.errors import HeadersTooLargeError, UploadTimeoutError, error_response
-from dfbnet.server.http.lingering import linger
+from dfbnet.server.core.errors import OverloadedError
+from dfbnet.server.http.admitted_request import BODY_ARRIVED
+from dfbnet.server.http.errors import UploadTimeoutError, error_response
+from dfbnet.server.http.request_splitter import RequestSplitter
 from dfbnet.server.settings import Limits
 
-_MAX_HEAD_BYTES = 64 * 1024
-# Parsed at a time, which bounds how many requests can be queued on a connection.
-_SLICE_BYTES = 8 * 1024
-# For a connection past the limit, which must not keep its descriptor for long.
-_BRIEF_SECONDS = 1
+_CONNECTION = "dfbnet.connection"
+# A connection past the limit must not keep its descriptor for long.
+_OVERLOAD_SECONDS = 1
 
 
-class Protocol(HttpToolsProtocol):
-    def __init__(self, *arguments: Any, limits: Limits, **named: Any) -> None:
-        super().__init__(*arguments, **named)
-        # The seconds that a client may take to send headers, or to read a reply.
-        self._patience = limits.upload_timeout
-        self._most_connections = limits.max_connections
-        self._is_lost = False
-        self._unparsed = memoryview(b"")
-        # Since the last sign of a body, so that a chunked body's trailers count too.
-        self._head_bytes = 0
-        self._in_head = False
-        # Of a body whose length was declared. No other request can begin within them.
-        self._body_bytes_left = 0
-        self._reading: asyncio.TimerHandle | None = None
-        self._writing: asyncio.TimerHandle | None = None
+def with_connections(app: ASGIApp) -> ASGIApp:
+    """Joins each request to its `LimitedConnection`, which must hear when it is answered."""
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self.flow = _Flow(transport, is_behind=lambda: bool(self.pipeline))
-        self._outbox = _Outbox(transport)
-        self._await_request()
-        if len(self.connections) > self._most_connections:
-            self._patience = _BRIEF_SECONDS
+    async def wrapper(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await app(scope, receive, send)
+        connection: LimitedConnection = scope["state"].pop(_CONNECTION)
+        scope[BODY_ARRIVED] = not connection.requests.in_body
+        try:
+            await app(scope, receive, send)
+        finally:
+            connection.on_answered()
+
+    return wrapper
+
+
+class LimitedConnection(asyncio.Protocol):
+    """Stands between a socket and uvicorn: the protocol of one, and the transport of the other."""
+
+    def __init__(
+        self, limits: Limits, accepted: set[object], app_state: dict[str, Any], **arguments: Any
+    ) -> None:
+        """`accepted` holds the port's open connections. uvicorn gives the other arguments."""
+        self._limits, self._accepted = limits, accepted
+        self._timeout = limits.upload_timeout
+        arguments["app_state"] = app_state | {_CONNECTION: self}
+        self._uvicorn: asyncio.Protocol = HttpToolsProtocol(**arguments)
+        self.requests = RequestSplitter()
+        self._unsent: list[bytes] = []
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._is_detached = self._uvicorn_has_paused = False
+
+    def on_answered(self) -> None:
+        self._flush()
+        self.requests.unanswered -= 1
+        # An idle connection is left to uvicorn's keep-alive timer.
+        if not (self.requests.is_idle or self.is_closing()):
+            self._forward()
+
+    # The socket's protocol.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._socket = cast(asyncio.Transport, transport)
+        self.get_extra_info = transport.get_extra_info
+        self._uvicorn.connection_made(cast(asyncio.Transport, self))
+        if len(self._accepted) < self._limits.max_connections:
+            self._accepted.add(self)
+            self._start_timer("read", self._on_read_timeout)
+        else:
+            self._timeout = _OVERLOAD_SECONDS
             self._refuse(OverloadedError("there are too many connections; try again shortly"))
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        self._is_lost = True
-        for timer in filter(None, (self._reading, self._writing, self.timeout_keep_alive_task)):
-            timer.cancel()
-        # Else they would keep each other, and the queued requests, until a collection.
-        self.flow = FlowControl(self.transport)
-        if self.cycle:
-            self.cycle.transport = self.transport
-
     def data_received(self, data: bytes) -> None:
-        # With nothing to parse, this only stops the keep-alive timer.
-        super().data_received(b"")
-        self._unparsed = memoryview(bytes(self._unparsed) + data)
-        self._parse()
+        if not self._is_detached:
+            self.requests.buffer += data
+            self._forward()
 
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self._in_head = True
-
-    def on_headers_complete(self) -> None:
-        self._in_head, self._head_bytes = False, 0
-        self._body_bytes_left = int(dict(self.headers).get(b"content-length", 0))
-        if self._reading:
-            self._reading.cancel()
-            self._reading = None
-        # uvicorn never sees a request that `_decline_upgrade` will parse again.
-        if not self.parser.should_upgrade():
-            super().on_headers_complete()
-            self.cycle.transport = cast(asyncio.Transport, _Early(self.transport, self._linger))
-
-    def on_body(self, body: bytes) -> None:
-        self._head_bytes = 0
-        self._body_bytes_left = max(0, self._body_bytes_left - len(body))
-        super().on_body(body)
-
-    def on_message_complete(self) -> None:
-        if not self.parser.should_upgrade():
-            super().on_message_complete()
-            cast(dict[str, Any], self.scope)[ARRIVED] = True
-            self.cycle.transport = cast(asyncio.Transport, self._outbox)
-
-    def on_response_complete(self) -> None:
-        if self._is_lost:
-            return
-        self._outbox.flush()
-        super().on_response_complete()
-        if self._unparsed:
-            self._parse()
+    def eof_received(self) -> None:
+        self._close(linger=False)
 
     def pause_writing(self) -> None:
-        super().pause_writing()
-        self._writing = self.loop.call_later(self._patience, self.transport.abort)
+        self._start_timer("write", self._socket.abort)
+        self._uvicorn.pause_writing()
 
     def resume_writing(self) -> None:
-        super().resume_writing()
-        if self._writing:
-            self._writing.cancel()
+        self._stop_timer("write")
+        self._uvicorn.resume_writing()
 
-    def _parse(self) -> None:
-        while self._unparsed and not self.pipeline and self._is_open():
-            size = self._body_bytes_left or min(_SLICE_BYTES, _MAX_HEAD_BYTES - self._head_bytes)
-            part = self._unparsed[:size]
-            self._head_bytes += len(part)
-            try:
-                self.parser.feed_data(part)
-                self._unparsed = self._unparsed[len(part) :]
-            except httptools.HttpParserUpgrade as offer:
-                self._decline_upgrade(self._unparsed[offer.args[0] :])
-            except httptools.HttpParserError:
-                self._refuse(BadRequestError("the request is not valid HTTP/1.1"))
-            if self._head_bytes >= _MAX_HEAD_BYTES:
-                self._refuse(HeadersTooLargeError("the request's headers are over 64 KiB"))
-        if not self._unparsed:
-            # An empty view would still hold its bytes.
-            self._unparsed = memoryview(b"")
-        if not self._is_lost and (self.cycle is None or self.cycle.response_complete):
-            self._await_request()
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._accepted.discard(self)
+        self._detach()
+        for name in [*self._timers]:
+            self._stop_timer(name)
 
-    def _decline_upgrade(self, rest: memoryview) -> None:
-        """Java's clients offer HTTP/2, and the parser then takes the body for that protocol's."""
-        method, version = self.parser.get_method(), self.parser.get_http_version().encode()
-        if method == b"CONNECT":
-            self._refuse(BadRequestError("this server is not a proxy"))
-            return
-        lines = [b"%b %b HTTP/%b" % (method, self.url, version)]
-        lines += (b"%b:%b" % header for header in self.headers if header[0] != b"upgrade")
-        self.parser, self._body_bytes_left = httptools.HttpRequestParser(self), 0
-        self._unparsed = memoryview(b"\r\n".join([*lines, b"", rest]))
+    # uvicorn's transport.
 
-    def _await_request(self) -> None:
-        self._reading = self._reading or self.loop.call_later(self._patience, self._give_up)
+    def write(self, data: bytes) -> None:
+        """An answer's head and body go out in one system call. `100 Continue` cannot wait."""
+        self._unsent.append(data)
+        if self.requests.in_body:
+            self._flush()
 
-    def _give_up(self) -> None:
-        if self._in_head:
-            late = f"the headers did not arrive within {self._patience:g} s"
-            self._refuse(UploadTimeoutError(late))
-        else:
-            self.transport.close()
-
-    def _refuse(self, error: DfbnetError) -> None:
-        if self._is_open():
-            reply = error_response("", error)
-            headers = (dict(reply.raw_headers) | {b"connection": b"close"}).items()
-            head = STATUS_LINE[reply.status_code] + b"".join(b"%b: %b\r\n" % h for h in headers)
-            self.transport.write(b"%b\r\n%b" % (head, bytes(reply.body)))
-            self._linger()
-
-    def _is_open(self) -> bool:
-        return not (self._is_lost or self.transport.is_closing())
-
-    def _linger(self) -> None:
-        # Told of an error, uvicorn leaves the transport open.
-        self.connection_lost(ConnectionAbortedError())
-        self._unparsed = memoryview(b"")
-        linger(self.transport, self._patience)
-
-
-class _Flow(FlowControl):
-    """Reading stays paused for as long as pipelined requests wait."""
-
-    def __init__(self, transport: asyncio.Transport, is_behind: Callable[[], bool]) -> None:
-        super().__init__(transport)
-        self._is_behind = is_behind
+    def pause_reading(self) -> None:
+        self._uvicorn_has_paused = True
+        self._update_reading()
 
     def resume_reading(self) -> None:
-        if self.read_paused and not self._is_behind():
-            super().resume_reading()
+        self._uvicorn_has_paused = False
+        self._update_reading()
 
-
-class _Early:
-    """The transport of a request whose body has not all come. A reply may not wait for that."""
-
-    def __init__(self, transport: asyncio.Transport, close: Callable[[], None]) -> None:
-        self._transport = transport
-        self.close = close
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
-
-
-class _Outbox:
-    """Collects an answer's head and body, which uvicorn would send apart. No route streams."""
-
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport = transport
-        self._parts: list[bytes] = []
-        self.write = self._parts.append
-
-    def flush(self) -> None:
-        if not self._transport.is_closing():
-            self._transport.writelines(self._parts)
-        self._parts.clear()
+    def is_closing(self) -> bool:
+        return self._is_detached or self._socket.is_closing()
 
     def close(self) -> None:
-        self.flush()
-        self._transport.close()
+        self._close(linger=not self.requests.is_idle)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
+    def _forward(self) -> None:
+        try:
+            for part in self.requests.parts():
+                self._uvicorn.data_received(part)
+        except DfbnetError as error:
+            self._refuse(error)
+        self._update_reading()
+        # While a request is open, the application times its body and its answer.
+        if self.requests.unanswered:
+            self._stop_timer("read")
+        elif not self.is_closing():
+            self._start_timer("read", self._on_read_timeout)
+
+    def _flush(self) -> None:
+        unsent, self._unsent = self._unsent, []
+        if unsent and not self.is_closing():
+            self._socket.writelines(unsent)
+
+    def _update_reading(self) -> None:
+        if not self.is_closing():
+            must_wait = self._uvicorn_has_paused or self.requests.is_full
+            (self._socket.pause_reading if must_wait else self._socket.resume_reading)()
+
+    def _on_read_timeout(self) -> None:
+        if self.requests.is_idle or self.requests.in_body:
+            self._close(linger=False)
+        else:
+            late = f"the headers did not arrive within {self._timeout:g} s"
+            self._refuse(UploadTimeoutError(late))
+
+    def _refuse(self, error: DfbnetError) -> None:
+        reply = error_response("", error)
+        status = HTTPStatus(reply.status_code)
+        headers = dict(reply.raw_headers) | {b"connection": b"close"}
+        lines = [f"HTTP/1.1 {status} {status.phrase}".encode(), *map(b": ".join, headers.items())]
+        self.write(b"\r\n".join([*lines, b"", reply.body]))
+        self._close(linger=True)
+
+    def _close(self, linger: bool) -> None:
+        """To linger is to end the output, and drop the input until the client closes."""
+        self._flush()
+        if self.is_closing():
+            return
+        # A client that neither reads nor closes would keep the socket for ever.
+        self._start_timer("close", self._socket.abort)
+        if linger:
+            self._detach()
+            self._socket.resume_reading()
+            # The client may have reset the connection.
+            with suppress(OSError):
+                self._socket.write_eof()
+        else:
+            self._socket.close()
+
+    def _detach(self) -> None:
+        """uvicorn hears no more of this connection."""
+        if not self._is_detached:
+            self._is_detached = True
+            self.requests.close()
+            self._uvicorn.connection_lost(None)
+            self._uvicorn = asyncio.Protocol()
+
+    def _start_timer(self, name: str, on_timeout: Callable[[], None]) -> None:
+        if name not in self._timers:
+            self._timers[name] = asyncio.get_running_loop().call_later(self._timeout, on_timeout)
+
+    def _stop_timer(self, name: str) -> None:
+        if timer := self._timers.pop(name, None):
+            timer.cancel()

@@ -37,7 +37,7 @@ class HeadersTooLargeError(DfbnetError):
 
 
 _RETRY = {"Retry-After": "1"}
-_ANSWERS: dict[type[Exception], tuple[int, dict[str, str]]] = {
+_STATUSES: dict[type[Exception], tuple[int, dict[str, str]]] = {
     BadRequestError: (400, {}),
     ImageError: (400, {}),
     TensorError: (400, {}),
@@ -64,11 +64,11 @@ def route_path(scope: Scope) -> str:
 
 
 def status_of(error: DfbnetError) -> int:
-    return _ANSWERS.get(type(error), (500, {}))[0]
+    return _STATUSES.get(type(error), (500, {}))[0]
 
 
 def error_response(path: str, error: DfbnetError) -> JSONResponse:
-    status, headers = _ANSWERS.get(type(error), (500, {}))
+    status, headers = _STATUSES.get(type(error), (500, {}))
     return JSONResponse(_body(path, error.to_dict()), status, headers)
 
 
@@ -90,7 +90,7 @@ async def _ours(request: Request, error: DfbnetError) -> JSONResponse:
 
 
 async def _unexpected(_: Request, error: Exception) -> JSONResponse:
-    """The middleware logs it and answers, with the request's id."""
+    """Leaves the error to the middleware, which logs it under the request's id."""
     raise error
 
 

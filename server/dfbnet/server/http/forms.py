@@ -1,4 +1,4 @@
-"""A multipart body, to its images and its options."""
+"""Parses a multipart body into images and options."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from dfbnet.server.core.errors import BadRequestError
 from dfbnet.server.core.inputs import Image, check_image_count
 from dfbnet.server.http.admitted_request import AdmittedRequest
 
-# As clients of other servers name them.
+# The names that clients of other servers use.
 _IMAGE_FIELDS = (b"file", b"files", b"image", b"images", b"data")
 _MAX_FIELDS = 256
 _MAX_FIELD_BYTES = 4096
@@ -17,16 +17,14 @@ _ADVICE = "attach each image as a file in the field `file`, as in curl -F file=@
 
 
 async def read_form(admitted: AdmittedRequest) -> tuple[list[Image], dict[str, Any]]:
-    """Starlette's reader spools to disk, takes a part with no filename for text, and passes a
-    body that was cut short."""
+    """Not Starlette's reader, which spools to disk, reads a part with no filename as text, and
+    accepts a truncated body."""
     _, options = parse_options_header(admitted.request.headers["content-type"])
     if not (boundary := options.get(b"boundary")):
         raise BadRequestError("the multipart body is malformed: its content type has no boundary")
     form = _Form(admitted)
     try:
-        parser = MultipartParser(boundary, form.callbacks())
-        async for chunk in admitted.chunks():
-            parser.write(chunk)
+        await admitted.read(MultipartParser(boundary, form.callbacks()).write)
     except ValueError as error:
         raise BadRequestError(f"the multipart body is malformed: {error}") from error
     if not form.ended:
@@ -81,5 +79,5 @@ class _Form:
         elif name in _IMAGE_FIELDS or text is None:
             raise BadRequestError(_ADVICE)
         elif text:
-            # A form sends the boxes that were left blank, too.
+            # A form sends the fields that were left blank, too.
             self.fields[name.decode(errors="replace")] = text

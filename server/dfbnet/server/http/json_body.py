@@ -15,7 +15,7 @@ Document = TypeVar("Document", bound=BaseModel)
 # Up to this size, parsing takes less time than handing the body to a thread.
 _SMALL_BODY_BYTES = 2**16
 _MAX_KEYS = 256
-# The closing quote is optional, so that a string that never ends is still passed only once.
+# The closing quote is optional, so that a string that never ends is still scanned only once.
 _JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _BRACKET_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
@@ -24,7 +24,7 @@ _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 async def parse_json(
     text: bytes, schema: type[Document], limits: Limits, max_values: int, too_many: str
 ) -> Document:
-    """Parsed, a small value takes many times its text, so they are counted first."""
+    """Counts the values first, since a parsed value takes many times the memory of its text."""
 
     def parse() -> Document:
         openings = text.count(b"[") + text.count(b"{")

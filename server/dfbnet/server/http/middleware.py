@@ -1,6 +1,6 @@
-"""What every request passes first: its id and the API key. And last, its count and log line.
+"""What every request gets: an id, the check of the API key, a count and a log line.
 
-It is plain ASGI around FastAPI, so that refusing a request costs far less than serving it.
+This is plain ASGI around FastAPI, so that refusing a request costs far less than serving it.
 """
 
 import logging
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 Handler: TypeAlias = Callable[[Request], Awaitable[Response]]
 
-# For orchestrators, and pages that hold nothing of the models.
+# Health checks, and pages that reveal nothing about the models.
 _OPEN = re.compile(r"/?|/(page|assets)/.*|(/v2)?/health/(live|ready)|/docs|/redoc|/openapi\.json")
 _USABLE_ID = re.compile(rb"[\w.:-]{1,128}")
 _COUNTED_ROUTES = {"/classify", "/classify/batch", "/model", "/history", "/metrics"}
@@ -33,7 +33,11 @@ _OUR_HEADERS = ["Server-Timing", "X-Request-ID", "X-Model-Version", "Retry-After
 
 
 class Middleware:
-    """It calls the handlers in `direct_posts` itself: FastAPI's layers are a cost that shows."""
+    """Calls the routes in `direct_posts` itself, for speed alone.
+
+    They are ordinary routes of `app` too, but FastAPI's layers add about 0.1 ms to a request, which
+    is a third of a small image's CPU time.
+    """
 
     def __init__(
         self, app: FastAPI, service: InferenceService, direct_posts: Mapping[str, Handler]
@@ -59,7 +63,7 @@ class Middleware:
             await self._app(scope, receive, send)
             return
         if scope["method"] == "HEAD":
-            # A copy, since the server leaves the body out by its own.
+            # A copy: the server reads the original method to leave the body out.
             scope = {**scope, "method": "GET"}
         if self._prefix or scope["path"].startswith("//"):
             scope = under_prefix(scope, self._prefix)

@@ -1,4 +1,4 @@
-"""The OpenAPI description of the request bodies, which FastAPI cannot infer: there are three."""
+"""The OpenAPI description of the request bodies, which FastAPI cannot infer."""
 
 import base64
 from typing import Any

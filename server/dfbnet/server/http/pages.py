@@ -1,4 +1,4 @@
-"""The pages: the operator's, and two views of the OpenAPI document. None asks another site."""
+"""The pages: the operator's, and two views of the OpenAPI document. All work offline."""
 
 from functools import cache
 from importlib.resources import files
@@ -39,6 +39,6 @@ async def redoc_script() -> Response:
 
 @cache
 def _redoc_without_logo() -> bytes:
-    """It would fetch that from its makers, and has no option against it."""
+    """ReDoc fetches its logo from a CDN, and has no option to prevent that."""
     script = (files("fastapi_offline") / "static" / "redoc.standalone.js").read_bytes()
     return script.replace(b"https://cdn.redoc.ly/redoc/logo-mini.svg", b"data:,")

@@ -8,7 +8,7 @@ _REDIRECT = 307
 
 
 def under_prefix(scope: Scope, prefix: str) -> Scope:
-    """A proxy may have taken the prefix off, and probes need not know it."""
+    """Adds the prefix where it is missing: a proxy may strip it, and probes need not know it."""
     # nginx leaves two slashes if it strips `/vision` and adds `/`.
     path = f"/{scope['path'].lstrip('/')}"
     if not f"{path}/".startswith(f"{prefix}/"):
@@ -19,7 +19,7 @@ def under_prefix(scope: Scope, prefix: str) -> Scope:
 def with_relative_location(
     status: int, headers: list[tuple[bytes, bytes]]
 ) -> list[tuple[bytes, bytes]]:
-    """The router adds or drops a last slash. Only the client knows the rest of the address."""
+    """The router redirects to add or drop a trailing slash. Only the client knows the full URL."""
     if status != _REDIRECT:
         return headers
     return [(name, _relative(value) if name == b"location" else value) for name, value in headers]

@@ -51,7 +51,7 @@ async def classify(request: Request) -> Response:
     openapi_extra=describe_upload(batch=True),
 )
 async def classify_batch(request: Request) -> Response:
-    """Classify several images. An error object takes the place of a bad one."""
+    """Classify several images. A bad image gets an error object in its place."""
     with AdmittedRequest(request) as admitted:
         images, options = await read_upload(admitted, batch=True)
         result = await admitted.classify(images, options.model, options.thresholds, options.trial)
@@ -86,7 +86,7 @@ async def history(request: Request, model: str | None = None) -> History:
 @router.get("/health/live", responses={503: FAILURES[503]})
 @router.get("/health/ready", responses={503: FAILURES[503]})
 async def health(request: Request) -> Health:
-    """The port opens once the probes have passed. After a device error, this fails for good."""
+    """The port opens after the start-up check. After a device error, this fails for good."""
     await service_of(request).host.check_health()
     return Health(status="ok")
 

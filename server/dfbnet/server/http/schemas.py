@@ -1,4 +1,4 @@
-"""What goes over the wire."""
+"""The JSON of requests and replies."""
 
 from typing import Annotated, Any
 
@@ -17,14 +17,14 @@ _THRESHOLDS_SCHEMA = {
 class Options(Frozen):
     """In the query, in form fields or in the JSON. The body wins over the query."""
 
-    # The items are left to the model, which knows its exits and words its own errors.
+    # The items are left to the model, which knows its exits and gives better errors.
     thresholds: Annotated[str | list[Any] | None, WithJsonSchema(_THRESHOLDS_SCHEMA)] = Field(
         default=None, description="One per exit, from 0 to 1. null keeps that exit's default."
     )
     top_k: int = Field(default=5, ge=1, description="How many classes to list.")
     model: str | None = Field(default=None, description="By default, the first bundle.")
     trial: bool = Field(
-        default=False, description="Leave it out of the counts and the sample. Give all thresholds."
+        default=False, description="Exclude from the counts and the sample. Needs all thresholds."
     )
 
 
@@ -47,15 +47,15 @@ class Answer(BaseModel):
     class_id: int
     confidence: float
     exit: int = Field(description="The last exit that ran, from 1.")
-    fused: bool = Field(description="No exit was sure, so this is the mean of them all.")
+    fused: bool = Field(description="No exit passed its threshold, so all were averaged.")
     top: list[RankedClass]
     thresholds: list[float]
     model: str
     outside_bound: bool = Field(
-        default=False, description="Present if its own thresholds took it out of the error budget."
+        default=False, description="Present if the request set thresholds, so no bound applies."
     )
     tags: list[RankedClass] = Field(
-        default=[], description="Those that are raised. Only a model with flags or tags has it."
+        default=[], description="The raised flags or tags. Only for a model that has them."
     )
 
 

@@ -1,4 +1,4 @@
-"""A request in any of its three forms, to images and options."""
+"""Reads the images and options of a request, in any of its three forms."""
 
 import re
 from typing import Any
