@@ -53,9 +53,9 @@ def test_an_audit_goes_on_down_the_chain_in_the_usual_batches(bundle, pixels, sc
     async def scenario(client):
         files = [("file", encode(image)) for image in pixels]
         results = (await client.post("/classify/batch", files=files)).json()["results"]
-        return results, (await client.get("/model")).json()["audit"], client.host.answers
+        return results, (await client.get("/model")).json()["audit"]
 
-    results, audit, counters = in_process(model, scenario, audit_rate=1)
+    results, audit = in_process(model, scenario, audit_rate=1)
     assert [(item["exit"], item["class_id"]) for item in results] == [
         (1, class_id) for class_id in scores[0].argmax(axis=1)
     ]
@@ -63,8 +63,6 @@ def test_an_audit_goes_on_down_the_chain_in_the_usual_batches(bundle, pixels, sc
     workspace = model.chain.workspace
     assert [workspace.rows_run(segment) for segment in range(3)] == [len(pixels)] * 3
     assert workspace.launches_by_size[2][MAX_BATCH] == len(pixels) // MAX_BATCH
-    whole = sum(graph.multiply_adds for graph in model.bundle.manifest.segments)
-    assert counters.work["tiny-fp32",] == len(pixels) * whole
 
 
 def test_a_server_that_is_never_idle_audits_at_its_rate(bundle, pixels, in_process):

@@ -17,7 +17,7 @@ from dfbnet.engines.runtime.row import ImageRow
 from dfbnet.engines.runtime.scheduler import Scheduler
 from dfbnet.engines.runtime.task import ONE_LABEL
 from dfbnet.server.core.admission import Admission
-from dfbnet.server.http.errors import OverloadedError
+from dfbnet.server.core.errors import OverloadedError
 from dfbnet.server.settings import Limits
 from helpers import encode, forcing, run
 from support.raw_http import post
@@ -29,8 +29,8 @@ KEY = {"Authorization": "Bearer open sesame"}
 def strict(bundle, serving):
     limits = {"max-body-mib": 0.01, "max-pixels": 400, "max-images": 2, "max-json-depth": 3}
     limits |= {"max-queue": 3, "upload-timeout": 2}
-    flags = [f"--{name}={value}" for name, value in limits.items()]
-    with serving(bundle, *flags, "--log-json", DFBNET_API_KEY="open sesame") as client:
+    options = [f"--{name}={value}" for name, value in limits.items()]
+    with serving(bundle, *options, "--log-json", DFBNET_API_KEY="open sesame") as client:
         client.headers.update(KEY)
         yield client
 
@@ -264,8 +264,7 @@ def test_metrics_count_what_happened(bundle, png, in_process):
         await client.get("/anything")
         return metrics_of((await client.get("/metrics")).text)
 
-    found, manifest = in_process(Model.load(bundle), scenario), Bundle.open(bundle).manifest
-    first, *others = (graph.multiply_adds for graph in manifest.segments)
+    found = in_process(Model.load(bundle), scenario)
     expected = {
         ("dfbnet_requests_total", "/classify", "200"): 1,
         ("dfbnet_requests_total", "/classify", "400"): 1,
@@ -277,12 +276,15 @@ def test_metrics_count_what_happened(bundle, png, in_process):
         ("dfbnet_stage_seconds_count", "tiny-fp32", "decode"): 3,
         ("dfbnet_stage_seconds_bucket", "30.0", "tiny-fp32", "decode"): 3,
         ("dfbnet_queue_images",): 0,
-        ("dfbnet_multiply_adds_total", "tiny-fp32"): 4 * first + sum(others),
         ("dfbnet_compute_saved_ratio", "tiny-fp32"): found["dfbnet_time_saved_ratio", "tiny-fp32"],
     }
     assert {key: found[key] for key in expected} == expected
+
+
+def test_the_manifest_counts_a_segments_multiply_adds(bundle):
+    last = Bundle.open(bundle).manifest.segments[-1]
     # The last segment: a 3x3 to 16 maps of 6x6, another on those, the shortcut and the classifier.
-    assert others[-1] == 36 * 16 * (9 * 12 + 9 * 16 + 12) + 16 * 6
+    assert last.multiply_adds == 36 * 16 * (9 * 12 + 9 * 16 + 12) + 16 * 6
 
 
 def test_a_fault_of_ours_is_a_json_500_that_names_its_log_line(

@@ -88,11 +88,8 @@ def test_a_reload_that_loses_the_certificate_closes_the_exits(
         assert await reloaded() == ("fp16", [0.5, 0.5, 0], False)
         roll_back(own_bundle)
         assert await reloaded() == ("fp32", [*CERTIFIED], False)
-        return (await client.get("/metrics")).text
 
-    metrics = in_process(Model.load(own_bundle, device="cpu"), scenario, device="cpu")
-    counts = re.findall(r"^dfbnet_version_answers_total\S+ (\S+)", metrics, re.MULTILINE)
-    assert counts == ["2.0", "1.0", "1.0"]
+    in_process(Model.load(own_bundle, device="cpu"), scenario, device="cpu")
 
 
 def test_thresholds_whose_certificate_fails_here_are_held_too(own_bundle, known_costs, in_process):

@@ -17,7 +17,7 @@ Labels: TypeAlias = tuple[str, str]
 class Durations:
     """A histogram without the locks of prometheus-client's, which one thread does not need."""
 
-    # For each of `SECONDS`, and then for all that is longer.
+    # A bucket for each of `SECONDS`, and one for longer times.
     counts: list[int] = field(default_factory=lambda: [0] * (len(SECONDS) + 1))
     total: float = 0.0
 
@@ -27,7 +27,7 @@ class Durations:
 
 
 class RequestCounters:
-    """Kept where requests are read."""
+    """Kept by each process that reads requests."""
 
     def __init__(self) -> None:
         # By route and status.
@@ -42,23 +42,19 @@ class RequestCounters:
             durations.total += time
 
     def absorb(self, statuses: Mapping[Labels, int], stages: Mapping[Labels, Durations]) -> None:
-        """Adds a worker's."""
+        """Adds a worker's counts."""
         self.statuses.update(statuses)
         for key, durations in stages.items():
             self.stages[key].absorb(durations)
 
 
 class AnswerCounters:
-    """Kept where the models run. Each key begins with the model's name."""
+    """Kept by the process that runs the models. Each key begins with the model's name."""
 
     def __init__(self) -> None:
         self.by_exit = Counter[Labels]()
-        self.by_version = Counter[Labels]()
         self.by_flag = Counter[Labels]()
         self.outside_bound = Counter[tuple[str]]()
-        # In multiply-adds: what its answers and audits took, and what the full model would have.
-        self.work = Counter[tuple[str]]()
-        self.full_work = Counter[tuple[str]]()
 
 
 @dataclass(frozen=True)

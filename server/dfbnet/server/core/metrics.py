@@ -26,52 +26,52 @@ _AUDIT_COUNTERS = {
     "sampled": "Answers that were compared with the full model's.",
     "audited": "Answers that were withheld for the full model's.",
     "disagreements": "Sampled answers that differ from the full model's.",
-    "dropped": "Audits that were given up, as the full model failed.",
+    "dropped": "Audits that were dropped because the full model failed.",
 }
 _AUDIT_GAUGES = {
     "pending": "Audits that are on their way to the last exit.",
     "disagreement": "The share of the sampled answers that differ from the full model's.",
-    "disagreement_low": "The lower end of its 95% interval.",
-    "disagreement_high": "The upper end of its 95% interval.",
+    "disagreement_low": "The lower end of the 95% interval of disagreement.",
+    "disagreement_high": "The upper end of the 95% interval of disagreement.",
     "bound": "The bound on disagreement.",
     "alarm": "1 from when audits empty the error budget until it is half full again.",
 }
-_STEERING_COUNTERS = {
+_BUDGET_COUNTERS = {
     "answers": "Answers that the bound covers.",
-    "bypassed": "Those that went straight to the full model.",
-    "outside_bound": "Answers at a request's own thresholds, which it does not cover.",
-    "audits": "Early ones that went on to the last exit.",
-    "changed": "Those that differ from the full model's, as the audits estimate it.",
+    "bypassed": "Answers that went straight to the full model.",
+    "outside_bound": "Answers at a request's own thresholds, which the bound does not cover.",
+    "audits": "Early answers that went on to the last exit.",
+    "changed": "Answers that differ from the full model's, as the audits estimate it.",
 }
-_STEERING_GAUGES = {
+_BUDGET_GAUGES = {
     "bound": "The share of answers that may change.",
     "credit": "The error budget's balance, in changed answers. At 0 the exits close.",
     "disagreement": "The estimated share of answers that changed.",
-    "disagreement_low": "The lower end of its 95% interval, which holds at all times.",
-    "disagreement_high": "The upper end of that interval.",
+    "disagreement_low": "The lower end of the anytime-valid 95% interval of disagreement.",
+    "disagreement_high": "The upper end of the anytime-valid 95% interval of disagreement.",
 }
-_FLAG_STEERING_GAUGES = {
+_FLAG_BUDGET_GAUGES = {
     "min_recall": "The recall that the error budget holds.",
-    "slack": "The images that the flag may lose beyond that, and besides those in flight.",
-    "credit": "Its balance, in lost flags. At 0 the exits close.",
+    "slack": "The lost flags allowed beyond min_recall, not counting answers in flight.",
+    "credit": "The flag's balance, in lost flags. At 0 the exits close.",
     "recall": "The flag's recall, as the audits estimate it.",
 }
 _SHADOW_COUNTERS = {
     "answers": "Answers that were compared with what the exits would have given.",
-    "changed": "Those that the exits would have changed.",
+    "changed": "Answers that the exits would have changed.",
 }
 _SHADOW_GAUGES = {"time_saved_ratio": "What the exits would have saved, net of audits."}
 _LEARNING_COUNTERS = {
-    "rounds": "Rounds of learning that came to an end.",
+    "rounds": "Rounds of learning that finished.",
     "failures": "Rounds that failed.",
     "restarts": "Times that this server's learner ended, and was started again.",
     "rollbacks": "New versions that saved less in service, and were undone.",
 }
 _LEARNING_GAUGES = {
-    "photos": "In the sample, since the savings last fell.",
-    "next_round_at": "The photos that the next round takes.",
+    "photos": "Images in the sample, since the savings last fell.",
+    "next_round_at": "The sample size at which the next round starts.",
     "running": "1 during a round.",
-    "failing": "1 while something holds learning up. /model says what.",
+    "failing": "1 while learning is blocked. /model gives the reason.",
 }
 
 
@@ -92,33 +92,26 @@ class ServerMetrics(Collector):
         )
         yield _counter("answers", "Images answered.", ["model", "exit"], counters.by_exit)
         yield _counter("reloads", "Reloads of the bundles.", ["result"], reloads)
-        yield _counter("multiply_adds", "The work of answers and audits.", ["model"], counters.work)
-        yield _counter(
-            "main_stream_multiply_adds",
-            "What the full model would take.",
-            ["model"],
-            counters.full_work,
-        )
         yield _gauge("queue_images", "Images accepted, not yet answered.", [], {(): images})
-        yield _gauge("queue_bytes", "The size of their requests.", [], {(): bytes_})
+        yield _gauge("queue_bytes", "Bytes of the requests in the queue.", [], {(): bytes_})
         yield self._stage_seconds()
         yield self._batch_sizes()
-        yield from _versions(deployments, counters.by_version)
+        yield from _versions(deployments)
         places = {(name, it.model.backend, it.model.device): 1 for name, it in deployments.items()}
-        yield _gauge("device_info", "Where it runs.", ["model", "backend", "device"], places)
+        yield _gauge("device_info", "Where the model runs.", ["model", "backend", "device"], places)
         decoded = {
             (name, result): count
             for name, it in deployments.items()
             for result, count in zip(("decoded", "declined"), it.gpu_decoded(), strict=True)
         }
         yield _counter(
-            "gpu_jpegs", "Given to the GPU, since the load.", ["model", "result"], decoded
+            "gpu_jpegs", "JPEGs given to the GPU, since the load.", ["model", "result"], decoded
         )
         audits = {name: found for name, one in deployments.items() if (found := one.audit_info())}
         yield from _estimates("audit", audits, _AUDIT_COUNTERS, _AUDIT_GAUGES)
-        steered = {name: info for name, one in deployments.items() if (info := one.steering_info())}
-        yield from _estimates("steering", steered, _STEERING_COUNTERS, _STEERING_GAUGES)
-        yield from _flags(deployments, steered)
+        budgets = {name: info for name, one in deployments.items() if (info := one.steering_info())}
+        yield from _estimates("steering", budgets, _BUDGET_COUNTERS, _BUDGET_GAUGES)
+        yield from _flags(deployments, budgets)
         yield from _shadows(deployments)
         yield from _learning(deployments)
         yield from PROCESS_COLLECTOR.collect()
@@ -149,9 +142,7 @@ class ServerMetrics(Collector):
         return family
 
 
-def _versions(
-    deployments: Mapping[str, Deployment], answers: Mapping[tuple[str, str], int]
-) -> Iterator[Metric]:
+def _versions(deployments: Mapping[str, Deployment]) -> Iterator[Metric]:
     live, held, saved, thresholds = {}, {}, {}, dict[tuple[str, str], float]()
     for name, deployment in deployments.items():
         live[name, deployment.version, str(bool(deployment.model.certificate)).lower()] = 1
@@ -159,27 +150,26 @@ def _versions(
         if (share := deployment.compute_saved()) is not None:
             saved[name,] = share
         thresholds |= {(name, str(n)): item for n, item in enumerate(deployment.thresholds, 1)}
-    yield _counter("version_answers", "Images answered.", ["model", "version"], answers)
     yield _gauge("model_info", "The live version.", ["model", "version", "certified"], live)
     yield _gauge("exits_held", "1 if a reload lost the certificate.", ["model"], held)
     for metric in ("time_saved_ratio", "compute_saved_ratio"):
-        yield _gauge(metric, "Of the full model's time, net of audits.", ["model"], saved)
+        yield _gauge(metric, "The share of time saved, net of audits.", ["model"], saved)
     yield _gauge("threshold", "The live thresholds.", ["model", "exit"], thresholds)
 
 
 def _flags(
-    deployments: Mapping[str, Deployment], steered: Mapping[str, SteeringInfo]
+    deployments: Mapping[str, Deployment], budgets: Mapping[str, SteeringInfo]
 ) -> Iterator[Metric]:
     names = ["model", "flag"]
     flags = {(name, f.label): f for name, item in deployments.items() for f in item.flags()}
     lost = {key: flag.found_lost for key, flag in flags.items() if flag.found_lost is not None}
     raised = {key: flag.raised for key, flag in flags.items()}
     yield _counter("flags", "Answers that raised the flag.", names, raised)
-    yield _counter("flags_lost", "Audits that found it lost.", names, lost)
-    rows = {(name, f.label): dict(f) for name, info in steered.items() for f in info.flags}
-    for field, meaning in _FLAG_STEERING_GAUGES.items():
+    yield _counter("flags_lost", "Audits that found the flag lost.", names, lost)
+    rows = {(name, f.label): dict(f) for name, info in budgets.items() for f in info.flags}
+    for field, help_text in _FLAG_BUDGET_GAUGES.items():
         known = {key: row[field] for key, row in rows.items() if row[field] is not None}
-        yield _gauge(f"steering_flag_{field}", meaning, names, known)
+        yield _gauge(f"steering_flag_{field}", help_text, names, known)
 
 
 def _estimates(
@@ -220,17 +210,19 @@ def _by_model(
     gauges: Mapping[str, str],
 ) -> Iterator[Metric]:
     for make, fields in ((_counter, counters), (_gauge, gauges)):
-        for field, meaning in fields.items():
+        for field, help_text in fields.items():
             known = {(key,): row[field] for key, row in rows.items() if row[field] is not None}
-            yield make(f"{prefix}_{field}", meaning, ["model"], known)
+            yield make(f"{prefix}_{field}", help_text, ["model"], known)
 
 
-def _counter(name: str, meaning: str, labels: Sequence[str], values: Mapping[Any, float]) -> Metric:
-    return _filled(CounterMetricFamily(f"dfbnet_{name}", meaning, labels=labels), values)
+def _counter(
+    name: str, help_text: str, labels: Sequence[str], values: Mapping[Any, float]
+) -> Metric:
+    return _filled(CounterMetricFamily(f"dfbnet_{name}", help_text, labels=labels), values)
 
 
-def _gauge(name: str, meaning: str, labels: Sequence[str], values: Mapping[Any, float]) -> Metric:
-    return _filled(GaugeMetricFamily(f"dfbnet_{name}", meaning, labels=labels), values)
+def _gauge(name: str, help_text: str, labels: Sequence[str], values: Mapping[Any, float]) -> Metric:
+    return _filled(GaugeMetricFamily(f"dfbnet_{name}", help_text, labels=labels), values)
 
 
 def _filled(family: CounterMetricFamily | GaugeMetricFamily, values: Mapping[Any, float]) -> Metric:
