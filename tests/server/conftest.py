@@ -31,6 +31,16 @@ def replace_model(shared, own_bundle):
     return partial(shutil.copytree, other / "bundle", own_bundle, dirs_exist_ok=True)
 
 
+@pytest.fixture(scope="module")
+def browser():
+    from chromium import CHROMIUM, OFFLINE
+    from playwright.sync_api import expect, sync_playwright
+
+    with sync_playwright() as playwright:
+        expect.set_options(timeout=30_000)
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE)
+
+
 def pytest_itemcollected(item):
     """The quick run has workers through the link in one process, and in test_workers.py."""
     if "serving" in item.fixturenames and item.callspec.params["mode"] == "workers":

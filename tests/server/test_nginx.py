@@ -10,10 +10,10 @@ from urllib.parse import urljoin
 import grpc
 import httpx
 import pytest
+from chromium import CHROMIUM, OFFLINE
 from playwright.sync_api import expect, sync_playwright
 from probes import CLOSE
 from raw_grpc import CHECK, INFER, STREAM, infer_request
-from test_page import CHROMIUM, OFFLINE
 
 from dfbnet.server.listening import free_port
 from helpers import encode, eventually, is_refused, serving

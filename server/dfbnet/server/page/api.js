@@ -4,7 +4,7 @@ export const access = { key: "" };
 const asBytes = (text) => String.fromCharCode(...new TextEncoder().encode(text));
 const failure = (message, status) => Object.assign(new Error(message), { status });
 
-// A request is then given up, as its connection may be dead for good. An image may upload slowly.
+// Timeouts, since a connection may be dead for good. An image may upload slowly.
 const [READ_MS, CLASSIFY_MS] = [20_000, 120_000];
 
 // An error's `status` is 0 if nothing answered.

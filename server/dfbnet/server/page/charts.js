@@ -1,4 +1,4 @@
-// The recent history, drawn with uPlot. Its axis is answers, so that idle hours take no room.
+// The recent history, drawn with uPlot. The x axis is answers, so that idle hours take no space.
 
 import { find, percent } from "./dom.js";
 import { count, savings, trailing, WINDOW, WINDOW_OF_CHANGES } from "./periods.js";

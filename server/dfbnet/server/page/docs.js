@@ -1,6 +1,6 @@
 // Swagger UI, for /docs.
 
-// It would keep the form's fields as the body of the next content type, and then send nothing.
+// Swagger UI would keep the form's fields as the body of the next content type, and then send nothing.
 function clearBody(setRequestContentType, { oas3Actions }) {
   return ({ value, pathMethod }) => {
     oas3Actions.setRequestBodyValue({ value: undefined, pathMethod });
@@ -12,7 +12,7 @@ SwaggerUIBundle({
   url: "openapi.json",
   dom_id: "#swagger-ui",
   deepLinking: true,
-  // Else it sends the address of the schema to its makers' validator.
+  // By default it sends the schema's address to an online validator.
   validatorUrl: null,
   plugins: [() => ({ statePlugins: { oas3: { wrapActions: { setRequestContentType: clearBody } } } })],
 });

@@ -1,5 +1,5 @@
 import { access, ask, curlLine } from "./api.js";
-import { add, follow, refresh } from "./cards.js";
+import { add, follow, refresh } from "./tiles.js";
 import { copyOf, find, write } from "./dom.js";
 import { showStale, showTraffic } from "./traffic.js";
 
@@ -8,7 +8,7 @@ const POLL_MS = 1500;
 const FROZEN_MS = 3000;
 const DOWN = "The server is down or frozen.";
 
-// Until a threshold is moved, they follow the server's live ones.
+// Until a threshold is moved, the sliders follow the server's live thresholds.
 const state = { name: "", model: null, thresholds: [], moved: false };
 
 function aboutSliders({ model, moved }) {
@@ -86,7 +86,7 @@ function wrongKey() {
   return `Wrong key.${/[^ -~]/.test(access.key) ? hint : ""}`;
 }
 
-async function look() {
+async function poll() {
   const { name } = state;
   const frozen = setTimeout(() => {
     write(find("#problem"), "The server does not answer. (still waiting…)");
@@ -118,12 +118,12 @@ async function look() {
   }
 }
 
-async function keepLooking() {
+async function keepPolling() {
   const awaitsKey = !find("#key").hidden && !access.key;
   // A hidden tab asks nothing, and must not show an old verdict when it comes back.
   if (document.hidden) showStale("unchecked", "The page was paused while it was hidden.");
-  else if (!awaitsKey) await look();
-  setTimeout(keepLooking, POLL_MS);
+  else if (!awaitsKey) await poll();
+  setTimeout(keepPolling, POLL_MS);
 }
 
 find("#drop input").onchange = ({ target }) => {
@@ -143,11 +143,11 @@ find("#copy").onclick = () => {
 };
 find("#models").onchange = ({ target }) => {
   state.name = target.value;
-  look();
+  poll();
 };
 find("#key").onsubmit = (event) => {
   event.preventDefault();
   access.key = find("#key input").value.trim();
-  look();
+  poll();
 };
-keepLooking();
+keepPolling();

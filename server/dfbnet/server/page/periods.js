@@ -8,14 +8,14 @@ export const sum = (items, part = (item) => item) =>
   items.reduce((total, item) => total + part(item), 0);
 export const count = (period) => sum(period.answers);
 
-// The fewest of the latest periods that have `span` of `whole`, or else all.
+// The latest periods, back until the sum of `whole` reaches `span`.
 export function lastOf(periods, span, whole) {
   let first = periods.length;
   for (let total = 0; first && total < span; ) total += whole(periods[--first]);
   return periods.slice(first);
 }
 
-// For each period: the sum of `part` over the sum of `whole`, back over `span` of `whole`.
+// For each period: sum(part) / sum(whole), over a trailing window with sum(whole) >= span.
 export function trailing(periods, span, part, whole) {
   let [first, parts, wholes] = [0, 0, 0];
   return periods.map((period) => {

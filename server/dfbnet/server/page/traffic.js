@@ -29,8 +29,8 @@ function facts(model) {
     rows.push(whatIf("Time saved since this version was loaded", percent(saved)));
   }
   if (steering && hasExits(model)) {
-    const { credit, cap, bypassing } = steering;
-    rows.push(whatIf("Error budget left", `${number(Math.max(0, credit))} of ${number(cap)}`));
+    const { credit: balance, cap, bypassing } = steering;
+    rows.push(whatIf("Error budget left", `${number(Math.max(0, balance))} of ${number(cap)}`));
     rows.push(whatIf("Live thresholds", bypassing ? "bypassed" : listed(thresholds)));
   }
   for (const { label, raised, found_lost } of flags) {
@@ -70,7 +70,7 @@ function showVerdict({ state, headline, details }, isStale) {
   for (const mark of document.querySelectorAll(".mark")) write(mark, marks);
 }
 
-// The figures stay, as they may tell what led up to it.
+// The old figures stay, as they may show what led up to the problem.
 export function showStale(state, headline) {
   if (!shown) return;
   const details = [`These figures are out of date: they were read at ${shown.at.toLocaleString()}.`];

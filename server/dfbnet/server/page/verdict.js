@@ -157,10 +157,10 @@ function aboutChanges(model) {
 
 function aboutLearning({ learning }) {
   if (!learning || learning.problem) return "";
-  const { state, photos, next_round_at } = learning;
-  if (state === "learning") return `The learner is training on ${number(photos)} photos.`;
+  const { state, photos: images, next_round_at } = learning;
+  if (state === "learning") return `The learner is training on ${number(images)} images.`;
   if (!next_round_at) return "The learner is starting.";
-  return `The learner has ${number(photos)} photos, and next trains at ${number(next_round_at)}.`;
+  return `The learner has ${number(images)} images, and next trains at ${number(next_round_at)}.`;
 }
 
 // `unready` is why the readiness check failed, if it did.

@@ -1,32 +1,32 @@
-// A card for each dropped image, with the path that it takes.
+// A tile for each dropped image, with the path that it takes.
 
 import { classify } from "./api.js";
 import { copyOf, find, listed, percent, row, write } from "./dom.js";
 
-// A time is the least of this many, since any one may have waited for something else.
+// A time is the best of this many requests, since any one may have been queued.
 const ROUNDS = 5;
-// After these, an image is sent again, with a pause that doubles each time.
+// After these statuses, an image is sent again, with a pause that doubles each time.
 const TRANSIENT = [0, 401, 408, 429, 502, 503, 504];
 const FIRST_PAUSE_MS = 500;
-// Live thresholds move with every answer. A card is sent again once one has moved by this much.
+// Live thresholds move with every answer. A tile is sent again once one has moved by this much.
 const DRIFT = 0.01;
 
-const cards = new Set();
+const tiles = new Set();
 let refreshing = false;
-// The first card of the latest drop, until it has been answered.
-let awaited = null;
+// The first tile of the latest drop, until it has been answered.
+let newest = null;
 
 // A copy, which outlasts the file. It has no type, as the one guessed from a name may be JSON's.
 async function read(file) {
   try {
     return new Blob([await file.arrayBuffer()]);
   } catch {
-    throw new Error("It cannot be read. If it is a folder, drop the images that are in it.");
+    throw new Error("The file cannot be read. If it is a folder, drop the images that are in it.");
   }
 }
 
-// What each exit says and how long it takes, for which the image is sent to each in turn.
-async function opinions(model, image) {
+// Each exit's answer and time. Thresholds force the image to each exit in turn.
+async function exitAnswers(model, image) {
   const found = [];
   for (let round = 0; round < ROUNDS; round++) {
     for (let exit = 0; exit < (model.main_only ? 1 : model.exits); exit++) {
@@ -56,13 +56,13 @@ function aboutThresholds({ model, thresholds, moved }) {
 
 function show({ element, exits }, model, answer) {
   const withShare = (share) => ` ${percent(share)}`;
-  const step = (name, opinion, answered) =>
-    row(answered ? `✓ ${name} answered` : name, decision(model, opinion, withShare), {
+  const step = (name, exitAnswer, answered) =>
+    row(answered ? `✓ ${name} answered` : name, decision(model, exitAnswer, withShare), {
       className: answered ? "answered" : "",
     });
-  const path = (model.main_only ? [] : exits).map((opinion, index) =>
+  const path = (model.main_only ? [] : exits).map((exitAnswer, index) =>
     index < answer.exit
-      ? step(`exit ${index + 1}`, opinion, index + 1 === answer.exit && !answer.fused)
+      ? step(`exit ${index + 1}`, exitAnswer, index + 1 === answer.exit && !answer.fused)
       : row(`exit ${index + 1}`, "not run", { className: "skipped" }),
   );
   if (answer.fused || model.main_only) {
@@ -79,34 +79,34 @@ function show({ element, exits }, model, answer) {
   find(".top", element).replaceChildren(...top);
 }
 
-async function update(card, { model, thresholds: [...thresholds], moved }) {
-  const { element } = card;
+async function update(tile, { model, thresholds: [...thresholds], moved }) {
+  const { element } = tile;
   let problem = "";
   try {
-    card.image ??= await read(card.file);
+    tile.image ??= await read(tile.file);
     const identity = `${model.name} ${model.version} ${model.main_only}`;
-    if (card.identity !== identity) {
-      card.exits = await opinions(model, card.image);
-      card.identity = identity;
+    if (tile.identity !== identity) {
+      tile.exits = await exitAnswers(model, tile.image);
+      tile.identity = identity;
     }
-    show(card, model, await classify(model, card.image, thresholds));
+    show(tile, model, await classify(model, tile.image, thresholds));
     write(find(".used", element), aboutThresholds({ model, thresholds, moved }));
-    card.used = thresholds;
+    tile.used = thresholds;
   } catch ({ status, message }) {
     problem = message;
     if (TRANSIENT.includes(status)) {
-      // The card stays as it was, greyed, and the others go first.
+      // The tile stays as it was, greyed, and the others go first.
       problem += " (trying again…)";
-      card.stale = true;
-      card.due = performance.now() + FIRST_PAUSE_MS * 2 ** card.failures++;
+      tile.stale = true;
+      tile.due = performance.now() + FIRST_PAUSE_MS * 2 ** tile.failures++;
     } else {
       const parts = [".label", ".time", ".path", ".used", ".top"];
       for (const part of parts) find(part, element).replaceChildren();
-      card.used = null;
+      tile.used = null;
     }
   }
   write(find(".problem", element), problem);
-  element.ariaBusy = card.stale;
+  element.ariaBusy = tile.stale;
 }
 
 function reveal({ element }) {
@@ -118,22 +118,22 @@ async function catchUp(state) {
   if (refreshing) return;
   refreshing = true;
   const now = performance.now();
-  for (let card; (card = [...cards].find(({ stale, due }) => stale && due < now)); ) {
-    card.stale = false;
-    await update(card, state);
-    if (card === awaited) {
+  for (let tile; (tile = [...tiles].find(({ stale, due }) => stale && due < now)); ) {
+    tile.stale = false;
+    await update(tile, state);
+    if (tile === newest) {
       // Again, since its answer has made it taller.
-      reveal(card);
-      awaited = null;
+      reveal(tile);
+      newest = null;
     }
   }
   refreshing = false;
 }
 
-export function refresh(state, stale = cards) {
-  for (const card of stale) {
-    Object.assign(card, { stale: true, due: 0, failures: 0 });
-    card.element.ariaBusy = true;
+export function refresh(state, stale = tiles) {
+  for (const tile of stale) {
+    Object.assign(tile, { stale: true, due: 0, failures: 0 });
+    tile.element.ariaBusy = true;
   }
   catchUp(state);
 }
@@ -144,23 +144,23 @@ export function follow(state) {
     const now = state.thresholds[index];
     return Math.abs(now - then) > DRIFT || (now === 1) !== (then === 1);
   };
-  refresh(state, [...cards].filter(({ stale, used }) => !stale && used?.some(hasMoved)));
+  refresh(state, [...tiles].filter(({ stale, used }) => !stale && used?.some(hasMoved)));
 }
 
 export function add(state, files) {
   const added = [...files].map((file) => {
-    const card = { file, element: copyOf("#card") };
-    const picture = (find("img", card.element).src = URL.createObjectURL(file));
-    find(".file", card.element).textContent = file.name;
-    find(".remove", card.element).onclick = () => {
-      cards.delete(card);
-      card.element.remove();
+    const tile = { file, element: copyOf("#tile") };
+    const picture = (find("img", tile.element).src = URL.createObjectURL(file));
+    find(".file", tile.element).textContent = file.name;
+    find(".remove", tile.element).onclick = () => {
+      tiles.delete(tile);
+      tile.element.remove();
       URL.revokeObjectURL(picture);
     };
-    cards.add(card);
-    return card;
+    tiles.add(tile);
+    return tile;
   });
-  find("#cards").prepend(...added.map(({ element }) => element));
-  if (added.length) reveal((awaited = added[0]));
+  find("#tiles").prepend(...added.map(({ element }) => element));
+  if (added.length) reveal((newest = added[0]));
   refresh(state, added);
 }
