@@ -46,7 +46,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.model }} cannot learn, and serves on as it is."
+          summary: "{{ $labels.model }} cannot learn, and keeps serving its current version."
 
       - alert: DfbnetReloadFailed
         expr: increase(dfbnet_reloads_total{result="failed"}[15m]) > 0

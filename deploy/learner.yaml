@@ -1,7 +1,7 @@
 # The learner, which kustomization.yaml joins to the server.
 #
-# It has a pod of its own. When one process runs out of memory, Kubernetes kills its whole
-# container; and while one container is down, its whole pod gets no traffic.
+# The learner has a pod of its own. When one process runs out of memory, Kubernetes kills its
+# whole container; and while one container is down, its whole pod gets no traffic.
 #
 # Push the image of `docker build --target learner -f docker/gpu.Dockerfile .`, and name it below.
 apiVersion: apps/v1
@@ -21,11 +21,11 @@ spec:
       enableServiceLinks: false
       automountServiceAccountToken: false
       securityContext:
-        # The server's user, since the photos are private.
+        # The server's user, since the images are private.
         runAsUser: 10001
         runAsNonRoot: true
         fsGroup: 10001
-        # Else each mount would open them to the group.
+        # By default, each mount would make them readable by the group.
         fsGroupChangePolicy: OnRootMismatch
       containers:
         - name: learner
@@ -33,7 +33,7 @@ spec:
           args: [dfbnet, learn, /opt/bundle, --data, /var/lib/dfbnet/sample]
           resources:
             requests: {cpu: "4", memory: 8Gi}
-            # It times the exits, so it needs the server's kind of GPU.
+            # The learner times the exits, so it needs the server's kind of GPU.
             limits: {memory: 16Gi, nvidia.com/gpu: 1}
           securityContext:
             allowPrivilegeEscalation: false

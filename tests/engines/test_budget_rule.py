@@ -26,11 +26,11 @@ def record():
     return ExitAnswers(np.array([1 - doubts, [1] * 3000]), np.outer([1, 0, 0], wrong), ONE_LABEL)
 
 
-def budget_for(goal=GOAL, usual=(0.8, 0), has_credit=True, laxest=None, audit_rate=None):
+def budget_for(goal=GOAL, usual=(0.8, 0), is_certified=True, floors=None, audit_rate=None):
     terms = Terms.of(goal, audit_rate)
-    state = new_state(terms, bool(goal.min_recall), has_credit)
-    budget = ErrorBudget(goal, terms, state, usual, laxest or (0,) * len(usual))
-    budget.take_over("exits", has_credit)
+    state = new_state(terms, bool(goal.min_recall), is_certified)
+    budget = ErrorBudget(goal, terms, state, usual, floors or (0,) * len(usual))
+    budget.take_over("exits", is_certified)
     return budget
 
 
@@ -61,11 +61,11 @@ def test_a_low_audit_rate_does_not_widen_the_slack():
 
 def test_it_starts_at_the_certified_thresholds_or_closed_and_never_fuses():
     assert budget_for(usual=(0.9, 1, 0.75)).thresholds() == (0.9, 1, 0)
-    assert budget_for(has_credit=False).thresholds() == (1, 0)
+    assert budget_for(is_certified=False).thresholds() == (1, 0)
 
 
-def test_a_full_budget_opens_no_further_than_the_laxest_thresholds():
-    budget = budget_for(usual=(0.9, 0.8, 0), laxest=(0, 0.75, 0))
+def test_a_full_budget_opens_no_further_than_the_floors_thresholds():
+    budget = budget_for(usual=(0.9, 0.8, 0), floors=(0, 0.75, 0))
     for _ in range(10_000):
         budget.earn()
     assert budget.thresholds() == pytest.approx((1 - 0.1 * 2**0.6, 0.75, 0))
@@ -93,7 +93,7 @@ def test_the_promise_holds_from_a_full_budget_when_confidence_means_nothing(reco
 
 
 def test_the_alarm_is_for_a_budget_that_was_open_and_lasts_until_it_is_again():
-    closed, budget = budget_for(has_credit=False), budget_for()
+    closed, budget = budget_for(is_certified=False), budget_for()
     for _ in range(2):
         closed.settle(0.025, 1)
         budget.settle(0.025, 1)

@@ -15,8 +15,8 @@ ORIGIN = "https://app.example"
 def server(bundle, tmp_path_factory, serving):
     folder = shutil.copytree(bundle, tmp_path_factory.mktemp("named") / "bundle")
     edit_manifest(folder, name="org/model")
-    flags = ("--path-prefix", "vision/", "--cors-origins", f"https://other.example, {ORIGIN}")
-    with serving(folder, *flags, DFBNET_API_KEY="sesame\n") as client:
+    options = ("--path-prefix", "vision/", "--cors-origins", f"https://other.example, {ORIGIN}")
+    with serving(folder, *options, DFBNET_API_KEY="sesame\n") as client:
         client.headers["X-API-Key"] = "sesame"
         yield client
 

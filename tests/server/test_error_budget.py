@@ -46,8 +46,8 @@ async def send(client, pixels, times, query=""):
 async def counts(client, pixels=None, times=0):
     if times:
         await send(client, pixels, times)
-    steering = (await describe(client))["steering"]
-    return {name: steering[name] for name in COUNTS}
+    budget = (await describe(client))["steering"]
+    return {name: budget[name] for name in COUNTS}
 
 
 def test_by_default_it_closes_its_exits_and_says_so(certified, hard, in_process, caplog):
@@ -147,14 +147,14 @@ def test_exits_that_do_not_pay_are_bypassed_and_probed(own_bundle, pixels, monke
     assert state["answers"] - state["bypassed"] == 50
 
 
-def test_it_holds_the_bound_with_no_room_for_the_bypass(certified, hard, monkeypatch):
-    def no_room(*_):
+def test_it_holds_the_bound_with_no_memory_for_the_bypass(certified, hard, monkeypatch):
+    def no_memory(*_):
         raise BackendError("out of memory")
 
     async def scenario(client):
         return [await send(client, hard.pixels, 250) for _ in "123"][-1]
 
-    monkeypatch.setattr(Model, "load_full_model", no_room)
+    monkeypatch.setattr(Model, "load_full_model", no_memory)
     last = run_in_process("alone", Model.load(certified), scenario)
     assert {item["class_id"] for item in last} == {hard.class_id}
 
@@ -187,17 +187,17 @@ def test_each_bound_has_its_own_budget(certified, hard):
     assert [answers(0.05), answers(0.05), answers(0.04), answers(0.05)] == [1, 2, 1, 3]
 
 
-def test_each_replica_has_its_own_and_a_damaged_one_gives_no_credit(certified, budgets, caplog):
-    def credit():
+def test_each_replica_has_its_own_and_a_damaged_one_gives_no_balance(certified, budgets, caplog):
+    def balance():
         return run_in_process("alone", Model.load(certified), counts)["credit"]
 
-    assert credit() == 75
+    assert balance() == 75
     (first,) = budgets.glob("*/1.json")
     first.with_name("2.json").write_text('{"state": 1')
     with budget_file.FileLock(first.with_suffix(".lock")):
-        assert credit() == 0
+        assert balance() == 0
     assert "cannot be resumed" in caplog.text
-    assert credit() == 75
+    assert balance() == 75
 
 
 def test_replicas_keep_their_own_files_through_a_deletion_and_a_new_one_inherits_debts(
@@ -215,14 +215,14 @@ def test_replicas_keep_their_own_files_through_a_deletion_and_a_new_one_inherits
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_child_gets_none_of_the_credit(certified):
+def test_a_forked_child_gets_none_of_the_balance(certified):
     with Classifier.load(certified) as classifier:
         if not (child := os.fork()):
             os._exit(int(classifier.error_budget["credit"]))
         assert (os.waitpid(child, 0)[1], classifier.error_budget["credit"]) == (0, 75)
 
 
-def test_a_cache_that_cannot_be_written_gives_no_credit(certified, tmp_path, monkeypatch):
+def test_a_cache_that_cannot_be_written_gives_no_balance(certified, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("DFBNET_CACHE", str(tmp_path / "file"))
     assert run_in_process("alone", Model.load(certified), counts)["credit"] == 0

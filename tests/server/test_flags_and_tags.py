@@ -68,16 +68,16 @@ def test_a_server_counts_its_flags_and_closes_its_exits_for_those_that_it_loses(
     raised = np.array([[bool(answer["tags"]) for answer in answers] for answers in rounds])
     assert all(a["exit"] == 3 for answers in rounds for a in answers if a["tags"])
     kept, lost = raised.sum(), (of_full & ~raised).sum()
-    (flag,), (steered,) = described["flags"], described["steering"]["flags"]
-    assert flag["raised"] == steered["kept"] == kept
-    assert 25 <= lost <= 0.1 * (kept + lost) + steered["slack"]
-    assert (flag["found_lost"] > 0, lost / 2 < steered["lost"] < 2 * lost) == (True, True)
-    assert (steered["min_recall"], steered["credit"] < 20) == (0.9, True)
+    (flag,), (budget,) = described["flags"], described["steering"]["flags"]
+    assert flag["raised"] == budget["kept"] == kept
+    assert 25 <= lost <= 0.1 * (kept + lost) + budget["slack"]
+    assert (flag["found_lost"] > 0, lost / 2 < budget["lost"] < 2 * lost) == (True, True)
+    assert (budget["min_recall"], budget["credit"] < 20) == (0.9, True)
     assert (of_full & ~raised[-4:]).sum() < lost / 5
     labels = f'{{flag="{flag["label"]}",model="tiny-fp32"}}'
     assert f"dfbnet_flags_total{labels} {kept:.1f}" in metrics
     assert f"dfbnet_flags_lost_total{labels} {flag['found_lost']:.1f}" in metrics
-    assert f"dfbnet_steering_flag_recall{labels} {steered['recall']}" in metrics
+    assert f"dfbnet_steering_flag_recall{labels} {budget['recall']}" in metrics
 
 
 def test_a_certificate_for_tags_in_common_gets_a_budget_in_shares_of_tags(

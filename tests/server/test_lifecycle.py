@@ -75,8 +75,8 @@ def test_sigterm_answers_a_request_that_is_still_uploading(bundle, pixels, servi
 
 @pytest.mark.slow
 def test_mixed_traffic_reloads_and_a_shutdown_lose_and_confuse_nothing(bundle):
-    flags = ("--requests", 1000, "--seconds", 1, "--reloads", 2)
-    lines = run("benchmarks/endurance.py", bundle, *flags).stdout.splitlines()
+    options = ("--requests", 1000, "--seconds", 1, "--reloads", 2)
+    lines = run("benchmarks/endurance.py", bundle, *options).stdout.splitlines()
     counts = dict(line.split()[:2] for line in lines if line.startswith("  "))
     assert int(counts["right"]) + int(counts["abandoned"]) == 1000
     assert (int(counts["accepted"]) > 0, counts["lost"], counts["dropped"]) == (True, "0", "0")

@@ -160,7 +160,7 @@ def test_model_health_and_docs(server, png):
 
 
 @pytest.mark.slow
-def test_flags_have_twins_in_the_environment(bundle, png, scores, serving):
+def test_options_have_twins_in_the_environment(bundle, png, scores, serving):
     with serving(DFBNET_BUNDLES=str(bundle), DFBNET_THRESHOLDS="1,1,1") as server:
         assert_answers(server.post("/classify", content=png).json(), scores[:, 0], (1, 1, 1))
 

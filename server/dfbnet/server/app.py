@@ -29,7 +29,7 @@ def create_app(
     reload_on_sighup: bool = False,
     address: Address | None = None,
 ) -> Middleware:
-    """With the models in this process."""
+    """An application whose models run in this process."""
     configs = read_configs(settings)
     host = LocalHost(models, settings, None, partial(check_fit, configs), reload_on_sighup)
     address = address or Address()
@@ -67,7 +67,7 @@ def app_around(
         static_url="/assets",
         docs_url=None,
         redoc_url=None,
-        # The document's own folder is right behind any proxy.
+        # A relative address stays correct behind any proxy.
         servers=[{"url": service.settings.path_prefix or "."}],
     )
     app.state.repository = repository

@@ -21,7 +21,7 @@ class _JsonFormatter(logging.Formatter):
 
 
 def log_as_json() -> None:
-    """Ours, uvicorn's, and any library's warnings."""
+    """Covers dfbnet's logs, uvicorn's, and any library's warnings."""
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonFormatter())
     logging.getLogger().handlers = [handler]

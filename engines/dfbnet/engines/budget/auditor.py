@@ -28,30 +28,30 @@ from dfbnet.engines.runtime.thresholds import (
 
 log = logging.getLogger(__name__)
 
-# So many of a chain's largest batches may be answered while an audit is on its way. That gives a
-# deep batch time to fill.
+# This many of a chain's largest batches may be answered while an audit is pending, which gives a
+# later segment's batch time to fill.
 _BATCHES_IN_FLIGHT = 8
 
 
 @dataclass(slots=True, eq=False)
 class Audit:
     chance: float
-    # It is also among the uniform sample: its draw was under the least chance.
+    # Also in the uniform sample: the random draw was below the minimum audit rate.
     is_sampled: bool
 
 
 @dataclass
 class SampleCounts:
-    """Since the load, of a uniform sample of the answers as the exits would have given them."""
+    """Counts since the load, over a uniform sample of the exits' answers before any correction."""
 
     sampled: int = 0
     disagreements: int = 0
-    # Of all audits: those for which the full model failed.
+    # Audits, sampled or not, for which the full model failed.
     dropped: int = 0
 
 
 class Auditor:
-    """Chains may share one. With no goal it only measures, and changes no threshold or answer."""
+    """Chains may share an auditor. With no goal it only measures, and changes no answer."""
 
     def __init__(
         self,
@@ -75,7 +75,7 @@ class Auditor:
 
     @classmethod
     def by_default(cls, model: Model, user: str, place: Path | None = None) -> Self | None:
-        """A live one, if the bundle runs under a budget. Whoever asks for it must close it."""
+        """A live auditor, if the bundle runs under a budget. The caller must close it."""
         if model.main_only or not (goal := default_goal(model.bundle)):
             return None
         file = BudgetFile.of(user, place or model.bundle.folder, model.bundle.manifest, goal)
@@ -88,7 +88,7 @@ class Auditor:
         return self._file.lock
 
     def go_live(self) -> None:
-        """Not sooner, as a reload that fails must leave the budget as it was."""
+        """Separate from construction, since a reload that fails must leave the budget as it was."""
         if not (budget := self.budget):
             return
         model, certified = self._model, is_certified(self._model, budget.goal)
@@ -105,7 +105,7 @@ class Auditor:
         self._file.close()
 
     def route(self, own: ThresholdsLike = None) -> Route:
-        """For the next rows. With thresholds of their `own`, they are outside the bound."""
+        """The route of the next rows. Rows with their `own` thresholds are outside the bound."""
         budget, fixed = self.budget, self._model.thresholds
         if not budget:
             resolved = resolve_thresholds(own, fixed)
@@ -173,10 +173,10 @@ class Auditor:
             state.audits += 1
             budget.earn(raised)
             budget.settle(audit.chance, finding.loss, finding.lost_flags)
-            is_news = state.alarm and not had_alarm
+            is_new_alarm = state.alarm and not had_alarm
         if finding.loss and not budget.level():
             self._file.save_soon()
-        if is_news:
+        if is_new_alarm:
             log.warning(
                 "Drift in %s: audits have emptied its error budget, so more images go to the full "
                 "model. The bound still holds. Run `dfbnet optimize` on recent traffic",

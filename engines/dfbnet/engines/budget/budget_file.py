@@ -12,7 +12,7 @@ from typing import Self
 import msgspec
 from filelock import FileLock, Timeout
 
-from dfbnet.engines.budget.released_account import take_released_account
+from dfbnet.engines.budget.migration import migrate_budget
 from dfbnet.engines.budget.rule import BudgetState
 from dfbnet.engines.bundle.files import cache_folder, write_atomically
 from dfbnet.engines.bundle.goal import Goal
@@ -26,9 +26,9 @@ _SAVE_SECONDS = 1
 _CLOSE_SECONDS = 3
 
 
-class _Record(msgspec.Struct):
+class _SavedBudget(msgspec.Struct):
     state: BudgetState
-    # Until its process has written the last of it. A start that finds this starts closed.
+    # True until the process saves for the last time. A restart that finds it true starts closed.
     in_use: bool
     format: int = 1
 
@@ -39,9 +39,9 @@ class BudgetFile:
     def __init__(
         self, folder: Path | None = None, subject: str = "", sample: Path | None = None
     ) -> None:
-        """With no folder, the budget lasts as long as this does.
+        """With no folder, the budget lasts as long as this object.
 
-        `sample` is where release 5f0f3d1 may have left an account of this `subject`.
+        `sample` is the folder where release 5f0f3d1 may have left a budget for this `subject`.
         """
         # For the state, which two versions of a model share while one replaces the other.
         self.lock = threading.Lock()
@@ -59,7 +59,7 @@ class BudgetFile:
     def of(
         cls, user: str, place: Path, manifest: Manifest, goal: Goal, sample: Path | None = None
     ) -> Self:
-        """One for each kind of `user`, bundle's `place`, full model and goal."""
+        """A separate budget for each kind of `user`, bundle's `place`, full model and goal."""
         subject = subject_of(manifest, goal)
         key = hashlib.sha256(os.fsencode(f"{place.absolute()}\0{subject}")).hexdigest()[:16]
         return cls(cache_folder() / "budgets" / f"{user}-{key}", subject, sample)
@@ -91,21 +91,21 @@ class BudgetFile:
                     log.info("The last run did not save its error budget, so it starts empty")
                     state.limit_balances(0)
             else:
-                # This may be the successor of one that is still running, as in Triton's reloads.
+                # This process may replace one that is still running, as in Triton's reloads.
                 for other in path.parent.glob("*.json"):
-                    state.inherit_debts(_read(other).state)
+                    state.take_lower_balances(_read(other).state)
                 if self._sample:
-                    state = take_released_account(self._sample, self._subject, self._held, state)
+                    state = migrate_budget(self._sample, self._subject, self._held, state)
             self._state, state.pending = state, 0
             self._save(in_use=True)
         except (OSError, DfbnetError, msgspec.DecodeError) as error:
-            # What cannot be read, or would not be written, may have spent the credit.
+            # A file that cannot be read or written may hide a balance that was spent.
             log.warning("The error budget cannot be resumed, so the exits start closed: %s", error)
             self._has_warned = True
             state.limit_balances(0)
 
     def _claim(self) -> Path:
-        """The same one again, if the folder has been deleted."""
+        """Locks the first free file, and locks it again if the folder has been deleted."""
         assert self._folder
         while True:
             lock = self._folder / f"{self._number}.lock"
@@ -128,7 +128,9 @@ class BudgetFile:
     def _save(self, in_use: bool) -> None:
         assert self._state
         with self.lock:
-            record = msgspec.json.encode(_Record(self._state, in_use or self._state.pending > 0))
+            record = msgspec.json.encode(
+                _SavedBudget(self._state, in_use or self._state.pending > 0)
+            )
         path = self._claim()
         if record != self._written or not path.exists():
             write_atomically(path, record)
@@ -158,10 +160,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_a_fork)
 
 
-def _read(path: Path) -> _Record:
-    return msgspec.json.decode(path.read_bytes(), type=_Record)
+def _read(path: Path) -> _SavedBudget:
+    return msgspec.json.decode(path.read_bytes(), type=_SavedBudget)
 
 
 def subject_of(manifest: Manifest, goal: Goal) -> str:
-    """What a budget is for. Versions that differ only in their exits share one."""
+    """What a budget is for. Versions that differ only in their exits share a budget."""
     return f"{manifest.model_id} {goal}"

@@ -14,7 +14,7 @@ from dfbnet.engines.runtime.task import Scores, Task
 class Finding:
     # 1 if the answer changed, or the share of its tags that did.
     loss: float
-    # By their numbers among the task's flags.
+    # Indices into the task's flags.
     lost_flags: list[int]
     # The full model's top class or tags, where the answer lacks them.
     lost_classes: list[int] = field(default_factory=list)
@@ -32,13 +32,13 @@ class Finding:
 
 @dataclass
 class Findings:
-    """Since a load. Each audit counts for as many changed answers as it stands for."""
+    """Totals since a load. Each audit is weighted by the number of answers that it stands for."""
 
     answers: int = 0
     audits: int = 0
     changed: float = 0
     by_class: Counter[int] = field(default_factory=Counter)
-    # By its number: the audits that found a flag lost.
+    # By flag index: the audits that found the flag lost.
     lost_flags: Counter[int] = field(default_factory=Counter)
 
     def add(self, finding: Finding, weight: float) -> None:

@@ -1,4 +1,4 @@
-"""What an auditor has to show, as `/model` and `Classifier.error_budget` give it."""
+"""An auditor's figures, as `/model` and `Classifier.error_budget` report them."""
 
 from copy import deepcopy
 
@@ -14,36 +14,33 @@ class FlagBudgetInfo(BaseModel):
     label: str
     min_recall: float
     slack: float = Field(
-        description="Lost flags stay under 1 - `min_recall` of the full model's, plus this, plus "
-        "any among the answers in flight."
+        description="lost <= (1 - min_recall) * the full model's flags + slack + any lost among "
+        "the answers in flight."
     )
-    credit: float = Field(description="Its balance, in lost flags. At 0 the exits close.")
-    kept: int = Field(description="Answers that raised it.")
+    credit: float = Field(description="The balance, in lost flags. At 0 the exits close.")
+    kept: int = Field(description="Answers that raised the flag.")
     lost: float = Field(description="How many more should have, as the audits estimate it.")
     recall: float | None
 
 
 class BudgetInfo(BaseModel):
-    """Its counts go on through reloads and restarts."""
+    """The error budget. Its counts persist through reloads and restarts."""
 
     risk: Risk = Field(description="What `bound`, `changed` and `disagreement` count.")
     bound: float
-    slack: float = Field(
-        description="Changed answers stay under `bound` times `answers`, plus this, plus the "
-        "answers in flight."
-    )
-    in_flight: int = Field(description="The most answers given while an audit is on its way.")
-    confidence: float = Field(description="Of that promise, and of `interval`.")
+    slack: float = Field(description="changed <= bound * answers + slack + answers in flight.")
+    in_flight: int = Field(description="The most answers given while an audit is pending.")
+    confidence: float = Field(description="Of that inequality, and of `interval`.")
     credit: float = Field(description="The balance, in changed answers. At 0 the exits close.")
-    cap: float = Field(description="Of each balance. At half of it, the thresholds are certified.")
+    cap: float = Field(description="The largest balance. Half of it gives certified thresholds.")
     alarm: bool = Field(description="Audits emptied a balance, which has not recovered yet.")
     answers: int
     bypassed: int
     audits: int
     pending: int
     changed: float = Field(description="How many answers changed, as the audits estimate it.")
-    disagreement: float | None = Field(description="That, as a share of `answers`.")
-    interval: tuple[float, float] = Field(description="It holds however often it is read.")
+    disagreement: float | None = Field(description="changed / answers.")
+    interval: tuple[float, float] = Field(description="Of `disagreement`, and anytime-valid.")
     flags: list[FlagBudgetInfo]
 
 
@@ -59,7 +56,9 @@ class AuditInfo(BaseModel):
     disagreement: float | None
     interval: tuple[float, float] = Field(description="At 95%, however often it is read.")
     bound: float | None
-    alarm: bool = Field(description="The budget's or, with none, whether `interval` is past it.")
+    alarm: bool = Field(
+        description="The budget's alarm. With no budget, `interval` is past `bound`."
+    )
 
 
 def budget_info(auditor: Auditor) -> BudgetInfo | None:
@@ -67,7 +66,7 @@ def budget_info(auditor: Auditor) -> BudgetInfo | None:
         return None
     with auditor.lock:
         state, unsettled = deepcopy(budget.state), sum(1 / item.chance for item in auditor.pending)
-    # Of all that the exits would have changed. The audits prevented those that they found.
+    # All changes that the exits would have made, including those that audits prevented.
     estimate = state.changed + state.found
     ends = interval(estimate, estimate + unsettled, state.min_audit_rate)
     low, high = (min(1, max(0, end - state.found) / (state.answers or 1)) for end in ends)
@@ -107,7 +106,7 @@ def audit_info(auditor: Auditor, certificate: Certificate | None) -> AuditInfo:
     with auditor.lock:
         sample, pending = deepcopy(auditor.sample), len(auditor.pending)
         answers, audited = auditor.findings.answers, auditor.findings.audits
-    # Not over `sampled`, which would take the images to be independent.
+    # Not over `sampled`, which would assume independent images.
     rate, found = auditor.audit_rate, sample.disagreements / auditor.audit_rate
     low, high = (min(1, end / (answers or 1)) for end in interval(found, found, rate))
     bound = certificate.bound if certificate and certificate.risk == "disagreement" else None

@@ -6,20 +6,20 @@ from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.thresholds import Thresholds
 
-# With no certificate, the odds of a change at the usual threshold, over the bound. They may be well
-# above it, as most early answers are far surer than the threshold.
+# With no certificate, the odds of a change at the usual threshold are this many times the bound.
+# The factor is well above 1, as most early answers are far more confident than the threshold.
 _UNCERTIFIED_ODDS = 12
 
 
 def budget_of(model: Model, goal: Goal, file: BudgetFile, audit_rate: float | None) -> ErrorBudget:
-    """It goes on from what `file` holds. Only a certificate gets starting credit, and once."""
+    """Resumes from `file`. Only a certified model gets a starting balance, and only once."""
     terms, flags = Terms.of(goal, audit_rate), len(model.chain.task.flag_labels)
     state = file.begin(new_state(terms, flags, is_certified(model, goal)))
     return ErrorBudget(goal, terms, state, usual_thresholds(model, goal), laxest_thresholds(model))
 
 
 def is_certified(model: Model, goal: Goal) -> bool:
-    """For this goal, or a stricter one, and on this device."""
+    """Whether a certificate holds for this goal or a stricter one, on this device."""
     if not (proved := model.certificate):
         return False
     # An answer with the same tags has them all in common.
@@ -38,7 +38,7 @@ def usual_thresholds(model: Model, goal: Goal) -> Thresholds:
 
 
 def laxest_thresholds(model: Model) -> Thresholds:
-    """Below these a class would collapse, or an exit could answer with a flag of its own."""
+    """The most permissive thresholds. Below them a class collapses, or an exit raises a flag."""
     manifest, least = model.bundle.manifest, model.chain.task.least_threshold
     guarded = manifest.certificate and manifest.certificate.laxest_thresholds
     if guard := manifest.gate.guard:

@@ -18,7 +18,7 @@ def default_goal(bundle: Bundle) -> Goal | None:
 def goal_of(
     bundle: Bundle, max_disagreement: float | None = None, min_recall: float | None = None
 ) -> Goal:
-    """What is not given is as the bundle was certified, or else the default."""
+    """A value that is not given comes from the bundle's certificate, or else is the default."""
     manifest, claim = bundle.manifest, _claim_of(bundle)
     if manifest.task.is_multi_label and not (max_disagreement or min_recall):
         if claim and claim.risk == "tag_mismatch":
@@ -29,7 +29,7 @@ def goal_of(
 
 
 def _claim_of(bundle: Bundle) -> Certificate | None:
-    """One that is for another device, or was dropped, still says what the user counts on."""
+    """A certificate for another device, or a dropped one, still says what the user relies on."""
     found = bundle.last_certificate
     return found if found and found.risk != "accuracy_loss" else None
 

@@ -1,15 +1,15 @@
 """The error budget's rule. It touches no tensor, file or clock, so stored scores can replay it.
 
-Every answer earns the bound X, up to a cap B. An early answer is audited with a chance pi, and its
-image then gets the full model's answer. An audit that finds a change is charged
+Every answer earns the bound X, up to a cap B. An early answer is audited with probability pi, and
+its image then gets the full model's answer. An audit that finds a change is charged
 
     c = -log(1 - (1 - exp(-lam)) / pi) / lam - 1
 
 which is the c for which (1 - pi) exp(lam) + pi exp(-lam c) = 1. So exp(lam (changed - charges)) is
-a martingale, whatever the traffic: only the audits' dice are random. By Ville's inequality it
+a martingale, whatever the traffic: only the audits' draws are random. By Ville's inequality it
 stays under 20 for ever, with 95% confidence. No answer leaves early on an empty balance, so
 
-    changed <= X n + B + log(20) / lam + 1 + the answers given while an audit is on its way
+    changed <= X n + B + log(20) / lam + 1 + the answers given while an audit is pending
 
 A loss that is a fraction pays that share of c, which keeps this true, as exp is convex. A flag has
 a balance of its own, in lost flags, and earns (1 - R) / R for each flag that is kept.
@@ -27,40 +27,40 @@ from dfbnet.engines.runtime.thresholds import Thresholds
 
 CONFIDENCE = 0.95
 
-# The least chance of an audit. The cap and the slack are in inverse proportion to it.
-# Flags are few, so theirs is as high as leaves most of the speed.
+# p, the minimum audit rate. The cap and the slack are proportional to 1 / p.
+# Flags are rare, so their p is the highest that keeps most of the speed-up.
 _AUDIT_RATE, _FLAG_AUDIT_RATE = 0.025, 0.04
-# A tighter bound earns more slowly, so it takes more audits, and lighter charges, by the root.
+# A tighter bound X earns more slowly, so p grows by sqrt(_USUAL_BOUND / X) for lighter charges.
 _USUAL_BOUND = 0.02
-# The cap, in audits at the least chance. With a few, one that is unlucky does not close the exits.
+# B = _CAP_IN_AUDITS / p, so that one unlucky audit does not close the exits.
 _CAP_IN_AUDITS = 3.75
-# Of the largest lam for which a charge is finite. More gives a smaller slack, and larger charges.
+# lam = _STAKE * p, and a charge is finite for lam < p. More gives less slack, and larger charges.
 _STAKE = 0.6
-# An audit's chance is the root of so many times the least chance and the risk. For a given number
-# of audits, the charges vary least if each is made in proportion to the root of its risk.
+# pi = clip(sqrt(_EFFORT * p * risk / (1 - risk / limit)), p, 1), where risk = 1 - gate. For a given
+# number of audits, the charges vary least if pi is proportional to sqrt(risk).
 _EFFORT = 3.6
-# How the largest risk that may leave early follows the balance.
+# Adaptive thresholds: limit = usual risk * (2 * balance / B) ** _OPENING.
 _OPENING = 0.6
-# At the cap, that risk is so many times the usual one.
+# limit / usual risk, at the cap.
 WIDEST_OPENING: float = 2**_OPENING
 
 
 class FlagState(Struct):
     balance: float
-    # Answers that raised it. They are all the full model's own.
+    # Answers that raised the flag. They are all the full model's own.
     kept: int = 0
     # An unbiased estimate of the other images that the full model would have flagged.
     lost: float = 0
 
 
 class BudgetState(Struct):
-    """It lasts as long as the promise does, through restarts and every version of a model."""
+    """Persists through restarts and every version of a model, as the bound does."""
 
     balance: float
     flags: list[FlagState]
-    # The lowest that an audit's chance has been allowed to be, on which the interval rests.
+    # The lowest p so far, on which the interval rests.
     min_audit_rate: float
-    # The exits that it last steered, and whether they were certified.
+    # The exits whose thresholds it last set, and whether they were certified.
     exits: str = ""
     is_certified: bool = False
     answers: int = 0
@@ -74,20 +74,20 @@ class BudgetState(Struct):
     has_opened: bool = False
     alarm: bool = False
 
-    def inherit_debts(self, other: "BudgetState") -> None:
+    def take_lower_balances(self, other: "BudgetState") -> None:
         self.balance = min(self.balance, other.balance)
         for flag, theirs in zip(self.flags, other.flags, strict=True):
             flag.balance = min(flag.balance, theirs.balance)
 
-    def limit_balances(self, most: float) -> None:
-        self.balance = min(self.balance, most)
+    def limit_balances(self, limit: float) -> None:
+        self.balance = min(self.balance, limit)
         for flag in self.flags:
-            flag.balance = min(flag.balance, most)
+            flag.balance = min(flag.balance, limit)
 
 
 @dataclass(frozen=True, slots=True)
 class Terms:
-    """The rule's constants, which all follow from the least chance of an audit."""
+    """The rule's constants, which all follow from the minimum audit rate."""
 
     audit_rate: float
     cap: float
@@ -107,33 +107,33 @@ class Terms:
 
 
 def charge(chance: float, stake: float) -> float:
-    """For a change that was found by an audit with this chance. `stake` is lam."""
+    """The charge for a change that an audit of probability `chance` found. `stake` is lam."""
     return max(0, -math.log1p(math.expm1(-stake) / chance) / stake - 1)
 
 
 class ErrorBudget:
     def __init__(
-        self, goal: Goal, terms: Terms, state: BudgetState, usual: Thresholds, laxest: Thresholds
+        self, goal: Goal, terms: Terms, state: BudgetState, usual: Thresholds, floors: Thresholds
     ) -> None:
-        """At half the cap, the thresholds are the `usual` ones. They never fall below `laxest`."""
+        """At half the cap, the thresholds are the `usual` ones. They never fall below `floors`."""
         self.goal, self.terms, self.state = goal, terms, state
         self._usual_risks = [1 - threshold for threshold in usual[:-1]]
-        self._largest_risks = [1 - threshold for threshold in laxest[:-1]]
+        self._largest_risks = [1 - threshold for threshold in floors[:-1]]
         self._flag_earns = (1 - goal.min_recall) / goal.min_recall if goal.min_recall else 0
 
     def take_over(self, exits: str, is_certified: bool) -> None:
-        """A balance that other exits left would open these further than anything has shown safe."""
-        state, most = self.state, self.terms.cap
+        """Limits a balance left by other exits, which would open these further than is proven."""
+        state, limit = self.state, self.terms.cap
         if exits != state.exits or (state.is_certified and not is_certified):
-            most = self.terms.cap / 2 * is_certified
+            limit = self.terms.cap / 2 * is_certified
             state.has_opened = state.alarm = False
-        state.limit_balances(most)
+        state.limit_balances(limit)
         state.exits, state.is_certified = exits, is_certified
         state.min_audit_rate = min(state.min_audit_rate, self.terms.audit_rate)
         state.has_opened |= self.level() >= 1
 
     def level(self) -> float:
-        """The emptiest balance: 0 if it is empty, 1 at half the cap and 2 at the cap."""
+        """The lowest balance, scaled: 0 if it is empty, 1 at half the cap and 2 at the cap."""
         least = self.state.balance
         for flag in self.state.flags:
             least = min(least, flag.balance)
@@ -146,7 +146,7 @@ class ErrorBudget:
         return (*[round(1 - self._largest_risk(index, level), 7) for index in early], 0.0)
 
     def audit_chance(self, exit_index: int, gate: float) -> float:
-        """For an answer that is about to be given. It rises to 1 at the threshold."""
+        """pi, for an answer that is about to be given. It rises to 1 at the threshold."""
         level, least = self.level(), self.terms.audit_rate
         if exit_index == len(self._usual_risks):
             # Only its pixels may differ from the full model's, by a GPU's decoder.
@@ -157,7 +157,7 @@ class ErrorBudget:
         return min(1, max(least, math.sqrt(_EFFORT * least * risk / (1 - risk / limit))))
 
     def earn(self, raised_flags: Sequence[int] = ()) -> None:
-        """For every answer, from whichever exit."""
+        """Called for every answer, from whichever exit."""
         state, cap = self.state, self.terms.cap
         state.answers += 1
         state.balance = min(cap, state.balance + self.goal.bound)
@@ -169,7 +169,7 @@ class ErrorBudget:
             state.has_opened, state.alarm = True, False
 
     def settle(self, chance: float, loss: float, lost_flags: Sequence[int] = ()) -> None:
-        """For an audit that had this chance of being made."""
+        """Records the result of an audit that had probability `chance`."""
         state, cost, unseen = self.state, charge(chance, self.terms.stake), 1 / chance - 1
         state.found += loss
         state.changed += loss * unseen
@@ -184,6 +184,6 @@ class ErrorBudget:
         return min(opened, self._largest_risks[exit_index])
 
 
-def new_state(terms: Terms, flags: int, has_credit: bool) -> BudgetState:
-    start = terms.cap / 2 * has_credit
+def new_state(terms: Terms, flags: int, is_certified: bool) -> BudgetState:
+    start = terms.cap / 2 * is_certified
     return BudgetState(start, [FlagState(start) for _ in range(flags)], terms.audit_rate)

@@ -1,9 +1,9 @@
 """How far the true number of changed answers can be from what the audits suggest.
 
-An answer is audited with a chance of at least p, and a change that is found counts as one over its
-chance. With D the true number and E that estimate, exp(s E - g(s) D) is a supermartingale for
+An answer is audited with probability pi >= p, and a change that is found counts as 1 / pi.
+With D the true number and E that estimate, exp(s E - g(s) D) is a supermartingale for
 every s, where g(s) = log(1 - p + p exp(s / p)). By Ville's inequality it stays under 1 / risk for
-ever, except with that risk. Only the audits' dice are random here, so traffic may be anything.
+ever, except with that risk. Only the audits' draws are random here, so traffic may be anything.
 A loss that is a fraction keeps all this true, since the logarithm is convex in it.
 """
 
@@ -19,7 +19,7 @@ _STAKES = np.geomspace(0.002, 2, 7)
 
 
 def interval(least: float, most: float, chance: float) -> tuple[float, float]:
-    """For D, where E is between `least` and `most`. It holds at all times together."""
+    """An anytime-valid interval for D, where E is between `least` and `most`."""
     stakes, evidence = chance * _STAKES, math.log(2 * len(_STAKES) / (1 - CONFIDENCE))
     low = (stakes * least - evidence) / _growth(stakes, chance)
     high = (stakes * most + evidence) / -_growth(-stakes, chance)

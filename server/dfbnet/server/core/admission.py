@@ -1,4 +1,4 @@
-"""Decides whether there is room for a request, before the memory or the time is spent on it."""
+"""Decides whether there is capacity for a request, before memory or time is spent on it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,12 +9,12 @@ from dfbnet.server.core.errors import OverloadedError
 from dfbnet.server.core.queue_usage import QueueUsage
 from dfbnet.server.settings import MIB, Limits
 
-# The pace is an average over about this many requests.
-_MEMORY = 64
+# The throughput is a moving average over about this many requests.
+_WINDOW = 64
 # The share of the deadline that the expected wait may take. The rest absorbs a wrong guess.
-_PLANNED = 1 / 3
-# Decoding this many pixels counts as much work as an image does.
-_PIXELS = 250_000
+_MAX_WAIT_SHARE = 1 / 3
+# A unit of work is one image, or decoding this many pixels.
+_PIXELS_PER_UNIT = 250_000
 
 
 class Admission:
@@ -26,43 +26,43 @@ class Admission:
         queue: QueueUsage | None = None,
         clock: Callable[[], float] = monotonic,
     ) -> None:
-        self._most_images = limits.max_queue
-        self._most_bytes = limits.max_queue_mib * MIB
-        self._longest_wait = _PLANNED * limits.deadline
+        self._max_images = limits.max_queue
+        self._max_bytes = limits.max_queue_mib * MIB
+        self._max_wait = _MAX_WAIT_SHARE * limits.deadline
         self.queue = queue or QueueUsage()
         self._clock = clock
         self._working = 0
         self._last_progress = 0.0
-        # Fading sums. They start as if quick requests had come before, so that one slow photo
-        # at the start does not shut the door.
+        # Decaying sums. They start as if fast requests had come before, so that one slow image
+        # at the start does not cause refusals.
         self._seconds_spent = 0.0
-        self._work_done = float(_MEMORY)
+        self._work_done = float(_WINDOW)
         self._pixels_decoded = 0
-        # The work in one image of a typical request, which a single odd one hardly moves.
+        # The work in one image of a typical request, which one outlier hardly moves.
         self._work_per_image = 1.0
 
     def admit(self, declared_bytes: int, reservation: "Reservation | None" = None) -> "Reservation":
         """`reservation` is for a request whose bytes have already come."""
-        self._check_pace()
+        self._check_wait()
         reservation = reservation or Reservation(self)
-        # Nothing is held before it comes, or a few stalled uploads would fill the queue.
+        # No bytes are held before they arrive, or a few stalled uploads would fill the queue.
         self.check_room(reservation, 1, declared_bytes)
         self.queue.note_accepted()
         return reservation
 
     def check_room(self, reservation: "Reservation", images: int, bytes_: int) -> None:
         held_images, held_bytes = held = self.queue.held()
-        is_full = held_images + images > self._most_images or held_bytes + bytes_ > self._most_bytes
+        is_full = held_images + images > self._max_images or held_bytes + bytes_ > self._max_bytes
         if is_full and held != (reservation.images, reservation.bytes):
             raise OverloadedError("the queue is full; try again shortly")
 
     def note_decoded(self, pixels: int) -> None:
-        """From any thread. A count that is lost in a race only blurs the pace."""
+        """From any thread. A count that is lost in a race only blurs the estimate."""
         self._pixels_decoded += pixels
 
     def working_on(self, images: int) -> "_Work":
-        """Around decoding and inference, from which it learns the server's pace."""
-        self._check_pace()
+        """Wraps decoding and inference, to measure the server's throughput."""
+        self._check_wait()
         if not self._working:
             self._last_progress, self._pixels_decoded = self._clock(), 0
         self._working += images
@@ -70,26 +70,26 @@ class Admission:
 
     def end_work(self, images: int, is_finished: bool) -> None:
         self._working -= images
-        # The time of work that was given up falls to the next that is finished.
+        # The time of cancelled work is charged to the next request that finishes.
         if is_finished:
             now, images = self._clock(), images or 1
-            self._seconds_spent += now - self._last_progress - self._seconds_spent / _MEMORY
-            work = images + self._pixels_decoded / _PIXELS
-            self._work_done += work - self._work_done / _MEMORY
-            # By ratios, since the pixels may be those of another request's huge images.
-            self._work_per_image *= (work / images / self._work_per_image) ** (1 / _MEMORY)
+            self._seconds_spent += now - self._last_progress - self._seconds_spent / _WINDOW
+            work = images + self._pixels_decoded / _PIXELS_PER_UNIT
+            self._work_done += work - self._work_done / _WINDOW
+            # A geometric mean, since the pixels may belong to another request's huge images.
+            self._work_per_image *= (work / images / self._work_per_image) ** (1 / _WINDOW)
             self._last_progress, self._pixels_decoded = now, 0
 
-    def _check_pace(self) -> None:
-        """Else a long queue would fill with requests that all expire half done."""
+    def _check_wait(self) -> None:
+        """Without this, a long queue would fill with requests that all expire half done."""
         wait = self._working * self._work_per_image * self._seconds_spent / self._work_done
-        if wait > self._longest_wait:
+        if wait > self._max_wait:
             raise OverloadedError("too much work waits to meet the deadline; try again shortly")
 
 
 @dataclass(slots=True)
 class _Work:
-    """Not a `contextmanager`, whose generator is a cost that shows."""
+    """Not a `contextmanager`, whose generator would slow every request."""
 
     admission: Admission
     images: int
@@ -111,7 +111,7 @@ class Reservation:
         self.bytes = 0
 
     def grow(self, images: int = 0, bytes_: int = 0) -> None:
-        """To at least these totals."""
+        """Grows to at least these totals."""
         more_images = images - self.images if images > self.images else 0
         more_bytes = bytes_ - self.bytes if bytes_ > self.bytes else 0
         if more_images or more_bytes:

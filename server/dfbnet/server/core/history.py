@@ -12,14 +12,14 @@ from pydantic import BaseModel, Field
 from dfbnet.engines.budget.findings import Findings
 from dfbnet.engines.bundle.manifest import Manifest
 
-# Past this many periods, the older half is made coarser; and past this age, they go.
-_MOST_PERIODS = 600
-_MOST_SECONDS = 24 * 3600
-_MOST_CLASSES = 20
+# Past this many periods, the older half is merged. Periods past this age are dropped.
+_MAX_PERIODS = 600
+_MAX_SECONDS = 24 * 3600
+_MAX_CLASSES = 20
 
 
 class Period(BaseModel):
-    """What one version did in a stretch of time. Under `--shadow`, what it would have done."""
+    """What one version did in one period. Under `--shadow`, what it would have done."""
 
     ended: float = Field(description="In seconds since 1970.")
     version: str
@@ -47,27 +47,27 @@ class Period(BaseModel):
             watched=self.watched + later.watched,
             audits=self.audits + later.audits,
             changed=self.changed + later.changed,
-            changed_by_class=_worst(
+            changed_by_class=_most_changed(
                 Counter(self.changed_by_class) + Counter(later.changed_by_class)
             ),
         )
 
 
 class History(BaseModel):
-    periods: list[Period] = Field(default=[], description="The oldest first. None is idle.")
+    periods: list[Period] = Field(default=[], description="Oldest first, without idle periods.")
 
     def add(self, period: Period) -> None:
-        periods = [item for item in self.periods if period.ended - item.ended < _MOST_SECONDS]
+        periods = [item for item in self.periods if period.ended - item.ended < _MAX_SECONDS]
         periods.append(period)
-        if len(periods) > _MOST_PERIODS:
+        if len(periods) > _MAX_PERIODS:
             half = len(periods) // 2
             periods[:half] = _coarser(periods[:half])
-        self.periods = periods[-_MOST_PERIODS:]
+        self.periods = periods[-_MAX_PERIODS:]
 
 
 @dataclass(frozen=True)
 class Totals:
-    """Of one version, since its load."""
+    """One version's totals since its load."""
 
     by_exit: list[int]
     # The time spent, and what the full model would have taken, if they were measured.
@@ -82,12 +82,12 @@ class Meter:
         self._version, self._labels, self._last = manifest.version, manifest.labels, start
 
     def period_until(self, now: Totals) -> Period | None:
-        """None if it was idle."""
+        """None if the version was idle."""
         last, found, found_then = self._last, now.findings, self._last.findings
         if now.by_exit == last.by_exit:
             if found.audits == found_then.audits:
                 return None
-            # Savings are weighed by answers, so this time waits for a period that has some.
+            # Savings are weighted by answers, so this time waits for a period that has some.
             now = replace(now, times=last.times)
         self._last, saved, by_label = now, None, Counter[str]()
         if now.times and last.times and (alone := now.times[1] - last.times[1]) > 0:
@@ -102,21 +102,21 @@ class Meter:
             watched=found.answers - found_then.answers,
             audits=found.audits - found_then.audits,
             changed=found.changed - found_then.changed,
-            changed_by_class=_worst(by_label),
+            changed_by_class=_most_changed(by_label),
         )
 
 
-def _worst(by_class: Counter[str]) -> dict[str, int]:
-    return dict(by_class.most_common(_MOST_CLASSES))
+def _most_changed(by_class: Counter[str]) -> dict[str, int]:
+    return dict(by_class.most_common(_MAX_CLASSES))
 
 
 def _coarser(periods: list[Period]) -> list[Period]:
     """Joins neighbours of one version, up to twice the mean size, so that they stay even."""
-    most, joined = 2 * sum(item.count for item in periods) / len(periods), list[Period]()
+    limit, joined = 2 * sum(item.count for item in periods) / len(periods), list[Period]()
     for _, (first, *others) in groupby(periods, key=lambda item: item.version):
         joined.append(first)
         for period in others:
-            if joined[-1].count < most:
+            if joined[-1].count < limit:
                 joined[-1] = joined[-1].followed_by(period)
             else:
                 joined.append(period)

@@ -12,7 +12,7 @@ from dfbnet.engines.images.resizing import RESIZERS
 from dfbnet.server.core.errors import TooLargeError
 from dfbnet.server.settings import Limits, Settings
 
-# Text is base64. It is decoded with the image, so that a fault stays that image's own.
+# Text is base64. It is decoded with the image, so that an error fails only that image.
 Image: TypeAlias = bytes | str | Pixels
 
 

@@ -1,4 +1,4 @@
-"""The one way to a model. `LocalHost` has it in this process, and `RemoteHost` in another."""
+"""The interface to models. `LocalHost` runs models in this process, and `RemoteHost` in another."""
 
 import asyncio
 from collections.abc import Iterable, Sequence
@@ -29,15 +29,15 @@ class ServedModel(Protocol):
 
     @property
     def sample_chance(self) -> float:
-        """Of keeping an image, as far as this process knows it."""
+        """The probability of keeping an image for the sample, as far as this process knows it."""
 
     async def infer(
         self, images: Sequence[Prepared], thresholds: PartialThresholds | None, trial: bool = False
     ) -> list[Prediction | DfbnetError]:
         """A result for each image, in order. With no thresholds, the model's live ones apply.
 
-        A fault of one image takes its place, and any other is raised. Once it is cancelled, the
-        images get no more work. A `trial` is no traffic, and is left out of the counts.
+        An image's own error takes its place, and any other error is raised. Once the call is
+        cancelled, the images get no more work. A `trial` is left out of the counts.
         """
 
 
@@ -82,7 +82,7 @@ class ModelSet(Generic[Served]):
 
 
 class ModelHost(Protocol):
-    """Has the models, and the figures of the whole server. For the event loop only."""
+    """Holds the models, and the whole server's statistics. For the event loop only."""
 
     queue: QueueUsage
     requests: RequestCounters
@@ -91,7 +91,7 @@ class ModelHost(Protocol):
     def models(self) -> ModelSet[ServedModel]: ...
 
     def running(self) -> AbstractAsyncContextManager[None]:
-        """Around all other calls."""
+        """Must enclose all other calls."""
 
     async def check_health(self) -> None:
         """Raises if a model can answer no more."""

@@ -23,9 +23,10 @@ log = logging.getLogger(__name__)
 def load_models(
     settings: Settings, kept: Sequence[Model] = (), live: Sequence[Model] = ()
 ) -> list[Model]:
-    """All of them or, with nothing left open, none. Those `kept` stand for their folders.
+    """Loads every bundle, or fails and leaves nothing open.
 
-    A folder that is `live` loads on the device that it has, or fails.
+    A model in `kept` is reused for its folder. The folder of a model in `live` loads on that
+    model's device, or fails.
     """
     models: dict[str, Model] = {}
     by_folder = {model.bundle.folder: model for model in kept}
@@ -41,7 +42,7 @@ def load_models(
                 check_learnable(model.bundle.manifest)
             if models.setdefault(name, model) is not model:
                 raise DfbnetError(
-                    f"two bundles are named {name!r}; give one another with `export-engines --name`"
+                    f"two bundles are named {name!r}; rename one with `export-engines --name`"
                 )
         if not any(model.bundle.manifest.task.has_tags for model in models.values()):
             check_min_recall(model.bundle.manifest.task, settings.min_recall)
@@ -50,7 +51,7 @@ def load_models(
 
 
 def on_device_of(model: Model, settings: Settings) -> Settings:
-    """With the device named, since one that is left open falls back to the CPU on a full GPU."""
+    """Pins the device, since an automatic choice falls back to the CPU on a full GPU."""
     if settings.devices[0] is not None:
         return settings
     return settings.model_copy(update={"device": "cpu" if model.gpu is None else model.gpu})
@@ -63,7 +64,7 @@ def deploy(
     states: Mapping[str, ModelState],
     replaced: ModelSet[Deployment] | None = None,
 ) -> ModelSet[Deployment]:
-    """All of them or, with no thread left running, none."""
+    """Deploys every model, or fails and leaves no thread running."""
     before = replaced.by_name.values() if replaced else ()
     by_folder = {item.model.bundle.folder: item for item in before}
     deployments = []
@@ -115,7 +116,7 @@ def _must_hold_exits(model: Model, settings: Settings, old: Deployment | None) -
 
 
 def _were_chosen_uncertified(model: Model) -> bool:
-    """As by `calibrate --speedup`. Whoever made a certificate that fails here wanted a bound."""
+    """True after `calibrate --speedup`. A certificate that fails here still asks for a bound."""
     bundle = model.bundle
     stored = bundle.last_certificate
     is_from_a_proof = stored and stored.thresholds == model.thresholds

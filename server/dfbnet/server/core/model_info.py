@@ -1,4 +1,4 @@
-"""What is being served, as `/model` tells it."""
+"""What is being served, as `/model` reports it."""
 
 from pydantic import BaseModel, Field
 
@@ -13,14 +13,14 @@ from dfbnet.server.core.shadow import ShadowInfo
 class FlagInfo(BaseModel):
     label: str
     above: float | None
-    raised: int = Field(description="Answers that raised it, since the start.")
-    found_lost: int | None = Field(description="Audits that found it lost, since the last reload.")
+    raised: int = Field(description="Answers that raised the flag, since the start.")
+    found_lost: int | None = Field(description="Audits that found the flag lost, since the load.")
 
 
 class SteeringInfo(BudgetInfo):
     bypassing: bool = Field(description="Requests now go straight to the full model.")
-    outside_bound: int = Field(description="Answers at their own thresholds, since the start.")
-    compute_saved: float | None = Field(description="The model's or, under --shadow, the shadow's.")
+    outside_bound: int = Field(description="Answers at a request's thresholds, since the start.")
+    compute_saved: float | None = Field(description="Under --shadow, what would have been saved.")
 
 
 class ModelInfo(BaseModel):
@@ -47,4 +47,4 @@ class ModelInfo(BaseModel):
     main_only: bool
     max_batch: int
     image_size: int
-    models: list[str] = Field(description="The names of all that this server has.")
+    models: list[str] = Field(description="The names of all models on this server.")

@@ -9,7 +9,7 @@ ROW_BYTES = 8 * _COLUMNS
 class QueueUsage:
     """Each process writes only its own row, so there is no lock for a killed one to keep.
 
-    Two can then take the last room at once: a limit may be passed by a request for each.
+    Two processes can take the last space at once, so each may exceed a limit by one request.
     """
 
     def __init__(self, memory: mmap | None = None, row: int = 0) -> None:
@@ -35,5 +35,5 @@ class QueueUsage:
         self._accepted[self._row] += 1
 
     def release(self, row: int) -> None:
-        """All that a dead process held."""
+        """Frees all that a dead process held."""
         self._images[row] = self._bytes[row] = 0

@@ -25,7 +25,7 @@ class ShadowInfo(BaseModel):
 
 
 class Shadow:
-    """It sees images that went through every exit, and plays the decision rule on their scores.
+    """Replays the decision rule on the scores of images that went through every exit.
 
     The `auditor` is shown the answers that would have been given, and acts as it would in service.
     """
@@ -42,7 +42,7 @@ class Shadow:
     def on_answer(self, row: ImageRow) -> bool:
         risk = self._auditor.risk if self._auditor else "disagreement"
         with self._lock:
-            answer, outcome, reached = self._rehearse(row)
+            answer, outcome, reached = self._replay(row)
             self._by_exit[outcome] += 1
             self._spent += self._time.pay(reached) if self._time else 1
             self._findings.answers += 1
@@ -65,8 +65,8 @@ class Shadow:
             compute_saved=1 - spent / answers if answers and spent is not None else None,
         )
 
-    def _rehearse(self, row: ImageRow) -> tuple[Scores, int, int | None]:
-        """Its answer as it would have been, its outcome, and how far it ran: None if bypassed."""
+    def _replay(self, row: ImageRow) -> tuple[Scores, int, int | None]:
+        """The would-be answer, its outcome, and the last exit that would run: None if bypassed."""
         auditor, last, full = self._auditor, self._last, row.answer()
         if auditor and auditor.budget and self._time and self._time.bypasses(auditor.budget):
             auditor.note_bypassed()

@@ -10,19 +10,19 @@ _CAP = 100
 
 
 class TimeBudget:
-    """In runs of the full model. Every answer earns one, and pays what it took."""
+    """The unit is one run of the full model. Every answer earns one, and pays its own cost."""
 
     def __init__(self, costs: Costs) -> None:
         # By exit, with fusion last.
         self._costs: list[float] = (costs.outcome_ms / costs.main_ms).tolist()
         self._balance: float = _CAP
 
-    def bypasses(self, errors: ErrorBudget) -> bool:
+    def bypasses(self, error_budget: ErrorBudget) -> bool:
         """Whether the next request goes straight to the full model."""
-        return self._balance < 0 or not errors.level()
+        return self._balance < 0 or not error_budget.level()
 
     def pay(self, outcome: int | None) -> float:
-        """For an answer from this exit, or from the bypass. Returns its cost."""
+        """Charges an answer from this exit, or from the bypass if None. Returns the cost."""
         cost = 1 if outcome is None else self._costs[outcome]
         self._balance = min(_CAP, self._balance + 1 + _EXPLORATION - cost)
         return cost
