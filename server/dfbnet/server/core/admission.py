@@ -46,11 +46,11 @@ class Admission:
         self._check_wait()
         reservation = reservation or Reservation(self)
         # No bytes are held before they arrive, or a few stalled uploads would fill the queue.
-        self.check_room(reservation, 1, declared_bytes)
+        self.check_capacity(reservation, 1, declared_bytes)
         self.queue.note_accepted()
         return reservation
 
-    def check_room(self, reservation: "Reservation", images: int, bytes_: int) -> None:
+    def check_capacity(self, reservation: "Reservation", images: int, bytes_: int) -> None:
         held_images, held_bytes = held = self.queue.held()
         is_full = held_images + images > self._max_images or held_bytes + bytes_ > self._max_bytes
         if is_full and held != (reservation.images, reservation.bytes):
@@ -115,7 +115,7 @@ class Reservation:
         more_images = images - self.images if images > self.images else 0
         more_bytes = bytes_ - self.bytes if bytes_ > self.bytes else 0
         if more_images or more_bytes:
-            self._admission.check_room(self, more_images, more_bytes)
+            self._admission.check_capacity(self, more_images, more_bytes)
             self._admission.queue.add(more_images, more_bytes)
             self.images += more_images
             self.bytes += more_bytes
