@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
 
 from dfbnet.engines.budget.auditor import Auditor, route_of
 from dfbnet.engines.budget.budget_file import BudgetFile
@@ -65,7 +64,6 @@ class Deployment:
         self._counters = counters
         self._by_exit = [0] * (manifest.exits + 1)
         self._closed = leaving_at(manifest.exits - 1, manifest.exits)
-        self._work_up_to = list(accumulate(graph.multiply_adds for graph in manifest.segments))
         self._has_exits = model.chain.workspace.segments > 1
         # A GPU that the old version keeps busy cannot be timed as well as it was at the start.
         prices = replaced._prices if replaced and _costs_the_same(model, replaced.model) else None
@@ -300,14 +298,10 @@ class Deployment:
             counters.outside_bound[answer.model,] += 1
         elif has_budget and self._time:
             self._time.pay(None if model.main_only else outcome)
-        name, full_work = answer.model, self.manifest.main_stream.multiply_adds
+        name = answer.model
         counters.by_exit[name, "fused" if row.fused else str(answer.exit)] += 1
-        counters.by_version[name, self.version] += 1
         for flag in (task := model.chain.task).flags_of(answer.probabilities):
             counters.by_flag[name, task.flag_labels[flag]] += 1
-        counters.full_work[name,] += full_work
-        work = self._work_up_to[-1 if row.withheld else answer.exit - 1]
-        counters.work[name,] += full_work if model.main_only else work
         return answer
 
 

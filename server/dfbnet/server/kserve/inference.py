@@ -11,9 +11,9 @@ from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.triton.config import TensorInfo
 from dfbnet.engines.triton.signature import Signature
 from dfbnet.server.core.admission import Reservation
+from dfbnet.server.core.deadline import CallerLeft
 from dfbnet.server.core.inputs import Image, check_image_count
 from dfbnet.server.core.service import InferenceResult, InferenceService
-from dfbnet.server.core.waiting import CallerLeft
 from dfbnet.server.kserve.messages import InferRequest, Output, read_values
 
 Reply = TypeVar("Reply")

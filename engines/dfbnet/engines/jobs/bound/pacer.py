@@ -84,7 +84,7 @@ class Pacer:
         goal = replace(promise.goal, bound=per_row, min_recall=1 / (1 + per_flag))
         least = max(self._least_chance, chance_for(stake))
         terms = Terms(least, 2 * credit / pace.machines, min(stake, _MOST_STAKE))
-        state = new_state(terms, len(pace.kept), has_credit=True)
+        state = new_state(terms, len(pace.kept), is_certified=True)
         state.balance += (per_row * pace.rows - pace.charges[0]) / pace.machines
         for flag, kept, charges in zip(state.flags, pace.kept, pace.charges[1:], strict=True):
             flag.balance += (per_flag * kept - charges) / pace.machines
