@@ -33,7 +33,7 @@ def framed(message, size=None):
 
 
 class RawGrpc:
-    """It never makes room for more than the first 64 KiB of replies."""
+    """Takes only the first 64 KiB of replies, until `read_on` is called."""
 
     def __init__(self, port):
         self.socket = socket.create_connection(("127.0.0.1", port), timeout=60)
@@ -49,20 +49,46 @@ class RawGrpc:
         self.socket.close()
 
     def start(self, path, data=b"", end=False, headers=()):
-        stream = self.http2.get_next_available_stream_id()
-        usual = {":method": "POST", ":scheme": "http", ":path": path, ":authority": "test"}
-        self.http2.send_headers(stream, [*usual.items(), *headers])
+        stream = self.open(path, headers)
         self.send(stream, data, end)
         return stream
+
+    def open(self, path, headers=()):
+        """Sends nothing yet."""
+        stream = self.http2.get_next_available_stream_id()
+        usual = {":method": "POST", ":scheme": "http", ":path": path, ":authority": "test"}
+        usual |= {"content-type": "application/grpc", "te": "trailers"}
+        self.http2.send_headers(stream, [*usual.items(), *headers])
+        return stream
+
+    def stall(self, streams, size):
+        """Sends all but the last byte of a message on each, as fast as the server takes them."""
+        left, zeros = dict.fromkeys(streams, size - 1), bytes(16384)
+        for stream in streams:
+            self.send(stream, framed(b"", size))
+        while left := {
+            key: rest for key, rest in left.items() if rest and key not in self.outcomes
+        }:
+            for stream in left:
+                while count := min(self.http2.local_flow_control_window(stream), left[stream]):
+                    self.http2.send_data(stream, zeros[:count])
+                    left[stream] -= len(zeros[:count])
+            self.socket.sendall(self.http2.data_to_send())
+            if any(left.values()):
+                self.receive()
+
+    def read_on(self, stream):
+        for window in (None, stream):
+            self.http2.increment_flow_control_window(2**28, window)
 
     def send(self, stream, data, end=False):
         """Until the server ends the call."""
         rest = memoryview(data)
         while rest and stream not in self.outcomes:
-            room = min(self.http2.local_flow_control_window(stream), 16384)
-            if room:
-                self.http2.send_data(stream, bytes(rest[:room]))
-                rest = rest[room:]
+            window = min(self.http2.local_flow_control_window(stream), 16384)
+            if window:
+                self.http2.send_data(stream, bytes(rest[:window]))
+                rest = rest[window:]
             else:
                 self.receive()
         if end and stream not in self.outcomes:
@@ -91,7 +117,7 @@ class RawGrpc:
             elif isinstance(event, events.DataReceived):
                 self.replies[event.stream_id] += event.data
             elif isinstance(event, events.StreamReset):
-                self.outcomes.setdefault(event.stream_id, "reset")
+                self.outcomes.setdefault(event.stream_id, f"reset {event.error_code.name}")
             elif "grpc-status" in (headers := dict(getattr(event, "headers", ()))):
                 details = unquote(headers.get("grpc-message", ""))
                 self.outcomes[event.stream_id] = f"{_NAMES[headers['grpc-status']]} {details}"

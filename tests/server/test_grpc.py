@@ -16,17 +16,19 @@ from fastapi.testclient import TestClient
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2 import HealthCheckResponse as Health
 from grpc_health.v1.health_pb2_grpc import HealthStub
-from raw_grpc import INFER, STREAM, infer_request
+from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
+from grpc_reflection.v1alpha.reflection_pb2_grpc import ServerReflectionStub
+from raw_grpc import CHECK, INFER, STREAM, infer_request
 from tritonclient import grpc as triton
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
-from dfbnet.engines import BackendError
+from dfbnet.engines import BackendError, DfbnetError
 from dfbnet.engines.model import Model
 from dfbnet.server.app import create_app
-from dfbnet.server.grpc.health import Health as HealthService
+from dfbnet.server.grpc.health import HealthService
 from dfbnet.server.grpc.server import GrpcServer
-from dfbnet.server.listening import free_port, listen, listeners
+from dfbnet.server.listening import free_port, listeners
 from dfbnet.server.settings import Address, Settings
 from helpers import encode, eventually, is_refused, run, running_service
 from support.raw_http import post
@@ -38,9 +40,9 @@ KEY = {"authorization": "Bearer sesame"}
 @pytest.fixture(scope="module")
 def server(bundle, serving):
     port = free_port("127.0.0.1", 0)
-    flags = ("--grpc-port", port, "--max-body-mib", 1)
-    flags += ("--max-images", 5, "--upload-timeout", 1)
-    with serving(bundle, *flags, DFBNET_API_KEY="sesame") as client:
+    options = ("--grpc-port", port, "--max-body-mib", 1)
+    options += ("--max-images", 5, "--upload-timeout", 1)
+    with serving(bundle, *options, DFBNET_API_KEY="sesame") as client:
         client.grpc = f"127.0.0.1:{port}"
         yield client
 
@@ -90,11 +92,11 @@ def test_files_and_pixels_give_the_scores_and_are_counted(client, server, pixels
 
 def test_values_may_come_in_the_protocols_typed_lists(server, pixels, scores):
     files = {"name": "image", "datatype": "BYTES", "shape": [1]}
-    levels = {"name": "pixels", "datatype": "UINT8", "shape": [1, 12, 12, 3]}
+    typed_pixels = {"name": "pixels", "datatype": "UINT8", "shape": [1, 12, 12, 3]}
     with grpc.insecure_channel(server.grpc) as channel:
         for given in (
             files | {"contents": {"bytes_contents": [encode(pixels[0])]}},
-            levels | {"contents": {"uint_contents": pixels[0].ravel().tolist()}},
+            typed_pixels | {"contents": {"uint_contents": pixels[0].ravel().tolist()}},
         ):
             request = service_pb2.ModelInferRequest(model_name=NAME, inputs=[given])
             request.parameters["thresholds"].string_param = "0,0,0"
@@ -130,14 +132,48 @@ def test_a_message_that_is_junk_or_never_comes_is_refused(server):
         done.set()
 
 
+def test_reflection_needs_the_key_and_describes_the_services(server):
+    inference = "inference.GRPCInferenceService"
+    requests = [
+        ServerReflectionRequest(list_services=""),
+        ServerReflectionRequest(file_containing_symbol=inference),
+    ]
+    with grpc.insecure_channel(server.grpc) as channel:
+        reflect = ServerReflectionStub(channel).ServerReflectionInfo
+        with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
+            next(reflect(iter(requests)))
+        listed, described = reflect(iter(requests), metadata=tuple(KEY.items()))
+    names = {item.name for item in listed.list_services_response.service}
+    assert names >= {inference, "grpc.health.v1.Health"}
+    assert b"ModelStreamInfer" in described.file_descriptor_response.file_descriptor_proto[0]
+
+
+def test_the_owner_keeps_the_port_while_no_worker_listens():
+    address = Address(port=0, grpc_port=free_port("127.0.0.1", 0), workers=2)
+    with listeners(address), pytest.raises(OSError, match="already in use"), listeners(address):
+        pass
+
+
+def test_a_port_that_was_taken_during_the_load_is_not_shared(bundle):
+    async def scenario():
+        async with running_service(Model.load(bundle), "alone") as service:
+            with socket.create_server(("127.0.0.1", 0), reuse_port=True) as other:
+                address = Address(grpc_port=other.getsockname()[1])
+                with pytest.raises(DfbnetError, match="already in use"):
+                    async with GrpcServer(service, {}, address).serving():
+                        pass
+
+    asyncio.run(scenario())
+
+
 @pytest.mark.slow
 def test_a_second_server_cannot_join_the_port(server, bundle):
-    flags = ("--port", 0, "--grpc-port", server.grpc.partition(":")[2])
-    assert "already in use" in run("dfbnet", "serve", bundle, *flags, status=1).stderr
+    options = ("--port", 0, "--grpc-port", server.grpc.partition(":")[2])
+    assert "already in use" in run("dfbnet", "serve", bundle, *options, status=1).stderr
 
 
 @pytest.mark.slow
-def test_it_stops_accepting_while_an_http_upload_still_holds_the_stop_up(bundle, serving):
+def test_grpc_stops_accepting_while_an_http_upload_delays_the_shutdown(bundle, serving):
     port = free_port("127.0.0.1", 0)
     with (
         serving(bundle, "--grpc-port", port) as web,
@@ -190,12 +226,12 @@ def test_health_follows_a_device_error(bundle, known_costs, mode, monkeypatch):
     async def fail():
         raise BackendError("the GPU is gone")
 
-    async def full():
+    async def scenario():
         async with running_service(Model.load(bundle), mode) as service:
-            listener, methods = listen("127.0.0.1", 0), HealthService(service, bool).methods()
+            address = Address(grpc_port=free_port("127.0.0.1", 0))
             async with (
-                GrpcServer(service, methods, 60).serving(listener),
-                grpc.aio.insecure_channel(f"127.0.0.1:{listener.getsockname()[1]}") as channel,
+                GrpcServer(service, HealthService(service, bool).methods(), address).serving(),
+                grpc.aio.insecure_channel(f"127.0.0.1:{address.grpc_port}") as channel,
             ):
                 health, request = HealthStub(channel), HealthCheckRequest()
                 watch = health.Watch(request, timeout=60)
@@ -204,7 +240,7 @@ def test_health_follows_a_device_error(bundle, known_costs, mode, monkeypatch):
                 assert (await health.Check(request)).status == Health.NOT_SERVING
                 assert (await watch.read()).status == Health.NOT_SERVING
 
-    asyncio.run(full())
+    asyncio.run(scenario())
 
 
 def test_a_stream_is_answered_in_order_and_outlasts_a_bad_request(client, pixels, scores):
@@ -263,11 +299,13 @@ def test_a_stop_finishes_an_upload_and_waits_for_no_idle_stream(bundle, serving,
         eventually(lambda: "Stopped" in web.server.log.read_text())
 
 
-def test_the_address_of_all_ipv6_takes_ipv4_too(bundle):
-    address = Address(host="::", port=0, grpc_port=free_port("::", 0))
-    with listeners(address):
-        socket.create_connection(("127.0.0.1", address.grpc_port)).close()
-    address = address.model_copy(update={"grpc_port": free_port("::", 0)})
-    settings = Settings(bundles=[bundle])
-    with TestClient(create_app([Model.load(bundle)], settings, address=address)):
-        socket.create_connection(("127.0.0.1", address.grpc_port)).close()
+@pytest.mark.parametrize(("host", "over_ipv6"), [("::", "OK"), ("0.0.0.0", "UNAUTHENTICATED")])
+def test_the_address_of_all_ipv6_takes_ipv4_too_but_not_the_reverse(bundle, host, over_ipv6):
+    def check(client_host):
+        with grpc.insecure_channel(f"{client_host}:{address.grpc_port}") as channel:
+            return channel.unary_unary(CHECK).future(b"").code().name
+
+    address = Address(host=host, port=0, grpc_port=free_port(host, 0), workers=2)
+    app = create_app([Model.load(bundle)], Settings(bundles=[bundle]), address=address)
+    with listeners(address), TestClient(app):
+        assert (check("127.0.0.1"), check("[::1]")) == ("OK", over_ipv6)

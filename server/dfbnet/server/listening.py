@@ -1,11 +1,10 @@
-"""The sockets of a server, and how the interpreter is set up to serve them."""
+"""A server's listening sockets, and the interpreter's settings for serving."""
 
 import gc
 import socket
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from dfbnet.server.settings import Address
@@ -19,59 +18,56 @@ def tune_interpreter() -> None:
     # Requests leave no cycles, and those in flight would trigger the collector all the time.
     gc.set_threshold(_YOUNG_OBJECTS)
     # The chain needs the GIL for a moment after each launch, and must not wait 5 ms for it.
-    # Much shorter turns starve the event loop under overload.
+    # Much shorter intervals starve the event loop under overload.
     sys.setswitchinterval(_SWITCH_SECONDS)
 
 
 def free_port(host: str, port: int) -> int:
-    """Raises if it is taken. Sockets that share a port would join another server's in silence."""
+    """Raises if the port is in use. With SO_REUSEPORT, a socket would join its owner silently."""
     with listen(host, port) as alone:
         return int(alone.getsockname()[1])
-
-
-@dataclass(frozen=True)
-class Listeners:
-    """One worker's."""
-
-    http: socket.socket
-    grpc: socket.socket | None
-
-    def close(self) -> None:
-        for listener in filter(None, (self.http, self.grpc)):
-            listener.close()
 
 
 def listen(host: str, port: int, **options: Any) -> socket.socket:
     return socket.create_server((host, port), family=_family(host), backlog=BACKLOG, **options)
 
 
-def listen_for_grpc(address: Address, reuse_port: bool = False) -> socket.socket | None:
-    if not address.grpc_port:
-        return None
-    # gRPC's servers take this address to include IPv4, and their clients count on it.
-    takes_both = address.host == "::"
-    return listen(address.host, address.grpc_port, reuse_port=reuse_port, dualstack_ipv6=takes_both)
-
-
 @contextmanager
-def listeners(address: Address) -> Iterator[list[Listeners]]:
-    """For each worker its own, so that the kernel deals connections out evenly."""
+def listeners(address: Address) -> Iterator[list[socket.socket]]:
+    """An HTTP socket for each worker, so that the kernel spreads connections evenly."""
     port = free_port(address.host, address.port)
     with ExitStack() as stack:
+        if address.grpc_port:
+            stack.enter_context(_claim(address.host, address.grpc_port))
+        yield [
+            stack.enter_context(listen(address.host, port, reuse_port=True))
+            for _ in range(address.workers or 1)
+        ]
 
-        def for_a_worker() -> Listeners:
-            http = stack.enter_context(listen(address.host, port, reuse_port=True))
-            grpc = listen_for_grpc(address, reuse_port=True)
-            return Listeners(http, grpc and stack.enter_context(grpc))
 
-        yield [for_a_worker() for _ in range(address.workers or 1)]
+def _claim(host: str, port: int) -> socket.socket:
+    """Makes `free_port` fail in any other server, even while no worker listens on the port."""
+    claim = socket.socket(_family(host))
+    for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
+        claim.setsockopt(socket.SOL_SOCKET, option, 1)
+    claim.bind((host, free_port(host, port)))
+    # Two sockets that both have it may bind the same port, unless one listens.
+    claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+    return claim
+
+
+def grpc_target(address: Address) -> str:
+    """The one address that HTTP binds. Given a name, grpcio would bind any of several."""
+    host = address.host
+    return _with_port(host if ":" in host else socket.gethostbyname(host), address.grpc_port)
 
 
 def url_of(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return (
-        f"http://[{host}]:{port}" if _family(host) == socket.AF_INET6 else f"http://{host}:{port}"
-    )
+    return f"http://{_with_port(*listener.getsockname()[:2])}"
+
+
+def _with_port(host: str, port: int | None) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _family(host: str) -> socket.AddressFamily:

@@ -1,4 +1,8 @@
-"""The standard health service, which Kubernetes and load balancers ask. It needs no key."""
+"""The standard health service, which Kubernetes and load balancers call. It needs no key.
+
+grpcio's own servicer writes to a watcher while it holds a lock, so one that does not read would
+freeze the status for all. Its watches also never end, and would hold up a shutdown.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -14,7 +18,7 @@ _SERVICE = "grpc.health.v1.Health"
 _WATCH_SECONDS = 1
 
 
-class Health:
+class HealthService:
     def __init__(self, service: InferenceService, has_service: Callable[[str], bool]) -> None:
         self._service = service
         self._has_service = has_service
@@ -22,24 +26,23 @@ class Health:
     def methods(self) -> dict[str, Method]:
         return {
             f"/{_SERVICE}/Check": Method(self._check, needs_key=False),
-            f"/{_SERVICE}/Watch": Method(self._watch, needs_key=False),
+            f"/{_SERVICE}/Watch": Method(self._watch, needs_key=False, writes_stream=True),
         }
 
-    async def _check(self, call: Call) -> None:
-        name = (await call.read_question(HealthCheckRequest)).service
+    async def _check(self, call: Call) -> bytes:
+        name = (await call.read()).parse(HealthCheckRequest).service
         if (status := await self._status(name)) == HealthCheckResponse.SERVICE_UNKNOWN:
             raise UnknownModelError(f"there is no service or model {name[:80]!r}")
-        await call.write(HealthCheckResponse(status=status).SerializeToString())
+        return bytes(HealthCheckResponse(status=status).SerializeToString())
 
     async def _watch(self, call: Call) -> None:
-        """It ends when the server begins to stop, which it would else hold up."""
-        name = (await call.read_question(HealthCheckRequest)).service
-        closing, told = self._service.closing, None
+        name = (await call.read()).parse(HealthCheckRequest).service
+        closing, last_sent = self._service.closing, None
         while True:
             is_last = closing.is_set()
-            if (status := await self._status(name)) != told:
+            if (status := await self._status(name)) != last_sent:
                 await call.write(HealthCheckResponse(status=status).SerializeToString())
-                told = status
+                last_sent = status
             if is_last:
                 return
             with suppress(TimeoutError):

@@ -1,119 +1,153 @@
-"""Accepts connections and calls within their limits, and checks the API key."""
+"""Runs grpcio's server, and admits each call: the API key, the limits, and its status."""
 
 import asyncio
-import socket
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from time import perf_counter
+from typing import Any
+
+import grpc
 
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.server.core.api_key import check_key
-from dfbnet.server.core.errors import OverloadedError
+from dfbnet.server.core.errors import OverloadedError, UnauthorisedError
 from dfbnet.server.core.service import InferenceService
-from dfbnet.server.grpc.call import REPLY_HEADERS, Call, Method, status_headers
-from dfbnet.server.grpc.connection import Connection
-from dfbnet.server.grpc.status import CLIENT_GONE, OK, Status, failure, unimplemented
-from dfbnet.server.http.compression import ENCODINGS
-from dfbnet.server.listening import BACKLOG
+from dfbnet.server.grpc.call import Call, Method
+from dfbnet.server.grpc.replies import UnreadReplies
+from dfbnet.server.grpc.status import CLIENT_GONE, NO_METHOD, OK, failure
+from dfbnet.server.grpc.uploads import StreamUploads, UploadSlots, keep_evicting
+from dfbnet.server.listening import grpc_target
+from dfbnet.server.settings import MIB, Address, Limits
+
+# On one connection. A client keeps further calls waiting on its own side.
+_MOST_STREAMS = 256
+_METADATA_BYTES = 16 * 1024
+# What a client may send on a call that is not being read.
+_WINDOW_BYTES = 64 * 1024
+# Up to this many workers divide one budget of memory. Smaller shares would be of no use.
+_MOST_SHARES = 4
+_LEAST_SLOTS = 2
+# A message with no images comes with its headers.
+_SMALL_TURN_SECONDS = 0.5
+
+
+def _options(limits: Limits, address: Address) -> list[tuple[str, int]]:
+    options = {
+        # Checked against the declared length, and again while a message is decompressed.
+        "grpc.max_receive_message_length": limits.max_body_mib * MIB,
+        "grpc.max_metadata_size": _METADATA_BYTES,
+        "grpc.absolute_max_metadata_size": _METADATA_BYTES,
+        "grpc.max_concurrent_streams": min(_MOST_STREAMS, limits.max_calls),
+        "grpc.max_allowed_incoming_connections": limits.max_connections,
+        # Probing would widen the window of every call to megabytes.
+        "grpc.http2.bdp_probe": 0,
+        "grpc.http2.lookahead_bytes": _WINDOW_BYTES,
+        "grpc.server_handshake_timeout_ms": limits.upload_timeout * 1000,
+        "grpc.max_connection_idle_ms": address.keep_alive * 1000,
+        # Else a client that has vanished would keep an idle stream for hours.
+        "grpc.keepalive_time_ms": address.keep_alive * 1000,
+        # No limit on a client's pings.
+        "grpc.http2.max_ping_strikes": 0,
+        # On by default, which would let a second server join this port in silence.
+        "grpc.so_reuseport": (address.workers or 1) > 1,
+    }
+    return [(name, int(min(value, 2**31 - 1))) for name, value in options.items()]
 
 
 class GrpcServer:
     def __init__(
-        self, service: InferenceService, methods: Mapping[str, Method], idle_seconds: float
+        self, service: InferenceService, methods: Mapping[str, Method], address: Address
     ) -> None:
-        """`methods` are by their paths."""
-        self._service = service
-        self._limits = service.settings
-        self._key = service.settings.key_bytes
-        self._methods = methods
-        self._idle_seconds = idle_seconds
-        self._connections: set[Connection] = set()
-        # For each method apart, so that calls without the key cannot crowd out inference.
+        """`methods` are keyed by path."""
+        self._service, self._methods, self._address = service, methods, address
+        self._limits = limits = service.settings
+        self._key = limits.key_bytes
+        # Calls with and without images share no limit, so that neither can crowd out the other.
         self._open_calls = Counter[str]()
+        budget = limits.max_queue_mib * MIB / min(address.workers or 1, _MOST_SHARES)
+        slots = max(int(budget / 2 / (limits.max_body_mib * MIB)), _LEAST_SLOTS)
+        self._image_slots = UploadSlots(slots, limits.upload_timeout / 10)
+        self._small_slots = UploadSlots(_LEAST_SLOTS, _SMALL_TURN_SECONDS)
+        self._image_replies = UnreadReplies(budget / 2)
+        self._small_replies = UnreadReplies(budget / 16)
+        self._streams = StreamUploads(growth=budget)
 
     @asynccontextmanager
-    async def serving(self, listener: socket.socket) -> AsyncIterator[None]:
-        loop = asyncio.get_running_loop()
-        server = await loop.create_server(self._accept, sock=listener, backlog=BACKLOG)
+    async def serving(self) -> AsyncIterator[None]:
+        server = grpc.aio.server(handlers=[self], options=_options(self._limits, self._address))
+        try:
+            server.add_insecure_port(target := grpc_target(self._address))
+        except RuntimeError as error:
+            raise DfbnetError(f"cannot serve gRPC on {target}; is it already in use?") from error
+        await server.start()
+        slots = (self._image_slots, self._small_slots)
+        evicting = asyncio.create_task(keep_evicting(*slots, self._streams))
         stopped = asyncio.create_task(self._stop_with_the_service(server))
         try:
             yield
         finally:
             self._service.closing.set()
             await stopped
+            evicting.cancel()
 
-    async def _stop_with_the_service(self, server: asyncio.Server) -> None:
+    def service(self, details: Any) -> Any:
+        """grpcio's hook for finding a call's handler."""
+        if not (method := self._methods.get(path := details.method)):
+            NO_METHOD.note(self._service, path[:200], perf_counter())
+            return None
+        # On the wire, one message is a stream of one. Declared so, it is not read until we ask.
+        if method.writes_stream:
+            return grpc.stream_stream_rpc_method_handler(partial(self._serve, path))
+        return grpc.stream_unary_rpc_method_handler(partial(self._serve, path))
+
+    async def _stop_with_the_service(self, server: Any) -> None:
         await self._service.closing.wait()
-        server.close()
-        # A connection that was just accepted has yet to get its transport.
-        await asyncio.sleep(0)
-        for connection in self._connections:
-            connection.drain()
-        if closed := [connection.closed for connection in self._connections]:
-            await asyncio.wait(closed, timeout=self._limits.upload_timeout + self._limits.deadline)
-        for connection in self._connections:
-            connection.abort()
+        self._streams.interrupt("the server is stopping")
+        await server.stop(self._limits.upload_timeout + self._limits.deadline)
 
-    def _accept(self) -> asyncio.Protocol:
-        if self._service.closing.is_set() or len(self._connections) >= self._limits.max_connections:
-            failure(OverloadedError()).note(self._service, "connect", perf_counter())
-            return _Refusal()
-        connection = Connection(self._dispatch, self._limits, self._idle_seconds)
-        self._connections.add(connection)
-        connection.closed.add_done_callback(lambda _: self._connections.remove(connection))
-        return connection
-
-    def _dispatch(self, connection: Connection, stream: int, headers: dict[bytes, bytes]) -> None:
-        """A call that is refused here has cost no memory."""
-        path, started = headers.get(b":path", b"")[:200].decode("latin-1"), perf_counter()
-        if refusal := self._refusal(path, headers):
-            refusal.note(self._service, path, started)
-            reply = [*REPLY_HEADERS, *status_headers(refusal.code.value[0], refusal.details)]
-            connection.send_headers(stream, reply, is_last=True)
-            connection.end_stream(stream, is_complete=True)
-            return
-        method = self._methods[path]
-        connection.calls[stream] = call = Call(connection, stream, method, self._service)
+    async def _serve(self, path: str, _: object, context: Any) -> bytes | None:
+        method, started, status = self._methods[path], perf_counter(), CLIENT_GONE
         self._open_calls[path] += 1
-        call.task = asyncio.create_task(self._serve(call, path, started))
-        # Not in `_serve`, which never runs if it is cancelled before it starts.
-        call.task.add_done_callback(partial(self._on_served, path, started))
-
-    def _refusal(self, path: str, headers: dict[bytes, bytes]) -> Status | None:
-        if not (method := self._methods.get(path)):
-            return unimplemented(f"this server has no method {path}")
-        if headers.get(b"grpc-encoding", b"").decode("latin-1") not in ("", "identity", *ENCODINGS):
-            return unimplemented("a message may be compressed only with gzip or deflate")
         try:
-            if self._key and method.needs_key:
-                check_key(self._key, headers)
-            if self._open_calls[path] >= self._limits.max_calls:
-                raise OverloadedError("there are too many calls; try again shortly")
-        except DfbnetError as error:
-            return failure(error)
-        return None
-
-    async def _serve(self, call: Call, path: str, started: float) -> None:
-        method, status = self._methods[path], OK
-        try:
-            await method.handle(call)
+            self._admit(path, context)
+            reply = await self._handle(method, context)
+            status = OK
+            return reply
         except Exception as error:
             status = failure(error)
-        # The requests of a stream are counted one by one.
-        if status is not OK or not method.takes_stream:
-            status.note(self._service, path, started)
-        call.finish(status.code.value[0], status.details)
+            # A stream's tasks would be in a cycle with it, and keep their replies.
+            error.__traceback__ = None
+        finally:
+            self._open_calls[path] -= 1
+            # The requests of a stream are counted one by one.
+            if status is not OK or not (method.takes_images and method.reads_stream):
+                status.note(self._service, path, started)
+        # It fails if the call has already ended.
+        with suppress(grpc.aio.InternalError):
+            await context.abort(status.code, status.details)
+        return None
 
-    def _on_served(self, path: str, started: float, task: asyncio.Task[None]) -> None:
-        self._open_calls[path] -= 1
-        if task.cancelled():
-            CLIENT_GONE.note(self._service, path, started)
+    def _admit(self, path: str, context: Any) -> None:
+        # grpcio takes 0.0.0.0 to include IPv6, which a firewall for IPv4 would leave open.
+        if ":" not in self._address.host and context.peer().startswith("ipv6"):
+            raise UnauthorisedError("this server takes only IPv4; `--host ::` takes both")
+        if self._key and self._methods[path].needs_key:
+            texts = (item for item in context.invocation_metadata() if isinstance(item[1], str))
+            check_key(self._key, {name.encode(): text.encode() for name, text in texts})
+        if self._open_calls[path] > self._limits.max_calls:
+            raise OverloadedError("there are too many calls; try again shortly")
 
-
-class _Refusal(asyncio.Protocol):
-    """With no greeting. After a GOAWAY a client would connect again at once, and not back off."""
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        transport.close()
+    async def _handle(self, method: Method, context: Any) -> bytes | None:
+        slots = self._image_slots if method.takes_images else self._small_slots
+        replies = self._image_replies if method.takes_images else self._small_replies
+        uploads = self._streams if method.reads_stream else slots
+        call = Call(context, method, self._service, uploads, replies)
+        if method.writes_stream:
+            # Else an abort would send it again, after a first write that timed out.
+            with suppress(grpc.aio.InternalError):
+                await context.send_initial_metadata(())
+        if (reply := await method.handle(call)) is not None:
+            call.hold(reply)
+        return reply

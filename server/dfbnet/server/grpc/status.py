@@ -13,7 +13,9 @@ from dfbnet.server.http.errors import status_of
 
 log = logging.getLogger(__name__)
 
-# By the status that HTTP would give, under which the metrics count it too.
+# Clients refuse large trailers.
+_LONGEST_DETAILS = 1000
+# Keyed by the HTTP status, which is also what the metrics count.
 _CODES = {
     400: StatusCode.INVALID_ARGUMENT,
     401: StatusCode.UNAUTHENTICATED,
@@ -39,11 +41,8 @@ class Status:
 
 OK = Status(200, StatusCode.OK)
 CLIENT_GONE = Status(499, StatusCode.CANCELLED)
-
-
-def unimplemented(details: str) -> Status:
-    # Not 501, which would count against the server.
-    return Status(404, StatusCode.UNIMPLEMENTED, details)
+# Not 501, which would count against the server.
+NO_METHOD = Status(404, StatusCode.UNIMPLEMENTED)
 
 
 def failure(error: Exception) -> Status:
@@ -52,4 +51,6 @@ def failure(error: Exception) -> Status:
         known = DfbnetError("an internal error; the log has it")
     http = status_of(known)
     code = _CODES.get(408 if type(known) is DeadlineError else http, StatusCode.INTERNAL)
-    return Status(http, code, str(known))
+    # A message may quote the request, whose text need not be valid Unicode.
+    details = str(known)[:_LONGEST_DETAILS].encode(errors="backslashreplace").decode()
+    return Status(http, code, details)

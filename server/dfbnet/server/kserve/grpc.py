@@ -10,14 +10,16 @@ from tritonclient.grpc import service_pb2
 from dfbnet.server.core.errors import UnknownModelError
 from dfbnet.server.core.service import InferenceService
 from dfbnet.server.grpc.call import Call, Method
-from dfbnet.server.grpc.health import Health
+from dfbnet.server.grpc.health import HealthService
+from dfbnet.server.grpc.reflection import with_reflection
 from dfbnet.server.kserve.grpc_inference import GrpcInference
 from dfbnet.server.kserve.repository import TritonRepository, server_metadata
 
-Question: TypeAlias = Callable[[Any], Awaitable[dict[str, Any]]]
+# A method with no images: from its request to the fields of its reply.
+Query: TypeAlias = Callable[[Any], Awaitable[dict[str, Any]]]
 
 _SERVICE = "inference.GRPCInferenceService"
-_OPEN = {"ServerLive", "ServerReady"}
+_NEED_NO_KEY = {"ServerLive", "ServerReady"}
 
 
 class Servicer:
@@ -26,8 +28,8 @@ class Servicer:
         self._repository = repository
 
     def methods(self) -> dict[str, Method]:
-        """By their paths, with those of the health service."""
-        questions: dict[str, Question] = {
+        """Keyed by path, with those of the health and reflection services."""
+        queries: dict[str, Query] = {
             "ServerLive": self._live,
             "ServerReady": self._ready,
             "ModelReady": self._model_ready,
@@ -38,19 +40,24 @@ class Servicer:
             "RepositoryIndex": self._index,
         }
         methods = {
-            name: Method(partial(self._answer, name, ask), needs_key=name not in _OPEN)
-            for name, ask in questions.items()
+            name: Method(partial(self._answer, name, query), needs_key=name not in _NEED_NO_KEY)
+            for name, query in queries.items()
         }
         inference = GrpcInference(self._service, self._repository)
         methods["ModelInfer"] = Method(inference.unary, takes_images=True)
-        methods["ModelStreamInfer"] = Method(inference.stream, takes_images=True, takes_stream=True)
-        health = Health(self._service, lambda name: name == _SERVICE or self._has_model(name))
-        return {f"/{_SERVICE}/{name}": item for name, item in methods.items()} | health.methods()
+        methods["ModelStreamInfer"] = Method(
+            inference.stream, takes_images=True, reads_stream=True, writes_stream=True
+        )
+        by_path = {f"/{_SERVICE}/{name}": method for name, method in methods.items()}
+        health = HealthService(
+            self._service, lambda name: name == _SERVICE or self._has_model(name)
+        )
+        return with_reflection(by_path | health.methods())
 
-    async def _answer(self, name: str, question: Question, call: Call) -> None:
-        request = await call.read_question(getattr(service_pb2, f"{name}Request"))
-        reply = ParseDict(await question(request), getattr(service_pb2, f"{name}Response")())
-        await call.write(reply.SerializeToString())
+    async def _answer(self, name: str, query: Query, call: Call) -> bytes:
+        request = (await call.read()).parse(getattr(service_pb2, f"{name}Request"))
+        reply = ParseDict(await query(request), getattr(service_pb2, f"{name}Response")())
+        return bytes(reply.SerializeToString())
 
     def _has_model(self, name: str, version: str = "") -> bool:
         try:

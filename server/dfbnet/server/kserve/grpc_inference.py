@@ -1,4 +1,4 @@
-"""Inference over gRPC: one request to a call, or a stream of them."""
+"""Inference over gRPC: one request per call, or a stream of them."""
 
 import asyncio
 from collections import deque
@@ -21,12 +21,14 @@ from dfbnet.server.settings import MIB
 _VERSION = "x-model-version"
 # A stream is read no further while it has this many images under way, or this share of the queue.
 _STREAM_IMAGES, _STREAM_SHARE = 64, 1 / 4
-# A level in a typed list is one byte on the wire, and this many while it is parsed and converted.
-_LEVEL_BYTES = 12
+# Nor while its client has this much left to read.
+_STREAM_UNREAD_BYTES = MIB
+# A UINT8 in a typed list is one byte on the wire, and this many while it is parsed and converted.
+_TYPED_VALUE_BYTES = 12
 
 
 @dataclass(frozen=True, slots=True)
-class _Turn:
+class _StreamRequest:
     reservation: Reservation
     replied: asyncio.Task[None]
 
@@ -38,64 +40,69 @@ class GrpcInference:
         self._stream_images = min(_STREAM_IMAGES, _STREAM_SHARE * service.settings.max_queue)
         self._stream_bytes = _STREAM_SHARE * service.settings.max_queue_mib * MIB
 
-    async def unary(self, call: Call) -> None:
+    async def unary(self, call: Call) -> bytes:
         message, reply = await call.read(), service_pb2.ModelInferResponse()
         with message.reservation:
             version = await self._infer(message, reply)
-            call.trailers = [(_VERSION.encode(), version.encode())]
-            await call.write(reply.SerializeToString())
+        call.context.set_trailing_metadata([(_VERSION, version)])
+        return bytes(reply.SerializeToString())
 
     async def stream(self, call: Call) -> None:
-        """Requests run side by side, so that they share batches, and are answered in order."""
-        turns = deque[_Turn]()
+        """Requests run concurrently, so that they share batches, and are answered in order."""
+        pending = deque[_StreamRequest]()
         try:
             try:
-                await self._read_stream(call, turns)
+                await self._read_stream(call, pending)
             except DfbnetError:
-                await _all_replied(turns)
+                await _all_replied(pending)
                 raise
-            await _all_replied(turns)
+            await _all_replied(pending)
         finally:
-            for turn in turns:
-                turn.replied.cancel()
+            for request in pending:
+                request.replied.cancel()
 
-    async def _read_stream(self, call: Call, turns: deque[_Turn]) -> None:
-        while (size := await call.next_size()) is not None:
-            while turns and (turns[0].replied.done() or self._is_full(turns, size)):
-                await turns.popleft().replied
-            turns.append(self._start(call, await call.read(), turns[-1].replied if turns else None))
+    async def _read_stream(self, call: Call, pending: deque[_StreamRequest]) -> None:
+        while message := await call.read_next():
+            size, earlier = message.reservation.bytes, pending[-1].replied if pending else None
+            pending.append(self._start(call, message, earlier))
             # The request counts its images once it has begun.
             await asyncio.sleep(0)
+            # The next message's size is unknown, and is taken to be the same.
+            while pending and (pending[0].replied.done() or self._is_full(call, pending, size)):
+                await pending.popleft().replied
 
-    def _is_full(self, turns: deque[_Turn], size: int) -> bool:
+    def _is_full(self, call: Call, pending: deque[_StreamRequest], next_size: int) -> bool:
         return (
-            sum(turn.reservation.images or 1 for turn in turns) >= self._stream_images
-            or sum(turn.reservation.bytes for turn in turns) + size > self._stream_bytes
+            call.unread_bytes > _STREAM_UNREAD_BYTES
+            or sum(item.reservation.images or 1 for item in pending) >= self._stream_images
+            or sum(item.reservation.bytes for item in pending) + next_size > self._stream_bytes
         )
 
-    def _start(self, call: Call, message: Message, earlier: asyncio.Task[None] | None) -> _Turn:
-        replied = asyncio.create_task(self._reply_in_turn(call, message, earlier))
-        replied.add_done_callback(lambda _: message.reservation.release())
-        return _Turn(message.reservation, replied)
-
-    async def _reply_in_turn(
+    def _start(
         self, call: Call, message: Message, earlier: asyncio.Task[None] | None
-    ) -> None:
+    ) -> _StreamRequest:
+        async def reply() -> None:
+            await call.write(await self._stream_reply(message), after=earlier)
+
+        replied = asyncio.create_task(reply())
+        # A task that is cancelled before it starts runs none of its code.
+        replied.add_done_callback(lambda _: message.reservation.release())
+        return _StreamRequest(message.reservation, replied)
+
+    async def _stream_reply(self, message: Message) -> bytes:
         """As in Triton, a request that fails gets an error, and the stream goes on."""
         reply, status = service_pb2.ModelStreamInferResponse(), OK
         parameters = reply.infer_response.parameters
         parameters["triton_final_response"].bool_param = True
         try:
-            parameters[_VERSION].string_param = await self._infer(message, reply.infer_response)
+            with message.reservation:
+                version = await self._infer(message, reply.infer_response)
+            parameters[_VERSION].string_param = version
         except Exception as error:
             status = failure(error)
-            reply.error_message = status.details.encode(errors="backslashreplace")
-            reply.infer_response.ClearField("outputs")
-            reply.infer_response.ClearField("raw_output_contents")
+            reply.error_message = status.details
         status.note(self._service, "ModelStreamInfer", message.reservation.since)
-        if earlier:
-            await earlier
-        await call.write(reply.SerializeToString())
+        return bytes(reply.SerializeToString())
 
     async def _infer(self, message: Message, reply: Any) -> str:
         """Fills in the reply, and returns the version of the model that answered."""
@@ -108,7 +115,9 @@ class GrpcInference:
         if request.raw_input_contents:
             binary = binary_input(request)
         else:
-            reservation.hold_more(_LEVEL_BYTES * len(request.inputs[0].contents.uint_contents))
+            reservation.hold_more(
+                _TYPED_VALUE_BYTES * len(request.inputs[0].contents.uint_contents)
+            )
             binary = await asyncio.to_thread(binary_input, request)
         inference.tensor.parameters = InputParameters(binary_data_size=len(binary))
         running = inference.run(binary, reservation, write_reply)
@@ -116,11 +125,9 @@ class GrpcInference:
         del request, binary
         answer, version = await running
         reply.MergeFrom(answer)
-        # Until the client has read it: the reply, and the copies that are being sent.
-        reservation.grow(bytes_=3 * reply.ByteSize())
         return version
 
 
-async def _all_replied(turns: deque[_Turn]) -> None:
-    if turns:
-        await turns[-1].replied
+async def _all_replied(pending: deque[_StreamRequest]) -> None:
+    if pending:
+        await pending[-1].replied
