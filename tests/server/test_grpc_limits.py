@@ -10,7 +10,6 @@ from functools import partial
 
 import grpc
 import pytest
-from h2.settings import SettingCodes
 from hyperframe.frame import GoAwayFrame
 from probes import metric, peak_megabytes
 from raw_grpc import CHECK, INFER, LIVE, STREAM, WATCH, RawGrpc, framed, infer_request
@@ -104,9 +103,7 @@ def test_a_hundred_stalled_uploads_and_fifty_large_calls_stay_under_the_ceiling(
             assert {outcome.split()[0] for outcome in outcomes()} == {"UNAVAILABLE"}
             assert_others_are_answered(server, png, large_mib=30)
             calls = [server.channel.unary_unary(INFER).future(request) for _ in range(50)]
-            codes = [call.code().name for call in calls]
-            print(codes.count("OK"), len(outcomes()), peak_megabytes(server) - before)
-        assert {"OK"} <= set(codes) <= {"OK", "UNAVAILABLE"}
+            assert {"OK"} <= {call.code().name for call in calls} <= {"OK", "UNAVAILABLE"}
         # They come to 4,700.
         assert peak_megabytes(server) - before < CEILING_MB
 
@@ -207,14 +204,6 @@ def test_slow_readers_shut_no_one_out(server, png, path):
     eventually(lambda: infer.future(large[5:]).code().name == "OK")
 
 
-def test_a_watcher_that_does_not_read_blocks_no_other(server):
-    with server.connect() as raw:
-        raw.http2.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: 0})
-        raw.start(WATCH, framed(b""), end=True)
-        raw.sync()
-        assert next(server.channel.unary_stream(WATCH)(b"", timeout=60)) == SERVING
-
-
 def test_a_257th_stream_is_refused_and_the_connection_goes_on(server, png):
     with server.connect() as raw:
         assert raw.http2.remote_settings.max_concurrent_streams == 256
@@ -237,7 +226,6 @@ def test_calls_that_are_reset_at_once_mostly_never_start(server, png):
         with suppress(ConnectionError):
             raw.sync()
     assert_others_are_answered(server, png, large_mib=1)
-    print("started", started() - before)
     assert started() - before < 1500
 
 

@@ -64,15 +64,17 @@ class GrpcServer:
         self._service, self._methods, self._address = service, methods, address
         self._limits = limits = service.settings
         self._key = limits.key_bytes
-        # Calls with and without images share no limit, so that neither can crowd out the other.
+        # By path, so that calls which need no key cannot crowd out inference.
         self._open_calls = Counter[str]()
-        budget = limits.max_queue_mib * MIB / min(address.workers or 1, _MOST_SHARES)
+        queue_bytes = limits.max_queue_mib * MIB
+        budget = queue_bytes / min(address.workers or 1, _MOST_SHARES)
         slots = max(int(budget / 2 / (limits.max_body_mib * MIB)), _LEAST_SLOTS)
+        # Likewise, messages with and without images have separate slots and reply budgets.
         self._image_slots = UploadSlots(slots, limits.upload_timeout / 10)
         self._small_slots = UploadSlots(_LEAST_SLOTS, _SMALL_TURN_SECONDS)
         self._image_replies = UnreadReplies(budget / 2)
         self._small_replies = UnreadReplies(budget / 16)
-        self._streams = StreamUploads(growth=budget)
+        self._streams = StreamUploads(queue_bytes / 2, self._accounted_bytes)
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
@@ -101,6 +103,10 @@ class GrpcServer:
         if method.writes_stream:
             return grpc.stream_stream_rpc_method_handler(partial(self._serve, path))
         return grpc.stream_unary_rpc_method_handler(partial(self._serve, path))
+
+    def _accounted_bytes(self) -> float:
+        arriving = self._image_slots.in_use * self._limits.max_body_mib * MIB
+        return arriving + self._service.admission.queue.own_bytes
 
     async def _stop_with_the_service(self, server: Any) -> None:
         await self._service.closing.wait()

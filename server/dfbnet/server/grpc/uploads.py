@@ -46,6 +46,10 @@ class UploadSlots:
         self._reading: list[Upload] = []
         self._waiting: list[Upload] = []
 
+    @property
+    def in_use(self) -> int:
+        return len(self._reading)
+
     @contextmanager
     def queued(self, upload: Upload) -> Iterator[None]:
         self._waiting.append(upload)
@@ -82,15 +86,16 @@ class UploadSlots:
 class StreamUploads:
     """An idle stream looks like a stalled upload, and must not lose its place to one.
 
-    So streams take no slots. While more than a few wait, the process may grow by `growth` bytes.
+    So streams take no slots. While more than a few wait, the process may grow by `growth` bytes,
+    plus the peak of `accounted`, which other limits bound. Past that, only the newest few are kept.
     """
 
-    def __init__(self, growth: float) -> None:
-        self._growth = growth
+    def __init__(self, growth: float, accounted: Callable[[], float]) -> None:
+        self._growth, self._accounted = growth, accounted
         self._process = psutil.Process()
-        self._limit = self._process.memory_info().rss + growth
+        self._baseline, self._peak_accounted = self._process.memory_info().rss, 0.0
         # Set once the limit has been passed: when to take a new baseline.
-        self._limit_expires: float | None = None
+        self._baseline_expires: float | None = None
         # Oldest first.
         self._reading: list[Upload] = []
 
@@ -104,11 +109,13 @@ class StreamUploads:
             self._reading.remove(upload)
 
     def evict(self) -> None:
-        size, now, expires = self._process.memory_info().rss, monotonic(), self._limit_expires
-        if now > expires if expires else len(self._reading) <= _FEW_STREAMS:
-            self._limit, self._limit_expires = size + self._growth, None
-        elif size > self._limit:
-            self._limit_expires = expires or now + _BASELINE_SECONDS
+        size, now, expires = self._process.memory_info().rss, monotonic(), self._baseline_expires
+        self._peak_accounted = max(self._peak_accounted, self._accounted())
+        is_due = now > expires if expires else len(self._reading) <= _FEW_STREAMS
+        if is_due:
+            self._baseline, self._peak_accounted, self._baseline_expires = size, 0, None
+        elif size > self._baseline + self._growth + self._peak_accounted:
+            self._baseline_expires = expires or now + _BASELINE_SECONDS
             self.interrupt("unfinished messages take too much memory", keep=_FEW_STREAMS)
 
     def interrupt(self, reason: str, keep: int = 0) -> None:
