@@ -38,8 +38,8 @@ def ports(bundle, tmp_path_factory, serving):
     config.parent.mkdir()
     config.write_text(CONFIG)
     port = free_port("127.0.0.1", 0)
-    flags = ("--triton-config", config, "--grpc-port", port, "--thresholds", "0,0,0")
-    with serving(bundle, *flags, "--triton-output", "logits") as client:
+    arguments = ("--triton-config", config, "--grpc-port", port, "--thresholds", "0,0,0")
+    with serving(bundle, *arguments, "--triton-output", "logits") as client:
         yield {http: client.server.port, grpc: port}
 
 

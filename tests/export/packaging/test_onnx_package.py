@@ -32,8 +32,8 @@ def out(tmp_path):
 
 @pytest.fixture
 def package(command, out):
-    def call(bundle, *flags, **options):
-        return command("package", bundle, "--as", "onnx", "--out", out, *flags, **options)
+    def call(bundle, *arguments, **options):
+        return command("package", bundle, "--as", "onnx", "--out", out, *arguments, **options)
 
     return call
 
@@ -125,7 +125,7 @@ def their_file(path, ends, image, names=("input:0", "exit"), seed=0):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", FILES)
-def test_it_takes_the_place_of_the_users_file(kind, tmp_path, package, out):
+def test_it_replaces_the_users_file(kind, tmp_path, package, out):
     ends, image, options = FILES[kind]
     file = their_file(tmp_path / "model.onnx", ends, image)
     package(optimize(file, None, tmp_path / "bundle", precision="fp32", **CROP, **options).bundle)
@@ -156,7 +156,7 @@ def test_early_and_fused_answers_have_the_files_meaning_too(
 
 
 @pytest.mark.slow
-def test_a_signature_outlasts_another_optimize_and_like_stands_for_a_missing_one(
+def test_a_signature_survives_another_optimize_and_like_stands_for_a_missing_one(
     tmp_path, package, out
 ):
     names = ("data", "logits", "features")
@@ -206,8 +206,8 @@ def test_released_bundles_in_every_precision(bundle, device, package, out):
 def test_a_bundle_with_a_budget_needs_a_certificate_and_fixed_thresholds(package, out, tmp_path):
     bundle = shutil.copytree(ROOT / "tests/released/5f0f3d1/fp32", tmp_path / "b")
 
-    def asks_for(*flags):
-        message = package(bundle, *flags, status=1).err
+    def asks_for(*arguments):
+        message = package(bundle, *arguments, status=1).err
         return "dfbnet calibrate" in message, "pass --fixed-thresholds" in message
 
     assert asks_for() == (False, True)
@@ -296,11 +296,11 @@ def test_the_users_own_file_is_never_overwritten(bundle, package, out):
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"),
+    ("arguments", "message"),
     [
         (("--triton-config", "config.pbtxt"), "is for --as triton"),
         (("--backend", "tensorrt"), "is for onnxruntime"),
     ],
 )
-def test_flags_of_the_other_form_are_refused(bundle, package, flags, message):
-    assert message in package(bundle, *flags, status=1).err
+def test_options_of_the_other_form_are_refused(bundle, package, arguments, message):
+    assert message in package(bundle, *arguments, status=1).err

@@ -79,11 +79,13 @@ def servers(bundle, checkpoint_file, shared, pixels, tmp_path_factory):
     (work / "models" / "own" / ".staging-0").mkdir()
 
     port = free_port("127.0.0.1", 0)
-    flags = ("--triton-config", work / "shoes" / "config.pbtxt", "--grpc-port", port)
+    arguments = ("--triton-config", work / "shoes" / "config.pbtxt", "--grpc-port", port)
     with ExitStack() as running:
         reloading = ("--model-control-mode=explicit", "--load-model=*")
         triton = running.enter_context(local_triton.triton_process(work / "models", *reloading))
-        ours = running.enter_context(serving(work / "own", *flags, "--triton-output=logits")).server
+        ours = running.enter_context(
+            serving(work / "own", *arguments, "--triton-output=logits")
+        ).server
         yield SimpleNamespace(
             triton=triton,
             repository=work / "models",
@@ -266,7 +268,7 @@ def test_both_servers_answer_the_same_request(servers, case):
 
 
 def comparable(reply):
-    """But for the order of the outputs, an axis of one, and rounding."""
+    """Except for the order of the outputs, an axis of one, and rounding."""
     length = int(reply.headers.get("Inference-Header-Content-Length", len(reply.content)))
     message = json.loads(reply.content[:length], parse_float=lambda text: round(float(text), 3))
     for output in message["outputs"]:

@@ -34,12 +34,12 @@ dynamic_batching { max_queue_delay_microseconds: 500 }
 def package(command, own_bundle, tmp_path):
     edit_manifest(own_bundle, onnx_signature={"output_shape": [6], "output_name": "y"})
 
-    def call(*flags, config=None, **options):
+    def call(*arguments, config=None, **options):
         if config:
             (tmp_path / "config.pbtxt").write_text(config)
-            flags = (*flags, "--triton-config", tmp_path / "config.pbtxt")
+            arguments = (*arguments, "--triton-config", tmp_path / "config.pbtxt")
         out = ("--out", tmp_path / "models")
-        return command("package", own_bundle, "--as", "triton", *out, *flags, **options)
+        return command("package", own_bundle, "--as", "triton", *out, *arguments, **options)
 
     return call
 
@@ -59,11 +59,11 @@ def test_what_clients_and_operators_chose_is_kept_and_the_old_back_ends_is_not(p
     assert read_fields(folder / "config.pbtxt")["instance_group"] == [{"kind": "KIND_CPU"}]
 
 
-@pytest.mark.parametrize("flags", [(), ("--fixed-thresholds",)])
-def test_only_fixed_thresholds_keep_the_response_cache(package, own_bundle, tmp_path, flags):
+@pytest.mark.parametrize("arguments", [(), ("--fixed-thresholds",)])
+def test_only_fixed_thresholds_keep_the_response_cache(package, own_bundle, tmp_path, arguments):
     certify_by_hand(own_bundle, (0.5, 0.5, 0.0))
-    printed = package(*flags, config=THEIRS + "response_cache { enable: true }")
-    fields, is_fixed = read_fields(tmp_path / "models" / "shoes" / "config.pbtxt"), bool(flags)
+    printed = package(*arguments, config=THEIRS + "response_cache { enable: true }")
+    fields, is_fixed = read_fields(tmp_path / "models" / "shoes" / "config.pbtxt"), bool(arguments)
     assert ("response_cache" in fields) == ("fixed_thresholds" in fields["parameters"]) == is_fixed
     assert ("keeps an error budget" in printed.out) != is_fixed
 
@@ -213,8 +213,8 @@ def test_a_version_that_the_user_copied_is_theirs(package, tmp_path, has_record)
 
 
 def test_unless_it_is_for_a_cpu_it_requires_cudas_libraries(package, tmp_path):
-    def required(*flags):
-        package(*flags)
+    def required(*arguments):
+        package(*arguments)
         lines = (tmp_path / "models/tiny-fp32/requirements.txt").read_text().splitlines()
         found = (Requirement(line) for line in lines if not line.startswith("#"))
         linux = {"sys_platform": "linux", "platform_machine": "x86_64"}

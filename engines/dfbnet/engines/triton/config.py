@@ -19,14 +19,14 @@ class TensorInfo(NamedTuple):
 class TritonConfig:
     path: Path
     name: str
-    # The one that Triton serves, which a client may ask for by number.
+    # The version that Triton serves, which a client may ask for by number.
     version: str
     max_batch_size: int
     # Their shapes include the batch, where there is one.
     input: TensorInfo
     output: TensorInfo
     input_format: str
-    # A file beside it, or nothing.
+    # A file beside the config, or empty.
     label_filename: str
 
     @classmethod
@@ -40,7 +40,7 @@ class TritonConfig:
             )
         max_batch_size = fields.get("max_batch_size", 0)
         batch = (-1,) if max_batch_size else ()
-        given, taken = (
+        input_, output = (
             TensorInfo(
                 item.get("name", ""),
                 item.get("data_type", "INVALID").removeprefix("TYPE_"),
@@ -55,16 +55,16 @@ class TritonConfig:
         named = fields.get("version_policy", {}).get("specific", {}).get("versions")
         folders = (item.name for item in path.parent.iterdir() if item.is_dir())
         version = str(max(map(int, named or filter(str.isdecimal, folders)), default=1))
-        return cls(path, name, version, max_batch_size, given, taken, layout, labels)
+        return cls(path, name, version, max_batch_size, input_, output, layout, labels)
 
 
-def require_grpc_extra(flag: str, *modules: str) -> None:
-    """`modules` are any others that `flag` needs, and that import more of the extra."""
+def require_grpc_extra(option: str, *modules: str) -> None:
+    """`modules` are any others that `option` needs, and that import more of the extra."""
     try:
         for name in ("tritonclient.grpc", *modules):
             import_module(name)
     except (ImportError, RuntimeError) as error:
-        raise missing_extra(flag, "grpc") from error
+        raise missing_extra(option, "grpc") from error
 
 
 def read_triton_config(path: Path) -> TritonConfig:

@@ -13,11 +13,11 @@ from dfbnet.engines.prediction import Prediction
 _OUTSIDE = "outside the bound"
 
 
-class Metrics:
+class TritonMetrics:
     def __init__(self, model: str, version: str, exits: int, budget: ErrorBudget | None) -> None:
-        # Each must outlive its metrics.
+        # A family must outlive its metrics.
         self._families: list[Any] = []
-        # Each instance has its own series: one that is unloaded may free those that it shares.
+        # Each instance has its own series: unloading one may free any that it shares.
         labels = {"model": model, "version": version, "process": str(os.getpid())}
         answers = self._family("answers_total", "Images answered.")
         self._counters = {
@@ -26,10 +26,16 @@ class Metrics:
         }
         self._counts, self._budget = Counter[str](), budget
         if budget:
-            outside = self._family("steering_outside_bound_total", "At their own thresholds.")
+            outside = self._family(
+                "steering_outside_bound_total", "Answers at a request's own thresholds."
+            )
             self._counters[_OUTSIDE] = outside.Metric(labels)
-            self._balance = self._family("steering_credit", "The error budget.").Metric(labels)
-            self._alarm = self._family("audit_alarm", "1 if audits emptied it.").Metric(labels)
+            self._balance = self._family("steering_credit", "The error budget's balance.").Metric(
+                labels
+            )
+            self._alarm = self._family(
+                "audit_alarm", "1 if audits emptied the error budget."
+            ).Metric(labels)
             self._shown: tuple[int, bool] | None = None
         self.report()
 
@@ -38,7 +44,7 @@ class Metrics:
         self._counts.update(_OUTSIDE for answer in answers if answer.outside_bound)
 
     def report(self) -> None:
-        """Once for a batch, since each call is a round trip to the server's process."""
+        """Called once per batch, since each call is a round trip to the server's process."""
         while self._counts:
             name, count = self._counts.popitem()
             self._counters[name].increment(count)
@@ -49,8 +55,8 @@ class Metrics:
                 self._balance.set(now[0])
                 self._alarm.set(int(now[1]))
 
-    def _family(self, name: str, meaning: str) -> Any:
+    def _family(self, name: str, description: str) -> Any:
         kinds = pb_utils.MetricFamily
         kind = kinds.COUNTER if name.endswith("_total") else kinds.GAUGE
-        self._families.append(pb_utils.MetricFamily(f"dfbnet_{name}", meaning, kind))
+        self._families.append(pb_utils.MetricFamily(f"dfbnet_{name}", description, kind))
         return self._families[-1]

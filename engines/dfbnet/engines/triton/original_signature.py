@@ -92,7 +92,7 @@ class OriginalSignature(Signature):
     def _to_pixels(self, index: int, image: NDArray[Any]) -> Pixels:
         preprocessing = self.manifest.preprocessing
         if self._input.datatype == "UINT8":
-            # Such a model normalised for itself, as the bundle's first segment does.
+            # Such a model did its own normalisation, as the bundle's first segment does.
             pixels = image.transpose(1, 2, 0) if self._channels_first else image
             return np.ascontiguousarray(
                 pixels[..., ::-1] if preprocessing.channels == "bgr" else pixels
@@ -118,7 +118,7 @@ class OriginalSignature(Signature):
         )
 
     def _fit_output(self) -> tuple[int, ...]:
-        """Its shape for one image."""
+        """The output's shape for one image."""
         declared, classes = self._config.output, len(self.manifest.labels)
         per_image = declared.shape[1:] if len(self._input.shape) == 4 else declared.shape
         sizes = [size for size in per_image if size != 1]

@@ -27,7 +27,7 @@ def check_tensor(declared: TensorInfo, tensor: TensorInfo) -> None:
 
 
 class Signature:
-    # Which is Triton's way to say that a tensor's `dims` include the batch.
+    # 0 is Triton's way to say that a tensor's `dims` include the batch.
     max_batch_size = 0
     version = "1"
 
@@ -76,14 +76,14 @@ class Signature:
         }
 
     def requested(self, names: Sequence[str]) -> Sequence[str]:
-        """To name no output is to ask for all."""
+        """A request that names no output gets all of them."""
         for name in names:
             if name not in self._output_names:
                 raise _unknown("output", name, self.outputs)
         return names or [item.name for item in self.outputs]
 
     def count_images(self, tensor: TensorInfo) -> int:
-        """It also checks the tensor's name, type and shape."""
+        """Also validates the tensor's name, type and shape."""
         if tensor.name == self._files.name:
             is_a_column = tensor.shape[1:] == (1,)
             check_tensor(
@@ -125,7 +125,7 @@ class Signature:
         return raised
 
     def _ranked(self, scores: NDArray[np.float32], count: int | None) -> NDArray[Any]:
-        """With a count, the best classes as Triton's classification extension words them."""
+        """With a count, the top classes in the format of Triton's classification extension."""
         if not count:
             return scores
         # Of two classes, one score is the second's.

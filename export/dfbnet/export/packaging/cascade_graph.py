@@ -28,9 +28,9 @@ from dfbnet.export.packaging.tracer import Traced, Tracer, onnx_type
 
 PRODUCER = "dfbnet"
 _PREFIX = "dfbnet/"
-# Undoing the normalisation leaves a level slightly off, which int8 can turn into another answer.
-# Rounding to this fraction restores it, and is too fine to matter to a value between levels.
-_LEVEL_STEP = 2**-8
+# Undoing the normalisation leaves a pixel value slightly off, which in int8 can change an answer.
+# Rounding to this fraction restores it, and is too fine to matter to a non-integer value.
+_PIXEL_STEP = 2**-8
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,13 @@ class ExtraTensors:
 
 
 def extra_tensors(signature: OnnxSignature) -> ExtraTensors:
-    """Their names, which give way to the user's."""
+    """A name that the user's model already has gets a prefix."""
     taken = (signature.input_name, signature.output_name)
     return ExtraTensors(*(f"dfbnet_{n}" if n in taken else n for n in ("thresholds", "exit")))
 
 
 def input_shape(metadata: ModelMetadata, signature: OnnxSignature) -> tuple[int, int, int]:
-    """For one image."""
+    """The shape of one image."""
     height, width, channels = metadata.preprocessing.shape
     return (height, width, channels) if signature.channels_last else (channels, height, width)
 
@@ -58,10 +58,10 @@ def cascade_model(bundle: Bundle, signature: OnnxSignature) -> ir.Model:
 class _Survivors(NamedTuple):
     """The rows that have not left, as one `If` hands them to the next."""
 
-    # In the batch.
-    places: Any
+    # Their indices in the batch.
+    indices: Any
     features: Any
-    # At the exit before, and at each so far.
+    # The previous exit's gates, and the scores of each exit so far.
     gates: Any
     scores: list[Any]
 
@@ -95,7 +95,7 @@ class _Cascade:
         op, signature = self._tracer.op, self._signature
         exits = op("Expand", np.int32, np.int32(0), op("Shape", np.int64, self._images, end=1))
         answers = exits[..., None].astype(np.float32) + np.zeros(len(self._manifest.labels), "f")
-        survivors = _Survivors(self._places(exits == 0), self._images, None, [])
+        survivors = _Survivors(self._indices(exits == 0), self._images, None, [])
         for index in range(self._manifest.exits):
             answers, exits, *rest = self._run_if_any(index, survivors, [answers, exits])
             survivors = _Survivors(rest[0], rest[1], rest[2], rest[3:]) if rest else survivors
@@ -107,40 +107,40 @@ class _Cascade:
         for name, (output, row) in outputs.items():
             output.value.name, output.value.shape = name, ir.Shape(["batch", *row])
             self._graph.outputs.append(output.value)
-        # What feeds a segment was appended to it.
+        # The nodes that feed a segment were appended after it.
         self._graph.sort()
-        # The lowest, so that older runtimes open it.
+        # The lowest IR version, so that older runtimes open it.
         opset = onnx.helper.make_opsetid("", self._opsets[""])
         version = onnx.helper.find_min_ir_version_for([opset])
         return ir.Model(self._graph, ir_version=version, producer_name=PRODUCER)
 
     def _run_if_any(self, index: int, survivors: _Survivors, results: list[Any]) -> list[Any]:
-        """The batch's answers and exits and, but for the last segment, the new survivors."""
+        """The batch's answers and exits and, except after the last segment, the new survivors."""
         tracer, body = self._tracer, self._segments[index].graph
         with tracer.inside(body):
-            own, going_on = self._run(index, survivors)
+            own, remaining = self._run(index, survivors)
             outputs = [
-                tracer.op("ScatterND", old.dtype, old, survivors.places[..., None], new)
+                tracer.op("ScatterND", old.dtype, old, survivors.indices[..., None], new)
                 for old, new in zip(results, own, strict=True)
             ]
-            outputs += going_on
+            outputs += remaining
             body.outputs.extend(item.value for item in outputs)
         with tracer.inside(skip := ir.Graph([], [], nodes=[], name=f"skip_{index + 1}")):
             skip.outputs.extend(tracer.op("Identity", old.dtype, old).value for old in results)
             skip.outputs.extend(tracer.as_type(item).value for item in self._no_survivors(index))
-        any_left = tracer.op("Size", np.int64, survivors.places) > 0
+        any_left = tracer.op("Size", np.int64, survivors.indices) > 0
         dtypes = [item.dtype for item in outputs]
         return tracer.ops("If", dtypes, any_left, then_branch=body, else_branch=skip)
 
     def _run(self, index: int, survivors: _Survivors) -> tuple[list[Any], list[Any]]:
-        """Their answers and exits; and the tensors of those that go on."""
+        """Returns the survivors' answers and exits, and the tensors of the rows that remain."""
         segment, task, tracer = self._segments[index], self._task, self._tracer
         source = survivors.features if index else self._as_pixels(survivors.features)
         ir.convenience.replace_all_uses_with(segment.source, source.value)
         scores: Any = Traced(tracer, segment.scores)
         answers, scores_so_far = scores, [*survivors.scores, scores]
         if not self._gives_probabilities:
-            # From the graph, not from the scores, so that the full model's are the original's.
+            # From the graph, not from the scores, so that the full model's logits are unchanged.
             logits = Traced(tracer, segment.scores_input())
             answers = -logits if task.spec.has_sigmoids else logits
 
@@ -153,12 +153,12 @@ class _Cascade:
             if not self._gives_probabilities:
                 fused = to_logits(fused, task.spec).astype(np.float32)
             return [np.where(left[..., None], answers, fused), exits], []
-        tensors = (survivors.places, Traced(tracer, segment.features), gates, *scores_so_far)
-        going_on = self._places(~left)
-        return [answers, exits], [item[going_on] for item in tensors]
+        tensors = (survivors.indices, Traced(tracer, segment.features), gates, *scores_so_far)
+        remaining = self._indices(~left)
+        return [answers, exits], [item[remaining] for item in tensors]
 
     def _no_survivors(self, index: int) -> list[NDArray[Any]]:
-        """In the shapes of real ones, so that a runtime still knows those of the next segment."""
+        """Empty, but shaped, so that a runtime can still infer the next segment's shapes."""
         graph = self._manifest.segments[index]
         if graph.features is None:
             return []
@@ -167,14 +167,14 @@ class _Cascade:
         )
         return [np.empty(0, np.int64), features, np.empty(0), *[scores] * (index + 1)]
 
-    def _places(self, mask: Any) -> Any:
+    def _indices(self, mask: Any) -> Any:
         return self._tracer.op("NonZero", np.int64, mask).transpose(1, 0)[..., 0]
 
     def _as_pixels(self, images: Any) -> Any:
-        """In floats, which the first segment's cast takes as well as it takes uint8."""
+        """Pixels as floats, which the first segment's cast takes as well as it takes uint8."""
         preprocessing, channels_last = self._manifest.preprocessing, self._signature.channels_last
-        levels: Any = to_levels(images, preprocessing, channels_last)
-        return np.rint(levels / _LEVEL_STEP) * _LEVEL_STEP
+        pixels: Any = to_levels(images, preprocessing, channels_last)
+        return np.rint(pixels / _PIXEL_STEP) * _PIXEL_STEP
 
     def _as_the_original(self, answers: Any) -> Any:
         op, signature = self._tracer.op, self._signature

@@ -29,8 +29,8 @@ def signature_of(path: Path, bundle: Bundle) -> OnnxSignature:
     if model.onnx_signature and output in model.onnx_signature.other_outputs:
         model = load_onnx(replace(request, output=output))
     try:
-        asked = TaskOptions(top_label=manifest.task.has_sigmoids)
-        teacher = Teacher(model, None, manifest.labels, asked)
+        task_options = TaskOptions(top_label=manifest.task.has_sigmoids)
+        teacher = Teacher(model, None, manifest.labels, task_options)
     except DfbnetError as error:
         raise DfbnetError(f"{path} is not the model of {bundle.folder}: {error}") from error
     images = normalise(probes.pixels, manifest.preprocessing, channels_last=False)
@@ -38,7 +38,7 @@ def signature_of(path: Path, bundle: Bundle) -> OnnxSignature:
     if not (gap := np.abs(scores - probes.scores[-1]).max()) <= TOLERANCES["fp16"]:
         raise DfbnetError(
             f"{path} is not the model of {bundle.folder}, or takes images that are normalised "
-            f"otherwise: its probabilities are up to {gap:.2g} away from the full model's"
+            f"differently: its probabilities are up to {gap:.2g} away from the full model's"
         )
     assert teacher.metadata.onnx_signature is not None
     return teacher.metadata.onnx_signature

@@ -1,4 +1,4 @@
-"""Running a packaged graph beside the bundle that it was made from."""
+"""Checks a packaged graph against the bundle that it was made from."""
 
 import math
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ from dfbnet.export.packaging.cascade_graph import extra_tensors
 
 
 def check_against_bundle(path: Path, bundle: Bundle, signature: OnnxSignature) -> None:
-    """On the CPU, with the bundle's probes: by default, at each exit, fused, and mixed."""
+    """On the CPU, with the bundle's probes: at default thresholds, each exit, fused and mixed."""
     manifest, pixels = bundle.manifest, Probes.read(bundle).pixels
     _, chain = open_chain(bundle, manifest.segments, "onnxruntime", "cpu", usable_cores())
     with closing(chain):
@@ -39,11 +39,11 @@ def check_against_bundle(path: Path, bundle: Bundle, signature: OnnxSignature) -
     gates = ExitAnswers.from_scores(scores, chain.task).confidences
     del chain
 
-    # Both run the same kernels, so int8 needs no room of its own unless the input is coarser.
-    allowed = TOLERANCES["fp16" if "fp16" in manifest.precision else "fp32"]
+    # Both run the same kernels, so int8 needs no extra tolerance unless the input is coarser.
+    tolerance = TOLERANCES["fp16" if "fp16" in manifest.precision else "fp32"]
     if "float16" in (signature.input_dtype, signature.output_dtype):
-        allowed = max(TOLERANCES["fp16"], manifest.tolerance)
-    allowed = max(allowed, *(graph.tolerance or 0 for graph in manifest.segments))
+        tolerance = max(TOLERANCES["fp16"], manifest.tolerance)
+    tolerance = max(tolerance, *(graph.tolerance or 0 for graph in manifest.segments))
     images, extra = as_input(pixels, manifest, signature), extra_tensors(signature)
     try:
         session = cpu_session(path, usable_cores())
@@ -56,7 +56,7 @@ def check_against_bundle(path: Path, bundle: Bundle, signature: OnnxSignature) -
         thresholds = given or manifest.thresholds
         taken = outcomes(gates[:, :count], thresholds)
         gaps = np.abs(as_scores(output, manifest, signature) - by_outcome[taken, range(count)])
-        agrees = (exits == np.minimum(taken + 1, manifest.exits)) & (gaps.max(axis=1) <= allowed)
+        agrees = (exits == np.minimum(taken + 1, manifest.exits)) & (gaps.max(axis=1) <= tolerance)
         cutoffs = np.array(thresholds)[:, None]
         is_tie = (abs(gates[:, :count] - cutoffs) < TOLERANCES["fp32"]) & (cutoffs % 1 > 0)
         if not (agrees | is_tie.any(axis=0)).all():
@@ -73,7 +73,7 @@ def as_input(pixels: Pixels, metadata: ModelMetadata, signature: OnnxSignature) 
 
 
 def as_scores(output: NDArray[Any], metadata: ModelMetadata, signature: OnnxSignature) -> Scores:
-    """What the bundle would give for this output."""
+    """Converts the graph's output to the bundle's scores."""
     rows = output.astype(np.float32).reshape(len(output), math.prod(signature.output_shape))
     if signature.output_kind != "probabilities":
         is_sigmoid = metadata.task.has_sigmoids or rows.shape[1] == 1
@@ -87,11 +87,11 @@ def _trials(gates: Confidences) -> Iterator[tuple[Thresholds | None, int]]:
     yield None, count
     for index in range(exits + 1):
         yield leaving_at(index, exits), 1
-    # Some rows leave at each exit, so a fault in picking the others puts answers on the wrong ones.
+    # Some rows leave at each exit, so a bug in indexing the rest gives rows the wrong answers.
     mixed, remaining = [], np.ones(count, bool)
-    for own in gates:
-        falling = np.sort(own[remaining])[::-1]
+    for exit_gates in gates:
+        descending = np.sort(exit_gates[remaining])[::-1]
         leaving = max(1, count // (exits + 1))
-        mixed.append(float(falling[leaving - 1 : leaving + 1].mean()) if remaining.any() else 0)
-        remaining &= own <= mixed[-1]
+        mixed.append(float(descending[leaving - 1 : leaving + 1].mean()) if remaining.any() else 0)
+        remaining &= exit_gates <= mixed[-1]
     yield tuple(mixed), count

@@ -1,4 +1,4 @@
-"""`--as onnx`: the cascade as one file, which takes the place of the user's own."""
+"""`--as onnx`: the cascade as one file, a drop-in replacement for the user's own."""
 
 import json
 import logging
@@ -23,7 +23,7 @@ _METADATA = ("name", "labels", "preprocessing", "task", "thresholds", "precision
 
 
 def write_onnx(bundle: Bundle, out: Path, signature: OnnxSignature) -> list[Path]:
-    """Returns the files. If this fails, or is killed, what was at `out` is still whole."""
+    """Returns the files. If this fails, or is killed, what was at `out` is intact."""
     # The other int8 graphs are TensorRT's.
     segments = tuple(
         graph.model_copy(update={"file": graph.file_for(on_cpu=True), "cpu_file": None})
@@ -43,14 +43,14 @@ def write_onnx(bundle: Bundle, out: Path, signature: OnnxSignature) -> list[Path
         with writing(out):
             ir.save(model, staged, "protobuf", external_data=weights)
         del model
-        log.info("Checking it against the bundle")
+        log.info("Checking the package against the bundle")
         check_against_bundle(staged, chosen, signature)
         names = [name for name in (weights, out.name) if name]
         return [Path(folder, name).replace(out.with_name(name)) for name in names][::-1]
 
 
 def require_free(out: Path) -> None:
-    """The file that a package stands in for may be the only copy of the user's model."""
+    """The file at `out` may be the only copy of the user's model."""
     if out.is_dir():
         raise DfbnetError(f"{out} is a folder; --as onnx writes a file, such as cascade.onnx")
     if out.exists():

@@ -39,11 +39,11 @@ class SegmentGraph:
 
 
 def read_segments(paths: list[Path], prefix: str) -> tuple[list[SegmentGraph], dict[str, int]]:
-    """With the opsets that they now share, by domain."""
+    """Returns the segments, and the opsets that they now share, by domain."""
     models = [onnx.load(path, load_external_data=False) for path in paths]
     opset, segments, opsets = max(map(opset_of, models)), [], dict[str, int]()
     for number, (path, own) in enumerate(zip(paths, models, strict=True), start=1):
-        # The converter takes no more than 2 GB, so the weights come after it.
+        # The converter takes no more than 2 GB, so the weights are loaded after it.
         onnx.load_external_data_for_model(model := at_opset(own, opset), str(path.parent))
         segments.append(SegmentGraph.of(model, f"{prefix}segment_{number}/"))
         opsets |= {item.domain: item.version for item in model.opset_import}
@@ -51,7 +51,7 @@ def read_segments(paths: list[Path], prefix: str) -> tuple[list[SegmentGraph], d
 
 
 def _add_prefix(graph: ir.Graph, prefix: str) -> None:
-    """To sizes too: a runtime takes those of one name as equal, and `batch` differs by segment."""
+    """Dimensions too: a runtime equates those of one name, but `batch` differs by segment."""
     values = []
     for own in (graph, *graph.subgraphs()):
         values += [*own.inputs, *own.initializers.values()]

@@ -1,6 +1,6 @@
 """Turns NumPy code into ONNX nodes by running it.
 
-The gates and the decision rule are written once, on arrays. Given a `Traced` in the place of an
+The gates and the decision rule are written once, on arrays. Given a `Traced` instead of an
 array, that same code writes the graph. A call that has no translation here raises `TypeError`.
 """
 
@@ -42,13 +42,13 @@ _OPERATORS: dict[np.ufunc, str] = {
 
 class Tracer:
     def __init__(self, graph: ir.Graph, prefix: str) -> None:
-        """Every name that it makes begins with `prefix`."""
+        """Every generated name begins with `prefix`."""
         self._graph = graph
         self._names = (f"{prefix}{number}" for number in count())
 
     @contextmanager
     def inside(self, graph: ir.Graph) -> Iterator[None]:
-        """Nodes go into this subgraph meanwhile."""
+        """Within the block, nodes go into this subgraph."""
         outer, self._graph = self._graph, graph
         yield
         self._graph = outer
@@ -122,7 +122,7 @@ class Traced(NDArrayOperatorsMixin):
         raise TypeError(f"the index {key} cannot be traced")
 
     def __iadd__(self, other: Any) -> Any:
-        """It gives a new value, so another name for this array would keep the old one."""
+        """Returns a new value, so another name for this array would keep the old one."""
         return self + other
 
     def astype(self, dtype: DTypeLike, copy: bool = True) -> Any:
@@ -184,7 +184,7 @@ def _stack(tracer: Tracer, arrays: Any, axis: int, dtype: DTypeLike | None = Non
 
 
 def _partition(tracer: Tracer, array: Traced, _: int, axis: int) -> Any:
-    """A sorted array is partitioned at every place."""
+    """A sorted array is partitioned at every index."""
     size = tracer.op("Shape", np.int64, array)[..., np.array([axis])]
     return tracer.ops("TopK", [array.dtype, np.int64], array, size, axis=axis, largest=0)[0]
 

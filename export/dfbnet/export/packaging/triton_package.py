@@ -3,7 +3,7 @@
     NAME/config.pbtxt, requirements.txt, and any labels
     NAME/VERSION/model.py, bundle/, dfbnet/engines/
 
-It carries the code that runs it, so Triton's environment needs neither dfbnet nor PyTorch.
+The package carries the code that runs it, so Triton's environment needs neither dfbnet nor PyTorch.
 """
 
 import re
@@ -32,7 +32,7 @@ sys.path.insert(0, str(Path(__file__).parent))
 
 from dfbnet.engines.triton.python_model import TritonPythonModel
 '''
-# What that imports. NumPy is left to Triton, whose Python back end is built for one.
+# What that code imports. NumPy is left to Triton, whose Python back end is built for one.
 _LIBRARIES = {
     "cuda-bindings",
     "cykooz-resizer",
@@ -58,7 +58,7 @@ def write_triton(
     folder = out / settings.name
     if out.is_file() or (out / "config.pbtxt").exists():
         raise DfbnetError(f"{out} is not a model repository, which has a folder for each model")
-    # It may be meant for a GPU that this machine lacks.
+    # The package may be meant for a GPU that this machine lacks.
     is_here = device == "cpu" or not no_gpu_reason(device or 0)
     places = places_to_run(*((backend, device) if is_here else ("auto", "cpu")), bundle.precision)
     # Inside the model's folder. Beside it, Triton would take it for a model, and fail to start.
@@ -82,7 +82,7 @@ def write_triton(
 
 
 def requirements(for_gpu: bool = False, with_tensorrt: bool = False) -> list[str]:
-    """In the versions that dfbnet itself asks for."""
+    """The package's requirements, in the versions that dfbnet itself asks for."""
     names = _LIBRARIES | (_GPU_LIBRARIES if for_gpu else set())
     names |= {"tensorrt"} if with_tensorrt else set()
     lines = [line.partition("; extra ==")[0] for line in requires("dfbnet") or ()]
@@ -93,7 +93,7 @@ def requirements(for_gpu: bool = False, with_tensorrt: bool = False) -> list[str
 
 
 def _copy(bundle: Bundle, folder: Path) -> Bundle:
-    """Its current version, with any TensorRT engines that were built for it."""
+    """Copies the current version, with any TensorRT engines that were built for it."""
     for file in bundle.manifest.files:
         copy_file(bundle.path(file), folder / file.name)
         for built in engines_built_from(bundle.folder, [file.name]):

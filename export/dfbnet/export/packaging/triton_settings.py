@@ -17,7 +17,7 @@ from dfbnet.engines.triton.signature import Signature
 log = logging.getLogger(__name__)
 
 _HEADER = "# Written by dfbnet package.\n"
-# As many as a request to dfbnet's own server may have. The chain cuts them into its own batches.
+# As many images as a request to dfbnet's own server may have. The chain makes its own batches.
 _MAX_BATCH_SIZE = 256
 # The user's other settings were for the back end that ran their model.
 _KEPT = ("max_batch_size", "dynamic_batching", "instance_group", "response_cache", "metric_tags")
@@ -31,7 +31,7 @@ class TritonSettings:
     version: str
     # In protobuf's text format.
     text: str
-    # By name.
+    # Keyed by file name.
     label_files: dict[str, bytes]
 
     @classmethod
@@ -70,7 +70,7 @@ class TritonSettings:
         for side in ("input", "output"):
             kept[side] = [{k: v for k, v in fields[side][0].items() if k in _KEPT_OF_A_TENSOR}]
         if dropped := [name for name in fields if name not in (*_KEPT, *_REPLACED)]:
-            log.info("Left out of config.pbtxt, as they were your model's: %s", ", ".join(dropped))
+            log.info("Left out of config.pbtxt, as specific to your model: %s", ", ".join(dropped))
         if has_budget and kept.pop("response_cache", None):
             log.info("response_cache is left out, as it would repeat answers that no audit sees")
         if config.max_batch_size:
@@ -78,7 +78,7 @@ class TritonSettings:
         else:
             log.warning("Triton will not batch requests, since %s has no max_batch_size", path)
         if device is not None and kept.pop("instance_group", None):
-            log.info("--device takes the place of the instance_group in %s", path)
+            log.info("--device overrides the instance_group in %s", path)
         for group in kept.get("instance_group", []):
             # Only Triton's TensorRT back end takes these.
             group.pop("profile", None)

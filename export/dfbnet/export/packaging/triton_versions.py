@@ -18,12 +18,12 @@ from dfbnet.engines.errors import DfbnetError, writing
 
 log = logging.getLogger(__name__)
 
-# What a package replaces waits here. It is outside any scratch folder, so it outlasts a kill.
+# What a package replaces waits here. It is outside any scratch folder, so it survives a kill.
 _REPLACED = ".dfbnet-replaced"
 
 
 def own_version(model: Path) -> Path | None:
-    """Raises if the model has any other, which Triton might serve in the new one's place."""
+    """Raises on a version that dfbnet did not write, which Triton might serve instead."""
     versions = _versions(model)
     for version in reversed(versions):
         if (version / RECORD).exists():
@@ -41,7 +41,7 @@ def own_version(model: Path) -> Path | None:
 
 
 def install(staged: Path, model: Path, old: Path | None) -> None:
-    """While the files change places the model has no version, so Triton never loads a mixture."""
+    """While the files are swapped the model has no version, so Triton never loads a mixture."""
     (version,) = _versions(staged)
     new = {path.relative_to(staged).as_posix(): sha256_of(path) for path in _files(staged)}
     record_hashes(version, new)
@@ -50,7 +50,7 @@ def install(staged: Path, model: Path, old: Path | None) -> None:
     edited = [name for name in texts if _is_edited(model / name, written.get(name), new[name])]
     edited += _edits_in(old, version, written, new) if old else []
     if old and not written and edited == ["requirements.txt"]:
-        # That of release 5f0f3d1 must go, and no record says whether the user had added to it.
+        # The file of release 5f0f3d1 must go, and no record says whether the user had added to it.
         _keep_a_copy(model / "requirements.txt")
     elif edited:
         raise DfbnetError(
@@ -72,7 +72,7 @@ def install(staged: Path, model: Path, old: Path | None) -> None:
 
 
 def finish_or_undo(model: Path, scratch: Path) -> None:
-    """After an `install`, however it ended. What is no longer needed goes into `scratch`."""
+    """Cleans up after `install`, however it ended. What is no longer needed goes into `scratch`."""
     if not (replaced := model / _REPLACED).exists():
         return
     if not own_version(model):
@@ -84,7 +84,7 @@ def finish_or_undo(model: Path, scratch: Path) -> None:
 def _texts_to_replace(
     staged: Path, model: Path, written: dict[str, str], new: dict[str, str]
 ) -> list[str]:
-    """One that would be the same as last time stays as it is, with any edits."""
+    """A file that would be written the same as last time stays, with any edits."""
     names = sorted(path.name for path in staged.iterdir() if path.is_file())
     same = [name for name in names if written.get(name) == new[name] and (model / name).exists()]
     if edited := [name for name in same if _is_edited(model / name, new[name])]:

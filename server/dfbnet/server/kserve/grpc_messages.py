@@ -1,4 +1,4 @@
-"""Between the protocol's protobuf messages and those that the HTTP side reads and writes."""
+"""Converts between the protocol's protobuf messages and the types that HTTP uses too."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,21 +13,21 @@ from dfbnet.server.core.service import InferenceResult
 from dfbnet.server.kserve.inference import Inference, Outputs
 from dfbnet.server.kserve.messages import DATATYPES, InferRequest, as_binary
 
-# More than a request may have, so that the check of their number still fails.
+# Above the limit for a request, so that a truncated list still fails validation.
 _MOST_TENSORS = 8
 
 
 def read_request(request: Any) -> InferRequest:
-    """Without its tensor's values."""
+    """Everything except the tensor's values."""
     fields = {
         "id": request.id,
-        "parameters": _plain(request.parameters, "thresholds"),
+        "parameters": _parameter(request.parameters, "thresholds"),
         "inputs": [
             {"name": item.name, "datatype": item.datatype, "shape": item.shape[:_MOST_TENSORS]}
             for item in request.inputs[:_MOST_TENSORS]
         ],
         "outputs": [
-            {"name": item.name, "parameters": _plain(item.parameters, "classification")}
+            {"name": item.name, "parameters": _parameter(item.parameters, "classification")}
             for item in request.outputs[:_MOST_TENSORS]
         ],
     }
@@ -51,14 +51,14 @@ def binary_input(request: Any) -> bytes:
         return as_binary(np.array(list(contents.bytes_contents), object))
     if tensor.datatype == "FP32":
         return as_binary(np.fromiter(contents.fp32_contents, np.float32))
-    levels = np.fromiter(contents.uint_contents, np.uint32)
-    if levels.max(initial=0) > 255:
+    pixels = np.fromiter(contents.uint_contents, np.uint32)
+    if pixels.max(initial=0) > 255:
         raise BadRequestError("UINT8 are integers up to 255")
-    return levels.astype(np.uint8).tobytes()
+    return pixels.astype(np.uint8).tobytes()
 
 
 def write_reply(inference: Inference, outputs: Outputs, result: InferenceResult) -> tuple[Any, str]:
-    """With the version of the model that answered."""
+    """Returns the reply, and the version of the model that answered."""
     reply = service_pb2.ModelInferResponse(
         model_name=inference.model_name, model_version=inference.model_version
     )
@@ -71,7 +71,7 @@ def write_reply(inference: Inference, outputs: Outputs, result: InferenceResult)
     return reply, result.version
 
 
-def _plain(parameters: Mapping[str, Any], name: str) -> dict[str, Any]:
+def _parameter(parameters: Mapping[str, Any], name: str) -> dict[str, Any]:
     if name in parameters and (kind := parameters[name].WhichOneof("parameter_choice")):
         return {name: getattr(parameters[name], kind)}
     return {}

@@ -76,7 +76,7 @@ async def model_config(request: Request, name: str) -> dict[str, Any]:
     return _signature(request, name).config()
 
 
-# A name may hold slashes, so this would match the routes above too, and must follow them.
+# A name may hold slashes, so this would match the routes above too, and must come last.
 @router.get("/models/{name:path}")
 @router.get("/models/{name:path}/versions/{version}", include_in_schema=False)
 async def model_metadata(request: Request, name: str) -> dict[str, Any]:

@@ -21,7 +21,7 @@ Outputs: TypeAlias = Iterator[tuple[Output, NDArray[Any]]]
 
 
 class Inference:
-    """It is checked as it is made, before the work of unpacking its images."""
+    """The constructor validates the request, before the work of unpacking its images."""
 
     def __init__(
         self, service: InferenceService, signature: Signature, message: InferRequest
@@ -31,8 +31,10 @@ class Inference:
         (self.tensor,) = message.inputs
         self._service = service
         self._signature = signature
-        asked = {output.name: output for output in message.outputs}
-        self._outputs = [asked.get(n) or Output(name=n) for n in signature.requested([*asked])]
+        requested = {output.name: output for output in message.outputs}
+        self._outputs = [
+            requested.get(n) or Output(name=n) for n in signature.requested([*requested])
+        ]
         given = TensorInfo(self.tensor.name, self.tensor.datatype, tuple(self.tensor.shape))
         check_image_count(signature.count_images(given), service.settings)
 

@@ -95,7 +95,7 @@ def read_values(tensor: Input, binary: bytes) -> Sequence[str | bytes] | NDArray
 
 
 def write_tensor(name: str, values: NDArray[Any], binary: bool) -> tuple[bytes, bytes]:
-    """Its JSON, and its part of what follows the JSON."""
+    """Returns the tensor's JSON, and its binary data."""
     head = {"name": name, "datatype": DATATYPES[values.dtype.name], "shape": list(values.shape)}
     if not binary:
         # In parts, which lets the event loop run in between.

@@ -1,4 +1,4 @@
-"""The models of a server, by the names that the protocol's clients know. For both transports."""
+"""A server's models, under the names that the protocol's clients use, over HTTP and gRPC."""
 
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -29,14 +29,14 @@ def server_metadata() -> dict[str, Any]:
 
 
 class OriginalModel(NamedTuple):
-    """What its clients expect, which no reload changes."""
+    """What clients of the replaced model expect. No reload changes it."""
 
     config: TritonConfig
     gives_logits: bool
 
 
 def read_configs(settings: Settings) -> list[OriginalModel]:
-    """One for each of the first bundles."""
+    """The files of --triton-config, which apply to the first bundles in order."""
     configs = [read_triton_config(path) for path in settings.triton_configs]
     if len(configs) > len(settings.bundles) or len({item.name for item in configs}) < len(configs):
         raise DfbnetError("--triton-config takes one file for each bundle, and each name once")
@@ -81,7 +81,7 @@ class TritonRepository:
         return [{"name": item.name, "version": item.version, "state": "READY"} for item in found]
 
     async def statistics(self, name: str = "", model_version: str = "") -> dict[str, Any]:
-        """Without a name, of every model."""
+        """With no name, for every model."""
         statistics = []
         for item in [name] if name else self._names():
             found = self.find(item, model_version)
