@@ -240,7 +240,7 @@ def test_work_is_given_up_at_the_clients_deadline(bundle, known_costs, mode, png
                 finally:
                     given_up.set()
 
-            monkeypatch.setattr(type(service.local.models.find(None)), "infer", never)
+            monkeypatch.setattr(type(service.host.models.find(None)), "infer", never)
             address = Address(grpc_port=free_port("127.0.0.1", 0))
             methods = Servicer(service, TritonRepository(service, [])).methods()
             async with GrpcServer(service, methods, address).serving(), asyncio.timeout(60):

@@ -29,6 +29,8 @@ _WINDOW_BYTES = 64 * 1024
 # Up to this many workers divide one budget of memory. Smaller shares would be of no use.
 _MOST_SHARES = 4
 _LEAST_SLOTS = 2
+# Else a process's ordinary growth would end its idle streams.
+_LEAST_GROWTH_BYTES = 256 * MIB
 # A message with no images comes with its headers.
 _SMALL_TURN_SECONDS = 0.5
 
@@ -74,7 +76,8 @@ class GrpcServer:
         self._small_slots = UploadSlots(_LEAST_SLOTS, _SMALL_TURN_SECONDS)
         self._image_replies = UnreadReplies(budget / 2)
         self._small_replies = UnreadReplies(budget / 16)
-        self._streams = StreamUploads(queue_bytes / 2, self._accounted_bytes)
+        growth = max(queue_bytes / 2, _LEAST_GROWTH_BYTES)
+        self._streams = StreamUploads(growth, self._accounted_bytes)
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
