@@ -1,6 +1,5 @@
 """Puts the application together: one service, behind every transport."""
 
-import socket
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -19,7 +18,6 @@ from dfbnet.server.http.errors import handle_errors
 from dfbnet.server.http.middleware import Middleware
 from dfbnet.server.http.openapi import describe_key
 from dfbnet.server.kserve.repository import OriginalModel, TritonRepository, check_fit, read_configs
-from dfbnet.server.listening import listen_for_grpc
 from dfbnet.server.settings import Address, Settings
 
 
@@ -33,14 +31,13 @@ def create_app(
     configs = read_configs(settings)
     host = LocalHost(models, settings, None, partial(check_fit, configs), reload_on_sighup)
     address = address or Address()
-    return app_around(InferenceService(host, settings), address, configs, listen_for_grpc(address))
+    return app_around(InferenceService(host, settings), address, configs)
 
 
 def app_around(
     service: InferenceService,
     address: Address,
     configs: Sequence[OriginalModel],
-    grpc_listener: socket.socket | None = None,
     on_ready: Callable[[], None] = lambda: None,
 ) -> Middleware:
     repository = TritonRepository(service, configs)
@@ -48,14 +45,12 @@ def app_around(
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         async with service.running(), AsyncExitStack() as stack:
-            if grpc_listener:
+            if address.grpc_port:
                 from dfbnet.server.grpc.server import GrpcServer
                 from dfbnet.server.kserve.grpc import Servicer
 
-                grpc = GrpcServer(
-                    service, Servicer(service, repository).methods(), address.keep_alive
-                )
-                await stack.enter_async_context(grpc.serving(grpc_listener))
+                grpc = GrpcServer(service, Servicer(service, repository).methods(), address)
+                await stack.enter_async_context(grpc.serving())
             on_ready()
             yield
 

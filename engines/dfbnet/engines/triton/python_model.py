@@ -40,7 +40,7 @@ from dfbnet.engines.runtime.chain_pool import ChainPool
 from dfbnet.engines.runtime.row import ImageRow, Route
 from dfbnet.engines.terminal import show_logs
 from dfbnet.engines.triton.config import TritonConfig
-from dfbnet.engines.triton.metrics import Metrics
+from dfbnet.engines.triton.metrics import TritonMetrics
 from dfbnet.engines.triton.original_signature import OriginalSignature
 from dfbnet.engines.triton.signature import Signature
 
@@ -107,7 +107,9 @@ class TritonPythonModel:
         # By the model's folder, so that a new version goes on with the same budget.
         self._auditor = None if is_fixed else Auditor.by_default(self._model, "triton", folder)
         budget = self._auditor.budget if self._auditor else None
-        self._metrics = Metrics(args["model_name"], args["model_version"], manifest.exits, budget)
+        self._metrics = TritonMetrics(
+            args["model_name"], args["model_version"], manifest.exits, budget
+        )
 
     def execute(self, requests: Sequence[Any]) -> list[Any]:
         """Each request is answered once its own images have left, not when the batch ends."""

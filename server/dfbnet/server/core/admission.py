@@ -124,13 +124,6 @@ class Reservation:
         """Counts memory that the request is about to take besides its body."""
         self.grow(bytes_=self.bytes + bytes_)
 
-    def split(self, bytes_: int) -> "Reservation":
-        """Moves these bytes to a new reservation."""
-        part = Reservation(self._admission)
-        part.bytes = bytes_
-        self.bytes -= bytes_
-        return part
-
     def release(self) -> None:
         self._admission.queue.add(-self.images, -self.bytes)
         self.images = self.bytes = 0

@@ -24,6 +24,10 @@ class QueueUsage:
         return sum(self._images), sum(self._bytes)
 
     @property
+    def own_bytes(self) -> int:
+        return self._bytes[self._row]
+
+    @property
     def accepted(self) -> int:
         return sum(self._accepted)
 

@@ -18,7 +18,7 @@ from dfbnet.server.core.decoding import default_decoders
 from dfbnet.server.core.local_host import LocalHost
 from dfbnet.server.core.queue_usage import ROW_BYTES, QueueUsage
 from dfbnet.server.kserve.repository import check_fit, read_configs
-from dfbnet.server.listening import Listeners, listeners, url_of
+from dfbnet.server.listening import listeners, url_of
 from dfbnet.server.settings import Address, Settings
 from dfbnet.server.workers.dispatcher import Connection, Dispatcher
 from dfbnet.server.workers.heartbeat import until_hung
@@ -63,13 +63,13 @@ class Owner:
                 await asyncio.wait(tasks)
             await asyncio.gather(*tasks)
 
-    async def _supervise(self, index: int, sockets: Listeners) -> None:
-        """Keeps a worker on these sockets, or else stops the server."""
+    async def _supervise(self, index: int, listener: socket.socket) -> None:
+        """Keeps a worker on this socket, or else stops the server."""
         tries_left = 1
         try:
             while not self._stopping.is_set():
                 try:
-                    await self._run_worker(index, sockets)
+                    await self._run_worker(index, listener)
                     tries_left = _TRIES
                 except (OSError, _DidNotStartError) as error:
                     if not (tries_left := tries_left - 1):
@@ -78,11 +78,13 @@ class Owner:
         finally:
             self._stopping.set()
 
-    async def _run_worker(self, index: int, sockets: Listeners) -> None:
+    async def _run_worker(self, index: int, listener: socket.socket) -> None:
         with closing(ImageSlots(self._host.settings)) as slots:
-            process, connection = await self._start(index, sockets, slots)
-            announcing = asyncio.create_task(self._announce(index, connection, sockets))
-            stopping = asyncio.create_task(self._stop_with_the_server(process, connection, sockets))
+            process, connection = await self._start(index, listener, slots)
+            announcing = asyncio.create_task(self._announce(index, connection, listener))
+            stopping = asyncio.create_task(
+                self._stop_with_the_server(process, connection, listener)
+            )
             watching = asyncio.create_task(self._kill_if_hung(process, connection))
             status = await process.wait()
             watching.cancel()
@@ -97,27 +99,26 @@ class Owner:
             log.warning("A worker ended with status %d, and is being replaced", status)
 
     async def _start(
-        self, index: int, sockets: Listeners, slots: ImageSlots
+        self, index: int, listener: socket.socket, slots: ImageSlots
     ) -> tuple[Process, Connection]:
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            inherited = (sockets.http.fileno(), theirs.fileno(), self._queue_file)
-            grpc = sockets.grpc.fileno() if sockets.grpc else None
-            passed = (*inherited, *slots.descriptors, *([grpc] if grpc else []))
+            inherited = (listener.fileno(), theirs.fileno(), self._queue_file)
+            passed = (*inherited, *slots.descriptors)
             process = await asyncio.create_subprocess_exec(*COMMAND, stdin=PIPE, pass_fds=passed)
             connection = await self._dispatcher.connect(socket.socket(fileno=ours.detach()), slots)
         known = (self._address, self._worker_settings, self._triton_configs)
         assert process.stdin
         process.stdin.write(
-            pickle.dumps(WorkerConfig(*known, index, *inherited, slots.descriptors, grpc))
+            pickle.dumps(WorkerConfig(*known, index, *inherited, slots.descriptors))
         )
         process.stdin.close()
         return process, connection
 
-    async def _announce(self, index: int, connection: Connection, sockets: Listeners) -> None:
+    async def _announce(self, index: int, connection: Connection, listener: socket.socket) -> None:
         await connection.ready.wait()
         if self._not_yet_ready == {index} and not self._stopping.is_set():
-            log.info("Serving on %s with %d workers", url_of(sockets.http), self._workers)
+            log.info("Serving on %s with %d workers", url_of(listener), self._workers)
         self._not_yet_ready.discard(index)
 
     async def _kill_if_hung(self, process: Process, connection: Connection) -> None:
@@ -125,11 +126,11 @@ class Owner:
         _kill(process, await until_hung(process.pid, ping, self._host.settings))
 
     async def _stop_with_the_server(
-        self, process: Process, connection: Connection, sockets: Listeners
+        self, process: Process, connection: Connection, listener: socket.socket
     ) -> None:
         await self._stopping.wait()
         # Else the kernel would go on accepting connections that no one will read.
-        sockets.close()
+        listener.close()
         connection.link.tell(Stop())
         limits = self._host.settings
         await asyncio.sleep(limits.upload_timeout + limits.deadline + _MARGIN_SECONDS)

@@ -40,7 +40,6 @@ class WorkerConfig:
     link: int
     queue: int
     slots: tuple[int, int]
-    grpc_listener: int | None
 
 
 def main() -> None:
@@ -60,8 +59,7 @@ async def _serve(config: WorkerConfig) -> None:
     slots = ImageSlots(settings, config.slots)
     host = RemoteHost(socket.socket(fileno=config.link), slots, queue, settings)
     service = InferenceService(host, settings, config.address.workers or 1)
-    grpc = socket.socket(fileno=config.grpc_listener) if config.grpc_listener else None
-    app = app_around(service, config.address, config.triton_configs, grpc, host.tell_ready)
+    app = app_around(service, config.address, config.triton_configs, host.tell_ready)
     server = HttpServer(app, config.address, logging.WARNING)
     host.on_stop = server.stop
     host.is_decoding_stalled = service.decoding.is_stalled
