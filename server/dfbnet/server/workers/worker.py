@@ -34,7 +34,6 @@ class WorkerConfig:
     listener: int
     queue: int
     slots: tuple[int, int]
-    grpc_listener: int | None
 
 
 def main(link: Connection, config: WorkerConfig, *_inherited: int) -> None:
@@ -54,8 +53,7 @@ async def _serve(link: socket.socket, config: WorkerConfig) -> None:
     slots = ImageSlots(settings, config.slots)
     host = RemoteHost(link, slots, queue, settings)
     service = InferenceService(host, settings, config.address.workers or 1)
-    grpc = socket.socket(fileno=config.grpc_listener) if config.grpc_listener else None
-    app = app_around(service, config.address, config.triton_configs, grpc, host.tell_ready)
+    app = app_around(service, config.address, config.triton_configs, host.tell_ready)
     server = HttpServer(app, config.address, logging.WARNING)
     host.on_stop = server.stop
     host.is_decoding_stalled = service.decoding.is_stalled
