@@ -101,5 +101,5 @@ def test_logits_stand_in_for_a_modules_forward(bundle, pixels, scores):
         assert classifier.logits(images[:0]).shape == (0, 6)
         with pytest.raises(ImageError, match=r"\(N, 3, 12, 12\), not uint8 of shape"):
             classifier.logits(pixels)
-        with pytest.raises(ImageError, match=r"images\[1\].*recipe"):
+        with pytest.raises(ImageError, match=r"images\[1\].*preprocessing"):
             classifier.logits([images[0], 100 * images[1]])

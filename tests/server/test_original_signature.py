@@ -66,13 +66,13 @@ def test_normalised_tensors_give_logits_whose_softmax_is_the_answer(infer, pixel
 def test_a_tensor_that_the_preprocessing_cannot_have_made_is_refused_by_name(infer, pixels, value):
     values = normalised(pixels[:2])
     values[1, 2, 3, 4] = value
-    with pytest.raises(InferenceServerException, match=r"image 1 of 'input__0'.*recipe"):
+    with pytest.raises(InferenceServerException, match=r"image 1 of 'input__0'.*preprocessing"):
         infer(values)
 
 
 def test_pixels_that_were_only_scaled_are_refused_but_a_blank_warm_up_is_not(infer, pixels):
     scaled = np.float32(np.array(pixels[:1]).transpose(0, 3, 1, 2) / 255)
-    with pytest.raises(InferenceServerException, match="recipe"):
+    with pytest.raises(InferenceServerException, match="preprocessing"):
         infer(scaled)
     for allowed in (np.zeros_like(scaled), normalised(np.array(pixels[:1]) // 8 + 128)):
         assert infer(allowed).as_numpy("output__0").shape == (1, 6)

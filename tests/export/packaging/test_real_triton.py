@@ -162,7 +162,7 @@ def test_requests_share_batches_and_a_bad_one_fails_alone(servers, infer, pixels
     before, launches = (metrics(servers, name, "shoes") for name in names)
     with ThreadPoolExecutor(16) as pool:
         results = [pool.submit(infer, "shoes", "x", image[None]) for image in images]
-    with pytest.raises(InferenceServerException, match="recipe"):
+    with pytest.raises(InferenceServerException, match="preprocessing"):
         results.pop(5).result()
     del answers[5]
     found = [result.result()("y")[0] for result in results]
