@@ -56,6 +56,15 @@ def test_links_resolve(page):
         assert not anchor or anchor in anchors(target), (path, anchor)
 
 
+def test_every_file_on_the_map_exists():
+    folders = ("engines", "models", "export", "server", "benchmarks", "tests")
+    files = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    paths = " ".join(f"{path.as_posix()}," for path in files)
+    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
+    assert len(named) > 50
+    assert [name for name in named if f"/{name}," not in paths] == []
+
+
 def test_the_page_of_commands_is_current():
     assert make_commands.PAGE.read_text() == make_commands.page(), "run docs/make_commands.py"
 
