@@ -3,11 +3,14 @@
 import io
 import itertools
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 from contextlib import closing
+from multiprocessing.connection import Connection
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -15,7 +18,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
-from dfbnet.engines import BackendError, Classifier, ImageError, ThresholdError
+from dfbnet.engines import BackendError, Classifier, DfbnetError, ImageError, ThresholdError
+from dfbnet.engines.errors import ShortageError
 from dfbnet.engines.images import decoder_processes
 from dfbnet.engines.images.shared_files import SharedFile, write_page
 from dfbnet.engines.model import Model
@@ -63,8 +67,8 @@ def test_a_generator_may_reuse_its_buffer_close_its_file_and_fail(classifier, pi
         for image in pixels:
             buffer[:] = image
             yield buffer
-        with Image.open(io.BytesIO(sideways)) as photo:
-            yield photo
+        with Image.open(io.BytesIO(sideways)) as opened:
+            yield opened
         raise LookupError
 
     answers = []
@@ -132,7 +136,7 @@ def test_an_image_that_kills_its_decoder_is_the_only_one_lost(bundle, pixels, sc
     chain = Model.load(bundle, device="cpu").chain
     with closing(chain), ImageStream([chain], PREPROCESSING, "exact", 1, on_threads=0) as stream:
         (rows,) = stream.run(enumerate(files), (0, 0, 0))
-    assert "the decoder died on it" in str(rows.pop(3)[1].result)
+    assert "the decoder died on it: its process was killed by SIGKILL" in str(rows.pop(3)[1].result)
     np.testing.assert_allclose([row.answer() for _, row in rows], scores[0, :4], atol=1e-3)
 
 
@@ -154,6 +158,39 @@ def test_shared_files_outlast_a_decoder_and_can_be_read_on_threads(
         ((*rows, (_, lost)),) = stream.run(enumerate(files()), (0, 0, 0))
     assert ("the decoder died on it" in str(lost.result)) == (not on_threads)
     np.testing.assert_allclose([row.answer() for _, row in rows], scores[0, :4], atol=1e-3)
+
+
+@pytest.fixture
+def processes():
+    if not decoder_processes.HAS_SHARED_MEMORY:
+        pytest.skip("needs Linux")
+    with closing(decoder_processes.DecoderProcesses(1, PREPROCESSING, "exact")) as opened:
+        yield opened
+
+
+def test_a_reply_that_was_not_read_goes_to_no_other_group(processes, pixels, monkeypatch):
+    processes.decode([encode(pixels[0])], False, {}).result(60)
+    with monkeypatch.context() as patch:
+        patch.setattr(Connection, "recv", Mock(side_effect=MemoryError))
+        assert isinstance(processes.decode([b"junk"], False, {}).exception(60), ShortageError)
+    group = processes.decode([encode(pixels[1])], False, {})
+    np.testing.assert_array_equal(group.result(60), [pixels[1]])
+
+
+def test_a_slot_is_reused_once_its_group_is_dropped_even_if_cancelled(processes, pixels):
+    kept, slots = processes.decode([encode(pixels[0])], False, {}), set()
+    for _ in range(10):
+        processes.decode([b"junk"], False, {}).cancel()
+        slots.add(processes.decode([encode(pixels[1])], False, {}).result(60)[0].ctypes.data)
+    # Besides these two groups', the pool's thread may not have let go of the one before.
+    assert len(slots) <= 3
+    np.testing.assert_array_equal(kept.result(60), [pixels[0]])
+
+
+def test_a_decoder_that_cannot_start_is_no_images_fault(processes, pixels, monkeypatch):
+    monkeypatch.setattr(sys, "executable", shutil.which("false"))
+    with pytest.raises(DfbnetError, match="did not start: its process ended with status 1"):
+        processes.decode([encode(pixels[0])], False, {}).result(60)
 
 
 @pytest.mark.slow

@@ -3,11 +3,9 @@
 Pixels come back through shared memory, as a pipe would cost a tenth of the decoding.
 """
 
-import itertools
 import math
 import mmap
 import os
-import threading
 import zlib
 from collections import deque
 from collections.abc import Sequence
@@ -18,7 +16,7 @@ from typing import TypeAlias
 
 from dfbnet.engines.bundle.certificate import Resizing
 from dfbnet.engines.bundle.model_metadata import Preprocessing
-from dfbnet.engines.child_process import LINK_ERRORS
+from dfbnet.engines.child_process import LINK_ERRORS, describe_exit
 from dfbnet.engines.errors import DfbnetError, ImageError, shortage
 from dfbnet.engines.images.child_pool import ChildPool
 from dfbnet.engines.images.decoder_pool import BatchFuture, DecoderPool
@@ -26,7 +24,7 @@ from dfbnet.engines.images.jpeg import Jpeg, Prepared, prepare
 from dfbnet.engines.images.pixel_memory import PixelMemory
 from dfbnet.engines.images.pixels import ImageSource, Pixels, to_pixels
 from dfbnet.engines.images.resizing import RESIZERS
-from dfbnet.engines.images.shared_files import PagePool, SharedFile, grow
+from dfbnet.engines.images.shared_files import Page, PagePool, SharedFile
 from dfbnet.engines.images.source_file import SourceFile
 from dfbnet.engines.storage import REQUESTS_AT_ONCE
 
@@ -53,7 +51,7 @@ def memory_file(size: int) -> int:
     return descriptor
 
 
-class _Slots:
+class GroupSlots:
     """Each slot holds one group's pixels."""
 
     def __init__(self, descriptor: int, shape: tuple[int, ...]) -> None:
@@ -68,11 +66,11 @@ class _Slots:
 
 
 class DecodingGroup(BatchFuture[Prepared | ImageError]):
-    """Its pixels lie in a slot of shared memory, and are valid until `free` is called."""
+    """Its pixels lie in a slot of shared memory, which is reused once this future is dropped."""
 
-    def __init__(self, slot: int, free_slots: list[int]) -> None:
+    def __init__(self, page: Page) -> None:
         super().__init__(1)
-        self.slot, self.free = slot, partial(free_slots.append, slot)
+        self.page = page
 
 
 class DecoderProcesses:
@@ -80,11 +78,8 @@ class DecoderProcesses:
 
     def __init__(self, count: int, preprocessing: Preprocessing, resizing: Resizing) -> None:
         self._settings = preprocessing, resizing
-        self._slots = _Slots(memory_file(0), preprocessing.shape)
-        self._slot_numbers = itertools.count()
-        # A stack, so that the same few pages are used again and again.
-        self._free_slots: list[int] = []
-        self._lock = threading.Lock()
+        self._slots = GroupSlots(memory_file(0), preprocessing.shape)
+        self._slot_pages = PagePool(self._slots.descriptor, self._slots.slot_bytes)
         # For files that other processes read for the decoders.
         self.pages = PagePool(memory_file(0))
         self._waiting = deque[tuple[DecodingGroup, Sequence[Undecoded], bool, Crcs]]()
@@ -93,12 +88,7 @@ class DecoderProcesses:
 
     def decode(self, sources: Sequence[Undecoded], to_gpu: bool, crcs: Crcs) -> DecodingGroup:
         """At most `GROUP` files. It fills in `crcs`."""
-        with self._lock:
-            if not self._free_slots:
-                slot = next(self._slot_numbers)
-                grow(self._slots.descriptor, (slot + 1) * self._slots.slot_bytes)
-                self._free_slots.append(slot)
-            group = DecodingGroup(self._free_slots.pop(), self._free_slots)
+        group = DecodingGroup(self._slot_pages.take())
         # Groups for the GPU go first: they take a moment, and the GPU would wait for them.
         enqueue = self._waiting.appendleft if to_gpu else self._waiting.append
         enqueue((group, sources, to_gpu, crcs))
@@ -116,9 +106,10 @@ class DecoderProcesses:
         group, sources, to_gpu, crcs = self._waiting.popleft()
         if group.done():
             return
+        slot = group.page.offset // self._slots.slot_bytes
         try:
-            others = self._ask(sources, group.slot, 0, to_gpu, crcs)
-            pixels = self._slots.pixels(group.slot)
+            others = self._ask(sources, slot, 0, to_gpu, crcs)
+            pixels = self._slots.pixels(slot)
         except Exception as error:
             group.fail(error)
         else:
@@ -137,8 +128,11 @@ class DecoderProcesses:
                 is_starting = False
             child.link.send((sources, slot, first, to_gpu))
             reply = child.link.recv()
-        except LINK_ERRORS:
-            status = child.stop()
+        except Exception as error:
+            # A child that is still alive would give this reply to the next group.
+            ending = describe_exit(child.stop())
+            if not isinstance(error, LINK_ERRORS):
+                raise
         finally:
             self._children.release(child)
         if isinstance(reply, Exception):
@@ -147,9 +141,9 @@ class DecoderProcesses:
             crcs.update(reply[1])
             return reply[0]
         if is_starting:
-            raise DfbnetError(f"a decoder did not start: status {status}")
+            raise DfbnetError(f"a decoder did not start: its process {ending}")
         if len(sources) == 1:
-            return {first: ImageError(f"the decoder died on it, with status {status}")}
+            return {first: ImageError(f"the decoder died on it: its process {ending}")}
         # One at a time, so that only the image that kills a decoder is lost.
         retries = (self._ask([item], slot, row, to_gpu, crcs) for row, item in enumerate(sources))
         return {row: item for others in retries for row, item in others.items()}
@@ -185,7 +179,7 @@ def _serve(link: Connection, slots_descriptor: int, _pages_descriptor: int) -> N
 
     preprocessing, resizing = link.recv()
     on_cpu = partial(to_pixels, preprocessing=preprocessing, resize=RESIZERS[resizing])
-    slots = _Slots(slots_descriptor, preprocessing.shape)
+    slots = GroupSlots(slots_descriptor, preprocessing.shape)
     link.send(None)
     while True:
         sources, slot, first, to_gpu = link.recv()

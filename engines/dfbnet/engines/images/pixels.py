@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
@@ -49,11 +48,6 @@ def read_source(source: ImageSource) -> bytes | Image.Image | Pixels:
     if isinstance(source, SourceFile):
         return source.read_bytes()
     return bytes(source) if isinstance(source, bytearray | memoryview) else source
-
-
-def is_encoded(source: ImageSource) -> bool:
-    """Whether `source` is a file or a file's bytes, and so cheap to send to another process."""
-    return isinstance(source, SourceFile | Path | str | bytes)
 
 
 def to_image(pixels: Pixels) -> Image.Image:

@@ -11,7 +11,6 @@ from msgspec import Struct
 
 from dfbnet.engines.errors import writing
 
-# A larger page is rare, so its memory goes back to the system after each use.
 PAGE_BYTES = 8 << 20
 
 
@@ -40,38 +39,38 @@ class SharedFile(Struct, gc=False):
 class PagePool:
     """Pages of a borrowed memory file, which grows to the peak number in use."""
 
-    def __init__(self, descriptor: int) -> None:
-        self.descriptor = descriptor
+    def __init__(self, descriptor: int, page_bytes: int = PAGE_BYTES) -> None:
+        self.descriptor, self._page_bytes = descriptor, page_bytes
         self._end = 0
-        # Offsets, by the pages' size.
+        # Offsets, by the pages' size. Stacks, so that the same memory is used again and again.
         self._free = defaultdict[int, list[int]](list)
         # A page may be dropped on any thread, even one that holds the lock.
         self._dropped = deque[tuple[int, int]]()
         self._lock = threading.Lock()
 
-    def take(self, least_bytes: int) -> Page:
-        size = max(PAGE_BYTES, 1 << (least_bytes - 1).bit_length())
+    def take(self, least_bytes: int = 1) -> Page:
+        size = max(self._page_bytes, 1 << (least_bytes - 1).bit_length())
         with self._lock:
             while self._dropped:
                 self._reclaim(*self._dropped.popleft())
             if not self._free[size]:
-                grow(self.descriptor, self._end + size)
+                self._grow(self._end + size)
                 self._free[size].append(self._end)
                 self._end += size
             page = Page(self.descriptor, self._free[size].pop())
         weakref.finalize(page, self._dropped.append, (page.offset, size))
         return page
 
+    def _grow(self, size: int) -> None:
+        with writing(f"the decoders' shared memory, a file of {size:,} bytes"):
+            os.ftruncate(self.descriptor, size)
+
     def _reclaim(self, offset: int, size: int) -> None:
-        if size > PAGE_BYTES:
+        # A larger page is rare, so its memory goes back to the system after each use.
+        if size > self._page_bytes:
             with mmap.mmap(self.descriptor, size, offset=offset) as memory:
                 memory.madvise(mmap.MADV_REMOVE)
         self._free[size].append(offset)
-
-
-def grow(descriptor: int, size: int) -> None:
-    with writing(f"the decoders' shared memory, a file of {size:,} bytes"):
-        os.ftruncate(descriptor, size)
 
 
 def write_page(descriptor: int, offset: int, files: Iterable[bytes]) -> None:

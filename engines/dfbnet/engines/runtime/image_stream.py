@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
 from math import inf, prod
+from pathlib import Path
 from typing import Generic, Self, TypeAlias, TypeVar
 
 from dfbnet.engines.bundle.certificate import Resizing
@@ -20,12 +21,11 @@ from dfbnet.engines.images.decoder_processes import (
     HAS_SHARED_MEMORY,
     Crcs,
     DecoderProcesses,
-    DecodingGroup,
     Undecoded,
 )
 from dfbnet.engines.images.gpu_share import GpuShare
 from dfbnet.engines.images.jpeg import DecodeOn, Jpeg, Prepared, prepare
-from dfbnet.engines.images.pixels import is_encoded, to_pixels
+from dfbnet.engines.images.pixels import to_pixels
 from dfbnet.engines.images.resizing import RESIZERS
 from dfbnet.engines.images.shared_files import SharedFile
 from dfbnet.engines.images.source_file import SourceFile
@@ -53,7 +53,7 @@ _GROUP_BYTES, _GROUP_INPUTS = 16 << 20, 1024
 _ON_THREADS = 1024
 
 
-class _Group(Generic[Key]):
+class _ImageGroup(Generic[Key]):
     """Images that go to the decoders together, and come back together."""
 
     def __init__(self) -> None:
@@ -85,15 +85,13 @@ class _Group(Generic[Key]):
         self.keys.append(key)
 
     def results(self, note_crc: Callable[[Key, int], None]) -> Iterator[list[tuple[Key, ImageRow]]]:
-        """Waits for the rows and yields them, once. Then their pixels are freed."""
+        """Waits for the rows and yields them, once. Their pixels last as long as the group."""
         for row in self.finished.result():
             if isinstance(row.result, BackendError | ShortageError):
                 raise row.result.bare()
         for position, crc in self.crcs.items():
             note_crc(self.keys[self.places[position]], crc)
         yield [*zip(self.keys, self.rows, strict=True)]
-        if isinstance(self.decoding, DecodingGroup):
-            self.decoding.free()
         if self.input_error:
             raise self.input_error
 
@@ -142,7 +140,7 @@ class ImageStream:
         A group's pixels are valid until the next group is asked for. If `images` raises, the
         earlier images are finished first. `note_crc` gets a local file's CRC before its row comes.
         """
-        under_way, started = deque[_Group[Key]](), 0
+        under_way, started = deque[_ImageGroup[Key]](), 0
         try:
             for group in _groups(images):
                 when_finished(group.rows, group.finished.set_result)
@@ -179,7 +177,7 @@ class ImageStream:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _start(self, group: _Group[Key], routing: Routing, may_use_processes: bool) -> None:
+    def _start(self, group: _ImageGroup[Key], routing: Routing, may_use_processes: bool) -> None:
         """A group goes to the GPU if every decoder has one in hand and one waiting already."""
         # The group may wait long for its turn to be yielded, and must not keep the files.
         sources, group.sources = group.sources, []
@@ -199,7 +197,7 @@ class ImageStream:
         rows = [group.rows[place] for place in group.places]
         group.decoding.add_done_callback(partial(self._to_chains, group.finished, rows, routing))
 
-    def _is_full(self, under_way: deque[_Group[Key]]) -> bool:
+    def _is_full(self, under_way: deque[_ImageGroup[Key]]) -> bool:
         return len(under_way) >= self._window or self._gpu.is_overfull
 
     def _prepare(self, to_gpu: bool, crcs: Crcs, numbered: tuple[int, Undecoded]) -> Prepared:
@@ -248,11 +246,12 @@ def _size(source: Undecoded) -> int | None:
 
 
 def _is_file(source: Undecoded) -> bool:
-    return isinstance(source, SharedFile) or is_encoded(source)
+    """A file or a file's bytes, which is cheap to send to another process."""
+    return isinstance(source, SharedFile | SourceFile | Path | str | bytes)
 
 
-def _groups(images: Iterable[tuple[Key, Input]]) -> Iterator[_Group[Key]]:
-    group = _Group[Key]()
+def _groups(images: Iterable[tuple[Key, Input]]) -> Iterator[_ImageGroup[Key]]:
+    group = _ImageGroup[Key]()
     try:
         for key, source in images:
             group.add(key, source)
@@ -262,7 +261,7 @@ def _groups(images: Iterable[tuple[Key, Input]]) -> Iterator[_Group[Key]]:
                 or len(group.keys) == _GROUP_INPUTS
             ):
                 yield group
-                group = _Group()
+                group = _ImageGroup()
     except Exception as error:
         group.input_error = error
     if group.keys or group.input_error:
