@@ -64,6 +64,16 @@ def test_a_large_batch_does_not_hold_up_another(held_up):
     assert order.index("single") == 1
 
 
+def test_the_backlog_counts_batches_that_wait_for_a_thread(held_up):
+    (pool, release), backlogs = held_up, []
+    pool.decode(decode, [1, 2]).cancel()
+    batch = pool.decode(lambda _: backlogs.append(pool.backlog()), range(3))
+    assert pool.backlog() == 2
+    release.set()
+    batch.result(60)
+    assert backlogs == [1, 1, 0]
+
+
 def test_after_a_shutdown_the_caller_decodes():
     (pool := DecoderPool(2)).shutdown()
     assert shown(pool.decode(decode, range(3)).result(0)) == ["bad 0", 1, 2]

@@ -47,6 +47,8 @@ class BatchFuture(Future[list[Value]]):
 class DecoderPool(ThreadPoolExecutor):
     def __init__(self, threads: int | None = None) -> None:
         super().__init__(threads or usable_cores(), "dfbnet-decode")
+        # The batches that have a turn in the queue. None has two.
+        self._waiting: set[BatchFuture[Any]] = set()
 
     def decode(
         self, decode: Callable[[Source], Value], sources: Sequence[Source]
@@ -56,6 +58,7 @@ class DecoderPool(ThreadPoolExecutor):
         Batches take turns, an image at a time, so a large one does not hold up the others.
         """
         batch: BatchFuture[Value | ImageError] = BatchFuture(len(sources))
+        self._waiting.add(batch)
         self.start(batch, self._take_turn, batch, decode, sources, [None] * len(sources), 0)
         return batch
 
@@ -71,7 +74,7 @@ class DecoderPool(ThreadPoolExecutor):
 
     def backlog(self) -> int:
         """The number of batches that wait for a thread."""
-        return self._work_queue.qsize()
+        return len(self._waiting)
 
     def _take_turn(
         self,
@@ -81,10 +84,12 @@ class DecoderPool(ThreadPoolExecutor):
         results: list[Any],
         index: int,
     ) -> None:
+        self._waiting.discard(batch)
         if batch.done():
             return
         try:
             if index + 1 < len(sources):
+                self._waiting.add(batch)
                 self.start(batch, self._take_turn, batch, decode, sources, results, index + 1)
             results[index] = decode(sources[index])
         except ImageError as error:
@@ -97,11 +102,16 @@ class DecoderPool(ThreadPoolExecutor):
 def decode_files(
     paths: Sequence[ImageFile], preprocessing: Preprocessing
 ) -> Iterator[list[Pixels | ImageError]]:
+    return decode_chunks(partial(to_pixels, preprocessing=preprocessing), paths)
+
+
+def decode_chunks(
+    decode: Callable[[Source], Value], sources: Sequence[Source]
+) -> Iterator[list[Value | ImageError]]:
     """Chunk by chunk, on every core."""
-    decode = partial(to_pixels, preprocessing=preprocessing)
     with DecoderPool() as pool:
-        for start in range(0, len(paths), CHUNK):
-            chunk = pool.decode(decode, paths[start : start + CHUNK])
+        for start in range(0, len(sources), CHUNK):
+            chunk = pool.decode(decode, sources[start : start + CHUNK])
             try:
                 yield chunk.result()
             finally:

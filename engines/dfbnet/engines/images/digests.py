@@ -5,11 +5,16 @@ and one of its file, which survives a change of decoder.
 """
 
 import hashlib
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from safetensors import safe_open
 
 from dfbnet.engines.bundle.model_metadata import Preprocessing
+from dfbnet.engines.errors import ImageError
+from dfbnet.engines.images.decoder_pool import decode_chunks
 from dfbnet.engines.images.pixels import to_pixels
 from dfbnet.engines.images.source_file import ImageFile
 
@@ -25,6 +30,19 @@ def seen_images(checkpoint: Path) -> frozenset[int]:
     with safe_open(checkpoint, "np") as file:
         stored = {SEEN, TRAINED_ON}.intersection(file.keys())
         return frozenset(item for name in stored for item in file.get_tensor(name).tolist())
+
+
+def are_among(
+    seen: frozenset[int], paths: Sequence[ImageFile], preprocessing: Preprocessing
+) -> list[bool]:
+    if not seen:
+        return [False] * len(paths)
+    is_seen, found = partial(is_among, seen, preprocessing=preprocessing), []
+    for outcome in chain.from_iterable(decode_chunks(is_seen, paths)):
+        if isinstance(outcome, ImageError):
+            raise outcome
+        found.append(outcome)
+    return found
 
 
 def is_among(seen: frozenset[int], path: ImageFile, preprocessing: Preprocessing) -> bool:
