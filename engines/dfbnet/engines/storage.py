@@ -132,9 +132,11 @@ def open_location(location: str) -> io.BufferedReader:
 
 def files_under(url: str) -> Iterator[tuple[str, Details]]:
     """Each file's path below `url`, and its details. Only one page or folder is held in memory."""
+    from fsspec.core import strip_protocol
+
     system = filesystem(url)
     with as_os_errors():
-        root = system._strip_protocol(url).rstrip("/") + "/"
+        root = strip_protocol(url).rstrip("/") + "/"
         if url.startswith(_S3):
             yield from _objects_under(system, root)
             return
@@ -144,9 +146,11 @@ def files_under(url: str) -> Iterator[tuple[str, Details]]:
 
 
 def urls_matching(pattern: str) -> dict[str, Details]:
+    from fsspec.core import strip_protocol
+
     system = filesystem(pattern)
     with as_os_errors():
-        path = system._strip_protocol(pattern)
+        path = strip_protocol(pattern)
         root = _WILDCARD.split(path)[0].rpartition("/")[0]
         # The part that fsspec leaves out of the names that it gives.
         start = pattern.rstrip("/").removesuffix(path.rstrip("/"))

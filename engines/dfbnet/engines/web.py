@@ -46,7 +46,7 @@ class WebFileSystem(HTTPFileSystem):  # type: ignore[misc]
         async with session.get(self.encode_url(url), headers={"Range": "bytes=0-0"}) as response:
             # An empty file has no range to give.
             if response.status != HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-                self._raise_not_found_for_status(response, url)
+                _check_status(response, url)
             has_ranges = response.status == HTTPStatus.PARTIAL_CONTENT
             whole = response.headers.get("Content-Range", "").rpartition("/")[2]
             size = (
@@ -64,7 +64,7 @@ class WebFileSystem(HTTPFileSystem):  # type: ignore[misc]
         assert start == 0
         session = await self.set_session()
         async with session.get(self.encode_url(url)) as response:
-            self._raise_not_found_for_status(response, url)
+            _check_status(response, url)
             try:
                 content: bytes = await response.content.readexactly(end)
             except asyncio.IncompleteReadError as whole:
@@ -79,6 +79,12 @@ class WebFileSystem(HTTPFileSystem):  # type: ignore[misc]
             # fsspec's stream claims to be seekable, but is not.
             file.seekable = lambda: False
         return file
+
+
+def _check_status(response: aiohttp.ClientResponse, url: str) -> None:
+    if response.status == HTTPStatus.NOT_FOUND:
+        raise FileNotFoundError(url)
+    response.raise_for_status()
 
 
 async def _with_retries(
