@@ -134,7 +134,7 @@ def test_auto_leaves_the_gpu_alone_until_the_cores_fall_behind(
         assert stream.gpu_decoded() == 96
 
 
-def test_the_gpu_gets_no_more_than_it_has_room_for():
+def test_the_gpu_gets_no_more_than_it_has_capacity_for():
     share = GpuShare("auto")
     assert share.claim([1000] * 32) == 0
     claims = [share.claim([50 << 20]) for _ in range(4)]
@@ -171,7 +171,7 @@ def test_a_decoder_that_fails_its_probes_is_not_used(
 
 
 @pytest.mark.parametrize("hardware", ["sound", "crude"])
-def test_decoding_hardware_is_used_if_it_passes_and_a_bad_file_spoils_no_batch(
+def test_decoding_hardware_is_used_if_it_passes_and_a_bad_file_fails_no_batch(
     fake_gpu, files, hardware
 ):
     fake_gpu.decoding_hardware, preprocessing = (
@@ -246,16 +246,16 @@ def test_a_job_takes_loose_files_and_shards_to_the_gpu(
     monkeypatch.setattr("signal.signal", lambda *_: None)
     monkeypatch.setattr("sys.setswitchinterval", lambda _: None)
     fake_gpu.registers_memory = can_pin
-    (photos := tmp_path / "photos").mkdir()
+    (images := tmp_path / "images").mkdir()
     contents = {f"{n:02}.jpg": file for n, file in enumerate(files)} | {"cut.jpg": files[0][:-300]}
     for name, content in (contents | {"other.png": encode(pixels[0])}).items():
-        (photos / name).write_bytes(content)
+        (images / name).write_bytes(content)
     with tarfile.open(tmp_path / "shard.tar", "w") as tar:
-        tar.add(photos, "inside")
+        tar.add(images, "inside")
 
     def rows(place):
         fake_gpu.forget()
-        job = (photos, tmp_path / "shard.tar", "--bundle", bundle, "--backend", "onnxruntime")
+        job = (images, tmp_path / "shard.tar", "--bundle", bundle, "--backend", "onnxruntime")
         out = tmp_path / f"{place}.jsonl"
         command("classify", *job, "--out", out, "--decode-on", place, "--max-failed", 0.1)
         return [json.loads(line) for line in out.read_text().splitlines()]

@@ -148,14 +148,15 @@ def test_every_exit_of_a_tagger_gives_its_sigmoids(tagger, pixels, backend):
 
 @pytest.mark.slow
 def test_the_commands_take_a_tagger(tagger, pixels, tmp_path):
-    (photos := tmp_path / "photos" / "not a tag").mkdir(parents=True)
-    save_images(pixels, photos)
+    (folder := tmp_path / "images" / "not a tag").mkdir(parents=True)
+    save_images(pixels, folder)
     labels = np.array(Bundle.open(tagger.bundle).manifest.labels)
-    flags = ("--bundle", tagger.bundle, "--thresholds", "1,1,0", "--csv")
-    (row,) = csv.DictReader(io.StringIO(run("dfbnet", "classify", photos / "0.png", *flags).stdout))
+    options = ("--bundle", tagger.bundle, "--thresholds", "1,1,0", "--csv")
+    printed = run("dfbnet", "classify", folder / "0.png", *options).stdout
+    (row,) = csv.DictReader(io.StringIO(printed))
     assert set(json.loads(row["tags"])) == set(labels[tagger.raised[2, 0]]) != set()
 
-    job = (tagger.bundle, "--data", photos.parent, "--json")
+    job = (tagger.bundle, "--data", folder.parent, "--json")
     report = ("--thresholds", "0,0,0", "--report", tmp_path / "report.html")
     (row,) = json.loads(run("dfbnet", "evaluate", *job, *report).stdout)["rows"]
     early, _, full = tagger.raised

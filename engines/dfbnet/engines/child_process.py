@@ -19,7 +19,7 @@ from dfbnet.engines.errors import DfbnetError, first_line
 
 log = logging.getLogger(__name__)
 
-# A "module:name" string spares the parent the module's imports.
+# A "module:name" string saves the parent from importing the module.
 Function: TypeAlias = Callable[..., object] | str
 
 # What a link raises once the process at its other end is gone. That may be in mid-message.

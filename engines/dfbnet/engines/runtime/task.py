@@ -61,7 +61,7 @@ class _Tensor(Protocol):
     def reciprocal(self) -> Self: ...
 
 
-class _Row(Protocol):
+class _JudgedRow(Protocol):
     """An image in the chain, as the exit before judged it."""
 
     top: int
@@ -148,7 +148,7 @@ class Task(ABC):
         return cast(Mask, scores.argmax(-1, keepdims=True) == classes)
 
     def judge(
-        self, batch: Scores, exit_index: int, is_last: bool, rows: Sequence[_Row]
+        self, batch: Scores, exit_index: int, is_last: bool, rows: Sequence[_JudgedRow]
     ) -> tuple[Classes, Confidences]:
         """The top class and the gate of each of the chain's rows."""
         earlier = None
@@ -157,7 +157,7 @@ class Task(ABC):
         return batch.argmax(1), self.gate_at(batch, exit_index, is_last, earlier)
 
     def judge_one(
-        self, scores: Scores, exit_index: int, is_last: bool, row: _Row
+        self, scores: Scores, exit_index: int, is_last: bool, row: _JudgedRow
     ) -> tuple[int, float]:
         tops, gates = self.judge(scores[None], exit_index, is_last, [row])
         return tops.item(), gates.item()
@@ -221,7 +221,7 @@ class OneLabel(Task):
         return top
 
     def judge_one(
-        self, scores: Scores, exit_index: int, is_last: bool, row: _Row
+        self, scores: Scores, exit_index: int, is_last: bool, row: _JudgedRow
     ) -> tuple[int, float]:
         # Not by `gate`, whose longer code is slow in the caches that a segment has just flushed.
         top = int(scores.argmax())

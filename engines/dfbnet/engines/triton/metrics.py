@@ -30,12 +30,9 @@ class TritonMetrics:
                 "steering_outside_bound_total", "Answers at a request's own thresholds."
             )
             self._counters[_OUTSIDE] = outside.Metric(labels)
-            self._balance = self._family("steering_credit", "The error budget's balance.").Metric(
-                labels
-            )
-            self._alarm = self._family(
-                "audit_alarm", "1 if audits emptied the error budget."
-            ).Metric(labels)
+            balance = self._family("steering_credit", "The error budget's balance.")
+            alarm = self._family("audit_alarm", "1 if audits emptied the error budget.")
+            self._balance, self._alarm = balance.Metric(labels), alarm.Metric(labels)
             self._shown: tuple[int, bool] | None = None
         self.report()
 

@@ -50,7 +50,7 @@ _TEXT = re.compile(rb"data:|https?://|[\w+/=-]{16}")
 
 
 @dataclass(eq=False)
-class _Call:
+class _TritonCall:
     """A request on its way."""
 
     request: Any
@@ -109,7 +109,7 @@ class TritonPythonModel:
 
     def execute(self, requests: Sequence[Any]) -> list[Any]:
         """Each request is answered once its own images have left, not when the batch ends."""
-        calls, waiting = [*map(_Call, requests)], dict[Future[list[ImageRow]], _Call]()
+        calls, waiting = [*map(_TritonCall, requests)], dict[Future[list[ImageRow]], _TritonCall]()
         for place, call in enumerate(calls):
             with call.refusing():
                 self._begin_reading(call, place // usable_cores())
@@ -138,7 +138,7 @@ class TritonPythonModel:
         if self._auditor:
             self._auditor.close()
 
-    def _begin_reading(self, call: _Call, turn: int) -> None:
+    def _begin_reading(self, call: _TritonCall, turn: int) -> None:
         """`turn` is how many earlier requests the same thread decodes first."""
         if len(tensors := call.request.inputs()) != 1:
             names = " or ".join(item.name for item in self._signature.inputs)
@@ -148,7 +148,7 @@ class TritonPythonModel:
         name, values = tensors[0].name(), tensors[0].as_numpy()
         call.images = self._decoders.submit(self._read, call, name, values, turn)
 
-    def _read(self, call: _Call, name: str, values: Any, turn: int) -> list[Prepared]:
+    def _read(self, call: _TritonCall, name: str, values: Any, turn: int) -> list[Prepared]:
         # Triton has checked the type. It lets any size through where the user's `dims` have -1.
         declared = next(item for item in self._signature.inputs if item.name == name)
         if not self._signature.count_images(declared._replace(shape=values.shape)):
@@ -169,7 +169,7 @@ class TritonPythonModel:
                 raise ImageError(f"image {index}: {error}") from error
         return images
 
-    def _answer(self, call: _Call, rows: list[ImageRow]) -> None:
+    def _answer(self, call: _TritonCall, rows: list[ImageRow]) -> None:
         answers = [self._model.predict(row, self._auditor is not None) for row in rows]
         names = self._signature.requested(call.request.requested_output_names())
         response = pb_utils.InferenceResponse([self._tensor(name, answers) for name in names])

@@ -49,12 +49,8 @@ class GpuResizer:
     def __init__(
         self, driver: Driver, kernels: Kernels, stream: int, preprocessing: Preprocessing
     ) -> None:
-        self._driver, self._kernels, self._stream, self._preprocessing = (
-            driver,
-            kernels,
-            stream,
-            preprocessing,
-        )
+        self._driver, self._kernels, self._stream = driver, kernels, stream
+        self._preprocessing = preprocessing
         height, width, channels = preprocessing.shape
         # OpenCV neither rounds nor clips between its passes.
         kept_bits = 6 if is_opencv(preprocessing.interpolation) else 0
@@ -128,10 +124,8 @@ def _plan(
 def _upright(image: RgbImage, turn: Transpose | None, width: int, height: int) -> tuple[int, ...]:
     """The address of the upright image's top left pixel, and the steps across and down."""
     swaps, mirrors_across, mirrors_down = _TURNS[turn]
-    origin, (across, down) = (
-        image.address,
-        (image.line_bytes, 3) if swaps else (3, image.line_bytes),
-    )
+    origin = image.address
+    across, down = (image.line_bytes, 3) if swaps else (3, image.line_bytes)
     if mirrors_across:
         origin, across = origin + (width - 1) * across, -across
     if mirrors_down:

@@ -88,9 +88,8 @@ def _probe(decoder: GpuDecoder, preprocessing: Preprocessing) -> None:
                 f"nvImageCodec declined the probe {probe.name}; it needs nvidia-nvjpeg, "
                 "and says more with PYNVIMGCODEC_VERBOSITY=2"
             )
-        if (
-            gap := abs(np.array(results, np.int16) - to_pixels(content, preprocessing)).max()
-        ) > TOLERANCE:
+        gap = abs(np.array(results, np.int16) - to_pixels(content, preprocessing)).max()
+        if gap > TOLERANCE:
             raise BackendError(
                 f"the GPU's pixels for the probe {probe.name} are {gap} levels away from the "
                 f"CPU's, and {TOLERANCE} are allowed"
