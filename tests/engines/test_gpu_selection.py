@@ -75,7 +75,7 @@ def test_an_old_driver_does_not_stop_an_export(gpu, smallest_checkpoint_file, tm
     assert len(warnings_in(caplog)) == 1
 
 
-def test_the_bundled_model_is_fp32_if_it_ends_up_on_the_cpu(gpu, bundle_in, monkeypatch, caplog):
+def test_the_built_in_model_is_fp32_if_it_ends_up_on_the_cpu(gpu, bundle_in, monkeypatch, caplog):
     def out_of_memory(*_, **__):
         raise BackendError("out of memory")
 
@@ -116,6 +116,7 @@ def test_cpu_builds_of_the_libraries_are_named(gpu, monkeypatch):
         ("", "is incomplete"),
     ],
 )
+@pytest.mark.parametrize("driver_library", ["cuda-bindings"])
 def test_a_broken_tensorrt_is_named_and_hides_nothing(
     tensorrt_package, bundle, monkeypatch, source, cause
 ):
@@ -160,6 +161,7 @@ def test_a_failed_capture_falls_back_to_plain_launches(
         pytest.param((10, 0), "torch", ["RTX does not support", "has no kernels"], id="B200"),
     ],
 )
+@pytest.mark.parametrize("driver_library", ["cuda-bindings"])
 @pytest.mark.slow
 def test_a_library_is_not_used_on_a_gpu_that_it_lacks(
     gpu, smallest_checkpoint_file, tmp_path, caplog, capability, backend, causes
@@ -178,11 +180,13 @@ def test_a_library_is_not_used_on_a_gpu_that_it_lacks(
 )
 @pytest.mark.slow
 def test_only_an_fp32_full_model_gives_up_the_tensor_cores(
-    stand_in, checkpoint_file, bundle_in, pixels, tmp_path, precision, tf32
+    stand_in, smallest_checkpoint_file, bundle_in, pixels, tmp_path, precision, tf32
 ):
     if "int8" in precision:
         data, out = save_images(pixels, tmp_path), tmp_path / "bundle"
-        export_bundle(checkpoint_file, out, precision, data=data, max_batch=1, min_agreement=0)
+        export_bundle(
+            smallest_checkpoint_file, out, precision, data=data, max_batch=1, min_agreement=0
+        )
     else:
         out = bundle_in[precision]
     gpu = stand_in("cuda-bindings")

@@ -14,9 +14,16 @@ from dfbnet.engines.backends.tensorrt.builder import build_plan
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.files import cache_folder
 from helpers import build_target
+from standin import DRIVER_LIBRARIES
 from standin.tensorrt_runtime import PLANS
 
 trt = pytest.importorskip("tensorrt_rtx")
+
+
+@pytest.fixture
+def driver_library():
+    """A plan's cache is the same under either. The chain's own tests run TensorRT on both."""
+    return "cuda-bindings"
 
 
 def load(bundle):
@@ -97,6 +104,7 @@ def plans_of(bundle):
     return [PLANS[path.read_bytes()] for path in bundle.glob("engines/*.plan")]
 
 
+@pytest.mark.parametrize("driver_library", DRIVER_LIBRARIES)
 @pytest.mark.parametrize(("free", "allowed"), [(2 << 30, 512 << 20), (80 << 30, 4 << 30)])
 @pytest.mark.slow
 def test_a_build_leaves_most_of_the_gpu_to_others(gpu, own_bundle, free, allowed):
