@@ -21,7 +21,7 @@ from dfbnet.engines.backends import selection
 from dfbnet.engines.backends.devices import cuda, discovery
 from dfbnet.engines.backends.devices.bindings_driver import import_bindings
 from dfbnet.engines.bundle.task_spec import GateWeights
-from dfbnet.engines.images.decoder_processes import GROUP, _Slots, memory_file
+from dfbnet.engines.images.decoder_processes import GROUP, GroupSlots, memory_file
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.runtime.probes import Probes
 
@@ -140,7 +140,7 @@ def _time_each_bucket(probes: Probes, chain: Any, _: object) -> None:
 def decoded_images() -> list[Pixels]:
     """Random images in shared memory, where a job's decoders leave them."""
     images = np.random.default_rng(0).integers(0, 256, (_DIFFERENT_IMAGES, *SHAPE), np.uint8)
-    slots = _Slots(memory_file(2 * images.nbytes), SHAPE)
+    slots = GroupSlots(memory_file(2 * images.nbytes), SHAPE)
     rows = [row for slot in range(len(images) // GROUP) for row in slots.pixels(slot)]
     for row, image in zip(rows, images, strict=True):
         row[:] = image

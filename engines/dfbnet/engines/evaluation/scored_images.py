@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from dfbnet.engines.errors import DfbnetError, ImageError, ScoreError, UnreadableError
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
-from dfbnet.engines.images.digests import is_among, seen_images
+from dfbnet.engines.images.digests import are_among, seen_images
 from dfbnet.engines.images.folders import left_out, require_few_skipped
 from dfbnet.engines.images.groups import group_files, thumbnail
 from dfbnet.engines.images.jpeg import DecodeOn
@@ -129,12 +129,10 @@ def with_gpu_decoding(
 def score_folder(model: Model, paths: Sequence[ImageFile], truth: Classes | None) -> ScoredFolder:
     seen = seen_images(model.bundle.path(model.bundle.manifest.checkpoint))
     thumbnails: list[Pixels] = []
-    is_seen: list[bool] = []
 
     def recognise(path: ImageFile, row: ImageRow) -> None:
         assert isinstance(row.pixels, np.ndarray), "the model must decode on the CPU"
         thumbnails.append(thumbnail(row.pixels))
-        is_seen.append(bool(seen) and is_among(seen, path, model.bundle.manifest.preprocessing))
 
     record = score_files(model, paths, recognise)
     scored = np.isfinite(record.confidences[0])
@@ -153,4 +151,5 @@ def score_folder(model: Model, paths: Sequence[ImageFile], truth: Classes | None
         [paths[index] for index in skipped.tolist()],
         groups,
     )
+    is_seen = are_among(seen, readable, model.bundle.manifest.preprocessing)
     return ScoredFolder(everything, np.isin(groups, groups[is_seen]))

@@ -10,7 +10,7 @@ from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.calibration.bounds import fewest_tested
 from dfbnet.engines.calibration.uncertified import expected_speedup
 from dfbnet.engines.evaluation.costs import measure_costs
-from dfbnet.engines.images.digests import is_among, seen_images
+from dfbnet.engines.images.digests import are_among, seen_images
 from dfbnet.engines.model import Model
 from dfbnet.export.optimizer.proof import LEAST_MEASURED_GAIN, exit_answers
 from dfbnet.export.optimizer.result import NoGainError
@@ -42,11 +42,10 @@ def require_faster(
     sample, target = scorer.runner.sample, scorer.runner.target
     seen = seen_images(in_service.path(in_service.manifest.checkpoint))
     fresh = range(searched, min(len(sample), searched + _MOST_IMAGES))
-    known = {
-        group
-        for group, path in zip(sample.groups, sample.images.paths, strict=True)
-        if group in fresh and is_among(seen, path, in_service.manifest.preprocessing)
-    }
+    rows = [row for row, group in enumerate(sample.groups) if group in fresh]
+    paths = [sample.images.paths[row] for row in rows]
+    is_seen = are_among(seen, paths, in_service.manifest.preprocessing)
+    known = {sample.groups[row] for row, found in zip(rows, is_seen, strict=True) if found}
     numbers = [group for group in fresh if group not in known]
     if len(numbers) < fewest_tested(goal.risk, goal.bound, goal.confidence):
         raise NoGainError(

@@ -120,10 +120,7 @@ def _on_all_cores(processes: DecoderProcesses, files: Sequence[bytes], each: int
     size, cores = math.ceil(each / groups), usable_cores()
     started = perf_counter()
     sent = [processes.decode([*islice(source, size)], False, {}) for _ in range(groups * cores)]
-    rate = sum(len(group.result()) for group in sent) / (perf_counter() - started)
-    for group in sent:
-        group.free()
-    return rate
+    return sum(len(group.result()) for group in sent) / (perf_counter() - started)
 
 
 def _compare(
