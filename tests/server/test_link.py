@@ -18,7 +18,7 @@ from dfbnet.server.workers.messages import (
     ToWorker,
 )
 from dfbnet.server.workers.remote_host import RemoteHost
-from helpers import run_in_process
+from helpers import run_in_process, running_service
 
 
 def linked(scenario):
@@ -40,7 +40,7 @@ def linked(scenario):
         finally:
             ended.append(message.model)
 
-    async def full():
+    async def main():
         links = Link(ToWorker, None), Link(ToOwner, handle)
         for link, end in zip(links, socket.socketpair(), strict=True):
             await link.open(end)
@@ -48,7 +48,7 @@ def linked(scenario):
         for link in links:
             link.close()
 
-    asyncio.run(full())
+    asyncio.run(main())
 
 
 def test_a_handler_that_raises_fails_only_its_own_call(caplog):
@@ -87,6 +87,20 @@ def test_calls_fail_and_release_what_they_hold_when_the_other_end_is_gone():
         assert len(released) == 2
 
     linked(scenario)
+
+
+def test_a_cancelled_request_with_no_good_image_gets_one_reply(bundle, known_costs):
+    """A second reply would end the worker."""
+
+    async def scenario():
+        async with running_service(Model.load(bundle), "workers") as service:
+            inferring = asyncio.create_task(service.host.models.find(None).infer([], None))
+            # The call and its cancellation then go in one write.
+            asyncio.get_running_loop().call_soon(inferring.cancel)
+            await asyncio.wait([inferring])
+            assert [await service.is_healthy() for _ in range(2)] == [True, True]
+
+    asyncio.run(scenario())
 
 
 def test_only_the_routes_that_show_counts_ask_the_workers(bundle, known_costs, monkeypatch):

@@ -45,7 +45,8 @@ class Link(asyncio.Protocol, Generic[Incoming, Outgoing]):
     ) -> None:
         """`incoming` is the union of the messages that `handle` takes.
 
-        `begin` sees each message first. It may handle one with no task, and return its canceller.
+        `begin` sees each message first. It may start one with no task, to respond to later, and
+        return its canceller.
         """
         self.closed = asyncio.Event()
         self._handle, self._begin = handle, begin
@@ -141,7 +142,6 @@ class Link(asyncio.Protocol, Generic[Incoming, Outgoing]):
 
     def _serve(self, number: int, message: Incoming) -> None:
         """Whatever a handler raises fails its own call, and nothing else."""
-        # First, since `begin` may respond before it returns.
         self._open[number], respond = _nothing, partial(self._respond, number)
         try:
             cancel = self._begin(message, respond)
@@ -152,7 +152,7 @@ class Link(asyncio.Protocol, Generic[Incoming, Outgoing]):
             self._tasks.add(task := self._loop.create_task(self._handle(message)))
             task.add_done_callback(partial(self._on_handled, number))
             self._open[number] = task.cancel
-        elif number in self._open:
+        else:
             self._open[number] = partial(self._cancel, number, cancel)
 
     def _cancel(self, number: int, cancel: Callable[[], None]) -> None:
@@ -167,10 +167,12 @@ class Link(asyncio.Protocol, Generic[Incoming, Outgoing]):
             self._respond(number, error)
 
     def _respond(self, number: int, outcome: Reply | Exception) -> None:
-        self._open.pop(number, None)
-        reply = _as_reply(outcome) if isinstance(outcome, Exception) else outcome
-        if number > 0:
-            self._send(number, reply)
+        # An answer may have been on its way when its call was cancelled.
+        if number in self._open:
+            reply = _as_reply(outcome) if isinstance(outcome, Exception) else outcome
+            if number > 0:
+                self._send(number, reply)
+            del self._open[number]
 
     def _settle(self, number: int, reply: Reply) -> None:
         replied, on_release = self._calls.pop(number)
