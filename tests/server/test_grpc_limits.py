@@ -46,7 +46,7 @@ def grpc_server(bundle, serving):
 
 @pytest.fixture(scope="module")
 def shared_server(grpc_server):
-    with grpc_server("--max-queue-mib", 16, "--max-body-mib", 8, "--upload-timeout", 60) as client:
+    with grpc_server("--max-queue-mib", 16, "--max-body-mib", 8, "--upload-timeout", 20) as client:
         yield client
 
 
@@ -322,6 +322,18 @@ def test_connections_and_calls_have_limits(grpc_server, mode, png):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("mode", ["alone"], indirect=True)
+def test_a_stream_that_cannot_be_ended_still_counts_as_a_call(grpc_server, png):
+    with grpc_server("--upload-timeout", 0.5, "--max-calls", 1) as server, server.connect() as raw:
+        with server.connect() as unread:
+            unread.start(STREAM, framed(infer_request(png, id="x" * 10**5)))
+            eventually(lambda: metric(server, 'requests_total{route="grpc",status="408"'))
+            assert "too many calls" in raw.outcome(raw.start(STREAM, end=True))
+        eventually(lambda: raw.outcome(raw.start(STREAM, end=True)) == "OK ")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["alone"], indirect=True)
 def test_an_idle_connection_is_closed_unless_it_has_a_call(grpc_server):
     with grpc_server("--keep-alive", 2) as server, server.connect() as busy:
         stream = busy.start(STREAM)

@@ -19,6 +19,10 @@ class TooLargeError(DfbnetError):
     code = "too_large"
 
 
+class UploadTimeoutError(DfbnetError):
+    code = "upload_timeout"
+
+
 class ClientGoneError(DfbnetError):
     code = "client_gone"
 

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
@@ -17,12 +16,11 @@ from dfbnet.server.core.errors import (
     ClientGoneError,
     OverloadedError,
     TooLargeError,
+    UploadTimeoutError,
 )
 from dfbnet.server.core.service import InferenceService
-from dfbnet.server.core.waiting import resolve
 from dfbnet.server.grpc.replies import UnreadReplies, footprint
 from dfbnet.server.grpc.uploads import StreamUploads, Upload, UploadSlots
-from dfbnet.server.http.errors import UploadTimeoutError
 
 # For a message with no images. These are outside the queue, so a full one fails no health check.
 _SMALL_BYTES = 4 * 1024
@@ -68,7 +66,7 @@ class Call:
         self._peer: str = context.peer()
         self._timeout = service.settings.upload_timeout
         self.unread_bytes = 0
-        self._interruption = asyncio.Future[DfbnetError]()
+        self._upload: Upload | None = None
         # grpcio's task outlives the handler, until the client has taken the last reply.
         task = asyncio.current_task()
         assert task
@@ -76,13 +74,7 @@ class Call:
 
     async def read(self) -> Message:
         """A unary call's message, within `--upload-timeout`."""
-        late = UploadTimeoutError(f"the message did not arrive within {self._timeout:g} s")
-        timer = asyncio.get_running_loop().call_later(self._timeout, self._interrupt, late)
-        try:
-            message = await self._receive()
-        finally:
-            timer.cancel()
-        if not message:
+        if not (message := await self._receive()):
             raise BadRequestError("the call ended before a whole message had come")
         return message
 
@@ -111,7 +103,8 @@ class Call:
                     await after
             await self._send(reply)
         except DfbnetError as error:
-            self._interrupt(error.bare())
+            if self._upload:
+                self._upload.interrupt(error.bare())
             raise
         self._replies.release(self._peer, footprint(reply))
         self.unread_bytes -= footprint(reply)
@@ -126,12 +119,14 @@ class Call:
             raise ClientGoneError("the client left before its answer") from None
 
     async def _receive(self) -> Message | None:
-        started, upload = perf_counter(), Upload(self._peer, self._interrupt)
-        with self._uploads.queued(upload):
-            await self._unless_interrupted(upload.may_read)
-            # In a task that nothing cancels: grpcio leaks a message whose read was cancelled.
-            content = await self._unless_interrupted(asyncio.create_task(_read(self.context)))
-        if content is grpc.aio.EOF:
+        started, self._upload = perf_counter(), Upload(self._peer, self.context.read)
+        with self._uploads.queued(self._upload):
+            content = await self._upload.outcome
+        # Or this would keep the message's bytes.
+        self._upload = None
+        if isinstance(content, Exception):
+            raise content
+        if not isinstance(content, bytes):
             return None
         reservation = Reservation(self._service.admission)
         reservation.since = started
@@ -140,20 +135,3 @@ class Call:
         elif len(content) > _SMALL_BYTES:
             raise TooLargeError(f"a message with no images may have {_SMALL_BYTES} bytes")
         return Message(content, reservation)
-
-    async def _unless_interrupted(self, future: asyncio.Future[Any]) -> Any:
-        if not future.done():
-            await asyncio.wait((future, self._interruption), return_when=asyncio.FIRST_COMPLETED)
-        if not future.done():
-            raise self._interruption.result().bare()
-        return future.result()
-
-    def _interrupt(self, reason: DfbnetError) -> None:
-        resolve(self._interruption, reason)
-
-
-async def _read(context: Any) -> Any:
-    # The call may have been aborted meanwhile.
-    with suppress(grpc.aio.BaseError):
-        return await context.read()
-    return grpc.aio.EOF

@@ -1,7 +1,6 @@
 """Runs grpcio's server, and admits each call: the API key, the limits, and its status."""
 
 import asyncio
-from collections import Counter
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -17,7 +16,7 @@ from dfbnet.server.core.service import InferenceService
 from dfbnet.server.grpc.call import Call, Method
 from dfbnet.server.grpc.replies import UnreadReplies
 from dfbnet.server.grpc.status import CLIENT_GONE, NO_METHOD, OK, failure
-from dfbnet.server.grpc.uploads import StreamUploads, UploadSlots, keep_evicting
+from dfbnet.server.grpc.uploads import StreamUploads, UploadSlots
 from dfbnet.server.listening import grpc_target
 from dfbnet.server.settings import MIB, Address, Limits
 
@@ -67,13 +66,13 @@ class GrpcServer:
         self._limits = limits = service.settings
         self._key = limits.key_bytes
         # By path, so that calls which need no key cannot crowd out inference.
-        self._open_calls = Counter[str]()
+        self._open_calls = {path: set[object]() for path in methods}
         queue_bytes = limits.max_queue_mib * MIB
         budget = queue_bytes / min(address.workers or 1, _MOST_SHARES)
         slots = max(int(budget / 2 / (limits.max_body_mib * MIB)), _LEAST_SLOTS)
         # Likewise, messages with and without images have separate slots and reply budgets.
-        self._image_slots = UploadSlots(slots, limits.upload_timeout / 10)
-        self._small_slots = UploadSlots(_LEAST_SLOTS, _SMALL_TURN_SECONDS)
+        self._image_slots = UploadSlots(slots, limits.upload_timeout / 10, limits.upload_timeout)
+        self._small_slots = UploadSlots(_LEAST_SLOTS, _SMALL_TURN_SECONDS, limits.upload_timeout)
         self._image_replies = UnreadReplies(budget / 2)
         self._small_replies = UnreadReplies(budget / 16)
         growth = max(queue_bytes / 2, _LEAST_GROWTH_BYTES)
@@ -87,15 +86,12 @@ class GrpcServer:
         except RuntimeError as error:
             raise DfbnetError(f"cannot serve gRPC on {target}; is it already in use?") from error
         await server.start()
-        slots = (self._image_slots, self._small_slots)
-        evicting = asyncio.create_task(keep_evicting(*slots, self._streams))
         stopped = asyncio.create_task(self._stop_with_the_service(server))
         try:
             yield
         finally:
             self._service.closing.set()
             await stopped
-            evicting.cancel()
 
     def service(self, details: Any) -> Any:
         """grpcio's hook for finding a call's handler."""
@@ -118,24 +114,27 @@ class GrpcServer:
 
     async def _serve(self, path: str, _: object, context: Any) -> bytes | None:
         method, started, status = self._methods[path], perf_counter(), CLIENT_GONE
-        self._open_calls[path] += 1
         try:
-            self._admit(path, context)
-            reply = await self._handle(method, context)
-            status = OK
-            return reply
-        except Exception as error:
-            status = failure(error)
-            # A stream's tasks would be in a cycle with it, and keep their replies.
-            error.__traceback__ = None
+            try:
+                self._admit(path, context)
+                self._open_calls[path].add(context)
+                reply = await self._handle(method, context)
+                status = OK
+                return reply
+            except Exception as error:
+                status = failure(error)
+                # A stream's tasks would be in a cycle with it, and keep their replies.
+                error.__traceback__ = None
+            finally:
+                # The requests of a stream are counted one by one.
+                if status is not OK or not (method.takes_images and method.reads_stream):
+                    status.note(self._service, path, started)
+            # It fails if the call has already ended. Behind a reply that is never read, it waits
+            # for as long as the client stays, and the stream keeps its unfinished message.
+            with suppress(grpc.aio.InternalError):
+                await context.abort(status.code, status.details)
         finally:
-            self._open_calls[path] -= 1
-            # The requests of a stream are counted one by one.
-            if status is not OK or not (method.takes_images and method.reads_stream):
-                status.note(self._service, path, started)
-        # It fails if the call has already ended.
-        with suppress(grpc.aio.InternalError):
-            await context.abort(status.code, status.details)
+            self._open_calls[path].discard(context)
         return None
 
     def _admit(self, path: str, context: Any) -> None:
@@ -145,7 +144,7 @@ class GrpcServer:
         if self._key and self._methods[path].needs_key:
             texts = (item for item in context.invocation_metadata() if isinstance(item[1], str))
             check_key(self._key, {name.encode(): text.encode() for name, text in texts})
-        if self._open_calls[path] > self._limits.max_calls:
+        if len(self._open_calls[path]) >= self._limits.max_calls:
             raise OverloadedError("there are too many calls; try again shortly")
 
     async def _handle(self, method: Method, context: Any) -> bytes | None:

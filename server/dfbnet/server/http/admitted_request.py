@@ -8,10 +8,9 @@ from typing import Self
 from fastapi import Request, Response
 
 from dfbnet.engines.runtime.thresholds import ThresholdsLike
-from dfbnet.server.core.errors import ClientGoneError, TooLargeError
+from dfbnet.server.core.errors import ClientGoneError, TooLargeError, UploadTimeoutError
 from dfbnet.server.core.inputs import Image
 from dfbnet.server.core.service import InferenceResult, InferenceService
-from dfbnet.server.http.errors import UploadTimeoutError
 from dfbnet.server.settings import MIB
 
 # In the scope of every request.

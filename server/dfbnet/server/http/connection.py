@@ -18,9 +18,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.server.core.errors import OverloadedError
+from dfbnet.server.core.errors import OverloadedError, UploadTimeoutError
 from dfbnet.server.http.admitted_request import BODY_ARRIVED
-from dfbnet.server.http.errors import UploadTimeoutError, error_response
+from dfbnet.server.http.errors import error_response
 from dfbnet.server.http.request_splitter import RequestSplitter
 from dfbnet.server.settings import Limits
 

@@ -25,11 +25,8 @@ from dfbnet.server.core.errors import (
     TooLargeError,
     UnauthorisedError,
     UnknownModelError,
+    UploadTimeoutError,
 )
-
-
-class UploadTimeoutError(DfbnetError):
-    code = "upload_timeout"
 
 
 class HeadersTooLargeError(DfbnetError):
