@@ -148,9 +148,11 @@ def test_reflection_needs_the_key_and_describes_the_services(server):
     assert b"ModelStreamInfer" in described.file_descriptor_response.file_descriptor_proto[0]
 
 
-def test_the_owner_keeps_the_port_while_no_worker_listens():
+@pytest.mark.parametrize("host", ["127.0.0.1", "::"])
+def test_the_owner_keeps_the_port_while_no_worker_listens(host):
     address = Address(port=0, grpc_port=free_port("127.0.0.1", 0), workers=2)
-    with listeners(address), pytest.raises(OSError, match="already in use"), listeners(address):
+    second = listeners(address.model_copy(update={"host": host}))
+    with listeners(address), pytest.raises(OSError, match="already in use"), second:
         pass
 
 

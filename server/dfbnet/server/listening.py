@@ -11,7 +11,7 @@ from dfbnet.server.settings import Address
 
 _SWITCH_SECONDS = 0.001
 _YOUNG_OBJECTS = 20_000
-BACKLOG = 2048
+_BACKLOG = 2048
 
 
 def tune_interpreter() -> None:
@@ -22,14 +22,14 @@ def tune_interpreter() -> None:
     sys.setswitchinterval(_SWITCH_SECONDS)
 
 
-def free_port(host: str, port: int) -> int:
+def free_port(host: str, port: int, **options: Any) -> int:
     """Raises if the port is in use. With SO_REUSEPORT, a socket would join its owner silently."""
-    with listen(host, port) as alone:
+    with _listen(host, port, **options) as alone:
         return int(alone.getsockname()[1])
 
 
-def listen(host: str, port: int, **options: Any) -> socket.socket:
-    return socket.create_server((host, port), family=_family(host), backlog=BACKLOG, **options)
+def _listen(host: str, port: int, **options: Any) -> socket.socket:
+    return socket.create_server((host, port), family=_family(host), backlog=_BACKLOG, **options)
 
 
 @contextmanager
@@ -40,17 +40,19 @@ def listeners(address: Address) -> Iterator[list[socket.socket]]:
         if address.grpc_port:
             stack.enter_context(_claim(address.host, address.grpc_port))
         yield [
-            stack.enter_context(listen(address.host, port, reuse_port=True))
+            stack.enter_context(_listen(address.host, port, reuse_port=True))
             for _ in range(address.workers or 1)
         ]
 
 
 def _claim(host: str, port: int) -> socket.socket:
     """Makes `free_port` fail in any other server, even while no worker listens on the port."""
+    # grpcio's socket for `::` takes IPv4 too.
+    free_port(host, port, dualstack_ipv6=":" in host)
     claim = socket.socket(_family(host))
     for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
         claim.setsockopt(socket.SOL_SOCKET, option, 1)
-    claim.bind((host, free_port(host, port)))
+    claim.bind((host, port))
     # Two sockets that both have it may bind the same port, unless one listens.
     claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
     return claim
