@@ -27,14 +27,14 @@ def fake_gpu(stand_in):
 @pytest.fixture
 def serve(fake_gpu, own_bundle, known_costs):
     def run(scenario, **options):
-        async def full():
+        async def main():
             # As `dfbnet serve` gives a device that was not named.
             settings = Settings(bundles=[own_bundle], **{"device": (None,)} | options)
             host = LocalHost(load_models(settings), settings)
             async with host.running():
                 return await scenario(host)
 
-        return asyncio.run(full())
+        return asyncio.run(main())
 
     return run
 

@@ -17,7 +17,6 @@ import pytest
 from probes import CLOSE, metric
 from raw_grpc import CHECK
 
-from dfbnet.engines import BackendError
 from dfbnet.engines.images.gpu_share import GpuShare
 from dfbnet.server.core.decoding import Decoding
 from dfbnet.server.listening import free_port
@@ -39,8 +38,6 @@ def watch(pid, answers, **options):
     async def ping():
         if (answer := next(answers, None)) is None:
             await asyncio.Future()
-        if isinstance(answer, Exception):
-            raise answer
         return Pong(is_decoding_stalled=answer)
 
     settings = Settings(bundles=["unused"], **options)
@@ -76,10 +73,6 @@ def simulated(monkeypatch):
 def test_a_silent_worker_gets_longer_if_it_is_running():
     assert verdict(WAITS_FOR_A_LOCK) == "has neither answered nor run for 0.05 s"
     assert verdict(SPINS, [False]) == "runs, but has not answered for 0.4 s"
-
-
-def test_a_worker_whose_link_has_closed_must_exit():
-    assert "neither answered nor run" in verdict(WAITS_FOR_A_LOCK, [BackendError("it has closed")])
 
 
 @pytest.mark.parametrize("program", [WAITS_FOR_A_LOCK, SPINS])
@@ -118,7 +111,7 @@ def test_decoders_are_stalled_only_while_images_wait_and_none_begins():
         begun.release()
         may_end.acquire(timeout=60)
 
-    async def full():
+    async def main():
         with closing(Decoding(1, GpuShare("cpu"))) as decoding:
             assert [decoding.is_stalled(), decoding.is_stalled()] == [False, False]
             decoded = asyncio.create_task(decoding.decode([b""] * 3, decode, kept=3))
@@ -128,7 +121,7 @@ def test_decoders_are_stalled_only_while_images_wait_and_none_begins():
                 may_end.release()
             await decoded
 
-    asyncio.run(full())
+    asyncio.run(main())
 
 
 @pytest.fixture(scope="module")

@@ -75,10 +75,10 @@ def test_every_image_is_sampled_and_those_that_reached_the_model_have_its_scores
         await client.post("/classify", content=b"not an image")
 
     learn(scenario)
-    photos, manifest = sorted(folder.path.glob("*.png")), Bundle.open(own_bundle).manifest
-    assert [path.read_bytes() for path in photos] == [*map(encode, pixels)]
-    assert [folder.scores_of(path).exists() for path in photos] == [20 <= n < 40 for n in range(60)]
-    stored = folder.scores_of(photos[20]).read_bytes()
+    images, manifest = sorted(folder.path.glob("*.png")), Bundle.open(own_bundle).manifest
+    assert [path.read_bytes() for path in images] == [*map(encode, pixels)]
+    assert [folder.scores_of(path).exists() for path in images] == [20 <= n < 40 for n in range(60)]
+    stored = folder.scores_of(images[20]).read_bytes()
     np.testing.assert_allclose(unpack_scores(stored, manifest, "quick"), scores[2, 20], atol=1e-4)
     another = manifest.model_copy(update={"main_stream_id": "another"})
     assert unpack_scores(stored, another, "quick") is None

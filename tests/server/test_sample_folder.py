@@ -74,10 +74,10 @@ def test_a_served_image_is_private_ignored_and_bare(bundle, folder, pixels, tmp_
         await asyncio.sleep(0.05)
 
     in_process(Model.load(bundle), scenario, learn=folder.path.parent, external_learner=True)
-    (photo,) = folder.path.glob("*.jpeg")
-    assert photo.read_bytes() == encode(pixels[0], "JPEG")
+    (image,) = folder.path.glob("*.jpeg")
+    assert image.read_bytes() == encode(pixels[0], "JPEG")
     assert {mode(path) for path in (folder.path.parent, folder.path, folder.state)} == {0o700}
-    assert mode(photo) == mode(folder.scores_of(photo)) == 0o600
+    assert mode(image) == mode(folder.scores_of(image)) == 0o600
     (tmp_path / "sample" / "mine").touch()
     assert git_would_add(tmp_path / "sample") == "add 'mine'\n"
 
@@ -151,8 +151,8 @@ def test_files_that_only_look_like_images_are_never_evicted_or_expired(start, fo
 
 def test_what_a_replica_of_an_earlier_release_adds_expires_too(start, folder, on_day):
     start()
-    (photo := folder.image_path(time.time_ns(), "png")).write_bytes(CAT.read_bytes())
-    assert (start(), mode(photo)) == ([photo.name], 0o600)
+    (image := folder.image_path(time.time_ns(), "png")).write_bytes(CAT.read_bytes())
+    assert (start(), mode(image)) == ([image.name], 0o600)
     on_day(31)
     assert start() == []
 
@@ -160,11 +160,11 @@ def test_what_a_replica_of_an_earlier_release_adds_expires_too(start, folder, on
 def test_an_image_that_the_user_restores_with_its_times_is_theirs(start, folder, on_day):
     start()
     kept = time.time_ns() - DAY * 10**9
-    (photo := folder.image_path(kept, "png")).write_bytes(CAT.read_bytes())
-    os.utime(photo, ns=(kept, kept))
+    (image := folder.image_path(kept, "png")).write_bytes(CAT.read_bytes())
+    os.utime(image, ns=(kept, kept))
     start()
     on_day(31)
-    assert start() == [photo.name]
+    assert start() == [image.name]
 
 
 @pytest.mark.parametrize("kind", ["BMP", "JPEG"])
@@ -177,9 +177,9 @@ def test_a_large_upload_is_kept_smaller_and_empties_nothing(folder, pixels, kind
     for content in (*small, *[upload] * 3):
         samples.offer(lambda content=content: content, len(content), b"scores")
     samples.close()
-    photos = sorted(folder.path.glob("sample-*"))
-    assert ([path.read_bytes() for path in photos[:-3]], samples.chance) == (small, 1)
-    for path in photos[-3:]:
+    images = sorted(folder.path.glob("sample-*"))
+    assert ([path.read_bytes() for path in images[:-3]], samples.chance) == (small, 1)
+    for path in images[-3:]:
         with Image.open(path) as image:
             assert image.width / image.height == pytest.approx(1.5, abs=0.01)
             halves = np.array_split(np.asarray(image), 2)

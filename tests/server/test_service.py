@@ -18,8 +18,8 @@ from helpers import encode, forcing, running_service
 
 @pytest.fixture
 def ask(mode):
-    async def scenario(model, images, before_stop=lambda: None, **options):
-        async with running_service(model, mode, max_images=3) as service:
+    async def scenario(model, images, before_stop=lambda: None, deadline=30, **options):
+        async with running_service(model, mode, max_images=3, deadline=deadline) as service:
             try:
                 with service.admission.admit(0) as reservation:
                     return await service.classify(images, reservation, **options)
@@ -51,7 +51,7 @@ async def leave():
     ("options", "error"),
     [({"deadline": 0.01}, DeadlineError), ({"caller_left": leave}, ClientGoneError)],
 )
-def test_a_request_ends_at_its_own_deadline_or_with_its_caller(
+def test_a_request_ends_at_its_deadline_or_with_its_caller(
     ask, bundle, pixels, options, error, known_costs, monkeypatch
 ):
     model, release = Model.load(bundle), threading.Event()
@@ -86,9 +86,9 @@ def test_a_request_that_was_given_up_is_not_decoded(mode, bundle, known_costs, m
         release.wait(60)
 
     async def scenario():
-        async with running_service(Model.load(bundle), mode, decoders=1) as service:
+        async with running_service(Model.load(bundle), mode, decoders=1, deadline=0.2) as service:
             with service.admission.admit(0) as reservation, pytest.raises(DeadlineError):
-                await service.classify([b"first", b"second"], reservation, deadline=0.2)
+                await service.classify([b"first", b"second"], reservation)
             release.set()
 
     monkeypatch.setattr(inputs, "to_pixels", to_pixels)

@@ -168,12 +168,13 @@ def test_slots_of_any_sizes_never_overlap_and_are_used_again():
         theirs, taken = Slots(limits, ours.descriptor), []
         for number in range(500):
             size = int(random.choice([3, 5000]))
-            slots = theirs.take(int(random.integers(5)), size)
+            slots = [theirs.take(size) for _ in range(random.integers(5))]
             for slot in slots:
                 theirs.pixels(slot, (size,))[:] = number % 256
             taken.append((slots, size, number % 256))
             if len(taken) == 10:
                 slots, size, value = taken.pop(random.integers(10))
                 assert all((ours.pixels(slot, (size,)) == value).all() for slot in slots)
-                theirs.free(slots, size)
+                for slot in slots:
+                    theirs.free(slot, size)
         assert os.fstat(ours.descriptor).st_size <= 2 * 40 * 5003

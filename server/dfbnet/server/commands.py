@@ -68,19 +68,19 @@ def serve(
             raise DfbnetError("--grpc-port must differ from --port")
     # Before the load, which may take minutes to build engines.
     read_configs(settings)
-    models, settings = _load(context, settings, is_bundled=not bundles)
+    models, settings = _load(context, settings, is_built_in=not bundles)
     workers = _workers(address.workers, has_gpu=models[0].gpu is not None)
     tune_interpreter()
     run = _serve_alone if workers == 1 else _serve_as_owner
     run(models, settings, address.model_copy(update={"workers": workers}))
 
 
-def _load(context: Context, settings: Settings, is_bundled: bool) -> tuple[list[Model], Settings]:
+def _load(context: Context, settings: Settings, is_built_in: bool) -> tuple[list[Model], Settings]:
     # Unfrozen, every imported module is walked by each full collection, which stalls all requests.
     # The models are loaded after the freeze, since a reload must be able to free them.
     import_module("dfbnet.server.app")
     gc.freeze()
-    if not is_bundled:
+    if not is_built_in:
         return load_models(settings), settings
     model = options.load_model(context, None, **settings.model_options)
     devices = ("cpu" if model.gpu is None else model.gpu, *settings.devices[1:])

@@ -77,12 +77,8 @@ class Deployment:
                 manifest.name,
             )
         with ExitStack() as on_failure:
-
-            def opened(copy: Model) -> Model:
-                on_failure.enter_context(copy)
-                return copy
-
-            copies = [opened(model), *map(opened, map(model.copy_on, settings.devices[1:]))]
+            copies = [on_failure.enter_context(model)]
+            copies += (on_failure.enter_context(model.copy_on(on)) for on in settings.devices[1:])
             groups = [copies]
             goal = settings.goal_for(model.bundle)
             if goal and self._has_exits and not settings.shadow:
@@ -315,10 +311,7 @@ def _bypasses(copies: Sequence[Model], on_failure: ExitStack) -> list[list[Model
     """The full model alone on each device, as one group. With no memory for it, no group."""
     try:
         with ExitStack() as opened:
-            group = []
-            for copy in copies:
-                group.append(copy.load_full_model(copy.decode_on))
-                opened.enter_context(group[-1])
+            group = [opened.enter_context(copy.load_full_model(copy.decode_on)) for copy in copies]
             on_failure.push(opened.pop_all())
     except BackendError as error:
         log.warning("Exits that do not pay cannot be bypassed: %s", error)

@@ -68,13 +68,11 @@ class InferenceService:
         model: str | None = None,
         thresholds: ThresholdsLike = None,
         trial: bool = False,
-        deadline: float | None = None,
         caller_left: CallerLeft | None = None,
     ) -> InferenceResult:
         """An image's own error takes that image's place. An error of the request is raised.
 
-        The `reservation` comes from `admission.admit`, which a transport calls before it reads a
-        body. `deadline` is in seconds from now, and by default the server's.
+        `reservation` comes from `admission.admit`, which a transport calls before it reads a body.
         """
         check_image_count(len(images), self.settings)
         reservation.grow(images=len(images))
@@ -83,10 +81,9 @@ class InferenceService:
             own = None if thresholds is None else parse_thresholds(thresholds, served.thresholds)
             if trial and (own is None or None in own):
                 raise ThresholdError("a trial is outside the bound, so give all its thresholds")
-            seconds = self.settings.deadline if deadline is None else deadline
             with self.admission.working_on(len(images)):
                 work = self._decode_and_infer(served, images, own, trial, reservation.since)
-                return await within_deadline(work, seconds, caller_left)
+                return await within_deadline(work, self.settings.deadline, caller_left)
 
     async def is_healthy(self) -> bool:
         try:

@@ -10,7 +10,6 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from dfbnet.engines.errors import DfbnetError
 from dfbnet.server.settings import Settings
 from dfbnet.server.workers.messages import Pong
 
@@ -25,7 +24,7 @@ async def until_hung(pid: int, ping: Callable[[], Awaitable[Pong]], settings: Se
     beat = timeout / _BEATS_TO_TIMEOUT
     busy_limit, stall = max(busy_timeout, _START_SECONDS), _Stopwatch(pid, beat)
     while True:
-        answer, silence = asyncio.create_task(_answer(ping)), _Stopwatch(pid, beat)
+        answer, silence = asyncio.ensure_future(ping()), _Stopwatch(pid, beat)
         try:
             while True:
                 await asyncio.sleep(beat)
@@ -46,14 +45,6 @@ async def until_hung(pid: int, ping: Callable[[], Awaitable[Pong]], settings: Se
             stall = _Stopwatch(pid, beat)
         if stall.seconds >= busy_timeout:
             return f"has decoded none of its waiting images for {busy_timeout:g} s"
-
-
-async def _answer(ping: Callable[[], Awaitable[Pong]]) -> Pong:
-    try:
-        return await ping()
-    except DfbnetError:
-        # The link has closed, so all that the worker may still do is exit.
-        return await asyncio.Future()
 
 
 class _Stopwatch:

@@ -20,12 +20,12 @@ class ImageSlots:
 
     def write(self, images: Sequence[Prepared]) -> tuple[list[int | JpegSlot], Callable[[], None]]:
         """In the worker. Returns where the images are, and the function that frees their slots."""
-        taken: list[tuple[Slots, list[int], int]] = []
+        taken: list[tuple[Slots, int, int]] = []
 
         def put(slots: Slots, data: Pixels, size: int) -> int:
-            taken.append((slots, own := slots.take(1, size), size))
-            slots.pixels(own[0], data.shape)[:] = data
-            return own[0]
+            taken.append((slots, slot := slots.take(size), size))
+            slots.pixels(slot, data.shape)[:] = data
+            return slot
 
         def place(image: Prepared) -> int | JpegSlot:
             if not isinstance(image, Jpeg):
@@ -36,8 +36,8 @@ class ImageSlots:
             return JpegSlot(slot, data.size, replace(image, content=b""))
 
         def free() -> None:
-            for slots, own, size in taken:
-                slots.free(own, size)
+            for slots, slot, size in taken:
+                slots.free(slot, size)
 
         try:
             return [*map(place, images)], free

@@ -34,22 +34,20 @@ class Slots:
             self._memory = PixelMemory(self.descriptor, 0)
         return self._memory.array(shape, slot)
 
-    def take(self, count: int, size: int) -> list[int]:
-        if self._taken + count > self._capacity:
+    def take(self, size: int) -> int:
+        if self._taken == self._capacity:
             raise OverloadedError("the queue is full; try again shortly")
-        free = self._free[size]
-        if count > len(free):
-            end = self._end + (count - len(free)) * size
-            if end > self._size:
-                self._grow(end)
-            free += range(self._end, end, size)
-            self._end = end
-        self._taken += count
-        return [free.pop() for _ in range(count)]
+        if not (free := self._free[size]):
+            if self._end + size > self._size:
+                self._grow(self._end + size)
+            free.append(self._end)
+            self._end += size
+        self._taken += 1
+        return free.pop()
 
-    def free(self, slots: list[int], size: int) -> None:
-        self._taken -= len(slots)
-        self._free[size] += slots
+    def free(self, slot: int, size: int) -> None:
+        self._taken -= 1
+        self._free[size].append(slot)
         if not self._taken:
             # So that images of another size, as after a reload, can have the same pages.
             self._free.clear()
