@@ -10,6 +10,15 @@ CHROMIUM = next(
 OFFLINE = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 
 
+def poll_often(page):
+    """Shortens the wait of `POLL_MS` in page.js, and no other."""
+    page.add_init_script("""{
+        const wait = setTimeout;
+        window.setTimeout = (action, ms) => wait(action, ms === 1500 ? 300 : ms);
+    }""")
+    return page
+
+
 def watch(page, client):
     """A list that gets the page's errors, and the address of anything that it asks of others."""
     faults, own = [], (str(client.base_url), "blob:", "data:")

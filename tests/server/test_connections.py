@@ -30,7 +30,7 @@ def server(bundle, serving):
 
 @pytest.fixture(scope="module")
 def one_connection(bundle):
-    options = ("--max-connections", 1, "--upload-timeout", 2, "--keep-alive", 3600)
+    options = ("--max-connections", 1, "--upload-timeout", 1, "--keep-alive", 3600)
     with helpers.serving(bundle, *options) as client:
         client.close()
         yield client

@@ -36,6 +36,9 @@ def test_sighup_takes_up_a_new_bundle_and_keeps_the_old_if_that_is_damaged(
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mode", "driver_library"), [("alone", "pycuda"), ("workers", "cuda-bindings")], indirect=True
+)
 def test_reloads_leak_nothing_on_the_device_whether_they_work_or_fail(
     gpu, own_bundle, tmp_path, in_process
 ):

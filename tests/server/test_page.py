@@ -6,7 +6,7 @@ import shutil
 import signal
 
 import pytest
-from chromium import CHROMIUM, expect_verdict, watch
+from chromium import CHROMIUM, expect_verdict, poll_often, watch
 from playwright.sync_api import expect
 
 from helpers import CAT, certify_by_hand, edit_manifest, encode, eventually, serving
@@ -62,7 +62,7 @@ def test_a_dropped_image_follows_the_sliders(browser, own_bundle, pixels, scores
 def test_the_page_follows_the_server_through_trouble(browser, own_bundle):
     edit_manifest(own_bundle, thresholds=[0, 0, 0])
     with serving(own_bundle, "--api-key", "sesame", "--path-prefix", "/vision") as client:
-        page = browser.new_page()
+        page = poll_often(browser.new_page())
         page.goto(f"{client.base_url}/vision")
         give_key(page, "sesame")
         page.locator("#drop input").wait_for()
@@ -110,7 +110,7 @@ def test_the_operator_sees_the_history_and_the_live_thresholds(browser, own_bund
         def send():
             client.post("/classify/batch", files=[("file", encode(hard))] * 5).raise_for_status()
 
-        page = browser.new_page()
+        page = poll_often(browser.new_page())
         faults = watch(page, client)
         page.goto(str(client.base_url))
         first, second = (page.get_by_label(f"Type the value for exit {n}") for n in (1, 2))
@@ -150,7 +150,7 @@ def server(bundle):
 def phone(browser, server):
     """The page on a small screen, with the key given."""
     with browser.new_context(viewport={"width": 390, "height": 664}) as context:
-        page = context.new_page()
+        page = poll_often(context.new_page())
         faults = watch(page, server)
         page.goto(str(server.base_url))
         give_key(page, KEY)

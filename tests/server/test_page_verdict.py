@@ -4,7 +4,7 @@ import re
 import shutil
 
 import pytest
-from chromium import CHROMIUM, expect_verdict, watch
+from chromium import CHROMIUM, expect_verdict, poll_often, watch
 from playwright.sync_api import expect
 
 from dfbnet.server.core.history import Period
@@ -63,7 +63,7 @@ def certified_server(bundle, tmp_path_factory):
 def tab(browser, certified_server):
     size = {"width": 390, "height": 664}
     with browser.new_context(base_url=str(certified_server.base_url), viewport=size) as context:
-        page = context.new_page()
+        page = poll_often(context.new_page())
         yield page, watch(page, certified_server)
 
 
