@@ -204,6 +204,26 @@ def test_slow_readers_shut_no_one_out(server, png, path):
     eventually(lambda: infer.future(large[5:]).code().name == "OK")
 
 
+@pytest.mark.parametrize("mode", ["alone"], indirect=True)
+def test_only_a_few_streams_take_a_message_while_their_replies_are_unread(server, png):
+    def takes_a_message(raw, stream):
+        raw.sync()
+        return raw.http2.local_flow_control_window(stream) > 256 * 1024
+
+    with ExitStack() as stack:
+        streams = {}
+        for raw in [stack.enter_context(server.connect()) for _ in range(12)]:
+            streams[raw] = raw.start(STREAM, framed(infer_request(png, id="x" * 10**5)))
+            while not raw.replies[streams[raw]]:
+                raw.receive()
+            raw.send(streams[raw], framed(b"", 7 * MIB) + bytes(60_000))
+        eventually(lambda: sum(takes_a_message(*item) for item in streams.items()) >= 8)
+        assert_others_are_answered(server, png, large_mib=7)
+        requests = iter([infer_request(png)] * 5)
+        assert len([*server.channel.stream_stream(STREAM)(requests, timeout=60)]) == 5
+        assert [takes_a_message(*item) for item in streams.items()] == [True] * 8 + [False] * 4
+
+
 def test_a_257th_stream_is_refused_and_the_connection_goes_on(server, png):
     with server.connect() as raw:
         assert raw.http2.remote_settings.max_concurrent_streams == 256

@@ -67,10 +67,13 @@ class Call:
         self._timeout = service.settings.upload_timeout
         self.unread_bytes = 0
         self._upload: Upload | None = None
-        # grpcio's task outlives the handler, until the client has taken the last reply.
+        self.when_ended(lambda: replies.release(self._peer, self.unread_bytes))
+
+    def when_ended(self, callback: Callable[[], None]) -> None:
+        """grpcio's task outlives the handler, until the client has taken the last reply."""
         task = asyncio.current_task()
         assert task
-        task.add_done_callback(lambda _: replies.release(self._peer, self.unread_bytes))
+        task.add_done_callback(lambda _: callback())
 
     async def read(self) -> Message:
         """A unary call's message, within `--upload-timeout`."""

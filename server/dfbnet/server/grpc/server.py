@@ -130,7 +130,7 @@ class GrpcServer:
                 if status is not OK or not (method.takes_images and method.reads_stream):
                     status.note(self._service, path, started)
             # It fails if the call has already ended. Behind a reply that is never read, it waits
-            # for as long as the client stays, and the stream keeps its unfinished message.
+            # for as long as the client stays.
             with suppress(grpc.aio.InternalError):
                 await context.abort(status.code, status.details)
         finally:

@@ -23,6 +23,7 @@ _VERSION = "x-model-version"
 _STREAM_IMAGES, _STREAM_SHARE = 64, 1 / 4
 # Nor while its client has this much left to read.
 _STREAM_UNREAD_BYTES = MIB
+_MOST_READING_AHEAD = 8
 # A UINT8 in a typed list is one byte on the wire, and this many while it is parsed and converted.
 _TYPED_VALUE_BYTES = 12
 
@@ -39,6 +40,8 @@ class GrpcInference:
         self._repository = repository
         self._stream_images = min(_STREAM_IMAGES, _STREAM_SHARE * service.settings.max_queue)
         self._stream_bytes = _STREAM_SHARE * service.settings.max_queue_mib * MIB
+        # The streams that wait for a message while they still owe a reply.
+        self._reading_ahead = set[Call]()
 
     async def unary(self, call: Call) -> bytes:
         message, reply = await call.read(), service_pb2.ModelInferResponse()
@@ -50,6 +53,7 @@ class GrpcInference:
     async def stream(self, call: Call) -> None:
         """Requests run concurrently, so that they share batches, and are answered in order."""
         pending = deque[_StreamRequest]()
+        call.when_ended(lambda: self._reading_ahead.discard(call))
         try:
             try:
                 await self._read_stream(call, pending)
@@ -62,14 +66,28 @@ class GrpcInference:
                 request.replied.cancel()
 
     async def _read_stream(self, call: Call, pending: deque[_StreamRequest]) -> None:
-        while message := await call.read_next():
-            size, earlier = message.reservation.bytes, pending[-1].replied if pending else None
-            pending.append(self._start(call, message, earlier))
+        while message := await self._read_next(call, pending):
+            size = message.reservation.bytes
+            pending.append(self._start(call, message, pending))
             # The request counts its images once it has begun.
             await asyncio.sleep(0)
             # The next message's size is unknown, and is taken to be the same.
             while pending and (pending[0].replied.done() or self._is_full(call, pending, size)):
                 await pending.popleft().replied
+
+    async def _read_next(self, call: Call, pending: deque[_StreamRequest]) -> Message | None:
+        """Only a few streams may read ahead of their replies.
+
+        grpcio cannot end a stream whose reply is never read, so a message that the client leaves
+        unfinished there stays in memory until the client disconnects.
+        """
+        if len(self._reading_ahead) >= _MOST_READING_AHEAD:
+            await _all_replied(pending)
+        elif pending:
+            self._reading_ahead.add(call)
+        message = await call.read_next()
+        self._reading_ahead.discard(call)
+        return message
 
     def _is_full(self, call: Call, pending: deque[_StreamRequest], next_size: int) -> bool:
         return (
@@ -79,10 +97,14 @@ class GrpcInference:
         )
 
     def _start(
-        self, call: Call, message: Message, earlier: asyncio.Task[None] | None
+        self, call: Call, message: Message, pending: deque[_StreamRequest]
     ) -> _StreamRequest:
+        earlier = pending[-1].replied if pending else None
+
         async def reply() -> None:
             await call.write(await self._stream_reply(message), after=earlier)
+            if pending and pending[-1].replied is asyncio.current_task():
+                self._reading_ahead.discard(call)
 
         replied = asyncio.create_task(reply())
         # A task that is cancelled before it starts runs none of its code.
