@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -17,7 +18,7 @@ from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation import full_queue
 from dfbnet.export.doctor import examination, isolation, networks
 from dfbnet.export.doctor.examination import examine
-from dfbnet.export.doctor.isolation import TaskTimeoutError, isolated, streamed
+from dfbnet.export.doctor.isolation import TaskPool, TaskTimeoutError, streamed
 from dfbnet.export.doctor.text import report_lines
 from dfbnet.export.doctor.workloads import Network
 from helpers import eventually
@@ -27,7 +28,9 @@ from helpers import eventually
 def examine_here(bundle_in, shared_exports, monkeypatch, tmp_path):
     """Without child processes, which would not have the stand-in, and with ready-made bundles."""
 
-    def in_this_process(task, timeout):
+    def in_this_process(pool, task):
+        if pool.is_time_up():
+            return isolated(pool, task)
         try:
             return task()
         except DfbnetError as error:
@@ -36,9 +39,10 @@ def examine_here(bundle_in, shared_exports, monkeypatch, tmp_path):
     def copy_bundle(precision, out):
         shutil.copytree(bundle_in[precision], out)
 
-    monkeypatch.setattr(isolation, "_in_a_process", in_this_process)
+    isolated = TaskPool.isolated
+    monkeypatch.setattr(TaskPool, "isolated", in_this_process)
     monkeypatch.setattr(examination, "export_for_checks", copy_bundle)
-    monkeypatch.setattr(examination, "_MAX_PROCESSES", 1)
+    monkeypatch.setattr(isolation, "_MAX_PROCESSES", 1)
     return partial(examine, scratch=tmp_path, precisions=("fp32", "fp16"))
 
 
@@ -79,8 +83,8 @@ def test_a_gpu_that_nothing_suits_is_a_problem_with_a_fix_for_each(gpu, examine_
     gpu.driver_version = 12040
     report = examine_here(None, precisions=["fp32"])
     assert (report.device, len(report.problems)) == ("cpu", 1)
-    assert ["580" in reason for reason in report.unusable_reasons.values()] == [True] * 3
-    assert "or install tensorrt-cu12" in report.unusable_reasons["tensorrt"]
+    assert ["580" in reason for reason in report.backend_obstacles.values()] == [True] * 3
+    assert "or install tensorrt-cu12" in report.backend_obstacles["tensorrt"]
 
 
 @pytest.mark.parametrize(
@@ -94,11 +98,11 @@ def test_a_gpu_that_nothing_suits_is_a_problem_with_a_fix_for_each(gpu, examine_
 )
 def test_a_task_that_goes_wrong_is_reported(task, timeout, cause):
     with pytest.raises(ChildError, match=cause):
-        isolated(task, timeout)
+        TaskPool().isolated(task, timeout)
 
 
 def test_what_a_task_prints_stays_out_of_the_report(capfd):
-    assert isolated(partial(os.write, 1, b"noise")) == 5
+    assert TaskPool().isolated(partial(os.write, 1, b"noise")) == 5
     assert capfd.readouterr() == ("", "noise")
 
 
@@ -126,6 +130,17 @@ def test_a_step_out_of_time_keeps_its_results_and_leaves_no_process(tmp_path, mo
         streamed(__import__("hangs").task, received.append, 120)
     (pid,) = received
     eventually(partial(has_ended, pid))
+
+
+def test_ctrl_c_ends_the_running_checks_and_starts_no_more(tmp_path, monkeypatch):
+    monkeypatch.setattr(isolation, "_MAX_PROCESSES", 1)
+    hangs = partial(os.system, f"echo $$ > {(file := tmp_path / 'pid')}; exec sleep 60")
+    with suppress(KeyboardInterrupt), TaskPool() as pool:
+        running, waiting = (pool.submit(pool.isolated, hangs) for _ in range(2))
+        eventually(lambda: file.exists() and file.read_text())
+        raise KeyboardInterrupt
+    assert (type(running.exception()), waiting.cancelled()) == (TaskTimeoutError, True)
+    eventually(partial(has_ended, int(file.read_text())))
 
 
 def test_a_doctor_that_is_killed_leaves_no_process(tmp_path):

@@ -21,8 +21,8 @@ from dfbnet.engines.evaluation import full_queue
 from dfbnet.engines.evaluation.timing import Effort, time_interleaved
 from dfbnet.export.doctor import bench, bundles, examination, isolation, workloads
 from dfbnet.export.doctor.bench import BenchRequest, run_bench
+from dfbnet.export.doctor.images import synthetic_images
 from dfbnet.export.doctor.isolation import TaskTimeoutError
-from dfbnet.export.doctor.photos import drawn_photos
 from dfbnet.export.doctor.report import CostTable, NetworkCost
 from dfbnet.export.doctor.step_names import Step
 from dfbnet.export.doctor.steps import cascade, costs, decoding, job, optimize, server, subject
@@ -33,7 +33,7 @@ from gpu_forecast import read_costs
 from standin import can_decode
 
 SMALL, MODEL = Network("test_resnet", 16), Network("test_resnet", 32)
-BRIEFLY = Effort(seconds=0, rounds=1)
+ONE_ROUND = Effort(seconds=0, rounds=1)
 ROW = NetworkCost(network="resnet50", size=224, int8=False, batch=1, ms=2)
 TABLE = CostTable(backend="torch", precision="fp32", verdict="ok", networks=(ROW,))
 
@@ -63,36 +63,39 @@ def run_here(monkeypatch, tmp_path, out, shown):
         except DfbnetError as error:
             raise error if isinstance(error, ChildError) else ChildError(str(error)) from None
 
-    monkeypatch.setattr(isolation, "_in_a_process", lambda task, _: here(task))
+    monkeypatch.setattr(isolation.TaskPool, "isolated", lambda _, task: here(task))
     monkeypatch.setattr(bench, "streamed", lambda task, receive, _: here(task, receive))
     monkeypatch.setattr(bench, "STEP_SECONDS", 1e6)
-    for module in (examination, costs):
-        monkeypatch.setattr(module, "_MAX_PROCESSES", 1)
+    monkeypatch.setattr(isolation, "_MAX_PROCESSES", 1)
     # A step changes these for its process.
     monkeypatch.setattr(tempfile, "tempdir", tempfile.gettempdir())
     monkeypatch.setenv("TMPDIR", tempfile.gettempdir())
     monkeypatch.setenv("DFBNET_CACHE", os.environ["DFBNET_CACHE"])
 
-    monkeypatch.setattr(workloads, "PHOTO", workloads.PHOTO.model_copy(update={"size": 32}))
+    monkeypatch.setattr(
+        workloads, "PREPROCESSING", workloads.PREPROCESSING.model_copy(update={"size": 32})
+    )
     monkeypatch.setattr(workloads, "MODEL", MODEL)
     monkeypatch.setattr(workloads, "BRANCH", SMALL)
     monkeypatch.setattr(workloads, "CANDIDATES", (SMALL, replace(MODEL, int8=True)))
     monkeypatch.setattr(bundles, "MAX_BATCH", 2)
-    monkeypatch.setattr(subject, "PHOTO_SIZE", (96, 80))
+    monkeypatch.setattr(subject, "IMAGE_SIZE", (96, 80))
     monkeypatch.setattr(decoding, "SIZES", ((96, 80), (300, 200)))
     monkeypatch.setattr(decoding, "_SECONDS", 0.001)
     monkeypatch.setattr(decoding, "_ROUNDS", 1)
     monkeypatch.setattr(job, "STEADY", Effort(seconds=0.001, rounds=1))
     monkeypatch.setattr(server, "_TURN_SECONDS", 0)
     monkeypatch.setattr(server, "_WARM_UP_SECONDS", 0)
-    monkeypatch.setattr(subject, "PHOTO_COUNT", 30)
+    monkeypatch.setattr(subject, "IMAGE_COUNT", 30)
     monkeypatch.setattr(full_queue, "_BATCHES_ON_GPU", 4)
     monkeypatch.setattr(full_queue, "_IMAGES_ON_CPU", 8)
     monkeypatch.setattr(costs, "_LAUNCHES_ON_GPU", 1)
     monkeypatch.setattr(cascade, "_REPEATS", 1)
     for module in (full_queue, cascade, costs, job):
         monkeypatch.setattr(
-            module, "time_interleaved", lambda *given, **_: time_interleaved(*given, effort=BRIEFLY)
+            module,
+            "time_interleaved",
+            lambda *given, **_: time_interleaved(*given, effort=ONE_ROUND),
         )
 
     def run(*only, bundle=None, data=None, backend="auto", device=None):
@@ -103,8 +106,8 @@ def run_here(monkeypatch, tmp_path, out, shown):
 
 
 @pytest.fixture
-def own_photos(tmp_path, pixels):
-    (folder := tmp_path / "photos").mkdir()
+def own_images(tmp_path, pixels):
+    (folder := tmp_path / "images").mkdir()
     for number, image in enumerate(pixels[:20]):
         Image.fromarray(image).save(folder / f"{number}.png")
     (folder / "broken.jpg").write_bytes(b"\xff\xd8\xff no image")
@@ -147,7 +150,10 @@ def test_a_back_end_that_fails_is_skipped_and_torch_does_the_steps(gpu, run_here
 @can_decode
 def test_the_gpus_decoder_is_timed_and_its_distance_is_measured(gpu, run_here):
     rows = run_here("decoding")[0].decoding
-    assert [row.photos for row in rows] == ["8 drawn JPEGs of 96x80", "8 drawn JPEGs of 300x200"]
+    assert [row.photos for row in rows] == [
+        "8 synthetic JPEGs of 96x80",
+        "8 synthetic JPEGs of 300x200",
+    ]
     assert all(row.gpu_per_second and row.gpu_share == 1 for row in rows)
     gpu.upsamples_crudely = True
     assert rows[0].gpu_distance < run_here("decoding")[0].decoding[0].gpu_distance
@@ -170,13 +176,13 @@ def test_a_missing_library_skips_only_its_own_step_or_column(gpu, run_here, monk
 
 @pytest.mark.slow
 def test_the_users_bundle_is_timed_on_their_images_and_unchanged(
-    gpu, run_here, own_bundle, own_photos, shown
+    gpu, run_here, own_bundle, own_images, shown
 ):
     def contents():
         return {path: path.is_file() and sha256_of(path) for path in own_bundle.rglob("*")}
 
     before = contents()
-    report, problems = run_here("costs", "cascade", bundle=own_bundle, data=str(own_photos))
+    report, problems = run_here("costs", "cascade", bundle=own_bundle, data=str(own_images))
     assert (problems, contents()) == ((), before)
     setup = report.benchmarks[0].setup
     # TensorRT is the back end that writes into a bundle.
@@ -201,8 +207,8 @@ def test_optimize_reports_its_stages_and_leaves_nothing_in_the_cache(run_here, m
     cache = Path(os.environ["DFBNET_CACHE"])
     before = set(cache.rglob("*"))
     monkeypatch.setattr(workloads, "TO_OPTIMIZE_ON_CPU", (MODEL, SMALL))
-    monkeypatch.setattr(optimize, "_PHOTO_SIZE", (96, 80))
-    monkeypatch.setattr(optimize, "_PHOTO_COUNT", 100)
+    monkeypatch.setattr(optimize, "_IMAGE_SIZE", (96, 80))
+    monkeypatch.setattr(optimize, "_IMAGE_COUNT", 100)
 
     def stop(*_):
         raise TaskTimeoutError("it was stopped")
@@ -284,8 +290,8 @@ def test_results_for_other_hardware_are_not_mixed_in(gpu, run_here, monkeypatch,
     assert out.read_text() == before
 
 
-def test_drawn_photos_differ_and_have_a_cameras_bytes(tmp_path):
-    files = drawn_photos((1080, 1080), 2, tmp_path).files
+def test_synthetic_images_differ_and_have_a_cameras_bytes(tmp_path):
+    files = synthetic_images((1080, 1080), 2, tmp_path).files
     bits = np.array([8 * file.stat().st_size / 1080**2 for file in files])
     assert ((bits > 1.5) & (bits < 3.5)).all()
     assert files[0].read_bytes() != files[1].read_bytes()

@@ -18,6 +18,8 @@ def test_it_needs_no_fastapi_and_checks_every_precision():
     report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     assert (report["device"], report["problems"]) == ("cpu", [])
     assert report["versions"]["torch"]
+    # Release 5f0f3d1 printed these.
+    assert {"gpu", "gpu_obstacle", "backend_obstacles", "benchmarks", "costs"} <= report.keys()
     ran = [check for check in report["agreement"] if check["verdict"] == "ok"]
     assert all(0 < check["difference"] <= check["tolerance"] for check in ran)
     assert {(check["backend"], check["precision"]) for check in ran} == {

@@ -8,13 +8,14 @@ import hashlib
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock
 
-from dfbnet.engines.bundle.bundle import LOCK, MANIFEST, Bundle, require_own_manifests
+from dfbnet.engines.bundle.bundle import ENGINES, LOCK, MANIFEST, Bundle, require_own_manifests
 from dfbnet.engines.bundle.contents import engines_built_from, files_in_use, own_files
-from dfbnet.engines.bundle.files import write_atomically
+from dfbnet.engines.bundle.files import copy_file, write_atomically
 from dfbnet.engines.bundle.manifest import Manifest, StoredFile
 from dfbnet.engines.bundle.ownership import record_files, scratch_folder
 from dfbnet.engines.errors import BundleError, writing
@@ -55,6 +56,16 @@ def store(folder: Path, role: str, suffix: str, content: bytes | memoryview) -> 
     file = StoredFile(name=f"{role}.{digest[:12]}{suffix}", sha256=digest)
     write_atomically(folder / file.name, content)
     return file
+
+
+def copy_bundle(bundle: Bundle, folder: Path) -> Bundle:
+    """Copies the current version, with any TensorRT engines that were built for it."""
+    for file in bundle.manifest.files:
+        copy_file(bundle.path(file), folder / file.name)
+        for built in engines_built_from(bundle.folder, [file.name]):
+            copy_file(built, folder / ENGINES / built.name)
+    (copy := replace(bundle, folder=folder)).write_manifest()
+    return copy
 
 
 def publish(staged: Bundle, out: Path, keep_outgoing: bool = False) -> Bundle:

@@ -8,17 +8,18 @@ from time import monotonic
 from typing import TypeAlias
 
 from dfbnet.engines.backends.selection import DeviceChoice
+from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.child_process import ChildError
 from dfbnet.engines.sources.listing import find_sources
 from dfbnet.export.doctor import text
 from dfbnet.export.doctor.bench_text import TITLES, ending_line, section_lines
-from dfbnet.export.doctor.bundles import working_copy
 from dfbnet.export.doctor.examination import examine
 from dfbnet.export.doctor.isolation import TaskSkippedError, TaskTimeoutError, streamed
 from dfbnet.export.doctor.report import Report, Section, StepResult, StepVerdict
 from dfbnet.export.doctor.results_file import ResultsFile, read_results
 from dfbnet.export.doctor.step_names import Step
 from dfbnet.export.doctor.steps.context import StepContext, run_step
+from dfbnet.export.staging import copy_bundle
 
 Show: TypeAlias = Callable[[str], None]
 
@@ -39,7 +40,8 @@ class BenchRequest:
 def run_bench(request: BenchRequest, scratch: Path, show: Show) -> tuple[Report, tuple[str, ...]]:
     """Everything that the results file now holds, and the problems of this run alone."""
     earlier = read_results(request.out)
-    bundle = request.bundle and working_copy(request.bundle, scratch / "bundle")
+    # A copy, since loading the user's bundle would add engines and a lock to it.
+    bundle = request.bundle and copy_bundle(Bundle.open(request.bundle), scratch / "bundle").folder
     if request.data:
         find_sources(request.data)
     machine = examine(request.device, scratch, precisions=())

@@ -95,15 +95,15 @@ def _cascade_lines(benchmark: Benchmark) -> Iterator[str]:
 
 
 def _decoding_lines(row: DecodeTiming) -> Iterator[str]:
-    if row.no_gpu_reason:
-        yield f"The GPU's decoder is skipped: {row.no_gpu_reason}"
+    if row.gpu_obstacle:
+        yield f"The GPU's decoder is skipped: {row.gpu_obstacle}"
     names = ("kB", "ms, 1 core", f"/s, {row.cores} cores", "/s, GPU", "GPU takes", "levels off")
-    yield f"{'images':28}" + "".join(f"{name:>13}" for name in names)
+    yield f"{'images':32}" + "".join(f"{name:>13}" for name in names)
     cells = [f"{row.mean_bytes / 1000:,.0f}", f"{row.one_core_ms:.2f}"]
     cells.append(f"{row.cpu_per_second:,.0f}")
     if row.gpu_per_second:
         cells += (f"{row.gpu_per_second:,.0f}", f"{row.gpu_share:.0%}", str(row.gpu_distance))
-    yield f"{row.photos:28}" + "".join(f"{cell:>13}" for cell in [*cells, "-", "-", "-"][:6])
+    yield f"{row.photos:32}" + "".join(f"{cell:>13}" for cell in [*cells, "-", "-", "-"][:6])
 
 
 def _job_lines(job: JobTiming) -> Iterator[str]:

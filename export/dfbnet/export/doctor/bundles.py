@@ -8,8 +8,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from dfbnet.engines.bundle.bundle import ENGINES, MANIFEST, Bundle
-from dfbnet.engines.bundle.files import cache_folder, copy_file
+from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.bundle.files import cache_folder
 from dfbnet.engines.bundle.manifest import FORMAT_VERSION, QUANTISED, Precision
 from dfbnet.engines.errors import BundleError, writing
 from dfbnet.export.doctor import workloads
@@ -44,7 +44,7 @@ def export_for_checks(precision: Precision, out: Path) -> None:
 
 def built_in_bundle(precision: Precision) -> Path:
     """A bundle with random weights, cached so that a later step spends its time on timing."""
-    design = workloads.MODEL, workloads.BRANCH, workloads.PHOTO, FORMAT_VERSION
+    design = workloads.MODEL, workloads.BRANCH, workloads.PREPROCESSING, FORMAT_VERSION
     key = hashlib.sha256(repr(design).encode()).hexdigest()[:12]
     out = cache_folder() / "doctor" / f"{precision}-{key}"
     with suppress(BundleError):
@@ -58,12 +58,3 @@ def built_in_bundle(precision: Precision) -> Path:
     if not (source := out.with_name(f"{key}.safetensors")).exists():
         random_checkpoint(workloads.MODEL, workloads.BRANCH).save(source)
     return export_bundle(source, out, precision, max_batch=MAX_BATCH, device="cpu").bundle.folder
-
-
-def working_copy(source: Path, folder: Path) -> Path:
-    """Copies the user's bundle, since loading it would add engines and a lock."""
-    bundle = Bundle.open(source)
-    files = source / MANIFEST, *map(bundle.path, bundle.manifest.files)
-    for path in (*files, *filter(Path.is_file, (source / ENGINES).glob("*"))):
-        copy_file(path, folder / path.relative_to(source))
-    return folder

@@ -1,6 +1,5 @@
 """`dfbnet doctor`."""
 
-import os
 import signal
 import sys
 import tempfile
@@ -77,8 +76,6 @@ def doctor(
     try:
         with tempfile.TemporaryDirectory(prefix="dfbnet-doctor-") as scratch:
             if bench:
-                # A stopped step leaks its locks, which Python's resource tracker would warn of.
-                os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")
                 request = BenchRequest(bundle, data, only or (), backend, choice, out or _RESULTS)
                 report, problems = run_bench(request, Path(scratch), partial(echo, err=as_json))
             else:

@@ -4,22 +4,20 @@ import logging
 import math
 import platform
 from collections.abc import Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from time import monotonic
 from typing import Literal, TypeAlias, get_args
 
 from dfbnet.engines.backends.devices.discovery import has_a_driver
 from dfbnet.engines.backends.selection import BACKENDS, DeviceChoice
 from dfbnet.engines.bundle.manifest import QUANTISED, Precision
 from dfbnet.engines.child_process import ChildError
-from dfbnet.engines.cores import usable_cores
 from dfbnet.export.doctor import machine
 from dfbnet.export.doctor.agreement import measure_agreement
 from dfbnet.export.doctor.bundles import export_for_checks
-from dfbnet.export.doctor.isolation import TaskTimeoutError, isolated
+from dfbnet.export.doctor.isolation import TaskPool, TaskTimeoutError
 from dfbnet.export.doctor.report import Agreement, GpuInfo, Report
 
 log = logging.getLogger(__name__)
@@ -27,8 +25,6 @@ log = logging.getLogger(__name__)
 # By back end: why it cannot use the device at all, under None, and in each precision.
 UnusableReasons: TypeAlias = dict[str, dict[Precision | None, str | None]]
 
-# An export can take 2 GB, and a check holds a CUDA context.
-_MAX_PROCESSES = 8
 _ON_CPU: UnusableReasons = {
     "tensorrt": {None: "it needs a GPU"},
     "onnxruntime": {},
@@ -43,8 +39,9 @@ def examine(
     seconds: float = math.inf,
 ) -> Report:
     """With no `precisions`, only describes the machine. Checks past `seconds` are skipped."""
-    deadline, index = monotonic() + seconds, choice if isinstance(choice, int) else 0
-    gpu, no_gpu_reason, unusable = _inspect_gpu(index)
+    index = choice if isinstance(choice, int) else 0
+    with TaskPool() as pool:
+        gpu, no_gpu_reason, unusable = _inspect_gpu(index, pool)
     device: int | Literal["cpu"] = "cpu" if no_gpu_reason or choice == "cpu" else index
     problems = []
     if no_gpu_reason and choice != "cpu" and (choice is not None or gpu or has_a_driver()):
@@ -53,9 +50,9 @@ def examine(
     agreement = list[Agreement]()
     # A GPU that was asked for by number is never swapped for the CPU.
     if precisions and choice in (None, device):
-        with _pool() as pool:
+        with TaskPool(seconds) as pool:
             found = _ON_CPU if device == "cpu" else unusable
-            agreement = _Checks(device, found, scratch, pool, deadline).run(precisions)
+            agreement = _Checks(device, found, scratch, pool).run(precisions)
     problems += filter(None, (check.problem for check in agreement))
     return Report(
         python=platform.python_version(),
@@ -63,34 +60,31 @@ def examine(
         versions=machine.package_versions(),
         nvidia_driver=machine.nvidia_driver_version(),
         gpu=gpu,
-        no_gpu_reason=no_gpu_reason,
+        gpu_obstacle=no_gpu_reason,
         device=device,
-        unusable_reasons={name: found[None] for name, found in unusable.items()},
+        backend_obstacles={name: found[None] for name, found in unusable.items()},
         agreement=tuple(agreement),
         problems=tuple(problems),
     )
 
 
-def _pool() -> Executor:
-    return ThreadPoolExecutor(min(usable_cores(), _MAX_PROCESSES))
-
-
-def _inspect_gpu(index: int) -> tuple[GpuInfo | None, str | None, UnusableReasons]:
+def _inspect_gpu(index: int, pool: TaskPool) -> tuple[GpuInfo | None, str | None, UnusableReasons]:
     """The GPU; why no back end can use it, if so; and why each cannot."""
     try:
-        gpu = isolated(partial(machine.describe_gpu, index))
+        gpu = pool.isolated(partial(machine.describe_gpu, index))
     except ChildError as error:
         return None, str(error), {name: {None: "there is no GPU to use"} for name in BACKENDS}
-    with _pool() as pool:
-        each = pool.map(partial(_unusable_reasons, index), BACKENDS)
-        unusable = dict(zip(BACKENDS, each, strict=True))
+    each = pool.map(partial(_unusable_reasons, index, pool), BACKENDS)
+    unusable = dict(zip(BACKENDS, each, strict=True))
     is_unusable = all(found[None] for found in unusable.values())
     return gpu, "no back end suits it" if is_unusable else None, unusable
 
 
-def _unusable_reasons(index: int, backend: str) -> dict[Precision | None, str | None]:
+def _unusable_reasons(
+    index: int, pool: TaskPool, backend: str
+) -> dict[Precision | None, str | None]:
     try:
-        return isolated(partial(machine.unusable_reasons, backend, index))
+        return pool.isolated(partial(machine.unusable_reasons, backend, index))
     except ChildError as error:
         return {None: f"{backend} does not load: {error}"}
 
@@ -100,8 +94,7 @@ class _Checks:
     device: int | Literal["cpu"]
     unusable: UnusableReasons
     scratch: Path
-    pool: Executor
-    deadline: float
+    pool: TaskPool
 
     def run(self, precisions: Sequence[Precision]) -> list[Agreement]:
         usable = [
@@ -120,9 +113,9 @@ class _Checks:
         return self.unusable[backend].get(None) or self.unusable[backend].get(precision)
 
     def _export(self, precision: Precision) -> Path:
+        out = self.scratch / precision
         try:
-            task = partial(export_for_checks, precision, out := self.scratch / precision)
-            isolated(task, deadline=self.deadline)
+            self.pool.isolated(partial(export_for_checks, precision, out))
         except ChildError as error:
             raise type(error)(f"the export failed: {error}") from error
         return out
@@ -136,9 +129,9 @@ class _Checks:
         try:
             task = partial(measure_agreement, bundles[precision].result(), backend, self.device)
             log.info("Checking %s in %s", backend, precision)
-            difference, tolerance = isolated(task, deadline=self.deadline)
+            difference, tolerance = self.pool.isolated(task)
         except ChildError as error:
-            if isinstance(error, TaskTimeoutError) and monotonic() >= self.deadline:
+            if isinstance(error, TaskTimeoutError) and self.pool.is_time_up():
                 return result(verdict="skipped", reason="the time was up; run `dfbnet doctor`")
             return result(verdict="failed", reason=str(error))
         return result(verdict="ok", difference=difference, tolerance=tolerance)

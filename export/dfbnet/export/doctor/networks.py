@@ -23,7 +23,7 @@ from dfbnet.models.tracing.capture import capture
 @torch.no_grad()
 def random_checkpoint(model: Network, *branches: Network) -> Checkpoint:
     """With branches that fork at the pixels, as `optimize` lays them out, and closed exits."""
-    preprocessing = workloads.PHOTO
+    preprocessing = workloads.PREPROCESSING
     images = Normalise(preprocessing)(synthetic_pixels(BATCH, preprocessing)).contiguous()
     *heads, full = (
         capture(untrained(item, images), images[:2], str(item)) for item in (*branches, model)
@@ -56,7 +56,8 @@ def untrained(network: Network, images: Tensor) -> nn.Module:
     if hasattr(built, "set_input_size"):
         built.set_input_size(img_size=size)  # type: ignore[operator]
     return with_norm_statistics(
-        nn.Sequential(InputAdapter(workloads.PHOTO, workloads.PHOTO, size), built), images
+        nn.Sequential(InputAdapter(workloads.PREPROCESSING, workloads.PREPROCESSING, size), built),
+        images,
     )
 
 

@@ -1,4 +1,4 @@
-"""What the doctor found. These fields are the keys of `--json`."""
+"""What the doctor found. These fields are the keys of `--json`, so their names must stay."""
 
 from typing import Literal, TypeAlias
 
@@ -140,7 +140,7 @@ class DecodeTiming(Frozen):
     # The largest difference from the CPU's pixels, in levels of 255.
     gpu_distance: int | None = None
     # Why the GPU's decoder was not timed.
-    no_gpu_reason: str | None = None
+    gpu_obstacle: str | None = None
 
 
 class JobTiming(_WithRatios):
@@ -212,11 +212,12 @@ class Report(Frozen):
     versions: dict[str, str | None]
     nvidia_driver: str | None
     gpu: GpuInfo | None
-    no_gpu_reason: str | None
+    # Why no back end can use the GPU, or None if one can.
+    gpu_obstacle: str | None
     # Where the checks ran: a GPU's number, or "cpu".
     device: int | Literal["cpu"]
     # For each back end: why it cannot use the GPU, or None if it can.
-    unusable_reasons: dict[str, str | None]
+    backend_obstacles: dict[str, str | None]
     agreement: tuple[Agreement, ...]
     # How each step of `--bench` ended, and then what each measured.
     steps: dict[Step, StepResult] = Field(default_factory=dict)

@@ -18,15 +18,15 @@ def machine_lines(report: Report) -> Iterator[str]:
         )
         driver = report.nvidia_driver or "of unknown version"
         yield f"Driver {driver}, for CUDA up to {gpu.cuda}, through {gpu.driver_library}"
-        for backend, reason in report.unusable_reasons.items():
+        for backend, reason in report.backend_obstacles.items():
             yield f"  {backend:12}{printable(reason) if reason else 'can use it'}"
     else:
         if report.nvidia_driver:
             yield f"Driver {report.nvidia_driver}"
-        yield f"No GPU can be used: {printable(report.no_gpu_reason or '')}"
+        yield f"No GPU can be used: {printable(report.gpu_obstacle or '')}"
 
 
-def agreement_line(check: Agreement) -> str:
+def _agreement_line(check: Agreement) -> str:
     verdict = "FAILED" if check.verdict == "failed" else check.verdict
     detail = check.reason or f"{check.difference:.1e} from PyTorch ({check.tolerance:g} allowed)"
     return f"{check.backend:13}{check.precision:20}{verdict:9}{printable(detail)}"
@@ -35,7 +35,7 @@ def agreement_line(check: Agreement) -> str:
 def agreement_lines(report: Report) -> Iterator[str]:
     if report.agreement:
         yield f"\nProbabilities on {device_name(report)}, against PyTorch's in fp32 on the CPU:"
-        yield from map(agreement_line, report.agreement)
+        yield from map(_agreement_line, report.agreement)
 
 
 def device_name(report: Report) -> str:

@@ -20,7 +20,7 @@ _MOBILENET_V4, _MOBILENET_V3 = "mobilenetv4_conv_small", "mobilenetv3_large_100"
 _EFFICIENTNET, _RESNET_18 = "efficientnet_b0", "resnet18"
 _VIT, _RESNET_50, _DENSENET = "vit_base_patch16_224", "resnet50", "densenet121"
 
-PHOTO = Preprocessing(size=224, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
+PREPROCESSING = Preprocessing(size=224, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 
 # The first exit that `optimize` chose for ResNet-50 on ImageNet, and its early-exit rate.
 MODEL, BRANCH, EARLY_EXIT_RATE = Network(_RESNET_50), Network(_MOBILENET_V3, 160), 0.57

@@ -7,14 +7,12 @@ The package carries the code that runs it, so Triton's environment needs neither
 """
 
 import re
-from dataclasses import replace
 from importlib.metadata import requires
 from pathlib import Path
 
 from dfbnet import engines
 from dfbnet.engines.backends.selection import DeviceChoice, no_gpu_reason
 from dfbnet.engines.bundle.bundle import ENGINES, Bundle
-from dfbnet.engines.bundle.contents import engines_built_from
 from dfbnet.engines.bundle.files import copy_file, write_atomically
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images import heic
@@ -22,7 +20,7 @@ from dfbnet.engines.images.resizing import is_opencv
 from dfbnet.export.first_run import places_to_run, run_once
 from dfbnet.export.packaging.triton_settings import TritonSettings
 from dfbnet.export.packaging.triton_versions import finish_or_undo, install, own_version
-from dfbnet.export.staging import locked_scratch
+from dfbnet.export.staging import copy_bundle, locked_scratch
 
 _MODEL = '''"""Runs ./bundle with the copy of dfbnet.engines beside it."""
 
@@ -69,7 +67,7 @@ def write_triton(
         finish_or_undo(folder, staging)
         old, staged = own_version(folder), staging / "model"
         version = staged / settings.version
-        run_once(copy := _copy(bundle, version / "bundle"), places)
+        run_once(copy := copy_bundle(bundle, version / "bundle"), places)
         for path in (code := Path(engines.__file__).parent).rglob("*"):
             if path.is_file() and path.parent.name != "__pycache__":
                 copy_file(path, version / "dfbnet" / "engines" / path.relative_to(code))
@@ -94,13 +92,3 @@ def requirements(for_gpu: bool = False, with_tensorrt: bool = False) -> list[str
     runtime = "onnxruntime-gpu[cuda,cudnn]" if for_gpu else "onnxruntime-gpu"
     wanted = (line for line in lines if re.split("[<>=;]", line)[0] in names)
     return [line.replace("onnxruntime-gpu", runtime) for line in wanted]
-
-
-def _copy(bundle: Bundle, folder: Path) -> Bundle:
-    """Copies the current version, with any TensorRT engines that were built for it."""
-    for file in bundle.manifest.files:
-        copy_file(bundle.path(file), folder / file.name)
-        for built in engines_built_from(bundle.folder, [file.name]):
-            copy_file(built, folder / ENGINES / built.name)
-    (copy := replace(bundle, folder=folder)).write_manifest()
-    return copy

@@ -12,8 +12,8 @@ from typing import Literal, TypeAlias
 
 from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.errors import BackendError
+from dfbnet.export.doctor.images import ImageSet, own_images, synthetic_images
 from dfbnet.export.doctor.isolation import TaskSkippedError, TaskTimeoutError
-from dfbnet.export.doctor.photos import Photos, drawn_photos, own_photos
 from dfbnet.export.doctor.report import Section
 from dfbnet.export.doctor.step_names import Step
 from dfbnet.export.target import ServingTarget
@@ -42,12 +42,12 @@ class StepContext:
         if self.seconds_left() < seconds:
             raise TaskTimeoutError(f"there was no time for {what}")
 
-    def photos(self, preprocessing: Preprocessing, size: tuple[int, int], count: int) -> Photos:
+    def images(self, preprocessing: Preprocessing, size: tuple[int, int], count: int) -> ImageSet:
         """The user's images, or else synthetic ones of this size."""
-        folder = Path(tempfile.mkdtemp(prefix="photos-", dir=self.scratch))
+        folder = Path(tempfile.mkdtemp(prefix="images-", dir=self.scratch))
         if self.data:
-            return own_photos(self.data, count, preprocessing, folder)
-        return drawn_photos(size, count, folder)
+            return own_images(self.data, count, preprocessing, folder)
+        return synthetic_images(size, count, folder)
 
     def on_best_backend(self, measure: Callable[[ServingTarget], None]) -> None:
         """As in `serve`, `auto` skips a back end that turns out not to work."""

@@ -17,6 +17,7 @@ from dfbnet.engines.runtime.chain import Chain
 from dfbnet.engines.runtime.task import ONE_LABEL
 from dfbnet.engines.runtime.workspace import Workspace
 from dfbnet.export.doctor import workloads
+from dfbnet.export.doctor.isolation import processes_at_once
 from dfbnet.export.doctor.report import CostTable, NetworkCost
 from dfbnet.export.doctor.steps.context import Publish, StepContext
 from dfbnet.export.doctor.workloads import Network
@@ -27,8 +28,6 @@ if TYPE_CHECKING:
 
 _EFFORT = Effort(seconds=0.75, rounds=3)
 _LAUNCHES_ON_GPU = 10
-# An export can take 2 GB.
-_MAX_PROCESSES = 8
 
 
 def run(context: StepContext, publish: Publish) -> None:
@@ -70,7 +69,7 @@ def _of_the_candidates(context: StepContext, target: ServingTarget) -> Iterator[
 
     networks = [item for item in workloads.CANDIDATES if not (item.int8 and target.no_int8_reason)]
     graphs, batch = TrialGraphs(target, context.scratch), target.batch_size
-    pixels = list(synthetic_pixels(8, workloads.PHOTO).numpy())
+    pixels = list(synthetic_pixels(8, workloads.PREPROCESSING).numpy())
     baseline: list[Load] = []
     with ExitStack() as kept:
         for network, graph in _prepared(context, target, networks, kept):
@@ -97,7 +96,7 @@ def _prepared(
     from dfbnet.export.trial_graphs import TrialGraphs
     from dfbnet.models.checkpoint import Checkpoint
 
-    at_once = min(usable_cores(), _MAX_PROCESSES)
+    at_once = processes_at_once()
     export = partial(_export, target, context.scratch, usable_cores() // at_once)
     children = [
         stack.enter_context(ChildProcess(_export_each, arguments=[export], single_threaded=False))

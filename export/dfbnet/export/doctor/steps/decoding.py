@@ -1,7 +1,7 @@
 """From a JPEG's bytes to the model's pixels: on one core, on all, and on the GPU's decoder."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import cycle, islice
@@ -22,13 +22,13 @@ from dfbnet.engines.images.jpeg import Jpeg, for_gpu
 from dfbnet.engines.images.pixels import to_pixels
 from dfbnet.engines.images.resizing import RESIZERS
 from dfbnet.export.doctor import workloads
+from dfbnet.export.doctor.images import ImageSet
 from dfbnet.export.doctor.isolation import TaskSkippedError
-from dfbnet.export.doctor.photos import Photos
 from dfbnet.export.doctor.report import DecodeTiming
 from dfbnet.export.doctor.steps.context import Publish, StepContext
 
 SIZES = ((500, 375), (1080, 1080), (1920, 1080), (4032, 3024))
-_DRAWN, _OWN = 8, 64
+_SYNTHETIC, _OWN = 8, 64
 # The length of one timed run, and the number of interleaved rounds.
 _SECONDS, _ROUNDS = 0.7, 3
 
@@ -37,7 +37,7 @@ def run(context: StepContext, publish: Publish) -> None:
     if not HAS_SHARED_MEMORY:
         raise TaskSkippedError("decoding in processes needs Linux")
     manifest = context.bundle and read_manifest(context.bundle / MANIFEST)
-    preprocessing = manifest.preprocessing if manifest else workloads.PHOTO
+    preprocessing = manifest.preprocessing if manifest else workloads.PREPROCESSING
     # As a job resizes for a bundle from `optimize`.
     resizing = manifest.resizing("exact") if manifest else "quick"
     rows: tuple[DecodeTiming, ...] = ()
@@ -46,13 +46,9 @@ def run(context: StepContext, publish: Publish) -> None:
             closing(DecoderProcesses(usable_cores(), preprocessing, resizing))
         )
         decoder = _open_decoder(stack, context, preprocessing)
-        for photos in _photo_sets(context, preprocessing):
-            publish(rows := (*rows, _time(photos, preprocessing, resizing, processes, decoder)))
-
-
-def _photo_sets(context: StepContext, preprocessing: Preprocessing) -> Iterator[Photos]:
-    for size in SIZES[:1] if context.data else SIZES:
-        yield context.photos(preprocessing, size, _OWN if context.data else _DRAWN)
+        for size in SIZES[:1] if context.data else SIZES:
+            images = context.images(preprocessing, size, _OWN if context.data else _SYNTHETIC)
+            publish(rows := (*rows, _time(images, preprocessing, resizing, processes, decoder)))
 
 
 def _open_decoder(
@@ -68,18 +64,18 @@ def _open_decoder(
 
 
 def _time(
-    photos: Photos,
+    images: ImageSet,
     preprocessing: Preprocessing,
     resizing: Resizing,
     processes: DecoderProcesses,
     decoder: GpuDecoder | str,
 ) -> DecodeTiming:
-    files = [path.read_bytes() for path in photos.files]
+    files = [path.read_bytes() for path in images.files]
     seconds = _one_core_seconds(files, partial(to_pixels, resize=RESIZERS[resizing]), preprocessing)
     # The processes start with their first groups, which is not to be timed.
     _on_all_cores(processes, files, 1)
     runs = [partial(_on_all_cores, processes, files, math.ceil(_SECONDS / seconds))]
-    on_gpu: dict[str, Any] = {"no_gpu_reason": decoder}
+    on_gpu: dict[str, Any] = {"gpu_obstacle": decoder}
     if isinstance(decoder, GpuDecoder):
         taken, distance = _compare(decoder, files, preprocessing)
         on_gpu = {"gpu_share": len(taken) / len(files)}
@@ -87,10 +83,10 @@ def _time(
             on_gpu["gpu_distance"] = distance
             runs.append(partial(_on_the_gpu, decoder, taken))
         else:
-            on_gpu["no_gpu_reason"] = "it takes none of these files"
+            on_gpu["gpu_obstacle"] = "it takes none of these files"
     cpu, *gpu = np.median([[timed() for timed in runs] for _ in range(_ROUNDS)], axis=0).tolist()
     return DecodeTiming(
-        photos=photos.description,
+        photos=images.description,
         mean_bytes=sum(map(len, files)) // len(files),
         one_core_ms=1000 * seconds,
         cores=usable_cores(),

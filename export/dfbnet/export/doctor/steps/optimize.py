@@ -17,15 +17,15 @@ from torch import Tensor, nn
 from dfbnet.engines.bundle.bundle import MANIFEST, read_manifest
 from dfbnet.engines.images.pixels import to_pixels
 from dfbnet.export.doctor import workloads
+from dfbnet.export.doctor.images import TINTS, synthetic_images
 from dfbnet.export.doctor.networks import seeded, with_norm_statistics
-from dfbnet.export.doctor.photos import TINTS, drawn_photos
 from dfbnet.export.doctor.report import OptimizeRun
 from dfbnet.export.doctor.steps.context import Publish, StepContext
 from dfbnet.export.optimizer import optimize, throughput, time_left
 from dfbnet.export.target import ServingTarget
 from dfbnet.models.networks.network import Normalise
 
-_PHOTO_SIZE, _PHOTO_COUNT, _EXAMPLES = (500, 375), 240, 32
+_IMAGE_SIZE, _IMAGE_COUNT, _EXAMPLES = (500, 375), 240, 32
 # A bound that so few images can prove.
 _MAX_DISAGREEMENT = 0.1
 # A CPU has no time to train a branch, and then to build it.
@@ -43,10 +43,10 @@ def run(context: StepContext, publish: Publish) -> None:
 def _measure(context: StepContext, publish: Publish, target: ServingTarget) -> None:
     on_cpu = target.gpu is None
     large, small = workloads.TO_OPTIMIZE_ON_CPU if on_cpu else workloads.TO_OPTIMIZE_ON_GPU
-    preprocessing = workloads.PHOTO.model_copy(update={"size": large.size})
-    drawn = drawn_photos(_PHOTO_SIZE, _EXAMPLES, context.scratch).files
+    preprocessing = workloads.PREPROCESSING.model_copy(update={"size": large.size})
+    files = synthetic_images(_IMAGE_SIZE, _EXAMPLES, context.scratch).files
     examples = Normalise(preprocessing)(
-        torch.from_numpy(np.stack([to_pixels(f, preprocessing) for f in drawn]))
+        torch.from_numpy(np.stack([to_pixels(f, preprocessing) for f in files]))
     )
     save_for_hf(
         with_norm_statistics(seeded(small.name), examples),
@@ -64,9 +64,9 @@ def _measure(context: StepContext, publish: Publish, target: ServingTarget) -> N
             "one_label": True
         }
         options["labels"] = [f"tint {number}" for number in range(len(TINTS))]
-    photos = context.photos(preprocessing, _PHOTO_SIZE, _PHOTO_COUNT)
+    images = context.images(preprocessing, _IMAGE_SIZE, _IMAGE_COUNT)
     stages = _Stages(
-        OptimizeRun(model=name, photos=photos.description, backend=target.backend), publish
+        OptimizeRun(model=name, photos=images.description, backend=target.backend), publish
     )
     with ExitStack() as stack:
         for logger in (time_left.log, throughput.log):
@@ -76,7 +76,7 @@ def _measure(context: StepContext, publish: Publish, target: ServingTarget) -> N
             logger.addFilter(stages.on_log)
         result = optimize(
             model,
-            photos.files[0].parent,
+            images.files[0].parent,
             context.scratch / f"optimized-{target.backend}",
             max_disagreement=_MAX_DISAGREEMENT,
             branch_from=folder,

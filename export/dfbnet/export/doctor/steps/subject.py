@@ -17,7 +17,7 @@ from dfbnet.export.doctor.report import Setup
 from dfbnet.export.doctor.steps.context import StepContext
 from dfbnet.export.target import ServingTarget
 
-PHOTO_SIZE, PHOTO_COUNT = (1080, 1080), 100
+IMAGE_SIZE, IMAGE_COUNT = (1080, 1080), 100
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,12 @@ def open_subject(
     )
     try:
         manifest = model.bundle.manifest
-        photos = context.photos(manifest.preprocessing, PHOTO_SIZE, PHOTO_COUNT)
+        images = context.images(manifest.preprocessing, IMAGE_SIZE, IMAGE_COUNT)
         is_imposed = manifest.exits > 1 and not (context.bundle and context.data)
         # The first exit's gates decide an imposed rate, so the full model need not run.
         tried = leaving_at(0, manifest.exits) if is_imposed else model.thresholds
         pixels, gates, exits = list[Pixels](), list[float](), list[int]()
-        for row in replace(model, decode_on="cpu").run_files(photos.files, tried):
+        for row in replace(model, decode_on="cpu").run_files(images.files, tried):
             row.answer()
             pixels.append(np.array(row.pixels))
             gates.append(row.gate)
@@ -65,13 +65,13 @@ def open_subject(
     setup = Setup(
         model=manifest.name if context.bundle else f"{workloads.MODEL} behind {workloads.BRANCH}",
         weights="own" if context.bundle else "random",
-        photos=photos.description,
+        photos=images.description,
         backend=model.backend,
         precision=manifest.precision,
         exit_ratios=tuple(np.bincount(exits, minlength=manifest.exits) / len(exits)),
         is_imposed=is_imposed,
     )
-    files = cast(list[Path], evenly_mixed(photos.files, np.array(exits)))
+    files = cast(list[Path], evenly_mixed(images.files, np.array(exits)))
     return Subject(model, files, pixels, setup)
 
 

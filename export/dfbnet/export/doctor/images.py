@@ -26,18 +26,18 @@ _GRAIN = 7
 
 
 @dataclass(frozen=True)
-class Photos:
+class ImageSet:
     description: str
     files: list[Path]
 
 
-def drawn_photos(size: tuple[int, int], count: int, folder: Path) -> Photos:
+def synthetic_images(size: tuple[int, int], count: int, folder: Path) -> ImageSet:
     with ThreadPoolExecutor(usable_cores()) as pool:
         files = [*pool.map(partial(_draw, size, folder), range(count))]
-    return Photos(f"{count} drawn JPEGs of {size[0]}x{size[1]}", files)
+    return ImageSet(f"{count} synthetic JPEGs of {size[0]}x{size[1]}", files)
 
 
-def own_photos(source: str, limit: int, preprocessing: Preprocessing, folder: Path) -> Photos:
+def own_images(source: str, limit: int, preprocessing: Preprocessing, folder: Path) -> ImageSet:
     """Local copies of the readable images, so that no step times remote storage."""
     sample, files = shuffled_images(source, limit), list[Path]()
     decoded = (item for chunk in decode_files(sample, preprocessing) for item in chunk)
@@ -49,7 +49,7 @@ def own_photos(source: str, limit: int, preprocessing: Preprocessing, folder: Pa
             write_private(files[-1], file.read_bytes())
     if not files:
         raise DfbnetError(f"{source} holds no image that can be read")
-    return Photos(f"{len(files)} of your images", files)
+    return ImageSet(f"{len(files)} of your images", files)
 
 
 def _draw(size: tuple[int, int], folder: Path, number: int) -> Path:
