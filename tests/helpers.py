@@ -172,7 +172,7 @@ async def running_service(model, mode, **options):
 def run_in_process(mode, model, scenario, **options):
     """Runs `scenario(client)` against the application, where a test can reach into the model."""
 
-    async def full():
+    async def main():
         async with running_service(model, mode, **options) as service:
             app = app_around(service, Address(), read_configs(service.settings))
             client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test")
@@ -180,7 +180,7 @@ def run_in_process(mode, model, scenario, **options):
             async with client:
                 return await asyncio.wait_for(scenario(client), 60)
 
-    return asyncio.run(full())
+    return asyncio.run(main())
 
 
 def eventually(condition):

@@ -20,7 +20,7 @@ _REGISTRY = staticmethod(cache(ONNXRegistry.from_torchlib))
 
 @contextmanager
 def tracing_quickly():
-    """Spares each export half of its time, which goes on work that is the same every time."""
+    """Saves each export half of its time, which goes on work that is the same every time."""
     # pytest gives this logger a handler, and torch then prints every graph for it.
     trace = logging.getLogger("torch.__trace")
     trace.propagate, trace.handlers = True, []

@@ -24,11 +24,11 @@ KERNEL = _RANDOM.normal(0, 0.3, (6, 3, 3, 3)).astype("f")
 WIDE_HEAD = _RANDOM.normal(0, 1.5, (6, 300)).astype("f")
 HEAD = WIDE_HEAD[:, :4]
 NAMES = ("oak", "elm", "ash", "fir")
-PHOTOS = [
+IMAGES = [
     Image.fromarray((base + _RANDOM.integers(0, 100, (30, 40, 3))).astype("uint8")).resize((80, 60))
     for base in _RANDOM.integers(0, 156, (12, 3))
 ]
-SQUASHED = np.stack([photo.resize((16, 16), Image.BILINEAR) for photo in PHOTOS])
+SQUASHED = np.stack([image.resize((16, 16), Image.BILINEAR) for image in IMAGES])
 NORMALISED = (
     ((SQUASHED / 255 - IMAGENET["mean"]) / IMAGENET["std"]).transpose(0, 3, 1, 2).astype("f")
 )
@@ -99,19 +99,19 @@ def load(path, output=None):
 
 
 def scores_of(teacher):
-    batch = torch.cat([prepared(photo, teacher.preprocessing) for photo in PHOTOS])
+    batch = torch.cat([prepared(image, teacher.preprocessing) for image in IMAGES])
     return teacher.task.scores(teacher.network(batch)).detach().numpy()
 
 
 def assert_same(served, expected, atol=1e-4):
     np.testing.assert_allclose(served, expected, atol=atol)
     assert np.array_equal(np.argmax(served, axis=1), expected.argmax(axis=1))
-    assert len({*expected.argmax(axis=1)}) > 1, "the model must tell the photos apart"
+    assert len({*expected.argmax(axis=1)}) > 1, "the model must tell the images apart"
 
 
 def served_from(bundle):
     with Classifier.load(bundle) as classifier:
-        return np.array([answer.probabilities for answer in classifier.classify(PHOTOS)])
+        return np.array([answer.probabilities for answer in classifier.classify(IMAGES)])
 
 
 def notes(teacher):

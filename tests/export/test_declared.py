@@ -9,9 +9,9 @@ import torch
 import yaml
 from onnx_models import (
     HEAD,
+    IMAGES,
     KERNEL,
     NAMES,
-    PHOTOS,
     SOFTMAX,
     images,
     own_outputs,
@@ -46,7 +46,7 @@ def assert_served(path, expected, **options):
 def as_ultralytics_prepares(height, width):
     resize = transforms.Resize(height if height == width else (height, width))
     steps = [resize, transforms.CenterCrop((height, width)), transforms.ToTensor()]
-    return torch.stack([transforms.Compose(steps)(photo) for photo in PHOTOS])
+    return torch.stack([transforms.Compose(steps)(image) for image in IMAGES])
 
 
 @pytest.mark.parametrize("sides", [[24, 24], [16, 40]])
@@ -117,7 +117,7 @@ def test_custom_vision(order, span, lowest, highest, tmp_path):
     options = {"after": [SOFTMAX], "metadata": metadata, "kernel": KERNEL / highest}
     path = save_model(tmp_path / "model.onnx", source=images(1, 3, 16, 16), **options)
     (tmp_path / "labels.txt").write_bytes("\r\n".join(NAMES).encode("utf-8-sig"))
-    pixels = np.stack([photo.resize((16, 16), Image.BILINEAR) for photo in PHOTOS]).astype("f")
+    pixels = np.stack([image.resize((16, 16), Image.BILINEAR) for image in IMAGES]).astype("f")
     batch = (lowest + pixels / 255 * (highest - lowest)).transpose(0, 3, 1, 2)
     own = own_outputs(path, batch[:, ::-1] if order.lower() == "bgr8" else batch)
     assert assert_served(path, own).labels == NAMES

@@ -51,7 +51,7 @@ def folder(tmp_path, monkeypatch):
 def learning(own_bundle, folder):
     @contextmanager
     def running():
-        learner = Learner(own_bundle, folder, min_photos=4)
+        learner = Learner(own_bundle, folder, min_images=4)
         (thread := Thread(target=learner.run)).start()
         try:
             yield

@@ -37,7 +37,7 @@ from helpers import CAT, build_plans, save_images
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
 SIZES = [(97, 64), (50, 81), (120, 47), (61, 70), (75, 75)]
-PHOTOS = [
+IMAGES = [
     Image.open(path).convert("RGB").resize(size)
     for path in sorted(CAT.parent.glob("*.*g"))
     for size in SIZES
@@ -59,7 +59,7 @@ def seeded():
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """Too few for a proof, so `optimize` goes straight to a bundle of the model alone."""
-    return save_images(PHOTOS, tmp_path_factory.mktemp("photos"))
+    return save_images(IMAGES, tmp_path_factory.mktemp("images"))
 
 
 class Small(nn.Module):
@@ -81,18 +81,18 @@ class AsKeras(Small):
 
 
 def batch_of(prepare):
-    return torch.stack([prepare(photo) for photo in PHOTOS])
+    return torch.stack([prepare(image) for image in IMAGES])
 
 
 def assert_served(model, expected, folder, out, precisions=("fp32",), **options):
     for precision in precisions:
         result = optimize(model, folder, out / precision, precision=precision, **options)
         with Classifier.load(result.bundle) as classifier:
-            answers = classifier.classify(PHOTOS)
+            answers = classifier.classify(IMAGES)
         served = [answer.probabilities for answer in answers]
         allowed = 1e-3 if precision == "fp32" else 2e-2
         np.testing.assert_allclose(served, np.asarray(expected.detach()), atol=allowed)
-        assert np.ptp(served, axis=0).max() > 0.05, "the model must tell the photos apart"
+        assert np.ptp(served, axis=0).max() > 0.05, "the model must tell the images apart"
         build_plans(Bundle.open(result.bundle), out)
     return Bundle.open(result.bundle).manifest
 
@@ -119,7 +119,7 @@ def save_transformers(kind, folder, **changes):
 @pytest.mark.parametrize("kind", ["vit", "resnet", "dinov2"])
 def test_a_transformers_folder(kind, folder, tmp_path):
     network, processor = save_transformers(kind, tmp_path / "model")
-    expected = network(**processor(PHOTOS, return_tensors="pt")).logits.softmax(dim=1)
+    expected = network(**processor(IMAGES, return_tensors="pt")).logits.softmax(dim=1)
     manifest = assert_served(tmp_path / "model", expected, folder, tmp_path)
     assert manifest.labels == ("LABEL_0", "LABEL_1", "LABEL_2")
 
@@ -129,7 +129,7 @@ def test_a_model_that_tells_of_its_sigmoids_is_served_with_them(folder, tmp_path
     network, processor = save_transformers(
         "vit", tmp_path / "vit", problem_type="multi_label_classification"
     )
-    expected = network(**processor(PHOTOS, return_tensors="pt")).logits.sigmoid()
+    expected = network(**processor(IMAGES, return_tensors="pt")).logits.sigmoid()
     assert assert_served(tmp_path / "vit", expected, folder, tmp_path).task.kind == "multi-label"
 
     many = nn.Sequential(Small(), nn.Sigmoid())
@@ -153,7 +153,7 @@ def test_the_top_of_very_small_sigmoids_is_the_models_own(folder, tmp_path):
     nn.init.constant_(network.fc.bias, -25)
     optimize(network, folder, tmp_path, **AS_CROP, top_label=True)
     with Classifier.load(tmp_path) as classifier:
-        served = [answer.probabilities for answer in classifier.classify(PHOTOS)]
+        served = [answer.probabilities for answer in classifier.classify(IMAGES)]
     np.testing.assert_allclose(served, network(batch_of(CROP)).sigmoid().detach(), rtol=1e-3)
 
 
@@ -184,7 +184,7 @@ def save_zero_shot(kind, folder):
         part.save_pretrained(folder)
     padding = {"padding": "max_length", "max_length": 8} if kind == "siglip" else {"padding": True}
     texts = tokenizer(PROMPTS, return_tensors="pt", **padding)
-    return network(**texts, **processor(PHOTOS, return_tensors="pt")).logits_per_image
+    return network(**texts, **processor(IMAGES, return_tensors="pt")).logits_per_image
 
 
 @pytest.mark.slow
@@ -267,7 +267,7 @@ def test_onnx_with_external_data_and_a_new_opset(folder, tmp_path):
 def test_onnx_as_keras_has_it(folder, tmp_path):
     example = torch.zeros(1, 24, 40, 3, dtype=torch.uint8)
     path = to_onnx(AsKeras(size=(24, 40)), example, tmp_path / "m.onnx", dynamic=False)
-    pixels = batch_of(lambda photo: torch.tensor(np.array(photo.resize((40, 24), Image.BILINEAR))))
+    pixels = batch_of(lambda image: torch.tensor(np.array(image.resize((40, 24), Image.BILINEAR))))
     assert_served(path, run_onnx(path, pixels), folder, tmp_path, ("fp32", "fp16"), squash=True)
 
 
@@ -345,7 +345,7 @@ def test_export_network_can_squash(tmp_path):
     export_network([network], [nn.Identity()], tmp_path, labels=list("abc"), **preprocessing)
     expected = network(batch_of(transforms.Compose([transforms.Resize((32, 32)), *SCALE])))
     with Classifier.load(tmp_path) as classifier:
-        served = [answer.probabilities for answer in classifier.classify(PHOTOS)]
+        served = [answer.probabilities for answer in classifier.classify(IMAGES)]
     np.testing.assert_allclose(served, expected.softmax(dim=1).detach(), atol=1e-3)
 
 

@@ -8,7 +8,7 @@ import timm
 import torch
 import torchvision
 import transformers
-from onnx_models import HEAD, PHOTOS, SOFTMAX, images, node, own_outputs, save_model, served_from
+from onnx_models import HEAD, IMAGES, SOFTMAX, images, node, own_outputs, save_model, served_from
 from PIL import Image
 from scipy.special import expit, softmax
 from torch import nn
@@ -132,7 +132,7 @@ def test_one_probability_behind_a_slice_gets_no_second_sigmoid(path):
     teacher = load(
         save_model(path, head=HEAD[:, :2], after=second, one=[1]), **SQUASH, one_label=True
     )
-    batch = torch.cat([prepared(photo, teacher.preprocessing) for photo in PHOTOS])
+    batch = torch.cat([prepared(image, teacher.preprocessing) for image in IMAGES])
     served = teacher.task.scores(teacher.network(batch))[:, 1:]
     np.testing.assert_allclose(served, own_outputs(path), atol=1e-4)
 
@@ -159,17 +159,17 @@ def test_a_published_model_needs_no_option(name, monkeypatch):
 
 
 def by_processor(kind):
-    return lambda photo: getattr(transformers, kind)()(photo, return_tensors="pt")["pixel_values"]
+    return lambda image: getattr(transformers, kind)()(image, return_tensors="pt")["pixel_values"]
 
 
 def by_torchvision(*steps):
     compose = transforms.Compose([*steps, transforms.ToTensor(), transforms.Normalize(**IMAGENET)])
-    return lambda photo: compose(photo)[None]
+    return lambda image: compose(image)[None]
 
 
 def as_keras_does(scale):
-    def prepare(photo):
-        pixels = torch.tensor(np.array(photo)).permute(2, 0, 1)[None].float()
+    def prepare(image):
+        pixels = torch.tensor(np.array(image)).permute(2, 0, 1)[None].float()
         # The same sums as `tf.image.resize`.
         return scale(nn.functional.interpolate(pixels, (224, 224), mode="bilinear"))
 
@@ -199,9 +199,9 @@ def test_a_named_preprocessing_gives_its_librarys_pixels(name, theirs):
     preprocessing, questions = PreprocessingOptions(preprocessing=name).over_file(
         "m", (3, 224, 224)
     )
-    photo = Image.fromarray(np.random.default_rng(0).integers(0, 256, (300, 402, 3), np.uint8))
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (300, 402, 3), np.uint8))
     levels = (
-        (prepared(photo, preprocessing) - theirs(photo)).abs().max() * 255 * min(preprocessing.std)
+        (prepared(image, preprocessing) - theirs(image)).abs().max() * 255 * min(preprocessing.std)
     )
     assert (levels < 1, questions) == (True, ())
 

@@ -12,7 +12,7 @@ import timm
 import torch
 import transformers
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
-from onnx_models import NAMES, PHOTOS, scores_of
+from onnx_models import IMAGES, NAMES, scores_of
 from PIL import ImageOps
 from torch import nn
 
@@ -55,8 +55,8 @@ def save_vit(folder, processor=None, labels=None):
 
 @torch.no_grad()
 def own_scores(network, processor):
-    scores = network(**processor(PHOTOS, return_tensors="pt")).logits.softmax(dim=1).numpy()
-    assert np.ptp(scores, axis=0).max() > 10 * ROUNDING, "the model must tell the photos apart"
+    scores = network(**processor(IMAGES, return_tensors="pt")).logits.softmax(dim=1).numpy()
+    assert np.ptp(scores, axis=0).max() > 10 * ROUNDING, "the model must tell the images apart"
     return scores
 
 
@@ -99,13 +99,13 @@ def test_a_processor_that_cannot_be_matched_is_never_served_unasked(tmp_path, ca
     # Its crop is larger than the image, and so pads it.
     padding = transformers.BitImageProcessor(size={"shortest_edge": 20}, crop_size=SIDES)
     save_vit(model := tmp_path / "model", padding)
-    (photos := tmp_path / "photos").mkdir()
-    photos, out = save_images([*PHOTOS, *map(ImageOps.mirror, PHOTOS)], photos), tmp_path / "out"
-    for data, options in ((photos, {}), (photos, {"squash": True}), (None, {"squash": False})):
+    (images := tmp_path / "images").mkdir()
+    images, out = save_images([*IMAGES, *map(ImageOps.mirror, IMAGES)], images), tmp_path / "out"
+    for data, options in ((images, {}), (images, {"squash": True}), (None, {"squash": False})):
         with pytest.raises(DfbnetError, match=r"answers differ from those with its Bit.*--expect"):
             optimize(model, data, out, **options)
         assert not out.exists()
-    optimize(model, photos, out, squash=True, mean=(0.5,) * 3, std=(0.5,) * 3)
+    optimize(model, images, out, squash=True, mean=(0.5,) * 3, std=(0.5,) * 3)
     assert "other pixels than from its own processor: on 22 images" in caplog.text
 
 
@@ -185,7 +185,7 @@ def test_a_timm_wrapper(tmp_path):
     network.save_pretrained(folder := tmp_path / "model")
     own = own_scores(network, transformers.AutoImageProcessor.from_pretrained(folder))
     with Classifier.load(optimize(folder, None, tmp_path / "out").bundle) as classifier:
-        answers = classifier.classify(PHOTOS)
+        answers = classifier.classify(IMAGES)
     np.testing.assert_allclose([item.probabilities for item in answers], own, atol=1e-3)
     assert answers[0].label in NAMES
 

@@ -127,8 +127,8 @@ def test_what_the_images_install_is_enough_to_serve_and_calibrate(
         assert client.post("/classify", files={"file": encode(pixels[0])}).status_code == 200
         assert client.get("/metrics").status_code == 200
     (images := tmp_path / "images").mkdir()
-    flags = (own_bundle, "--data", save_images(pixels, images), "--device", "cpu")
-    assert "Certified" in run("dfbnet", "calibrate", *flags, "--max-disagreement", 0.95).stdout
+    options = (own_bundle, "--data", save_images(pixels, images), "--device", "cpu")
+    assert "Certified" in run("dfbnet", "calibrate", *options, "--max-disagreement", 0.95).stdout
     assert "use the full install" in run("export-engines", "--out", tmp_path / "b", status=1).stderr
 
 

@@ -1,4 +1,4 @@
-"""What a new user gets: the wheel, and the bundled model served with no arguments."""
+"""What a new user gets: the wheel, and the built-in model served with no arguments."""
 
 import subprocess
 import sys
@@ -15,7 +15,7 @@ from helpers import CAT, ROOT, serving
 
 
 @pytest.mark.slow
-def test_the_bundled_model_knows_a_cat_and_serves_without_torch():
+def test_the_built_in_model_knows_a_cat_and_serves_without_torch():
     with serving() as client:
         answer = client.post("/classify", content=CAT.read_bytes()).json()
         assert (answer["label"], answer["model"]) == ("cat", "dfb-cifar10")

@@ -1,4 +1,4 @@
-"""A job, a sample and an account that release 5f0f3d1 left behind go on where they stopped."""
+"""A job, a sample and an error budget that release 5f0f3d1 left behind go on where they stopped."""
 
 import json
 import shutil
@@ -65,11 +65,11 @@ def test_a_job_that_stopped_inside_a_shard_does_only_the_rest(tmp_path, monkeypa
     assert summary["this_run"]["read_again"] == (0 if is_fixed else 5)
 
 
-def test_the_learner_finds_every_photo_with_its_scores_and_the_goal(folder):
-    photos, manifest = [*recent_images(folder, 0)], Bundle.open(BUNDLE).manifest
-    assert photos == sorted(folder.path.glob("sample-*"))
-    scored = [photo for photo in photos if folder.scores_of(photo).exists()]
-    assert 0 < len(scored) < len(photos)
+def test_the_learner_finds_every_image_with_its_scores_and_the_goal(folder):
+    images, manifest = [*recent_images(folder, 0)], Bundle.open(BUNDLE).manifest
+    assert images == sorted(folder.path.glob("sample-*"))
+    scored = [image for image in images if folder.scores_of(image).exists()]
+    assert 0 < len(scored) < len(images)
     stored = [unpack_scores(folder.scores_of(p).read_bytes(), manifest, "quick") for p in scored]
     with Classifier.load(BUNDLE, main_only=True, device="cpu") as classifier:
         expected = [answer.probabilities for answer in classifier.classify(scored)]
@@ -77,30 +77,30 @@ def test_the_learner_finds_every_photo_with_its_scores_and_the_goal(folder):
     assert folder.read(LearnerConfig).max_disagreement == 0.05
 
 
-def test_the_photos_become_private_and_their_age_counts_from_the_upgrade(
+def test_the_images_become_private_and_their_age_counts_from_the_upgrade(
     folder, serve, monkeypatch
 ):
-    def photos_on_day(day):
+    def images_on_day(day):
         monkeypatch.setattr(time, "time_ns", lambda: now() + day * DAY * 10**9)
         serve()
         return {path: path.read_bytes() for path in folder.path.glob("sample-*")}
 
     now, before = time.time_ns, {path: path.read_bytes() for path in folder.path.glob("sample-*")}
-    assert photos_on_day(1000) == before != {}
+    assert images_on_day(1000) == before != {}
     assert {path.stat().st_mode & 0o777 for path in before} == {0o600}
     assert folder.path.stat().st_mode & 0o777 == 0o700
     assert (folder.path / ".gitignore").read_text() == "*\n"
-    assert photos_on_day(1029) == before
-    assert photos_on_day(1031) == {}
+    assert images_on_day(1029) == before
+    assert images_on_day(1031) == {}
     assert not any(folder.path.rglob("*sample-*"))
 
 
-def test_an_account_that_its_replica_still_holds_leaves_no_credit_for_the_next(folder, serve):
+def test_a_budget_that_its_replica_still_holds_leaves_no_balance_for_the_next(folder, serve):
     with FileLock(folder.state / "account-1.lock"):
         assert serve()["steering"]["credit"] == 0
 
 
-def test_the_account_goes_on_and_gives_its_credit_once(serve):
+def test_the_budget_goes_on_and_gives_its_balance_once(serve):
     was, now = json.loads((RELEASE / "steering.json").read_text()), serve()["steering"]
     for name in ("answers", "audits", "changed"):
         assert now[name] == pytest.approx(was[name]), name

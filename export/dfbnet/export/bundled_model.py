@@ -1,4 +1,4 @@
-"""The bundled CIFAR-10 model, exported once into the user's cache folder."""
+"""The built-in CIFAR-10 model, exported once into the user's cache folder."""
 
 import logging
 import os
@@ -23,7 +23,7 @@ def default_precision(device: DeviceChoice = None) -> Precision:
 
 
 def default_bundle(device: DeviceChoice = None) -> Path:
-    """The folder of the bundled model, in the precision that suits the device."""
+    """The folder of the built-in model, in the precision that suits the device."""
     precision = default_precision(device)
     key = f"{sha256_of(BUNDLED_CHECKPOINT)[:16]}-{precision}-v{FORMAT_VERSION}"
     folder = cache_folder() / "bundles" / key
@@ -31,7 +31,7 @@ def default_bundle(device: DeviceChoice = None) -> Path:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             if not _is_intact(folder):
-                log.info("Exporting the bundled model to %s; later starts skip this", folder)
+                log.info("Exporting the built-in model to %s; later starts skip this", folder)
                 _export(folder, precision)
     return folder
 
@@ -52,7 +52,7 @@ def _export(folder: Path, precision: Precision) -> None:
         try:
             child.receive()
         except ChildError as error:
-            raise BundleError(f"the bundled model could not be exported: {error}") from None
+            raise BundleError(f"the built-in model could not be exported: {error}") from None
 
 
 def _run_quietly(link: Connection, folder: Path, precision: Precision) -> None:

@@ -46,7 +46,7 @@ def package(command, own_bundle, tmp_path):
 
 def test_what_clients_and_operators_chose_is_kept_and_the_old_back_ends_is_not(package, tmp_path):
     (tmp_path / "names.txt").write_text("their names")
-    assert "your model's: default_model_filename" in package(config=THEIRS).err
+    assert "specific to your model: default_model_filename" in package(config=THEIRS).err
     folder = tmp_path / "models" / "shoes"
     fields = read_fields(folder / "config.pbtxt")
     assert (fields["backend"], fields["max_batch_size"]) == ("python", 16)

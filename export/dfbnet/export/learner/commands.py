@@ -5,7 +5,6 @@ import os
 import signal
 import sys
 from contextlib import suppress
-from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from threading import Event, Thread
@@ -18,6 +17,7 @@ from dfbnet.engines.bundle.goal import check_fractions, check_min_recall
 from dfbnet.engines.bundle.manifest import MAX_BATCH_LIMIT
 from dfbnet.engines.child_process import explain
 from dfbnet.engines.cli import options
+from dfbnet.engines.cli.panels import Panel
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.learning.messages import LearnerLaunch, check_learnable
@@ -28,10 +28,7 @@ from dfbnet.export.optimizer.settings import BATCH_SIZE_HELP, BRANCH_FROM_HELP, 
 log = logging.getLogger(__name__)
 
 _MAX_DISAGREEMENT = "The share of answers that may change. By default the server's."
-_MIN_PHOTOS = "The images that the first round needs. By default 20 / bound (1,000 at 2%)."
-_bound = partial(Option, rich_help_panel="The bound")
-_search = partial(Option, rich_help_panel="Search")
-_hardware = partial(Option, rich_help_panel="Hardware")
+_MIN_IMAGES = "The images that the first round needs. By default 20 / bound (1,000 at 2%)."
 
 
 def learn(
@@ -40,24 +37,28 @@ def learn(
     data: Annotated[Path, Option(help="The folder of `serve --learn`, or any folder of images.")],
     once: Annotated[bool, Option("--once", help="Run one round now, and exit.")] = False,
     min_photos: Annotated[
-        int | None, Option(min=1, envvar="DFBNET_MIN_PHOTOS", help=_MIN_PHOTOS)
+        int | None, Option(min=1, envvar="DFBNET_MIN_PHOTOS", help=_MIN_IMAGES)
     ] = None,
-    max_disagreement: Annotated[float | None, _bound(help=_MAX_DISAGREEMENT)] = None,
-    min_recall: Annotated[float | None, _bound(help=options.MIN_RECALL_HELP)] = None,
+    max_disagreement: Annotated[float | None, Panel.BOUND.option(_MAX_DISAGREEMENT)] = None,
+    min_recall: options.MinRecallOption = None,
     branch_from: Annotated[
-        list[str] | None, _search(envvar="DFBNET_BRANCH_FROM", help=BRANCH_FROM_HELP)
+        list[str] | None, Panel.SEARCH.option(BRANCH_FROM_HELP, envvar="DFBNET_BRANCH_FROM")
     ] = None,
     train_minutes: Annotated[
-        float | None, _search(min=0, envvar="DFBNET_TRAIN_MINUTES", help=TRAIN_MINUTES_HELP)
+        float | None, Panel.SEARCH.option(TRAIN_MINUTES_HELP, min=0, envvar="DFBNET_TRAIN_MINUTES")
     ] = None,
-    int8: Annotated[bool, _search(envvar="DFBNET_INT8", help="Try branches in int8.")] = True,
+    int8: Annotated[
+        bool, Panel.SEARCH.option("Try branches in int8.", envvar="DFBNET_INT8")
+    ] = True,
     batch_size: Annotated[
         int | None,
-        _hardware(min=1, max=MAX_BATCH_LIMIT, envvar="DFBNET_BATCH_SIZE", help=BATCH_SIZE_HELP),
+        Panel.HARDWARE.option(
+            BATCH_SIZE_HELP, min=1, max=MAX_BATCH_LIMIT, envvar="DFBNET_BATCH_SIZE"
+        ),
     ] = None,
-    backend: Annotated[str, _hardware(help=options.BACKEND_HELP)] = "auto",
-    device: Annotated[str | None, _hardware(help=options.DEVICE_HELP, metavar="N|cpu")] = None,
-    threads: Annotated[int | None, _hardware(min=1, help=options.THREADS_HELP)] = None,
+    backend: options.BackendOption = "auto",
+    device: options.DeviceOption = None,
+    threads: options.ThreadsOption = None,
 ) -> None:
     """Retrain a bundle's exits as its traffic changes. `serve --learn` starts this by itself."""
     from dfbnet.export.learner.loop import POLL_SECONDS, Learner
@@ -122,8 +123,7 @@ def _stop_on_signals() -> Event:
 
 def _lower_priority(shares_cores: bool) -> None:
     """The server gets the cores first, and the learner is killed first if memory runs out."""
-    if hasattr(os, "nice"):
-        os.nice(19)
+    os.nice(19)
     if shares_cores and hasattr(os, "sched_setaffinity"):
         # Threads that wait for each other all stall whenever the server takes a core from one.
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-max(1, usable_cores() // 2) :])

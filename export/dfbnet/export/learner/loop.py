@@ -41,7 +41,7 @@ class Learner:
     search: SearchOptions = field(default_factory=SearchOptions)
     # The fields of the servers' config that the command's options replace.
     overrides: dict[str, float] = field(default_factory=dict)
-    min_photos: int | None = None
+    min_images: int | None = None
     allows_int8: bool = True
     stopping: Event = field(default_factory=Event)
     # Called in each round's process.
@@ -117,7 +117,7 @@ class Learner:
         except DfbnetError:
             pass  # There are no images yet.
         goal = goal_of(bundle, config.max_disagreement, config.min_recall)
-        first, model_id = self.min_photos or schedule.first_round_at(goal), bundle.manifest.model_id
+        first, model_id = self.min_images or schedule.first_round_at(goal), bundle.manifest.model_id
         status.photos = len(times)
         status.next_round_at = schedule.next_round_at(first, status.last, model_id, config, times)
         newest = max(times, default=0)
