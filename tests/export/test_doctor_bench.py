@@ -11,7 +11,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
+from torch import nn
 
 from dfbnet.engines.backends.decoding import codec
 from dfbnet.engines.bundle.files import sha256_of
@@ -19,7 +21,7 @@ from dfbnet.engines.child_process import ChildError
 from dfbnet.engines.errors import BackendError, DfbnetError
 from dfbnet.engines.evaluation import full_queue
 from dfbnet.engines.evaluation.timing import Effort, time_interleaved
-from dfbnet.export.doctor import bench, bundles, examination, isolation, workloads
+from dfbnet.export.doctor import bench, bundles, examination, isolation, networks, workloads
 from dfbnet.export.doctor.bench import BenchRequest, run_bench
 from dfbnet.export.doctor.images import synthetic_images
 from dfbnet.export.doctor.isolation import TaskTimeoutError
@@ -114,12 +116,24 @@ def own_images(tmp_path, pixels):
     return folder
 
 
+@pytest.fixture
+def shallow_networks(monkeypatch):
+    """Tracing, and fp16 on the stand-in, take seconds even for timm's smallest networks."""
+
+    def seeded(_):
+        torch.manual_seed(0)
+        layers = nn.Conv2d(3, 8, 3, 2), nn.BatchNorm2d(8), nn.ReLU(), nn.AdaptiveAvgPool2d(1)
+        return nn.Sequential(*layers, nn.Flatten(), nn.Linear(8, 4))
+
+    monkeypatch.setattr(networks, "seeded", seeded)
+
+
 def verdicts(report):
     return {step.value: result.verdict for step, result in report.steps.items()}
 
 
 @pytest.mark.slow
-def test_on_a_gpu_the_best_back_end_is_timed_with_no_checks(gpu, run_here, shown):
+def test_on_a_gpu_the_best_back_end_is_timed_with_no_checks(gpu, run_here, shallow_networks, shown):
     report, problems = run_here("costs", "cascade")
     assert (report.device, problems, report.agreement) == (0, (), ())
     rows = [(row.size, row.int8, row.batch, row.ms > 0) for row in report.costs.networks]
@@ -134,7 +148,7 @@ def test_on_a_gpu_the_best_back_end_is_timed_with_no_checks(gpu, run_here, shown
 
 @pytest.mark.slow
 @can_decode
-def test_a_back_end_that_fails_is_skipped_and_torch_does_the_steps(gpu, run_here):
+def test_a_back_end_that_fails_is_skipped_and_torch_does_the_steps(gpu, run_here, shallow_networks):
     gpu.compute_capability, gpu.onnxruntime_loads_cuda = (9, 0), False
     report, _ = run_here("costs", "cascade", "job")
     assert verdicts(report) == {"costs": "ok", "cascade": "ok", "job": "ok"}

@@ -5,7 +5,7 @@ import re
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -25,7 +25,6 @@ _ROUNDS, _TURN_SECONDS, _WARM_UP_SECONDS = 3, 3.0, 1.0
 _CONNECTIONS_ON_GPU, _CONNECTIONS_PER_CORE = 256, 2
 # In flight at once: half of what a server accepts, so that large images are not refused.
 _MAX_BYTES = 256 << 20
-_STOP_SECONDS = 5
 # Every other variable of ours is an option of `serve`, such as a key or a folder to learn in.
 _PASSED_ON = ("DFBNET_CACHE", "DFBNET_CUDA_GRAPHS")
 
@@ -78,7 +77,9 @@ def _start(stack: ExitStack, arguments: list[str], log: Path) -> subprocess.Pope
         server = subprocess.Popen(
             [*command, *arguments], stdout=output, stderr=output, env=environment
         )
-    stack.callback(_stop, server)
+    # It has no error budget or sample to save.
+    stack.enter_context(server)
+    stack.callback(server.kill)
     return server
 
 
@@ -94,11 +95,3 @@ def _port(server: subprocess.Popen[bytes], log: Path) -> int:
             last_line = text.strip().rpartition("\n")[2]
             raise DfbnetError(f"the server ended with status {server.returncode}: {last_line}")
         time.sleep(0.05)
-
-
-def _stop(server: subprocess.Popen[bytes]) -> None:
-    server.terminate()
-    with suppress(subprocess.TimeoutExpired):
-        server.wait(_STOP_SECONDS)
-    server.kill()
-    server.wait()
