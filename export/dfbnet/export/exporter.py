@@ -72,6 +72,7 @@ def export_bundle(
         writer = GraphWriter(
             folder, checkpoint.network, task_of(metadata), pixels, floats, max_batch
         )
+        segments = tuple(map(writer.write, range(metadata.exits)))
         manifest = Manifest(
             name=name or metadata.name,
             labels=metadata.labels,
@@ -86,8 +87,8 @@ def export_bundle(
             max_batch=max_batch,
             checkpoint=store(folder, "checkpoint", ".safetensors", checkpoint_file.read_bytes()),
             probes=store(folder, "probes", ".safetensors", writer.probes().to_bytes()),
-            segments=tuple(map(writer.write, range(metadata.exits))),
-            main_stream=writer.write(None),
+            segments=segments,
+            main_stream=writer.write_full_model(segments),
             main_stream_id=checkpoint.main_stream_id(),
         )
         # Exits that were chosen in int8 have been evaluated on far more images than these.

@@ -1,6 +1,7 @@
 """Writes the graphs of a bundle, each checked against the network as it was trained."""
 
 import logging
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -19,11 +20,14 @@ from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.runtime.probes import Probes
 from dfbnet.engines.runtime.task import Task
 from dfbnet.export.graphs import check_graph, store_graph, to_onnx
+from dfbnet.export.staging import store
 from dfbnet.models.networks.network import BranchyNetwork
 from dfbnet.models.segments import cut
 from dfbnet.models.tracing.interpreter import onnx_calls
 
 log = logging.getLogger(__name__)
+
+_FULL_MODEL = "main-stream"
 
 
 class GraphWriter:
@@ -61,7 +65,7 @@ class GraphWriter:
     ) -> Graph:
         """`segment` counts from 0, and None is the full model. The precisions are as for `cut`."""
         segments, module = self._cut(branches, full_model)
-        role, first_stage, last_stage = "main-stream", 0, len(segments) - 1
+        role, first_stage, last_stage = _FULL_MODEL, 0, len(segments) - 1
         if segment is not None:
             role, module = f"segment-{segment + 1}", segments[segment]
             first_stage = last_stage = segment
@@ -99,6 +103,14 @@ class GraphWriter:
             path.unlink()
             raise
         return graph
+
+    def write_full_model(self, segments: Sequence[Graph]) -> Graph:
+        """A lone segment is the full model already, and need not be traced again."""
+        if len(segments) > 1:
+            return self.write(None)
+        content = (self._folder / segments[0].file.name).read_bytes()
+        file = store(self._folder, _FULL_MODEL, ".onnx", content)
+        return segments[0].model_copy(update={"file": file})
 
     def _quantised_tolerance(self, exit_index: int) -> float:
         """Changing a few pixels by 1 flips a quantised model's rounding, as another runtime may."""
