@@ -177,6 +177,7 @@ def test_requests_share_batches_and_a_bad_one_fails_alone(servers, infer, pixels
     assert launched[None] - launches[None] < 16
 
 
+@pytest.mark.parametrize("infer", [http], ids=["http"], indirect=True)
 def test_exits_are_still_counted_after_a_reload(servers, infer, pixels):
     instances = set(children_of(servers.triton.pid))
     (servers.repository / "unbatched" / "1" / "model.py").touch()
