@@ -17,9 +17,9 @@ import numpy as np
 import typer
 import uvloop
 
-from dfbnet.engines.images.folders import find_images
 from dfbnet.engines.terminal import run_program
 from dfbnet.export import default_bundle
+from support.image_files import read_images
 from support.mixed_traffic import Case, MixedTraffic
 from support.raw_http import ClientConnection, at_fixed_rate, post
 from support.server_process import Server, server_process
@@ -147,7 +147,7 @@ async def overload(server: Server, images: list[bytes], seconds: float) -> None:
 
 
 def endurance(
-    bundle: Annotated[Path | None, typer.Argument(help="By default, the bundled model.")] = None,
+    bundle: Annotated[Path | None, typer.Argument(help="By default, the built-in model.")] = None,
     data: Annotated[Path | None, typer.Option(help="Real images, for the overload.")] = None,
     requests: Annotated[int, typer.Option(min=100, max=1_000_000)] = 100_000,
     seconds: Annotated[float, typer.Option(min=1, max=120, help="Length of the overload.")] = 15,
@@ -165,13 +165,7 @@ def endurance(
         print(f"  {name:15}{seen[name]}")
     print(f"  memory         {growth:+.1f} MB after warm-up")
 
-    images = traffic.images
-    if data:
-        paths = find_images(data)
-        images = [
-            paths[row].read_bytes()
-            for row in np.random.default_rng(0).permutation(len(paths))[:2000]
-        ]
+    images = read_images(data, 2000) if data else traffic.images
     with serving("--deadline", DEADLINE) as server:
         uvloop.run(overload(server, images, seconds))
 

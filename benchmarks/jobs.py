@@ -35,9 +35,9 @@ from dfbnet.engines.terminal import run_program, track
 from dfbnet.export.optimizer.result import Optimized, early_exit_rate
 from dfbnet.export.optimizer.work_folder import WorkFolder
 from latency import TimedModel, load_images, time_in_blocks
+from support.source_tree import DFBNET
 from support.workloads import WORKLOADS, Workload
 
-DFBNET = Path(sys.executable).with_name("dfbnet")
 WARM_UP_RUNS = 5
 _EFFORT = ("Exits", "Minutes", "Peak GB")
 MEASURED_TABLES = (
@@ -160,7 +160,7 @@ def run_benchmark(workload: Workload, folder: Path, bundle: Path) -> dict[str, A
     images, truth = load_images(folder / "test", model.bundle.manifest, no_labels=False)
     full, task = model.load_full_model(), model.chain.task
     weights = workload.weights(len(images), truth)
-    taken, names = np.zeros(len(images), np.intp), ("main", "int8", "cascade")
+    taken, names = np.zeros(len(images), np.intp), ("full", "int8", "cascade")
     ms = dict.fromkeys(names, 0.0)
     answers = {name: np.zeros_like(taken, task.dtype) for name in names}
     with model_in_int8(model.bundle, folder / "traffic") as int8:
@@ -177,11 +177,11 @@ def run_benchmark(workload: Workload, folder: Path, bundle: Path) -> dict[str, A
                 ms[name] += weights[rows].sum() * 1000 * side.own_seconds / len(side.seconds)
                 answers[name][rows] = side.decisions(len(rows))
             taken[rows] = sides[-1].outcomes[: len(rows)]
-    flagged = task.flagged(answers["main"]).T
+    flagged = task.flagged(answers["full"]).T
     return {"exit_ratios": np.bincount(taken, weights, len(model.thresholds)).tolist()} | {
         name: {
             "ms": ms[name],
-            "changed": weights @ task.differ(own, answers["main"]),
+            "changed": weights @ task.differ(own, answers["full"]),
             "accuracy": None if truth is None else weights @ (task.top(own) == truth),
             "recalls": [
                 weighted_share(kept[of_full], weights[of_full])
@@ -216,7 +216,7 @@ def measure(job: Job) -> list[str]:
 
 
 def measured_rows(made: Optimized, timed: dict[str, Any]) -> list[str]:
-    full, int8, cascade, ratios = (timed[key] for key in ("main", "int8", "cascade", "exit_ratios"))
+    full, int8, cascade, ratios = (timed[key] for key in ("full", "int8", "cascade", "exit_ratios"))
     accuracy = f"{full['accuracy']:.1%} to {cascade['accuracy']:.1%}" if full["accuracy"] else ""
     recalls = (f"{mean:.1%} ± {error:.1%}" for mean, error in cascade.get("recalls", ()))
     return [

@@ -169,7 +169,7 @@ def show(report: dict[str, Any]) -> None:
 
 def latency(
     bundle: Annotated[
-        Path | None, typer.Argument(help="By default, the bundled CIFAR-10 model.")
+        Path | None, typer.Argument(help="By default, the built-in CIFAR-10 model.")
     ] = None,
     data: Annotated[Path | None, typer.Option(help="Images; in class folders for errors.")] = None,
     thresholds: options.ThresholdsOption = None,

@@ -37,8 +37,9 @@ from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.probes import Probes
 from dfbnet.engines.runtime.task import Floats
 from dfbnet.engines.terminal import run_program, track
-from jobs import DFBNET, cached
+from jobs import cached
 from support.server_process import Server, server_process
+from support.source_tree import DFBNET
 from support.workloads import ONNX_OPTIONS
 
 BOUND = 0.02

@@ -8,7 +8,6 @@ Python back end.
 
 import os
 import subprocess
-import sysconfig
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable
@@ -39,6 +38,7 @@ from dfbnet.export.packaging.onnx_check import as_input, as_scores
 from dfbnet.models.checkpoint import Checkpoint
 from support.image_files import read_images
 from support.local_triton import triton_process
+from support.source_tree import DFBNET
 
 BLOCK = 32
 BATCHES = (1, 32)
@@ -86,9 +86,8 @@ def in_triton(client: Any, model: str, name: str, images: NDArray[Any]) -> NDArr
 
 
 def package(bundle: Path, form: str, *options: object) -> None:
-    command = [Path(sysconfig.get_path("scripts"), "dfbnet"), "package", bundle, "--as", form]
-    command.append("--fixed-thresholds")
-    subprocess.run([*map(str, (*command, *options)), "--device", "cpu"], check=True, stdout=2)
+    command = [DFBNET, "package", bundle, "--as", form, "--fixed-thresholds", "--device", "cpu"]
+    subprocess.run([*map(str, (*command, *options))], check=True, stdout=2)
 
 
 def packages(

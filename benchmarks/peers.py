@@ -121,7 +121,7 @@ def draw(results: Results, path: Path) -> None:
 
 def peers(
     data: Annotated[Path, typer.Option(help="Real images.")],
-    bundle: Annotated[Path | None, typer.Argument(help="By default, the bundled model.")] = None,
+    bundle: Annotated[Path | None, typer.Argument(help="By default, the built-in model.")] = None,
     seconds: Annotated[int, typer.Option(min=1, max=120, help="Of each run.")] = 3,
     rounds: Annotated[int, typer.Option(min=1, max=20)] = 3,
     enlarge: EnlargeOption = False,

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from baselines.full_model import ServedModel, arguments
+from baselines.full_model import PeerModel, arguments
 from dfbnet.engines.backends.ort import cpu_session
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.runtime.task import Earlier, task_of
 
 
-class Cascade(ServedModel):
+class Cascade(PeerModel):
     def __init__(self) -> None:
         bundle = Bundle.open(arguments()[0])
         super().__init__(bundle.manifest)

@@ -23,7 +23,7 @@ def arguments() -> tuple[str, int, int, int]:
     return bundle, int(port), int(workers), int(batch)
 
 
-class ServedModel(ABC):
+class PeerModel(ABC):
     def __init__(self, manifest: Manifest) -> None:
         self.manifest = manifest
 
@@ -38,7 +38,7 @@ class ServedModel(ABC):
         return [{"label": labels[row.argmax()], "confidence": float(row.max())} for row in scores]
 
 
-class FullModel(ServedModel):
+class FullModel(PeerModel):
     def __init__(self, folder: str = "") -> None:
         bundle = Bundle.open(folder or arguments()[0])
         super().__init__(bundle.manifest)

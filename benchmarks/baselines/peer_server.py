@@ -6,7 +6,6 @@ import signal
 import socket
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -15,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dfbnet.engines import DfbnetError
+from support.source_tree import DFBNET
 
 _FOLDER = Path(__file__).parent
 _START_SECONDS = 120
@@ -77,7 +77,7 @@ def start(
     module, *own = kind.split()
     command = [sys.executable, "-m", f"baselines.{module}", bundle, port, len(cores), batch, *own]
     if kind.startswith("--"):
-        command = [Path(sysconfig.get_path("scripts"), "dfbnet"), "serve", bundle, *kind.split()]
+        command = [DFBNET, "serve", bundle, *kind.split()]
         command += ["--host", "127.0.0.1", "--port", port, "--threads", len(cores)]
     with tempfile.TemporaryDirectory() as scratch:
         process = subprocess.Popen(

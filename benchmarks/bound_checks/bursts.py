@@ -66,18 +66,18 @@ def draw_bursts(tracks: Classes, lengths: list[int], random: np.random.Generator
     return np.concatenate(bursts)
 
 
-def certified(record: ExitAnswers, costs: Costs, goal: Goal, parts: Parts) -> Proof | None:
+def certified(answers: ExitAnswers, costs: Costs, goal: Goal, parts: Parts) -> Proof | None:
     try:
-        return certify(record, None, costs, goal, parts)
+        return certify(answers, None, costs, goal, parts)
     except DfbnetError:
         return None
 
 
-def on_all(proof: Proof | None, record: ExitAnswers, costs: Costs) -> tuple[float, float]:
+def on_all(proof: Proof | None, answers: ExitAnswers, costs: Costs) -> tuple[float, float]:
     """The true disagreement and speed-up."""
     if proof is None:
         return 0, 1
-    trial = ThresholdTrial.run(proof.thresholds, record, None)
+    trial = ThresholdTrial.run(proof.thresholds, answers, None)
     return float(trial.losses.mean()), costs.speedup(trial.outcomes)
 
 
@@ -91,7 +91,7 @@ def bursts(
 ) -> None:
     """Count the certificates that fail on bursts of video frames, with and without grouping."""
     stored = StoredScores.load(bundle, data, cache=scores)
-    record, costs, thumbnails = stored.record, stored.costs, np.stack(thumbnails_of(stored))
+    answers, costs, thumbnails = stored.answers, stored.costs, np.stack(thumbnails_of(stored))
     names = [str(path).rpartition("_")[0] for path in stored.paths]
     track_of = np.unique(names, return_inverse=True)[1]
     for way in grouping or Grouping:
@@ -101,8 +101,8 @@ def bursts(
             for seed in track(range(draws), "Drawing"):
                 drawn = draw_bursts(track_of, sizes, random := np.random.default_rng(seed))
                 parts = Parts.at_random(way.of(thumbnails[drawn], random))
-                proof = certified(record.select(drawn), costs, goal, parts)
-                results.append((*on_all(proof, record, costs), parts.groups, bool(proof)))
+                proof = certified(answers.select(drawn), costs, goal, parts)
+                results.append((*on_all(proof, answers, costs), parts.groups, bool(proof)))
             changed, speedups, groups, is_certified = np.transpose(results)
             print(
                 f"Bursts of {name} at {bound:.0%}, grouping {way}: broken in "
@@ -113,15 +113,15 @@ def bursts(
             )
 
 
-def speed_kept(record: ExitAnswers, groups: Classes, costs: Costs, draws: int) -> float:
+def speed_kept(answers: ExitAnswers, groups: Classes, costs: Costs, draws: int) -> float:
     """Speed-up with grouping / speed-up without. Half of the groups test, as in `optimize`."""
 
     def mean_speedup(groups: Classes) -> float:
         speedups = []
         for seed in range(draws):
             halves = np.array_split(np.random.default_rng(seed).permutation(np.unique(groups)), 2)
-            proof = certified(record, costs, GOAL, Parts.of(groups, *halves))
-            speedups.append(on_all(proof, record, costs)[1])
+            proof = certified(answers, costs, GOAL, Parts.of(groups, *halves))
+            speedups.append(on_all(proof, answers, costs)[1])
         return float(np.mean(speedups))
 
     return mean_speedup(groups) / mean_speedup(np.arange(len(groups)))
@@ -136,5 +136,5 @@ def grouping_cost(
     """Compare the certified speed with and without grouping, on images that are not bursts."""
     stored = StoredScores.load(bundle, data, cache=scores)
     groups = group_files(stored.paths, thumbnails_of(stored))
-    kept = speed_kept(stored.record, groups, stored.costs, draws)
+    kept = speed_kept(stored.answers, groups, stored.costs, draws)
     print(f"{len(groups)} images in {len(np.unique(groups))} groups keep {kept:.1%} of the speed")

@@ -15,7 +15,7 @@ from dfbnet.engines.calibration.certify import certify
 from dfbnet.engines.calibration.trials import ThresholdTrial
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
-from dfbnet.engines.runtime.task import ONE_LABEL, Classes, Floats
+from dfbnet.engines.runtime.task import Classes, Floats
 from dfbnet.engines.sources.sampling import labelled_images
 from dfbnet.engines.terminal import track
 from support.stored_scores import (
@@ -40,7 +40,7 @@ class Trials:
 
 
 def run_trials(
-    record: ExitAnswers,
+    answers: ExitAnswers,
     truth: Classes | None,
     costs: Costs,
     goal: Goal,
@@ -49,38 +49,21 @@ def run_trials(
     weights: Floats | None = None,
 ) -> Trials:
     """`weights` has each image's share of the traffic, if the shares differ."""
-    trials, record = Trials(0, 0, []), replace(record, risk=goal.risk)
+    trials, answers = Trials(0, 0, []), replace(answers, risk=goal.risk)
     mean = partial(np.average, weights=weights, axis=0)
     truth = truth if goal.risk == "accuracy_loss" else None
     for seed in track(range(draws), str(goal)):
-        drawn = np.random.default_rng(seed).choice(len(record), size, p=weights)
+        drawn = np.random.default_rng(seed).choice(len(answers), size, p=weights)
         if proof := certify(
-            record.select(drawn), None if truth is None else truth[drawn], costs, goal
+            answers.select(drawn), None if truth is None else truth[drawn], costs, goal
         ):
-            on_all = ThresholdTrial.run(proof.thresholds, record, truth)
+            on_all = ThresholdTrial.run(proof.thresholds, answers, truth)
             trials.broken += bool(mean(on_all.losses) > goal.bound)
             if goal.min_recall:
-                lost = mean(on_all.lost_flags) / mean(record.flagged)
+                lost = mean(on_all.lost_flags) / mean(answers.flagged)
                 trials.recall_broken += bool((lost > 1 - goal.min_recall).any())
             trials.speedups.append(costs.main_ms / mean(costs.outcome_ms[on_all.outcomes]))
     return trials
-
-
-def simulated_model(exits: int, images: int) -> tuple[ExitAnswers, Classes, Costs]:
-    """Ten classes, and exits that see the same signal with less noise, at a rising cost."""
-    random = np.random.default_rng(0)
-    truth = random.integers(10, size=images)
-    signal = np.eye(10)[truth] * random.gamma(4, 1.2, (images, 1))
-    signal += random.normal(size=signal.shape)
-    noise = np.linspace(1, 0.2, exits)[:, None, None] * random.normal(size=(exits, images, 10))
-    weights = np.exp(1.5 * (signal + noise))
-    scores = (weights / weights.sum(axis=2, keepdims=True)).astype(np.float32)
-    times = np.geomspace(0.15, 1.2, exits)
-    return (
-        ExitAnswers.from_scores(scores, ONE_LABEL),
-        truth,
-        Costs(np.append(times, times[-1]), main_ms=1),
-    )
 
 
 def calibration(
@@ -103,7 +86,7 @@ def calibration(
         truth = np.array([class_of[path] for path in stored.paths])
         goals.append(ACCURACY_GOAL)
     for goal in goals:
-        trials = run_trials(stored.record, truth, stored.costs, goal, draws, size, weights)
+        trials = run_trials(stored.answers, truth, stored.costs, goal, draws, size, weights)
         recall = f", and a recall in {trials.recall_broken}" if goal.min_recall else ""
         print(
             f"{goal}: broken in {trials.broken} of {draws} draws of {size} images{recall}; "

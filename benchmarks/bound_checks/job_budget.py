@@ -14,7 +14,7 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from dfbnet.engines.budget.opening import laxest_thresholds, usual_thresholds
+from dfbnet.engines.budget.opening import base_thresholds, lowest_thresholds
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.jobs.bound.promise import Promise
@@ -63,7 +63,7 @@ class Traffic:
         others = files + (1 + copy) * len(self.weights)
         allowed = promise.goal.bound * len(files)
         if kind:
-            allowed = self.images.record.flagged[files, kind - 1].sum()
+            allowed = self.images.answers.flagged[files, kind - 1].sum()
             allowed *= 1 - (promise.goal.min_recall or 0)
         own = self.losses[:, kind]
         totals = own[files].sum() + np.cumsum(own[others] - own[files])
@@ -82,9 +82,9 @@ def _traffic(model: Model, promise: Promise, scores: Scores, weights: Floats) ->
         rng.choice(ranked[: int(share * len(ranked))], len(ranked)) for share in _DONOR_SHARES
     )
     images = ScoredSet(with_swapped_early_scores(scores, *donors), task, promise)
-    taken, _ = images.record.replay((*model.thresholds[:-1], 0))
+    taken, _ = images.answers.replay((*model.thresholds[:-1], 0))
     places = taken, np.arange(len(taken))
-    losses = np.column_stack([images.losses[places], images.record.lost_flags[places]])
+    losses = np.column_stack([images.losses[places], images.answers.lost_flags[places]])
     return Traffic(images, weights, taken, losses)
 
 
@@ -113,7 +113,7 @@ def _report(title: str, runs: Iterator[tuple[float, ...]]) -> None:
         f"{title}: past the bound in {past.sum():.0f} of {len(past):,} runs; "
         f"{changed.mean():.2%} changed, against {fixed_changed.mean():.2%} at fixed thresholds; "
         f"{fixed_cost.mean() / cost.mean():.1%} of their speed, or {1 / cost.mean():.2f}x "
-        f"(at worst {1 / cost.max():.2f}x); went back in {(rounds > 0).mean():.0%}, at most "
+        f"(at worst {1 / cost.max():.2f}x); revisited in {(rounds > 0).mean():.0%}, at most "
         f"{rounds.max():.0f} times, and read {again.mean():.1%} of the files again",
         flush=True,
     )
@@ -133,7 +133,7 @@ def job_budget(
     if not (promise := Promise.of(model.bundle)):
         raise DfbnetError(f"{bundle} has no bound; `dfbnet calibrate` gives it one")
     traffic = _traffic(model, promise, stored.scores, stored.weights(class_share))
-    thresholds = usual_thresholds(model, promise.goal), laxest_thresholds(model)
+    thresholds = base_thresholds(model, promise.goal), lowest_thresholds(model)
     replay = partial(_runs, traffic, partial(ReplayedJob, traffic.images, *thresholds), costs)
     for count, times in reversed(_LIKE_THE_SAMPLE.items()):
         draw = partial(lambda count, _, rng: traffic.like_the_sample(count, rng), count)

@@ -39,12 +39,12 @@ def evaluate(metadata: ModelMetadata, plan: Plan, logits: Tensor, costs: Costs) 
     task = task_of(metadata.model_copy(update={"gate": plan.gate}))
     early = (item.head()(rows) for item, rows in zip(plan.branches, logits, strict=False))
     scores = task.scores(torch.stack([*early, logits[-1]])).numpy()
-    record = ExitAnswers.from_scores(scores, task)
-    thresholds, _ = fastest_within(record, costs, [CHANGED])[CHANGED]
-    taken, images = record.replay(thresholds)[0], np.arange(len(record))
-    answers, is_early = scores[taken, images], taken < metadata.exits - 1
-    given, of_model = answers.max(axis=-1), scores[-1].max(axis=-1)
-    wanted = (scores[-1, images, answers.argmax(axis=-1)], of_model)
+    answers = ExitAnswers.from_scores(scores, task)
+    thresholds, _ = fastest_within(answers, costs, [CHANGED])[CHANGED]
+    taken, images = answers.replay(thresholds)[0], np.arange(len(answers))
+    answered, is_early = scores[taken, images], taken < metadata.exits - 1
+    given, of_model = answered.max(axis=-1), scores[-1].max(axis=-1)
+    wanted = (scores[-1, images, answered.argmax(axis=-1)], of_model)
     differences = [(given - item).sum() / max(1, is_early.sum()) for item in wanted]
     crossings = (given > ACCEPT_ABOVE).astype(int) - (of_model > ACCEPT_ABOVE)
     return [is_early.mean(), *differences, (crossings > 0).mean(), (crossings < 0).mean()]

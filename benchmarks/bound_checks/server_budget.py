@@ -55,14 +55,14 @@ class ReplayedRun:
 
 
 def replay(
-    budget: ErrorBudget, record: ExitAnswers, images: Classes, seed: int, group: int = GROUP
+    budget: ErrorBudget, answers: ExitAnswers, images: Classes, seed: int, group: int = GROUP
 ) -> ReplayedRun:
-    last, draws = record.exits - 1, np.random.default_rng([seed, 1]).random(len(images)).tolist()
+    last, draws = answers.exits - 1, np.random.default_rng([seed, 1]).random(len(images)).tolist()
     exits, alarms = np.full(len(images), last), []
-    raised = [np.flatnonzero(row).tolist() for row in record.flagged]
+    raised = [np.flatnonzero(row).tolist() for row in answers.flagged]
     late: list[tuple[float, int, int]] = []
     for start in range(0, len(images), group):
-        gates, audits = record.confidences[:, images[start : start + group]], []
+        gates, audits = answers.confidences[:, images[start : start + group]], []
         for row, taken in enumerate(outcomes(gates, budget.thresholds()).tolist()):
             image = images[place := start + row]
             if taken >= last:
@@ -74,13 +74,13 @@ def replay(
                 budget.earn()
         for chance, taken, image in late:
             budget.earn(raised[image])
-            lost = np.flatnonzero(record.lost_flags[taken, image]).tolist()
-            budget.settle(chance, record.losses.item(taken, image), lost)
+            lost = np.flatnonzero(answers.lost_flags[taken, image]).tolist()
+            budget.settle(chance, answers.losses.item(taken, image), lost)
         late = audits
         alarms.append(budget.state.alarm)
     answered = exits, images
-    losses, lost_flags = record.losses[answered], record.lost_flags[answered]
-    return ReplayedRun(exits, losses, record.flagged[images], lost_flags, float(np.mean(alarms)))
+    losses, lost_flags = answers.losses[answered], answers.lost_flags[answered]
+    return ReplayedRun(exits, losses, answers.flagged[images], lost_flags, float(np.mean(alarms)))
 
 
 def most_past(bound: float, losses: Floats) -> float:
@@ -104,7 +104,7 @@ class BudgetReplay:
     costs: Floats
     seeds: int
 
-    def record(self, scores: Scores) -> ExitAnswers:
+    def answers_of(self, scores: Scores) -> ExitAnswers:
         found = ExitAnswers.from_scores(scores, self.model.chain.task)
         return replace(found, risk=goal_of(self.model.bundle).risk)
 
@@ -114,19 +114,19 @@ class BudgetReplay:
         return budget
 
     def runs(
-        self, record: ExitAnswers, draw: Callable[[np.random.Generator], Classes]
+        self, answers: ExitAnswers, draw: Callable[[np.random.Generator], Classes]
     ) -> Iterable[ReplayedRun]:
         for seed in track(range(self.seeds), "Replaying"):
-            yield replay(self.new_budget(), record, draw(np.random.default_rng(seed)), seed)
+            yield replay(self.new_budget(), answers, draw(np.random.default_rng(seed)), seed)
 
     def draw(self, count: int, random: np.random.Generator) -> Classes:
         return random.choice(len(self.weights), count, p=self.weights)
 
     def show_unchanged(self) -> None:
-        record = self.record(self.scores)
-        taken = outcomes(record.confidences, self.model.thresholds).clip(max=record.exits - 1)
-        fixed, losses = self.weights @ self.costs[taken], record.losses[taken, range(len(taken))]
-        runs = [*self.runs(record, partial(self.draw, UNCHANGED))]
+        answers = self.answers_of(self.scores)
+        taken = outcomes(answers.confidences, self.model.thresholds).clip(max=answers.exits - 1)
+        fixed, losses = self.weights @ self.costs[taken], answers.losses[taken, range(len(taken))]
+        runs = [*self.runs(answers, partial(self.draw, UNCHANGED))]
         cost = np.mean([self.costs[run.exits].mean() for run in runs])
         print(
             f"Unchanged traffic: {1 / cost:.2f}x, against {1 / fixed:.2f}x at the certified "
@@ -137,12 +137,12 @@ class BudgetReplay:
 
     def show_drift(self) -> None:
         """Easy images are the more confident half of those that exit 1 answers correctly."""
-        plain, budget = self.record(self.scores), self.new_budget()
+        plain, budget = self.answers_of(self.scores), self.new_budget()
         gates, tops = plain.confidences[0], self.scores.argmax(axis=2)
         agreed = (gates > self.model.thresholds[0]) & (plain.losses[0] == 0)
         easy = np.flatnonzero(agreed & (gates >= np.median(gates[agreed])))
         donors = np.random.default_rng(0).choice(easy, len(plain))
-        record = self.record(with_swapped_early_scores(self.scores, donors))
+        answers = self.answers_of(with_swapped_early_scores(self.scores, donors))
         wrong = len(plain) + np.flatnonzero(tops[0, donors] != tops[-1])
 
         def draw(share: float, random: np.random.Generator) -> Classes:
@@ -152,7 +152,7 @@ class BudgetReplay:
             return images
 
         for share in WRONG:
-            runs = self.runs(record, partial(draw, share))
+            runs = self.runs(answers, partial(draw, share))
             excess = np.array([most_past(budget.goal.bound, run.losses[EASY:]) for run in runs])
             passed = (excess > budget.terms.slack + IN_FLIGHT).sum()
             print(
@@ -163,14 +163,14 @@ class BudgetReplay:
 
     def show_disguises(self) -> None:
         budget, count = self.new_budget(), len(self.weights)
-        flagged = self.record(self.scores).flagged.sum(axis=1) > 0
-        record = self.record(with_disguised_flags(self.scores, flagged, self.weights))
+        flagged = self.answers_of(self.scores).flagged.sum(axis=1) > 0
+        answers = self.answers_of(with_disguised_flags(self.scores, flagged, self.weights))
 
         def draw(share: float, random: np.random.Generator) -> Classes:
             return self.draw(UNCHANGED, random) + count * (random.random(UNCHANGED) < share)
 
         for share in (0, 0.2, 1):
-            runs = [*self.runs(record, partial(draw, share))]
+            runs = [*self.runs(answers, partial(draw, share))]
             lost, of_model = np.array([(run.lost_flags, run.flagged) for run in runs]).swapaxes(
                 0, 1
             )

@@ -39,7 +39,7 @@ def breakdown(
 
 def show_breakdown(rows: list[dict[str, Any]]) -> None:
     segments = [f"segment {number + 1}" for number in range(len(rows[0]["segment_ms"]))]
-    names = ["batch", "graphs", "upload", *segments, "host", "cascade", "main", "speed-up"]
+    names = ["batch", "graphs", "upload", *segments, "host", "cascade", "full", "speed-up"]
     print("\nMilliseconds per image, with each batch run to its end:")
     print("".join(f"{name:>10}" for name in names))
     for row in rows:

@@ -30,10 +30,10 @@ class ScoredSet:
 
     def __init__(self, scores: Scores, task: Task, promise: Promise) -> None:
         self.scores, self.task, self.promise = scores, task, promise
-        self.record = ExitAnswers.from_scores(scores, task)
-        self.gates: list[list[float]] = self.record.confidences[:-1].T.tolist()
+        self.answers = ExitAnswers.from_scores(scores, task)
+        self.gates: list[list[float]] = self.answers.confidences[:-1].T.tolist()
         self.losses = task.losses(
-            self.record.decisions, self.record.full_answers, promise.goal.risk
+            self.answers.decisions, self.answers.full_answers, promise.goal.risk
         )
         self.tags = [task.tags(own) for own in scores[-1]]
         self.flags = [task.flags_of(own) for own in scores[-1]]
@@ -46,8 +46,8 @@ class ScoredSet:
 
 
 class ReplayedJob:
-    def __init__(self, images: ScoredSet, usual: Thresholds, most_permissive: Thresholds) -> None:
-        self.images, self._thresholds, self.exits = images, (usual, most_permissive), len(usual)
+    def __init__(self, images: ScoredSet, base: Thresholds, lowest: Thresholds) -> None:
+        self.images, self._thresholds, self.exits = images, (base, lowest), len(base)
         self.files: list[int] = []
         self.rows: list[StoredAnswer] = []
         # Those whose files are gone, by number.
@@ -88,7 +88,7 @@ class ReplayedJob:
         self.files += files
 
     def label_outside_bound(self, files: Sequence[int], thresholds: Thresholds) -> None:
-        taken, _ = self.images.record.replay((*thresholds[:-1], 0))
+        taken, _ = self.images.answers.replay((*thresholds[:-1], 0))
         for image, index in zip(files, taken[files].tolist(), strict=True):
             row = StoredAnswer(index + 1, False, [], [], self.images.tags[image], [], None, 0)
             if row.exit < self.exits:
@@ -117,7 +117,7 @@ class ReplayedJob:
         """The output's true losses, in the order of the evidence's bounds."""
         left = np.array([is_unchecked(row, self.exits) for row in self.rows])
         places = self.outcomes()[left], np.array(self.files)[left]
-        lost_flags = self.images.record.lost_flags[places].sum(0)
+        lost_flags = self.images.answers.lost_flags[places].sum(0)
         return np.array([self.images.losses[places].sum(), *lost_flags])
 
     def cost(self, by_exit: Floats) -> float:

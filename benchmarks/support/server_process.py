@@ -4,7 +4,6 @@ import json
 import os
 import re
 import subprocess
-import sysconfig
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from dfbnet.engines import DfbnetError
+from support.source_tree import DFBNET
 
 _START_SECONDS = 600
 
@@ -66,8 +66,7 @@ class Server:
 
 
 def server_process(*arguments: object, **environment: str) -> AbstractContextManager[Server]:
-    program = Path(sysconfig.get_path("scripts"), "dfbnet")
-    command = [program, "serve", "--host", "127.0.0.1", "--port", 0, *arguments]
+    command = [DFBNET, "serve", "--host", "127.0.0.1", "--port", 0, *arguments]
     return running_server(command, **environment)
 
 

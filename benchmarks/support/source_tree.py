@@ -2,6 +2,7 @@
 
 import os
 import sys
+import sysconfig
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +10,7 @@ import typer
 
 from dfbnet.engines import DfbnetError
 
+DFBNET = Path(sysconfig.get_path("scripts"), "dfbnet")
 THIS_TREE = Path(__file__).resolve().parents[2]
 _FOLDERS = ("engines", "models", "export", "server", "benchmarks")
 
@@ -29,4 +31,5 @@ def simulator_command(tree: Path, name: str) -> list[str]:
     if not (file := next((tree / "benchmarks").rglob(f"{name}.py"), None)):
         raise DfbnetError(f"{tree} has no {name}.py among its benchmarks")
     module = file.relative_to(tree / "benchmarks").with_suffix("")
-    return [sys.executable, "-m", ".".join(module.parts)]
+    # -P, or a module in the working folder could stand in for the tree's own.
+    return [sys.executable, "-P", "-m", ".".join(module.parts)]

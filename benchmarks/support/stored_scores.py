@@ -16,7 +16,7 @@ from dfbnet.engines.runtime.task import Classes, Floats, Scores
 from dfbnet.engines.terminal import track
 from dfbnet.export import default_bundle
 
-BundleArgument = Annotated[Path | None, typer.Argument(help="By default, the bundled model.")]
+BundleArgument = Annotated[Path | None, typer.Argument(help="By default, the built-in model.")]
 DataOption = Annotated[Path, typer.Option(help="Images that the exits were not trained on.")]
 ScoresOption = Annotated[Path | None, typer.Option(help="An .npz file that caches their scores.")]
 DrawsOption = Annotated[int, typer.Option(min=1, help="Seeded repetitions.")]
@@ -66,7 +66,7 @@ class StoredScores:
         return cls(model, paths, scores, costs)
 
     @property
-    def record(self) -> ExitAnswers:
+    def answers(self) -> ExitAnswers:
         return ExitAnswers.from_scores(self.scores, self.model.chain.task)
 
     @property

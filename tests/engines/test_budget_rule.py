@@ -18,7 +18,7 @@ EASY, HARD, TREACHEROUS = np.arange(3000).reshape(3, -1)
 
 
 @pytest.fixture(scope="module")
-def record():
+def answers():
     """Exit 1 is mostly sure; often unsure; and sure and always wrong."""
     random = np.random.default_rng(0)
     doubts = np.concatenate([random.beta(0.15, 9, 1000), random.beta(1, 3, 1000), [1e-4] * 1000])
@@ -26,10 +26,10 @@ def record():
     return ExitAnswers(np.array([1 - doubts, [1] * 3000]), np.outer([1, 0, 0], wrong), ONE_LABEL)
 
 
-def budget_for(goal=GOAL, usual=(0.8, 0), is_certified=True, floors=None, audit_rate=None):
+def budget_for(goal=GOAL, base=(0.8, 0), is_certified=True, lowest=None, audit_rate=None):
     terms = Terms.of(goal, audit_rate)
     state = new_state(terms, bool(goal.min_recall), is_certified)
-    budget = ErrorBudget(goal, terms, state, usual, floors or (0,) * len(usual))
+    budget = ErrorBudget(goal, terms, state, base, lowest or (0,) * len(base))
     budget.take_over("exits", is_certified)
     return budget
 
@@ -60,30 +60,30 @@ def test_a_low_audit_rate_does_not_widen_the_slack():
 
 
 def test_it_starts_at_the_certified_thresholds_or_closed_and_never_fuses():
-    assert budget_for(usual=(0.9, 1, 0.75)).thresholds() == (0.9, 1, 0)
+    assert budget_for(base=(0.9, 1, 0.75)).thresholds() == (0.9, 1, 0)
     assert budget_for(is_certified=False).thresholds() == (1, 0)
 
 
-def test_a_full_budget_opens_no_further_than_the_floors_thresholds():
-    budget = budget_for(usual=(0.9, 0.8, 0), floors=(0, 0.75, 0))
+def test_a_full_budget_opens_no_further_than_the_lowest_thresholds():
+    budget = budget_for(base=(0.9, 0.8, 0), lowest=(0, 0.75, 0))
     for _ in range(10_000):
         budget.earn()
     assert budget.thresholds() == pytest.approx((1 - 0.1 * 2**0.6, 0.75, 0))
 
 
-def test_the_exits_tighten_and_open_again(record):
-    run = replay(budget_for(), record, stream(0, (EASY, 10**4), (HARD, 10**4), (EASY, 10**4)), 0)
+def test_the_exits_tighten_and_open_again(answers):
+    run = replay(budget_for(), answers, stream(0, (EASY, 10**4), (HARD, 10**4), (EASY, 10**4)), 0)
     before, during, after = (run.exits == 0).reshape(3, -1).mean(axis=1)
     assert min(before, after) > 0.85 > 2 * during > 0.1
     assert run.losses.mean() < 0.02
 
 
 @pytest.mark.slow
-def test_the_promise_holds_from_a_full_budget_when_confidence_means_nothing(record):
+def test_the_promise_holds_from_a_full_budget_when_confidence_means_nothing(answers):
     def excess(seed):
         budget = budget_for()
         budget.state.balance = budget.terms.cap
-        run = replay(budget, record, stream(seed, (TREACHEROUS, 1500)), seed)
+        run = replay(budget, answers, stream(seed, (TREACHEROUS, 1500)), seed)
         assert budget.state.alarm
         return most_past(GOAL.bound, run.losses)
 
@@ -121,11 +121,11 @@ def test_a_flag_keeps_its_recall_when_it_comes_to_look_like_nothing():
     )
     scores = rare_class_scores(count := 20_000)
     scores = with_disguised_flags(scores, scores[1, :, 1] > 0.2, np.ones(count))
-    record, images = ExitAnswers.from_scores(scores, task), np.arange(4 * count) % count
+    answers, images = ExitAnswers.from_scores(scores, task), np.arange(4 * count) % count
     images[count:] += count
 
     def excess(budget):
-        run = replay(budget, record, images, 0)
+        run = replay(budget, answers, images, 0)
         assert (run.exits[:count] == 0).mean() > 0.7
         return (run.lost_flags - 0.05 * run.flagged).cumsum().max()
 

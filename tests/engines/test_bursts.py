@@ -9,7 +9,6 @@ import pytest
 from PIL import Image
 from scipy.stats import binomtest
 
-from bound_checks.calibration import simulated_model
 from dfbnet.engines import DfbnetError
 from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.calibration.bounds import is_proved, is_refuted, share_interval
@@ -24,6 +23,7 @@ from dfbnet.engines.images import groups as grouping
 from dfbnet.engines.images.groups import group_files, group_sequence, thumbnail
 from dfbnet.engines.runtime.task import task_of
 from helpers import metadata_of, rare_class_scores
+from simulated_exits import simulated_model
 
 SIDE = 48
 
@@ -140,12 +140,12 @@ def test_equal_groups_have_the_exact_interval_of_their_number(lost):
 
 
 def test_a_placeholder_does_not_drown_the_other_evidence():
-    record, _, costs = simulated_model(2, 2000)
-    easy = (record.confidences[0] * (record.decisions[0] == record.full_answers)).argmax()
+    answers, _, costs = simulated_model(2, 2000)
+    easy = (answers.confidences[0] * (answers.decisions[0] == answers.full_answers)).argmax()
     files = np.concatenate([np.arange(2000), np.full(1000, easy)])
     goal, order = Goal("disagreement", 0.02, 0.95), np.argsort(np.arange(2000) == easy, stable=True)
     alone, among_copies = (
-        certify(record.select(item), None, costs, goal, Parts.of(item, *np.split(order, [400])))
+        certify(answers.select(item), None, costs, goal, Parts.of(item, *np.split(order, [400])))
         for item in (files[:2000], files)
     )
     assert among_copies.thresholds == alone.thresholds

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from bound_checks.calibration import run_trials, simulated_model
+from bound_checks.calibration import run_trials
 from dfbnet.engines import DfbnetError
 from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.calibration import certify as calibration
@@ -22,6 +22,7 @@ from dfbnet.engines.calibration.uncertified import reach_speedup
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.runtime.task import ONE_LABEL
+from simulated_exits import simulated_model
 
 RISKS = ["disagreement", "accuracy_loss"]
 
@@ -73,8 +74,8 @@ def test_the_stated_minimum_is_the_true_one(risk, bound, confidence):
 
 
 def test_one_percent_needs_373_images_and_they_can_be_enough(world):
-    record, _, costs = world
-    flawless = ExitAnswers(record.confidences, np.zeros_like(record.decisions), ONE_LABEL)
+    answers, _, costs = world
+    flawless = ExitAnswers(answers.confidences, np.zeros_like(answers.decisions), ONE_LABEL)
     goal = Goal("disagreement", 0.01, 0.95)
     with pytest.raises(DfbnetError, match=r"at least 373 images in all \(299 to test on"):
         certify(flawless.select(np.arange(372)), None, costs, goal)
@@ -82,22 +83,22 @@ def test_one_percent_needs_373_images_and_they_can_be_enough(world):
 
 
 def test_useless_branches_are_not_certified(world):
-    record, _, costs = world
-    classes = record.decisions.copy()
+    answers, _, costs = world
+    classes = answers.decisions.copy()
     classes[:2] = classes[2] + 1
-    sample = ExitAnswers(record.confidences, classes, ONE_LABEL).select(np.arange(373))
+    sample = ExitAnswers(answers.confidences, classes, ONE_LABEL).select(np.arange(373))
     proof = certify(sample, None, costs, Goal("disagreement", 0.01, 0.95))
     assert proof is None
 
 
 def test_the_search_is_nearly_as_good_as_a_full_grid(world):
-    record, _, costs = world
+    answers, _, costs = world
 
     def measured(thresholds):
-        taken, answers = record.replay(thresholds)
-        return np.mean(answers != record.full_answers), costs.speedup(taken)
+        taken, given = answers.replay(thresholds)
+        return np.mean(given != answers.full_answers), costs.speedup(taken)
 
-    proof = certify(record, None, costs, Goal("disagreement", 0.02, 0.95))
+    proof = certify(answers, None, costs, Goal("disagreement", 0.02, 0.95))
     changed, speedup = measured(proof.thresholds)
     grid = [measured((*pair, 0)) for pair in itertools.product(np.linspace(0.3, 1, 36), repeat=2)]
     assert 0.015 < changed < 0.02
@@ -107,9 +108,9 @@ def test_the_search_is_nearly_as_good_as_a_full_grid(world):
 
 @pytest.mark.parametrize("exits", [2, 6])
 def test_any_number_of_exits(exits):
-    record, truth, costs = simulated_model(exits, 3000)
-    proof = certify(record, truth, costs, Goal("accuracy_loss", 0.02, 0.95))
-    assert costs.speedup(record.replay(proof.thresholds)[0]) > 2
+    answers, truth, costs = simulated_model(exits, 3000)
+    proof = certify(answers, truth, costs, Goal("accuracy_loss", 0.02, 0.95))
+    assert costs.speedup(answers.replay(proof.thresholds)[0]) > 2
 
 
 def test_a_single_exit_has_nothing_to_certify():
@@ -126,11 +127,11 @@ def test_fusion_is_chosen_only_where_it_gains():
 
 
 def test_a_speedup_is_reached_at_the_least_cost(world):
-    record, _, costs = world
-    taken, _ = record.replay(reach_speedup(record, None, costs, 4))
+    answers, _, costs = world
+    taken, _ = answers.replay(reach_speedup(answers, None, costs, 4))
     assert 4 <= costs.speedup(taken) < 4.1
     with pytest.raises(DfbnetError, match=r"the most that this model gives here is 6\.67"):
-        reach_speedup(record, None, costs, 7)
+        reach_speedup(answers, None, costs, 7)
 
 
 def test_candidates_leave_no_wide_gap_for_a_bound_to_fall_into():
@@ -138,20 +139,20 @@ def test_candidates_leave_no_wide_gap_for_a_bound_to_fall_into():
     random = np.random.default_rng(0)
     confidences = random.uniform(0.5, 1, (2, 1000))
     wrong = (confidences[0] < 0.75) & (random.random(1000) < 0.2)
-    record = ExitAnswers(confidences, np.stack([wrong, *np.zeros((2, 1000), np.intp)]), ONE_LABEL)
-    found = candidates(record, Costs(np.array([0.2, 1.2, 1.2]), main_ms=1))
-    shares = [0, *(np.mean(record.replay(thresholds)[0] == 0) for thresholds in found)]
+    answers = ExitAnswers(confidences, np.stack([wrong, *np.zeros((2, 1000), np.intp)]), ONE_LABEL)
+    found = candidates(answers, Costs(np.array([0.2, 1.2, 1.2]), main_ms=1))
+    shares = [0, *(np.mean(answers.replay(thresholds)[0] == 0) for thresholds in found)]
     assert (shares[-1], np.diff(shares).max() < 0.02) == (1, True)
 
 
 def with_one_popular_mistake(seed):
     """2,000 files, of which 5% are one image that exit 1 is sure of and gets wrong."""
-    record, _, costs = simulated_model(2, 2000)
-    wrong = record.decisions[0] != record.full_answers
-    popular = (record.confidences[0] * wrong).argmax()
+    answers, _, costs = simulated_model(2, 2000)
+    wrong = answers.decisions[0] != answers.full_answers
+    popular = (answers.confidences[0] * wrong).argmax()
     files = np.where(np.random.default_rng(seed).random(2000) < 0.05, popular, np.arange(2000))
     _, firsts, inverse = np.unique(files, return_index=True, return_inverse=True)
-    return record.select(files), firsts[inverse], costs
+    return answers.select(files), firsts[inverse], costs
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -165,11 +166,11 @@ def test_a_repeated_image_counts_as_often_as_it_comes(seed):
 
 
 def test_a_folder_that_was_copied_proves_no_more_than_one_copy():
-    record, _, costs = simulated_model(2, 500)
+    answers, _, costs = simulated_model(2, 500)
     files = np.tile(np.arange(500), 8)
     parts = Parts.at_random(files)
     assert sorted(files[[*parts.ordering.one_of_each, *parts.fresh.one_of_each]]) == [*range(500)]
-    proof = certify(record.select(files), None, costs, Goal("disagreement", 0.02, 0.95), parts)
-    changed = record.replay(proof.thresholds)[1] != record.full_answers
+    proof = certify(answers.select(files), None, costs, Goal("disagreement", 0.02, 0.95), parts)
+    changed = answers.replay(proof.thresholds)[1] != answers.full_answers
     # The most that 400 different images allow.
     assert (proof.tested_groups, changed[files[parts.fresh.one_of_each]].sum() <= 3) == (400, True)

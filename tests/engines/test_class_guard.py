@@ -69,8 +69,8 @@ def test_a_class_with_under_twenty_answers_is_protected_on_unseen_images():
 def test_every_task_is_protected_and_no_image_but_a_suspect_is_held(name):
     metadata = metadata_with(5, 3, **TASKS[name])
     sample, unseen = three_exits(metadata, 6000, 0), three_exits(metadata, 20_000, 1)
-    record, plain = (ExitAnswers.from_scores(item, task_of(metadata)) for item in (sample, unseen))
-    chosen = ClassGuard(record).choose([(np.quantile(record.confidences[0], 0.4), 0, 0)], 0.02)
+    answers, plain = (ExitAnswers.from_scores(item, task_of(metadata)) for item in (sample, unseen))
+    chosen = ClassGuard(answers).choose([(np.quantile(answers.confidences[0], 0.4), 0, 0)], 0.02)
     assert [*chosen.guard.cuts] == [1]
     guarded = ExitAnswers.from_scores(unseen, task_of(metadata.with_guard(chosen.guard)))
     losses = ClassLosses(plain)
@@ -105,8 +105,8 @@ def test_under_any_guard_an_image_keeps_its_exit_or_reaches_the_full_model(name)
         assert not guarded.replay((0, 0, 0))[0].any(), "a threshold of 0 must always exit"
 
 
-def record_of(answers, lost, gate=1.0):
-    full = (np.arange(200) < answers).astype(int)
+def answers_of(in_class, lost, gate=1.0):
+    full = (np.arange(200) < in_class).astype(int)
     early = full * (np.arange(200) >= lost)
     gates, missed = np.full((2, 200), gate), np.full((1, 200), 0.05)
     return ExitAnswers(gates, np.array([early, full, full]), ONE_LABEL, missed_scores=missed)
@@ -117,7 +117,7 @@ def record_of(answers, lost, gate=1.0):
     [(2, 2, False), (3, 3, True), (15, 4, True), (20, 3, False), (100, 15, False), (100, 16, True)],
 )
 def test_it_acts_from_three_lost_and_over_15_percent(answers, lost, acts):
-    chosen = ClassGuard(record_of(answers, lost)).choose([(0.9, 0)], 0.02)
+    chosen = ClassGuard(answers_of(answers, lost)).choose([(0.9, 0)], 0.02)
     assert (chosen.thresholds, bool(chosen.guard)) == ((0.9, 0), acts)
     facts = class_facts(chosen.worst_classes(["safe", "hand gun"]))
     assert "May collapse" not in facts
@@ -126,28 +126,28 @@ def test_it_acts_from_three_lost_and_over_15_percent(answers, lost, acts):
 
 @pytest.mark.parametrize(("gate", "acts"), [(0.86, True), (0.84, False)])
 def test_it_acts_where_only_a_full_error_budget_would_collapse_the_class(gate, acts):
-    assert bool(ClassGuard(record_of(15, 10, gate)).choose([(0.9, 0)], 0.02).guard) == acts
+    assert bool(ClassGuard(answers_of(15, 10, gate)).choose([(0.9, 0)], 0.02).guard) == acts
 
 
 @pytest.mark.parametrize(("bound", "acts"), [(0.1, True), (0.2, False)])
 def test_a_class_that_loses_about_a_loose_bound_is_left_alone(bound, acts):
-    assert bool(ClassGuard(record_of(100, 20)).choose([(0.9, 0)], bound).guard) == acts
+    assert bool(ClassGuard(answers_of(100, 20)).choose([(0.9, 0)], bound).guard) == acts
 
 
 def test_a_bound_on_accuracy_passes_over_thresholds_instead():
     scores = simulated_scores(20, 6000, seed=0)
-    record, truth = ExitAnswers.from_scores(scores, ONE_LABEL), scores[-1].argmax(axis=1)
-    proof = certify(record, truth, SIMULATED_COSTS, Goal("accuracy_loss", 0.02, 0.95))
+    answers, truth = ExitAnswers.from_scores(scores, ONE_LABEL), scores[-1].argmax(axis=1)
+    proof = certify(answers, truth, SIMULATED_COSTS, Goal("accuracy_loss", 0.02, 0.95))
     assert (proof.chosen.guard, proof.chosen.held_back) == (None, [1])
-    assert not ClassGuard(record).collapsing(proof.thresholds)
+    assert not ClassGuard(answers).collapsing(proof.thresholds)
     assert class_facts(proof.worst_classes([*"ab" * 10]))["May collapse"].startswith("b. ")
 
 
 def test_the_proof_counts_what_the_full_model_would_change_on_a_gpus_pixels():
-    record = record_of(15, 0)
-    decisions = record.decisions.copy()
+    answers = answers_of(15, 0)
+    decisions = answers.decisions.copy()
     decisions[1, :2] = 0
-    both = replace(record, gpu_decoded=replace(record, decisions=decisions))
+    both = replace(answers, gpu_decoded=replace(answers, decisions=decisions))
     assert ThresholdTrial.run((0, 0), both, None).losses.sum() == 2
 
 
@@ -198,8 +198,8 @@ def test_calibrate_stores_its_guard_which_outlasts_an_export_and_not_the_next_ca
         arguments = ("--data", data, "--max-disagreement", 0.99, "--json")
         result = json.loads(command("calibrate", own_bundle, *arguments).out)
         manifest = Bundle.open(own_bundle).manifest
-        record = ExitAnswers.from_scores(scores, task_of(manifest))
-        shares = np.bincount(record.replay(manifest.thresholds)[0], minlength=4) / len(pixels)
+        answers = ExitAnswers.from_scores(scores, task_of(manifest))
+        shares = np.bincount(answers.replay(manifest.thresholds)[0], minlength=4) / len(pixels)
         assert result["exit_ratios"] == pytest.approx(shares)
         assert manifest.certificate.gate == manifest.gate
         return manifest, shares[2]

@@ -1,4 +1,4 @@
-"""`classify --out` under the bound, on real files: audits, going back, and resuming either."""
+"""`classify --out` under the bound, on real files: audits, revisits, and resuming either."""
 
 import random
 import shutil
@@ -47,14 +47,14 @@ def certified(own_bundle):
 
 
 @pytest.fixture(scope="module")
-def photos(pixels, scores):
+def images(pixels, scores):
     """So many files, of which the first exit changes the last `wrong`. Each name has its image."""
     is_same, contents = scores[0].argmax(1) == scores[-1].argmax(1), [*map(encode, pixels)]
 
     def make(wrong, count=FILES, prefix=""):
-        images = [*np.resize(np.flatnonzero(is_same), count - wrong)]
-        images += [*np.resize(np.flatnonzero(~is_same), wrong)]
-        return {f"{prefix}{n:04}-{image:02}.png": contents[image] for n, image in enumerate(images)}
+        chosen = [*np.resize(np.flatnonzero(is_same), count - wrong)]
+        chosen += [*np.resize(np.flatnonzero(~is_same), wrong)]
+        return {f"{prefix}{n:04}-{image:02}.png": contents[image] for n, image in enumerate(chosen)}
 
     return make
 
@@ -89,8 +89,8 @@ def answers():
         return dict(journal.answers())
 
 
-def test_a_job_like_its_sample_saves_and_its_audited_rows_are_the_full_models(job, photos, scores):
-    write_files(Path("in"), photos(0))
+def test_a_job_like_its_sample_saves_and_its_audited_rows_are_the_full_models(job, images, scores):
+    write_files(Path("in"), images(0))
     summary = job()
     assert (summary.this_run.read_again, summary.changed.found) == (0, 0)
     assert 0 < summary.bound.changed_at_most == summary.changed.interval[1] <= BOUND
@@ -105,8 +105,8 @@ def test_a_job_like_its_sample_saves_and_its_audited_rows_are_the_full_models(jo
 
 
 @pytest.mark.parametrize("wrong", [60, FILES])
-def test_files_that_contradict_the_certificate_end_within_the_bound(job, photos, changed, wrong):
-    write_files(Path("in"), {"a.tar": tar_of(photos(wrong))})
+def test_files_that_contradict_the_certificate_end_within_the_bound(job, images, changed, wrong):
+    write_files(Path("in"), {"a.tar": tar_of(images(wrong))})
     summary = job()
     assert changed() / FILES <= summary.bound.changed_at_most <= BOUND
     before = Path("out.jsonl").read_bytes()
@@ -115,12 +115,12 @@ def test_files_that_contradict_the_certificate_end_within_the_bound(job, photos,
     assert Path("out.jsonl").read_bytes() == before
 
 
-def test_going_back_is_paid_for_and_opens_only_the_shards_that_it_needs(
-    job, photos, changed, monkeypatch
+def test_a_revisit_is_paid_for_and_opens_only_the_shards_that_it_needs(
+    job, images, changed, monkeypatch
 ):
-    write_files(Path("in"), {"exact.tar": tar_of(photos(5, 10))})
+    write_files(Path("in"), {"exact.tar": tar_of(images(5, 10))})
     job()
-    write_files(Path("in"), photos(40, 200) | {"b.tgz": tar_of(photos(40, 200), "w:gz")})
+    write_files(Path("in"), images(40, 200) | {"b.tgz": tar_of(images(40, 200), "w:gz")})
     job(is_fixed=True, audit_rate=0)
     assert changed() == 80
     opened, members = [], shard_batches.members
@@ -135,8 +135,8 @@ def test_going_back_is_paid_for_and_opens_only_the_shards_that_it_needs(
     assert summary.compute_saved == pytest.approx(1 - (400 * 0.2 + (10 + again) * 1.1) / 410)
 
 
-def test_a_job_that_is_killed_as_it_goes_back_draws_the_same_rows(job, photos, monkeypatch):
-    write_files(Path("in"), photos(0))
+def test_a_job_that_is_killed_in_a_revisit_draws_the_same_rows(job, images, monkeypatch):
+    write_files(Path("in"), images(0))
     job(is_fixed=True, audit_rate=0)
     finish = Revisit.finish
 
@@ -158,8 +158,8 @@ def test_a_job_that_is_killed_as_it_goes_back_draws_the_same_rows(job, photos, m
     assert outputs[0] == outputs[1] and 1 in outputs[0]
 
 
-def test_rows_that_cannot_be_checked_fail_and_come_back_with_their_files(job, photos, changed):
-    files = photos(100)
+def test_rows_that_cannot_be_checked_fail_and_come_back_with_their_files(job, images, changed):
+    files = images(100)
     write_files(Path("in"), files)
     job(is_fixed=True, audit_rate=0)
     before = answers()
@@ -173,10 +173,10 @@ def test_rows_that_cannot_be_checked_fail_and_come_back_with_their_files(job, ph
     assert (job().failed, changed()) == (0, 0)
 
 
-def test_storage_that_is_gone_for_good_stops_only_one_run(job, photos, changed, monkeypatch):
-    write_files(Path("old"), photos(150, 150))
+def test_storage_that_is_gone_for_good_stops_only_one_run(job, images, changed, monkeypatch):
+    write_files(Path("old"), images(150, 150))
     job("old", is_fixed=True, audit_rate=0)
-    write_files(Path("in"), photos(0, 10))
+    write_files(Path("in"), images(0, 10))
     finish = Revisit.finish
 
     def in_an_outage(revisit, outcomes):
@@ -190,9 +190,9 @@ def test_storage_that_is_gone_for_good_stops_only_one_run(job, photos, changed, 
     assert (job().failed, changed()) == (150, 0)
 
 
-def test_it_goes_back_into_a_shard_that_was_left_unfinished(job, photos, changed, monkeypatch):
-    write_files(Path("old"), {"a.tar": tar_of(photos(200, 200))})
-    write_files(Path("in"), photos(0, 10))
+def test_a_revisit_reads_a_shard_that_was_left_unfinished(job, images, changed, monkeypatch):
+    write_files(Path("old"), {"a.tar": tar_of(images(200, 200))})
+    write_files(Path("in"), images(0, 10))
     finish = Backlog.finish
 
     def and_stop(backlog, outcomes):
@@ -207,7 +207,7 @@ def test_it_goes_back_into_a_shard_that_was_left_unfinished(job, photos, changed
     assert (job("old").failed, len(read_rows("out.jsonl"))) == (0, 210)
 
 
-def test_an_audit_that_only_measures_cannot_fail_its_row(job, photos, monkeypatch):
+def test_an_audit_that_only_measures_cannot_fail_its_row(job, images, monkeypatch):
     collect = Workspace.collect
 
     def overflowing(workspace):
@@ -215,12 +215,12 @@ def test_an_audit_that_only_measures_cannot_fail_its_row(job, photos, monkeypatc
         return segment, rows, scores * (np.nan if segment == 2 and rows[0].withheld else 1)
 
     monkeypatch.setattr(Workspace, "collect", overflowing)
-    write_files(Path("in"), photos(0, 10))
+    write_files(Path("in"), images(0, 10))
     assert job(is_fixed=True, audit_rate=1).exit_ratios[0] == 1
 
 
-def test_a_few_deleted_files_keep_their_rows(job, photos):
-    files = photos(0)
+def test_a_few_deleted_files_keep_their_rows(job, images):
+    files = images(0)
     write_files(Path("in"), files)
     job(is_fixed=True, audit_rate=0)
     for name in sorted(files)[:10]:
@@ -230,10 +230,10 @@ def test_a_few_deleted_files_keep_their_rows(job, photos):
     assert summary.bound.changed_at_most <= BOUND
 
 
-def test_a_file_that_changes_before_the_job_goes_back_is_no_evidence(
-    job, photos, pixels, scores, monkeypatch
+def test_a_file_that_changes_before_a_revisit_is_no_evidence(
+    job, images, pixels, scores, monkeypatch
 ):
-    files = photos(0, 10)
+    files = images(0, 10)
     write_files(Path("in"), files)
     job(is_fixed=True, audit_rate=0)
     first, prove_bound = min(files), Passes.prove_bound
@@ -251,8 +251,8 @@ def test_a_file_that_changes_before_the_job_goes_back_is_no_evidence(
     assert sorted(item.audit.is_same_file for item in answers().values()) == [False] + [True] * 9
 
 
-def test_a_job_that_has_moved_goes_back_to_where_its_files_are(job, photos, changed, monkeypatch):
-    write_files(Path("old/in"), photos(5, 10) | {"a.tar": tar_of(photos(5, 10))})
+def test_a_job_that_has_moved_revisits_its_files_where_they_are(job, images, changed, monkeypatch):
+    write_files(Path("old/in"), images(5, 10) | {"a.tar": tar_of(images(5, 10))})
     monkeypatch.chdir("old")
     job(is_fixed=True, audit_rate=0)
     monkeypatch.chdir(Path.cwd().rename("../new").resolve())
@@ -288,19 +288,19 @@ def test_rows_that_a_gpu_decoded_are_uncertain_even_at_the_last_exit(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("option", ["--fixed-thresholds", "--thresholds=0,0,0", "--main-only"])
-def test_an_option_opts_out_and_the_summary_says_so(certified, photos, changed, option):
-    write_files(Path("in"), photos(20, 40))
+def test_an_option_opts_out_and_the_summary_says_so(certified, images, changed, option):
+    write_files(Path("in"), images(20, 40))
     job = ("in", "--bundle", certified, "--out", "out.jsonl", "--audit-rate", 1, option)
     assert "outside any bound" in run("dfbnet", "classify", *job).stdout
     assert changed() == (0 if option == "--main-only" else 20)
 
 
 @pytest.mark.slow
-def test_on_ray_a_job_audits_and_goes_back(certified, photos, changed):
-    write_files(Path("in"), photos(50, 100) | {"a.tar": tar_of(photos(50, 100))})
+def test_on_ray_a_job_audits_and_revisits(certified, images, changed):
+    write_files(Path("in"), images(50, 100) | {"a.tar": tar_of(images(50, 100))})
     job = ("in", "--bundle", certified, "--out", "out.jsonl", "--device", "cpu")
     assert classify(*job, "--fixed-thresholds")["bound"] is None
-    write_files(Path("in"), {"b.tar": tar_of(photos(0))})
+    write_files(Path("in"), {"b.tar": tar_of(images(0))})
     with local_ray() as environment, pytest.MonkeyPatch.context() as patch:
         for name, value in environment.items():
             patch.setenv(name, value)

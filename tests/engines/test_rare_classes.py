@@ -28,9 +28,9 @@ def under_the_guard(proof, scores):
     return ExitAnswers.from_scores(scores, task_of(metadata))
 
 
-def lost_of_the_class(record, thresholds):
-    is_rare = record.full_answers == 1
-    return int((record.replay(thresholds)[1][is_rare] != 1).sum()), int(is_rare.sum())
+def lost_of_the_class(answers, thresholds):
+    is_rare = answers.full_answers == 1
+    return int((answers.replay(thresholds)[1][is_rare] != 1).sum()), int(is_rare.sum())
 
 
 def test_a_class_that_would_collapse_is_guarded_and_the_summary_says_so():
@@ -89,10 +89,10 @@ def test_with_many_tags_only_their_overlap_can_be_promised():
     haze = random.uniform(0.05, 0.3, (3000, 1)) * random.normal(size=logits.shape)
     scores = (1 / (1 + np.exp(-np.array([logits + haze, logits])))).astype(np.float32)
     task = task_of(metadata_of(600, "tag-overlap", kind="multi-label", tag_thresholds=[0.5]))
-    record = ExitAnswers.from_scores(scores, task)
-    proof = certify(record, None, COSTS, GOAL)
-    assert proof is None or COSTS.speedup(record.replay(proof.thresholds)[0]) < 1
-    trials = run_trials(record, None, COSTS, Goal("tag_mismatch", 0.08, 0.8), draws=25, size=600)
+    answers = ExitAnswers.from_scores(scores, task)
+    proof = certify(answers, None, COSTS, GOAL)
+    assert proof is None or COSTS.speedup(answers.replay(proof.thresholds)[0]) < 1
+    trials = run_trials(answers, None, COSTS, Goal("tag_mismatch", 0.08, 0.8), draws=25, size=600)
     assert trials.broken <= 0.2 * 25
     assert np.median(trials.speedups) > 1.5
 

@@ -67,8 +67,8 @@ main()
 
 
 def test_a_job_runs_on_a_cluster_with_a_gpu(bundle, pixels, tmp_path):
-    (photos := tmp_path / "photos").mkdir()
-    job = ("classify", save_images(pixels, photos), "--bundle", bundle, "--ray")
+    (images := tmp_path / "images").mkdir()
+    job = ("classify", save_images(pixels, images), "--bundle", bundle, "--ray")
     with local_ray() as environment:
         done = subprocess.run(
             [sys.executable, "-c", WITH_A_DECLARED_GPU, *job, "--out", tmp_path / "out.jsonl"],

@@ -49,7 +49,7 @@ def shard(tmp_path):
     return write
 
 
-def photos(count, size, seed=0):
+def random_files(count, size, seed=0):
     return {f"{n}.jpg": random.Random(f"{seed} {n}").randbytes(size + n) for n in range(count)}
 
 
@@ -76,7 +76,7 @@ def children():
 
 
 def test_other_processes_read_any_shard_and_pages_in_use_are_kept(readers, shard, monkeypatch):
-    large, small = photos(9, 1 << 20), photos(3, 10, seed=1) | {"empty.jpg": b""}
+    large, small = random_files(9, 1 << 20), random_files(3, 10, seed=1) | {"empty.jpg": b""}
     shards = [shard(0, tar_of(large)), shard(1, tar_of(small, "w:xz")), shard(2, tar_of({}))]
     monkeypatch.delattr(tarfile, "open")
     images, ends = read(list(readers.records(shards)))
@@ -85,7 +85,7 @@ def test_other_processes_read_any_shard_and_pages_in_use_are_kept(readers, shard
 
 
 def test_pages_and_readers_are_used_again(readers, pages, shard):
-    files, before = photos(9, 1 << 20), children()
+    files, before = random_files(9, 1 << 20), children()
     content = tar_of(files)
     images, _ = read(readers.records(shard(number, content) for number in range(6)))
     assert all(images[f"{n}.tar/{name}"] == files[name] for n in range(6) for name in files)
@@ -97,14 +97,14 @@ def test_pages_and_readers_are_used_again(readers, pages, shard):
 
 
 def test_a_member_may_outgrow_a_page_and_its_memory_is_given_back(readers, pages, shard):
-    files = photos(2, 10) | {"huge.jpg": os.urandom(2 * PAGE_BYTES), "last.jpg": b"last"}
+    files = random_files(2, 10) | {"huge.jpg": os.urandom(2 * PAGE_BYTES), "last.jpg": b"last"}
     assert read(list(readers.records([shard(0, tar_of(files))])))[0] == inside(0, files)
     pages.take(1)
     assert os.fstat(pages.descriptor).st_blocks * 512 < PAGE_BYTES
 
 
 def test_a_shard_that_is_cut_short_keeps_the_members_before_the_cut(readers, shard):
-    files = photos(7, 1 << 20)
+    files = random_files(7, 1 << 20)
     images, ends = read(readers.records([shard(0, tar_of(files)[: -(1 << 19)])]))
     del files["6.jpg"]
     assert images == inside(0, files)
@@ -112,7 +112,7 @@ def test_a_shard_that_is_cut_short_keeps_the_members_before_the_cut(readers, sha
 
 
 def test_a_reader_that_waits_holds_up_no_other_and_its_death_fails_only_its_shard(readers, shard):
-    files, before, stuck = photos(3, 10), children(), set()
+    files, before, stuck = random_files(3, 10), children(), set()
 
     def shards():
         yield shard(0)
@@ -135,12 +135,12 @@ def test_a_page_that_a_dead_reader_may_not_have_written_is_not_used(readers, sha
         return take(pool, size)
 
     monkeypatch.setattr(PagePool, "take", kill_and_take)
-    images, ends = read(readers.records([shard(0, tar_of(photos(3, 10)))]))
+    images, ends = read(readers.records([shard(0, tar_of(random_files(3, 10)))]))
     assert (images, ends) == ({}, {0: "the reader died on it, with status -9"})
 
 
-def test_a_run_that_is_left_ends_its_readers_and_spoils_no_other(readers, shard):
-    files, before = photos(9, 1 << 20), children()
+def test_a_run_that_is_left_ends_its_readers_and_harms_no_other(readers, shard):
+    files, before = random_files(9, 1 << 20), children()
     with closing(readers.records([shard(0), shard(1, tar_of(files))])) as records:
         next(records)
     assert children() <= before
@@ -148,7 +148,7 @@ def test_a_run_that_is_left_ends_its_readers_and_spoils_no_other(readers, shard)
 
 
 def test_threads_share_the_readers_and_each_gets_its_own_shards(readers, shard):
-    files = [photos(9, 1 << 20, seed) for seed in range(6)]
+    files = [random_files(9, 1 << 20, seed) for seed in range(6)]
     shards = [[shard(number, tar_of(own))] for number, own in enumerate(files)]
     with ThreadPoolExecutor(2) as pool:
         found = list(pool.map(read, map(readers.records, shards)))
@@ -156,7 +156,10 @@ def test_threads_share_the_readers_and_each_gets_its_own_shards(readers, shard):
 
 
 def test_a_limit_on_files_stops_the_job_and_blames_no_shard(readers, shard):
-    shards, limits = [shard(0, tar_of(photos(1, 10)))], resource.getrlimit(resource.RLIMIT_FSIZE)
+    shards, limits = (
+        [shard(0, tar_of(random_files(1, 10)))],
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+    )
     resource.setrlimit(resource.RLIMIT_FSIZE, (PAGE_BYTES - 1, limits[1]))
     try:
         with pytest.raises(WriteError, match=r"shared memory.*ulimit -f"):

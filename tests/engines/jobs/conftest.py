@@ -31,8 +31,8 @@ def files(pixels):
 
 
 @pytest.fixture
-def photos(tmp_path, files):
-    return write_files(Path("photos"), files)
+def images(tmp_path, files):
+    return write_files(Path("images"), files)
 
 
 @pytest.fixture

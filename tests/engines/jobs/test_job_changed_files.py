@@ -23,14 +23,14 @@ def confidences():
 
 @pytest.fixture(scope="module")
 def twins(files, scores):
-    """Two photos of one size, and what the first exit says of each."""
+    """Two images of one size, and what the first exit says of each."""
     size, sure = max(map(len, files.values())), scores[0].max(1)
     contents = [content.ljust(size, b"x") for content in files.values()]
     return [(contents[n], pytest.approx(sure[n], abs=1e-3)) for n in (sure.argmin(), sure.argmax())]
 
 
 @pytest.mark.parametrize("in_processes", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_a_image_that_is_replaced_at_the_same_size_and_time_is_labelled_again(
+def test_an_image_that_is_replaced_at_the_same_size_and_time_is_labelled_again(
     job, twins, monkeypatch, in_processes
 ):
     monkeypatch.setattr(image_stream, "HAS_SHARED_MEMORY", in_processes and HAS_SHARED_MEMORY)

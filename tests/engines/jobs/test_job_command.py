@@ -19,8 +19,8 @@ from stored_images import classify, read_rows, tar_of, write_files
 @pytest.mark.slow
 def test_a_disk_that_fills_on_the_way_and_a_kill_leave_one_row_each(bundle, files):
     names = [f"{copy}-{name}" for copy in range(200) for name in files]
-    write_files(Path("photos"), {name: files[name[-6:]] for name in names})
-    job = ("photos", "--bundle", bundle, "--out", "out.csv", "--decoders", 1)
+    write_files(Path("images"), {name: files[name[-6:]] for name in names})
+    job = ("images", "--bundle", bundle, "--out", "out.csv", "--decoders", 1)
     command = [SCRIPTS / "dfbnet", "classify", *map(str, job)]
 
     def fill_the_disk():
@@ -36,37 +36,37 @@ def test_a_disk_that_fills_on_the_way_and_a_kill_leave_one_row_each(bundle, file
                     process.kill()
     assert process.returncode == -signal.SIGKILL
     classify(*job)
-    assert set(read_rows("out.csv")) == {f"photos/{name}" for name in names}
+    assert set(read_rows("out.csv")) == {f"images/{name}" for name in names}
 
 
 @pytest.mark.slow
-def test_the_exit_status_follows_the_share_that_failed(bundle, photos, files):
-    (photos / "bad.png").write_text("words")
-    job = ("photos", "--bundle", bundle, "--out", "out.csv", "--device", "cpu,cpu")
+def test_the_exit_status_follows_the_share_that_failed(bundle, images, files):
+    (images / "bad.png").write_text("words")
+    job = ("images", "--bundle", bundle, "--out", "out.csv", "--device", "cpu,cpu")
     done = run("dfbnet", "classify", *job, status=1)
-    assert "Failed: 1.\n  photos/bad.png: not an image" in done.stdout
+    assert "Failed: 1.\n  images/bad.png: not an image" in done.stdout
     assert f"1 of {len(files) + 1} files failed" in done.stderr
     summary = classify(*job, "--max-failed", 0.05)
     assert summary["version"] == Bundle.open(bundle).manifest.version
-    summary = classify(*job[:3], "--out", "main.csv", "--main-only", "--max-failed", 0.05)
+    summary = classify(*job[:3], "--out", "full.csv", "--main-only", "--max-failed", 0.05)
     assert (summary["exit_ratios"], summary["compute_saved"]) == ([0, 0, 1, 0], None)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("flags", "cause"),
+    ("options", "cause"),
     [
-        (("photos", "--out", "a.xlsx"), "must end in .csv, .jsonl or .parquet"),
-        (("photos", "--out", "theirs.csv"), "cannot be continued"),
-        (("photos", "--ray"), "need --out"),
-        (("photos", "--max-failed", "5"), "a share from 0 to 1"),
+        (("images", "--out", "a.xlsx"), "must end in .csv, .jsonl or .parquet"),
+        (("images", "--out", "theirs.csv"), "cannot be resumed"),
+        (("images", "--ray"), "need --out"),
+        (("images", "--max-failed", "5"), "a share from 0 to 1"),
         (("empty", "--out", "a.csv"), "empty holds no images"),
         (("nothing://x", "--out", "a.csv"), "cannot use nothing://x"),
     ],
 )
-def test_mistakes_are_named(bundle, photos, flags, cause):
+def test_mistakes_are_named(bundle, images, options, cause):
     write_files(Path(), {"theirs.csv": b"a,b", "empty/notes.txt": b""})
-    assert cause in run("dfbnet", "classify", *flags, "--bundle", bundle, status=1).stderr
+    assert cause in run("dfbnet", "classify", *options, "--bundle", bundle, status=1).stderr
     assert (Path("theirs.csv").read_text(), Path("a.csv").exists()) == ("a,b", False)
 
 
@@ -91,9 +91,9 @@ def test_without_out_the_same_sources_are_printed(bundle, files):
 @pytest.mark.slow
 def test_ray_finishes_with_one_row_each_after_losing_a_node(bundle, files, scores):
     write_files(
-        Path("photos"), {f"{n:02}/{name}": files[name] for n in range(40) for name in files}
+        Path("images"), {f"{n:02}/{name}": files[name] for n in range(40) for name in files}
     )
-    options = ("--data", "photos", "--out", "out.jsonl")
+    options = ("--data", "images", "--out", "out.jsonl")
     done = run("benchmarks/batch_jobs.py", "lost-node", bundle, *options)
     report = json.loads(done.stdout)
     assert report["with_exactly_one_row"] == report["summary"]["rows"] == 40 * len(files)

@@ -16,12 +16,12 @@ MIXED = (0.45, 0.4, 0.5)
 
 
 @pytest.mark.parametrize("out", ["a.csv", "a.jsonl", "new/a.parquet"])
-def test_rows_are_what_the_rule_gives(job, photos, scores, out):
-    (photos / "bad.jpg").write_text("words")
-    summary = job("photos", out=out)
+def test_rows_are_what_the_rule_gives(job, images, scores, out):
+    (images / "bad.jpg").write_text("words")
+    summary = job("images", out=out)
     rows = read_rows(out)
     assert list(rows) == sorted(rows)
-    bad = rows.pop("photos/bad.jpg")
+    bad = rows.pop("images/bad.jpg")
     assert bad["error"].startswith("not an image") and not bad["label"]
     for row, own in zip(rows.values(), scores.swapaxes(0, 1), strict=True):
         number, fused, expected = reference_answer(own, MIXED)
@@ -36,8 +36,8 @@ def test_rows_are_what_the_rule_gives(job, photos, scores, out):
 
 
 @pytest.mark.parametrize("out", ["a.jsonl", "a.parquet"])
-def test_a_tagger_has_its_tags(job, photos, tagger, out):
-    summary = job("photos", out=out, folder=tagger.bundle, thresholds="1,1,0")
+def test_a_tagger_has_its_tags(job, images, tagger, out):
+    summary = job("images", out=out, folder=tagger.bundle, thresholds="1,1,0")
     found = [{tag["class_id"] for tag in row["tags"]} for row in read_rows(out).values()]
     assert found == [set(np.flatnonzero(row)) for row in tagger.raised[2]]
     assert sum(summary.tags.values()) == tagger.raised[2].sum()
@@ -78,18 +78,18 @@ def test_names_stay_text(job, files):
     assert set(read_rows("a.csv")) == in_csv
 
 
-def test_audits_find_the_changed_answers_and_are_paid_for(job, photos, scores, own_bundle):
+def test_audits_find_the_changed_answers_and_are_paid_for(job, images, scores, own_bundle):
     early, _, full = scores
     changed = int((early.argmax(1) != full.argmax(1)).sum())
-    summary = job("photos", thresholds="0,0,0", audit_rate=1)
+    summary = job("images", thresholds="0,0,0", audit_rate=1)
     assert (summary.changed.found, summary.changed.audited) == (changed, len(full))
     assert summary.changed.interval == pytest.approx(binomtest(changed, len(full)).proportion_ci())
     # By `known_costs`, the first exit costs 0.2 of the full model, and the last 1.1.
     assert summary.compute_saved == pytest.approx(-0.1)
-    summary = job("photos", out="b.csv", thresholds="0,0,0")
+    summary = job("images", out="b.csv", thresholds="0,0,0")
     assert (summary.compute_saved, summary.changed) == (pytest.approx(0.8), None)
 
     add_flag(own_bundle, 0, above := float(np.median(full[:, 0])))
     lost = int(((full[:, 0] > above) & ~(early[:, 0] > above)).sum())
-    summary = job("photos", out="c.csv", folder=own_bundle, thresholds="0,0,0", audit_rate=1)
+    summary = job("images", out="c.csv", folder=own_bundle, thresholds="0,0,0", audit_rate=1)
     assert summary.changed.lost_a_flag == lost > 0

@@ -85,9 +85,9 @@ class BudgetFile:
     def _resume(self, state: BudgetState) -> None:
         try:
             if (path := self._claim()).exists():
-                record = _read(path)
-                self._state = state = record.state
-                if record.in_use:
+                saved = _read(path)
+                self._state = state = saved.state
+                if saved.in_use:
                     log.info("The last run did not save its error budget, so it starts empty")
                     state.limit_balances(0)
             else:
@@ -128,13 +128,13 @@ class BudgetFile:
     def _save(self, in_use: bool) -> None:
         assert self._state
         with self.lock:
-            record = msgspec.json.encode(
+            content = msgspec.json.encode(
                 _SavedBudget(self._state, in_use or self._state.pending > 0)
             )
         path = self._claim()
-        if record != self._written or not path.exists():
-            write_atomically(path, record)
-            self._written = record
+        if content != self._written or not path.exists():
+            write_atomically(path, content)
+            self._written = content
 
     def _keep_saving(self) -> None:
         with self._held:

@@ -52,8 +52,8 @@ def migrate_budget(folder: Path, subject: str, held: ExitStack, new: BudgetState
 
 
 def _read(path: Path) -> _OldState | None:
-    record = path.read_bytes()
-    return msgspec.json.decode(record, type=_OldState) if record else None
+    content = path.read_bytes()
+    return msgspec.json.decode(content, type=_OldState) if content else None
 
 
 def _as_state(old: _OldState) -> BudgetState:

@@ -6,7 +6,7 @@ from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.thresholds import Thresholds
 
-# With no certificate, the odds of a change at the usual threshold are this many times the bound.
+# With no certificate, the odds of a change at the base threshold are this many times the bound.
 # The factor is well above 1, as most early answers are far more confident than the threshold.
 _UNCERTIFIED_ODDS = 12
 
@@ -15,7 +15,7 @@ def budget_of(model: Model, goal: Goal, file: BudgetFile, audit_rate: float | No
     """Resumes from `file`. Only a certified model gets a starting balance, and only once."""
     terms, flags = Terms.of(goal, audit_rate), len(model.chain.task.flag_labels)
     state = file.begin(new_state(terms, flags, is_certified(model, goal)))
-    return ErrorBudget(goal, terms, state, usual_thresholds(model, goal), laxest_thresholds(model))
+    return ErrorBudget(goal, terms, state, base_thresholds(model, goal), lowest_thresholds(model))
 
 
 def is_certified(model: Model, goal: Goal) -> bool:
@@ -28,8 +28,8 @@ def is_certified(model: Model, goal: Goal) -> bool:
     return is_comparable and proved.bound <= goal.bound and keeps_flags
 
 
-def usual_thresholds(model: Model, goal: Goal) -> Thresholds:
-    """A certificate for another bound or device is still the best guess."""
+def base_thresholds(model: Model, goal: Goal) -> Thresholds:
+    """The thresholds at half the cap. A certificate for another bound or device is scaled."""
     manifest = model.bundle.manifest
     if (proved := manifest.certificate) and proved.risk != "accuracy_loss":
         scale = goal.bound / proved.bound
@@ -37,8 +37,8 @@ def usual_thresholds(model: Model, goal: Goal) -> Thresholds:
     return (1 / (1 + _UNCERTIFIED_ODDS * goal.bound),) * manifest.exits
 
 
-def laxest_thresholds(model: Model) -> Thresholds:
-    """The most permissive thresholds. Below them a class collapses, or an exit raises a flag."""
+def lowest_thresholds(model: Model) -> Thresholds:
+    """Below these thresholds a class collapses, or an exit raises a flag."""
     manifest, least = model.bundle.manifest, model.chain.task.least_threshold
     guarded = manifest.certificate and manifest.certificate.laxest_thresholds
     if guard := manifest.gate.guard:

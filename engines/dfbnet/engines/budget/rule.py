@@ -30,8 +30,8 @@ CONFIDENCE = 0.95
 # p, the minimum audit rate. The cap and the slack are proportional to 1 / p.
 # Flags are rare, so their p is the highest that keeps most of the speed-up.
 _AUDIT_RATE, _FLAG_AUDIT_RATE = 0.025, 0.04
-# A tighter bound X earns more slowly, so p grows by sqrt(_USUAL_BOUND / X) for lighter charges.
-_USUAL_BOUND = 0.02
+# A tighter bound X earns more slowly, so p grows by sqrt(_REFERENCE_BOUND / X): lighter charges.
+_REFERENCE_BOUND = 0.02
 # B = _CAP_IN_AUDITS / p, so that one unlucky audit does not close the exits.
 _CAP_IN_AUDITS = 3.75
 # lam = _STAKE * p, and a charge is finite for lam < p. More gives less slack, and larger charges.
@@ -39,9 +39,9 @@ _STAKE = 0.6
 # pi = clip(sqrt(_EFFORT * p * risk / (1 - risk / limit)), p, 1), where risk = 1 - gate. For a given
 # number of audits, the charges vary least if pi is proportional to sqrt(risk).
 _EFFORT = 3.6
-# Adaptive thresholds: limit = usual risk * (2 * balance / B) ** _OPENING.
+# Adaptive thresholds: limit = base risk * (2 * balance / B) ** _OPENING.
 _OPENING = 0.6
-# limit / usual risk, at the cap.
+# limit / base risk, at the cap.
 WIDEST_OPENING: float = 2**_OPENING
 
 
@@ -96,8 +96,8 @@ class Terms:
     @classmethod
     def of(cls, goal: Goal, audit_rate: float | None = None) -> Self:
         """An `audit_rate` can only add audits, and so never widens the slack."""
-        usual = _AUDIT_RATE * math.sqrt(max(1, _USUAL_BOUND / goal.bound))
-        rate = min(1, max(audit_rate or 0, usual, _FLAG_AUDIT_RATE if goal.min_recall else 0))
+        scaled = _AUDIT_RATE * math.sqrt(max(1, _REFERENCE_BOUND / goal.bound))
+        rate = min(1, max(audit_rate or 0, scaled, _FLAG_AUDIT_RATE if goal.min_recall else 0))
         return cls(rate, _CAP_IN_AUDITS / rate, _STAKE * rate)
 
     @property
@@ -113,12 +113,12 @@ def charge(chance: float, stake: float) -> float:
 
 class ErrorBudget:
     def __init__(
-        self, goal: Goal, terms: Terms, state: BudgetState, usual: Thresholds, floors: Thresholds
+        self, goal: Goal, terms: Terms, state: BudgetState, base: Thresholds, lowest: Thresholds
     ) -> None:
-        """At half the cap, the thresholds are the `usual` ones. They never fall below `floors`."""
+        """At half the cap, the thresholds are the `base` ones. They never fall below `lowest`."""
         self.goal, self.terms, self.state = goal, terms, state
-        self._usual_risks = [1 - threshold for threshold in usual[:-1]]
-        self._largest_risks = [1 - threshold for threshold in floors[:-1]]
+        self._base_risks = [1 - threshold for threshold in base[:-1]]
+        self._largest_risks = [1 - threshold for threshold in lowest[:-1]]
         self._flag_earns = (1 - goal.min_recall) / goal.min_recall if goal.min_recall else 0
 
     def take_over(self, exits: str, is_certified: bool) -> None:
@@ -142,13 +142,13 @@ class ErrorBudget:
     def thresholds(self) -> Thresholds:
         """Fusion is off, as it could only change answers."""
         level = self.level()
-        early = range(len(self._usual_risks))
+        early = range(len(self._base_risks))
         return (*[round(1 - self._largest_risk(index, level), 7) for index in early], 0.0)
 
     def audit_chance(self, exit_index: int, gate: float) -> float:
         """pi, for an answer that is about to be given. It rises to 1 at the threshold."""
         level, least = self.level(), self.terms.audit_rate
-        if exit_index == len(self._usual_risks):
+        if exit_index == len(self._base_risks):
             # Only its pixels may differ from the full model's, by a GPU's decoder.
             return least if level else 1
         risk, limit = max(0, 1 - gate), self._largest_risk(exit_index, level)
@@ -180,7 +180,7 @@ class ErrorBudget:
         state.alarm |= state.has_opened and not self.level()
 
     def _largest_risk(self, exit_index: int, level: float) -> float:
-        opened: float = self._usual_risks[exit_index] * level**_OPENING
+        opened: float = self._base_risks[exit_index] * level**_OPENING
         return min(opened, self._largest_risks[exit_index])
 
 

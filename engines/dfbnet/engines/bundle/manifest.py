@@ -169,8 +169,8 @@ class Manifest(ModelMetadata):
         """One per exit. A full model that was not quantised keeps its own precision's."""
         kept = FULL_MODEL_PRECISION.get(self.precision)
         last = TOLERANCES[kept] if kept else self.tolerance
-        usual = (self.tolerance,) * (self.exits - 1) + (last,)
-        return tuple(max(a, b.tolerance or 0) for a, b in zip(usual, self.segments, strict=True))
+        by_exit = (self.tolerance,) * (self.exits - 1) + (last,)
+        return tuple(max(a, b.tolerance or 0) for a, b in zip(by_exit, self.segments, strict=True))
 
     @property
     def files(self) -> list[StoredFile]:

@@ -75,33 +75,37 @@ class Proof:
 
 
 def certify(
-    record: ExitAnswers, truth: Classes | None, costs: Costs, goal: Goal, parts: Parts | None = None
+    answers: ExitAnswers,
+    truth: Classes | None,
+    costs: Costs,
+    goal: Goal,
+    parts: Parts | None = None,
 ) -> Proof | None:
     """Returns None if no thresholds that let an image leave early can be proved.
 
     For a bound on accuracy, if all proved thresholds collapse a class, the exits are closed.
     """
-    parts = parts or Parts.at_random(np.arange(len(record)))
+    parts = parts or Parts.at_random(np.arange(len(answers)))
     require_images(goal, parts.images, parts.groups)
-    if shortage := flag_shortage(record, parts.fresh, goal, parts.images, parts.groups):
+    if shortage := flag_shortage(answers, parts.fresh, goal, parts.images, parts.groups):
         raise DfbnetError(shortage)
     assert truth is not None or goal.risk != "accuracy_loss"
     truth = truth if goal.risk == "accuracy_loss" else None
-    record = replace(record, risk=goal.risk)
+    answers = replace(answers, risk=goal.risk)
 
     def part(images: Classes) -> tuple[ExitAnswers, Classes | None]:
-        return record.select(images), None if truth is None else truth[images]
+        return answers.select(images), None if truth is None else truth[images]
 
     ordering, labels = part(parts.ordering.images)
     guard = ClassGuard(*part(np.concatenate([parts.ordering.one_of_each, parts.fresh.one_of_each])))
     return prove(
-        candidates(ordering, costs, labels), record, truth, parts.tests, costs, goal, guard
+        candidates(ordering, costs, labels), answers, truth, parts.tests, costs, goal, guard
     )
 
 
 def prove(
     in_order: Sequence[Thresholds],
-    record: ExitAnswers,
+    answers: ExitAnswers,
     truth: Classes | None,
     tests: Sequence[Evidence],
     costs: Costs,
@@ -109,8 +113,8 @@ def prove(
     guard: ClassGuard,
 ) -> Proof | None:
     """A candidate must pass on each of `tests`, of which the first is the held-out test set."""
-    record, fresh = replace(record, risk=goal.risk), tests[0].images
-    flagged = [[test.among(mask) for mask in record.flagged.T] for test in tests]
+    answers, fresh = replace(answers, risk=goal.risk), tests[0].images
+    flagged = [[test.among(mask) for mask in answers.flagged.T] for test in tests]
 
     def passes(trial: ThresholdTrial, test: Evidence, by_flag: list[Evidence]) -> bool:
         losses, weights = test.by_group(trial.losses)
@@ -122,22 +126,22 @@ def prove(
         )
 
     proved = until_one_fails(
-        in_order, record, truth, lambda trial: all(map(partial(passes, trial), tests, flagged))
+        in_order, answers, truth, lambda trial: all(map(partial(passes, trial), tests, flagged))
     )
     # The proof covers all that passed, so any may be chosen. Ties go to thresholds of 0, since the
     # first exit then needs no later segment.
     by_merit = sorted(
         (costs.ms(taken), trial.losses[fresh].mean(), any(trial.thresholds), place)
         for place, trial in enumerate(proved)
-        if ((taken := trial.outcomes[fresh]) < record.exits - 1).any()
+        if ((taken := trial.outcomes[fresh]) < answers.exits - 1).any()
     )
     fastest_first = [in_order[place] for *_, place in by_merit]
     if not fastest_first:
         return None
     chosen = guard.choose(fastest_first, goal.bound)
-    best = ThresholdTrial.run(chosen.proved, record, truth)
+    best = ThresholdTrial.run(chosen.proved, answers, truth)
     observed = max(float(best.losses[test.images].mean()) for test in tests)
-    flags = record.select(fresh).count_flags(best.lost_flags[fresh])
+    flags = answers.select(fresh).count_flags(best.lost_flags[fresh])
     return Proof(chosen, len(fresh), len(tests[0]), observed, flags)
 
 
@@ -167,15 +171,15 @@ def _units(images: int, groups: int) -> str:
 
 
 def flag_shortage(
-    record: ExitAnswers, fresh: Evidence, goal: Goal, images: int, groups: int
+    answers: ExitAnswers, fresh: Evidence, goal: Goal, images: int, groups: int
 ) -> str | None:
     """Why the scarcest flag cannot be proved on the fresh groups, if it cannot."""
     if not goal.min_recall:
         return None
-    counts = [len(fresh.among(mask)) for mask in record.flagged.T]
+    counts = [len(fresh.among(mask)) for mask in answers.flagged.T]
     if (count := min(counts)) >= fewest_flagged(goal.min_recall, goal.confidence):
         return None
-    label, tested = record.task.flag_labels[counts.index(count)], len(fresh)
+    label, tested = answers.task.flag_labels[counts.index(count)], len(fresh)
     return too_few_flagged(label, count, tested, tested, groups, images, goal)
 
 

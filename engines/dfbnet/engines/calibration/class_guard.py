@@ -49,16 +49,16 @@ class GuardedThresholds:
 
 class ClassGuard(ClassLosses):
     def collapsing(self, thresholds: Sequence[float], share: float = COLLAPSE) -> list[int]:
-        if self._record.risk == "tag_mismatch":
+        if self._exit_answers.risk == "tag_mismatch":
             # This risk is for models with so many tags that some are always lost.
             return []
         return list(np.flatnonzero(collapses(self.lost(thresholds), self.answers, share)).tolist())
 
     def choose(self, fastest_first: Sequence[Thresholds], bound: float) -> GuardedThresholds:
         """Picks from thresholds that one proof covers, and adds a guard if a class collapses."""
-        fastest, exits = fastest_first[0], self._record.exits
+        fastest, exits = fastest_first[0], self._exit_answers.exits
         share = max(COLLAPSE, _TIMES_THE_BOUND * bound)
-        if self._record.risk == "accuracy_loss":
+        if self._exit_answers.risk == "accuracy_loss":
             safe = (item for item in fastest_first if not self.collapsing(item, share))
             chosen = next(safe, leaving_at(exits - 1, exits))
             return GuardedThresholds(chosen, chosen, None, self, self.collapsing(fastest, share))

@@ -19,10 +19,10 @@ INTERVAL_CONFIDENCE = 0.95
 
 def contradictions(certificate: Certificate, sample: ScoredImages) -> Iterator[str]:
     """For a true certificate, P(any contradiction) <= 1 - confidence."""
-    risk, record = certificate.risk, replace(sample.record, risk=certificate.risk)
+    risk, answers = certificate.risk, replace(sample.answers, risk=certificate.risk)
     truth = sample.truth if risk == "accuracy_loss" else None
-    trial, evidence = ThresholdTrial.run(certificate.thresholds, record, truth), _evidence(sample)
-    flags = record.task.flag_labels if certificate.min_recall else ()
+    trial, evidence = ThresholdTrial.run(certificate.thresholds, answers, truth), _evidence(sample)
+    flags = answers.task.flag_labels if certificate.min_recall else ()
     confidence = 1 - (1 - certificate.confidence) / (1 + len(flags))
 
     def excess(risk: Risk, losses: Floats | Mask, among: Evidence, bound: float) -> float | None:
@@ -36,7 +36,7 @@ def contradictions(certificate: Certificate, sample: ScoredImages) -> Iterator[s
         yield f"{seen:.2%} of {RISKS[risk]}, where it allows {certificate.bound * 100:g}%"
     recall = certificate.min_recall or 0
     for flag, label in enumerate(flags):
-        flagged = evidence.among(record.flagged[:, flag])
+        flagged = evidence.among(answers.flagged[:, flag])
         if seen := excess("disagreement", trial.lost_flags[:, flag], flagged, 1 - recall):
             yield (
                 f"the flag {label} is kept on {1 - seen:.1%} of its images, where it promises "
@@ -45,7 +45,7 @@ def contradictions(certificate: Certificate, sample: ScoredImages) -> Iterator[s
 
 
 def disagreement_interval(thresholds: Thresholds, sample: ScoredImages) -> tuple[float, float]:
-    changed = sample.record.changed(sample.record.replay(thresholds)[1])
+    changed = sample.answers.changed(sample.answers.replay(thresholds)[1])
     low, high = share_interval(*_evidence(sample).by_group(changed), INTERVAL_CONFIDENCE)
     # The largest groups weigh less in the interval than in the share.
     return min(low, float(changed.mean())), max(high, float(changed.mean()))

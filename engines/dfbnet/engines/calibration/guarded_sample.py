@@ -14,12 +14,12 @@ def under_guard(guard: GuardSpec | None, model: Model, sample: ScoredImages) -> 
     """A sample keeps no scores, so the early exits run again. The full model does not."""
     if guard is None:
         return sample
-    task, record = task_of(model.bundle.manifest.with_guard(guard)), sample.record
-    gates, early = record.confidences.copy(), record.exits - 1
-    rows = model.run_files(sample.paths, leaving_at(early - 1, record.exits))
-    for n, row in zip(track(range(len(record)), "Applying the guard"), rows, strict=True):
+    task, answers = task_of(model.bundle.manifest.with_guard(guard)), sample.answers
+    gates, early = answers.confidences.copy(), answers.exits - 1
+    rows = model.run_files(sample.paths, leaving_at(early - 1, answers.exits))
+    for n, row in zip(track(range(len(answers)), "Applying the guard"), rows, strict=True):
         own = gates[:, n : n + 1]
         for index, scores in enumerate(row.scores[:early]):
             earlier = own[index - 1] if index else None
             own[index] = task.guarded(own[index], scores[None], index, earlier)
-    return replace(sample, record=replace(record, confidences=gates, task=task))
+    return replace(sample, answers=replace(answers, confidences=gates, task=task))

@@ -31,17 +31,19 @@ _LONGEST_STEP = 2
 _RARE_INTERCEPT_PENALTY = 0.1
 
 
-def candidates(record: ExitAnswers, costs: Costs, truth: Classes | None = None) -> list[Thresholds]:
+def candidates(
+    answers: ExitAnswers, costs: Costs, truth: Classes | None = None
+) -> list[Thresholds]:
     """Fusion is on where it raises accuracy. It is off without `truth`, or with flags."""
-    early, task = range(record.exits - 1), record.task
-    risks = modelled_losses(record) + modelled_lost_flags(record) @ task.flag_weights
+    early, task = range(answers.exits - 1), answers.task
+    risks = modelled_losses(answers) + modelled_lost_flags(answers) @ task.flag_weights
     times = costs.outcome_ms[:-1, None] / costs.outcome_ms[-1]
-    levels = [_levels(record.confidences[index], task.least_threshold) for index in early]
+    levels = [_levels(answers.confidences[index], task.least_threshold) for index in early]
     # How many of an exit's levels each image passes.
-    passed = [np.searchsorted(levels[index], record.confidences[index]) for index in early]
-    images = np.arange(len(record))
+    passed = [np.searchsorted(levels[index], answers.confidences[index]) for index in early]
+    images = np.arange(len(answers))
 
-    thresholds = list(leaving_at(record.exits - 1, record.exits))
+    thresholds = list(leaving_at(answers.exits - 1, answers.exits))
     # Each optimum, as its places among the levels. The first has every exit closed.
     places = [len(item) - 1 for item in levels]
     optima = [tuple(places)]
@@ -50,7 +52,7 @@ def candidates(record: ExitAnswers, costs: Costs, truth: Classes | None = None) 
         # Prices are close, so one sweep from the last optimum is enough to follow it.
         for index in reversed(early):
             thresholds[index] = 1.0
-            if_closed = outcomes(record.confidences, thresholds)
+            if_closed = outcomes(answers.confidences, thresholds)
             gain = (objective[if_closed, images] - objective[index]) * (if_closed > index)
             by_count = np.bincount(passed[index], gain, minlength=len(levels[index]) + 1)
             by_level = by_count[::-1].cumsum()[::-1][1:]
@@ -65,29 +67,29 @@ def candidates(record: ExitAnswers, costs: Costs, truth: Classes | None = None) 
     )
     if truth is None or task.flag_labels:
         return list(found)
-    return [with_best_fusion(record, item, truth) for item in found]
+    return [with_best_fusion(answers, item, truth) for item in found]
 
 
-def modelled_losses(record: ExitAnswers) -> Floats:
+def modelled_losses(answers: ExitAnswers) -> Floats:
     """What each image is expected to lose at each exit: (exits, images).
 
     Raw counts would lead the search to gaps between a few mistakes, which new images do not share.
     """
-    expected = np.zeros(record.confidences.shape)
-    for index in range(record.exits - 1):
+    expected = np.zeros(answers.confidences.shape)
+    for index in range(answers.exits - 1):
         # One mistake more than was seen, weighted to low confidence. An exit that made none here
         # then still opens gradually.
-        doubt = 2 * rankdata(-record.confidences[index]) / len(record) ** 2
-        expected[index] = _fitted(record, index, record.losses[index]) + doubt
+        doubt = 2 * rankdata(-answers.confidences[index]) / len(answers) ** 2
+        expected[index] = _fitted(answers, index, answers.losses[index]) + doubt
     return expected
 
 
-def modelled_lost_flags(record: ExitAnswers) -> Floats:
+def modelled_lost_flags(answers: ExitAnswers) -> Floats:
     """Each flag's chance of being lost, by image and exit: (exits, images, flags)."""
-    expected = np.zeros((*record.confidences.shape, len(record.task.flag_labels)))
-    for index, flag in np.ndindex(record.exits - 1, expected.shape[2]):
+    expected = np.zeros((*answers.confidences.shape, len(answers.task.flag_labels)))
+    for index, flag in np.ndindex(answers.exits - 1, expected.shape[2]):
         expected[index, :, flag] = _fitted(
-            record, index, record.lost_flags[index, :, flag], _RARE_INTERCEPT_PENALTY
+            answers, index, answers.lost_flags[index, :, flag], _RARE_INTERCEPT_PENALTY
         )
     return expected
 
@@ -99,12 +101,12 @@ def _in_small_steps(optima: list[tuple[int, ...]]) -> Iterator[tuple[int, ...]]:
         yield from map(tuple, np.linspace(start, end, steps + 1)[1:].round().astype(int).tolist())
 
 
-def with_best_fusion(record: ExitAnswers, thresholds: Thresholds, truth: Classes) -> Thresholds:
+def with_best_fusion(answers: ExitAnswers, thresholds: Thresholds, truth: Classes) -> Thresholds:
     """Fusion costs no time, so accuracy alone decides. It stays off unless it gains."""
-    last = record.exits - 1
-    reaching = outcomes(record.confidences, thresholds) >= last
-    right, right_if_fused = record.task.top(record.decisions[last:, reaching]) == truth[reaching]
-    confidences = record.confidences[last, reaching]
+    last = answers.exits - 1
+    reaching = outcomes(answers.confidences, thresholds) >= last
+    right, right_if_fused = answers.task.top(answers.decisions[last:, reaching]) == truth[reaching]
+    confidences = answers.confidences[last, reaching]
     correct = [
         np.where(passes(confidences, choice), right, right_if_fused).sum()
         for choice in _FUSION_CHOICES
@@ -121,15 +123,15 @@ def _levels(confidences: Confidences, least: float) -> Floats:
 
 
 def _fitted(
-    record: ExitAnswers, index: int, losses: Floats | Mask, intercept_penalty: float = 1
+    answers: ExitAnswers, index: int, losses: Floats | Mask, intercept_penalty: float = 1
 ) -> Floats:
     """An exit's losses, by logistic regression on the gates."""
     # With flags, the full model's gate would leak which images it flags.
-    gates = record.confidences[:-1] if record.task.flag_labels else record.confidences
+    gates = answers.confidences[:-1] if answers.task.flag_labels else answers.confidences
     evidence = logit(np.clip(gates.T, 1e-6, 1 - 1e-6))
-    features = np.column_stack([np.ones(len(record)), evidence - evidence.mean(axis=0)])
+    features = np.column_stack([np.ones(len(answers)), evidence - evidence.mean(axis=0)])
     # An exit that raises a flag never answers, so what it would lose there says nothing.
-    may_leave = record.confidences[index] >= record.task.least_threshold
+    may_leave = answers.confidences[index] >= answers.task.least_threshold
     penalties = np.array([intercept_penalty, *np.ones(len(gates))])
     fitted: Floats = expit(
         features @ fit_logistic(features[may_leave], losses[may_leave], penalties)

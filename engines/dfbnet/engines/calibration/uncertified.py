@@ -23,10 +23,10 @@ _AROUND = (0.5, 0.75, 1, 1.25, 1.5)
 
 
 def reach_speedup(
-    record: ExitAnswers, truth: Classes | None, costs: Costs, target: float
+    answers: ExitAnswers, truth: Classes | None, costs: Costs, target: float
 ) -> Thresholds:
     """The most accurate thresholds that are this fast on the sample."""
-    tried = list(_loss_and_speedup(record, truth, costs))
+    tried = list(_loss_and_speedup(answers, truth, costs))
     fast = [(loss, -speedup, item) for item, loss, speedup in tried if speedup >= target]
     if not fast:
         raise DfbnetError(
@@ -37,7 +37,7 @@ def reach_speedup(
 
 
 def fastest_within(
-    record: ExitAnswers,
+    answers: ExitAnswers,
     costs: Costs,
     disagreements: Sequence[float],
     min_recall: float | None = None,
@@ -46,16 +46,16 @@ def fastest_within(
 
     On these images, they also keep the flags, and let no class collapse.
     """
-    guard = ClassGuard(record)
+    guard = ClassGuard(answers)
 
     def is_safe(thresholds: Thresholds) -> bool:
-        flags = record.flag_counts(record.replay(thresholds)[0])
+        flags = answers.flag_counts(answers.replay(thresholds)[0])
         keeps_flags = all(
             item.lost <= (1 - (min_recall or MIN_RECALL)) * item.flagged for item in flags
         )
         return keeps_flags and not guard.collapsing(thresholds)
 
-    tried = [trial for trial in _loss_and_speedup(record, None, costs) if is_safe(trial[0])]
+    tried = [trial for trial in _loss_and_speedup(answers, None, costs) if is_safe(trial[0])]
     return {
         limit: max(
             ((item, speedup) for item, loss, speedup in tried if loss <= limit),
@@ -65,18 +65,18 @@ def fastest_within(
     }
 
 
-def expected_speedup(record: ExitAnswers, costs: Costs, changed: float) -> float:
+def expected_speedup(answers: ExitAnswers, costs: Costs, changed: float) -> float:
     """The approximate speed-up when this share of answers may change, for comparing exits.
 
     Counted mistakes are few, and so noisy. They are averaged with modelled ones, and the speed-up
     over a range of shares. A flag's weight puts the images that it may lose on the same scale.
     """
-    losses, lost_flags = modelled_losses(record), modelled_lost_flags(record)
-    images, weights = np.arange(len(record)), record.task.flag_weights
-    closed = leaving_at(record.exits - 1, record.exits)
+    losses, lost_flags = modelled_losses(answers), modelled_lost_flags(answers)
+    images, weights = np.arange(len(answers)), answers.task.flag_weights
+    closed = leaving_at(answers.exits - 1, answers.exits)
     tried = []
-    for thresholds in (closed, *candidates(record, costs)):
-        trial = ThresholdTrial.run(thresholds, record, None)
+    for thresholds in (closed, *candidates(answers, costs)):
+        trial = ThresholdTrial.run(thresholds, answers, None)
         answered = trial.outcomes, images
         by_flag = weights * (trial.lost_flags + lost_flags[answered]).mean(axis=0)
         loss = by_flag.max(initial=(trial.losses + losses[answered]).mean()) / 2
@@ -86,7 +86,7 @@ def expected_speedup(record: ExitAnswers, costs: Costs, changed: float) -> float
     return fmean(max(speed for loss, speed in tried if loss <= changed * by) for by in _AROUND)
 
 
-def most_permissive_shared(record: ExitAnswers, truth: Classes, max_loss: float) -> Thresholds:
+def most_permissive_shared(answers: ExitAnswers, truth: Classes, max_loss: float) -> Thresholds:
     """The lowest early threshold whose accuracy loss is below `max_loss`, at 99% confidence.
 
     This needs no timings, so it suits training, which does not know where the model will run. All
@@ -98,25 +98,25 @@ def most_permissive_shared(record: ExitAnswers, truth: Classes, max_loss: float)
         mean, error = mean_and_standard_error(trial.losses)
         return mean + _ONE_SIDED_99 * error
 
-    early = record.exits - 1
+    early = answers.exits - 1
     # Fusion changes many answers either way, so it must gain by more than chance. It is settled
     # first, so that the early exits can spend what it gains.
     closed = (
-        ThresholdTrial.run((1.0,) * early + (last,), record, truth) for last in _FUSION_CHOICES
+        ThresholdTrial.run((1.0,) * early + (last,), answers, truth) for last in _FUSION_CHOICES
     )
     chosen = min(closed, key=worst_loss).thresholds
     # With fewer images than this, seeing no loss at all would show nothing (the rule of three).
     if len(truth) * max_loss >= 3:
         lower = [(threshold,) * early + chosen[-1:] for threshold in _STRICT_TO_PERMISSIVE]
-        for trial in until_one_fails(lower, record, truth, lambda t: worst_loss(t) <= max_loss):
+        for trial in until_one_fails(lower, answers, truth, lambda t: worst_loss(t) <= max_loss):
             chosen = trial.thresholds
     return chosen
 
 
 def _loss_and_speedup(
-    record: ExitAnswers, truth: Classes | None, costs: Costs
+    answers: ExitAnswers, truth: Classes | None, costs: Costs
 ) -> Iterator[tuple[Thresholds, float, float]]:
-    closed = leaving_at(record.exits - 1, record.exits)
-    for thresholds in (closed, *candidates(record, costs, truth)):
-        trial = ThresholdTrial.run(thresholds, record, truth)
+    closed = leaving_at(answers.exits - 1, answers.exits)
+    for thresholds in (closed, *candidates(answers, costs, truth)):
+        trial = ThresholdTrial.run(thresholds, answers, truth)
         yield thresholds, float(trial.losses.mean()), costs.speedup(trial.outcomes)

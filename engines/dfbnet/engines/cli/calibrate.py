@@ -111,19 +111,19 @@ def calibrate(
                 certificate, worst = _certified(goal, model, folder, costs, decode_on)
                 thresholds: Thresholds = certificate.thresholds
                 sample = under_guard(certificate.gate.guard, model, sample)
-                if (sample.record.replay(thresholds)[0] >= manifest.exits - 1).all():
+                if (sample.answers.replay(thresholds)[0] >= manifest.exits - 1).all():
                     raise DfbnetError(
                         "the bundle is unchanged, as any early exit would collapse "
                         + collapse_warning(worst)
                     )
             else:
                 assert speedup is not None
-                thresholds = reach_speedup(sample.record, sample.truth, costs, speedup)
-            costs = as_served(costs, sample.record.replay(thresholds)[0], model, full, batch_size)
+                thresholds = reach_speedup(sample.answers, sample.truth, costs, speedup)
+            costs = as_served(costs, sample.answers.replay(thresholds)[0], model, full, batch_size)
     if speedup is not None:
         # The served costs include padding, which may have put the first choice under the target.
-        thresholds = reach_speedup(sample.record, sample.truth, costs, speedup)
-        worst = ClassLosses(sample.record).worst(thresholds, manifest.labels)
+        thresholds = reach_speedup(sample.answers, sample.truth, costs, speedup)
+        worst = ClassLosses(sample.answers).worst(thresholds, manifest.labels)
     model.bundle.set_defaults(thresholds, certificate)
 
     table = Table.of([thresholds], sample, costs)
@@ -203,8 +203,8 @@ def _certified(
 
     scored = folder.everything
     parts = Parts.at_random(scored.groups, folder.trained_on)
-    record, decoder = with_gpu_decoding(scored.record, model, scored.paths, decode_on)
-    proof = certify(record, scored.truth, costs, goal, parts)
+    answers, decoder = with_gpu_decoding(scored.answers, model, scored.paths, decode_on)
+    proof = certify(answers, scored.truth, costs, goal, parts)
     if proof is None:
         raise DfbnetError(
             f"no early exit can be certified for {goal} on these {parts.images} images, in "

@@ -80,7 +80,7 @@ def evaluate(
         sample = score_images(model, paths, truth)
         with model.load_full_model() as full:
             costs = measure_costs(model, full, batch_size)
-            costs = as_served(costs, sample.record.replay(sets[0])[0], model, full, batch_size)
+            costs = as_served(costs, sample.answers.replay(sets[0])[0], model, full, batch_size)
 
     table = Table.of(sets, sample, costs)
     setting = describe_run(model, table.sample, batch_size)

@@ -36,14 +36,14 @@ class ClassLoss(Frozen):
 
 
 class ClassLosses:
-    def __init__(self, record: ExitAnswers, truth: Classes | None = None) -> None:
+    def __init__(self, answers: ExitAnswers, truth: Classes | None = None) -> None:
         """With `truth`, only the answers that the full model has right can be lost."""
-        self._record, task = record, record.task
-        images, classes = task.classes_in(record.full_answers)
+        self._exit_answers, task = answers, answers.task
+        images, classes = task.classes_in(answers.full_answers)
         counted = np.ones(len(images), bool) if truth is None else classes == truth[images]
         self._images, self._classes = images[counted], classes[counted]
         self._kept = np.array(
-            [task.gives(row, self._images, self._classes) for row in record.decisions]
+            [task.gives(row, self._images, self._classes) for row in answers.decisions]
         )
         self.answers = np.bincount(self._classes)
 
@@ -52,7 +52,7 @@ class ClassLosses:
 
         With a `guard`, only a class's own cut is counted. Another class's may save a few more.
         """
-        gates = self._record.confidences
+        gates = self._exit_answers.confidences
         taken = outcomes(gates, thresholds)[self._images]
         kept = self._kept[taken, np.arange(len(taken))]
         if guard:
@@ -65,13 +65,13 @@ class ClassLosses:
 
         `last` has each answer's last exit.
         """
-        record, early = self._record, len(floors)
-        assert record.missed_scores is not None
+        answers, early = self._exit_answers, len(floors)
+        assert answers.missed_scores is not None
         would_lose = ~self._kept[:early]
-        would_lose &= record.confidences[:early, self._images] > np.array(floors)[:, None]
+        would_lose &= answers.confidences[:early, self._images] > np.array(floors)[:, None]
         if last is not None:
             would_lose &= np.arange(early)[:, None] <= last
-        return np.where(would_lose, record.missed_scores[:, self._images], np.nan)
+        return np.where(would_lose, answers.missed_scores[:, self._images], np.nan)
 
     def worst(
         self,
@@ -90,7 +90,7 @@ class ClassLosses:
         is_guarded = np.isin(numbers, [*guard.cuts] if guard else []) & (answers > 0)
         at_risk = collapses(lost, answers) | is_guarded | np.isin(numbers, [*held_back])
         rank = at_risk + lost / (answers + _PRIOR_ANSWERS)
-        flagged = {flag.class_id for flag in self._record.task.spec.flags}
+        flagged = {flag.class_id for flag in self._exit_answers.task.spec.flags}
         count = is_guarded.sum() + max(count, min((at_risk & ~is_guarded).sum(), _MOST_NAMED))
         return tuple(
             ClassLoss(

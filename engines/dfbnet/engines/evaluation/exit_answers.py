@@ -45,8 +45,8 @@ class ExitAnswers:
         return type(self)(confidences, decisions, self.task, self.risk, other, missed)
 
     def followed_by(self, *others: Self) -> Self:
-        confidences = np.hstack([record.confidences for record in (self, *others)])
-        decisions = np.hstack([record.decisions for record in (self, *others)])
+        confidences = np.hstack([item.confidences for item in (self, *others)])
+        decisions = np.hstack([item.decisions for item in (self, *others)])
         known = [item.missed_scores for item in (self, *others) if item.missed_scores is not None]
         missed = np.hstack(known) if len(known) > len(others) else None
         return type(self)(confidences, decisions, self.task, self.risk, missed_scores=missed)

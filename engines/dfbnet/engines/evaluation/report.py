@@ -107,19 +107,23 @@ def _plot(table: Table) -> str:
 
 
 def _classes_that_lose(table: Table, labels: Sequence[str]) -> list[dict[str, Any]]:
-    record, truth, thresholds = table.sample.record, table.sample.truth, table.results[0].thresholds
+    answers, truth, thresholds = (
+        table.sample.answers,
+        table.sample.truth,
+        table.results[0].thresholds,
+    )
     if truth is None:
         return [
             {"label": item.label, "images": item.answers, "cascade": item.lost / item.answers}
-            for item in ClassLosses(record).worst(thresholds, labels, count=_MAX_CLASSES)
+            for item in ClassLosses(answers).worst(thresholds, labels, count=_MAX_CLASSES)
         ]
-    _, answers = record.replay(thresholds)
+    _, given = answers.replay(thresholds)
     images, full, cascade = (
         np.bincount(classes, minlength=len(labels))
         for classes in (
             truth,
-            truth[table.sample.is_wrong(record.full_answers)],
-            truth[table.sample.is_wrong(answers)],
+            truth[table.sample.is_wrong(answers.full_answers)],
+            truth[table.sample.is_wrong(given)],
         )
     )
     lost = (cascade - full) / np.maximum(images, 1)
@@ -136,22 +140,22 @@ def _classes_that_lose(table: Table, labels: Sequence[str]) -> list[dict[str, An
 
 
 def _changed_answers(table: Table, metadata: ModelMetadata) -> dict[str, Any]:
-    sample, task = table.sample, table.sample.record.task
-    taken, answers = sample.record.replay(table.results[0].thresholds)
-    changed = np.flatnonzero(sample.record.changed(answers))
+    sample, task = table.sample, table.sample.answers.task
+    taken, given = sample.answers.replay(table.results[0].thresholds)
+    changed = np.flatnonzero(sample.answers.changed(given))
     # Spread over the folder, which is sorted by class.
     shown = changed[
         np.linspace(0, len(changed), min(len(changed), _MAX_THUMBNAILS), False, dtype=int)
     ]
     # A changed answer is better if it is right, and worse if the full model's was.
-    better, worse = ~sample.is_wrong(answers), ~sample.is_wrong(sample.record.full_answers)
+    better, worse = ~sample.is_wrong(given), ~sample.is_wrong(sample.answers.full_answers)
     items = [
         {
             "path": sample.paths[index],
             "thumbnail": _thumbnail(sample.paths[index], metadata),
             "outcome": table.outcome_names[taken[index]],
-            "answer": task.describe(answers[index], metadata.labels),
-            "full": task.describe(sample.record.full_answers[index], metadata.labels),
+            "answer": task.describe(given[index], metadata.labels),
+            "full": task.describe(sample.answers.full_answers[index], metadata.labels),
             "truth": None if sample.truth is None else metadata.labels[sample.truth[index]],
             "better": better[index],
             "worse": worse[index],

@@ -28,7 +28,7 @@ _DECODED_FOR_EACH_DECLINED = 10
 @dataclass(frozen=True)
 class ScoredImages:
     paths: list[ImageFile]
-    record: ExitAnswers
+    answers: ExitAnswers
     truth: Classes | None
     skipped: list[ImageFile]
     # For each image, a number that it shares with its near-duplicates.
@@ -40,11 +40,11 @@ class ScoredImages:
     def group_count(self) -> int:
         return len(np.unique(self.groups))
 
-    def is_wrong(self, answers: Decisions) -> NDArray[np.bool_]:
+    def is_wrong(self, given: Decisions) -> NDArray[np.bool_]:
         """Compared with the labels or, without them, with the full model."""
         if self.truth is None:
-            return self.record.changed(answers)
-        return np.not_equal(self.record.task.top(answers), self.truth)
+            return self.answers.changed(given)
+        return np.not_equal(self.answers.task.top(given), self.truth)
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class ScoredFolder:
         groups = whole.groups[kept]
         return ScoredImages(
             [whole.paths[index] for index in kept.tolist()],
-            whole.record.select(kept),
+            whole.answers.select(kept),
             None if whole.truth is None else whole.truth[kept],
             whole.skipped,
             groups,
@@ -107,23 +107,23 @@ def score_files(
 
 
 def with_gpu_decoding(
-    record: ExitAnswers, model: Model, paths: Sequence[ImageFile], decode_on: DecodeOn
+    answers: ExitAnswers, model: Model, paths: Sequence[ImageFile], decode_on: DecodeOn
 ) -> tuple[ExitAnswers, str | None]:
     """Adds the answers under the GPU's decoder, if it will be used, and returns its name."""
     if (on_gpu := model.for_gpu_proof(decode_on)) is None:
-        return record, None
+        return answers, None
     decoder = on_gpu.chain.decoder
     assert decoder
     log.info("Scoring the images again, as the GPU decodes them")
-    answers = score_files(on_gpu, paths, lambda *_: None)
+    decoded = score_files(on_gpu, paths, lambda *_: None)
     # The CPU decodes what the GPU declines, and too much of that is no proof of the GPU's.
     if decoder.decoded <= _DECODED_FOR_EACH_DECLINED * decoder.declined:
         counts = decoder.decoded, decoder.declined
         log.info(
             "Decoding will stay on the CPU: the GPU decoded %d files, and declined %d", *counts
         )
-        return record, None
-    return replace(record, gpu_decoded=answers), decoder.name
+        return answers, None
+    return replace(answers, gpu_decoded=decoded), decoder.name
 
 
 def score_folder(model: Model, paths: Sequence[ImageFile], truth: Classes | None) -> ScoredFolder:
@@ -136,8 +136,8 @@ def score_folder(model: Model, paths: Sequence[ImageFile], truth: Classes | None
         thumbnails.append(thumbnail(row.pixels))
         is_seen.append(bool(seen) and is_among(seen, path, model.bundle.manifest.preprocessing))
 
-    record = score_files(model, paths, recognise)
-    scored = np.isfinite(record.confidences[0])
+    answers = score_files(model, paths, recognise)
+    scored = np.isfinite(answers.confidences[0])
     kept, skipped = np.flatnonzero(scored), np.flatnonzero(~scored)
     if not len(kept):
         raise DfbnetError(f"none of the {len(paths)} images could be scored")
@@ -148,7 +148,7 @@ def score_folder(model: Model, paths: Sequence[ImageFile], truth: Classes | None
     groups = group_files(readable, thumbnails)
     everything = ScoredImages(
         readable,
-        record.select(kept),
+        answers.select(kept),
         None if truth is None else truth[kept],
         [paths[index] for index in skipped.tolist()],
         groups,

@@ -40,26 +40,26 @@ class ThresholdResult:
 
     @classmethod
     def of(cls, thresholds: Thresholds, sample: ScoredImages, costs: Costs) -> Self:
-        record = sample.record
-        taken, answers = record.replay(thresholds)
+        answers = sample.answers
+        taken, given = answers.replay(thresholds)
         costs = costs.made_possible(taken)
-        wrong = sample.is_wrong(answers)
-        counts = np.bincount(taken, minlength=record.exits + 1)
-        mistakes = np.bincount(taken[wrong], minlength=record.exits + 1)
-        mismatch = float(record.task.losses(answers, record.full_answers, "tag_mismatch").mean())
+        wrong = sample.is_wrong(given)
+        counts = np.bincount(taken, minlength=answers.exits + 1)
+        mistakes = np.bincount(taken[wrong], minlength=answers.exits + 1)
+        mismatch = float(answers.task.losses(given, answers.full_answers, "tag_mismatch").mean())
         return cls(
             thresholds,
             costs.ms(taken),
             costs.speedup(taken),
-            float(record.changed(answers).mean()),
-            (counts / len(record)).tolist(),
+            float(answers.changed(given).mean()),
+            (counts / len(answers)).tolist(),
             float(wrong.mean()),
             [
                 float(m / count) if count else None
                 for m, count in zip(mistakes, counts, strict=True)
             ],
-            record.flag_counts(taken),
-            1 - mismatch if record.task.spec.is_multi_label else None,
+            answers.flag_counts(taken),
+            1 - mismatch if answers.task.spec.is_multi_label else None,
         )
 
     @property
@@ -109,11 +109,11 @@ class Table:
 
     @property
     def full_wrong(self) -> float:
-        return float(self.sample.is_wrong(self.sample.record.full_answers).mean())
+        return float(self.sample.is_wrong(self.sample.answers.full_answers).mean())
 
     @property
     def outcome_names(self) -> list[str]:
-        return [*(f"exit {index + 1}" for index in range(self.sample.record.exits)), "fused"]
+        return [*(f"exit {index + 1}" for index in range(self.sample.answers.exits)), "fused"]
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -128,7 +128,7 @@ class Table:
 
     def header(self) -> list[tuple[str, str]]:
         """Two lines for each column."""
-        task = self.sample.record.task
+        task = self.sample.answers.task
         return [
             *(("", "thresholds"), (self.measure, "%")),
             *([("changed", "%")] if self.labelled else []),
@@ -142,7 +142,7 @@ class Table:
     def cells(self) -> list[list[str]]:
         """The full model's row, then the results."""
         full = ["full model", _percent(self.full_wrong), *[_percent(0)] * self.labelled]
-        task = self.sample.record.task
+        task = self.sample.answers.task
         full += [_percent(1)] * (task.spec.is_multi_label + len(task.flag_labels))
         full += [f"{self.costs.main_ms:.3f}", "1.00"]
         rows = [full + [""] * (2 * len(self.outcome_names))]

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Literal, TypeAlias
 
 from dfbnet.engines.budget.findings import Finding
-from dfbnet.engines.budget.opening import laxest_thresholds, usual_thresholds
+from dfbnet.engines.budget.opening import base_thresholds, lowest_thresholds
 from dfbnet.engines.bundle.certificate import Risk
 from dfbnet.engines.errors import BackendError, DfbnetError
 from dfbnet.engines.images.jpeg import Jpeg
@@ -129,7 +129,7 @@ class _Bounded(_Fixed):
         goal, self._pace, self._extent = pace.promise.goal, pace, extent
         self._risk = goal.risk
         self._pacer = Pacer(
-            pace, usual_thresholds(model, goal), laxest_thresholds(model), audit_rate
+            pace, base_thresholds(model, goal), lowest_thresholds(model), audit_rate
         )
         self._images = self._member_bytes = 0
         # For the pacer only. A lost update to the budget just changes the pace a little.

@@ -17,7 +17,7 @@ _LARGEST_SHARE = 0.75
 # The stakes that a round may add, as shares of the job's.
 _ADDED = (0, *np.geomspace(0.1, 100, 25).tolist())
 # The share of its allowance that an output is taken to use, until audits have told.
-_USUAL_USE = 0.6
+_ASSUMED_USE = 0.6
 
 
 def next_round(evidence: JobEvidence, earlier: int) -> RevisitRound:
@@ -61,7 +61,7 @@ def _losses_left(
     by_doubt = counts.sum(0)
     found = evidence.estimate * (by_doubt > 0)
     total = found.sum(1)
-    unknown = _USUAL_USE * evidence.allowed * counts[0].sum() / counts.sum() * has_unaudited
+    unknown = _ASSUMED_USE * evidence.allowed * counts[0].sum() / counts.sum() * has_unaudited
     by_gates = by_doubt * RISKS / (by_doubt @ RISKS)
     losses = found / 2 + (total / 2 + unknown)[:, None] * by_gates
     error = np.sqrt(evidence.variance.sum(1) + (unknown / 2) ** 2) / np.maximum(total + unknown, 1)

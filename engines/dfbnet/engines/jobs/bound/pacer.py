@@ -50,10 +50,10 @@ class Pace:
 
 class Pacer:
     def __init__(
-        self, pace: Pace, usual: Thresholds, most_permissive: Thresholds, least_chance: float
+        self, pace: Pace, base: Thresholds, lowest: Thresholds, least_chance: float
     ) -> None:
         self._pace, self._least_chance = pace, least_chance
-        self._thresholds = usual, most_permissive
+        self._thresholds = base, lowest
         self._planned = 0
         self.stake, self.budget = self._budget_for(1)
 
