@@ -41,9 +41,9 @@ def test_the_bound_breaks_no_more_often_than_allowed(world, risk, monkeypatch):
     assert len(trials.speedups) > 50
     assert np.median(trials.speedups) > 2
 
-    # The same count condemns a procedure that trusts what it sees.
+    # The same count condemns a procedure that trusts what it sees, before all 60 are drawn.
     monkeypatch.setattr(calibration, "is_proved", lambda _, lost, bound, *__: lost.mean() <= bound)
-    assert run_trials(*world, goal, draws=60, size=600).broken > 0.2 * 60
+    assert run_trials(*world, goal, draws=36, size=600).broken > 0.2 * 60
 
 
 @pytest.mark.parametrize(("harm", "help_"), [(0.02, 0), (0.05, 0.03), (0.41, 0.39)])

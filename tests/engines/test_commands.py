@@ -11,6 +11,8 @@ from PIL import Image
 from dfbnet.engines import BackendError, Classifier, ImageError
 from dfbnet.engines.backends.selection import no_gpu_reason
 from helpers import PREPROCESSING, encode, forcing, run
+from latency import latency
+from support import breakdown
 
 
 @pytest.fixture(scope="module")
@@ -67,10 +69,10 @@ def test_classify_reports_a_bad_file_and_carries_on(bundle, folder, tmp_path):
     assert r"bad\x1b[31m.png: not an image" in plain.stderr
 
 
-@pytest.mark.slow
-def test_latency_reports_errors_and_exits(bundle, folder, scores):
-    arguments = (bundle, "--data", folder, "--thresholds", "0,0,0", "--json")
-    report = json.loads(run("benchmarks/latency.py", *arguments).stdout)
+def test_latency_reports_errors_and_exits(bundle, folder, scores, monkeypatch, capsys):
+    monkeypatch.setattr(breakdown, "_SECONDS", 0)
+    latency(bundle, data=folder, thresholds="0,0,0", as_json=True)
+    report = json.loads(capsys.readouterr().out)
     wrong = scores[0, :20].argmax(axis=1) != scores[2, :20].argmax(axis=1)
     assert (report["error"], report["main_error"]) == (wrong.mean(), 0)
     assert report["exit_ratios"] == [1, 0, 0, 0]

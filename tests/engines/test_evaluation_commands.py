@@ -36,11 +36,12 @@ def data(tmp_path_factory, pixels, truth):
     return root
 
 
-def as_json(*arguments):
-    return json.loads(run("dfbnet", *arguments, "--json").stdout)
+@pytest.fixture
+def as_json(command):  # noqa: F811
+    return lambda *arguments: json.loads(command(*arguments, "--json").out)
 
 
-def test_rows_are_what_the_rule_gives(bundle, data, scores, truth):
+def test_rows_are_what_the_rule_gives(bundle, data, scores, truth, as_json):
     sets = [(1, 1, 0), (0.45, 0.4, 0.5)]
     options = [part for item in sets for part in ("--thresholds", ",".join(map(str, item)))]
     result = as_json("evaluate", bundle, "--data", data, *options)
@@ -60,7 +61,7 @@ def test_rows_are_what_the_rule_gives(bundle, data, scores, truth):
 
 
 @pytest.mark.slow
-def test_without_labels_there_is_disagreement_and_no_error(bundle, data):
+def test_without_labels_there_is_disagreement_and_no_error(bundle, data, as_json):
     result = as_json("evaluate", bundle, "--data", data / "CLASS 3" / "nested", "--batch-size", 4)
     first, *sweep = result["rows"]
     assert (result["main_error"], first["error"], first["exit_errors"]) == (None, None, [None] * 4)
@@ -136,13 +137,13 @@ def test_evaluate_fails_on_images_that_contradict_the_certificate(own_bundle, da
 
 
 @pytest.mark.slow
-def test_labels_give_a_bound_on_accuracy(own_bundle, data):
+def test_labels_give_a_bound_on_accuracy(own_bundle, data, as_json):
     result = as_json("calibrate", own_bundle, "--data", data, "--max-accuracy-loss", 0.5)
     assert result["certificate"]["risk"] == "accuracy_loss"
 
 
 @pytest.mark.slow
-def test_a_speedup_carries_no_certificate(certified, data):
+def test_a_speedup_carries_no_certificate(certified, data, as_json):
     assert as_json("calibrate", certified, "--data", data, "--speedup", 0.01)["certificate"] is None
     assert Bundle.open(certified).manifest.certificate is None
 

@@ -88,7 +88,7 @@ def test_an_outage_stops_the_job(bucket, job, tmp_path):
     assert len(set(bucket.reads(""))) < 500
 
 
-def test_another_machine_goes_on_from_the_bucket(bucket, job, files, tmp_path, monkeypatch):
+def test_another_machine_resumes_from_the_bucket(bucket, job, files, tmp_path, monkeypatch):
     bucket.put({f"photos/{copy}{name}": files[name] for copy in "abcd" for name in files})
     job, reads, release = (*job, "--out", "s3://bucket/out/labels.jsonl"), [], threading.Event()
 

@@ -18,8 +18,7 @@ from dfbnet.engines.evaluation.table import Table
 from dfbnet.engines.evaluation.timing import Effort, Load, time_interleaved
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.task import ONE_LABEL
-from dfbnet.export.exporter import export_bundle
-from helpers import forcing
+from helpers import edit_manifest, forcing
 from scheduler_simulation import BATCH, LARGE_SECONDS, LARGE_SHARES, by_padded_size, simulate
 from torch_fixtures import quick_tracing  # noqa: F401
 
@@ -27,15 +26,10 @@ ONE_RUN_A_ROUND = Effort(seconds=0, rounds=5)
 
 
 @pytest.mark.slow
-def test_the_printed_speed_up_is_what_a_full_queue_is_served_at(
-    gpu_clock, checkpoint_file, tmp_path
-):
-    export_bundle(checkpoint_file, tmp_path, "fp32", max_batch=BATCH, device="cpu")
-    outcomes, model = (
-        np.array(imposed_exits(LARGE_SHARES, 1000)),
-        Model.load(tmp_path, backend="torch"),
-    )
-    with model, model.load_full_model() as full:
+def test_the_printed_speed_up_is_what_a_full_queue_is_served_at(gpu_clock, own_bundle):
+    edit_manifest(own_bundle, max_batch=BATCH)
+    outcomes = np.array(imposed_exits(LARGE_SHARES, 1000))
+    with Model.load(own_bundle, backend="torch") as model, model.load_full_model() as full:
         in_full_batches = measure_costs(model, full, BATCH, ONE_RUN_A_ROUND)
         printed = as_served(in_full_batches, outcomes, model, full, BATCH).speedup(outcomes)
     rate = simulate(partial(by_padded_size, LARGE_SECONDS), LARGE_SHARES).per_second

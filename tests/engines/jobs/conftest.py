@@ -1,5 +1,6 @@
 """A folder of images, and batch jobs that run in this process."""
 
+import gzip
 from contextlib import closing
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from dfbnet.engines.model import Model
 from dfbnet.engines.runtime import image_stream
 from dfbnet.engines.sources.listing import find_sources
 from helpers import encode
-from stored_images import write_files
+from stored_images import tar_of, write_files
 
 MIXED = (0.45, 0.4, 0.5)
 
@@ -35,9 +36,26 @@ def images(tmp_path, files):
     return write_files(Path("images"), files)
 
 
+@pytest.fixture(scope="module")
+def twins(files, scores):
+    """Two images of one size, and what the first exit says of each."""
+    size, sure = max(map(len, files.values())), scores[0].max(1)
+    contents = [content.ljust(size, b"x") for content in files.values()]
+    return [(contents[n], pytest.approx(sure[n], abs=1e-3)) for n in (sure.argmin(), sure.argmax())]
+
+
+@pytest.fixture
+def rejected(twins):
+    """A shard whose members are all the first twin; and it with the second in place of some."""
+    members = {f"{number:02}.png": twins[0][0] for number in range(70)}
+    good = gzip.compress(tar_of(members), 0)
+    other = dict.fromkeys(["00.png", "extra.png"], twins[1][0])
+    return good, gzip.compress(tar_of(other | members | other), 0)[:-8] + good[-8:]
+
+
 @pytest.fixture
 def job(bundle, known_costs, monkeypatch):
-    """Runs one in this process, and on threads, which start sooner."""
+    """Runs a job in this process, and on threads, which start sooner."""
     monkeypatch.setattr(image_stream, "HAS_SHARED_MEMORY", False)
 
     def start(*names, out="out.jsonl", folder=bundle, thresholds=MIXED, top_k=2, audit_rate=0):

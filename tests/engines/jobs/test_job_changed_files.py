@@ -1,6 +1,5 @@
 """`classify --out` on files that were replaced between runs, and on archives with checksums."""
 
-import gzip
 import json
 import os
 import sqlite3
@@ -14,19 +13,10 @@ from dfbnet.engines.runtime import image_stream
 from dfbnet.engines.sources.listing import find_sources
 from helpers import run
 from stored_images import read_rows, tar_of, web_site, write_files
-from support.local_ray import local_ray
 
 
 def confidences():
     return {name: row["confidence"] for name, row in read_rows("out.jsonl").items()}
-
-
-@pytest.fixture(scope="module")
-def twins(files, scores):
-    """Two images of one size, and what the first exit says of each."""
-    size, sure = max(map(len, files.values())), scores[0].max(1)
-    contents = [content.ljust(size, b"x") for content in files.values()]
-    return [(contents[n], pytest.approx(sure[n], abs=1e-3)) for n in (sure.argmin(), sure.argmax())]
 
 
 @pytest.mark.parametrize("in_processes", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -52,15 +42,6 @@ def test_the_last_member_of_a_name_holds_in_every_run(job, twins, mode):
         write_files(Path(), {"a.tar": tar_of({"0.png": old + padding, "./0.png": new}, mode)})
         job("a.tar", thresholds="0,0,0")
         assert confidences() == {"a.tar/0.png": confidence}
-
-
-@pytest.fixture
-def rejected(twins):
-    """A shard whose members are all the first twin; and it with the second in place of some."""
-    members = {f"{number:02}.png": twins[0][0] for number in range(70)}
-    good = gzip.compress(tar_of(members), 0)
-    other = dict.fromkeys(["00.png", "extra.png"], twins[1][0])
-    return good, gzip.compress(tar_of(other | members | other), 0)[:-8] + good[-8:]
 
 
 def test_a_bad_checksum_leaves_no_label_in_any_run(job, interrupted, twins, rejected):
@@ -104,20 +85,12 @@ def test_a_shard_that_the_last_release_took_for_whole_is_read_again(job, twins, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [("--json",), ("--out", "out.jsonl", "--ray")])
-def test_a_bad_checksum_leaves_no_label_without_a_journal_or_on_ray(bundle, rejected, options):
+def test_a_bad_checksum_leaves_no_label_without_a_journal(bundle, rejected):
     write_files(Path("in"), {"a.tgz": rejected[1], "b.tgz": rejected[0]})
-    with local_ray() as environment, pytest.MonkeyPatch.context() as patch:
-        for name, value in environment.items():
-            patch.setenv(name, value)
-        done = run(
-            "dfbnet", "classify", "in", "--bundle", bundle, "--device", "cpu", *options, status=1
-        )
-    rows = (
-        read_rows("out.jsonl").values()
-        if "--ray" in options
-        else json.loads(done.stdout)["results"]
+    done = run(
+        "dfbnet", "classify", "in", "--bundle", bundle, "--device", "cpu", "--json", status=1
     )
+    rows = json.loads(done.stdout)["results"]
     assert [(row["file"], bool(row.get("error"))) for row in rows] == [
         ("in/a.tgz", True),
         *((f"in/b.tgz/{number:02}.png", False) for number in range(70)),

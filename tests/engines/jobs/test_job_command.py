@@ -4,6 +4,7 @@ import json
 import resource
 import signal
 import subprocess
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -31,6 +32,7 @@ def test_a_disk_that_fills_on_the_way_and_a_kill_leave_one_row_each(bundle, file
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
         log = Path("out.csv.progress-wal")
         while process.poll() is None:
+            time.sleep(0.005)
             with suppress(FileNotFoundError):
                 if log.stat().st_size > 1_000_000:
                     process.kill()
@@ -89,7 +91,9 @@ def test_without_out_the_same_sources_are_printed(bundle, files):
 
 
 @pytest.mark.slow
-def test_ray_finishes_with_one_row_each_after_losing_a_node(bundle, files, scores):
+def test_ray_finishes_with_one_row_each_after_losing_a_node(bundle, files, scores, monkeypatch):
+    # By default Ray takes 15 s or more to give up on a node.
+    monkeypatch.setenv("RAY_health_check_period_ms", "200")
     write_files(
         Path("images"), {f"{n:02}/{name}": files[name] for n in range(40) for name in files}
     )

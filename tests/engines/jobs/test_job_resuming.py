@@ -192,7 +192,7 @@ def test_a_disk_that_fills_at_the_end_loses_nothing(job, images, files, monkeypa
             job("images")
     summary = job("images")
     assert (summary.rows, summary.this_run.files) == (len(files), 0)
-    assert sorted(map(str, Path().iterdir())) == ["out.jsonl", "out.jsonl.progress", "images"]
+    assert sorted(map(str, Path().iterdir())) == ["images", "out.jsonl", "out.jsonl.progress"]
 
 
 def test_two_folders_of_one_name_are_not_taken_for_each_other(job, files, monkeypatch):

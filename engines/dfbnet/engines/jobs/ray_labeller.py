@@ -109,7 +109,13 @@ class RayLabeller:
         context.enable_progress_bars = context.print_on_execution_start = False
         logging.getLogger("ray.data").setLevel(logging.ERROR)
         try:
-            ray.init(logging_level=logging.ERROR, log_to_driver=False, ignore_reinit_error=True)
+            # A new local cluster's dashboard would take seconds to start, and a port.
+            ray.init(
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+                log_to_driver=False,
+                ignore_reinit_error=True,
+            )
         except (ConnectionError, ValueError) as error:
             raise DfbnetError(f"cannot reach the Ray cluster: {first_line(error)}") from error
         self._options, self._settings = options, settings

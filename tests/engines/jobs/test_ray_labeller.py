@@ -1,6 +1,5 @@
-"""How a job is laid out on a Ray cluster. `jobs/test_job_command.py` runs one."""
+"""How a job is laid out on a Ray cluster. `test_job_command.py` takes a node from one."""
 
-import json
 import os
 import subprocess
 import sys
@@ -12,7 +11,7 @@ import ray
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.jobs.labeller import LabelSettings
 from dfbnet.engines.jobs.ray_labeller import RayLabeller
-from helpers import save_images
+from stored_images import read_rows, write_files
 from support.local_ray import local_ray
 
 pytestmark = pytest.mark.slow
@@ -66,18 +65,24 @@ main()
 """
 
 
-def test_a_job_runs_on_a_cluster_with_a_gpu(bundle, pixels, tmp_path):
-    (images := tmp_path / "images").mkdir()
-    job = ("classify", save_images(pixels, images), "--bundle", bundle, "--ray")
+def test_on_a_cluster_with_a_gpu_every_file_is_labelled_except_under_a_bad_checksum(
+    bundle, files, images, rejected
+):
+    write_files(images, {"a.tgz": rejected[1], "b.tgz": rejected[0]})
+    job = ("classify", images, "--bundle", bundle, "--ray", "--out", "out.jsonl")
     with local_ray() as environment:
         done = subprocess.run(
-            [sys.executable, "-c", WITH_A_DECLARED_GPU, *job, "--out", tmp_path / "out.jsonl"],
+            [sys.executable, "-c", WITH_A_DECLARED_GPU, *job],
             env=os.environ | environment,
             capture_output=True,
             text=True,
             timeout=600,
             check=False,
         )
-    assert done.returncode == 0, done.stderr
-    rows = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
-    assert [row["error"] for row in rows] == [None] * len(pixels)
+    assert f"error: 1 of {len(files) + 71} files failed" in done.stderr
+    assert (done.returncode, "Traceback" in done.stderr) == (1, False)
+    assert [(name, bool(row["error"])) for name, row in read_rows("out.jsonl").items()] == [
+        *((f"images/{name}", False) for name in files),
+        ("images/a.tgz", True),
+        *((f"images/b.tgz/{number:02}.png", False) for number in range(70)),
+    ]
