@@ -101,7 +101,7 @@ def proved(
     exits = [*(branch.head()(bodies[branch.priced]) for branch in plan.branches), full]
     task = task_of(metadata.model_copy(update={"gate": plan.gate}))
     everything = ExitAnswers.from_scores(task.scores(torch.stack(exits)).numpy(), task)
-    guard = ClassGuard(plan.record.followed_by(everything.select(unused)))
+    guard = ClassGuard(everything.select(unused))
     in_order, tests = candidates(plan.record, plan.costs), [Evidence.independent(unused)]
     proof = prove(in_order, everything, None, tests, plan.costs, GOAL, guard)
     return ThresholdTrial.run(proof.thresholds, everything, None) if proof else None
