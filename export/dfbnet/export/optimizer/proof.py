@@ -128,7 +128,7 @@ def certify(
         thresholds = proof.thresholds if proof else model.thresholds
         scored = under_guard(proof.chosen.guard if proof else None, model, scored)
         int8 = search.int8_alone.branches[0].priced.graph if search.int8_alone else None
-        costs = cost_source.in_service(model, costs, scored.record.replay(thresholds)[0], int8)
+        costs = cost_source.in_service(model, costs, scored.answers.replay(thresholds)[0], int8)
     worst = proof.worst_classes(staged.manifest.labels) if proof else ()
     return Trial(Table.of([thresholds], scored, costs), certificate, model.device, worst)
 
@@ -144,10 +144,10 @@ def evaluate(bundle: Bundle, target: ServingTarget, sample: Sample) -> Trial:
         last = sample.select(range(len(sample))[-_IMAGES_TO_EVALUATE:])
         folder = score_folder(model, last.paths, None)
         scored = folder.everything if folder.trained_on.all() else folder.fresh()
-        outcomes, _ = scored.record.replay(model.thresholds)
+        outcomes, _ = scored.answers.replay(model.thresholds)
         costs = as_served(measure_costs(model, full, batch), outcomes, model, full, batch)
     labels, guard = bundle.manifest.labels, bundle.manifest.gate.guard
-    worst = ClassLosses(scored.record).worst(model.thresholds, labels, guard)
+    worst = ClassLosses(scored.answers).worst(model.thresholds, labels, guard)
     return Trial(
         Table.of([model.thresholds], scored, costs), model.certificate, model.device, worst
     )

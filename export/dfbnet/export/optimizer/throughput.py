@@ -19,7 +19,7 @@ def time_a_job(
 ) -> EndToEnd | None:
     """On the images of `table`. The bundle is published by now, so a failure here only warns."""
     log.info("Timing a batch job, from the files to their answers")
-    outcomes, _ = table.sample.record.replay(bundle.manifest.thresholds)
+    outcomes, _ = table.sample.answers.replay(bundle.manifest.thresholds)
     try:
         model = Model.load(
             bundle.folder,
