@@ -308,19 +308,15 @@ def _train(
         return [new for kind in kinds for new in kind.trained_branches(split, found.promising)]
 
 
-def most_failures(images: int, goal: Goal) -> float:
-    """On how many images a branch's scores may fail to be finite, where the model's are."""
-    return max(1, min(goal.bound, 0.1) * images)
-
-
 def _with_finite_outputs(
     bodies: Sequence[PricedBody], images: Sequence[int], goal: Goal
 ) -> tuple[list[PricedBody], tuple[int, ...]]:
     """Drops the few images on which a body fails or, past the bound, drops the body."""
     kept, usable = [], set(images)
+    most_failures = max(1, min(goal.bound, 0.1) * len(images))
     for priced in bodies:
         own = finite(priced.outputs, images)
-        if (failed := len(images) - len(own)) > most_failures(len(images), goal):
+        if (failed := len(images) - len(own)) > most_failures:
             name = priced.body.description
             log.warning("Not trying %s: its scores are not finite for %d images", name, failed)
         else:

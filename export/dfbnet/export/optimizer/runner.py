@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from pathlib import Path
 from time import monotonic
 
@@ -14,7 +13,7 @@ from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.runtime.row import ImageRow
 from dfbnet.engines.runtime.task import Scores
 from dfbnet.engines.runtime.workspace import Workspace
-from dfbnet.export.int8.sample import BATCH, IMAGES_AFTER_A_SEARCH
+from dfbnet.export.int8.sample import BATCH
 from dfbnet.export.optimizer.pixel_store import PixelStore
 from dfbnet.export.optimizer.sample import Sample
 from dfbnet.export.target import ServingTarget
@@ -29,9 +28,6 @@ class Runner:
     def __init__(
         self, target: ServingTarget, sample: Sample, pixels: PixelStore, scratch: Path
     ) -> None:
-        # The ranges must come from images that the search would have used in any case.
-        if len(sample) < (needed := 2 * IMAGES_AFTER_A_SEARCH) and not target.no_int8_reason:
-            target = replace(target, no_int8_reason=f"int8 takes {needed} images")
         self.target = target
         self.sample = sample
         self.pixels = pixels

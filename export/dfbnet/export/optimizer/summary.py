@@ -3,7 +3,7 @@
 import logging
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from dfbnet.engines.bundle.bundle import Bundle
@@ -45,22 +45,18 @@ class Attached:
     teacher: Teacher
 
 
-@dataclass
-class Findings:
-    """What the steps have found so far. The summary reports it even if a later step gives up."""
-
-    target: ServingTarget
-    has_given_costs: bool = False
-    search: Search = field(default_factory=Search)
-    trial: Trial | None = None
-    no_gain_reason: str = ""
-    end_to_end: EndToEnd | None = None
-
-
-def describe(bundle: Bundle, teacher: Teacher, found: Findings) -> Optimized:
-    """If `bundle` is certified, `found.trial` is its own."""
-    target, search, trial, timed = found.target, found.search, found.trial, found.end_to_end
-    manifest, reason = bundle.manifest, found.no_gain_reason
+def describe(
+    bundle: Bundle,
+    teacher: Teacher,
+    target: ServingTarget,
+    search: Search,
+    trial: Trial | None,
+    reason: str = "",
+    timed: EndToEnd | None = None,
+    has_given_costs: bool = False,
+) -> Optimized:
+    """`reason` is why there are no new exits. If `bundle` is certified, `trial` is its own."""
+    manifest = bundle.manifest
     plan = None if reason else search.plan
     row = trial.table.results[0] if trial and manifest.certificate else None
     is_earlier = bool(reason and manifest.certificate)
@@ -79,7 +75,7 @@ def describe(bundle: Bundle, teacher: Teacher, found: Findings) -> Optimized:
         int8_obstacle=target.no_int8_reason,
         int8_alone=bool(plan and plan is search.int8_alone and not any(manifest.thresholds)),
         timing_is_steady=trial.table.costs.is_steady if trial else True,
-        is_forecast=found.has_given_costs and not reason,
+        is_forecast=has_given_costs and not reason,
         certificate=manifest.certificate,
         obstacle=reason,
         kept_earlier_bundle=is_earlier,

@@ -45,7 +45,9 @@ class Teacher:
         asked: TaskOptions | None = None,
     ) -> None:
         self.model = model
-        self.use_gpu(gpu)
+        # For training branches and checking answers. Networks are traced and kept on the CPU.
+        on_gpu = gpu is not None and torch.cuda.is_available()
+        self.device = torch.device(f"cuda:{gpu}" if on_gpu else "cpu")
         self.example = Normalise(self.preprocessing)(synthetic_pixels(2, self.preprocessing))
         self.example = self.example.contiguous()
         traced = model.network
@@ -119,11 +121,6 @@ class Teacher:
     @cached_property
     def multiply_adds(self) -> float:
         return multiply_adds(self.network, self.example)
-
-    def use_gpu(self, gpu: int | None) -> None:
-        """For training branches and checking answers. Networks are traced and kept on the CPU."""
-        on_gpu = gpu is not None and torch.cuda.is_available()
-        self.device = torch.device(f"cuda:{gpu}" if on_gpu else "cpu")
 
     def with_logits(self, traced: Interpreter) -> Interpreter:
         """The model, or a copy of it, with a logit for each class as its output."""
