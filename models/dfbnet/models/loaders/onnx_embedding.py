@@ -2,10 +2,11 @@
 
 import logging
 
-from onnx import TensorProto, helper
+from onnx import TensorProto
 from torch import Tensor
 
 from dfbnet.engines.errors import first_line
+from dfbnet.models.loaders.onnx_nodes import NodeWriter
 from dfbnet.models.tracing.onnx_operator import OnnxCall, OnnxNetwork
 
 log = logging.getLogger(__name__)
@@ -22,17 +23,11 @@ def with_embedding(network: OnnxCall, example: Tensor) -> OnnxNetwork | None:
     # Another output would keep ONNX Runtime from fusing quantised nodes, and so change the scores.
     if not products or tapped.is_quantised:
         return None
-    scores = graph.output[0].name
-    graph.node.extend(
-        [
-            helper.make_node("Flatten", products[-1].input[:1], ["dfbnet_last_features"]),
-            helper.make_node(
-                "Cast", ["dfbnet_last_features"], ["dfbnet_embedding"], to=TensorProto.FLOAT
-            ),
-            helper.make_node("Concat", [scores, "dfbnet_embedding"], ["dfbnet_both"], axis=1),
-        ]
-    )
-    graph.output[0].name = "dfbnet_both"
+    writer = NodeWriter(graph, "dfbnet_embedding")
+    features = writer.add("Flatten", products[-1].input[0])
+    embedding = writer.add("Cast", features, to=TensorProto.FLOAT)
+    graph.output[0].name = writer.add("Concat", graph.output[0].name, embedding, axis=1)
+    graph.node.extend(writer.nodes)
     try:
         _, width = tapped.session().run(None, {graph.input[0].name: example.numpy()})[0].shape
     except Exception as error:  # ONNX Runtime has a type for each status.

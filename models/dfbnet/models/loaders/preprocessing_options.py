@@ -45,9 +45,9 @@ class PreprocessingOptions:
     preprocessing: PreprocessingName | None = None
 
     @classmethod
-    def of(cls, preprocessing: object) -> Self:
-        """From anything that has these fields, such as a `Preprocessing`."""
-        return cls(**{name: getattr(preprocessing, name, None) for name in vars(cls())})
+    def of(cls, other: object) -> Self:
+        """From anything that has these fields, such as the settings or a `Preprocessing`."""
+        return cls(**{name: getattr(other, name, None) for name in vars(cls())})
 
     @property
     def is_whole(self) -> bool:

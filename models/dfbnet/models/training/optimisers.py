@@ -1,6 +1,6 @@
 """SGD for the paper's long runs; Muon with AdamW, which needs far fewer epochs, for short ones."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -55,3 +55,16 @@ def muon_and_adam(module: nn.Module, rate: float, weight_decay: float = 0) -> li
     filters = [weight for weight in weights if weight.ndim == 4]
     others = [weight for weight in weights if weight.ndim != 4]
     return [FilterMuon(filters, rate), AdamW(others, rate / 8, weight_decay=weight_decay)]
+
+
+def take_step(
+    loss: Tensor, optimisers: Sequence[Optimizer], rate_share: float, scaler: torch.GradScaler
+) -> None:
+    """One step down the loss, at `rate_share` of each optimiser's full learning rate."""
+    scaler.scale(loss).backward()
+    for optimiser in optimisers:
+        for group in optimiser.param_groups:
+            group["lr"] = optimiser.defaults["lr"] * group.get("lr_scale", 1) * rate_share
+        scaler.step(optimiser)
+        optimiser.zero_grad()
+    scaler.update()

@@ -15,10 +15,9 @@ from dfbnet.engines.terminal import track
 from dfbnet.models.dataset import Dataset
 from dfbnet.models.networks.builder import build_network
 from dfbnet.models.training.augment import augment
-from dfbnet.models.training.descent import descend
 from dfbnet.models.training.distributed import TrainingProcesses
 from dfbnet.models.training.objective import Objective
-from dfbnet.models.training.optimisers import make_optimisers
+from dfbnet.models.training.optimisers import make_optimisers, take_step
 from dfbnet.models.training.precision import MixedPrecision
 from dfbnet.models.training.presets.preset import Phase, Preset
 from dfbnet.models.training.resume import ResumeFile
@@ -134,16 +133,18 @@ class Trainer:
         self._trained_in(phase).train()
         loaded = self._training.images.batches(batches, self._decoders, self._device.type == "cuda")
         title = f"Epoch {epoch + 1}/{self._preset.epochs}"
-
-        def loss_on(rows: Tensor) -> Tensor:
+        for step, rows in enumerate(track(batches, title) if processes.is_leader else batches):
             pixels = next(loaded).to(self._device, non_blocking=True)
             pixels = augment(pixels, flipped[rows], self._preset.augmentation)
             with self._precision.autocast():
-                loss: Tensor = objective(pixels, self._training.classes[rows].to(self._device))
-            return loss
-
-        losses = map(loss_on, track(batches, title) if processes.is_leader else batches)
-        descend(losses, self._steps, optimisers, phase, epoch_of_phase, self._precision.scaler)
+                loss = objective(pixels, self._training.classes[rows].to(self._device))
+            rate_share = phase.rate_share(epoch_of_phase + step / self._steps)
+            take_step(loss, optimisers, rate_share, self._precision.scaler)
+        if not loss.isfinite():
+            raise DfbnetError(
+                f"training diverged in epoch {epoch_of_phase + 1} of its phase: the loss is not "
+                "finite"
+            )
 
     def _report(self, phase: Phase, epoch: int) -> None:
         correct = self.held_out_logits().argmax(dim=2) == self._held_out.classes

@@ -25,7 +25,7 @@ from dfbnet.export.optimizer.candidates.student import Student
 from dfbnet.export.optimizer.candidates.views import random_pixel_views
 from dfbnet.export.optimizer.targets import Targets
 from dfbnet.models.networks.network import Normalise
-from dfbnet.models.training.descent import take_step
+from dfbnet.models.training.optimisers import take_step
 from dfbnet.models.training.precision import MixedPrecision
 from dfbnet.models.training.process_settings import reusing_freed_memory
 
