@@ -142,8 +142,8 @@ def test_two_processes_train_one_network(data, tmp_path, monkeypatch):
 
 
 def test_the_first_phase_leaves_the_branches_alone(data, tmp_path):
-    training.train(preset(phases=TWO_PHASES[:1]), data, tmp_path / "main.safetensors")
-    after = Checkpoint.load(tmp_path / "main.safetensors").network.state_dict()
+    training.train(preset(phases=TWO_PHASES[:1]), data, tmp_path / "full.safetensors")
+    after = Checkpoint.load(tmp_path / "full.safetensors").network.state_dict()
     torch.manual_seed(0)
     before = build_network(TINY, 3, PREPROCESSING).state_dict()
     unchanged = {k for k, v in before.items() if v.ndim == 4 and torch.equal(v, after[k])}

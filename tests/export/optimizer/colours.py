@@ -31,7 +31,7 @@ STATED, OPTIONS = PREPROCESSING | {"one_label": True}, (*PREPROCESSING_OPTIONS, 
 
 
 def draw_photos():
-    """Noisy images that are mostly red, green or blue, in turns."""
+    """Noisy images that are mostly red, green or blue, in rotation."""
     random = np.random.default_rng(0)
     pixels = random.integers(0, 120, (300, 32, 32, 3), np.uint8)
     tint = random.integers(60, 130, (300, 1, 1), np.uint8)

@@ -47,7 +47,7 @@ def small(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def brief_timings(monkeypatch, shared_exports):
+def quick_timings(monkeypatch, shared_exports):
     for module in (cost_sources, proof):
         monkeypatch.setattr(module, "measure_costs", partial(measure_costs, effort=QUICK))
     # It starts processes. test_throughput.py has it.

@@ -72,7 +72,7 @@ def test_images_past_the_limit_are_decoded_again(
         for numbers in ([9, 2, 2, 0, 4], range(10), [3, 9]):
             np.testing.assert_array_equal(store.read(numbers), photos[list(numbers)])
         assert [decodes[path] for path in images.paths] == [1, 1, 1, 1, 2, 1, 1, 1, 1, 3]
-        # No other account can open a file with no name, and no kill can leave it behind.
+        # No other user can open a file with no name, and no kill can leave it behind.
         assert list(tmp_path.iterdir()) == []
 
 

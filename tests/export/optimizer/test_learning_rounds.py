@@ -112,14 +112,14 @@ def test_the_proof_takes_served_scores_and_a_new_version_must_be_faster(
     assert scored == {*range(150)}
     first = Bundle.open(as_it_is).manifest
 
-    def race_at(*first_exits):
+    def round_at(*first_exits):
         timings = (Costs(np.array([cost, 1.2, 1.2]), 1) for cost in cycle(first_exits))
         monkeypatch.setattr(incumbent, "measure_costs", lambda *_: next(timings))
         return one_round()
 
-    assert "on 150 images that neither learnt from" in race_at(0.2, 0.2)
+    assert "on 150 images that neither learnt from" in round_at(0.2, 0.2)
     assert Bundle.open(as_it_is).manifest == first
-    assert "is certified" in race_at(0.1, 0.2)
+    assert "is certified" in round_at(0.1, 0.2)
 
 
 def test_a_round_keeps_the_bound_on_tags_that_the_error_budget_holds(
@@ -177,8 +177,8 @@ def test_a_server_with_no_sample_learns_by_itself(network, small, photos, tmp_pa
     model, bundle = save_program(network, tmp_path / "model.pt2"), tmp_path / "bundle"
     assert "--learn" in run("dfbnet", "optimize", model, "--out", bundle, *OPTIONS).stdout
     tuning = {"BRANCH_FROM": small, "TRAIN_MINUTES": "0", "MIN_PHOTOS": "300", "INT8": "0"}
-    flags = ("--learn", tmp_path / "sample", "--max-disagreement", 0.1)
-    with serving(bundle, *flags, **{f"DFBNET_{k}": v for k, v in tuning.items()}) as client:
+    options = ("--learn", tmp_path / "sample", "--max-disagreement", 0.1)
+    with serving(bundle, *options, **{f"DFBNET_{k}": v for k, v in tuning.items()}) as client:
         for image in photos:
             client.post("/classify", content=encode(image)).raise_for_status()
         deadline = time.monotonic() + 400

@@ -74,8 +74,8 @@ def test_an_image_counts_once_if_either_decoder_changes_it_or_loses_its_flag():
 def test_optimize_times_both_jobs_on_the_samples_files(
     run_job, jpegs, costs, only_small, monkeypatch
 ):
-    brief = partial(end_to_end.measure_end_to_end, effort=Effort(seconds=0, rounds=2))
-    monkeypatch.setattr(throughput, "measure_end_to_end", brief)
+    quick = partial(end_to_end.measure_end_to_end, effort=Effort(seconds=0, rounds=2))
+    monkeypatch.setattr(throughput, "measure_end_to_end", quick)
     monkeypatch.setattr(pipeline, "time_a_job", throughput.time_a_job)
     # By this clock, each run of the full model takes three seconds, and each of the cascade one.
     ticks = iter(np.cumsum([0, 3, 0, 1] * 3).tolist())
