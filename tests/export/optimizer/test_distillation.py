@@ -6,7 +6,7 @@ import re
 import onnx
 import pytest
 import torch
-from colours import PREPROCESSING, convolutional, normalised
+from colours import PREPROCESSING, STATED, convolutional, normalised
 from torch import nn
 
 from dfbnet.engines import DfbnetError
@@ -18,7 +18,10 @@ from dfbnet.export.optimizer.candidates.pooled_layers import with_pooled_layers
 from dfbnet.export.optimizer.candidates.student import Student
 from dfbnet.export.optimizer.candidates.views import random_views
 from dfbnet.export.optimizer.forks import tapped_model
+from dfbnet.export.optimizer.inputs import open_inputs
 from dfbnet.export.optimizer.runner import Runner
+from dfbnet.export.optimizer.scores import Scorer
+from dfbnet.export.optimizer.settings import OptimizerSettings
 from dfbnet.export.optimizer.teacher import Teacher
 from dfbnet.export.optimizer.training_budget import TrainingBudget
 from dfbnet.models.loaders.onnx_files import describe_onnx
@@ -149,3 +152,23 @@ def test_kept_scores_serve_a_sample_that_has_grown(run_job, folder, tmp_path, mo
     (tmp_path / "scores/scores.sqlite").write_text("damaged" * 100)
     with pytest.raises(DfbnetError, match=r"scores\.sqlite: .* can be deleted"):
         run_job(**job)
+
+
+def test_kept_scores_are_not_those_of_another_order_of_channels(
+    network, folder, tmp_path, monkeypatch
+):
+    # The `torch` back end sets this for the process, and later tests would then share their cores.
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+
+    def top_classes(channels):
+        options = {"backend": "torch", "device": "cpu", "keep_scores": tmp_path / "scores"}
+        settings = OptimizerSettings(
+            network, folder, tmp_path / "b", channels=channels, **options, **STATED
+        )
+        with open_inputs(settings) as inputs:
+            runner = Runner(inputs.targets[0], inputs.sample, inputs.pixels, inputs.work.scratch)
+            (logits,) = Scorer(runner, inputs.teacher, inputs.work).logits(range(30))
+        return logits.argmax(dim=1)
+
+    # Red and blue change places.
+    assert top_classes("bgr").equal(2 - top_classes("rgb"))

@@ -29,6 +29,10 @@ class Normalise(nn.Module):
         images = (pixels.to(self.scale.dtype) * self.scale + self.shift).permute(0, 3, 1, 2)
         return images.flip(1) if self._is_bgr else images
 
+    def extra_repr(self) -> str:
+        """Kept scores are keyed by a network's `repr` and weights, and no weight shows this."""
+        return "bgr" if self._is_bgr else ""
+
 
 class BranchyNetwork(nn.Module):
     """`heads[s]` turns the output of `stages[s]` into logits. The last is the full model's."""
