@@ -34,7 +34,10 @@ from dfbnet.models.loaders.torch_files import describe_module
 from dfbnet.models.tracing.onnx_graph import OnnxGraph
 from helpers import CAT, build_plans, save_images
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
+    pytest.mark.usefixtures("shared_exports"),
+]
 
 SIZES = [(97, 64), (50, 81), (120, 47), (61, 70), (75, 75)]
 PHOTOS = [
@@ -47,7 +50,7 @@ CROP = transforms.Compose([transforms.Resize(32), transforms.CenterCrop(32), *SC
 AS_CROP = {"size": 32, "squash": False, **IMAGENET}
 STATED = AS_CROP | {"one_label": True}
 PROMPTS = ["a photo of a cat", "a rocket", "horse"]
-TINY_VIT = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "patch_size": 8}
+TINY_VIT = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 8}
 TINY_VIT |= {"image_size": 32, "num_labels": 3, "initializer_range": 0.3}
 
 
@@ -211,7 +214,7 @@ def test_a_zero_shot_model_gives_its_own_scores_without_its_text_tower(
 
 @pytest.mark.slow
 def test_a_transformer_is_cut_between_its_blocks(tmp_path):
-    save_transformers("vit", tmp_path)
+    save_transformers("vit", tmp_path, num_hidden_layers=3)
     forks = choose_forks(Teacher(load_model(ModelRequest(str(tmp_path)))))
     assert [fork.layout for fork in forks] == ["tokens", "tokens"]
     assert 0.2 < forks[0].work < forks[1].work <= 0.75
@@ -274,7 +277,7 @@ def test_onnx_as_keras_has_it(folder, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("exporter", [{}, {"dynamo": True, "opset_version": 18}], ids=str)
 def test_an_onnx_transformer_with_a_fixed_batch(exporter, folder, tmp_path):
-    network = timm.create_model("test_vit", img_size=32, num_classes=3)
+    network = timm.create_model("test_vit", img_size=32, num_classes=3, depth=2)
     nn.init.normal_(network.head.weight, std=0.3)
     options = {"opset_version": 17} | exporter
     path = to_onnx(network, torch.zeros(1, 3, 32, 32), tmp_path / "m.onnx", False, **options)

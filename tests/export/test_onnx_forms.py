@@ -205,16 +205,16 @@ def test_the_scores_behind_a_map_or_a_label(decider, labels, path):
     assert RUNTIME_ALONE not in notes(teacher)
 
 
-BUNDLED = {
+TO_BUNDLE = {
     "dynamic": (lambda path: quantised(save_model(path), "dynamic"), ONE_AT_A_TIME),
     "operators": (lambda path: quantised(save_model(path), "QOperator"), RUNTIME_ALONE),
     "loop": (lambda path: save_model(path, before=CENTRED), ONE_AT_A_TIME),
 }
 
 
-@pytest.mark.parametrize("form", BUNDLED)
+@pytest.mark.parametrize("form", TO_BUNDLE)
 def test_a_bundle_and_a_package_of_it_give_the_same(form, path, tmp_path, caplog):
-    make, cost = BUNDLED[form]
+    make, cost = TO_BUNDLE[form]
     own = softmax(own_outputs(make(path)), axis=1)
     with caplog.at_level(logging.WARNING):
         bundle = Bundle.open(optimize(path, None, tmp_path / "fp32", **STATED).bundle)

@@ -24,7 +24,7 @@ from dfbnet.models.loaders.preprocessing_options import PreprocessingOptions
 from dfbnet.models.loaders.pretrained import prepared
 from dfbnet.models.loaders.questions import UnansweredError
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("shared_exports")]
 
 SQUASH = {"preprocessing": "imagenet-squash"}
 AS_KERAS = {

@@ -25,7 +25,11 @@ from dfbnet.models.loaders.preprocessing_options import PreprocessingOptions
 from dfbnet.models.loaders.pretrained import ModelRequest
 from helpers import save_images
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore"),
+    pytest.mark.usefixtures("shared_exports"),
+]
 
 SIDES = {"height": 32, "width": 32}
 # Torchvision's resize and Pillow's are a level apart in some pixels.

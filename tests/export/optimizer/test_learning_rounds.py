@@ -29,7 +29,7 @@ from dfbnet.export.optimizer.forks import tapped_model
 from dfbnet.export.optimizer.runner import Runner
 from dfbnet.export.optimizer.settings import OptimizerSettings
 from dfbnet.export.optimizer.teacher import Teacher
-from helpers import ROOT, certify_by_hand, edit_manifest, encode, run, serving
+from helpers import ROOT, certify_by_hand, edit_manifest, encode, serving
 
 
 @pytest.fixture
@@ -173,9 +173,9 @@ def test_a_released_bundle_gives_its_full_model(released, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_server_with_no_sample_learns_by_itself(network, small, photos, tmp_path):
+def test_a_server_with_no_sample_learns_by_itself(network, small, photos, command, tmp_path):
     model, bundle = save_program(network, tmp_path / "model.pt2"), tmp_path / "bundle"
-    assert "--learn" in run("dfbnet", "optimize", model, "--out", bundle, *OPTIONS).stdout
+    assert "--learn" in command("optimize", model, "--out", bundle, *OPTIONS).out
     tuning = {"BRANCH_FROM": small, "TRAIN_MINUTES": "0", "MIN_PHOTOS": "300", "INT8": "0"}
     options = ("--learn", tmp_path / "sample", "--max-disagreement", 0.1)
     with serving(bundle, *options, **{f"DFBNET_{k}": v for k, v in tuning.items()}) as client:

@@ -123,7 +123,7 @@ def test_the_back_end_times_a_small_network_as_cheaper_than_a_heavy_model(
     # A thousand times the small network's work, and the same answers.
     wide = nn.Sequential(nn.Conv2d(3, 64, 3, padding=1), nn.Conv2d(64, 64, 3, padding=1))
     heavy = WithIdleWork(network, wide)
-    result = run_job(model=heavy, precision="fp32")
+    result = run_job(model=heavy, precision="fp32", train_minutes=0)
     assert 0 < result.tried[0].cost < plan.TOO_EXPENSIVE / 2
     assert (result.exit_ratios[0], result.speedup > 2) == (1, True)
 
@@ -153,6 +153,7 @@ def test_the_sample_may_be_a_part_of_a_shard(run_job, folder, costs, only_small,
     files = {path.name: path.read_bytes() for path in folder.glob("*.png")}
     (shard := tmp_path / "photos.tar.gz").write_bytes(tar_of(files, "w:gz"))
     costs.by_word["small"] = 0.05
-    result = run_job(data=str(shard), max_images=len(files) - 50, report=tmp_path / "report.html")
-    assert result.certificate.sample_size == len(files) - 50
-    assert "dfbnet-sample" not in (tmp_path / "report.html").read_text()
+    most, report = len(files) - 50, tmp_path / "report.html"
+    result = run_job(data=str(shard), max_images=most, train_minutes=0, report=report)
+    assert result.certificate.sample_size == most
+    assert "dfbnet-sample" not in report.read_text()

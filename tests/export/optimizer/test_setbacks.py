@@ -125,7 +125,9 @@ def test_a_proof_that_fails_leaves_the_model_alone_and_the_report_says_so(
     """The branch is right in the search, and sure but wrong on the proof's images."""
     costs.by_word["small"] = 0.05
     model, data = Upset(network, by_nan=False), marked(range(150, 300))
-    result = run_job(model=model, data=data, max_disagreement=0.02, report=tmp_path / "r")
+    result = run_job(
+        model=model, data=data, max_disagreement=0.02, train_minutes=0, report=tmp_path / "r"
+    )
     assert result.tried[0].agreement == 1
     assert result.obstacle.startswith("no early exit could be proved to keep at most 2% dis")
     manifest = Bundle.open(result.bundle).manifest
@@ -182,9 +184,8 @@ def test_a_branch_that_fails_on_many_images_of_the_proof_passes_them_on(
 ):
     branch = Upset(convolutional(depth=1, classes=7, seed=1), by_nan=True)
     costs.by_word["small"] = 0.05
-    result = run_job(
-        data=marked(range(270, 300)), branch_from=save_program(branch, tmp_path / "small.pt2")
-    )
+    saved = save_program(branch, tmp_path / "small.pt2")
+    result = run_job(data=marked(range(270, 300)), branch_from=saved, train_minutes=0)
     assert (result.certificate.tested, result.certificate.observed) == (150, 0)
     assert result.exit_ratios == (0.8, 0.2, 0)
 

@@ -32,7 +32,7 @@ def test_the_proof_counts_what_the_gpus_decoder_changes(
     stand_in, run_job, jpegs, costs, only_small, photos, tmp_path
 ):
     gpu, costs.by_word["small"] = stand_in("cuda-bindings"), 0.05
-    job = partial(run_job, data=jpegs, backend="onnxruntime", max_disagreement=0.2)
+    job = partial(run_job, data=jpegs, backend="onnxruntime", max_disagreement=0.2, train_minutes=0)
     sound = job().certificate
     assert sound.decoder.startswith("nvImageCodec")
 
@@ -81,7 +81,7 @@ def test_optimize_times_both_jobs_on_the_samples_files(
     ticks = iter(np.cumsum([0, 3, 0, 1] * 3).tolist())
     monkeypatch.setattr(end_to_end, "perf_counter", lambda: next(ticks))
     costs.by_word["small"] = 0.05
-    result = run_job(data=jpegs)
+    result = run_job(data=jpegs, train_minutes=0)
     assert (result.end_to_end_speedup, result.end_to_end.after.images_per_second) == (3, 16)
     assert result.end_to_end.after.gpu_hours is result.end_to_end.cores_needed is None
     assert "End to end      3.00x from files to answers" in summarise_optimize(result)
