@@ -7,6 +7,8 @@ from functools import cache
 
 import pytest
 import torch
+from torch import nn
+from torch._export import utils as export_utils
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from dfbnet import cli
@@ -16,6 +18,7 @@ from dfbnet.models.segments import Segment
 
 _EXPORTED = {}
 _REGISTRY = staticmethod(cache(ONNXRegistry.from_torchlib))
+_LIST_OPERATORS = cache(export_utils._materialize_cpp_cia_ops)
 
 
 @contextmanager
@@ -27,6 +30,7 @@ def tracing_quickly():
     trace.setLevel(logging.WARNING)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ONNXRegistry, "from_torchlib", _REGISTRY)
+        patch.setattr(export_utils, "_materialize_cpp_cia_ops", _LIST_OPERATORS)
         yield
 
 
@@ -41,9 +45,14 @@ def shared_exports():
     """A module that an earlier test exported is not exported again."""
 
     def once(module, example, *names):
-        # The same weights may end in a softmax in one test, and in sigmoids in the next.
-        sigmoids = isinstance(module, Segment) and module.task.spec.has_sigmoids
-        key = repr((trial_graphs._digest(module), sigmoids, example.shape, example.dtype, names))
+        layers, sigmoids = module, False
+        if isinstance(module, Segment):
+            # With no branches, the full model is the one segment in another `Sequential`.
+            is_wrapped = isinstance(module.trunk, nn.Sequential) and len(module.trunk) == 1
+            layers = nn.ModuleList([module.trunk[0] if is_wrapped else module.trunk, module.head])
+            # The same weights may end in a softmax in one test, and in sigmoids in the next.
+            sigmoids = module.task.spec.has_sigmoids
+        key = repr((trial_graphs._digest(layers), sigmoids, example.shape, example.dtype, names))
         if key not in _EXPORTED:
             _EXPORTED[key] = to_onnx(module, example, *names)
         return _EXPORTED[key]
