@@ -4,6 +4,7 @@ import gc
 import os
 import random
 import shutil
+import sys
 from importlib import import_module
 from types import SimpleNamespace
 
@@ -71,6 +72,14 @@ def private_budgets(private_environment):
     """Each test starts with new error budgets, and with the same dice for their audits."""
     shutil.rmtree(cache_folder() / "budgets", ignore_errors=True)
     random.seed(0)
+
+
+@pytest.fixture(autouse=True)
+def one_torch_thread():
+    """The `torch` back end sets the threads of its whole process, which would slow later tests."""
+    yield
+    if "PYTEST_XDIST_WORKER" in os.environ and (torch := sys.modules.get("torch")):
+        torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")
