@@ -10,14 +10,15 @@ Value = TypeVar("Value")
 # Returns true once the caller no longer waits.
 CallerLeft: TypeAlias = Callable[[], Awaitable[bool]]
 
-# Most answers come sooner, and so never pay for a task that watches the caller.
+# Most answers come sooner, and so pay for one timer, and for no task that watches the caller.
 _WATCH_AFTER_SECONDS = 0.25
 
 
 async def within_deadline(
     work: Awaitable[Value], seconds: float, caller_left: CallerLeft | None
 ) -> Value:
-    loop, timeout, has_left = asyncio.get_running_loop(), asyncio.timeout(seconds), False
+    loop, timeout, has_left = asyncio.get_running_loop(), asyncio.timeout(None), False
+    deadline = loop.time() + seconds
     watcher: asyncio.Handle | asyncio.Task[None]
 
     async def watch() -> None:
@@ -28,9 +29,10 @@ async def within_deadline(
 
     def start_watching() -> None:
         nonlocal watcher
+        timeout.reschedule(deadline)
         watcher = loop.create_task(watch())
 
-    watcher = loop.call_later(_WATCH_AFTER_SECONDS, start_watching)
+    watcher = loop.call_later(min(seconds, _WATCH_AFTER_SECONDS), start_watching)
     try:
         async with timeout:
             return await work
