@@ -1,6 +1,7 @@
 """Files to pixels, in processes. The GIL holds threads to a few thousand images a second.
 
 Pixels come back through shared memory, as a pipe would cost a tenth of the decoding.
+In a `ProcessPoolExecutor` or loky, a file that crashes its decoder would fail every pending file.
 """
 
 import math
