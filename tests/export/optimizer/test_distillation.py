@@ -154,12 +154,7 @@ def test_kept_scores_serve_a_sample_that_has_grown(run_job, folder, tmp_path, mo
         run_job(**job)
 
 
-def test_kept_scores_are_not_those_of_another_order_of_channels(
-    network, folder, tmp_path, monkeypatch
-):
-    # The `torch` back end sets this for the process, and later tests would then share their cores.
-    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
-
+def test_kept_scores_are_not_those_of_another_order_of_channels(network, folder, tmp_path):
     def top_classes(channels):
         options = {"backend": "torch", "device": "cpu", "keep_scores": tmp_path / "scores"}
         settings = OptimizerSettings(

@@ -1,7 +1,8 @@
 """Child processes that are lent out one at a time, and replaced when they die."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from dfbnet.engines.child_process import ChildProcess
 from dfbnet.engines.errors import DfbnetError, shortage
@@ -13,8 +14,10 @@ class ChildPool:
     In a library's process pool, one crash fails every task, and children outlive a killed parent.
     """
 
-    def __init__(self, serve: Callable[..., None], *descriptors: int) -> None:
-        self._arguments = serve, descriptors
+    def __init__(
+        self, serve: Callable[..., None], *descriptors: int, arguments: Sequence[object] = ()
+    ) -> None:
+        self._start = partial(ChildProcess, serve, *descriptors, arguments=arguments)
         self._idle: list[ChildProcess] = []
         self._busy: set[ChildProcess] = set()
         self._closed = False
@@ -22,7 +25,6 @@ class ChildPool:
 
     def take(self) -> tuple[ChildProcess, bool]:
         """A child, and whether it has just been started. The caller must `release` it."""
-        serve, descriptors = self._arguments
         with self._lock:
             if self._closed:
                 raise DfbnetError("the processes that read and decode images are closed")
@@ -30,7 +32,7 @@ class ChildPool:
                 self._idle.pop().stop()
             try:
                 is_new = not self._idle
-                child = ChildProcess(serve, *descriptors) if is_new else self._idle.pop()
+                child = self._start() if is_new else self._idle.pop()
             except OSError as error:
                 raise shortage(error) or error from None
             self._busy.add(child)

@@ -78,14 +78,18 @@ class DecoderProcesses:
     """A `DecoderPool` whose threads each hand a group of files to a child process."""
 
     def __init__(self, count: int, preprocessing: Preprocessing, resizing: Resizing) -> None:
-        self._settings = preprocessing, resizing
         self._slots = GroupSlots(memory_file(0), preprocessing.shape)
         self._slot_pages = PagePool(self._slots.descriptor, self._slots.slot_bytes)
         # For files that other processes read for the decoders.
         self.pages = PagePool(memory_file(0))
         self._waiting = deque[tuple[DecodingGroup, Sequence[Undecoded], bool, Crcs]]()
         self._threads = DecoderPool(count)
-        self._children = ChildPool(_serve, self._slots.descriptor, self.pages.descriptor)
+        self._children = ChildPool(
+            _serve,
+            self._slots.descriptor,
+            self.pages.descriptor,
+            arguments=(preprocessing, resizing),
+        )
 
     def decode(self, sources: Sequence[Undecoded], to_gpu: bool, crcs: Crcs) -> DecodingGroup:
         """At most `GROUP` files. It fills in `crcs`."""
@@ -124,7 +128,6 @@ class DecoderProcesses:
         reply: _Reply | None = None
         try:
             if is_starting:
-                child.link.send(self._settings)
                 child.link.recv()
                 is_starting = False
             child.link.send((sources, slot, first, to_gpu))
@@ -150,7 +153,13 @@ class DecoderProcesses:
         return {row: item for others in retries for row, item in others.items()}
 
 
-def _serve(link: Connection, slots_descriptor: int, _pages_descriptor: int) -> None:
+def _serve(
+    link: Connection,
+    preprocessing: Preprocessing,
+    resizing: Resizing,
+    slots_descriptor: int,
+    _pages_descriptor: int,
+) -> None:
     """A `SharedFile` is read from the pages as it is received."""
     readers = ThreadPoolExecutor(REQUESTS_AT_ONCE)
 
@@ -178,9 +187,9 @@ def _serve(link: Connection, slots_descriptor: int, _pages_descriptor: int) -> N
                 return shortage(error) or DfbnetError(f"a decoder failed: {error}")
         return others, crcs
 
-    preprocessing, resizing = link.recv()
     on_cpu = partial(to_pixels, preprocessing=preprocessing, resize=RESIZERS[resizing])
     slots = GroupSlots(slots_descriptor, preprocessing.shape)
+    # So that a failure to start is not blamed on an image.
     link.send(None)
     while True:
         sources, slot, first, to_gpu = link.recv()
