@@ -66,7 +66,7 @@ def _remembering_timings(config: Any, path: Path) -> Iterator[None]:
     """Segments, the full model and later exports share most layers, and so their timings."""
     timings = config.create_timing_cache(path.read_bytes() if path.exists() else b"")
     if timings is None or not config.set_timing_cache(timings, ignore_mismatch=False):
-        log.warning("%s does not fit this GPU, and is started again", path)
+        log.warning("The timing cache %s does not fit this GPU, so it is rebuilt", path)
         timings = config.create_timing_cache(b"")
         config.set_timing_cache(timings, ignore_mismatch=False)
     yield
