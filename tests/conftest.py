@@ -1,6 +1,7 @@
 """Fixtures for all tests. Those that need torch import it themselves, as it takes seconds."""
 
 import gc
+import itertools
 import os
 import random
 import shutil
@@ -72,6 +73,17 @@ def private_budgets(private_environment):
     """Each test starts with new error budgets, and with the same dice for their audits."""
     shutil.rmtree(cache_folder() / "budgets", ignore_errors=True)
     random.seed(0)
+
+
+@pytest.fixture
+def even_draws(monkeypatch):
+    """Audits' draws with no unlucky streak: the golden ratio's multiples, which spread evenly.
+
+    For a test of what audits are only likely to do, such as keep a 95% bound. A seed is not
+    enough, since threads decide which image meets which draw.
+    """
+    numbers = itertools.count(1)
+    monkeypatch.setattr(random, "random", lambda: next(numbers) * (5**0.5 - 1) / 2 % 1)
 
 
 @pytest.fixture(autouse=True)

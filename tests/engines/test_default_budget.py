@@ -24,6 +24,7 @@ def certified(own_bundle):
     return own_bundle
 
 
+@pytest.mark.usefixtures("even_draws")
 @pytest.mark.parametrize("method", ["classify", "stream"])
 def test_the_bound_holds_by_default_and_audited_images_get_the_full_models_answer(
     certified, hard, method, caplog

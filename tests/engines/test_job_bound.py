@@ -104,6 +104,7 @@ def test_a_job_like_its_sample_saves_and_its_audited_rows_are_the_full_models(jo
     assert "Within the bound: at most 10% disagreement at 95% confidence" in str(summary)
 
 
+@pytest.mark.usefixtures("even_draws")
 @pytest.mark.parametrize("wrong", [60, FILES])
 def test_files_that_contradict_the_certificate_end_within_the_bound(job, images, changed, wrong):
     write_files(Path("in"), {"a.tar": tar_of(images(wrong))})

@@ -50,6 +50,7 @@ async def counts(client, pixels=None, times=0):
     return {name: budget[name] for name in COUNTS}
 
 
+@pytest.mark.usefixtures("even_draws")
 def test_by_default_it_closes_its_exits_and_says_so(certified, hard, in_process, caplog):
     async def scenario(client):
         own = await send(client, hard.pixels, 5, "?thresholds=0,0,0")
