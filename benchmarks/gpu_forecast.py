@@ -24,12 +24,16 @@ COSTS_HELP = "A GPU's costs: `timm`, or a file of `dfbnet doctor --bench --json`
 # At 224 pixels. Across the table, time is about in proportion to pixels.
 IMAGES_PER_SECOND = {
     "mobilenetv4_conv_small": 55_113,
-    "resnet18": 24_941,
+    "vit_tiny_patch16_224": 23_699,
     "mobilenetv3_large_100": 20_719,
-    "efficientnet_b0": 10_786,
     "resnet50": 8_039,
     "densenet121": 6_209,
     "vit_base_patch16_224": 3_376,
+    # DINOv2-large has this shape.
+    "vit_large_patch14_clip_224": 805,
+    # The table has these at 518 pixels alone, where attention costs more for each pixel.
+    "vit_small_patch14_dinov2": 1_154 * (518 / 224) ** 2,
+    "vit_base_patch14_dinov2": 416 * (518 / 224) ** 2,
 }
 
 

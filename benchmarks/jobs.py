@@ -240,6 +240,9 @@ def jobs(
         list[int] | None,
         typer.Option(min=300, help="Optimize on only so many images. Repeat it to compare sizes."),
     ] = None,
+    reshuffles: Annotated[
+        int, typer.Option(min=1, help="Run each job on so many orders of its traffic.")
+    ] = 1,
 ) -> None:
     """Optimize each job's model on its traffic, and measure the bundle on its test images."""
     if unknown := set(only or ()) - set(WORKLOADS):
@@ -251,6 +254,11 @@ def jobs(
             for name, whole in chosen.items()
             for count in images
         }
+    chosen = {
+        f"{name}-reshuffle-{seed}" if seed else name: replace(item, reshuffle=seed)
+        for name, item in chosen.items()
+        for seed in range(reshuffles)
+    }
     rows = [measure(Job.of(name, item, data, work, costs)) for name, item in chosen.items()]
     for headings, table in zip(
         FORECAST_TABLES if costs else MEASURED_TABLES, zip(*rows, strict=True), strict=True

@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 import timm
 import torch
 import typer
@@ -27,8 +28,8 @@ from dfbnet.engines.terminal import run_program, track
 
 RARE_CLASS, RARE_SHARE = "street", 0.02
 _RARE_TRAFFIC, _FITTING = 13_000, 600
-_STREAM_TEST, _CLOTHING_TRAFFIC = 2_000, 2_400
-_VIT = "google/vit-base-patch16-224"
+_STREAM_TEST, _CLOTHING_TEST = 2_000, 1_000
+_VIT, _DINOV2 = "google/vit-base-patch16-224", "facebook/dinov2-large"
 _PROMPTS = {
     "buildings": "This is a photo of buildings.",
     "forest": "This is a photo of a forest.",
@@ -61,21 +62,24 @@ def make_live_model(stream: Path) -> None:
     _save_fitted_resnet({path: path.parent.name for path in images}, stream)
 
 
-def make_clothing(clone: Path, out: Path) -> None:
-    """ResNet-50 with a garment head. `test` has all the images that are left."""
+def make_clothing(clone: Path, head_file: Path, out: Path) -> None:
+    """DINOv2-large with a garment head. `test` has images that neither it nor the traffic has."""
+    head = np.load(head_file)
+    labels, used = head["labels"].tolist(), {*head["files"], *head["fitted_on"]}
+    _copy([clone / name for name in head["files"]], out / "traffic")
     with (clone / "images.csv").open() as file:
-        labels = {
-            clone / f"images/{row['image']}.jpg": row["label"] for row in csv.DictReader(file)
-        }
-    images = sorted(path for path in labels if path.exists())
-    random.Random(0).shuffle(images)
-    fitting = [path for path in images if labels[path] not in ("Not sure", "Other", "Skip")][
-        :_FITTING
-    ]
-    rest = [path for path in images if path not in fitting]
-    _copy(rest[:_CLOTHING_TRAFFIC], out / "traffic")
-    _copy(rest[_CLOTHING_TRAFFIC:], out / "test")
-    _save_fitted_resnet({path: labels[path] for path in fitting}, out)
+        rows = {f"images/{row['image']}.jpg": row["label"] for row in csv.DictReader(file)}
+    rest = [name for name in sorted(rows.keys() - used) if rows[name] in labels]
+    for name in random.Random(0).sample([n for n in rest if (clone / n).exists()], _CLOTHING_TEST):
+        _copy([clone / name], out / "test" / rows[name])
+    model = AutoModelForImageClassification.from_pretrained(
+        _DINOV2,
+        id2label=dict(enumerate(labels)),
+        label2id={label: index for index, label in enumerate(labels)},
+    )
+    model.classifier.load_state_dict({key: torch.tensor(head[key]) for key in ("weight", "bias")})
+    model.save_pretrained(out / "model")
+    AutoImageProcessor.from_pretrained(_DINOV2).save_pretrained(out / "model")
 
 
 def make_rare(intel: Path, out: Path) -> None:
@@ -177,6 +181,9 @@ def make_jobs(
     intel: Annotated[Path | None, typer.Option(help="A clone of Intel's images.")] = None,
     miml: Annotated[Path | None, typer.Option(help="A clone of Zhou and Zhang's images.")] = None,
     clothing: Annotated[Path | None, typer.Option(help="A clone of the clothing images.")] = None,
+    clothing_head: Annotated[
+        Path, typer.Option(help="Its head's weight, bias, labels and fitted_on; and traffic files.")
+    ] = Path("clothing-dinov2.npz"),
 ) -> None:
     """Build each job whose images are given."""
     torch.manual_seed(0)
@@ -191,8 +198,8 @@ def make_jobs(
         make_rare(intel, data / "rare")
     if miml and not (data / "scenes/tagger").exists():
         make_tagger(miml, data / "scenes/tagger")
-    if clothing and not (data / "clothing/labels.txt").exists():
-        make_clothing(clothing, data / "clothing")
+    if clothing and not (data / "clothing/model").exists():
+        make_clothing(clothing, clothing_head, data / "clothing")
 
 
 if __name__ == "__main__":

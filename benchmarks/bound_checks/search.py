@@ -30,7 +30,8 @@ from dfbnet.engines.runtime.task import Classes, Floats, task_of
 from dfbnet.engines.terminal import track
 from dfbnet.export.optimizer.candidates.heads import with_own_head
 from dfbnet.export.optimizer.candidates.kind import Body, PricedBody
-from dfbnet.export.optimizer.plan import Plan, compare_bodies
+from dfbnet.export.optimizer.comparison import compare_bodies
+from dfbnet.export.optimizer.plan import Plan
 from dfbnet.export.optimizer.scarce_flags import search_share
 from dfbnet.export.optimizer.targets import Targets
 from support.stored_scores import (

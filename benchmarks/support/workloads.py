@@ -1,5 +1,6 @@
 """The real jobs: a model, its options, and a folder with `traffic/` and `test/`."""
 
+import random
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,15 +23,21 @@ class Workload:
     class_shares: tuple[float, ...] = ()
     # Use only this many images from the start of the traffic.
     images: int | None = None
+    # The seed of a new order for the traffic. 0 keeps its order.
+    reshuffle: int = 0
 
     def traffic(self, folder: Path, work: Path) -> Path:
-        if self.images is None:
+        if self.images is None and not self.reshuffle:
             return folder / "traffic"
-        shutil.rmtree(first := work / "traffic", ignore_errors=True)
-        first.mkdir()
-        for path in find_images(folder / "traffic")[: self.images]:
-            (first / path.name).symlink_to(path.resolve())
-        return first
+        shutil.rmtree(links := work / "traffic", ignore_errors=True)
+        links.mkdir()
+        paths = find_images(folder / "traffic")[: self.images]
+        if self.reshuffle:
+            random.Random(self.reshuffle).shuffle(paths)
+        # The order of the names decides which images the search gets, and which the proof.
+        for number, path in enumerate(paths):
+            (links / f"{number:06}{path.suffix}").symlink_to(path.resolve())
+        return links
 
     def weights(self, count: int, truth: Classes | None) -> Floats:
         """Each test image's share of the traffic."""
@@ -40,7 +47,8 @@ class Workload:
         return np.asarray((self.class_shares / np.bincount(truth))[truth])
 
 
-_VIT, _CUT = "vit_base_patch16_224", ("--resize", "224")
+_VIT, _VIT_LARGE = "vit_base_patch16_224", "vit_large_patch14_clip_224"
+_CUT = ("--resize", "224")
 # The jobs' ONNX files have no metadata.
 ONNX_OPTIONS = ("--preprocessing", "imagenet", *_CUT, "--one-label")
 _NO_INT8 = ("--precision", "fp32")
@@ -59,6 +67,11 @@ WORKLOADS = {
     ),
     # `make_jobs.py` builds these.
     "stream": Workload("stream", "ViT-B/16", _VIT, ("{}/model",), images=14_000),
+    # A what-if, for `--costs` alone.
+    "stream-as-large": Workload(
+        "stream", "ViT-B/16, priced as ViT-L/14", _VIT_LARGE, ("{}/model",), images=14_000
+    ),
+    "clothing": Workload("clothing", "DINOv2-large", _VIT_LARGE, ("{}/model",)),
     "rare": Workload(
         "rare",
         "ResNet-50, with a flag",

@@ -100,11 +100,18 @@ def _keeping_calibration(manifest: Manifest, out: Path) -> Bundle:
     if not (changed := kept.differences_from(certificate)):
         log.info("The calibrated thresholds and their certificate still hold, and are kept")
         return Bundle(out, kept)
-    log.warning(
-        "The certificate no longer holds, since the %s changed, so any early exits start closed. "
-        "`dfbnet calibrate` makes a new one, and `dfbnet rollback` brings the old version back",
-        " and ".join(changed),
-    )
+    if manifest.exits == 1:
+        log.warning(
+            "The new version has no early exits, so it saves nothing. `dfbnet optimize` with "
+            "--data makes them, and `dfbnet rollback` brings the old version back"
+        )
+    else:
+        log.warning(
+            "The certificate no longer holds, since the %s changed, so the early exits start "
+            "closed. `dfbnet calibrate` makes a new one, and `dfbnet rollback` brings the old "
+            "version back",
+            " and ".join(changed),
+        )
     closed = leaving_at(manifest.exits - 1, manifest.exits)
     # The certificate is kept as a dropped one, so that the error budget still holds its bound.
     dropped = certificate if manifest.exits > 1 and manifest.task == certificate.task else None

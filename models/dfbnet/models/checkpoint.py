@@ -18,7 +18,7 @@ from dfbnet.engines.bundle.model_metadata import ModelMetadata
 from dfbnet.engines.bundle.versioning import parse_stored
 from dfbnet.engines.errors import BundleError
 from dfbnet.engines.images.digests import SEEN, TRAINED_ON
-from dfbnet.engines.validation import written_unless
+from dfbnet.engines.validation import Frozen, written_unless
 from dfbnet.models.networks.architecture import Architecture
 from dfbnet.models.networks.builder import build_network
 from dfbnet.models.networks.network import BranchyNetwork
@@ -27,6 +27,21 @@ from dfbnet.models.tracing.program import CapturedArchitecture, Program
 
 FORMAT_VERSION = 4
 _METADATA_KEY = "dfbnet"
+# The tensors of `Checkpoint.seen`, `.trained_on` and `.tuned_on`.
+_DIGESTS = (SEEN, TRAINED_ON, "tuning_images")
+
+
+class ExitOrigin(Frozen):
+    """What `optimize` made an early exit of, so that it can start from there after retraining."""
+
+    # The name of a pretrained network. Any other exit is made of the model.
+    small_network: str | None = None
+    # The height that it resizes the image to.
+    size: int | None = None
+    is_tuned: bool = False
+    # Its multiply-adds, as a share of the model's; and its held-out disagreement, with no gate.
+    work: float
+    disagreement: float
 
 
 class CheckpointMetadata(ModelMetadata):
@@ -34,6 +49,7 @@ class CheckpointMetadata(ModelMetadata):
     architecture: Architecture | CapturedArchitecture = Field(discriminator="family")
     # The exits, from 1, that were chosen for how they run in int8.
     int8_exits: tuple[PositiveInt, ...] = written_unless(())
+    exit_origins: tuple[ExitOrigin, ...] = written_unless(())
     # For a tensor with several names: from each other name to the one that it is stored under.
     shared_weights: dict[str, str] = written_unless({})
 
@@ -52,6 +68,8 @@ class Checkpoint:
     seen: tuple[int, ...] = ()
     # The same for `train`. They are kept apart, since only added exits always get an error budget.
     trained_on: tuple[int, ...] = ()
+    # Those of `seen` that fine-tuned an exit's body, and so cannot judge a new head for it.
+    tuned_on: tuple[int, ...] = ()
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -65,7 +83,7 @@ class Checkpoint:
             weights = safetensors.torch.load_file(path)
         except SafetensorError as error:
             raise BundleError(f"{path} is damaged, or not a safetensors file: {error}") from error
-        digests = [tuple(weights.pop(name, torch.empty(0)).tolist()) for name in (SEEN, TRAINED_ON)]
+        digests = [tuple(weights.pop(name, torch.empty(0)).tolist()) for name in _DIGESTS]
         try:
             weights |= {name: weights[same] for name, same in description.shared_weights.items()}
             network = _rebuild(description, weights)
@@ -82,6 +100,7 @@ class Checkpoint:
         heads: Sequence[Interpreter],
         seen: tuple[int, ...] = (),
         int8_exits: tuple[int, ...] = (),
+        exit_origins: tuple[ExitOrigin, ...] = (),
     ) -> Self:
         design = CapturedArchitecture(
             stages=tuple(stage.program for stage in stages),
@@ -89,7 +108,7 @@ class Checkpoint:
         )
         network = BranchyNetwork(stages, heads, metadata.preprocessing)
         description = CheckpointMetadata(
-            **dict(metadata), architecture=design, int8_exits=int8_exits
+            **dict(metadata), architecture=design, int8_exits=int8_exits, exit_origins=exit_origins
         )
         return cls(description, network, seen)
 
@@ -122,7 +141,9 @@ class Checkpoint:
                 tensors[name] = value.cpu().contiguous()
             else:
                 shared[name] = same
-        for name, digests in {SEEN: self.seen, TRAINED_ON: self.trained_on}.items():
+        for name, digests in zip(
+            _DIGESTS, (self.seen, self.trained_on, self.tuned_on), strict=True
+        ):
             if digests:
                 tensors[name] = torch.tensor(digests, dtype=torch.int64)
         changes = {"format_version": FORMAT_VERSION, "shared_weights": shared}

@@ -40,12 +40,14 @@ class BranchAnswers:
     # The two tables of `score_scale.at_each_scale`.
     excess: Floats | None = None
     missed: Floats | None = None
+    # Of the full model's decisions, at the best scale: the mean over the images it was fitted to.
+    log_loss: float = 0
 
     @classmethod
     def calibrated(cls, logits: Callable[[], Iterable[Tensor]], targets: Targets) -> Self:
         """A gate is then the chance that the full model agrees. `logits` are read twice."""
         task, full = targets.task, targets.decisions
-        scale = _likeliest_scale(task, _zero_if_not_finite(logits()), full)
+        scale, log_loss = _likeliest_scale(task, _zero_if_not_finite(logits()), full)
         has_tags, decided, read, tables = isinstance(task, Tagging), [], [], []
         done = 0
         for rows in _zero_if_not_finite(logits()):
@@ -57,7 +59,9 @@ class BranchAnswers:
         decisions, found = np.concatenate(decided), np.concatenate(read)
         losses = task.losses(decisions, full, task.risk)
         excess, missed = np.concatenate(tables, axis=1)
-        answers = cls(decisions, np.empty(0), losses, excess=excess, missed=missed)
+        answers = cls(
+            decisions, np.empty(0), losses, excess=excess, missed=missed, log_loss=log_loss
+        )
         if has_tags:
             lost = (task.flagged(full) & ~task.flagged(decisions)) @ task.flag_weights
             return replace(answers, confidences=found, flag_losses=lost, sharpness=scale)
@@ -66,17 +70,19 @@ class BranchAnswers:
     def __len__(self) -> int:
         return len(self.decisions)
 
-    def last(self, count: int) -> Self:
+    def __getitem__(self, part: slice) -> Self:
         arrays = ((name, item) for name, item in vars(self).items() if isinstance(item, np.ndarray))
-        return replace(self, **{name: item[-count:] for name, item in arrays})  # type: ignore[arg-type]
+        return replace(self, **{name: item[part] for name, item in arrays})  # type: ignore[arg-type]
 
-    def after(self, earlier: Self | None) -> Self:
-        """With the gate that this exit would have behind `earlier`, or as the first."""
+    def after(self, earlier: Self | None, given: GateWeights | None = None) -> Self:
+        """With this exit's gate behind `earlier`, or as the first. It is fitted, unless `given`."""
         if self.evidence is None:
             return self
         tops, gates = (earlier.decisions, earlier.confidences) if earlier else (-1, 0.0)
         evidence = learned_gate.with_earlier(self.evidence, self.decisions == tops, gates)
-        weights = _gate_weights(evidence, 1 - self.losses)
+        weights = (
+            np.array([*dict(given).values()]) if given else _gate_weights(evidence, 1 - self.losses)
+        )
         named = GateWeights(**dict(zip(GateWeights.model_fields, weights.tolist(), strict=True)))
         return replace(self, confidences=learned_gate.chance(evidence, weights), weights=named)
 
@@ -109,8 +115,9 @@ def _zero_if_not_finite(logits: Iterable[Tensor]) -> Iterator[Tensor]:
     return (rows.where(rows.isfinite().all(dim=1, keepdim=True), 0) for rows in logits)
 
 
-def _likeliest_scale(task: Task, logits: Iterable[Tensor], full: Decisions) -> float:
-    """The scale of the logits that maximises the likelihood of the full model's answers."""
+def _likeliest_scale(task: Task, logits: Iterable[Tensor], full: Decisions) -> tuple[float, float]:
+    """The scale of the logits that makes the full model's answers likeliest, and its log-loss."""
+    images = len(full)
     scales = _SHARPNESSES if isinstance(task, Tagging) else _INVERSE_TEMPERATURES
     # A branch that made no mistake here would otherwise be sharpened without end.
     likelihood = -scales.log().square()
@@ -125,7 +132,8 @@ def _likeliest_scale(task: Task, logits: Iterable[Tensor], full: Decisions) -> f
             totals = torch.stack([(rows * scale).logsumexp(dim=1) for scale in scales], dim=1)
             own = rows.gather(1, torch.from_numpy(wanted)[:, None])
             likelihood += (own * scales - totals).sum(dim=0)
-    return float(scales[likelihood.argmax()])
+    scale = scales[best := likelihood.argmax()]
+    return float(scale), -float(likelihood[best] + scale.log().square()) / images
 
 
 def _gate_weights(evidence: Floats, agrees: Floats) -> Floats:

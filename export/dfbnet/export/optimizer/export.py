@@ -1,5 +1,6 @@
 """Writes a plan as a checkpoint, and as a staged bundle that waits for its proof."""
 
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -14,13 +15,15 @@ from dfbnet.engines.errors import BundleError
 from dfbnet.engines.runtime.thresholds import Thresholds, leaving_at
 from dfbnet.export.exporter import export_bundle
 from dfbnet.export.int8.sample import IMAGES_AFTER_A_SEARCH
-from dfbnet.export.optimizer.plan import WORTHWHILE, Search
+from dfbnet.export.optimizer.candidates.kind import Candidate
+from dfbnet.export.optimizer.plan import WORTHWHILE
 from dfbnet.export.optimizer.sample import Sample
+from dfbnet.export.optimizer.search import Search
 from dfbnet.export.optimizer.teacher import Teacher
 from dfbnet.export.optimizer.work_folder import WorkFolder
 from dfbnet.export.staging import publish
 from dfbnet.export.target import MAX_BATCH, ServingTarget
-from dfbnet.models.checkpoint import Checkpoint
+from dfbnet.models.checkpoint import Checkpoint, ExitOrigin
 from dfbnet.models.tracing.capture import capture
 
 # `attach` proves nothing. Its default thresholds change this share of the held-out answers.
@@ -87,8 +90,18 @@ def certified_bundle_of(
         stored = Checkpoint.load(bundle.path(manifest.checkpoint))
     except BundleError:
         return None
-    own = _checkpoint(teacher, None, Search())
-    return bundle if stored.main_stream_id() == own.main_stream_id() else None
+    return bundle if has_the_model(stored, teacher) else None
+
+
+def has_the_model(checkpoint: Checkpoint, teacher: Teacher) -> bool:
+    return checkpoint.main_stream_id() == _checkpoint(teacher, None, Search()).main_stream_id()
+
+
+def renamed(bundle: Bundle, name: str) -> Bundle:
+    if name != bundle.manifest.name:
+        bundle = replace(bundle, manifest=bundle.manifest.model_copy(update={"name": name}))
+        bundle.write_manifest()
+    return bundle
 
 
 def _proves(certificate: Certificate, goal: Goal) -> bool:
@@ -122,5 +135,20 @@ def _checkpoint(
         update={"gate": gate, "thresholds": thresholds or closed}
     )
     int8_exits = tuple(n for n, item in enumerate(branches, start=1) if item.priced.body.int8)
-    seen = sample.seen(search.used) if sample else ()
-    return Checkpoint.of_captured(metadata, stages, [*heads, full.part(end)], seen, int8_exits)
+    own = sample.digests_of(range(search.used)) if sample else ()
+    seen, origins = tuple(dict.fromkeys([*own, *search.inherited])), tuple(map(_origin, branches))
+    heads.append(full.part(end))
+    checkpoint = Checkpoint.of_captured(metadata, stages, heads, seen, int8_exits, origins)
+    return replace(checkpoint, tuned_on=search.tuned_on)
+
+
+def _origin(branch: Candidate) -> ExitOrigin:
+    body, profile = branch.priced.body, branch.priced.profile
+    assert profile is not None
+    return ExitOrigin(
+        small_network=body.small_network,
+        size=body.size,
+        is_tuned=body.is_tuned,
+        work=profile.work,
+        disagreement=branch.disagreement,
+    )

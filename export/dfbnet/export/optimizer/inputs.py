@@ -10,6 +10,7 @@ from dfbnet.engines.cli.options import decode_on_with
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.jpeg import DecodeOn
 from dfbnet.export.int8.sample import IMAGES_AFTER_A_SEARCH
+from dfbnet.export.optimizer.earlier_exits import EarlierExits
 from dfbnet.export.optimizer.pixel_store import PixelStore
 from dfbnet.export.optimizer.preprocessing.expect_check import check_expected
 from dfbnet.export.optimizer.preprocessing.processor_check import check_processor
@@ -33,6 +34,8 @@ class Inputs:
     pixels: PixelStore
     # False for `attach`, whose sample need not be large enough for a proof.
     will_prove: bool
+    # The exits in `out`, if they were made for an earlier version of the model.
+    earlier: EarlierExits | None
 
     @property
     def decode_on(self) -> DecodeOn:
@@ -56,8 +59,12 @@ def open_inputs(settings: OptimizerSettings, will_prove: bool = True) -> Iterato
         sample = read_sample(settings.data, teacher.preprocessing, resizing, settings.max_images)
         check_processor(teacher, PreprocessingOptions.of(settings), sample.images.paths)
         targets = [_without_int8_if_too_few(target, len(sample)) for target in targets]
+        earlier = EarlierExits.find(settings.out, teacher, sample, goal) if will_prove else None
+        sample = earlier.sample if earlier else sample
         with closing(PixelStore(sample.images, work.scratch)) as pixels:
-            yield Inputs(settings, targets, work, teacher, goal, sample, pixels, will_prove)
+            yield Inputs(
+                settings, targets, work, teacher, goal, sample, pixels, will_prove, earlier
+            )
 
 
 def serving_targets(

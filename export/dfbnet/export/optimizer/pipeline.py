@@ -4,6 +4,7 @@
 Each reads the sample once, and takes the other steps on the first back end that works.
 """
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,20 +13,22 @@ from dfbnet.engines.bundle.files import require_writable
 from dfbnet.export.optimizer import export, proof, time_left
 from dfbnet.export.optimizer.candidates import KINDS
 from dfbnet.export.optimizer.candidates.kind import Context
-from dfbnet.export.optimizer.candidates.small_networks import load_small_networks
+from dfbnet.export.optimizer.candidates.ladder import load_small_networks
 from dfbnet.export.optimizer.costs import BackendCosts, CostSource
+from dfbnet.export.optimizer.first_estimate import with_estimates
 from dfbnet.export.optimizer.incumbent import Incumbent, require_faster
 from dfbnet.export.optimizer.inputs import Inputs, load_teacher, open_inputs, serving_targets
-from dfbnet.export.optimizer.plan import Search, choose_plan
 from dfbnet.export.optimizer.preprocessing.processor_check import check_processor
 from dfbnet.export.optimizer.result import NoGainError, Optimized
 from dfbnet.export.optimizer.runner import Runner
 from dfbnet.export.optimizer.scarce_flags import require_flagged, search_share
 from dfbnet.export.optimizer.scores import Scorer, ServedScores
+from dfbnet.export.optimizer.search import Search, choose_plan
 from dfbnet.export.optimizer.settings import OptimizerSettings
 from dfbnet.export.optimizer.summary import NO_DATA, Attached, describe, write_report
 from dfbnet.export.optimizer.throughput import time_a_job
 from dfbnet.export.optimizer.training_budget import TrainingBudget
+from dfbnet.export.optimizer.warm_start import warm_start
 from dfbnet.export.optimizer.work_folder import work_folder
 from dfbnet.export.staging import publish, staging_folder
 from dfbnet.export.target import ServingTarget, on_first_that_works
@@ -60,6 +63,8 @@ def _optimize_on(
     except NoGainError as error:
         reason = str(error)
         earlier = export.certified_bundle_of(teacher, out, goal, target)
+        if earlier and inputs.settings.name:
+            earlier = export.renamed(earlier, inputs.settings.name)
         bundle = earlier or export.publish_model_alone(teacher, target, inputs.work, staging, out)
         if bundle.manifest.certificate or report:
             trial = proof.evaluate(bundle, target, inputs.sample)
@@ -116,7 +121,7 @@ def _score(
     if inputs.will_prove:
         proof.require_images(sample, goal)
     sample.require_enough_to_search()
-    small_networks = load_small_networks(settings.branch_from)
+    small_networks = load_small_networks(settings.branch_from, teacher.multiply_adds)
 
     runner = Runner(target, sample, inputs.pixels, inputs.work.scratch)
     scorer = Scorer(runner, teacher, inputs.work, served)
@@ -124,7 +129,9 @@ def _score(
         require_flagged(teacher.task, scorer.logits, len(sample), len(sample.drawn), goal)
 
     share = search_share(teacher.metadata, scorer.logits, len(sample), goal)
-    budget = TrainingBudget.of(settings.train_minutes, settings.epochs, share.images)
+    budget = TrainingBudget.of(
+        settings.train_minutes, settings.epochs, teacher.device.type == "cuda"
+    )
     costs = costs or BackendCosts(runner, scorer.full_model)
     return Context(teacher, sample, scorer, share, costs, small_networks, budget)
 
@@ -132,10 +139,16 @@ def _score(
 def _plan(inputs: Inputs, context: Context) -> Search:
     """Candidates of every kind, each with its cost, and the best chain of them."""
     time_left.begin("Building candidates", context)
+    warm = warm_start(context, inputs.earlier, inputs.goal) if inputs.earlier else Search()
+    if warm.plan:
+        return warm
     kinds = [kind(context) for kind in KINDS]
-    bodies = [body for kind in kinds for body in kind.frozen_bodies()]
+    built = (body for kind in kinds for body in kind.frozen_bodies())
+    bodies = list(with_estimates(built, context, inputs.goal))
     time_left.begin("Choosing the exits", context)
-    return choose_plan(context, kinds, bodies, inputs.goal)
+    search = choose_plan(context, kinds, bodies, inputs.goal)
+    # The images that ruled a warm start out have influenced the plan too.
+    return replace(search, used=max(search.used, warm.used))
 
 
 def _export_and_prove(

@@ -29,10 +29,11 @@ from dfbnet.engines.runtime.task import Scores
 from dfbnet.engines.runtime.thresholds import leaving_at
 from dfbnet.engines.terminal import track
 from dfbnet.export.optimizer.costs import CostSource
-from dfbnet.export.optimizer.plan import Search
-from dfbnet.export.optimizer.result import NoGainError
+from dfbnet.export.optimizer.result import NoGainError, OtherBound
 from dfbnet.export.optimizer.sample import Sample
 from dfbnet.export.optimizer.scores import Scorer
+from dfbnet.export.optimizer.search import Search
+from dfbnet.export.optimizer.trade_offs import at_other_bounds, gain_from_twice_the_images
 from dfbnet.export.optimizer.work_folder import CHUNK, WorkFolder
 from dfbnet.export.target import ServingTarget
 
@@ -53,6 +54,8 @@ class Trial:
     certificate: Certificate | None
     device: str
     class_losses: tuple[ClassLoss, ...]
+    other_bounds: tuple[OtherBound, ...] = ()
+    speedup_with_twice_the_images: float | None = None
 
     def certified(self, staged: Bundle, goal: Goal, provisional: bool) -> Bundle:
         """`staged` with its certificate. Raises if it is not worth serving."""
@@ -123,14 +126,22 @@ def certify(
         # The search's cross-validated answers put the thresholds in order. The guard reads them
         # too, as a rare class has few enough answers in the whole sample.
         guard = ClassGuard(plan.record.followed_by(record.select(fresh.one_of_each)))
-        proof = prove(candidates(plan.record, costs), record, None, tests, costs, goal, guard)
+        in_order, by_exit = candidates(plan.ordering, costs), costs
+        proving = partial(prove, in_order, record, None, tests, costs, guard=guard)
+        proof, unguarded = proving(goal), scored.answers
         certificate = proof.certificate(goal, model, *counts, decoder) if proof else None
         thresholds = proof.thresholds if proof else model.thresholds
         scored = under_guard(proof.chosen.guard if proof else None, model, scored)
         int8 = search.int8_alone.branches[0].priced.graph if search.int8_alone else None
         costs = cost_source.in_service(model, costs, scored.answers.replay(thresholds)[0], int8)
-    worst = proof.worst_classes(staged.manifest.labels) if proof else ()
-    return Trial(Table.of([thresholds], scored, costs), certificate, model.device, worst)
+    table = Table.of([thresholds], scored, costs)
+    if not proof:
+        return Trial(table, None, model.device, ())
+    speedup = table.results[0].speedup
+    others = at_other_bounds(proving, unguarded, by_exit, goal, proof.thresholds, speedup)
+    gain = gain_from_twice_the_images(search, unguarded, by_exit, len(sample), goal)
+    worst = proof.worst_classes(staged.manifest.labels)
+    return Trial(table, certificate, model.device, worst, others, speedup * gain)
 
 
 def evaluate(bundle: Bundle, target: ServingTarget, sample: Sample) -> Trial:

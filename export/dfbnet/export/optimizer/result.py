@@ -29,12 +29,20 @@ class BranchSummary(Frozen):
 class BodyProfile(Frozen):
     """What a branch's cost depends on."""
 
-    # The name and input height of a small pretrained network. Others are made of the model.
+    # The name of a small pretrained network. Others are made of the model.
     small_network: str | None = None
+    # The height that it resizes the image to.
     size: int | None = None
     # Its multiply-adds from the pixels on, as a share of the full model's.
     work: float
     int8: bool = False
+
+
+class OtherBound(Frozen):
+    """What the same exits would give at a bound that was not asked for, and is not certified."""
+
+    bound: float
+    speedup: float
 
 
 class Optimized(Frozen):
@@ -43,6 +51,9 @@ class Optimized(Frozen):
     # Against the model as it is; and against the model in int8 alone, where that could be timed.
     speedup: float
     speedup_over_int8: float | None = None
+    other_bounds: tuple[OtherBound, ...] = ()
+    # An extrapolation. None if this run made no exits.
+    speedup_with_twice_the_images: float | None = None
     # The speed-up from the sample's files to answers, on this machine. None if it was not timed.
     end_to_end_speedup: float | None = None
     end_to_end: EndToEnd | None = None
@@ -63,6 +74,8 @@ class Optimized(Frozen):
     certificate: Certificate | None
     obstacle: str
     kept_earlier_bundle: bool = False
+    # The exits began as those of an earlier version of the model.
+    warm_start: bool = False
     # The early exits that this run made.
     exits: tuple[str, ...]
     exit_profiles: tuple[BodyProfile, ...] = ()

@@ -1,7 +1,7 @@
 """The sample: unlabelled images, in groups of near-duplicates, without its unreadable files."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Set
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -55,11 +55,32 @@ class Sample:
     def select(self, numbers: Iterable[int]) -> Images:
         return replace(self.images, paths=[self.images.paths[n] for n in numbers])
 
-    def seen(self, count: int) -> tuple[int, ...]:
-        """The digests of the first `count` groups, which a checkpoint records as seen."""
-        numbers = [number for number, group in enumerate(self.groups) if group < count]
+    def digests_of(self, groups: Container[int]) -> tuple[int, ...]:
+        """Both digests of each image in these groups, as a checkpoint records them."""
+        numbers = [number for number, group in enumerate(self.groups) if group in groups]
         files = (digest(path.read_bytes()) for path in self.select(numbers).paths)
         return (*(self.digests[number] for number in numbers), *files)
+
+    def groups_among(self, digests: Set[int]) -> set[int]:
+        """The groups that have an image with one of these digests."""
+        images = zip(self.groups, self.digests, self.images.paths, strict=True)
+        return {
+            group
+            for group, of_pixels, path in images
+            if of_pixels in digests or digest(path.read_bytes()) in digests
+        }
+
+    def starting_with(self, groups: Container[int]) -> "Sample":
+        """The same sample, with these groups moved to the front."""
+        order = sorted(range(len(self)), key=lambda group: group not in groups)
+        order += range(len(self), len(self.digests))
+        place = np.argsort(order).tolist()
+        return Sample(
+            self.select(order),
+            tuple(self.digests[number] for number in order),
+            tuple(place[self.groups[number]] for number in order),
+            tuple(place[number] for number in self.drawn),
+        )
 
 
 def read_sample(

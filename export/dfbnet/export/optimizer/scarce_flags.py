@@ -38,9 +38,8 @@ class SearchShare:
 
 def search_share(metadata: ModelMetadata, logits: Outputs, images: int, goal: Goal) -> SearchShare:
     """The search gets half or more, or as few as a quarter if the proof needs flagged images."""
-    for_proof = max(round(_CHANGES_AT_THE_BOUND / goal.bound), images // 10)
     task = task_of(metadata)
-    least, most = _least_share(images), max(images // 2, images - for_proof)
+    least, most = _least_share(images), images - for_the_proof(images, goal)
     if not goal.min_recall:
         return SearchShare(task, most)
     # These shape the gate, so they must be among the images that every search with flags takes.
@@ -59,6 +58,12 @@ def search_share(metadata: ModelMetadata, logits: Outputs, images: int, goal: Go
         update={"flag_weights": tuple(float(f"{w:.3g}") for w in weights)}
     )
     return SearchShare(task_of(metadata.model_copy(update={"gate": gate})), taken)
+
+
+def for_the_proof(images: int, goal: Goal) -> int:
+    """The fewest images that the search leaves."""
+    wanted = max(round(_CHANGES_AT_THE_BOUND / goal.bound), images // 10)
+    return min(images - images // 2, wanted)
 
 
 def require_flagged(task: Task, logits: Outputs, images: int, files: int, goal: Goal) -> None:

@@ -27,8 +27,8 @@ BRANCH_FROM_HELP = (
     "anything else that `optimize` takes as its model. Repeat it for more."
 )
 TRAIN_MINUTES_HELP = (
-    "Minutes for training early exits; 0 turns training off. By default 1 per 1,000 training "
-    "images, from 1 to 60."
+    "The most minutes for training early exits; 0 turns training off. By default, training takes "
+    "a fixed number of steps, so that a slow or busy machine gives the same exits."
 )
 BATCH_SIZE_HELP = (
     "The batch size at which candidate exits are timed. By default 32 on a GPU, and 1 on a CPU."
@@ -55,7 +55,8 @@ class OptimizerSettings:
     .onnx, .pt2 or TorchScript file; or a bundle."""
     data: Annotated[Path | str | None, Option(help=DATA_HELP, parser=str, metavar="SOURCE")]
     out: Annotated[Path, Option(metavar="BUNDLE")]
-    """The bundle folder to write. A bundle that is already there is kept for `dfbnet rollback`."""
+    """The bundle folder to write. A bundle that is already there is kept for `dfbnet rollback`.
+    If it has exits for an earlier version of your model, the search starts from those."""
     max_disagreement: float = MAX_DISAGREEMENT
     """The largest share of answers that may differ from your model's (0.01 is 1%)."""
     labels: _FileOrList = None
@@ -64,6 +65,8 @@ class OptimizerSettings:
     preprocessing: Annotated[
         PreprocessingName | None, Option(help=_PREPROCESSING_HELP, metavar="NAME")
     ] = None
+    name: Annotated[str | None, Field(min_length=1)] = None
+    """The name to serve the model under. By default, that of its file, folder or architecture."""
     report: Annotated[Path | None, Option(dir_okay=False)] = None
     """Also write an HTML report to this file, with the saving, the bound and changed answers."""
 

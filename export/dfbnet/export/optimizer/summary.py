@@ -19,17 +19,19 @@ from dfbnet.engines.evaluation.report import render_report
 from dfbnet.engines.evaluation.table import Table
 from dfbnet.engines.jobs.end_to_end import EndToEnd
 from dfbnet.engines.terminal import printable
-from dfbnet.export.optimizer.plan import Search
 from dfbnet.export.optimizer.proof import Trial
 from dfbnet.export.optimizer.result import BranchSummary, Optimized, early_exit_rate
+from dfbnet.export.optimizer.search import Search
 from dfbnet.export.optimizer.settings import OptimizerSettings
 from dfbnet.export.optimizer.teacher import Teacher
 from dfbnet.export.optimizer.throughput import throughput_facts
+from dfbnet.export.optimizer.trade_offs import trade_off_facts
 from dfbnet.export.target import ServingTarget
 
 log = logging.getLogger(__name__)
 
 NO_DATA = "there was no --data to learn from"
+_NO_INT8_IF_WARM = "a warm start builds only the exits that the earlier version had"
 _BOUNDS = (0.01, 0.02, 0.03, 0.05)
 # With just the fewest images, one changed answer would fail the proof.
 _MARGIN = 4
@@ -68,17 +70,22 @@ def describe(
         thresholds=manifest.thresholds,
         speedup=row.speedup if row else 1.0,
         speedup_over_int8=int8_ms / row.ms if row and int8_ms else None,
+        other_bounds=trial.other_bounds if trial and plan else (),
+        speedup_with_twice_the_images=trial.speedup_with_twice_the_images
+        if trial and plan
+        else None,
         end_to_end_speedup=(timed.speedup if timed else None) if row else 1.0,
         end_to_end=timed,
         spared=None if is_earlier else early_exit_rate(profiles, ratios),
         int8_disagreement=search.int8_alone.branches[0].disagreement if search.int8_alone else None,
-        int8_obstacle=target.no_int8_reason,
+        int8_obstacle=target.no_int8_reason or (_NO_INT8_IF_WARM if search.is_warm_start else None),
         int8_alone=bool(plan and plan is search.int8_alone and not any(manifest.thresholds)),
         timing_is_steady=trial.table.costs.is_steady if trial else True,
         is_forecast=has_given_costs and not reason,
         certificate=manifest.certificate,
         obstacle=reason,
         kept_earlier_bundle=is_earlier,
+        warm_start=bool(plan and search.is_warm_start),
         exits=tuple(item.description for item in branches),
         exit_profiles=profiles,
         exit_ratios=ratios,
@@ -150,6 +157,10 @@ def _notices(result: Optimized) -> dict[str, str]:
     facts = {"Skipped": _skipped(result.skipped_images)} if result.skipped_images else {}
     if result.model_notes:
         facts["Your model"] = ". Also, ".join(result.model_notes)
+    if result.warm_start:
+        facts["Warm start"] = (
+            "from the exits of your earlier model at --out. Run this again for a whole search"
+        )
     if not result.certificate:
         facts["No early exits"] = f"{result.obstacle}. The bundle serves your model as it is"
     elif result.kept_earlier_bundle:
@@ -179,7 +190,7 @@ def _comparisons(result: Optimized) -> dict[str, str]:
             f"{result.spared:.0%} of images never reach your model or a copy of it. "
             "Unlike the timings, this holds on any hardware"
         )
-    return facts
+    return facts | trade_off_facts(result)
 
 
 def summarise_attach(attached: Attached, settings: OptimizerSettings) -> str:

@@ -97,6 +97,8 @@ class Teacher:
             model = describe_module(settings.model, preprocessing, settings.output_name)
         model = replace(model, labels=short_labels or model.labels)
         teacher = cls(model, gpu, settings.labels, asked)
+        if settings.name:
+            teacher.metadata = teacher.metadata.model_copy(update={"name": settings.name})
         if unanswered := [
             item
             for item in teacher.questions
@@ -130,9 +132,10 @@ class Teacher:
 
 
 def multiply_adds(network: nn.Module, inputs: Tensor) -> float:
+    """For one image."""
     with FlopCounterMode(display=False) as counter, torch.no_grad():
         network(inputs)
-    return float(counter.get_total_flops() / 2)
+    return float(counter.get_total_flops() / 2 / len(inputs))
 
 
 def _labels_and_prompts(given: Path | Sequence[str] | None) -> tuple[tuple[str, ...], ...]:

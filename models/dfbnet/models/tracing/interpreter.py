@@ -71,6 +71,11 @@ def uses_onnx(network: nn.Module) -> bool:
     return bool(onnx_calls(network))
 
 
+def has_attention(network: nn.Module) -> bool:
+    parts = (part for part in network.modules() if isinstance(part, Interpreter))
+    return any("attention" in step.operator for part in parts for step in part.program.steps)
+
+
 def leading_graph(network: Interpreter) -> onnx_operator.OnnxCall | None:
     """The user's ONNX graph, if that is the first step, and the rest needs only its result."""
     program = network.program

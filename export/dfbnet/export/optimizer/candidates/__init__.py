@@ -10,5 +10,5 @@ from dfbnet.export.optimizer.candidates.new_branches import NewBranches
 from dfbnet.export.optimizer.candidates.small_networks import SmallNetworks
 from dfbnet.export.optimizer.candidates.trunk_features import TrunkFeatures
 
-# They train in this order, so the small network gets whatever time the new branches leave.
-KINDS: tuple[type[Kind], ...] = (NewBranches, SmallNetworks, Copies, TrunkFeatures)
+# The small networks come first, since they give the first estimate.
+KINDS: tuple[type[Kind], ...] = (SmallNetworks, Copies, TrunkFeatures, NewBranches)

@@ -24,19 +24,24 @@ class Copies(Kind):
         # A quantised model has nothing to gain, and the quantiser takes at most 2 GB.
         graphs = (item.graph() for item in onnx_calls(teacher.network))
         if context.offers_int8 and not any(g.is_quantised or g.weights is not None for g in graphs):
-            parts = split_off_head(teacher, teacher.network)
-            whole = Body("the model", *parts, is_the_whole_model=True)
-            for priced in context.price_if_it_runs(whole.in_int8()):
+            for priced in context.price_if_it_runs(self.whole().in_int8()):
                 # On a GPU, int8 may be the slower.
                 int8_pays = priced.cost < TOO_EXPENSIVE
                 yield priced
-        shares = _RESOLUTIONS[:1] if context.small_networks else _RESOLUTIONS
-        sizes = (smaller(teacher.preprocessing.cut, share) for share in shares)
-        for size in {size[0]: size for size in sizes}.values():
-            if body := self._at(size):
+        for size in list(self.sizes().values())[: 1 if context.small_networks else None]:
+            if body := self.at(size):
                 yield from context.price_if_it_runs(body.in_int8() if int8_pays else body)
 
-    def _at(self, size: tuple[int, int]) -> Body | None:
+    def sizes(self) -> dict[int, tuple[int, int]]:
+        """By height."""
+        sizes = (smaller(self.context.teacher.preprocessing.cut, share) for share in _RESOLUTIONS)
+        return {size[0]: size for size in sizes}
+
+    def whole(self) -> Body:
+        teacher = self.context.teacher
+        return Body("the model", *split_off_head(teacher, teacher.network), is_the_whole_model=True)
+
+    def at(self, size: tuple[int, int]) -> Body | None:
         teacher = self.context.teacher
         try:
             copy = teacher.with_logits(at_size(teacher, teacher.model, size))
@@ -44,4 +49,4 @@ class Copies(Kind):
             log.debug("No copy at %d pixels: %s", size[0], first_line(error))
             return None
         copy.share_weights_with(teacher.network)
-        return Body(f"the model at {size[0]} pixels", *split_off_head(teacher, copy))
+        return Body(f"the model at {size[0]} pixels", *split_off_head(teacher, copy), size=size[0])

@@ -1,4 +1,4 @@
-"""Trains every layer of a branch to follow the full model, for as long as the budget allows.
+"""Trains every layer of a branch to follow the full model, for as many views as the budget allows.
 
 With little time, a branch sees slight crops of the images, and learns the stored outputs for the
 whole ones. With time to spare, as on a GPU, the model scores each view afresh. Crops can then be
@@ -7,24 +7,25 @@ stronger, and training can go on far longer without overfitting (Beyer et al., 2
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from time import monotonic
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError, first_line, is_out_of_gpu_memory
 from dfbnet.engines.runtime.workspace import Workspace
 from dfbnet.engines.terminal import track
-from dfbnet.export.optimizer.candidates.heads import with_head
-from dfbnet.export.optimizer.candidates.kind import Body, Candidate, Context, TrainingSplit
+from dfbnet.export.optimizer.candidates.kind import Body, Context, TrainingSplit
 from dfbnet.export.optimizer.candidates.student import Student
 from dfbnet.export.optimizer.candidates.views import random_pixel_views
 from dfbnet.export.optimizer.targets import Targets
+from dfbnet.export.optimizer.training_budget import Schedule
 from dfbnet.models.networks.network import Normalise
+from dfbnet.models.tracing.interpreter import has_attention
 from dfbnet.models.training.optimisers import take_step
 from dfbnet.models.training.precision import MixedPrecision
 from dfbnet.models.training.process_settings import reusing_freed_memory
@@ -35,9 +36,7 @@ _BATCH = 32
 _WARM_UP = 0.1
 # The least share of an image's sides: for stored outputs, and for views that the model scores.
 _SLIGHT_CROP, _STRONG_CROP = 0.8, 0.5
-# `--epochs` is multiplied by this where the model scores the views.
-_PATIENCE = 25
-# A branch that is trained from scratch is hopeless with fewer.
+# A branch is hopeless with fewer: one that is trained from scratch, on the trunk's features.
 _FEWEST_VIEWS = 20_000
 
 
@@ -48,31 +47,42 @@ def distil(
     make_student: Callable[[], tuple[Student, Sequence[Optimizer]]],
     method: str,
     share_of_time: float,
-    trunk_work: float = 0,
-) -> Iterator[Candidate]:
-    """Trains `body` in place, and yields it, unless there is no time or training diverges."""
-    budget, name = context.budget, f"{body.description}, {method}"
-    seconds, views = share_of_time * budget.seconds, budget.epochs * len(split.training)
+) -> nn.Module | None:
+    """Trains `body` in place and returns its head, unless there is no time or training diverges."""
+    budget, teacher, name = context.budget, context.teacher, f"{body.description}, {method}"
+    own, trunk = (teacher.multiply_adds * share for share in context.work_of(body))
+    images = len(split.training)
+    schedule = budget.schedule(images, share_of_time, own + trunk, teacher.multiply_adds)
     # Each view runs the trunk up to the fork, and PyTorch is no faster at that than a back end.
-    if seconds <= min(views, _FEWEST_VIEWS) * trunk_work * context.scorer.seconds_per_image:
+    least = min(budget.epochs * images, _FEWEST_VIEWS) if body.fork else 0
+    per_view = trunk / max(1, teacher.multiply_adds) * context.scorer.seconds_per_image
+    if schedule.views < least or schedule.seconds <= least * per_view:
         log.info("Not trying %s: it would take a larger --train-minutes", name)
-        return
+        return None
     started = monotonic()
-    student, optimisers = make_student()
     try:
-        trainer = _Trainer(context, split.training, student, body.fork)
-        with reusing_freed_memory():
-            trainer.run(optimisers, started + seconds, name)
+        with _seeded(teacher.device):
+            student, optimisers = make_student()
+            trainer = _Trainer(context, split.training, student, body.fork)
+            with reusing_freed_memory():
+                trainer.run(optimisers, schedule, started + schedule.seconds, name)
     except DfbnetError as error:
         if is_out_of_gpu_memory(error):
             raise
         log.warning("Not trying %s: %s", name, error)
-        return
+        return None
     finally:
-        budget.seconds = max(0, budget.seconds - (monotonic() - started))
+        budget.spend(monotonic() - started)
     for weight in student.cpu().eval().state_dict(keep_vars=True).values():
         weight.detach_()
-    yield with_head(context.price(body), student.head, split.held_out, method)
+    return student.trained_head()
+
+
+@contextmanager
+def _seeded(device: torch.device) -> Iterator[None]:
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(0)
+        yield
 
 
 class _Trainer:
@@ -81,6 +91,9 @@ class _Trainer:
         self._context, self._targets, self._student = context, targets, student
         self._device = teacher.device
         self._precision = MixedPrecision(self._device)
+        # A CPU with bfloat16 instructions gains on a transformer, and loses on thin convolutions.
+        if has_attention(student) and torch.cpu.get_capabilities().get("avx512_bf16"):
+            self._precision.enabled = True
         # Over all images: one batch's own mean would cancel the weight of a rare flag in it.
         self._mean_weight = targets.weights().mean().item()
         self._normalise = Normalise(teacher.preprocessing).to(self._device)
@@ -90,11 +103,13 @@ class _Trainer:
             chunks = scorer.embedding(targets.images)
             self._embeddings = torch.cat([rows.bfloat16() for rows in chunks])
 
-    def run(self, optimisers: Sequence[Optimizer], deadline: float, name: str) -> None:
-        """The schedule follows the clock or the epochs, whichever would run out first."""
-        most, batches = self._context.budget.epochs * len(self._targets), self._batches()
-        with self._model_if_there_is_time(most, deadline) as model:
-            most *= _PATIENCE if model else 1
+    def run(
+        self, optimisers: Sequence[Optimizer], schedule: Schedule, deadline: float, name: str
+    ) -> None:
+        """The learning rate follows the views or the clock, whichever would run out first."""
+        scorer, batches = self._context.scorer, self._batches()
+        scoring = scorer.runner.opened(scorer.full_model, usable_cores())
+        with scoring if schedule.is_scored else nullcontext() as model:
             started, views, done = monotonic(), 0, 0.0
             for percent in track(range(1, 101), f"Training {name}"):
                 while done < percent / 100:
@@ -103,7 +118,7 @@ class _Trainer:
                     take_step(loss, optimisers, rate_share, self._precision.scaler)
                     views += min(_BATCH, len(self._targets))
                     elapsed = (monotonic() - started) / max(deadline - started, 1e-3)
-                    done = max(views / most, elapsed)
+                    done = max(views / schedule.views, elapsed)
                 if not loss.isfinite():
                     raise DfbnetError("training diverged, as the loss is not finite")
         scored = ", each scored by the model" if model else ""
@@ -147,15 +162,6 @@ class _Trainer:
             self._precision.enabled = False
             return self._features(views)
         return features.float()
-
-    def _model_if_there_is_time(
-        self, views: int, deadline: float
-    ) -> AbstractContextManager[Workspace | None]:
-        """Opens the full model if it could score `views` in half of the time that is left."""
-        scorer = self._context.scorer
-        if views * scorer.seconds_per_image > (deadline - monotonic()) / 2:
-            return nullcontext()
-        return scorer.runner.opened(scorer.full_model, usable_cores())
 
 
 def _where_finite(of_views: Tensor, stored: Tensor) -> Tensor:

@@ -23,12 +23,13 @@ from dfbnet.export.optimizer.candidates.regression import (
     Fit,
     FitData,
     cross_entropy,
+    no_correction,
     ridge,
 )
 from dfbnet.export.optimizer.score_scale import Scale
 from dfbnet.export.optimizer.targets import MOST_COLUMNS, Targets
 
-FOLDS = 4
+_FOLDS = 4
 _ROWS = 256
 # A head for other classes, or for the same in another order, disagrees more than this.
 _KNOWS_THE_CLASSES = 0.8
@@ -40,7 +41,8 @@ _IMAGES_PER_CLASS = 4
 
 
 @torch.no_grad()
-def with_best_head(priced: PricedBody, targets: Targets) -> Candidate:
+def with_best_head(priced: PricedBody, targets: Targets, judged: int | None = None) -> Candidate:
+    """If the body has learnt from all but the last `judged` targets, only those judge a head."""
     prior, found = None, []
     if own := with_own_head(priced, targets):
         found.append(own)
@@ -54,7 +56,7 @@ def with_best_head(priced: PricedBody, targets: Targets) -> Candidate:
             prior = (with_answers(own, everywhere, targets.task) if is_sharpened else own).head()
     # A body that gives the logits of very many classes keeps them as they are.
     if not found or next(priced.outputs(targets.images)).shape[1] <= WIDEST:
-        found += _HeadProblem(priced, targets, prior).candidates()
+        found += _HeadProblem(priced, targets, prior, judged).candidates()
     return min(
         found, key=lambda c: c.predictions.gate_loss / (_CLEARLY_BETTER if c.is_fitted else 1)
     )
@@ -75,6 +77,25 @@ def with_head(
     found = BranchAnswers.calibrated(lambda: map(head, priced.outputs(targets.images)), targets)
     calibrated = scaled(head, found.inverse_temperature, targets.task)
     return Candidate(priced, method, lambda _=None: calibrated, found, is_fitted)
+
+
+@torch.no_grad()
+def with_trained_head(
+    priced: PricedBody, trained: nn.Module, targets: Targets, held_out: int, method: str
+) -> Candidate:
+    """For a body and a head that were trained on all but the last `held_out` of the targets.
+
+    The head is averaged with one by ridge regression. The two err on different images, and the
+    regression also learns from the held-out ones, once they have judged it.
+    """
+
+    @torch.no_grad()
+    def head(images: int | None = None) -> nn.Module:
+        return _HeadProblem(priced, targets[:images], trained).head([_RIDGES[0], no_correction])
+
+    found = with_head(priced, head(-held_out), targets[-held_out:], method)
+    scale = found.predictions.inverse_temperature
+    return replace(found, head=lambda images=None: scaled(head(images), scale, targets.task))
 
 
 def with_answers(candidate: Candidate, answers: BranchAnswers, task: Task) -> Candidate:
@@ -98,7 +119,14 @@ def scaled(head: nn.Module, scale: float, task: Task) -> nn.Module:
 
 
 class _HeadProblem:
-    def __init__(self, priced: PricedBody, targets: Targets, prior: nn.Module | None) -> None:
+    def __init__(
+        self,
+        priced: PricedBody,
+        targets: Targets,
+        prior: nn.Module | None,
+        judged: int | None = None,
+    ) -> None:
+        self._first_judged = len(targets) - (judged or len(targets))
         self._priced, self._targets, self._prior = priced, targets, prior
         self._features = torch.cat(list(priced.outputs(targets.images)))
         self._components = Components.of(self._features)
@@ -107,7 +135,7 @@ class _HeadProblem:
             chunks = self._features.split(_ROWS)
             offsets = torch.cat([targets.in_columns(prior(rows)) for rows in chunks])
         self._data = FitData(targets, self._components(self._features), offsets)
-        self._folds = torch.arange(len(targets)).tensor_split(FOLDS)
+        self._folds = torch.arange(len(targets)).tensor_split(_FOLDS)
         self._fitted: dict[Fit, list[Affine]] = {}
 
     def candidates(self) -> Iterator[Candidate]:
@@ -139,7 +167,9 @@ class _HeadProblem:
     def _candidate(self, method: str, fits: Sequence[Fit]) -> Candidate:
         # Not `self`, which would keep the features of every body in memory.
         priced, targets, prior = self._priced, self._targets, self._prior
-        predictions = BranchAnswers.calibrated(partial(self._held_out_logits, fits), targets)
+        predictions = BranchAnswers.calibrated(
+            partial(self._held_out_logits, fits), targets[self._first_judged :]
+        )
 
         @torch.no_grad()
         def head(images: int | None = None) -> nn.Module:
@@ -151,13 +181,13 @@ class _HeadProblem:
     def _held_out_logits(self, fits: Sequence[Fit]) -> Iterator[Tensor]:
         for held_out, *own in zip(self._folds, *map(self._by_fold, fits), strict=True):
             head = self._for_classes(Affine.mean(own))
-            for rows in held_out.split(_ROWS):
+            for rows in filter(len, held_out[held_out >= self._first_judged].split(_ROWS)):
                 logits = head(self._data.features[rows])
                 yield logits if self._prior is None else logits + self._prior(self._features[rows])
 
     def _by_fold(self, fit: Fit) -> list[Affine]:
         if fit not in self._fitted:
-            others = ([*self._folds[:n], *self._folds[n + 1 :]] for n in range(FOLDS))
+            others = ([*self._folds[:n], *self._folds[n + 1 :]] for n in range(_FOLDS))
             self._fitted[fit] = [fit(self._data[torch.cat(folds)]) for folds in others]
         return self._fitted[fit]
 

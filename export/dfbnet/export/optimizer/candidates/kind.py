@@ -10,6 +10,7 @@ from torch import nn
 
 from dfbnet.engines.errors import DfbnetError, is_out_of_gpu_memory
 from dfbnet.export.optimizer.branch_answers import BranchAnswers
+from dfbnet.export.optimizer.candidates.ladder import SmallNetwork
 from dfbnet.export.optimizer.costs import CostSource
 from dfbnet.export.optimizer.result import BodyProfile
 from dfbnet.export.optimizer.sample import Sample
@@ -19,14 +20,13 @@ from dfbnet.export.optimizer.targets import Targets
 from dfbnet.export.optimizer.teacher import Teacher, multiply_adds
 from dfbnet.export.optimizer.training_budget import TrainingBudget
 from dfbnet.export.trial_graphs import TrialGraph
-from dfbnet.models.loaders.pretrained import Pretrained
 
 log = logging.getLogger(__name__)
 
 # At this share of the full model's time, a body could not pay even if it answered nearly all.
 TOO_EXPENSIVE = 0.8
 # With this many for the search, training may win even where fitting a head does not.
-MANY_IMAGES = 5000
+_MANY_IMAGES = 5000
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,9 +39,11 @@ class Body:
     # The full model's steps before the fork. 0 is the pixels.
     fork: int = 0
     int8: bool = False
-    # The name and input height of a small pretrained network. Any other body is made of the model.
+    # The name of a small pretrained network. Any other body is made of the model.
     small_network: str | None = None
+    # The height that it resizes the image to.
     size: int | None = None
+    is_tuned: bool = False
     is_the_whole_model: bool = False
 
     def in_int8(self) -> Self:
@@ -94,30 +96,36 @@ class Context:
     scorer: Scorer
     share: SearchShare
     costs: CostSource
-    small_networks: Sequence[Pretrained]
+    small_networks: Sequence[SmallNetwork]
     budget: TrainingBudget
 
     @property
     def offers_int8(self) -> bool:
         return self.scorer.runner.target.no_int8_reason is None
 
-    def price(self, body: Body) -> PricedBody:
-        teacher, scorer = self.teacher, self.scorer
-        trunk = teacher.network.part(0, body.fork)
+    @property
+    def has_many_images(self) -> bool:
+        return self.share.images >= _MANY_IMAGES
+
+    def work_of(self, body: Body) -> tuple[float, float]:
+        """The multiply-adds of the body and of its trunk, as shares of the model's."""
+        teacher = self.teacher
+        trunk, whole = teacher.network.part(0, body.fork), max(1, teacher.multiply_adds)
+        own = multiply_adds(body.network, trunk(teacher.example))
+        return own / whole, multiply_adds(trunk, teacher.example) / whole
+
+    def price(self, body: Body, known_cost: float | None = None) -> PricedBody:
+        scorer, trunk = self.scorer, self.teacher.network.part(0, body.fork)
         ranges = scorer.int8_ranges if body.int8 else None
         graph = scorer.runner.prepare(nn.Sequential(trunk, body.network), body.description, ranges)
-        own = multiply_adds(body.network, trunk(teacher.example))
-        whole = own + multiply_adds(trunk, teacher.example)
+        own, of_trunk = self.work_of(body)
         profile = BodyProfile(
-            small_network=body.small_network,
-            size=body.size,
-            work=whole / max(1, teacher.multiply_adds),
-            int8=body.int8,
+            small_network=body.small_network, size=body.size, work=own + of_trunk, int8=body.int8
         )
-        cost = self.costs.of_body(profile, graph)
+        cost = known_cost or self.costs.of_body(profile, graph)
         log.info("Priced %s: %.0f%% of the model's time", body.description, 100 * cost)
         # The trunk is not the branch's cost: an image that goes on needs it anyway.
-        share = own / whole if body.fork else 1
+        share = own / profile.work if body.fork else 1
         outputs = partial(scorer.outputs, graph)
         return PricedBody(body, outputs, cost * share, cost * (1 - share), profile, graph)
 
@@ -138,7 +146,8 @@ class TrainingSplit:
     """What a branch is trained on, and evaluated on."""
 
     training: Targets
-    # The frozen candidates were evaluated on these too, as the last of their targets.
+    # The frozen candidates' targets, of which the last are held out.
+    compared: Targets
     held_out: Targets
 
 
@@ -152,12 +161,10 @@ class Kind:
         """Heads compete for each of these, and the plan is chosen among the winners."""
         return ()
 
-    def trained_branches(
-        self, split: TrainingSplit, best: Sequence[Candidate]
-    ) -> Iterable[Candidate]:
-        """Candidates that need training, once the `best` frozen candidates are known."""
+    def trained_branches(self, split: TrainingSplit) -> Iterable[Candidate]:
+        """Candidates that are trained from scratch, for a plan with no small network."""
         return ()
 
     def needs_many_images(self) -> bool:
-        """Whether this kind would train even if no frozen body gains by a fitted head."""
+        """Whether this kind gains by training, even if no frozen body does by a fitted head."""
         return False

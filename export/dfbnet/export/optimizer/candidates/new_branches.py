@@ -1,7 +1,7 @@
 """The paper's kind of branch: a small but complete residual network on the trunk's features."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dfbnet.export.optimizer.candidates.distillation import distil
+from dfbnet.export.optimizer.candidates.heads import with_head
 from dfbnet.export.optimizer.candidates.kind import (
-    MANY_IMAGES,
     Body,
     Candidate,
     Kind,
@@ -29,24 +29,22 @@ _WIDEST_FIRST = (64, 32, 16)
 _BUDGET = 0.1
 _LARGEST_MAP = 28
 _LEARNING_RATE = 0.03
-# As a share of the time for training.
-_BESIDE_A_SMALL_NETWORK = 0.1
 
 
 class NewBranches(Kind):
     def needs_many_images(self) -> bool:
         return bool(self._forks())
 
-    def trained_branches(
-        self, split: TrainingSplit, best: Sequence[Candidate]
-    ) -> Iterator[Candidate]:
+    def trained_branches(self, split: TrainingSplit) -> Iterator[Candidate]:
         context, forks = self.context, self._forks()
         for place, fork in enumerate(forks):
-            branch = _untrained(context.teacher, fork).train()
+            with torch.random.fork_rng([]):
+                torch.default_generator.manual_seed(0)
+                branch = _untrained(context.teacher, fork).train()
             body = Body(f"a new branch, {fork.work:.0%} of the way", branch[:-1], fork=fork.steps)
-            share = _BESIDE_A_SMALL_NETWORK if context.small_networks else 1 / (len(forks) - place)
-            student = partial(self._student, branch, split)
-            yield from distil(context, split, body, student, "trained", share, fork.work)
+            student, share = partial(self._student, branch, split), 1 / (len(forks) - place)
+            if head := distil(context, split, body, student, "trained", share):
+                yield with_head(context.price(body), head, split.held_out, "trained")
 
     def _student(
         self, branch: nn.Sequential, split: TrainingSplit
@@ -57,7 +55,7 @@ class NewBranches(Kind):
     def _forks(self) -> list[Fork]:
         context = self.context
         # With fewer, a branch trained from scratch is no match for a pretrained one.
-        if context.small_networks and context.share.images < MANY_IMAGES:
+        if context.small_networks and not context.has_many_images:
             return []
         return list(context.scorer.pooled_features)
 

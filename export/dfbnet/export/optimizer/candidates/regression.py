@@ -92,6 +92,11 @@ def ridge(data: FitData, penalty: float) -> Affine:
     return Affine(weight, shares @ residuals - centre @ weight)
 
 
+def no_correction(data: FitData) -> Affine:
+    columns = data.offsets.shape[1]
+    return Affine(torch.zeros(data.features.shape[1], columns), torch.zeros(columns))
+
+
 def cross_entropy(data: FitData, penalty: float) -> Affine:
     targets, importance = data.targets, data.targets.importance()
     images, columns = targets.logits.shape

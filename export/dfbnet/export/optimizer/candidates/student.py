@@ -58,6 +58,13 @@ class Student(nn.Module):
             embedder = _Embedder(nn.Identity(), width, _embeddings(context, split))
         return cls(body, head, embedder).to(context.teacher.device)
 
+    def trained_head(self) -> nn.Module:
+        """As one linear layer, if it began as one."""
+        match list(self.head.children()):
+            case [_Standardise() as standardise, nn.Linear() as layer]:
+                return standardise.folded_into(layer)
+        return self.head
+
     def loss(
         self, features: Tensor, wanted: Targets, importance: Tensor, embeddings: Tensor | None
     ) -> Tensor:
@@ -87,6 +94,11 @@ class _Standardise(nn.Module):
         """The same function as `layer`."""
         weight = layer.weight.T * self.spread[:, None]
         return nn.Sequential(self, Affine(weight, layer(self.mean)).as_layer())
+
+    def folded_into(self, layer: nn.Linear) -> nn.Linear:
+        """The same function as `layer` behind this."""
+        weight = layer.weight.T / self.spread[:, None]
+        return Affine(weight, layer.bias - self.mean @ weight).as_layer()
 
 
 class _Embedder(nn.Module):

@@ -1,0 +1,41 @@
+"""Tells the user early whether the search is worth the wait, from the first few hundred images."""
+
+import logging
+from collections.abc import Iterable, Iterator
+
+from dfbnet.engines.bundle.goal import Goal
+from dfbnet.export.optimizer.candidates.heads import with_best_head
+from dfbnet.export.optimizer.candidates.kind import TOO_EXPENSIVE, Context, PricedBody
+from dfbnet.export.optimizer.comparison import FIRST_ROUND, changes_allowed
+from dfbnet.export.optimizer.plan import Plan
+from dfbnet.export.optimizer.scores import finite, scorable
+from dfbnet.export.optimizer.targets import Targets
+
+log = logging.getLogger(__name__)
+
+
+def with_estimates(
+    bodies: Iterable[PricedBody], context: Context, goal: Goal
+) -> Iterator[PricedBody]:
+    """Passes each body on as it is built, and logs the speed-up whenever one raises it.
+
+    The first round reads the same images, so their scores are not wasted.
+    """
+    share, logits, best = context.share, context.scorer.logits, None
+    budget = changes_allowed(len(context.sample) - share.images, goal)
+    for body in bodies:
+        yield body
+        if body.cost >= TOO_EXPENSIVE:
+            continue
+        images = scorable(logits, min(share.images, FIRST_ROUND.start))
+        if finite(body.outputs, images) != images:
+            continue
+        new = with_best_head(body, targets := Targets.of(share.task, logits, images))
+        options = [[new], [*best.branches, new]] if best else [[new]]
+        plan = max((Plan.of(item, targets, budget) for item in options), key=lambda p: p.merit)
+        if not best or plan.merit > best.merit:
+            log.info(
+                "%s: about %.1fx, on %d images. The whole search usually gives more",
+                *("Estimate" if best else "First estimate", max(1, plan.speedup), len(images)),
+            )
+            best = plan
