@@ -40,14 +40,12 @@ class BranchAnswers:
     # The two tables of `score_scale.at_each_scale`.
     excess: Floats | None = None
     missed: Floats | None = None
-    # Of the full model's decisions, at the best scale: the mean over the images it was fitted to.
-    log_loss: float = 0
 
     @classmethod
     def calibrated(cls, logits: Callable[[], Iterable[Tensor]], targets: Targets) -> Self:
         """A gate is then the chance that the full model agrees. `logits` are read twice."""
         task, full = targets.task, targets.decisions
-        scale, log_loss = _likeliest_scale(task, _zero_if_not_finite(logits()), full)
+        scale = _likeliest_scale(task, _zero_if_not_finite(logits()), full)
         has_tags, decided, read, tables = isinstance(task, Tagging), [], [], []
         done = 0
         for rows in _zero_if_not_finite(logits()):
@@ -59,9 +57,7 @@ class BranchAnswers:
         decisions, found = np.concatenate(decided), np.concatenate(read)
         losses = task.losses(decisions, full, task.risk)
         excess, missed = np.concatenate(tables, axis=1)
-        answers = cls(
-            decisions, np.empty(0), losses, excess=excess, missed=missed, log_loss=log_loss
-        )
+        answers = cls(decisions, np.empty(0), losses, excess=excess, missed=missed)
         if has_tags:
             lost = (task.flagged(full) & ~task.flagged(decisions)) @ task.flag_weights
             return replace(answers, confidences=found, flag_losses=lost, sharpness=scale)
@@ -115,9 +111,8 @@ def _zero_if_not_finite(logits: Iterable[Tensor]) -> Iterator[Tensor]:
     return (rows.where(rows.isfinite().all(dim=1, keepdim=True), 0) for rows in logits)
 
 
-def _likeliest_scale(task: Task, logits: Iterable[Tensor], full: Decisions) -> tuple[float, float]:
-    """The scale of the logits that makes the full model's answers likeliest, and its log-loss."""
-    images = len(full)
+def _likeliest_scale(task: Task, logits: Iterable[Tensor], full: Decisions) -> float:
+    """The scale of the logits that maximises the likelihood of the full model's answers."""
     scales = _SHARPNESSES if isinstance(task, Tagging) else _INVERSE_TEMPERATURES
     # A branch that made no mistake here would otherwise be sharpened without end.
     likelihood = -scales.log().square()
@@ -132,8 +127,7 @@ def _likeliest_scale(task: Task, logits: Iterable[Tensor], full: Decisions) -> t
             totals = torch.stack([(rows * scale).logsumexp(dim=1) for scale in scales], dim=1)
             own = rows.gather(1, torch.from_numpy(wanted)[:, None])
             likelihood += (own * scales - totals).sum(dim=0)
-    scale = scales[best := likelihood.argmax()]
-    return float(scale), -float(likelihood[best] + scale.log().square()) / images
+    return float(scales[likelihood.argmax()])
 
 
 def _gate_weights(evidence: Floats, agrees: Floats) -> Floats:

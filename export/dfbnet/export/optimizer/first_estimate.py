@@ -13,6 +13,11 @@ from dfbnet.export.optimizer.targets import Targets
 
 log = logging.getLogger(__name__)
 
+# A head that learns from k times the images makes fewer confident mistakes. The estimate allows
+# for that with a bound of k ** _GROWTH times the real one.
+_GROWTH, _MOST_LENIENCE = 0.8, 3
+_WORTH_SAYING = 1.05
+
 
 def with_estimates(
     bodies: Iterable[PricedBody], context: Context, goal: Goal
@@ -32,10 +37,13 @@ def with_estimates(
             continue
         new = with_best_head(body, targets := Targets.of(share.task, logits, images))
         options = [[new], [*best.branches, new]] if best else [[new]]
-        plan = max((Plan.of(item, targets, budget) for item in options), key=lambda p: p.merit)
-        if not best or plan.merit > best.merit:
+        is_fitted = any(item.is_fitted for item in options[-1])
+        lenience = min(_MOST_LENIENCE, (share.images / len(images)) ** _GROWTH) if is_fitted else 1
+        plans = (Plan.of(item, targets, lenience * budget) for item in options)
+        plan = max(plans, key=lambda item: item.merit)
+        if not best or plan.merit > _WORTH_SAYING * best.merit:
             log.info(
-                "%s: about %.1fx, on %d images. The whole search usually gives more",
+                "%s: about %.1fx, from %d images. Expect more if there are many classes",
                 *("Estimate" if best else "First estimate", max(1, plan.speedup), len(images)),
             )
             best = plan

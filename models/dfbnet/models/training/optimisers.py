@@ -1,11 +1,11 @@
-"""SGD for the paper's long runs; Muon with AdamW, which needs far fewer epochs, for short ones."""
+"""SGD for the paper's long runs, Muon with AdamW for short ones, and Adam for fine-tuning."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import SGD, AdamW, Optimizer
+from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from dfbnet.models.training.presets.preset import Preset
 
@@ -43,6 +43,29 @@ def _orthogonalise(matrix: Tensor) -> Tensor:
     return matrix
 
 
+class RelativeAdam(Adam):
+    """For fine-tuning: each output channel moves in proportion to its own RMS at the start.
+
+    Folded batch norms leave the channels of one layer orders of magnitude apart, and one learning
+    rate would wipe out the small ones.
+    """
+
+    def __init__(self, weights: Sequence[Tensor], lr: float) -> None:
+        super().__init__([w.requires_grad_() for w in weights], lr, betas=(0.9, 0.99), fused=True)
+        self._scales = [
+            weight.detach().square().mean(tuple(range(weight.ndim > 1, weight.ndim)), True).sqrt()
+            for weight in weights
+        ]
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        weights = self.param_groups[0]["params"]
+        before = [weight.clone() for weight in weights]
+        super().step(closure)
+        for weight, old, scale in zip(weights, before, self._scales, strict=True):
+            torch.lerp(old, weight, scale, out=weight)
+
+
 def make_optimisers(module: nn.Module, preset: Preset, rate: float) -> list[Optimizer]:
     decay = preset.weight_decay
     if preset.optimiser == "sgd":
@@ -64,7 +87,7 @@ def take_step(
     scaler.scale(loss).backward()
     for optimiser in optimisers:
         for group in optimiser.param_groups:
-            group["lr"] = optimiser.defaults["lr"] * group.get("lr_scale", 1) * rate_share
+            group["lr"] = optimiser.defaults["lr"] * rate_share
         scaler.step(optimiser)
         optimiser.zero_grad()
     scaler.update()

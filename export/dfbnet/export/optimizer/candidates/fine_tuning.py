@@ -1,29 +1,34 @@
 """Fine-tunes a small network that the plan has chosen, and says whether that made it better.
 
-The tuned network costs what the frozen one does, so the two are compared on their predictions
-alone. A log-loss uses every held-out image, where a speed-up would rest on two or three mistakes.
+The tuned network costs what the frozen one does, so the two are compared on their scores alone.
+A divergence uses every held-out image, where a speed-up would rest on two or three mistakes.
 """
 
 import copy
 import logging
+import math
 from dataclasses import replace
 
+import torch
 from torch import Tensor, nn
-from torch.optim import Adam, Optimizer
+from torch.optim import Optimizer
 
 from dfbnet.export.optimizer.candidates.distillation import distil
-from dfbnet.export.optimizer.candidates.heads import with_head, with_trained_head
-from dfbnet.export.optimizer.candidates.kind import Candidate, Context, TrainingSplit
+from dfbnet.export.optimizer.candidates.heads import ridge_head, with_trained_head
+from dfbnet.export.optimizer.candidates.kind import Candidate, Context, PricedBody, TrainingSplit
 from dfbnet.export.optimizer.candidates.student import Student
+from dfbnet.export.optimizer.score_scale import Scale
+from dfbnet.export.optimizer.targets import Targets
 from dfbnet.models.tracing.interpreter import Interpreter, has_attention, uses_onnx
+from dfbnet.models.training.optimisers import RelativeAdam
 
 log = logging.getLogger(__name__)
 
-# Relative to each tensor's RMS, which folded batch norms leave far apart; and the share of the
-# layers that stay frozen, since they gain least for their time.
+# The learning rate; and the share of the layers, from the first, that is not worth tuning.
 _CONVOLUTIONAL, _TRANSFORMER = (6e-3, 0.1), (3e-3, 0.5)
-# A tuned exit's log-loss must be lower by this / sqrt(held-out images): 3.5% for 200.
+# A tuned exit's divergence must be lower by this / sqrt(held-out images): 3.5% for 200.
 _DOUBT = 0.5
+_SCALES = torch.logspace(-2, 2, 33, base=2).tolist()
 
 
 def is_worth_tuning(context: Context, frozen: Candidate) -> bool:
@@ -40,12 +45,11 @@ def fine_tune(
     body = replace(copy.deepcopy(frozen.priced.body), own_head=None)
 
     def start() -> tuple[Student, list[Optimizer]]:
-        head = frozen.head(len(split.compared) - len(split.held_out))
+        # A head by cross-entropy fits these images already, and would leave the body no gradient.
+        head = ridge_head(frozen.priced, split.compared[: -len(split.held_out)])
         student = Student.of_frozen(context, body.network, head, frozen.priced, split)
         rate, left_frozen = _TRANSFORMER if has_attention(body.network) else _CONVOLUTIONAL
-        weights = _tunable(student, left_frozen)
-        groups = [{"params": [w.requires_grad_()], "lr_scale": _rms(w)} for w in weights]
-        return student, [Adam(groups, rate, betas=(0.9, 0.99), fused=True)]
+        return student, [RelativeAdam(_tunable(student, left_frozen), rate)]
 
     if not (head := distil(context, split, body, start, "fine-tuned", share_of_time)):
         return None
@@ -54,21 +58,34 @@ def fine_tune(
     return with_trained_head(priced, head, split.compared, len(split.held_out), "fine-tuned")
 
 
+@torch.no_grad()
 def is_better(tuned: Candidate, frozen: Candidate, split: TrainingSplit) -> bool:
-    head = frozen.head(len(split.compared) - len(split.held_out))
-    before = with_head(frozen.priced, head, split.held_out, frozen.method)
-    margin: float = _DOUBT / len(split.held_out) ** 0.5
-    is_kept = tuned.predictions.log_loss < (1 - margin) * before.predictions.log_loss
+    """On the held-out images, with heads that have not learnt from those."""
+    held_out = split.held_out
+    before, after = (
+        divergence(item.priced, item.head(len(split.compared) - len(held_out)), held_out)
+        for item in (frozen, tuned)
+    )
+    is_kept = after < before * (1 - _DOUBT / math.sqrt(len(held_out)))
     log.info(
-        "Fine-tuning took the log-loss of %s from %.3f to %.3f, so the %s network is kept",
-        frozen.priced.body.description,
-        *(
-            before.predictions.log_loss,
-            tuned.predictions.log_loss,
-            "tuned" if is_kept else "frozen",
-        ),
+        "Fine-tuning took the divergence of %s from %.3f to %.3f, so the %s network is kept",
+        *(frozen.priced.body.description, before, after, "tuned" if is_kept else "frozen"),
     )
     return is_kept
+
+
+def divergence(priced: PricedBody, head: nn.Module, targets: Targets) -> float:
+    """The mean KL divergence of an exit's scores from the full model's, at its best temperature."""
+    totals = torch.zeros(len(_SCALES))
+    importance, start = targets.importance(), 0
+    for logits in map(head, priced.outputs(targets.images)):
+        rows, start = slice(start, start + len(logits)), start + len(logits)
+        wanted = targets.logits[rows]
+        entropy = targets.cross_entropy(wanted, wanted)
+        for place, scale in enumerate(_SCALES):
+            own = targets.in_columns(Scale(scale, targets.task)(logits))
+            totals[place] += importance[rows] @ (targets.cross_entropy(own, wanted) - entropy)
+    return float(totals.min()) / len(targets)
 
 
 def _tunable(branch: nn.Module, left_frozen: float) -> list[Tensor]:
@@ -81,7 +98,3 @@ def _tunable(branch: nn.Module, left_frozen: float) -> list[Tensor]:
             fixed |= norm.model_copy(update={"args": norm.args[3:]}).reads
         weights += (item for name, item in part.named_buffers() if name not in fixed)
     return [weight for weight in weights if weight.is_floating_point() and weight.any()]
-
-
-def _rms(weight: Tensor) -> float:
-    return float(weight.detach().square().mean().sqrt())

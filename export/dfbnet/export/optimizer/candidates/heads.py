@@ -43,23 +43,37 @@ _IMAGES_PER_CLASS = 4
 @torch.no_grad()
 def with_best_head(priced: PricedBody, targets: Targets, judged: int | None = None) -> Candidate:
     """If the body has learnt from all but the last `judged` targets, only those judge a head."""
-    prior, found = None, []
-    if own := with_own_head(priced, targets):
-        found.append(own)
-        # With very many tags, even the model's own copy seldom gets the whole set right.
-        is_own_tagger = targets.task.spec.is_multi_label and not priced.body.small_network
-        if is_own_tagger or own.disagreement < _KNOWS_THE_CLASSES:
-            # The prior is unbiased, and not sharpened for its gate. A fit would have to undo the
-            # sharpening, and would undo more of it on all the images than on the folds.
-            everywhere = own.predictions.unbiased_on(np.arange(len(targets)))
-            is_sharpened = not isinstance(targets.task, Tagging)
-            prior = (with_answers(own, everywhere, targets.task) if is_sharpened else own).head()
+    own = with_own_head(priced, targets)
+    prior, found = _prior(own, targets), [own] if own else []
     # A body that gives the logits of very many classes keeps them as they are.
     if not found or next(priced.outputs(targets.images)).shape[1] <= WIDEST:
         found += _HeadProblem(priced, targets, prior, judged).candidates()
     return min(
         found, key=lambda c: c.predictions.gate_loss / (_CLEARLY_BETTER if c.is_fitted else 1)
     )
+
+
+@torch.no_grad()
+def ridge_head(priced: PricedBody, targets: Targets) -> nn.Module:
+    return _HeadProblem(priced, targets, _prior(with_own_head(priced, targets), targets)).head(
+        _RIDGES[:1]
+    )
+
+
+def _prior(own: Candidate | None, targets: Targets) -> nn.Module | None:
+    """The body's own head, if it knows the classes well enough for a fit to start from it."""
+    if own is None:
+        return None
+    # With very many tags, even the model's own copy seldom gets the whole set right.
+    is_own_tagger = targets.task.spec.is_multi_label and not own.priced.body.small_network
+    if not (is_own_tagger or own.disagreement < _KNOWS_THE_CLASSES):
+        return None
+    if isinstance(targets.task, Tagging):
+        return own.head()
+    # The prior is unbiased, and not sharpened for its gate. A fit would have to undo the
+    # sharpening, and would undo more of it on all the images than on the folds.
+    everywhere = own.predictions.unbiased_on(np.arange(len(targets)))
+    return with_answers(own, everywhere, targets.task).head()
 
 
 @torch.no_grad()
