@@ -1,9 +1,9 @@
-"""Builds the jobs `stream`, `rare`, `zero-shot` and `tags` beside `scenes`, and `clothing`.
+"""Builds the jobs `stream`, `rare`, `zero-shot` and `tags` beside `scenes`, and two of clothing.
 
 It takes two public sets of images, neither of which states a licence, so neither is in the project:
 Intel's scene classification challenge (luangtatipsy/intel-image-classification on GitHub), and
 Zhou and Zhang's 2,000 scenes with five tags (itanvir/miml-classification). Splits are seeded.
-`clothing` takes Alexey Grigorev's product images (alexeygrigorev/clothing-dataset, CC0).
+The clothing is Alexey Grigorev's product images (alexeygrigorev/clothing-dataset, CC0).
 """
 
 import csv
@@ -28,7 +28,7 @@ from dfbnet.engines.terminal import run_program, track
 
 RARE_CLASS, RARE_SHARE = "street", 0.02
 _RARE_TRAFFIC, _FITTING = 13_000, 600
-_STREAM_TEST, _CLOTHING_TEST = 2_000, 1_000
+_STREAM_TEST, _CLOTHING_TRAFFIC, _CLOTHING_TEST = 2_000, 2_400, 1_000
 _VIT, _DINOV2 = "google/vit-base-patch16-224", "facebook/dinov2-large"
 _PROMPTS = {
     "buildings": "This is a photo of buildings.",
@@ -80,6 +80,23 @@ def make_clothing(clone: Path, head_file: Path, out: Path) -> None:
     model.classifier.load_state_dict({key: torch.tensor(head[key]) for key in ("weight", "bias")})
     model.save_pretrained(out / "model")
     AutoImageProcessor.from_pretrained(_DINOV2).save_pretrained(out / "model")
+
+
+def make_clothing_resnet(clone: Path, out: Path) -> None:
+    """ResNet-50, which a CPU can serve. `test` has all the images that are left."""
+    with (clone / "images.csv").open() as file:
+        labels = {
+            clone / f"images/{row['image']}.jpg": row["label"] for row in csv.DictReader(file)
+        }
+    images = sorted(path for path in labels if path.exists())
+    random.Random(0).shuffle(images)
+    fitting = [path for path in images if labels[path] not in ("Not sure", "Other", "Skip")][
+        :_FITTING
+    ]
+    rest = [path for path in images if path not in fitting]
+    _copy(rest[:_CLOTHING_TRAFFIC], out / "traffic")
+    _copy(rest[_CLOTHING_TRAFFIC:], out / "test")
+    _save_fitted_resnet({path: labels[path] for path in fitting}, out)
 
 
 def make_rare(intel: Path, out: Path) -> None:
@@ -182,8 +199,12 @@ def make_jobs(
     miml: Annotated[Path | None, typer.Option(help="A clone of Zhou and Zhang's images.")] = None,
     clothing: Annotated[Path | None, typer.Option(help="A clone of the clothing images.")] = None,
     clothing_head: Annotated[
-        Path, typer.Option(help="Its head's weight, bias, labels and fitted_on; and traffic files.")
-    ] = Path("clothing-dinov2.npz"),
+        Path | None,
+        typer.Option(
+            help="An .npz file with the `weight`, `bias` and `labels` of a head for DINOv2, the "
+            "images that it was `fitted_on`, and the `files` of the traffic."
+        ),
+    ] = None,
 ) -> None:
     """Build each job whose images are given."""
     torch.manual_seed(0)
@@ -198,7 +219,9 @@ def make_jobs(
         make_rare(intel, data / "rare")
     if miml and not (data / "scenes/tagger").exists():
         make_tagger(miml, data / "scenes/tagger")
-    if clothing and not (data / "clothing/model").exists():
+    if clothing and not (data / "clothing-resnet/labels.txt").exists():
+        make_clothing_resnet(clothing, data / "clothing-resnet")
+    if clothing and clothing_head and not (data / "clothing/model").exists():
         make_clothing(clothing, clothing_head, data / "clothing")
 
 

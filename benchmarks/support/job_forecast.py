@@ -63,6 +63,10 @@ def chain_rate(model: Model) -> float:
 def forecast(
     data: Annotated[Path, typer.Option(help="Images of 400 pixels or more on each side.")],
     job_us: Annotated[float, typer.Option(help="The main process's time, as `shards` prints it.")],
+    rates: Annotated[
+        tuple[float, float] | None,
+        typer.Option(help="Images/s of a full model and its cascade, in place of `stream`'s."),
+    ] = None,
 ) -> None:
     """Forecast a job on an RTX 4090, from a simulated GPU and the decoding time on one core."""
     TimedGpu(scale=1).install()
@@ -70,7 +74,7 @@ def forecast(
         write_bundle(Path(folder))
         model = Model.load(folder, backend="tensorrt", device=0)
         models = model.load_full_model(), model
-    chains = np.median([[*map(chain_rate, models)] for _ in range(3)], axis=0).tolist()
+    chains = rates or np.median([[*map(chain_rate, models)] for _ in range(3)], axis=0).tolist()
     print(f"The cascade runs {chains[1]:,.0f} images/s, and the full model {chains[0]:,.0f}")
     print("Each cell: the speed-up, the cascade's rate, and the speed-up with no GPU decoder")
     images, preprocessing = cycle(find_images(data)), model.bundle.manifest.preprocessing

@@ -15,8 +15,7 @@ from dfbnet.engines.evaluation.costs import measure_costs
 from dfbnet.engines.evaluation.timing import QUICK
 from dfbnet.export import optimize
 from dfbnet.export.optimizer import costs as cost_sources
-from dfbnet.export.optimizer import pipeline, proof
-from dfbnet.export.optimizer.candidates import distillation
+from dfbnet.export.optimizer import pipeline, proof, training_budget
 from dfbnet.export.optimizer.candidates.copies import Copies
 from dfbnet.export.optimizer.candidates.small_networks import SmallNetworks
 from helpers import save_images
@@ -53,7 +52,7 @@ def quick_timings(monkeypatch, shared_exports):
     # It starts processes. test_throughput.py has it.
     monkeypatch.setattr(pipeline, "time_a_job", lambda *_: None)
     # These networks are so quick that they would otherwise train as on a GPU.
-    monkeypatch.setattr(distillation, "_PATIENCE", 1)
+    monkeypatch.setattr(training_budget, "_PATIENCE", 1)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """What a branch learns from: inner layers, the model's embedding, and views, within a budget."""
 
 import logging
+import math
 import re
 
 import onnx
@@ -12,8 +13,7 @@ from torch import nn
 from dfbnet.engines import DfbnetError
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.images.digests import seen_images
-from dfbnet.export.optimizer import plan
-from dfbnet.export.optimizer.candidates import distillation
+from dfbnet.export.optimizer import comparison, search, training_budget
 from dfbnet.export.optimizer.candidates.pooled_layers import with_pooled_layers
 from dfbnet.export.optimizer.candidates.student import Student
 from dfbnet.export.optimizer.candidates.views import random_views
@@ -73,11 +73,26 @@ def test_a_view_is_a_crop_of_its_image_and_half_are_mirrored():
 
 
 @pytest.mark.parametrize(
-    ("minutes", "images", "seconds"),
-    [(None, 150, 60), (None, 11_000, 660), (None, 90_000, 3600), (0, 9000, 0), (90, 150, 5400)],
+    ("minutes", "images", "work", "views", "seconds"),
+    [
+        # MobileNetV4 gets all its epochs, DINOv2-small fewer, and a large sample more views.
+        (None, 1000, 2e8, 12_000, math.inf),
+        (None, 1000, 6e9, 3857, math.inf),
+        (None, 10_000, 2e8, 45_000, math.inf),
+        (10, 10_000, 2e8, 120_000, 300),
+        (0, 9000, 2e8, 108_000, 0),
+    ],
 )
-def test_the_budget_grows_with_the_images_unless_it_is_given(minutes, images, seconds):
-    assert TrainingBudget.of(minutes, 12, images).seconds == pytest.approx(seconds)
+def test_no_clock_limits_training_unless_minutes_are_given(minutes, images, work, views, seconds):
+    schedule = TrainingBudget.of(minutes, 12, on_gpu=False).schedule(images, 0.5, work, 17e9)
+    assert (schedule.views, schedule.seconds, schedule.is_scored) == (views, seconds, False)
+
+
+def test_a_gpu_has_time_for_the_model_to_score_many_more_views(monkeypatch):
+    monkeypatch.setattr(training_budget, "_PATIENCE", 25)
+    schedule = TrainingBudget.of(None, 12, on_gpu=True).schedule(1000, 1, 6e9, 81e9)
+    assert schedule.is_scored
+    assert schedule.views > 5 * 12_000
 
 
 @pytest.mark.parametrize("minutes", [-1, float("nan"), float("inf")])
@@ -88,7 +103,7 @@ def test_a_budget_that_is_no_time_is_refused(run_job, minutes):
 
 @pytest.mark.slow
 def test_with_time_to_spare_the_model_scores_the_views(run_job, monkeypatch, caplog):
-    monkeypatch.setattr(distillation, "_PATIENCE", 8)
+    monkeypatch.setattr(training_budget, "_PATIENCE", 8)
     result = run_job(epochs=1, train_minutes=100)
     # Eight passes over the 113 images that are not held out, in whole batches.
     assert "on 928 views of 113 images, each scored by the model" in caplog.text
@@ -106,7 +121,7 @@ def test_a_batch_with_more_flagged_images_weighs_more(run_job, monkeypatch):
         return loss(student, source, wanted, importance, embeddings)
 
     monkeypatch.setattr(Student, "loss", noting)
-    monkeypatch.setattr(distillation, "_PATIENCE", 1)
+    monkeypatch.setattr(training_budget, "_PATIENCE", 1)
     run_job(labels=list("rgb"), flag="g=0.2", min_recall=0.8, epochs=4, train_minutes=100)
     assert min(weights) < 0.98 < 1.02 < max(weights)
 
@@ -120,7 +135,8 @@ def test_the_clock_ends_a_run_of_more_passes_than_there_is_time_for(run_job, cap
 @pytest.mark.slow
 @pytest.mark.parametrize(("minutes", "tested"), [(None, 120), (0, 200)])
 def test_the_proof_has_no_image_that_training_saw(run_job, monkeypatch, caplog, minutes, tested):
-    monkeypatch.setattr(plan, "MOST_COMPARED", 100)
+    for module in (comparison, search):
+        monkeypatch.setattr(module, "MOST_COMPARED", 100)
     result = run_job(max_disagreement=0.5, epochs=1, train_minutes=minutes)
     bundle = Bundle.open(result.bundle)
     # Each image is known by its pixels and by its file.

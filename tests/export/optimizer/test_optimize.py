@@ -1,6 +1,7 @@
 """`optimize` from Python: the candidates that win, at given costs, a table's and a back end's."""
 
 import shutil
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -13,8 +14,9 @@ from dfbnet.engines.evaluation.timing import QUICK
 from dfbnet.engines.model import Model
 from dfbnet.export import optimize
 from dfbnet.export.optimizer import costs as cost_sources
-from dfbnet.export.optimizer import pipeline, plan, proof
-from dfbnet.export.optimizer.candidates import small_networks
+from dfbnet.export.optimizer import pipeline, proof
+from dfbnet.export.optimizer.candidates import ladder
+from dfbnet.export.optimizer.candidates.kind import TOO_EXPENSIVE
 from dfbnet.export.optimizer.result import BodyProfile
 from dfbnet.export.optimizer.runner import Runner
 from dfbnet.export.optimizer.settings import OptimizerSettings
@@ -49,7 +51,7 @@ def test_a_killed_run_scores_no_image_again_but_times_again(
 def test_without_the_hub_the_model_gives_its_own_branches(
     run_job, network, photos, costs, tmp_path, monkeypatch, caplog
 ):
-    monkeypatch.setattr(small_networks, "SMALL_NETWORKS", (str(tmp_path / "absent" / "x.onnx"),))
+    monkeypatch.setattr(ladder.timm, "create_model", Mock(side_effect=OSError("no network")))
     costs.by_word |= {"the model in int8": 0.05, "own features": 0.5, "a new branch": 0.6}
     before = {name: value.clone() for name, value in network.state_dict().items()}
     result = run_job(branch_from=(), epochs=6)
@@ -124,7 +126,7 @@ def test_the_back_end_times_a_small_network_as_cheaper_than_a_heavy_model(
     wide = nn.Sequential(nn.Conv2d(3, 64, 3, padding=1), nn.Conv2d(64, 64, 3, padding=1))
     heavy = WithIdleWork(network, wide)
     result = run_job(model=heavy, precision="fp32", train_minutes=0)
-    assert 0 < result.tried[0].cost < plan.TOO_EXPENSIVE / 2
+    assert 0 < result.tried[0].cost < TOO_EXPENSIVE / 2
     assert (result.exit_ratios[0], result.speedup > 2) == (1, True)
 
 

@@ -13,7 +13,8 @@ from dfbnet.engines.runtime.task import ONE_LABEL, LearnedOneLabel
 from dfbnet.export.optimizer.branch_answers import BranchAnswers
 from dfbnet.export.optimizer.candidates.heads import with_best_head, with_own_head
 from dfbnet.export.optimizer.candidates.kind import Body, Candidate, PricedBody
-from dfbnet.export.optimizer.plan import Plan, compare_bodies, rank_plans
+from dfbnet.export.optimizer.comparison import compare_bodies
+from dfbnet.export.optimizer.plan import Plan, rank_plans
 from dfbnet.export.optimizer.scarce_flags import SearchShare, search_share
 from dfbnet.export.optimizer.targets import Targets
 from helpers import metadata_of
@@ -120,6 +121,27 @@ def test_a_later_exit_is_surer_for_knowing_the_one_before():
     scores = torch.stack([*logits, full]).softmax(dim=2).numpy()
     served = ExitAnswers.from_scores(scores, LearnedOneLabel(plan.gate))
     assert served.confidences[:2] == pytest.approx(plan.record.confidences[:2], abs=1e-4)
+
+
+def test_a_better_version_of_an_exit_can_keep_its_gate_and_its_order():
+    full, noisy = noisy_copy(20)
+    targets, rough = targets_of(full), noisy + torch.randn_like(full)
+    frozen = Plan.of([with_own_head(body_of(rough, nn.Identity()), targets)], targets, 0.01)
+    tuned = with_own_head(body_of(noisy, nn.Identity()), held_out := targets[-200:])
+    plan = Plan.of([tuned], held_out, 0.01, gates_of=frozen)
+    assert plan.gate.weights == frozen.gate.weights != Plan.of([tuned], held_out, 0.01).gate.weights
+    assert plan.ordering is frozen.record
+    scores = torch.stack([tuned.head()(noisy), full])[:, -200:].softmax(dim=2).numpy()
+    served = ExitAnswers.from_scores(scores, LearnedOneLabel(plan.gate))
+    assert served.confidences[0] == pytest.approx(plan.record.confidences[0], abs=1e-4)
+
+
+def test_a_body_that_has_learnt_its_images_by_heart_is_judged_on_the_others():
+    full, _ = noisy_copy(4, images=600)
+    features = torch.cat([full[:500], torch.randn(100, 4)])
+    candidate = with_best_head(body_of(features), targets_of(full), judged=100)
+    assert len(candidate.predictions) == 100
+    assert candidate.disagreement > 0.6
 
 
 def test_only_a_body_with_promise_gets_variants_and_more_images():

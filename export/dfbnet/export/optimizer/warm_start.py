@@ -29,7 +29,7 @@ _FEWEST_TO_JUDGE = 20
 # Past this change in an exit's share of the work, the model is another size, and wants other exits.
 _SAME_WORK = 0.2
 # An exit no longer suits the model if it disagrees this many times as often, and this much more.
-_WORSE_BY_FACTOR, _WORSE_BY_SHARE = 1.5, 0.05
+_WORSE_BY_FACTOR, _WORSE_BY_SHARE = 1.5, 0.1
 
 
 def warm_start(context: Context, earlier: EarlierExits, goal: Goal) -> Search:
