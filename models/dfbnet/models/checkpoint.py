@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import safetensors.torch
 import torch
@@ -50,6 +50,8 @@ class CheckpointMetadata(ModelMetadata):
     # The exits, from 1, that were chosen for how they run in int8.
     int8_exits: tuple[PositiveInt, ...] = written_unless(())
     exit_origins: tuple[ExitOrigin, ...] = written_unless(())
+    # A model with no exits, for which those of the version before could not be certified.
+    warm_start_failed: bool = written_unless(False)
     # For a tensor with several names: from each other name to the one that it is stored under.
     shared_weights: dict[str, str] = written_unless({})
 
@@ -99,17 +101,15 @@ class Checkpoint:
         stages: Sequence[Interpreter],
         heads: Sequence[Interpreter],
         seen: tuple[int, ...] = (),
-        int8_exits: tuple[int, ...] = (),
-        exit_origins: tuple[ExitOrigin, ...] = (),
+        **fields: Any,
     ) -> Self:
+        """`fields` are those that `CheckpointMetadata` adds."""
         design = CapturedArchitecture(
             stages=tuple(stage.program for stage in stages),
             heads=tuple(head.program for head in heads),
         )
         network = BranchyNetwork(stages, heads, metadata.preprocessing)
-        description = CheckpointMetadata(
-            **dict(metadata), architecture=design, int8_exits=int8_exits, exit_origins=exit_origins
-        )
+        description = CheckpointMetadata(**dict(metadata), architecture=design, **fields)
         return cls(description, network, seen)
 
     def full_model(self) -> nn.Module:

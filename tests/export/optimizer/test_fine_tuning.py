@@ -42,7 +42,9 @@ def test_each_channel_moves_in_proportion_to_its_size():
     optimiser = RelativeAdam([weight], lr=0.1)
     weight.sum().backward()
     optimiser.step()
-    torch.testing.assert_close(weight.detach(), torch.tensor([[90, -110], [0.009, 0.009]]), rtol=1e-4, atol=0)
+    torch.testing.assert_close(
+        weight.detach(), torch.tensor([[90, -110], [0.009, 0.009]]), rtol=1e-4, atol=0
+    )
 
 
 @torch.no_grad()

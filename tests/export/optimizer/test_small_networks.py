@@ -12,7 +12,7 @@ from dfbnet.export.optimizer.candidates.ladder import LADDER, load_small_network
 from dfbnet.export.optimizer.teacher import multiply_adds
 from gpu_forecast import IMAGES_PER_SECOND
 
-RESNET_18, RESNET_50, VIT_BASE, VIT_LARGE = 1.8e9, 4.1e9, 17e9, 78e9
+RESNET_50, VIT_BASE, VIT_LARGE = 4.1e9, 17e9, 78e9
 
 
 def test_each_is_asked_for_at_a_commit_and_a_failure_is_named(monkeypatch, caplog):
@@ -34,9 +34,8 @@ def test_each_is_asked_for_at_a_commit_and_a_failure_is_named(monkeypatch, caplo
     ("model", "largest_sizes"),
     [
         (1e6, [224]),
-        (RESNET_18, [224, 224]),
-        (RESNET_50, [224, 224, 160]),
-        (VIT_BASE, [224, 224, 224, 154]),
+        (RESNET_50, [224, 224]),
+        (VIT_BASE, [224, 224, 224, 112]),
         (VIT_LARGE, [224, 224, 224, 224, 154]),
     ],
 )

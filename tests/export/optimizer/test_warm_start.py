@@ -88,6 +88,14 @@ def test_a_model_alone_is_told_what_brings_exits_back_and_they_start_from_the_ve
     assert not run_job(**retrained, train_minutes=0).warm_start
 
 
+def test_a_warm_start_that_proves_nothing_is_not_tried_again(run_job, retrained, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(pipeline.proof, "prove", lambda *_, **__: None)
+        assert "Run this again for a whole search" in run_job(**retrained).obstacle
+    result = run_job(**retrained, train_minutes=0)
+    assert (result.warm_start, bool(result.certificate)) == (False, True)
+
+
 @pytest.mark.parametrize(
     ("change", "reason"),
     [

@@ -46,10 +46,11 @@ class EarlierExits:
     def find(cls, out: Path, teacher: Teacher, sample: Sample, goal: Goal) -> Self | None:
         if not (checkpoint := _last_with_exits(out)) or has_the_model(checkpoint, teacher):
             return None
-        seen = sample.groups_among({*checkpoint.seen})
-        too_few = len(sample) - len(seen) < _ENOUGH_UNSEEN * for_the_proof(len(sample), goal)
         reason = _unlike(checkpoint, teacher)
-        if reason := reason or too_few * "they have learnt from too many of these images":
+        seen = set() if reason else sample.groups_among({*checkpoint.seen})
+        if len(sample) - len(seen) < _ENOUGH_UNSEEN * for_the_proof(len(sample), goal):
+            reason = "they have learnt from too many of these images"
+        if reason:
             log.info("The exits in %s cannot start the search: %s", out, reason)
             return None
         exits, fork, described = [], 0, checkpoint.description
@@ -67,9 +68,16 @@ def _last_with_exits(out: Path) -> Checkpoint | None:
     """The current version or, if that is a model alone, the one before."""
     try:
         for bundle in (Bundle.read(out / name) for name in (MANIFEST, PREVIOUS)):
+            if (
+                sha256_of(file := bundle.path(stored := bundle.manifest.checkpoint))
+                != stored.sha256
+            ):
+                break
+            checkpoint = Checkpoint.load(file)
             if bundle.manifest.exits > 1:
-                file = bundle.path(stored := bundle.manifest.checkpoint)
-                return Checkpoint.load(file) if sha256_of(file) == stored.sha256 else None
+                return checkpoint
+            if checkpoint.description.warm_start_failed:
+                break
     except (FileNotFoundError, BundleError):
         pass
     return None

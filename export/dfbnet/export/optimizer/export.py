@@ -36,7 +36,7 @@ def save_attached(
     """Writes the checkpoint of `attach`. Returns whether its exits pay, and so are open."""
     thresholds = None
     if (plan := search.plan) and plan.speedup >= WORTHWHILE:
-        fastest = fastest_within(plan.record, plan.costs, [_CHANGED_BY_DEFAULT], min_recall)
+        fastest = fastest_within(plan.ordering, plan.costs, [_CHANGED_BY_DEFAULT], min_recall)
         thresholds, _ = fastest[_CHANGED_BY_DEFAULT]
     _checkpoint(teacher, sample, search, thresholds).save(out)
     return thresholds is not None
@@ -69,9 +69,15 @@ def stage(
 
 
 def publish_model_alone(
-    teacher: Teacher, target: ServingTarget, work: WorkFolder, staging: Path, out: Path
+    teacher: Teacher,
+    target: ServingTarget,
+    work: WorkFolder,
+    staging: Path,
+    out: Path,
+    failed: Search | None = None,
 ) -> Bundle:
-    return publish(stage(teacher, None, Search(), target, work, staging), out)
+    search = Search(inherited=failed.inherited if failed else ())
+    return publish(stage(teacher, None, search, target, work, staging), out)
 
 
 def certified_bundle_of(
@@ -135,10 +141,18 @@ def _checkpoint(
         update={"gate": gate, "thresholds": thresholds or closed}
     )
     int8_exits = tuple(n for n, item in enumerate(branches, start=1) if item.priced.body.int8)
-    own = sample.digests_of(range(search.used)) if sample else ()
-    seen, origins = tuple(dict.fromkeys([*own, *search.inherited])), tuple(map(_origin, branches))
-    heads.append(full.part(end))
-    checkpoint = Checkpoint.of_captured(metadata, stages, heads, seen, int8_exits, origins)
+    seen = dict.fromkeys(
+        [*sample.digests_of(range(search.used)), *search.inherited] if sample else ()
+    )
+    checkpoint = Checkpoint.of_captured(
+        metadata,
+        stages,
+        [*heads, full.part(end)],
+        tuple(seen),
+        int8_exits=int8_exits,
+        exit_origins=tuple(map(_origin, branches)),
+        warm_start_failed=search.is_warm_start and not branches,
+    )
     return replace(checkpoint, tuned_on=search.tuned_on)
 
 

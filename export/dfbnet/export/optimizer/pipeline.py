@@ -61,11 +61,13 @@ def _optimize_on(
         staged, trial = _export_and_prove(inputs, context, search, staging)
         bundle = publish(trial.certified(staged, goal, provisional=False), out)
     except NoGainError as error:
-        reason = str(error)
+        reason = str(error) + search.is_warm_start * ". Run this again for a whole search"
         earlier = export.certified_bundle_of(teacher, out, goal, target)
         if earlier and inputs.settings.name:
             earlier = export.renamed(earlier, inputs.settings.name)
-        bundle = earlier or export.publish_model_alone(teacher, target, inputs.work, staging, out)
+        bundle = earlier or export.publish_model_alone(
+            teacher, target, inputs.work, staging, out, search
+        )
         if bundle.manifest.certificate or report:
             trial = proof.evaluate(bundle, target, inputs.sample)
     # Given costs are another machine's, so timing a job on this one would say nothing.
@@ -88,7 +90,8 @@ def _improve_on(
     inputs: Inputs, incumbent: Incumbent, staging: Path, target: ServingTarget
 ) -> Optimized:
     context = _score(inputs, target, served=incumbent.scores)
-    search = _plan(inputs, context)
+    # No one reads what more images would give, which is all that the comparison is kept for.
+    search = replace(_plan(inputs, context), compared=None)
     staged, trial = _export_and_prove(inputs, context, search, staging)
     # The learner tries until it wins, so its certificate is provisional.
     staged = trial.certified(staged, inputs.goal, provisional=True)

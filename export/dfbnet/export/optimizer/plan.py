@@ -34,7 +34,7 @@ class Plan:
     # Each branch's answers, with its gate fitted behind the branch before it.
     answers: tuple[BranchAnswers, ...]
     record: ExitAnswers
-    # The answers that put thresholds in order for the proof.
+    # The answers that choose thresholds, or put them in order for the proof.
     ordering: ExitAnswers
     # In units of the full model's time.
     costs: Costs

@@ -196,9 +196,9 @@ def _comparisons(result: Optimized) -> dict[str, str]:
 def summarise_attach(attached: Attached, settings: OptimizerSettings) -> str:
     search, out, lines = attached.search, settings.out, _as_table(_tried(attached.search))
     if plan := search.plan:
-        lines.append(f"Kept, on {len(plan.record)} held-out images:")
+        lines.append(f"Kept, on {len(plan.ordering)} held-out images:")
         lines += (f"  exit {n}: {item.description}" for n, item in enumerate(plan.branches, 1))
-        fastest = fastest_within(plan.record, plan.costs, _BOUNDS[:3], settings.min_recall)
+        fastest = fastest_within(plan.ordering, plan.costs, _BOUNDS[:3], settings.min_recall)
         for limit, (_, speedup) in fastest.items():
             lines.append(
                 f"Expect about {speedup:.2f}x where {limit:.0%} of {RISKS[plan.record.risk]}."

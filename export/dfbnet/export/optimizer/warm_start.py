@@ -34,6 +34,8 @@ _WORSE_BY_FACTOR, _WORSE_BY_SHARE = 1.5, 0.1
 
 def warm_start(context: Context, earlier: EarlierExits, goal: Goal) -> Search:
     """The result has no plan if a whole search is needed. It still says which images were read."""
+    if goal.min_recall and earlier.seen_groups > context.share.images:
+        return _given_up(0, "the proof needs the flagged images that they learnt from")
     bodies = [body for item in earlier.exits if (body := _rebuilt(context, item))]
     if len(bodies) < len(earlier.exits):
         return _given_up(0, "one of them cannot be built for this model, with these options")
@@ -43,7 +45,9 @@ def warm_start(context: Context, earlier: EarlierExits, goal: Goal) -> Search:
     trained = sample.groups_among(tuned_on) if tuned_on else set()
     # Those that a tuned body has not seen come last, as only they can judge it.
     wanted = sorted(range(used), key=lambda number: number not in trained)[-_MOST_IMAGES:]
-    kept, usable = with_finite_outputs(bodies, finite(logits, wanted), goal)
+    if len(scored := finite(logits, wanted)) <= len(wanted) / 2:
+        return _given_up(used, "the model cannot score most of the images")
+    kept, usable = with_finite_outputs(bodies, scored, goal)
     images = sorted(usable, key=lambda number: number not in trained)
     if kept != bodies or (judged := len({*images} - trained)) < _FEWEST_TO_JUDGE:
         return _given_up(used, "too few images can judge them")
@@ -78,8 +82,9 @@ def _given_up(used: int, reason: str) -> Search:
 
 def _rebuilt(context: Context, earlier: EarlierExit) -> PricedBody | None:
     if earlier.fork:
+        # A branch that was trained on the old trunk's features does not fit the new one's.
         same = (b for b in TrunkFeatures(context).frozen_bodies() if b.body.fork == earlier.fork)
-        return next(same, None)
+        return None if earlier.origin.is_tuned else next(same, None)
     if not (body := _from_the_pixels(context, earlier)) or earlier.int8 > context.offers_int8:
         return None
     if not math.isclose(sum(context.work_of(body)), earlier.origin.work, rel_tol=_SAME_WORK):

@@ -18,6 +18,7 @@ from dfbnet.export.optimizer.candidates.heads import ridge_head, with_trained_he
 from dfbnet.export.optimizer.candidates.kind import Candidate, Context, PricedBody, TrainingSplit
 from dfbnet.export.optimizer.candidates.student import Student
 from dfbnet.export.optimizer.score_scale import Scale
+from dfbnet.export.optimizer.scores import finite
 from dfbnet.export.optimizer.targets import Targets
 from dfbnet.models.tracing.interpreter import Interpreter, has_attention, uses_onnx
 from dfbnet.models.training.optimisers import RelativeAdam
@@ -41,7 +42,7 @@ def is_worth_tuning(context: Context, frozen: Candidate) -> bool:
 def fine_tune(
     context: Context, frozen: Candidate, split: TrainingSplit, share_of_time: float
 ) -> Candidate | None:
-    """None if there is no time, or training diverges."""
+    """None if there is no time, or the tuned network fails."""
     body = replace(copy.deepcopy(frozen.priced.body), own_head=None)
 
     def start() -> tuple[Student, list[Optimizer]]:
@@ -54,8 +55,14 @@ def fine_tune(
     if not (head := distil(context, split, body, start, "fine-tuned", share_of_time)):
         return None
     # Timing it again would only add noise.
-    priced = context.price(replace(body, is_tuned=True), known_cost=frozen.priced.cost)
-    return with_trained_head(priced, head, split.compared, len(split.held_out), "fine-tuned")
+    tuned, images = replace(body, is_tuned=True), split.compared.images
+    for priced in context.price_if_it_runs(tuned, known_cost=frozen.priced.cost):
+        if len(finite(priced.outputs, images)) == len(images):
+            return with_trained_head(
+                priced, head, split.compared, len(split.held_out), "fine-tuned"
+            )
+        log.warning("Not trying %s, fine-tuned: its scores are not finite", body.description)
+    return None
 
 
 @torch.no_grad()

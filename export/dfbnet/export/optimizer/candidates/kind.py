@@ -43,6 +43,7 @@ class Body:
     small_network: str | None = None
     # The height that it resizes the image to.
     size: int | None = None
+    # Its weights have been trained on the sample.
     is_tuned: bool = False
     is_the_whole_model: bool = False
 
@@ -129,16 +130,15 @@ class Context:
         outputs = partial(scorer.outputs, graph)
         return PricedBody(body, outputs, cost * share, cost * (1 - share), profile, graph)
 
-    def price_if_it_runs(self, *bodies: Body) -> Iterator[PricedBody]:
-        """For bodies that the user did not ask for: one that fails is skipped."""
-        for body in bodies:
-            try:
-                yield self.price(body)
-            except DfbnetError as error:
-                # A full GPU is no fault of this body, and the plan would be worse without it.
-                if is_out_of_gpu_memory(error):
-                    raise
-                log.warning("Not trying %s: %s", body.description, error)
+    def price_if_it_runs(self, body: Body, known_cost: float | None = None) -> Iterator[PricedBody]:
+        """For a body that the user did not ask for: it is skipped if it fails."""
+        try:
+            yield self.price(body, known_cost)
+        except DfbnetError as error:
+            # A full GPU is no fault of this body, and the plan would be worse without it.
+            if is_out_of_gpu_memory(error):
+                raise
+            log.warning("Not trying %s: %s", body.description, error)
 
 
 @dataclass(frozen=True)

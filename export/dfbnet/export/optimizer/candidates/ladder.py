@@ -19,8 +19,9 @@ from dfbnet.models.loaders.timm_models import describe_timm
 
 log = logging.getLogger(__name__)
 
-# Beyond the first, a network is tried up to this share of the full model's work, and of its time.
-AFFORDABLE = 0.25
+# Beyond the first, a network is tried up to this share of the full model's multiply-adds. Small
+# networks use a GPU less well, so that is about a quarter of its time.
+_AFFORDABLE = 0.15
 _SIZE = 224
 # As shares of the input size of a network that the user names.
 _RESOLUTIONS = (1, 5 / 7, 4 / 7, 3 / 7)
@@ -68,8 +69,6 @@ class SmallNetwork:
     pretrained: Pretrained
     # The input sizes to try, from the largest.
     sizes: tuple[tuple[int, int], ...]
-    # Tried only if it is `AFFORDABLE`, where the others are tried if they could pay at all.
-    is_optional: bool = False
 
 
 def load_small_networks(names: Sequence[str] | None, model_work: float) -> list[SmallNetwork]:
@@ -81,16 +80,15 @@ def load_small_networks(names: Sequence[str] | None, model_work: float) -> list[
         return [_as_named(load_model(ModelRequest(name))) for name in names]
     found, missing = [], []
     for rung in LADDER:
-        is_optional = rung is not LADDER[0]
         sizes = tuple(
             (size, size)
             for size in rung.sizes
-            if not is_optional
-            or 1e9 * rung.multiply_adds * (size / _SIZE) ** 2 <= AFFORDABLE * model_work
+            if rung is LADDER[0]
+            or 1e9 * rung.multiply_adds * (size / _SIZE) ** 2 <= _AFFORDABLE * model_work
         )
         try:
             if sizes:
-                found.append(SmallNetwork(_download(rung), sizes, is_optional))
+                found.append(SmallNetwork(_download(rung), sizes))
         except DfbnetError as error:
             missing.append(rung.name)
             reason = error

@@ -41,7 +41,12 @@ class NewBranches(Kind):
             with torch.random.fork_rng([]):
                 torch.default_generator.manual_seed(0)
                 branch = _untrained(context.teacher, fork).train()
-            body = Body(f"a new branch, {fork.work:.0%} of the way", branch[:-1], fork=fork.steps)
+            body = Body(
+                f"a new branch, {fork.work:.0%} of the way",
+                branch[:-1],
+                fork=fork.steps,
+                is_tuned=True,
+            )
             student, share = partial(self._student, branch, split), 1 / (len(forks) - place)
             if head := distil(context, split, body, student, "trained", share):
                 yield with_head(context.price(body), head, split.held_out, "trained")

@@ -7,7 +7,7 @@ from functools import partial
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.export.optimizer.candidates.adapting import at_size, split_off_head
 from dfbnet.export.optimizer.candidates.kind import TOO_EXPENSIVE, Body, Kind, PricedBody
-from dfbnet.export.optimizer.candidates.ladder import AFFORDABLE, SmallNetwork
+from dfbnet.export.optimizer.candidates.ladder import SmallNetwork
 from dfbnet.export.optimizer.candidates.pooled_layers import with_pooled_layers
 from dfbnet.models.loaders.pretrained import Pretrained
 
@@ -27,20 +27,16 @@ class SmallNetworks(Kind):
         self, network: SmallNetwork, sizes: Sequence[tuple[int, int]], int8_pays: bool = False
     ) -> Iterator[PricedBody]:
         """The largest size that is cheap enough. Its `cheaper` has the next size, and int8."""
-        context, most = self.context, AFFORDABLE if network.is_optional else TOO_EXPENSIVE
+        context = self.context
         for place, size in enumerate(sizes, start=1):
             if not (body := self.at(network.pretrained, size)):
                 return
-            priced = (
-                list(context.price_if_it_runs(body))
-                if network.is_optional
-                else [context.price(body)]
-            )
-            if not priced:
-                return
-            if int8_pays or (context.offers_int8 and most <= priced[0].cost < 2 * most):
+            priced = [context.price(body)]
+            if int8_pays or (
+                context.offers_int8 and TOO_EXPENSIVE <= priced[0].cost < 2 * TOO_EXPENSIVE
+            ):
                 priced += context.price_if_it_runs(body.in_int8())
-            if (cheapest := min(priced, key=lambda item: item.cost)).cost < most:
+            if (cheapest := min(priced, key=lambda item: item.cost)).cost < TOO_EXPENSIVE:
                 yield replace(
                     cheapest, cheaper=partial(self._cheaper, cheapest, network, sizes[place:])
                 )
