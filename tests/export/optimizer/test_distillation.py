@@ -88,6 +88,10 @@ def test_no_clock_limits_training_unless_minutes_are_given(minutes, images, work
     assert (schedule.views, schedule.seconds, schedule.is_scored) == (views, seconds, False)
 
 
+def test_the_exit_of_a_large_model_trains_for_longer():
+    assert TrainingBudget.of(None, 12, on_gpu=False).schedule(1000, 1, 6e9, 80e9).views == 9143
+
+
 def test_a_gpu_has_time_for_the_model_to_score_many_more_views(monkeypatch):
     monkeypatch.setattr(training_budget, "_PATIENCE", 25)
     schedule = TrainingBudget.of(None, 12, on_gpu=True).schedule(1000, 1, 6e9, 81e9)

@@ -28,5 +28,5 @@ def begin(step: Step, context: Context) -> None:
     seconds = scorer.seconds_to_build * sum([*_BUILDS.values()][place:])
     if place <= [*_BUILDS].index("Choosing the exits"):
         images += _SEARCH_PASSES * min(context.share.images, MOST_COMPARED)
-        seconds += context.budget.seconds_for(context.share.images)
+        seconds += context.budget.seconds_for(context.share.images, context.teacher.multiply_adds)
     log.info("%s; about %s left", step, duration(seconds + images * scorer.seconds_per_image))
