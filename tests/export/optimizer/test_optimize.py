@@ -30,7 +30,7 @@ from support.table_costs import TableCosts
 def test_a_killed_run_scores_no_image_again_but_times_again(
     run_job, costs, only_small, monkeypatch
 ):
-    def killed(*_):
+    def killed(*_, **__):
         raise KeyboardInterrupt
 
     costs.by_word["small"] = 0.05
