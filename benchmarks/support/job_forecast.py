@@ -65,7 +65,7 @@ def forecast(
     job_us: Annotated[float, typer.Option(help="The main process's time, as `shards` prints it.")],
     rates: Annotated[
         tuple[float, float] | None,
-        typer.Option(help="Images/s of a full model and its cascade, in place of `stream`'s."),
+        typer.Option(help="Images/s of a full model and its cascade, in place of ViT-B/16's."),
     ] = None,
 ) -> None:
     """Forecast a job on an RTX 4090, from a simulated GPU and the decoding time on one core."""

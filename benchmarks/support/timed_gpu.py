@@ -25,7 +25,7 @@ from dfbnet.engines.images.decoder_processes import GROUP, GroupSlots, memory_fi
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.runtime.probes import Probes
 
-# `stream`'s plan, by timm's table: MobileNetV4 at 160 pixels answers 77%, and ViT-B/16 the rest.
+# A typical plan, by timm's table: MobileNetV4 at 160 pixels answers 77%, and ViT-B/16 the rest.
 EARLY_SECONDS, FULL_SECONDS, EARLY_SHARE = (160 / 224) ** 2 / 55_113, 1 / 3_376, 0.77
 SHAPE, CLASSES = (224, 224, 3), 6
 # Bytes a second: 16 lanes of PCIe 4.0, and an RTX 4090's memory for a copy.
@@ -148,7 +148,7 @@ def decoded_images() -> list[Pixels]:
 
 
 def write_bundle(folder: Path) -> None:
-    """A bundle with `stream`'s plan, and empty graphs and weights."""
+    """A bundle with that plan, and empty graphs and weights."""
 
     def stored(name: str, content: bytes = b"") -> dict[str, str]:
         (folder / name).write_bytes(content)
