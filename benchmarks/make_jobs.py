@@ -59,7 +59,7 @@ def make_live_model(stream: Path) -> None:
     """ResNet-50, as ViT-B is too slow for a live server on a CPU."""
     images = random.Random(0).sample(sorted(stream.glob("test/*/*.jpg")), _FITTING)
     (stream / "fitted-on.txt").write_text("".join(f"{path.name}\n" for path in images))
-    _save_fitted_resnet({path: path.parent.name for path in images}, stream)
+    save_fitted_resnet({path: path.parent.name for path in images}, stream)
 
 
 def make_clothing(clone: Path, head_file: Path, out: Path) -> None:
@@ -96,7 +96,7 @@ def make_clothing_resnet(clone: Path, out: Path) -> None:
     rest = [path for path in images if path not in fitting]
     _copy(rest[:_CLOTHING_TRAFFIC], out / "traffic")
     _copy(rest[_CLOTHING_TRAFFIC:], out / "test")
-    _save_fitted_resnet({path: labels[path] for path in fitting}, out)
+    save_fitted_resnet({path: labels[path] for path in fitting}, out)
 
 
 def make_rare(intel: Path, out: Path) -> None:
@@ -156,7 +156,7 @@ def _resnet_features(images: Sequence[Path]) -> tuple[nn.Module, Tensor]:
     return model, _features(images, lambda image: model(prepare(image)[None]))
 
 
-def _save_fitted_resnet(labelled: dict[Path, str], out: Path) -> None:
+def save_fitted_resnet(labelled: dict[Path, str], out: Path) -> None:
     labels = sorted({*labelled.values()})
     model, features = _resnet_features([*labelled])
     wanted = torch.tensor([labels.index(label) for label in labelled.values()])
