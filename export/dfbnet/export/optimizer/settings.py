@@ -65,8 +65,6 @@ class OptimizerSettings:
     preprocessing: Annotated[
         PreprocessingName | None, Option(help=_PREPROCESSING_HELP, metavar="NAME")
     ] = None
-    name: Annotated[str | None, Field(min_length=1)] = None
-    """The name to serve the model under. By default, that of its file, folder or architecture."""
     report: Annotated[Path | None, Option(dir_okay=False)] = None
     """Also write an HTML report to this file, with the saving, the bound and changed answers."""
 
@@ -95,6 +93,8 @@ class OptimizerSettings:
     """For zero-shot CLIP or SigLIP: a text file with one prompt per class and line. A line may
     start with a short label and a tab."""
 
+    name: Annotated[str | None, Field(min_length=1), Panel.MODEL] = None
+    """The name to serve the model under. By default, that of its file, folder or architecture."""
     weights: Annotated[Path | None, Panel.MODEL] = None
     """Your own weights for a timm or torchvision architecture: a .safetensors file, or a PyTorch
     state dict or training checkpoint."""
