@@ -154,7 +154,7 @@ def test_images_that_would_affect_one_another_run_one_at_a_time(source, rows, pa
     assert_same(scores_of(teacher), softmax(own_outputs(path, rows=rows), axis=1))
     assert ONE_AT_A_TIME in notes(teacher)
     assert ("all 4 rows" in notes(teacher)) == (rows == 4)
-    assert teacher.multiply_adds == 2 * (6 * 14 * 14 * 27 + 6 * 4)
+    assert teacher.multiply_adds == 6 * 14 * 14 * 27 + 6 * 4
 
 
 def test_an_input_with_no_batch_axis(path):
