@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from dfbnet.server.core.errors import UploadTimeoutError
-from dfbnet.server.grpc import uploads
+from dfbnet.server.grpc import heap, uploads
 from dfbnet.server.grpc.uploads import StreamUploads, Upload, UploadSlots
 
 
@@ -51,7 +51,7 @@ def are_reading(calls):
 
 
 def test_a_slow_upload_is_ended_only_for_one_that_waits_and_the_oldest_never(world, start):
-    slots = UploadSlots(4, turn_seconds=10, timeout=30)
+    slots = UploadSlots(lambda: 4, turn_seconds=10, timeout=30)
     first = [start(slots) for _ in range(4)]
     world.now += 11
     world.tick()
@@ -67,7 +67,7 @@ def test_a_slow_upload_is_ended_only_for_one_that_waits_and_the_oldest_never(wor
 
 
 def test_the_timeout_includes_the_wait_for_a_slot(world, start):
-    slots = UploadSlots(2, turn_seconds=100, timeout=30)
+    slots = UploadSlots(lambda: 2, turn_seconds=100, timeout=30)
     calls = [start(slots) for _ in range(4)]
     world.now += 29
     calls.pop(0).end()
@@ -80,7 +80,7 @@ def test_the_timeout_includes_the_wait_for_a_slot(world, start):
 
 
 def test_the_connection_with_the_fewest_slots_goes_first_and_then_the_newest_call(start):
-    slots = UploadSlots(2, turn_seconds=10, timeout=30)
+    slots = UploadSlots(lambda: 2, turn_seconds=10, timeout=30)
     _, leaving = start(slots, "a"), start(slots, "a")
     waiting = [start(slots, peer) for peer in "bca"]
     leaving.end()
@@ -88,11 +88,25 @@ def test_the_connection_with_the_fewest_slots_goes_first_and_then_the_newest_cal
 
 
 def test_a_backlog_leaves_the_last_slot_to_new_calls(world, start):
-    slots = UploadSlots(2, turn_seconds=10, timeout=30)
+    slots = UploadSlots(lambda: 2, turn_seconds=10, timeout=30)
     calls = [start(slots) for _ in range(5)]
     world.now += 11
     calls[0].end(), calls[1].end()
     assert are_reading([*calls[2:], start(slots)]) == [False, False, True, True]
+
+
+def test_uploads_go_on_when_slots_are_taken_away_and_the_others_wait_for_their_return(world, start):
+    world.slots = 4
+    slots = UploadSlots(lambda: world.slots, turn_seconds=10, timeout=30)
+    calls = [start(slots) for _ in range(6)]
+    world.slots = 2
+    calls.pop(0).end()
+    world.tick()
+    assert are_reading(calls) == [True] * 3 + [False] * 2
+    world.slots = 5
+    world.tick()
+    assert all(are_reading(calls))
+    assert not any(call.ended for call in calls)
 
 
 def test_streams_are_ended_only_by_growth_that_the_queue_does_not_explain(world, start):
@@ -107,7 +121,7 @@ def test_streams_are_ended_only_by_growth_that_the_queue_does_not_explain(world,
     assert [call.ended for call in calls] == [True] * 2 + [False] * 4
 
 
-def test_memory_that_ended_streams_left_behind_joins_the_baseline_only_later(world, start):
+def test_streams_that_took_too_much_stay_few_for_a_minute(world, start):
     def survivors(growth=0):
         calls = [start(streams) for _ in range(6)]
         world.rss += growth
@@ -118,7 +132,7 @@ def test_memory_that_ended_streams_left_behind_joins_the_baseline_only_later(wor
         return sum(not call.ended for call in calls)
 
     streams = StreamUploads(100, lambda: 0)
-    assert [survivors(growth=101), survivors()] == [4, 4]
+    assert [survivors(growth=101), survivors(), survivors(growth=-50)] == [4, 4, 4]
     world.now += 61
     assert survivors() == 6
     # Growth while few streams wait is not theirs.
@@ -127,7 +141,10 @@ def test_memory_that_ended_streams_left_behind_joins_the_baseline_only_later(wor
 
 
 def test_nothing_is_polled_while_only_a_few_streams_wait(world, start):
-    streams, slots = StreamUploads(100, lambda: 0), UploadSlots(2, turn_seconds=10, timeout=30)
+    streams, slots = (
+        StreamUploads(100, lambda: 0),
+        UploadSlots(lambda: 2, turn_seconds=10, timeout=30),
+    )
     for _ in range(4):
         start(streams)
     assert not world.due
@@ -139,6 +156,24 @@ def test_nothing_is_polled_while_only_a_few_streams_wait(world, start):
             call.end()
         world.tick()
         assert not world.due
+
+
+def test_the_heap_is_trimmed_while_large_messages_grow_it_and_not_under_a_steady_load(
+    world, monkeypatch
+):
+    def size_after(message_mib, in_use, held):
+        world.rss = held * 2**20
+        monkeypatch.setattr(
+            heap, "release_freed_memory", lambda: setattr(world, "rss", in_use * 2**20)
+        )
+        trimmer.note_received(message_mib * 2**20)
+        return world.rss / 2**20
+
+    trimmer = heap.HeapTrimmer()
+    assert size_after(0.5, in_use=200, held=500) == 500
+    assert size_after(30, in_use=200, held=500) == 200
+    assert size_after(30, in_use=150, held=260) == 260
+    assert size_after(30, in_use=250, held=300) == 250
 
 
 def test_a_read_that_fails_ends_the_wait():

@@ -10,6 +10,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 
+from dfbnet.engines.allocator import release_freed_memory
 from dfbnet.engines.backends.ort import cpu_session
 from dfbnet.engines.bundle.manifest import Graph, StoredFile, TensorSpec
 from dfbnet.engines.cores import usable_cores
@@ -20,7 +21,6 @@ from dfbnet.models.tracing.interpreter import onnx_calls
 from dfbnet.models.tracing.onnx_graph import OnnxGraph
 from dfbnet.models.tracing.onnx_opsets import OPSET, private_operators
 from dfbnet.models.tracing.tracer_warnings import silenced_tracers
-from dfbnet.models.training.process_settings import release_freed_memory
 
 _WORTH_COLLECTING = 2**26
 

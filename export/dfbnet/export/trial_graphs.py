@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dfbnet.engines.allocator import release_freed_memory
 from dfbnet.engines.backends.devices.cuda import CudaDevice
 from dfbnet.engines.backends.devices.host import HostDevice
 from dfbnet.engines.backends.selection import open_backend, open_workspace
@@ -26,7 +27,6 @@ from dfbnet.export.staging import store
 from dfbnet.export.target import ServingTarget
 from dfbnet.models.torch_backend import TorchBackend
 from dfbnet.models.tracing.interpreter import Interpreter
-from dfbnet.models.training.process_settings import release_freed_memory
 
 
 @dataclass(frozen=True)

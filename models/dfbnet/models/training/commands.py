@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
+from dfbnet.engines.allocator import keep_freed_memory
 from dfbnet.engines.cli.panels import Panel
 from dfbnet.models.training.presets.catalogue import PRESETS, find_preset
 
@@ -62,8 +63,13 @@ def train(
     chosen = find_preset(preset)
     chosen = chosen.with_epochs(epochs or chosen.epochs)
 
-    from dfbnet.models.training import process_settings, run, trainer
+    import torch
 
-    process_settings.tune_process()
+    from dfbnet.models.training import run, trainer
+
+    # These last for the whole process, so only a command may set them.
+    torch.backends.cudnn.benchmark = True
+    torch.set_flush_denormal(True)
+    keep_freed_memory()
     hardware = trainer.Hardware(workers, mixed_precision)
     run.train(chosen, data, out, resume, hardware, start_from)

@@ -19,6 +19,7 @@ from dfbnet.server.core.errors import (
     UploadTimeoutError,
 )
 from dfbnet.server.core.service import InferenceService
+from dfbnet.server.grpc.heap import HeapTrimmer
 from dfbnet.server.grpc.replies import UnreadReplies, footprint
 from dfbnet.server.grpc.uploads import StreamUploads, Upload, UploadSlots
 
@@ -59,10 +60,11 @@ class Call:
         service: InferenceService,
         uploads: UploadSlots | StreamUploads,
         replies: UnreadReplies,
+        heap: HeapTrimmer,
     ) -> None:
         self.context = context
         self._method, self._service = method, service
-        self._uploads, self._replies = uploads, replies
+        self._uploads, self._replies, self._heap = uploads, replies, heap
         self._peer: str = context.peer()
         self._timeout = service.settings.upload_timeout
         self.unread_bytes = 0
@@ -131,6 +133,7 @@ class Call:
             raise content
         if not isinstance(content, bytes):
             return None
+        self._heap.note_received(len(content))
         reservation = Reservation(self._service.admission)
         reservation.since = started
         if self._method.takes_images:

@@ -14,6 +14,7 @@ from dfbnet.server.core.api_key import check_key
 from dfbnet.server.core.errors import OverloadedError, UnauthorisedError
 from dfbnet.server.core.service import InferenceService
 from dfbnet.server.grpc.call import Call, Method
+from dfbnet.server.grpc.heap import HeapTrimmer
 from dfbnet.server.grpc.replies import UnreadReplies
 from dfbnet.server.grpc.status import CLIENT_GONE, NO_METHOD, OK, failure
 from dfbnet.server.grpc.uploads import StreamUploads, UploadSlots
@@ -69,14 +70,16 @@ class GrpcServer:
         self._open_calls = {path: set[object]() for path in methods}
         queue_bytes = limits.max_queue_mib * MIB
         budget = queue_bytes / min(address.workers or 1, _MOST_SHARES)
-        slots = max(int(budget / 2 / (limits.max_body_mib * MIB)), _LEAST_SLOTS)
+        self._most_slots = int(budget / 2 / (limits.max_body_mib * MIB))
         # Likewise, messages with and without images have separate slots and reply budgets.
-        self._image_slots = UploadSlots(slots, limits.upload_timeout / 10, limits.upload_timeout)
-        self._small_slots = UploadSlots(_LEAST_SLOTS, _SMALL_TURN_SECONDS, limits.upload_timeout)
+        timeout = limits.upload_timeout
+        self._image_slots = UploadSlots(self._image_slot_count, timeout / 10, timeout)
+        self._small_slots = UploadSlots(lambda: _LEAST_SLOTS, _SMALL_TURN_SECONDS, timeout)
         self._image_replies = UnreadReplies(budget / 2)
         self._small_replies = UnreadReplies(budget / 16)
         growth = max(queue_bytes / 2, _LEAST_GROWTH_BYTES)
         self._streams = StreamUploads(growth, self._accounted_bytes)
+        self._heap = HeapTrimmer()
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
@@ -102,6 +105,11 @@ class GrpcServer:
         if method.writes_stream:
             return grpc.stream_stream_rpc_method_handler(partial(self._serve, path))
         return grpc.stream_unary_rpc_method_handler(partial(self._serve, path))
+
+    def _image_slot_count(self) -> int:
+        """What is in the queue takes the place of uploads, so that the two do not peak together."""
+        queued = self._service.admission.queue.own_bytes // (self._limits.max_body_mib * MIB)
+        return max(self._most_slots - int(queued), _LEAST_SLOTS)
 
     def _accounted_bytes(self) -> float:
         arriving = self._image_slots.in_use * self._limits.max_body_mib * MIB
@@ -151,7 +159,7 @@ class GrpcServer:
         slots = self._image_slots if method.takes_images else self._small_slots
         replies = self._image_replies if method.takes_images else self._small_replies
         uploads = self._streams if method.reads_stream else slots
-        call = Call(context, method, self._service, uploads, replies)
+        call = Call(context, method, self._service, uploads, replies, self._heap)
         if method.writes_stream:
             # Else an abort would send it again, after a first write that timed out.
             with suppress(grpc.aio.InternalError):

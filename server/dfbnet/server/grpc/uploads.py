@@ -19,7 +19,8 @@ from dfbnet.server.core.waiting import resolve
 _TICK_SECONDS = 0.05
 # This many streams may always wait for a message.
 _FEW_STREAMS = 4
-# Freed memory stays in the process, so a baseline that was taken at once would keep rising.
+# Once streams have taken too much memory, only a few may wait for this long. Freed memory may
+# stay in the process, so a baseline that was taken at once would keep rising.
 _BASELINE_SECONDS = 60
 
 
@@ -49,9 +50,12 @@ class Upload:
 
 
 class UploadSlots:
-    """A unary call reads only while it holds a slot. A slow one loses it if others wait."""
+    """A unary call reads only while it holds a slot. A slow one loses it if others wait.
 
-    def __init__(self, count: int, turn_seconds: float, timeout: float) -> None:
+    `count` says how many slots there are now. When it falls, uploads that have begun go on.
+    """
+
+    def __init__(self, count: Callable[[], int], turn_seconds: float, timeout: float) -> None:
         self._count = count
         self._turn_seconds, self._timeout = turn_seconds, timeout
         # Both are oldest first.
@@ -75,6 +79,7 @@ class UploadSlots:
             self._fill_slots()
 
     def _evict(self) -> None:
+        self._fill_slots()
         now, uploads = monotonic(), self._reading + self._waiting
         self._tick = _after_a_tick(self._evict) if uploads else None
         for upload in uploads:
@@ -82,14 +87,14 @@ class UploadSlots:
                 late = f"the message did not arrive within {self._timeout:g} s"
                 upload.interrupt(UploadTimeoutError(late))
         # The oldest quarter are exempt, so that some uploads finish even on a congested link.
-        for upload in self._reading[self._count // 4 :][: len(self._waiting)]:
+        for upload in self._reading[self._count() // 4 :][: len(self._waiting)]:
             if now - upload.started_at > self._turn_seconds:
                 advice = f"send it within {self._turn_seconds:g} s, or try again shortly"
                 upload.interrupt(OverloadedError(f"other uploads wait for this one; {advice}"))
 
     def _fill_slots(self) -> None:
         """The newest call of the connection with the fewest slots goes first."""
-        while self._waiting and (free := self._count - len(self._reading)):
+        while self._waiting and (free := self._count() - len(self._reading)) > 0:
             # A backlog of stalled uploads never gets the last slot, which new calls pass through.
             earliest = monotonic() - self._turn_seconds / 2 if free == 1 else -math.inf
             eligible = [upload for upload in reversed(self._waiting) if upload.queued_at > earliest]
@@ -142,10 +147,10 @@ class StreamUploads:
         self._peak_accounted = max(self._peak_accounted, self._accounted())
         if needs_baseline:
             self._baseline, self._peak_accounted, self._baseline_expires = size, 0, None
-        elif size > self._baseline + self._growth + self._peak_accounted:
+        elif expires or size > self._baseline + self._growth + self._peak_accounted:
             self._baseline_expires = expires or now + _BASELINE_SECONDS
             self.interrupt("unfinished messages take too much memory", keep=_FEW_STREAMS)
 
 
-def _after_a_tick(evict: Callable[[], None]) -> asyncio.Handle:
-    return asyncio.get_running_loop().call_later(_TICK_SECONDS, evict)
+def _after_a_tick(callback: Callable[[], None]) -> asyncio.Handle:
+    return asyncio.get_running_loop().call_later(_TICK_SECONDS, callback)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from dfbnet.engines.allocator import reusing_freed_memory
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError, first_line, is_out_of_gpu_memory
 from dfbnet.engines.runtime.workspace import Workspace
@@ -28,7 +29,6 @@ from dfbnet.models.networks.network import Normalise
 from dfbnet.models.tracing.interpreter import has_attention
 from dfbnet.models.training.optimisers import take_step
 from dfbnet.models.training.precision import MixedPrecision
-from dfbnet.models.training.process_settings import reusing_freed_memory
 
 log = logging.getLogger(__name__)
 

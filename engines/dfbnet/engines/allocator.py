@@ -1,13 +1,11 @@
-"""Process-wide settings that make long PyTorch jobs faster."""
+"""Controls when glibc gives freed memory back to the kernel. With another libc, it does nothing."""
 
 import ctypes
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
-
-# Parameters of glibc's `mallopt`.
+# Parameters of `mallopt`.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 # By default glibc returns each freed activation to the kernel, and faults it in again.
 _KEEPING = {_TRIM_THRESHOLD: 2**31 - 1, _MMAP_MAX: 0}
@@ -15,30 +13,27 @@ _KEEPING = {_TRIM_THRESHOLD: 2**31 - 1, _MMAP_MAX: 0}
 _USUAL = {_TRIM_THRESHOLD: 2**26, _MMAP_THRESHOLD: 2**25, _MMAP_MAX: 2**16}
 
 
-def tune_process() -> None:
-    """These settings last for the whole process, so only a command may call this."""
-    torch.backends.cudnn.benchmark = True
-    torch.set_flush_denormal(True)
-    _set_allocator(_KEEPING)
+def keep_freed_memory() -> None:
+    _set_options(_KEEPING)
 
 
 @contextmanager
 def reusing_freed_memory() -> Iterator[None]:
-    _set_allocator(_KEEPING)
+    keep_freed_memory()
     try:
         yield
     finally:
-        _set_allocator(_USUAL)
+        _set_options(_USUAL)
         release_freed_memory()
 
 
 def release_freed_memory() -> None:
-    """Tensors leave holes in the heap, which a graph's one large block could never reuse."""
+    """Many small blocks leave holes in the heap, which one large block could never reuse."""
     if _is_glibc():
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def _set_allocator(options: dict[int, int]) -> None:
+def _set_options(options: dict[int, int]) -> None:
     for option, value in options.items() if _is_glibc() else ():
         ctypes.CDLL(None).mallopt(option, value)
 
