@@ -51,7 +51,7 @@ def are_reading(calls):
 
 
 def test_a_slow_upload_is_ended_only_for_one_that_waits_and_the_oldest_never(world, start):
-    slots = UploadSlots(lambda: 4, turn_seconds=10, timeout=30)
+    slots = UploadSlots(4, turn_seconds=10, timeout=30)
     first = [start(slots) for _ in range(4)]
     world.now += 11
     world.tick()
@@ -67,7 +67,7 @@ def test_a_slow_upload_is_ended_only_for_one_that_waits_and_the_oldest_never(wor
 
 
 def test_the_timeout_includes_the_wait_for_a_slot(world, start):
-    slots = UploadSlots(lambda: 2, turn_seconds=100, timeout=30)
+    slots = UploadSlots(2, turn_seconds=100, timeout=30)
     calls = [start(slots) for _ in range(4)]
     world.now += 29
     calls.pop(0).end()
@@ -80,7 +80,7 @@ def test_the_timeout_includes_the_wait_for_a_slot(world, start):
 
 
 def test_the_connection_with_the_fewest_slots_goes_first_and_then_the_newest_call(start):
-    slots = UploadSlots(lambda: 2, turn_seconds=10, timeout=30)
+    slots = UploadSlots(2, turn_seconds=10, timeout=30)
     _, leaving = start(slots, "a"), start(slots, "a")
     waiting = [start(slots, peer) for peer in "bca"]
     leaving.end()
@@ -88,25 +88,35 @@ def test_the_connection_with_the_fewest_slots_goes_first_and_then_the_newest_cal
 
 
 def test_a_backlog_leaves_the_last_slot_to_new_calls(world, start):
-    slots = UploadSlots(lambda: 2, turn_seconds=10, timeout=30)
+    slots = UploadSlots(2, turn_seconds=10, timeout=30)
     calls = [start(slots) for _ in range(5)]
     world.now += 11
     calls[0].end(), calls[1].end()
     assert are_reading([*calls[2:], start(slots)]) == [False, False, True, True]
 
 
-def test_uploads_go_on_when_slots_are_taken_away_and_the_others_wait_for_their_return(world, start):
-    world.slots = 4
-    slots = UploadSlots(lambda: world.slots, turn_seconds=10, timeout=30)
+def test_slots_that_the_queue_holds_the_memory_of_are_filled_once_it_drains(world, start):
+    slots = UploadSlots(8, turn_seconds=9, timeout=30, backlog=lambda: world.queued)
+    world.queued = 4.5
     calls = [start(slots) for _ in range(6)]
-    world.slots = 2
-    calls.pop(0).end()
     world.tick()
-    assert are_reading(calls) == [True] * 3 + [False] * 2
-    world.slots = 5
+    assert are_reading(calls) == [True] * 4 + [False] * 2
+    world.queued = 0
     world.tick()
     assert all(are_reading(calls))
-    assert not any(call.ended for call in calls)
+
+
+def test_behind_a_full_queue_slow_uploads_neither_block_new_ones_nor_are_ended(world, start):
+    slots = UploadSlots(8, turn_seconds=9, timeout=30, backlog=lambda: world.queued)
+    slow = [start(slots) for _ in range(5)]
+    world.queued, world.now = 16, world.now + 10
+    new = [start(slots) for _ in range(3)]
+    world.tick(), world.tick()
+    assert are_reading(new) == [True, True, False]
+    world.now += 3.1
+    world.tick()
+    assert all(are_reading(new))
+    assert not any(call.ended for call in slow)
 
 
 def test_streams_are_ended_only_by_growth_that_the_queue_does_not_explain(world, start):
@@ -143,7 +153,7 @@ def test_streams_that_took_too_much_stay_few_for_a_minute(world, start):
 def test_nothing_is_polled_while_only_a_few_streams_wait(world, start):
     streams, slots = (
         StreamUploads(100, lambda: 0),
-        UploadSlots(lambda: 2, turn_seconds=10, timeout=30),
+        UploadSlots(2, turn_seconds=10, timeout=30),
     )
     for _ in range(4):
         start(streams)

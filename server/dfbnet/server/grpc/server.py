@@ -70,11 +70,11 @@ class GrpcServer:
         self._open_calls = {path: set[object]() for path in methods}
         queue_bytes = limits.max_queue_mib * MIB
         budget = queue_bytes / min(address.workers or 1, _MOST_SHARES)
-        self._most_slots = int(budget / 2 / (limits.max_body_mib * MIB))
+        slots = max(int(budget / 2 / (limits.max_body_mib * MIB)), _LEAST_SLOTS)
         # Likewise, messages with and without images have separate slots and reply budgets.
         timeout = limits.upload_timeout
-        self._image_slots = UploadSlots(self._image_slot_count, timeout / 10, timeout)
-        self._small_slots = UploadSlots(lambda: _LEAST_SLOTS, _SMALL_TURN_SECONDS, timeout)
+        self._image_slots = UploadSlots(slots, timeout / 10, timeout, self._backlog)
+        self._small_slots = UploadSlots(_LEAST_SLOTS, _SMALL_TURN_SECONDS, timeout)
         self._image_replies = UnreadReplies(budget / 2)
         self._small_replies = UnreadReplies(budget / 16)
         growth = max(queue_bytes / 2, _LEAST_GROWTH_BYTES)
@@ -106,10 +106,8 @@ class GrpcServer:
             return grpc.stream_stream_rpc_method_handler(partial(self._serve, path))
         return grpc.stream_unary_rpc_method_handler(partial(self._serve, path))
 
-    def _image_slot_count(self) -> int:
-        """What is in the queue takes the place of uploads, so that the two do not peak together."""
-        queued = self._service.admission.queue.own_bytes // (self._limits.max_body_mib * MIB)
-        return max(self._most_slots - int(queued), _LEAST_SLOTS)
+    def _backlog(self) -> float:
+        return self._service.admission.queue.own_bytes / (self._limits.max_body_mib * MIB)
 
     def _accounted_bytes(self) -> float:
         arriving = self._image_slots.in_use * self._limits.max_body_mib * MIB

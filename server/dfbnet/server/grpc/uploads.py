@@ -17,10 +17,12 @@ from dfbnet.server.core.errors import OverloadedError, UploadTimeoutError
 from dfbnet.server.core.waiting import resolve
 
 _TICK_SECONDS = 0.05
+# This many uploads may begin together, whatever the queue holds.
+_NEW_UPLOADS = 2
 # This many streams may always wait for a message.
 _FEW_STREAMS = 4
-# Once streams have taken too much memory, only a few may wait for this long. Freed memory may
-# stay in the process, so a baseline that was taken at once would keep rising.
+# After streams have taken too much memory, their number stays at a few for this long. Freed memory
+# may stay in the process, so a baseline that was taken at once would keep rising.
 _BASELINE_SECONDS = 60
 
 
@@ -52,11 +54,18 @@ class Upload:
 class UploadSlots:
     """A unary call reads only while it holds a slot. A slow one loses it if others wait.
 
-    `count` says how many slots there are now. When it falls, uploads that have begun go on.
+    `backlog` is how many slots' worth of memory the queue holds. That many slots are filled only
+    slowly, so that the queue and the uploads do not peak together.
     """
 
-    def __init__(self, count: Callable[[], int], turn_seconds: float, timeout: float) -> None:
-        self._count = count
+    def __init__(
+        self,
+        count: int,
+        turn_seconds: float,
+        timeout: float,
+        backlog: Callable[[], float] = lambda: 0,
+    ) -> None:
+        self._count, self._backlog = count, backlog
         self._turn_seconds, self._timeout = turn_seconds, timeout
         # Both are oldest first.
         self._reading: list[Upload] = []
@@ -79,23 +88,28 @@ class UploadSlots:
             self._fill_slots()
 
     def _evict(self) -> None:
-        self._fill_slots()
         now, uploads = monotonic(), self._reading + self._waiting
         self._tick = _after_a_tick(self._evict) if uploads else None
         for upload in uploads:
             if now - upload.queued_at > self._timeout:
                 late = f"the message did not arrive within {self._timeout:g} s"
                 upload.interrupt(UploadTimeoutError(late))
+        # No upload is ended for a call that only waits for the backlog.
+        self._fill_slots()
+        if self._is_held_back():
+            return
         # The oldest quarter are exempt, so that some uploads finish even on a congested link.
-        for upload in self._reading[self._count() // 4 :][: len(self._waiting)]:
+        for upload in self._reading[self._count // 4 :][: len(self._waiting)]:
             if now - upload.started_at > self._turn_seconds:
                 advice = f"send it within {self._turn_seconds:g} s, or try again shortly"
                 upload.interrupt(OverloadedError(f"other uploads wait for this one; {advice}"))
 
     def _fill_slots(self) -> None:
         """The newest call of the connection with the fewest slots goes first."""
-        while self._waiting and (free := self._count() - len(self._reading)) > 0:
-            # A backlog of stalled uploads never gets the last slot, which new calls pass through.
+        while self._waiting and (free := self._count - len(self._reading)):
+            if self._is_held_back():
+                return
+            # A crowd of stalled uploads never gets the last slot, which new calls pass through.
             earliest = monotonic() - self._turn_seconds / 2 if free == 1 else -math.inf
             eligible = [upload for upload in reversed(self._waiting) if upload.queued_at > earliest]
             if not eligible:
@@ -105,6 +119,12 @@ class UploadSlots:
             self._waiting.remove(upload)
             self._reading.append(upload)
             upload.start()
+
+    def _is_held_back(self) -> bool:
+        """Only uploads that have just begun hold others back, so stalled ones block no one."""
+        recently = monotonic() - self._turn_seconds / 3
+        new = sum(upload.started_at > recently for upload in self._reading)
+        return 0 < self._count - len(self._reading) <= self._backlog() and new >= _NEW_UPLOADS
 
 
 class StreamUploads:
@@ -152,5 +172,5 @@ class StreamUploads:
             self.interrupt("unfinished messages take too much memory", keep=_FEW_STREAMS)
 
 
-def _after_a_tick(callback: Callable[[], None]) -> asyncio.Handle:
-    return asyncio.get_running_loop().call_later(_TICK_SECONDS, callback)
+def _after_a_tick(evict: Callable[[], None]) -> asyncio.Handle:
+    return asyncio.get_running_loop().call_later(_TICK_SECONDS, evict)
