@@ -87,7 +87,7 @@ def test_the_connection_with_the_fewest_slots_goes_first_and_then_the_newest_cal
     assert are_reading(waiting) == [False, True, False]
 
 
-def test_a_backlog_leaves_the_last_slot_to_new_calls(world, start):
+def test_stalled_uploads_leave_the_last_slot_to_new_calls(world, start):
     slots = UploadSlots(2, turn_seconds=10, timeout=30)
     calls = [start(slots) for _ in range(5)]
     world.now += 11
@@ -151,10 +151,7 @@ def test_streams_that_took_too_much_stay_few_for_a_minute(world, start):
 
 
 def test_nothing_is_polled_while_only_a_few_streams_wait(world, start):
-    streams, slots = (
-        StreamUploads(100, lambda: 0),
-        UploadSlots(2, turn_seconds=10, timeout=30),
-    )
+    streams, slots = StreamUploads(100, lambda: 0), UploadSlots(2, turn_seconds=10, timeout=30)
     for _ in range(4):
         start(streams)
     assert not world.due

@@ -94,8 +94,8 @@ class UploadSlots:
             if now - upload.queued_at > self._timeout:
                 late = f"the message did not arrive within {self._timeout:g} s"
                 upload.interrupt(UploadTimeoutError(late))
-        # No upload is ended for a call that only waits for the backlog.
         self._fill_slots()
+        # No upload is ended for a call that only waits for the backlog.
         if self._is_held_back():
             return
         # The oldest quarter are exempt, so that some uploads finish even on a congested link.
