@@ -1,4 +1,4 @@
-"""Builds the jobs `stream`, `rare`, `zero-shot` and `tags` beside `scenes`, and two of clothing.
+"""Builds the jobs `stream`, `rare`, `zero-shot`, `tags` and `curation`, and two of clothing.
 
 It takes two public sets of images, neither of which states a licence, so neither is in the project:
 Intel's scene classification challenge (luangtatipsy/intel-image-classification on GitHub), and
@@ -18,17 +18,25 @@ import numpy as np
 import timm
 import torch
 import typer
+from onnx_ir.passes.common import NameFixPass
 from PIL import Image
 from timm.data.transforms_factory import create_transform
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import AutoImageProcessor, AutoModelForImageClassification
+from transformers import (
+    AutoImageProcessor,
+    AutoModel,
+    AutoModelForImageClassification,
+    AutoTokenizer,
+)
 
 from dfbnet.engines.terminal import run_program, track
 
 RARE_CLASS, RARE_SHARE = "street", 0.02
 _RARE_TRAFFIC, _FITTING = 13_000, 600
 _STREAM_TEST, _CLOTHING_TRAFFIC, _CLOTHING_TEST = 2_000, 2_400, 1_000
+_CURATION_TRAFFIC, _CURATION_TEST = 8_000, 3_000
+_SIGLIP = "google/siglip-base-patch16-224"
 _VIT, _DINOV2 = "google/vit-base-patch16-224", "facebook/dinov2-large"
 _PROMPTS = {
     "buildings": "This is a photo of buildings.",
@@ -37,6 +45,12 @@ _PROMPTS = {
     "mountain": "This is a photo of a mountain.",
     "sea": "This is a photo of the sea.",
     "street": "This is a photo of a street.",
+}
+# Each head is the first prompt's embedding, less the second's.
+_CURATION_HEADS = {
+    "boat": ("This is a photo of a boat.",),
+    "beauty": ("a beautiful, award-winning photo", "a dull, ordinary snapshot"),
+    "watermark": ("a photo with a watermark or text on it", "a clean photo"),
 }
 
 
@@ -139,6 +153,46 @@ def make_tagger(miml: Path, out: Path) -> None:
     processor.save_pretrained(out)
 
 
+class _Scorer(nn.Module):
+    def __init__(self, tower: nn.Module, directions: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.tower = tower
+        self.heads = nn.ModuleList(nn.Linear(len(item), 1, bias=False) for item in directions)
+        for head, direction in zip(self.heads, directions, strict=True):
+            head.weight = nn.Parameter(direction[None])
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        embedding = functional.normalize(self.tower(images).pooler_output)
+        return *(head(embedding) for head in self.heads), embedding
+
+
+@torch.no_grad()
+def make_curation(intel: Path, out: Path) -> None:
+    """SigLIP's image tower as an ONNX file, with three raw scores and its embedding as outputs."""
+    images = sorted(intel.glob("datasets/**/*.jpg"))
+    chosen = random.Random(0).sample(images, _CURATION_TRAFFIC + _CURATION_TEST)
+    for number, path in enumerate(chosen):
+        folder = out / ("traffic" if number < _CURATION_TRAFFIC else "test")
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, folder / f"{number:05}.jpg")
+
+    model, tokenizer = AutoModel.from_pretrained(_SIGLIP), AutoTokenizer.from_pretrained(_SIGLIP)
+    directions = []
+    for prompts in _CURATION_HEADS.values():
+        tokens = tokenizer([*prompts], padding="max_length", max_length=64, return_tensors="pt")
+        texts = functional.normalize(model.get_text_features(**tokens).pooler_output)
+        directions.append(texts[0] - texts[1:].sum(dim=0))
+    exported = torch.onnx.export(
+        _Scorer(model.vision_model, directions).eval(),
+        (torch.zeros(2, 3, 224, 224),),
+        output_names=[*_CURATION_HEADS, "embedding"],
+        dynamic_shapes=[{0: "batch"}],
+    )
+    # The exporter has also given the name `embedding` to the position embedding.
+    NameFixPass()(exported.model)
+    exported.save(out / "scorer.onnx", external_data=False)
+
+
 def _copy(images: Sequence[Path], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for path in images:
@@ -217,6 +271,8 @@ def make_jobs(
         make_live_model(data / "stream")
     if intel and not (data / "rare/labels.txt").exists():
         make_rare(intel, data / "rare")
+    if intel and not (data / "curation/scorer.onnx").exists():
+        make_curation(intel, data / "curation")
     if miml and not (data / "scenes/tagger").exists():
         make_tagger(miml, data / "scenes/tagger")
     if clothing and not (data / "clothing-resnet/labels.txt").exists():
