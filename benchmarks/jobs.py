@@ -30,7 +30,8 @@ from dfbnet.engines.images.digests import digest
 from dfbnet.engines.images.folders import find_images
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.chain import Chain
-from dfbnet.engines.runtime.task import Floats, Mask, Scores, task_of
+from dfbnet.engines.runtime.task import Floats, Mask, Scores
+from dfbnet.engines.runtime.tasks import task_of
 from dfbnet.engines.terminal import run_program, track
 from dfbnet.export.optimizer.result import Optimized, early_exit_rate
 from dfbnet.export.optimizer.work_folder import WorkFolder

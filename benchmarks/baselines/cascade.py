@@ -8,7 +8,8 @@ from baselines.full_model import PeerModel, arguments
 from dfbnet.engines.backends.ort import cpu_session
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.images.pixels import Pixels
-from dfbnet.engines.runtime.task import Earlier, task_of
+from dfbnet.engines.runtime.task import Earlier
+from dfbnet.engines.runtime.tasks import task_of
 
 
 class Cascade(PeerModel):

@@ -15,7 +15,8 @@ from dfbnet.engines.bundle.model_metadata import ModelMetadata
 from dfbnet.engines.calibration.uncertified import fastest_within
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
-from dfbnet.engines.runtime.task import task_of, to_logits
+from dfbnet.engines.runtime.task import to_logits
+from dfbnet.engines.runtime.tasks import task_of
 from dfbnet.engines.terminal import track
 from dfbnet.export.optimizer.candidates.heads import with_head
 from dfbnet.export.optimizer.candidates.kind import Body, PricedBody

@@ -19,7 +19,8 @@ from dfbnet.engines.calibration.certify import certify
 from dfbnet.engines.evaluation.class_losses import COLLAPSE, ClassLosses
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
-from dfbnet.engines.runtime.task import Classes, Scores, task_of
+from dfbnet.engines.runtime.task import Classes, Scores
+from dfbnet.engines.runtime.tasks import task_of
 from dfbnet.engines.terminal import track
 from support.stored_scores import (
     BundleArgument,

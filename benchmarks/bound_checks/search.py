@@ -26,7 +26,8 @@ from dfbnet.engines.calibration.evidence import Evidence
 from dfbnet.engines.calibration.search import candidates
 from dfbnet.engines.calibration.trials import ThresholdTrial
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
-from dfbnet.engines.runtime.task import Classes, Floats, task_of
+from dfbnet.engines.runtime.task import Classes, Floats
+from dfbnet.engines.runtime.tasks import task_of
 from dfbnet.engines.terminal import track
 from dfbnet.export.optimizer.candidates.heads import with_own_head
 from dfbnet.export.optimizer.candidates.kind import Body, PricedBody

@@ -10,7 +10,8 @@ from dfbnet.engines.budget.rule import ErrorBudget, Terms, charge, new_state
 from dfbnet.engines.budget.sampling_bounds import interval
 from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
-from dfbnet.engines.runtime.task import ONE_LABEL, task_of
+from dfbnet.engines.runtime.tasks import task_of
+from dfbnet.engines.runtime.tasks.one_label import ONE_LABEL
 from helpers import metadata_of, rare_class_scores
 
 GOAL = Goal("disagreement", 0.02, 0.95)

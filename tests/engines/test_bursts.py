@@ -21,7 +21,7 @@ from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.evaluation.scored_images import ScoredImages
 from dfbnet.engines.images import groups as grouping
 from dfbnet.engines.images.groups import group_files, group_sequence, thumbnail
-from dfbnet.engines.runtime.task import task_of
+from dfbnet.engines.runtime.tasks import task_of
 from helpers import metadata_of, rare_class_scores
 from simulated_exits import simulated_model
 

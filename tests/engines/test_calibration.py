@@ -21,7 +21,7 @@ from dfbnet.engines.calibration.search import candidates, with_best_fusion
 from dfbnet.engines.calibration.uncertified import reach_speedup
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
-from dfbnet.engines.runtime.task import ONE_LABEL
+from dfbnet.engines.runtime.tasks.one_label import ONE_LABEL
 from simulated_exits import simulated_model
 
 RISKS = ["disagreement", "accuracy_loss"]

@@ -18,7 +18,8 @@ from dfbnet.engines.calibration.class_guard import ClassGuard
 from dfbnet.engines.calibration.trials import ThresholdTrial
 from dfbnet.engines.evaluation.class_losses import ClassLosses, class_facts
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
-from dfbnet.engines.runtime.task import ONE_LABEL, task_of
+from dfbnet.engines.runtime.tasks import task_of
+from dfbnet.engines.runtime.tasks.one_label import ONE_LABEL
 from dfbnet.export.exporter import export_bundle
 from helpers import PREPROCESSING, edit_manifest, save_images
 from torch_fixtures import command, quick_tracing  # noqa: F401

@@ -11,7 +11,8 @@ from dfbnet.engines.bundle.manifest import Graph, StoredFile, TensorSpec
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.runtime.chain import Chain
 from dfbnet.engines.runtime.decision import passes
-from dfbnet.engines.runtime.task import ONE_LABEL, Task
+from dfbnet.engines.runtime.task import Task
+from dfbnet.engines.runtime.tasks.one_label import ONE_LABEL
 from dfbnet.engines.runtime.workspace import Workspace
 from helpers import forcing, reference_answer
 

@@ -13,7 +13,8 @@ from dfbnet.engines.jobs.bound.evidence import JobEvidence, net_charge
 from dfbnet.engines.jobs.bound.promise import Promise, chance_for
 from dfbnet.engines.jobs.bound.rounds import DOUBTS, RevisitRound, Rounds
 from dfbnet.engines.jobs.outcomes import StoredAnswer, StoredAudit
-from dfbnet.engines.runtime.task import ONE_LABEL, task_of
+from dfbnet.engines.runtime.tasks import task_of
+from dfbnet.engines.runtime.tasks.one_label import ONE_LABEL
 from helpers import metadata_of
 from support.job_replay import ReplayedJob, ScoredSet
 

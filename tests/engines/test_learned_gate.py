@@ -8,7 +8,7 @@ from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.task_spec import GateSpec, GateWeights
 from dfbnet.engines.calibration.logistic import fit_logistic
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
-from dfbnet.engines.runtime.task import LearnedOneLabel
+from dfbnet.engines.runtime.tasks.one_label import LearnedOneLabel
 from helpers import add_flag, edit_manifest
 
 

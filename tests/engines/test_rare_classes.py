@@ -12,7 +12,8 @@ from dfbnet.engines.calibration.uncertified import expected_speedup, fastest_wit
 from dfbnet.engines.evaluation.class_losses import class_facts, collapse_warning
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
-from dfbnet.engines.runtime.task import ONE_LABEL, task_of
+from dfbnet.engines.runtime.tasks import task_of
+from dfbnet.engines.runtime.tasks.one_label import ONE_LABEL
 from helpers import metadata_of, rare_class_scores
 
 COSTS = Costs(np.array([0.1, 1.1, 1.1]), main_ms=1)

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from dfbnet.engines import Classifier
 from dfbnet.engines.bundle.bundle import Bundle
-from dfbnet.engines.runtime.task import task_of
+from dfbnet.engines.runtime.tasks import task_of
 from helpers import add_flag, certify_by_hand, edit_manifest, forcing, metadata_of, run, save_images
 
 CLASSES = 11

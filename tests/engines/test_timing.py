@@ -17,7 +17,7 @@ from dfbnet.engines.evaluation.scored_images import ScoredImages
 from dfbnet.engines.evaluation.table import Table
 from dfbnet.engines.evaluation.timing import Effort, Load, time_interleaved
 from dfbnet.engines.model import Model
-from dfbnet.engines.runtime.task import ONE_LABEL
+from dfbnet.engines.runtime.tasks.one_label import ONE_LABEL
 from helpers import edit_manifest, forcing
 from scheduler_simulation import BATCH, LARGE_SECONDS, LARGE_SHARES, by_padded_size, simulate
 from torch_fixtures import quick_tracing  # noqa: F401

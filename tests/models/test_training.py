@@ -9,7 +9,7 @@ from dfbnet.engines import DfbnetError
 from dfbnet.engines.calibration.uncertified import most_permissive_shared
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.images.digests import is_among, seen_images
-from dfbnet.engines.runtime.task import ONE_LABEL
+from dfbnet.engines.runtime.tasks.one_label import ONE_LABEL
 from dfbnet.models.checkpoint import Checkpoint
 from dfbnet.models.dataset import load_dataset
 from dfbnet.models.networks.builder import build_network

@@ -15,7 +15,7 @@ from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.chain import Chain
 from dfbnet.engines.runtime.row import ImageRow
 from dfbnet.engines.runtime.scheduler import Scheduler
-from dfbnet.engines.runtime.task import ONE_LABEL
+from dfbnet.engines.runtime.tasks.one_label import ONE_LABEL
 from dfbnet.server.core.admission import Admission
 from dfbnet.server.core.errors import OverloadedError
 from dfbnet.server.settings import Limits

@@ -9,7 +9,7 @@ from dfbnet.engines import DfbnetError
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.model import Model
 from dfbnet.engines.prediction import prediction_from
-from dfbnet.engines.runtime.task import ONE_LABEL
+from dfbnet.engines.runtime.tasks.one_label import ONE_LABEL
 from dfbnet.engines.triton.config import TensorInfo, read_triton_config
 from dfbnet.engines.triton.original_signature import OriginalSignature
 from dfbnet.server.kserve.repository import read_configs

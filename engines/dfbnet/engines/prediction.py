@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dfbnet.engines.bundle.model_metadata import ModelMetadata
-from dfbnet.engines.runtime.task import ONE_LABEL, Scores, Task, ranked
+from dfbnet.engines.runtime.task import Scores, Task, ranked
+from dfbnet.engines.runtime.tasks.one_label import ONE_LABEL
 from dfbnet.engines.runtime.thresholds import Thresholds
 
 

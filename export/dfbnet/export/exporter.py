@@ -19,7 +19,7 @@ from dfbnet.engines.bundle.manifest import (
 )
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.source_file import ImageFile
-from dfbnet.engines.runtime.task import task_of
+from dfbnet.engines.runtime.tasks import task_of
 from dfbnet.export.first_run import places_to_run, run_once
 from dfbnet.export.graph_writer import GraphWriter
 from dfbnet.export.int8.quantise import MIN_AGREEMENT, FloatGraphs, Quantised, quantise

@@ -17,7 +17,7 @@ from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.manifest import Graph
 from dfbnet.engines.errors import BackendError
 from dfbnet.engines.runtime.interfaces import Binding, Buffer, Launch
-from dfbnet.engines.runtime.task import task_of
+from dfbnet.engines.runtime.tasks import task_of
 from dfbnet.models.checkpoint import Checkpoint
 from dfbnet.models.segments import cut
 from dfbnet.models.tracing.interpreter import uses_onnx

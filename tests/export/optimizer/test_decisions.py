@@ -9,7 +9,8 @@ from torch import nn
 from dfbnet.engines import Classifier, DfbnetError
 from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.bundle.task_spec import Flag, TaskSpec
-from dfbnet.engines.runtime.task import ONE_LABEL, task_of
+from dfbnet.engines.runtime.tasks import task_of
+from dfbnet.engines.runtime.tasks.one_label import ONE_LABEL
 from dfbnet.export.optimizer.candidates.heads import with_best_head
 from dfbnet.export.optimizer.candidates.kind import Body, PricedBody
 from dfbnet.export.optimizer.result import NoGainError

@@ -8,7 +8,7 @@ from colours import outputs_of
 from torch import nn
 
 from dfbnet.engines.bundle.bundle import Bundle
-from dfbnet.engines.runtime.task import ONE_LABEL
+from dfbnet.engines.runtime.tasks.one_label import ONE_LABEL
 from dfbnet.export.optimizer import search
 from dfbnet.export.optimizer.candidates import distillation
 from dfbnet.export.optimizer.candidates.fine_tuning import is_better

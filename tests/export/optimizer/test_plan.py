@@ -9,7 +9,7 @@ from torch import nn
 
 from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
-from dfbnet.engines.runtime.task import ONE_LABEL, LearnedOneLabel
+from dfbnet.engines.runtime.tasks.one_label import ONE_LABEL, LearnedOneLabel
 from dfbnet.export.optimizer.branch_answers import BranchAnswers
 from dfbnet.export.optimizer.candidates.heads import with_best_head, with_own_head
 from dfbnet.export.optimizer.candidates.kind import Body, Candidate, PricedBody

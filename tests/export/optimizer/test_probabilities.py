@@ -9,7 +9,7 @@ from torch import nn
 from dfbnet.engines.bundle.task_spec import GateSpec
 from dfbnet.engines.calibration.uncertified import fastest_within
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
-from dfbnet.engines.runtime.task import task_of
+from dfbnet.engines.runtime.tasks import task_of
 from dfbnet.export.optimizer.candidates.heads import with_best_head
 from dfbnet.export.optimizer.candidates.kind import Body, PricedBody
 from dfbnet.export.optimizer.plan import Plan

@@ -11,7 +11,7 @@ from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.evaluation.timing import Effort
 from dfbnet.engines.jobs import end_to_end
 from dfbnet.engines.jobs.end_to_end import EndToEnd, Throughput, cores_needed, evenly_mixed
-from dfbnet.engines.runtime.task import task_of
+from dfbnet.engines.runtime.tasks import task_of
 from dfbnet.export.optimizer import pipeline, throughput
 from dfbnet.export.optimizer.summary import summarise_optimize
 from helpers import encode, metadata_of

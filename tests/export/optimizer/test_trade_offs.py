@@ -12,7 +12,7 @@ from torch import nn
 from dfbnet.engines import DfbnetError
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.goal import Goal
-from dfbnet.engines.runtime.task import ONE_LABEL
+from dfbnet.engines.runtime.tasks.one_label import ONE_LABEL
 from dfbnet.export.optimizer.candidates.kind import Body, PricedBody
 from dfbnet.export.optimizer.comparison import compare_bodies
 from dfbnet.export.optimizer.scarce_flags import SearchShare

@@ -5,7 +5,7 @@ import numpy as np
 from dfbnet.engines import Classifier
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
-from dfbnet.engines.runtime.task import task_of
+from dfbnet.engines.runtime.tasks import task_of
 from helpers import PREPROCESSING, edit_manifest, forcing
 
 _WEIGHTS = {"bias": -1, "odds": 0.5, "margin": 0.3, "lead": 0.2, "spread": -0.2}

@@ -7,7 +7,7 @@ from cascades import TASKS
 
 from dfbnet.engines.backends.ort import cpu_session
 from dfbnet.engines.bundle.model_metadata import ModelMetadata
-from dfbnet.engines.runtime.task import task_of
+from dfbnet.engines.runtime.tasks import task_of
 from dfbnet.export.packaging.tracer import Traced, Tracer, onnx_type
 from helpers import PREPROCESSING
 

@@ -19,7 +19,7 @@ from dfbnet.engines.errors import BackendError
 from dfbnet.engines.runtime.chain import Chain
 from dfbnet.engines.runtime.interfaces import Backend
 from dfbnet.engines.runtime.probes import Probes
-from dfbnet.engines.runtime.task import task_of
+from dfbnet.engines.runtime.tasks import task_of
 from dfbnet.engines.runtime.workspace import Workspace
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from dfbnet.engines.bundle.task_spec import GuardSpec
 from dfbnet.engines.evaluation.scored_images import ScoredImages
 from dfbnet.engines.model import Model
-from dfbnet.engines.runtime.task import task_of
+from dfbnet.engines.runtime.tasks import task_of
 from dfbnet.engines.runtime.thresholds import leaving_at
 from dfbnet.engines.terminal import track
 

@@ -28,7 +28,8 @@ from dfbnet.engines.evaluation.table import Table
 from dfbnet.engines.images.jpeg import DecodeOn
 from dfbnet.engines.images.source_file import ImageFile
 from dfbnet.engines.model import Model
-from dfbnet.engines.runtime.task import Classes, task_of
+from dfbnet.engines.runtime.task import Classes
+from dfbnet.engines.runtime.tasks import task_of
 from dfbnet.engines.runtime.thresholds import Thresholds, format_thresholds
 from dfbnet.engines.sources.sampling import MAX_IMAGES, labelled_images
 from dfbnet.engines.terminal import printable

@@ -12,7 +12,8 @@ from dfbnet.engines.jobs.auditing import audit_of
 from dfbnet.engines.jobs.bound.rounds import Rounds, doubt_of
 from dfbnet.engines.jobs.journal import Journal
 from dfbnet.engines.jobs.outcomes import Assignment, Extent, Outcome, StoredAnswer
-from dfbnet.engines.runtime.task import Scores, task_of
+from dfbnet.engines.runtime.task import Scores
+from dfbnet.engines.runtime.tasks import task_of
 
 # Another device or decoder moves a probability by less. Another picture seldom does.
 _SAME_PROBABILITY = 0.05

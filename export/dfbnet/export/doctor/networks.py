@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from dfbnet.engines.bundle.manifest import Precision
 from dfbnet.engines.bundle.model_metadata import ModelMetadata
-from dfbnet.engines.runtime.task import ONE_LABEL
+from dfbnet.engines.runtime.tasks.one_label import ONE_LABEL
 from dfbnet.engines.runtime.thresholds import leaving_at
 from dfbnet.export.doctor import workloads
 from dfbnet.export.doctor.workloads import Network

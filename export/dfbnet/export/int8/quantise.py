@@ -22,7 +22,8 @@ from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.runtime.probes import Probes
-from dfbnet.engines.runtime.task import Scores, task_of
+from dfbnet.engines.runtime.task import Scores
+from dfbnet.engines.runtime.tasks import task_of
 from dfbnet.export.int8.graph import quantise_graph
 from dfbnet.export.int8.sample import BATCH, Int8Sample
 from dfbnet.export.staging import store

@@ -11,7 +11,8 @@ from torch import Tensor
 from dfbnet.engines.bundle.task_spec import GateWeights
 from dfbnet.engines.calibration.logistic import fit_logistic
 from dfbnet.engines.runtime import learned_gate
-from dfbnet.engines.runtime.task import Classes, Confidences, Decisions, Floats, Tagging, Task
+from dfbnet.engines.runtime.task import Classes, Confidences, Decisions, Floats, Task
+from dfbnet.engines.runtime.tasks.tagging import Tagging
 from dfbnet.export.optimizer.score_scale import at_each_scale, at_scale, unbiased_scale
 from dfbnet.export.optimizer.targets import Targets
 

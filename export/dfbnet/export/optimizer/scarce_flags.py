@@ -12,7 +12,8 @@ from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.bundle.model_metadata import ModelMetadata
 from dfbnet.engines.calibration.bounds import fewest_flagged, provable_share
 from dfbnet.engines.calibration.certify import too_few_flagged
-from dfbnet.engines.runtime.task import Classes, Task, task_of
+from dfbnet.engines.runtime.task import Classes, Task
+from dfbnet.engines.runtime.tasks import task_of
 from dfbnet.export.int8.sample import IMAGES_AFTER_A_SEARCH
 from dfbnet.export.optimizer.result import NoGainError
 from dfbnet.export.optimizer.scores import Outputs

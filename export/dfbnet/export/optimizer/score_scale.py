@@ -9,7 +9,8 @@ import torch
 from scipy.interpolate import PchipInterpolator
 from torch import Tensor, nn
 
-from dfbnet.engines.runtime.task import Decisions, Floats, Tagging, Task
+from dfbnet.engines.runtime.task import Decisions, Floats, Task
+from dfbnet.engines.runtime.tasks.tagging import Tagging
 from dfbnet.export.optimizer.targets import Targets
 
 _OCTAVES = np.linspace(-3, 3, 13)

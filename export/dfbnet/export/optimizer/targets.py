@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dfbnet.engines.runtime.task import Decisions, Tagging, Task
+from dfbnet.engines.runtime.task import Decisions, Task
+from dfbnet.engines.runtime.tasks.tagging import Tagging
 from dfbnet.export.optimizer.scores import Outputs
 
 # A softmax head learns the classes that the sample has, up to this many. All others share one

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from dfbnet.engines.bundle.model_metadata import ModelMetadata, Preprocessing
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.engines.runtime.task import task_of
+from dfbnet.engines.runtime.tasks import task_of
 from dfbnet.export.optimizer.settings import OptimizerSettings
 from dfbnet.export.optimizer.task_choice import TaskOptions
 from dfbnet.models.loaders.labels import choose_labels

@@ -22,7 +22,8 @@ from dfbnet.engines.bundle.model_metadata import ModelMetadata
 from dfbnet.engines.bundle.onnx_signature import OnnxSignature
 from dfbnet.engines.images.normalised import to_levels
 from dfbnet.engines.runtime.decision import fuse, passes
-from dfbnet.engines.runtime.task import task_of, to_logits
+from dfbnet.engines.runtime.task import to_logits
+from dfbnet.engines.runtime.tasks import task_of
 from dfbnet.export.packaging.segment_graph import read_segments
 from dfbnet.export.packaging.tracer import Traced, Tracer, onnx_type
 

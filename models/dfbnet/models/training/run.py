@@ -9,7 +9,7 @@ import numpy as np
 from dfbnet.engines.calibration.uncertified import most_permissive_shared
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
-from dfbnet.engines.runtime.task import ONE_LABEL
+from dfbnet.engines.runtime.tasks.one_label import ONE_LABEL
 from dfbnet.engines.runtime.thresholds import Thresholds, format_thresholds
 from dfbnet.models.checkpoint import Checkpoint, CheckpointMetadata, prepare_to_write
 from dfbnet.models.dataset import Dataset, load_dataset

@@ -12,7 +12,7 @@ from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.jpeg import Prepared
 from dfbnet.engines.prediction import Prediction, prediction_from
-from dfbnet.engines.runtime.task import task_of
+from dfbnet.engines.runtime.tasks import task_of
 from dfbnet.engines.runtime.thresholds import PartialThresholds
 from dfbnet.server.core.counters import ModelUsage, RequestCounters
 from dfbnet.server.core.history import History

@@ -14,7 +14,7 @@ from dfbnet.engines.evaluation.timing import Effort, Load, time_interleaved
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.chain import Chain
-from dfbnet.engines.runtime.task import ONE_LABEL
+from dfbnet.engines.runtime.tasks.one_label import ONE_LABEL
 from dfbnet.engines.runtime.workspace import Workspace
 from dfbnet.export.doctor import workloads
 from dfbnet.export.doctor.isolation import processes_at_once

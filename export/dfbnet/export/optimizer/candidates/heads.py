@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dfbnet.engines.runtime.task import Tagging, Task
+from dfbnet.engines.runtime.task import Task
+from dfbnet.engines.runtime.tasks.tagging import Tagging
 from dfbnet.export.optimizer.branch_answers import BranchAnswers
 from dfbnet.export.optimizer.candidates.kind import Candidate, PricedBody
 from dfbnet.export.optimizer.candidates.regression import (

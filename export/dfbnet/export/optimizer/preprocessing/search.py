@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dfbnet.engines.bundle.model_metadata import Interpolation, Preprocessing, Rounding
 from dfbnet.engines.images.resizing import is_opencv
-from dfbnet.engines.runtime.task import ManyLabels
+from dfbnet.engines.runtime.tasks.many_labels import ManyLabels
 from dfbnet.engines.terminal import track
 from dfbnet.export.optimizer.preprocessing.expected_answers import LabelSet
 from dfbnet.export.optimizer.teacher import BATCH_SIZE, Teacher
