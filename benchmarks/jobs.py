@@ -147,7 +147,7 @@ def model_in_int8(bundle: Bundle, traffic: Path) -> Iterator[Chain]:
     _, full = cut(Checkpoint.load(bundle.path(manifest.checkpoint)).network, task, "fp32")
     sample = Int8Sample.of(traffic, manifest.preprocessing, after_a_search=True)
     ranges = torch.from_numpy(sample.for_ranges)
-    shapes = [torch.Size([len(manifest.labels)])]
+    shapes = [torch.Size([manifest.score_count])]
     with tempfile.TemporaryDirectory() as scratch:
         graphs = TrialGraphs(ServingTarget.choices("onnxruntime", "cpu")[0], Path(scratch))
         graph = graphs.prepare("the model in int8", full, ranges[:2], shapes, ranges)

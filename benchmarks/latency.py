@@ -74,7 +74,7 @@ class TimedModel:
         return self.model.chain.task.decide(np.array(self.scores[:count]))
 
     def _note(self, prediction: Prediction) -> None:
-        self.scores.append(prediction.probabilities)
+        self.scores.append(prediction.scores)
         self.outcomes.append(prediction.exit - 1 + prediction.fused)
 
 

@@ -188,6 +188,7 @@ def make_curation(intel: Path, out: Path) -> None:
         output_names=[*_CURATION_HEADS, "embedding"],
         dynamic_shapes=[{0: "batch"}],
     )
+    assert exported is not None
     # The exporter has also given the name `embedding` to the position embedding.
     NameFixPass()(exported.model)
     exported.save(out / "scorer.onnx", external_data=False)

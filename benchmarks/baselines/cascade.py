@@ -24,7 +24,7 @@ class Cascade(PeerModel):
 
     def scores(self, images: list[Pixels]) -> Any:
         values, waiting = np.stack(images), np.arange(len(images))
-        shape = (len(images), len(self.manifest.labels))
+        shape = (len(images), self.manifest.score_count)
         answers, total = np.zeros(shape, np.float32), np.zeros(shape, np.float32)
         earlier: Earlier = None
         for index, (graph, session) in enumerate(self._segments):

@@ -120,7 +120,7 @@ def answers_of(in_class, lost, gate=1.0):
 def test_it_acts_from_three_lost_and_over_15_percent(answers, lost, acts):
     chosen = ClassGuard(answers_of(answers, lost)).choose([(0.9, 0)], 0.02)
     assert (chosen.thresholds, bool(chosen.guard)) == ((0.9, 0), acts)
-    facts = class_facts(chosen.worst_classes(["safe", "hand gun"]))
+    facts = class_facts(chosen.worst_classes(["safe", "hand gun"]), ONE_LABEL.spec)
     assert "May collapse" not in facts
     assert ("--flag 'hand gun'" in facts.get("Guarded", "")) == acts
 
@@ -141,7 +141,9 @@ def test_a_bound_on_accuracy_passes_over_thresholds_instead():
     proof = certify(answers, truth, SIMULATED_COSTS, Goal("accuracy_loss", 0.02, 0.95))
     assert (proof.chosen.guard, proof.chosen.held_back) == (None, [1])
     assert not ClassGuard(answers).collapsing(proof.thresholds)
-    assert class_facts(proof.worst_classes([*"ab" * 10]))["May collapse"].startswith("b. ")
+    assert class_facts(proof.worst_classes([*"ab" * 10]), ONE_LABEL.spec)[
+        "May collapse"
+    ].startswith("b. ")
 
 
 def test_the_proof_counts_what_the_full_model_would_change_on_a_gpus_pixels():

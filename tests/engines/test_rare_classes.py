@@ -41,7 +41,7 @@ def test_a_class_that_would_collapse_is_guarded_and_the_summary_says_so():
     lost, answers = lost_of_the_class(guarded, proof.thresholds)
     assert lost < 0.15 * answers
     assert COSTS.speedup(guarded.replay(proof.thresholds)[0]) > 5
-    facts = class_facts(proof.worst_classes(["safe", "hand gun"]))
+    facts = class_facts(proof.worst_classes(["safe", "hand gun"]), ONE_LABEL.spec)
     assert facts["Guarded"].startswith("hand gun, ")
     assert "--flag 'hand gun'" in facts["Guarded"]
 

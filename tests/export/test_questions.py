@@ -120,10 +120,10 @@ def test_a_bad_file_of_labels_hides_no_other_question(path, tmp_path):
 
 def test_one_number_may_be_a_rating(path):
     refusal = asked(save_model(path, head=HEAD[:, :1]), **SQUASH)
-    assert "Raw scores, such as a rating or an embedding, are not supported" in str(refusal)
+    assert "such as a rating or an embedding, pass --keep-if RULE or --raw" in str(refusal)
     assert not refusal.likeliest
     out_of_ten = [node("Sigmoid", ["logits"], ["p"]), node("Mul", ["p", "ten"], ["y"])]
-    with pytest.raises(DfbnetError, match="from 0 to 10, and raw scores are not supported"):
+    with pytest.raises(DfbnetError, match="from 0 to 10, which is a raw score. Pass --keep-if"):
         load(save_model(path, head=HEAD[:, :1], after=out_of_ten, ten=np.float32(10)), **SQUASH)
 
 

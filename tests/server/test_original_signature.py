@@ -166,7 +166,7 @@ def test_unbatched_channels_last_half_bgr_and_probabilities(bundle, pixels, scor
     given = normalised(pixels[:1])[0, ::-1].transpose(1, 2, 0).astype(np.float16)
     assert signature.count_images(TensorInfo("input__0", "FP16", given.shape)) == 1
     np.testing.assert_array_equal(signature.images_in("input__0", given), pixels[:1])
-    answer = prediction_from(manifest, ONE_LABEL, scores[0, 0], 0, 1, False, (0, 0, 0))
+    answer = prediction_from(manifest, ONE_LABEL, scores[0, 0], 0, 1.0, 1, False, (0, 0, 0))
     got = signature.output_values("output__0", [answer])
     np.testing.assert_array_equal(got, scores[0, 0].astype(np.float16).reshape(1, 6, 1, 1))
     for count in (0, 2):
@@ -192,7 +192,7 @@ def test_a_config_that_does_not_fit_says_how(bundle, tmp_path, old, new, message
 def test_one_value_stands_for_two_classes(bundle, tmp_path, gives_logits, expected):
     manifest = Bundle.open(bundle).manifest.model_copy(update={"labels": ("no", "yes")})
     signature = signature_for(CONFIG.replace("[6]", "[1]"), manifest, tmp_path, gives_logits)
-    answer = prediction_from(manifest, ONE_LABEL, np.float32([0.25, 0.75]), 1, 1, False, (0,))
+    answer = prediction_from(manifest, ONE_LABEL, np.float32([0.25, 0.75]), 1, 1.0, 1, False, (0,))
     np.testing.assert_allclose(signature.output_values("output__0", [answer]), [[expected]], 1e-6)
     assert signature.output_values("output__0", [answer], 1).item().endswith(":0:yes")
     no_batch = CONFIG.replace("size: 8", "size: 0").replace("[3,", "[1, 3,").replace("[6]", "[2]")

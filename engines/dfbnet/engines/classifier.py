@@ -120,7 +120,8 @@ class Classifier:
     def logits(self, images: ArrayLike, thresholds: ThresholdsLike = None) -> Scores:
         """Stands in for the model's `forward`: a batch of normalised NCHW images to logits.
 
-        Their softmax, or their sigmoids, are the probabilities of the exit that answered.
+        Their softmax, or their sigmoids, are the probabilities of the exit that answered. For a
+        filter they are its raw outputs, side by side, and NaN for an image that left early.
         """
         manifest, batch = self._model.bundle.manifest, np.asarray(images)
         height, width, channels = manifest.preprocessing.shape
@@ -135,8 +136,8 @@ class Classifier:
                 pixels.append(from_normalised(image, manifest.preprocessing, channels_last=False))
         except ImageError as error:
             raise ImageError(f"images[{len(pixels)}]: {error}") from error
-        scores = [answer.probabilities for answer in self.classify(pixels, thresholds)]
-        rows = np.array(scores, np.float32).reshape(-1, len(manifest.labels))
+        scores = [answer.scores for answer in self.classify(pixels, thresholds)]
+        rows = np.array(scores, np.float32).reshape(-1, manifest.score_count)
         return to_logits(rows, manifest.task).astype(np.float32)
 
     def stream(

@@ -168,6 +168,7 @@ class Model:
             self.chain.task,
             row.answer(),
             row.top,
+            row.gate,
             self.exit_number(row),
             row.fused,
             self.thresholds if self.main_only else row.thresholds,

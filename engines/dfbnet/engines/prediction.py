@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dfbnet.engines.bundle.model_metadata import ModelMetadata
+from dfbnet.engines.bundle.task_spec import KEPT
 from dfbnet.engines.runtime.task import Scores, Task, ranked
 from dfbnet.engines.runtime.tasks.one_label import ONE_LABEL
 from dfbnet.engines.runtime.thresholds import Thresholds
@@ -20,6 +21,9 @@ class Prediction:
     thresholds: Thresholds
     model: str
     probabilities: Scores = field(repr=False)
+    # The same as `probabilities`, except for raw outputs: see `Filter`.
+    scores: Scores = field(repr=False)
+    gate: float = field(repr=False)
     _labels: tuple[str, ...] = field(repr=False)
     _task: Task = field(default=ONE_LABEL, repr=False)
     # The caller gave its own thresholds, so the error budget does not cover this answer.
@@ -28,12 +32,27 @@ class Prediction:
     @property
     def tag_ids(self) -> list[int]:
         """The classes of the flags or tags that are raised, the likeliest first."""
-        return self._task.tags(self.probabilities)
+        return self._task.tags(self.scores)
 
     @property
     def tags(self) -> list[dict[str, Any]]:
         """The raised flags or tags, in the form of `top`."""
         return self._listed(self.tag_ids)
+
+    @property
+    def accepted(self) -> bool | None:
+        """Whether `confidence` is above the lowest cut. None if the model has no cut."""
+        return self._task.fields(self.scores).get("accepted")
+
+    @property
+    def kept(self) -> bool | None:
+        """Whether every rule of a filter holds. None if the model is no filter."""
+        return self.class_id == KEPT if self._task.spec.is_raw else None
+
+    @property
+    def outputs(self) -> dict[str, Any] | None:
+        """A filter's outputs by name, each a number or a list. None if the image left early."""
+        return self._task.fields(self.scores).get("outputs")
 
     def to_dict(self, top_k: int = 5) -> dict[str, Any]:
         """The answer as `POST /classify` gives it."""
@@ -49,7 +68,10 @@ class Prediction:
         }
         if self.outside_bound:
             answer["outside_bound"] = True
-        return answer | {"tags": self.tags} if self._task.spec.has_tags else answer
+        if self._task.spec.has_tags:
+            answer["tags"] = self.tags
+        answer.update(self._task.fields(self.scores))
+        return answer
 
     def _listed(self, classes: list[int]) -> list[dict[str, Any]]:
         return [
@@ -65,13 +87,15 @@ class Prediction:
 def prediction_from(
     metadata: ModelMetadata,
     task: Task,
-    probabilities: Scores,
+    scores: Scores,
     class_id: int,
+    gate: float,
     exit_number: int,
     fused: bool,
     thresholds: Thresholds,
     outside_bound: bool = False,
 ) -> Prediction:
+    probabilities = task.probabilities(scores, gate)
     return Prediction(
         metadata.labels[class_id],
         class_id,
@@ -81,6 +105,8 @@ def prediction_from(
         thresholds,
         metadata.name,
         probabilities,
+        scores,
+        gate,
         metadata.labels,
         task,
         outside_bound,

@@ -15,6 +15,7 @@ from dfbnet.engines.bundle.manifest import (
     Precision,
     TensorSpec,
     quantised_tolerance,
+    scale_of,
 )
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.runtime.probes import Probes
@@ -117,7 +118,8 @@ class GraphWriter:
         pixels = self._inputs[0].clone()
         pixels[:, ::7, ::7] ^= 1
         nudged = self._task.scores(self._network(pixels)[exit_index])
-        return quantised_tolerance(float((nudged - self._scores[exit_index]).abs().max()))
+        own = self._scores[exit_index]
+        return quantised_tolerance(float((nudged - own).abs().max()) / scale_of(own.numpy()))
 
     def _input_spec(self, stage: int) -> TensorSpec:
         shape = self._inputs[stage].shape[1:]

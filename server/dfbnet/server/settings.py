@@ -224,8 +224,8 @@ class Settings(Limits):
 
     def goal_for(self, bundle: Bundle) -> Goal | None:
         """What the bundle's error budget holds, or None if it runs without one."""
-        has_tags = bundle.manifest.task.has_tags
-        if self.max_disagreement or self.learn or (self.min_recall and has_tags):
+        has_recall = bundle.manifest.task.has_recall
+        if self.max_disagreement or self.learn or (self.min_recall and has_recall):
             return goal_of(bundle, self.max_disagreement, self.min_recall)
         return None if self._opts_out else default_goal(bundle)
 

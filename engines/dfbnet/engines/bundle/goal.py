@@ -9,6 +9,10 @@ from dfbnet.engines.bundle.task_spec import TaskSpec
 from dfbnet.engines.errors import DfbnetError
 
 MAX_DISAGREEMENT, MIN_RECALL = 0.02, 0.95
+NO_RULE = (
+    "every image needs the model's own outputs, so none can leave early. To rule some out, pass "
+    "--keep-if to `dfbnet optimize`"
+)
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ class Goal:
         if self.risk == "tag_mismatch":
             claim = f"{100 - self.bound * 100:g}% of tags in common"
         if self.min_recall:
-            claim += f" and {self.min_recall * 100:g}% recall of each flag"
+            claim += f" and {self.min_recall * 100:g}% recall"
         return f"{claim} at {self.confidence * 100:g}% confidence"
 
 
@@ -53,8 +57,8 @@ def check_fractions(by_option: Mapping[str, float | None]) -> None:
 
 
 def check_min_recall(task: TaskSpec, min_recall: float | None) -> None:
-    if min_recall and not task.has_tags:
+    if min_recall and not task.has_recall:
         raise DfbnetError(
-            "--min-recall is for flags and tags, and this model has neither; "
-            "`dfbnet optimize` takes --flag LABEL or --multi-label"
+            "--min-recall is for flags and tags, or a filter's rules, and this model has none; "
+            "`dfbnet optimize` takes --flag LABEL, --multi-label or --keep-if RULE"
         )

@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Literal, Self, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from dfbnet.engines.bundle.certificate import Certificate, Resizing
@@ -29,8 +30,14 @@ FULL_MODEL_PRECISION: dict[Precision, Precision] = {
 TOLERANCES: dict[Precision, float] = {"fp32": 1e-3, "fp16": 2e-2}
 
 
+def scale_of(scores: NDArray[np.float32]) -> float:
+    """What a tolerance is a share of: 1 for probabilities, and more for large raw outputs."""
+    return max(1.0, float(np.abs(scores).max()))
+
+
 def quantised_tolerance(noise: float) -> float:
     """Another runtime rounds differently, so its error is as large as `noise` but independent."""
+    noise = min(noise, 0.99)
     return round(float(np.clip(2 * noise, 0.05, (1 + noise) / 2)), 3)
 
 
@@ -186,8 +193,10 @@ class Manifest(ModelMetadata):
         if any(before.features != after.input for before, after in pairwise(self.segments)):
             raise ValueError("a segment's input is not the output of the one before it")
         for graph in (*self.segments, self.main_stream):
-            if graph.scores.shape != (len(self.labels),):
-                raise ValueError(f"{len(self.labels)} labels do not fit {graph.file.name}")
+            if graph.scores.shape != (self.score_count,):
+                raise ValueError(
+                    f"{self.score_count} labels or outputs do not fit {graph.file.name}"
+                )
         for graph in (self.segments[0], self.main_stream):
             if graph.input.shape != self.preprocessing.shape:
                 raise ValueError(f"the preprocessing size does not fit {graph.file.name}")

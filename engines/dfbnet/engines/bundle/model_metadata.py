@@ -5,7 +5,7 @@ from typing import Literal, Self, TypeAlias
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from dfbnet.engines.bundle.onnx_signature import OnnxSignature
-from dfbnet.engines.bundle.task_spec import GateSpec, GuardSpec, TaskSpec
+from dfbnet.engines.bundle.task_spec import FILTER_LABELS, GateSpec, GuardSpec, TaskSpec
 from dfbnet.engines.validation import Fraction, Frozen, written_unless
 
 Interpolation: TypeAlias = Literal[
@@ -86,9 +86,14 @@ class ModelMetadata(Frozen):
         return len(self.thresholds)
 
     @property
+    def score_count(self) -> int:
+        """How many numbers an exit gives for each image."""
+        return sum(item.size for item in self.task.outputs) or len(self.labels)
+
+    @property
     def is_binary(self) -> bool:
         """Whether the second class's probability determines the whole answer."""
-        return len(self.labels) == 2 and not self.task.has_sigmoids
+        return len(self.labels) == 2 and self.task.kind == "one-label"
 
     def with_guard(self, guard: GuardSpec | None) -> Self:
         return self.model_copy(update={"gate": self.gate.with_guard(guard)})
@@ -114,6 +119,13 @@ class ModelMetadata(Frozen):
             raise ValueError("there must be one weight per flag, or none")
         if len(gate.weights) != (self.exits - 1 if gate.kind == "learned" else 0):
             raise ValueError("a learned gate, and no other, has weights for each early exit")
+        if task.is_raw and (self.labels != FILTER_LABELS or gate.guard):
+            raise ValueError(f"a raw task has the labels {FILTER_LABELS}, and no guard")
+        if task.keeps_everything and self.exits > 1:
+            raise ValueError("raw outputs with no rule can have no early exit")
+        counts = [task.curves_per_exit] * (self.exits - 1) if task.curves_per_exit else []
+        if [*map(len, gate.curves)] != counts:
+            raise ValueError(f"the gate needs {task.curves_per_exit} curves for each early exit")
         if gate.guard and max(gate.guard.cuts) >= classes:
             raise ValueError(f"a guarded class is not among the {classes} labels")
         if gate.guard and len(gate.guard.floors) != self.exits - 1:

@@ -4,10 +4,16 @@ from typing import Literal, TypeAlias
 
 from pydantic import Field, PositiveInt
 
-from dfbnet.engines.validation import Frozen
+from dfbnet.engines.validation import Frozen, written_unless
 
 FloatType: TypeAlias = Literal["float16", "float32", "float64"]
-OutputKind: TypeAlias = Literal["logits", "probabilities", "log-probabilities"]
+OutputKind: TypeAlias = Literal["logits", "probabilities", "log-probabilities", "raw"]
+
+
+class OnnxOutput(Frozen):
+    name: str
+    # For one image.
+    shape: tuple[PositiveInt, ...]
 
 
 class OnnxSignature(Frozen):
@@ -21,9 +27,15 @@ class OnnxSignature(Frozen):
     # For one image: a value per class or, with two classes, possibly only the second's.
     output_shape: tuple[PositiveInt, ...]
     output_kind: OutputKind = "logits"
+    # If raw: the outputs after that one, in their order in a row of scores.
+    more_outputs: tuple[OnnxOutput, ...] = written_unless(())
     # The file's further outputs, which no early exit can give.
     other_outputs: tuple[str, ...] = ()
     # The file has no batch axis, or gives its scores as whole numbers, a map or labels.
     has_other_form: bool = False
     # The file's own metadata, which a library such as Ultralytics reads.
     metadata: dict[str, str] = Field(default_factory=dict)
+
+    @property
+    def outputs(self) -> tuple[OnnxOutput, ...]:
+        return OnnxOutput(name=self.output_name, shape=self.output_shape), *self.more_outputs

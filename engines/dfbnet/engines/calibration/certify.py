@@ -31,7 +31,7 @@ from dfbnet.engines.evaluation.class_losses import ClassLoss
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.model import Model
-from dfbnet.engines.runtime.task import Classes
+from dfbnet.engines.runtime.task import Classes, Task
 from dfbnet.engines.runtime.thresholds import Thresholds
 
 
@@ -179,12 +179,19 @@ def flag_shortage(
     counts = [len(fresh.among(mask)) for mask in answers.flagged.T]
     if (count := min(counts)) >= fewest_flagged(goal.min_recall, goal.confidence):
         return None
-    label, tested = answers.task.flag_labels[counts.index(count)], len(fresh)
-    return too_few_flagged(label, count, tested, tested, groups, images, goal)
+    flag, tested = counts.index(count), len(fresh)
+    return too_few_flagged(answers.task, flag, count, tested, tested, groups, images, goal)
 
 
 def too_few_flagged(
-    label: str, flagged: int, scored: int, tested: int, groups: int, images: int, goal: Goal
+    task: Task,
+    flag: int,
+    flagged: int,
+    scored: int,
+    tested: int,
+    groups: int,
+    images: int,
+    goal: Goal,
 ) -> str:
     """`flagged` of `scored` groups had the flag, and the proof gets `tested` of all `groups`."""
     assert goal.min_recall
@@ -199,9 +206,12 @@ def too_few_flagged(
         if flagged
         else ""
     )
+    finds, kind, share = f"the model flags {task.flag_labels[flag]!r} in", "flagged", "in about"
+    if task.spec.is_raw:
+        finds, kind, share = "the rules keep", "kept", "about"
     return (
-        f"the model flags {label!r} in {flagged:,} of the {scored:,} {units} that were checked, so "
-        f"in about {expected:,.0f} of all {groups:,}, and proving {goal.min_recall * 100:g}% "
-        f"recall takes {needed:,}{why}. At least {more:,} more flagged {units} are needed{advice}; "
+        f"{finds} {flagged:,} of the {scored:,} {units} that were checked, so "
+        f"{share} {expected:,.0f} of all {groups:,}, and proving {goal.min_recall * 100:g}% "
+        f"recall takes {needed:,}{why}. At least {more:,} more {kind} {units} are needed{advice}; "
         "three times as many in all give far more speed. A lower --min-recall takes fewer"
     )

@@ -9,7 +9,7 @@ from dfbnet.engines.bundle.certificate import Certificate, Risk
 from dfbnet.engines.calibration.bounds import is_refuted, share_interval
 from dfbnet.engines.calibration.evidence import Evidence
 from dfbnet.engines.calibration.trials import ThresholdTrial
-from dfbnet.engines.evaluation.claims import RISKS
+from dfbnet.engines.evaluation.claims import RISKS, describe_recall
 from dfbnet.engines.evaluation.scored_images import ScoredImages
 from dfbnet.engines.runtime.task import Floats, Mask
 from dfbnet.engines.runtime.thresholds import Thresholds
@@ -38,10 +38,8 @@ def contradictions(certificate: Certificate, sample: ScoredImages) -> Iterator[s
     for flag, label in enumerate(flags):
         flagged = evidence.among(answers.flagged[:, flag])
         if seen := excess("disagreement", trial.lost_flags[:, flag], flagged, 1 - recall):
-            yield (
-                f"the flag {label} is kept on {1 - seen:.1%} of its images, where it promises "
-                f"{recall * 100:g}%"
-            )
+            found = describe_recall(certificate.task, label, 1 - seen)
+            yield f"{found}, where it promises {recall * 100:g}%"
 
 
 def disagreement_interval(thresholds: Thresholds, sample: ScoredImages) -> tuple[float, float]:

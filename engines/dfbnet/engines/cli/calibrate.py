@@ -16,6 +16,7 @@ from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.cli import options
 from dfbnet.engines.cli.evaluate import BatchOption, DataOption, describe_run
 from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.evaluation.claims import crossing_facts
 from dfbnet.engines.evaluation.class_losses import (
     ClassLoss,
     ClassLosses,
@@ -143,7 +144,9 @@ def calibrate(
     echo(f"{describe_run(model, sample, batch_size)}\n\n{table}\n")
     echo(f"{bundle} now has the thresholds {format_thresholds(thresholds)}.")
     echo(f"Certified: {goal}, on traffic like this sample." if goal else "Nothing is certified.")
-    for heading, fact in class_facts(worst).items():
+    for heading, fact in (
+        class_facts(worst, manifest.task) | crossing_facts(row.crossings)
+    ).items():
         echo(printable(f"{heading}: {fact}."))
 
 
@@ -173,9 +176,9 @@ def _goal(
     confidence: float,
 ) -> Goal:
     check_min_recall(task := bundle.manifest.task, recall)
-    if loss and task.is_multi_label:
+    if loss and (task.is_multi_label or task.is_raw):
         raise DfbnetError(
-            "class folders cannot give the accuracy of a model with many labels; "
+            "class folders cannot give the accuracy of a model with many labels, or of a filter; "
             "use --max-disagreement or --min-recall"
         )
     goal = Goal.for_task(task, disagreement, recall, confidence, bundle.last_certificate)

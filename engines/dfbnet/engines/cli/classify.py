@@ -213,7 +213,7 @@ def _verified(results: Iterator[tuple[SourceFile, _Result | None]]) -> Iterator[
 def _print(results: Iterator[_Result], model: Model, as_json: bool, as_csv: bool) -> bool:
     """Returns whether every file got an answer."""
     kept, failed = [], False
-    columns = (*_COLUMNS, "tags") if model.bundle.manifest.task.has_tags else _COLUMNS
+    columns = (*_COLUMNS, *model.bundle.manifest.task.answer_fields)
     table = csv.writer(sys.stdout, lineterminator="\n")
     if as_csv:
         table.writerow(columns)
@@ -235,6 +235,12 @@ def _print(results: Iterator[_Result], model: Model, as_json: bool, as_csv: bool
 def _line(result: _Result) -> str:
     route = "fused" if result["fused"] else f"exit {result['exit']}"
     cells = [result["file"], result["label"], f"{result['confidence']:.3f}", route]
+    if "accepted" in result:
+        cells.append("accepted" if result["accepted"] else "not accepted")
+    for name, value in (result.get("outputs") or {}).items():
+        cells.append(
+            f"{name}: {len(value)} numbers" if isinstance(value, list) else f"{name}: {value:.4g}"
+        )
     if "tags" in result:
         tags = (f"{tag['label']} {tag['probability']:.3f}" for tag in result["tags"])
         cells.append(f"tags: {', '.join(tags) or 'none'}")

@@ -1,6 +1,9 @@
 """A certificate in words, and whether other images agree with it."""
 
+from collections.abc import Mapping
+
 from dfbnet.engines.bundle.certificate import Certificate, Risk
+from dfbnet.engines.bundle.task_spec import TaskSpec
 from dfbnet.engines.evaluation.table import Table
 
 RISKS: dict[Risk, str] = {
@@ -14,6 +17,8 @@ def bound_claim(certificate: Certificate) -> str:
     risk = RISKS[certificate.risk]
     if certificate.task.is_multi_label:
         risk = risk.replace("answers", "sets of tags")
+    if certificate.task.accept_above or certificate.task.is_raw:
+        risk = risk.replace("answers", "decisions")
     return f"at most {certificate.bound * 100:g}% of {risk}"
 
 
@@ -34,7 +39,19 @@ def certificate_facts(certificate: Certificate, is_of_these_images: bool) -> dic
             "it is one of the learner's repeated attempts, so it relies on the error budget. "
             "`dfbnet calibrate` on new images gives a certificate that stands alone"
         )
-    if certificate.min_recall:
+    if cuts := certificate.task.accept_above:
+        facts["Decision"] = (
+            f"which side of {' and '.join(f'{cut:g}' for cut in cuts)} the confidence is on and, "
+            "for an accepted answer, its class"
+        )
+    if certificate.min_recall and certificate.task.is_raw:
+        (count,) = certificate.flags
+        facts["Recall"] = (
+            f"at least {certificate.min_recall * 100:g}% of the images that your model keeps are "
+            f"kept, in the same proof ({count.flagged - count.lost:,} of {count.flagged:,} were). "
+            "No other image is kept"
+        )
+    elif certificate.min_recall:
         facts["Recall"] = (
             f"at least {certificate.min_recall * 100:g}% of each flag's images keep it, in the "
             f"same proof ({', '.join(map(str, certificate.flags))} did)"
@@ -44,6 +61,23 @@ def certificate_facts(certificate: Certificate, is_of_these_images: bool) -> dic
             f"the CPU's and {certificate.decoder}; a change under either was counted"
         )
     return facts
+
+
+def crossing_facts(crossings: Mapping[float, float]) -> dict[str, str]:
+    """A summary's line on what a confidence cut would see, for a model that states none."""
+    if not crossings:
+        return {}
+    shares = ", ".join(f"{share:.1%} cross {cut:g}" for cut, share in crossings.items())
+    return {
+        "Confidence": f"is not bounded: of the answers, {shares}. If you act on such a cut, pass "
+        "--accept-above P to `dfbnet optimize`"
+    }
+
+
+def describe_recall(task: TaskSpec, label: str, recall: float) -> str:
+    if task.is_raw:
+        return f"{recall:.1%} of the images that the full model keeps are kept"
+    return f"the flag {label} is kept on {recall:.1%} of its images"
 
 
 def breaches(certificate: Certificate, table: Table) -> list[str]:
@@ -57,7 +91,7 @@ def breaches(certificate: Certificate, table: Table) -> list[str]:
     seen = risks[certificate.risk]
     found = [f"{seen:.2%} of {RISKS[certificate.risk]}"] if seen > certificate.bound else []
     return found + [
-        f"the flag {label} is kept on {recall:.1%} of its images"
+        describe_recall(certificate.task, label, recall)
         for label, recall in row.recalls.items()
         if recall is not None and recall < (certificate.min_recall or 0)
     ]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from dfbnet.engines.bundle.task_spec import GuardSpec
+from dfbnet.engines.bundle.task_spec import GuardSpec, TaskSpec
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.runtime.decision import outcomes
 from dfbnet.engines.runtime.task import Classes, Floats, Mask
@@ -110,8 +110,10 @@ def collapses(lost: Classes, answers: Classes, share: float = COLLAPSE) -> Mask:
     return (lost >= _FEWEST_LOST) & (lost > share * answers)
 
 
-def class_facts(worst: Sequence[ClassLoss]) -> dict[str, str]:
+def class_facts(worst: Sequence[ClassLoss], task: TaskSpec) -> dict[str, str]:
     """The lines of a summary, by heading."""
+    if task.is_raw:
+        return {}
     guarded = [item for item in worst if item.is_guarded]
     others = [item for item in worst if not item.is_guarded]
     none = f"no {'other ' * bool(guarded)}class lost an answer in the sample"

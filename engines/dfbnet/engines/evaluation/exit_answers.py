@@ -1,15 +1,17 @@
 """What every exit said about every image, reduced to what the decision rule needs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from dfbnet.engines.bundle.certificate import FlagCount, Risk
-from dfbnet.engines.runtime.decision import fuse, outcomes
+from dfbnet.engines.runtime.decision import answers_by_outcome, outcomes
 from dfbnet.engines.runtime.task import Classes, Confidences, Decisions, Floats, Mask, Scores, Task
+
+_USUAL_CUTS = (0.5, 0.8, 0.9)
 
 
 @dataclass(frozen=True)
@@ -25,15 +27,19 @@ class ExitAnswers:
     gpu_decoded: "ExitAnswers | None" = None
     # (early exits, images): `Task.missed_scores`, which a class guard is chosen from.
     missed_scores: Floats | None = None
+    # The highest score of each decision.
+    top_scores: Scores | None = None
 
     @classmethod
     def from_scores(cls, scores: Scores, task: Task) -> Self:
         """`scores` has the shape (exits, images, classes)."""
-        decisions = np.vstack([task.decide(scores), task.decide(fuse(scores))])
+        given = np.array(answers_by_outcome(task, scores))
+        decisions = task.decide(given)
         missed, full = np.ones((len(scores) - 1, scores.shape[1])), decisions[-2]
         for index, own in enumerate(scores[:-1]):
             missed[index] = task.missed_scores(own, decisions[index], full)
-        return cls(gates_of(scores, task), decisions, task, missed_scores=missed)
+        gates, tops = gates_of(scores, task), given.max(axis=-1)
+        return cls(gates, decisions, task, missed_scores=missed, top_scores=tops)
 
     def __len__(self) -> int:
         return len(self.decisions[0])
@@ -42,14 +48,16 @@ class ExitAnswers:
         confidences, decisions = self.confidences.take(images, 1), self.decisions.take(images, 1)
         other = None if self.gpu_decoded is None else self.gpu_decoded.select(images)
         missed = None if self.missed_scores is None else self.missed_scores.take(images, 1)
-        return type(self)(confidences, decisions, self.task, self.risk, other, missed)
+        tops = None if self.top_scores is None else self.top_scores.take(images, 1)
+        return type(self)(confidences, decisions, self.task, self.risk, other, missed, tops)
 
     def followed_by(self, *others: Self) -> Self:
-        confidences = np.hstack([item.confidences for item in (self, *others)])
-        decisions = np.hstack([item.decisions for item in (self, *others)])
-        known = [item.missed_scores for item in (self, *others) if item.missed_scores is not None]
-        missed = np.hstack(known) if len(known) > len(others) else None
-        return type(self)(confidences, decisions, self.task, self.risk, missed_scores=missed)
+        def joined(name: str) -> Any:
+            parts = [getattr(item, name) for item in (self, *others)]
+            return None if any(part is None for part in parts) else np.hstack(parts)
+
+        arrays = ("confidences", "decisions", "missed_scores", "top_scores")
+        return replace(self, gpu_decoded=None, **{name: joined(name) for name in arrays})
 
     @property
     def exits(self) -> int:
@@ -88,6 +96,17 @@ class ExitAnswers:
         lost = lost_flags.sum(axis=0).tolist()
         counts = zip(self.task.flag_labels, self.flagged.sum(axis=0).tolist(), lost, strict=True)
         return tuple(FlagCount(label=label, flagged=n, lost=k) for label, n, k in counts)
+
+    def crossings(self, taken: Classes) -> dict[float, float]:
+        """For each usual cut, the share of answers on the other side of it from the full model's.
+
+        Empty if the task has no top class, or has cuts of its own.
+        """
+        spec = self.task.spec
+        if self.top_scores is None or spec.accept_above or spec.is_multi_label or spec.is_raw:
+            return {}
+        ours, theirs = self.top_scores[taken, np.arange(len(taken))], self.top_scores[-2]
+        return {cut: float(((ours > cut) != (theirs > cut)).mean()) for cut in _USUAL_CUTS}
 
     def replay(self, thresholds: Sequence[float]) -> tuple[Classes, Decisions]:
         """Each image's outcome and answer, as the chain would give them."""

@@ -89,7 +89,7 @@ def score_files(
     # Filled image by image, so that memory does not grow with the number of classes.
     gates = np.full((exits, len(paths)), np.nan)
     decisions = np.zeros((exits + 1, len(paths)), task.dtype)
-    missed = np.ones((exits - 1, len(paths)))
+    missed, tops = np.ones((exits - 1, len(paths))), np.zeros(decisions.shape, np.float32)
     numbers = track(range(len(paths)), "Scoring images")
     for index, row in zip(numbers, model.run_files(paths, (1.0,) * exits), strict=True):
         try:
@@ -101,9 +101,9 @@ def score_files(
             continue
         one = ExitAnswers.from_scores(np.array(row.scores)[:, None], task)
         gates[:, index], decisions[:, index] = one.confidences[:, 0], one.decisions[:, 0]
-        missed[:, index : index + 1] = one.missed_scores
+        missed[:, index : index + 1], tops[:, index : index + 1] = one.missed_scores, one.top_scores
         on_scored(paths[index], row)
-    return ExitAnswers(gates, decisions, task, missed_scores=missed)
+    return ExitAnswers(gates, decisions, task, missed_scores=missed, top_scores=tops)
 
 
 def with_gpu_decoding(

@@ -37,6 +37,7 @@ class ThresholdResult:
     flags: tuple[FlagCount, ...]
     # If multi-label: the mean of |A & B| / |A | B|, for the cascade's and the full model's tags.
     tag_overlap: float | None
+    crossings: dict[float, float]
 
     @classmethod
     def of(cls, thresholds: Thresholds, sample: ScoredImages, costs: Costs) -> Self:
@@ -60,6 +61,7 @@ class ThresholdResult:
             ],
             answers.flag_counts(taken),
             1 - mismatch if answers.task.spec.is_multi_label else None,
+            answers.crossings(taken),
         )
 
     @property
@@ -77,6 +79,7 @@ class ThresholdResult:
             "exit_errors": [share if labelled else None for share in self.exit_wrong],
             "recall": self.recalls,
             "tag_overlap": self.tag_overlap,
+            "crossings": self.crossings,
         }
 
     def beats(self, other: Self) -> bool:

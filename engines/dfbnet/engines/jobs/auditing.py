@@ -7,10 +7,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal, TypeAlias
 
+import numpy as np
+
 from dfbnet.engines.budget.findings import Finding
 from dfbnet.engines.budget.opening import base_thresholds, lowest_thresholds
 from dfbnet.engines.bundle.certificate import Risk
 from dfbnet.engines.errors import BackendError, DfbnetError
+from dfbnet.engines.evaluation.exit_answers import gates_of
 from dfbnet.engines.images.jpeg import Jpeg
 from dfbnet.engines.jobs.backlog import MEMBER_OVERHEAD
 from dfbnet.engines.jobs.bound.pacer import Pace, Pacer
@@ -18,7 +21,7 @@ from dfbnet.engines.jobs.bound.rounds import doubt_at
 from dfbnet.engines.jobs.outcomes import Extent, Outcome, StoredAudit
 from dfbnet.engines.jobs.shard_readers import InputRecord
 from dfbnet.engines.model import Model
-from dfbnet.engines.runtime.decision import fuse
+from dfbnet.engines.runtime.decision import answers_by_outcome
 from dfbnet.engines.runtime.row import ImageRow, Route
 from dfbnet.engines.runtime.task import Scores, Task
 from dfbnet.engines.runtime.thresholds import leaving_at
@@ -57,8 +60,10 @@ class Auditing:
     def complete(self, outcome: Outcome, row: ImageRow) -> None:
         """Adds to a finished row's outcome what the audits need to know."""
         if outcome.answer:
-            all_scores = (*row.scores, fuse(row.scores))
-            outcome.tops = [(top := int(own.argmax()), own.item(top)) for own in all_scores]
+            task, scores = self._task, np.array(row.scores)
+            gates = [*gates_of(scores[:, None], task)[:, 0], 1]
+            each = map(task.probabilities, answers_by_outcome(task, scores), gates)
+            outcome.tops = [(top := int(own.argmax()), own.item(top)) for own in each]
 
 
 @dataclass(slots=True)

@@ -114,15 +114,17 @@ class LocalLabeller:
 
     def _answer(self, answered: list[tuple[Outcome, ImageRow]]) -> None:
         model, task = self._model, self._model.chain.task
-        scores = np.array([row.result for _, row in answered])
+        scores = np.array([task.probabilities(row.answer(), row.gate) for _, row in answered])
         best = ranked(scores, self._top_k)
         tops = zip(best.tolist(), np.take_along_axis(scores, best, 1).tolist(), strict=True)
-        for (outcome, row), top in zip(answered, tops, strict=True):
-            tags = task.tags(own := row.answer())
+        for (outcome, row), own, top in zip(answered, scores, tops, strict=True):
+            tags = task.tags(row.answer())
             outcome.answer = StoredAnswer(
                 *(model.exit_number(row), row.fused, *top),
                 *(tags, own[tags].tolist() if tags else []),
             )
+            if task.spec.is_raw and not np.isnan(row.answer()[0]):
+                outcome.answer.outputs = row.answer().tobytes()
 
 
 def _for_a_full_queue(model: Model) -> Model:

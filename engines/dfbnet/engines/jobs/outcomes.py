@@ -2,10 +2,12 @@
 
 import os
 
+import numpy as np
 from msgspec import Struct
 
 from dfbnet.engines.images.digests import digest
 from dfbnet.engines.images.source_file import SourceFile
+from dfbnet.engines.runtime.task import Scores
 
 
 class Assignment(Struct, frozen=True):
@@ -61,6 +63,11 @@ class StoredAnswer(Struct, array_like=True, gc=False):
     chance: float = 0
     # The CRC of a loose local file, to recognise it once its timestamps have changed.
     crc: int | None = None
+    # A filter's row of outputs in float32, if the full model gave it.
+    outputs: bytes | None = None
+
+    def raw_outputs(self) -> Scores | None:
+        return None if self.outputs is None else np.frombuffer(self.outputs, np.float32)
 
 
 class Member(Struct, array_like=True, gc=False):

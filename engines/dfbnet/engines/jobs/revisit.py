@@ -76,6 +76,9 @@ class Revisit:
 
     def _scores(self, answer: StoredAnswer) -> Scores:
         """The stored scores, which are all that the decision rests on. The others are 0."""
-        scores = np.zeros(len(self._metadata.labels), np.float32)
+        scores = np.zeros(self._metadata.score_count, np.float32)
+        if self._task.spec.is_raw:
+            outputs = answer.raw_outputs()
+            return self._task.early_answer(scores) if outputs is None else outputs
         scores[answer.classes + answer.tags] = answer.probabilities + answer.tag_probabilities
         return scores

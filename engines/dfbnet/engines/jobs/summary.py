@@ -68,6 +68,8 @@ class Summary(BaseModel):
     # By label, the commonest first: each row's top class, and its flags or tags.
     classes: dict[str, int]
     tags: dict[str, int] | None
+    # With a confidence cut: the rows above the lowest.
+    accepted: int | None
     # Fused last.
     exit_ratios: list[float]
     # The share of the full model's time, net of audits and revisits.
@@ -105,6 +107,8 @@ class Summary(BaseModel):
         for heading, counts in (("Classes", self.classes), ("Tags", self.tags)):
             if counts is not None:
                 yield f"{heading}: {_commonest(counts)}."
+        if self.accepted is not None:
+            yield f"Accepted: {self.accepted:,}."
         yield f"Failed: {self.failed:,}."
         yield from (f"  {name}: {error}" for name, error in self.failures.items())
         yield f"Skipped: {self.skipped}."
@@ -161,7 +165,8 @@ class OutputTally:
         self._by_exit = [0] * (layout.metadata.exits + 1)
         # The runs of the chain that were made, by where they ended.
         self._runs_by_exit = [0] * (layout.metadata.exits + 1)
-        self._audited = self._found = self._lost_a_flag = 0
+        self._audited = self._found = self._lost_a_flag = self._accepted = 0
+        self._lowest_cut = min(layout.metadata.task.accept_above, default=1)
         # The audits that only measured, and left their row as it was.
         self._measured = self._measured_changes = 0
         # Runs may audit at different rates.
@@ -178,6 +183,7 @@ class OutputTally:
 
     def add(self, answer: StoredAnswer) -> None:
         self._classes[answer.classes[0]] += 1
+        self._accepted += answer.probabilities[0] > self._lowest_cut
         for tag in answer.tags:
             self._tags[tag] += 1
         self._by_exit[way := answer.exit - 1 + answer.fused] += 1
@@ -212,6 +218,7 @@ class OutputTally:
             **self._containers._asdict(),
             classes=self._by_label(self._classes),
             tags=self._by_label(self._tags) if metadata.task.has_tags else None,
+            accepted=self._accepted if metadata.task.accept_above else None,
             exit_ratios=[count / (answers or 1) for count in self._by_exit],
             compute_saved=self._saved(relative_costs) if relative_costs and answers else None,
             changed=changed,

@@ -12,6 +12,7 @@ import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
 from dfbnet.engines.bundle.model_metadata import ModelMetadata
+from dfbnet.engines.bundle.task_spec import KEPT
 from dfbnet.engines.errors import DfbnetError, missing_extra
 from dfbnet.engines.jobs.outcomes import StoredAnswer
 from dfbnet.engines.terminal import printable
@@ -22,6 +23,8 @@ _FORMULA_MARKS = ("=", "+", "-", "@")
 _UNSAFE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 # Classes in one row group of Parquet, which is built in memory.
 _GROUP_CLASSES = 100_000
+# This many raw numbers count as one class.
+_NUMBERS_PER_CLASS = 8
 _JSON = msgspec.json.Encoder()
 
 
@@ -39,8 +42,12 @@ class Row(Struct, gc=False):
     exit: int | None = None
     fused: bool | None = None
     top: list[Listed] | None = None
-    # Unset for a model that has none.
+    # These five are unset unless they are among the task's `answer_fields`.
     tags: list[Listed] | UnsetType | None = UNSET
+    accepted: bool | UnsetType | None = UNSET
+    band: int | UnsetType | None = UNSET
+    kept: bool | UnsetType | None = UNSET
+    outputs: dict[str, Any] | UnsetType | None = UNSET
     version: str = ""
     error: str | None = None
 
@@ -48,18 +55,32 @@ class Row(Struct, gc=False):
 class Layout:
     def __init__(self, metadata: ModelMetadata, version: str, top_k: int) -> None:
         self.metadata, self.version, self.top_k = metadata, version, top_k
-        self._label_of, self._has_tags = metadata.labels.__getitem__, metadata.task.has_tags
-        self.columns = [name for name in Row.__struct_fields__ if name != "tags" or self._has_tags]
+        self._label_of, self._task = metadata.labels.__getitem__, metadata.task
+        self._own_fields = metadata.task.answer_fields
+        self.columns = [*msgspec.to_builtins(self.failed_row("", ""))]
 
     def row(self, name: str, answer: StoredAnswer) -> Row:
         top = self._listed(answer.classes, answer.probabilities)
-        tags = self._listed(answer.tags, answer.tag_probabilities) if self._has_tags else UNSET
         best = top[0].label, top[0].class_id, top[0].probability
-        return Row(_unicode(name), *best, answer.exit, answer.fused, top, tags, self.version)
+        own = self._fields(answer) if self._own_fields else {}
+        return Row(
+            _unicode(name), *best, answer.exit, answer.fused, top, version=self.version, **own
+        )
 
     def failed_row(self, name: str, error: str) -> Row:
-        tags = None if self._has_tags else UNSET
-        return Row(_unicode(name), tags=tags, version=self.version, error=_unicode(error))
+        own: dict[str, Any] = dict.fromkeys(self._own_fields)
+        return Row(_unicode(name), version=self.version, error=_unicode(error), **own)
+
+    def _fields(self, answer: StoredAnswer) -> dict[str, Any]:
+        task = self._task
+        if task.is_raw:
+            row = answer.raw_outputs()
+            outputs = None if row is None else task.named(row.tolist())
+            return {"kept": answer.classes[0] == KEPT, "outputs": outputs}
+        fields = task.cut_fields(answer.probabilities[0]) if task.accept_above else {}
+        if task.has_tags:
+            fields["tags"] = self._listed(answer.tags, answer.tag_probabilities)
+        return fields
 
     def _listed(self, classes: list[int], probabilities: list[float]) -> list[Listed]:
         return list(map(Listed, map(self._label_of, classes), classes, probabilities))
@@ -81,7 +102,7 @@ def csv_cells(row: Mapping[str, Any], columns: Iterable[str]) -> list[object]:
     cells = []
     for column in columns:
         cell = row.get(column)
-        if isinstance(cell, list):
+        if isinstance(cell, list | dict):
             # As JSON, since a label may hold any separator.
             cell = _JSON.encode(
                 [tag["label"] for tag in cell] if column == "tags" else cell
@@ -113,10 +134,14 @@ def _write_parquet(path: Path, layout: Layout, rows: Iterable[Row]) -> None:
     text, whole, share = pa.string(), pa.int32(), pa.float32()
     listed = pa.list_(pa.struct({"label": text, "class_id": whole, "probability": share}))
     types = {"class_id": whole, "confidence": share, "exit": whole, "fused": pa.bool_()}
-    types |= {"top": listed, "tags": listed}
+    types |= {"top": listed, "tags": listed, "accepted": pa.bool_(), "band": whole}
+    outputs = layout.metadata.task.outputs
+    by_name = {item.name: share if item.size == 1 else pa.list_(share) for item in outputs}
+    types |= {"kept": pa.bool_(), "outputs": pa.struct(by_name)}
     schema = pa.schema({name: types.get(name, text) for name in layout.columns})
     typed = json.ParseOptions(explicit_schema=schema)
-    remaining, at_once = iter(rows), max(1, _GROUP_CLASSES // (layout.top_k + 4))
+    per_row = layout.top_k + 4 + sum(item.size for item in outputs) // _NUMBERS_PER_CLASS
+    remaining, at_once = iter(rows), max(1, _GROUP_CLASSES // per_row)
     with path.open("wb") as file, parquet.ParquetWriter(file, schema) as table:
         while group := list(islice(remaining, at_once)):
             # Arrow reads JSON several times as fast as it reads Python's objects.

@@ -11,6 +11,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from dfbnet.engines.backends.selection import DeviceChoice
+from dfbnet.engines.bundle.goal import NO_RULE
 from dfbnet.engines.bundle.manifest import Manifest
 from dfbnet.engines.errors import DfbnetError
 
@@ -68,6 +69,8 @@ class LearnerLaunch:
 
 
 def check_learnable(manifest: Manifest) -> None:
+    if manifest.task.keeps_everything:
+        raise DfbnetError(f"{manifest.name} can learn no exits: {NO_RULE}")
     if manifest.precision == "int8":
         raise DfbnetError(
             f"the full model of {manifest.name} is in int8, which learning cannot keep as it is; "

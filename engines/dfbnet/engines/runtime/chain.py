@@ -11,7 +11,7 @@ import numpy as np
 from dfbnet.engines.errors import BackendError, ScoreError, first_line
 from dfbnet.engines.images.jpeg import Jpeg
 from dfbnet.engines.images.pixels import Pixels
-from dfbnet.engines.runtime.decision import fuse, passes
+from dfbnet.engines.runtime.decision import answers_by_outcome, passes
 from dfbnet.engines.runtime.interfaces import JpegDecoder
 from dfbnet.engines.runtime.row import AnswerHook, ImageRow, Withheld, when_finished
 from dfbnet.engines.runtime.scheduler import Scheduler
@@ -155,7 +155,7 @@ class Chain:
                 continue
             if not isfinite(gate):
                 row.finish(ScoreError(_NOT_FINITE))
-            elif not self._answer(segment, row, is_fused=not (has_passed or row.withheld)):
+            elif not self._answer(segment, row, is_last, not (has_passed or row.withheld)):
                 if isinstance(row.pixels, Jpeg):
                     to_decode.append(row)
                 elif not is_last:
@@ -172,15 +172,16 @@ class Chain:
             row.scores = []
             self.decode_again(row)
 
-    def _answer(self, segment: int, row: ImageRow, is_fused: bool) -> bool:
+    def _answer(self, segment: int, row: ImageRow, is_last: bool, is_fused: bool) -> bool:
         """False if the answer is withheld for an audit."""
-        row.result = answer = fuse(row.scores) if is_fused else row.scores[-1]
+        answer = row.scores[-1] if is_last else self.task.early_answer(row.scores[-1])
         if is_fused:
-            row.fused = True
+            answer, row.fused = answers_by_outcome(self.task, row.scores)[-1], True
             row.top, row.gate = self.task.judge_one(answer, segment, True, row)
+        row.result = answer
         # The pixels of an unwanted row may already be those of another image.
         if row.on_answer and not (row.withheld or row.unwanted) and row.on_answer(row):
-            row.withheld = Withheld(answer, segment, row.top, is_fused)
+            row.withheld = Withheld(answer, segment, row.top, row.gate, is_fused)
             row.result, row.fused = None, False
             return False
         row.reply(row)

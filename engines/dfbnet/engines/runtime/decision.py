@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dfbnet.engines.runtime.task import Confidences, Scores
+from dfbnet.engines.runtime.task import Confidences, Scores, Task
 
 
 def passes(confidences: Any, threshold: Any) -> Any:
@@ -25,6 +25,12 @@ def fuse(scores_by_exit: Sequence[Scores] | Scores) -> Scores:
     """Where a branch's scores are not finite, the last exit's stand alone."""
     mean = reduce(np.add, scores_by_exit) / np.float32(len(scores_by_exit))
     return np.where(mean < np.inf, mean, scores_by_exit[-1])
+
+
+def answers_by_outcome(task: Task, scores_by_exit: Sequence[Scores] | Scores) -> list[Scores]:
+    """The answer of each exit, and last that of fusion."""
+    answers = [*map(task.early_answer, scores_by_exit[:-1]), scores_by_exit[-1]]
+    return [*answers, fuse(answers)]
 
 
 def outcomes(confidences: Confidences, thresholds: Sequence[float]) -> NDArray[np.intp]:

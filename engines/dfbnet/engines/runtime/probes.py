@@ -8,6 +8,7 @@ import numpy as np
 import safetensors.numpy
 
 from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.bundle.manifest import scale_of
 from dfbnet.engines.errors import BackendError, ScoreError
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.runtime.chain import Chain
@@ -72,5 +73,5 @@ class Probes:
             if len(row.scores) != depth:
                 return np.full(exits, np.inf, np.float32)
             own[:depth] = np.abs(row.scores - expected[:depth, probe]).max(axis=1)
-        largest: Scores = gaps.max(axis=0)
+        largest: Scores = gaps.max(axis=0) / np.array([*map(scale_of, expected)], np.float32)
         return largest

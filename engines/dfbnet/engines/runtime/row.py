@@ -29,6 +29,7 @@ class Withheld(NamedTuple):
     scores: Scores
     exit_index: int
     top: int
+    gate: float
     fused: bool
 
 
@@ -69,7 +70,7 @@ class ImageRow:
     def restore(self) -> None:
         """Gives an audited row its withheld answer back, for audits that only measure."""
         assert self.withheld
-        self.result, exit_index, self.top, self.fused = self.withheld
+        self.result, exit_index, self.top, self.gate, self.fused = self.withheld
         del self.scores[exit_index + 1 :]
 
     def dropped(self) -> bool:
@@ -80,7 +81,7 @@ class ImageRow:
         return False
 
     def answer(self) -> Scores:
-        """The probabilities of a finished row, or the error that it met."""
+        """The scores of a finished row, or the error that it met."""
         if isinstance(self.result, DfbnetError):
             raise self.result.bare()
         assert self.result is not None

@@ -1,11 +1,11 @@
-"""What an answer is. Whatever makes, compares or counts answers asks here.
+"""What an answer is. Whatever makes, compares or counts answers asks here. `tasks/` has each.
 
 A *decision* is what the user's code acts on, and so what a bound is about. An exit's *gate* says
 how sure it is of its decision; `decision.py` compares that with the exit's threshold.
 Classes lie along the last axis, and any axes before it are a batch.
 
-`dfbnet package` traces `gate_at` and `to_logits` into ONNX, so they read no value or size of a
-batch in Python, and never call `np.asarray`.
+`dfbnet package` traces `gate_at`, `early_answer` and `to_logits` into ONNX, so they read no value
+or size of a batch in Python, and never call `np.asarray`.
 """
 
 from abc import ABC, abstractmethod
@@ -93,6 +93,18 @@ class Task(ABC):
     @abstractmethod
     def gate(self, scores: Scores, sharpness: float = 1) -> Confidences:
         """Above 0 and up to 1, and NaN where the scores are."""
+
+    def early_answer(self, scores: Scores) -> Scores:
+        """What an early exit with these scores answers with."""
+        return scores
+
+    def probabilities(self, answer: Scores, gate: float) -> Scores:
+        """One image's, for each label."""
+        return answer
+
+    def fields(self, answer: Scores) -> dict[str, Any]:
+        """One image's values for `TaskSpec.answer_fields`, except its tags."""
+        return {}
 
     @property
     def risk(self) -> Risk:
@@ -218,7 +230,9 @@ def ranked(scores: Scores, count: int) -> Classes:
 
 
 def to_logits(scores: Scores, spec: TaskSpec) -> Floats:
-    """Finite logits that give these scores again."""
+    """Finite logits that give these scores again. Raw outputs stay as they are."""
+    if spec.is_raw:
+        return scores.astype(np.float64)
     return logit(scores) if spec.has_sigmoids else np.log(positive(scores))
 
 

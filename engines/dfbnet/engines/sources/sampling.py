@@ -78,8 +78,8 @@ def labelled_images(
 ) -> tuple[list[ImageFile], NDArray[np.intp] | None]:
     """The images and, if they are in class folders, their class ids."""
     drawn, truth = (sampler := _Sampler(source, max_images)).draw(), None
-    # One folder cannot say which tags an image has.
-    if not (no_labels or metadata.task.is_multi_label):
+    # One folder cannot say which tags an image has, and a filter has no classes of its own.
+    if not (no_labels or metadata.task.is_multi_label or metadata.task.is_raw):
         loose = [item for item in drawn if item.unpacked is None]
         try:
             if names := _classes(sampler.sources, loose or drawn):

@@ -21,8 +21,17 @@ _FLOATS = {"FP32": np.float32, "FP16": np.float16}
 _CHANNELS_FIRST = {"FORMAT_NCHW": (True,), "FORMAT_NHWC": (False,)}
 
 
+def _require_a_classifier(manifest: Manifest) -> None:
+    if manifest.task.is_raw:
+        raise DfbnetError(
+            f"--triton-config is for a classifier, and {manifest.name} has raw outputs. Leave it "
+            "out: each output is then a tensor of its own name"
+        )
+
+
 def recorded_output(manifest: Manifest, config: TritonConfig) -> TritonOutput:
     """What the config's output holds. Only the ONNX file that a bundle came from can tell."""
+    _require_a_classifier(manifest)
     recorded, name = manifest.onnx_signature, config.output.name
     if not recorded or recorded.output_name != name:
         raise DfbnetError(
@@ -38,6 +47,7 @@ class OriginalSignature(Signature):
     """The bundle's own tensors still work by name, so a client can also ask for `exit`."""
 
     def __init__(self, manifest: Manifest, config: TritonConfig, gives_logits: bool) -> None:
+        _require_a_classifier(manifest)
         super().__init__(manifest)
         self.name, self.max_batch_size = config.name, config.max_batch_size
         self.version = config.version
@@ -75,7 +85,7 @@ class OriginalSignature(Signature):
         declared = self._config.output
         if name != declared.name:
             return super().output_values(name, answers, class_count)
-        scores = self._probabilities(answers)
+        scores = self._scores(answers)
         if self._gives_logits:
             scores = to_logits(scores, self.manifest.task).astype(np.float32)
         if self.gives_one_value:

@@ -1,6 +1,6 @@
 """A model's own input and output tensors, and the outputs' values for a request's answers."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from copy import copy
 from typing import Any, Self
 
@@ -13,6 +13,20 @@ from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.prediction import Prediction
 from dfbnet.engines.runtime.task import ranked
 from dfbnet.engines.triton.config import TensorInfo
+
+_FIELD_TYPES = {
+    "label": "BYTES",
+    "exit": "INT32",
+    "fused": "BOOL",
+    "tags": "BOOL",
+    "accepted": "BOOL",
+    "kept": "BOOL",
+}
+
+
+def unused_name(name: str, taken: Container[str]) -> str:
+    """For a tensor of ours. A name that the user's model already has gets a prefix."""
+    return f"dfbnet_{name}" if name in taken else name
 
 
 def check_tensor(declared: TensorInfo, tensor: TensorInfo) -> None:
@@ -37,14 +51,16 @@ class Signature:
         self._files = TensorInfo("image", "BYTES", (-1,))
         self._pixels = TensorInfo("pixels", "UINT8", (-1, *manifest.preprocessing.shape))
         self.inputs = [self._files, self._pixels]
-        self.outputs = [
-            TensorInfo("scores", "FP32", (-1, len(manifest.labels))),
-            TensorInfo("label", "BYTES", (-1,)),
-            TensorInfo("exit", "INT32", (-1,)),
-            TensorInfo("fused", "BOOL", (-1,)),
-        ]
-        if manifest.task.has_tags:
-            self.outputs.append(TensorInfo("tags", "BOOL", (-1, len(manifest.labels))))
+        task, classes = manifest.task, len(manifest.labels)
+        raw = [TensorInfo(item.name, "FP32", (-1, item.size)) for item in task.outputs]
+        self.outputs = raw or [TensorInfo("scores", "FP32", (-1, classes))]
+        # From a tensor's name to the field of an answer that it holds.
+        self._fields: dict[str, str] = {}
+        for field in ("label", "exit", "fused", *task.answer_fields):
+            if field in _FIELD_TYPES:
+                self._fields[name := unused_name(field, task.columns)] = field
+                shape = (-1, classes) if field == "tags" else (-1,)
+                self.outputs.append(TensorInfo(name, _FIELD_TYPES[field], shape))
         self._output_names = {item.name for item in self.outputs}
 
     def for_model(self, manifest: Manifest) -> Self:
@@ -105,18 +121,23 @@ class Signature:
     def output_values(
         self, name: str, answers: Sequence[Prediction], class_count: int | None = None
     ) -> NDArray[Any]:
-        if name == "scores":
-            return self._ranked(self._probabilities(answers), class_count)
+        field, task = self._fields.get(name), self.manifest.task
+        if not (field or task.is_raw):
+            return self._ranked(self._scores(answers), class_count)
         if class_count:
             raise TensorError(f"the output {name!r} takes no class count")
-        if name == "tags":
+        if field is None:
+            if name not in task.columns:
+                raise TensorError(f"the model was reloaded, and has no output {name!r} any more")
+            return np.ascontiguousarray(self._scores(answers)[:, task.columns[name]])
+        if field == "tags":
             return self._tags(answers)
-        dtype = {"label": object, "exit": np.int32, "fused": np.bool_}[name]
-        return np.array([getattr(answer, name) for answer in answers], dtype)
+        dtype = {"BYTES": object, "INT32": np.int32, "BOOL": np.bool_}[_FIELD_TYPES[field]]
+        return np.array([getattr(answer, field) for answer in answers], dtype)
 
-    def _probabilities(self, answers: Sequence[Prediction]) -> NDArray[np.float32]:
-        rows = np.array([answer.probabilities for answer in answers], np.float32)
-        return rows.reshape(-1, len(self.manifest.labels))
+    def _scores(self, answers: Sequence[Prediction]) -> NDArray[np.float32]:
+        rows = np.array([answer.scores for answer in answers], np.float32)
+        return rows.reshape(-1, self.manifest.score_count)
 
     def _tags(self, answers: Sequence[Prediction]) -> NDArray[np.bool_]:
         raised = np.zeros((len(answers), len(self.manifest.labels)), bool)

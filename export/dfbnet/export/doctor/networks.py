@@ -44,7 +44,7 @@ def full_model_graph(graphs: TrialGraphs, checkpoint: Checkpoint, int8: bool) ->
     _, module = cut(checkpoint.network, ONE_LABEL, floats)
     pixels, shapes = (
         synthetic_pixels(BATCH, metadata.preprocessing),
-        [torch.Size([len(metadata.labels)])],
+        [torch.Size([metadata.score_count])],
     )
     return graphs.prepare(metadata.name, module, pixels[:2], shapes, pixels if int8 else None)
 

@@ -17,6 +17,7 @@ from dfbnet.engines.bundle.manifest import (
     Precision,
     StoredFile,
     quantised_tolerance,
+    scale_of,
 )
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError
@@ -78,7 +79,8 @@ def quantise(
         shares.append((1 - task.losses(answers, expected, task.risk)).mean(axis=1).tolist())
         for graphs in (segments, [full_model]):
             probed = _scores(exact, graphs, probes.pixels, on_cpu)
-            noise = max(noise, float(np.abs(probed - probes.scores[-len(graphs) :]).max()))
+            for own, stored in zip(probed, probes.scores[-len(graphs) :], strict=True):
+                noise = max(noise, float(np.abs(own - stored).max()) / scale_of(stored))
     agreements = list(zip(*shares, strict=True))
     for number, pair in enumerate(agreements, start=1):
         if min(pair) < min_agreement:

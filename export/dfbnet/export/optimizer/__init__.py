@@ -25,7 +25,7 @@ def optimize(
 
     With None for `data`, the bundle is the model as it is, for a server to learn exits for.
     `options` are those of `dfbnet optimize`, with underscores. `model` may also be a module, which
-    is not changed. `labels`, `prompts`, `flag` and `branch_from` may be lists.
+    is not changed. `labels`, `prompts` and each option that can be repeated may be lists.
     """
     from dfbnet.export.optimizer import pipeline
 

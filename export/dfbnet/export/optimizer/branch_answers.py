@@ -8,13 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dfbnet.engines.bundle.task_spec import GateWeights
+from dfbnet.engines.bundle.task_spec import Curve, GateWeights
 from dfbnet.engines.calibration.logistic import fit_logistic
 from dfbnet.engines.runtime import learned_gate
 from dfbnet.engines.runtime.task import Classes, Confidences, Decisions, Floats, Task
+from dfbnet.engines.runtime.tasks.confidence_cut import ConfidenceCut
 from dfbnet.engines.runtime.tasks.tagging import Tagging
-from dfbnet.export.optimizer.score_scale import at_each_scale, at_scale, unbiased_scale
-from dfbnet.export.optimizer.targets import Targets
+from dfbnet.export.optimizer.gate_curves import fit_curve
+from dfbnet.export.optimizer.score_scale import (
+    at_each_scale,
+    at_scale,
+    closest_scale,
+    unbiased_scale,
+)
+from dfbnet.export.optimizer.targets import RuleTargets, Targets
 
 _INVERSE_TEMPERATURES = torch.logspace(-3, 3, 25, base=2)
 _SHARPNESSES = torch.logspace(-3, 4, 15, base=2)
@@ -38,14 +45,20 @@ class BranchAnswers:
     weights: GateWeights | None = None
     # With flags or tags, the scores are left as they are.
     sharpness: float = 1
+    # With a confidence cut or a filter. The curves are for one scale, which is then final.
+    curves: tuple[Curve, ...] = ()
     # The two tables of `score_scale.at_each_scale`.
     excess: Floats | None = None
     missed: Floats | None = None
 
     @classmethod
     def calibrated(cls, logits: Callable[[], Iterable[Tensor]], targets: Targets) -> Self:
-        """A gate is then the chance that the full model agrees. `logits` are read twice."""
+        """A gate is then the chance that the full model agrees. `logits` are read again."""
         task, full = targets.task, targets.decisions
+        if isinstance(targets, RuleTargets):
+            return cls._of_a_filter(logits, targets)
+        if isinstance(task, ConfidenceCut):
+            return cls._of_a_cut(logits, targets, task)
         scale = _likeliest_scale(task, _zero_if_not_finite(logits()), full)
         has_tags, decided, read, tables = isinstance(task, Tagging), [], [], []
         done = 0
@@ -60,9 +73,48 @@ class BranchAnswers:
         excess, missed = np.concatenate(tables, axis=1)
         answers = cls(decisions, np.empty(0), losses, excess=excess, missed=missed)
         if has_tags:
-            lost = (task.flagged(full) & ~task.flagged(decisions)) @ task.flag_weights
+            lost = _flag_losses(decisions, targets)
             return replace(answers, confidences=found, flag_losses=lost, sharpness=scale)
         return replace(answers, inverse_temperature=scale, evidence=found).after(None)
+
+    @classmethod
+    def _of_a_cut(
+        cls, logits: Callable[[], Iterable[Tensor]], targets: Targets, task: ConfidenceCut
+    ) -> Self:
+        """The scale decides which answers are accepted, so it is fitted to the probabilities."""
+        scale, _ = closest_scale(_zero_if_not_finite(logits()), targets)
+
+        def scaled() -> Iterator[Tensor]:
+            return (rows * scale for rows in _zero_if_not_finite(logits()))
+
+        sharpness = _likeliest_scale(task, scaled(), targets.decisions) if task.flag_labels else 1
+        decided, read, tables, done = [], [], [], 0
+        for rows in _zero_if_not_finite(logits()):
+            decided.append(task.decide(scores := task.scores(rows * scale).numpy()))
+            read.append(task.clearance(scores))
+            tables.append(at_each_scale(rows, decided[-1], targets, done)[1])
+            done += len(rows)
+        decisions, clearances = np.concatenate(decided), np.concatenate(read)
+        losses = task.losses(decisions, targets.decisions, task.risk)
+        sides = (decisions["band"] == 0, decisions["band"] > 0)
+        curves = tuple(fit_curve(clearances[side], 1 - losses[side]) for side in sides)
+        gates = [task.fitted_gate(task.scores(r).numpy(), sharpness, curves) for r in scaled()]
+        answers = cls(
+            decisions, np.concatenate(gates), losses, _flag_losses(decisions, targets), scale
+        )
+        return replace(answers, sharpness=sharpness, curves=curves, missed=np.concatenate(tables))
+
+    @classmethod
+    def _of_a_filter(cls, logits: Callable[[], Iterable[Tensor]], targets: RuleTargets) -> Self:
+        """Kept images are too few to judge by, so each image counts by how nearly it is kept."""
+        task, holds = targets.task, targets.rule_margins(targets.logits).sigmoid().numpy()
+        margins = np.concatenate([task.margins(r.numpy()) for r in _zero_if_not_finite(logits())])
+        curves = tuple(map(fit_curve, margins.T, holds.T))
+        # `losses` are those of the estimate, although an exit never keeps an image.
+        losses = task.losses(np.all(margins > 0, axis=1), targets.decisions, task.risk)
+        flag_losses = holds.prod(axis=1) * task.flag_weights[0]
+        gates = task.gate_of_margins(margins, curves)
+        return cls(np.zeros_like(targets.decisions), gates, losses, flag_losses, curves=curves)
 
     def __len__(self) -> int:
         return len(self.decisions)
@@ -88,6 +140,8 @@ class BranchAnswers:
 
         The gate's sharpness undoes the change of scale, so the gate itself is unchanged.
         """
+        if self.curves:
+            return self
         assert self.excess is not None
         scale = unbiased_scale(self.excess[leaving])
         sharpness = self.sharpness * self.inverse_temperature / scale
@@ -95,7 +149,8 @@ class BranchAnswers:
 
     @property
     def missed_scores(self) -> Floats:
-        assert self.missed is not None
+        if self.missed is None:
+            return np.ones(len(self))
         return at_scale(self.missed, self.inverse_temperature)
 
     @property
@@ -106,6 +161,11 @@ class BranchAnswers:
         """
         surest_first = (self.losses + self.flag_losses)[(-self.confidences).argsort(kind="stable")]
         return float(surest_first.cumsum().mean()) / len(self)
+
+
+def _flag_losses(decisions: Decisions, targets: Targets) -> Floats:
+    task = targets.task
+    return (task.flagged(targets.decisions) & ~task.flagged(decisions)) @ task.flag_weights
 
 
 def _zero_if_not_finite(logits: Iterable[Tensor]) -> Iterator[Tensor]:

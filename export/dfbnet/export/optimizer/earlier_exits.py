@@ -89,6 +89,8 @@ def _unlike(checkpoint: Checkpoint, teacher: Teacher) -> str:
         return "the bundle does not record what they are made of"
     if earlier.preprocessing != teacher.preprocessing:
         return "the preprocessing has changed"
+    if [*earlier.task.columns] != [*teacher.metadata.task.columns]:
+        return "the outputs have changed"
     if 2 * len({*earlier.labels} & {*teacher.metadata.labels}) < len(earlier.labels):
         return "most of their classes are gone"
     return ""

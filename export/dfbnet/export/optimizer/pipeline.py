@@ -10,6 +10,8 @@ from pathlib import Path
 
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.files import require_writable
+from dfbnet.engines.bundle.goal import NO_RULE
+from dfbnet.engines.errors import DfbnetError
 from dfbnet.export.optimizer import export, proof, time_left
 from dfbnet.export.optimizer.candidates import KINDS
 from dfbnet.export.optimizer.candidates.kind import Context
@@ -121,6 +123,8 @@ def _score(
 ) -> Context:
     """Builds the full model on the back end. An image is scored once a step asks for it."""
     settings, teacher, sample, goal = inputs.settings, inputs.teacher, inputs.sample, inputs.goal
+    if teacher.task.spec.keeps_everything:
+        raise (NoGainError if inputs.will_prove else DfbnetError)(NO_RULE)
     if inputs.will_prove:
         proof.require_images(sample, goal)
     sample.require_enough_to_search()
@@ -176,6 +180,7 @@ def _write_model_alone(settings: OptimizerSettings) -> Optimized:
 
         def write(target: ServingTarget) -> Optimized:
             bundle = export.publish_model_alone(teacher, target, work, staging, out)
-            return describe(bundle, teacher, target, Search(), None, NO_DATA)
+            reason = NO_RULE if teacher.task.spec.keeps_everything else NO_DATA
+            return describe(bundle, teacher, target, Search(), None, reason)
 
         return on_first_that_works(targets, write)

@@ -114,7 +114,9 @@ class Plan:
         sharpness = tuple(item.sharpness for item in self.answers)
         if weights := tuple(item.weights for item in self.answers if item.weights):
             return GateSpec(kind="learned", sharpness=sharpness, weights=weights)
-        return self.record.task.gate_spec.model_copy(update={"sharpness": sharpness})
+        curves = tuple(item.curves for item in self.answers if item.curves)
+        fitted = {"sharpness": sharpness, "curves": curves}
+        return self.record.task.gate_spec.model_copy(update=fitted)
 
     @property
     def has_small_network(self) -> bool:

@@ -169,7 +169,7 @@ def exit_answers(
 ) -> ExitAnswers:
     """The early exits are the bundle's. The model's own scores may be from an earlier run."""
     sample, task, manifest = scorer.runner.sample, model.chain.task, model.bundle.manifest
-    early, classes = manifest.exits - 1, len(manifest.labels)
+    early, classes = manifest.exits - 1, manifest.score_count
     key = (model.segment_hashes[:early], model.backend, model.device, model.resizing)
 
     def score(missing: list[int]) -> Scores:

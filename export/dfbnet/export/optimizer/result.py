@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
 
+from pydantic import Field
+
 from dfbnet.engines.bundle.certificate import Certificate
 from dfbnet.engines.bundle.task_spec import TaskSpec
 from dfbnet.engines.errors import DfbnetError
@@ -42,6 +44,8 @@ class OtherBound(Frozen):
     """What the same exits would give at a bound that was not asked for, and is not certified."""
 
     bound: float
+    # For a filter, whose speed rests on this.
+    min_recall: float | None = None
     speedup: float
 
 
@@ -97,6 +101,8 @@ class Optimized(Frozen):
     model_notes: tuple[str, ...] = ()
     # The classes that lose most, on the images of the sample that no branch had learnt from.
     class_losses: tuple[ClassLoss, ...] = ()
+    # For usual confidence cuts that were not stated: the share of answers that crossed each.
+    crossings: dict[float, float] = Field(default_factory=dict)
 
     @property
     def setting(self) -> str:

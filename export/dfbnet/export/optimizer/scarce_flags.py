@@ -84,8 +84,10 @@ def require_flagged(task: Task, logits: Outputs, images: int, files: int, goal: 
         if count + low * rest >= needed:
             return
         if count + high * rest < needed:
-            label = task.flag_labels[counts.argmin()]
-            raise NoGainError(too_few_flagged(label, count, scored, tested, images, files, goal))
+            flag = int(counts.argmin())
+            raise NoGainError(
+                too_few_flagged(task, flag, count, scored, tested, images, files, goal)
+            )
 
 
 def _least_share(images: int) -> int:

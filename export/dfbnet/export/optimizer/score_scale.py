@@ -4,6 +4,8 @@ Only the images that leave at an exit show its probabilities, and which those ar
 there is a plan. So each candidate keeps a small table, of a few scales for each image.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 from scipy.interpolate import PchipInterpolator
@@ -14,6 +16,7 @@ from dfbnet.engines.runtime.tasks.tagging import Tagging
 from dfbnet.export.optimizer.targets import Targets
 
 _OCTAVES = np.linspace(-3, 3, 13)
+_FINE_SCALES: list[float] = torch.logspace(-2, 2, 33, base=2).tolist()
 # A mean excess under this counts as 0. Saturated scores would otherwise be sharpened without end.
 _NEGLIGIBLE = 0.001
 # In logits. A threshold beyond it is passed always or never, at any scale.
@@ -33,6 +36,24 @@ class Scale(nn.Module):
     def forward(self, logits: Tensor) -> Tensor:
         scaled = logits * self._factor
         return scaled if self.shift is None else scaled + self.shift
+
+
+def closest_scale(logits: Iterable[Tensor], targets: Targets) -> tuple[float, float]:
+    """The scale at which an exit's mean KL divergence from the full model is least, and that."""
+    totals = torch.zeros(len(_FINE_SCALES))
+    importance, start = targets.importance(), 0
+    for own in logits:
+        rows, start = slice(start, start + len(own)), start + len(own)
+        wanted = targets.logits[rows]
+        entropy = targets.cross_entropy(wanted, wanted)
+        for place, scale in enumerate(_FINE_SCALES):
+            if targets.task.spec.is_raw:
+                # About the outputs' means, as their 0 is arbitrary.
+                scaled = scale * targets.in_columns(own)
+            else:
+                scaled = targets.in_columns(Scale(scale, targets.task)(own))
+            totals[place] += importance[rows] @ (targets.cross_entropy(scaled, wanted) - entropy)
+    return _FINE_SCALES[int(totals.argmin())], float(totals.min()) / len(targets)
 
 
 def at_each_scale(logits: Tensor, decisions: Decisions, targets: Targets, start: int) -> Floats:

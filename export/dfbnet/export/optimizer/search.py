@@ -104,7 +104,9 @@ def choose_plan(
     skipped = skipped_images(context, {*range(used)} - usable)
     alone = _int8_alone(bodies, found.first_targets)
     # Settled before the proof, since proving both and keeping the better would void it.
-    if alone and alone.branches[0].disagreement <= budget and alone.merit >= plan.merit:
+    # A filter's kept images need the model's exact outputs.
+    is_enough = alone and alone.branches[0].disagreement <= budget and not targets.task.spec.is_raw
+    if alone and is_enough and alone.merit >= plan.merit:
         alone = alone.unbiased(1)
         return Search(alone, tried, used, skipped, alone)
     return Search(plan.unbiased(budget), tried, used, skipped, alone, found, tuned_on)

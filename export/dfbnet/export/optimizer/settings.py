@@ -1,10 +1,11 @@
 """The settings of `optimize`, `attach` and the Python function. A field's docstring is its help."""
 
 from collections.abc import Sequence
+from numbers import Real
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
-from pydantic import ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 from pydantic.dataclasses import dataclass
 from typer import Argument, Option
 
@@ -38,8 +39,15 @@ _PREPROCESSING_HELP = (
     "How your pipeline resizes and normalises images, if the model does not say: "
     f"{', '.join(NAMED_PREPROCESSING)}. The Preprocessing options override parts of it."
 )
+_FOR_CLASSIFIERS = (
+    *("one_label", "multi_label", "top_label", "tag_threshold", "flag", "accept_above"),
+    *("output_name", "expect"),
+)
 
 _Repeated: TypeAlias = Annotated[list[str] | None, options.if_text(lambda text: [text])]
+_Cuts: TypeAlias = Annotated[
+    list[float] | None, BeforeValidator(lambda cut: [cut] if isinstance(cut, Real | str) else cut)
+]
 _Pixels: TypeAlias = Annotated[int | None, Field(ge=1), Panel.PREPROCESSING]
 _PerChannel: TypeAlias = Annotated[
     tuple[float, float, float] | None, Option(metavar="R,G,B"), Panel.PREPROCESSING
@@ -51,7 +59,7 @@ _FileOrList: TypeAlias = Annotated[Path | Sequence[str] | None, Option(parser=st
 class OptimizerSettings:
     # From Python it may be an `nn.Module`, which cannot be named here without importing torch.
     model: Annotated[Any, Argument(parser=str, metavar="MODEL")]
-    """Your classifier: a timm or torchvision name; a timm or transformers hub name or folder; an
+    """Your model: a timm or torchvision name; a timm or transformers hub name or folder; an
     .onnx, .pt2 or TorchScript file; or a bundle."""
     data: Annotated[Path | str | None, Option(help=DATA_HELP, parser=str, metavar="SOURCE")]
     out: Annotated[Path, Option(metavar="BUNDLE")]
@@ -61,7 +69,7 @@ class OptimizerSettings:
     """The largest share of answers that may differ from your model's (0.01 is 1%)."""
     labels: _FileOrList = None
     """The class names, if the model has none: a file with one per line in the order of the outputs,
-    or a table or JSON; or the word imagenet, or numbers."""
+    or a table or JSON; or the word imagenet, or numbers. For a filter, the names of its scores."""
     preprocessing: Annotated[
         PreprocessingName | None, Option(help=_PREPROCESSING_HELP, metavar="NAME")
     ] = None
@@ -89,6 +97,18 @@ class OptimizerSettings:
     flag: Annotated[_Repeated, Option(metavar="LABEL[=P]"), Panel.TASK] = None
     """A class that you must not miss, such as weapon=0.2. It is flagged when its probability is
     above P or, with no P, when it is the top class. Its recall is certified. Repeat it for more."""
+    accept_above: Annotated[_Cuts, Option(metavar="P"), Panel.TASK] = None
+    """You accept an answer only if its confidence is above P, such as 0.8. The bound then covers
+    which answers are accepted, and their classes. Repeat it for more bands."""
+    keep_if: Annotated[_Repeated, Option(metavar="RULE"), Panel.TASK] = None
+    """For a filter on raw outputs: a rule such as 'aesthetic>5.5', in quotes. Repeat it for more;
+    an image is kept if all hold. Exits only rule images out, and their recall is certified."""
+    also_return: Annotated[_Repeated, Option(metavar="OUTPUT"), Panel.TASK] = None
+    """An output of several numbers, such as an embedding, that a filter returns beside its scores.
+    Repeat it for more."""
+    raw: Annotated[bool, Panel.TASK] = False
+    """The outputs are raw numbers, such as ratings or embeddings. Without --keep-if, the model is
+    served as it is, and nothing is saved."""
     prompts: Annotated[_FileOrList, Panel.TASK] = None
     """For zero-shot CLIP or SigLIP: a text file with one prompt per class and line. A line may
     start with a short label and a tab."""
@@ -183,9 +203,21 @@ class OptimizerSettings:
             raise DfbnetError("--report describes what a bundle does with images, so give --data")
         if self.one_label + self.multi_label + self.top_label > 1:
             raise DfbnetError("give one of --one-label, --multi-label and --top-label")
+        for cut in self.accept_above or ():
+            check_fractions({"accept-above": cut})
+        if self.raw or self.keep_if or self.also_return:
+            self._refuse_a_classifiers_options()
         if self.weights and not isinstance(self.model, str):
             raise DfbnetError("a module has its own weights; load yours into it first")
         if self.prompts is not None and not isinstance(self.model, str):
             raise DfbnetError(
                 "prompts need the model's tokenizer, so name its folder, not a module"
             )
+
+    def _refuse_a_classifiers_options(self) -> None:
+        for name in _FOR_CLASSIFIERS:
+            if (value := getattr(self, name)) is not None and value is not False and value != []:
+                raise DfbnetError(
+                    f"--{name.replace('_', '-')} is for a classifier, and --keep-if, --also-return "
+                    "and --raw are for raw outputs; give one kind"
+                )

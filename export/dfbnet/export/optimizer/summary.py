@@ -9,16 +9,18 @@ from pathlib import Path
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.files import write_atomically
 from dfbnet.engines.bundle.manifest import QUANTISED
+from dfbnet.engines.bundle.task_spec import TaskSpec
 from dfbnet.engines.calibration.bounds import fewest_tested
 from dfbnet.engines.calibration.uncertified import fastest_within
 from dfbnet.engines.errors import DfbnetError, WriteError
-from dfbnet.engines.evaluation.claims import RISKS, certificate_facts
+from dfbnet.engines.evaluation.claims import RISKS, certificate_facts, crossing_facts
 from dfbnet.engines.evaluation.class_losses import class_facts
 from dfbnet.engines.evaluation.costs import TOO_BUSY
 from dfbnet.engines.evaluation.report import render_report
 from dfbnet.engines.evaluation.table import Table
 from dfbnet.engines.jobs.end_to_end import EndToEnd
 from dfbnet.engines.terminal import printable
+from dfbnet.export.optimizer.filter_choice import as_typed
 from dfbnet.export.optimizer.proof import Trial
 from dfbnet.export.optimizer.result import BranchSummary, Optimized, early_exit_rate
 from dfbnet.export.optimizer.search import Search
@@ -27,6 +29,7 @@ from dfbnet.export.optimizer.teacher import Teacher
 from dfbnet.export.optimizer.throughput import throughput_facts
 from dfbnet.export.optimizer.trade_offs import trade_off_facts
 from dfbnet.export.target import ServingTarget
+from dfbnet.models.loaders.raw_outputs import listed
 
 log = logging.getLogger(__name__)
 
@@ -100,6 +103,7 @@ def describe(
         softmax_assumed=teacher.assumes_softmax,
         model_notes=teacher.model.notes,
         class_losses=trial.class_losses if trial and row else (),
+        crossings=row.crossings if row else {},
     )
 
 
@@ -108,7 +112,8 @@ def write_report(path: Path, result: Optimized, bundle: Bundle, table: Table) ->
     setting = f"{bundle.manifest.name} on {len(table.sample.paths)} images of {part}"
     facts = _notices(result)
     if result.certificate:
-        facts |= _comparisons(result) | class_facts(result.class_losses)
+        facts |= _comparisons(result) | class_facts(result.class_losses, result.task)
+        facts |= crossing_facts(result.crossings)
     page = render_report(
         table,
         bundle.manifest,
@@ -133,10 +138,10 @@ def summarise_optimize(result: Optimized) -> str:
         for number, (name, share) in enumerate(zip(names, result.exit_ratios, strict=False), 1):
             lines.append(f"Exit {number} answers {share:4.0%} of images: {name}")
         lines.append("")
-    facts = _notices(result)
+    facts = _notices(result) | _filter_facts(result.task)
     if result.certificate:
         facts |= certificate_facts(result.certificate, not result.kept_earlier_bundle)
-        facts |= class_facts(result.class_losses)
+        facts |= class_facts(result.class_losses, result.task) | crossing_facts(result.crossings)
         facts["Speed-up"] = f"{result.speedup:.2f}x against your model as it is, {result.setting}"
         facts |= _comparisons(result)
         if not result.timing_is_steady:
@@ -145,7 +150,8 @@ def summarise_optimize(result: Optimized) -> str:
         if result.device != "cpu":
             gain = result.end_to_end_speedup or result.speedup
             facts["GPUs needed"] = f"{10 / gain:.1f} for every 10 in use now"
-    facts["Your answers"] = _checked(result.expected_answers)
+    if not result.task.is_raw:
+        facts["Your answers"] = _checked(result.expected_answers)
     facts["Serve it"] = f"dfbnet serve {shlex.quote(str(result.bundle))}"
     if result.obstacle == NO_DATA:
         facts["Or learn exits"] = f"{facts['Serve it']} --learn sample"
@@ -169,6 +175,11 @@ def _notices(result: Optimized) -> dict[str, str]:
             "the certified bundle that was already at --out. The figures below are its own"
         )
     return facts
+
+
+def _filter_facts(task: TaskSpec) -> dict[str, str]:
+    facts = {"Keeps if": " and ".join(as_typed(task))} if task.rules else {}
+    return facts | {"Outputs": listed([*task.outputs])} if task.is_raw else {}
 
 
 def _comparisons(result: Optimized) -> dict[str, str]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from dfbnet.engines.runtime.task import Decisions, Task
+from dfbnet.engines.runtime.tasks.filter import Filter
 from dfbnet.engines.runtime.tasks.tagging import Tagging
 from dfbnet.export.optimizer.scores import Outputs
 
@@ -18,6 +19,9 @@ from dfbnet.export.optimizer.scores import Outputs
 MOST_COLUMNS = 1000
 # Past this, a sigmoid has rounded to 0 or 1 for any purpose.
 _LARGEST_LOGIT = 30
+# One standard deviation of a raw output, in logits.
+_LOGITS_PER_SPREAD = 3
+_HEAVIEST = 10
 
 
 @dataclass(frozen=True)
@@ -31,8 +35,10 @@ class Targets:
     logits: Tensor
 
     @classmethod
-    def of(cls, task: Task, logits: Outputs, images: Sequence[int]) -> Self:
+    def of(cls, task: Task, logits: Outputs, images: Sequence[int]) -> "Targets":
         """A first pass finds the columns, and a second fills them."""
+        if isinstance(task, Filter):
+            return RuleTargets.for_rules(task, logits, images)
         decided, classes = [], 0
         for rows in logits(images):
             decided.append(task.decide(task.scores(rows).numpy()))
@@ -57,6 +63,14 @@ class Targets:
         scores, column_of = self.task.scores(logits), self.column_of.to(logits.device)
         summed = scores.new_zeros(len(scores), int(self.column_of.max()) + 1)
         return summed.index_add(1, column_of, scores).clamp(min=1e-30).log()
+
+    def from_columns(self, weight: Tensor, bias: Tensor, is_added: bool) -> tuple[Tensor, Tensor]:
+        """Turns an affine map to the columns into one to the logits, or that `is_added` to them."""
+        bias = bias[self.column_of]
+        if not is_added:
+            # The classes of one column divide its probability evenly.
+            bias = bias - self.column_of.bincount()[self.column_of].log()
+        return weight[:, self.column_of], bias
 
     def weights(self) -> Tensor:
         """A weight of at least 1 for each image. Images with a rare flag weigh the most."""
@@ -96,6 +110,64 @@ class Targets:
             others = logits.index_fill(1, columns[test], -torch.inf)
             own[:, test] -= others.logsumexp(dim=1)
         return own - logits.new_tensor(task.cutoff_logits.clip(-_LARGEST_LOGIT, _LARGEST_LOGIT))
+
+
+@dataclass(frozen=True)
+class RuleTargets(Targets):
+    """A filter's. Its columns are the outputs that rules read, standardised to serve as logits.
+
+    So a rule holds by degrees: an image that nearly passes teaches an exit almost as much as one
+    that does, and those are few.
+    """
+
+    task: Filter
+    # For each column: where it is in a row of outputs, its mean, and the size of one logit.
+    places: Tensor
+    means: Tensor
+    units: Tensor
+
+    @classmethod
+    def for_rules(cls, task: Filter, outputs: Outputs, images: Sequence[int]) -> Self:
+        places = torch.from_numpy(np.unique(task.columns))
+        decided, read, width = [], [], 0
+        for rows in outputs(images):
+            decided.append(task.decide(rows.numpy()))
+            read.append(rows[:, places])
+            width = rows.shape[1]
+        spreads, means = torch.std_mean(values := torch.cat(read), dim=0, correction=0)
+        units = spreads.where(spreads > 0, 1) / _LOGITS_PER_SPREAD
+        column_of = torch.zeros(width, dtype=torch.long).index_put(
+            (places,), torch.arange(len(places))
+        )
+        logits = (values - means) / units
+        return cls(task, images, np.concatenate(decided), column_of, logits, places, means, units)
+
+    def in_columns(self, logits: Tensor) -> Tensor:
+        values = logits[:, self.places.to(logits.device)]
+        return (values - self.means.to(values)) / self.units.to(values)
+
+    def from_columns(self, weight: Tensor, bias: Tensor, is_added: bool) -> tuple[Tensor, Tensor]:
+        """The outputs that no rule reads are 0."""
+        placed = functional.one_hot(self.places, len(self.column_of)).float()
+        bias = bias * self.units + (0 if is_added else self.means)
+        return (weight * self.units) @ placed, bias @ placed
+
+    def rule_margins(self, logits: Tensor) -> Tensor:
+        """By how much each rule holds, in logits."""
+        columns = self.column_of[self.task.columns]
+        values = (torch.from_numpy(self.task.values) - self.means[columns]) / self.units[columns]
+        margins = logits[:, columns.to(logits.device)] - values.to(logits)
+        return margins * logits.new_tensor(self.task.signs)
+
+    def chances_kept(self) -> Tensor:
+        return self.rule_margins(self.logits).sigmoid().prod(dim=1)
+
+    def weights(self) -> Tensor:
+        return 1 + self.chances_kept() * min(float(self.task.flag_weights[0]), _HEAVIEST)
+
+    def cross_entropy(self, logits: Tensor, wanted: Tensor, temperature: float = 1) -> Tensor:
+        margins = (self.rule_margins(rows) / temperature for rows in (logits, wanted))
+        return _binary_cross_entropy(*margins) * temperature**2
 
 
 def _columns(task: Task, decisions: Decisions, classes: int) -> Tensor:

@@ -9,14 +9,16 @@ from dfbnet.engines.bundle.goal import check_min_recall
 from dfbnet.engines.bundle.task_spec import Flag, GateSpec, TaskKind, TaskSpec
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.folders import match_labels
+from dfbnet.export.optimizer.filter_choice import as_typed, filter_task, request_for
 from dfbnet.models.loaders.pretrained import Activation, Pretrained
 from dfbnet.models.loaders.questions import Question
+from dfbnet.models.loaders.raw_outputs import RawRequest, choose_raw
 from dfbnet.models.loaders.task_files import read_tag_thresholds
 
-_NO_RAW_SCORES = "Raw scores, such as a rating or an embedding, are not supported"
+_FOR_RAW_SCORES = "For raw scores, such as a rating or an embedding, pass --keep-if RULE or --raw"
 _OF_ONE_OUTPUT = Question(
     "Output: the model gives one number, which may be a logit or a raw score. If a sigmoid of it "
-    f"decides between two classes, pass --one-label. {_NO_RAW_SCORES}"
+    f"decides between two classes, pass --one-label. {_FOR_RAW_SCORES}"
 )
 _OF_THE_THRESHOLD = Question(
     "Tag threshold: this model often scores a correct tag far below 0.5. Pass --tag-threshold "
@@ -36,6 +38,16 @@ class TaskOptions:
     tag_threshold: float | Path | None = None
     top_label: bool = False
     one_label: bool = False
+    accept_above: Sequence[float] | None = None
+    raw: bool = False
+    keep_if: Sequence[str] | None = None
+    also_return: Sequence[str] | None = None
+
+    @property
+    def raw_request(self) -> RawRequest | None:
+        if not (self.raw or self.keep_if or self.also_return):
+            return None
+        return request_for(self.keep_if or (), self.also_return or ())
 
     @property
     def names_a_task(self) -> bool:
@@ -56,7 +68,7 @@ class TaskOptions:
             f"Outputs: the model gives {outputs} numbers, with no softmax or sigmoid. Pass "
             "--one-label if your code takes the top class of a softmax, --multi-label if it takes "
             "every tag whose sigmoid is above a threshold, or --top-label if it takes the top "
-            f"sigmoid. {_NO_RAW_SCORES}"
+            f"sigmoid. {_FOR_RAW_SCORES}"
         )
         return (Question(text, {"multi_label" if is_a_tagger else "one_label": True}),)
 
@@ -81,7 +93,31 @@ class TaskOptions:
         cutoffs = self._tag_thresholds(kind, labels)
         if stored and stored.kind == kind and self.tag_threshold is None:
             cutoffs = stored.tag_thresholds
-        task = TaskSpec(kind=kind, flags=in_order, tag_thresholds=cutoffs)
+        cuts = tuple(sorted({*(self.accept_above or (stored.accept_above if stored else ()))}))
+        if cuts and kind == "multi-label":
+            raise DfbnetError(
+                "--accept-above is for the top class, and this model's decision is a set of tags. "
+                "Pass --top-label if you act on its top class, or else --tag-threshold"
+            )
+        task = TaskSpec(kind=kind, flags=in_order, tag_thresholds=cutoffs, accept_above=cuts)
+        check_min_recall(task, self.min_recall)
+        return task
+
+    def raw_task(
+        self, model: Pretrained, width: int, labels: Path | Sequence[str] | None
+    ) -> TaskSpec:
+        """`width` is how many numbers the model gives. A bundle keeps its rules, unless asked."""
+        has_cuts = self.flag or self.accept_above or self.tag_threshold is not None
+        if self.names_a_task or has_cuts or not (self.raw_request or model.manifest):
+            raise DfbnetError(
+                f"{model.name} is a regression model or a filter, and has no classes. "
+                f"{_FOR_RAW_SCORES}, and no option of a classifier"
+            )
+        choice = model.raw or choose_raw(model.name, {"logits": (width,)}, RawRequest())
+        rules, own_labels = self.keep_if or (), model.labels
+        if model.manifest:
+            rules, own_labels = rules or (() if self.raw else as_typed(model.manifest.task)), ()
+        task = filter_task(choice, rules, self.also_return or (), labels, own_labels)
         check_min_recall(task, self.min_recall)
         return task
 

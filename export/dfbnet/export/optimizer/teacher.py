@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 from dfbnet.engines.bundle.model_metadata import ModelMetadata, Preprocessing
+from dfbnet.engines.bundle.task_spec import FILTER_LABELS, TaskSpec
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.runtime.tasks import task_of
 from dfbnet.export.optimizer.settings import OptimizerSettings
@@ -34,6 +35,9 @@ log = logging.getLogger(__name__)
 BATCH_SIZE = 16
 _RESHAPES = ("reshape", "squeeze", "unsqueeze", "flatten", "select", "alias")
 
+# The labels, their aliases, and the task.
+_Decision: TypeAlias = tuple[tuple[str, ...], tuple[str, ...], TaskSpec]
+
 
 class Teacher:
     @torch.no_grad()
@@ -54,22 +58,13 @@ class Teacher:
         if not isinstance(traced, Interpreter):
             traced = capture(traced, self.example, model.name)
         asked = asked or TaskOptions()
-        self.to_logits, activations = _to_logits(model, traced, self.example, asked.names_a_task)
-        self.network = self.with_logits(traced)
-        self.classes: int = self.network(self.example).shape[1]
-        names, aliases, of_the_labels = choose_labels(self.classes, labels, model)
-        if (stored := model.manifest) and names == stored.labels:
-            aliases = stored.aliases
-        outputs = self.to_logits.inputs if self.to_logits else self.classes
-        of_the_task = asked.questions(model, bool(activations), outputs)
-        self.questions = (*model.questions, *of_the_task, *of_the_labels)
-        self.assumes_softmax = asked.one_label and not activations
-        # The other options can be checked only once the labels and the task are known.
-        asked = TaskOptions() if of_the_labels or of_the_task else asked
-        possible = ("softmax",) if outputs == 1 else activations
-        task = asked.task(names, aliases, possible, stored.task if stored else None)
+        self.questions, self.assumes_softmax = model.questions, False
+        if asked.raw_request or model.activations == ("none",):
+            names, aliases, task = self._as_a_filter(traced, asked, labels)
+        else:
+            names, aliases, task = self._as_a_classifier(traced, asked, labels)
         signature = model.onnx_signature
-        if signature and self.to_logits and self.to_logits.ends_in:
+        if signature and isinstance(self.to_logits, _ToLogits) and self.to_logits.ends_in:
             signature = signature.model_copy(update={"output_kind": "probabilities"})
         self.metadata = ModelMetadata(
             name=model.name,
@@ -85,18 +80,51 @@ class Teacher:
         # Once checked against `--expect`: how many of its answers differ, and of how many.
         self.expected_answers: tuple[int, int] | None = None
 
+    def _as_a_classifier(
+        self, traced: Interpreter, asked: TaskOptions, labels: Path | Sequence[str] | None
+    ) -> _Decision:
+        model = self.model
+        to_logits, activations = _to_logits(model, traced, self.example, asked.names_a_task)
+        self._end_with(to_logits, traced)
+        names, aliases, of_the_labels = choose_labels(self.classes, labels, model)
+        if (stored := model.manifest) and names == stored.labels:
+            aliases = stored.aliases
+        outputs = to_logits.inputs if to_logits else self.classes
+        of_the_task = asked.questions(model, bool(activations), outputs)
+        self.questions += (*of_the_task, *of_the_labels)
+        self.assumes_softmax = asked.one_label and not activations
+        # The other options can be checked only once the labels and the task are known.
+        asked = TaskOptions() if of_the_labels or of_the_task else asked
+        possible = ("softmax",) if outputs == 1 else activations
+        return names, aliases, asked.task(names, aliases, possible, stored.task if stored else None)
+
+    def _as_a_filter(
+        self, traced: Interpreter, asked: TaskOptions, labels: Path | Sequence[str] | None
+    ) -> _Decision:
+        self._end_with(None if traced(self.example).ndim == 2 else _AsRows(), traced)
+        return FILTER_LABELS, (), asked.raw_task(self.model, self.classes, labels)
+
+    def _end_with(self, to_logits: "_ToLogits | _AsRows | None", traced: Interpreter) -> None:
+        self.to_logits = to_logits
+        self.network = self.with_logits(traced)
+        # For a filter, these are its raw outputs.
+        self.classes: int = self.network(self.example).shape[1]
+
     @classmethod
     def load(cls, settings: OptimizerSettings, gpu: int | None) -> Self:
         preprocessing = PreprocessingOptions.of(settings)
         asked = TaskOptions(**{name: getattr(settings, name) for name in vars(TaskOptions())})
         short_labels, prompts = _labels_and_prompts(settings.prompts)
+        output = asked.raw_request or settings.output_name
         if isinstance(settings.model, str):
-            given = (settings.weights, preprocessing, settings.ema, prompts, settings.output_name)
+            given = (settings.weights, preprocessing, settings.ema, prompts, output)
             model = load_model(ModelRequest(settings.model, *given, settings.transform_input))
         else:
-            model = describe_module(settings.model, preprocessing, settings.output_name)
+            model = describe_module(settings.model, preprocessing, output)
         model = replace(model, labels=short_labels or model.labels)
         teacher = cls(model, gpu, settings.labels, asked)
+        if settings.expect and teacher.task.spec.is_raw:
+            raise DfbnetError("--expect compares classes, and a filter has none")
         if settings.name:
             teacher.metadata = teacher.metadata.model_copy(update={"name": settings.name})
         if unanswered := [
@@ -145,6 +173,11 @@ def _labels_and_prompts(given: Path | Sequence[str] | None) -> tuple[tuple[str, 
     check_prompts(prompts)
     log.info("Prompts: %d, of which the first is %r", len(prompts), prompts[0])
     return labels, prompts
+
+
+class _AsRows(nn.Module):
+    def forward(self, output: Tensor) -> Tensor:
+        return output.reshape(output.shape[0], -1)
 
 
 class _ToLogits(nn.Module):

@@ -37,12 +37,16 @@ def at_other_bounds(
     def ms(thresholds: Thresholds) -> float:
         return costs.ms(answers.replay(thresholds)[0])
 
-    bounds = (round(goal.bound * multiple, 12) for multiple in _MULTIPLES)
-    return tuple(
-        OtherBound(bound=bound, speedup=speedup * ms(certified) / ms(proof.thresholds))
-        for bound in bounds
-        if bound <= _LOOSEST and (proof := prove(replace(goal, bound=bound)))
-    )
+    found = []
+    for multiple in _MULTIPLES:
+        bound, recall = round(goal.bound * multiple, 12), None
+        if answers.task.spec.is_raw and goal.min_recall:
+            recall = round(1 - (1 - goal.min_recall) * multiple, 12)
+        other = replace(goal, bound=bound, min_recall=goal.min_recall if recall is None else recall)
+        if max(bound, 0 if recall is None else 1 - recall) <= _LOOSEST and (proof := prove(other)):
+            gain = ms(certified) / ms(proof.thresholds)
+            found.append(OtherBound(bound=bound, min_recall=recall, speedup=speedup * gain))
+    return tuple(found)
 
 
 def gain_from_twice_the_images(
@@ -60,7 +64,11 @@ def trade_off_facts(result: Optimized) -> dict[str, str]:
     """Lines of a summary, by heading."""
     facts = {}
     if result.other_bounds:
-        each = (f"{item.speedup:.2f}x at {100 * item.bound:g}%" for item in result.other_bounds)
+        each = (
+            f"{item.speedup:.2f}x at {100 * item.bound:g}%"
+            + (f" and {100 * item.min_recall:g}% recall" if item.min_recall else "")
+            for item in result.other_bounds
+        )
         facts["Other bounds"] = (
             f"about {', '.join(each)}, with these exits. `dfbnet calibrate` certifies one"
         )

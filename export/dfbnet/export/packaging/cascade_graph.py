@@ -9,7 +9,7 @@ The `If`s follow one another. Nested, each would cost ONNX Runtime a copy of all
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,11 +19,15 @@ from numpy.typing import NDArray
 
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.model_metadata import ModelMetadata
-from dfbnet.engines.bundle.onnx_signature import OnnxSignature
+from dfbnet.engines.bundle.onnx_signature import OnnxOutput, OnnxSignature
+from dfbnet.engines.bundle.task_spec import TaskSpec
 from dfbnet.engines.images.normalised import to_levels
-from dfbnet.engines.runtime.decision import fuse, passes
+from dfbnet.engines.runtime.decision import answers_by_outcome, passes
 from dfbnet.engines.runtime.task import to_logits
 from dfbnet.engines.runtime.tasks import task_of
+from dfbnet.engines.runtime.tasks.confidence_cut import ConfidenceCut
+from dfbnet.engines.runtime.tasks.filter import Filter
+from dfbnet.engines.triton.signature import unused_name
 from dfbnet.export.packaging.segment_graph import read_segments
 from dfbnet.export.packaging.tracer import Traced, Tracer, onnx_type
 
@@ -38,12 +42,31 @@ _PIXEL_STEP = 2**-8
 class ExtraTensors:
     thresholds: str
     exit: str
+    # For a filter, and for a confidence cut.
+    kept: str
+    accepted: str
+
+    def verdict(self, task: TaskSpec) -> str | None:
+        return self.kept if task.rules else self.accepted if task.accept_above else None
 
 
 def extra_tensors(signature: OnnxSignature) -> ExtraTensors:
-    """A name that the user's model already has gets a prefix."""
-    taken = (signature.input_name, signature.output_name)
-    return ExtraTensors(*(f"dfbnet_{n}" if n in taken else n for n in ("thresholds", "exit")))
+    taken = [signature.input_name, *(item.name for item in signature.outputs)]
+    return ExtraTensors(*(unused_name(item.name, taken) for item in fields(ExtraTensors)))
+
+
+def default_signature(metadata: ModelMetadata) -> OnnxSignature:
+    """For a model that came in another form."""
+    if not metadata.task.is_raw:
+        return OnnxSignature(output_shape=(len(metadata.labels),))
+    first, *more = (OnnxOutput(name=i.name, shape=(i.size,)) for i in metadata.task.outputs)
+    return OnnxSignature(
+        input_name=unused_name("images", metadata.task.columns),
+        output_name=first.name,
+        output_shape=first.shape,
+        output_kind="raw",
+        more_outputs=tuple(more),
+    )
 
 
 def input_shape(metadata: ModelMetadata, signature: OnnxSignature) -> tuple[int, int, int]:
@@ -72,7 +95,7 @@ class _Cascade:
         self._manifest = manifest = bundle.manifest
         self._signature = signature
         self._task = task_of(manifest)
-        self._gives_probabilities = signature.output_kind == "probabilities"
+        self._gives_scores = signature.output_kind in ("probabilities", "raw")
         paths = [bundle.path(graph.file) for graph in manifest.segments]
         self._segments, self._opsets = read_segments(paths, _PREFIX)
 
@@ -95,16 +118,16 @@ class _Cascade:
     def model(self) -> ir.Model:
         op, signature = self._tracer.op, self._signature
         exits = op("Expand", np.int32, np.int32(0), op("Shape", np.int64, self._images, end=1))
-        answers = exits[..., None].astype(np.float32) + np.zeros(len(self._manifest.labels), "f")
+        answers = exits[..., None].astype(np.float32) + np.zeros(self._manifest.score_count, "f")
         survivors = _Survivors(self._indices(exits == 0), self._images, None, [])
         for index in range(self._manifest.exits):
             answers, exits, *rest = self._run_if_any(index, survivors, [answers, exits])
             survivors = _Survivors(rest[0], rest[1], rest[2], rest[3:]) if rest else survivors
 
-        outputs = {
-            signature.output_name: (self._as_the_original(answers), signature.output_shape),
-            extra_tensors(signature).exit: (exits, ()),
-        }
+        extra, outputs = extra_tensors(signature), self._as_the_original(answers)
+        outputs[extra.exit] = exits, ()
+        if verdict := extra.verdict(self._task.spec):
+            outputs[verdict] = self._verdict(answers), ()
         for name, (output, row) in outputs.items():
             output.value.name, output.value.shape = name, ir.Shape(["batch", *row])
             self._graph.outputs.append(output.value)
@@ -140,7 +163,9 @@ class _Cascade:
         ir.convenience.replace_all_uses_with(segment.source, source.value)
         scores: Any = Traced(tracer, segment.scores)
         answers, scores_so_far = scores, [*survivors.scores, scores]
-        if not self._gives_probabilities:
+        if segment.features is not None:
+            answers = task.early_answer(scores)
+        if not self._gives_scores:
             # From the graph, not from the scores, so that the full model's logits are unchanged.
             logits = Traced(tracer, segment.scores_input())
             answers = -logits if task.spec.has_sigmoids else logits
@@ -150,8 +175,8 @@ class _Cascade:
         left: Any = passes(gates, self._thresholds[..., index])
         exits = np.ones_like(gates, np.int32) * (index + 1)
         if segment.features is None:
-            fused = fuse(scores_so_far)
-            if not self._gives_probabilities:
+            fused = answers_by_outcome(task, scores_so_far)[-1]
+            if not self._gives_scores:
                 fused = to_logits(fused, task.spec).astype(np.float32)
             return [np.where(left[..., None], answers, fused), exits], []
         tensors = (survivors.indices, Traced(tracer, segment.features), gates, *scores_so_far)
@@ -177,15 +202,30 @@ class _Cascade:
         pixels: Any = to_levels(images, preprocessing, channels_last)
         return np.rint(pixels / _PIXEL_STEP) * _PIXEL_STEP
 
-    def _as_the_original(self, answers: Any) -> Any:
-        op, signature = self._tracer.op, self._signature
+    def _as_the_original(self, answers: Any) -> dict[str, tuple[Any, tuple[int, ...]]]:
+        """Each output by its name, with its shape for one image."""
+        op, signature, start = self._tracer.op, self._signature, 0
         if signature.output_kind == "log-probabilities":
             answers = op("LogSoftmax", np.float32, answers, axis=1)
-        if math.prod(signature.output_shape) == 1:
+        if signature.output_kind != "raw" and math.prod(signature.output_shape) == 1:
             # The softmax of (a, b) is the sigmoid of b - a.
-            answers = answers[..., 1] - (0 if self._gives_probabilities else answers[..., 0])
-        shaped = op("Reshape", np.float32, answers, [0, *signature.output_shape])
-        return shaped.astype(signature.output_dtype)
+            answers = (answers[..., 1] - (0 if self._gives_scores else answers[..., 0]))[..., None]
+        outputs = {}
+        for item in signature.outputs:
+            own = answers[..., np.arange(start, start := start + math.prod(item.shape))]
+            shaped = op("Reshape", np.float32, own, [0, *item.shape])
+            outputs[item.name] = shaped.astype(signature.output_dtype), item.shape
+        return outputs
+
+    def _verdict(self, answers: Any) -> Any:
+        """Whether each image is kept, or accepted."""
+        task, op = self._task, self._tracer.op
+        if isinstance(task, Filter):
+            return task.is_kept(answers)
+        assert isinstance(task, ConfidenceCut)
+        if not self._gives_scores:
+            answers = op("Sigmoid" if task.spec.has_sigmoids else "Softmax", np.float32, answers)
+        return task.is_accepted(answers)
 
 
 def _declared(name: str, dtype: str, *shape: int | str) -> ir.Value:

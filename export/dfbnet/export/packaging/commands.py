@@ -175,7 +175,9 @@ def _unbounded(bundle: Bundle, goal: Goal, fixed_thresholds: bool) -> str | None
 def _no_drop_in(signature: OnnxSignature) -> str | None:
     differences = []
     if others := ", ".join(signature.other_outputs):
-        differences.append(f"no exit can give its outputs {others}")
+        is_raw = signature.output_kind == "raw"
+        lack = "the bundle was made without" if is_raw else "no exit can give"
+        differences.append(f"{lack} its outputs {others}" + " (see --also-return)" * is_raw)
     if signature.has_other_form:
         differences.append("the package takes a batch, and gives its scores as floats")
     if not differences:
@@ -195,7 +197,7 @@ def _as_onnx(
     is_fixed: bool,
     may_differ: bool,
 ) -> list[str]:
-    from dfbnet.export.packaging.cascade_graph import extra_tensors, input_shape
+    from dfbnet.export.packaging.cascade_graph import default_signature, extra_tensors, input_shape
     from dfbnet.export.packaging.onnx_package import require_free, write_onnx
 
     require_free(out)
@@ -209,7 +211,7 @@ def _as_onnx(
         signature = signature_of(like, bundle)
     if signature is None:
         log.info("If you serve this model from an ONNX file, pass --like FILE to get its tensors")
-        signature = OnnxSignature(output_shape=(len(manifest.labels),))
+        signature = default_signature(manifest)
     reasons = (
         _unbounded(bundle, goal, is_fixed) if goal else None,
         None if may_differ else _no_drop_in(signature),
@@ -223,13 +225,16 @@ def _as_onnx(
 
     extra = extra_tensors(signature)
     taken = tensor(signature.input_name, signature.input_dtype, input_shape(manifest, signature))
-    given = tensor(signature.output_name, signature.output_dtype, signature.output_shape)
+    given = ", ".join(tensor(i.name, signature.output_dtype, i.shape) for i in signature.outputs)
     lines = [
         f"Wrote {' and '.join(map(str, files))}, which gives the bundle's answers on its probes.",
         f"  in   {taken}, and optionally {extra.thresholds}: float32 [{manifest.exits}]",
         f"  out  {given} ({signature.output_kind}), and {tensor(extra.exit, 'int32', ())}",
         "It is for ONNX Runtime. As one TensorRT engine it would save nothing.",
     ]
+    if verdict := extra.verdict(manifest.task):
+        nans = ". An image that left early has NaN in every output" * manifest.task.is_raw
+        lines.insert(3, f"       {tensor(verdict, 'bool', ())}{nans}")
     if has_int8:
         lines.append("Its int8 exits are for a CPU, and would be slow on a GPU.")
     return lines

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from dfbnet.engines.bundle.bundle import Bundle
-from dfbnet.engines.bundle.manifest import TOLERANCES
+from dfbnet.engines.bundle.manifest import TOLERANCES, scale_of
 from dfbnet.engines.bundle.onnx_signature import OnnxSignature
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.normalised import normalise
@@ -17,6 +17,7 @@ from dfbnet.export.optimizer.teacher import Teacher
 from dfbnet.models.loaders.onnx_files import load_onnx
 from dfbnet.models.loaders.preprocessing_options import PreprocessingOptions
 from dfbnet.models.loaders.pretrained import ModelRequest
+from dfbnet.models.loaders.raw_outputs import RawRequest
 
 
 @torch.no_grad()
@@ -25,20 +26,25 @@ def signature_of(path: Path, bundle: Bundle) -> OnnxSignature:
     manifest, probes = bundle.manifest, Probes.read(bundle)
     output = manifest.onnx_signature.output_name if manifest.onnx_signature else None
     request = ModelRequest(str(path), preprocessing=PreprocessingOptions.of(manifest.preprocessing))
-    model = load_onnx(request)
-    if model.onnx_signature and output in model.onnx_signature.other_outputs:
+    is_raw, raw = manifest.task.is_raw, RawRequest(frozenset(manifest.task.columns))
+    model = load_onnx(replace(request, output=raw) if is_raw else request)
+    if not is_raw and model.onnx_signature and output in model.onnx_signature.other_outputs:
         model = load_onnx(replace(request, output=output))
     try:
-        task_options = TaskOptions(top_label=manifest.task.has_sigmoids)
-        teacher = Teacher(model, None, manifest.labels, task_options)
+        task_options = TaskOptions(top_label=manifest.task.has_sigmoids, raw=is_raw)
+        teacher = Teacher(model, None, None if is_raw else manifest.labels, task_options)
+        if teacher.classes != manifest.score_count:
+            raise DfbnetError(f"it gives {teacher.classes} numbers, not {manifest.score_count}")
     except DfbnetError as error:
         raise DfbnetError(f"{path} is not the model of {bundle.folder}: {error}") from error
     images = normalise(probes.pixels, manifest.preprocessing, channels_last=False)
     scores = teacher.task.scores(teacher.network(torch.from_numpy(images))).numpy()
-    if not (gap := np.abs(scores - probes.scores[-1]).max()) <= TOLERANCES["fp16"]:
+    if not (gap := np.abs(scores - probes.scores[-1]).max()) <= TOLERANCES["fp16"] * scale_of(
+        probes.scores[-1]
+    ):
         raise DfbnetError(
             f"{path} is not the model of {bundle.folder}, or takes images that are normalised "
-            f"differently: its probabilities are up to {gap:.2g} away from the full model's"
+            f"differently: its scores are up to {gap:.2g} away from the full model's"
         )
     assert teacher.metadata.onnx_signature is not None
     return teacher.metadata.onnx_signature

@@ -13,7 +13,7 @@ from scipy.special import expit, softmax
 from dfbnet.engines.backends.ort import cpu_session
 from dfbnet.engines.backends.selection import open_chain
 from dfbnet.engines.bundle.bundle import Bundle
-from dfbnet.engines.bundle.manifest import TOLERANCES
+from dfbnet.engines.bundle.manifest import TOLERANCES, scale_of
 from dfbnet.engines.bundle.model_metadata import ModelMetadata
 from dfbnet.engines.bundle.onnx_signature import OnnxSignature
 from dfbnet.engines.cores import usable_cores
@@ -21,7 +21,7 @@ from dfbnet.engines.errors import DfbnetError, first_line
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.images.normalised import normalise
 from dfbnet.engines.images.pixels import Pixels
-from dfbnet.engines.runtime.decision import fuse, outcomes
+from dfbnet.engines.runtime.decision import answers_by_outcome, outcomes
 from dfbnet.engines.runtime.probes import Probes
 from dfbnet.engines.runtime.task import Confidences, Scores
 from dfbnet.engines.runtime.thresholds import Thresholds, format_thresholds, leaving_at
@@ -35,7 +35,7 @@ def check_against_bundle(path: Path, bundle: Bundle, signature: OnnxSignature) -
     with closing(chain):
         rows = chain.complete(list(pixels), [(1.0,) * manifest.exits] * len(pixels))
     scores = np.stack([row.scores for row in rows], axis=1)
-    by_outcome = np.concatenate([scores, fuse(scores)[None]])
+    by_outcome = np.array(answers_by_outcome(chain.task, scores))
     gates = ExitAnswers.from_scores(scores, chain.task).confidences
     del chain
 
@@ -44,6 +44,7 @@ def check_against_bundle(path: Path, bundle: Bundle, signature: OnnxSignature) -
     if "float16" in (signature.input_dtype, signature.output_dtype):
         tolerance = max(TOLERANCES["fp16"], manifest.tolerance)
     tolerance = max(tolerance, *(graph.tolerance or 0 for graph in manifest.segments))
+    tolerance *= scale_of(scores[-1])
     images, extra = as_input(pixels, manifest, signature), extra_tensors(signature)
     try:
         session = cpu_session(path, usable_cores())
@@ -52,10 +53,13 @@ def check_against_bundle(path: Path, bundle: Bundle, signature: OnnxSignature) -
     for given, count in _trials(gates):
         feed = {signature.input_name: images[:count]}
         feed |= {extra.thresholds: np.array(given, np.float32)} if given else {}
-        output, exits = session.run([signature.output_name, extra.exit], feed)
+        *outputs, exits = session.run([*(i.name for i in signature.outputs), extra.exit], feed)
         thresholds = given or manifest.thresholds
         taken = outcomes(gates[:, :count], thresholds)
-        gaps = np.abs(as_scores(output, manifest, signature) - by_outcome[taken, range(count)])
+        output = np.hstack([item.reshape(count, -1) for item in outputs])
+        ours, theirs = as_scores(output, manifest, signature), by_outcome[taken, range(count)]
+        # A filter's early answers are NaN.
+        gaps = np.where(np.isnan(ours) & np.isnan(theirs), 0, np.abs(ours - theirs))
         agrees = (exits == np.minimum(taken + 1, manifest.exits)) & (gaps.max(axis=1) <= tolerance)
         cutoffs = np.array(thresholds)[:, None]
         is_tie = (abs(gates[:, :count] - cutoffs) < TOLERANCES["fp32"]) & (cutoffs % 1 > 0)
@@ -74,6 +78,8 @@ def as_input(pixels: Pixels, metadata: ModelMetadata, signature: OnnxSignature) 
 
 def as_scores(output: NDArray[Any], metadata: ModelMetadata, signature: OnnxSignature) -> Scores:
     """Converts the graph's output to the bundle's scores."""
+    if signature.output_kind == "raw":
+        return output.astype(np.float32)
     rows = output.astype(np.float32).reshape(len(output), math.prod(signature.output_shape))
     if signature.output_kind != "probabilities":
         is_sigmoid = metadata.task.has_sigmoids or rows.shape[1] == 1

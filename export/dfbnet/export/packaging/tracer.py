@@ -140,6 +140,9 @@ class Traced(NDArrayOperatorsMixin):
     def any(self, axis: int) -> Any:
         return self.astype(np.float32).max(axis) > 0
 
+    def all(self, axis: int) -> Any:
+        return ~(~self).any(axis)
+
     def _reduce(self, operator: str, axis: int, keepdims: bool = False) -> Any:
         return self._same_type(operator, [axis], keepdims=int(keepdims))
 

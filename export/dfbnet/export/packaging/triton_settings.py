@@ -41,12 +41,11 @@ class TritonSettings:
         lines = [f"name: {_quoted(name)}", f"max_batch_size: {_MAX_BATCH_SIZE}"]
         lines += (_tensor("input", item, " optional: true") for item in signature.inputs)
         scores, *others = signature.outputs
-        lines.append(_tensor("output", scores, ' label_filename: "labels.txt"'))
+        labels = {} if manifest.task.is_raw else {"labels.txt": _as_lines(manifest.labels)}
+        lines.append(_tensor("output", scores, ' label_filename: "labels.txt"' * len(labels)))
         lines += (*(_tensor("output", item) for item in others), "dynamic_batching { }", "")
         text = "\n".join(lines) + _for_dfbnet(device, backend=backend)
-        return cls(
-            name, signature.version, _HEADER + text, {"labels.txt": _as_lines(manifest.labels)}
-        )
+        return cls(name, signature.version, _HEADER + text, labels)
 
     @classmethod
     def like(
@@ -110,7 +109,7 @@ def _parameter(key: str, value: str) -> str:
 
 def _tensor(side: str, tensor: TensorInfo, more: str = "") -> str:
     kind, dims = tensor.datatype.replace("BYTES", "STRING"), [*tensor.shape[1:]] or [1]
-    return f'{side} {{ name: "{tensor.name}" data_type: TYPE_{kind} dims: {dims}{more} }}'
+    return f"{side} {{ name: {_quoted(tensor.name)} data_type: TYPE_{kind} dims: {dims}{more} }}"
 
 
 def _quoted(text: str) -> str:

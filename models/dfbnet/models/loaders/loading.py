@@ -53,7 +53,7 @@ def _load(request: ModelRequest) -> Pretrained:
         _refuse_prompts(request)
         loader = load_onnx if path.suffix.lower() == ".onnx" else load_torch_file
         return _with_its_own_weights(loader, replace(request, name=str(path)))
-    if request.output is not None:
+    if isinstance(request.output, str):
         raise DfbnetError(f"--output-name is for a model's file, and {request.name} is not one")
     if (path / ADAPTER_CONFIG).is_file() or (path / "config.json").is_file():
         return _by_config(request, f"local-dir:{path}")

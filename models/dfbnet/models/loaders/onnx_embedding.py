@@ -1,12 +1,12 @@
-"""Reads an ONNX classifier's embedding: the input of its last matrix product."""
+"""Reads an ONNX model's embedding: the last input of a matrix product that all its heads read."""
 
 import logging
 
-from onnx import TensorProto
+from onnx import GraphProto, TensorProto
 from torch import Tensor
 
 from dfbnet.engines.errors import first_line
-from dfbnet.models.loaders.onnx_nodes import NodeWriter
+from dfbnet.models.loaders.onnx_nodes import NodeWriter, reads
 from dfbnet.models.tracing.onnx_operator import OnnxCall, OnnxNetwork
 
 log = logging.getLogger(__name__)
@@ -20,6 +20,8 @@ def with_embedding(network: OnnxCall, example: Tensor) -> OnnxNetwork | None:
     graph = (tapped := network.graph()).model.graph
     weights = {item.name for item in graph.initializer}
     products = [n for n in graph.node if n.op_type in ("Gemm", "MatMul") and n.input[1] in weights]
+    shared = _read_by_every_head(graph)
+    products = [node for node in products if node.input[0] in shared]
     # Another output would keep ONNX Runtime from fusing quantised nodes, and so change the scores.
     if not products or tapped.is_quantised:
         return None
@@ -36,3 +38,14 @@ def with_embedding(network: OnnxCall, example: Tensor) -> OnnxNetwork | None:
     if width - network.width > WIDEST_EMBEDDING:
         return None
     return OnnxNetwork(tapped, width, network.multiply_adds_per_pixel)
+
+
+def _read_by_every_head(graph: GraphProto) -> set[str]:
+    """A model with several raw outputs ends by joining them."""
+    last = next(node for node in graph.node if graph.output[0].name in node.output)
+    by_head = [{name} for name in (last.input if last.op_type == "Concat" else last.output)]
+    for node in reversed(graph.node):
+        for needed in by_head:
+            if not needed.isdisjoint(node.output):
+                needed.update(reads(node))
+    return set.intersection(*by_head)

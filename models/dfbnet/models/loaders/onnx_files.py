@@ -1,7 +1,7 @@
-"""Loads any classifier that ONNX Runtime runs, with a standard input and output, at any batch."""
+"""Loads any image model that ONNX Runtime runs, with a standard input and output, at any batch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,11 +20,18 @@ from dfbnet.models.loaders.declared import Declared, declared_by
 from dfbnet.models.loaders.onnx_batches import for_any_batch
 from dfbnet.models.loaders.onnx_input import IMAGES, ImageInput
 from dfbnet.models.loaders.onnx_nodes import prune, sort
-from dfbnet.models.loaders.onnx_output import ScoresOutput, describe_outputs
+from dfbnet.models.loaders.onnx_output import (
+    ScoresOutput,
+    describe_outputs,
+    row_shape,
+    standardise_outputs,
+)
 from dfbnet.models.loaders.onnx_work import multiply_adds
 from dfbnet.models.loaders.outputs import choose_output, note_of_choice
 from dfbnet.models.loaders.preprocessing_options import PreprocessingOptions
 from dfbnet.models.loaders.pretrained import Activation, ModelRequest, Pretrained
+from dfbnet.models.loaders.questions import Question
+from dfbnet.models.loaders.raw_outputs import OutputRequest, RawRequest, choose_raw
 from dfbnet.models.networks.network import Normalise
 from dfbnet.models.synthetic import synthetic_pixels
 from dfbnet.models.tracing.onnx_graph import OnnxGraph
@@ -63,7 +70,7 @@ def describe_onnx(
     name: str,
     graph: OnnxGraph,
     options: PreprocessingOptions,
-    output: str | None = None,
+    output: OutputRequest = None,
     declared: Declared | None = None,
 ) -> Pretrained:
     """Modifies `graph` in place."""
@@ -79,21 +86,28 @@ def describe_onnx(
     images, rows = _trial_images(preprocessing), image_input.batch or 1
     batches = [np.repeat(image[None], rows, axis=0) for image in images]
 
-    candidates = ScoresOutput.all_of(graph.model.graph)
-    results = _run_as_it_is(
-        name, graph, candidates, list(map(image_input.feed, batches)), preprocessing
-    )
-    outputs = describe_outputs(graph.model.graph, candidates, results[0], rows)
-    taken, tie = choose_output(name, outputs, output)
-    scores = candidates[taken]
-    own = np.stack([scores.as_rows(item[taken], rows)[0] for item in results])
-    has_batch_axis = (value := results[0][taken]).shape[:1] == (rows,)
-    signature = _signature(graph.model, image_input, candidates, scores, value, has_batch_axis)
+    is_raw, inner = isinstance(output, RawRequest), graph.model.graph
+    candidates = ScoresOutput.all_as_they_are(inner) if is_raw else ScoresOutput.all_of(inner)
+    runs = _run_as_it_is(name, graph, candidates, [*map(image_input.feed, batches)], preprocessing)
+    results = [dict(zip(candidates, run, strict=True)) for run in runs]
+    raw, tie = None, tuple[Question, ...]()
+    if isinstance(output, RawRequest):
+        shapes = {item.name: _shape_if_float(value, rows) for item, value in results[0].items()}
+        raw = choose_raw(name, shapes, output)
+        chosen, notes = [item for item in candidates if item.name in raw.names], raw.notes
+    else:
+        outputs = describe_outputs(inner, candidates, runs[0], rows)
+        taken, tie = choose_output(name, outputs, output)
+        chosen, notes = [candidates[taken]], note_of_choice(outputs, taken)
+    own = np.stack([np.hstack([i.as_rows(run[i], rows)[0] for i in chosen]) for run in results])
+    has_batch_axis = {item: results[0][item].shape[:1] == (rows,) for item in chosen}
+    signature = _signature(graph.model, image_input, results[0], has_batch_axis, is_raw)
 
     # One probability cannot be told from one logit by its value, and small ones lose their digits.
+    scores = chosen[0]
     drops_sigmoid = scores.operator == "Sigmoid" and scores.is_untouched and not scores.is_rounded
     try:
-        graph = _standardised(graph, image_input, scores, drops_sigmoid, has_batch_axis)
+        graph = _standardised(graph, image_input, has_batch_axis, drops_sigmoid)
         alone = _run_each(graph, batches)
         share = _SAME_IF_QUANTISED if graph.is_quantised else _SAME_SCORES
         kept = expit(alone) if drops_sigmoid else alone
@@ -108,8 +122,8 @@ def describe_onnx(
 
     if alone.shape[1] == 1 and scores.operator == "Sigmoid" and not scores.is_a_fraction:
         raise DfbnetError(
-            f"{name} gives one number from 0 to {1 / scores.scale:g}, and raw scores are not "
-            "supported. If it is a probability, export the model without that factor"
+            f"{name} gives one number from 0 to {1 / scores.scale:g}, which is a raw score. "
+            "Pass --keep-if or --raw or, if it is a probability, export it without that factor"
         )
     activation = _ACTIVATIONS.get(scores.operator)
     activations = ("softmax",) if scores.operator == "LogSoftmax" else declared.activations
@@ -124,9 +138,15 @@ def describe_onnx(
         is_rounded=scores.is_rounded,
         no_labels_reason=declared.no_labels_reason,
         processor=declared.processor,
-        notes=(*note_of_choice(outputs, taken), *cost, *_notes_on_runtimes(graph)),
+        notes=(*notes, *cost, *_notes_on_runtimes(graph)),
         questions=(*questions, *tie),
+        raw=raw,
     )
+
+
+def _shape_if_float(value: Any, rows: int) -> tuple[int, ...] | None:
+    is_float = isinstance(value, np.ndarray) and value.dtype.kind == "f"
+    return row_shape(value, rows) if is_float and value.size % rows == 0 else None
 
 
 def _name_of(path: Path) -> str:
@@ -181,20 +201,21 @@ def _run_as_it_is(
 def _standardised(
     graph: OnnxGraph,
     image_input: ImageInput,
-    scores: ScoresOutput,
+    has_batch_axis: Mapping[ScoresOutput, bool],
     drops_sigmoid: bool,
-    has_batch_axis: bool,
 ) -> OnnxGraph:
     """Float32 NCHW of any size in, and a float32 row for each image out."""
     inner = graph.model.graph
     if drops_sigmoid:
+        (scores,) = has_batch_axis
         next(node for node in inner.node if scores.origin in node.output).op_type = "Identity"
     del inner.output[:]
-    inner.output.add(name=scores.tensor)
+    for item in has_batch_axis:
+        inner.output.add(name=item.tensor)
     prune(inner)
     model = at_opset(graph.model, OPSET)
     image_input.standardise(model.graph)
-    scores.standardise(model.graph, has_batch_axis)
+    standardise_outputs(model.graph, has_batch_axis)
     return replace(graph, model=model)
 
 
@@ -206,13 +227,19 @@ def _run_each(graph: OnnxGraph, batches: Sequence[NDArray[np.float32]]) -> NDArr
 def _signature(
     model: onnx.ModelProto,
     image_input: ImageInput,
-    outputs: Sequence[ScoresOutput],
-    scores: ScoresOutput,
-    value: NDArray[Any],
-    has_batch_axis: bool,
+    values: Mapping[ScoresOutput, Any],
+    has_batch_axis: Mapping[ScoresOutput, bool],
+    is_raw: bool,
 ) -> OnnxSignature:
-    is_float = value.dtype.kind == "f"
+    """`has_batch_axis` has the outputs that are served, and `values` has all."""
+    scores, *more = has_batch_axis
+    is_float = (value := values[scores]).dtype.kind == "f"
     is_as_given = is_float and scores.tensor == scores.name and scores.scale == 1
+    is_as_given &= all(values[item].dtype == value.dtype for item in more)
+
+    def shape(item: ScoresOutput) -> tuple[int, ...]:
+        return tuple(values[item].shape[1:] if has_batch_axis[item] else [values[item].size])
+
     return OnnxSignature.model_validate(
         {
             "input_name": image_input.name,
@@ -220,9 +247,10 @@ def _signature(
             "channels_last": image_input.channels_last,
             "output_name": scores.name,
             "output_dtype": value.dtype.name if is_float else "float32",
-            "output_shape": value.shape[1:] if has_batch_axis else (value.size,),
-            "output_kind": _OUTPUT_KINDS.get(scores.operator, "logits"),
-            "other_outputs": [item.name for item in outputs if item is not scores],
+            "output_shape": shape(scores),
+            "output_kind": "raw" if is_raw else _OUTPUT_KINDS.get(scores.operator, "logits"),
+            "more_outputs": [{"name": item.name, "shape": shape(item)} for item in more],
+            "other_outputs": [item.name for item in values if item not in has_batch_axis],
             "has_other_form": not (is_as_given and image_input.has_batch_axis),
             "metadata": {item.key: item.value for item in model.metadata_props},
         }

@@ -1,7 +1,7 @@
 """The scores behind an output of an ONNX file, and the nodes that make float32 rows of them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -49,6 +49,10 @@ class ScoresOutput:
         return [cls._behind(item.name, makers)._traced(graph, makers) for item in graph.output]
 
     @classmethod
+    def all_as_they_are(cls, graph: onnx.GraphProto) -> list[Self]:
+        return [cls(item.name, item.name, item.name) for item in graph.output]
+
+    @classmethod
     def _behind(cls, name: str, makers: dict[str, onnx.NodeProto]) -> Self:
         node = makers.get(name)
         while node and node.op_type in (*REARRANGE, "Cast", "ArrayFeatureExtractor"):
@@ -89,9 +93,8 @@ class ScoresOutput:
     def as_rows(self, values: NDArray[Any], count: int) -> NDArray[np.float32]:
         return (values.reshape(count, -1).astype(np.float32) - self.zero) * np.float32(self.scale)
 
-    def standardise(self, graph: onnx.GraphProto, has_batch_axis: bool) -> None:
+    def write_rows(self, writer: NodeWriter, has_batch_axis: bool) -> str:
         """The same as `as_rows`, in the graph."""
-        writer = NodeWriter(graph, "dfbnet_output")
         if has_batch_axis:
             rows = writer.add("Flatten", self.tensor)
         else:
@@ -101,11 +104,27 @@ class ScoresOutput:
         rows = writer.add("Cast", rows, to=TensorProto.FLOAT)
         if (self.scale, self.zero) != (1, 0):
             rows = writer.add("Sub", rows, writer.constant(np.float32(self.zero)))
-            writer.add("Mul", rows, writer.constant(np.float32(self.scale)))
-        writer.nodes[-1].output[0] = SCORES
-        graph.node.extend(writer.nodes)
-        del graph.output[:]
-        graph.output.append(helper.make_tensor_value_info(SCORES, TensorProto.FLOAT, [None] * 2))
+            rows = writer.add("Mul", rows, writer.constant(np.float32(self.scale)))
+        return rows
+
+
+def standardise_outputs(
+    graph: onnx.GraphProto, has_batch_axis: Mapping[ScoresOutput, bool]
+) -> None:
+    """Makes these outputs, side by side, the graph's only one."""
+    writer = NodeWriter(graph, "dfbnet_output")
+    parts = [item.write_rows(writer, has_axis) for item, has_axis in has_batch_axis.items()]
+    if len(parts) > 1:
+        writer.add("Concat", *parts, axis=1)
+    writer.nodes[-1].output[0] = SCORES
+    graph.node.extend(writer.nodes)
+    del graph.output[:]
+    graph.output.append(helper.make_tensor_value_info(SCORES, TensorProto.FLOAT, [None] * 2))
+
+
+def row_shape(value: NDArray[Any], count: int) -> tuple[int, ...]:
+    """One image's part of an output for `count` images, which may have no batch axis."""
+    return value.shape[1:] if value.shape[:1] == (count,) else value.shape
 
 
 def describe_outputs(
@@ -123,7 +142,7 @@ def describe_outputs(
     for item, value in zip(outputs, values, strict=True):
         shape = None
         if isinstance(value, np.ndarray) and value.dtype.kind in "fiu":
-            shape = value.shape[1:] if value.shape[:1] == (count,) else value.shape
+            shape = row_shape(value, count)
             # One integer with no scale is the id of a class.
             is_id = value.dtype.kind != "f" and value.size == count and item.scale == 1
             shape = None if is_id else shape

@@ -1,6 +1,6 @@
 """What every loader is asked, and what it returns."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -15,9 +15,11 @@ from dfbnet.engines.bundle.onnx_signature import OnnxSignature
 from dfbnet.engines.images.pixels import to_pixels
 from dfbnet.models.loaders.preprocessing_options import PreprocessingOptions
 from dfbnet.models.loaders.questions import Question
+from dfbnet.models.loaders.raw_outputs import OutputRequest, RawChoice
 from dfbnet.models.networks.network import Normalise
 
-Activation: TypeAlias = Literal["softmax", "sigmoid"]
+# "none" is for a model that says that its outputs are raw.
+Activation: TypeAlias = Literal["softmax", "sigmoid", "none"]
 
 # The mean difference, out of 255. PyTorch's resize rounds differently from Pillow's, by less.
 _SAME_PIXELS = 0.5
@@ -31,8 +33,7 @@ class ModelRequest:
     prefer_ema: bool = True
     # For a zero-shot model, a text for each class.
     prompts: tuple[str, ...] = ()
-    # Of several outputs, the name or the position of the one with the scores.
-    output: str | None = None
+    output: OutputRequest = None
     # torchvision's option of that name, which `weights` do not record.
     transform_input: bool | None = None
 
@@ -63,7 +64,7 @@ def prepared(image: Image.Image, preprocessing: Preprocessing) -> Tensor:
 @dataclass(frozen=True)
 class Pretrained:
     name: str
-    # From normalised NCHW images to one tensor: logits or probabilities.
+    # From normalised NCHW images to one tensor: logits, probabilities, or the outputs of `raw`.
     network: nn.Module
     preprocessing: Preprocessing
     # The labels that its publisher gave, if any.
@@ -91,6 +92,8 @@ class Pretrained:
     has_low_sigmoids: bool = False
     # Its weights are the user's own, in an architecture that was published with others.
     is_fine_tuned: bool = False
+    # The answer to a `RawRequest`, from a loader whose models have outputs with names.
+    raw: RawChoice | None = None
 
     @property
     def has_known_preprocessing(self) -> bool:
@@ -108,6 +111,20 @@ class OneOutput(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return named_outputs(self.network(images, **self._options))[self._name]
+
+
+class SideBySide(nn.Module):
+    """Gives these outputs of a network as one row for each image."""
+
+    def __init__(self, network: nn.Module, names: Sequence[str]) -> None:
+        super().__init__()
+        self.network = network
+        self._names = names
+
+    def forward(self, images: Tensor) -> Tensor:
+        outputs = named_outputs(self.network(images))
+        rows = [outputs[name].reshape(images.shape[0], -1) for name in self._names]
+        return torch.cat(rows, dim=1) if len(rows) > 1 else rows[0]
 
 
 def named_outputs(output: Any, name: str = "") -> dict[str, Tensor]:

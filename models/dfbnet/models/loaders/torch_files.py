@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import onnx
 import torch
+from onnx_ir.passes.common import NameFixPass
 from torch import Tensor, nn
 
 from dfbnet.engines.bundle.model_metadata import Preprocessing
@@ -24,8 +25,15 @@ from dfbnet.models.loaders.outputs import (
     read_by_a_classifier,
 )
 from dfbnet.models.loaders.preprocessing_options import PreprocessingOptions
-from dfbnet.models.loaders.pretrained import ModelRequest, OneOutput, Pretrained, named_outputs
+from dfbnet.models.loaders.pretrained import (
+    ModelRequest,
+    OneOutput,
+    Pretrained,
+    SideBySide,
+    named_outputs,
+)
 from dfbnet.models.loaders.questions import Question
+from dfbnet.models.loaders.raw_outputs import OutputRequest, RawRequest, choose_raw
 from dfbnet.models.loaders.timm_models import describe_timm
 from dfbnet.models.loaders.transformers_models import describe_transformers
 from dfbnet.models.networks.network import Normalise
@@ -39,19 +47,19 @@ _METADATA = "config.txt"
 
 
 def describe_module(
-    module: nn.Module, options: PreprocessingOptions, output: str | None = None
+    module: nn.Module, options: PreprocessingOptions, output: OutputRequest = None
 ) -> Pretrained:
     name = type(module).__name__
     if isinstance(module, torch.jit.ScriptModule):
         return _from_script(name, module, options, output, Declared())
-    if getattr(module, "pretrained_cfg", None) and output is None:
+    if getattr(module, "pretrained_cfg", None) and not isinstance(output, str):
         return describe_timm(name, module, options)
     preprocessing, questions = options.over_file(
         name, (1 if takes_grey(module) else None, None, None)
     )
-    if hasattr(getattr(module, "config", None), "id2label") and output is None:
+    if hasattr(getattr(module, "config", None), "id2label") and not isinstance(output, str):
         return replace(describe_transformers(name, module, preprocessing), questions=questions)
-    return _with_one_output(name, module, preprocessing, questions, output)
+    return _with_chosen_outputs(name, module, preprocessing, questions, output)
 
 
 def load_torch_file(request: ModelRequest) -> Pretrained:
@@ -81,7 +89,7 @@ def _from_program(
     name: str,
     program: torch.export.ExportedProgram,
     options: PreprocessingOptions,
-    output: str | None,
+    output: OutputRequest,
 ) -> Pretrained:
     names = program.graph_signature.user_inputs
     inputs = [node.meta["val"] for node in program.graph.nodes if node.name in names]
@@ -90,15 +98,30 @@ def _from_program(
     batch, channels, height, width = (n if isinstance(n, int) else None for n in inputs[0].shape)
     if batch or channels not in (1, 3):
         # Its batch size is written into its steps, and `describe_onnx` can make it dynamic.
-        exported = torch.onnx.export(program, opset_version=OPSET, verbose=False)
+        own = _output_names(program) if isinstance(output, RawRequest) else None
+        exported = torch.onnx.export(program, output_names=own, opset_version=OPSET, verbose=False)
         assert exported is not None
+        if own:
+            # The exporter may have given an output's name, such as `embedding`, to a step as well.
+            NameFixPass()(exported.model)
         return describe_onnx(name, OnnxGraph.of(exported.model_proto), options, output)
     preprocessing, questions = options.over_file(name, (channels, height, width))
-    return _with_one_output(name, _Exported(program.module()), preprocessing, questions, output)
+    return _with_chosen_outputs(name, _Exported(program.module()), preprocessing, questions, output)
+
+
+def _output_names(program: torch.export.ExportedProgram) -> list[str]:
+    layout = program.call_spec.out_spec
+    keys = named_outputs(layout.unflatten([torch.empty(0)] * layout.num_leaves))
+    return [*map(_as_a_name, keys)]
+
+
+def _as_a_name(key: str) -> str:
+    """An output of a tuple has only its position."""
+    return f"output_{key}" if key.isdecimal() else key
 
 
 def _from_script(
-    name: str, script: Any, options: PreprocessingOptions, output: str | None, declared: Declared
+    name: str, script: Any, options: PreprocessingOptions, output: OutputRequest, declared: Declared
 ) -> Pretrained:
     """`torch.export` cannot read TorchScript, and the older ONNX exporter can."""
     shape = (1 if takes_grey(script) else None, None, None)
@@ -112,7 +135,7 @@ def _from_script(
             (example,),
             file,  # type: ignore[arg-type]
             input_names=["images"],
-            output_names=[f"output_{key}" if key.isdecimal() else key for key in results],
+            output_names=[*map(_as_a_name, results)],
             dynamic_axes={"images": {0: "batch"}},
             opset_version=OPSET,
             dynamo=False,
@@ -122,12 +145,12 @@ def _from_script(
     return replace(model, questions=(*questions, *model.questions))
 
 
-def _with_one_output(
+def _with_chosen_outputs(
     name: str,
     module: nn.Module,
     preprocessing: Preprocessing,
     questions: tuple[Question, ...],
-    asked: str | None,
+    asked: OutputRequest,
 ) -> Pretrained:
     # The record that autograd keeps shows which outputs are made from which.
     images = (
@@ -138,6 +161,12 @@ def _with_one_output(
             results = named_outputs(copy.deepcopy(module).cpu().float().eval()(images.clone()))
     except Exception as error:  # The user's code may raise anything.
         raise DfbnetError(f"{name} cannot be traced: {first_line(error)}") from error
+    if isinstance(asked, RawRequest):
+        keys = {_as_a_name(key): key for key in results}
+        shapes = {own: _row_shape(results[key], len(images)) for own, key in keys.items()}
+        raw = choose_raw(name, shapes, asked)
+        rows = SideBySide(module, [keys[item] for item in raw.names])
+        return Pretrained(name, rows, preprocessing, notes=raw.notes, questions=questions, raw=raw)
     steps: dict[str, Any] = {key: tensor.grad_fn for key, tensor in results.items()}
     features = read_by_a_classifier(
         filter(None, steps.values()),
@@ -162,6 +191,11 @@ def _with_one_output(
         notes=note_of_choice(outputs, taken),
         questions=(*questions, *tie),
     )
+
+
+def _row_shape(output: Tensor, images: int) -> tuple[int, ...] | None:
+    has_rows = output.is_floating_point() and output.shape[:1] == (images,)
+    return tuple(output.shape[1:]) if has_rows else None
 
 
 class _AsTuple(nn.Module):

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from dfbnet.engines.errors import DfbnetError
 from dfbnet.models.loaders.pretrained import Activation
 
 _ACTIVATIONS: dict[str | None, tuple[Activation, ...]] = {
     "single_label_classification": ("softmax",),
     "multi_label_classification": ("sigmoid",),
+    "regression": ("none",),
     # As transformers' own pipeline reads it.
     None: ("softmax", "sigmoid"),
 }
@@ -29,8 +29,4 @@ def labels_of(config: Mapping[str, Any], place: object) -> tuple[tuple[str, ...]
 
 
 def activations_of(config: Mapping[str, Any]) -> tuple[Activation, ...]:
-    if config.get("problem_type") == "regression":
-        raise DfbnetError(
-            "its config says that it is a regression model, and raw scores are not supported"
-        )
     return _ACTIVATIONS.get(config.get("problem_type"), ())

@@ -302,7 +302,7 @@ class Deployment:
             self._time.pay(None if model.main_only else outcome)
         name = answer.model
         counters.by_exit[name, "fused" if row.fused else str(answer.exit)] += 1
-        for flag in (task := model.chain.task).flags_of(answer.probabilities):
+        for flag in (task := model.chain.task).flags_of(answer.scores):
             counters.by_flag[name, task.flag_labels[flag]] += 1
         return answer
 

@@ -44,7 +44,7 @@ def load_models(
                 raise DfbnetError(
                     f"two bundles are named {name!r}; rename one with `export-engines --name`"
                 )
-        if not any(model.bundle.manifest.task.has_tags for model in models.values()):
+        if not any(model.bundle.manifest.task.has_recall for model in models.values()):
             check_min_recall(model.bundle.manifest.task, settings.min_recall)
         on_failure.pop_all()
     return list(models.values())

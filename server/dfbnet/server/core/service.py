@@ -144,7 +144,7 @@ class InferenceService:
             and not answer.fused
         ):
             resizing = manifest.served_resizing(settings.exact_resize)
-            scores = pack_scores(answer.probabilities, manifest, resizing)
+            scores = pack_scores(answer.scores, manifest, resizing)
         self.host.keep_sample(manifest.name, image, scores)
 
 

@@ -9,7 +9,7 @@ from dfbnet.engines.budget.auditor import Auditor
 from dfbnet.engines.budget.findings import Finding, Findings
 from dfbnet.engines.evaluation.exit_answers import gates_of
 from dfbnet.engines.model import Model
-from dfbnet.engines.runtime.decision import fuse, outcomes
+from dfbnet.engines.runtime.decision import answers_by_outcome, outcomes
 from dfbnet.engines.runtime.row import ImageRow
 from dfbnet.engines.runtime.task import Scores
 from dfbnet.server.core.time_budget import TimeBudget
@@ -75,7 +75,7 @@ class Shadow:
         gates = gates_of(np.array(row.scores)[:, None], self._model.chain.task)
         thresholds = auditor.route().thresholds if auditor else self._model.thresholds
         outcome = int(outcomes(gates, thresholds)[0])
-        answer = fuse(row.scores) if outcome > last else row.scores[outcome]
+        answer = answers_by_outcome(self._model.chain.task, row.scores)[outcome]
         index = min(outcome, last)
         if auditor and (audit := auditor.choose(answer, index, gates.item(index), outcome == last)):
             auditor.settle(audit, answer, full)

@@ -60,6 +60,7 @@ async def classify_batch(request: Request) -> Response:
             ranked += sum(
                 len(item.tag_ids) for item in result.answers if isinstance(item, Prediction)
             )
+        ranked += len(images) * sum(item.size for item in result.manifest.task.outputs)
         if ranked > _LARGE_REPLY:
             admitted.reservation.hold_more(ranked * JSON_VALUE_BYTES)
             return await asyncio.to_thread(_batch_reply, result, options.top_k)

@@ -57,6 +57,12 @@ class Answer(BaseModel):
     tags: list[RankedClass] = Field(
         default=[], description="The raised flags or tags. Only for a model that has them."
     )
+    accepted: bool = Field(default=False, description="With a confidence cut: it is above that.")
+    band: int = Field(default=0, description="With several cuts: how many it is above.")
+    kept: bool = Field(default=False, description="For a filter: all its rules hold.")
+    outputs: dict[str, float | list[float]] | None = Field(
+        default=None, description="For a filter: the model's own, or null if the image left early."
+    )
 
 
 class Problem(BaseModel):

@@ -65,7 +65,7 @@ class Inference:
         )
         write = partial(write_reply, self, self._output_values(result), result)
         if len(images) > 1:
-            reservation.hold_more(len(images) * len(result.manifest.labels) * bytes_per_score)
+            reservation.hold_more(len(images) * result.manifest.score_count * bytes_per_score)
             return await asyncio.to_thread(write)
         return write()
 

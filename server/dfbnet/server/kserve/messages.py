@@ -100,7 +100,7 @@ def write_tensor(name: str, values: NDArray[Any], binary: bool) -> tuple[bytes, 
     if not binary:
         # In parts, which lets the event loop run in between.
         parts = np.array_split(values.ravel(), values.size // _VALUES_AT_ONCE + 1)
-        data = b",".join(to_json(part.tolist())[1:-1] for part in parts)
+        data = b",".join(to_json(part.tolist(), inf_nan_mode="null")[1:-1] for part in parts)
         return b'%b,"data":[%b]}' % (to_json(head)[:-1], data), b""
     content = as_binary(values)
     return to_json({**head, "parameters": {"binary_data_size": len(content)}}), content

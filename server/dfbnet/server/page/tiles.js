@@ -39,10 +39,24 @@ async function exitAnswers(model, image) {
 }
 
 // The decision in words, with each probability if `format` is given.
-function decision({ task }, { label, confidence, tags = [] }, format = () => "") {
+function decision({ task }, { label, confidence, accepted, band, tags = [] }, format = () => "") {
+  if (task.kind === "raw") return label;
   const raised = tags.map((tag) => tag.label + format(tag.probability)).join(", ");
   if (task.kind === "multi-label") return raised || "no tags";
-  return label + format(confidence) + (raised && ` ⚑ ${raised}`);
+  const side = band ? `above ${task.accept_above[band - 1]}` : `${accepted ? "" : "not "}accepted`;
+  const cut = task.accept_above ? `, ${side}` : "";
+  return label + format(confidence) + cut + (raised && ` ⚑ ${raised}`);
+}
+
+// The likeliest classes or, for a filter, the model's outputs.
+function details({ task }, { top, outputs }) {
+  if (task.kind !== "raw") {
+    return top.map(({ label, probability: share }) => row(label, percent(share), { share }));
+  }
+  if (!outputs) return [row("outputs", "none, as it left early", { className: "skipped" })];
+  return Object.entries(outputs).map(([name, value]) =>
+    row(name, Array.isArray(value) ? `${value.length} numbers` : `${+value.toPrecision(4)}`),
+  );
 }
 
 function aboutThresholds({ model, thresholds, moved }) {
@@ -68,15 +82,12 @@ function show({ element, exits }, model, answer) {
   if (answer.fused || model.main_only) {
     path.push(step(answer.fused ? "fusion" : "full model", answer, true));
   }
-  const top = answer.top.map(({ label, probability }) =>
-    row(label, percent(probability), { share: probability }),
-  );
   const [own, whole] = [exits[answer.exit - 1] ?? exits[0], exits.at(-1)];
   const others = model.main_only ? "" : `; ${whole.ms.toFixed(2)} ms through every exit`;
   write(find(".label", element), decision(model, answer));
   find(".time", element).textContent = `${own.ms.toFixed(2)} ms${others} (best of ${ROUNDS})`;
   find(".path", element).replaceChildren(...path);
-  find(".top", element).replaceChildren(...top);
+  find(".top", element).replaceChildren(...details(model, answer));
 }
 
 async function update(tile, { model, thresholds: [...thresholds], moved }) {

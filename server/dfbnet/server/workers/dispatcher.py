@@ -137,6 +137,6 @@ def _as_message(answer: Prediction | DfbnetError) -> messages.ImageAnswer | mess
     if isinstance(answer, DfbnetError):
         return messages.Failed.of(answer)
     return messages.ImageAnswer(
-        *(answer.probabilities.data, answer.class_id, answer.exit, answer.fused),
+        *(answer.scores.data, answer.class_id, answer.gate, answer.exit, answer.fused),
         *(answer.thresholds, answer.outside_bound),
     )

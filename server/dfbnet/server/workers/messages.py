@@ -72,6 +72,7 @@ class Infer(_LinkMessage):
 class ImageAnswer(_LinkMessage):
     scores: memoryview
     class_id: int
+    gate: float
     exit: int
     fused: bool
     thresholds: Thresholds

@@ -68,6 +68,7 @@ class RemoteModel:
             self._task,
             scores,
             answer.class_id,
+            answer.gate,
             answer.exit,
             answer.fused,
             answer.thresholds,

@@ -56,6 +56,10 @@ class Tagging(Task):
     def gate(self, scores: Scores, sharpness: float = 1) -> Confidences:
         log_odds = self._log_odds(scores, sharpness)
         odds = self._odds_of_a_change(scores, log_odds, sharpness)
+        return self._gate_from(odds, scores, log_odds)
+
+    def _gate_from(self, odds: Floats, scores: Scores, log_odds: Floats) -> Confidences:
+        """From the `odds` of another decision, and the tests' `log_odds`."""
         if self.flag_labels:
             odds = odds + np.exp(log_odds[..., self.flag_tests]) @ self.flag_weights
             odds = odds + self._raises_a_flag(scores) / CLOSED_GATE

@@ -17,7 +17,7 @@ from dfbnet.export.optimizer.candidates.distillation import distil
 from dfbnet.export.optimizer.candidates.heads import ridge_head, with_trained_head
 from dfbnet.export.optimizer.candidates.kind import Candidate, Context, PricedBody, TrainingSplit
 from dfbnet.export.optimizer.candidates.student import Student
-from dfbnet.export.optimizer.score_scale import Scale
+from dfbnet.export.optimizer.score_scale import closest_scale
 from dfbnet.export.optimizer.scores import finite
 from dfbnet.export.optimizer.targets import Targets
 from dfbnet.models.tracing.interpreter import Interpreter, has_attention, uses_onnx
@@ -29,7 +29,6 @@ log = logging.getLogger(__name__)
 _CONVOLUTIONAL, _TRANSFORMER = (6e-3, 0.1), (3e-3, 0.5)
 # A tuned exit's divergence must be lower by this / sqrt(held-out images): 3.5% for 200.
 _DOUBT = 0.5
-_SCALES = torch.logspace(-2, 2, 33, base=2).tolist()
 
 
 def is_worth_tuning(context: Context, frozen: Candidate) -> bool:
@@ -82,17 +81,8 @@ def is_better(tuned: Candidate, frozen: Candidate, split: TrainingSplit) -> bool
 
 
 def divergence(priced: PricedBody, head: nn.Module, targets: Targets) -> float:
-    """The mean KL divergence of an exit's scores from the full model's, at its best temperature."""
-    totals = torch.zeros(len(_SCALES))
-    importance, start = targets.importance(), 0
-    for logits in map(head, priced.outputs(targets.images)):
-        rows, start = slice(start, start + len(logits)), start + len(logits)
-        wanted = targets.logits[rows]
-        entropy = targets.cross_entropy(wanted, wanted)
-        for place, scale in enumerate(_SCALES):
-            own = targets.in_columns(Scale(scale, targets.task)(logits))
-            totals[place] += importance[rows] @ (targets.cross_entropy(own, wanted) - entropy)
-    return float(totals.min()) / len(targets)
+    """An exit's, at its best temperature."""
+    return closest_scale(map(head, priced.outputs(targets.images)), targets)[1]
 
 
 def _tunable(branch: nn.Module, left_frozen: float) -> list[Tensor]:

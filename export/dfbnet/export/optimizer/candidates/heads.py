@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from dfbnet.engines.runtime.task import Task
-from dfbnet.engines.runtime.tasks.tagging import Tagging
+from dfbnet.engines.runtime.tasks.one_label import OneLabel
 from dfbnet.export.optimizer.branch_answers import BranchAnswers
 from dfbnet.export.optimizer.candidates.kind import Candidate, PricedBody
 from dfbnet.export.optimizer.candidates.regression import (
@@ -69,7 +69,7 @@ def _prior(own: Candidate | None, targets: Targets) -> nn.Module | None:
     is_own_tagger = targets.task.spec.is_multi_label and not own.priced.body.small_network
     if not (is_own_tagger or own.disagreement < _KNOWS_THE_CLASSES):
         return None
-    if isinstance(targets.task, Tagging):
+    if not isinstance(targets.task, OneLabel):
         return own.head()
     # The prior is unbiased, and not sharpened for its gate. A fit would have to undo the
     # sharpening, and would undo more of it on all the images than on the folds.
@@ -79,7 +79,9 @@ def _prior(own: Candidate | None, targets: Targets) -> nn.Module | None:
 
 @torch.no_grad()
 def with_own_head(priced: PricedBody, targets: Targets) -> Candidate | None:
-    if (own := priced.body.own_head) is None:
+    # A small network's classes are no estimate of raw outputs, even if there are as many.
+    is_unrelated = targets.task.spec.is_raw and priced.body.small_network
+    if (own := priced.body.own_head) is None or is_unrelated:
         return None
     return with_head(priced, own, targets, "its own head", is_fitted=False)
 
@@ -207,12 +209,8 @@ class _HeadProblem:
         return self._fitted[fit]
 
     def _for_classes(self, by_column: Affine) -> Affine:
-        column_of = self._targets.column_of
-        bias = by_column.bias[column_of]
-        if self._prior is None:
-            # The classes of one column divide its probability evenly.
-            bias = bias - column_of.bincount()[column_of].log()
-        return Affine(by_column.weight[:, column_of], bias)
+        is_added = self._prior is not None
+        return Affine(*self._targets.from_columns(by_column.weight, by_column.bias, is_added))
 
 
 class _Sum(nn.Module):

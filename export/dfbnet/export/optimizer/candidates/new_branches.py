@@ -18,6 +18,7 @@ from dfbnet.export.optimizer.candidates.kind import (
 )
 from dfbnet.export.optimizer.candidates.student import Student
 from dfbnet.export.optimizer.forks import AsMaps, Fork
+from dfbnet.export.optimizer.targets import Targets
 from dfbnet.export.optimizer.teacher import Teacher, multiply_adds
 from dfbnet.models.networks.architecture import Architecture, Group
 from dfbnet.models.networks.builder import build_head
@@ -41,6 +42,8 @@ class NewBranches(Kind):
             with torch.random.fork_rng([]):
                 torch.default_generator.manual_seed(0)
                 branch = _untrained(context.teacher, fork).train()
+            if context.teacher.task.spec.is_raw:
+                branch[-1] = nn.Sequential(branch[-1], _InRawUnits(split.training))
             body = Body(
                 f"a new branch, {fork.work:.0%} of the way",
                 branch[:-1],
@@ -63,6 +66,23 @@ class NewBranches(Kind):
         if context.small_networks and not context.has_many_images:
             return []
         return list(context.scorer.pooled_features)
+
+
+class _InRawUnits(nn.Module):
+    """A filter's branch learns standardised outputs, so that one learning rate suits any units."""
+
+    units: Tensor
+    means: Tensor
+
+    def __init__(self, targets: Targets) -> None:
+        super().__init__()
+        columns = targets.logits.shape[1]
+        units, means = targets.from_columns(torch.ones(1, columns), torch.zeros(columns), False)
+        self.register_buffer("units", units)
+        self.register_buffer("means", means)
+
+    def forward(self, standardised: Tensor) -> Tensor:
+        return standardised * self.units + self.means
 
 
 @torch.no_grad()

@@ -81,7 +81,7 @@ Fit: TypeAlias = Callable[[FitData], Affine]
 
 def ridge(data: FitData, penalty: float) -> Affine:
     residuals = data.targets.logits - data.offsets
-    if not data.targets.task.spec.has_sigmoids:
+    if data.targets.task.spec.kind == "one-label":
         # Softmax ignores what all classes share.
         residuals = residuals - residuals.mean(dim=1, keepdim=True)
     shares = data.targets.importance() / len(residuals)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from PIL import Image
 
-from dfbnet.engines.bundle.manifest import TOLERANCES
+from dfbnet.engines.bundle.manifest import TOLERANCES, scale_of
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.decoding import MAX_PIXELS, decode
 from dfbnet.engines.images.source_file import ImageFile
@@ -51,8 +51,8 @@ def check_processor(
             continue
         scores = teacher.task.scores(teacher.network(torch.cat(pair))).numpy()
         theirs, ours = teacher.task.decide(scores)
-        changed += bool((theirs != ours).any())
-        gap = max(gap, float(abs(scores[0] - scores[1]).max()))
+        changed += bool(teacher.task.differ(ours, theirs))
+        gap = max(gap, float(abs(scores[0] - scores[1]).max()) / scale_of(scores))
     found = (
         f"on {len(images)} images, {changed} answers differ from those with its "
         f"{processor.name}, and scores by up to {gap:.2g}"
