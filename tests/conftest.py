@@ -171,6 +171,20 @@ def tagger(checkpoint_file, shared, tmp_path):
 
 
 @pytest.fixture(scope="session")
+def filter_folder(checkpoint_file, shared):
+    return shared(
+        "filter", lambda out: import_module("networks").export_filter(checkpoint_file, out)
+    )
+
+
+@pytest.fixture
+def filtering(filter_folder, tmp_path):
+    """A filter's `bundle`; and, for each image, the model's `outputs` and whether it is `kept`."""
+    bundle = shutil.copytree(filter_folder / "bundle", tmp_path / "filter")
+    return SimpleNamespace(bundle=bundle, **np.load(filter_folder / "reference.npz"))
+
+
+@pytest.fixture(scope="session")
 def pixels(tiny_model):
     return list(np.load(tiny_model / "pixels.npy"))
 

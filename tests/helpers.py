@@ -93,6 +93,26 @@ def add_flag(bundle, class_id, above):
     edit_manifest(bundle, task=task, gate={"kind": "same-decision"})
 
 
+def add_cuts(bundle, *cuts):
+    curves = [[{"slope": 1, "offset": 0}, {"slope": 2, "offset": 0.5}]] * 2
+    gate = {"kind": "same-decision", "curves": curves}
+    edit_manifest(bundle, task={"accept_above": cuts}, gate=gate)
+
+
+def assert_filtered(answers, filtering):
+    """For the first images of the `filtering` fixture, as JSON."""
+    for answer, outputs, is_kept in zip(answers, filtering.outputs, filtering.kept, strict=False):
+        is_early = answer["exit"] < 3
+        assert answer["kept"] == (is_kept and not is_early)
+        assert answer["label"] == ("kept" if answer["kept"] else "dropped")
+        if is_early:
+            assert answer["outputs"] is None
+        else:
+            aesthetic, watermark, *embedding = (pytest.approx(n, abs=1e-4) for n in outputs)
+            named = {"aesthetic": aesthetic, "watermark": watermark, "embedding": embedding}
+            assert (answer["outputs"], answer["confidence"]) == (named, 1)
+
+
 def metadata_of(classes, gate="same-decision", weights=(), sharpness=(), **task):
     return ModelMetadata(
         name="made up",

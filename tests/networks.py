@@ -6,7 +6,9 @@ import numpy as np
 import torch
 
 from dfbnet.engines.bundle.model_metadata import Preprocessing
-from dfbnet.engines.bundle.task_spec import GateSpec, TaskSpec
+from dfbnet.engines.bundle.task_spec import FILTER_LABELS, GateSpec, TaskSpec
+from dfbnet.engines.evaluation.exit_answers import gates_of
+from dfbnet.engines.runtime.tasks import task_of
 from dfbnet.export.exporter import export_bundle
 from dfbnet.models.checkpoint import Checkpoint
 from dfbnet.models.networks.architecture import Architecture, Branch, Group
@@ -87,3 +89,32 @@ def export_tagger(checkpoint_file, out):
     replace(checkpoint, description=metadata).save(out / "tagger.safetensors")
     export_tiny_model(out / "tagger.safetensors", out / "bundle", "fp32")
     np.savez(out / "reference.npz", scores=scores, raised=scores > cutoffs)
+
+
+def export_filter(checkpoint_file, out):
+    """The tiny model's logits as raw outputs. It keeps some images, and some leave early."""
+    checkpoint = Checkpoint.load(checkpoint_file)
+    pixels = torch.from_numpy(np.load(checkpoint_file.with_name("pixels.npy")))
+    with torch.no_grad():
+        scores = torch.stack(checkpoint.network(pixels)).numpy()
+    above, below = np.median(scores[2, :, 0]), np.quantile(scores[2, :, 1], 0.75)
+    task = TaskSpec(
+        kind="raw",
+        outputs=[{"name": "aesthetic"}, {"name": "watermark"}, {"name": "embedding", "size": 4}],
+        rules=[
+            {"output": "aesthetic", "comparison": ">", "value": above},
+            {"output": "watermark", "comparison": "<", "value": below},
+        ],
+        flags=[{"class_id": 1}],
+    )
+    gate = GateSpec(kind="same-decision", curves=[[{"slope": 0.5, "offset": -1}] * 2] * 2)
+    fields = {"task": task, "gate": gate, "labels": FILTER_LABELS}
+    metadata = checkpoint.description.model_copy(update=fields)
+    gates = gates_of(scores, task_of(metadata))
+    first = np.quantile(gates[0], 0.7)
+    thresholds = float(first), float(np.quantile(gates[1, gates[0] <= first], 0.7)), 0.0
+    metadata = metadata.model_copy(update={"thresholds": thresholds})
+    replace(checkpoint, description=metadata).save(out / "filter.safetensors")
+    export_tiny_model(out / "filter.safetensors", out / "bundle", "fp32")
+    kept = (scores[2, :, 0] > above) & (scores[2, :, 1] < below)
+    np.savez(out / "reference.npz", outputs=scores[2], kept=kept)

@@ -45,14 +45,14 @@ def shared_exports():
     """A module that an earlier test exported is not exported again."""
 
     def once(module, example, *names):
-        layers, sigmoids = module, False
+        layers, kind = module, None
         if isinstance(module, Segment):
             # With no branches, the full model is the one segment in another `Sequential`.
             is_wrapped = isinstance(module.trunk, nn.Sequential) and len(module.trunk) == 1
             layers = nn.ModuleList([module.trunk[0] if is_wrapped else module.trunk, module.head])
             # The same weights may end in a softmax in one test, and in sigmoids in the next.
-            sigmoids = module.task.spec.has_sigmoids
-        key = repr((trial_graphs._digest(layers), sigmoids, example.shape, example.dtype, names))
+            kind = module.task.spec.has_sigmoids, module.task.spec.is_raw
+        key = repr((trial_graphs._digest(layers), kind, example.shape, example.dtype, names))
         if key not in _EXPORTED:
             _EXPORTED[key] = to_onnx(module, example, *names)
         return _EXPORTED[key]

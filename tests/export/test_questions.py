@@ -123,7 +123,7 @@ def test_one_number_may_be_a_rating(path):
     assert "such as a rating or an embedding, pass --keep-if RULE or --raw" in str(refusal)
     assert not refusal.likeliest
     out_of_ten = [node("Sigmoid", ["logits"], ["p"]), node("Mul", ["p", "ten"], ["y"])]
-    with pytest.raises(DfbnetError, match="from 0 to 10, which is a raw score. Pass --keep-if"):
+    with pytest.raises(DfbnetError, match="from 0 to 10, which is a raw score"):
         load(save_model(path, head=HEAD[:, :1], after=out_of_ten, ten=np.float32(10)), **SQUASH)
 
 

@@ -9,7 +9,7 @@ import pytest
 from chromium import CHROMIUM, expect_verdict, poll_often, watch
 from playwright.sync_api import expect
 
-from helpers import CAT, certify_by_hand, edit_manifest, encode, eventually, serving
+from helpers import CAT, add_cuts, certify_by_hand, edit_manifest, encode, eventually, serving
 
 KEY = "sésame\N{RIGHT SINGLE QUOTATION MARK}s"
 
@@ -287,3 +287,27 @@ def test_a_tile_shows_the_tags_and_the_traffic_counts_a_flag(browser, tagger, pi
         file = {"name": "a.png", "mimeType": "image/png", "buffer": encode(pixels[index])}
         page.locator("#drop input").set_input_files([file])
         expect(page.locator("article .label")).to_have_text(", ".join(labels[n] for n in raised))
+
+
+def test_a_tile_shows_a_filters_outputs_or_an_answers_side_of_the_cut(
+    browser, filtering, own_bundle, pixels
+):
+    index = int(filtering.kept.argmax())
+    edit_manifest(filtering.bundle, name="filter", thresholds=[1, 1, 0])
+    add_cuts(own_bundle, 0.999)
+    with serving(filtering.bundle, own_bundle) as client:
+        faults = watch(page := browser.new_page(), client)
+        page.goto(str(client.base_url))
+        expect(page.locator("#facts")).to_contain_text("⚑ kept")
+        file = {"name": "a.png", "mimeType": "image/png", "buffer": encode(pixels[index])}
+        page.locator("#drop input").set_input_files([file])
+        label, details = page.locator("article .label"), page.locator("article .top")
+        expect(label).to_have_text("kept")
+        expect(details).to_contain_text(f"{filtering.outputs[index, 0]:.4g}")
+        expect(details).to_contain_text("4 numbers")
+        page.get_by_label("Threshold of exit 1").fill("0")
+        expect(label).to_have_text("dropped")
+        expect(details).to_contain_text("none, as it left early")
+        page.locator("#models").select_option("tiny-fp32")
+        expect(label).to_contain_text(", not accepted")
+        assert faults == []

@@ -160,7 +160,7 @@ def prepare_to_write(path: Path) -> None:
 def _rebuild(description: CheckpointMetadata, weights: dict[str, Tensor]) -> BranchyNetwork:
     design = description.architecture
     if isinstance(design, Architecture):
-        return build_network(design, len(description.labels), description.preprocessing)
+        return build_network(design, description.score_count, description.preprocessing)
 
     def modules(kind: str, programs: Sequence[Program]) -> list[Interpreter]:
         return [

@@ -22,7 +22,7 @@ from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.export.packaging.triton_package import write_triton
 from dfbnet.export.packaging.triton_settings import TritonSettings
 from dfbnet.server.listening import free_port
-from helpers import certify_by_hand, edit_manifest, encode, eventually, serving
+from helpers import add_cuts, certify_by_hand, edit_manifest, encode, eventually, serving
 from support import local_triton
 from support.server_process import children_of
 
@@ -52,7 +52,7 @@ OWN = {"own": "learned", "tagger": "tags, a flag"}
 
 
 @pytest.fixture(scope="module")
-def servers(bundle, checkpoint_file, shared, pixels, tmp_path_factory):
+def servers(bundle, checkpoint_file, filter_folder, shared, pixels, tmp_path_factory):
     work, answers = tmp_path_factory.mktemp("triton"), {}
     tagger = shared(
         "tagger", lambda out: import_module("networks").export_tagger(checkpoint_file, out)
@@ -61,6 +61,12 @@ def servers(bundle, checkpoint_file, shared, pixels, tmp_path_factory):
         own = shutil.copytree(tagger / "bundle" if has_sigmoids(task) else bundle, work / name)
         answers[name] = spread_over_exits(own, pixels, name=name, **TASKS[task])
         settings = TritonSettings.own((opened := Bundle.open(own)).manifest, "auto", None)
+        write_triton(opened, work / "models", settings, "auto", "cpu")
+    edit_manifest(own := shutil.copytree(filter_folder / "bundle", work / "filter"), name="filter")
+    add_cuts(cut := shutil.copytree(bundle, work / "cut"), 0.4)
+    edit_manifest(cut, name="cut")
+    for opened in map(Bundle.open, (own, cut)):
+        settings = TritonSettings.own(opened.manifest, "auto", None)
         write_triton(opened, work / "models", settings, "auto", "cpu")
     opened = Bundle.open(work / "own")
     for name, text in CONFIGS.items():
@@ -130,6 +136,18 @@ def test_files_and_pixels_get_the_bundles_answers(servers, infer, pixels, model)
     if model == "tagger":
         tags = [set(np.flatnonzero(row)) for row in output("tags")]
         assert tags == [set(answer.tag_ids) for answer in answers]
+
+
+def test_a_filter_and_a_cut_have_their_own_tensors(infer, pixels, filtering):
+    given = infer("filter", "pixels", np.array(pixels))
+    is_early = given("exit") < 3
+    assert 0 < is_early.mean() < 1
+    assert (given("kept") == filtering.kept[:, None] & ~is_early).all()
+    rows = np.hstack([given(name) for name in ("aesthetic", "watermark", "embedding")])
+    np.testing.assert_allclose(rows, np.where(is_early, np.nan, filtering.outputs), atol=1e-4)
+    given = infer("cut", "pixels", np.array(pixels))
+    assert (given("accepted")[:, 0] == (given("scores").max(axis=1) > 0.4)).all()
+    assert 0 < given("accepted").mean() < 1
 
 
 def test_a_certified_bundle_keeps_its_bound_unless_its_thresholds_are_fixed(servers, infer, hard):

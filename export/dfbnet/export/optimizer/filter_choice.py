@@ -12,7 +12,7 @@ from dfbnet.engines.errors import DfbnetError
 from dfbnet.models.loaders.label_files import read_labels
 from dfbnet.models.loaders.raw_outputs import RawChoice, RawRequest, listed
 
-_RULE = re.compile(r"\s*(.*?[^\s<>])\s*([<>])\s*([^<>]+)")
+_RULE = re.compile(r"([^<>]+)([<>])([^<>]+)")
 _INDEXED = re.compile(r"(.+)\[([0-9]{1,9})\]")
 _PLACEHOLDER = re.compile(r"LABEL_\d+")
 # A model's own labels name its numbers if there are at most this many. More stay one list.
@@ -82,7 +82,7 @@ def _parse(text: str) -> _Typed:
         value = math.nan
     if not math.isfinite(value):
         raise DfbnetError(f"--keep-if needs a number after the {found[2]} of {text!r}, such as 5.5")
-    return _Typed(found[1], found[2], value)
+    return _Typed(found[1].strip(), found[2], value)
 
 
 def _named(
