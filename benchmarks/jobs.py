@@ -30,7 +30,7 @@ from dfbnet.engines.images.digests import digest
 from dfbnet.engines.images.folders import find_images
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.chain import Chain
-from dfbnet.engines.runtime.task import Floats, Mask, Scores
+from dfbnet.engines.runtime.task import Decisions, Floats, Mask, Scores, Task
 from dfbnet.engines.runtime.tasks import task_of
 from dfbnet.engines.terminal import run_program, track
 from dfbnet.export.optimizer.result import Optimized, early_exit_rate
@@ -46,7 +46,7 @@ MEASURED_TABLES = (
     ("Changed", "Changed by int8 alone", "Accuracy", "Recall"),
     _EFFORT,
 )
-FORECAST_TABLES = (("GPU forecast", "Printed", "Early-exit rate", "Changed"), _EFFORT)
+FORECAST_TABLES = (("GPU forecast", "Printed", "Early-exit rate", "Changed", "Recall"), _EFFORT)
 
 
 def cached(path: Path, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
@@ -83,7 +83,9 @@ def run_optimize(job: Job) -> dict[str, Any]:
     if job.costs:
         command = [sys.executable, gpu_forecast.__file__, "--costs", job.costs]
         command += ["--network", workload.network]
-    command += [option.format(job.folder) for option in workload.model_options]
+    command += [
+        option.format(job.folder) for option in (*workload.model_options, *workload.decision)
+    ]
     command += ["--data", str(workload.traffic(job.folder, job.work)), "--device", "cpu"]
     command += ["--out", str(job.work / "bundle"), "--keep-scores", str(job.scores)]
     started = monotonic()
@@ -108,19 +110,27 @@ def run_test(job: Job) -> dict[str, Any]:
     def of_full(missing: list[Path]) -> Scores:
         return np.stack([row.answer() for row in full.run_files(missing, full.resolve(None))])
 
-    taken, changed = [], []
+    taken, decisions, largest_gap = [], [], 0.0
     for path, row in zip(
         track(paths, "Testing"), model.run_files(paths, model.thresholds), strict=True
     ):
         taken.append(len(row.scores) - 1)
-        wanted = row.scores[-1]
-        if len(row.scores) < len(model.thresholds):
+        wanted, is_flagged = row.scores[-1], bool(task.flags_of(row.answer()))
+        if len(row.scores) < len(model.thresholds) or is_flagged:
             (wanted,) = kept.cached(key, {digest(path.read_bytes()): path}, of_full)
-        changed.append(task.differ(task.decide(row.answer()), task.decide(wanted)))
+        if is_flagged:
+            largest_gap = max(largest_gap, float(np.abs(row.answer() - wanted).max()))
+        decisions.append(task.decide(np.array([row.answer(), wanted])))
+    ours, theirs = np.array(decisions).T
     classes = np.unique([path.parent.name for path in paths], return_inverse=True)[1]
     weights = job.workload.weights(len(paths), classes)
-    shares = np.bincount(taken, weights, len(model.thresholds))
-    return {"exit_ratios": shares.tolist(), "changed": weights @ np.array(changed)}
+    return {
+        "exit_ratios": np.bincount(taken, weights, len(model.thresholds)).tolist(),
+        "changed": weights @ task.differ(ours, theirs),
+        "recalls": recalls(task, ours, theirs, weights),
+        # Of a flagged or kept image's scores, from those of the full model alone.
+        "largest_gap": largest_gap,
+    }
 
 
 def run_forecast(job: Job) -> tuple[float, dict[str, Any]]:
@@ -178,19 +188,26 @@ def run_benchmark(workload: Workload, folder: Path, bundle: Path) -> dict[str, A
                 ms[name] += weights[rows].sum() * 1000 * side.own_seconds / len(side.seconds)
                 answers[name][rows] = side.decisions(len(rows))
             taken[rows] = sides[-1].outcomes[: len(rows)]
-    flagged = task.flagged(answers["full"]).T
     return {"exit_ratios": np.bincount(taken, weights, len(model.thresholds)).tolist()} | {
         name: {
             "ms": ms[name],
             "changed": weights @ task.differ(own, answers["full"]),
             "accuracy": None if truth is None else weights @ (task.top(own) == truth),
-            "recalls": [
-                weighted_share(kept[of_full], weights[of_full])
-                for kept, of_full in zip(task.flagged(own).T, flagged, strict=True)
-            ],
+            "recalls": recalls(task, own, answers["full"], weights),
         }
         for name, own in answers.items()
     }
+
+
+def recalls(
+    task: Task, ours: Decisions, theirs: Decisions, weights: Floats
+) -> list[tuple[float, float]]:
+    pairs = zip(task.flagged(ours).T, task.flagged(theirs).T, strict=True)
+    return [weighted_share(raised[wanted], weights[wanted]) for raised, wanted in pairs]
+
+
+def with_errors(shares: Sequence[tuple[float, float]]) -> str:
+    return ", ".join(f"{mean:.1%} ± {error:.1%}" for mean, error in shares)
 
 
 def weighted_share(is_counted: Mask, weights: Floats) -> tuple[float, float]:
@@ -205,7 +222,10 @@ def measure(job: Job) -> list[str]:
     if job.costs:
         speedup, found = run_forecast(job)
         early = early_exit_rate(made.exit_profiles, found["exit_ratios"])
-        rows = [f"{speedup:.2f}x | {made.speedup:.2f}x | {early:.0%} | {found['changed']:.1%}"]
+        recall = with_errors(found.get("recalls", ()))
+        recall += f", scores within {found['largest_gap']:.0e}" if recall else ""
+        changed = f"{found['changed']:.1%} | {recall}"
+        rows = [f"{speedup:.2f}x | {made.speedup:.2f}x | {early:.0%} | {changed}"]
     else:
         benchmark = partial(run_benchmark, workload, job.folder, job.work / "bundle")
         rows = measured_rows(made, found := cached(job.work / "measured.json", benchmark))
@@ -219,11 +239,11 @@ def measure(job: Job) -> list[str]:
 def measured_rows(made: Optimized, timed: dict[str, Any]) -> list[str]:
     full, int8, cascade, ratios = (timed[key] for key in ("full", "int8", "cascade", "exit_ratios"))
     accuracy = f"{full['accuracy']:.1%} to {cascade['accuracy']:.1%}" if full["accuracy"] else ""
-    recalls = (f"{mean:.1%} ± {error:.1%}" for mean, error in cascade.get("recalls", ()))
+    recall = with_errors(cascade.get("recalls", ()))
     return [
         f"{full['ms'] / cascade['ms']:.2f}x | {made.speedup:.2f}x "
         f"| {int8['ms'] / cascade['ms']:.2f}x | {early_exit_rate(made.exit_profiles, ratios):.0%}",
-        f"{cascade['changed']:.1%} | {int8['changed']:.1%} | {accuracy} | {', '.join(recalls)}",
+        f"{cascade['changed']:.1%} | {int8['changed']:.1%} | {accuracy} | {recall}",
     ]
 
 

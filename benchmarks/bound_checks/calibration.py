@@ -81,7 +81,7 @@ def calibration(
     goals = [Goal.for_task(manifest.task, None, None, 0.95)]
     if manifest.task.is_multi_label:
         goals.append(Goal.for_task(manifest.task, None, MIN_TAG_OVERLAP, 0.95))
-    elif truth is not None and not manifest.task.flags:
+    elif truth is not None and not (manifest.task.flags or manifest.task.accept_above):
         class_of = dict(zip(paths, truth, strict=True))
         truth = np.array([class_of[path] for path in stored.paths])
         goals.append(ACCURACY_GOAL)

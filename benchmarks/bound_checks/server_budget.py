@@ -138,12 +138,12 @@ class BudgetReplay:
     def show_drift(self) -> None:
         """Easy images are the more confident half of those that exit 1 answers correctly."""
         plain, budget = self.answers_of(self.scores), self.new_budget()
-        gates, tops = plain.confidences[0], self.scores.argmax(axis=2)
+        gates = plain.confidences[0]
         agreed = (gates > self.model.thresholds[0]) & (plain.losses[0] == 0)
         easy = np.flatnonzero(agreed & (gates >= np.median(gates[agreed])))
         donors = np.random.default_rng(0).choice(easy, len(plain))
         answers = self.answers_of(with_swapped_early_scores(self.scores, donors))
-        wrong = len(plain) + np.flatnonzero(tops[0, donors] != tops[-1])
+        wrong = len(plain) + np.flatnonzero(answers.losses[0, len(plain) :])
 
         def draw(share: float, random: np.random.Generator) -> Classes:
             images = random.choice(easy, EASY + DRIFTED)

@@ -41,7 +41,7 @@ class ScoredSet:
 
     def _audit(self, image: int, exit_index: int) -> StoredAudit:
         early, full = self.scores[exit_index, image], self.scores[-1, image]
-        audit = audit_of(self.task, self.promise.goal.risk, early, full, 1)
+        audit = audit_of(self.task, self.promise.goal.risk, self.task.early_answer(early), full, 1)
         return replace(audit, replaced=exit_index + 1)
 
 

@@ -25,6 +25,8 @@ class Workload:
     images: int | None = None
     # The seed of a new order for the traffic. 0 keeps its order.
     reshuffle: int = 0
+    # Options that change no score of the model, so that jobs can share those.
+    decision: tuple[str, ...] = ()
 
     def traffic(self, folder: Path, work: Path) -> Path:
         if self.images is None and not self.reshuffle:
@@ -52,6 +54,10 @@ _CUT = ("--resize", "224")
 # The jobs' ONNX files have no metadata.
 ONNX_OPTIONS = ("--preprocessing", "imagenet", *_CUT, "--one-label")
 _NO_INT8 = ("--precision", "fp32")
+_SCORER = (
+    *("{}/scorer.onnx", "--preprocessing", "siglip", "--also-return", "embedding"),
+    *("--exact-resize", *_NO_INT8),
+)
 WORKLOADS = {
     "scenes": Workload("scenes", "ViT-B/16, a transformers folder", _VIT, ("{}/model",)),
     "resnet": Workload("imagenet", "ResNet-50", "resnet50", ("timm/resnet50.a1_in1k", *_CUT)),
@@ -92,6 +98,20 @@ WORKLOADS = {
         "SigLIP, with six prompts",
         _VIT,
         ("google/siglip-base-patch16-224", "--prompts", "{}/prompts.txt", *_NO_INT8),
+    ),
+    "scenes-cut": Workload(
+        "scenes", "ViT-B/16, with a cut", _VIT, ("{}/model",), decision=("--accept-above", "0.8")
+    ),
+    # The rules' numbers are the traffic's quantiles: 98% for `boat`, 95% and 90% for the others.
+    "content": Workload(
+        "curation", "SigLIP, by content", _VIT, _SCORER, decision=("--keep-if", "boat>BOAT")
+    ),
+    "beauty": Workload(
+        "curation",
+        "SigLIP, by beauty",
+        _VIT,
+        _SCORER,
+        decision=("--keep-if", "beauty>BEAUTY", "--keep-if", "watermark<MARK"),
     ),
     "tags": Workload("scenes", "ViT-B/16, with five tags", _VIT, ("{}/tagger", *_NO_INT8)),
 }
