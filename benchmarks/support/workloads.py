@@ -104,14 +104,14 @@ WORKLOADS = {
     ),
     # The rules' numbers are the traffic's quantiles: 98% for `boat`, 95% and 90% for the others.
     "content": Workload(
-        "curation", "SigLIP, by content", _VIT, _SCORER, decision=("--keep-if", "boat>BOAT")
+        "curation", "SigLIP, by content", _VIT, _SCORER, decision=("--keep-if", "boat>0.0586")
     ),
     "beauty": Workload(
         "curation",
         "SigLIP, by beauty",
         _VIT,
         _SCORER,
-        decision=("--keep-if", "beauty>BEAUTY", "--keep-if", "watermark<MARK"),
+        decision=("--keep-if", "beauty>0.042", "--keep-if", "watermark<-0.01345"),
     ),
     "tags": Workload("scenes", "ViT-B/16, with five tags", _VIT, ("{}/tagger", *_NO_INT8)),
 }

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,11 +11,13 @@ from pydantic import ValidationError
 
 from bound_checks.calibration import run_trials
 from dfbnet.engines import Classifier, DfbnetError
+from dfbnet.engines.budget.budget_file import subject_of
 from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.bundle.model_metadata import ModelMetadata
 from dfbnet.engines.calibration.certify import certify
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
+from dfbnet.engines.runtime.task import gaps_from
 from dfbnet.engines.runtime.tasks import task_of
 from helpers import PREPROCESSING, assert_filtered, certify_by_hand, forcing, run, save_images
 
@@ -56,6 +59,12 @@ def test_scores_that_are_not_finite_pass_no_gate():
         gates = filter_with().gate_at(rows, 0, is_last)
         assert np.isnan(gates[:3]).all()
         assert ((gates[3:] > 0) & (gates[3:] <= 1)).all()
+
+
+def test_a_large_output_hides_no_error_in_a_small_one():
+    reference = np.float32([[0.2, 500, 3], [0.4, -100, 0]])
+    gaps = gaps_from(reference + np.float32(0.5), reference, filter_with().spec)
+    np.testing.assert_allclose(gaps, [[0.5, 0.001, 0.001]] * 2, rtol=1e-4)
 
 
 def test_recall_holds_over_many_draws():
@@ -101,6 +110,11 @@ def test_no_threshold_lets_an_exit_keep_an_image_or_fusion_blur_its_outputs(
     assert (answers[0].kept, answers[0].outputs) == tuple(
         answers[0].to_dict()[key] for key in ("kept", "outputs")
     )
+
+
+def test_a_budget_keeps_the_name_under_which_it_was_stored():
+    subject = subject_of(SimpleNamespace(model_id="m"), GOAL)
+    assert subject == "m at most 2% disagreement and 95% recall of each flag at 95% confidence"
 
 
 def test_the_error_budget_closes_exits_that_lose_kept_images(filtering, pixels, even_draws):

@@ -72,6 +72,22 @@ def test_a_mixed_stream_gets_the_cpus_answers_and_errors(gpu, bundle, files, pix
     )
 
 
+def test_a_filter_keeps_an_image_only_on_the_cpus_pixels(fake_gpu, filtering, files):
+    def answers(**options):
+        with Classifier.load(filtering.bundle, backend="onnxruntime", **options) as classifier:
+            return [*classifier.stream(files, forcing(2))]
+
+    expected = answers(device="cpu")
+    kept = [n for n, item in enumerate(expected) if item.kept]
+    # The GPU's decoder takes every file for one that is kept.
+    fake_gpu.mistakes = dict.fromkeys(files, files[kept[0]])
+    found = answers(decode_on="gpu")
+    assert {*files} <= {*fake_gpu.decoded}
+    assert [item.kept for item in found] == [item.kept for item in expected]
+    assert_same([found[n].scores for n in kept], [expected[n].scores for n in kept])
+    assert 1 < len(kept) < len(files)
+
+
 def test_a_file_that_the_gpu_declines_is_the_cpus_to_answer_or_refuse(fake_gpu, bundle, files):
     some = [files[0], with_no_table(files[1]), *files[2:6]]
     expected = results(bundle, some, device="cpu")

@@ -13,7 +13,8 @@ from dfbnet.engines.bundle.task_spec import RawOutput
 from dfbnet.engines.cli.settings import validated
 from dfbnet.engines.learning.messages import check_learnable
 from dfbnet.export import optimize
-from dfbnet.export.optimizer.filter_choice import as_typed, filter_task
+from dfbnet.export.exporter import export_bundle
+from dfbnet.export.optimizer.filter_choice import as_typed, filter_task, request_for
 from dfbnet.export.optimizer.forks import tapped_model
 from dfbnet.export.optimizer.settings import OptimizerSettings
 from dfbnet.export.optimizer.summary import summarise_optimize
@@ -151,7 +152,7 @@ def test_a_rating_out_of_ten_stays_one_and_a_class_id_is_left_out(tmp_path):
         ({"keep_if": "aesthetic>=5"}, "compares strictly"),
         ({"keep_if": "aesthetic>5,5"}, "needs a number"),
         ({"keep_if": "aesthetic>nan"}, "needs a number"),
-        ({"keep_if": "3<aesthetic<5"}, "One rule has one comparison"),
+        ({"keep_if": "3<aesthetic<5"}, "takes one comparison"),
         (
             {"keep_if": "aestetic>5"},
             "names no output .* 'aesthetic', 'watermark', 'embedding' .7 n",
@@ -178,6 +179,38 @@ def test_rules_have_one_form_however_they_are_typed():
     task = filter_task(choice, typed, (), None, ())
     assert as_typed(task) == ["nsfw score<4.0", "nsfw score>-2.0", "p[2]<0.001"]
     assert filter_task(choice, as_typed(task)[::-1], (), None, ()) == task
+
+
+def test_a_stored_rule_is_read_again_whatever_its_output_is_called():
+    choice = RawChoice((RawOutput(name="logits", size=2),))
+    task = filter_task(choice, ["logits[0]<0"], (), ["<18", ">60"], ())
+    assert filter_task(RawChoice(task.outputs), as_typed(task), (), None, ()) == task
+
+
+def test_labels_name_the_one_output_that_can_be_the_scores():
+    def task_for(shapes, returned=()):
+        choice = choose_raw("m", shapes, request_for(["b<1"], returned))
+        return filter_task(choice, ["b<1"], returned, ["a", "b"], ())
+
+    shapes = {"embedding": (768,), "scores": (2,)}
+    assert [*task_for(shapes).columns] == ["a", "b"]
+    assert [*task_for(shapes, ["embedding"]).columns] == ["embedding", "a", "b"]
+    with pytest.raises(DfbnetError, match=r"b names no output .* such as quality\[0\]"):
+        task_for({"quality": (2,), "safety": (2,)})
+
+
+def test_a_librarys_module_may_have_any_outputs():
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 16}
+    config = transformers.CLIPVisionConfig(**sizes, patch_size=8, projection_dim=5)
+    network = transformers.CLIPVisionModelWithProjection(config).eval()
+    teacher = load(network, raw=True, also_return="image_embeds")
+    own = network(BATCH).image_embeds.detach()
+    np.testing.assert_allclose(teacher.network(BATCH), own, atol=1e-5)
+
+
+def test_the_full_model_of_a_filter_is_never_quantised(filter_folder, tmp_path):
+    with pytest.raises(DfbnetError, match="would not give its own raw outputs"):
+        export_bundle(filter_folder / "filter.safetensors", tmp_path, "int8", data=tmp_path)
 
 
 def test_outputs_past_the_limit_are_refused_unless_they_are_left_out():

@@ -59,6 +59,10 @@ def export_bundle(
     places = places_to_run(backend, device, precision)
     checkpoint = Checkpoint.load(checkpoint_file)
     metadata = checkpoint.description
+    if precision == "int8" and metadata.task.is_raw:
+        raise DfbnetError(
+            "in int8 the full model would not give its own raw outputs; use int8-branches or fp16"
+        )
     sample = (
         None
         if data is None

@@ -15,11 +15,10 @@ from dfbnet.engines.bundle.manifest import (
     Precision,
     TensorSpec,
     quantised_tolerance,
-    scale_of,
 )
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.runtime.probes import Probes
-from dfbnet.engines.runtime.task import Task
+from dfbnet.engines.runtime.task import Task, gaps_from
 from dfbnet.export.graphs import check_graph, store_graph, to_onnx
 from dfbnet.export.staging import store
 from dfbnet.models.networks.network import BranchyNetwork
@@ -118,8 +117,8 @@ class GraphWriter:
         pixels = self._inputs[0].clone()
         pixels[:, ::7, ::7] ^= 1
         nudged = self._task.scores(self._network(pixels)[exit_index])
-        own = self._scores[exit_index]
-        return quantised_tolerance(float((nudged - own).abs().max()) / scale_of(own.numpy()))
+        gaps = gaps_from(nudged.numpy(), self._scores[exit_index].numpy(), self._task.spec)
+        return quantised_tolerance(float(gaps.max()))
 
     def _input_spec(self, stage: int) -> TensorSpec:
         shape = self._inputs[stage].shape[1:]

@@ -165,5 +165,13 @@ def _read(path: Path) -> _SavedBudget:
 
 
 def subject_of(manifest: Manifest, goal: Goal) -> str:
-    """What a budget is for. Versions that differ only in their exits share a budget."""
-    return f"{manifest.model_id} {goal}"
+    """What a budget is for. Versions that differ only in their exits share a budget.
+
+    It is a stored key, so its wording must not change.
+    """
+    claim = f"at most {goal.bound * 100:g}% {goal.risk.replace('_', ' ')}"
+    if goal.risk == "tag_mismatch":
+        claim = f"{100 - goal.bound * 100:g}% of tags in common"
+    if goal.min_recall:
+        claim += f" and {goal.min_recall * 100:g}% recall of each flag"
+    return f"{manifest.model_id} {claim} at {goal.confidence * 100:g}% confidence"

@@ -6,7 +6,6 @@ from itertools import pairwise
 from typing import Literal, Self, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from dfbnet.engines.bundle.certificate import Certificate, Resizing
@@ -28,11 +27,6 @@ FULL_MODEL_PRECISION: dict[Precision, Precision] = {
 
 # How far a back end's probabilities may lie from PyTorch's in fp32. For int8 it is measured.
 TOLERANCES: dict[Precision, float] = {"fp32": 1e-3, "fp16": 2e-2}
-
-
-def scale_of(scores: NDArray[np.float32]) -> float:
-    """What a tolerance is a share of: 1 for probabilities, and more for large raw outputs."""
-    return max(1.0, float(np.abs(scores).max()))
 
 
 def quantised_tolerance(noise: float) -> float:

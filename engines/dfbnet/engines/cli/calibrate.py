@@ -181,6 +181,10 @@ def _goal(
             "class folders cannot give the accuracy of a model with many labels, or of a filter; "
             "use --max-disagreement or --min-recall"
         )
+    if loss and task.accept_above:
+        raise DfbnetError(
+            "a bound on accuracy says nothing of a confidence cut; use --max-disagreement"
+        )
     goal = Goal.for_task(task, disagreement, recall, confidence, bundle.last_certificate)
     return replace(goal, risk="accuracy_loss", bound=loss) if loss else goal
 

@@ -147,8 +147,9 @@ def _changed_answers(table: Table, metadata: ModelMetadata) -> dict[str, Any]:
     shown = changed[
         np.linspace(0, len(changed), min(len(changed), _MAX_THUMBNAILS), False, dtype=int)
     ]
-    # A changed answer is better if it is right, and worse if the full model's was.
-    better, worse = ~sample.is_wrong(given), ~sample.is_wrong(sample.answers.full_answers)
+    # An answer may change in its flags, or its side of a cut, and keep its class.
+    is_right, was_right = ~sample.is_wrong(given), ~sample.is_wrong(sample.answers.full_answers)
+    better, worse = is_right & ~was_right, was_right & ~is_right
     items = [
         {
             "path": sample.paths[index],
@@ -159,6 +160,7 @@ def _changed_answers(table: Table, metadata: ModelMetadata) -> dict[str, Any]:
             "truth": None if sample.truth is None else metadata.labels[sample.truth[index]],
             "better": better[index],
             "worse": worse[index],
+            "is_right": is_right[index],
         }
         for index in shown
     ]

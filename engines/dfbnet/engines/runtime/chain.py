@@ -155,6 +155,8 @@ class Chain:
                 continue
             if not isfinite(gate):
                 row.finish(ScoreError(_NOT_FINITE))
+            elif isinstance(row.pixels, Jpeg) and has_passed and self.task.must_be_exact(top):
+                to_decode.append(row)
             elif not self._answer(segment, row, is_last, not (has_passed or row.withheld)):
                 if isinstance(row.pixels, Jpeg):
                     to_decode.append(row)

@@ -8,11 +8,10 @@ import numpy as np
 import safetensors.numpy
 
 from dfbnet.engines.bundle.bundle import Bundle
-from dfbnet.engines.bundle.manifest import scale_of
 from dfbnet.engines.errors import BackendError, ScoreError
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.runtime.chain import Chain
-from dfbnet.engines.runtime.task import Scores
+from dfbnet.engines.runtime.task import Scores, sizes_of
 from dfbnet.engines.runtime.thresholds import leaving_at
 
 
@@ -60,6 +59,7 @@ class Probes:
         exits = chain.workspace.segments
         # A chain of one graph is the full model, which gives the last exit's scores.
         expected = self.scores[-exits:]
+        sizes = sizes_of(expected, chain.task.spec)[:, 0]
         rows = chain.complete(
             [self.pixels[probe] for probe, _ in batch],
             [leaving_at(depth - 1, exits) for _, depth in batch],
@@ -72,6 +72,6 @@ class Probes:
                 return np.full(exits, np.inf, np.float32)
             if len(row.scores) != depth:
                 return np.full(exits, np.inf, np.float32)
-            own[:depth] = np.abs(row.scores - expected[:depth, probe]).max(axis=1)
-        largest: Scores = gaps.max(axis=0) / np.array([*map(scale_of, expected)], np.float32)
+            own[:depth] = (np.abs(row.scores - expected[:depth, probe]) / sizes[:depth]).max(axis=1)
+        largest: Scores = gaps.max(axis=0)
         return largest

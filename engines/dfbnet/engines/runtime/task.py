@@ -102,6 +102,10 @@ class Task(ABC):
         """One image's, for each label."""
         return answer
 
+    def must_be_exact(self, top: int) -> bool:
+        """Whether an answer with this top class may not rest on pixels that a GPU decoded."""
+        return False
+
     def fields(self, answer: Scores) -> dict[str, Any]:
         """One image's values for `TaskSpec.answer_fields`, except its tags."""
         return {}
@@ -227,6 +231,22 @@ def ranked(scores: Scores, count: int) -> Classes:
         best[..., place] = left.argmax(-1)
         np.put_along_axis(left, best[..., place, None], -np.inf, -1)
     return best
+
+
+def gaps_from(scores: Scores, reference: Scores, spec: TaskSpec) -> Scores:
+    """The distances that a tolerance limits. Both arguments end in (images, classes)."""
+    gaps: Scores = np.abs(scores - reference) / sizes_of(reference, spec)
+    return gaps
+
+
+def sizes_of(reference: Scores, spec: TaskSpec) -> Scores:
+    """What a tolerance is a share of: 1, or a raw output's own largest value if that is more."""
+    sizes = np.ones_like(reference[..., :1, :])
+    for columns in spec.columns.values():
+        sizes[..., columns] = np.abs(reference[..., columns]).max(
+            (-2, -1), keepdims=True, initial=1
+        )
+    return sizes
 
 
 def to_logits(scores: Scores, spec: TaskSpec) -> Floats:

@@ -17,13 +17,12 @@ from dfbnet.engines.bundle.manifest import (
     Precision,
     StoredFile,
     quantised_tolerance,
-    scale_of,
 )
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.runtime.probes import Probes
-from dfbnet.engines.runtime.task import Scores
+from dfbnet.engines.runtime.task import Scores, gaps_from
 from dfbnet.engines.runtime.tasks import task_of
 from dfbnet.export.int8.graph import quantise_graph
 from dfbnet.export.int8.sample import BATCH, Int8Sample
@@ -79,8 +78,8 @@ def quantise(
         shares.append((1 - task.losses(answers, expected, task.risk)).mean(axis=1).tolist())
         for graphs in (segments, [full_model]):
             probed = _scores(exact, graphs, probes.pixels, on_cpu)
-            for own, stored in zip(probed, probes.scores[-len(graphs) :], strict=True):
-                noise = max(noise, float(np.abs(own - stored).max()) / scale_of(stored))
+            gaps = gaps_from(probed, probes.scores[-len(graphs) :], task.spec)
+            noise = max(noise, float(gaps.max()))
     agreements = list(zip(*shares, strict=True))
     for number, pair in enumerate(agreements, start=1):
         if min(pair) < min_agreement:

@@ -4,19 +4,24 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from dfbnet.engines.bundle.task_spec import KEPT, Flag, RawOutput, Rule, TaskSpec
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.models.loaders.label_files import read_labels
-from dfbnet.models.loaders.raw_outputs import RawChoice, RawRequest, listed
+from dfbnet.models.loaders.raw_outputs import (
+    MOST_NAMED,
+    RawChoice,
+    RawRequest,
+    labelled_output,
+    listed,
+)
 
-_RULE = re.compile(r"([^<>]+)([<>])([^<>]+)")
+_RULE = re.compile(r"(.+)([<>])([^<>]+)")
 _INDEXED = re.compile(r"(.+)\[([0-9]{1,9})\]")
 _PLACEHOLDER = re.compile(r"LABEL_\d+")
-# A model's own labels name its numbers if there are at most this many. More stay one list.
-_MOST_NAMED = 32
 
 
 class _Typed(NamedTuple):
@@ -30,8 +35,8 @@ class _Typed(NamedTuple):
 def request_for(rules: Sequence[str], also_return: Sequence[str]) -> RawRequest:
     """Raises if a rule is malformed, so that no model is loaded for nothing."""
     names = [_parse(text).name for text in rules]
-    bases = (found[1] for name in names if (found := _INDEXED.fullmatch(name)))
-    return RawRequest(frozenset([*names, *bases, *also_return]))
+    bases = (found[1] if (found := _INDEXED.fullmatch(name)) else name for name in names)
+    return RawRequest(frozenset(bases), frozenset(also_return))
 
 
 def filter_task(
@@ -42,7 +47,7 @@ def filter_task(
     own_labels: Sequence[str],
 ) -> TaskSpec:
     unnamed = TaskSpec(kind="raw", outputs=choice.outputs)
-    task = TaskSpec(kind="raw", outputs=_named(choice.outputs, labels, own_labels))
+    task = TaskSpec(kind="raw", outputs=_named(choice.outputs, also_return, labels, own_labels))
     # An output still answers to the name that it has in the model.
     columns = unnamed.columns | task.columns
     choice = replace(choice, outputs=task.outputs)
@@ -69,10 +74,9 @@ def as_typed(task: TaskSpec) -> list[str]:
 def _parse(text: str) -> _Typed:
     if not (found := _RULE.fullmatch(text)):
         # A shell takes the rest of an unquoted rule for a redirection.
-        hint = "One rule has one comparison" if {*text} & {*"<>"} else "Put it in quotes"
         raise DfbnetError(
             f"--keep-if takes an output's name, > or <, and a number, such as 'aesthetic>5.5', "
-            f"and not {text!r}. {hint}"
+            f"and not {text!r}. Put it in quotes"
         )
     if found[3].startswith("="):
         raise DfbnetError(f"--keep-if compares strictly, with > or <, and {text!r} has {found[2]}=")
@@ -86,22 +90,27 @@ def _parse(text: str) -> _Typed:
 
 
 def _named(
-    outputs: tuple[RawOutput, ...], given: Path | Sequence[str] | None, own: Sequence[str]
+    outputs: tuple[RawOutput, ...],
+    returned: Sequence[str],
+    given: Path | Sequence[str] | None,
+    own: Sequence[str],
 ) -> tuple[RawOutput, ...]:
-    """Labels name the numbers of a model's only output, or else its outputs of one number."""
-    if len(outputs) == 1:
-        count = outputs[0].size
-        if given is None and len(own) == count <= _MOST_NAMED and len({*own}) == count:
-            given = None if any(map(_PLACEHOLDER.fullmatch, own)) or not all(own) else own
-    else:
-        count = sum(item.size == 1 for item in outputs)
+    """Labels name the outputs of one number or, if there is none, each number of one output."""
+    scores = [item for item in outputs if item.size == 1]
+    scores = scores or [*filter(None, [labelled_output(outputs, returned)])]
+    count = sum(item.size for item in scores)
     if given is None:
-        return outputs
+        are_names = all(name and not _PLACEHOLDER.fullmatch(name) for name in own)
+        if not (len(scores) == 1 and are_names and len({*own}) == len(own) == count <= MOST_NAMED):
+            return outputs
+        given = own
+    if not scores:
+        raise DfbnetError(f"--labels could be for any of {listed(outputs)}; use NAME[0] instead")
     names = read_labels(given, count) if isinstance(given, Path) else given
     if len(names) != count or not all(names):
         raise DfbnetError(f"--labels needs a name for each of the model's {count} scores")
     new = (RawOutput(name=name) for name in names)
-    named = tuple(new if len(outputs) == 1 else (i if i.size > 1 else next(new) for i in outputs))
+    named = tuple(part for i in outputs for part in (islice(new, i.size) if i in scores else [i]))
     if len({item.name for item in named}) < len(named):
         raise DfbnetError("--labels gives two outputs the same name")
     return named
@@ -111,6 +120,8 @@ def _resolved(rule: _Typed, columns: dict[str, slice], task: TaskSpec, choice: R
     name, index = rule.name, None
     if name not in columns and (found := _INDEXED.fullmatch(name)):
         name, index = found[1], int(found[2])
+    if name not in columns and {*name} & {*"<>"}:
+        raise DfbnetError(f"--keep-if takes one comparison; give {name!r} a rule of its own")
     if name not in columns:
         raise _no_such_output(f"--keep-if {rule.name}", choice)
     size = columns[name].stop - columns[name].start

@@ -41,7 +41,7 @@ _PREPROCESSING_HELP = (
 )
 _FOR_CLASSIFIERS = (
     *("one_label", "multi_label", "top_label", "tag_threshold", "flag", "accept_above"),
-    *("output_name", "expect"),
+    "output_name",
 )
 
 _Repeated: TypeAlias = Annotated[list[str] | None, options.if_text(lambda text: [text])]

@@ -219,7 +219,9 @@ def summarise_attach(attached: Attached, settings: OptimizerSettings) -> str:
     if search.skipped:
         lines.append(f"Skipped {_skipped(len(search.skipped))}.")
     lines += (f"Your model: {note}." for note in attached.teacher.model.notes)
-    lines += [f"Your answers: {_checked(attached.teacher.expected_answers)}.", f"Wrote {out}."]
+    if not attached.teacher.task.spec.is_raw:
+        lines.append(f"Your answers: {_checked(attached.teacher.expected_answers)}.")
+    lines.append(f"Wrote {out}.")
     precision = attached.target.bundle_precision(bool(plan and plan.has_int8))
     folder, unused_groups = shlex.quote(str(settings.data)), attached.groups - search.used
     export = f"  export-engines {shlex.quote(str(out))} --out bundle"

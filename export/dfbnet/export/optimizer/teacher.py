@@ -124,7 +124,9 @@ class Teacher:
         model = replace(model, labels=short_labels or model.labels)
         teacher = cls(model, gpu, settings.labels, asked)
         if settings.expect and teacher.task.spec.is_raw:
-            raise DfbnetError("--expect compares classes, and a filter has none")
+            raise DfbnetError(
+                "--expect compares classes, and a filter has none; give --preprocessing NAME"
+            )
         if settings.name:
             teacher.metadata = teacher.metadata.model_copy(update={"name": settings.name})
         if unanswered := [

@@ -3,15 +3,15 @@
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from dfbnet.engines.bundle.bundle import Bundle
-from dfbnet.engines.bundle.manifest import TOLERANCES, scale_of
+from dfbnet.engines.bundle.manifest import TOLERANCES
 from dfbnet.engines.bundle.onnx_signature import OnnxSignature
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.normalised import normalise
 from dfbnet.engines.runtime.probes import Probes
+from dfbnet.engines.runtime.task import gaps_from
 from dfbnet.export.optimizer.task_choice import TaskOptions
 from dfbnet.export.optimizer.teacher import Teacher
 from dfbnet.models.loaders.onnx_files import load_onnx
@@ -26,7 +26,10 @@ def signature_of(path: Path, bundle: Bundle) -> OnnxSignature:
     manifest, probes = bundle.manifest, Probes.read(bundle)
     output = manifest.onnx_signature.output_name if manifest.onnx_signature else None
     request = ModelRequest(str(path), preprocessing=PreprocessingOptions.of(manifest.preprocessing))
-    is_raw, raw = manifest.task.is_raw, RawRequest(frozenset(manifest.task.columns))
+    own = manifest.onnx_signature
+    # With nothing named, the file gives all its outputs.
+    names = [item.name for item in own.outputs] if own else ()
+    is_raw, raw = manifest.task.is_raw, RawRequest(returned=frozenset(names))
     model = load_onnx(replace(request, output=raw) if is_raw else request)
     if not is_raw and model.onnx_signature and output in model.onnx_signature.other_outputs:
         model = load_onnx(replace(request, output=output))
@@ -39,9 +42,7 @@ def signature_of(path: Path, bundle: Bundle) -> OnnxSignature:
         raise DfbnetError(f"{path} is not the model of {bundle.folder}: {error}") from error
     images = normalise(probes.pixels, manifest.preprocessing, channels_last=False)
     scores = teacher.task.scores(teacher.network(torch.from_numpy(images))).numpy()
-    if not (gap := np.abs(scores - probes.scores[-1]).max()) <= TOLERANCES["fp16"] * scale_of(
-        probes.scores[-1]
-    ):
+    if not (gap := gaps_from(scores, probes.scores[-1], manifest.task).max()) <= TOLERANCES["fp16"]:
         raise DfbnetError(
             f"{path} is not the model of {bundle.folder}, or takes images that are normalised "
             f"differently: its scores are up to {gap:.2g} away from the full model's"

@@ -13,7 +13,7 @@ from scipy.special import expit, softmax
 from dfbnet.engines.backends.ort import cpu_session
 from dfbnet.engines.backends.selection import open_chain
 from dfbnet.engines.bundle.bundle import Bundle
-from dfbnet.engines.bundle.manifest import TOLERANCES, scale_of
+from dfbnet.engines.bundle.manifest import TOLERANCES
 from dfbnet.engines.bundle.model_metadata import ModelMetadata
 from dfbnet.engines.bundle.onnx_signature import OnnxSignature
 from dfbnet.engines.cores import usable_cores
@@ -23,7 +23,7 @@ from dfbnet.engines.images.normalised import normalise
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.runtime.decision import answers_by_outcome, outcomes
 from dfbnet.engines.runtime.probes import Probes
-from dfbnet.engines.runtime.task import Confidences, Scores
+from dfbnet.engines.runtime.task import Confidences, Scores, sizes_of
 from dfbnet.engines.runtime.thresholds import Thresholds, format_thresholds, leaving_at
 from dfbnet.export.packaging.cascade_graph import extra_tensors
 
@@ -44,7 +44,7 @@ def check_against_bundle(path: Path, bundle: Bundle, signature: OnnxSignature) -
     if "float16" in (signature.input_dtype, signature.output_dtype):
         tolerance = max(TOLERANCES["fp16"], manifest.tolerance)
     tolerance = max(tolerance, *(graph.tolerance or 0 for graph in manifest.segments))
-    tolerance *= scale_of(scores[-1])
+    sizes = sizes_of(scores[-1], manifest.task)
     images, extra = as_input(pixels, manifest, signature), extra_tensors(signature)
     try:
         session = cpu_session(path, usable_cores())
@@ -59,7 +59,7 @@ def check_against_bundle(path: Path, bundle: Bundle, signature: OnnxSignature) -
         output = np.hstack([item.reshape(count, -1) for item in outputs])
         ours, theirs = as_scores(output, manifest, signature), by_outcome[taken, range(count)]
         # A filter's early answers are NaN.
-        gaps = np.where(np.isnan(ours) & np.isnan(theirs), 0, np.abs(ours - theirs))
+        gaps = np.where(np.isnan(ours) & np.isnan(theirs), 0, np.abs(ours - theirs) / sizes)
         agrees = (exits == np.minimum(taken + 1, manifest.exits)) & (gaps.max(axis=1) <= tolerance)
         cutoffs = np.array(thresholds)[:, None]
         is_tie = (abs(gates[:, :count] - cutoffs) < TOLERANCES["fp32"]) & (cutoffs % 1 > 0)

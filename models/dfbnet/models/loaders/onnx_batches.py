@@ -19,7 +19,7 @@ from dfbnet.models.tracing.onnx_graph import OnnxGraph, all_nodes
 
 log = logging.getLogger(__name__)
 
-# As a share of the largest score. Batching changes an fp16 graph's rounding by less.
+# As a share of an output's largest score. Batching changes an fp16 graph's rounding by less.
 _SAME_SCORES = 1e-2
 _COST = (
     "so it runs on one image at a time. That costs little on a CPU, but a GPU loses all the "
@@ -33,8 +33,12 @@ def for_any_batch(
     batch: int | None,
     images: NDArray[np.float32],
     alone: NDArray[np.float32],
+    sizes: NDArray[np.float32],
 ) -> tuple[OnnxGraph, tuple[str, ...]]:
-    """The graph, and a note of any cost. `alone` has its scores for each of `images` alone."""
+    """The graph, and a note of any cost. `alone` has its scores for each of `images` alone.
+
+    A difference in a column of those counts as a share of its entry in `sizes`.
+    """
     rows = batch or 1
     ways: list[tuple[Callable[[onnx.ModelProto], onnx.ModelProto], str]] = []
     if any("DynamicQuantize" in node.op_type for node in all_nodes(graph.model.graph)):
@@ -55,7 +59,7 @@ def for_any_batch(
         try:
             tried = OnnxGraph(rewrite(graph.copy().model), graph.weights)
             (scores,) = tried.session().run(None, {IMAGES: images})
-            np.testing.assert_allclose(scores, alone, 0, _SAME_SCORES * abs(alone).max())
+            np.testing.assert_allclose(scores / sizes, alone / sizes, 0, _SAME_SCORES)
         except Exception as error:  # ONNX Runtime has a type for each status.
             log.debug("%s does not run on a batch: %s", name, failure := first_line(error))
         else:

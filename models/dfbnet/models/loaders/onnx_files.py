@@ -15,7 +15,9 @@ from scipy.special import expit
 
 from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.bundle.onnx_signature import OnnxSignature, OutputKind
+from dfbnet.engines.bundle.task_spec import TaskSpec
 from dfbnet.engines.errors import DfbnetError, first_line
+from dfbnet.engines.runtime.task import sizes_of
 from dfbnet.models.loaders.declared import Declared, declared_by
 from dfbnet.models.loaders.onnx_batches import for_any_batch
 from dfbnet.models.loaders.onnx_input import IMAGES, ImageInput
@@ -118,7 +120,9 @@ def describe_onnx(
             f"{first_line(error)}"
         ) from error
     work = multiply_adds(graph, batches[0]) / rows / math.prod(preprocessing.cut)
-    graph, cost = for_any_batch(name, graph, image_input.batch, images, alone)
+    sizes = sizes_of(alone, TaskSpec(kind="raw", outputs=raw.outputs)) if raw else np.inf
+    sizes = np.minimum(sizes, abs(alone).max(initial=1e-30))
+    graph, cost = for_any_batch(name, graph, image_input.batch, images, alone, sizes)
 
     if alone.shape[1] == 1 and scores.operator == "Sigmoid" and not scores.is_a_fraction:
         raise DfbnetError(
@@ -236,6 +240,7 @@ def _signature(
     is_float = (value := values[scores]).dtype.kind == "f"
     is_as_given = is_float and scores.tensor == scores.name and scores.scale == 1
     is_as_given &= all(values[item].dtype == value.dtype for item in more)
+    is_as_given &= not is_raw or all(has_batch_axis.values())
 
     def shape(item: ScoresOutput) -> tuple[int, ...]:
         return tuple(values[item].shape[1:] if has_batch_axis[item] else [values[item].size])

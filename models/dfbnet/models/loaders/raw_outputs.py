@@ -1,7 +1,7 @@
 """Which of a model's outputs are served raw. They lie side by side, in one row for each image."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -10,14 +10,22 @@ from dfbnet.engines.errors import DfbnetError
 
 # Every exit's buffers, every answer and every row of a job have room for them all.
 MOST_NUMBERS = 16_384
+# An output with more numbers is features, and not scores, unless the user says so.
+MOST_NAMED = 32
 _MOST_LISTED = 20
 
 
 @dataclass(frozen=True)
 class RawRequest:
-    """Asks for the outputs of one number, and for these. With no names, it asks for all."""
+    """Asks for the outputs of one number, and for those that are named. With no name, for all."""
 
-    names: frozenset[str] = frozenset()
+    # The names in the rules, which may be labels; and in `--also-return`.
+    read: frozenset[str] = frozenset()
+    returned: frozenset[str] = frozenset()
+
+    @property
+    def names(self) -> frozenset[str]:
+        return self.read | self.returned
 
 
 # For a classifier: the name or position of the output with its scores, or None to find it.
@@ -54,10 +62,17 @@ def choose_raw(
         raise DfbnetError(
             f"the output {named!r} of {model} holds no floats, so it cannot be served"
         )
-    wanted = [item for item in usable if item.size == 1 or item.name in asked.names]
-    # If no name is the model's, the rules are refused later, unless --labels explains them.
-    if not (wanted and asked.names):
-        wanted = usable if not asked.names else [min(usable, key=lambda item: item.size)]
+    wanted = [i for i in usable if i.size == 1 or i.name in asked.names or not asked.names]
+    if asked.read - {*sizes} and all(item.size > 1 for item in usable):
+        # Those names can only be labels, for the numbers of one output.
+        if not (scores := labelled_output(usable, asked.returned)):
+            raise DfbnetError(
+                f"--keep-if {min(asked.read - {*sizes})} names no output of {model}, which has "
+                f"{listed(usable)}. Name a number of one, such as {usable[0].name}[0]"
+            )
+        wanted = [item for item in usable if item in (*wanted, scores)]
+    if not wanted:
+        raise DfbnetError(f"--also-return names no output of {model}, which has {listed(usable)}")
     if sum(item.size for item in wanted) > MOST_NUMBERS:
         raise DfbnetError(
             f"at most {MOST_NUMBERS:,} numbers are served for each image, and {model} gives "
@@ -66,7 +81,14 @@ def choose_raw(
     return RawChoice(tuple(wanted), tuple(item for item in usable if item not in wanted), unusable)
 
 
-def listed(outputs: list[RawOutput]) -> str:
+def labelled_output(outputs: Sequence[RawOutput], returned: Collection[str]) -> RawOutput | None:
+    """The output whose numbers the labels name, unless two are as likely."""
+    unreturned = [item for item in outputs if item.name not in returned]
+    few = [item for item in unreturned if item.size <= MOST_NAMED]
+    return next((found[0] for found in (outputs, unreturned, few) if len(found) == 1), None)
+
+
+def listed(outputs: Sequence[RawOutput]) -> str:
     each = [repr(item.name) + f" ({item.size:,} numbers)" * (item.size > 1) for item in outputs]
     more = len(each) - _MOST_LISTED
     return ", ".join(each[:_MOST_LISTED]) + f" and {more:,} more" * (more > 0)

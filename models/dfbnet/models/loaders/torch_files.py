@@ -52,14 +52,21 @@ def describe_module(
     name = type(module).__name__
     if isinstance(module, torch.jit.ScriptModule):
         return _from_script(name, module, options, output, Declared())
+    # As its library describes it, if it has one.
+    known: Pretrained | None = None
     if getattr(module, "pretrained_cfg", None) and not isinstance(output, str):
-        return describe_timm(name, module, options)
-    preprocessing, questions = options.over_file(
-        name, (1 if takes_grey(module) else None, None, None)
-    )
-    if hasattr(getattr(module, "config", None), "id2label") and not isinstance(output, str):
-        return replace(describe_transformers(name, module, preprocessing), questions=questions)
-    return _with_chosen_outputs(name, module, preprocessing, questions, output)
+        known = describe_timm(name, module, options)
+        preprocessing, questions = known.preprocessing, known.questions
+    else:
+        shape = (1 if takes_grey(module) else None, None, None)
+        preprocessing, questions = options.over_file(name, shape)
+        if hasattr(getattr(module, "config", None), "id2label") and not isinstance(output, str):
+            known = replace(describe_transformers(name, module, preprocessing), questions=questions)
+    if known and output is None:
+        return known
+    # A scorer that is built on a library's model may have any outputs.
+    model = _with_chosen_outputs(name, module, preprocessing, questions, output)
+    return replace(model, labels=known.labels) if known else model
 
 
 def load_torch_file(request: ModelRequest) -> Pretrained:

@@ -98,6 +98,9 @@ class Filter(Task):
             kept = float(self.is_kept(answer))
         return np.array([1 - kept, kept], np.float32)
 
+    def must_be_exact(self, top: int) -> bool:
+        return top == KEPT and bool(self.spec.rules)
+
     def fields(self, answer: Scores) -> dict[str, Any]:
         outputs = None if np.isnan(answer[0]) else self.spec.named(answer.tolist())
         return {"kept": bool(self.is_kept(answer)), "outputs": outputs}

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import torch
 from PIL import Image
 
-from dfbnet.engines.bundle.manifest import TOLERANCES, scale_of
+from dfbnet.engines.bundle.manifest import TOLERANCES
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.decoding import MAX_PIXELS, decode
 from dfbnet.engines.images.source_file import ImageFile
+from dfbnet.engines.runtime.task import gaps_from
 from dfbnet.export.optimizer.teacher import Teacher
 from dfbnet.models.loaders.preprocessing_options import PreprocessingOptions, as_options
 from dfbnet.models.loaders.pretrained import prepared
@@ -52,7 +53,7 @@ def check_processor(
         scores = teacher.task.scores(teacher.network(torch.cat(pair))).numpy()
         theirs, ours = teacher.task.decide(scores)
         changed += bool(teacher.task.differ(ours, theirs))
-        gap = max(gap, float(abs(scores[0] - scores[1]).max()) / scale_of(scores))
+        gap = max(gap, float(gaps_from(scores[1:], scores[:1], teacher.task.spec).max()))
     found = (
         f"on {len(images)} images, {changed} answers differ from those with its "
         f"{processor.name}, and scores by up to {gap:.2g}"
