@@ -27,6 +27,8 @@ _INVERSE_TEMPERATURES = torch.logspace(-3, 3, 25, base=2)
 _SHARPNESSES = torch.logspace(-3, 4, 15, base=2)
 # Keeps a learned gate near the top probability, until enough mistakes show a better one.
 _GATE_PENALTY = 2
+# The sharpness of a filter's rules, for fitting a gate and for comparing heads.
+_NEARLY_STRICT, _LENIENT = 8, 3
 
 
 @dataclass(frozen=True)
@@ -107,12 +109,12 @@ class BranchAnswers:
     @classmethod
     def _of_a_filter(cls, logits: Callable[[], Iterable[Tensor]], targets: RuleTargets) -> Self:
         """Kept images are too few to judge by, so each image counts by how nearly it is kept."""
-        task, holds = targets.task, targets.rule_margins(targets.logits).sigmoid().numpy()
+        task = targets.task
         margins = np.concatenate([task.margins(r.numpy()) for r in _zero_if_not_finite(logits())])
-        curves = tuple(map(fit_curve, margins.T, holds.T))
+        curves = tuple(map(fit_curve, margins.T, targets.degrees(_NEARLY_STRICT).numpy().T))
         # `losses` are those of the estimate, although an exit never keeps an image.
         losses = task.losses(np.all(margins > 0, axis=1), targets.decisions, task.risk)
-        flag_losses = holds.prod(axis=1) * task.flag_weights[0]
+        flag_losses = targets.degrees(_LENIENT).prod(dim=1).numpy() * task.flag_weights[0]
         gates = task.gate_of_margins(margins, curves)
         return cls(np.zeros_like(targets.decisions), gates, losses, flag_losses, curves=curves)
 

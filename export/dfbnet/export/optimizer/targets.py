@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
@@ -20,12 +20,14 @@ MOST_COLUMNS = 1000
 # Past this, a sigmoid has rounded to 0 or 1 for any purpose.
 _LARGEST_LOGIT = 30
 # One standard deviation of a raw output, in logits.
-_LOGITS_PER_SPREAD = 3
-_HEAVIEST = 10
+_LOGITS_PER_SPREAD = 1.5
 
 
 @dataclass(frozen=True)
 class Targets:
+    # A fit's penalties are multiplied by this.
+    restraint: ClassVar[float] = 1
+
     task: Task
     # The images' numbers in the sample.
     images: Sequence[int]
@@ -120,6 +122,9 @@ class RuleTargets(Targets):
     that does, and those are few.
     """
 
+    # A score has far more noise than a class, and the weights rest on few images.
+    restraint = 8
+
     task: Filter
     # For each column: where it is in a row of outputs, its mean, and the size of one logit.
     places: Tensor
@@ -159,11 +164,12 @@ class RuleTargets(Targets):
         margins = logits[:, columns.to(logits.device)] - values.to(logits)
         return margins * logits.new_tensor(self.task.signs)
 
-    def chances_kept(self) -> Tensor:
-        return self.rule_margins(self.logits).sigmoid().prod(dim=1)
+    def degrees(self, sharpness: float = 1) -> Tensor:
+        """From 0 to 1, how surely each rule holds for each image."""
+        return (sharpness * self.rule_margins(self.logits)).sigmoid()
 
     def weights(self) -> Tensor:
-        return 1 + self.chances_kept() * min(float(self.task.flag_weights[0]), _HEAVIEST)
+        return 1 + self.degrees().prod(dim=1) * float(self.task.flag_weights[0])
 
     def cross_entropy(self, logits: Tensor, wanted: Tensor, temperature: float = 1) -> Tensor:
         margins = (self.rule_margins(rows) / temperature for rows in (logits, wanted))

@@ -87,7 +87,7 @@ def ridge(data: FitData, penalty: float) -> Affine:
     shares = data.targets.importance() / len(residuals)
     centred = data.features - (centre := shares @ data.features)
     gram = (weighted := centred.T * shares) @ centred
-    gram.diagonal().add_(penalty)
+    gram.diagonal().add_(penalty * data.targets.restraint)
     weight = torch.linalg.solve(gram, weighted @ residuals)
     return Affine(weight, shares @ residuals - centre @ weight)
 
@@ -99,7 +99,7 @@ def no_correction(data: FitData) -> Affine:
 
 def cross_entropy(data: FitData, penalty: float) -> Affine:
     targets, importance = data.targets, data.targets.importance()
-    images, columns = targets.logits.shape
+    (images, columns), penalty = targets.logits.shape, penalty * targets.restraint
     # The components are uncorrelated, so these scales give each about the same curvature.
     scales = (_TYPICAL_CURVATURE * data.features.var(dim=0) + penalty / images).rsqrt()[:, None]
     unscaled = torch.zeros(len(scales), columns, requires_grad=True)
