@@ -1,9 +1,13 @@
 """The manual's links resolve, its commands parse and its examples run; the last release's too."""
 
+import os
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from contextlib import chdir
+from pathlib import Path
 
 import make_commands
 import numpy as np
@@ -11,11 +15,13 @@ import onnxruntime
 import pytest
 import torch
 import torchvision
+from pyarrow import parquet
 from torch import nn
 
 from dfbnet.engines import Classifier
 from dfbnet.engines.bundle.bundle import Bundle
-from helpers import PREPROCESSING, ROOT, build_plans, encode, run, serving
+from helpers import PREPROCESSING, ROOT, build_plans, encode, run, save_images, serving
+from support.local_ray import local_ray
 
 MANUAL = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 WITH_EXAMPLES = [*MANUAL, *ROOT.glob("tests/released/*/examples.md")]
@@ -100,7 +106,7 @@ def test_classifying(code, folder):
     assert execute(code, folder)["answer"].label == "cat"
 
 
-@each_example(".stream(")
+@each_example("classifier.stream(paths)")
 def test_streaming(code, folder, capsys):
     (folder / "photos/bad.jpg").write_text("not an image")
     execute(code, folder)
@@ -109,6 +115,24 @@ def test_streaming(code, folder, capsys):
     *good, bad = capsys.readouterr().out.splitlines()
     assert good == [f"photos/{n:02}.jpg {answer.label}" for n, answer in enumerate(answers)]
     assert "not an image" in bad
+
+
+@pytest.mark.slow
+@each_example("map_batches")
+def test_the_filter_on_ray_data(code, filtering, pixels, tmp_path):
+    assert len(code.splitlines()) <= 10
+    (photos := tmp_path / "photos").mkdir()
+    (save_images(pixels, photos) / "bad.png").write_text("not an image")
+    filtering.bundle.rename(tmp_path / "bundle")
+    with Classifier.load(tmp_path / "bundle") as classifier:
+        expected = {f"{n}.png" for n, item in enumerate(classifier.classify(pixels)) if item.kept}
+    # The cluster only declares its GPU.
+    start = "import ray; ray.init(num_cpus=2, num_gpus=1, include_dashboard=False)\n"
+    with local_ray() as environment:
+        script = [sys.executable, "-c", start + code]
+        subprocess.run(script, cwd=tmp_path, env=os.environ | environment, timeout=300, check=True)
+    paths = parquet.read_table(tmp_path / "kept")["path"].to_pylist()
+    assert {Path(path).name for path in paths} == expected != set()
 
 
 @each_example("class Cascade")
