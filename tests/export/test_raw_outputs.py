@@ -110,6 +110,11 @@ def test_labels_name_the_scores_of_a_tuple():
     assert as_typed(teacher.task.spec) == ["mark<1.0", "rating>2.0"]
 
 
+def test_labels_may_be_a_word():
+    teacher = load(Scorer(), labels="numbers", keep_if="1<0.5")
+    assert [*teacher.task.spec.columns] == ["0", "1"]
+
+
 def test_a_regression_model_of_transformers_names_its_scores(tmp_path):
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 16}
     config = transformers.ViTConfig(

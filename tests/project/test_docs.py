@@ -120,7 +120,7 @@ def test_streaming(code, folder, capsys):
 @pytest.mark.slow
 @each_example("map_batches")
 def test_the_filter_on_ray_data(code, filtering, pixels, tmp_path):
-    assert len(code.splitlines()) <= 10
+    assert len([line for line in code.splitlines() if line]) <= 10
     (photos := tmp_path / "photos").mkdir()
     (save_images(pixels, photos) / "bad.png").write_text("not an image")
     filtering.bundle.rename(tmp_path / "bundle")

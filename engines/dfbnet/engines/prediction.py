@@ -45,6 +45,11 @@ class Prediction:
         return self._task.fields(self.scores).get("accepted")
 
     @property
+    def band(self) -> int | None:
+        """How many cuts `confidence` is above. None unless the model has several."""
+        return self._task.fields(self.scores).get("band")
+
+    @property
     def kept(self) -> bool | None:
         """Whether every rule of a filter holds. None if the model is no filter."""
         return self.class_id == KEPT if self._task.spec.is_raw else None

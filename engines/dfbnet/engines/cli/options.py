@@ -20,9 +20,9 @@ DEVICE_HELP = "A GPU's number, or cpu. By default GPU 0 if there is one, or else
 THREADS_HELP = "CPU threads for inference. By default, half the cores."
 JSON_HELP = "Print the result as one JSON document."
 MIN_RECALL_HELP = (
-    "Of the images that the full model flags, or that its filter keeps, the share that must not be "
-    "missed; by default the certificate's, or 0.95. For a multi-label model, the share of tags "
-    "that must match, in place of --max-disagreement."
+    "For each flag, or for a filter: of the images that the full model flags or keeps, the share "
+    "that must not be missed; by default the certificate's, or 0.95. For a multi-label model, "
+    "the share of tags that must match, in place of --max-disagreement."
 )
 
 ThresholdsOption: TypeAlias = Annotated[

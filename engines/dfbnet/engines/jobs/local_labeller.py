@@ -123,6 +123,7 @@ class LocalLabeller:
                 *(model.exit_number(row), row.fused, *top),
                 *(tags, own[tags].tolist() if tags else []),
             )
+            outcome.answer.ran_twice = row.ran_twice
             if task.spec.is_raw and not np.isnan(row.answer()[0]):
                 outcome.answer.outputs = row.answer().tobytes()
 

@@ -65,6 +65,7 @@ class StoredAnswer(Struct, array_like=True, gc=False):
     crc: int | None = None
     # A filter's row of outputs in float32, if the full model gave it.
     outputs: bytes | None = None
+    ran_twice: bool = False
 
     def raw_outputs(self) -> Scores | None:
         return None if self.outputs is None else np.frombuffer(self.outputs, np.float32)

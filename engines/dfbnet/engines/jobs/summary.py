@@ -188,6 +188,7 @@ class OutputTally:
             self._tags[tag] += 1
         self._by_exit[way := answer.exit - 1 + answer.fused] += 1
         self._runs_by_exit[-1 if answer.audit else way] += 1
+        self._runs_by_exit[-1] += answer.ran_twice
         if not (audit := answer.audit):
             return
         if audit.ran_twice:

@@ -156,6 +156,7 @@ class Chain:
             if not isfinite(gate):
                 row.finish(ScoreError(_NOT_FINITE))
             elif isinstance(row.pixels, Jpeg) and has_passed and self.task.must_be_exact(top):
+                row.ran_twice = True
                 to_decode.append(row)
             elif not self._answer(segment, row, is_last, not (has_passed or row.withheld)):
                 if isinstance(row.pixels, Jpeg):

@@ -65,7 +65,7 @@ def optimize(
     as_json: options.JsonOption = False,
     **values: Any,
 ) -> None:
-    """Add early exits to your classifier, certify a bound on changed answers, and write a bundle.
+    """Add early exits to your model, certify a bound on changed answers, and write a bundle.
 
     Run it on the kind of machine that will serve, since it chooses the exits by timing them.
     """
@@ -89,7 +89,7 @@ def attach(
     ] = None,
     **values: Any,
 ) -> None:
-    """Add early exits to your classifier and write a checkpoint: the first step of optimize.
+    """Add early exits to your model and write a checkpoint: the first step of optimize.
 
     Follow it with export-engines and calibrate.
     """

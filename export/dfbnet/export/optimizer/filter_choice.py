@@ -11,6 +11,7 @@ from typing import NamedTuple
 from dfbnet.engines.bundle.task_spec import KEPT, Flag, RawOutput, Rule, TaskSpec
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.models.loaders.label_files import read_labels
+from dfbnet.models.loaders.labels import spelt_out
 from dfbnet.models.loaders.raw_outputs import (
     MOST_NAMED,
     RawChoice,
@@ -106,6 +107,7 @@ def _named(
         given = own
     if not scores:
         raise DfbnetError(f"--labels could be for any of {listed(outputs)}; use NAME[0] instead")
+    given = spelt_out(given, count)
     names = read_labels(given, count) if isinstance(given, Path) else given
     if len(names) != count or not all(names):
         raise DfbnetError(f"--labels needs a name for each of the model's {count} scores")
@@ -137,9 +139,11 @@ def _resolved(rule: _Typed, columns: dict[str, slice], task: TaskSpec, choice: R
 
 
 def _no_such_output(option: str, choice: RawChoice) -> DfbnetError:
+    outputs = [*choice.outputs, *choice.left_out]
+    indexed = [f"; a rule reads a number of a list as {i.name}[0]" for i in outputs if i.size > 1]
     return DfbnetError(
-        f"{option} names no output of the model, which has "
-        f"{listed([*choice.outputs, *choice.left_out])}. --labels renames its scores"
+        f"{option} names no output of the model, which has {listed(outputs)}. "
+        f"--labels renames its scores{''.join(indexed[:1])}"
     )
 
 

@@ -26,10 +26,9 @@ def signature_of(path: Path, bundle: Bundle) -> OnnxSignature:
     manifest, probes = bundle.manifest, Probes.read(bundle)
     output = manifest.onnx_signature.output_name if manifest.onnx_signature else None
     request = ModelRequest(str(path), preprocessing=PreprocessingOptions.of(manifest.preprocessing))
-    own = manifest.onnx_signature
-    # With nothing named, the file gives all its outputs.
-    names = [item.name for item in own.outputs] if own else ()
-    is_raw, raw = manifest.task.is_raw, RawRequest(returned=frozenset(names))
+    # A bundle's names may be labels, as a rule's may.
+    own = manifest.onnx_signature.outputs if manifest.onnx_signature else manifest.task.outputs
+    is_raw, raw = manifest.task.is_raw, RawRequest(frozenset(item.name for item in own))
     model = load_onnx(replace(request, output=raw) if is_raw else request)
     if not is_raw and model.onnx_signature and output in model.onnx_signature.other_outputs:
         model = load_onnx(replace(request, output=output))

@@ -26,12 +26,8 @@ class Labels(NamedTuple):
 
 
 def choose_labels(classes: int, given: Path | Sequence[str] | None, model: Pretrained) -> Labels:
-    """Instead of a file, `given` may be the word `imagenet` or `numbers`."""
     numbers = tuple(map(str, range(classes)))
-    if isinstance(given, Path) and given == Path("numbers") and not given.is_file():
-        return Labels(numbers)
-    if isinstance(given, Path) and given == Path("imagenet") and not given.is_file():
-        given = imagenet_labels()[0]
+    given = given and spelt_out(given, classes)
     if isinstance(given, Path):
         try:
             names = read_labels(given, classes)
@@ -47,6 +43,15 @@ def choose_labels(classes: int, given: Path | Sequence[str] | None, model: Pretr
     _warn_of_duplicates(names)
     is_imagenet = classes == IMAGENET_CLASSES and names[0].startswith("tench")
     return Labels(names, imagenet_labels()[1] if is_imagenet else ())
+
+
+def spelt_out(given: Path | Sequence[str], classes: int) -> Path | Sequence[str]:
+    """Instead of a file, `--labels` may be the word `imagenet` or `numbers`."""
+    if not isinstance(given, Path) or given.is_file():
+        return given
+    if given == Path("imagenet"):
+        return imagenet_labels()[0]
+    return tuple(map(str, range(classes))) if given == Path("numbers") else given
 
 
 def _questions(classes: int, model: Pretrained) -> tuple[Question, ...]:
