@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from colours import PREPROCESSING, normalised, outputs_of
+from colours import PREPROCESSING, PREPROCESSING_OPTIONS, normalised, outputs_of, save_program
 from torch import nn
 
 from dfbnet.engines import Classifier, DfbnetError
@@ -14,6 +14,7 @@ from dfbnet.engines.bundle.task_spec import FILTER_LABELS, RawOutput
 from dfbnet.engines.learning.messages import LearnerConfig
 from dfbnet.engines.runtime.tasks import task_of
 from dfbnet.export import optimize
+from dfbnet.export.exporter import export_bundle
 from dfbnet.export.learner.request import RoundRequest, SearchOptions
 from dfbnet.export.learner.round import learn_once
 from dfbnet.export.optimizer import pipeline
@@ -26,7 +27,7 @@ from dfbnet.export.optimizer.summary import summarise_optimize
 from dfbnet.export.optimizer.targets import Targets
 from dfbnet.export.optimizer.task_choice import TaskOptions
 from dfbnet.models.loaders.raw_outputs import RawChoice
-from helpers import metadata_of
+from helpers import metadata_of, save_images
 
 RULES = {"keep_if": ["red>150", "blue<0.01"], "also_return": "embedding", "min_recall": 0.8}
 
@@ -137,6 +138,27 @@ def test_a_filter_is_certified(run_job, network, photos, costs, small_and_copies
     assert "Lose most" not in summary + report.read_text()
     assert any("fine-tuned" in item.description for item in result.tried)
     assert_is_a_good_filter(result.bundle, network, photos)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["fp16", "int8-branches"])
+def test_a_filter_step_by_step_in_each_precision(
+    precision, network, photos, folder, small, costs, only_small, command, tmp_path
+):
+    costs.by_word["small"] = 0.05
+    model, checkpoint = save_program(Scorer(network), tmp_path / "m.pt2"), tmp_path / "c"
+    rules = ("--keep-if", "red>150", "--keep-if", "blue<0.01", "--min-recall", 0.8)
+    search = ("--branch-from", small, "--train-minutes", 0, *PREPROCESSING_OPTIONS)
+    command("attach", model, "--data", folder, "--out", checkpoint, *rules, *search)
+    data = folder if "int8" in precision else None
+    bundle = export_bundle(checkpoint, tmp_path / "b", precision, data=data, device="cpu").bundle
+    bounds = ("--max-disagreement", 0.1, "--min-recall", 0.8)
+    (others := tmp_path / "others").mkdir()
+    save_images(photos[:, ::-1].copy(), others)
+    printed = command("calibrate", bundle.folder, "--data", others, *bounds).out
+    assert "Certified: at most 10% disagreement and 80% recall" in printed
+    with Classifier.load(bundle.folder) as classifier:
+        assert {item.kept for item in classifier.classify(photos)} == {True, False}
 
 
 @pytest.mark.slow
