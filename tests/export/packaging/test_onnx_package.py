@@ -266,7 +266,7 @@ def test_tensorrts_int8_is_not_written_by_default_either(stand_in, package, out,
     ("name", "wrong"),
     [
         ("passes", lambda gates, threshold: gates < threshold),
-        ("fuse", lambda scores: scores[-1]),
+        ("answers_by_outcome", lambda _, scores: scores),
         ("to_levels", lambda images, *_: images.transpose(0, 2, 3, 1)),
     ],
 )

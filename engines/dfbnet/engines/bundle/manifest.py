@@ -188,9 +188,8 @@ class Manifest(ModelMetadata):
             raise ValueError("a segment's input is not the output of the one before it")
         for graph in (*self.segments, self.main_stream):
             if graph.scores.shape != (self.score_count,):
-                raise ValueError(
-                    f"{self.score_count} labels or outputs do not fit {graph.file.name}"
-                )
+                kind = "raw numbers" if self.task.is_raw else "labels"
+                raise ValueError(f"{self.score_count} {kind} do not fit {graph.file.name}")
         for graph in (self.segments[0], self.main_stream):
             if graph.input.shape != self.preprocessing.shape:
                 raise ValueError(f"the preprocessing size does not fit {graph.file.name}")

@@ -38,7 +38,7 @@ def contradictions(certificate: Certificate, sample: ScoredImages) -> Iterator[s
     for flag, label in enumerate(flags):
         flagged = evidence.among(answers.flagged[:, flag])
         if seen := excess("disagreement", trial.lost_flags[:, flag], flagged, 1 - recall):
-            found = describe_recall(certificate.task, label, 1 - seen)
+            found = describe_recall(answers.task.spec, label, 1 - seen)
             yield f"{found}, where it promises {recall * 100:g}%"
 
 
