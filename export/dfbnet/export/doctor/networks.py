@@ -2,6 +2,7 @@
 
 import timm
 import torch
+from timm.layers import LayerScale
 from torch import Tensor, nn
 
 from dfbnet.engines.bundle.manifest import Precision
@@ -19,18 +20,21 @@ from dfbnet.models.segments import cut
 from dfbnet.models.synthetic import synthetic_pixels
 from dfbnet.models.tracing.capture import capture
 
+_CLASSES = 1000
+
 
 @torch.no_grad()
-def random_checkpoint(model: Network, *branches: Network) -> Checkpoint:
+def random_checkpoint(model: Network, *branches: Network, classes: int = _CLASSES) -> Checkpoint:
     """With branches that fork at the pixels, as `optimize` lays them out, and closed exits."""
     preprocessing = workloads.PREPROCESSING
     images = Normalise(preprocessing)(synthetic_pixels(BATCH, preprocessing)).contiguous()
     *heads, full = (
-        capture(untrained(item, images), images[:2], str(item)) for item in (*branches, model)
+        capture(untrained(item, images, classes), images[:2], str(item))
+        for item in (*branches, model)
     )
     metadata = ModelMetadata(
         name=model.name,
-        labels=tuple(f"class {index}" for index in range(full(images[:1]).shape[1])),
+        labels=tuple(f"class {index}" for index in range(classes)),
         preprocessing=preprocessing,
         thresholds=leaving_at(len(heads), len(heads) + 1),
     )
@@ -50,9 +54,9 @@ def full_model_graph(graphs: TrialGraphs, checkpoint: Checkpoint, int8: bool) ->
 
 
 @torch.no_grad()
-def untrained(network: Network, images: Tensor) -> nn.Module:
+def untrained(network: Network, images: Tensor, classes: int) -> nn.Module:
     size = (network.size, network.size)
-    built = seeded(network.name)
+    built = seeded(network.name, classes)
     if hasattr(built, "set_input_size"):
         built.set_input_size(img_size=size)  # type: ignore[operator]
     return with_norm_statistics(
@@ -61,10 +65,15 @@ def untrained(network: Network, images: Tensor) -> nn.Module:
     )
 
 
-def seeded(name: str) -> nn.Module:
+def seeded(name: str, classes: int = _CLASSES) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        return timm.create_model(name)
+        network = timm.create_model(name, num_classes=classes)
+    for layer in network.modules():
+        # DINOv2's start so near zero that in fp16 every image would get the same scores.
+        if isinstance(layer, LayerScale):
+            nn.init.constant_(layer.gamma, 0.5)
+    return network
 
 
 @torch.no_grad()
