@@ -260,7 +260,6 @@ def test_a_job_takes_loose_files_and_shards_to_the_gpu(
     monkeypatch.setattr(cuda_lane, "_WORTH_A_CALL", 0)
     monkeypatch.setattr("gc.freeze", lambda: None)
     monkeypatch.setattr("signal.signal", lambda *_: None)
-    monkeypatch.setattr("sys.setswitchinterval", lambda _: None)
     fake_gpu.registers_memory = can_pin
     (images := tmp_path / "images").mkdir()
     contents = {f"{n:02}.jpg": file for n, file in enumerate(files)} | {"cut.jpg": files[0][:-300]}

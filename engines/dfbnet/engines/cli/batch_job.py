@@ -26,9 +26,6 @@ from dfbnet.engines.jobs.tables import Layout, writer_for
 from dfbnet.engines.model import default_thresholds
 from dfbnet.engines.sources.listing import Source
 
-# Parsing a page of a bucket's listing holds the GIL, and by default a GPU would wait 5 ms for it.
-_SWITCH_SECONDS = 0.0005
-
 
 def classify_into(
     out: str,
@@ -46,7 +43,6 @@ def classify_into(
     (destination := Destination.at(out)).check()
     # Schedulers and clouds send it before a kill. As an exception, it lets the journal be saved.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    sys.setswitchinterval(_SWITCH_SECONDS)
     if on_ray:
         _check_for_ray(devices, options["backend"])
         from dfbnet.engines.jobs.ray_labeller import RayLabeller

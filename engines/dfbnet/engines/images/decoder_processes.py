@@ -1,6 +1,7 @@
 """Files to pixels, in processes. The GIL holds threads to a few thousand images a second.
 
-Pixels come back through shared memory, as a pipe would cost a tenth of the decoding.
+Pixels come back through shared memory, as a pipe would cost a tenth of the decoding. So do the
+JPEG files that are left to a GPU.
 In a `ProcessPoolExecutor` or loky, a file that crashes its decoder would fail every pending file.
 """
 
@@ -8,12 +9,13 @@ import math
 import mmap
 import os
 import zlib
-from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 from multiprocessing.connection import Connection
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+from msgspec.structs import replace
 
 from dfbnet.engines.bundle.certificate import Resizing
 from dfbnet.engines.bundle.model_metadata import Preprocessing
@@ -25,12 +27,14 @@ from dfbnet.engines.images.jpeg import Jpeg, Prepared, prepare
 from dfbnet.engines.images.pixel_memory import PixelMemory
 from dfbnet.engines.images.pixels import ImageSource, Pixels, to_pixels
 from dfbnet.engines.images.resizing import RESIZERS
-from dfbnet.engines.images.shared_files import Page, PagePool, SharedFile
+from dfbnet.engines.images.shared_files import Page, PagePool, SharedFile, write_page
 from dfbnet.engines.images.source_file import SourceFile
 from dfbnet.engines.storage import REQUESTS_AT_ONCE
 
 # Images that go to a decoder together.
 GROUP = 32
+# For the JPEG files of one group. Any beyond it come back through the pipe.
+_RETURN_BYTES = 128 << 20
 HAS_SHARED_MEMORY = hasattr(os, "memfd_create")
 
 Undecoded: TypeAlias = ImageSource | SharedFile
@@ -82,33 +86,35 @@ class DecoderProcesses:
         self._slot_pages = PagePool(self._slots.descriptor, self._slots.slot_bytes)
         # For files that other processes read for the decoders.
         self.pages = PagePool(memory_file(0))
-        self._waiting = deque[tuple[DecodingGroup, Sequence[Undecoded], bool, Crcs]]()
-        self._threads = DecoderPool(count)
+        self._return_pages = PagePool(memory_file(0), _RETURN_BYTES)
+        # A group for the GPU takes a moment, and must not wait a second behind one for the CPU.
+        self._threads, self._threads_for_gpu = DecoderPool(count), DecoderPool(count)
         self._children = ChildPool(
             _serve,
             self._slots.descriptor,
             self.pages.descriptor,
+            self._return_pages.descriptor,
             arguments=(preprocessing, resizing),
         )
 
     def decode(self, sources: Sequence[Undecoded], to_gpu: bool, crcs: Crcs) -> DecodingGroup:
         """At most `GROUP` files. It fills in `crcs`."""
         group = DecodingGroup(self._slot_pages.take())
-        # Groups for the GPU go first: they take a moment, and the GPU would wait for them.
-        enqueue = self._waiting.appendleft if to_gpu else self._waiting.append
-        enqueue((group, sources, to_gpu, crcs))
-        self._threads.start(group, self._decode_next)
+        threads = self._threads_for_gpu if to_gpu else self._threads
+        threads.start(group, self._decode, group, sources, to_gpu, crcs)
         return group
 
     def close(self) -> None:
         self._children.close()
         self._threads.shutdown()
+        self._threads_for_gpu.shutdown()
         self._slots.pixels.cache_clear()
-        os.close(self._slots.descriptor)
-        os.close(self.pages.descriptor)
+        for memory in (self._slots, self.pages, self._return_pages):
+            os.close(memory.descriptor)
 
-    def _decode_next(self) -> None:
-        group, sources, to_gpu, crcs = self._waiting.popleft()
+    def _decode(
+        self, group: DecodingGroup, sources: Sequence[Undecoded], to_gpu: bool, crcs: Crcs
+    ) -> None:
         if group.done():
             return
         slot = group.page.offset // self._slots.slot_bytes
@@ -124,13 +130,14 @@ class DecoderProcesses:
         self, sources: Sequence[Undecoded], slot: int, first: int, to_gpu: bool, crcs: Crcs
     ) -> _Others:
         """Has a child write the pixels into the slot, from row `first` on."""
+        for_jpegs = self._return_pages.take() if to_gpu else None
         child, is_starting = self._children.take()
         reply: _Reply | None = None
         try:
             if is_starting:
                 child.link.recv()
                 is_starting = False
-            child.link.send((sources, slot, first, to_gpu))
+            child.link.send((sources, slot, first, for_jpegs))
             reply = child.link.recv()
         except Exception as error:
             # A child that is still alive would give this reply to the next group.
@@ -158,14 +165,17 @@ def _serve(
     preprocessing: Preprocessing,
     resizing: Resizing,
     slots_descriptor: int,
-    _pages_descriptor: int,
+    *_pages_descriptors: int,
 ) -> None:
     """A `SharedFile` is read from the pages as it is received."""
     readers = ThreadPoolExecutor(REQUESTS_AT_ONCE)
 
-    def decode(sources: Sequence[ImageSource], pixels: Pixels, first: int, to_gpu: bool) -> _Reply:
+    def decode(
+        sources: Sequence[ImageSource], pixels: Pixels, first: int, for_jpegs: Page | None
+    ) -> _Reply:
         others: _Others = {}
         crcs: Crcs = {}
+        used = 0
         fetching = [
             readers.submit(item.read_bytes)
             if isinstance(item, SourceFile) and item.needs_fetching
@@ -177,10 +187,14 @@ def _serve(
                 source = item.result() if isinstance(item, Future) else item
                 if isinstance(source, SourceFile):
                     crcs[row] = zlib.crc32(source := source.read_bytes())
-                if isinstance(image := prepare(source, preprocessing, on_cpu, to_gpu), Jpeg):
-                    others[row] = image
-                else:
+                image = prepare(source, preprocessing, on_cpu, for_jpegs is not None)
+                if not isinstance(image, Jpeg):
                     pixels[row] = image
+                elif for_jpegs and used + len(image.content) <= _RETURN_BYTES:
+                    others[row] = _in_page(image, for_jpegs, used)
+                    used += len(image.content)
+                else:
+                    others[row] = image
             except ImageError as error:
                 others[row] = error.bare()
             except Exception as error:
@@ -192,5 +206,12 @@ def _serve(
     # So that a failure to start is not blamed on an image.
     link.send(None)
     while True:
-        sources, slot, first, to_gpu = link.recv()
-        link.send(decode(sources, slots.pixels(slot), first, to_gpu))
+        sources, slot, first, for_jpegs = link.recv()
+        link.send(decode(sources, slots.pixels(slot), first, for_jpegs))
+
+
+def _in_page(jpeg: Jpeg, page: Page, start: int) -> Jpeg:
+    """Only for sending. Its content is bytes again when it is received."""
+    write_page(page.descriptor, page.offset + start, [jpeg.content])
+    content: Any = SharedFile(page, start, len(jpeg.content))
+    return replace(jpeg, content=content)

@@ -1,4 +1,4 @@
-"""Files' bytes on their way from one child process to another, without passing through this one."""
+"""Files' bytes on their way between processes, through shared memory and not a pipe."""
 
 import mmap
 import os

@@ -1,5 +1,6 @@
 """One machine's part of a job: from files to their outcomes."""
 
+import sys
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -26,6 +27,8 @@ from dfbnet.engines.sources.compression import DecompressionError
 
 # Per thread. A larger batch overflows a CPU's caches, and can take twice as long per image.
 _CPU_BATCH_PIXELS = 4 * 224 * 224
+# The threads that feed a GPU need the GIL often, and by default would wait 5 ms for it each time.
+_SWITCH_SECONDS = 0.0005
 
 
 class LocalLabeller:
@@ -39,6 +42,8 @@ class LocalLabeller:
         self._audit_rate = settings.audit_rate if self._has_exits else 0
         with ExitStack() as stack:
             stack.enter_context(self._model)
+            stack.callback(sys.setswitchinterval, sys.getswitchinterval())
+            sys.setswitchinterval(_SWITCH_SECONDS)
             chains = [self._model.chain]
             for device in other_devices:
                 chains.append(_for_a_full_queue(model.copy_on(device)).chain)

@@ -124,8 +124,9 @@ class ImageStream:
         )
         # Where other processes may put files for the decoders.
         self.pages = self._processes.pages if self._processes else None
-        # One group in each decoder's hands, and one for it to take next.
-        self._cpu_turns = threading.Semaphore(2 * decoders)
+        self._cpu_turns = self._gpu.cpu_turns * decoders
+        # Notified when the CPU's decoders or the GPU's can take another group.
+        self._has_room = threading.Condition()
         self._chains = ChainPool(chains, inf, None if decode_on == "cpu" else self._to_pixels)
         self._window = 2 * decoders + sum(_groups_ahead(chain, preprocessing) for chain in chains)
 
@@ -178,13 +179,9 @@ class ImageStream:
         self.close()
 
     def _start(self, group: _ImageGroup[Key], routing: Routing, may_use_processes: bool) -> None:
-        """A group goes to the GPU if every decoder has one in hand and one waiting already."""
         # The group may wait long for its turn to be yielded, and must not keep the files.
         sources, group.sources = group.sources, []
-        has_turn = self._gpu.cpu_turns and self._cpu_turns.acquire(blocking=False)
-        claimed = 0 if has_turn else self._gpu.claim([*map(_size, sources)])
-        if not (has_turn or claimed):
-            self._cpu_turns.acquire()
+        claimed = self._await_room(sources)
         if self._processes and may_use_processes and all(map(_is_file, sources)):
             group.decoding = self._processes.decode(sources, claimed > 0, group.crcs)
         else:
@@ -193,9 +190,27 @@ class ImageStream:
         if claimed:
             group.finished.add_done_callback(partial(self._release_gpu, claimed))
         else:
-            group.decoding.add_done_callback(lambda _: self._cpu_turns.release())
+            group.decoding.add_done_callback(self._release_cpu)
         rows = [group.rows[place] for place in group.places]
         group.decoding.add_done_callback(partial(self._to_chains, group.finished, rows, routing))
+
+    def _await_room(self, sources: Sequence[Undecoded]) -> int:
+        """Takes a turn of the CPU's decoders, or else the bytes that it returns of the GPU's.
+
+        It waits for whichever is free first, since the GPU does many groups while a core does one.
+        """
+        with self._has_room:
+            while not self._cpu_turns:
+                if claimed := self._gpu.claim([*map(_size, sources)]):
+                    return claimed
+                self._has_room.wait()
+            self._cpu_turns -= 1
+        return 0
+
+    def _release_cpu(self, _: object) -> None:
+        with self._has_room:
+            self._cpu_turns += 1
+            self._has_room.notify_all()
 
     def _is_full(self, under_way: deque[_ImageGroup[Key]]) -> bool:
         return len(under_way) >= self._window or self._gpu.is_overfull
@@ -231,7 +246,9 @@ class ImageStream:
         self._chains.submit([row for row in rows if row.result is None])
 
     def _release_gpu(self, claimed: int, finished: Future[list[ImageRow]]) -> None:
-        self._gpu.release(claimed)
+        with self._has_room:
+            self._gpu.release(claimed)
+            self._has_room.notify_all()
         if not finished.exception():
             # The rows may wait long for earlier groups, and a file can have megabytes.
             for row in finished.result():
