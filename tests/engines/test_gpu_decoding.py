@@ -17,10 +17,12 @@ from dfbnet.engines.backends.decoding.selection import add_decoder
 from dfbnet.engines.backends.devices import cuda_lane
 from dfbnet.engines.backends.devices.cuda import CudaDevice
 from dfbnet.engines.images import gpu_share
+from dfbnet.engines.images.decoder_pool import DecoderPool
 from dfbnet.engines.images.gpu_share import GpuShare
 from dfbnet.engines.images.jpeg import for_gpu
 from dfbnet.engines.images.pixels import to_pixels
 from dfbnet.engines.model import Model
+from dfbnet.engines.runtime import image_stream
 from dfbnet.engines.runtime.image_stream import ImageStream
 from helpers import PREPROCESSING, certify_by_hand, encode, forcing, jpegs_of, with_no_table
 from standin import can_decode
@@ -146,6 +148,36 @@ def test_auto_leaves_the_gpu_alone_until_the_cores_fall_behind(
 
         on_cpu = stream._to_pixels
         stream._to_pixels = lambda source: may_go_on.wait(60) and on_cpu(source)
+        assert sum(map(len, stream.run(read_far_ahead(), forcing(0)))) == 160
+        assert stream.gpu_decoded() == 96
+
+
+def test_the_gpu_takes_more_files_as_soon_as_it_has_room_while_the_cores_are_busy(
+    fake_gpu, bundle, files, monkeypatch
+):
+    monkeypatch.setattr(gpu_share, "_SMALLEST_FILE", 0)
+    # One group fills the GPU.
+    monkeypatch.setattr(gpu_share, "_CAPACITY_BYTES", 1)
+    monkeypatch.setattr(image_stream, "_groups_ahead", lambda *_: 8)
+    model = Model.load(bundle, backend="onnxruntime", decode_on="auto")
+    queue, may_go_on = [files[n % len(files)] for n in range(160)], threading.Event()
+
+    def read_far_ahead():
+        yield from enumerate(queue)
+        may_go_on.set()
+
+    def held_up(source):
+        may_go_on.wait(20)
+        may_go_on.set()
+        return on_cpu(source)
+
+    with (
+        model,
+        ImageStream([model.chain], PREPROCESSING, "exact", 1, decode_on="auto") as stream,
+        # A thread for each image that is held up, and one for the GPU's groups.
+        DecoderPool(65) as stream._threads,
+    ):
+        on_cpu, stream._to_pixels = stream._to_pixels, held_up
         assert sum(map(len, stream.run(read_far_ahead(), forcing(0)))) == 160
         assert stream.gpu_decoded() == 96
 

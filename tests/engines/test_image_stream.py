@@ -21,11 +21,12 @@ from PIL import ExifTags, Image
 from dfbnet.engines import BackendError, Classifier, DfbnetError, ImageError, ThresholdError
 from dfbnet.engines.errors import ShortageError
 from dfbnet.engines.images import decoder_processes
+from dfbnet.engines.images.jpeg import for_gpu
 from dfbnet.engines.images.shared_files import SharedFile, write_page
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.image_stream import ImageStream
 from dfbnet.engines.runtime.task import ranked
-from helpers import CAT, MAX_BATCH, PREPROCESSING, encode, reference_answer
+from helpers import CAT, MAX_BATCH, PREPROCESSING, encode, jpegs_of, reference_answer
 
 MIXED = (0.45, 0.4, 0)
 
@@ -185,6 +186,25 @@ def test_a_slot_is_reused_once_its_group_is_dropped_even_if_cancelled(processes,
     # Besides these two groups', the pool's thread may not have let go of the one before.
     assert len(slots) <= 3
     np.testing.assert_array_equal(kept.result(60), [pixels[0]])
+
+
+def test_a_group_for_the_gpu_does_not_wait_behind_one_for_the_cpu(processes, pixels, tmp_path):
+    os.mkfifo(slow := tmp_path / "slow.png")
+    held_up, (jpeg,) = processes.decode([slow], False, {}), jpegs_of(pixels[:1])
+    try:
+        assert processes.decode([jpeg], True, {}).result(60) == [for_gpu(jpeg, PREPROCESSING)]
+        assert not held_up.done()
+    finally:
+        slow.write_bytes(encode(pixels[0]))
+
+
+@pytest.mark.slow
+def test_jpegs_come_back_whole_even_past_their_shared_memory(processes, pixels):
+    first, *others = jpegs_of(pixels[:3])
+    # Zeros in a scan are data, so the GPU would take this.
+    huge = first[:-2] + bytes(decoder_processes._RETURN_BYTES) + first[-2:]
+    files = [others[0], huge, others[1]]
+    assert [jpeg.content for jpeg in processes.decode(files, True, {}).result(60)] == files
 
 
 def test_a_decoder_that_cannot_start_is_no_images_fault(processes, pixels, monkeypatch):

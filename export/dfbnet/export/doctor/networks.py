@@ -2,7 +2,7 @@
 
 import timm
 import torch
-from timm.layers import LayerScale
+from timm.layers.layer_scale import LayerScale
 from torch import Tensor, nn
 
 from dfbnet.engines.bundle.manifest import Precision
