@@ -26,6 +26,7 @@ from dfbnet.engines.runtime.thresholds import Thresholds, leaving_at
 from dfbnet.engines.terminal import run_program
 from dfbnet.export.doctor.images import synthetic_images
 from dfbnet.export.doctor.networks import seeded
+from dfbnet.export.doctor.steps.server import connections_for, load_both
 from dfbnet.export.target import MAX_BATCH
 from support.replicas import REPLICAS, Replica, write_bundle
 
@@ -35,8 +36,8 @@ Job = Annotated[str, typer.Argument(help=f"One of {', '.join(REPLICAS)}.")]
 Work = Annotated[Path, typer.Option(help="Where the replicas are kept.")]
 Batch = Annotated[int, typer.Option(help="The bundle's --max-batch.")]
 
-_IMAGES, _COMPILED_BATCH = 256, 256
-_FROM_PIXELS, _FROM_JPEGS = Effort(seconds=1.5, rounds=3), Effort(seconds=4.5, rounds=3)
+_IMAGES, _SMALL, _COMPILED_BATCH = 256, (500, 375), 256
+_FROM_PIXELS, _FROM_JPEGS = Effort(seconds=1.5, rounds=3), Effort(seconds=6, rounds=2)
 
 
 def load(folder: Path, max_batch: int, decode_on: DecodeOn = "cpu") -> Model:
@@ -94,7 +95,7 @@ def pixels(job: Job, work: Work, batch: Annotated[list[int] | None, typer.Option
             peer = peer or compiled(replica, model.gpu)
             preprocessing = model.bundle.manifest.preprocessing
             with tempfile.TemporaryDirectory() as folder:
-                files = synthetic_images((500, 375), _IMAGES, Path(folder)).files
+                files = synthetic_images(_SMALL, _IMAGES, Path(folder)).files
                 images = [to_pixels(file, preprocessing) for file in files]
             exits = mixed_exits(replica.exit_ratios, size, on_cpu=model.gpu is None)
             loads = [
@@ -139,6 +140,22 @@ def jpegs(
             f"{after} against {before}; {early:.0%} early; {timed.decode_ms:.1f} ms to decode",
             flush=True,
         )
+
+
+@app.command()
+def server(job: Job, work: Work, batch: Batch = MAX_BATCH) -> None:
+    """`dfbnet serve` with one JPEG of 500x375 in each request, against `--main-only`."""
+    with tempfile.TemporaryDirectory() as folder:
+        files = synthetic_images(_SMALL, _IMAGES, Path(folder)).files
+        with load(work / job, batch) as model:
+            thresholds, files = impose(model, files, REPLICAS[job].exit_ratios)
+        model, images = replace(model, thresholds=thresholds), [*map(Path.read_bytes, files)]
+        rounds = load_both(model, images, connections_for(model, images), Path(folder))
+        for count, served in enumerate(rounds, 1):
+            speedup = served["cascade"].per_second / served["full_model"].per_second
+            print(f"{job}, batch {batch}, after round {count}: {speedup:.2f}x", flush=True)
+    for name, figures in served.items():
+        print(f"{name}: {figures}")
 
 
 if __name__ == "__main__":

@@ -14,8 +14,8 @@ from dfbnet.export.doctor.steps.subject import Subject, open_subject
 from dfbnet.export.target import ServingTarget
 
 # There are two jobs, each with a warm-up, and the full model is yet to be loaded.
-_SHARE_OF_THE_TIME = 1 / 6
-_SECOND_ROW_SECONDS = 25
+_SHARE_OF_THE_TIME = 1 / 9
+_SECOND_ROW_SECONDS = 30
 
 
 def run(context: StepContext, publish: Publish) -> None:

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import time
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from importlib.util import find_spec
@@ -12,9 +13,10 @@ from pathlib import Path
 
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.thresholds import format_thresholds
 from dfbnet.export.doctor.isolation import TaskSkippedError
-from dfbnet.export.doctor.report import ServerTiming
+from dfbnet.export.doctor.report import Served, ServerTiming
 from dfbnet.export.doctor.steps.context import Publish, StepContext
 from dfbnet.export.doctor.steps.http_load import LOOPBACK, Client, LoadStats
 from dfbnet.export.doctor.steps.subject import open_subject
@@ -38,17 +40,29 @@ def run(context: StepContext, publish: Publish) -> None:
 
 def _measure(context: StepContext, publish: Publish, target: ServingTarget) -> None:
     subject = open_subject(context, target)
-    (model := subject.model).close()
-    common = [str(model.bundle.folder), "--backend", target.backend, "--device", str(target.device)]
+    subject.model.close()
+    images = [path.read_bytes() for path in subject.files]
+    connections = connections_for(subject.model, images)
+    rounds = load_both(subject.model, images, connections, context.scratch)
+    for count, served in enumerate(rounds, 1):
+        publish(ServerTiming(setup=subject.setup, connections=connections, rounds=count, **served))
+
+
+def connections_for(model: Model, images: Sequence[bytes]) -> int:
+    wanted = _CONNECTIONS_PER_CORE * usable_cores() if model.gpu is None else _CONNECTIONS_ON_GPU
+    return max(1, min(wanted, _MAX_BYTES * len(images) // sum(map(len, images))))
+
+
+def load_both(
+    model: Model, images: Sequence[bytes], connections: int, scratch: Path
+) -> Iterator[dict[str, Served]]:
+    """Serves the model, with and without its exits. Yields the totals after each round."""
+    device = "cpu" if model.gpu is None else str(model.gpu)
+    common = [str(model.bundle.folder), "--backend", model.backend, "--device", device]
     arms = {"cascade": ["--thresholds", format_thresholds(model.thresholds)]}
     arms["full_model"] = ["--main-only"]
-    images, exits = [path.read_bytes() for path in subject.files], len(model.thresholds)
-    connections = (
-        _CONNECTIONS_PER_CORE * usable_cores() if model.gpu is None else _CONNECTIONS_ON_GPU
-    )
-    connections = max(1, min(connections, _MAX_BYTES * len(images) // sum(map(len, images))))
     with ExitStack() as stack:
-        logs = {name: context.scratch / f"{name}.log" for name in arms}
+        logs = {name: scratch / f"{name}.log" for name in arms}
         servers = {name: _start(stack, [*common, *arms[name]], logs[name]) for name in arms}
         clients = {
             name: Client(_port(server, logs[name]), images, connections)
@@ -57,13 +71,10 @@ def _measure(context: StepContext, publish: Publish, target: ServingTarget) -> N
         for client in clients.values():
             client.load(_WARM_UP_SECONDS, LoadStats())
         all_stats = {name: LoadStats() for name in arms}
-        for rounds in range(1, _ROUNDS + 1):
+        for _ in range(_ROUNDS):
             for name, client in clients.items():
                 client.load(_TURN_SECONDS, all_stats[name])
-            served = {name: stats.summary(exits) for name, stats in all_stats.items()}
-            publish(
-                ServerTiming(setup=subject.setup, connections=connections, rounds=rounds, **served)
-            )
+            yield {name: stats.summary(len(model.thresholds)) for name, stats in all_stats.items()}
 
 
 def _start(stack: ExitStack, arguments: list[str], log: Path) -> subprocess.Popen[bytes]:
