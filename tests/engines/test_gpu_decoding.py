@@ -185,8 +185,8 @@ def test_the_gpu_takes_more_files_as_soon_as_it_has_room_while_the_cores_are_bus
 def test_the_gpu_gets_no_more_than_it_has_capacity_for():
     share = GpuShare("auto")
     assert share.claim([1000] * 32) == 0
-    claims = [share.claim([50 << 20]) for _ in range(4)]
-    assert claims == [50 << 20] * 3 + [0]
+    claims = [share.claim([100 << 20]) for _ in range(4)]
+    assert claims == [100 << 20] * 3 + [0]
     share.release(claims[0])
     assert share.claim([None])
     assert GpuShare("cpu").claim([1 << 20]) == 0

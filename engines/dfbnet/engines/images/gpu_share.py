@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dfbnet.engines.images.jpeg import DecodeOn
 
 # The bytes of unanswered files that one GPU may hold, and the least that a file counts as.
-_CAPACITY_BYTES, _LEAST_CLAIM = 128 << 20, 256 << 10
+_CAPACITY_BYTES, _LEAST_CLAIM = 256 << 20, 128 << 10
 # The CPU decodes a smaller file in about the time that handing it over takes.
 _SMALLEST_FILE = 16 << 10
 
@@ -34,16 +34,21 @@ class GpuShare:
         """Under `gpu` no file is turned away, so whoever reads ahead must wait."""
         return self.decode_on == "gpu" and self._free_bytes <= 0
 
+    def wants(self, sizes: Sequence[int | None]) -> bool:
+        """Whether the GPU would take these files, if it had room."""
+        if self.decode_on != "auto":
+            return self.decode_on == "gpu"
+        return any(not size or size >= _SMALLEST_FILE for size in sizes)
+
     def claim(self, sizes: Sequence[int | None]) -> int:
         """Claims capacity for files that would wait for a core. `release` it once answered.
 
         Returns the bytes claimed. 0 leaves the files to the CPU.
         """
-        if self.decode_on == "cpu":
+        if not self.wants(sizes):
             return 0
-        is_worth_it = any(not size or size >= _SMALLEST_FILE for size in sizes)
         with self._lock:
-            if self.decode_on == "auto" and not (is_worth_it and self._free_bytes > 0):
+            if self.decode_on == "auto" and self._free_bytes <= 0:
                 return 0
             claimed = sum(max(size or 0, _LEAST_CLAIM) for size in sizes)
             self._free_bytes -= claimed

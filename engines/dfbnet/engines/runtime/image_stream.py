@@ -124,7 +124,11 @@ class ImageStream:
         )
         # Where other processes may put files for the decoders.
         self.pages = self._processes.pages if self._processes else None
-        self._cpu_turns = self._gpu.cpu_turns * decoders
+        # Alone, each decoder has one group in hand and one waiting. Beside a GPU, a quarter of the
+        # cores are left to feed it, and no group waits: that would hold up all the GPU's behind it.
+        self._most_alone = 2 * decoders
+        self._most_beside_gpu = 0 if decode_on == "gpu" else max(2, 3 * decoders // 4)
+        self._groups_on_cpu = 0
         # Notified when the CPU's decoders or the GPU's can take another group.
         self._has_room = threading.Condition()
         self._chains = ChainPool(chains, inf, None if decode_on == "cpu" else self._to_pixels)
@@ -195,21 +199,23 @@ class ImageStream:
         group.decoding.add_done_callback(partial(self._to_chains, group.finished, rows, routing))
 
     def _await_room(self, sources: Sequence[Undecoded]) -> int:
-        """Takes a turn of the CPU's decoders, or else the bytes that it returns of the GPU's.
+        """Returns the bytes that it claimed of the GPU's decoder, or 0 for a place on the CPU's.
 
         It waits for whichever is free first, since the GPU does many groups while a core does one.
         """
+        sizes = [*map(_size, sources)]
+        most = self._most_beside_gpu if self._gpu.wants(sizes) else self._most_alone
         with self._has_room:
-            while not self._cpu_turns:
-                if claimed := self._gpu.claim([*map(_size, sources)]):
+            while self._groups_on_cpu >= most:
+                if claimed := self._gpu.claim(sizes):
                     return claimed
                 self._has_room.wait()
-            self._cpu_turns -= 1
+            self._groups_on_cpu += 1
         return 0
 
     def _release_cpu(self, _: object) -> None:
         with self._has_room:
-            self._cpu_turns += 1
+            self._groups_on_cpu -= 1
             self._has_room.notify_all()
 
     def _is_full(self, under_way: deque[_ImageGroup[Key]]) -> bool:

@@ -1,5 +1,7 @@
 """The networks that the doctor times, with random weights. None needs data or a download."""
 
+from typing import Any
+
 import timm
 import torch
 from timm.layers.layer_scale import LayerScale
@@ -68,12 +70,14 @@ def untrained(network: Network, images: Tensor, classes: int) -> nn.Module:
 def seeded(name: str, classes: int = _CLASSES) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        network = timm.create_model(name, num_classes=classes)
+        network: Any = timm.create_model(name, num_classes=classes)
+        # For a few classes MobileNet's start so large that fp16's rounding would fail the probes.
+        network.get_classifier().reset_parameters()
     for layer in network.modules():
         # DINOv2's start so near zero that in fp16 every image would get the same scores.
         if isinstance(layer, LayerScale):
             nn.init.constant_(layer.gamma, 0.5)
-    return network
+    return network  # type: ignore[no-any-return]
 
 
 @torch.no_grad()
