@@ -21,6 +21,7 @@ from dfbnet.engines.images.decoder_pool import DecoderPool
 from dfbnet.engines.images.gpu_share import GpuShare
 from dfbnet.engines.images.jpeg import for_gpu
 from dfbnet.engines.images.pixels import to_pixels
+from dfbnet.engines.images.source_file import SourceFile
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime import image_stream
 from dfbnet.engines.runtime.image_stream import ImageStream
@@ -180,6 +181,16 @@ def test_the_gpu_takes_more_files_as_soon_as_it_has_room_while_the_cores_are_bus
         on_cpu, stream._to_pixels = stream._to_pixels, held_up
         assert sum(map(len, stream.run(read_far_ahead(), forcing(0)))) == 160
         assert stream.gpu_decoded() == 96
+
+
+@pytest.mark.parametrize(("size", "kept"), [(300_000, 12), (None, 12), (1000, 32)])
+def test_a_quarter_of_the_cores_feed_the_gpu_unless_the_files_are_too_small_for_it(
+    fake_gpu, bundle, size, kept
+):
+    model = Model.load(bundle, backend="onnxruntime", decode_on="auto")
+    with model, ImageStream([model.chain], PREPROCESSING, "exact", 16, decode_on="auto") as stream:
+        claims = [stream._await_room([SourceFile("a", "a", size=size)]) for _ in range(32)]
+    assert [not claim for claim in claims] == [True] * kept + [False] * (32 - kept)
 
 
 def test_the_gpu_gets_no_more_than_it_has_capacity_for():

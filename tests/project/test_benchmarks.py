@@ -6,11 +6,14 @@ from functools import partial
 
 import pytest
 
+import gpu_jobs
 from batch_jobs import _main_process_seconds, _write_shard
 from dfbnet.engines import DfbnetError
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.scheduler import MIN_WAIT
+from dfbnet.export.doctor.images import synthetic_images
 from dfbnet.export.doctor.report import CostTable, NetworkCost
+from dfbnet.export.doctor.workloads import Network
 from dfbnet.export.optimizer.result import BodyProfile
 from gpu_forecast import forecast, read_costs
 from helpers import ROOT, encode, forcing
@@ -20,6 +23,7 @@ from served import compare, requests_of
 from support import breakdown
 from support.job_forecast import job_rate
 from support.paper_topology import imposed_jobs
+from support.replicas import Replica, write_bundle
 from support.server_process import server_process
 
 
@@ -61,6 +65,19 @@ def test_the_breakdown_runs_with_and_without_cuda_graphs(gpu, bundle, pixels, ba
         rows = breakdown.breakdown(model, full, [(pixels[0], forcing(1))])
     assert [(row["batch"], row["cuda_graphs"]) for row in rows] == [(1, 1), (8, 1), (1, 0), (8, 0)]
     assert [[ms > 0 for ms in row["segment_ms"]] for row in rows] == [[True, True, False]] * 4
+
+
+@pytest.mark.slow
+def test_a_replica_answers_its_jobs_share_at_each_exit(tmp_path):
+    branches = Network("test_efficientnet", 64), Network("test_vit", 96)
+    replica = Replica(Network("test_convnext"), branches, classes=6, exit_ratios=(0.5, 0.3, 0.2))
+    write_bundle(replica, tmp_path / "replica", "fp32")
+    files = synthetic_images((64, 48), 20, tmp_path).files
+    with gpu_jobs.load(tmp_path / "replica", max_batch=4) as model:
+        thresholds, mixed = gpu_jobs.impose(model, files, replica.exit_ratios)
+        exits = [len(row.scores) for row in model.run_files(mixed, thresholds)]
+    assert sorted(mixed) == sorted(files)
+    assert Counter(exits[:10]) == Counter(exits[10:]) == {1: 5, 2: 3, 3: 2}
 
 
 def test_a_plan_is_priced_at_a_gpus_costs():
