@@ -22,7 +22,7 @@ from dfbnet.engines.images.jpeg import DecodeOn
 from dfbnet.engines.images.pixels import to_pixels
 from dfbnet.engines.jobs.end_to_end import evenly_mixed, measure_end_to_end
 from dfbnet.engines.model import Model
-from dfbnet.engines.runtime.thresholds import Thresholds, format_thresholds, leaving_at
+from dfbnet.engines.runtime.thresholds import Thresholds, leaving_at
 from dfbnet.engines.terminal import run_program
 from dfbnet.export.doctor.images import synthetic_images
 from dfbnet.export.doctor.networks import seeded
@@ -140,18 +140,6 @@ def jpegs(
             f"{after} against {before}; {early:.0%} early; {timed.decode_ms:.1f} ms to decode",
             flush=True,
         )
-
-
-@app.command()
-def files(job: Job, work: Work, out: Path, count: int = 50_000) -> None:
-    """Write JPEGs of 500x375 for `dfbnet classify`, and print the replica's thresholds for them."""
-    (originals := out / ".originals").mkdir(parents=True)
-    with load(work / job, MAX_BATCH) as model:
-        drawn = synthetic_images(_SMALL, _IMAGES, originals).files
-        thresholds, drawn = impose(model, drawn, REPLICAS[job].exit_ratios)
-    for number in range(count):
-        (out / f"{number:06}.jpg").hardlink_to(drawn[number % len(drawn)])
-    print(format_thresholds(thresholds))
 
 
 @app.command()

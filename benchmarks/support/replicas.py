@@ -44,9 +44,6 @@ REPLICAS = {
         classes=17,
         exit_ratios=(0.532, 0.19, 0.278),
     ),
-    "imagenet": Replica(
-        Network("resnet50"), (Network(_MOBILENET),), classes=1000, exit_ratios=(0.701, 0.299)
-    ),
 }
 
 

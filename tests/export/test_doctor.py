@@ -161,5 +161,6 @@ def test_exit_ratios_are_imposed_exactly():
 
 
 def test_an_untrained_network_has_no_dead_layer():
-    weights = networks.untrained(Network("resnet18", 64), torch.randn(2, 3, 224, 224)).state_dict()
+    images = torch.randn(2, 3, 224, 224)
+    weights = networks.untrained(Network("resnet18", 64), images, classes=4).state_dict()
     assert {bool(weights[name].any()) for name in weights if "weight" in name} == {True}

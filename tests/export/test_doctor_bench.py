@@ -120,10 +120,10 @@ def own_images(tmp_path, pixels):
 def shallow_networks(monkeypatch):
     """Tracing, and fp16 on the stand-in, take seconds even for timm's smallest networks."""
 
-    def seeded(_):
+    def seeded(_, classes):
         torch.manual_seed(0)
         layers = nn.Conv2d(3, 8, 3, 2), nn.BatchNorm2d(8), nn.ReLU(), nn.AdaptiveAvgPool2d(1)
-        return nn.Sequential(*layers, nn.Flatten(), nn.Linear(8, 4))
+        return nn.Sequential(*layers, nn.Flatten(), nn.Linear(8, classes))
 
     monkeypatch.setattr(networks, "seeded", seeded)
 

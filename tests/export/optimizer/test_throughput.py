@@ -107,3 +107,18 @@ def test_any_stretch_of_the_timed_files_has_the_samples_mix_of_exits():
     outcomes = np.repeat([0, 1], [770, 230])
     mixed = np.array(evenly_mixed(outcomes.tolist(), outcomes))
     assert {*np.convolve(mixed, np.ones(100, int), "valid").tolist()} <= {22, 23, 24}
+
+
+@pytest.mark.parametrize(("latency", "rate"), [(1.6, 2200), (0.1, 5000), (0, 15), (0, 600)])
+def test_a_warm_up_soon_finds_how_many_files_to_time(latency, rate):
+    job, runs = end_to_end._Job(None, None, None), []
+
+    def seconds_for_a_run():
+        # The first run also starts the decoders.
+        runs.append(latency + job.run_size / rate + (not runs))
+        return runs[-1]
+
+    job._label = seconds_for_a_run
+    job.warm_up(3)
+    assert sum(runs) < 12
+    assert 3 <= seconds_for_a_run() < 4

@@ -74,9 +74,19 @@ class _Job:
     own_cpu_seconds: float = 0
 
     def warm_up(self, seconds: float) -> None:
-        """Starts the decoders, and finds how many files take about this long."""
+        """Starts the decoders, and finds how many files take about this long.
+
+        On many cores, a thousand large files take hardly longer than a hundred. So each size is
+        extrapolated from the last two runs, of which neither is the one that starts the decoders.
+        """
+        aim, last_size, last_taken = 1.2 * seconds, 0, 0.0
         while (taken := self._label()) < seconds:
-            self.run_size = math.ceil(self.run_size * min(1.2 * seconds / taken, _MOST_GROWTH))
+            size, slope = self.run_size, (taken - last_taken) / (self.run_size - last_size)
+            more = (aim - taken) / slope if slope > 0 else math.inf
+            self.run_size = math.ceil(min(size + more, _MOST_GROWTH * size))
+            if size > _FEWEST_FILES:
+                last_size, last_taken = size, taken
+        self.run_size = max(_FEWEST_FILES, math.ceil(self.run_size * min(1, aim / taken)))
 
     def run(self) -> None:
         on_gpu, used = self.labeller.gpu_decoded(), process_time()
