@@ -199,7 +199,7 @@ def test_the_gpu_gets_no_more_than_it_has_capacity_for():
     claims = [share.claim([100 << 20]) for _ in range(4)]
     assert claims == [100 << 20] * 3 + [0]
     share.release(claims[0])
-    assert share.claim([None])
+    assert share.claim([None]) == 512 << 10
     assert GpuShare("cpu").claim([1 << 20]) == 0
 
 

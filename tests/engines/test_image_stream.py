@@ -198,11 +198,17 @@ def test_a_group_for_the_gpu_does_not_wait_behind_one_for_the_cpu(processes, pix
         slow.write_bytes(encode(pixels[0]))
 
 
+def test_shared_memory_for_jpegs_grows_only_with_their_size(processes, pixels):
+    for _ in range(3):
+        processes.decode(jpegs_of(pixels), True, {}).result(60)
+    assert os.fstat(processes._return_pages.descriptor).st_size == 32 << 20
+
+
 @pytest.mark.slow
 def test_jpegs_come_back_whole_even_past_their_shared_memory(processes, pixels):
     first, *others = jpegs_of(pixels[:3])
     # Zeros in a scan are data, so the GPU would take this.
-    huge = first[:-2] + bytes(decoder_processes._RETURN_BYTES) + first[-2:]
+    huge = first[:-2] + bytes(decoder_processes._MOST_RETURN_BYTES) + first[-2:]
     files = [others[0], huge, others[1]]
     assert [jpeg.content for jpeg in processes.decode(files, True, {}).result(60)] == files
 

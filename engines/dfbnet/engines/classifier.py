@@ -54,7 +54,7 @@ class Classifier:
         """Opens a bundle on a back end that reproduces its stored scores.
 
         `device` is a GPU's number or "cpu". `threads` counts only on a CPU. `decode_on` says where
-        `stream` decodes JPEGs: with "auto", on the GPU too whenever the CPU's cores fall behind.
+        `stream` decodes JPEGs: with "auto", on the GPU too whenever the CPU's cores are busy.
 
         Exits that were added to a model, or certified, run under an error budget, which audits some
         images at random and moves the thresholds. `fixed_thresholds` turns that bound off.

@@ -122,3 +122,11 @@ def test_a_warm_up_soon_finds_how_many_files_to_time(latency, rate):
     job.warm_up(3)
     assert sum(runs) < 12
     assert 3 <= seconds_for_a_run() < 4
+
+
+def test_noise_near_its_aim_does_not_make_a_warm_up_overshoot():
+    job, seconds_a_file = end_to_end._Job(None, None, None), iter([0.1, 0.08, 0.06, 0.08])
+    runs = []
+    job._label = lambda: runs.append(job.run_size * next(seconds_a_file)) or runs[-1]
+    job.warm_up(3)
+    assert runs[2] < runs[1] < 3 < runs[3] < 8

@@ -85,7 +85,7 @@ def classify(
         int | None,
         Panel.BATCH_JOB.option(
             "Processes that read and decode images. By default one per core, or two per core if a "
-            "source is remote.",
+            "source is remote. Up to as many again read files for a GPU's decoder.",
             min=1,
             max=1024,
         ),

@@ -77,7 +77,7 @@ ThreadsOption: TypeAlias = Annotated[int | None, Panel.HARDWARE.option(THREADS_H
 DecodeOnOption: TypeAlias = Annotated[
     DecodeOn,
     Panel.HARDWARE.option(
-        "Where JPEGs are decoded. auto uses the CPU, and adds the GPU when the cores fall behind."
+        "Where JPEGs are decoded. auto uses the CPU, and adds the GPU when the cores are busy."
     ),
 ]
 CertifyDecoderOption: TypeAlias = Annotated[

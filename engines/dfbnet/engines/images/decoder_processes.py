@@ -33,8 +33,8 @@ from dfbnet.engines.storage import REQUESTS_AT_ONCE
 
 # Images that go to a decoder together.
 GROUP = 32
-# For the JPEG files of one group. Any beyond it come back through the pipe.
-_RETURN_BYTES = 128 << 20
+# The usual page for the JPEG files of one group, and the largest. The pipe takes any beyond it.
+_RETURN_BYTES, _MOST_RETURN_BYTES = 32 << 20, 128 << 20
 HAS_SHARED_MEMORY = hasattr(os, "memfd_create")
 
 Undecoded: TypeAlias = ImageSource | SharedFile
@@ -54,6 +54,13 @@ def memory_file(size: int) -> int:
     descriptor = os.memfd_create("dfbnet")
     os.ftruncate(descriptor, size)
     return descriptor
+
+
+def size_of(source: Undecoded) -> int | None:
+    """In bytes, if that is known without reading the file."""
+    if isinstance(source, SharedFile | SourceFile):
+        return source.size
+    return len(source) if isinstance(source, bytes) else None
 
 
 class GroupSlots:
@@ -126,11 +133,15 @@ class DecoderProcesses:
         else:
             group.count_down([others.get(row) or pixels[row] for row in range(len(sources))])
 
+    def _page_for(self, sources: Sequence[Undecoded]) -> Page:
+        known = sum(size_of(source) or 0 for source in sources)
+        return self._return_pages.take(min(known, _MOST_RETURN_BYTES))
+
     def _ask(
         self, sources: Sequence[Undecoded], slot: int, first: int, to_gpu: bool, crcs: Crcs
     ) -> _Others:
         """Has a child write the pixels into the slot, from row `first` on."""
-        for_jpegs = self._return_pages.take() if to_gpu else None
+        for_jpegs = self._page_for(sources) if to_gpu else None
         child, is_starting = self._children.take()
         reply: _Reply | None = None
         try:
@@ -190,7 +201,7 @@ def _serve(
                 image = prepare(source, preprocessing, on_cpu, for_jpegs is not None)
                 if not isinstance(image, Jpeg):
                     pixels[row] = image
-                elif for_jpegs and used + len(image.content) <= _RETURN_BYTES:
+                elif for_jpegs and used + len(image.content) <= for_jpegs.size:
                     others[row] = _in_page(image, for_jpegs, used)
                     used += len(image.content)
                 else:

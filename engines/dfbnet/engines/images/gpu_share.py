@@ -1,7 +1,7 @@
 """Which files go to the GPU's decoder, and which stay with the CPU's cores.
 
 The cores cost nothing more, while decoding on the GPU can take time from the model. So the GPU
-gets a file only when the cores have fallen behind, and only while it keeps up itself.
+gets a file only when the cores are busy, and only while it keeps up itself.
 """
 
 import threading
@@ -11,6 +11,8 @@ from dfbnet.engines.images.jpeg import DecodeOn
 
 # The bytes of unanswered files that one GPU may hold, and the least that a file counts as.
 _CAPACITY_BYTES, _LEAST_CLAIM = 256 << 20, 128 << 10
+# What a file counts as if its size is not known, as for a URL in a list.
+_UNKNOWN_CLAIM = 512 << 10
 # The CPU decodes a smaller file in about the time that handing it over takes.
 _SMALLEST_FILE = 16 << 10
 
@@ -26,7 +28,7 @@ class GpuShare:
 
     @property
     def cpu_turns(self) -> int:
-        """The tasks that each core takes before the GPU gets any: one running, and one queued."""
+        """In a server, the images that a core takes before the GPU: one running, and one queued."""
         return 0 if self.decode_on == "gpu" else 2
 
     @property
@@ -50,7 +52,7 @@ class GpuShare:
         with self._lock:
             if self.decode_on == "auto" and self._free_bytes <= 0:
                 return 0
-            claimed = sum(max(size or 0, _LEAST_CLAIM) for size in sizes)
+            claimed = sum(max(size or _UNKNOWN_CLAIM, _LEAST_CLAIM) for size in sizes)
             self._free_bytes -= claimed
         return claimed
 

@@ -17,8 +17,8 @@ PAGE_BYTES = 8 << 20
 class Page:
     """A range of the memory file, which is reused only once nothing refers to it."""
 
-    def __init__(self, descriptor: int, offset: int) -> None:
-        self.descriptor, self.offset = descriptor, offset
+    def __init__(self, descriptor: int, offset: int, size: int) -> None:
+        self.descriptor, self.offset, self.size = descriptor, offset, size
 
 
 class SharedFile(Struct, gc=False):
@@ -57,7 +57,7 @@ class PagePool:
                 self._grow(self._end + size)
                 self._free[size].append(self._end)
                 self._end += size
-            page = Page(self.descriptor, self._free[size].pop())
+            page = Page(self.descriptor, self._free[size].pop(), size)
         weakref.finalize(page, self._dropped.append, (page.offset, size))
         return page
 

@@ -77,13 +77,15 @@ class _Job:
         """Starts the decoders, and finds how many files take about this long.
 
         On many cores, a thousand large files take hardly longer than a hundred. So each size is
-        extrapolated from the last two runs, of which neither is the one that starts the decoders.
+        extrapolated from the last two runs. The first run is left out, as it loads the libraries.
         """
         aim, last_size, last_taken = 1.2 * seconds, 0, 0.0
         while (taken := self._label()) < seconds:
             size, slope = self.run_size, (taken - last_taken) / (self.run_size - last_size)
             more = (aim - taken) / slope if slope > 0 else math.inf
-            self.run_size = math.ceil(min(size + more, _MOST_GROWTH * size))
+            # Near the aim the steps are small, and noise can flatten the slope.
+            growth = _MOST_GROWTH if taken < 2 / 3 * seconds else 2
+            self.run_size = math.ceil(min(size + more, growth * size))
             if size > _FEWEST_FILES:
                 last_size, last_taken = size, taken
         self.run_size = max(_FEWEST_FILES, math.ceil(self.run_size * min(1, aim / taken)))

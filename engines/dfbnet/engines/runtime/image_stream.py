@@ -22,6 +22,7 @@ from dfbnet.engines.images.decoder_processes import (
     Crcs,
     DecoderProcesses,
     Undecoded,
+    size_of,
 )
 from dfbnet.engines.images.gpu_share import GpuShare
 from dfbnet.engines.images.jpeg import DecodeOn, Jpeg, Prepared, prepare
@@ -124,8 +125,8 @@ class ImageStream:
         )
         # Where other processes may put files for the decoders.
         self.pages = self._processes.pages if self._processes else None
-        # Alone, each decoder has one group in hand and one waiting. Beside a GPU, a quarter of the
-        # cores are left to feed it, and no group waits: that would hold up all the GPU's behind it.
+        # Alone, each decoder has one group in hand and one waiting. Beside a GPU, a quarter of them
+        # are left to feed it, and no group waits: that would hold up all the GPU's behind it.
         self._most_alone = 2 * decoders
         self._most_beside_gpu = 0 if decode_on == "gpu" else max(2, 3 * decoders // 4)
         self._groups_on_cpu = 0
@@ -203,7 +204,7 @@ class ImageStream:
 
         It waits for whichever is free first, since the GPU does many groups while a core does one.
         """
-        sizes = [*map(_size, sources)]
+        sizes = [*map(size_of, sources)]
         most = self._most_beside_gpu if self._gpu.wants(sizes) else self._most_alone
         with self._has_room:
             while self._groups_on_cpu >= most:
@@ -260,12 +261,6 @@ class ImageStream:
             for row in finished.result():
                 if isinstance(row.pixels, Jpeg):
                     row.pixels = NO_PIXELS
-
-
-def _size(source: Undecoded) -> int | None:
-    if isinstance(source, SharedFile | SourceFile):
-        return source.size
-    return len(source) if isinstance(source, bytes) else None
 
 
 def _is_file(source: Undecoded) -> bool:

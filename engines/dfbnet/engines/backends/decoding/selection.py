@@ -57,7 +57,7 @@ def add_decoder(
         log.warning("Decoding stays on the CPU: %s", first_line(error))
         return "cpu"
     chain.decoder, decoder.decoded, decoder.declined = decoder, 0, 0
-    when = "" if decode_on == "gpu" else ", whenever the CPU's cores fall behind"
+    when = "" if decode_on == "gpu" else ", whenever the CPU's cores are busy"
     log.info("JPEGs are decoded on %s%s", device.name, when)
     return decode_on
 
