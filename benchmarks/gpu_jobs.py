@@ -14,7 +14,7 @@ import numpy as np
 import torch
 import typer
 
-from dfbnet.engines.bundle.bundle import Bundle
+from dfbnet.engines.bundle.bundle import MANIFEST, Bundle, read_manifest
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.evaluation.full_queue import mixed_exits
 from dfbnet.engines.evaluation.timing import Effort, Load, time_interleaved
@@ -25,8 +25,10 @@ from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.thresholds import Thresholds, leaving_at
 from dfbnet.engines.terminal import run_program
 from dfbnet.export.doctor.images import synthetic_images
-from dfbnet.export.doctor.networks import seeded
+from dfbnet.export.doctor.networks import at_its_size
 from dfbnet.export.doctor.steps.server import connections_for, load_both
+from dfbnet.export.doctor.steps.subject import imposed
+from dfbnet.export.doctor.workloads import PREPROCESSING
 from dfbnet.export.target import MAX_BATCH
 from support.replicas import REPLICAS, Replica, write_bundle
 
@@ -41,7 +43,7 @@ _FROM_PIXELS, _FROM_JPEGS = Effort(seconds=1.5, rounds=3), Effort(seconds=6, rou
 
 
 def load(folder: Path, max_batch: int, decode_on: DecodeOn = "cpu") -> Model:
-    manifest = Bundle.read(folder / "manifest.json").manifest
+    manifest = read_manifest(folder / MANIFEST)
     Bundle(folder, manifest.model_copy(update={"max_batch": max_batch})).write_manifest()
     # As a job resizes for a bundle from `optimize`.
     options: dict[str, Any] = {"resizing": "quick", "threads": usable_cores()}
@@ -53,22 +55,19 @@ def impose(
 ) -> tuple[Thresholds, list[Path]]:
     """Thresholds that give these ratios, and the files in an order that spreads each exit's."""
     count, on_cpu = len(exit_ratios), replace(model, decode_on="cpu")
-    exits, thresholds = np.full(len(files), count - 1), list[float]()
-    for index, share in enumerate(exit_ratios[:-1]):
-        gates = np.array([row.gate for row in on_cpu.run_files(files, leaving_at(index, count))])
-        is_left = exits == count - 1
-        thresholds.append(float(np.quantile(gates[is_left], 1 - share / is_left.mean())))
-        exits[is_left & (gates > thresholds[-1])] = index
-    return (*thresholds, 0), cast(list[Path], evenly_mixed(files, exits))
+    gates = [
+        [row.gate for row in on_cpu.run_files(files, leaving_at(index, count))]
+        for index in range(count - 1)
+    ]
+    thresholds, exits = imposed(gates, exit_ratios[:-1], count)
+    return thresholds, cast(list[Path], evenly_mixed(files, np.array(exits)))
 
 
 def compiled(replica: Replica, gpu: int | None) -> Load:
-    """The best that PyTorch alone does: compiled, in large batches that are on the GPU already."""
+    """PyTorch alone: compiled, in large batches that are on the GPU already."""
     place, batch = ("cpu", 2) if gpu is None else (f"cuda:{gpu}", _COMPILED_BATCH)
-    network: Any = seeded(replica.model.name, replica.classes).eval().requires_grad_(False)
+    network: Any = at_its_size(replica.model, replica.classes).eval().requires_grad_(False)
     size = (replica.model.size, replica.model.size)
-    if hasattr(network, "set_input_size"):
-        network.set_input_size(img_size=size)
     layout: dict[str, Any] = {"memory_format": torch.channels_last}
     dtype = torch.float32 if gpu is None else torch.float16
     run = torch.compile(network.to(place, dtype, **layout))
@@ -90,13 +89,12 @@ def make(job: Job, work: Work, precision: Literal["fp16", "fp32"] = "fp16") -> N
 def pixels(job: Job, work: Work, batch: Annotated[list[int] | None, typer.Option()] = None) -> None:
     """From decoded pixels, with a full queue: against the full model, and against it compiled."""
     replica, peer = REPLICAS[job], None
+    with tempfile.TemporaryDirectory() as folder:
+        files = synthetic_images(_SMALL, _IMAGES, Path(folder)).files
+        images = [to_pixels(file, PREPROCESSING) for file in files]
     for size in batch or [MAX_BATCH]:
         with load(work / job, size) as model, model.load_full_model() as full:
             peer = peer or compiled(replica, model.gpu)
-            preprocessing = model.bundle.manifest.preprocessing
-            with tempfile.TemporaryDirectory() as folder:
-                files = synthetic_images(_SMALL, _IMAGES, Path(folder)).files
-                images = [to_pixels(file, preprocessing) for file in files]
             exits = mixed_exits(replica.exit_ratios, size, on_cpu=model.gpu is None)
             loads = [
                 Load.through(model.chain, images, exits, len(exits)),
@@ -127,9 +125,9 @@ def jpegs(
             files = synthetic_images((width, height), _IMAGES, Path(folder)).files
             model = load(work / job, batch, decode_on)
             thresholds, files = impose(model, files, REPLICAS[job].exit_ratios)
-            (workspace := model.chain.workspace).reset_counts()
             model = replace(model, thresholds=thresholds)
             timed = measure_end_to_end(model, files, float("inf"), _FROM_JPEGS)
+        workspace = model.chain.workspace
         early = 1 - workspace.rows_run(workspace.segments - 1) / workspace.rows_run(0)
         after, before = (
             f"{side.images_per_second:,.0f}/s ({side.gpu_decoded:.0%} decoded on the GPU)"

@@ -8,11 +8,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.bundle.manifest import TOLERANCES, Graph, Manifest, Precision, TensorSpec
-from dfbnet.engines.runtime.probes import Probes
 from dfbnet.engines.runtime.tasks.one_label import ONE_LABEL
 from dfbnet.export.doctor.networks import random_checkpoint
 from dfbnet.export.doctor.workloads import Network
 from dfbnet.export.exporter import PROBE_COUNT
+from dfbnet.export.graph_writer import GraphWriter
 from dfbnet.export.staging import store
 from dfbnet.export.target import MAX_BATCH
 from dfbnet.models.segments import cut
@@ -55,21 +55,16 @@ def write_bundle(replica: Replica, folder: Path, precision: Precision) -> None:
     checkpoint.save(saved := folder / "checkpoint")
     metadata, network = checkpoint.description, checkpoint.network
     pixels = synthetic_pixels(PROBE_COUNT, metadata.preprocessing)
-    probes = Probes(pixels.numpy(), ONE_LABEL.scores(torch.stack(network(pixels))).numpy())
-
-    def spec(name: str, tensor: torch.Tensor) -> TensorSpec:
-        is_half = precision == "fp16" and name.startswith("features")
-        dtype = "float16" if is_half else str(tensor.dtype).removeprefix("torch.")
-        return TensorSpec.model_validate({"name": name, "dtype": dtype, "shape": tensor.shape[1:]})
+    writer = GraphWriter(folder, network, ONE_LABEL, pixels, precision, MAX_BATCH)
 
     def graph(module: torch.nn.Module, source: torch.Tensor, index: int, role: str) -> Graph:
         with FlopCounterMode(display=False) as counter:
             *features, scores = module(source)
         return Graph(
             file=store(folder, role, ".onnx", b""),
-            input=spec(f"features_{index}" if index else "pixels", source),
-            features=spec(f"features_{index + 1}", features[0]) if features else None,
-            scores=spec("scores", scores),
+            input=writer.input_spec(index),
+            features=writer.input_spec(index + 1) if features else None,
+            scores=TensorSpec(name="scores", dtype="float32", shape=scores.shape[1:]),
             multiply_adds=counter.get_total_flops() // 2,
         )
 
@@ -85,7 +80,7 @@ def write_bundle(replica: Replica, folder: Path, precision: Precision) -> None:
         tolerance=TOLERANCES[precision],
         max_batch=MAX_BATCH,
         checkpoint=store(folder, "checkpoint", ".safetensors", saved.read_bytes()),
-        probes=store(folder, "probes", ".safetensors", probes.to_bytes()),
+        probes=store(folder, "probes", ".safetensors", writer.probes().to_bytes()),
         segments=tuple(
             graph(module, sources[index], index, f"segment-{index + 1}")
             for index, module in enumerate(segments)

@@ -71,8 +71,8 @@ class GraphWriter:
             first_stage = last_stage = segment
         name = "the full model" if segment is None else f"segment {segment + 1}"
         log.info("Exporting %s%s", name, f" in {branches}, for int8" if branches else "")
-        given, reference = self._input_spec(first_stage), self._inputs[first_stage]
-        features = self._input_spec(last_stage + 1) if module.forks else None
+        given, reference = self.input_spec(first_stage), self._inputs[first_stage]
+        features = self.input_spec(last_stage + 1) if module.forks else None
         scores = TensorSpec(name="scores", dtype="float32", shape=self._scores.shape[2:])
         expected = [self._inputs[last_stage + 1]] if features else []
         expected.append(self._scores[last_stage])
@@ -120,7 +120,7 @@ class GraphWriter:
         gaps = gaps_from(nudged.numpy(), self._scores[exit_index].numpy(), self._task.spec)
         return quantised_tolerance(float(gaps.max()))
 
-    def _input_spec(self, stage: int) -> TensorSpec:
+    def input_spec(self, stage: int) -> TensorSpec:
         shape = self._inputs[stage].shape[1:]
         if stage == 0:
             return TensorSpec(name="pixels", dtype="uint8", shape=shape)

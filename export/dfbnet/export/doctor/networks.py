@@ -58,13 +58,15 @@ def full_model_graph(graphs: TrialGraphs, checkpoint: Checkpoint, int8: bool) ->
 @torch.no_grad()
 def untrained(network: Network, images: Tensor, classes: int) -> nn.Module:
     size = (network.size, network.size)
+    adapter = InputAdapter(workloads.PREPROCESSING, workloads.PREPROCESSING, size)
+    return with_norm_statistics(nn.Sequential(adapter, at_its_size(network, classes)), images)
+
+
+def at_its_size(network: Network, classes: int) -> nn.Module:
     built = seeded(network.name, classes)
     if hasattr(built, "set_input_size"):
-        built.set_input_size(img_size=size)  # type: ignore[operator]
-    return with_norm_statistics(
-        nn.Sequential(InputAdapter(workloads.PREPROCESSING, workloads.PREPROCESSING, size), built),
-        images,
-    )
+        built.set_input_size(img_size=(network.size, network.size))  # type: ignore[operator]
+    return built
 
 
 def seeded(name: str, classes: int = _CLASSES) -> nn.Module:

@@ -1,5 +1,6 @@
 """The bundle and the images that the cascade, the job and the server are all timed on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
@@ -57,8 +58,8 @@ def open_subject(
             gates.append(row.gate)
             exits.append(len(row.scores) - 1)
         if is_imposed:
-            model = replace(model, thresholds=_imposed(gates, manifest.exits))
-            exits = [0 if gate > model.thresholds[0] else manifest.exits - 1 for gate in gates]
+            thresholds, exits = imposed([gates], [workloads.EARLY_EXIT_RATE], manifest.exits)
+            model = replace(model, thresholds=thresholds)
     except BaseException:
         model.close()
         raise
@@ -75,6 +76,17 @@ def open_subject(
     return Subject(model, files, pixels, setup)
 
 
-def _imposed(gates: list[float], exits: int) -> Thresholds:
-    first = float(np.quantile(gates, 1 - workloads.EARLY_EXIT_RATE))
-    return (min(first, 1), *leaving_at(exits - 1, exits)[1:])
+def imposed(
+    gates: Sequence[Sequence[float]], shares: Sequence[float], count: int
+) -> tuple[Thresholds, list[int]]:
+    """Thresholds at which the first of `count` exits answer these shares, and each image's exit.
+
+    `gates` has every image's gate at each of those exits. The other early exits are closed.
+    """
+    last = count - 1
+    thresholds, exits = [*leaving_at(last, count)], np.full(len(gates[0]), last)
+    for index, (own, share) in enumerate(zip(np.array(gates), shares, strict=True)):
+        is_left = exits == last
+        thresholds[index] = min(float(np.quantile(own[is_left], 1 - share / is_left.mean())), 1)
+        exits[is_left & (own > thresholds[index])] = index
+    return tuple(thresholds), exits.tolist()
