@@ -21,7 +21,7 @@ from dfbnet.engines.images.resizing import RESIZERS
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.task import Classes, Decisions, Scores
 from dfbnet.engines.runtime.thresholds import format_thresholds
-from dfbnet.engines.sources.sampling import labelled_images
+from dfbnet.engines.sources.labelled import labelled_images
 from dfbnet.engines.terminal import run_program, track
 from dfbnet.export import default_bundle
 from support.breakdown import breakdown, show_breakdown

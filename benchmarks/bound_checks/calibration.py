@@ -16,7 +16,7 @@ from dfbnet.engines.calibration.trials import ThresholdTrial
 from dfbnet.engines.evaluation.costs import Costs
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.runtime.task import Classes, Floats
-from dfbnet.engines.sources.sampling import labelled_images
+from dfbnet.engines.sources.labelled import labelled_images
 from dfbnet.engines.terminal import track
 from support.stored_scores import (
     BundleArgument,

@@ -16,7 +16,7 @@ from dfbnet.engines import DfbnetError
 from dfbnet.engines.errors import ImageError, ImageTooLargeError, UnreadableError
 from dfbnet.engines.images.folders import find_images
 from dfbnet.engines.images.source_file import SourceFile
-from dfbnet.engines.sources import archives
+from dfbnet.engines.sources import archive_members, archives
 from dfbnet.engines.sources.listing import find_sources
 from dfbnet.engines.sources.sampling import shuffled_images
 from helpers import CAT
@@ -133,7 +133,7 @@ def test_a_huge_member_is_refused_unread_and_the_next_is_read(monkeypatch):
         pax = {"GNU.sparse.map": "0,512", "GNU.sparse.size": str(size)}
         return header(name, 512, **pax) + b"x" * 512
 
-    monkeypatch.setattr(archives, "MAX_MEMBER_BYTES", 20 << 20)
+    monkeypatch.setattr(archive_members, "MAX_MEMBER_BYTES", 20 << 20)
     full = header("full.jpg", 21 << 20) + bytes(21 << 20)
     content = sparse("huge.jpg", 1 << 30) + sparse("small.jpg", 600) + full + WHOLE
     (found, error), peak = peak_bytes(gzip.compress(content, 1))
@@ -150,7 +150,7 @@ def test_names_members_and_dictionaries_have_limits(monkeypatch):
     packed[16] = 38
     packed[20:24] = zlib.crc32(packed[12:20]).to_bytes(4, "little")
     assert "Memory usage limit" in read(packed)[1]
-    monkeypatch.setattr(archives, "MAX_MEMBERS", 7)
+    monkeypatch.setattr(archive_members, "MAX_MEMBERS", 7)
     assert "over 7 members" in read(WHOLE)[1]
 
 

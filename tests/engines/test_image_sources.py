@@ -13,10 +13,12 @@ from scipy.stats import chisquare
 from dfbnet.engines import DfbnetError, ImageError
 from dfbnet.engines.images import source_file
 from dfbnet.engines.images.folders import find_images
-from dfbnet.engines.images.source_file import SourceFile, begins_as_image
+from dfbnet.engines.images.formats import begins_as_image
+from dfbnet.engines.images.source_file import SourceFile
 from dfbnet.engines.sources.archives import members
+from dfbnet.engines.sources.labelled import labelled_images
 from dfbnet.engines.sources.listing import find_sources
-from dfbnet.engines.sources.sampling import labelled_images, shuffled_images
+from dfbnet.engines.sources.sampling import shuffled_images
 from helpers import CAT, encode, metadata_of
 from stored_images import tar_of, write_files
 

@@ -21,6 +21,7 @@ from PIL import ExifTags, Image
 from dfbnet.engines import BackendError, Classifier, DfbnetError, ImageError, ThresholdError
 from dfbnet.engines.errors import ShortageError
 from dfbnet.engines.images import decoder_processes
+from dfbnet.engines.images.file_facts import FileFacts
 from dfbnet.engines.images.jpeg import for_gpu
 from dfbnet.engines.images.shared_files import SharedFile, write_page
 from dfbnet.engines.model import Model
@@ -170,19 +171,23 @@ def processes():
 
 
 def test_a_reply_that_was_not_read_goes_to_no_other_group(processes, pixels, monkeypatch):
-    processes.decode([encode(pixels[0])], False, {}).result(60)
+    processes.decode([encode(pixels[0])], False, FileFacts()).result(60)
     with monkeypatch.context() as patch:
         patch.setattr(Connection, "recv", Mock(side_effect=MemoryError))
-        assert isinstance(processes.decode([b"junk"], False, {}).exception(60), ShortageError)
-    group = processes.decode([encode(pixels[1])], False, {})
+        assert isinstance(
+            processes.decode([b"junk"], False, FileFacts()).exception(60), ShortageError
+        )
+    group = processes.decode([encode(pixels[1])], False, FileFacts())
     np.testing.assert_array_equal(group.result(60), [pixels[1]])
 
 
 def test_a_slot_is_reused_once_its_group_is_dropped_even_if_cancelled(processes, pixels):
-    kept, slots = processes.decode([encode(pixels[0])], False, {}), set()
+    kept, slots = processes.decode([encode(pixels[0])], False, FileFacts()), set()
     for _ in range(10):
-        processes.decode([b"junk"], False, {}).cancel()
-        slots.add(processes.decode([encode(pixels[1])], False, {}).result(60)[0].ctypes.data)
+        processes.decode([b"junk"], False, FileFacts()).cancel()
+        slots.add(
+            processes.decode([encode(pixels[1])], False, FileFacts()).result(60)[0].ctypes.data
+        )
     # Besides these two groups', the pool's thread may not have let go of the one before.
     assert len(slots) <= 3
     np.testing.assert_array_equal(kept.result(60), [pixels[0]])
@@ -190,9 +195,11 @@ def test_a_slot_is_reused_once_its_group_is_dropped_even_if_cancelled(processes,
 
 def test_a_group_for_the_gpu_does_not_wait_behind_one_for_the_cpu(processes, pixels, tmp_path):
     os.mkfifo(slow := tmp_path / "slow.png")
-    held_up, (jpeg,) = processes.decode([slow], False, {}), jpegs_of(pixels[:1])
+    held_up, (jpeg,) = processes.decode([slow], False, FileFacts()), jpegs_of(pixels[:1])
     try:
-        assert processes.decode([jpeg], True, {}).result(60) == [for_gpu(jpeg, PREPROCESSING)]
+        assert processes.decode([jpeg], True, FileFacts()).result(60) == [
+            for_gpu(jpeg, PREPROCESSING)
+        ]
         assert not held_up.done()
     finally:
         slow.write_bytes(encode(pixels[0]))
@@ -200,7 +207,7 @@ def test_a_group_for_the_gpu_does_not_wait_behind_one_for_the_cpu(processes, pix
 
 def test_shared_memory_for_jpegs_grows_only_with_their_size(processes, pixels):
     for _ in range(3):
-        processes.decode(jpegs_of(pixels), True, {}).result(60)
+        processes.decode(jpegs_of(pixels), True, FileFacts()).result(60)
     assert os.fstat(processes._return_pages.descriptor).st_size == 32 << 20
 
 
@@ -210,13 +217,13 @@ def test_jpegs_come_back_whole_even_past_their_shared_memory(processes, pixels):
     # Zeros in a scan are data, so the GPU would take this.
     huge = first[:-2] + bytes(decoder_processes._MOST_RETURN_BYTES) + first[-2:]
     files = [others[0], huge, others[1]]
-    assert [jpeg.content for jpeg in processes.decode(files, True, {}).result(60)] == files
+    assert [jpeg.content for jpeg in processes.decode(files, True, FileFacts()).result(60)] == files
 
 
 def test_a_decoder_that_cannot_start_is_no_images_fault(processes, pixels, monkeypatch):
     monkeypatch.setattr(sys, "executable", shutil.which("false"))
     with pytest.raises(DfbnetError, match="did not start: its process ended with status 1"):
-        processes.decode([encode(pixels[0])], False, {}).result(60)
+        processes.decode([encode(pixels[0])], False, FileFacts()).result(60)
 
 
 @pytest.mark.slow

@@ -149,3 +149,10 @@ def run_program(main: Callable[[], object]) -> None:
             "this needs %s, which a serving-only install lacks; use the full install", error.name
         )
         sys.exit(1)
+
+
+def as_unicode(text: str) -> str:
+    """A byte of a name that is not UTF-8 becomes an escape, as JSON and Parquet need."""
+    if text.isascii():
+        return text
+    return text.encode(errors="surrogateescape").decode(errors="backslashreplace")

@@ -6,8 +6,15 @@ from typing import Annotated
 from typer import Argument, Option, echo
 
 from dfbnet.engines.bundle.manifest import MAX_BATCH_LIMIT, Precision
-from dfbnet.engines.cli.options import SOURCE_HELP, BackendOption, DeviceOption, parse_device
+from dfbnet.engines.cli.options import (
+    SOURCE_HELP,
+    BackendOption,
+    ColumnOption,
+    DeviceOption,
+    parse_device,
+)
 from dfbnet.engines.cli.panels import Panel
+from dfbnet.engines.sources.listing import WithColumn
 from dfbnet.export.bundled_model import default_precision
 from dfbnet.models import BUNDLED_CHECKPOINT
 
@@ -45,6 +52,7 @@ def export_engines(
     name: Annotated[
         str | None, Option(help="The name to serve the model under. By default, the checkpoint's.")
     ] = None,
+    column: ColumnOption = None,
     backend: BackendOption = "auto",
     device: DeviceOption = None,
     max_batch: Annotated[
@@ -68,7 +76,7 @@ def export_engines(
         checkpoint or BUNDLED_CHECKPOINT,
         out,
         precision or default_precision(choice),
-        data=data,
+        data=None if data is None else WithColumn(data, column),
         max_batch=max_batch,
         name=name,
         backend=backend,

@@ -20,6 +20,7 @@ from dfbnet.engines.bundle.manifest import (
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.source_file import ImageFile
 from dfbnet.engines.runtime.tasks import task_of
+from dfbnet.engines.sources.listing import SourceName
 from dfbnet.export.first_run import places_to_run, run_once
 from dfbnet.export.graph_writer import GraphWriter
 from dfbnet.export.int8.quantise import MIN_AGREEMENT, FloatGraphs, Quantised, quantise
@@ -46,7 +47,7 @@ def export_bundle(
     out: Path,
     precision: Precision,
     *,
-    data: Path | str | Sequence[ImageFile] | None = None,
+    data: SourceName | Sequence[ImageFile] | None = None,
     max_batch: int = 32,
     name: str | None = None,
     backend: str = "auto",

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -18,10 +17,13 @@ from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.errors import DfbnetError, ImageError, UnreadableError
 from dfbnet.engines.images.decoder_pool import decode_files
 from dfbnet.engines.images.digests import digest
-from dfbnet.engines.images.folders import class_folders, find_images, left_out, require_few_skipped
+from dfbnet.engines.images.folders import left_out, require_few_skipped
 from dfbnet.engines.images.pixels import Pixels, to_pixels
 from dfbnet.engines.images.resizing import RESIZERS
 from dfbnet.engines.images.source_file import ImageFile
+from dfbnet.engines.sources.labelled import training_images
+from dfbnet.engines.sources.listing import SourceName
+from dfbnet.engines.storage import redacted
 from dfbnet.engines.terminal import track
 
 log = logging.getLogger(__name__)
@@ -98,20 +100,23 @@ class Dataset:
         )
 
 
-def load_dataset(folder: Path, preprocessing: Preprocessing) -> Dataset:
-    if (folder / "train").is_dir() and not _is_class_folder(folder / "train"):
-        folder /= "train"
-    paths = find_images(folder)
-    names = class_folders(folder, paths) or []
-    ids = {label: index for index, label in enumerate(sorted(set(names)))}
-    if len(ids) < 2:
-        raise DfbnetError(f"{folder} needs one folder of images per class, and at least two")
+def load_dataset(source: SourceName, preprocessing: Preprocessing) -> Dataset:
+    paths, names = training_images(source)
+    ids, name = (
+        {label: n for n, label in enumerate(sorted({*(names or ())}))},
+        redacted(str(source)),
+    )
+    if not names or len(ids) < 2:
+        raise DfbnetError(
+            f"{name} needs one folder of images per class, or a label column, and at least two "
+            "classes"
+        )
     name_of = dict[ImageFile, str](zip(paths, names, strict=True))
     readable = {
         path: digest(pixels.tobytes()) for path, pixels in readable_images(paths, preprocessing)
     }
     if not readable:
-        raise DfbnetError(f"no image in {folder} can be read")
+        raise DfbnetError(f"no image in {name} can be read")
     classes = torch.tensor([ids[name_of[path]] for path in readable])
     digests = torch.tensor(list(readable.values()))
     fingerprint = hashlib.sha256(torch.stack([digests, classes]).numpy().data)
@@ -132,8 +137,3 @@ def readable_images(
             require_few_skipped(skipped := skipped + 1, len(paths))
         else:
             yield path, result
-
-
-def _is_class_folder(folder: Path) -> bool:
-    """Tells the class "train", as in railways, from the training part of a data set."""
-    return class_folders(folder, find_images(folder)) is None

@@ -19,7 +19,8 @@ def run_package(path, **feed):
 
 
 def test_a_filters_package_has_nan_for_what_left_early(filtering, pixels, command, tmp_path):
-    printed = command("package", filtering.bundle, "--as", "onnx", "--out", out := tmp_path / "f")
+    options = ("--as", "onnx", "--out", out := tmp_path / "f", "--thresholds-input")
+    printed = command("package", filtering.bundle, *options)
     assert "kept: bool [N]. An image that left early has NaN" in printed.out
     with Classifier.load(filtering.bundle) as classifier:
         for thresholds in (classifier.thresholds, forcing(0), forcing(3)):

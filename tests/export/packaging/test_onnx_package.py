@@ -59,7 +59,7 @@ def test_every_task_gives_the_bundles_answers_at_any_batch(
 @pytest.mark.parametrize("closed", [False, True])
 def test_a_segment_runs_only_the_rows_that_reach_it(own_bundle, pixels, package, out, closed):
     exits = np.array([answer.exit for answer in spread_over_exits(own_bundle, pixels)])
-    package(own_bundle)
+    package(own_bundle, *["--thresholds-input"] * closed)
     options = onnxruntime.SessionOptions()
     options.enable_profiling, options.profile_file_prefix = True, str(out)
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -73,6 +73,14 @@ def test_a_segment_runs_only_the_rows_that_reach_it(own_bundle, pixels, package,
     }
     expected = [60, 60] if closed else [(exits >= number).sum() for number in (1, 2, 3)]
     assert rows == {(f"segment_{n}", count) for n, count in enumerate(expected, start=1)}
+
+
+def test_no_input_has_a_default_that_a_runtime_could_ignore(bundle, package, out):
+    for more in ([], ["thresholds"]):
+        package(bundle, *["--thresholds-input"] * len(more))
+        graph = onnx.load(out).graph
+        assert [item.name for item in graph.input] == ["images", *more]
+        assert ("thresholds" in {item.name for item in graph.initializer}) == (not more)
 
 
 class Theirs(nn.Module):

@@ -4,6 +4,7 @@ from typing import Literal, Self, TypeAlias
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
+from dfbnet.engines.bundle.geometry_steps import Crop, Pad, Step, check_order
 from dfbnet.engines.bundle.onnx_signature import OnnxSignature
 from dfbnet.engines.bundle.task_spec import FILTER_LABELS, GateSpec, GuardSpec, TaskSpec
 from dfbnet.engines.validation import Fraction, Frozen, written_unless
@@ -34,6 +35,8 @@ class Preprocessing(Frozen):
     mean: tuple[float, float, float]
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
     channels: Channels = written_unless("rgb")
+    # Any crops before the resize, in order, and last any padding.
+    steps: tuple[Step, ...] = written_unless(())
     # The image is scaled to cover this height and width. By default it just covers the crop.
     resize: PositiveInt | None = None
     resize_width: PositiveInt | None = written_unless(None)
@@ -47,12 +50,21 @@ class Preprocessing(Frozen):
 
     @model_validator(mode="after")
     def _cut_fits(self) -> Self:
+        check_order(self.steps)
         for scaled, cut in zip(self.scaled, self.cut, strict=True):
-            if scaled < cut:
+            if scaled < cut and not (self.padding and self.padding.kind != "pad"):
                 raise ValueError(f"resize ({scaled}) must be at least size ({cut})")
         if self.channels == "grey" and len({*zip(self.mean, self.std, strict=True)}) > 1:
             raise ValueError("grey has one mean and one std, so give each of them three times")
         return self
+
+    @property
+    def crops(self) -> tuple[Crop, ...]:
+        return tuple(step for step in self.steps if isinstance(step, Crop))
+
+    @property
+    def padding(self) -> Pad | None:
+        return next((step for step in self.steps if isinstance(step, Pad)), None)
 
     @property
     def cut(self) -> tuple[int, int]:

@@ -32,7 +32,9 @@ from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.task import Classes
 from dfbnet.engines.runtime.tasks import task_of
 from dfbnet.engines.runtime.thresholds import Thresholds, format_thresholds
-from dfbnet.engines.sources.sampling import MAX_IMAGES, labelled_images
+from dfbnet.engines.sources.labelled import labelled_images
+from dfbnet.engines.sources.listing import WithColumn
+from dfbnet.engines.sources.sampling import MAX_IMAGES
 from dfbnet.engines.terminal import printable
 
 log = logging.getLogger(__name__)
@@ -64,6 +66,7 @@ def calibrate(
     ] = None,
     confidence: options.ConfidenceOption = 0.95,
     min_recall: options.MinRecallOption = None,
+    column: options.ColumnOption = None,
     no_labels: options.NoLabelsOption = False,
     max_images: options.MaxImagesOption = MAX_IMAGES,
     exact_resize: options.ExactResizeOption = False,
@@ -101,7 +104,7 @@ def calibrate(
             goal = _goal(model.bundle, max_disagreement, max_accuracy_loss, min_recall, confidence)
         # A guard from an earlier run was chosen for other thresholds.
         model.chain.task = task_of(manifest.with_guard(None))
-        paths, truth = _images_for(goal, manifest, data, no_labels, max_images)
+        paths, truth = _images_for(goal, manifest, WithColumn(data, column), no_labels, max_images)
         if goal:
             # Checked now, since scoring is slow.
             require_images(goal, len(paths), len(paths))
@@ -190,14 +193,14 @@ def _goal(
 
 
 def _images_for(
-    goal: Goal | None, manifest: Manifest, data: str, no_labels: bool, most: int
+    goal: Goal | None, manifest: Manifest, data: WithColumn, no_labels: bool, most: int
 ) -> tuple[list[ImageFile], Classes | None]:
     needs_labels = goal is not None and goal.risk == "accuracy_loss"
     no_labels |= not (needs_labels or goal is None)
     paths, truth = labelled_images(data, manifest, no_labels, most)
     if needs_labels and truth is None:
         raise DfbnetError(
-            "--max-accuracy-loss needs labels, as one folder per class; "
+            "--max-accuracy-loss needs labels, as one folder per class or a table's label column; "
             "--max-disagreement needs none"
         )
     return paths, truth

@@ -1,43 +1,21 @@
 """`dfbnet classify`."""
 
-import csv
-import json
-import logging
 import sys
-from collections import deque
-from collections.abc import Iterator, Sequence
 from contextlib import closing, nullcontext, redirect_stdout
-from functools import partial
-from pathlib import Path, PurePath
-from tempfile import SpooledTemporaryFile
-from typing import Annotated, Any, TypeAlias
+from pathlib import Path
+from typing import Annotated
 
-from msgspec.structs import replace
 from typer import Argument, BadParameter, Context, Exit, Option, echo
 
-from dfbnet.engines import storage
-from dfbnet.engines.budget.auditor import Auditor, route_of
+from dfbnet.engines.budget.auditor import Auditor
 from dfbnet.engines.cli import options
 from dfbnet.engines.cli.batch_job import classify_into
 from dfbnet.engines.cli.panels import Panel
-from dfbnet.engines.errors import DfbnetError, ImageError, ScoreError
-from dfbnet.engines.images.folders import in_order
-from dfbnet.engines.images.source_file import Skipped, SourceFile
+from dfbnet.engines.cli.printed_answers import Listing, print_answers
+from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.jobs.labeller import AUDIT_RATE, LabelSettings
-from dfbnet.engines.jobs.shard_readers import NothingToDecode
-from dfbnet.engines.jobs.tables import csv_cells
-from dfbnet.engines.model import Model
-from dfbnet.engines.sources.archives import members
-from dfbnet.engines.sources.listing import MissingSourceError, SkippedFiles, Source, find_sources
+from dfbnet.engines.sources.listing import MissingSourceError, WithColumn, find_sources
 from dfbnet.engines.terminal import printable
-
-log = logging.getLogger(__name__)
-
-_COLUMNS = ("file", "label", "class_id", "confidence", "exit", "fused", "error")
-# Rows that wait for a checksum go to a temporary file past this size.
-_HELD_BYTES = 16 << 20
-
-_Result: TypeAlias = dict[str, Any]
 
 
 def classify(
@@ -45,7 +23,8 @@ def classify(
     images: Annotated[
         list[str],
         Argument(
-            help="Images, folders, tar files or text files of paths, local or URLs such as s3://.",
+            help="Images, folders, tar or zip files, tables, or text files of paths; local, or "
+            "URLs such as s3://.",
             metavar="SOURCE",
         ),
     ],
@@ -65,6 +44,7 @@ def classify(
     top_k: Annotated[
         int, Option(min=1, help="How many of the likeliest classes to list, in --json and --out.")
     ] = 5,
+    column: options.ColumnOption = None,
     thresholds: options.ThresholdsOption = None,
     fixed_thresholds: options.FixedThresholdsOption = False,
     main_only: options.MainOnlyOption = False,
@@ -121,7 +101,7 @@ def classify(
     if out is None and (max_failed or audit_rate or decoders or on_ray or len(devices) > 1):
         raise DfbnetError("the options of a batch job, and several devices, need --out")
     try:
-        sources = [source for name in images for source in find_sources(name)]
+        sources = [source for name in images for source in find_sources(WithColumn(name, column))]
     except MissingSourceError as error:
         raise BadParameter(printable(str(error))) from None
     loading = {"backend": backend, "threads": threads, "thresholds": thresholds}
@@ -129,17 +109,16 @@ def classify(
     is_fixed = fixed_thresholds or thresholds is not None
 
     if out is None:
-        files = [file for source in sources for file in _files_in_order(source)]
+        listing = Listing(sources)
         model = options.load_model(context, bundle, devices[0], **loading)
         auditor = None if is_fixed else Auditor.by_default(model, "local")
         with closing(auditor) if auditor else nullcontext(), model:
-            if not _print(
-                _verified(_results(model, auditor, files, top_k)), model, as_json, as_csv
-            ):
+            if not print_answers(listing, model, auditor, top_k, as_json, as_csv):
                 raise Exit(1)
         return
     rate = AUDIT_RATE if audit_rate is None else audit_rate
-    settings = LabelSettings(top_k, rate, decoders, any(item.is_remote for item in sources))
+    is_remote = any(item.is_remote for item in sources)
+    settings = LabelSettings(top_k, rate, decoders, is_remote, column)
     # Ray prints its warnings, which must not be taken for the summary.
     with redirect_stdout(sys.stderr):
         summary = classify_into(
@@ -148,100 +127,3 @@ def classify(
     echo(summary.model_dump_json(indent=2) if as_json else summary)
     if excess := summary.too_many_failed(max_failed):
         raise DfbnetError(f"{excess}, and --max-failed is {max_failed:g}")
-
-
-def _files_in_order(source: Source) -> list[SourceFile]:
-    files = list(source.files())
-    if all(file.kind == "other" for file in files):
-        raise DfbnetError(f"{source.file} holds no images")
-    if source.kind == "folder":
-        files.sort(key=lambda file: in_order(PurePath(file.name)))
-    return files
-
-
-def _results(
-    model: Model, auditor: Auditor | None, files: Sequence[SourceFile], top_k: int
-) -> Iterator[tuple[SourceFile, _Result | None]]:
-    """Each file and its result. An archive follows its members, with a result only if it failed."""
-    pending, skipped, has_rows = deque[SourceFile](), SkippedFiles(), False
-
-    def inputs() -> Iterator[SourceFile | ImageError]:
-        for file in files:
-            try:
-                for member in members(file) if file.kind == "archive" else ():
-                    pending.append(replace(member, content=None))
-                    yield member
-                last: SourceFile | ImageError = (
-                    NothingToDecode() if file.kind == "archive" else file
-                )
-            except ImageError as error:
-                last = error.bare()
-            pending.append(file)
-            yield last
-
-    for row in model.run_files(inputs(), partial(route_of, model, auditor)):
-        file = pending.popleft()
-        if isinstance(row.result, NothingToDecode):
-            yield file, None
-        elif isinstance(row.result, Skipped):
-            skipped.add(file.name, str(row.result))
-        else:
-            has_rows = True
-            try:
-                yield file, {"file": file.name, **model.predict(row).to_dict(top_k)}
-            except (ImageError, ScoreError) as error:
-                yield file, {"file": file.name, "error": error.to_dict()}
-    if skipped.counts:
-        log.info("Skipped: %s", skipped)
-    if not has_rows:
-        raise DfbnetError("there are no images among these files")
-
-
-def _verified(results: Iterator[tuple[SourceFile, _Result | None]]) -> Iterator[_Result]:
-    """A compressed archive's rows wait for its end, and are dropped if it fails."""
-    with SpooledTemporaryFile(_HELD_BYTES, "w+") as held:
-        for file, result in results:
-            if file.awaits_checksum:
-                print(json.dumps(result), file=held)
-                continue
-            held.seek(0)
-            yield from [result] if result else map(json.loads, held)
-            held.seek(0)
-            held.truncate()
-
-
-def _print(results: Iterator[_Result], model: Model, as_json: bool, as_csv: bool) -> bool:
-    """Returns whether every file got an answer."""
-    kept, failed = [], False
-    columns = (*_COLUMNS, *model.bundle.manifest.task.answer_fields)
-    table = csv.writer(sys.stdout, lineterminator="\n")
-    if as_csv:
-        table.writerow(columns)
-    for result in results:
-        if error := result.get("error", {}).get("message"):
-            failed = True
-            echo(printable(f"{storage.redacted(result['file'])}: {error}"), err=True)
-        if as_json:
-            kept.append(result)
-        elif as_csv:
-            table.writerow(csv_cells(result | {"error": error}, columns))
-        elif not error:
-            echo(_line(result))
-    if as_json:
-        echo(json.dumps({"results": kept}, indent=2))
-    return not failed
-
-
-def _line(result: _Result) -> str:
-    route = "fused" if result["fused"] else f"exit {result['exit']}"
-    cells = [result["file"], result["label"], f"{result['confidence']:.3f}", route]
-    if "accepted" in result:
-        cells.append("accepted" if result["accepted"] else "not accepted")
-    for name, value in (result.get("outputs") or {}).items():
-        cells.append(
-            f"{name}: {len(value)} numbers" if isinstance(value, list) else f"{name}: {value:.4g}"
-        )
-    if "tags" in result:
-        tags = (f"{tag['label']} {tag['probability']:.3f}" for tag in result["tags"])
-        cells.append(f"tags: {', '.join(tags) or 'none'}")
-    return "\t".join(map(printable, cells))

@@ -16,7 +16,9 @@ from dfbnet.engines.evaluation.scored_images import ScoredImages, score_images
 from dfbnet.engines.evaluation.table import Table, default_sweep
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime.thresholds import format_thresholds
-from dfbnet.engines.sources.sampling import MAX_IMAGES, labelled_images
+from dfbnet.engines.sources.labelled import labelled_images
+from dfbnet.engines.sources.listing import WithColumn
+from dfbnet.engines.sources.sampling import MAX_IMAGES
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +26,7 @@ DataOption = Annotated[
     str,
     Option(
         help="A random sample of your traffic that the model was not trained on; for labels, one "
-        f"subfolder per class. {options.SOURCE_HELP}",
+        f"subfolder per class, or a label column. {options.SOURCE_HELP}",
         metavar="SOURCE",
     ),
 ]
@@ -52,6 +54,7 @@ def evaluate(
         Path | None,
         Option(help="Also write an HTML report on the first row to this file.", dir_okay=False),
     ] = None,
+    column: options.ColumnOption = None,
     no_labels: options.NoLabelsOption = False,
     max_images: options.MaxImagesOption = MAX_IMAGES,
     as_json: options.JsonOption = False,
@@ -76,7 +79,8 @@ def evaluate(
     with options.load_model(context, bundle, choice, backend=backend, threads=threads) as model:
         sets = list(map(model.resolve, thresholds or [])) or default_sweep(model.thresholds)
         check_batch_size(model, batch_size)
-        paths, truth = labelled_images(data, model.bundle.manifest, no_labels, max_images)
+        source = WithColumn(data, column)
+        paths, truth = labelled_images(source, model.bundle.manifest, no_labels, max_images)
         sample = score_images(model, paths, truth)
         with model.load_full_model() as full:
             costs = measure_costs(model, full, batch_size)

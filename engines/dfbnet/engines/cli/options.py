@@ -14,7 +14,9 @@ from dfbnet.engines.images.jpeg import DecodeOn
 from dfbnet.engines.model import Model
 
 BUNDLE_HELP = "The bundle's folder. By default, the built-in CIFAR-10 model."
-SOURCE_HELP = "A folder, a tar file or a text file of paths, local or a URL such as s3://."
+SOURCE_HELP = (
+    "A folder, a tar or zip file, a table, or a text file of paths; local, or a URL such as s3://."
+)
 BACKEND_HELP = f"What runs the model: {', '.join(BACKENDS)}, or auto for the fastest that works."
 DEVICE_HELP = "A GPU's number, or cpu. By default GPU 0 if there is one, or else the CPU."
 THREADS_HELP = "CPU threads for inference. By default, half the cores."
@@ -54,11 +56,19 @@ MinRecallOption: TypeAlias = Annotated[float | None, Panel.BOUND.option(MIN_RECA
 MaxImagesOption: TypeAlias = Annotated[
     int, Panel.IMAGES.option("The most images to use, drawn at random from all of --data.", min=1)
 ]
+ColumnOption: TypeAlias = Annotated[
+    str | None,
+    Panel.IMAGES.option(
+        "For a table: the column with the images, or with their paths or URLs. By default, the "
+        "only one that has any.",
+        metavar="NAME",
+    ),
+]
 NoLabelsOption: TypeAlias = Annotated[
     bool,
     Panel.IMAGES.option(
-        "Do not read the subfolders of --data as class labels. Answers are then compared only "
-        "with the full model's.",
+        "Do not read the subfolders of --data, or a table's label column, as true classes. "
+        "Answers are then compared only with the full model's.",
         "--no-labels",
     ),
 ]

@@ -56,7 +56,9 @@ def validated(settings: type[Validated], values: Mapping[str, Any]) -> Validated
         name = str(problem["loc"][0])
         if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
             raise DfbnetError(f"there is no option named {name!r}") from None
-        raise DfbnetError(f"{option_name(name)}: {problem['msg']}") from None
+        raise DfbnetError(
+            f"{option_name(name)}: {problem['msg'].removeprefix('Value error, ')}"
+        ) from None
 
 
 def option_name(field: str) -> str:

@@ -8,7 +8,6 @@ In a `ProcessPoolExecutor` or loky, a file that crashes its decoder would fail e
 import math
 import mmap
 import os
-import zlib
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
@@ -23,6 +22,7 @@ from dfbnet.engines.child_process import LINK_ERRORS, describe_exit
 from dfbnet.engines.errors import DfbnetError, ImageError, shortage
 from dfbnet.engines.images.child_pool import ChildPool
 from dfbnet.engines.images.decoder_pool import BatchFuture, DecoderPool
+from dfbnet.engines.images.file_facts import FileFacts
 from dfbnet.engines.images.jpeg import Jpeg, Prepared, prepare
 from dfbnet.engines.images.pixel_memory import PixelMemory
 from dfbnet.engines.images.pixels import ImageSource, Pixels, to_pixels
@@ -40,10 +40,8 @@ HAS_SHARED_MEMORY = hasattr(os, "memfd_create")
 Undecoded: TypeAlias = ImageSource | SharedFile
 # By position in the group: the images that have no pixels in the slot.
 _Others: TypeAlias = dict[int, ImageError | Jpeg]
-# By position in the group: the CRC of each local `SourceFile` that was read.
-Crcs: TypeAlias = dict[int, int]
 # An exception is no one image's fault.
-_Reply: TypeAlias = tuple[_Others, Crcs] | Exception
+_Reply: TypeAlias = tuple[_Others, FileFacts] | Exception
 
 
 def memory_file(size: int) -> int:
@@ -104,11 +102,11 @@ class DecoderProcesses:
             arguments=(preprocessing, resizing),
         )
 
-    def decode(self, sources: Sequence[Undecoded], to_gpu: bool, crcs: Crcs) -> DecodingGroup:
-        """At most `GROUP` files. It fills in `crcs`."""
+    def decode(self, sources: Sequence[Undecoded], to_gpu: bool, facts: FileFacts) -> DecodingGroup:
+        """At most `GROUP` files. It fills in `facts`."""
         group = DecodingGroup(self._slot_pages.take())
         threads = self._threads_for_gpu if to_gpu else self._threads
-        threads.start(group, self._decode, group, sources, to_gpu, crcs)
+        threads.start(group, self._decode, group, sources, to_gpu, facts)
         return group
 
     def close(self) -> None:
@@ -120,13 +118,13 @@ class DecoderProcesses:
             os.close(memory.descriptor)
 
     def _decode(
-        self, group: DecodingGroup, sources: Sequence[Undecoded], to_gpu: bool, crcs: Crcs
+        self, group: DecodingGroup, sources: Sequence[Undecoded], to_gpu: bool, facts: FileFacts
     ) -> None:
         if group.done():
             return
         slot = group.page.offset // self._slots.slot_bytes
         try:
-            others = self._ask(sources, slot, 0, to_gpu, crcs)
+            others = self._ask(sources, slot, 0, to_gpu, facts)
             pixels = self._slots.pixels(slot)
         except Exception as error:
             group.fail(error)
@@ -138,7 +136,7 @@ class DecoderProcesses:
         return self._return_pages.take(min(known, _MOST_RETURN_BYTES))
 
     def _ask(
-        self, sources: Sequence[Undecoded], slot: int, first: int, to_gpu: bool, crcs: Crcs
+        self, sources: Sequence[Undecoded], slot: int, first: int, to_gpu: bool, facts: FileFacts
     ) -> _Others:
         """Has a child write the pixels into the slot, from row `first` on."""
         for_jpegs = self._page_for(sources) if to_gpu else None
@@ -160,14 +158,14 @@ class DecoderProcesses:
         if isinstance(reply, Exception):
             raise reply
         if reply:
-            crcs.update(reply[1])
+            facts.update(reply[1])
             return reply[0]
         if is_starting:
             raise DfbnetError(f"a decoder did not start: its process {ending}")
         if len(sources) == 1:
             return {first: ImageError(f"the decoder died on it: its process {ending}")}
         # One at a time, so that only the image that kills a decoder is lost.
-        retries = (self._ask([item], slot, row, to_gpu, crcs) for row, item in enumerate(sources))
+        retries = (self._ask([item], slot, row, to_gpu, facts) for row, item in enumerate(sources))
         return {row: item for others in retries for row, item in others.items()}
 
 
@@ -185,8 +183,10 @@ def _serve(
         sources: Sequence[ImageSource], pixels: Pixels, first: int, for_jpegs: Page | None
     ) -> _Reply:
         others: _Others = {}
-        crcs: Crcs = {}
-        used = 0
+        facts, used = FileFacts(), 0
+        prepare_one = partial(
+            prepare, preprocessing=preprocessing, decode=on_cpu, to_gpu=for_jpegs is not None
+        )
         fetching = [
             readers.submit(item.read_bytes)
             if isinstance(item, SourceFile) and item.needs_fetching
@@ -196,9 +196,7 @@ def _serve(
         for row, item in enumerate(fetching, first):
             try:
                 source = item.result() if isinstance(item, Future) else item
-                if isinstance(source, SourceFile):
-                    crcs[row] = zlib.crc32(source := source.read_bytes())
-                image = prepare(source, preprocessing, on_cpu, for_jpegs is not None)
+                image = facts.prepare(row, source, prepare_one)
                 if not isinstance(image, Jpeg):
                     pixels[row] = image
                 elif for_jpegs and used + len(image.content) <= for_jpegs.size:
@@ -210,7 +208,7 @@ def _serve(
                 others[row] = error.bare()
             except Exception as error:
                 return shortage(error) or DfbnetError(f"a decoder failed: {error}")
-        return others, crcs
+        return others, facts
 
     on_cpu = partial(to_pixels, preprocessing=preprocessing, resize=RESIZERS[resizing])
     slots = GroupSlots(slots_descriptor, preprocessing.shape)

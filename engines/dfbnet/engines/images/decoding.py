@@ -10,15 +10,10 @@ from dfbnet.engines.errors import DfbnetError, ImageError, ImageTooLargeError, s
 from dfbnet.engines.images import repairs
 from dfbnet.engines.images.av1 import largest_frame
 from dfbnet.engines.images.bit_depth import to_rgb
+from dfbnet.engines.images.formats import FORMATS, other_format
 from dfbnet.engines.images.heic import is_heic, open_heic
 
 MAX_PIXELS = 64_000_000
-# Pillow knows many more, and some of those (EPS) hand the bytes to another program.
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
-SUFFIXES = frozenset(
-    {".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff"}
-    | {".avif", ".heic", ".heif", ".ppm", ".pgm", ".pbm", ".pnm"}
-)
 _TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE"}
 _TURNS |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
 # Every row and column has an overhead, so a strip longer than this counts as at least this wide.
@@ -27,6 +22,8 @@ _LONG_STRIP, _MIN_STRIP_WIDTH = 2**16, 32
 _OVERHANG = 2**20
 # Pillow reads a plain-text PPM, or one with an unusual maximum, pixel by pixel in Python.
 _MAX_SLOW_PIXELS = 2**19
+# TIFF's tags, and the bits of the first that mark a page as a reduced copy or a mask.
+_SUBFILE_TYPE, _SUB_IMAGES, _DNG_VERSION, _IS_A_COPY = 254, 330, 50706, 0b101
 
 # Load the plugins now: Pillow would report one that fails to import later as an unknown format.
 Image.init()
@@ -79,17 +76,44 @@ def load(content: bytes, min_side: int, max_pixels: int) -> Image.Image:
 
 def _open(content: bytes, min_side: int, max_pixels: int) -> Image.Image:
     """Reads only the headers, and checks them against the limit."""
-    if is_heic(content):
-        image = open_heic(content)
-    else:
-        image = Image.open(io.BytesIO(content), formats=FORMATS)
-    _check_size(image, max_pixels)
+    _check_size(image := _read_headers(content), max_pixels)
+    if _is_a_raw_preview(image, content):
+        raise ImageError("a camera's raw file is not supported; develop it as a JPEG")
     if _stored_pixels(image, content) > 1.25 * max_pixels + _OVERHANG:
         raise Image.DecompressionBombError
     # For a HEIC, `draft` would pick the thumbnail, which may be a different image.
     if image.format != "HEIF":
         image.draft(None, (min_side, min_side))
     return image
+
+
+def has_later_frames(content: bytes) -> bool:
+    """Whether `decode` leaves out frames or pages. A JPEG's further images are no frames."""
+    is_still_png = content.startswith(repairs.PNG_SIGNATURE) and b"acTL" not in content
+    if is_still_png or content.startswith(b"\xff\xd8"):
+        return False
+    with suppress(Exception):
+        if not getattr(image := _read_headers(content), "is_animated", False):
+            return False
+        if isinstance(image, TiffImagePlugin.TiffImageFile):
+            image.seek(1)
+            return not image.tag_v2.get(_SUBFILE_TYPE, 0) & _IS_A_COPY
+    # The first frame has been decoded, so a failure comes from a later one.
+    return True
+
+
+def _read_headers(content: bytes) -> Image.Image:
+    if is_heic(content):
+        return open_heic(content)
+    return Image.open(io.BytesIO(content), formats=FORMATS)
+
+
+def _is_a_raw_preview(image: Image.Image, content: bytes) -> bool:
+    if not isinstance(image, TiffImagePlugin.TiffImageFile):
+        return False
+    tags = image.tag_v2
+    has_the_photo_inside = tags.get(_SUBFILE_TYPE) == 1 and _SUB_IMAGES in tags
+    return has_the_photo_inside or _DNG_VERSION in tags or content[8:11] == b"CR\2"
 
 
 def _check_size(image: Image.Image, max_pixels: int) -> None:
@@ -143,4 +167,7 @@ def _why_unknown(source: bytes | Image.Image) -> str:
                 f"a TIFF with {channels} channels of these {bits}-bit values is not supported; "
                 "save it as 8-bit RGB, or as a PNG"
             )
-    return f"not an image in a supported format ({', '.join(FORMATS)}, HEIC)"
+    supported = f"{', '.join(FORMATS)}, HEIC"
+    if isinstance(source, bytes) and (name := other_format(source)):
+        return f"{name} is not a supported format; convert it to one of {supported}"
+    return f"not an image in a supported format ({supported})"

@@ -13,11 +13,11 @@ from itertools import islice
 from pathlib import Path, PurePath
 
 from dfbnet.engines.errors import DfbnetError, ImageError, UnreadableError
+from dfbnet.engines.images.lookalikes import reason_to_skip
 from dfbnet.engines.images.source_file import (
     RETRY,
     Skipped,
     SourceFile,
-    is_hidden,
     kind_of,
     require_image,
 )
@@ -37,7 +37,7 @@ def find_images(folder: Path) -> list[Path]:
     found = []
     for file in walk(folder):
         if file.kind == "archive":
-            raise UnreadableError(f"{file} is a tar file; unpack it, or move it out of {folder}")
+            raise UnreadableError(f"{file} is an archive; unpack it, or move it out of {folder}")
         if may_be_image(file):
             found.append(Path(file.name))
     if not found:
@@ -98,8 +98,11 @@ def walk(folder: Path) -> Iterator[SourceFile]:
         try:
             for entry in _mostly_sorted(parent):
                 name, where = prefix + entry, inside + entry
-                if is_hidden(entry):
-                    yield SourceFile.skipped(name, "hidden")
+                # A folder such as `2024.raw` has only the suffix of a raw file.
+                if (reason := reason_to_skip(entry)) and (
+                    reason_to_skip(f"{entry}/") or not os.path.isdir(where)  # noqa: PTH112
+                ):
+                    yield SourceFile.skipped(name, reason)
                 elif (file := local_file(name, where)).content and os.path.isdir(where):  # noqa: PTH112
                     is_link = Path(where).is_symlink()
                     where = os.path.realpath(where) if is_link else where

@@ -11,8 +11,21 @@ from PIL import Image
 from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.errors import ImageError
 from dfbnet.engines.images.decoding import MAX_PIXELS, decode
-from dfbnet.engines.images.framing import frame, min_decoded_side
-from dfbnet.engines.images.resizing import Resize, is_opencv, resize_exactly, resize_with_opencv
+from dfbnet.engines.images.framing import (
+    fill_levels,
+    frame,
+    min_decoded_side,
+    relative_to,
+    size_of,
+    within,
+)
+from dfbnet.engines.images.resizing import (
+    Box,
+    Resize,
+    is_opencv,
+    resize_exactly,
+    resize_with_opencv,
+)
 from dfbnet.engines.images.source_file import SourceFile
 
 Pixels: TypeAlias = NDArray[np.uint8]
@@ -57,14 +70,29 @@ def to_image(pixels: Pixels) -> Image.Image:
 def _resize_and_crop(
     image: Image.Image, preprocessing: Preprocessing, resize: Resize
 ) -> Image.Image:
-    if image.size == preprocessing.cut[::-1] and preprocessing.scaled == preprocessing.cut:
+    is_ready = image.size[::-1] == preprocessing.cut == preprocessing.scaled
+    if is_ready and not preprocessing.crops:
         return image
-    size, kept, part = frame(image.size, preprocessing)
+    crop, window, size, kept, part = frame(image.size, preprocessing)
+    if size_of(crop) != image.size:
+        image = image.crop(crop)
+    image, inside = _padded(image, relative_to(window, crop), preprocessing), within(kept, size)
     if is_opencv(preprocessing.interpolation):
         image = image.crop(part) if part else image
-        return resize_with_opencv(image, size, preprocessing.interpolation, kept)
-    method = Image.Resampling[preprocessing.interpolation.upper()]
-    return image.resize(size, method, part) if part else resize(image, size, method, kept)
+        image = resize_with_opencv(image, size, preprocessing.interpolation, inside)
+    else:
+        method = Image.Resampling[preprocessing.interpolation.upper()]
+        image = image.resize(size, method, part) if part else resize(image, size, method, inside)
+    return _padded(image, relative_to(kept, inside), preprocessing)
+
+
+def _padded(image: Image.Image, box: Box, preprocessing: Preprocessing) -> Image.Image:
+    """`box` surrounds the image."""
+    if size_of(box) == image.size:
+        return image
+    padded = Image.new(image.mode, size_of(box), fill_levels(preprocessing))
+    padded.paste(image, (-box[0], -box[1]))
+    return padded
 
 
 def _from_array(array: Pixels) -> Image.Image:

@@ -1,7 +1,5 @@
 """A file in a source (local, remote or in an archive), and whether it is an image."""
 
-import os
-import re
 import zlib
 from contextlib import suppress
 from pathlib import Path
@@ -17,13 +15,12 @@ from dfbnet.engines.errors import (
     UnreadableError,
     shortage,
 )
-from dfbnet.engines.images.decoding import SUFFIXES
+from dfbnet.engines.images.formats import HEAD_BYTES, SUFFIXES, begins_as_image
 
 # An "unknown" file is identified by its first bytes. A "folder" is one that could not be listed.
 Kind: TypeAlias = Literal["image", "archive", "unknown", "other", "folder"]
 
 MAX_FILE_BYTES = 2**30
-HEAD_BYTES = 512
 NOT_AN_IMAGE = "not an image"
 # The stamp of a file that a job must read again in its next run, changed or not.
 RETRY = "retry"
@@ -31,18 +28,14 @@ RETRY = "retry"
 # Includes formats that cannot be decompressed, so that they fail and are not skipped.
 _ARCHIVES: tuple[str, ...] = (".tar", ".tgz", ".tbz", ".tbz2", ".txz", ".tzst")
 _ARCHIVES += tuple(f".tar.{suffix}" for suffix in ("gz", "bz2", "xz", "zst", "lz4", "lzma"))
-# Files that are common beside images, and are skipped unread. Raw photos would look like TIFFs.
+_ARCHIVES += (".zip", ".cbz", ".7z", ".rar", ".cbr", ".parquet")
+# Files that are common beside images, and are skipped unread.
 _OTHERS = """
-    cls csv db html idx ini json jsonl log md npy npz parquet pdf progress progress-wal pt pth py
-    pkl scores tsv txt xml xmp yaml yml zip avi mov mp4 wav arw cr2 cr3 dng nef orf pef raf rw2 srw
+    cls csv db html idx ini json jsonl log md npy npz pdf progress progress-wal pt pth py pkl
+    scores tsv txt xml xmp yaml yml avi mov mp4 wav
 """
 _KINDS: dict[str, Kind] = dict.fromkeys(_OTHERS.split(), "other")
-_KINDS |= {suffix[1:]: "image" for suffix in SUFFIXES}
-_SIGNATURE = re.compile(
-    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II[*+]\0|MM\0[*+]|BM....\0\0\0\0|P[1-6]\s+[#\d]"
-    rb"|....ftyp(avi[fs]|hei[cxms]|hev[cxms]|m[is]f1)",
-    re.DOTALL,
-)
+_KINDS |= dict.fromkeys(SUFFIXES, "image")
 # A larger file of unknown kind is not fetched before its first bytes have been seen.
 _SNIFF_ABOVE_BYTES = 16 << 20
 
@@ -72,6 +65,9 @@ class SourceFile(Struct, frozen=True):
     content: bytes | ImageError | None = None
     # A member of a compressed archive, whose checksum comes only at its end.
     awaits_checksum: bool = False
+    # Its row in a table, or its key in a shard, as a JSON object; and the true label that is there.
+    extra: bytes | None = None
+    label: str | None = None
 
     @classmethod
     def found(cls, name: str, location: str, size: int | None, change_mark: str = "") -> Self:
@@ -159,16 +155,13 @@ def _by_suffix(name: str) -> Kind:
     return _KINDS.get(suffix, "unknown") if dot else "unknown"
 
 
-def is_hidden(path: str) -> bool:
-    """Whether any part of a relative path is hidden."""
-    return any(
-        part == "__MACOSX" or (part.startswith(".") and part not in (os.curdir, os.pardir))
-        for part in path.split("/")
-    )
+def is_parquet(name: str) -> bool:
+    return any(item.lower().endswith(".parquet") for item in (name, storage.without_query(name)))
 
 
-def begins_as_image(content: bytes) -> bool:
-    return _SIGNATURE.match(content) is not None
+def remote_stamp(details: storage.Details) -> str:
+    """A size alone does not show that a file is still the same."""
+    return f"{details['size']} {mark}" if (mark := storage.change_mark(details)) else RETRY
 
 
 def begins_as_archive(content: bytes) -> bool:

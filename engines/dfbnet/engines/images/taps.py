@@ -13,16 +13,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dfbnet.engines.bundle.model_metadata import Interpolation, Preprocessing
-from dfbnet.engines.images.framing import frame
+from dfbnet.engines.images.framing import frame, size_of
 from dfbnet.engines.images.resizing import Size, is_opencv
 
-# A row for each output pixel along one side: the first input pixel that it reads, then the weights
-# of that pixel and the following ones. Beyond an edge, the edge's pixel is repeated.
+# A row for each output pixel along one side: the first input pixel that it reads; the weight of the
+# padding; and the weights of that pixel and the following ones.
 Table: TypeAlias = NDArray[np.int32]
 _Floats: TypeAlias = NDArray[np.float64]
+_Places: TypeAlias = NDArray[np.intp]
 # The first input pixel of each output pixel, and its weights.
-_Taps: TypeAlias = tuple[NDArray[np.intp], _Floats]
+_Taps: TypeAlias = tuple[_Places, _Floats]
 
+# The columns of a table before its pixels' weights.
+HEADER = 2
 # Weights are fixed-point, as in Pillow and kernels.cu.
 _ONE = 1 << 22
 
@@ -44,9 +47,13 @@ _FILTERS: dict[str, tuple[int, Callable[[_Floats], _Floats]]] = {
 
 
 class _Side(NamedTuple):
-    """Of `length` pixels, the span `part` is resized to `scaled`; only `kept` is computed."""
+    """Of the `window`, the span `part` is resized to `scaled`; only `kept` is computed.
 
-    length: int
+    All of the window outside `crop` is padding, and so is all of `kept` outside `scaled`.
+    """
+
+    crop: range
+    window: range
     part: tuple[float, float]
     scaled: int
     kept: range
@@ -64,12 +71,18 @@ def tables_for(
     top left corner, and so at the far end of a `mirrored` side.
     """
     reduced = -(-image[0] // reduction), -(-image[1] // reduction)
-    size, kept, part = frame(reduced, preprocessing)
-    part = part or (0, 0, *reduced)
-    grows = size[0] > reduced[0] or size[1] > reduced[1]
+    crop, window, size, kept, part = frame(reduced, preprocessing)
+    part = part or (0, 0, *size_of(window))
+    grows = any(new > old for new, old in zip(size, size_of(window), strict=True))
     return [
         _table(
-            _Side(reduced[n], (part[n], part[n + 2]), size[n], range(kept[n], kept[n + 2])),
+            _Side(
+                range(*crop[n::2]),
+                range(*window[n::2]),
+                (part[n], part[n + 2]),
+                size[n],
+                range(*kept[n::2]),
+            ),
             *(preprocessing.interpolation, grows, reduction, mirrored[n] * (-image[n] % reduction)),
         )
         for n in (0, 1)
@@ -78,37 +91,46 @@ def tables_for(
 
 @lru_cache(maxsize=1024)
 def _table(side: _Side, method: Interpolation, grows: bool, reduction: int, overhang: int) -> Table:
+    kept = np.arange(side.kept.start, side.kept.stop)
+    places = kept.clip(0, side.scaled - 1)
     first, weights = (
-        _as_opencv(side, method, grows) if is_opencv(method) else _as_pillow(side, method)
+        _as_opencv(side, places, method, grows)
+        if is_opencv(method)
+        else _as_pillow(side, places, method)
     )
-    weights = weights.repeat(reduction, axis=1) * (_ONE / reduction)
-    rounded = np.trunc(weights + np.copysign(0.5, weights))
-    return np.column_stack([first * reduction - overhang, rounded]).astype(np.int32)
+    weights = weights * (_ONE / reduction)
+    rounded, first = np.trunc(weights + np.copysign(0.5, weights)), first + side.window.start
+    pixels = first[:, None] + np.arange(weights.shape[1])
+    is_inside = (pixels >= side.crop.start) & (pixels < side.crop.stop) & (places == kept)[:, None]
+    padding = (rounded * ~is_inside).sum(axis=1) * reduction
+    own = (rounded * is_inside).repeat(reduction, axis=1)
+    return np.column_stack([first * reduction - overhang, padding, own]).astype(np.int32)
 
 
-def _as_pillow(side: _Side, method: str) -> _Taps:
+def _as_pillow(side: _Side, places: _Places, method: str) -> _Taps:
     # Pillow holds a box in single precision.
     start, end = np.array(side.part, np.float32)
-    scale, places = float(end - start) / side.scaled, np.array(side.kept)
+    scale = float(end - start) / side.scaled
     if method == "nearest":
         # Step by step, so that the rounding errors add up as they do in Pillow.
-        steps = np.cumsum([float(start) + scale / 2, *[scale] * (side.kept.stop - 1)])
+        steps = np.cumsum([float(start) + scale / 2, *[scale] * places[-1]])
         return steps[places].astype(np.intp), np.ones((len(places), 1))
     (radius, weight_at), stretch = _FILTERS[method], max(scale, 1)
     centres = float(start) + (places + 0.5) * scale
     first = np.maximum(centres - radius * stretch + 0.5, 0).astype(np.intp)
     pixels = first[:, None] + np.arange(math.ceil(2 * radius * stretch) + 1)
     distances = abs((pixels - centres[:, None] + 0.5) * (1 / stretch))
-    weights = np.where((distances < radius) & (pixels < side.length), weight_at(distances), 0)
+    weights = np.where((distances < radius) & (pixels < len(side.window)), weight_at(distances), 0)
     return first, weights / weights.sum(axis=1, keepdims=True)
 
 
-def _as_opencv(side: _Side, method: str, grows: bool) -> _Taps:
+def _as_opencv(side: _Side, places: _Places, method: str, grows: bool) -> _Taps:
     """OpenCV does not widen a filter as it shrinks. `grows` is true if either side is enlarged."""
     start, end = map(int, side.part)
     # A double reciprocal, which rounds as OpenCV's does.
-    scale, places = 1 / (side.scaled / (end - start)), np.array(side.kept)[:, None]
+    scale, places = 1 / (side.scaled / (end - start)), places[:, None]
     first = (places * scale).astype(np.intp)
+    weights: _Floats
     if method == "opencv-nearest":
         weights = np.ones(first.shape)
     elif method == "opencv-area" and grows:
@@ -122,4 +144,8 @@ def _as_opencv(side: _Side, method: str, grows: bool) -> _Taps:
         centres = ((places + 0.5) * scale - 0.5).astype(np.float32)
         first = np.floor(centres).astype(np.intp) - radius + 1
         weights = weight_at(abs(first + np.arange(2 * radius) - centres))
-    return start + first[:, 0], weights / weights.sum(axis=1, keepdims=True)
+    # Beyond an edge, OpenCV repeats the edge's pixel, which so gets those weights.
+    pixels = (first + np.arange(weights.shape[1])).clip(0, end - start - 1)
+    folded = np.zeros(weights.shape)
+    np.add.at(folded, (np.arange(len(pixels))[:, None], pixels - pixels[:, :1]), weights)
+    return start + pixels[:, 0], folded / folded.sum(axis=1, keepdims=True)

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
+import msgspec
+
 from dfbnet.engines import storage
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.digests import digest
@@ -14,11 +16,12 @@ from dfbnet.engines.jobs.bound.evidence import JobEvidence
 from dfbnet.engines.jobs.bound.promise import Promise
 from dfbnet.engines.jobs.bound.rounds import is_unchecked
 from dfbnet.engines.jobs.destination import Destination
+from dfbnet.engines.jobs.extra_columns import ExtraColumns
 from dfbnet.engines.jobs.journal import FileResult, JobRecord, Journal
 from dfbnet.engines.jobs.labeller import Labeller
 from dfbnet.engines.jobs.passes import Passes
 from dfbnet.engines.jobs.summary import OutputTally, Summary
-from dfbnet.engines.jobs.tables import Layout, Row, writer_for
+from dfbnet.engines.jobs.tables import Layout, OutputRow, writer_for
 from dfbnet.engines.sources.listing import Source
 
 log = logging.getLogger(__name__)
@@ -41,7 +44,7 @@ def run_job(
     with destination.journal() as journal:
         record = _record_to_resume(journal, destination, layout)
         has_all_sources = _note_sources(record, sources, destination)
-        listing = digest(repr([(item.file.location, item.file.stamp) for item in sources]).encode())
+        listing = digest(repr([*map(_identity, sources)]).encode())
         failed_before = journal.begin_run(keep_listing=listing == record.listing)
         record.listing, record.runs, record.is_finished = listing, record.runs + 1, False
         journal.store(record)
@@ -60,11 +63,12 @@ def run_job(
         tally = OutputTally(layout, backlog.skipped, journal.count_containers(), evidence)
 
         def write(path: Path) -> None:
+            extras = journal.extra_columns()
             with closing(journal.results()) as results:
-                writer_for(destination.out)(path, layout, _rows(results, layout, tally, evidence))
+                rows = _rows(results, layout, extras, tally, evidence)
+                writer_for(destination.out)(path, layout, extras, rows)
             if not tally.rows:
-                names = ", ".join(str(item.file) for item in sources)
-                raise DfbnetError(f"{names} holds no images")
+                raise tally.skipped.no_images_in(", ".join(str(item.file) for item in sources))
 
         destination.publish(write)
         record.is_finished = True
@@ -74,6 +78,11 @@ def run_job(
             record.relative_costs = (costs.outcome_ms / costs.main_ms).tolist()
             journal.store(record)
     return tally.summary(destination.out, record.relative_costs, passes.run, is_outside_bound)
+
+
+def _identity(source: Source) -> tuple[str, ...]:
+    """What a listing depends on."""
+    return source.file.location, source.file.stamp, *filter(None, [source.column])
 
 
 def _record_to_resume(journal: Journal, destination: Destination, layout: Layout) -> JobRecord:
@@ -120,18 +129,27 @@ def _mixture(destination: Destination, difference: str) -> DfbnetError:
 
 
 def _rows(
-    results: Iterable[FileResult], layout: Layout, tally: OutputTally, evidence: JobEvidence | None
-) -> Iterator[Row]:
+    results: Iterable[FileResult],
+    layout: Layout,
+    extras: ExtraColumns,
+    tally: OutputTally,
+    evidence: JobEvidence | None,
+) -> Iterator[OutputRow]:
     needs_check = evidence is not None and not evidence.is_enough
-    for name, answer, error, skipped in results:
-        if answer and needs_check and is_unchecked(answer, layout.metadata.exits):
+    previous, row = None, None
+    for name, answer, error, skipped, extra in results:
+        if name == previous:
+            tally.repeats += row is not None
+        elif answer and needs_check and is_unchecked(answer, layout.metadata.exits):
             tally.add_failure(row := layout.failed_row(name, _UNCHECKED))
-            yield row
         elif answer:
             tally.add(answer)
-            yield layout.row(name, answer)
+            row = layout.row(name, answer)
         elif error:
             tally.add_failure(row := layout.failed_row(name, error))
-            yield row
         else:
             tally.skipped.add(name, str(skipped))
+            row = None
+        previous = name
+        if row:
+            yield msgspec.to_builtins(row) | extras.cells(extra) if extras.names else row

@@ -15,8 +15,10 @@ from typing import Any, NamedTuple, TypeAlias
 import msgspec
 
 from dfbnet.engines.images.source_file import RETRY, Kind, SourceFile
+from dfbnet.engines.jobs import journal_extras
 from dfbnet.engines.jobs.bound.proof import RoundHistory
-from dfbnet.engines.jobs.journal_file import JournalFile
+from dfbnet.engines.jobs.extra_columns import ExtraColumns
+from dfbnet.engines.jobs.journal_file import JournalFile, replace_rows
 from dfbnet.engines.jobs.outcomes import (
     Assignment,
     Member,
@@ -26,8 +28,8 @@ from dfbnet.engines.jobs.outcomes import (
     member_key,
 )
 
-# A file's name, and then its answer, its error, or the reason for skipping it.
-FileResult: TypeAlias = tuple[str, StoredAnswer | None, str | None, str | None]
+# A file's name; its answer, its error, or the reason for skipping it; and its extra columns.
+FileResult: TypeAlias = tuple[str, StoredAnswer | None, str | None, str | None, bytes | None]
 # Whether to revisit a row, by its number and its answer.
 Wanted: TypeAlias = Callable[[int, StoredAnswer], bool]
 
@@ -103,7 +105,7 @@ class Journal(JournalFile):
 
     def forget_all(self) -> None:
         with self._use() as database:
-            for table in ("job", "files", "outcomes"):
+            for table in ("job", "files", "outcomes", "extras"):
                 database.execute(f"DELETE FROM {table}")
 
     def touched(self, files: Sequence[SourceFile], run: int) -> dict[SourceFile, int]:
@@ -156,6 +158,7 @@ class Journal(JournalFile):
                     if file.kind == "folder"
                 ],
             )
+            journal_extras.add_listed(database, files, run)
             self._commit_if_due()
 
     def count_to_do(self, after: int) -> tuple[int, int, int]:
@@ -194,6 +197,7 @@ class Journal(JournalFile):
             # SQLite limits the values in one statement.
             for start in range(0, len(new), _PAGE):
                 _record(database, new[start : start + _PAGE])
+            journal_extras.add_members(database, outcomes)
             for item in new:
                 if item.is_corrupt or not (
                     item.member or item.answer or item.error or item.skipped
@@ -219,15 +223,20 @@ class Journal(JournalFile):
             database.execute("DELETE FROM files WHERE kind IN (?, ?)", [_SEEN, _UNSEEN])
 
     def results(self) -> Generator[FileResult]:
-        """Every file's result, sorted by name."""
+        """Sorted by name. A file comes once for each row of a table that names it."""
         query = (
-            "SELECT name, answer, error, skipped FROM files JOIN outcomes USING (number) "
+            "SELECT name, answer, error, skipped, extra "
+            "FROM files JOIN outcomes USING (number) LEFT JOIN extras USING (name) "
             "WHERE coalesce(answer, error, skipped) IS NOT NULL ORDER BY name"
         )
         with self._use() as database, closing(database.execute(query)) as rows:
-            for name, answer, error, skipped in rows:
+            for name, answer, error, skipped, extra in rows:
                 answer, error = answer and _decode_answer(answer), error and os.fsdecode(error)
-                yield os.fsdecode(name), answer, error, skipped
+                yield os.fsdecode(name), answer, error, skipped, extra
+
+    def extra_columns(self) -> ExtraColumns:
+        with self._use() as database:
+            return ExtraColumns.of(journal_extras.stored(database))
 
     def answers(self) -> Iterator[tuple[int, StoredAnswer]]:
         """Each row's number and answer, in ascending order."""
@@ -337,7 +346,7 @@ def _record(database: sqlite3.Connection, outcomes: Sequence[Outcome]) -> None:
         if member := item.member:
             members += member.name, member.location, _kind(member), member.size, member.stamp
     # The rows of one statement get consecutive numbers.
-    added = iter(_replace(database, "files", "(NULL, ?, ?, ?, ?, ?, NULL)", members))
+    added = iter(replace_rows(database, "files", "(NULL, ?, ?, ?, ?, ?, NULL)", members))
     values: list[object] = []
     for item in outcomes:
         values += (
@@ -347,7 +356,7 @@ def _record(database: sqlite3.Connection, outcomes: Sequence[Outcome]) -> None:
             item.skipped or 0,
         )
     # sqlite3 binds None and bytes only after a slow search for an adapter.
-    _replace(database, "outcomes", "(?, nullif(?, 0), nullif(?, 0), nullif(?, 0))", values)
+    replace_rows(database, "outcomes", "(?, nullif(?, 0), nullif(?, 0), nullif(?, 0))", values)
 
 
 def _note_unchanged(database: sqlite3.Connection, members: Sequence[Member]) -> None:
@@ -361,15 +370,6 @@ def _note_unchanged(database: sqlite3.Connection, members: Sequence[Member]) -> 
 
 def _kind(member: Member) -> str:
     return _SEEN if member.awaits_checksum else _VERIFIED
-
-
-def _replace(database: sqlite3.Connection, table: str, row: str, values: list[object]) -> range:
-    """Inserts rows in one statement, since each statement gives up the GIL and waits for it."""
-    if not (count := len(values) // row.count("?")):
-        return range(0)
-    statement = f"INSERT OR REPLACE INTO {table} VALUES {', '.join([row] * count)}"
-    last = database.execute(statement, values).lastrowid or 0
-    return range(last - count + 1, last + 1)
 
 
 def _insides(name: bytes, location: bytes) -> Iterator[tuple[str, str, tuple[bytes, bytes]]]:

@@ -15,6 +15,11 @@ from dfbnet.engines.images.source_file import RETRY
 _FORMAT = 2
 # Names are bytes, as a file's need not be UTF-8. `run` is the last that listed the file, and NULL
 # for an archive's member. A file that is to be done again gets a new number, and so has no outcome.
+# A file has a row in `extras` for each row of a table that names it.
+_EXTRAS = """
+    CREATE TABLE IF NOT EXISTS extras (
+        name BLOB, run INTEGER, place INTEGER, extra BLOB, PRIMARY KEY (name, run, place))
+"""
 _SCHEMA = f"""
     BEGIN;
     CREATE TABLE job (record BLOB);
@@ -85,6 +90,7 @@ class JournalFile:
                 database.executescript(_FROM_FORMAT_1)
             elif stored != _FORMAT:
                 raise DfbnetError(f"{self.path} is from a newer release of dfbnet; upgrade")
+            database.execute(_EXTRAS)
 
     def _commit_if_due(self) -> None:
         if monotonic() - self._committed >= _COMMIT_SECONDS:
@@ -101,6 +107,15 @@ class JournalFile:
             except (sqlite3.Error, UnicodeDecodeError, msgspec.DecodeError) as error:
                 self._failure = _explained(error, self.path)
                 raise self._failure from error
+
+
+def replace_rows(database: sqlite3.Connection, table: str, row: str, values: list[object]) -> range:
+    """Inserts rows in one statement, since each statement gives up the GIL and waits for it."""
+    if not (count := len(values) // row.count("?")):
+        return range(0)
+    statement = f"INSERT OR REPLACE INTO {table} VALUES {', '.join([row] * count)}"
+    last = database.execute(statement, values).lastrowid or 0
+    return range(last - count + 1, last + 1)
 
 
 def _explained(error: Exception, path: Path) -> DfbnetError:

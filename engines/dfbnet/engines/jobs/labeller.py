@@ -20,6 +20,8 @@ class LabelSettings:
     decoders: int | None
     # With remote files, half of the decoders are waiting for storage at any time.
     is_remote: bool
+    # Where a table has more than one column of images, the one to read.
+    column: str | None = None
     # How many cores to use. None is all of them.
     cores: int | None = None
 

@@ -62,7 +62,7 @@ class LocalLabeller:
             )
             self._stream = stack.enter_context(stream)
             # A reader keeps two or three decoders busy.
-            self._readers = ShardReaders(stream.pages, shards_at_once=1 + decoders // 2)
+            self._readers = ShardReaders(stream.pages, 1 + decoders // 2, settings.column)
             stack.callback(self._readers.close)
             self.close = stack.pop_all().close
 
@@ -129,6 +129,7 @@ class LocalLabeller:
                 *(tags, own[tags].tolist() if tags else []),
             )
             outcome.answer.ran_twice = row.ran_twice
+            outcome.answer.has_later_frames = row.has_later_frames
             if task.spec.is_raw and not np.isnan(row.answer()[0]):
                 outcome.answer.outputs = row.answer().tobytes()
 

@@ -66,6 +66,7 @@ class StoredAnswer(Struct, array_like=True, gc=False):
     # A filter's row of outputs in float32, if the full model gave it.
     outputs: bytes | None = None
     ran_twice: bool = False
+    has_later_frames: bool = False
 
     def raw_outputs(self) -> Scores | None:
         return None if self.outputs is None else np.frombuffer(self.outputs, np.float32)
@@ -81,6 +82,7 @@ class Member(Struct, array_like=True, gc=False):
     # Its header's size and time, and then its content's CRC, which release 5f0f3d1 did not store.
     stamp: str
     awaits_checksum: bool = False
+    extra: bytearray | None = None
 
 
 class Outcome(Struct, array_like=True, gc=False):

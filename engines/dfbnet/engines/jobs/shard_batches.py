@@ -26,12 +26,14 @@ class ShardBatch(Struct):
     rest: list[Outcome] = []
 
 
-def shard_batches(shard: Assignment) -> Iterator[tuple[ShardBatch, list[bytes]]]:
+def shard_batches(
+    shard: Assignment, column: str | None
+) -> Iterator[tuple[ShardBatch, list[bytes]]]:
     """Each batch with its images. A damaged shard raises after yielding its earlier members."""
     batch, images, held, count = ShardBatch(), list[bytes](), 0, 0
     is_unchanged = partial(_is_unchanged, shard, set())
     try:
-        for member in members(shard.file, partial(_is_wanted, shard)):
+        for member in members(shard.file, partial(_is_wanted, shard), column):
             batch.rest.append(outcome := Outcome(None, stored := _as_stored(member)))
             if shard.done and is_unchanged(member, stored.stamp):
                 outcome.is_unchanged = True
@@ -57,7 +59,8 @@ def _as_stored(member: SourceFile) -> Member:
     name, location = (bytearray(os.fsencode(path)) for path in (member.name, member.location))
     # Many tools give every member the same time, and every bitmap of one shape has the same size.
     crc = zlib.crc32(member.content) if isinstance(member.content, bytes) else "-"
-    return Member(name, location, member.size or 0, f"{member.stamp} {crc}", member.awaits_checksum)
+    stamp, extra = f"{member.stamp} {crc}", bytearray(member.extra) if member.extra else None
+    return Member(name, location, member.size or 0, stamp, member.awaits_checksum, extra)
 
 
 def _is_wanted(shard: Assignment, member: SourceFile) -> bool:

@@ -72,9 +72,13 @@ class _OpenShard:
 class ShardReaders:
     """Without `pages`, shards are read by the caller, one after another."""
 
-    def __init__(self, pages: PagePool | None, shards_at_once: int) -> None:
-        self._pages, self._shards_at_once = pages, shards_at_once
-        self._readers = ChildPool(_serve, *([pages.descriptor] if pages else []))
+    def __init__(
+        self, pages: PagePool | None, shards_at_once: int, column: str | None = None
+    ) -> None:
+        self._pages, self._shards_at_once, self._column = pages, shards_at_once, column
+        self._readers = ChildPool(
+            _serve, *([pages.descriptor] if pages else []), arguments=(column,)
+        )
 
     def records(self, assignments: Iterable[Assignment]) -> Generator[InputRecord]:
         """Each shard's records are in order. Several threads may call it at once."""
@@ -84,7 +88,7 @@ class ShardReaders:
                 if item.file.kind != "archive":
                     yield [Outcome(item.number)], item.file
                 elif self._pages is None:
-                    yield from _read_here(item)
+                    yield from _read_here(item, self._column)
                 else:
                     shards.append(_OpenShard(item, self._readers.take()[0], self._pages))
                     while len(shards) == self._shards_at_once:
@@ -112,10 +116,10 @@ class ShardReaders:
             yield from records
 
 
-def _read_here(shard: Assignment) -> Iterator[InputRecord]:
+def _read_here(shard: Assignment, column: str | None) -> Iterator[InputRecord]:
     failure = None
     try:
-        for batch, images in shard_batches(shard):
+        for batch, images in shard_batches(shard, column):
             yield from _records_of(batch, images)
     except ImageError as error:
         failure = error.bare()
@@ -131,11 +135,11 @@ def _end_of(shard: Assignment, failure: ImageError | None) -> InputRecord:
     return [Outcome(shard.number)], failure or NothingToDecode()
 
 
-def _serve(link: Connection, memory_descriptor: int) -> None:
+def _serve(link: Connection, column: str | None, memory_descriptor: int) -> None:
     while True:
         shard, end = link.recv(), None
         try:
-            for batch, images in shard_batches(shard):
+            for batch, images in shard_batches(shard, column):
                 link.send(msgspec.msgpack.encode(batch))
                 write_page(memory_descriptor, link.recv(), images)
         except DfbnetError as error:

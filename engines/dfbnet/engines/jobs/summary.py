@@ -12,7 +12,7 @@ from dfbnet.engines.bundle.goal import Goal
 from dfbnet.engines.jobs.bound.evidence import JobEvidence
 from dfbnet.engines.jobs.journal import Containers
 from dfbnet.engines.jobs.outcomes import StoredAnswer
-from dfbnet.engines.jobs.tables import Layout, Row
+from dfbnet.engines.jobs.tables import FIRST_FRAME_ONLY, Layout, Row
 from dfbnet.engines.sources.listing import SkippedFiles
 from dfbnet.engines.terminal import duration, printable
 
@@ -60,6 +60,8 @@ class Summary(BaseModel):
     # The first few, by name.
     failures: dict[str, str]
     skipped: SkippedFiles
+    # Animations and files of several pages.
+    first_frame_only: int
     # An archive that could not be read to its end is also a failed row.
     archives: int
     failed_archives: int
@@ -112,6 +114,8 @@ class Summary(BaseModel):
         yield f"Failed: {self.failed:,}."
         yield from (f"  {name}: {error}" for name, error in self.failures.items())
         yield f"Skipped: {self.skipped}."
+        if count := self.first_frame_only:
+            yield f"Animations and files of several pages: {count:,}. Of each, {FIRST_FRAME_ONLY}."
         if (saved := self.compute_saved) is not None:
             yield f"Compute saved: {saved:.0%} of the full model's time, net of audits."
         if self.bound:
@@ -158,7 +162,9 @@ class OutputTally:
         self._evidence = evidence
         self._containers = containers
         self.skipped = skipped
-        self.failed = 0
+        self.failed = self._first_frame_only = 0
+        # Further rows for files that a table names more than once.
+        self.repeats = 0
         self._layout = layout
         self._failures: dict[str, str] = {}
         self._classes, self._tags = Counter[int](), Counter[int]()
@@ -174,7 +180,7 @@ class OutputTally:
 
     @property
     def rows(self) -> int:
-        return sum(self._by_exit) + self.failed
+        return sum(self._by_exit) + self.failed + self.repeats
 
     def add_failure(self, row: Row) -> None:
         self.failed += 1
@@ -183,6 +189,7 @@ class OutputTally:
 
     def add(self, answer: StoredAnswer) -> None:
         self._classes[answer.classes[0]] += 1
+        self._first_frame_only += answer.has_later_frames
         self._accepted += answer.probabilities[0] > self._lowest_cut
         for tag in answer.tags:
             self._tags[tag] += 1
@@ -216,6 +223,7 @@ class OutputTally:
             failed=self.failed,
             failures=self._failures,
             skipped=self.skipped,
+            first_frame_only=self._first_frame_only,
             **self._containers._asdict(),
             classes=self._by_label(self._classes),
             tags=self._by_label(self._tags) if metadata.task.has_tags else None,

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
@@ -14,17 +14,20 @@ from msgspec import UNSET, Struct, UnsetType
 from dfbnet.engines.bundle.model_metadata import ModelMetadata
 from dfbnet.engines.bundle.task_spec import KEPT
 from dfbnet.engines.errors import DfbnetError, missing_extra
+from dfbnet.engines.jobs.extra_columns import ExtraColumns
 from dfbnet.engines.jobs.outcomes import StoredAnswer
-from dfbnet.engines.terminal import printable
+from dfbnet.engines.terminal import as_unicode, printable
 
-# A spreadsheet would run a cell that begins with one.
-_FORMULA_MARKS = ("=", "+", "-", "@")
+FIRST_FRAME_ONLY = "only the first frame was classified"
+
+# A spreadsheet would run a cell that begins like this, unless it is a negative number.
+_FORMULA = re.compile(r"\s*(?!-[0-9]*\.?[0-9]+([eE][+-]?[0-9]+)?$)[=+\-@]")
 # Controls, line breaks, marks that reverse text, and bytes that were not UTF-8.
 _UNSAFE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 # Classes in one row group of Parquet, which is built in memory.
 _GROUP_CLASSES = 100_000
-# This many raw numbers count as one class.
-_NUMBERS_PER_CLASS = 8
+# This many raw numbers, or bytes of extra columns, count as one class.
+_NUMBERS_PER_CLASS, _BYTES_PER_CLASS = 8, 32
 _JSON = msgspec.json.Encoder()
 
 
@@ -50,6 +53,11 @@ class Row(Struct, gc=False):
     outputs: dict[str, Any] | UnsetType | None = UNSET
     version: str = ""
     error: str | None = None
+    note: str | None = None
+
+
+# With extra columns, a row is a dict.
+OutputRow: TypeAlias = Row | dict[str, Any]
 
 
 class Layout:
@@ -63,13 +71,15 @@ class Layout:
         top = self._listed(answer.classes, answer.probabilities)
         best = top[0].label, top[0].class_id, top[0].probability
         own = self._fields(answer) if self._own_fields else {}
-        return Row(
-            _unicode(name), *best, answer.exit, answer.fused, top, version=self.version, **own
+        row = Row(
+            as_unicode(name), *best, answer.exit, answer.fused, top, version=self.version, **own
         )
+        row.note = FIRST_FRAME_ONLY if answer.has_later_frames else None
+        return row
 
     def failed_row(self, name: str, error: str) -> Row:
         own: dict[str, Any] = dict.fromkeys(self._own_fields)
-        return Row(_unicode(name), version=self.version, error=_unicode(error), **own)
+        return Row(as_unicode(name), version=self.version, error=as_unicode(error), **own)
 
     def _fields(self, answer: StoredAnswer) -> dict[str, Any]:
         task = self._task
@@ -86,7 +96,7 @@ class Layout:
         return list(map(Listed, map(self._label_of, classes), classes, probabilities))
 
 
-Writer: TypeAlias = Callable[[Path, Layout, Iterable[Row]], None]
+Writer: TypeAlias = Callable[[Path, Layout, ExtraColumns, Iterable[OutputRow]], None]
 
 
 def writer_for(out: str) -> Writer:
@@ -96,6 +106,10 @@ def writer_for(out: str) -> Writer:
     if suffix == ".parquet" and not find_spec("pyarrow"):
         raise missing_extra("Parquet", "parquet")
     return writers[suffix]
+
+
+def csv_header(columns: Sequence[str]) -> list[object]:
+    return csv_cells({name: name for name in columns}, columns)
 
 
 def csv_cells(row: Mapping[str, Any], columns: Iterable[str]) -> list[object]:
@@ -110,24 +124,26 @@ def csv_cells(row: Mapping[str, Any], columns: Iterable[str]) -> list[object]:
         if isinstance(cell, str):
             if not cell.isprintable():
                 cell = _UNSAFE.sub(lambda found: printable(found[0]), cell)
-            cell = f"'{cell}" if cell.lstrip().startswith(_FORMULA_MARKS) else cell
+            cell = f"'{cell}" if _FORMULA.match(cell) else cell
         cells.append(cell)
     return cells
 
 
-def _write_csv(path: Path, layout: Layout, rows: Iterable[Row]) -> None:
+def _write_csv(path: Path, layout: Layout, extras: ExtraColumns, rows: Iterable[OutputRow]) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         table = csv.writer(file, lineterminator="\n")
-        table.writerow(columns := layout.columns)
+        table.writerow(csv_header(columns := [*layout.columns, *extras.names.values()]))
         table.writerows(csv_cells(msgspec.to_builtins(row), columns) for row in rows)
 
 
-def _write_json_lines(path: Path, _: Layout, rows: Iterable[Row]) -> None:
+def _write_json_lines(path: Path, _: Layout, __: ExtraColumns, rows: Iterable[OutputRow]) -> None:
     with path.open("wb") as file:
         file.writelines(_JSON.encode(row) + b"\n" for row in rows)
 
 
-def _write_parquet(path: Path, layout: Layout, rows: Iterable[Row]) -> None:
+def _write_parquet(
+    path: Path, layout: Layout, extras: ExtraColumns, rows: Iterable[OutputRow]
+) -> None:
     import pyarrow as pa
     from pyarrow import json, parquet
 
@@ -138,9 +154,12 @@ def _write_parquet(path: Path, layout: Layout, rows: Iterable[Row]) -> None:
     outputs = layout.metadata.task.outputs
     by_name = {item.name: share if item.size == 1 else pa.list_(share) for item in outputs}
     types |= {"kept": pa.bool_(), "outputs": pa.struct(by_name)}
-    schema = pa.schema({name: types.get(name, text) for name in layout.columns})
+    schema = pa.schema({name: types.get(name, text) for name in layout.columns} | extras.types)
     typed = json.ParseOptions(explicit_schema=schema)
     per_row = layout.top_k + 4 + sum(item.size for item in outputs) // _NUMBERS_PER_CLASS
+    per_row += extras.mean_bytes // _BYTES_PER_CLASS + len(extras.names)
+    if texts := [name for name, kind in extras.types.items() if kind == "string"]:
+        rows = (_with_text_in(texts, row) for row in rows)
     remaining, at_once = iter(rows), max(1, _GROUP_CLASSES // per_row)
     with path.open("wb") as file, parquet.ParquetWriter(file, schema) as table:
         while group := list(islice(remaining, at_once)):
@@ -150,8 +169,10 @@ def _write_parquet(path: Path, layout: Layout, rows: Iterable[Row]) -> None:
             table.write_table(json.read_json(pa.py_buffer(lines), at_one_go, typed))
 
 
-def _unicode(text: str) -> str:
-    """A byte of a name that is not UTF-8 becomes an escape, as all three formats need."""
-    if text.isascii():
-        return text
-    return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
+def _with_text_in(columns: Sequence[str], row: OutputRow) -> OutputRow:
+    """A list, or a number among text, becomes JSON."""
+    assert isinstance(row, dict)
+    for name in columns:
+        if not isinstance(row[name], str | None):
+            row[name] = _JSON.encode(row[name]).decode()
+    return row

@@ -2,7 +2,6 @@
 
 import sys
 import threading
-import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
@@ -19,11 +18,11 @@ from dfbnet.engines.images.decoder_pool import Decoded, DecoderPool
 from dfbnet.engines.images.decoder_processes import (
     GROUP,
     HAS_SHARED_MEMORY,
-    Crcs,
     DecoderProcesses,
     Undecoded,
     size_of,
 )
+from dfbnet.engines.images.file_facts import FileFacts
 from dfbnet.engines.images.gpu_share import GpuShare
 from dfbnet.engines.images.jpeg import DecodeOn, Jpeg, Prepared, prepare
 from dfbnet.engines.images.pixels import to_pixels
@@ -64,7 +63,7 @@ class _ImageGroup(Generic[Key]):
         self.sources: list[Undecoded] = []
         self.places: list[int] = []
         self.bytes_held = 0
-        self.crcs: Crcs = {}
+        self.facts = FileFacts()
         self.decoding: Future[Decoded] | None = None
         self.finished = Future[list[ImageRow]]()
         # What the input iterator raised after these images.
@@ -90,8 +89,10 @@ class _ImageGroup(Generic[Key]):
         for row in self.finished.result():
             if isinstance(row.result, BackendError | ShortageError):
                 raise row.result.bare()
-        for position, crc in self.crcs.items():
+        for position, crc in self.facts.crcs.items():
             note_crc(self.keys[self.places[position]], crc)
+        for position in self.facts.with_later_frames:
+            self.rows[self.places[position]].has_later_frames = True
         yield [*zip(self.keys, self.rows, strict=True)]
         if self.input_error:
             raise self.input_error
@@ -188,9 +189,9 @@ class ImageStream:
         sources, group.sources = group.sources, []
         claimed = self._await_room(sources)
         if self._processes and may_use_processes and all(map(_is_file, sources)):
-            group.decoding = self._processes.decode(sources, claimed > 0, group.crcs)
+            group.decoding = self._processes.decode(sources, claimed > 0, group.facts)
         else:
-            prepare_one = partial(self._prepare, claimed > 0, group.crcs)
+            prepare_one = partial(self._prepare, claimed > 0, group.facts)
             group.decoding = self._threads.decode(prepare_one, [*enumerate(sources)])
         if claimed:
             group.finished.add_done_callback(partial(self._release_gpu, claimed))
@@ -222,12 +223,13 @@ class ImageStream:
     def _is_full(self, under_way: deque[_ImageGroup[Key]]) -> bool:
         return len(under_way) >= self._window or self._gpu.is_overfull
 
-    def _prepare(self, to_gpu: bool, crcs: Crcs, numbered: tuple[int, Undecoded]) -> Prepared:
+    def _prepare(self, to_gpu: bool, facts: FileFacts, numbered: tuple[int, Undecoded]) -> Prepared:
         position, source = numbered
-        if isinstance(source, SourceFile) and not source.needs_fetching:
-            crcs[position] = zlib.crc32(source := source.read_bytes())
-        source = source.read_bytes() if isinstance(source, SharedFile) else source
-        return prepare(source, self._preprocessing, self._to_pixels, to_gpu)
+        return facts.prepare(
+            position,
+            source.read_bytes() if isinstance(source, SharedFile) else source,
+            lambda content: prepare(content, self._preprocessing, self._to_pixels, to_gpu),
+        )
 
     def _to_chains(
         self,

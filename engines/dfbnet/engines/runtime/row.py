@@ -53,6 +53,8 @@ class ImageRow:
     withheld: Withheld | None = None
     # It reached the full model on the GPU's pixels, and then ran again: see `Task.must_be_exact`.
     ran_twice: bool = False
+    # Its file is an animation or has several pages. Only an `ImageStream` finds that out.
+    has_later_frames: bool = False
     # Set from any thread, when no one waits for the answer any more.
     unwanted: bool = False
     # The pixels of a `Jpeg`, from the GPU's decoder until the first segment takes them.

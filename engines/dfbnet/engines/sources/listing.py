@@ -1,40 +1,56 @@
 """Resolving a source's name, and listing its files."""
 
-import glob
 import os
-import re
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path, PurePath
-from typing import Literal
+from pathlib import Path
+from typing import Literal, TypeAlias
 
 from msgspec.structs import replace
 
 from dfbnet.engines import storage
-from dfbnet.engines.errors import DfbnetError, ImageError
-from dfbnet.engines.images.folders import change_mark, local_file, walk
+from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.images.folders import change_mark, walk
+from dfbnet.engines.images.formats import begins_as_image
+from dfbnet.engines.images.lookalikes import lookalike, reason_to_skip
 from dfbnet.engines.images.source_file import (
+    NOT_AN_IMAGE,
     RETRY,
-    Kind,
     SourceFile,
     begins_as_archive,
-    begins_as_image,
-    is_hidden,
+    is_parquet,
     kind_of,
+    remote_stamp,
 )
-from dfbnet.engines.sources.path_lists import listed_paths
+from dfbnet.engines.sources.path_lists import listed_files, text_entries
+from dfbnet.engines.sources.patterns import expand_braces, matched_part, wildcard_matches
+from dfbnet.engines.sources.tables import table_files, table_format
+from dfbnet.engines.sources.zip_files import ZIP_SIGNATURES
 from dfbnet.engines.terminal import printable
 
-# WebDataset's way to name its shards.
-_RANGE = re.compile(r"\{(\d{1,6})\.\.(\d{1,6})\}")
+SourceName: TypeAlias = str | os.PathLike[str]
+
 _LISTS = (".txt", ".lst", ".list")
+_SPREADSHEETS = (".xlsx", ".xls", ".ods")
 
 
 class MissingSourceError(DfbnetError):
     pass
+
+
+@dataclass(frozen=True)
+class WithColumn(os.PathLike[str]):
+    """A source's name, together with `--column` for any tables that it stands for."""
+
+    name: str
+    column: str | None
+
+    def __fspath__(self) -> str:
+        return self.name
+
+    __str__ = __fspath__
 
 
 @dataclass(frozen=True)
@@ -49,6 +65,9 @@ class SkippedFiles:
             self.examples[reason] = printable(storage.redacted(name))
         self.counts[reason] = self.counts.get(reason, 0) + 1
 
+    def no_images_in(self, sources: object) -> DfbnetError:
+        return DfbnetError(f"{sources} holds no images" + f". Skipped: {self}" * bool(self.counts))
+
     def __str__(self) -> str:
         found = (f"{n:,} ({why}, such as {self.examples[why]})" for why, n in self.counts.items())
         return "; ".join(found) or "0"
@@ -56,8 +75,9 @@ class SkippedFiles:
 
 @dataclass(frozen=True)
 class Source:
-    kind: Literal["folder", "list", "file"]
+    kind: Literal["folder", "list", "table", "file"]
     file: SourceFile
+    column: str | None = None
 
     @property
     def is_remote(self) -> bool:
@@ -66,24 +86,37 @@ class Source:
     def files(self) -> Iterator[SourceFile]:
         """Every file, including skipped ones, in no particular order. An archive is one file."""
         try:
-            if self.kind == "file":
-                yield self.file
-            elif self.kind == "list":
-                yield from map(_listed, listed_paths(self.file))
-            elif self.is_remote:
-                yield from _objects_under(self.file.location)
-            else:
-                yield from walk(Path(self.file.name))
+            yield from map(self._stamped, self._files()) if self.column else self._files()
         except OSError as error:
             raise DfbnetError(f"cannot list {self.file}: {storage.reason(error)}") from error
 
+    def _files(self) -> Iterator[SourceFile]:
+        if self.kind == "file":
+            return iter([self.file])
+        if self.kind == "list":
+            return listed_files(self.file, text_entries(self.file))
+        if self.kind == "table":
+            return table_files(self.file, self.column)
+        return _objects_under(self.file.location) if self.is_remote else walk(Path(self.file.name))
 
-def find_sources(given: str | os.PathLike[str]) -> list[Source]:
-    """One source, unless `given` is a pattern with `*` or a range such as `{000..099}`."""
-    name = os.fspath(given)
+    def _stamped(self, file: SourceFile) -> SourceFile:
+        """Another column has other images, so a job must read such a table again."""
+        if file.kind == "archive" and is_parquet(file.name) and file.stamp not in ("", RETRY):
+            return replace(file, stamp=f"{file.stamp} {self.column!a}")
+        return file
+
+
+def find_sources(given: SourceName) -> list[Source]:
+    """One source, unless `given` is a pattern with `*`, or with braces such as `{000..099}`."""
+    column = given.column if isinstance(given, WithColumn) else None
+    return [Source(item.kind, item.file, column) for item in _sources(os.fspath(given))]
+
+
+def _sources(name: str) -> list[Source]:
     try:
         try:
-            return [_source(name)]
+            # A shell's `*` names such files too.
+            return [_unless_lookalike(_source(name), os.path.basename(name.rstrip("/")))]  # noqa: PTH119
         # A server may refuse a name that it does not have.
         except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
             if sources := _matching(name):
@@ -97,37 +130,32 @@ def find_sources(given: str | os.PathLike[str]) -> list[Source]:
 
 
 def _matching(pattern: str) -> list[Source]:
-    if span := _RANGE.search(pattern):
-        numbers = (str(n).zfill(len(span[1])) for n in range(int(span[1]), int(span[2]) + 1))
-        names = (_RANGE.sub(number, pattern, count=1) for number in numbers)
-        with ThreadPoolExecutor(storage.REQUESTS_AT_ONCE) as pool:
-            return [source for found in pool.map(find_sources, names) for source in found]
-    if "*" not in storage.without_query(pattern):
-        return []
-    if storage.is_url(pattern):
-        found = storage.urls_matching(pattern)
-        return [_source(name, found[name]) for name in _outermost(found)]
-    return list(map(_source, _outermost(_paths_matching(pattern))))
+    if not (names := expand_braces(pattern)):
+        return [_match(pattern, *item) for item in wildcard_matches(pattern).items()]
+    sources, at_once = [], storage.REQUESTS_AT_ONCE
+    with ThreadPoolExecutor(at_once) as pool:
+        # A few at a time, so that a missing name ends a long range early.
+        for start in range(0, len(names), 8 * at_once):
+            for found in pool.map(_sources, names[start : start + 8 * at_once]):
+                sources += found
+    return sources
 
 
-def _outermost(names: Iterable[str]) -> list[str]:
-    """`**` matches a folder and what it holds, which would then be listed twice."""
-    by_path = {PurePath(name): name for name in names}
-    return sorted(name for path, name in by_path.items() if by_path.keys().isdisjoint(path.parents))
+def _match(pattern: str, name: str, details: storage.Details | None) -> Source:
+    source = _unless_lookalike(_source(name, details), matched_part(pattern, name))
+    if source.kind != "table" or table_format(pattern):
+        return source
+    # As in a folder, where a table is likelier to describe the images than to list others.
+    if is_parquet(name):
+        return Source("file", replace(source.file, kind="archive"))
+    return Source("file", SourceFile.skipped(name, NOT_AN_IMAGE))
 
 
-def _paths_matching(pattern: str) -> list[str]:
-    """glob silently skips a folder that it cannot read, so each folder is tried first."""
-    for part in (Path(pattern), *Path(pattern).parents):
-        for folder in map(Path, glob.glob(str(part.parent), recursive=True)):  # noqa: PTH207
-            if folder.name == "lost+found":
-                continue
-            with suppress(FileNotFoundError, NotADirectoryError):
-                if glob.has_magic(part.name):
-                    os.scandir(folder).close()
-                else:
-                    (folder / part.name).lstat()
-    return glob.glob(pattern, recursive=True)  # noqa: PTH207, as it may be absolute.
+def _unless_lookalike(source: Source, path: str) -> Source:
+    path = path.partition("?")[0] if source.is_remote else path
+    if reason := lookalike(f"{path}/" if source.kind == "folder" else path):
+        return Source("file", SourceFile.skipped(source.file.name, reason))
+    return source
 
 
 def _source(name: str, details: storage.Details | None = None) -> Source:
@@ -137,7 +165,7 @@ def _source(name: str, details: storage.Details | None = None) -> Source:
             details = storage.details_of(name)
         is_folder, size = details["type"] == "directory", details["size"]
         name = location = name.rstrip("/") if is_folder else name
-        stamp = _stamp(details)
+        stamp = remote_stamp(details)
     else:
         status = (path := Path(name)).stat()
         is_folder, stamp = stat.S_ISDIR(status.st_mode), f"{status.st_size} {change_mark(status)}"
@@ -148,50 +176,31 @@ def _source(name: str, details: storage.Details | None = None) -> Source:
         name, location, size = str(path), str(whole), status.st_size
     if is_folder:
         return Source("folder", SourceFile(name, location))
-    # A file that the user names is never skipped: if it is unusable, it fails as an image.
-    file = SourceFile(name, location, "image", size, stamp)
-    if storage.without_query(name).lower().endswith(_LISTS):
+    # If a file that the user names is unusable, it fails as an image.
+    file, path_only = SourceFile(name, location, "image", size, stamp), storage.without_query(name)
+    if path_only.lower().endswith(_SPREADSHEETS):
+        raise DfbnetError(f"{file} is a spreadsheet; save it as CSV")
+    if path_only.lower().endswith(_LISTS):
         return Source("list", file)
-    return _by_content(file) if kind_of(name) == "unknown" else _single_file(file, kind_of(name))
+    if table_format(name):
+        return Source("table", file)
+    if (kind := kind_of(name)) == "unknown":
+        return _by_content(file)
+    return Source("file", replace(file, kind=kind) if kind == "archive" else file)
 
 
 def _by_content(file: SourceFile) -> Source:
     head = file.head()
-    if begins_as_archive(head) and file.content is None:
-        return _single_file(file, "archive")
+    if (begins_as_archive(head) or head.startswith(ZIP_SIGNATURES)) and file.content is None:
+        return Source("file", replace(file, kind="archive"))
     is_text = head and b"\0" not in head and not begins_as_image(head)
-    return Source("list", file) if is_text else _single_file(file, "image")
-
-
-def _single_file(file: SourceFile, kind: Kind) -> Source:
-    return Source("file", replace(file, kind=kind) if kind == "archive" else file)
-
-
-def _stamp(details: storage.Details) -> str:
-    """A size alone does not show that a file is still the same."""
-    return f"{details['size']} {mark}" if (mark := storage.change_mark(details)) else RETRY
+    return Source("list" if is_text else "file", file)
 
 
 def _objects_under(url: str) -> Iterator[SourceFile]:
     for path, details in storage.files_under(url):
         name = f"{url}/{path}"
-        if is_hidden(path):
-            yield SourceFile.skipped(name, "hidden")
+        if reason := reason_to_skip(path):
+            yield SourceFile.skipped(name, reason)
         else:
             yield SourceFile.found(name, name, details["size"], storage.change_mark(details))
-
-
-def _listed(name: str) -> SourceFile:
-    if not storage.is_url(name):
-        return local_file(name, os.path.abspath(name))  # noqa: PTH100, for speed.
-    # An image is not worth a request of its own, but a shard may have been replaced.
-    if kind_of(name) != "archive":
-        return SourceFile.found(name, name, None)
-    try:
-        details = storage.details_of(name)
-    except (OSError, ImageError) as error:
-        # Reading will give the reason. A shard that was labelled and then deleted is no failure.
-        return SourceFile(
-            name, name, "archive", stamp="" if isinstance(error, FileNotFoundError) else RETRY
-        )
-    return SourceFile(name, name, "archive", details["size"], _stamp(details))

@@ -10,7 +10,7 @@ from typing import TypeAlias
 from dfbnet.engines.backends.selection import DeviceChoice
 from dfbnet.engines.bundle.bundle import Bundle
 from dfbnet.engines.child_process import ChildError
-from dfbnet.engines.sources.listing import find_sources
+from dfbnet.engines.sources.listing import SourceName, find_sources
 from dfbnet.export.doctor import text
 from dfbnet.export.doctor.bench_text import TITLES, ending_line, section_lines
 from dfbnet.export.doctor.examination import examine
@@ -29,7 +29,7 @@ STEP_SECONDS = 120.0
 @dataclass(frozen=True)
 class BenchRequest:
     bundle: Path | None
-    data: str | None
+    data: SourceName | None
     # If empty, every step runs, and then the checks.
     only: Sequence[Step]
     backend: str

@@ -10,9 +10,16 @@ from typing import Annotated
 from typer import Argument, Exit, Option, echo
 
 from dfbnet.engines.backends.selection import BACKENDS, check_backend_name
-from dfbnet.engines.cli.options import DEVICE_HELP, JSON_HELP, SOURCE_HELP, parse_device
+from dfbnet.engines.cli.options import (
+    DEVICE_HELP,
+    JSON_HELP,
+    SOURCE_HELP,
+    ColumnOption,
+    parse_device,
+)
 from dfbnet.engines.cli.panels import Panel
 from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.sources.listing import WithColumn
 from dfbnet.export.doctor.step_names import Step
 
 _RESULTS = Path("dfbnet-bench.json")
@@ -29,6 +36,7 @@ def doctor(
     ] = False,
     device: Annotated[str | None, Option(help=DEVICE_HELP, metavar="N|cpu")] = None,
     as_json: Annotated[bool, Option("--json", help=JSON_HELP)] = False,
+    column: ColumnOption = None,
     only: Annotated[
         list[Step] | None,
         Panel.BENCHMARK.option(
@@ -76,7 +84,8 @@ def doctor(
     try:
         with tempfile.TemporaryDirectory(prefix="dfbnet-doctor-") as scratch:
             if bench:
-                request = BenchRequest(bundle, data, only or (), backend, choice, out or _RESULTS)
+                source = WithColumn(data, column) if data else None
+                request = BenchRequest(bundle, source, only or (), backend, choice, out or _RESULTS)
                 report, problems = run_bench(request, Path(scratch), partial(echo, err=as_json))
             else:
                 problems = (report := examine(choice, Path(scratch))).problems

@@ -14,6 +14,7 @@ from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError, ImageError, writing
 from dfbnet.engines.images.decoder_pool import decode_files
+from dfbnet.engines.sources.listing import SourceName
 from dfbnet.engines.sources.sampling import shuffled_images
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,9 @@ def synthetic_images(size: tuple[int, int], count: int, folder: Path) -> ImageSe
     return ImageSet(f"{count} synthetic JPEGs of {size[0]}x{size[1]}", files)
 
 
-def own_images(source: str, limit: int, preprocessing: Preprocessing, folder: Path) -> ImageSet:
+def own_images(
+    source: SourceName, limit: int, preprocessing: Preprocessing, folder: Path
+) -> ImageSet:
     """Local copies of the readable images, so that no step times remote storage."""
     sample, files = shuffled_images(source, limit), list[Path]()
     decoded = (item for chunk in decode_files(sample, preprocessing) for item in chunk)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
+from os import PathLike
 from typing import Self
 
 import numpy as np
@@ -12,6 +12,7 @@ from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.pixels import Pixels
 from dfbnet.engines.images.source_file import ImageFile
+from dfbnet.engines.sources.listing import SourceName
 from dfbnet.engines.sources.sampling import shuffled_images
 from dfbnet.models.dataset import readable_images
 
@@ -31,11 +32,11 @@ class Int8Sample:
     @classmethod
     def of(
         cls,
-        data: Path | str | Sequence[ImageFile],
+        data: SourceName | Sequence[ImageFile],
         preprocessing: Preprocessing,
         after_a_search: bool,
     ) -> Self:
-        paths = shuffled_images(data) if isinstance(data, Path | str) else data
+        paths = shuffled_images(data) if isinstance(data, str | PathLike) else data
         ranging = _FOR_RANGES_AFTER_A_SEARCH if after_a_search else _FOR_RANGES
         most = IMAGES_AFTER_A_SEARCH if after_a_search else _IMAGES
         chosen = [pixels for _, pixels in islice(readable_images(paths, preprocessing), most)]

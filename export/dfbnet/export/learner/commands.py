@@ -22,11 +22,13 @@ from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.learning.messages import LearnerLaunch, check_learnable
 from dfbnet.engines.learning.traffic_folder import TrafficFolder
+from dfbnet.engines.sources.listing import WithColumn
 from dfbnet.engines.terminal import printable
 from dfbnet.export.optimizer.settings import BATCH_SIZE_HELP, BRANCH_FROM_HELP, TRAIN_MINUTES_HELP
 
 log = logging.getLogger(__name__)
 
+_DATA = f"The folder of `serve --learn`, or any other images. {options.SOURCE_HELP}"
 _MAX_DISAGREEMENT = "The share of answers that may change. By default the server's."
 _MIN_IMAGES = "The images that the first round needs. By default 20 / bound (1,000 at 2%)."
 
@@ -34,11 +36,12 @@ _MIN_IMAGES = "The images that the first round needs. By default 20 / bound (1,0
 def learn(
     context: Context,
     bundle: Annotated[Path, Argument(help="The bundle that gets the new versions.")],
-    data: Annotated[Path, Option(help="The folder of `serve --learn`, or any folder of images.")],
+    data: Annotated[str, Option(help=_DATA, metavar="SOURCE")],
     once: Annotated[bool, Option("--once", help="Run one round now, and exit.")] = False,
     min_photos: Annotated[
         int | None, Option(min=1, envvar="DFBNET_MIN_PHOTOS", help=_MIN_IMAGES)
     ] = None,
+    column: options.ColumnOption = None,
     max_disagreement: Annotated[float | None, Panel.BOUND.option(_MAX_DISAGREEMENT)] = None,
     min_recall: options.MinRecallOption = None,
     branch_from: Annotated[
@@ -63,7 +66,7 @@ def learn(
     """Retrain a bundle's exits as its traffic changes. `serve --learn` starts this by itself."""
     from dfbnet.export.learner.loop import POLL_SECONDS, Learner
     from dfbnet.export.learner.request import SearchOptions
-    from dfbnet.export.learner.sample import locate_sample
+    from dfbnet.export.learner.sample import is_folder_of_images, locate_sample, state_folder
 
     check_fractions({"max-disagreement": max_disagreement, "min-recall": min_recall})
     search = SearchOptions(
@@ -79,16 +82,17 @@ def learn(
     manifest = Bundle.open(bundle).manifest
     check_min_recall(manifest.task, min_recall)
     check_learnable(manifest)
-    if not (folder := locate_sample(data, manifest.name)):
+    source = None if launch or is_folder_of_images(data) else WithColumn(data, column)
+    if not (folder := state_folder(bundle) if source else locate_sample(Path(data), manifest.name)):
         if once:
             raise DfbnetError(f"{data} holds no images for {manifest.name}")
         log.info("Waiting for a server to sample images for %s in %s", manifest.name, data)
-    while not (folder := folder or locate_sample(data, manifest.name)):
+    while not (folder := folder or locate_sample(Path(data), manifest.name)):
         if stopping.wait(POLL_SECONDS):
             return
     goal = {"max_disagreement": max_disagreement, "min_recall": min_recall}
     overrides = {name: value for name, value in goal.items() if value}
-    learner = Learner(bundle, folder, search, overrides, min_photos, int8, stopping)
+    learner = Learner(bundle, folder, search, overrides, min_photos, int8, stopping, source)
     if launch:
         learner.set_up_logs = launch.set_up_logs
     if outcome := learner.run(once):

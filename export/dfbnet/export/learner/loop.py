@@ -20,16 +20,19 @@ from dfbnet.engines.child_process import ChildError, ChildProcess, reply
 from dfbnet.engines.errors import DfbnetError, UnreadableError
 from dfbnet.engines.learning.messages import FinishedRound, LearnerConfig, LearnerStatus
 from dfbnet.engines.learning.traffic_folder import TrafficFolder
+from dfbnet.engines.sources.listing import WithColumn
 from dfbnet.engines.terminal import duration, show_logs
 from dfbnet.export.learner import schedule
 from dfbnet.export.learner.request import CANDIDATE, RoundRequest, RoundResult, SearchOptions
-from dfbnet.export.learner.sample import recent_images
+from dfbnet.export.learner.sample import count_images, recent_images
 
 log = logging.getLogger(__name__)
 
 # By name, since only a round may import PyTorch.
 ROUND = "dfbnet.export.learner.round:learn_once"
 POLL_SECONDS = 1
+# Listing any other source than a folder may cost requests.
+_SOURCE_POLL_SECONDS = 60
 # The learner sleeps this many times as long as counting the images took.
 _SLEEP_FACTOR = 20
 
@@ -44,6 +47,8 @@ class Learner:
     min_images: int | None = None
     allows_int8: bool = True
     stopping: Event = field(default_factory=Event)
+    # Where the images are, if not in `folder`.
+    source: WithColumn | None = None
     # Called in each round's process.
     set_up_logs: Callable[[], None] = field(default=partial(show_logs, logging.INFO))
 
@@ -84,7 +89,8 @@ class Learner:
         while not self.stopping.is_set():
             started = time.monotonic()
             upcoming = self._count(status)
-            sleep = max(POLL_SECONDS, _SLEEP_FACTOR * (time.monotonic() - started))
+            least = _SOURCE_POLL_SECONDS if self.source else POLL_SECONDS
+            sleep = max(least, _SLEEP_FACTOR * (time.monotonic() - started))
             if once:
                 return self._learn(status, upcoming)
             if status.photos >= status.next_round_at and time.time() >= status.retry_at:
@@ -105,23 +111,29 @@ class Learner:
             config=config,
             search=self.search,
             allows_int8=self.allows_int8,
+            source=self.source,
         )
 
     def _count(self, status: LearnerStatus) -> FinishedRound:
         """Updates the status's counts. Returns what to store of a round that starts now."""
-        bundle, config, times = Bundle.read(self.bundle / MANIFEST), self._config(), []
-        try:
-            times = [*recent_images(self.folder, config.since).values()]
-        except UnreadableError:
-            raise
-        except DfbnetError:
-            pass  # There are no images yet.
+        bundle, config = Bundle.read(self.bundle / MANIFEST), self._config()
+        times = self._sampling_times(config.since)
         goal = goal_of(bundle, config.max_disagreement, config.min_recall)
         first, model_id = self.min_images or schedule.first_round_at(goal), bundle.manifest.model_id
         status.photos = len(times)
         status.next_round_at = schedule.next_round_at(first, status.last, model_id, config, times)
         newest = max(times, default=0)
         return FinishedRound(model_id=model_id, brief=config, photos=len(times), newest=newest)
+
+    def _sampling_times(self, since: int) -> list[int]:
+        if self.source:
+            return [since] * count_images(self.source)
+        try:
+            return [*recent_images(self.folder, since).values()]
+        except UnreadableError:
+            raise
+        except DfbnetError:
+            return []  # There are no images yet.
 
     def _learn(self, status: LearnerStatus, upcoming: FinishedRound) -> RoundResult | None:
         log.info("Learning from %s images", f"{upcoming.photos:,}")

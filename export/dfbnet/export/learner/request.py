@@ -8,6 +8,7 @@ from dfbnet.engines.backends.selection import DeviceChoice
 from dfbnet.engines.bundle.files import cache_folder_for
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.learning.messages import LearnerConfig
+from dfbnet.engines.sources.listing import WithColumn
 
 # Names the scratch folder, in the bundle, that holds a new version until it is published.
 CANDIDATE = "learner"
@@ -30,6 +31,8 @@ class RoundRequest(BaseModel):
     config: LearnerConfig
     search: SearchOptions
     allows_int8: bool
+    # Where the images are, if not in `sample`.
+    source: WithColumn | None = None
 
     def device(self) -> DeviceChoice:
         """A device of the servers' kind. `None` would mean the CPU whenever the GPU is full."""

@@ -21,7 +21,7 @@ from dfbnet.engines.images.source_file import ImageFile
 from dfbnet.engines.learning.traffic_folder import TrafficFolder, unpack_scores
 from dfbnet.engines.runtime.task import Scores
 from dfbnet.export.learner.request import CANDIDATE, RoundRequest, RoundResult
-from dfbnet.export.learner.sample import recent_images
+from dfbnet.export.learner.sample import count_images, recent_images
 from dfbnet.export.optimizer.incumbent import Incumbent
 from dfbnet.export.optimizer.pipeline import improve
 from dfbnet.export.optimizer.result import NoGainError
@@ -42,9 +42,14 @@ def _learn(request: RoundRequest, candidate: Path) -> RoundResult:
     manifest, config = present.manifest, request.config
     resizing = manifest.served_resizing(config.exact_resize)
     search = request.search.model_copy(update={"device": request.device()})
-    images = _take_snapshot(folder, config.since, request.snapshot)
+    if source := request.source:
+        images = count_images(source)
+    else:
+        images = _take_snapshot(folder, config.since, request.snapshot)
 
     def served_scores(image: ImageFile) -> Scores | None:
+        if source:
+            return None
         with suppress(FileNotFoundError):
             stored = Path(str(image)).with_suffix(".scores").read_bytes()
             return unpack_scores(stored, manifest, resizing)
@@ -56,8 +61,9 @@ def _learn(request: RoundRequest, candidate: Path) -> RoundResult:
     floats = manifest.full_model_precision
     settings = OptimizerSettings(
         str(request.bundle.absolute()),
-        request.snapshot,
+        source.name if source else request.snapshot,
         candidate,
+        column=source.column if source else None,
         max_disagreement=goal.bound,
         min_recall=min_recall,
         precision=WITH_INT8[floats] if request.allows_int8 else floats,

@@ -1,11 +1,49 @@
-"""Finding the images to learn from, in a server's sample or in any folder of images."""
+"""Finding the images to learn from, in a server's sample or in any other source."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
+from dfbnet.engines import storage
+from dfbnet.engines.bundle.files import cache_folder_for
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.engines.images.folders import find_images
+from dfbnet.engines.images.folders import find_images, may_be_image, walk
+from dfbnet.engines.images.source_file import Skipped, SourceFile, kind_of
 from dfbnet.engines.learning.traffic_folder import MODEL_PREFIX, TrafficFolder, sampled_at
+from dfbnet.engines.sources.archives import members
+from dfbnet.engines.sources.listing import SourceName, find_sources
+
+
+def is_folder_of_images(data: str) -> bool:
+    """Whether it is a local folder with no archive, or one that a server has yet to make."""
+    if (path := Path(data)).is_dir():
+        return all(file.kind != "archive" for file in walk(path))
+    is_a_pattern = "*" in data or "{" in data
+    return not (storage.is_url(data) or path.exists() or is_a_pattern or kind_of(data) != "unknown")
+
+
+def state_folder(bundle: Path) -> TrafficFolder:
+    """For the lock and the status of a learner whose source has no place for them."""
+    return TrafficFolder(cache_folder_for("learner-state", bundle))
+
+
+def count_images(source: SourceName) -> int:
+    """By their names, and so including any that a sample would skip for their content."""
+    count = 0
+
+    def counted(member: SourceFile) -> bool:
+        nonlocal count
+        count += member.kind in ("image", "unknown")
+        return False
+
+    for item in find_sources(source):
+        for file in item.files():
+            if file.kind == "archive":
+                with suppress(Skipped):
+                    list(members(file, counted, item.column))
+            else:
+                count += (file.kind == "unknown" and file.needs_fetching) or may_be_image(file)
+    return count
 
 
 def locate_sample(data: Path, model: str) -> TrafficFolder | None:

@@ -44,7 +44,7 @@ class Inputs:
 
 @contextmanager
 def open_inputs(settings: OptimizerSettings, will_prove: bool = True) -> Iterator[Inputs]:
-    assert settings.data is not None
+    assert settings.source is not None
     targets = serving_targets(settings, int8_by_default=will_prove)
     # A bundle with no certificate is served with Pillow's resizing.
     resizing: Resizing = "quick" if will_prove and not settings.exact_resize else "exact"
@@ -56,7 +56,7 @@ def open_inputs(settings: OptimizerSettings, will_prove: bool = True) -> Iterato
             settings.min_recall,
             settings.confidence,
         )
-        sample = read_sample(settings.data, teacher.preprocessing, resizing, settings.max_images)
+        sample = read_sample(settings.source, teacher.preprocessing, resizing, settings.max_images)
         check_processor(teacher, PreprocessingOptions.of(settings), sample.images.paths)
         targets = [_without_int8_if_too_few(target, len(sample)) for target in targets]
         earlier = EarlierExits.find(settings.out, teacher, sample, goal) if will_prove else None

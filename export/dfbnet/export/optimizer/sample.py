@@ -13,7 +13,8 @@ from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.digests import digest
 from dfbnet.engines.images.groups import group_files, thumbnail
 from dfbnet.engines.images.source_file import ImageFile
-from dfbnet.engines.sources.sampling import MAX_IMAGES, SourceName, shuffled_images
+from dfbnet.engines.sources.listing import SourceName
+from dfbnet.engines.sources.sampling import MAX_IMAGES, shuffled_images
 from dfbnet.export.optimizer.result import NoGainError
 from dfbnet.models.dataset import Images, readable_images
 

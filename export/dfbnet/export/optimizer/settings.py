@@ -10,12 +10,14 @@ from pydantic.dataclasses import dataclass
 from typer import Argument, Option
 
 from dfbnet.engines.backends.selection import DeviceChoice
+from dfbnet.engines.bundle.geometry_steps import Colour, Pad, Step, parse_colour, parse_steps
 from dfbnet.engines.bundle.goal import MAX_DISAGREEMENT, check_fractions
 from dfbnet.engines.bundle.manifest import MAX_BATCH_LIMIT, Precision
 from dfbnet.engines.bundle.model_metadata import Channels, Interpolation, Rounding
 from dfbnet.engines.cli import options
 from dfbnet.engines.cli.panels import Panel
 from dfbnet.engines.errors import DfbnetError
+from dfbnet.engines.sources.listing import WithColumn
 from dfbnet.engines.sources.sampling import MAX_IMAGES
 from dfbnet.models.loaders.named_preprocessing import NAMED_PREPROCESSING, PreprocessingName
 
@@ -59,8 +61,8 @@ _FileOrList: TypeAlias = Annotated[Path | Sequence[str] | None, Option(parser=st
 class OptimizerSettings:
     # From Python it may be an `nn.Module`, which cannot be named here without importing torch.
     model: Annotated[Any, Argument(parser=str, metavar="MODEL")]
-    """Your model: a timm or torchvision name; a timm or transformers hub name or folder; an
-    .onnx, .pt2 or TorchScript file; or a bundle."""
+    """Your model: a timm or torchvision name; a timm, transformers or open_clip hub name or folder;
+    an .onnx, .pt2 or TorchScript file; or a bundle."""
     data: Annotated[Path | str | None, Option(help=DATA_HELP, parser=str, metavar="SOURCE")]
     out: Annotated[Path, Option(metavar="BUNDLE")]
     """The bundle folder to write. A bundle that is already there is kept for `dfbnet rollback`.
@@ -92,8 +94,8 @@ class OptimizerSettings:
         Option(parser=str, metavar="P|FILE"),
         Panel.TASK,
     ] = None
-    """For a multi-label model, the probability above which a tag is given: one number, or a file
-    with one for each tag. By default 0.5."""
+    """For a multi-label model, the probability above which a tag is given: one number, a file with
+    one for each tag, or one for each category, as general=0.35,character=0.85. By default 0.5."""
     flag: Annotated[_Repeated, Option(metavar="LABEL[=P]"), Panel.TASK] = None
     """A class that you must not miss, such as weapon=0.2. It is flagged when its probability is
     above P or, with no P, when it is the top class. Its recall is certified. Repeat it for more."""
@@ -110,8 +112,8 @@ class OptimizerSettings:
     """The outputs are raw numbers, such as ratings or embeddings. Without --keep-if, the model is
     served as it is, and nothing is saved."""
     prompts: Annotated[_FileOrList, Panel.TASK] = None
-    """For zero-shot CLIP or SigLIP: a text file with one prompt per class and line. A line may
-    start with a short label and a tab."""
+    """For a zero-shot model, such as CLIP or SigLIP: a text file with a prompt on each line. A line
+    may start with a label and a tab; prompts with the same label are averaged."""
 
     name: Annotated[str | None, Field(min_length=1), Panel.MODEL] = None
     """The name to serve the model under. By default, that of its file, folder or architecture."""
@@ -140,6 +142,22 @@ class OptimizerSettings:
     squash: Annotated[bool | None, Option("--squash/--crop"), Panel.PREPROCESSING] = None
     """--squash scales both sides to the input's size, as Resize((224, 224)) does. --crop keeps the
     aspect ratio, and crops the centre."""
+    pad: Annotated[
+        Colour | None,
+        options.if_text(parse_colour),
+        Option(parser=str, metavar="COLOUR"),
+        Panel.PREPROCESSING,
+    ] = None
+    """Pad the image to a square, or to the input's shape, before resizing: a name such as white,
+    or R,G,B from 0 to 255."""
+    steps: Annotated[
+        tuple[Step, ...] | None,
+        options.if_text(parse_steps),
+        Option(parser=str, metavar="STEPS"),
+        Panel.PREPROCESSING,
+    ] = None
+    """Crops before the resize, and any padding, in order and with spaces between them: such as
+    crop-height=0.7, crop-square or letterbox=black. By default the model's own, or none."""
     interpolation: Annotated[Interpolation | None, Option(metavar="NAME"), Panel.PREPROCESSING] = (
         None
     )
@@ -161,6 +179,7 @@ class OptimizerSettings:
     channels: Annotated[Channels | None, Panel.PREPROCESSING] = None
     """The colour channels that the model takes. By default the model's own, or rgb."""
 
+    column: options.ColumnOption = None
     max_images: Annotated[options.MaxImagesOption, Field(ge=1)] = MAX_IMAGES
     exact_resize: options.ExactResizeOption = False
 
@@ -203,6 +222,8 @@ class OptimizerSettings:
             raise DfbnetError("--report describes what a bundle does with images, so give --data")
         if self.one_label + self.multi_label + self.top_label > 1:
             raise DfbnetError("give one of --one-label, --multi-label and --top-label")
+        if self.pad is not None and any(isinstance(step, Pad) for step in self.steps or ()):
+            raise DfbnetError("--pad and --steps both pad the image; give it once")
         for cut in self.accept_above or ():
             check_fractions({"accept-above": cut})
         if self.raw or self.keep_if or self.also_return:
@@ -213,6 +234,10 @@ class OptimizerSettings:
             raise DfbnetError(
                 "prompts need the model's tokenizer, so name its folder, not a module"
             )
+
+    @property
+    def source(self) -> WithColumn | None:
+        return None if self.data is None else WithColumn(str(self.data), self.column)
 
     def _refuse_a_classifiers_options(self) -> None:
         for name in _FOR_CLASSIFIERS:

@@ -12,6 +12,7 @@ from dfbnet.engines.bundle.manifest import QUANTISED
 from dfbnet.engines.bundle.task_spec import TaskSpec
 from dfbnet.engines.calibration.bounds import fewest_tested
 from dfbnet.engines.calibration.uncertified import fastest_within
+from dfbnet.engines.cli.settings import as_words
 from dfbnet.engines.errors import DfbnetError, WriteError
 from dfbnet.engines.evaluation.claims import RISKS, certificate_facts, crossing_facts
 from dfbnet.engines.evaluation.class_losses import class_facts
@@ -223,7 +224,8 @@ def summarise_attach(attached: Attached, settings: OptimizerSettings) -> str:
         lines.append(f"Your answers: {_checked(attached.teacher.expected_answers)}.")
     lines.append(f"Wrote {out}.")
     precision = attached.target.bundle_precision(bool(plan and plan.has_int8))
-    folder, unused_groups = shlex.quote(str(settings.data)), attached.groups - search.used
+    folder = shlex.join([str(settings.data), *as_words({"column": settings.column})])
+    unused_groups = attached.groups - search.used
     export = f"  export-engines {shlex.quote(str(out))} --out bundle"
     export += f" --precision {precision} --data {folder}" if precision in QUANTISED else ""
     if attached.has_open_exits:

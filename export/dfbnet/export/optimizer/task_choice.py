@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from dfbnet.engines.bundle.goal import check_min_recall
 from dfbnet.engines.bundle.task_spec import Flag, GateSpec, TaskKind, TaskSpec
@@ -13,6 +14,7 @@ from dfbnet.export.optimizer.filter_choice import as_typed, filter_task, request
 from dfbnet.models.loaders.pretrained import Activation, Pretrained
 from dfbnet.models.loaders.questions import Question
 from dfbnet.models.loaders.raw_outputs import RawRequest, choose_raw
+from dfbnet.models.loaders.tag_lists import TagList
 from dfbnet.models.loaders.task_files import read_tag_thresholds
 
 _FOR_RAW_SCORES = "For raw scores, such as a rating or an embedding, pass --keep-if RULE or --raw"
@@ -42,6 +44,12 @@ class TaskOptions:
     raw: bool = False
     keep_if: Sequence[str] | None = None
     also_return: Sequence[str] | None = None
+    # No option, but the label file, if it has categories.
+    tag_list: TagList | None = None
+
+    @classmethod
+    def of(cls, settings: object) -> Self:
+        return cls(**{name: getattr(settings, name, None) for name in vars(cls())})  # type: ignore[arg-type]
 
     @property
     def raw_request(self) -> RawRequest | None:
@@ -54,23 +62,28 @@ class TaskOptions:
         return self.one_label or self.multi_label or self.top_label
 
     def questions(
-        self, model: Pretrained, has_activation: bool, outputs: int
+        self, model: Pretrained, activations: Sequence[Activation], outputs: int
     ) -> tuple[Question, ...]:
-        """`has_activation` is whether the model says that it needs a softmax or sigmoids."""
-        if has_activation or self.names_a_task:
+        """`activations` are empty if the model does not say that it needs a softmax or sigmoids."""
+        of_wd14: tuple[Question, ...] = ()
+        if self.tag_list and self.tag_list.is_wd14 and not model.manifest:
+            of_wd14 = (self.tag_list.threshold_question(),) * (self.tag_threshold is None)
+        if activations or self.names_a_task:
+            if of_wd14 and self._kind(activations) == "multi-label":
+                return of_wd14
             needs_one = self.multi_label and model.has_low_sigmoids and self.tag_threshold is None
             return (_OF_THE_THRESHOLD,) * needs_one
         if outputs == 1:
             return (_OF_ONE_OUTPUT,)
         is_for_tags = self.tag_threshold is not None or (self.min_recall and not self.flag)
-        is_a_tagger = is_for_tags or re.search(r"tag(s|ger)", model.name, re.I)
+        is_a_tagger = is_for_tags or of_wd14 or re.search(r"tag(s|ger)", model.name, re.I)
         text = (
             f"Outputs: the model gives {outputs} numbers, with no softmax or sigmoid. Pass "
             "--one-label if your code takes the top class of a softmax, --multi-label if it takes "
             "every tag whose sigmoid is above a threshold, or --top-label if it takes the top "
             f"sigmoid. {_FOR_RAW_SCORES}"
         )
-        return (Question(text, {"multi_label" if is_a_tagger else "one_label": True}),)
+        return (Question(text, {"multi_label" if is_a_tagger else "one_label": True}), *of_wd14)
 
     def task(
         self,
@@ -148,6 +161,13 @@ class TaskOptions:
                 raise DfbnetError("--tag-threshold is for a model with many labels: --multi-label")
             return ()
         if isinstance(given, Path):
+            if "=" in str(given) and not given.is_file():
+                if not self.tag_list:
+                    raise DfbnetError(
+                        "--tag-threshold by category needs a --labels file with the columns "
+                        "`name` and `category`"
+                    )
+                return self.tag_list.thresholds(str(given), labels)
             if not given.is_file():
                 raise DfbnetError(
                     f"--tag-threshold takes a number or a file, and {given} is neither"

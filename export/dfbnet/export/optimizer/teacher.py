@@ -23,7 +23,8 @@ from dfbnet.models.loaders.loading import load_model
 from dfbnet.models.loaders.preprocessing_options import PreprocessingOptions, as_options
 from dfbnet.models.loaders.pretrained import Activation, ModelRequest, Pretrained
 from dfbnet.models.loaders.questions import UnansweredError
-from dfbnet.models.loaders.task_files import check_prompts, read_prompts
+from dfbnet.models.loaders.tag_lists import TagList, distrusting_config
+from dfbnet.models.loaders.task_files import as_classes, read_prompts
 from dfbnet.models.loaders.torch_files import describe_module
 from dfbnet.models.networks.network import Normalise
 from dfbnet.models.synthetic import synthetic_pixels
@@ -90,7 +91,7 @@ class Teacher:
         if (stored := model.manifest) and names == stored.labels:
             aliases = stored.aliases
         outputs = to_logits.inputs if to_logits else self.classes
-        of_the_task = asked.questions(model, bool(activations), outputs)
+        of_the_task = asked.questions(model, activations, outputs)
         self.questions += (*of_the_task, *of_the_labels)
         self.assumes_softmax = asked.one_label and not activations
         # The other options can be checked only once the labels and the task are known.
@@ -113,16 +114,22 @@ class Teacher:
     @classmethod
     def load(cls, settings: OptimizerSettings, gpu: int | None) -> Self:
         preprocessing = PreprocessingOptions.of(settings)
-        asked = TaskOptions(**{name: getattr(settings, name) for name in vars(TaskOptions())})
-        short_labels, prompts = _labels_and_prompts(settings.prompts)
+        asked = TaskOptions.of(settings)
+        classes = _prompts_by_label(settings.prompts)
         output = asked.raw_request or settings.output_name
         if isinstance(settings.model, str):
-            given = (settings.weights, preprocessing, settings.ema, prompts, output)
+            given = (settings.weights, preprocessing, settings.ema, tuple(classes.values()), output)
             model = load_model(ModelRequest(settings.model, *given, settings.transform_input))
         else:
             model = describe_module(settings.model, preprocessing, output)
-        model = replace(model, labels=short_labels or model.labels)
-        teacher = cls(model, gpu, settings.labels, asked)
+        model = replace(model, labels=tuple(classes) or model.labels)
+        labels = settings.labels or (None if model.labels else model.tag_file)
+        files = [item for item in (labels, model.tag_file) if isinstance(item, Path)]
+        lists = [TagList.read(file) for file in files if file.is_file()]
+        if any(item.is_wd14 for item in lists):
+            model = distrusting_config(model, preprocessing)
+        asked = replace(asked, tag_list=next((item for item in lists if item.categories), None))
+        teacher = cls(model, gpu, labels, asked)
         if settings.expect and teacher.task.spec.is_raw:
             raise DfbnetError(
                 "--expect compares classes, and a filter has none; give --preprocessing NAME"
@@ -168,13 +175,13 @@ def multiply_adds(network: nn.Module, inputs: Tensor) -> float:
     return float(counter.get_total_flops() / 2 / len(inputs))
 
 
-def _labels_and_prompts(given: Path | Sequence[str] | None) -> tuple[tuple[str, ...], ...]:
+def _prompts_by_label(given: Path | Sequence[str] | None) -> dict[str, tuple[str, ...]]:
     if given is None:
-        return (), ()
-    labels, prompts = read_prompts(given) if isinstance(given, Path) else ((), tuple(given))
-    check_prompts(prompts)
-    log.info("Prompts: %d, of which the first is %r", len(prompts), prompts[0])
-    return labels, prompts
+        return {}
+    labels, prompts = read_prompts(given) if isinstance(given, Path) else (given, given)
+    classes = as_classes(labels, prompts)
+    log.info("Prompts: %d for %d classes; the first is %r", len(prompts), len(classes), prompts[0])
+    return classes
 
 
 class _AsRows(nn.Module):

@@ -75,8 +75,14 @@ def input_shape(metadata: ModelMetadata, signature: OnnxSignature) -> tuple[int,
     return (height, width, channels) if signature.channels_last else (channels, height, width)
 
 
-def cascade_model(bundle: Bundle, signature: OnnxSignature) -> ir.Model:
-    return _Cascade(bundle, signature).model()
+def cascade_model(bundle: Bundle, signature: OnnxSignature, takes_thresholds: bool) -> ir.Model:
+    model = _Cascade(bundle, signature).model()
+    # Never an input with a default, which some runtimes would ignore in silence.
+    if not takes_thresholds:
+        thresholds = model.graph.inputs.pop()
+        thresholds.const_value = ir.tensor(np.array(bundle.manifest.thresholds, np.float32))
+        model.graph.register_initializer(thresholds)
+    return model
 
 
 class _Survivors(NamedTuple):
@@ -102,13 +108,10 @@ class _Cascade:
         row = input_shape(manifest, signature)
         images = _declared(signature.input_name, signature.input_dtype, "batch", *row)
         thresholds = _declared(extra_tensors(signature).thresholds, "float32", manifest.exits)
-        # An input that is also an initializer may be left out.
-        thresholds.const_value = ir.tensor(np.array(manifest.thresholds, np.float32))
         self._graph = ir.Graph(
             [images, thresholds],
             [],
             nodes=[],
-            initializers=[thresholds],
             opset_imports=self._opsets,
             name=manifest.name,
         )
@@ -151,10 +154,23 @@ class _Cascade:
             body.outputs.extend(item.value for item in outputs)
         with tracer.inside(skip := ir.Graph([], [], nodes=[], name=f"skip_{index + 1}")):
             skip.outputs.extend(tracer.op("Identity", old.dtype, old).value for old in results)
-            skip.outputs.extend(tracer.as_type(item).value for item in self._no_survivors(index))
+            empty = self._no_survivors(index)
+            for item in empty:
+                # OpenVINO would take an empty constant for a scalar.
+                zero = ir.tensor(np.zeros(1, item.dtype))
+                skip.outputs.append(
+                    tracer.op("ConstantOfShape", item.dtype, item.shape, value=zero).value
+                )
         any_left = tracer.op("Size", np.int64, survivors.indices) > 0
         dtypes = [item.dtype for item in outputs]
-        return tracer.ops("If", dtypes, any_left, then_branch=body, else_branch=skip)
+        chosen = tracer.ops("If", dtypes, any_left, then_branch=body, else_branch=skip)
+        # OpenVINO needs these shapes. And read directly, an `If`'s outputs go wrong in OpenCV from
+        # a net's second run on.
+        rows = [(self._manifest.score_count,), (), *(item.shape[1:] for item in empty)]
+        return [
+            tracer.op("Reshape", item.dtype, item, [-1, *row])
+            for item, row in zip(chosen, rows, strict=True)
+        ]
 
     def _run(self, index: int, survivors: _Survivors) -> tuple[list[Any], list[Any]]:
         """Returns the survivors' answers and exits, and the tensors of the rows that remain."""
@@ -184,7 +200,7 @@ class _Cascade:
         return [answers, exits], [item[remaining] for item in tensors]
 
     def _no_survivors(self, index: int) -> list[NDArray[Any]]:
-        """Empty, but shaped, so that a runtime can still infer the next segment's shapes."""
+        """The types and shapes of the tensors that a segment hands on, with no rows."""
         graph = self._manifest.segments[index]
         if graph.features is None:
             return []

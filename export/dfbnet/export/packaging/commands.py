@@ -66,6 +66,14 @@ def package(
             "--allow-different-tensors",
         ),
     ] = False,
+    thresholds_input: Annotated[
+        bool,
+        Panel.ONNX.option(
+            "Give the file a second input, `thresholds`, which every call must then feed. By "
+            "default, the bundle's are built in.",
+            "--thresholds-input",
+        ),
+    ] = False,
     triton_config: Annotated[
         Path | None,
         Panel.TRITON.option(
@@ -96,6 +104,7 @@ def package(
     misplaced = {
         "--like is for --as onnx": like and form != "onnx",
         "--allow-different-tensors is for --as onnx": allow_different_tensors and form != "onnx",
+        "--thresholds-input is for --as onnx": thresholds_input and form != "onnx",
         "--triton-config is for --as triton": triton_config and form != "triton",
         "--triton-output describes --triton-config": triton_output and not triton_config,
         "--as onnx is for onnxruntime": form == "onnx" and backend not in ("auto", "onnxruntime"),
@@ -109,7 +118,16 @@ def package(
     if not (goal or fixed_thresholds):
         _require_covered(opened, on_cpu)
     if form == "onnx":
-        lines = _as_onnx(opened, out, like, on_cpu, goal, fixed_thresholds, allow_different_tensors)
+        lines = _as_onnx(
+            opened,
+            out,
+            like,
+            on_cpu,
+            goal,
+            fixed_thresholds,
+            allow_different_tensors,
+            thresholds_input,
+        )
     else:
         lines = _as_triton(
             opened, out, triton_config, triton_output, backend, choice, fixed_thresholds
@@ -123,8 +141,9 @@ def package(
     elif manifest.exits > 1:
         if not manifest.certificate_for(on_cpu):
             log.warning("No certificate covers it on this device; `dfbnet calibrate` makes one")
+        held = "Feed it the thresholds" if thresholds_input else "Its thresholds are fixed at"
         lines += [
-            f"Its thresholds are fixed at {thresholds}, and no error budget holds a bound.",
+            f"{held} {thresholds}. No error budget holds a bound.",
             "Check them now and then, on recent images:",
             f"  dfbnet evaluate {shlex.quote(str(opened.folder))} --data IMAGES "
             f"--thresholds {thresholds}",
@@ -196,6 +215,7 @@ def _as_onnx(
     goal: Goal | None,
     is_fixed: bool,
     may_differ: bool,
+    takes_thresholds: bool,
 ) -> list[str]:
     from dfbnet.export.packaging.cascade_graph import default_signature, extra_tensors, input_shape
     from dfbnet.export.packaging.onnx_package import require_free, write_onnx
@@ -218,7 +238,7 @@ def _as_onnx(
     )
     if any(reasons):
         raise DfbnetError(". Also, ".join(filter(None, reasons)))
-    files = write_onnx(bundle, out, signature)
+    files = write_onnx(bundle, out, signature, takes_thresholds)
 
     def tensor(name: str, dtype: str, row: tuple[int, ...]) -> str:
         return f"{name}: {dtype} [{', '.join(map(str, ('N', *row)))}]"
@@ -228,9 +248,10 @@ def _as_onnx(
     given = ", ".join(tensor(i.name, signature.output_dtype, i.shape) for i in signature.outputs)
     lines = [
         f"Wrote {' and '.join(map(str, files))}, which gives the bundle's answers on its probes.",
-        f"  in   {taken}, and optionally {extra.thresholds}: float32 [{manifest.exits}]",
+        f"  in   {taken}"
+        + f", and {extra.thresholds}: float32 [{manifest.exits}]" * takes_thresholds,
         f"  out  {given} ({signature.output_kind}), and {tensor(extra.exit, 'int32', ())}",
-        "It is for ONNX Runtime. As one TensorRT engine it would save nothing.",
+        "It is for ONNX Runtime or OpenVINO. As one TensorRT engine it would save nothing.",
     ]
     if verdict := extra.verdict(manifest.task):
         nans = ". An image that left early has NaN in every output" * manifest.task.is_raw

@@ -28,8 +28,10 @@ from dfbnet.engines.runtime.thresholds import Thresholds, format_thresholds, lea
 from dfbnet.export.packaging.cascade_graph import extra_tensors
 
 
-def check_against_bundle(path: Path, bundle: Bundle, signature: OnnxSignature) -> None:
-    """On the CPU, with the bundle's probes: at default thresholds, each exit, fused and mixed."""
+def check_against_bundle(
+    path: Path, bundle: Bundle, signature: OnnxSignature, takes_thresholds: bool
+) -> None:
+    """On the CPU, with the bundle's probes: at its own thresholds, and any others that it takes."""
     manifest, pixels = bundle.manifest, Probes.read(bundle).pixels
     _, chain = open_chain(bundle, manifest.segments, "onnxruntime", "cpu", usable_cores())
     with closing(chain):
@@ -50,11 +52,11 @@ def check_against_bundle(path: Path, bundle: Bundle, signature: OnnxSignature) -
         session = cpu_session(path, usable_cores())
     except Exception as error:  # ONNX Runtime has a type for each status.
         raise DfbnetError(f"ONNX Runtime refuses the package: {first_line(error)}") from error
-    for given, count in _trials(gates):
+    trials = [(manifest.thresholds, len(pixels)), *(_trials(gates) if takes_thresholds else ())]
+    for thresholds, count in trials:
         feed = {signature.input_name: images[:count]}
-        feed |= {extra.thresholds: np.array(given, np.float32)} if given else {}
+        feed |= {extra.thresholds: np.array(thresholds, np.float32)} if takes_thresholds else {}
         *outputs, exits = session.run([*(i.name for i in signature.outputs), extra.exit], feed)
-        thresholds = given or manifest.thresholds
         taken = outcomes(gates[:, :count], thresholds)
         output = np.hstack([item.reshape(count, -1) for item in outputs])
         ours, theirs = as_scores(output, manifest, signature), by_outcome[taken, range(count)]
@@ -87,10 +89,9 @@ def as_scores(output: NDArray[Any], metadata: ModelMetadata, signature: OnnxSign
     return np.hstack([1 - rows, rows]) if rows.shape[1] == 1 else rows
 
 
-def _trials(gates: Confidences) -> Iterator[tuple[Thresholds | None, int]]:
-    """Thresholds, and how many probes to run with them."""
+def _trials(gates: Confidences) -> Iterator[tuple[Thresholds, int]]:
+    """Thresholds for each exit, for fusion and for a mix; and how many probes to run with them."""
     exits, count = gates.shape
-    yield None, count
     for index in range(exits + 1):
         yield leaving_at(index, exits), 1
     # Some rows leave at each exit, so a bug in indexing the rest gives rows the wrong answers.

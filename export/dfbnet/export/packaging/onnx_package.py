@@ -22,7 +22,9 @@ log = logging.getLogger(__name__)
 _METADATA = ("name", "labels", "preprocessing", "task", "thresholds", "precision", "certificate")
 
 
-def write_onnx(bundle: Bundle, out: Path, signature: OnnxSignature) -> list[Path]:
+def write_onnx(
+    bundle: Bundle, out: Path, signature: OnnxSignature, takes_thresholds: bool = False
+) -> list[Path]:
     """Returns the files. If this fails, or is killed, what was at `out` is intact."""
     # The other int8 graphs are TensorRT's.
     segments = tuple(
@@ -38,13 +40,15 @@ def write_onnx(bundle: Bundle, out: Path, signature: OnnxSignature) -> list[Path
     require_writable(out)
     with tempfile.TemporaryDirectory(prefix=".staging-", dir=out.parent) as folder:
         staged = Path(folder, out.name)
-        model = cascade_model(chosen, signature)
-        model.metadata_props.update(signature.metadata | _metadata(bundle.manifest))
-        with writing(out):
-            ir.save(model, staged, "protobuf", external_data=weights)
-        del model
         log.info("Checking the package against the bundle")
-        check_against_bundle(staged, chosen, signature)
+        # Only the input lets every exit be checked. The file without it is then checked too.
+        for with_input in (True,) if takes_thresholds else (True, False):
+            model = cascade_model(chosen, signature, with_input)
+            model.metadata_props.update(signature.metadata | _metadata(bundle.manifest))
+            with writing(out):
+                ir.save(model, staged, "protobuf", external_data=weights)
+            del model
+            check_against_bundle(staged, chosen, signature, with_input)
         names = [name for name in (weights, out.name) if name]
         return [Path(folder, name).replace(out.with_name(name)) for name in names][::-1]
 

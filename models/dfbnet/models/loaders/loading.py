@@ -15,10 +15,12 @@ from dfbnet.models.loaders import torchvision_models
 from dfbnet.models.loaders.adapters import ADAPTER_CONFIG, load_adapter
 from dfbnet.models.loaders.bundles import load_bundle
 from dfbnet.models.loaders.onnx_files import load_onnx
+from dfbnet.models.loaders.open_clip_models import OPEN_CLIP_CONFIG, OWNER, load_open_clip
 from dfbnet.models.loaders.places import find_file, hub_failure, no_such_path
 from dfbnet.models.loaders.preprocessing_options import differing_options
 from dfbnet.models.loaders.pretrained import ModelRequest, Pretrained
 from dfbnet.models.loaders.questions import Question
+from dfbnet.models.loaders.tag_lists import WD14_TAGS
 from dfbnet.models.loaders.timm_models import load_timm
 from dfbnet.models.loaders.torch_files import load_torch_file
 from dfbnet.models.loaders.transformers_models import load_transformers
@@ -48,14 +50,16 @@ def _load(request: ModelRequest) -> Pretrained:
         raise DfbnetError(
             "--transform-input is for torchvision's inception_v3 and googlenet, with --weights"
         )
+    request = replace(request, name=request.name.removeprefix("local-dir:"))
     path = _graph_in(Path(request.name)) or Path(request.name)
     if path.is_file():
         _refuse_prompts(request)
         loader = load_onnx if path.suffix.lower() == ".onnx" else load_torch_file
-        return _with_its_own_weights(loader, replace(request, name=str(path)))
+        model = _with_its_own_weights(loader, replace(request, name=str(path)))
+        return replace(model, tag_file=find_file(str(path.parent), WD14_TAGS))
     if isinstance(request.output, str):
         raise DfbnetError(f"--output-name is for a model's file, and {request.name} is not one")
-    if (path / ADAPTER_CONFIG).is_file() or (path / "config.json").is_file():
+    if any((path / name).is_file() for name in (ADAPTER_CONFIG, "config.json", OPEN_CLIP_CONFIG)):
         return _by_config(request, f"local-dir:{path}")
     if (path / MANIFEST).is_file():
         _refuse_prompts(request)
@@ -63,7 +67,11 @@ def _load(request: ModelRequest) -> Pretrained:
     name = request.name.removeprefix("hf-hub:").replace("torchvision:", "torchvision/")
     owner, _, short = name.rpartition("/")
     is_a_path = path.suffix.lower() in _FILE_SUFFIXES or name.startswith((".", "/")) or not short
-    if owner in ("", "timm", "torchvision") and not is_a_path:
+    if owner == OWNER and not is_a_path:
+        return load_open_clip(replace(request, name=name))
+    # timm publishes open_clip's models on the hub too.
+    is_zero_shot = owner == "timm" and request.prompts
+    if owner in ("", "timm", "torchvision") and not (is_a_path or is_zero_shot):
         _refuse_prompts(request)
         return _by_name(owner, replace(request, name=short))
     if is_a_path or path.is_dir():
@@ -96,8 +104,8 @@ def _no_model_at(name: str) -> str:
 def _refuse_prompts(request: ModelRequest) -> None:
     if request.prompts:
         raise DfbnetError(
-            f"--prompts is for CLIP and SigLIP, by their transformers name or folder, and "
-            f"{request.name} is neither"
+            "--prompts is for CLIP and SigLIP, by a hub name, a folder or a name such as "
+            f"{OWNER}/ViT-B-32.laion2b_s34b_b79k, and {request.name} is neither"
         )
 
 
@@ -117,11 +125,17 @@ def _by_config(request: ModelRequest, for_timm: str) -> Pretrained:
     if (Path(request.name).is_dir() or not config) and find_file(request.name, ADAPTER_CONFIG):
         _refuse_prompts(request)
         return _with_its_own_weights(load_adapter, request)
+    may_be_open_clip = "model_type" not in fields and (
+        request.prompts or "architecture" not in fields
+    )
+    if may_be_open_clip and find_file(request.name, OPEN_CLIP_CONFIG):
+        return load_open_clip(request)
     # A TimmWrapper has both fields. Only timm can load other weights into one.
     if "architecture" in fields and ("model_type" not in fields or request.weights):
         _refuse_prompts(request)
         model = load_timm(replace(request, name=for_timm))
-        return replace(model, name=Path(request.name).resolve().name)
+        tag_file = None if model.labels else find_file(request.name, WD14_TAGS)
+        return replace(model, name=Path(request.name).resolve().name, tag_file=tag_file)
     if "model_type" in fields:
         return _with_its_own_weights(load_transformers, request)
     found = "a config.json that is neither timm's nor transformers'" if config else "no config.json"

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Literal, TypeAlias
 
+from dfbnet.engines.bundle.geometry_steps import WHITE, Crop, Pad, Step
 from dfbnet.engines.bundle.model_metadata import Channels, Interpolation
 
 PreprocessingName: TypeAlias = Literal[
@@ -17,6 +18,10 @@ PreprocessingName: TypeAlias = Literal[
     "keras-tf",
     "keras-caffe",
     "keras-torch",
+    "wd14",
+    "wd14-timm",
+    "joytag",
+    "speciesnet",
 ]
 
 IMAGENET: dict[str, Any] = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
@@ -29,6 +34,9 @@ _CAFFE = FROM_0_TO_255 | {"mean": (0.48502, 0.457957, 0.407604)}
 USUAL_NORMALISATIONS = (IMAGENET, FROM_MINUS_1_TO_1, FROM_0_TO_1, FROM_0_TO_255, _CLIP, _CAFFE)
 # Like `tf.image.resize`, it has no antialiasing.
 _TENSORFLOW: Interpolation = "opencv-linear"
+_ON_WHITE = (Pad(colour=WHITE),)
+# A camera trap prints the time and the temperature above or below its picture.
+WITHOUT_INFO_BARS = Crop(kind="crop-height", keep=0.7, most_cut=400)
 
 
 def as_grey(normalisation: dict[str, Any]) -> dict[str, Any]:
@@ -44,6 +52,7 @@ class NamedPreprocessing:
     channels: Channels = "rgb"
     # Whether the name means 224 pixels, for a model that takes any size.
     has_usual_size: bool = False
+    steps: tuple[Step, ...] = ()
 
     @property
     def states(self) -> set[str]:
@@ -54,6 +63,7 @@ class NamedPreprocessing:
         """All the fields of a `Preprocessing` except its size."""
         return (as_grey(self.normalisation) if is_grey else self.normalisation) | {
             "channels": "grey" if is_grey else self.channels,
+            "steps": self.steps,
             "resize": round(size / (self.crop_share or 1)),
             "resize_width": None,
             "squash": self.crop_share is None,
@@ -74,4 +84,9 @@ NAMED_PREPROCESSING: dict[PreprocessingName, NamedPreprocessing] = {
     "keras-tf": NamedPreprocessing(FROM_MINUS_1_TO_1, _TENSORFLOW),
     "keras-caffe": NamedPreprocessing(_CAFFE, _TENSORFLOW, channels="bgr"),
     "keras-torch": NamedPreprocessing(IMAGENET, _TENSORFLOW),
+    "wd14": NamedPreprocessing(FROM_0_TO_255, "bicubic", channels="bgr", steps=_ON_WHITE),
+    "wd14-timm": NamedPreprocessing(FROM_MINUS_1_TO_1, "bicubic", channels="bgr", steps=_ON_WHITE),
+    "joytag": NamedPreprocessing(_CLIP, "bicubic", steps=_ON_WHITE),
+    # It turns off torchvision's antialiasing, which leaves OpenCV's filter.
+    "speciesnet": NamedPreprocessing(FROM_0_TO_1, "opencv-linear", steps=(WITHOUT_INFO_BARS,)),
 }

@@ -1,11 +1,13 @@
 """A model's preprocessing: as published, overridden by the user's options."""
 
 import re
+import shlex
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from pydantic import ValidationError
 
+from dfbnet.engines.bundle.geometry_steps import NO_STEPS, Colour, Crop, Pad, Step, format_steps
 from dfbnet.engines.bundle.model_metadata import Channels, Interpolation, Preprocessing, Rounding
 from dfbnet.engines.cli.settings import as_words
 from dfbnet.engines.errors import DfbnetError
@@ -33,6 +35,9 @@ class PreprocessingOptions:
 
     size: int | None = None
     width: int | None = None
+    steps: tuple[Step, ...] | None = None
+    # A last step that pads.
+    pad: Colour | None = None
     resize: int | None = None
     squash: bool | None = None
     interpolation: Interpolation | None = None
@@ -56,7 +61,13 @@ class PreprocessingOptions:
 
     @property
     def states_a_cut(self) -> bool:
-        return (self.resize, self.squash, self.preprocessing) != (None, None, None)
+        return self.pads or (self.resize, self.squash, self.preprocessing) != (None, None, None)
+
+    @property
+    def pads(self) -> bool:
+        """Whether the options fit the whole image in, which leaves nothing to crop or squash."""
+        last = self.steps[-1].kind if self.steps else None
+        return self.pad is not None or last in ("pad", "letterbox")
 
     def cut(self, own: tuple[int, int]) -> tuple[int, int]:
         return self.size or own[0], self.width or self.size or own[1]
@@ -74,18 +85,32 @@ class PreprocessingOptions:
             "size": height,
             "width": None if width == height else width,
         }
+        given["steps"] = self._steps_over(published.get("steps", ()))
+        if self.pads:
+            given.setdefault("squash", True)
         if given.keys() & {"size", "width", "resize", "squash"}:
             # The margin keeps its share. `--squash` means `Resize((h, w))`, which leaves none.
-            resize = None if self.squash else published.get("resize")
+            resize = None if self.squash or self.pads else published.get("resize")
+            if resize and not any(isinstance(step, Pad) for step in given["steps"]):
+                resize = max(resize, own[0])
             fields["resize"] = round(resize * height / own[0]) if resize else height
             fields["resize_width"] = None
         if given.get("channels", published.get("channels")) == "grey":
             fields |= as_grey(fields)
-        fields |= {name: value for name, value in given.items() if name != "width"}
+        fields |= {name: value for name, value in given.items() if name not in ("width", "pad")}
         try:
             return Preprocessing(**fields)
         except ValidationError as error:
             raise DfbnetError(f"the preprocessing is not valid: {first_problem(error)}") from error
+
+    def _steps_over(self, published: tuple[Step, ...]) -> tuple[Step, ...]:
+        steps = published if self.steps is None else self.steps
+        crops = tuple(step for step in steps if isinstance(step, Crop))
+        if self.pad is not None:
+            return (*crops, Pad(colour=self.pad))
+        # To crop or to squash is an alternative to padding.
+        is_instead = (self.resize, self.squash) != (None, None) and self.steps is None
+        return crops if is_instead else steps
 
     def over_file(
         self,
@@ -122,6 +147,8 @@ class PreprocessingOptions:
                 "leave out --size, --width and --channels"
             )
         known = {*declared, *(field for field, value in vars(options).items() if value is not None)}
+        if self.pads:
+            known.add("squash")
         if self.preprocessing:
             known |= NAMED_PREPROCESSING[self.preprocessing].states
         return preprocessing, _questions(
@@ -137,7 +164,7 @@ def _questions(
         text = "Image size: the model does not say what size its images have. Pass --size"
         questions.append(Question(text, {"size": preprocessing.size}, is_about_preprocessing=True))
     if not {"resize", "squash"} & known:
-        missing["resized"] = "--squash (or --resize N, for a centre crop)"
+        missing["resized"] = "--squash (or --resize N for a centre crop, or --pad COLOUR)"
     if not {"mean", "std"} <= known:
         missing["normalised"] = "--mean and --std"
     if missing:
@@ -161,6 +188,7 @@ def as_options(preprocessing: Preprocessing) -> str:
     values = {
         "size": preprocessing.size,
         "width": preprocessing.width,
+        "steps": shlex.quote(format_steps(preprocessing.steps)) if preprocessing.steps else None,
         "resize": preprocessing.scaled[0],
         "squash" if preprocessing.squash else "crop": True,
         "resize_rounding": preprocessing.resize_rounding,
@@ -176,4 +204,5 @@ def as_options(preprocessing: Preprocessing) -> str:
 def differing_options(preprocessing: Preprocessing, other: Preprocessing) -> str:
     """The options that give `preprocessing`, except those that `other` shares."""
     own, others = (re.split(" (?=--)", as_options(item)) for item in (preprocessing, other))
+    own += [f"--steps {NO_STEPS}"] * bool(other.steps and not preprocessing.steps)
     return " ".join(option for option in own if option not in others)

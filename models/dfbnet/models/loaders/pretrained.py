@@ -20,6 +20,8 @@ from dfbnet.models.networks.network import Normalise
 
 # "none" is for a model that says that its outputs are raw.
 Activation: TypeAlias = Literal["softmax", "sigmoid", "none"]
+# For each class of a zero-shot model, the texts whose embeddings are averaged.
+Prompts: TypeAlias = tuple[tuple[str, ...], ...]
 
 # The mean difference, out of 255. PyTorch's resize rounds differently from Pillow's, by less.
 _SAME_PIXELS = 0.5
@@ -31,8 +33,7 @@ class ModelRequest:
     weights: Path | None = None
     preprocessing: PreprocessingOptions = field(default_factory=PreprocessingOptions)
     prefer_ema: bool = True
-    # For a zero-shot model, a text for each class.
-    prompts: tuple[str, ...] = ()
+    prompts: Prompts = ()
     output: OutputRequest = None
     # torchvision's option of that name, which `weights` do not record.
     transform_input: bool | None = None
@@ -83,6 +84,8 @@ class Pretrained:
     is_rounded: bool = False
     # Why its publisher's labels cannot be used, so that the user must give some.
     no_labels_reason: str = ""
+    # A list of tags that was published beside it, for when it has no labels of its own.
+    tag_file: Path | None = None
     processor: Processor | None = None
     # What the user should know of how it is served.
     notes: tuple[str, ...] = ()

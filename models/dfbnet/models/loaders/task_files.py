@@ -61,11 +61,16 @@ def _may_be_a_header(first: list[str], others: TableRows) -> bool:
     return are_titles or (len(others) > 1 and is_the_only_word)
 
 
-def check_prompts(prompts: Sequence[str]) -> None:
-    if len(prompts) < 2:
-        raise DfbnetError(f"--prompts needs at least two, one on each line, and has {len(prompts)}")
-    if (repeated := Counter(prompts).most_common(1)[0])[1] > 1:
-        raise DfbnetError(f"--prompts has {repeated[0]!r} twice, which would halve its probability")
+def as_classes(labels: Sequence[str], prompts: Sequence[str]) -> dict[str, tuple[str, ...]]:
+    """Each label's prompts, in the order of their first lines."""
+    classes: dict[str, list[str]] = {}
+    for label, prompt in zip(labels, prompts, strict=True):
+        classes.setdefault(label, []).append(prompt)
+    if prompts and (repeated := Counter(prompts).most_common(1)[0])[1] > 1:
+        raise DfbnetError(f"--prompts has {repeated[0]!r} twice; keep one")
+    if len(classes) < 2:
+        raise DfbnetError(f"--prompts needs at least two classes, and has {len(classes)}")
+    return {label: tuple(own) for label, own in classes.items()}
 
 
 def read_tag_thresholds(path: Path, labels: Sequence[str]) -> tuple[float, ...]:

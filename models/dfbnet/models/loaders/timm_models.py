@@ -11,17 +11,12 @@ import timm
 from timm.data.imagenet_info import infer_imagenet_subset
 from torch import nn
 
+from dfbnet.engines.bundle.geometry_steps import Pad, as_colour
 from dfbnet.models.loaders.fitting import build_with, takes_grey
 from dfbnet.models.loaders.labels import IMAGENET_CLASSES, imagenet_labels
 from dfbnet.models.loaders.preprocessing_options import PreprocessingOptions
 from dfbnet.models.loaders.pretrained import ModelRequest, Pretrained
-from dfbnet.models.loaders.questions import Question
 from dfbnet.models.loaders.weights import read_weights
-
-_PADS = Question(
-    "Preprocessing: the model pads images to a square, which dfbnet cannot do. Pass --crop or "
-    "--squash instead, and --expect to see how many answers that changes"
-)
 
 
 def load_timm(request: ModelRequest) -> Pretrained:
@@ -49,30 +44,30 @@ def describe_timm(
     name: str, network: Any, options: PreprocessingOptions, labels: tuple[str, ...] = ()
 ) -> Pretrained:
     config = dict(network.pretrained_cfg)
-    pads = config.get("crop_mode") == "border" and not options.states_a_cut
     built_for = getattr(getattr(network, "patch_embed", None), "img_size", None)
     if config.get("fixed_input_size") and isinstance(built_for, tuple):
         config["input_size"] = (3, *built_for)
     published = timm_preprocessing(config) | {"channels": "grey" if takes_grey(network) else "rgb"}
     at_size = partial(_at_size, network) if hasattr(network, "set_input_size") else None
-    return Pretrained(
-        name, network, options.over(**published), labels, at_size, questions=(_PADS,) * pads
-    )
+    return Pretrained(name, network, options.over(**published), labels, at_size)
 
 
 def timm_preprocessing(config: Mapping[str, Any]) -> dict[str, Any]:
     _, height, width = config["input_size"]
     scaled = [max(side, math.floor(side / config["crop_pct"])) for side in (height, width)]
+    # A grey model may have just one of each.
+    mean, std = ((tuple(config[name]) * 3)[:3] for name in ("mean", "std"))
+    letterbox = Pad(kind="letterbox", colour=as_colour(mean))
     return {
+        "steps": (letterbox,) if config.get("crop_mode") == "border" else (),
         "size": height,
         "width": width,
         "resize": scaled[0],
         "resize_width": None if height == width else scaled[1],
         "squash": config.get("crop_mode") == "squash",
         "interpolation": config["interpolation"],
-        # A grey model may have just one of each.
-        "mean": (tuple(config["mean"]) * 3)[:3],
-        "std": (tuple(config["std"]) * 3)[:3],
+        "mean": mean,
+        "std": std,
     }
 
 

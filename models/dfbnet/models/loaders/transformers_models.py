@@ -12,12 +12,15 @@ from dfbnet.engines.errors import DfbnetError
 from dfbnet.models.loaders.pretrained import ModelRequest, OneOutput, Pretrained
 from dfbnet.models.loaders.processors import import_transformers, load_processor
 from dfbnet.models.loaders.transformers_configs import activations_of, labels_of
-from dfbnet.models.loaders.zero_shot import ZERO_SHOT_TYPES, describe_zero_shot
+from dfbnet.models.loaders.transformers_zero_shot import NAFLEX_TYPE, ZERO_SHOT_TYPES, with_prompts
+from dfbnet.models.loaders.zero_shot import not_for_naflex
 
 
 def load_transformers(request: ModelRequest) -> Pretrained:
     transformers, name = import_transformers(request.name), request.name
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if config.model_type == NAFLEX_TYPE:
+        raise not_for_naflex(name, "google/siglip2-base-patch16-224")
     can_take_prompts = config.model_type in ZERO_SHOT_TYPES
     if request.prompts and not can_take_prompts:
         raise DfbnetError(f"--prompts is for CLIP and SigLIP, and {name} is a {config.model_type}")
@@ -47,7 +50,7 @@ def with_processor(request: ModelRequest, network: Any, place: str) -> Pretraine
         tokenizer = import_transformers(place).AutoTokenizer.from_pretrained(
             place, trust_remote_code=False
         )
-        model = describe_zero_shot(name, network.eval(), tokenizer, request.prompts, preprocessing)
+        model = with_prompts(name, network.eval(), tokenizer, request.prompts, preprocessing)
     else:
         model = describe_transformers(name, network, preprocessing)
     return replace(model, processor=processor)

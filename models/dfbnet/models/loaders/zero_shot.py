@@ -1,72 +1,73 @@
-"""CLIP and SigLIP as classifiers: the image tower, with the prompts' embeddings as its head."""
+"""A zero-shot model as a classifier: its image tower, with the prompts' embeddings as the head."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
 from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.models.loaders.pretrained import Pretrained
+from dfbnet.models.loaders.pretrained import Pretrained, Prompts
 
-# As `model_type` has them in a config.json.
-ZERO_SHOT_TYPES = ("clip", "siglip")
 _PROMPTS_AT_ONCE = 64
 
 
-class _ImageTower(nn.Module):
-    def __init__(self, model: Any, head: nn.Linear, any_size: bool) -> None:
+class ZeroShotClassifier(nn.Module):
+    def __init__(self, tower: nn.Module, head: nn.Linear) -> None:
+        """`tower` gives an embedding for each image."""
         super().__init__()
-        self.tower = model.vision_model
-        self.projection = getattr(model, "visual_projection", nn.Identity())
-        self.head = head
-        self._any_size = any_size
+        self.tower, self.head = tower, head
 
     def forward(self, images: Tensor) -> Tensor:
-        pooled = self.tower(images, interpolate_pos_encoding=self._any_size).pooler_output
-        logits: Tensor = self.head(_unit_length(self.projection(pooled)))
+        logits: Tensor = self.head(_unit_length(self.tower(images)))
         return logits
 
 
 @torch.no_grad()
+def prompt_head(
+    prompts: Prompts, embed: Callable[[list[str]], Tensor], log_scale: Tensor, bias: Tensor | None
+) -> nn.Linear:
+    """The text tower runs here. A class is the mean direction of its prompts."""
+    texts = [*chain.from_iterable(prompts)]
+    starts = range(0, len(texts), _PROMPTS_AT_ONCE)
+    each = _unit_length(torch.cat([embed(texts[at : at + _PROMPTS_AT_ONCE]) for at in starts]))
+    classes = torch.stack([own.mean(dim=0) for own in each.split([*map(len, prompts)])])
+    head = nn.Linear(classes.shape[1], len(prompts))
+    head.weight.copy_(_unit_length(classes) * log_scale.exp())
+    head.bias.fill_(0 if bias is None else bias.item())
+    return head
+
+
 def describe_zero_shot(
-    name: str, model: Any, tokenizer: Any, prompts: Sequence[str], preprocessing: Preprocessing
+    name: str,
+    network: ZeroShotClassifier,
+    prompts: Prompts,
+    preprocessing: Preprocessing,
+    has_sigmoids: bool,
 ) -> Pretrained:
-    """The text tower runs here, and is no part of the result."""
-    is_siglip = model.config.model_type == "siglip"
-    texts = _embedded(model, tokenizer, prompts, is_siglip)
-    head = nn.Linear(texts.shape[1], len(prompts))
-    head.weight.copy_(_unit_length(texts) * model.logit_scale.exp())
-    head.bias.fill_(model.logit_bias.item() if is_siglip else 0)
-    is_own_size = preprocessing.cut == (model.config.vision_config.image_size,) * 2
-    at_any_size = _ImageTower(model, head, any_size=True).eval()
     return Pretrained(
         name,
-        _ImageTower(model, head, any_size=not is_own_size).eval(),
+        network.eval(),
         preprocessing,
-        tuple(prompts),
-        at_size=lambda _: at_any_size,
-        activations=("softmax", "sigmoid") if is_siglip else ("softmax",),
-        has_low_sigmoids=is_siglip,
+        tuple(own[0] for own in prompts),
+        activations=("softmax", "sigmoid") if has_sigmoids else ("softmax",),
+        has_low_sigmoids=has_sigmoids,
     )
 
 
-def _embedded(model: Any, tokenizer: Any, prompts: Sequence[str], is_siglip: bool) -> Tensor:
-    longest = model.config.text_config.max_position_embeddings
-    for prompt, tokens in zip(prompts, tokenizer([*prompts])["input_ids"], strict=True):
-        if len(tokens) > longest:
-            raise DfbnetError(
-                f"the prompt {prompt[:60]!r} has {len(tokens)} tokens, and the model reads "
-                f"{longest}; shorten it"
-            )
-    # SigLIP pools the last position, and was trained with every text padded to the full length.
-    padding = {"padding": "max_length", "max_length": longest} if is_siglip else {"padding": True}
-    batches = (
-        tokenizer([*prompts[start : start + _PROMPTS_AT_ONCE]], return_tensors="pt", **padding)
-        for start in range(0, len(prompts), _PROMPTS_AT_ONCE)
+def too_long(prompt: str, tokens: int) -> DfbnetError:
+    return DfbnetError(
+        f"the prompt {prompt[:60]!r} is longer than the {tokens} tokens that the model reads; "
+        "shorten it"
     )
-    return torch.cat([model.get_text_features(**batch).pooler_output for batch in batches])
+
+
+def not_for_naflex(name: str, instead: str) -> DfbnetError:
+    return DfbnetError(
+        f"{name} is a NaFlex model, which takes each image at a shape of its own, and dfbnet's "
+        f"engines have one. Use a SigLIP 2 of fixed resolution, such as {instead}"
+    )
 
 
 def _unit_length(rows: Tensor) -> Tensor:

@@ -6,7 +6,9 @@ from typing import Annotated
 from typer import Option
 
 from dfbnet.engines.allocator import keep_freed_memory
+from dfbnet.engines.cli.options import SOURCE_HELP, ColumnOption
 from dfbnet.engines.cli.panels import Panel
+from dfbnet.engines.sources.listing import WithColumn
 from dfbnet.models.training.presets.catalogue import PRESETS, find_preset
 
 
@@ -20,11 +22,11 @@ def train(
         ),
     ],
     data: Annotated[
-        Path,
+        str,
         Option(
-            help="The training images: a folder with one subfolder per class, or with a train/ "
-            "folder that has them. A tenth of each class is held out.",
-            metavar="DIR",
+            help="The training images, in one subfolder per class or with a label column. Of a "
+            f"train/ folder and others, only that is used. A tenth is held out. {SOURCE_HELP}",
+            metavar="SOURCE",
         ),
     ],
     out: Annotated[Path, Option(help="The .safetensors checkpoint to write.", metavar="FILE")],
@@ -45,6 +47,7 @@ def train(
             metavar="FILE",
         ),
     ] = None,
+    column: ColumnOption = None,
     workers: Annotated[
         int | None,
         Panel.HARDWARE.option(
@@ -72,4 +75,4 @@ def train(
     torch.set_flush_denormal(True)
     keep_freed_memory()
     hardware = trainer.Hardware(workers, mixed_precision)
-    run.train(chosen, data, out, resume, hardware, start_from)
+    run.train(chosen, WithColumn(data, column), out, resume, hardware, start_from)

@@ -1,4 +1,4 @@
-"""From a folder of images to a checkpoint."""
+"""From labelled images to a checkpoint."""
 
 import logging
 import shlex
@@ -11,6 +11,7 @@ from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.evaluation.exit_answers import ExitAnswers
 from dfbnet.engines.runtime.tasks.one_label import ONE_LABEL
 from dfbnet.engines.runtime.thresholds import Thresholds, format_thresholds
+from dfbnet.engines.sources.listing import SourceName
 from dfbnet.models.checkpoint import Checkpoint, CheckpointMetadata, prepare_to_write
 from dfbnet.models.dataset import Dataset, load_dataset
 from dfbnet.models.training.distributed import join_processes
@@ -24,7 +25,7 @@ log = logging.getLogger(__name__)
 
 def train(
     preset: Preset,
-    data: Path,
+    data: SourceName,
     out: Path,
     resume: bool = False,
     hardware: Hardware | None = None,

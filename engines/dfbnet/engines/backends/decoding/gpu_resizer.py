@@ -1,4 +1,4 @@
-"""Rotates, resizes and crops decoded images, in two launches for a whole batch."""
+"""Rotates, crops, pads and resizes decoded images, in two launches for a whole batch."""
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -11,9 +11,10 @@ from dfbnet.engines.backends.decoding.codec import RgbImage
 from dfbnet.engines.backends.devices.driver import Driver
 from dfbnet.engines.backends.devices.kernels import Kernels
 from dfbnet.engines.bundle.model_metadata import Preprocessing
+from dfbnet.engines.images.framing import fill_levels
 from dfbnet.engines.images.jpeg import MAX_GPU_PIXELS, MAX_GPU_SIDE, Jpeg
 from dfbnet.engines.images.resizing import is_opencv
-from dfbnet.engines.images.taps import Table, tables_for
+from dfbnet.engines.images.taps import HEADER, Table, tables_for
 
 # Whether a turn swaps the sides, and whether it then mirrors the upright image across, and down.
 _TURNS = {
@@ -54,7 +55,8 @@ class GpuResizer:
         height, width, channels = preprocessing.shape
         # OpenCV neither rounds nor clips between its passes.
         kept_bits = 6 if is_opencv(preprocessing.interpolation) else 0
-        self._shared = np.array([width, height, channels, kept_bits], np.int64)
+        fill = (fill_levels(preprocessing) * 3)[:3]
+        self._shared = np.array([width, height, channels, kept_bits, *fill], np.int64)
         self._line_bytes = 2 * width * channels
         self._max_lines = max(_LINE_BYTES // self._line_bytes, MAX_GPU_SIDE)
         self._lines = driver.allocate(self._max_lines * self._line_bytes)
@@ -94,7 +96,7 @@ class GpuResizer:
             resizes.append(
                 (
                     *(*_upright(image, jpeg.turn, width, height), width, height),
-                    *(address_of(across), address_of(down), across.shape[1] - 1, down.shape[1] - 1),
+                    *(address_of(across), address_of(down), _taps(across), _taps(down)),
                     *(self._lines + line * self._line_bytes, lines.start, len(lines), target),
                 )
             )
@@ -117,8 +119,12 @@ def _plan(
     swaps, *mirrored = _TURNS[turn]
     width, height = (height, width) if swaps else (width, height)
     across, down = tables_for((width, height), preprocessing, reduction, tuple(mirrored))
-    first, last = np.clip([down[0, 0], down[-1, 0] + down.shape[1] - 2], 0, height - 1).tolist()
+    first, last = np.clip([down[0, 0], down[-1, 0] + _taps(down) - 1], 0, height - 1).tolist()
     return _ResizePlan(width, height, across, down, range(first, last + 1))
+
+
+def _taps(table: Table) -> int:
+    return int(table.shape[1]) - HEADER
 
 
 def _upright(image: RgbImage, turn: Transpose | None, width: int, height: int) -> tuple[int, ...]:

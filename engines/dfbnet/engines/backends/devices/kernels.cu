@@ -32,7 +32,8 @@ struct Resize {
     // The top left RGB pixel, and the bytes from a pixel to its right and lower neighbours.
     const Byte* origin;
     long long x_step, y_step, width, height;
-    // For each pixel along a side of the result: the first pixel that it reads, then the weights.
+    // For each pixel along a side of the result: the first pixel that it reads, the padding's
+    // weight, and the pixels' weights.
     const int *across, *down;
     long long across_taps, down_taps;
     // The rows that the second pass reads, as the first leaves them.
@@ -46,9 +47,11 @@ struct Preprocessing {
     long long width, height, channels;
     // The fractional bits that `lines` keeps. With none, it is also clipped, as in Pillow.
     long long kept_bits;
+    // The padding's level in each channel.
+    long long fill[3];
 };
 
-const int WEIGHT_BITS = 22;
+const int WEIGHT_BITS = 22, HEADER = 2;
 
 __device__ long long clamped(long long value, long long low, long long high) {
     return value < low ? low : value > high ? high : value;
@@ -67,11 +70,12 @@ extern "C" __global__ void resize_across(const Resize* images, Preprocessing mod
     const Resize image = images[blockIdx.y];
     EACH(index, (Size)(image.line_count * model.width)) {
         const Byte* line = image.origin + (image.first_line + (long long)index / model.width) * image.y_step;
-        const int* taps = image.across + index % model.width * (image.across_taps + 1);
-        int sums[3] = {0, 0, 0};
+        const int* taps = image.across + index % model.width * (image.across_taps + HEADER);
+        int sums[3];
+        for (int channel = 0; channel < 3; channel++) sums[channel] = taps[1] * (int)model.fill[channel];
         for (int tap = 0; tap < image.across_taps; tap++) {
             const Byte* rgb = line + clamped(taps[0] + tap, 0, image.width - 1) * image.x_step;
-            const int weight = taps[1 + tap];
+            const int weight = taps[HEADER + tap];
             sums[0] += weight * (model.channels == 1 ? grey(rgb) : rgb[0]);
             sums[1] += weight * rgb[1];
             sums[2] += weight * rgb[2];
@@ -89,11 +93,11 @@ extern "C" __global__ void resize_down(const Resize* images, Preprocessing model
     const long long line_size = model.width * model.channels;
     EACH(index, (Size)(model.height * line_size)) {
         const short* column = image.lines + index % line_size;
-        const int* taps = image.down + index / line_size * (image.down_taps + 1);
-        long long sum = 0;
+        const int* taps = image.down + index / line_size * (image.down_taps + HEADER);
+        long long sum = taps[1] * (model.fill[index % model.channels] << model.kept_bits);
         for (int tap = 0; tap < image.down_taps; tap++) {
             const long long line = clamped(taps[0] + tap, 0, image.height - 1) - image.first_line;
-            sum += (long long)taps[1 + tap] * column[line * line_size];
+            sum += (long long)taps[HEADER + tap] * column[line * line_size];
         }
         image.result[index] = clamped(rounded(sum, WEIGHT_BITS + model.kept_bits), 0, 255);
     }

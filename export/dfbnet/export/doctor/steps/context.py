@@ -12,6 +12,7 @@ from typing import Literal, TypeAlias
 
 from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.errors import BackendError
+from dfbnet.engines.sources.listing import SourceName
 from dfbnet.export.doctor.images import ImageSet, own_images, synthetic_images
 from dfbnet.export.doctor.isolation import TaskSkippedError, TaskTimeoutError
 from dfbnet.export.doctor.report import Section
@@ -28,7 +29,7 @@ Publish: TypeAlias = Callable[[Section], None]
 class StepContext:
     # A copy of the user's bundle, which may be written to.
     bundle: Path | None
-    data: str | None
+    data: SourceName | None
     backend: str
     device: int | Literal["cpu"]
     scratch: Path

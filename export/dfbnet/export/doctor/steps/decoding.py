@@ -18,6 +18,7 @@ from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.cores import usable_cores
 from dfbnet.engines.errors import BackendError, first_line
 from dfbnet.engines.images.decoder_processes import GROUP, HAS_SHARED_MEMORY, DecoderProcesses
+from dfbnet.engines.images.file_facts import FileFacts
 from dfbnet.engines.images.jpeg import Jpeg, for_gpu
 from dfbnet.engines.images.pixels import to_pixels
 from dfbnet.engines.images.resizing import RESIZERS
@@ -115,7 +116,9 @@ def _on_all_cores(processes: DecoderProcesses, files: Sequence[bytes], each: int
     groups, source = math.ceil(each / GROUP), cycle(files)
     size, cores = math.ceil(each / groups), usable_cores()
     started = perf_counter()
-    sent = [processes.decode([*islice(source, size)], False, {}) for _ in range(groups * cores)]
+    sent = [
+        processes.decode([*islice(source, size)], False, FileFacts()) for _ in range(groups * cores)
+    ]
     return sum(len(group.result()) for group in sent) / (perf_counter() - started)
 
 

@@ -38,7 +38,7 @@ def check_expected(teacher: Teacher, settings: OptimizerSettings) -> tuple[int, 
     answers = read_expectations(settings.expect, teacher.metadata)
     names = list(answers)[:: math.ceil(len(answers) / _MAX_ROWS)]
     with TemporaryDirectory(prefix="dfbnet-expect-") as scratch:
-        images = locate_images(names, settings.expect, settings.data, Path(scratch))
+        images = locate_images(names, settings.expect, settings.source, Path(scratch))
         expected = [ExpectedAnswer(images[name], answers[name]) for name in names]
         decoded = decode_files([item.image for item in expected], teacher.preprocessing)
         for name, result in zip(names, chain.from_iterable(decoded), strict=True):

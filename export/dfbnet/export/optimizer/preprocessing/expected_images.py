@@ -7,10 +7,10 @@ from pathlib import Path
 
 from dfbnet.engines.bundle.files import write_private
 from dfbnet.engines.errors import DfbnetError, ImageError
-from dfbnet.engines.images.source_file import SourceFile
+from dfbnet.engines.images.source_file import Skipped, SourceFile
 from dfbnet.engines.sources.archives import members
-from dfbnet.engines.sources.listing import find_sources
-from dfbnet.engines.sources.sampling import SourceName
+from dfbnet.engines.sources.listing import SourceName, find_sources
+from dfbnet.engines.sources.path_lists import as_on_disk
 
 
 def locate_images(
@@ -23,8 +23,9 @@ def locate_images(
     folders = (Path(data or table.parent), table.parent, Path())
     found = {}
     for name in names:
-        if path := next((at / name for at in folders if os.path.isfile(at / name)), None):  # noqa: PTH113, as it never raises.
-            found[name] = path
+        paths = (as_on_disk(str(folder), name) for folder in folders)
+        if path := next(filter(os.path.isfile, paths), None):
+            found[name] = Path(path)
     origins, numbers = dict[str, str](), itertools.count()
     if data and (missing := set(names) - found.keys()):
         for name, file in _ending_in(missing, data):
@@ -49,12 +50,16 @@ def _ending_in(names: set[str], data: SourceName) -> Iterator[tuple[str, SourceF
         parts = file.name.split("/")
         return names & {"/".join(parts[start:]) for start in range(len(parts))}
 
-    for listed in (file for source in find_sources(data) for file in source.files()):
-        try:
-            is_archive = listed.kind == "archive"
-            for file in members(listed, lambda file: bool(named(file))) if is_archive else [listed]:
-                yield from ((name, file) for name in named(file))
-        except ImageError as error:
-            raise DfbnetError(
-                f"cannot look for the images of --expect in {listed}: {error}"
-            ) from error
+    for source in find_sources(data):
+        for listed in source.files():
+            try:
+                is_archive = listed.kind == "archive"
+                inside = members(listed, lambda file: bool(named(file)), source.column)
+                for file in inside if is_archive else [listed]:
+                    yield from ((name, file) for name in named(file))
+            except Skipped:
+                continue
+            except ImageError as error:
+                raise DfbnetError(
+                    f"cannot look for the images of --expect in {listed}: {error}"
+                ) from error

@@ -64,7 +64,7 @@ def check_processor(
     raise DfbnetError(
         f"dfbnet cannot prepare images as {name} does: {found}. If your pipeline does not use "
         "that processor, pass --expect with its answers, or state it in full with --mean, --std, "
-        f"and --squash or --crop. The nearest is {as_options(preprocessing)}"
+        f"and --squash, --crop or --pad. The nearest is {as_options(preprocessing)}"
     )
 
 

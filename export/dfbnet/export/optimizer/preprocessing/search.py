@@ -2,28 +2,21 @@
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
-from typing import Any, TypeAlias, get_args
+from typing import Any, TypeAlias
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from dfbnet.engines.bundle.model_metadata import Interpolation, Preprocessing, Rounding
-from dfbnet.engines.images.resizing import is_opencv
+from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.runtime.tasks.many_labels import ManyLabels
 from dfbnet.engines.terminal import track
+from dfbnet.export.optimizer.preprocessing import variants
 from dfbnet.export.optimizer.preprocessing.expected_answers import LabelSet
 from dfbnet.export.optimizer.teacher import BATCH_SIZE, Teacher
 from dfbnet.models.dataset import Images
-from dfbnet.models.loaders.named_preprocessing import (
-    NAMED_PREPROCESSING,
-    USUAL_NORMALISATIONS,
-    as_grey,
-)
 from dfbnet.models.loaders.preprocessing_options import PreprocessingOptions
 from dfbnet.models.networks.network import Normalise
 
@@ -38,10 +31,6 @@ _WORST_IMAGES = 16
 _ROUNDS = 3
 # Most settings fail on the first few images, and are not run on the others.
 _AT_A_TIME = 2
-_CROP_SHARES = (1, 0.875, 0.95, 0.9)
-_USUAL = ("bilinear", "opencv-linear", "bicubic")
-# Relative differences that matter no more than the filter, as between ImageNet's mean and CLIP's.
-_SAME_MARGIN, _SAME_NORMALISATION = 0.08, 0.25
 
 
 @dataclass(frozen=True)
@@ -83,7 +72,7 @@ class PreprocessingSearch:
         """A common preprocessing that differs by more than its filter, and fits as well."""
         rows, fewest = self._worst_first(preprocessing), self.differing(preprocessing)
         others = dict.fromkeys(
-            _changed(preprocessing, changes, options) for changes in _unlike(preprocessing)
+            _changed(preprocessing, changes, options) for changes in variants.unlike(preprocessing)
         )
         others.pop(_changed(preprocessing, {}, options), None)
         for other in track(list(others), "Ruling out other preprocessing"):
@@ -98,10 +87,13 @@ class PreprocessingSearch:
         options: PreprocessingOptions,
     ) -> Preprocessing:
         """One aspect at a time, since all their combinations would take hours."""
-        geometries, colours = list(_geometries(preprocessing)), list(_colours(preprocessing))
+        geometries, colours = (
+            list(variants.geometries(preprocessing)),
+            list(variants.colours(preprocessing)),
+        )
         # A single change that fixes all is likelier to be right than several that happen to.
-        by_opencv = (_squashed(preprocessing, "opencv-linear") | item for item in colours)
-        usual = [*colours, *geometries, *_named(preprocessing), *by_opencv]
+        by_opencv = (variants.squashed(preprocessing, "opencv-linear") | item for item in colours)
+        usual = [*colours, *geometries, *variants.named(preprocessing), *by_opencv]
         for changes in track(usual, "Trying the usual preprocessing"):
             tried = _changed(preprocessing, changes, options)
             if self._loss(tried, rows, _PERFECT) == _PERFECT:
@@ -166,65 +158,3 @@ def _changed(
     preprocessing: Preprocessing, changes: dict[str, Any], options: PreprocessingOptions
 ) -> Preprocessing:
     return options.over(**dict(preprocessing) | changes)
-
-
-def _named(preprocessing: Preprocessing) -> list[dict[str, Any]]:
-    return [
-        item.at(preprocessing.size, preprocessing.channels == "grey")
-        for item in NAMED_PREPROCESSING.values()
-    ]
-
-
-def _unlike(preprocessing: Preprocessing) -> Iterator[dict[str, Any]]:
-    """Each named preprocessing's geometry, its colours, and both, where they clearly differ."""
-    for named in _named(preprocessing):
-        geometry, colours = {"squash": named["squash"]}, {"channels": named["channels"]}
-        if abs(named["resize"] - preprocessing.scaled[0]) > _SAME_MARGIN * preprocessing.size:
-            geometry |= {"resize": named["resize"], "resize_width": None}
-        normalisation = (*named["mean"], *named["std"])
-        if not np.allclose(
-            normalisation, (*preprocessing.mean, *preprocessing.std), rtol=_SAME_NORMALISATION
-        ):
-            colours |= {"mean": named["mean"], "std": named["std"]}
-        yield from (geometry, colours, geometry | colours)
-        # OpenCV reads BGR, so any mean and std may come in that order.
-        if preprocessing.channels == "bgr":
-            yield colours | {"channels": "bgr"}
-
-
-def _squashed(preprocessing: Preprocessing, interpolation: str) -> dict[str, Any]:
-    geometry = {"resize": preprocessing.size, "resize_width": None, "squash": True}
-    return geometry | {"interpolation": interpolation}
-
-
-def _geometries(preprocessing: Preprocessing) -> Iterator[dict[str, Any]]:
-    """The likeliest first."""
-    own_rounding = {
-        name: getattr(preprocessing, name) for name in ("resize_rounding", "crop_rounding")
-    }
-    sizes = [*(int(preprocessing.size / share) for share in _CROP_SHARES), preprocessing.size + 8]
-    for resize, interpolation, squash in product(dict.fromkeys(sizes), _USUAL, (True, False)):
-        geometry = {"resize": resize, "resize_width": None, "squash": squash}
-        geometry |= {"interpolation": interpolation, **own_rounding}
-        if squash or not is_opencv(interpolation):
-            yield geometry
-        else:
-            # With no smoothing, a shift by one pixel is as bad as another filter.
-            for rounding in get_args(Rounding):
-                yield geometry | {"crop_rounding": "down", "resize_rounding": rounding}
-    for interpolation in get_args(Interpolation):
-        yield {"interpolation": interpolation}
-        yield _squashed(preprocessing, interpolation)
-    for of_the_resize, of_the_crop in product(get_args(Rounding), repeat=2):
-        yield {"resize_rounding": of_the_resize, "crop_rounding": of_the_crop}
-
-
-def _colours(preprocessing: Preprocessing) -> Iterator[dict[str, Any]]:
-    for normalisation in (
-        {"mean": preprocessing.mean, "std": preprocessing.std},
-        *USUAL_NORMALISATIONS,
-    ):
-        if preprocessing.channels == "grey":
-            yield as_grey(normalisation)
-        else:
-            yield from (normalisation | {"channels": order} for order in ("rgb", "bgr"))
