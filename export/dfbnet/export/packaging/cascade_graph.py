@@ -145,10 +145,11 @@ class _Cascade:
         """The batch's answers and exits and, except after the last segment, the new survivors."""
         tracer, body = self._tracer, self._segments[index].graph
         with tracer.inside(body):
-            own, remaining = self._run(index, survivors)
+            inside = _Survivors(*map(self._captured, survivors))
+            own, remaining = self._run(index, inside)
             outputs = [
-                tracer.op("ScatterND", old.dtype, old, survivors.indices[..., None], new)
-                for old, new in zip(results, own, strict=True)
+                tracer.op("ScatterND", old.dtype, old, inside.indices[..., None], new)
+                for old, new in zip(self._captured(results), own, strict=True)
             ]
             outputs += remaining
             body.outputs.extend(item.value for item in outputs)
@@ -163,14 +164,16 @@ class _Cascade:
                 )
         any_left = tracer.op("Size", np.int64, survivors.indices) > 0
         dtypes = [item.dtype for item in outputs]
-        chosen = tracer.ops("If", dtypes, any_left, then_branch=body, else_branch=skip)
-        # OpenVINO needs these shapes. And read directly, an `If`'s outputs go wrong in OpenCV from
-        # a net's second run on.
-        rows = [(self._manifest.score_count,), (), *(item.shape[1:] for item in empty)]
-        return [
-            tracer.op("Reshape", item.dtype, item, [-1, *row])
-            for item, row in zip(chosen, rows, strict=True)
-        ]
+        return tracer.ops("If", dtypes, any_left, then_branch=body, else_branch=skip)
+
+    def _captured(self, outer: Any) -> Any:
+        """Tensors from outside an `If`, each read by one node inside it.
+
+        If several read one, OpenCV overwrites it too early, from a net's second run on.
+        """
+        if isinstance(outer, list):
+            return [*map(self._captured, outer)]
+        return None if outer is None else self._tracer.op("Identity", outer.dtype, outer)
 
     def _run(self, index: int, survivors: _Survivors) -> tuple[list[Any], list[Any]]:
         """Returns the survivors' answers and exits, and the tensors of the rows that remain."""

@@ -97,6 +97,9 @@ class Traced(NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if (ufunc, method) == (np.maximum, "reduce"):
             return self.max(**options)
+        if ufunc is np.matmul and getattr(inputs[1], "ndim", None) == 1:
+            # OpenCV's `MatMul` takes no vector.
+            return (inputs[0] * inputs[1]).sum(-1)
         if method != "__call__" or ufunc not in _OPERATORS or options.keys() - {"dtype"}:
             return NotImplemented
         given = (np.dtype(options["dtype"]) if options else _type_of(item) for item in inputs)
