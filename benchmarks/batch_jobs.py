@@ -24,6 +24,7 @@ import typer
 
 from dfbnet.engines.images.folders import find_images
 from dfbnet.engines.terminal import run_program
+from support.collection_files import index_megabytes, write_collections
 from support.image_files import EnlargeOption, read_images
 from support.job_forecast import forecast
 from support.local_ray import local_ray
@@ -239,6 +240,35 @@ def _memory(pid: int) -> int:
     return total * 1024 // 10**6
 
 
+def _time_and_memory(source: Path, bundle: Path, rows: int) -> float:
+    """Prints both, and returns the seconds."""
+    job = (*_FREE, *_job(source, bundle, Path(f"{source}.out.parquet")), "--main-only")
+    started, process, peak = monotonic(), _start(*job), 0
+    while process.poll() is None:
+        peak = max(peak, _memory(process.pid))
+        sleep(0.2)
+    seconds = monotonic() - started
+    assert json.loads(process.communicate()[0])["rows"] == rows
+    print(
+        f"{source.name:>15}: {seconds:6.1f} s, {rows / seconds:.0f} a second, {peak} MB", flush=True
+    )
+    return seconds
+
+
+@program.command()
+def sources(
+    bundle: Path, data: DataOption, files: Annotated[int, typer.Option(min=10)] = 500_000
+) -> None:
+    """Measure time and peak memory for tables and a zip, at a tenth of `--files` and at all."""
+    images = read_images(data, _DISTINCT_IMAGES)
+    for count in (files // 10, files):
+        with _scratch() as work:
+            paths = _fill(work / "images", images, count)
+            for source in write_collections(paths, work / str(count)):
+                _time_and_memory(source, bundle, count)
+            print(f"Of that, the zip file's own index takes {index_megabytes(source)} MB")
+
+
 @program.command()
 def growth(
     bundle: Path, data: DataOption, files: Annotated[int, typer.Option(min=10)] = 500_000
@@ -248,14 +278,7 @@ def growth(
         images = read_images(data, _DISTINCT_IMAGES)
         for count in (files // 10, files):
             paths = _fill(folder := work / str(count), images, count)
-            job = (*_FREE, *_job(folder, bundle, work / f"{count}.parquet"), "--main-only")
-            started, process, peak = monotonic(), _start(*job), 0
-            while process.poll() is None:
-                peak = max(peak, _memory(process.pid))
-                sleep(0.2)
-            seconds = monotonic() - started
-            assert json.loads(process.communicate()[0])["rows"] == count
-            print(f"{count:9,} files: {seconds:6.1f} s, {count / seconds:.0f} a second, {peak} MB")
+            seconds = _time_and_memory(folder, bundle, count)
 
         job = (*_FREE, *_job(folder, bundle, work / "killed.parquet"), "--main-only")
         process = _start(*job)

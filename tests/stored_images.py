@@ -8,6 +8,7 @@ import logging
 import os
 import tarfile
 import threading
+import zipfile
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -21,6 +22,21 @@ def tar_of(files, mode="w"):
             header = tarfile.TarInfo(name)
             header.size = len(data)
             tar.addfile(header, io.BytesIO(data))
+    return content.getvalue()
+
+
+def zip_of(files, compression=zipfile.ZIP_DEFLATED):
+    with zipfile.ZipFile(content := io.BytesIO(), "w", compression) as archive:
+        for name, data in files.items():
+            archive.writestr(name, data)
+    return content.getvalue()
+
+
+def parquet_of(columns, metadata=None, **options):
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    parquet.write_table(pa.table(columns, metadata=metadata), content := io.BytesIO(), **options)
     return content.getvalue()
 
 

@@ -14,6 +14,7 @@ from dfbnet.engines.backends.decoding.selection import PROBES, TOLERANCE
 from dfbnet.engines.backends.devices import kernels
 from dfbnet.engines.backends.devices.cuda import CudaDevice
 from dfbnet.engines.backends.devices.driver import GpuProperties
+from dfbnet.engines.bundle.geometry_steps import parse_steps
 from dfbnet.engines.bundle.model_metadata import Interpolation, Preprocessing
 from dfbnet.engines.images import framing
 from dfbnet.engines.images.jpeg import for_gpu
@@ -95,6 +96,29 @@ def test_every_preprocessing_and_orientation_gives_the_cpus_pixels(gpu, width_fi
         assert max(gaps(preprocessing, files)) <= method.startswith("opencv"), preprocessing
 
 
+@pytest.mark.parametrize("method", get_args(Interpolation))
+def test_every_step_gives_the_cpus_pixels(gpu, width_first, method):
+    random = np.random.default_rng(0)
+    for steps, resize in {
+        "pad=white": None,
+        "crop-height=0.7,20 pad=10,200,90": 37,
+        "crop-square=0.8": 28,
+        "crop-width=30 letterbox=114,20,250": None,
+        "border=red": 19,
+    }.items():
+        preprocessing = preprocessing_of(
+            size=28,
+            width=random.choice([None, 35]),
+            resize=resize,
+            steps=parse_steps(steps),
+            interpolation=method,
+            channels=random.choice(["rgb", "grey"]),
+        )
+        sides = [*random.integers(12, 110, (6, 2)).tolist(), (20, 300), preprocessing.cut[::-1]]
+        files = [jpeg_of(noise(random, *own), n) for n, own in enumerate(sides, 1)]
+        assert max(gaps(preprocessing, files)) <= method.startswith("opencv"), preprocessing
+
+
 def test_a_strip_is_trimmed_for_opencv_as_on_the_cpu(gpu, monkeypatch):
     monkeypatch.setattr(framing, "_MAX_OPENCV_SIDE", 100)
     random = np.random.default_rng(0)
@@ -103,8 +127,10 @@ def test_a_strip_is_trimmed_for_opencv_as_on_the_cpu(gpu, monkeypatch):
 
 
 @pytest.mark.parametrize(("side", "reduction"), [(203, 2), (395, 4), (771, 8)])
-def test_a_large_jpeg_is_framed_as_the_cpus_smaller_decoding_is(gpu, side, reduction):
-    preprocessing, photo = preprocessing_of(size=28, resize=32), Image.open(CAT).convert("RGB")
+@pytest.mark.parametrize("steps", ["none", "pad=white"])
+def test_a_large_jpeg_is_framed_as_the_cpus_smaller_decoding_is(gpu, side, reduction, steps):
+    preprocessing = preprocessing_of(size=28, resize=32, steps=parse_steps(steps))
+    photo = Image.open(CAT).convert("RGB")
     files = [jpeg_of(photo.resize((side + 70, side)), orientation) for orientation in range(1, 9)]
     assert {for_gpu(file, preprocessing).reduction for file in files} == {reduction}
     assert max(gaps(preprocessing, files)) <= 2

@@ -169,9 +169,9 @@ def test_archives_beside_class_folders_are_not_left_out(tmp_path):
     write_files(tmp_path, {"class 0/a.jpg": JPEG, "class 1/b.jpg": JPEG})
     write_files(tmp_path, {"class 1/more.tgz": tar_of({"c.jpg": JPEG}, "w:gz")})
     metadata = metadata_of(2, "top-probability")
-    with pytest.raises(DfbnetError, match=r"both class folders and tar files.*more\.tgz/c\.jpg"):
+    with pytest.raises(DfbnetError, match=r"both class folders and archives.*more\.tgz/c\.jpg"):
         labelled_images(tmp_path, metadata)
-    with pytest.raises(DfbnetError, match=r"more\.tgz is a tar file; unpack it"):
+    with pytest.raises(DfbnetError, match=r"more\.tgz is an archive; unpack it"):
         find_images(tmp_path)
     assert len(labelled_images(tmp_path, metadata, no_labels=True)[0]) == 3
 

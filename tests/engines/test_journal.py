@@ -49,7 +49,7 @@ def test_each_outcome_is_stored_with_its_own_file_and_a_repeated_name_keeps_its_
                 *many,
             ]
         )
-        assert list(journal.results()) == [
+        assert [row[:4] for row in journal.results()] == [
             ("a/0", answer, None, None),
             (os.fsdecode(b"a/\xe9"), None, None, "hidden"),
             ("b.png", None, "damaged", None),

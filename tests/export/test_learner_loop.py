@@ -1,5 +1,6 @@
 """When the learner runs a round, and what it does when one fails. A script plays the round."""
 
+import os
 import time
 from contextlib import contextmanager
 from threading import Event, Thread
@@ -17,11 +18,15 @@ from dfbnet.engines.learning.messages import (
     LearnerStatus,
 )
 from dfbnet.engines.learning.traffic_folder import TrafficFolder
+from dfbnet.engines.sources.sampling import shuffled_images
 from dfbnet.export.learner import commands, loop, schedule
+from dfbnet.export.learner import round as learning_round
 from dfbnet.export.learner.loop import Learner
 from dfbnet.export.learner.request import CANDIDATE, SearchOptions
 from dfbnet.export.learner.sample import locate_sample
+from dfbnet.export.optimizer.result import NoGainError
 from helpers import eventually
+from stored_images import write_files, zip_of
 
 ROUND = """
 import os, time
@@ -165,6 +170,26 @@ def test_a_servers_learner_takes_its_hardware_and_the_variables(
     assert (shares_cores, learner.folder, learner.set_up_logs) == (True, folder, int)
     expected = SearchOptions(backend="torch", device=device, threads=3, branch_from=["a", "b"])
     assert learner.search == expected
+
+
+@pytest.mark.parametrize("data", ["in", "in/a.zip", "in/*.zip", "list.csv"])
+def test_any_source_is_counted_and_reaches_the_optimiser(
+    data, own_bundle, command, tmp_path, monkeypatch
+):
+    def improve(settings, _):
+        raise NoGainError(f"{len(shuffled_images(settings.source))} were drawn")
+
+    files = {f"{number}.png": b"x" for number in range(3)}
+    table = b"path,thumbnail\nin/a.zip,t.png"
+    write_files(tmp_path, {"in/a.zip": zip_of(files | {"0.json": b""}), "list.csv": table})
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(commands, "_stop_on_signals", Event)
+    monkeypatch.setattr(commands, "_lower_priority", lambda shares_cores: None)
+    monkeypatch.setattr(learning_round, "improve", improve)
+    monkeypatch.setattr(Learner, "_run_round", lambda _, given: learning_round.learn_once(given))
+    printed = command("learn", own_bundle, "--data", data, "--column", "path", "--once")
+    assert "No new version from 3 images: 3 were drawn" in printed.out
+    assert os.listdir("in") == ["a.zip"]  # noqa: PTH208
 
 
 def test_a_full_sample_is_learnt_from_again_once_it_is_all_new():

@@ -379,7 +379,9 @@ def test_each_refusal_names_its_cause_and_the_way_on(folder, tmp_path, monkeypat
     save_zero_shot("clip", tmp_path / "clip")
     refused(tmp_path / "clip", "classes with --prompts")
     refused(tmp_path / "clip", "add up to 1", prompts=PROMPTS, multi_label=True)
-    refused(tmp_path / "clip", "the model reads 8; shorten it", prompts=["a", "a cat " * 5])
+    refused(
+        tmp_path / "clip", "8 tokens that the model reads; shorten", prompts=["a", "a cat " * 5]
+    )
     save_transformers("vit", tmp_path / "vit")
     monkeypatch.setitem(sys.modules, "transformers", None)
     refused(tmp_path / "vit", "an extra; `pip install transformers")

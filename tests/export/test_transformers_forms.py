@@ -92,21 +92,26 @@ def test_a_mean_and_std_that_the_settings_do_not_show(processor, options, tmp_pa
     [
         lambda: transformers.LevitImageProcessor(size={"shortest_edge": 32}, crop_size=SIDES),
         lambda: transformers.MobileViTImageProcessor(size={"shortest_edge": 36}, crop_size=SIDES),
+        lambda: transformers.BitImageProcessor(size={"shortest_edge": 20}, crop_size=SIDES),
+        lambda: transformers.LlavaImageProcessor(
+            do_pad=True, size={"shortest_edge": 32}, crop_size=SIDES
+        ),
     ],
-    ids=["a margin of its own", "bgr"],
+    ids=["a margin of its own", "bgr", "a crop that pads", "padding to a square"],
 )
 def test_other_ways_of_a_processor(processor, tmp_path):
     assert_served(tmp_path, own_scores(*save_vit(tmp_path, processor())))
 
 
 def test_a_processor_that_cannot_be_matched_is_never_served_unasked(tmp_path, caplog):
-    # Its crop is larger than the image, and so pads it.
-    padding = transformers.BitImageProcessor(size={"shortest_edge": 20}, crop_size=SIDES)
+    # It pads only to the right and below, and after it normalises.
+    size = {"max_height": 32, "max_width": 32}
+    padding = transformers.ViTImageProcessor(size=size, do_pad=True, pad_size=SIDES)
     save_vit(model := tmp_path / "model", padding)
     (images := tmp_path / "images").mkdir()
     images, out = save_images([*IMAGES, *map(ImageOps.mirror, IMAGES)], images), tmp_path / "out"
     for data, options in ((images, {}), (images, {"squash": True}), (None, {"squash": False})):
-        with pytest.raises(DfbnetError, match=r"answers differ from those with its Bit.*--expect"):
+        with pytest.raises(DfbnetError, match=r"answers differ from those with its ViT.*--expect"):
             optimize(model, data, out, **options)
         assert not out.exists()
     optimize(model, images, out, squash=True, mean=(0.5,) * 3, std=(0.5,) * 3)

@@ -3,7 +3,7 @@
 import pytest
 
 from dfbnet.engines import DfbnetError
-from dfbnet.models.loaders.task_files import check_prompts, read_prompts, read_tag_thresholds
+from dfbnet.models.loaders.task_files import as_classes, read_prompts, read_tag_thresholds
 
 LABELS = ("sea", "route 66", "Café, bar")
 
@@ -104,4 +104,6 @@ def test_bad_prompts(saved, tmp_path):
         read_prompts(saved("a cat\na dog", "utf-16"))
     for prompts, problem in ((["a cat"], "at least two"), (["a", "b", "a"], "'a' twice")):
         with pytest.raises(DfbnetError, match=problem):
-            check_prompts(prompts)
+            as_classes(prompts, prompts)
+    with pytest.raises(DfbnetError, match="at least two classes, and has 1"):
+        as_classes(["cat", "cat"], ["a cat", "a kitten"])

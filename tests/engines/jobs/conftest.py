@@ -14,7 +14,7 @@ from dfbnet.engines.jobs.labeller import LabelSettings
 from dfbnet.engines.jobs.local_labeller import LocalLabeller
 from dfbnet.engines.model import Model
 from dfbnet.engines.runtime import image_stream
-from dfbnet.engines.sources.listing import find_sources
+from dfbnet.engines.sources.listing import WithColumn, find_sources
 from helpers import encode
 from stored_images import tar_of, write_files
 
@@ -58,11 +58,15 @@ def job(bundle, known_costs, monkeypatch):
     """Runs a job in this process, and on threads, which start sooner."""
     monkeypatch.setattr(image_stream, "HAS_SHARED_MEMORY", False)
 
-    def start(*names, out="out.jsonl", folder=bundle, thresholds=MIXED, top_k=2, audit_rate=0):
+    def start(
+        *names, out="out.jsonl", folder=bundle, thresholds=MIXED, top_k=2, audit_rate=0, column=None
+    ):
         model = Model.load(folder, device="cpu", thresholds=thresholds)
         manifest = model.bundle.manifest.model_copy(update={"thresholds": model.thresholds})
-        settings = LabelSettings(top_k, audit_rate, decoders=None, is_remote=False)
-        sources = [source for name in names for source in find_sources(name)]
+        settings = LabelSettings(top_k, audit_rate, decoders=None, is_remote=False, column=column)
+        sources = [
+            source for name in names for source in find_sources(WithColumn(str(name), column))
+        ]
         with closing(LocalLabeller(model, (), settings)) as labeller:
             layout = tables.Layout(manifest, manifest.version, top_k)
             return run_job(sources, Destination.at(out), layout, labeller)

@@ -11,6 +11,7 @@ from PIL import Image
 from torch import nn
 
 from dfbnet.engines import DfbnetError
+from dfbnet.engines.bundle.geometry_steps import parse_steps
 from dfbnet.engines.bundle.model_metadata import Preprocessing
 from dfbnet.engines.images.pixels import to_pixels
 from dfbnet.export.optimizer import pipeline
@@ -184,6 +185,10 @@ def test_an_extra_tag_is_a_difference(model, folder):
         {"squash": True},
         {"resize": 36, "interpolation": "bicubic"},
         {"channels": "bgr"},
+        {"squash": True, "steps": parse_steps("pad=black"), "mean": (0, 0, 0), "std": (1, 1, 1)},
+        {"squash": True, "steps": parse_steps("pad=white"), "interpolation": "bicubic"},
+        {"squash": True, "steps": parse_steps("crop-height=0.8")},
+        {"squash": True, "steps": parse_steps("crop-square"), "interpolation": "opencv-linear"},
         {"squash": True, "mean": (0, 0, 0), "std": (1, 1, 1)},
         {"squash": True, "interpolation": "opencv-linear"},
         {"squash": True, "interpolation": "opencv-linear", "channels": "bgr"},

@@ -18,8 +18,8 @@ from dfbnet.engines.sources.archive_members import Wanted, check_count, content_
 ZIP_SUFFIXES, ZIP_SIGNATURES = (".zip", ".cbz"), (b"PK\3\4", b"PK\5\6")
 
 _IS_ENCRYPTED, _IS_UTF8 = 0x1, 0x800
-# zipfile decompresses all the bzip2 or LZMA that it reads, and 50 bytes can become 45 MB.
-_UNBOUNDED, _SMALL_READ = (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA), 128
+# zipfile decompresses all the bzip2 or LZMA that it reads, and 32 bytes can become 45 MB.
+_UNBOUNDED, _SMALL_READ = (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA), 32
 
 
 def zip_members(
@@ -75,6 +75,10 @@ def _content(
 
 def _read_slowly(file: zipfile.ZipExtFile, size: int) -> bytes:
     file.MIN_READ_SIZE, content = _SMALL_READ, bytearray()
-    while len(content) < size and (piece := file.read1(min(_SMALL_READ, size - len(content)))):
-        content += piece
+    try:
+        while len(content) < size and (piece := file.read1(min(_SMALL_READ, size - len(content)))):
+            content += piece
+    except OSError as error:
+        # bz2's error has the type of a failure of storage.
+        raise zipfile.BadZipFile(error) if str(error) == "Invalid data stream" else error from None
     return bytes(content)

@@ -87,19 +87,18 @@ class PreprocessingSearch:
         options: PreprocessingOptions,
     ) -> Preprocessing:
         """One aspect at a time, since all their combinations would take hours."""
-        geometries, colours = (
-            list(variants.geometries(preprocessing)),
-            list(variants.colours(preprocessing)),
-        )
+        geometries = [*variants.geometries(preprocessing)]
+        colours, stepped = [*variants.colours(preprocessing)], [*variants.with_steps(preprocessing)]
         # A single change that fixes all is likelier to be right than several that happen to.
-        by_opencv = (variants.squashed(preprocessing, "opencv-linear") | item for item in colours)
-        usual = [*colours, *geometries, *variants.named(preprocessing), *by_opencv]
+        usual = [*colours, *geometries, *variants.named(preprocessing), *stepped]
+        usual += variants.pairs(preprocessing)
         for changes in track(usual, "Trying the usual preprocessing"):
             tried = _changed(preprocessing, changes, options)
             if self._loss(tried, rows, _PERFECT) == _PERFECT:
                 return tried
         found, least = preprocessing, self._loss(preprocessing, rows)
-        for aspect in track([geometries, colours, geometries], "Trying the others"):
+        # Steps come last, since under the wrong colours a padding can seem to fit by its own.
+        for aspect in track([geometries, colours, geometries + stepped], "Trying the others"):
             for changes in aspect:
                 tried = _changed(found, changes, options)
                 if (loss := self._loss(tried, rows, least)) < least:

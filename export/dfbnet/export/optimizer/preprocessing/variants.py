@@ -70,13 +70,23 @@ def geometries(preprocessing: Preprocessing) -> Iterator[dict[str, Any]]:
             # With no smoothing, a shift by one pixel is as bad as another filter.
             for rounding in get_args(Rounding):
                 yield geometry | {"crop_rounding": "down", "resize_rounding": rounding}
-    for steps, interpolation in product(_usual_steps(preprocessing), _USUAL):
-        yield squashed(preprocessing, interpolation) | {"steps": steps}
     for interpolation in get_args(Interpolation):
         yield {"interpolation": interpolation}
         yield squashed(preprocessing, interpolation)
     for of_the_resize, of_the_crop in product(get_args(Rounding), repeat=2):
         yield {"resize_rounding": of_the_resize, "crop_rounding": of_the_crop}
+
+
+def with_steps(preprocessing: Preprocessing) -> Iterator[dict[str, Any]]:
+    for steps, interpolation in product(_usual_steps(preprocessing), _USUAL):
+        yield squashed(preprocessing, interpolation) | {"steps": steps}
+
+
+def pairs(preprocessing: Preprocessing) -> Iterator[dict[str, Any]]:
+    """The commonest geometries that come with other colours too."""
+    yield from (squashed(preprocessing, "opencv-linear") | item for item in colours(preprocessing))
+    for fill, interpolation, item in product((WHITE, BLACK), _USUAL, colours(preprocessing)):
+        yield squashed(preprocessing, interpolation) | {"steps": (Pad(colour=fill),)} | item
 
 
 def colours(preprocessing: Preprocessing) -> Iterator[dict[str, Any]]:
