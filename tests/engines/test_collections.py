@@ -145,8 +145,15 @@ def test_a_path_that_the_user_writes_may_be_hidden_or_deleted():
     write_files(Path(), files)
     assert sample_of("list.txt") + sample_of("#recycle/*") == [*files][:2]
     # As a shell's `*` would name it.
-    with pytest.raises(DfbnetError, match=r"no images. Skipped: 1 \(thumbnails or deleted"):
-        sample_of("#recycle")
+    for name in ("#recycle", "#recycle/b.jpg"):
+        with pytest.raises(DfbnetError, match=r"no images. Skipped: 1 \(thumbnails or deleted"):
+            sample_of(name)
+
+
+def test_a_snapshot_is_read_only_if_it_is_chosen():
+    write_files(Path("in"), {"a.jpg": JPEG, "#snapshot/monday/a.jpg": JPEG, "notes.xlsx": b"PK"})
+    assert sample_of("in") == sample_of("in/**/*.*") == ["in/a.jpg"]
+    assert sample_of("in/#snapshot/monday") == ["in/#snapshot/monday/a.jpg"]
 
 
 @pytest.mark.parametrize("tags", [{50706: b"\1\4\0\0"}, {254: 1, 330: 8}])
@@ -216,6 +223,12 @@ def test_a_list_from_another_system_finds_its_files(form, separator):
     assert sample_of("lists/all.txt") == ["lists/a\\b.jpg", name]
 
 
+def test_a_class_is_not_taken_for_a_split():
+    classes = ["test tube", "train", "train_station"]
+    write_files(Path("set"), {f"{name}/0.jpg": JPEG for name in classes})
+    assert training_images("set")[1] == classes
+
+
 def test_braces_expand_as_in_a_shell():
     names = [f"{part}/{number:08}.jpg" for part in ("train", "val") for number in (9, 10)]
     write_files(Path(), dict.fromkeys([*names, "{a,b}.jpg"], JPEG))
@@ -227,7 +240,9 @@ def test_braces_expand_as_in_a_shell():
         find_sources("{0..99999}.tar")
 
 
-@pytest.mark.parametrize("source", ["set", "a.zip", "list.txt", "hub", "train.csv", "a.tar"])
+@pytest.mark.parametrize(
+    "source", ["set", "a.zip", "list.txt", "hub", "train.csv", "a.tar", "zips", "shards"]
+)
 def test_training_takes_the_training_part_of_any_source(source):
     files = {f"set/{part}/{kind}/0.jpg": JPEG for part in ("train", "test") for kind in "ab"}
     names = {"huggingface": '{"info": {"features": {"label": {"names": ["b", "a"]}}}}'}
@@ -235,7 +250,15 @@ def test_training_takes_the_training_part_of_any_source(source):
     for part, labels in {"train": [1, 0], "test": [-1, 0]}.items():
         table = parquet_of({"image": [JPEG] * 2, "label": labels}, names)
         write_files(Path("hub/data"), {f"{part}-00000-of-00001.parquet": table})
-    Path("train.csv").write_text("label,path\na,set/train/a/0.jpg\nb,set/train/b/0.jpg")
+    Path("train.csv").write_text(
+        "label,path,split\n" + "".join(f"{n[-7]},{n},{n.split('/')[1]}\n" for n in files)
+    )
+    for part in ("train", "test"):
+        by_class = zip_of({"a/0.jpg": JPEG, "b/0.jpg": JPEG})
+        write_files(Path(), {f"zips/{part}.zip": by_class, "set/download.zip": zip_of(files)})
+        write_files(
+            Path(), {f"shards/my-{part}-00.tar": tar_of({"a/0.jpg": JPEG, "b/0.jpg": JPEG})}
+        )
     samples = {"train/0.cls": b"a\n", "train/0.jpg": JPEG, "train/1.jpg": JPEG, "train/1.cls": b"b"}
     write_files(Path(), {"a.tar": tar_of(samples)})
     images, classes = training_images(source)

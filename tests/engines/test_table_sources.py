@@ -5,6 +5,7 @@ import json
 import sys
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 
 from dfbnet.engines import DfbnetError
@@ -12,7 +13,7 @@ from dfbnet.engines.sources.labelled import labelled_images
 from dfbnet.engines.sources.listing import WithColumn, find_sources
 from dfbnet.engines.sources.sampling import shuffled_images
 from helpers import metadata_of
-from stored_images import parquet_of, write_files
+from stored_images import parquet_of, tar_of, write_files
 
 JPEG, PNG = b"\xff\xd8\xff a JPEG", b"\x89PNG a PNG"
 PATHS = ["a.jpg", "sub/é, b.jpg"]
@@ -87,7 +88,7 @@ def test_a_column_is_asked_for_only_where_several_could_be_it():
         ("t.csv", 'id,path\n"1,a.jpg\n2,a.jpg', "check its quotes"),
         ("t.csv", "id,kind\n1,cat", "no column of images"),
         ("t.json", json.dumps(ROWS)[:-2], "not valid JSON"),
-        ("t.json", json.dumps(COLUMNS), "lists no images"),
+        ("t.tsv", '"a dog\ta.jpg\n5"\ta.jpg\n"one\ta.jpg\ntwo"\ta.jpg', "joined several rows"),
         ("t.json", json.dumps(PATHS).encode("utf-16"), "not valid JSON|not UTF-8"),
         ("t.jsonl", '"a.jpg"\n{', "line 2"),
         ("t.parquet", b"words", "cannot be read as Parquet"),
@@ -98,6 +99,28 @@ def test_a_column_is_asked_for_only_where_several_could_be_it():
 def test_a_bad_table_is_explained(name, content, cause):
     with pytest.raises(DfbnetError, match=cause):
         listed(name, content)
+
+
+def test_json_that_lists_nothing_is_skipped():
+    assert listed("a.jpg.json", '{"title": "a.jpg"}') == []
+    with pytest.raises(DfbnetError, match=r"holds no images.*JSON with no list"):
+        shuffled_images("set/a.jpg.json")
+
+
+def test_long_cells_short_bytes_and_nanoseconds_come_through():
+    assert len(listed("t.csv", f"path,mask\na.jpg,{'1 ' * 10**5}")[0][1]["mask"]) == 2 * 10**5
+    columns = {"path": [b"a.jpg"], "md5": [b"\xfe\x01"], "at": pa.array([1], pa.timestamp("ns"))}
+    row = {"path": "a.jpg", "md5": "fe01", "at": "1970-01-01T00:00:00.000000001"}
+    assert listed("t.parquet", parquet_of(columns | {"sound": [bytes(999)]})) == [("a.jpg", row)]
+
+
+def test_a_first_line_that_names_any_file_is_no_header():
+    write_files(Path("set"), {"9f3c": JPEG})
+    assert [len(listed("t.csv", f"{first}\na.jpg")) for first in ("a.zip", "9f3c", "path")] == [
+        2,
+        2,
+        1,
+    ]
 
 
 def test_images_inside_outrank_paths_and_other_bytes():
@@ -128,6 +151,8 @@ def test_parquet_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(DfbnetError, match="needs the parquet extra"):
         shuffled_images("set")
+    write_files(Path("set"), {"t.tar": tar_of({"0.jpg": JPEG})})
+    assert len(shuffled_images("set")) == 3
 
 
 @pytest.mark.parametrize(
@@ -138,8 +163,9 @@ def test_parquet_names_its_extra(monkeypatch):
         ("path,label,class_id,confidence\na.jpg,class 2,2,1\nb.jpg,class 0,0,1", None),
         ("path,label\na.jpg,class 2\nb.jpg,", "b.jpg has no label.*--no-labels"),
         ("path,label\na.jpg,class 2\nb.jpg,dog", "the label 'dog' matches no label"),
+        ("path,label\na.jpg,class 2\na.jpg,class 0", "a.jpg has more than one label"),
     ],
-    ids=["names", "numbers", "predictions", "missing", "unknown"],
+    ids=["names", "numbers", "predictions", "missing", "unknown", "two"],
 )
 def test_a_tables_labels_are_true_classes_only_by_name(table, truth):
     write_files(Path("set"), {"b.jpg": JPEG, "t.csv": table.encode()})

@@ -51,6 +51,17 @@ def test_the_command_that_is_suggested_makes_wd14s_own_bundle(onnx_file, command
     assert (format_steps(made.steps), made.channels, made.std[0]) == ("pad=white", "bgr", 1 / 255)
 
 
+def test_timms_config_beside_the_onnx_file_does_not_give_its_scale(onnx_file, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"pretrained_cfg": CONFIG}))
+    with pytest.raises(UnansweredError, match="take BGR"):
+        load(onnx_file, pad="white", channels="bgr", tag_threshold=0.5)
+
+
+def test_another_models_tags_are_ignored(onnx_file, tmp_path):
+    (tmp_path / "selected_tags.csv").write_text(f"{TAGS}\n1,yew,0,7")
+    assert load(onnx_file, preprocessing="keras").metadata.labels == tuple("0123")
+
+
 def test_a_leading_id_column_changes_nothing(onnx_file, tmp_path):
     lines = ["id,tag_id,name,category,count", *(f"{n},{row}" for n, row in enumerate(ROWS))]
     (labels := tmp_path / "indexed.csv").write_text("\n".join([lines[0], *lines[:0:-1]]))
@@ -79,6 +90,7 @@ def test_a_timm_folders_config_is_not_trusted(tmp_path):
     torch.manual_seed(0)
     network = timm.create_model("test_vit", img_size=32, num_classes=4).eval()
     config = {"architecture": "test_vit", "model_args": {"img_size": 32}, "num_classes": 4}
+    config["label_names"] = NAMES
     (tmp_path / "config.json").write_text(json.dumps(config | {"pretrained_cfg": CONFIG}))
     (tmp_path / "selected_tags.csv").write_text(TAGS)
     save_file(network.state_dict(), tmp_path / "model.safetensors")
@@ -104,6 +116,14 @@ def test_a_timm_folders_config_is_not_trusted(tmp_path):
         ({}, "letterbox=128,128,128", 35),
         ({"size": 64}, "letterbox=128,128,128", 70),
         ({"squash": False}, "none", 35),
+        ({"resize": 32}, "letterbox=128,128,128", 32),
+        ({"preprocessing": "wd14", "squash": True, "resize": 32}, "pad=white", 32),
+        (
+            {"preprocessing": "wd14", "steps": parse_steps("crop-square")},
+            "crop-square=1 pad=white",
+            32,
+        ),
+        ({"preprocessing": "wd14", "squash": False}, "none", 32),
         ({"pad": (0, 0, 0)}, "pad=black", 32),
         ({"steps": parse_steps("crop-square"), "pad": (0, 0, 0)}, "crop-square=1 pad=black", 32),
         ({"preprocessing": "speciesnet", "squash": True}, "crop-height=0.7,400", 32),

@@ -80,7 +80,9 @@ def test_its_own_preprocessing_and_sigmoids(mode, prompts, tmp_path):
 def test_an_architecture_by_name_with_the_users_weights(prompts, tmp_path, monkeypatch):
     weights = save_open_clip(tmp_path / "model") / "open_clip_model.safetensors"
     monkeypatch.setitem(open_clip.factory._MODEL_CONFIGS, "Tiny", MODEL)
-    teacher = load("open_clip/Tiny", prompts=prompts, weights=weights)
+    with pytest.raises(DfbnetError, match="weights do not say"):
+        load("open_clip/Tiny", prompts=prompts, weights=weights)
+    teacher = load("open_clip/Tiny", prompts=prompts, weights=weights, preprocessing="clip")
     expected = own_logits("Tiny", str(weights)).softmax(dim=1)
     np.testing.assert_allclose(scores_of(teacher), expected, atol=1e-4)
 
@@ -93,6 +95,7 @@ def test_each_refusal_names_the_way_on(prompts, tmp_path, monkeypatch):
     refused(folder := save_open_clip(tmp_path / "model"), "classes with --prompts", None)
     refused(folder, "longer than the 77 tokens", ["a fox", "an owl " * 40])
     refused("open_clip/ViT-B-32", "ViT-B-32.NAME, with one of .*laion2b")
+    refused("open_clip/ViT-B-32.openai", "write open_clip/ViT-B-32-quickgelu.openai")
     refused("open_clip/ViT-B-33.openai", "has no 'ViT-B-33'")
     transformers.Siglip2Config().save_pretrained(tmp_path / "naflex")
     refused(tmp_path / "naflex", "NaFlex.*google/siglip2-base-patch16-224")

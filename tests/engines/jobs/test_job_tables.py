@@ -53,6 +53,14 @@ def test_an_edited_table_changes_the_columns_and_labels_nothing_again(job, image
         assert [row["id"] for row in rows_in(Path("out.csv").read_text())] == [*ids]
 
 
+def test_no_id_comes_twice_after_rows_have_moved(job, images, files):
+    for ids, path in (("ABC", "00.png"), ("BC", "01.png")):
+        table = parquet_of({"id": [*ids], "image": [files["00.png"]] * len(ids)})
+        write_files(Path(), {"t.parquet": table, "t.csv": f"id,path\nD,images/{path}".encode()})
+        job("t.csv", "t.parquet")
+    assert [row["id"] for row in read_rows("out.jsonl").values()] == [None, "D", "B", "C"]
+
+
 def test_parquet_keeps_numbers_exact(job, files):
     columns = {
         "id": [2**62 + 1, -1],

@@ -52,7 +52,7 @@ class Preprocessing(Frozen):
     def _cut_fits(self) -> Self:
         check_order(self.steps)
         for scaled, cut in zip(self.scaled, self.cut, strict=True):
-            if scaled < cut and not (self.padding and self.padding.kind != "pad"):
+            if scaled < (1 if self.padding and self.padding.kind != "pad" else cut):
                 raise ValueError(f"resize ({scaled}) must be at least size ({cut})")
         if self.channels == "grey" and len({*zip(self.mean, self.std, strict=True)}) > 1:
             raise ValueError("grey has one mean and one std, so give each of them three times")

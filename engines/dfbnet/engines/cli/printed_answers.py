@@ -50,7 +50,7 @@ class Listing:
         }
         names: dict[str, object] = {}
         for source in sources:
-            skipped, has_images = SkippedFiles(), source.kind == "file"
+            skipped, has_images = SkippedFiles(), source.kind in ("file", "table")
             for file in self.files_of(source):
                 if file.kind == "other":
                     skipped.add(file.name, str(file.content))

@@ -1,5 +1,6 @@
 """Images to pixels. Serving, the commands and training all decode here, so they cannot drift."""
 
+import math
 import os
 from collections.abc import Callable
 from typing import TypeAlias
@@ -48,7 +49,8 @@ def to_pixels(
         source = _from_array(source)
     image = decode(source, min_decoded_side(preprocessing, max_pixels), max_pixels)
     if note_decoded:
-        note_decoded(image.width * image.height)
+        padded = size_of(frame(image.size, preprocessing).window) if preprocessing.padding else ()
+        note_decoded(max(math.prod(image.size), math.prod(padded)))
     if preprocessing.channels == "grey":
         return np.asarray(_resize_and_crop(image.convert("L"), preprocessing, resize))[:, :, None]
     return np.asarray(_resize_and_crop(image, preprocessing, resize))

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
-from dfbnet.engines.images.source_file import RETRY, Kind, SourceFile
+from dfbnet.engines.images.source_file import RETRY, Kind, SourceFile, is_parquet
 from dfbnet.engines.jobs import journal_extras
 from dfbnet.engines.jobs.bound.proof import RoundHistory
 from dfbnet.engines.jobs.extra_columns import ExtraColumns
@@ -213,6 +213,8 @@ class Journal(JournalFile):
         delete = f"DELETE FROM files WHERE {_FAILED} AND run < ?"
         with self._use() as database:
             database.execute(f"{delete} AND (? OR stamp != ?)", [run, folders is None, RETRY])
+            if folders is None:
+                journal_extras.forget_earlier_listings(database, run)
             for folder in map(os.fsencode, folders or ()):
                 inside = "location = ? OR location > ? AND location < ?"
                 database.execute(f"{delete} AND ({inside})", [run, folder, *_bounds(folder)])
@@ -286,7 +288,9 @@ class Journal(JournalFile):
         for _, inside, bounds in _insides(name, location):
             failed = f"SELECT number {inside} AND error IS NOT NULL"
             self._database.execute(f"DELETE FROM files WHERE number IN ({failed})", bounds)
-        self._set_kind(name, location, _UNSEEN, f"kind = '{_SEEN}'")
+        # A table's members are named for their rows, so those that it has lost would be duplicates.
+        is_a_table = is_parquet(os.fsdecode(name))
+        self._set_kind(name, location, _UNSEEN, "TRUE" if is_a_table else f"kind = '{_SEEN}'")
         return frozenset(member_key(*member[:2]) for member in self._members(name, location))
 
     def _end_archive(self, end: Outcome) -> None:

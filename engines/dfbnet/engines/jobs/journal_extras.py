@@ -40,6 +40,11 @@ def add_members(database: sqlite3.Connection, outcomes: Sequence[Outcome]) -> No
         replace_rows(database, "extras", "(?, 0, 0, ?)", new[start : start + _AT_ONCE])
 
 
+def forget_earlier_listings(database: sqlite3.Connection, run: int) -> None:
+    """A file that its table no longer names keeps its row, but its id may now be another's."""
+    database.execute("DELETE FROM extras WHERE run > 0 AND run < ?", [run])
+
+
 def stored(database: sqlite3.Connection) -> Iterator[bytes]:
     """In the order of their listing."""
     is_current = "EXISTS (SELECT 1 FROM files WHERE files.name = extras.name)"

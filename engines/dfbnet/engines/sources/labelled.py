@@ -1,5 +1,6 @@
 """A source's images with their true classes, from a table's labels or from class folders."""
 
+import json
 import logging
 import os
 import re
@@ -13,14 +14,16 @@ from dfbnet.engines import storage
 from dfbnet.engines.bundle.model_metadata import ModelMetadata
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.folders import class_folders, match_labels
-from dfbnet.engines.images.source_file import ImageFile
-from dfbnet.engines.sources.listing import SourceName
+from dfbnet.engines.images.source_file import ImageFile, SourceFile, kind_of
+from dfbnet.engines.sources.listing import SourceName, WithColumn, column_of
 from dfbnet.engines.sources.sampling import MAX_IMAGES, Drawn, Sampler
 
 log = logging.getLogger(__name__)
 
-# A folder or a shard, such as `train-00000-of-00002.parquet`.
-_TRAINING_PART = re.compile(r"train(?![a-z])")
+# In the name of a folder or a shard, such as `seg_test` or `train-00000-of-00002.parquet`.
+_SPLIT = re.compile(
+    r"(?<![a-z])(?:(train|training)|test|testing|val|valid|validation|dev)(?![a-z])"
+)
 
 
 def labelled_images(
@@ -41,25 +44,51 @@ def labelled_images(
 
 
 def training_images(source: SourceName) -> tuple[list[ImageFile], list[str] | None]:
-    """All the images, or those of the part called `train`, and the name of each one's class."""
-    drawn = (sampler := Sampler(source, sys.maxsize)).draw()
-    if any(item.file.label for item in drawn):
-        places = [PurePath("/", _absolute(item.file.name)) for item in drawn]
-        depth = len(_common_folder(places).parts)
-        # An archive's members are under its name, and a class folder may be called `train` too.
-        training = [
-            item
-            for item, place in zip(drawn, places, strict=True)
-            if _TRAINING_PART.match(place.parts[depth]) and item.file.label != place.parts[depth]
-        ]
-        drawn = training if all(item.file.label for item in training) and training else drawn
-        return [item.image for item in drawn], _stated_labels(drawn)
-    root, places = _places(sampler, drawn)
-    inside = [n for n, place in enumerate(places) if place.is_relative_to(root / "train")]
+    """All the images, or those of the training split, and the name of each one's class."""
     # Without folders of its own, `train` is a class, as in railways.
-    if inside and (names := class_folders(root / "train", [places[n] for n in inside])):
-        return [drawn[n].image for n in inside], names
-    return [item.image for item in drawn], _folder_classes(sampler, drawn)
+    if any(path.is_dir() for path in Path(source, "train").glob("[!.@#]*")):
+        source = WithColumn(str(Path(source, "train")), column_of(source))
+    sampler = Sampler(source, sys.maxsize, _is_not_held_out)
+    every = sampler.draw()
+    drawn = _training_split(every)
+    if len(drawn) < len(every):
+        log.info("Leaving out %s images that are not for training", f"{len(every) - len(drawn):,}")
+    has_labels = any(item.file.label for item in drawn)
+    if has_labels:
+        names: list[str] | None = _stated_labels(sampler, drawn)
+    else:
+        names = _folder_classes(sampler, drawn, is_whole=len(drawn) == len(every))
+    if names:
+        origin, classes = "labels" if has_labels else "folders", sorted({*names})
+        log.info("%d classes, by the %s: %s", len(classes), origin, ", ".join(classes[:5]))
+    return [item.image for item in drawn], names
+
+
+def _is_not_held_out(file: SourceFile) -> bool:
+    """Going by a table's `split` column."""
+    split = _SPLIT.fullmatch(str(json.loads(file.extra or "{}").get("split")).lower())
+    return not split or bool(split[1])
+
+
+def _training_split(drawn: list[Drawn]) -> list[Drawn]:
+    """Splits are the first folders or archives in which the paths differ, if they are named so."""
+    places = [PurePath("/", _absolute(item.file.name)) for item in drawn]
+    depth = len(_common_folder(places).parts)
+    parts = [place.parts[depth] if len(place.parts) > depth + 1 else "" for place in places]
+    # What is left of each name without its split. A "train station" and a "test tube" differ.
+    training, held_out = dict[str, str](), set[str]()
+    for part in {*parts}:
+        if split := _SPLIT.search(name := part.lower()):
+            end = "" if kind_of(name) == "archive" else re.sub(r"\d", "", name[split.end() :])
+            rest = f"{name[: split.start()]}*{end}"
+            if split[1]:
+                training[part] = rest
+            else:
+                held_out.add(rest)
+    chosen = {part for part, rest in training.items() if rest in held_out}
+    if any(place.parts[depth] == "train" and len(place.parts) > depth + 2 for place in places):
+        chosen.add("train")
+    return [item for item, part in zip(drawn, parts, strict=True) if part in chosen] or drawn
 
 
 def _class_ids(
@@ -70,22 +99,32 @@ def _class_ids(
         # Nothing says that they are in the order of the model's outputs.
         log.info("The labels in %s are numbers with no names, so they are not used", sampler.name)
         stated.clear()
-    names = _stated_labels(drawn) if stated else _folder_classes(sampler, drawn)
+    names = _stated_labels(sampler, drawn) if stated else _folder_classes(sampler, drawn)
     if not names:
         return None
     kind = "label" if stated else "folder"
     return np.array(match_labels(names, metadata.labels, metadata.aliases, kind), np.intp)
 
 
-def _stated_labels(drawn: list[Drawn]) -> list[str]:
+def _stated_labels(sampler: Sampler, drawn: list[Drawn]) -> list[str]:
+    if sampler.with_two_labels:
+        raise DfbnetError(f"{sampler.with_two_labels} has more than one label in {sampler.name}")
     if lacking := next((item.file for item in drawn if not item.file.label), None):
         raise DfbnetError(f"{lacking} has no label, and other images have theirs")
     return [str(item.file.label) for item in drawn]
 
 
-def _folder_classes(sampler: Sampler, drawn: list[Drawn]) -> list[str] | None:
+def _folder_classes(
+    sampler: Sampler, drawn: list[Drawn], is_whole: bool = True
+) -> list[str] | None:
+    """`is_whole` is false once other splits have been left out."""
     loose = [item for item in drawn if item.unpacked is None]
-    names = class_folders(*_places(sampler, loose or drawn))
+    if loose and is_whole and [source.kind for source in sampler.sources] == ["folder"]:
+        places = [PurePath(item.file.name) for item in loose]
+        names = class_folders(PurePath(sampler.sources[0].file.name), places)
+    else:
+        places = [PurePath("/", i.unpacked or _absolute(i.file.name)) for i in loose or drawn]
+        names = class_folders(_common_folder(places), places)
     if names and 0 < len(loose) < len(drawn):
         member = next(item for item in drawn if item.unpacked is not None)
         raise DfbnetError(
@@ -93,15 +132,6 @@ def _folder_classes(sampler: Sampler, drawn: list[Drawn]) -> list[str] | None:
             f"{member.file}. Unpack them into the class folders, or move them out"
         )
     return names
-
-
-def _places(sampler: Sampler, drawn: list[Drawn]) -> tuple[PurePath, list[PurePath]]:
-    """The folder that would hold the class folders, and each image's path."""
-    is_one_folder = [source.kind for source in sampler.sources] == ["folder"]
-    if is_one_folder and all(item.unpacked is None for item in drawn):
-        return PurePath(sampler.sources[0].file.name), [PurePath(i.file.name) for i in drawn]
-    places = [PurePath("/", item.unpacked or _absolute(item.file.name)) for item in drawn]
-    return _common_folder(places), places
 
 
 def _common_folder(places: list[PurePath]) -> PurePath:

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +14,7 @@ from dfbnet.engines import storage
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.folders import change_mark, walk
 from dfbnet.engines.images.formats import begins_as_image
-from dfbnet.engines.images.lookalikes import lookalike, reason_to_skip
+from dfbnet.engines.images.lookalikes import lookalike, lookalike_or_snapshot, reason_to_skip
 from dfbnet.engines.images.source_file import (
     NOT_AN_IMAGE,
     RETRY,
@@ -33,7 +33,6 @@ from dfbnet.engines.terminal import printable
 SourceName: TypeAlias = str | os.PathLike[str]
 
 _LISTS = (".txt", ".lst", ".list")
-_SPREADSHEETS = (".xlsx", ".xls", ".ods")
 
 
 class MissingSourceError(DfbnetError):
@@ -106,17 +105,20 @@ class Source:
         return file
 
 
+def column_of(source: SourceName) -> str | None:
+    return source.column if isinstance(source, WithColumn) else None
+
+
 def find_sources(given: SourceName) -> list[Source]:
     """One source, unless `given` is a pattern with `*`, or with braces such as `{000..099}`."""
-    column = given.column if isinstance(given, WithColumn) else None
-    return [Source(item.kind, item.file, column) for item in _sources(os.fspath(given))]
+    return [Source(item.kind, item.file, column_of(given)) for item in _sources(os.fspath(given))]
 
 
 def _sources(name: str) -> list[Source]:
     try:
         try:
             # A shell's `*` names such files too.
-            return [_unless_lookalike(_source(name), os.path.basename(name.rstrip("/")))]  # noqa: PTH119
+            return [_unless_lookalike(_source(name), name, lookalike)]
         # A server may refuse a name that it does not have.
         except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
             if sources := _matching(name):
@@ -142,7 +144,9 @@ def _matching(pattern: str) -> list[Source]:
 
 
 def _match(pattern: str, name: str, details: storage.Details | None) -> Source:
-    source = _unless_lookalike(_source(name, details), matched_part(pattern, name))
+    source = _unless_lookalike(
+        _source(name, details), matched_part(pattern, name), lookalike_or_snapshot
+    )
     if source.kind != "table" or table_format(pattern):
         return source
     # As in a folder, where a table is likelier to describe the images than to list others.
@@ -151,9 +155,9 @@ def _match(pattern: str, name: str, details: storage.Details | None) -> Source:
     return Source("file", SourceFile.skipped(name, NOT_AN_IMAGE))
 
 
-def _unless_lookalike(source: Source, path: str) -> Source:
+def _unless_lookalike(source: Source, path: str, why: Callable[[str], str | None]) -> Source:
     path = path.partition("?")[0] if source.is_remote else path
-    if reason := lookalike(f"{path}/" if source.kind == "folder" else path):
+    if reason := why(f"{path}/" if source.kind == "folder" else path):
         return Source("file", SourceFile.skipped(source.file.name, reason))
     return source
 
@@ -178,8 +182,6 @@ def _source(name: str, details: storage.Details | None = None) -> Source:
         return Source("folder", SourceFile(name, location))
     # If a file that the user names is unusable, it fails as an image.
     file, path_only = SourceFile(name, location, "image", size, stamp), storage.without_query(name)
-    if path_only.lower().endswith(_SPREADSHEETS):
-        raise DfbnetError(f"{file} is a spreadsheet; save it as CSV")
     if path_only.lower().endswith(_LISTS):
         return Source("list", file)
     if table_format(name):

@@ -32,7 +32,7 @@ class Entry(NamedTuple):
 def listed_files(listing: SourceFile, entries: Iterator[Entry]) -> Iterator[SourceFile]:
     """Relative paths start at the list's folder, unless more of them exist from the current one."""
     first = list(islice(entries, _FIRST_ENTRIES))
-    counts = count_existing(listing, [item.path for item in first])
+    counts = _count_existing(listing, [item.path for item in first])
     folder = max(counts, key=counts.__getitem__)
     for number, (path, extra, label) in enumerate(chain(first, entries), start=1):
         if not path or "\0" in path:
@@ -45,7 +45,17 @@ def listed_files(listing: SourceFile, entries: Iterator[Entry]) -> Iterator[Sour
             yield replace(file, extra=extra, label=label)
 
 
-def count_existing(listing: SourceFile, paths: Sequence[str]) -> dict[str, int]:
+def count_paths(listing: SourceFile, values: Sequence[str]) -> int:
+    """How many are URLs, have the suffix of an image or an archive, or exist."""
+    unclear = [
+        value
+        for value in values
+        if not storage.is_url(value) and kind_of(value) not in ("image", "archive")
+    ]
+    return len(values) - len(unclear) + max(_count_existing(listing, unclear).values())
+
+
+def _count_existing(listing: SourceFile, paths: Sequence[str]) -> dict[str, int]:
     """For each folder that they may start at, the list's own first: how many are local files."""
     folder = os.path.dirname(storage.without_query(listing.name))  # noqa: PTH120, for a URL.
     if storage.is_url(folder):

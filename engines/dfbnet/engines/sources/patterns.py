@@ -9,7 +9,7 @@ from pathlib import Path, PurePath
 
 from dfbnet.engines import storage
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.engines.images.lookalikes import lookalike
+from dfbnet.engines.images.lookalikes import lookalike_or_snapshot
 
 MAX_EXPANSIONS = 1_000_000
 
@@ -57,7 +57,10 @@ def _paths_matching(pattern: str) -> list[str]:
     """glob silently skips a folder that it cannot read, so each folder is tried first."""
     for part in (Path(pattern), *Path(pattern).parents):
         for folder in map(Path, glob.glob(str(part.parent), recursive=True)):  # noqa: PTH207
-            if lookalike(matched_part(pattern, f"{folder}/")) or folder.name == "lost+found":
+            if (
+                lookalike_or_snapshot(matched_part(pattern, f"{folder}/"))
+                or folder.name == "lost+found"
+            ):
                 continue
             with suppress(FileNotFoundError, NotADirectoryError):
                 if glob.has_magic(part.name):

@@ -7,7 +7,7 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path, PurePath
@@ -70,7 +70,15 @@ def shuffled_images(source: SourceName, max_images: int = MAX_IMAGES) -> list[Im
 class Sampler:
     """Ranks each file by a hash of its path, so the order of a listing or a shard has no effect."""
 
-    def __init__(self, source: SourceName, max_images: int) -> None:
+    def __init__(
+        self,
+        source: SourceName,
+        max_images: int,
+        keeps: Callable[[SourceFile], bool] = lambda _: True,
+    ) -> None:
+        self._keeps = keeps
+        # A file that a table names twice, with different labels.
+        self.with_two_labels: SourceFile | None = None
         self.sources = find_sources(source)
         self.name, self._max_images = storage.redacted(os.fspath(source)), max_images
         # The sample is the files of the highest ranks.
@@ -82,7 +90,8 @@ class Sampler:
     def draw(self) -> list[Drawn]:
         with progress("Listing images") as show:
             for file, unpacked in self._candidates():
-                self._keep(file, unpacked)
+                if self._keeps(file):
+                    self._keep(file, unpacked)
                 show(self._seen, None)
         if self._seen > len(self._heap) == self._max_images:
             log.info(
@@ -133,7 +142,9 @@ class Sampler:
         return len(self._heap) < self._max_images or _rank(file) > self._heap[0][0]
 
     def _keep(self, file: SourceFile, unpacked: str | None) -> None:
-        if file.name in self._held:
+        if held := self._held.get(file.name):
+            if unpacked is None and held.file.label != file.label:
+                self.with_two_labels = file
             self._drop(file.name)
         else:
             heapq.heappush(self._heap, (_rank(file), file.name))

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from dfbnet.engines import storage
 from dfbnet.engines.errors import DfbnetError
-from dfbnet.engines.images.source_file import SourceFile, is_parquet, kind_of
+from dfbnet.engines.images.source_file import Skipped, SourceFile
 from dfbnet.engines.sources.parquet_files import ParquetTable
-from dfbnet.engines.sources.path_lists import Entry, count_existing, listed_files
+from dfbnet.engines.sources.path_lists import Entry, count_paths, listed_files
 from dfbnet.engines.sources.table_rows import (
     TableRow,
     as_extra,
@@ -20,7 +20,7 @@ from dfbnet.engines.sources.table_rows import (
 )
 from dfbnet.engines.sources.text_tables import BARE_PATH, text_rows
 
-_SUFFIX = re.compile(r"\.(?:(csv|tsv|json|jsonl|ndjson)(?:\.(?:gz|bz2|xz))?|(parquet))$")
+_SUFFIX = re.compile(r"\.(?:(csv|tsv|json|jsonl|ndjson)(?:\.(?:gz|bz2|xz))?|(parquet|xlsx?|ods))$")
 # How many rows decide which column has the images.
 _FIRST_ROWS = 100
 
@@ -31,14 +31,19 @@ def table_format(name: str) -> str | None:
 
 
 def table_files(table: SourceFile, column: str | None) -> Iterator[SourceFile]:
-    if not is_parquet(table.name):
-        yield from _files_named(table, text_rows(table, table_format(table.name) or ""), column)
+    if (suffix := table_format(table.name) or "") in ("xls", "xlsx", "ods"):
+        raise DfbnetError(f"{table} is a spreadsheet; save it as CSV")
+    if suffix != "parquet":
+        try:
+            yield from _files_named(table, text_rows(table, suffix), column)
+        except Skipped as reason:
+            yield SourceFile.skipped(table.name, str(reason))
         return
     with storage.as_os_errors(), storage.open_location(table.location) as stream:
         parquet = ParquetTable(table, stream)
-        images = parquet.image_columns()
+        images = parquet.image_columns
         # Images inside outrank paths, which mostly say where those came from.
-        if images and (column in images or column not in parquet.extra_names()):
+        if images and (column in images or column not in parquet.extra_names):
             choose_column(table, images, images, column)
             yield replace(table, kind="archive")
         else:
@@ -70,18 +75,9 @@ def _files_named(
 
 
 def _path_columns(table: SourceFile, rows: Sequence[TableRow], columns: list[str]) -> list[str]:
-    """Those in which most values are URLs, have the suffix of an image or an archive, or exist."""
-
-    def has_paths(column: str) -> bool:
-        paths = [path for row in rows if (path := _as_path(row.get(column)))]
-        unclear = [
-            path
-            for path in paths
-            if not storage.is_url(path) and kind_of(path) not in ("image", "archive")
-        ]
-        return 2 * (len(unclear) - max(count_existing(table, unclear).values())) < len(paths)
-
-    return [*filter(has_paths, columns)]
+    """Those in which most values are paths."""
+    values = {name: [*filter(None, (_as_path(row.get(name)) for row in rows))] for name in columns}
+    return [name for name, own in values.items() if 2 * count_paths(table, own) > len(own)]
 
 
 def _as_path(value: object) -> str:

@@ -9,8 +9,9 @@ from itertools import chain
 
 from dfbnet.engines import storage
 from dfbnet.engines.errors import DfbnetError, first_line
-from dfbnet.engines.images.source_file import SourceFile, kind_of
+from dfbnet.engines.images.source_file import Skipped, SourceFile
 from dfbnet.engines.sources.compression import decompressed
+from dfbnet.engines.sources.path_lists import count_paths
 from dfbnet.engines.sources.table_rows import TableRow
 
 # The column of a list that has only paths, which then has nothing to add to the output.
@@ -49,17 +50,20 @@ def _csv_rows(file: SourceFile, lines: Iterator[str]) -> Iterator[TableRow]:
     first = next((line for line in lines if line.strip()), "")
     # A caption may hold commas, but hardly a tab. Semicolons go with the decimal comma.
     delimiter = "\t" if "\t" in first else max(",;", key=first.count)
+    csv.field_size_limit(max(_MAX_LINE, csv.field_size_limit()))
     reader = csv.reader(
         chain([first], lines), delimiter=delimiter, skipinitialspace=True, strict=True
     )
     try:
         header = next(reader, [])
-        is_a_row = any(storage.is_url(cell) or kind_of(cell.strip()) == "image" for cell in header)
+        is_a_row = count_paths(file, [cell.strip() for cell in header]) > 0
         names = _column_names([""] * len(header) if is_a_row else header)
         names = [BARE_PATH] if is_a_row and len(header) == 1 else names
         for cells in chain([header] * is_a_row, reader):
             if any(cells[len(names) :]):
                 raise csv.Error(f"it has {len(cells)} cells, and the first line {len(names)}")
+            if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                raise csv.Error("a quote that began a cell has joined several rows")
             if any(map(str.strip, cells)):
                 yield dict.fromkeys(names) | dict(zip(names, cells, strict=False))
     except csv.Error as error:
@@ -101,7 +105,8 @@ def _json_items(file: SourceFile, stream: io.BufferedReader) -> Iterator[object]
     except ijson.JSONError as error:
         raise DfbnetError(f"{file} is not valid JSON ({first_line(error)}). {advice}") from error
     if not has_items:
-        raise DfbnetError(f"{file} lists no images. {advice}")
+        # Such as a photo's sidecar, which a shell's `*` names too.
+        raise Skipped("JSON with no list of paths or of objects")
 
 
 def _as_row(item: object) -> TableRow:

@@ -3,8 +3,10 @@
 import difflib
 import json
 import logging
+import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import timm
@@ -20,7 +22,7 @@ from dfbnet.models.loaders.places import find_file, hub_failure, no_such_path
 from dfbnet.models.loaders.preprocessing_options import differing_options
 from dfbnet.models.loaders.pretrained import ModelRequest, Pretrained
 from dfbnet.models.loaders.questions import Question
-from dfbnet.models.loaders.tag_lists import WD14_TAGS
+from dfbnet.models.loaders.tag_lists import WD14_TAGS, with_tags_beside
 from dfbnet.models.loaders.timm_models import load_timm
 from dfbnet.models.loaders.torch_files import load_torch_file
 from dfbnet.models.loaders.transformers_models import load_transformers
@@ -31,7 +33,7 @@ log = logging.getLogger(__name__)
 Loader = Callable[[ModelRequest], Pretrained]
 
 _FILE_SUFFIXES = (".onnx", ".pt2", ".pt", ".pth", ".ts", ".torchscript", ".safetensors")
-_WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "*.pth")
+_WEIGHTS = ("*.safetensors", "*pytorch_model*.bin", "*.pth")
 
 
 def load_model(request: ModelRequest, loader: Loader | None = None) -> Pretrained:
@@ -56,7 +58,7 @@ def _load(request: ModelRequest) -> Pretrained:
         _refuse_prompts(request)
         loader = load_onnx if path.suffix.lower() == ".onnx" else load_torch_file
         model = _with_its_own_weights(loader, replace(request, name=str(path)))
-        return replace(model, tag_file=find_file(str(path.parent), WD14_TAGS))
+        return with_tags_beside(model, path)
     if isinstance(request.output, str):
         raise DfbnetError(f"--output-name is for a model's file, and {request.name} is not one")
     if any((path / name).is_file() for name in (ADAPTER_CONFIG, "config.json", OPEN_CLIP_CONFIG)):
@@ -70,7 +72,7 @@ def _load(request: ModelRequest) -> Pretrained:
     if owner == OWNER and not is_a_path:
         return load_open_clip(replace(request, name=name))
     # timm publishes open_clip's models on the hub too.
-    is_zero_shot = owner == "timm" and request.prompts
+    is_zero_shot = owner == "timm" and bool(request.prompts or re.search("CLIP|SigLIP", short))
     if owner in ("", "timm", "torchvision") and not (is_a_path or is_zero_shot):
         _refuse_prompts(request)
         return _by_name(owner, replace(request, name=short))
@@ -119,25 +121,26 @@ def _with_its_own_weights(loader: Loader, request: ModelRequest) -> Pretrained:
 
 
 def _by_config(request: ModelRequest, for_timm: str) -> Pretrained:
-    config = find_file(request.name, "config.json")
+    is_open_clip = partial(find_file, request.name, OPEN_CLIP_CONFIG, is_optional=True)
+    takes_prompts = bool(request.prompts and is_open_clip())
+    config = find_file(request.name, "config.json", is_optional=takes_prompts)
     fields = json.loads(config.read_bytes()) if config else {}
+    if takes_prompts and "model_type" not in fields:
+        return load_open_clip(request)
     # On the hub, a full checkpoint has a config, and looking for an adapter would cost a request.
     if (Path(request.name).is_dir() or not config) and find_file(request.name, ADAPTER_CONFIG):
         _refuse_prompts(request)
         return _with_its_own_weights(load_adapter, request)
-    may_be_open_clip = "model_type" not in fields and (
-        request.prompts or "architecture" not in fields
-    )
-    if may_be_open_clip and find_file(request.name, OPEN_CLIP_CONFIG):
-        return load_open_clip(request)
     # A TimmWrapper has both fields. Only timm can load other weights into one.
     if "architecture" in fields and ("model_type" not in fields or request.weights):
         _refuse_prompts(request)
         model = load_timm(replace(request, name=for_timm))
-        tag_file = None if model.labels else find_file(request.name, WD14_TAGS)
+        tag_file = find_file(request.name, WD14_TAGS, is_optional=True)
         return replace(model, name=Path(request.name).resolve().name, tag_file=tag_file)
     if "model_type" in fields:
         return _with_its_own_weights(load_transformers, request)
+    if is_open_clip():
+        return load_open_clip(request)
     found = "a config.json that is neither timm's nor transformers'" if config else "no config.json"
     raise DfbnetError(f"{request.name} has {found}; export the model to ONNX, and name that file")
 

@@ -12,6 +12,7 @@ from dfbnet.engines.bundle.geometry_steps import Pad, parse_colour
 from dfbnet.engines.errors import DfbnetError, missing_extra
 from dfbnet.models.loaders.pretrained import ModelRequest, Pretrained
 from dfbnet.models.loaders.processors import matched_processor
+from dfbnet.models.loaders.questions import Question
 from dfbnet.models.loaders.zero_shot import (
     ZeroShotClassifier,
     describe_zero_shot,
@@ -67,7 +68,15 @@ def load_open_clip(request: ModelRequest) -> Pretrained:
         options.over(**processor.fields),
         has_sigmoids=bias is not None,
     )
-    return replace(described, processor=processor)
+    if not request.weights:
+        return replace(described, processor=processor)
+    question = Question(
+        "Preprocessing: weights do not say how their images were prepared. Pass --preprocessing "
+        "NAME, or --expect",
+        {"preprocessing": "clip" if bias is None else "siglip"},
+        is_about_preprocessing=True,
+    )
+    return described if options.is_whole else replace(described, questions=(question,))
 
 
 def _identify(request: ModelRequest, open_clip: Any) -> tuple[str, str | None]:
@@ -84,6 +93,12 @@ def _identify(request: ModelRequest, open_clip: Any) -> tuple[str, str | None]:
     if bool(request.weights) == bool(tag) or (tag and tag not in tags):
         published = f"{OWNER}/{architecture}.NAME, with one of {', '.join(tags)}; or " * bool(tags)
         raise DfbnetError(f"write {published}{OWNER}/{architecture} with --weights")
+    needs_quick_gelu = tag and open_clip.get_pretrained_cfg(architecture, tag).get("quick_gelu")
+    if needs_quick_gelu and not open_clip.get_model_config(architecture).get("quick_gelu"):
+        raise DfbnetError(
+            f"the weights {tag!r} were trained with QuickGELU, which {architecture} lacks; write "
+            f"{OWNER}/{architecture}-quickgelu.{tag}"
+        )
     return architecture, tag or str(request.weights)
 
 

@@ -10,8 +10,8 @@ from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntr
 from dfbnet.engines.errors import DfbnetError
 
 
-def find_file(place: str, name: str) -> Path | None:
-    """None if the place is there, and the file is not."""
+def find_file(place: str, name: str, is_optional: bool = False) -> Path | None:
+    """None if the place is there, and the file is not. Offline, an optional one must be cached."""
     if Path(place).is_dir():
         return Path(place, name) if Path(place, name).is_file() else None
     if place.startswith((".", "/", "~")) or place.count("/") != 1:
@@ -23,6 +23,8 @@ def find_file(place: str, name: str) -> Path | None:
             return None
         if reason := hub_failure(error):
             raise DfbnetError(f"{place} is no folder here, and {reason}") from error
+        if is_optional and isinstance(error, LocalEntryNotFoundError):
+            return None
         has_answered = isinstance(error.__cause__ or error, HfHubHTTPError)
         hub = "the hub has no such model, or none that you are logged in for"
         if isinstance(error, LocalEntryNotFoundError) and not has_answered:

@@ -108,9 +108,10 @@ class PreprocessingOptions:
         crops = tuple(step for step in steps if isinstance(step, Crop))
         if self.pad is not None:
             return (*crops, Pad(colour=self.pad))
-        # To crop or to squash is an alternative to padding.
-        is_instead = (self.resize, self.squash) != (None, None) and self.steps is None
-        return crops if is_instead else steps
+        # A name's padding is the user's own choice, and so `--squash` or a crop step leaves it.
+        if self.preprocessing and self.squash is not False and self.steps in (None, crops or None):
+            return (*crops, *(step for step in published if isinstance(step, Pad)))
+        return crops if self.squash is not None and self.steps is None else steps
 
     def over_file(
         self,

@@ -1,5 +1,6 @@
 """A label file with a category for each tag, such as the `selected_tags.csv` of WD14's taggers."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -65,7 +66,9 @@ class TagList:
                     f"and commas between them, not {item!r}"
                 )
             given[kind] = float(number)
-        kinds = dict.fromkeys(self.categories.get(label, "") for label in labels)
+        if stray := next((label for label in labels if label not in self.categories), None):
+            raise DfbnetError(f"{self.path} has no tag {stray!r}, so its category is not known")
+        kinds = dict.fromkeys(self.categories[label] for label in labels)
         # Like WD14's, a command may well name a category that this model lacks.
         unknown = given.keys() - kinds.keys() - {*_CATEGORIES.values()}
         if odd := [*sorted(unknown), *(kind for kind in kinds if kind not in given)]:
@@ -74,18 +77,30 @@ class TagList:
                 f"{self.path} has {', '.join(map(repr, kinds))}. Give each a threshold; 1 leaves "
                 "its tags out"
             )
-        return tuple(given[self.categories.get(label, "")] for label in labels)
+        return tuple(given[self.categories[label]] for label in labels)
+
+
+def with_tags_beside(model: Pretrained, graph: Path) -> Pretrained:
+    """A folder may hold other ONNX files too, so the tags must be as many as the outputs."""
+    file, signature = graph.with_name(WD14_TAGS), model.onnx_signature
+    tags = len(TagList.read(file).categories) if file.is_file() else None
+    is_its_own = signature and math.prod(signature.output_shape) == tags
+    return replace(model, tag_file=file) if is_its_own else model
 
 
 def distrusting_config(model: Pretrained, options: PreprocessingOptions) -> Pretrained:
     """For a model with WD14's tags. Its config describes timm's usual crop, in RGB."""
-    if model.manifest or options.preprocessing or (options.states_a_cut and options.channels):
+    # The same config lies beside the ONNX file, which takes other values than it says.
+    has_scale = model.onnx_signature is None or (options.mean and options.std)
+    is_stated = options.states_a_cut and options.channels and has_scale
+    if model.manifest or options.preprocessing or is_stated:
         return model
     is_for_bytes = model.onnx_signature is not None and model.onnx_signature.channels_last
     question = Question(
         "Preprocessing: WD14's taggers take BGR on a white square, which their files do not say. "
         "Pass --preprocessing wd14 for their ONNX files, or wd14-timm for their timm weights. If "
-        "yours differs, pass --channels with --pad, --squash or --crop, or pass --expect",
+        "yours differs, pass --expect, or --channels, --mean and --std with --pad, --squash or "
+        "--crop",
         {"preprocessing": "wd14" if is_for_bytes else "wd14-timm"},
         is_about_preprocessing=True,
     )
