@@ -46,6 +46,7 @@ def names_and_forms(cases):
         ("t.csv", CSV),
         ("t.CSV", "\ufeff\r\nid; path\r\n007; a.jpg\r\n;\r\nx;sub/é, b.jpg;"),
         ("t.csv", CSV.replace("\n", "\r")),
+        ("t.csv", CSV.replace("\n", ",\n")),
         ("t.tsv", "id\tpath\n007\ta.jpg\nx\tsub/é, b.jpg"),
         ("t.csv.gz", gzip.compress(CSV.encode())),
         ("t.json", "\ufeff" + json.dumps(ROWS, indent=2)),
@@ -86,6 +87,7 @@ def test_a_column_is_asked_for_only_where_several_could_be_it():
         ("t.csv", CSV.encode("cp1252"), "not UTF-8"),
         ("t.csv", CSV.replace('"', ""), "line 3 .* 3 cells"),
         ("t.csv", 'id,path\n"1,a.jpg\n2,a.jpg', "check its quotes"),
+        ("t.csv", f"Our photos,\n{CSV}", "one line of header"),
         ("t.csv", "id,kind\n1,cat", "no column of images"),
         ("t.json", json.dumps(ROWS)[:-2], "not valid JSON"),
         ("t.tsv", '"a dog\ta.jpg\n5"\ta.jpg\n"one\ta.jpg\ntwo"\ta.jpg', "joined several rows"),
@@ -94,7 +96,7 @@ def test_a_column_is_asked_for_only_where_several_could_be_it():
         ("t.parquet", b"words", "cannot be read as Parquet"),
         ("t.xlsx", b"PK\3\4", "save it as CSV"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_bad_table_is_explained(name, content, cause):
     with pytest.raises(DfbnetError, match=cause):

@@ -23,7 +23,7 @@ from dfbnet.export.learner import commands, loop, schedule
 from dfbnet.export.learner import round as learning_round
 from dfbnet.export.learner.loop import Learner
 from dfbnet.export.learner.request import CANDIDATE, SearchOptions
-from dfbnet.export.learner.sample import locate_sample
+from dfbnet.export.learner.sample import is_folder_of_images, locate_sample
 from dfbnet.export.optimizer.result import NoGainError
 from helpers import eventually
 from stored_images import write_files, zip_of
@@ -190,6 +190,12 @@ def test_any_source_is_counted_and_reaches_the_optimiser(
     printed = command("learn", own_bundle, "--data", data, "--column", "path", "--once")
     assert "No new version from 3 images: 3 were drawn" in printed.out
     assert os.listdir("in") == ["a.zip"]  # noqa: PTH208
+
+
+def test_a_stray_archive_does_not_mix_the_models_of_a_servers_folder(folder, tmp_path):
+    folder.write(LearnerStatus())
+    (tmp_path / "backup.zip").touch()
+    assert is_folder_of_images(str(tmp_path))
 
 
 def test_a_full_sample_is_learnt_from_again_once_it_is_all_new():

@@ -57,6 +57,9 @@ def _csv_rows(file: SourceFile, lines: Iterator[str]) -> Iterator[TableRow]:
     try:
         header = next(reader, [])
         is_a_row = count_paths(file, [cell.strip() for cell in header]) > 0
+        # A spreadsheet fills a title's line with empty cells, and may end every line with one.
+        while header and not (is_a_row or header[-1].strip()):
+            header.pop()
         names = _column_names([""] * len(header) if is_a_row else header)
         names = [BARE_PATH] if is_a_row and len(header) == 1 else names
         for cells in chain([header] * is_a_row, reader):
@@ -68,7 +71,8 @@ def _csv_rows(file: SourceFile, lines: Iterator[str]) -> Iterator[TableRow]:
                 yield dict.fromkeys(names) | dict(zip(names, cells, strict=False))
     except csv.Error as error:
         raise DfbnetError(
-            f"line {reader.line_num} of {file} is not valid CSV ({error}); check its quotes"
+            f"line {reader.line_num} of {file} is not valid CSV ({error}); check its quotes, and "
+            "that only one line of header is above the rows"
         ) from error
 
 

@@ -15,9 +15,12 @@ from dfbnet.engines.sources.listing import SourceName, find_sources
 
 
 def is_folder_of_images(data: str) -> bool:
-    """Whether it is a local folder with no archive, or one that a server has yet to make."""
+    """Whether it is a server's folder, one that a server may yet make, or one with no archive."""
     if (path := Path(data)).is_dir():
-        return all(file.kind != "archive" for file in walk(path))
+        is_a_servers = path.name.startswith(MODEL_PREFIX) or any(
+            path.glob(f"{MODEL_PREFIX}*/.dfbnet")
+        )
+        return is_a_servers or all(file.kind != "archive" for file in walk(path))
     is_a_pattern = "*" in data or "{" in data
     return not (storage.is_url(data) or path.exists() or is_a_pattern or kind_of(data) != "unknown")
 
