@@ -223,6 +223,13 @@ def test_a_list_from_another_system_finds_its_files(form, separator):
     assert sample_of("lists/all.txt") == ["lists/a\\b.jpg", name]
 
 
+def test_tables_of_paths_are_splits_by_their_own_names():
+    write_files(Path(), {f"{number}.jpg": JPEG for number in range(3)})
+    Path("train.csv").write_text("path,label\n0.jpg,a\n1.jpg,b")
+    Path("eval.csv").write_text("path,label\n2.jpg,a")
+    assert training_images("*.csv") == ([Path("0.jpg"), Path("1.jpg")], ["a", "b"])
+
+
 def test_a_class_is_not_taken_for_a_split():
     classes = ["test tube", "train", "train_station"]
     write_files(Path("set"), {f"{name}/0.jpg": JPEG for name in classes})

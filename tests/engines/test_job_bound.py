@@ -126,7 +126,7 @@ def test_a_revisit_is_paid_for_and_opens_only_the_shards_that_it_needs(
     assert changed() == 80
     opened, members = [], shard_batches.members
     monkeypatch.setattr(
-        shard_batches, "members", lambda file, left: opened.append(file.name) or members(file, left)
+        shard_batches, "members", lambda file, *how: opened.append(file.name) or members(file, *how)
     )
     summary = job()
     again = summary.this_run.read_again

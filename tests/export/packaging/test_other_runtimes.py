@@ -8,7 +8,7 @@ import pytest
 from cascades import TASKS, has_sigmoids, normalised, spread_over_exits
 
 from dfbnet.engines.backends.ort import cpu_session
-from helpers import add_cuts
+from helpers import ROOT, add_cuts
 
 # Without this module, OpenVINO reports nothing to its makers as it is imported.
 sys.modules["openvino_telemetry"] = None
@@ -54,3 +54,19 @@ def test_every_task_gives_the_same_outputs(
                 run(batch), session.run(None, {"images": batch}), strict=True
             ):
                 np.testing.assert_allclose(found.reshape(expected.shape), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("bundle", ["9629bfa/int8-branches", "a5c0561/int8"])
+def test_openvino_refuses_int8_exits_which_it_would_get_wrong(bundle, command, tmp_path):
+    options = (
+        "--as",
+        "onnx",
+        "--device",
+        "cpu",
+        "--fixed-thresholds",
+        "--out",
+        tmp_path / "p.onnx",
+    )
+    assert "OpenVINO" not in command("package", ROOT / "tests/released" / bundle, *options).out
+    with pytest.raises(RuntimeError, match="rank"):
+        in_openvino(tmp_path / "p.onnx", ["logits"])

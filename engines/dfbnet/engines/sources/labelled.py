@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import sys
+from collections.abc import Iterable
 from pathlib import Path, PurePath
 
 import numpy as np
@@ -14,7 +15,7 @@ from dfbnet.engines import storage
 from dfbnet.engines.bundle.model_metadata import ModelMetadata
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.folders import class_folders, match_labels
-from dfbnet.engines.images.source_file import ImageFile, SourceFile, kind_of
+from dfbnet.engines.images.source_file import ImageFile, SourceFile
 from dfbnet.engines.sources.listing import SourceName, WithColumn, column_of
 from dfbnet.engines.sources.sampling import MAX_IMAGES, Drawn, Sampler
 
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 
 # In the name of a folder or a shard, such as `seg_test` or `train-00000-of-00002.parquet`.
 _SPLIT = re.compile(
-    r"(?<![a-z])(?:(train|training)|test|testing|val|valid|validation|dev)(?![a-z])"
+    r"(?<![a-z])(?:(train|training)|test|testing|val|valid|validation|dev|eval|holdout)(?![a-z])"
 )
 
 
@@ -49,6 +50,11 @@ def training_images(source: SourceName) -> tuple[list[ImageFile], list[str] | No
     if any(path.is_dir() for path in Path(source, "train").glob("[!.@#]*")):
         source = WithColumn(str(Path(source, "train")), column_of(source))
     sampler = Sampler(source, sys.maxsize, _is_not_held_out)
+    # A table of paths is a split by its own name, whatever its images are called.
+    lists = (item.file.name for item in sampler.sources if item.kind in ("table", "list"))
+    if tables := _training_parts(PurePath(name).name for name in lists):
+        sampler.sources = [i for i in sampler.sources if PurePath(i.file.name).name in tables]
+        log.info("Training only on the training split, such as %s", sampler.sources[0].file)
     every = sampler.draw()
     drawn = _training_split(every)
     if len(drawn) < len(every):
@@ -75,20 +81,25 @@ def _training_split(drawn: list[Drawn]) -> list[Drawn]:
     places = [PurePath("/", _absolute(item.file.name)) for item in drawn]
     depth = len(_common_folder(places).parts)
     parts = [place.parts[depth] if len(place.parts) > depth + 1 else "" for place in places]
-    # What is left of each name without its split. A "train station" and a "test tube" differ.
-    training, held_out = dict[str, str](), set[str]()
-    for part in {*parts}:
-        if split := _SPLIT.search(name := part.lower()):
-            end = "" if kind_of(name) == "archive" else re.sub(r"\d", "", name[split.end() :])
-            rest = f"{name[: split.start()]}*{end}"
-            if split[1]:
-                training[part] = rest
-            else:
-                held_out.add(rest)
-    chosen = {part for part, rest in training.items() if rest in held_out}
+    chosen = _training_parts(parts)
     if any(place.parts[depth] == "train" and len(place.parts) > depth + 2 for place in places):
         chosen.add("train")
     return [item for item, part in zip(drawn, parts, strict=True) if part in chosen] or drawn
+
+
+def _training_parts(names: Iterable[str]) -> set[str]:
+    """The names with `train` where another has such as `test`. Not "train station", "test tube"."""
+    training, held_out = dict[str, str](), set[str]()
+    for name in {*names}:
+        if split := _SPLIT.search(lower := name.lower()):
+            # The rest of a file's name may be a hash.
+            end = "" if "." in lower else re.sub(r"\d", "", lower[split.end() :])
+            rest = f"{lower[: split.start()]}*{end}"
+            if split[1]:
+                training[name] = rest
+            else:
+                held_out.add(rest)
+    return {name for name, rest in training.items() if rest in held_out}
 
 
 def _class_ids(

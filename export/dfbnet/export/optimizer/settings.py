@@ -118,8 +118,8 @@ class OptimizerSettings:
     name: Annotated[str | None, Field(min_length=1), Panel.MODEL] = None
     """The name to serve the model under. By default, that of its file, folder or architecture."""
     weights: Annotated[Path | None, Panel.MODEL] = None
-    """Your own weights for a timm or torchvision architecture: a .safetensors file, or a PyTorch
-    state dict or training checkpoint."""
+    """Your own weights for a timm, torchvision or open_clip architecture: a .safetensors file, or a
+    PyTorch state dict or training checkpoint."""
     ema: Annotated[bool, Panel.MODEL] = True
     """Use the EMA weights in --weights, if it has them."""
     output_name: Annotated[str | None, Field(coerce_numbers_to_str=True), Panel.MODEL] = None

@@ -155,13 +155,7 @@ class _Cascade:
             body.outputs.extend(item.value for item in outputs)
         with tracer.inside(skip := ir.Graph([], [], nodes=[], name=f"skip_{index + 1}")):
             skip.outputs.extend(tracer.op("Identity", old.dtype, old).value for old in results)
-            empty = self._no_survivors(index)
-            for item in empty:
-                # OpenVINO would take an empty constant for a scalar.
-                zero = ir.tensor(np.zeros(1, item.dtype))
-                skip.outputs.append(
-                    tracer.op("ConstantOfShape", item.dtype, item.shape, value=zero).value
-                )
+            skip.outputs.extend(self._empty(item).value for item in self._no_survivors(index))
         any_left = tracer.op("Size", np.int64, survivors.indices) > 0
         dtypes = [item.dtype for item in outputs]
         return tracer.ops("If", dtypes, any_left, then_branch=body, else_branch=skip)
@@ -211,6 +205,16 @@ class _Cascade:
             np.empty((0, *t.shape), t.dtype) for t in (graph.features, graph.scores)
         )
         return [np.empty(0, np.int64), features, np.empty(0), *[scores] * (index + 1)]
+
+    def _empty(self, like: NDArray[Any]) -> Any:
+        """OpenVINO takes an empty constant for a scalar, and so refuses a graph that has one.
+
+        With int8 that is wanted: it would give an exit's scores far from those that were certified.
+        """
+        if "int8" in self._manifest.precision:
+            return self._tracer.as_type(like)
+        zero = ir.tensor(np.zeros(1, like.dtype))
+        return self._tracer.op("ConstantOfShape", like.dtype, like.shape, value=zero)
 
     def _indices(self, mask: Any) -> Any:
         return self._tracer.op("NonZero", np.int64, mask).transpose(1, 0)[..., 0]

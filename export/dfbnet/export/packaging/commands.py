@@ -244,6 +244,7 @@ def _as_onnx(
         return f"{name}: {dtype} [{', '.join(map(str, ('N', *row)))}]"
 
     extra = extra_tensors(signature)
+    runtimes = "ONNX Runtime" + " or OpenVINO" * ("int8" not in manifest.precision)
     taken = tensor(signature.input_name, signature.input_dtype, input_shape(manifest, signature))
     given = ", ".join(tensor(i.name, signature.output_dtype, i.shape) for i in signature.outputs)
     lines = [
@@ -251,7 +252,7 @@ def _as_onnx(
         f"  in   {taken}"
         + f", and {extra.thresholds}: float32 [{manifest.exits}]" * takes_thresholds,
         f"  out  {given} ({signature.output_kind}), and {tensor(extra.exit, 'int32', ())}",
-        "It is for ONNX Runtime or OpenVINO. As one TensorRT engine it would save nothing.",
+        f"It is for {runtimes}. As one TensorRT engine it would save nothing.",
     ]
     if verdict := extra.verdict(manifest.task):
         nans = ". An image that left early has NaN in every output" * manifest.task.is_raw

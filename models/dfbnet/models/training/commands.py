@@ -24,8 +24,8 @@ def train(
     data: Annotated[
         str,
         Option(
-            help="The training images, in one subfolder per class or with a label column. Any "
-            f"test or validation split is left out. A tenth is held out. {SOURCE_HELP}",
+            help="The training images, in one subfolder per class or with a label column. Splits "
+            f"named test or val are left out. A tenth is held out. {SOURCE_HELP}",
             metavar="SOURCE",
         ),
     ],
