@@ -1,11 +1,8 @@
 """A source's images with their true classes, from a table's labels or from class folders."""
 
-import json
 import logging
 import os
-import re
 import sys
-from collections.abc import Iterable
 from pathlib import Path, PurePath
 
 import numpy as np
@@ -15,16 +12,12 @@ from dfbnet.engines import storage
 from dfbnet.engines.bundle.model_metadata import ModelMetadata
 from dfbnet.engines.errors import DfbnetError
 from dfbnet.engines.images.folders import class_folders, match_labels
-from dfbnet.engines.images.source_file import ImageFile, SourceFile
+from dfbnet.engines.images.source_file import ImageFile
 from dfbnet.engines.sources.listing import SourceName, WithColumn, column_of
 from dfbnet.engines.sources.sampling import MAX_IMAGES, Drawn, Sampler
+from dfbnet.engines.sources.splits import is_not_held_out, training_parts
 
 log = logging.getLogger(__name__)
-
-# In the name of a folder or a shard, such as `seg_test` or `train-00000-of-00002.parquet`.
-_SPLIT = re.compile(
-    r"(?<![a-z])(?:(train|training)|test|testing|val|valid|validation|dev|eval|holdout)(?![a-z])"
-)
 
 
 def labelled_images(
@@ -49,10 +42,10 @@ def training_images(source: SourceName) -> tuple[list[ImageFile], list[str] | No
     # Without folders of its own, `train` is a class, as in railways.
     if any(path.is_dir() for path in Path(source, "train").glob("[!.@#]*")):
         source = WithColumn(str(Path(source, "train")), column_of(source))
-    sampler = Sampler(source, sys.maxsize, _is_not_held_out)
+    sampler = Sampler(source, sys.maxsize, is_not_held_out)
     # A table of paths is a split by its own name, whatever its images are called.
     lists = (item.file.name for item in sampler.sources if item.kind in ("table", "list"))
-    if tables := _training_parts(PurePath(name).name for name in lists):
+    if tables := training_parts(PurePath(name).name for name in lists):
         sampler.sources = [i for i in sampler.sources if PurePath(i.file.name).name in tables]
         log.info("Training only on the training split, such as %s", sampler.sources[0].file)
     every = sampler.draw()
@@ -70,36 +63,15 @@ def training_images(source: SourceName) -> tuple[list[ImageFile], list[str] | No
     return [item.image for item in drawn], names
 
 
-def _is_not_held_out(file: SourceFile) -> bool:
-    """Going by a table's `split` column."""
-    split = _SPLIT.fullmatch(str(json.loads(file.extra or "{}").get("split")).lower())
-    return not split or bool(split[1])
-
-
 def _training_split(drawn: list[Drawn]) -> list[Drawn]:
     """Splits are the first folders or archives in which the paths differ, if they are named so."""
     places = [PurePath("/", _absolute(item.file.name)) for item in drawn]
     depth = len(_common_folder(places).parts)
     parts = [place.parts[depth] if len(place.parts) > depth + 1 else "" for place in places]
-    chosen = _training_parts(parts)
+    chosen = training_parts(parts)
     if any(place.parts[depth] == "train" and len(place.parts) > depth + 2 for place in places):
         chosen.add("train")
     return [item for item, part in zip(drawn, parts, strict=True) if part in chosen] or drawn
-
-
-def _training_parts(names: Iterable[str]) -> set[str]:
-    """The names with `train` where another has such as `test`. Not "train station", "test tube"."""
-    training, held_out = dict[str, str](), set[str]()
-    for name in {*names}:
-        if split := _SPLIT.search(lower := name.lower()):
-            # The rest of a file's name may be a hash.
-            end = "" if "." in lower else re.sub(r"\d", "", lower[split.end() :])
-            rest = f"{lower[: split.start()]}*{end}"
-            if split[1]:
-                training[name] = rest
-            else:
-                held_out.add(rest)
-    return {name for name, rest in training.items() if rest in held_out}
 
 
 def _class_ids(
