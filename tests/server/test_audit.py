@@ -65,7 +65,7 @@ def test_an_audit_goes_on_down_the_chain_in_the_usual_batches(bundle, pixels, sc
     assert workspace.launches_by_size[2][MAX_BATCH] == len(pixels) // MAX_BATCH
 
 
-def test_a_server_that_is_never_idle_audits_at_its_rate(bundle, pixels, in_process):
+def test_a_server_that_is_never_idle_audits_at_its_rate(bundle, pixels, in_process, even_draws):
     async def scenario(client):
         async def send():
             for image in pixels * 2:
