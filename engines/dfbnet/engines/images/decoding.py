@@ -22,8 +22,8 @@ _LONG_STRIP, _MIN_STRIP_WIDTH = 2**16, 32
 _OVERHANG = 2**20
 # Pillow reads a plain-text PPM, or one with an unusual maximum, pixel by pixel in Python.
 _MAX_SLOW_PIXELS = 2**19
-# TIFF's tags, and the bits of the first that mark a page as a reduced copy or a mask.
-_SUBFILE_TYPE, _SUB_IMAGES, _DNG_VERSION, _IS_A_COPY = 254, 330, 50706, 0b101
+# The bits of a TIFF's NewSubfileType that mark a page as a reduced copy or a mask.
+_IS_A_COPY = 0b101
 
 # Load the plugins now: Pillow would report one that fails to import later as an unknown format.
 Image.init()
@@ -97,7 +97,7 @@ def has_later_frames(content: bytes) -> bool:
             return False
         if isinstance(image, TiffImagePlugin.TiffImageFile):
             image.seek(1)
-            return not image.tag_v2.get(_SUBFILE_TYPE, 0) & _IS_A_COPY
+            return not image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & _IS_A_COPY
     # The first frame has been decoded, so a failure comes from a later one.
     return True
 
@@ -111,9 +111,9 @@ def _read_headers(content: bytes) -> Image.Image:
 def _is_a_raw_preview(image: Image.Image, content: bytes) -> bool:
     if not isinstance(image, TiffImagePlugin.TiffImageFile):
         return False
-    tags = image.tag_v2
-    has_the_photo_inside = tags.get(_SUBFILE_TYPE) == 1 and _SUB_IMAGES in tags
-    return has_the_photo_inside or _DNG_VERSION in tags or content[8:11] == b"CR\2"
+    tags, named = image.tag_v2, ExifTags.Base
+    has_the_photo_inside = tags.get(named.NewSubfileType) == 1 and named.SubIFDs in tags
+    return has_the_photo_inside or named.DNGVersion in tags or content[8:11] == b"CR\2"
 
 
 def _check_size(image: Image.Image, max_pixels: int) -> None:

@@ -45,8 +45,8 @@ class ParquetTable:
                 stream, pre_buffer=False, buffer_size=1 << 20, page_checksum_verification=True
             )
             self._schema = self._table.schema_arrow
-        self._class_names = _class_names(self._schema.metadata or {})
         self._label = label_column(self._schema.names)
+        self._class_names = _class_names(self._schema.metadata or {}).get(self._label or "")
         self._with_paths = [item.name for item in self._schema if _is_hugging_face_file(item.type)]
         first = self._first_values([item.name for item in self._schema if _has_bytes(item.type)])
         self.image_columns = [name for name, own in first.items() if any(map(begins_as_image, own))]
@@ -57,17 +57,17 @@ class ParquetTable:
             and not self._schema.field(name).type.num_fields
             and max(map(len, own), default=0) <= _SHORT_BYTES
         }
-        self._left_out = first.keys() - {*self._with_paths, *self._as_text}
+        left_out = first.keys() - {*self._with_paths, *self._as_text}
         # Longer bytes are left out, but a Hugging Face image leaves its path.
-        self.extra_names = [name for name in self._schema.names if name not in self._left_out]
+        self.extra_names = [name for name in self._schema.names if name not in left_out]
 
     def rows(self) -> Iterator[TableRow]:
         """Without any bytes."""
         return map(self._without_bytes, self._rows(self.extra_names))
 
-    def label_of(self, row: TableRow) -> str | None:
-        value = row.get(self._label or "")
-        if (names := self._class_names.get(self._label or "")) and isinstance(value, int):
+    def label_of(self, value: object) -> str | None:
+        """For a cell of the label column."""
+        if (names := self._class_names) and isinstance(value, int):
             # Hugging Face gives -1 to an image with no label.
             value = names[value] if 0 <= value < len(names) else None
         return as_label(value)
@@ -87,7 +87,8 @@ class ParquetTable:
             if not wanted(member := SourceFile(*names, "image", len(content), f"{len(content)} -")):
                 continue
             row = self._without_bytes(row)
-            member = replace(member, extra=as_extra(row), label=self.label_of(row))
+            label = self.label_of(row.get(self._label)) if self._label else None
+            member = replace(member, extra=as_extra(row), label=label)
             if content:
                 yield replace(member, content=content_of(member, BytesIO(content).read))
             elif row.get(column):

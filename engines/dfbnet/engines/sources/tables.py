@@ -54,7 +54,7 @@ def _files_named(
     table: SourceFile,
     rows: Iterator[TableRow],
     asked: str | None,
-    label_of: Callable[[TableRow], str | None] | None = None,
+    label_of: Callable[[object], str | None] = as_label,
 ) -> Iterator[SourceFile]:
     if not (first := list(islice(rows, _FIRST_ROWS))):
         return
@@ -68,8 +68,7 @@ def _files_named(
             extra = None if column == BARE_PATH else as_extra(row)
         except (UnicodeError, RecursionError) as error:
             raise DfbnetError(f"{table} has a row that is not valid text: {error}") from error
-        own_label = label_of(row) if label_of else as_label(row.get(label or "label"))
-        return Entry(_as_path(row.get(column)), extra, own_label if label else None)
+        return Entry(_as_path(row.get(column)), extra, label_of(row.get(label)) if label else None)
 
     yield from listed_files(table, map(entry, chain(first, rows)))
 

@@ -97,7 +97,7 @@ class PreprocessingSearch:
             if self._loss(tried, rows, _PERFECT) == _PERFECT:
                 return tried
         found, least = preprocessing, self._loss(preprocessing, rows)
-        # Steps come last, since under the wrong colours a padding can seem to fit by its own.
+        # Steps come last, since with the wrong mean, a padding's colour can lower the loss.
         for aspect in track([geometries, colours, geometries + stepped], "Trying the others"):
             for changes in aspect:
                 tried = _changed(found, changes, options)
